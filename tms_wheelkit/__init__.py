@@ -1,0 +1,1 @@
+"""Build, repair and verify small CUDA wheels for aarch64 and x86_64."""

@@ -1,0 +1,1 @@
+"""From a source tree to wheels: jobs, the two backends, and merging."""

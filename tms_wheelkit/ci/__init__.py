@@ -1,0 +1,1 @@
+"""Release automation: the build matrix and a project's first settings and workflow."""

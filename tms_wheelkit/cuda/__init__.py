@@ -1,0 +1,1 @@
+"""CUDA versions, NVIDIA's packages, GPUs and fatbins."""

@@ -1,0 +1,114 @@
+"""GPUs: their names, the code built for them, and which code runs where."""
+
+import re
+import tomllib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from tms_wheelkit.errors import SettingsError
+from tms_wheelkit.platforms import Arch
+
+
+@dataclass(frozen=True)
+class Gpu:
+    sm: int
+    label: str
+    names: tuple[str, ...]
+    hosts: tuple[str, ...]
+    cuda12_sm: int
+
+
+@dataclass(frozen=True, order=True)
+class GpuTarget:
+    """Code to build or look for: `sm_90`, `90a` or `12.0+PTX`."""
+
+    sm: int
+    suffix: str = ""  # "a": this GPU only; "f": its family
+    ptx: bool = False
+
+    @property
+    def code(self) -> str:
+        """As nvcc spells it after `sm_` and `compute_`."""
+        return f"{self.sm}{self.suffix}"
+
+    def __str__(self) -> str:
+        return f"sm_{self.code}" + "+PTX" * self.ptx
+
+
+class DeviceCode(NamedTuple):
+    """One entry of a fatbin."""
+
+    kind: Literal["cubin", "ptx", "lto"]
+    sm: int
+    suffix: str
+    size: int
+    isa: tuple[int, int]  # for PTX, its ISA version
+
+
+Fatbin = tuple[DeviceCode, ...]
+
+
+@cache
+def known_gpus() -> dict[int, Gpu]:
+    table = tomllib.loads((Path(__file__).parent.parent / "data" / "gpus.toml").read_text("utf-8"))
+    return {
+        int(sm): Gpu(int(sm), gpu["label"], tuple(gpu["names"]), tuple(gpu["hosts"]), gpu.get("cuda12", int(sm)))
+        for sm, gpu in table.items()
+    }
+
+
+def describe(sm: int) -> str:
+    gpu = known_gpus().get(current_number(sm))
+    return f"sm_{sm} ({gpu.label})" if gpu else f"sm_{sm}"
+
+
+def current_number(sm: int) -> int:
+    """CUDA 13 renumbered Thor; reports use the new number."""
+    return next((gpu.sm for gpu in known_gpus().values() if gpu.cuda12_sm == sm), sm)
+
+
+def parse_gpu(text: str) -> GpuTarget:
+    word = text.strip().lower()
+    ptx = word.endswith("+ptx")
+    word = word.removesuffix("+ptx")
+    for gpu in known_gpus().values():
+        if re.sub(r"[-_ ]", "", word) in gpu.names:
+            return GpuTarget(gpu.sm, ptx=ptx)
+    match = re.fullmatch(r"(?:sm_?|compute_)?([5-9]|1\d)\.?(\d)([af]?)", word)
+    if not match:
+        names = ", ".join(name for gpu in known_gpus().values() for name in gpu.names)
+        raise SettingsError(
+            f"unknown GPU {text!r}", fix=f"write sm_90, 9.0, 90a, 12.0+PTX, native, or one of {names}"
+        )
+    return GpuTarget(int(match[1] + match[2]), match[3], ptx or word.startswith("compute_"))
+
+
+def targets_for_toolkit(
+    wanted: Iterable[GpuTarget], arch: Arch, compilable: Collection[int], toolkit: str
+) -> tuple[GpuTarget, ...]:
+    """What to compile for, given the numbers in the toolkit's `nvcc --list-gpu-code`.
+
+    With nothing wanted: every GPU sold with the processor that the toolkit knows, and PTX for the newest.
+    """
+
+    def number(sm: int) -> int | None:
+        gpu = known_gpus().get(current_number(sm))
+        return next((n for n in ((gpu.sm, gpu.cuda12_sm) if gpu else (sm,)) if n in compilable), None)
+
+    chosen: dict[tuple[int, str], bool] = {}
+    for target in wanted:
+        sm = number(target.sm)
+        if sm is None or sm < {"": 0, "a": 90, "f": 100}[target.suffix]:
+            raise SettingsError(
+                f"CUDA {toolkit} cannot compile for {target}",
+                fix=f"choose another --cuda, or a --gpu among {', '.join(f'sm_{n}' for n in sorted(compilable))}",
+            )
+        chosen[sm, target.suffix] = chosen.get((sm, target.suffix), False) or target.ptx
+    if chosen:
+        return tuple(GpuTarget(sm, suffix, ptx) for (sm, suffix), ptx in sorted(chosen.items()))
+    sold = (number(gpu.sm) for gpu in known_gpus().values() if arch in gpu.hosts)
+    *older, newest = (GpuTarget(sm) for sm in sorted(filter(None, sold)))
+    return (*older, replace(newest, ptx=True))

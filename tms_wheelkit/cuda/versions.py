@@ -1,0 +1,42 @@
+"""CUDA toolkit versions, as people write them."""
+
+import re
+from dataclasses import dataclass
+
+from tms_wheelkit.errors import SettingsError
+
+KNOWN_VERSIONS = "12.8, 12.9 or a 13.x release such as 13.0"
+# The driver branch that each CUDA major needs at the least.
+LOWEST_DRIVER = {11: 450, 12: 525, 13: 580}
+_OLDEST_BUILDABLE_MINOR = {12: 8}
+
+
+@dataclass(frozen=True)
+class CudaVersion:
+    major: int
+    minor: int
+    patch: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "CudaVersion":
+        """Read 13.0, 13.0.2 or cu130. A bare major is its oldest minor here, which the most drivers run."""
+        word = text.strip().lower()
+        match = re.fullmatch(r"cu(\d\d)(\d{1,2})()", word) or re.fullmatch(
+            r"(?:cuda|cu)?[- ]?(\d\d)(?:\.(\d{1,2})(?:\.(\d{1,3}))?)?", word
+        )
+        if not match:
+            raise SettingsError(f"unknown CUDA version {text!r}", fix=f"use {KNOWN_VERSIONS}")
+        major = int(match[1])
+        minor = int(match[2]) if match[2] else _OLDEST_BUILDABLE_MINOR.get(major, 0)
+        return cls(major, minor, int(match[3]) if match[3] else None)
+
+    @property
+    def release(self) -> tuple[int, int]:
+        return (self.major, self.minor)
+
+    @property
+    def tag(self) -> str:
+        return f"cu{self.major}{self.minor}"
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}" + ("" if self.patch is None else f".{self.patch}")

@@ -1,0 +1,75 @@
+"""What the loader, and we, need to know of an ELF file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+# "library" can be loaded with dlopen; "executable" has an interpreter, PIE or not; "static" is a program
+# without one; "object" is anything that the loader never sees: .o files, cubins, split debug files.
+ElfKind = Literal["library", "executable", "static", "object"]
+
+
+class Segment(NamedTuple):
+    """A PT_LOAD program header."""
+
+    offset: int
+    address: int
+    file_size: int
+    memory_size: int
+    align: int
+
+
+class Import(NamedTuple):
+    """An undefined dynamic symbol. `library` is the DT_NEEDED name that its `version` is tied to."""
+
+    name: str
+    version: str | None = None
+    library: str | None = None
+    weak: bool = False
+
+
+@dataclass(frozen=True)
+class Symbols:
+    imports: tuple[Import, ...]
+    exports: frozenset[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Elf:
+    machine: str  # "aarch64", "x86_64", "cuda", "i686", "ppc64le", ...
+    kind: ElfKind
+    soname: str | None = None
+    needed: tuple[str, ...] = ()
+    # Entries as written, empty ones included; None where the tag is absent.
+    rpath: tuple[str, ...] | None = None
+    runpath: tuple[str, ...] | None = None
+    segments: tuple[Segment, ...] = ()
+    stack_is_executable: bool = False
+    static_tls_size: int = 0  # bytes of its own TLS that it reaches with the initial-exec model
+    version_needs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by DT_NEEDED name
+    versions: frozenset[str] = frozenset()  # the symbol versions that it defines
+    symbols: Symbols | None = None  # None where they were not read
+    # If it imports dlopen: the NVIDIA library names among its read-only strings.
+    dlopen_names: frozenset[str] = frozenset()
+    defects: tuple[str, ...] = ()  # why the loader would reject it; the other facts may then be partial
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.kind in ("library", "executable")
+
+    @property
+    def search_path(self) -> tuple[str, ...]:
+        """Its own entries that glibc reads: a RUNPATH switches the RPATH off."""
+        return self.runpath if self.runpath is not None else self.rpath or ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ElfEdit:
+    """Changes to one file. What is left at its default stays as it is."""
+
+    search_path: tuple[str, ...] | None = None  # replaces both tags; empty removes them
+    search_tag: Literal["rpath", "runpath"] = "runpath"
+    soname: str | None = None
+    replace_needed: Mapping[str, str] = field(default_factory=dict)  # version needs follow
+    add_needed: tuple[str, ...] = ()
+    clear_execstack: bool = False

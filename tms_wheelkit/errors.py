@@ -1,0 +1,52 @@
+"""Every failure that a user can meet, each with its exit code."""
+
+import errno
+
+
+class WheelkitError(Exception):
+    """A failure with a known cause (`message`) and a next step (`fix`)."""
+
+    exit_code = 3
+
+    def __init__(self, message: str, *, fix: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.message}; {self.fix}" if self.fix else self.message
+
+
+class SettingsError(WheelkitError):
+    """A flag, variable or setting is wrong."""
+
+    exit_code = 2
+
+
+class InputError(WheelkitError):
+    """A wheel, sdist or project cannot be read, or is past a limit."""
+
+    exit_code = 2
+
+
+class BuildError(WheelkitError):
+    """The project's own build failed."""
+
+
+class ToolError(WheelkitError):
+    """A program that we run, or the disk, failed."""
+
+
+class NetworkError(WheelkitError):
+    """An index or channel gave no usable answer, or is needed while offline."""
+
+
+def from_os_error(error: OSError) -> ToolError:
+    """Say what the operating system refused, and what to do about it."""
+    where = f" ({error.filename})" if error.filename else ""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return ToolError(
+            f"the disk is full{where}",
+            fix="free some space (tms-wheelkit cache clean), or move TMS_WHEELKIT_CACHE_DIR and TMPDIR",
+        )
+    return ToolError(f"{error.strerror or error}{where}", fix="check the path and its permissions")

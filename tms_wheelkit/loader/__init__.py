@@ -1,0 +1,1 @@
+"""A model of glibc's ld.so, and the real one under the target's Python."""

@@ -1,0 +1,44 @@
+"""How long jobs tell of their progress. Nothing is shown unless the command line is listening."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+Advance = Callable[[int], None]
+
+
+class Listener:
+    """Hears nothing; `cli` overrides it. Calls may come from any thread."""
+
+    def step(self, text: str) -> None:
+        """A new stage has begun."""
+
+    def output(self, line: str) -> None:
+        """A line of a build's log."""
+
+    def transfer(self, label: str, total: int | None) -> AbstractContextManager[Advance]:
+        """A download of `total` bytes: call the result with the size of each piece."""
+        return nullcontext(lambda size: None)
+
+
+_listeners = [Listener()]
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+def step(text: str) -> None:
+    _listeners[-1].step(text)
+
+
+def output(line: str) -> None:
+    _listeners[-1].output(line)
+
+
+def transfer(label: str, total: int | None) -> AbstractContextManager[Advance]:
+    return _listeners[-1].transfer(label, total)

@@ -1,0 +1,1 @@
+"""From requirements to the files that they install."""

@@ -1,0 +1,1 @@
+"""Plan the changes that a wheel needs, then apply them."""

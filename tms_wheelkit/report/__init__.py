@@ -1,0 +1,1 @@
+"""Findings, and their text, JSON, GitHub and Markdown forms."""

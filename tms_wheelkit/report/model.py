@@ -1,0 +1,104 @@
+"""What a run found. `data/report.schema.json` describes its JSON form."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from tms_wheelkit.errors import WheelkitError
+from tms_wheelkit.version import __version__
+
+Severity = Literal["error", "warning", "note"]
+REPORT_FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One fault. `message` reads on from the file's name, so one cause in many files has one message."""
+
+    check: str
+    severity: Severity
+    wheel: str | None = None
+    file: str | None = None
+    line: int | None = None
+    subject: str | None = None
+    message: str
+    fix: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Skipped:
+    """A check that could not be made, or not in full."""
+
+    check: str
+    wheel: str | None = None
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """One thing that repair did."""
+
+    action: str
+    file: str | None = None
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class WheelSummary:
+    path: str
+    sha256: str | None  # None in a dry run, which writes nothing
+    size: int | None
+    arch: str | None
+    cuda: tuple[str, ...] = ()
+    requires: tuple[str, ...] = ()
+    changes: tuple[Change, ...] = ()
+    gpus: Mapping[str, str] = field(default_factory=dict)
+    loaded: tuple[str, ...] = ()  # files that the target's real loader loaded
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    command: str
+    wheels: tuple[WheelSummary, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    ignored: tuple[Finding, ...] = ()
+    skipped: tuple[Skipped, ...] = ()
+    plan: tuple[str, ...] = ()  # the builds that a dry run would make
+    error: WheelkitError | None = None
+    strict: bool = False
+
+    def fails(self, finding: Finding) -> bool:
+        return finding.severity == "error" or (self.strict and finding.severity == "warning")
+
+    @property
+    def exit_code(self) -> int:
+        if self.error:
+            return self.error.exit_code
+        return int(any(map(self.fails, self.findings)))
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as `--format json` prints it."""
+        return {
+            "format": REPORT_FORMAT,
+            "tool_version": __version__,
+            "command": self.command,
+            "ok": self.ok,
+            "wheels": [_plain(wheel) for wheel in self.wheels],
+            "findings": [_plain(finding) for finding in self.findings],
+            "ignored": [_plain(finding) for finding in self.ignored],
+            "skipped": [_plain(skipped) for skipped in self.skipped],
+            "plan": list(self.plan),
+            "error": error_to_dict(self.error) if self.error else None,
+        }
+
+
+def error_to_dict(error: WheelkitError) -> dict[str, Any]:
+    return {"message": error.message, "fix": error.fix, "exit_code": error.exit_code}
+
+
+def _plain(record: Finding | Skipped | WheelSummary) -> dict[str, Any]:
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(record).items()}

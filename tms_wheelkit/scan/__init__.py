@@ -1,0 +1,1 @@
+"""Find source that will not build or run on aarch64."""

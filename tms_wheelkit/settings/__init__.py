@@ -1,0 +1,1 @@
+"""Settings: their keys, their values, and where they come from."""

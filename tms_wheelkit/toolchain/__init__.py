@@ -1,0 +1,1 @@
+"""Compilers, sysroot, emulator, target Python and CUDA folder, kept in the cache."""

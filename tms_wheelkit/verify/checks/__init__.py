@@ -1,0 +1,1 @@
+"""One file per family of checks; each check is a function from facts to findings."""

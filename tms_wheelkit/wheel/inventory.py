@@ -1,0 +1,62 @@
+"""A wheel, read once into plain facts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.tags import Tag
+from packaging.utils import NormalizedName
+from packaging.version import Version
+
+from tms_wheelkit.cuda.gpus import Fatbin
+from tms_wheelkit.elf.facts import Elf
+
+
+@dataclass(frozen=True, kw_only=True)
+class Member:
+    """A file in the archive. Directory entries are not members."""
+
+    name: str
+    # From site-packages, in the usual layout: `x-1.data/scripts/tool` becomes `../../../bin/tool`.
+    installed_path: str
+    size: int
+    compressed_size: int
+    mode: int
+    sha256: bytes
+    elf: Elf | None = None
+    fatbins: tuple[Fatbin, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metadata:
+    raw: bytes
+    requires: tuple[Requirement, ...]
+    extras: tuple[str, ...]
+    requires_python: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defect:
+    """Something wrong with the archive or its records, worded for a finding."""
+
+    check: str  # "archive-format", "record-mismatch" or "elf-malformed"
+    file: str | None
+    message: str
+    fix: str
+    fatal: bool = True  # False where indexes and installers bear with it
+    cured_by_rewrite: bool = False  # False where repair must refuse the wheel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inventory:
+    path: Path
+    size: int
+    sha256: str
+    name: NormalizedName
+    version: Version
+    tags: frozenset[Tag]  # from the file name
+    declared_tags: frozenset[Tag]  # from WHEEL
+    dist_info: str
+    metadata: Metadata
+    members: tuple[Member, ...]
+    defects: tuple[Defect, ...]

@@ -1,0 +1,70 @@
+"""What to write in place of x86-only code. Tests give the code between backticks to the aarch64 compiler."""
+
+import re
+
+_GUARD = "`#if defined(__x86_64__)`"
+_YIELD = 'asm volatile("yield");'  # not __yield(), which GCC 11 lacks
+_COUNTER = 'unsigned long ticks; asm volatile("mrs %0, cntvct_el0" : "=r"(ticks));'
+_FEATURES = "unsigned long features = getauxval(AT_HWCAP);"
+_FENCE = "__atomic_thread_fence(__ATOMIC_SEQ_CST);"
+
+# A pattern for intrinsics and instructions, the statement that does their job on aarch64, and its header.
+REPLACEMENTS: tuple[tuple[str, str, str | None], ...] = (
+    (r"(_mm_|__|__builtin_ia32_)?pause|rep", _YIELD, None),
+    (r"(_+|__builtin_ia32_)?rdtscp?", _COUNTER, None),
+    (r"(_mm_|__builtin_ia32_)?[lms]fence", _FENCE, None),
+    (r"(_mm?_)?prefetch\w*|_MM_HINT_\w+", "__builtin_prefetch(p);", None),
+    (r"\w*cpuid\w*|_?xgetbv|__builtin_cpu_\w+", _FEATURES, "sys/auxv.h"),
+    (r"(_mm)?_?popcnt\w*", "n = __builtin_popcountll(x);", None),
+    (r"_*(tzcnt\w*|bit_scan_forward|bsf\w?)", "n = x ? __builtin_ctzll(x) : 64;", None),
+    (r"_*lzcnt\w*", "n = x ? __builtin_clzll(x) : 64;", None),
+    (r"_bit_scan_reverse|bsr\w?", "n = 63 - __builtin_clzll(x);", None),
+    (r"_?bswap\w*", "x = __builtin_bswap64(x);", None),
+    (r"_mm_malloc", "p = aligned_alloc(64, n);", "stdlib.h"),
+    (r"_mm_free", "free(p);", "stdlib.h"),
+    (r"_?rd(rand|seed)\w*", "n = getrandom(&x, sizeof x, 0);", "sys/random.h"),
+    (r"cmpxchg\w*", "__sync_val_compare_and_swap(&x, n, n + 1);", None),
+    (r"xchg\w?", "n = __atomic_exchange_n(&x, n, __ATOMIC_SEQ_CST);", None),
+    (r"lock|xadd\w?", "__atomic_fetch_add(&x, n, __ATOMIC_SEQ_CST);", None),
+    (r"int3?|ud2", "__builtin_trap();", None),
+    (r"_mm\d*_(add|sub|mul|div)_ps", r"float32x4_t c = v\1q_f32(a, b);", "arm_neon.h"),
+    (r"_mm\d*_(min|max)_ps", r"float32x4_t c = v\1q_f32(a, b);", "arm_neon.h"),
+    (r"_mm\d*_fmadd_ps", "float32x4_t c = vfmaq_f32(a, a, b);", "arm_neon.h"),
+    (r"_mm\d*_loadu?_ps", "float32x4_t c = vld1q_f32((const float *)p);", "arm_neon.h"),
+    (r"_mm\d*_storeu?_ps", "vst1q_f32((float *)p, a);", "arm_neon.h"),
+    (r"_mm\d*_set(?:1|zero)_ps", "float32x4_t c = vdupq_n_f32(0.0f);", "arm_neon.h"),
+    (r"__m(128|256|512)", "float32x4_t c;", "arm_neon.h"),
+    (r"__m(128|256|512)d", "float64x2_t c;", "arm_neon.h"),
+    (r"__m(128|256|512)i", "int32x4_t c;", "arm_neon.h"),
+)
+
+FOR_TARGET = f"put the function under {_GUARD}"
+FOR_CHAR = "write `signed char` (`int` for what getc returns), or compile with -fsigned-char"
+FOR_FLAG_ANYWHERE = "pass it only when the target is x86_64"
+FOR_FLAG_IN_PYTHON = 'pass it only under `if platform.machine() in ("x86_64", "AMD64"):`'
+FOR_FLAG_IN_CMAKE = 'pass it only under `if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")`'
+
+
+def for_header(name: str) -> str:
+    other = {"cpuid.h": "sys/auxv.h", "mm_malloc.h": "stdlib.h"}.get(name)
+    other = other or ("arm_neon.h" if name.endswith("intrin.h") else None)
+    guard = f"put it under {_GUARD}"
+    return f"{guard}, and on aarch64 use `#include <{other}>`" if other else guard
+
+
+def for_intrinsic(name: str) -> str:
+    return _replacement(name) or (
+        f"put it under {_GUARD}, and on aarch64 use plain C, NEON with `#include <arm_neon.h>`, or SIMDe"
+    )
+
+
+def for_assembly(mnemonic: str) -> str:
+    return _replacement(mnemonic) or f"put it under {_GUARD}, with plain C for other processors"
+
+
+def _replacement(name: str) -> str | None:
+    for pattern, statement, header in REPLACEMENTS:
+        if match := re.fullmatch(pattern, name):
+            needs = f" with `#include <{header}>`" if header else ""
+            return f"put it under {_GUARD}, and on aarch64 write `{match.expand(statement)}`{needs}"
+    return None

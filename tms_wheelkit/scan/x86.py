@@ -1,0 +1,72 @@
+"""The names that only an x86 compiler knows: headers, intrinsics, instructions and flags."""
+
+import re
+
+HEADER = (
+    r"(?:(?:[a-z]?mm|x86|x86gpr|ia32|amx\w+|avx\w*|bmi2?|fma4?|f16c|xop|lzcnt|popcnt|adx|sha|rdseed|rtm|xsave\w*"
+    r"|clflushopt|clwb|prfchw|gfni|vaes|vpclmulqdq|waitpkg|fxsr|tbm|)intrin\.h"
+    r"|cpuid\.h|mm_malloc\.h|mm3dnow\.h|sys/io\.h|asm/(?:msr|prctl|ldt)\.h)"
+)
+FUNCTION = (
+    r"(?:_mm(?:256|512)?_[a-z]\w+|_m_(?:empty|prefetchw?|p[a-z]+|(?:to|from)_int\w*)|_MM_[A-Z]\w+"
+    r"|__builtin_ia32_\w+|__builtin_cpu_(?:init|is|supports)|__?rdtscp?|__rdpmc|__pause"
+    r"|__cpuid(?:ex|_count)?|__get_cpuid(?:_max|_count)?|_x[gs]etbv|_xbegin|_xend|_xabort|_xtest"
+    r"|__?(?:pdep|pext|tzcnt|lzcnt|bzhi|bextr|blsi|blsr|blsmsk|andn|mulx|addcarryx?|subborrow)_u(?:16|32|64)"
+    r"|_popcnt(?:32|64)|_bit_scan_(?:forward|reverse)|_bswap64|_rd(?:rand|seed)(?:16|32|64)_step"
+    r"|_cvtsh_ss|_cvtss_sh|_cvt(?:mask\d+_u\d+|u\d+_mask\d+)|_k(?:and|or|xor|not)_mask\d+"
+    r"|_tile_(?:loadd|stored|zero|release|loadconfig|dpb\w+))"
+)
+TYPE = r"(?:__m(?:64|(?:128|256|512)(?:[dih]|bh)?(?:_u)?)|__mmask(?:8|16|32|64)|__float80)"
+INTRINSIC = rf"(?:{FUNCTION}|{TYPE})"
+_EXTENSION = (
+    r"(?:mmx|3dnowa?|s?sse[\d.a]*|avx[\w.-]*|amx-\w+|fma4?|f16c|bmi2?|popcnt|lzcnt|abm|adx|aes|vaes|pclmul"
+    r"|vpclmulqdq|sha|gfni|xop|cx16|movbe|rdrnd|rdseed|rtm|xsave\w*|prfchw|fsgsbase|crc32|clflushopt|clwb"
+    r"|waitpkg)"
+)
+PROCESSOR = (
+    r"(?:x86-64(?:-v\d)?|i[3-6]86|pentium[\w-]*|prescott|nocona|core2|corei7[\w-]*|core-avx[\w-]+|nehalem|westmere"
+    r"|(?:sandy|ivy)bridge|haswell|broadwell|\w+lake(?:-\w+)?|\w+rapids|knl|atom|silvermont|goldmont|intel"
+    r"|k8|opteron|athlon[\w-]*|amdfam10|barcelona|(?:bd|bt|zn)ver\d)"
+)
+FLAG = (
+    rf"(?:-m(?:no-)?{_EXTENSION}|-m(?:arch|tune|cpu)={PROCESSOR}|-m(?:32|64|x32)|-mfpmath=[\w,+]+|-masm=\w+"
+    r"|-m(?:no-)?(?:red-zone|vzeroupper)|-mstackrealign|-mprefer-vector-width=\w+|-mcmodel=medium"
+    r"|-fcf-protection(?:=(?:full|branch|return))?(?!=))"
+)
+# Each of these is no instruction of A64 or of PTX, whose inline assembly looks much the same.
+MNEMONIC = (
+    r"(?:pause|rep[enz]*|lock|[lms]fence|rdtscp?|rdpmc|rdrand|rdseed|cpuid|xgetbv|int3?|ud2|emms|vzero\w+"
+    r"|clflush\w*|prefetch(?:t[012]|nta|w)|(?:cmp)?xchg(?:[bwlq]|8b|16b)?|xadd[bwlq]?|bs[fr][wlq]?|bswap[lq]?"
+    r"|(?:popcnt|lzcnt|tzcnt|pdep|pext|mulx|adcx|adox)[wlq]?|(?:mov|add|sub|adc|sbb|mul|div|and|cmp|ror|neg)[lq]"
+    r"|(?:imul|idiv|xor|or|inc|dec|lea|rol|sar|shr|push|test|bts|btr)[lq]|xor|lea|imul|rol|jmp|jn?[ezc]|cmov\w+"
+    r"|crc32[lq]|v?(?:ld|st)mxcsr|fn?(?:ld|st)[cs]w|fn?init|fistp\w*|fld[lst]?|fsin|fcos|syscall"
+    r"|v?mov(?:[au]p[sd]|dq[au]\d*|nt\w+|s[sd])|v?(?:add|sub|mul|div|sqrt|xor)[ps][sd]|v?pxor|vp(?:add|sub|shuf)\w+)"
+)
+REGISTER = r"(?:[er][abcd]x|[er][sd]i|[er][sb]p|rip|[xyz]mm\d+)"
+
+_HEADER = re.compile(HEADER)
+_TARGET = re.compile(rf"(?:no-)?{_EXTENSION}|(?:arch|tune)={PROCESSOR}")
+# An x86 word inside a longer name: kernels_avx2.c, HAVE_SSE41, arch/x86/.
+_MENTION = re.compile(
+    r"(?<![a-z])(?:x86|x64|amd64|i[3-6]86|ia32|intel|s?sse(?![a-z])|avx|mmx|amx|fma3|bmi2|aesni|p?clmul"
+    r"|haswell|skylake|icelake|westmere)",
+    re.IGNORECASE,
+)
+_ARM_MENTION = re.compile(r"aarch64|arm64|sbsa|(?<![a-z])(?:arm|neon)(?![a-uw-z])", re.IGNORECASE)
+
+
+def is_header(name: str) -> bool:
+    return bool(_HEADER.fullmatch(name))
+
+
+def is_target(name: str) -> bool:
+    """Whether `name`, in `__attribute__((target(...)))`, is a feature or processor of x86."""
+    return bool(_TARGET.fullmatch(name))
+
+
+def is_mentioned(text: str) -> bool:
+    return bool(_MENTION.search(text))
+
+
+def arm_is_mentioned(text: str) -> bool:
+    return bool(_ARM_MENTION.search(text))

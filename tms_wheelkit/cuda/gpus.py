@@ -55,7 +55,9 @@ Fatbin = tuple[DeviceCode, ...]
 def known_gpus() -> dict[int, Gpu]:
     table = tomllib.loads((Path(__file__).parent.parent / "data" / "gpus.toml").read_text("utf-8"))
     return {
-        int(sm): Gpu(int(sm), gpu["label"], tuple(gpu["names"]), tuple(gpu["hosts"]), gpu.get("cuda12", int(sm)))
+        int(sm): Gpu(
+            int(sm), gpu["label"], tuple(gpu["names"]), tuple(gpu["hosts"]), gpu.get("cuda12", int(sm))
+        )
         for sm, gpu in table.items()
     }
 

@@ -6,9 +6,9 @@ from typing import Any, Generic, Self, TypeVar, overload
 
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.errors import SettingsError
-from tms_wheelkit.platforms import parse_arch
+from tms_wheelkit.platforms import PythonVersion, parse_arch
 from tms_wheelkit.settings import values
-from tms_wheelkit.settings.values import Reader, choice, many, one, switch, table
+from tms_wheelkit.settings.values import WORDS, Reader, choice, many, one, switch
 
 T = TypeVar("T")
 _WRITERS = "build repair"
@@ -41,7 +41,7 @@ class Key(Generic[T]):
         if settings is None:
             return self
         value: T = settings._values.get(self.attribute, self.reader.default)
-        return value
+        return self.reader.finish(value) if self.reader.finish else value
 
     def __set__(self, settings: "Settings", value: T) -> None:
         raise AttributeError("settings are read-only")
@@ -50,82 +50,143 @@ class Key(Generic[T]):
 class Settings:
     """Settings for one call: the keys of `[tool.tms-wheelkit]` as keyword arguments, with `_` for `-`."""
 
-    arch = Key(many(parse_arch, split=True), "build env matrix init", "ARCH",
-        "aarch64 (also arm64, sbsa) or x86_64 (also amd64). Default: this machine's.")  # fmt: skip
-    cuda = Key(many(CudaVersion.parse, split=True), "build env matrix repair init", "VERSION",
-        "CUDA version: 13.0 (also 13, 13.0.2, cu130). Default: 13.0; repair reads it from the wheel.")  # fmt: skip
-    python = Key(values.pythons(), "build matrix init", "VERSION",
-        "Python version: 3.12 (also cp312, 3.14t). Default: the running one.")  # fmt: skip
-    gpu = Key(values.gpus(), "build verify", "GPU",
+    arch = Key(
+        many(parse_arch, WORDS),
+        "build env matrix init",
+        "ARCH",
+        "aarch64 (also arm64, sbsa) or x86_64 (also amd64). Default: this machine's.",
+    )
+    cuda = Key(
+        values.versions(CudaVersion.parse),
+        "build env matrix repair init",
+        "VERSION",
+        "CUDA version: 13.0 (also 13, 13.0.2, cu130). Default: 13.0; repair reads it from the wheel.",
+    )
+    python = Key(
+        values.versions(PythonVersion.parse),
+        "build matrix init",
+        "VERSION",
+        "Python version: 3.12 (also cp312, 3.14t). Default: the running one.",
+    )
+    gpu = Key(
+        values.gpus(),
+        "build verify",
+        "GPU",
         "sm_90, 9.0, 90a, 12.0+PTX, native, or a name such as gh200, gb10 or thor. Build's default: every "
-        "GPU sold with the processor, and PTX for the newest.")  # fmt: skip
-    backend = Key(choice("auto", "toolchain", "container"), "build", "",
-        "auto is a container when an image is named or the host is not Linux.")  # fmt: skip
-    image = Key(one(str), "build", "IMAGE",
-        "Container image. {arch}, {cuda} and {cuda_major} are filled in.")  # fmt: skip
-    engine = Key(choice("auto", "docker", "podman"), "build", "",
-        "Container engine. auto is whichever answers.")  # fmt: skip
-    env = Key(table(variables=True), "build", "NAME=VALUE",
-        "Variable for the build. {arch}, {cuda} and {cuda_major} are filled in.")  # fmt: skip
-    config_settings = Key(values.multi_table(), "build", "KEY=VALUE",
-        "PEP 517 setting, filled in likewise.", flags=("-C", "--config-settings"))  # fmt: skip
-    build_requires = Key(many(values.requirement), "build", "REQUIREMENT",
-        "Add or pin a build requirement, such as torch==2.11.0.")  # fmt: skip
-    conda_packages = Key(many(str), "build", "SPEC",
-        "A conda-forge library for the target, such as libnuma, to build against.")  # fmt: skip
-    before_build = Key(one(str), "build", "COMMAND",
-        "Shell command to run in the build environment before the build.")  # fmt: skip
-    test_command = Key(one(str), "build", "COMMAND",
-        "Shell command to run against the installed wheel, under the target's Python.")  # fmt: skip
-    merge_cuda = Key(switch(), "build matrix", "",
-        "For several CUDA versions: one wheel, with cu12 and cu13 extras.")  # fmt: skip
+        "GPU sold with the processor, and PTX for the newest.",
+    )
+    backend = Key(
+        choice("auto", "toolchain", "container"),
+        "build",
+        "",
+        "auto is a container when an image is named or the host is not Linux.",
+    )
+    image = Key(one(str), "build", "IMAGE", "Container image. {arch}, {cuda} and {cuda_major} are filled in.")
+    engine = Key(
+        choice("auto", "docker", "podman"), "build", "", "Container engine. auto is whichever answers."
+    )
+    env = Key(
+        values.variables(),
+        "build",
+        "NAME=VALUE",
+        "Variable for the build. {arch}, {cuda} and {cuda_major} are filled in.",
+    )
+    config_settings = Key(
+        values.multi_table(),
+        "build",
+        "KEY=VALUE",
+        "PEP 517 setting, filled in likewise.",
+        flags=("-C", "--config-settings"),
+    )
+    build_requires = Key(
+        many(values.requirement),
+        "build",
+        "REQUIREMENT",
+        "Add or pin a build requirement, such as torch==2.11.0.",
+    )
+    conda_packages = Key(
+        many(str), "build", "SPEC", "A conda-forge library for the target, such as libnuma, to build against."
+    )
+    before_build = Key(
+        values.command(),
+        "build",
+        "COMMAND",
+        "Shell command to run in the build environment before the build.",
+    )
+    test_command = Key(
+        values.command(),
+        "build",
+        "COMMAND",
+        "Shell command to run against the installed wheel, under the target's Python.",
+    )
+    merge_cuda = Key(
+        switch(), "build matrix", "", "For several CUDA versions: one wheel, with cu12 and cu13 extras."
+    )
     local_version = Key(switch(), "build", "", "Mark each wheel's version with its CUDA: 1.0+cu130.")
-    prioritized_text = Key(one(Path), "build verify", "FILE",
-        "Symbols to place first in .text, one per line.")  # fmt: skip
+    prioritized_text = Key(
+        one(values.path), "build verify", "FILE", "Symbols to place first in .text, one per line."
+    )
     native_arm = Key(switch(), "matrix init", "", "Build aarch64 on ARM runners, not by cross-compiling.")
-    link_mode = Key(choice("auto", "runpath", "rpath", "preload"), _WRITERS, "",
-        "How libraries find their dependencies.")  # fmt: skip
-    lib_dir = Key(many(Path), _WRITERS, "DIR", "Where to find libraries to copy into the wheel.")
-    exclude = Key(many(str, split=True), _JUDGES, "SONAME",
-        "A library that users bring themselves; globs work.")  # fmt: skip
+    link_mode = Key(
+        choice("auto", "runpath", "rpath", "preload"), _WRITERS, "", "How libraries find their dependencies."
+    )
+    lib_dir = Key(many(values.path), _WRITERS, "DIR", "Where to find libraries to copy into the wheel.")
+    exclude = Key(many(str, WORDS), _JUDGES, "SONAME", "A library that users bring themselves; globs work.")
     clear_execstack = Key(switch(), _WRITERS, "", "Clear the executable-stack flag of libraries that set it.")
-    plat = Key(one(values.manylinux_tag), _JUDGES, "TAG",
-        "The manylinux policy to hold, such as manylinux_2_28.")  # fmt: skip
-    max_size = Key(one(values.size), _JUDGES, "SIZE",
-        "The index's file limit, such as 500MiB. Default: warn above PyPI's 100 MiB.")  # fmt: skip
-    output_dir = Key(values.one_or(Path, Path("wheelhouse")), _WRITERS, "DIR",
+    plat = Key(
+        one(values.manylinux_tag), _JUDGES, "TAG", "The manylinux policy to hold, such as manylinux_2_28."
+    )
+    max_size = Key(
+        one(values.size),
+        _JUDGES,
+        "SIZE",
+        "The index's file limit, such as 500MiB. Default: warn above PyPI's 100 MiB.",
+    )
+    output_dir = Key(
+        values.one_or(values.path, Path("wheelhouse")),
+        _WRITERS,
+        "DIR",
         "Where wheels go; one with errors goes to rejected/ below it. Default: wheelhouse.",
-        flags=("-o", "--output-dir"))  # fmt: skip
+        flags=("-o", "--output-dir"),
+    )
     dry_run = Key(switch(), _WRITERS, "", "Print the plan and change nothing.", in_file=False)
-    load = Key(switch(), "verify", "",
+    load = Key(
+        switch(),
+        "verify",
+        "",
         "Also install the wheel and load it with the target's real ld.so and Python. This runs its code.",
-        in_file=False)  # fmt: skip
+        in_file=False,
+    )
     deep = Key(switch(), "verify", "", "Read the symbols of dependency libraries of any size.")
-    driver_cuda = Key(one(CudaVersion.parse), "verify", "VERSION",
-        "The newest CUDA version that the users' driver supports.")  # fmt: skip
-    ignore = Key(many(str, split=True), "build repair verify scan", "CHECK[:GLOB]",
-        "Set a check's findings aside, for all files or those that match.")  # fmt: skip
+    driver_cuda = Key(
+        one(CudaVersion.parse),
+        "verify",
+        "VERSION",
+        "The newest CUDA version that the users' driver supports.",
+    )
+    ignore = Key(
+        many(str, r"[,\r\n]+"),
+        "build repair verify scan",
+        "CHECK[:GLOB]",
+        "Set a check's findings aside, for all files or those that match.",
+    )
     strict = Key(switch(), "build repair verify scan", "", "Make warnings fail.")
-    jobs = Key(one(values.positive), _JUDGES, "N",
-        "Parallel jobs. Default: as many as the cores and memory allow.")  # fmt: skip
+    jobs = Key(
+        one(values.positive), _JUDGES, "N", "Parallel jobs. Default: as many as the cores and memory allow."
+    )
     index_url = Key(one(str), _INDEX_USERS, "URL", "As in pip, whose settings are the default.")
-    extra_index_url = Key(many(str), _INDEX_USERS, "URL", "As in pip.")
+    extra_index_url = Key(many(str, r"\s+"), _INDEX_USERS, "URL", "As in pip.")
     find_links = Key(many(str), _INDEX_USERS, "DIR|URL", "As in pip.")
     no_index = Key(switch(), _INDEX_USERS, "", "As in pip.")
     offline = Key(switch(), _INDEX_USERS, "", "Use only the cache and the built-in catalogue.")
 
     def __init__(self, **given: object) -> None:
         self._values: dict[str, Any] = {}
+        self._file_was_read = False
         for name, raw in given.items():
             key = key_named(name)
             if raw is not None:
                 self._values[key.attribute] = read_value(key, raw, key.name)
-
-    def _with(self, **parsed: object) -> "Settings":
-        """A copy with some values replaced by ones that are already parsed."""
-        copy = Settings()
-        copy._values = self._values | {key_named(name).attribute: value for name, value in parsed.items()}
-        return copy
 
     def __repr__(self) -> str:
         # Names only: index URLs and build variables can hold passwords.
@@ -137,7 +198,25 @@ KEYS: dict[str, Key[Any]] = {key.name: key for key in vars(Settings).values() if
 
 def changed(settings: Settings, **parsed: object) -> Settings:
     """`settings` with some values replaced; each must have the type that its attribute gives."""
-    return settings._with(**parsed)
+    copy = Settings()
+    copy._values = settings._values | {key_named(name).attribute: value for name, value in parsed.items()}
+    copy._file_was_read = settings._file_was_read
+    return copy
+
+
+def layered(*layers: Settings, with_file: bool = False) -> Settings:
+    """Combine settings; later layers win, and in a table they win name by name."""
+    result = Settings()
+    result._file_was_read = with_file or any(layer._file_was_read for layer in layers)
+    for layer in layers:
+        for attribute, value in layer._values.items():
+            below = result._values.get(attribute)
+            result._values[attribute] = below | value if isinstance(below, dict) else value
+    return result
+
+
+def file_was_read(settings: Settings) -> bool:
+    return settings._file_was_read
 
 
 def key_named(name: str, where: str = "setting") -> Key[Any]:

@@ -1,0 +1,3 @@
+from tms_wheelkit.cli.main import main
+
+main()

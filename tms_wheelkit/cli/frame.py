@@ -1,0 +1,86 @@
+"""What all commands share: their flags come from the settings table, and their result is printed one way."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tms_wheelkit.cli.output import FORMATS, print_report
+from tms_wheelkit.report.model import Report
+from tms_wheelkit.settings import sources
+from tms_wheelkit.settings.keys import KEYS, Key, Settings, layered
+
+Body = Callable[..., Report | int | None]
+
+
+def command(
+    name: str, *, examples: Sequence[str], formats: Sequence[str] = FORMATS
+) -> Callable[[Body], click.Command]:
+    """Declare a command. Its function takes `settings`, `output_format` if it has formats, and its own
+    click parameters. It returns a Report to have it printed, or prints and returns its exit code.
+
+    Settings are read from the folder that a `source` parameter names, else from the working folder.
+    """
+    keys = [key for key in KEYS.values() if name in key.commands.split()]
+
+    def declare(body: Body) -> click.Command:
+        def callback(config: Path | None, **parameters: Any) -> int:
+            given = {key.attribute: parameters.pop(key.attribute) for key in keys}
+            flags = {name: raw for name, raw in given.items() if raw not in (None, (), False)}
+            result = body(settings=_settings(flags, config, parameters.get("source")), **parameters)
+            if isinstance(result, Report):
+                print_report(result, parameters["output_format"])
+                return result.exit_code
+            return result or 0
+
+        declared = click.command(name)(body)
+        declared.callback = callback
+        declared.epilog = "\b\nExamples:\n" + "\n".join(f"  {example}" for example in examples)
+        declared.params += [*map(_option, keys), *_common_options(formats)]
+        return declared
+
+    return declare
+
+
+def _settings(flags: dict[str, object], config: Path | None, source: str | Path | None) -> Settings:
+    settings = layered(sources.from_environment(os.environ), sources.from_flags(flags))
+    if config:
+        return sources.with_settings_file(settings, config)
+    return sources.with_project_settings(settings, Path(source or "."))
+
+
+def _option(key: Key[Any]) -> click.Option:
+    names = [*(key.flags or [f"--{key.name}"]), key.attribute]
+    if key.reader.default is False:
+        return click.Option(names, is_flag=True, help=key.help)
+    choices = key.reader.choices
+    return click.Option(
+        names,
+        type=click.Path() if key.metavar in ("DIR", "FILE") else str,  # for shell completion
+        multiple=key.reader.repeatable,
+        metavar="|".join(choices) or key.metavar,
+        help=key.help + " Repeatable." * key.reader.repeatable,
+        shell_complete=(lambda context, _, typed: [c for c in choices if c.startswith(typed)])
+        if choices
+        else None,
+    )
+
+
+def _common_options(formats: Sequence[str]) -> list[click.Option]:
+    config = click.Option(
+        ["--config"],
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="Read settings from FILE, not from pyproject.toml.",
+    )
+    if not formats:
+        return [config]
+    choice = click.Choice(formats, case_sensitive=False)
+    return [
+        click.Option(
+            ["--format", "output_format"], type=choice, default=formats[0], help="How to print the result."
+        ),
+        config,
+    ]

@@ -1,0 +1,119 @@
+"""The entry point: finds the command, and turns every failure into a message and an exit code."""
+
+import importlib
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from tms_wheelkit import cache, progress
+from tms_wheelkit.cli.output import FORMATS, print_report
+from tms_wheelkit.cli.terminal import TerminalListener
+from tms_wheelkit.errors import SettingsError, ToolError, WheelkitError, from_os_error
+from tms_wheelkit.report.model import Report
+from tms_wheelkit.version import __version__
+
+COMMANDS = ("build", "repair", "verify", "show", "trace", "scan", "doctor", "env", "matrix", "init", "cache")
+_EXAMPLES = """\b
+Examples:
+  tms-wheelkit build --arch aarch64 --cuda 13.0
+  tms-wheelkit verify wheelhouse --gpu gh200
+
+\b
+Shell completion (or zsh_source, fish_source):
+  eval "$(_TMS_WHEELKIT_COMPLETE=bash_source tms-wheelkit)"
+"""
+
+
+class Interrupted(WheelkitError):
+    exit_code = 130
+
+
+class _LazyGroup(click.Group):
+    """Imports only the command that runs."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        found: click.Command = getattr(importlib.import_module(f"tms_wheelkit.cli.{cmd_name}"), cmd_name)
+        return found
+
+
+@click.group(
+    cls=_LazyGroup,
+    epilog=_EXAMPLES,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(__version__, prog_name="tms-wheelkit")
+def cli() -> None:
+    """Build, repair and verify small CUDA wheels for aarch64 and x86_64."""
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command line and return its exit code."""
+    try:
+        with progress.listening(TerminalListener()):
+            return cli.main(list(arguments), "tms-wheelkit", standalone_mode=False) or 0
+    except click.exceptions.NoArgsIsHelpError as usage:
+        usage.show()
+        return 2
+    except (Exception, KeyboardInterrupt) as raised:
+        error = explained(raised)
+    name = next((word for word in arguments if word in COMMANDS), "")
+    print_report(Report(command=name, error=error), _format_asked_for(arguments))
+    return error.exit_code
+
+
+def explained(raised: BaseException) -> WheelkitError:
+    """Any exception as an error with a cause and a next step."""
+    if isinstance(raised, WheelkitError):
+        return raised
+    if isinstance(raised, KeyboardInterrupt | click.Abort):
+        return Interrupted("interrupted", fix="run the command again to carry on from the cache")
+    if isinstance(raised, click.ClickException):
+        context = getattr(raised, "ctx", None)
+        where = context.command_path if context else "tms-wheelkit"
+        return SettingsError(raised.format_message().rstrip("."), fix=f"see {where} --help")
+    if isinstance(raised, OSError):
+        return from_os_error(raised)
+    if isinstance(raised, MemoryError):
+        return ToolError("out of memory", fix="try again with a lower --jobs")
+    return ToolError(f"internal error: {raised!r}", fix=f"please report this bug{_saved_traceback(raised)}")
+
+
+def _saved_traceback(error: BaseException) -> str:
+    with suppress(OSError):
+        log = Path(cache.section("logs"), f"crash-{os.getpid()}.log")
+        log.write_text("".join(traceback.format_exception(error)), "utf-8", "backslashreplace")
+        return f", with {log}"
+    return ""
+
+
+def _format_asked_for(arguments: Sequence[str]) -> str:
+    """Read by hand, since scripts expect their format even when the flags do not parse."""
+    words = [
+        part
+        for word in arguments
+        for part in (word.split("=", 1) if word.startswith("--format=") else [word])
+    ]
+    asked = [value.lower() for flag, value in zip(words, words[1:], strict=False) if flag == "--format"]
+    return asked[-1] if asked and asked[-1] in FORMATS else "text"
+
+
+def main() -> None:
+    # A CI runner cancels with SIGTERM, which must clean up as Ctrl-C does.
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
+            signal.signal(getattr(signal, name), signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,46 @@
+"""Apply --ignore and --strict."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from pathlib import PurePath
+
+from tms_wheelkit.report.checks import CHECKS
+from tms_wheelkit.report.model import Finding, Report
+
+_SEVERITY_ORDER = {"error": 0, "warning": 1, "note": 2}
+
+
+def triage(report: Report, ignore: Sequence[str], strict: bool) -> Report:
+    """The report with ignored findings set aside, and the rest worst first."""
+    rules = [
+        (check.strip().lower(), glob.strip()) for check, _, glob in (rule.partition(":") for rule in ignore)
+    ]
+    found = [*report.findings, *(_unknown(check) for check, _ in rules if check not in CHECKS)]
+    kept: list[Finding] = []
+    ignored = list(report.ignored)
+    for finding in sorted(dict.fromkeys(found), key=lambda finding: _SEVERITY_ORDER[finding.severity]):
+        (ignored if any(_matches(finding, *rule) for rule in rules) else kept).append(finding)
+    return replace(report, findings=tuple(kept), ignored=tuple(ignored), strict=strict)
+
+
+def _matches(finding: Finding, check: str, glob: str) -> bool:
+    """A glob may match the file, its base name, the subject or the wheel's file name."""
+    if finding.check != check:
+        return False
+    paths = [path for path in (finding.file, finding.subject, finding.wheel) if path]
+    return not glob or any(
+        fnmatchcase(path, glob) or fnmatchcase(PurePath(path).name, glob) for path in paths
+    )
+
+
+def _unknown(check: str) -> Finding:
+    nearest = difflib.get_close_matches(check, CHECKS, n=1, cutoff=0)[0]
+    return Finding(
+        check="unknown-check",
+        severity="warning",
+        subject=check,
+        message=f"--ignore names {check!r}, which is not a check",
+        fix=f"did you mean {nearest}?",
+    )

@@ -1,0 +1,120 @@
+"""Where settings come from. A flag beats a variable, which beats the file."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tms_wheelkit.cache import CACHE_VARIABLE
+from tms_wheelkit.errors import SettingsError
+from tms_wheelkit.settings.keys import (
+    KEYS,
+    Key,
+    Settings,
+    changed,
+    file_was_read,
+    key_named,
+    layered,
+    read_value,
+)
+from tms_wheelkit.settings.text_file import read_text_file
+from tms_wheelkit.settings.values import Number, suggest
+
+TABLE = "tms-wheelkit"
+_PREFIX = "TMS_WHEELKIT_"
+
+
+def variable_of(key: Key[Any]) -> str:
+    return _PREFIX + key.attribute.upper()
+
+
+def from_flags(flags: Mapping[str, object]) -> Settings:
+    parsed = {
+        name: read_value(key_named(name), raw, f"--{key_named(name).name}") for name, raw in flags.items()
+    }
+    return changed(Settings(), **parsed)
+
+
+def from_environment(environ: Mapping[str, str]) -> Settings:
+    known = {variable_of(key): key for key in KEYS.values()}
+    parsed: dict[str, object] = {}
+    for name, raw in environ.items():
+        if not name.upper().startswith(_PREFIX) or name == CACHE_VARIABLE:
+            continue
+        if name not in known:
+            raise SettingsError(
+                f"unknown variable {name}", fix=suggest(name.upper(), [*known, CACHE_VARIABLE])
+            )
+        if raw.strip():  # CI systems pass an unset input as an empty variable
+            parsed[known[name].attribute] = read_value(known[name], raw, name)
+    return changed(Settings(), **parsed)
+
+
+def with_settings_file(settings: Settings, file: Path) -> Settings:
+    """`settings` over those of a --config file, whose keys may also stand at its top level."""
+    document = _read_toml(file)
+    table = _our_table(document, file)
+    if table is None and document.keys() & {"tool", "project", "build-system"}:
+        raise SettingsError(f"{file} has no [tool.{TABLE}] table", fix="add one, or leave --config out")
+    return layered(_parse(document if table is None else table, file), settings, with_file=True)
+
+
+def with_project_settings(settings: Settings, project: Path, *, temporary: bool = False) -> Settings:
+    """`settings` over those of the project's pyproject.toml, unless a file was read already.
+
+    A `temporary` folder, such as an unpacked sdist, does not get to choose the output folder.
+    """
+    file = project / "pyproject.toml"
+    if file_was_read(settings) or not file.is_file():
+        return settings
+    table = _our_table(_read_toml(file), file) or {}
+    if temporary:
+        table = {name: raw for name, raw in table.items() if _plain(name) != "output-dir"}
+    return layered(_parse(table, file), settings, with_file=True)
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text_file(file, "the settings file"), parse_float=Number)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SettingsError(
+            f"{file} is not valid TOML: {error}",
+            fix='mend that line; text needs plain quotes, as in arch = "aarch64"',
+        ) from None
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
+
+
+def _our_table(document: Mapping[str, Any], file: Path) -> dict[str, Any] | None:
+    import difflib
+
+    tools = [table for name, table in document.items() if _plain(name) == "tool" and isinstance(table, dict)]
+    for name, table in (item for tool in tools for item in tool.items()):
+        if _plain(name) == TABLE and isinstance(table, dict):
+            return table
+        if _plain(name) == "wheelkit" or difflib.get_close_matches(_plain(name), [TABLE], cutoff=0.85):
+            raise SettingsError(f"{file}: tool.{name} is not our table", fix=f"write [tool.{TABLE}]")
+    return None
+
+
+def _parse(table: Mapping[str, object], file: Path) -> Settings:
+    parsed: dict[str, object] = {}
+    for name, raw in table.items():
+        key = key_named(name, f"key in {file}:")
+        if not key.in_file:
+            raise SettingsError(f"{file}: {name} describes one run, not a project", fix=f"pass --{key.name}")
+        if key.attribute in parsed:
+            raise SettingsError(f"{file}: {key.name} is set twice", fix="keep one spelling")
+        parsed[key.attribute] = _anchored(key, read_value(key, raw, f"{file}: {name}"), file.parent)
+    return changed(Settings(), **parsed)
+
+
+def _anchored(key: Key[Any], value: object, folder: Path) -> object:
+    """Paths in a file count from the file's folder."""
+    if isinstance(value, tuple):
+        return tuple(_anchored(key, item, folder) for item in value)
+    if key is Settings.find_links and isinstance(value, str) and "://" not in value:
+        return str(folder / value)
+    return folder / value if isinstance(value, Path) else value

@@ -1,0 +1,37 @@
+"""Pin the specs of data/toolchain.toml to exact files and hashes: python scripts/lock_toolchain.py"""
+
+import json
+from collections.abc import Iterator
+
+from tms_wheelkit.errors import SettingsError
+from tms_wheelkit.platforms import ARCHES, known_pythons
+from tms_wheelkit.toolchain import channel
+from tms_wheelkit.toolchain.pins import LOCK_FILE, PackageSet, package_set, python_set
+
+CUDA_12_COMPILERS = ("12.8.93", "12.9.86")
+
+
+def package_sets() -> Iterator[PackageSet]:
+    for host in ARCHES:
+        yield package_set("build-tools", host, host)
+        yield package_set(f"old-libstdcxx-{host}", host, host)
+        yield from (python_set(host, python) for python in known_pythons())
+        yield from (package_set("nvcc-12", host, host, version=version) for version in CUDA_12_COMPILERS)
+        for target in ARCHES:
+            yield package_set("compilers", host, target)
+            if target != host:
+                yield package_set("emulator", host, target)
+
+
+def main() -> None:
+    lock = {}
+    for packages in package_sets():
+        try:
+            lock[str(packages)] = [" ".join(map(str, archive)) for archive in channel.solve(packages)]
+        except SettingsError as error:
+            print(f"left to be solved on first use: {error.message}")
+    LOCK_FILE.write_text(json.dumps(lock, indent=1, sort_keys=True) + "\n")
+
+
+if __name__ == "__main__":
+    main()

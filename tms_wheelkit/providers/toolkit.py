@@ -1,0 +1,110 @@
+"""Which version of each component belongs to a CUDA release. The `cuda-toolkit` package's extras say."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from packaging.specifiers import SpecifierSet
+from packaging.utils import NormalizedName, canonicalize_name
+from packaging.version import Version
+
+from tms_wheelkit.cuda.versions import CudaVersion
+from tms_wheelkit.errors import SettingsError
+from tms_wheelkit.platforms import Arch, PythonVersion
+from tms_wheelkit.providers import selection
+from tms_wheelkit.providers.failures import NotCached
+from tms_wheelkit.providers.files import IndexFile
+from tms_wheelkit.providers.index import Index
+from tms_wheelkit.providers.model import Platform
+
+TOOLKIT = "cuda-toolkit"
+# nvJitLink's pin is a floor, since any later one of the same major serves.
+_PIN = re.compile(r"([\w.-]+)[^;]*?[=>]=(\d\w*(?:\.\w+)*)")
+_OLDEST_MAJOR = 11  # below it lie only placeholders
+
+
+@dataclass(frozen=True)
+class ToolkitRelease:
+    version: Version
+    pins: Mapping[str, Version]  # the components that the index has for the processor
+
+
+def toolkit_release(index: Index, cuda: CudaVersion, arch: Arch) -> ToolkitRelease:
+    """The release named, or else the minor's newest of which no component is yanked or missing."""
+    releases = _releases(index)
+    fitting = [v for v in releases if v.release[:2] == cuda.release and cuda.patch in (None, v.micro)]
+    judged: list[tuple[int, ToolkitRelease]] = []
+    for version in [v for v in fitting if not v.is_prerelease] or fitting:
+        pins, flaws = _available(index, read_pins(index.metadata(releases[version]).requires), arch)
+        if any(name.startswith("nvidia-cuda-runtime") for name in pins):
+            judged.append((flaws, ToolkitRelease(version, pins)))
+            if not flaws:
+                break
+    if judged:
+        return min(judged, key=lambda pair: pair[0])[1]
+    if not index.listing(TOOLKIT).complete and not releases:
+        raise NotCached("the list of CUDA releases")
+    raise _unknown(cuda, arch, releases, exists=bool(fitting))
+
+
+def lowest_version(index: Index, package: str, cuda: CudaVersion) -> Version | None:
+    """The component's version in the first release of the toolkit's minor that has it."""
+    releases = _releases(index)
+    fitting = sorted(version for version in releases if version.release[:2] == cuda.release)
+    for version in [v for v in fitting if not v.is_prerelease] or fitting:
+        if pin := read_pins(index.metadata(releases[version]).requires).get(canonicalize_name(package)):
+            return pin
+    return None
+
+
+def read_pins(requires: Iterable[str]) -> dict[NormalizedName, Version]:
+    """Markers are passed over: older releases name no processor in them, so the files have to tell."""
+    return {canonicalize_name(pin[1]): Version(pin[2]) for line in requires if (pin := _PIN.match(line))}
+
+
+def _releases(index: Index) -> dict[Version, IndexFile]:
+    """Newest first."""
+    listing = index.listing(TOOLKIT)
+    return {
+        version: file
+        for version in listing.versions
+        for file in listing.files(version)
+        if file.is_wheel and not file.yanked and version.major >= _OLDEST_MAJOR
+    }
+
+
+def _available(
+    index: Index, pins: Mapping[NormalizedName, Version], arch: Arch
+) -> tuple[dict[str, Version], int]:
+    """The pins that have a wheel, and how many are yanked or lack one that other versions have."""
+    for name in pins:
+        if not index.is_at_hand(name):
+            index.look_ahead(partial(index.listing, name))
+    platform = Platform(arch, PythonVersion.running())
+    available: dict[str, Version] = {}
+    flaws = 0
+    for name, pin in pins.items():
+        best = partial(selection.choices, index.listing(name), platform=platform, wheels_only=True)
+        if file := next(best(SpecifierSet(f"=={pin}")), None):
+            available[name] = file.version
+            flaws += file.yanked
+        else:
+            flaws += any(arch in other.filename for other in best(SpecifierSet()))
+    return available, flaws
+
+
+def _unknown(cuda: CudaVersion, arch: Arch, releases: Iterable[Version], *, exists: bool) -> SettingsError:
+    versions = sorted(releases)
+    if not versions:
+        return SettingsError(
+            f"the index has no {TOOLKIT} package, which names CUDA's parts",
+            fix="add an index that has NVIDIA's packages with --extra-index-url",
+        )
+    if exists:
+        return SettingsError(
+            f"the index has no CUDA {cuda} packages for {arch}", fix="choose a later --cuda, or another index"
+        )
+    patches = [f"{v.major}.{v.minor}.{v.micro}" for v in versions if v.release[:2] == cuda.release]
+    known = patches or [f"{v.major}.{v.minor}" for v in versions if v.release[:2] >= (12, 8)]
+    return SettingsError(f"unknown CUDA version {cuda}", fix=f"use one of {', '.join(dict.fromkeys(known))}")

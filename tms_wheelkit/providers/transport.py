@@ -1,0 +1,230 @@
+"""HTTP for indexes: credentials by origin, redirects, retries, and failures in one line."""
+
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+from urllib.parse import urljoin
+
+from tms_wheelkit import progress
+from tms_wheelkit.errors import NetworkError, SettingsError
+from tms_wheelkit.providers import urls
+from tms_wheelkit.providers.failures import NotCached
+from tms_wheelkit.providers.sources import DEFAULT_INDEX, Sources
+from tms_wheelkit.version import __version__
+
+if TYPE_CHECKING:
+    from requests import Response, Session
+
+CONNECTIONS = 12
+CHUNK = 1 << 18
+_CONNECT_SECONDS = 5.0
+_FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 60.0
+_MOST_REDIRECTS = 10
+_CHECK_NETWORK = "check the network, the proxy and the index's URL, or use --offline"
+
+
+class BrokenTransfer(NetworkError):
+    """A body that stopped short, which asking again may cure."""
+
+
+class Transport:
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        self._lock = threading.Lock()
+        self._session: Session | None = None
+        self._closed = threading.Event()
+        self._unreachable: dict[urls.Origin, NetworkError] = {}
+        self._logins: list[tuple[str, tuple[str, str]]] = []
+        for url in (*sources.indexes, *sources.find_links):
+            if url != DEFAULT_INDEX:
+                self.take_credentials(url)
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._session:
+            self._session.close()
+
+    def take_credentials(self, url: str) -> str:
+        """Keep the URL's credentials for its origin, and return it without them."""
+        plain = urls.without_credentials(url)
+        if login := urls.credentials(url):
+            self._logins.append((plain, login))
+        return plain
+
+    def login_for(self, url: str) -> tuple[str, str] | None:
+        """Of several logins for one origin, that of the index which holds the URL."""
+        scheme, host, port = urls.origin(url)
+        origins = {(scheme, host, port)} | (
+            {("http", host, 80)} if (scheme, port) == ("https", 443) else set()
+        )
+        fitting = [(base, login) for base, login in self._logins if urls.origin(base) in origins]
+        best = max(fitting, key=lambda pair: len(pair[0]) * url.startswith(pair[0]), default=None)
+        return best[1] if best else None
+
+    def get(self, url: str, headers: Mapping[str, str] | None = None) -> "Response":
+        """The answer after any redirects, its body unread. What a 4xx means is the caller's to say."""
+        if self.sources.offline:
+            raise NotCached(urls.shown(url))
+        location = url
+        for _ in range(_MOST_REDIRECTS):
+            response = self._get_patiently(self.take_credentials(location), headers or {})
+            if not response.is_redirect:
+                return response
+            response.close()
+            location = urljoin(response.url, response.headers["location"])
+            if not location.startswith(("http://", "https://")):
+                break
+        raise NetworkError(f"{urls.shown(url)} redirects without end, or away from HTTP", fix="check the URL")
+
+    def read(self, url: str, headers: Mapping[str, str], limit: int) -> tuple["Response", bytes]:
+        """A small body, whole."""
+        for attempt in range(self.sources.retries + 1):
+            with self.get(url, headers) as response:
+                try:
+                    return response, read_body(response, limit) if response.ok else b""
+                except BrokenTransfer:
+                    if attempt == self.sources.retries:
+                        raise
+        raise AssertionError
+
+    def _get_patiently(self, url: str, headers: Mapping[str, str]) -> "Response":
+        attempt = 0
+        while True:
+            response = self._send(url, headers)
+            status = response.status_code
+            if status not in (408, 429) and (status < 500 or status == 501):
+                return response
+            response.close()
+            pause = _retry_after(response) or _FIRST_PAUSE_SECONDS * 2 ** min(attempt, 5)
+            if attempt >= self.sources.retries or pause > _LONGEST_PAUSE_SECONDS:
+                when = f"in {pause:.0f} s" if pause > _LONGEST_PAUSE_SECONDS else "later"
+                raise NetworkError(
+                    f"{urls.shown(url)} answers HTTP {status}", fix=f"try again {when}, or use --offline"
+                )
+            if pause > 2:
+                progress.step(f"Waiting {pause:.0f} s for {urls.origin(url)[1]}, which answers HTTP {status}")
+            self._closed.wait(pause)
+            attempt += 1
+
+    def _send(self, url: str, headers: Mapping[str, str]) -> "Response":
+        import requests
+
+        origin = urls.origin(url)
+        for last in (False, False, True):
+            if self._closed.is_set():
+                raise NetworkError("the index was closed")
+            if known := self._unreachable.get(origin):
+                raise NetworkError(known.message, fix=known.fix)
+            try:
+                return self._send_once(url, headers)
+            except (requests.RequestException, ValueError) as error:
+                # A dropped keep-alive connection is worth a quick second try; a time-out has had its time.
+                if last or isinstance(error, requests.Timeout | requests.exceptions.SSLError):
+                    self._unreachable[origin] = _connection_failure(url, error)
+                    raise self._unreachable[origin] from None
+            except OSError as error:  # a certificate file that is not there
+                raise SettingsError(str(error), fix="correct pip's cert or client-cert setting") from None
+            self._closed.wait(_FIRST_PAUSE_SECONDS)
+        raise AssertionError
+
+    def _send_once(self, url: str, headers: Mapping[str, str]) -> "Response":
+        sources = self.sources
+        _, host, port = urls.origin(url)
+        trusted = host in sources.trusted_hosts or f"{host}:{port}" in sources.trusted_hosts
+        login = self.login_for(url)
+        return self._open_session().get(
+            url,
+            headers=dict(headers),
+            # requests encodes a login as Latin-1, and servers expect UTF-8. With none, it reads netrc.
+            auth=login and (login[0].encode().decode("latin-1"), login[1].encode().decode("latin-1")),
+            stream=True,
+            allow_redirects=False,
+            timeout=(min(_CONNECT_SECONDS, sources.timeout), sources.timeout),
+            verify=False if trusted else sources.cert or True,
+            cert=sources.client_cert,
+            proxies={"http": sources.proxy, "https": sources.proxy} if sources.proxy else None,
+        )
+
+    def _open_session(self) -> "Session":
+        import requests.adapters
+        import urllib3
+
+        with self._lock:
+            if self._session is None:
+                session = requests.Session()
+                session.headers["User-Agent"] = f"tms-wheelkit/{__version__}"
+                for scheme in ("http://", "https://"):
+                    session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=2 * CONNECTIONS))
+                if self.sources.trusted_hosts:
+                    urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
+                self._session = session
+            return self._session
+
+
+def chunks(response: "Response") -> Iterator[bytes]:
+    import requests
+
+    try:
+        yield from response.iter_content(CHUNK)
+    except requests.RequestException:
+        raise BrokenTransfer(
+            f"the transfer of {urls.shown(response.url)} broke off", fix="check the network and try again"
+        ) from None
+
+
+def read_body(response: "Response", limit: int) -> bytes:
+    body = bytearray()
+    for chunk in chunks(response):
+        body += chunk
+        if len(body) > limit:
+            raise NetworkError(
+                f"{urls.shown(response.url)} is larger than {limit >> 20} MiB", fix="check the index's URL"
+            )
+    return bytes(body)
+
+
+def refusal(response: "Response") -> NetworkError:
+    status = response.status_code
+    if status == 407:
+        fix = "give the proxy's credentials in its URL"
+    elif status not in (401, 403):
+        fix = "check the index's URL"
+    elif "Authorization" in response.request.headers:
+        fix = "check the credentials, which were sent and refused"
+    else:
+        fix = "give credentials in the index's URL or in ~/.netrc"
+    return NetworkError(f"{urls.shown(response.url)} answers HTTP {status}", fix=fix)
+
+
+def _retry_after(response: "Response") -> float | None:
+    from email.utils import parsedate_to_datetime
+
+    text = response.headers.get("Retry-After", "").strip()
+    try:
+        return (
+            float(text) if text.isdigit() else max(parsedate_to_datetime(text).timestamp() - time.time(), 0)
+        )
+    except ValueError:
+        return None
+
+
+def _connection_failure(url: str, error: Exception) -> NetworkError:
+    """In our own words: the library's quote URLs, the proxy's with its password among them."""
+    import requests
+
+    host = urls.origin(url)[1]
+    if isinstance(error, requests.exceptions.SSLError):
+        return NetworkError(
+            f"no trusted TLS connection to {host}", fix="name its certificate authority's file in PIP_CERT"
+        )
+    if isinstance(error, requests.exceptions.ProxyError | requests.exceptions.InvalidProxyURL):
+        return NetworkError(f"cannot reach {host} through the proxy", fix=_CHECK_NETWORK)
+    reason = "it does not answer in time" if isinstance(error, requests.Timeout) else "the connection failed"
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, OSError) and isinstance(cause.errno, int) and cause.strerror:
+            reason = cause.strerror.lower()
+        cause = cause.__cause__ or cause.__context__
+    return NetworkError(f"cannot reach {host}: {reason}", fix=_CHECK_NETWORK)

@@ -22,7 +22,8 @@ class Member:
     size: int
     compressed_size: int
     mode: int
-    sha256: bytes
+    sha256: bytes  # empty where it could not be unpacked
+    crc: int = 0
     elf: Elf | None = None
     fatbins: tuple[Fatbin, ...] = ()
 

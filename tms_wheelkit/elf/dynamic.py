@@ -1,0 +1,184 @@
+"""The dynamic section, and the names, versions and relocations that it points to."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+from tms_wheelkit.elf.image import MAX_TABLE_SIZE, Image, MalformedError
+from tms_wheelkit.elf.source import pieces
+
+_MAX_DYNAMIC_SIZE = 1 << 20
+_MAX_VERSION_TABLE_SIZE = 1 << 20
+_MAX_VERSIONS = 1 << 15  # an index has 15 bits
+_WEAK_VERSION = 2
+_BASE_VERSION = 1
+
+
+class Tag(IntEnum):
+    NEEDED = 1
+    PLTRELSZ = 2
+    HASH = 4
+    STRTAB = 5
+    SYMTAB = 6
+    RELA = 7
+    RELASZ = 8
+    RELAENT = 9
+    STRSZ = 10
+    SONAME = 14
+    RPATH = 15
+    REL = 17
+    RELSZ = 18
+    PLTREL = 20
+    DEBUG = 21
+    JMPREL = 23
+    INIT_ARRAY = 25
+    INIT_ARRAYSZ = 27
+    RUNPATH = 29
+    GNU_HASH = 0x6FFFFEF5
+    VERSYM = 0x6FFFFFF0
+    RELACOUNT = 0x6FFFFFF9
+    FLAGS_1 = 0x6FFFFFFB
+    VERDEF = 0x6FFFFFFC
+    VERNEED = 0x6FFFFFFE
+
+
+class VersionNeed(NamedTuple):
+    number: int  # as the symbols' version table refers to it
+    library: str
+    version: str
+    weak: bool
+
+
+class Strings:
+    """The dynamic string table."""
+
+    def __init__(self, image: Image, address: int, size: int) -> None:
+        self._image, self._address = image, address
+        self._data = self._read(size)
+        self._is_extended = False
+        # Names may share bytes, so a small table could otherwise spell gigabytes of them.
+        self._budget = 8 * len(self._data) + (1 << 20)
+
+    def _read(self, size: int) -> str:
+        # Latin-1 keeps offsets as they are, and saves decoding each of many thousand names.
+        return self._image.window(self._address, min(size, MAX_TABLE_SIZE), "string table").decode("latin-1")
+
+    def at(self, offset: int) -> str:
+        end = self._data.find("\0", offset) if offset < len(self._data) else -1
+        if end < 0:
+            if self._is_extended:
+                raise MalformedError("has a library or symbol name outside its string table")
+            # The loader pays no heed to the table's stated size.
+            self._data, self._is_extended = self._read(MAX_TABLE_SIZE), True
+            return self.at(offset)
+        self._budget -= end - offset
+        if self._budget < 0:
+            raise MalformedError("has names that add up to many times its string table")
+        name = self._data[offset:end]
+        return name if name.isascii() else name.encode("latin-1").decode("utf-8", "backslashreplace")
+
+
+class Dynamic:
+    def __init__(self, image: Image, address: int) -> None:
+        self.image = image
+        self._entries = list(_entries(image, address))
+        self.tags = dict(self._entries)  # of a repeated tag, glibc keeps the last
+        for tag, what in ((Tag.STRTAB, "string table"), (Tag.SYMTAB, "symbol table")):
+            if tag not in self.tags:
+                raise MalformedError(f"has a dynamic section with no {what}")
+        self.strings = Strings(image, self.tags[Tag.STRTAB], self.tags.get(Tag.STRSZ, 0))
+
+    def text(self, tag: Tag) -> str | None:
+        return self.strings.at(self.tags[tag]) if tag in self.tags else None
+
+    def search_path(self, tag: Tag) -> tuple[str, ...] | None:
+        text = self.text(tag)
+        if text is None:
+            return None
+        # glibc ignores an empty string, though it reads an empty entry in a list as the working folder.
+        return tuple(text.split(":")) if text else ()
+
+    def needed(self) -> tuple[str, ...]:
+        return tuple(self.strings.at(value) for tag, value in self._entries if tag == Tag.NEEDED)
+
+    def version_needs(self) -> list[VersionNeed]:
+        if Tag.VERNEED not in self.tags:
+            return []
+        table = self.image.window(self.tags[Tag.VERNEED], _MAX_VERSION_TABLE_SIZE, "version needs")
+        needs = []
+        for at, (revision, _, file, first) in self._chain(table, 0, "HHIII"):
+            if at == 0 and revision != 1:
+                raise MalformedError(f"has version needs of the unsupported revision {revision}")
+            library = self.strings.at(file)
+            for _, (_, flags, number, name) in self._chain(table, at + first, "IHHII"):
+                weak = bool(flags & _WEAK_VERSION)
+                needs.append(VersionNeed(number & 0x7FFF, library, self.strings.at(name), weak))
+            if len(needs) > _MAX_VERSIONS:
+                raise MalformedError("has more version needs than symbols can refer to")
+        return needs
+
+    def versions(self) -> frozenset[str]:
+        if Tag.VERDEF not in self.tags:
+            return frozenset()
+        table = self.image.window(self.tags[Tag.VERDEF], _MAX_VERSION_TABLE_SIZE, "version definitions")
+        names = set()
+        for at, (_, flags, _, _, _, first) in self._chain(table, 0, "HHHHIII"):
+            if not flags & _BASE_VERSION:  # which only repeats the file's name
+                _, (name,) = next(self._chain(table, at + first, "II"))
+                names.add(self.strings.at(name))
+        return frozenset(names)
+
+    def _chain(self, table: bytes, at: int, fields: str) -> Iterator[tuple[int, list[int]]]:
+        """Records whose last field is the distance to the next one."""
+        layout = self.image.layout(fields)
+        while at + layout.size <= len(table):
+            *record, step = layout.unpack_from(table, at)
+            yield at, record
+            if step == 0:
+                return
+            at += step
+        raise MalformedError("has a symbol version table that runs past its segment")
+
+    def check_tables(self) -> None:
+        """Raise if the loader would stumble over a table from which we need nothing."""
+        list(self._relocation_tables())
+        if Tag.INIT_ARRAY in self.tags and (size := self.tags.get(Tag.INIT_ARRAYSZ)):
+            self.image.locate(self.tags[Tag.INIT_ARRAY], "list of constructors", size)
+
+    def _relocation_tables(self) -> Iterator[tuple[int, int, str]]:
+        """The file offset, size and record layout of each, less the leading relative relocations."""
+        tags = self.tags
+        with_addend, without = "WWW", "WW"
+        record_size = self.image.layout(with_addend).size
+        if Tag.RELA in tags and tags.get(Tag.RELAENT) != record_size:
+            raise MalformedError(f"does not give its relocations the size of {record_size} bytes")
+        if tags.get(Tag.PLTREL, Tag.RELA) not in (Tag.RELA, Tag.REL):
+            raise MalformedError("has PLT relocations of an unknown form")
+        for start, size_tag, fields, skip in (
+            (Tag.RELA, Tag.RELASZ, with_addend, tags.get(Tag.RELACOUNT, 0) * record_size),
+            (Tag.REL, Tag.RELSZ, without, 0),
+            (Tag.JMPREL, Tag.PLTRELSZ, without if tags.get(Tag.PLTREL) == Tag.REL else with_addend, 0),
+        ):
+            if tags.get(start) and (size := tags.get(size_tag)):
+                offset, _ = self.image.locate(tags[start], "relocations", size)
+                yield offset + skip, max(size - skip, 0), fields
+
+    def relocations(self) -> Iterator[tuple[int, int]]:
+        """Pairs of symbol index and relocation type, with most repeats dropped."""
+        shift = 32 if self.image.bits == 64 else 8
+        for offset, size, fields in self._relocation_tables():
+            layout = self.image.layout(fields)
+            for piece in pieces(self.image.source, offset, size - size % layout.size):
+                for info in {row[1] for row in layout.iter_unpack(piece)}:
+                    yield divmod(info, 1 << shift)
+
+
+def _entries(image: Image, address: int) -> Iterator[tuple[int, int]]:
+    layout = image.layout("WW")
+    table = image.window(address, _MAX_DYNAMIC_SIZE, "dynamic section")
+    for tag, value in layout.iter_unpack(table[: len(table) - len(table) % layout.size]):
+        if tag == 0:
+            return
+        yield tag, value
+    if len(table) == _MAX_DYNAMIC_SIZE:  # else the zeros that follow the segment end it
+        raise MalformedError("has a dynamic section with no end")

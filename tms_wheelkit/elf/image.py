@@ -1,0 +1,164 @@
+"""An ELF file's headers, and its bytes by the addresses that the loader gives them."""
+
+import struct
+from functools import cached_property
+from typing import NamedTuple
+
+from tms_wheelkit.elf.facts import Segment
+from tms_wheelkit.elf.source import Source
+
+MAGIC = b"\x7fELF"
+ET_EXEC, ET_DYN = 2, 3
+PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_TLS, PT_GNU_STACK = 1, 2, 3, 7, 0x6474E551
+PF_X, PF_W = 1, 2
+SHT_NOBITS = 8
+MAX_TABLE_SIZE = 256 << 20
+_MAX_SECTIONS = 1 << 20
+_MAX_SECTION_NAME = 64  # longer than any that we look for
+_EXTENDED_INDEX = 0xFFFF
+
+# Code for these is loaded by a driver or the kernel, never by ld.so.
+ACCELERATORS = {0: "none", 164: "hexagon", 190: "cuda", 205: "intelgt", 224: "amdgpu", 247: "bpf"}
+_PROCESSORS = {3: "i686", 8: "mips", 20: "ppc", 40: "armv7l", 43: "sparc64", 258: "loongarch64"}
+_PROCESSORS_BY_FORM = {
+    (21, 64, "<"): "ppc64le",
+    (21, 64, ">"): "ppc64",
+    (22, 64, ">"): "s390x",
+    (62, 64, "<"): "x86_64",
+    (62, 32, "<"): "x32",
+    (183, 64, "<"): "aarch64",
+    (183, 64, ">"): "aarch64_be",
+    (183, 32, "<"): "aarch64_ilp32",
+    (243, 64, "<"): "riscv64",
+    (243, 32, "<"): "riscv32",
+}
+
+
+class MalformedError(Exception):
+    """Reading cannot go on. The text reads on from the file's name."""
+
+
+class Header(NamedTuple):
+    type: int
+    machine: int
+    version: int
+    entry: int
+    program_offset: int
+    section_offset: int
+    flags: int
+    size: int
+    program_entry_size: int
+    program_count: int
+    section_entry_size: int
+    section_count: int
+    names_index: int
+
+
+class ProgramHeader(NamedTuple):
+    type: int
+    flags: int
+    segment: Segment
+
+
+class Section(NamedTuple):
+    name: str
+    type: int
+    address: int
+    offset: int
+    size: int
+
+
+class Image:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        start = source.read(0, 64)
+        self.ident = start[:16]
+        if len(start) < (52 if start[4:5] == b"\1" else 64):
+            raise MalformedError(f"is cut short: its {len(start)} bytes do not hold an ELF header")
+        if start[4] not in (1, 2) or start[5] not in (1, 2):
+            raise MalformedError("has an invalid word size or byte order in its ELF header")
+        self.bits = 32 * start[4]
+        self.order = "<" if start[5] == 1 else ">"
+        self.header = Header(*self.layout("HHIWWWIHHHHHH").unpack_from(start, 16))
+
+    def layout(self, fields: str) -> struct.Struct:
+        """A record in this file's byte order. `W` stands for a field as wide as an address."""
+        return struct.Struct(self.order + fields.replace("W", "Q" if self.bits == 64 else "I"))
+
+    @property
+    def machine(self) -> str:
+        number = self.header.machine
+        return (
+            _PROCESSORS_BY_FORM.get((number, self.bits, self.order))
+            or _PROCESSORS.get(number)
+            or ACCELERATORS.get(number, f"machine {number}")
+        )
+
+    @cached_property
+    def program_headers(self) -> list[ProgramHeader]:
+        header, wide = self.header, self.bits == 64
+        layout = self.layout("IIWWWWWW")
+        if header.program_count and header.program_entry_size != layout.size:
+            raise MalformedError(
+                f"has program headers of {header.program_entry_size} bytes each, not {layout.size}"
+            )
+        table = self.source.read(header.program_offset, header.program_count * layout.size)
+        if len(table) < header.program_count * layout.size:
+            raise MalformedError("is cut short: its program headers lie past the end of the file")
+        return [
+            ProgramHeader(row[0], row[1], Segment(row[2], row[3], row[5], row[6], row[7]))
+            if wide
+            else ProgramHeader(row[0], row[6], Segment(row[1], row[2], row[4], row[5], row[7]))
+            for row in layout.iter_unpack(table)
+        ]
+
+    @cached_property
+    def loads(self) -> tuple[Segment, ...]:
+        return tuple(entry.segment for entry in self.program_headers if entry.type == PT_LOAD)
+
+    def find(self, kind: int) -> ProgramHeader | None:
+        """The last program header of a kind, which is the one that glibc keeps."""
+        return next((entry for entry in reversed(self.program_headers) if entry.type == kind), None)
+
+    def locate(self, address: int, what: str, size: int = 1) -> tuple[int, int]:
+        """The file offset of `size` bytes at an address, and how many its segment holds from there."""
+        for load in reversed(self.loads):  # a later mapping covers an earlier one
+            into = address - load.address
+            if 0 <= into < load.file_size:
+                room = min(load.file_size, self.source.size - load.offset) - into
+                if room >= size:
+                    return load.offset + into, room
+        raise MalformedError(f"has its {what} outside the segments that are loaded")
+
+    def table(self, address: int, size: int, what: str) -> bytes:
+        if size == 0:
+            return b""
+        offset, _ = self.locate(address, what, size)
+        if size > MAX_TABLE_SIZE:
+            raise MalformedError(f"has a {what} over the limit of {MAX_TABLE_SIZE >> 20} MiB")
+        return self.source.read(offset, size)
+
+    def window(self, address: int, most: int, what: str) -> bytes:
+        """The start of a table whose size is not stated."""
+        offset, room = self.locate(address, what)
+        return self.source.read(offset, min(room, most))
+
+    @cached_property
+    def sections(self) -> list[Section]:
+        """Empty where they are stripped or damaged: the loader does not read them."""
+        header, layout = self.header, self.layout("IIWWWWIIWW")
+        first = self.source.read(header.section_offset, layout.size)
+        if not header.section_offset or not len(first) == layout.size == header.section_entry_size:
+            return []
+        extended_count, extended_index = layout.unpack(first)[5:7]
+        count = min(header.section_count or extended_count, _MAX_SECTIONS)
+        names_index = extended_index if header.names_index == _EXTENDED_INDEX else header.names_index
+        table = self.source.read(header.section_offset, count * layout.size)
+        if len(table) < count * layout.size or names_index >= count:
+            return []
+        names_offset, names_size = layout.unpack_from(table, names_index * layout.size)[4:6]
+        names = self.source.read(names_offset, min(names_size, MAX_TABLE_SIZE))
+        return [
+            Section(names[at : at + _MAX_SECTION_NAME].partition(b"\0")[0].decode("latin-1"), kind, *place)
+            for at, kind, _, *place in (row[:6] for row in layout.iter_unpack(table))
+        ]

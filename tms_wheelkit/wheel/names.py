@@ -1,0 +1,99 @@
+"""Member names: where each is installed, and those that installers cannot take."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+
+from tms_wheelkit.wheel.archive import Entry
+from tms_wheelkit.wheel.inventory import Defect
+
+_PREFIX = "../../../"  # from lib/python3.X/site-packages
+_SCHEMES = {
+    "purelib": "",
+    "platlib": "",
+    "scripts": f"{_PREFIX}bin/",
+    "headers": f"{_PREFIX}include/",
+    "data": _PREFIX,
+}
+_ESCAPES = re.compile(r"^[/\\]|^[A-Za-z]:[/\\]|(?:^|[/\\])\.\.(?:[/\\]|$)")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+_LIBRARY = re.compile(r"\.so(\.\d+)*$")
+_LONGEST_LINK = 4096
+_LONGEST_PART = 255
+_LONGEST_PATH = 4096
+_RENAME = "rename it in the project and build the wheel again"
+
+
+def installed_path(name: str) -> str:
+    """Where a member lands, from site-packages."""
+    name = posixpath.normpath(name)
+    top, _, rest = name.partition("/")
+    if top.endswith(".data"):
+        scheme, _, below = rest.partition("/")
+        if scheme in _SCHEMES and below:
+            return _SCHEMES[scheme] + below
+    return name
+
+
+def name_defects(entries: Iterable[Entry]) -> Iterator[Defect]:
+    for entry in entries:
+        if problem := _name_problem(entry):
+            yield Defect(check="archive-format", file=entry.name, message=problem[0], fix=problem[1])
+        elif entry.is_symlink and entry.size <= _LONGEST_LINK:
+            yield Defect(
+                check="archive-format",
+                file=entry.name,
+                message="is a symbolic link, which installers write as a text file holding the target's name",
+                fix="ship the file itself, under the one name that is needed",
+                fatal=bool(_LIBRARY.search(entry.name)),
+            )
+
+
+def _name_problem(entry: Entry) -> tuple[str, str] | None:
+    name = entry.name
+    if _ESCAPES.search(name):
+        return (
+            "has a name that escapes the folder it is installed in",
+            "do not install this wheel; build it again with relative names that have no '..'",
+        )
+    if _CONTROL.search(name):
+        return "has a control character in its name, which PyPI refuses", _RENAME
+    if not name.isascii() and name.encode() != entry.raw_name:
+        return "has a name that is not UTF-8, which PyPI refuses", _RENAME
+    if len(entry.raw_name) > _LONGEST_PART and (
+        len(entry.raw_name) >= _LONGEST_PATH or max(map(len, entry.raw_name.split(b"/"))) > _LONGEST_PART
+    ):
+        return "has a name too long for Linux file systems", _RENAME
+    if entry.is_directory:
+        return None
+    if name.rpartition("/")[2] in ("", "."):
+        return "is a file with no name", _RENAME
+    if name.partition("/")[0].endswith(".data") and installed_path(name) == posixpath.normpath(name):
+        return (
+            "is not in a folder of .data that installers know, so they refuse the wheel",
+            f"move it below one of {', '.join(_SCHEMES)}",
+        )
+    return None
+
+
+def collisions(installed: Iterable[tuple[str, str, bytes]]) -> Iterator[Defect]:
+    """Members that cannot both be installed, from each one's name, installed path and hash."""
+    owners: dict[str, tuple[str, bytes]] = {}
+    for name, path, digest in installed:
+        other, other_digest = owners.setdefault(path, (name, digest))
+        if other != name:
+            yield Defect(
+                check="archive-format",
+                file=name,
+                message=f"is installed at the same path as {other}",
+                fix="ship only one of them",
+                fatal=digest != other_digest,
+            )
+    folders: set[str] = set()
+    for path in owners:
+        while len(path) < _LONGEST_PATH and (path := path.rpartition("/")[0]) and path not in folders:
+            folders.add(path)
+    for path in sorted(folders & owners.keys()):
+        yield Defect(
+            check="archive-format", file=owners[path][0], message="is both a file and a folder", fix=_RENAME
+        )

@@ -1,0 +1,146 @@
+"""Turn a wheel into an Inventory, and fetch members from it afterwards."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
+
+from tms_wheelkit.errors import InputError
+from tms_wheelkit.wheel import dist_info, limits
+from tms_wheelkit.wheel.archive import Entry, read_archive
+from tms_wheelkit.wheel.contents import Content, read_contents
+from tms_wheelkit.wheel.inventory import Defect, Inventory, Member
+from tms_wheelkit.wheel.names import collisions, installed_path, name_defects
+from tms_wheelkit.wheel.not_a_wheel import FETCH_AGAIN, unreadable
+from tms_wheelkit.wheel.record_check import parse_record, record_defects
+from tms_wheelkit.wheel.unpack import DamagedError, member_chunks
+from tms_wheelkit.wheel.zip_defects import zip_defects
+
+
+def read_wheel(
+    path: Path,
+    *,
+    jobs: int | None = None,
+    published_as: Path | None = None,
+    known: Mapping[str, Member] | None = None,
+) -> Inventory:
+    """Raises InputError if it is unreadable or past a limit.
+
+    `published_as` is the path that a file under a temporary name will get. A member that hashes the same as
+    its namesake in `known` takes that one's ELF facts and fatbins.
+    """
+    archive = read_archive(path)
+    files = archive.files()
+    folders = dist_info.dist_info_folders(path, files)
+    named = dist_info.parse_file_name(published_as or path)
+    folder = dist_info.choose_dist_info(folders, named)
+    metadata_name, wheel_name, record_name = (f"{folder}/{name}" for name in ("METADATA", "WHEEL", "RECORD"))
+    metadata, metadata_defects = dist_info.read_metadata(
+        path, metadata_name, _small_file(path, files, metadata_name, limits.MAX_METADATA_SIZE), named, files
+    )
+    declared_tags, wheel_defects = dist_info.read_declared_tags(
+        path, wheel_name, _small_file(path, files, wheel_name, limits.MAX_METADATA_SIZE)
+    )
+    record = parse_record(
+        record_name,
+        _small_file(path, files, record_name, limits.MAX_RECORD_SIZE) if record_name in files else None,
+    )
+    try:
+        digest, contents = read_contents(
+            archive, files.values(), record.other_algorithms(), known or {}, jobs
+        )
+    except OSError as error:
+        raise unreadable(path, error) from None
+    members = tuple(_member(entry, contents[name]) for name, entry in files.items())
+    defects = (
+        *name_defects(archive.entries),
+        *zip_defects(archive),
+        *collisions((member.name, member.installed_path, member.sha256) for member in members),
+        *dist_info.dist_info_defects(folders, folder, named),
+        *metadata_defects,
+        *wheel_defects,
+        *(defect for name in files for defect in _content_defects(name, contents[name])),
+        *record_defects(record, files, contents),
+    )
+    return Inventory(
+        path=published_as or path,
+        size=archive.size,
+        sha256=digest,
+        name=named.name,
+        version=named.version,
+        tags=named.tags,
+        declared_tags=declared_tags,
+        dist_info=folder,
+        metadata=metadata,
+        members=members,
+        defects=tuple(dict.fromkeys(defects)),
+    )
+
+
+def read_members(inventory: Inventory, members: Iterable[Member]) -> Iterator[tuple[Member, bytes]]:
+    """Members that could not be unpacked, and are among the defects for it, are left out."""
+    for member in members:
+        if member.sha256:
+            yield member, b"".join(_chunks(inventory.path, _entry(inventory, member)))
+
+
+def extract_member(inventory: Inventory, member: Member, destination: Path) -> None:
+    """Write a member to the file `destination`, whole or not at all. It is executable if the member is."""
+    from tms_wheelkit.cache import whole_file
+
+    with whole_file(destination) as partial:
+        with partial.open("wb") as file:
+            file.writelines(_chunks(inventory.path, _entry(inventory, member)))
+        partial.chmod(0o755 if member.mode & 0o111 else 0o644)
+
+
+def _entry(inventory: Inventory, member: Member) -> Entry:
+    entry = _files(inventory.path, inventory.sha256).get(member.name)
+    if entry is None or (entry.size, entry.crc) != (member.size, member.crc):
+        raise InputError(f"{inventory.path} changed while it was being read", fix="try again")
+    return entry
+
+
+@lru_cache(maxsize=2)
+def _files(path: Path, sha256: str) -> dict[str, Entry]:
+    """The hash only tells apart the wheels that have had this path."""
+    return read_archive(path).files()
+
+
+def _chunks(path: Path, entry: Entry) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            yield from member_chunks(file, entry)
+    except DamagedError as error:
+        raise InputError(f"{path}: {entry.name} {error}", fix=FETCH_AGAIN) from None
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _small_file(path: Path, files: Mapping[str, Entry], name: str, limit: int) -> bytes:
+    if name not in files:
+        raise InputError(f"{path} has no {name}, so installers refuse it", fix="build the wheel again")
+    if files[name].size > limit:
+        raise limits.past_limit(path, f"has a {name} of {files[name].size:,} bytes", f"{limit >> 20} MiB")
+    return b"".join(_chunks(path, files[name]))
+
+
+def _member(entry: Entry, content: Content) -> Member:
+    return Member(
+        name=entry.name,
+        installed_path=installed_path(entry.name),
+        size=entry.size,
+        compressed_size=entry.compressed_size,
+        mode=entry.mode,
+        sha256=content.sha256,
+        crc=entry.crc,
+        elf=content.elf,
+        fatbins=content.fatbins,
+    )
+
+
+def _content_defects(name: str, content: Content) -> Iterator[Defect]:
+    if content.damage:
+        yield Defect(check="archive-format", file=name, message=content.damage, fix=FETCH_AGAIN)
+    if content.fatbin_defect:
+        fix = "build it again, and check what edits it after linking"
+        yield Defect(check="elf-malformed", file=name, message=content.fatbin_defect, fix=fix)

@@ -1,0 +1,178 @@
+"""What PyPI refuses, and installers misread, in a ZIP file's structure."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+
+from tms_wheelkit.wheel.archive import (
+    DESCRIPTOR_FLAG,
+    ENCRYPTED_FLAG,
+    IN_ZIP64,
+    STORED,
+    UTF8_FLAG,
+    ZIP64_EXTRA,
+    Archive,
+    Entry,
+    extra_fields,
+)
+from tms_wheelkit.wheel.inventory import Defect
+from tms_wheelkit.wheel.unpack import BZIP2, LZMA
+
+REWRITE = "run tms-wheelkit repair, which writes the archive anew"
+REBUILD = "build the wheel again"
+_PYPI_RATIO, _PYPI_RATIO_APPLIES_ABOVE = 50, 64 << 20
+_UNICODE_PATH_EXTRA = 0x7075
+_DESCRIPTOR_SIZES = (12, 16, 20, 24)  # with or without a signature, and with 32-bit or 64-bit sizes
+_RARE_METHODS = {BZIP2: "bzip2", LZMA: "LZMA"}
+
+
+def zip_defects(archive: Archive) -> Iterator[Defect]:
+    yield from _end_defects(archive)
+    yield from _placement_defects(archive)
+    yield from _duplicates(archive)
+    for entry in archive.entries:
+        for message in _entry_problems(entry):
+            yield _curable(entry.name, message)
+    unpacked = sum(entry.size for entry in archive.entries)
+    if unpacked > max(_PYPI_RATIO_APPLIES_ABOVE, _PYPI_RATIO * archive.size):
+        yield Defect(
+            check="archive-format",
+            file=None,
+            message=f"unpacks to {unpacked / archive.size:.1f} times its size; PyPI refuses a compression "
+            f"ratio over {_PYPI_RATIO} in a file that unpacks to over {_PYPI_RATIO_APPLIES_ABOVE >> 20} MiB",
+            fix="leave out padding and repetitive data, or store some of it uncompressed",
+        )
+
+
+def _curable(file: str | None, message: str) -> Defect:
+    return Defect(check="archive-format", file=file, message=message, fix=REWRITE, cured_by_rewrite=True)
+
+
+def _end_defects(archive: Archive) -> Iterator[Defect]:
+    directory = archive.directory
+    if directory.trailing > 0:
+        yield _curable(None, f"has {directory.trailing:,} bytes of trailing data, which PyPI refuses")
+    if directory.trailing < 0:
+        yield _curable(None, "ends in the middle of its ZIP comment")
+    if directory.stated_count != len(archive.entries):
+        stated, held = directory.stated_count, len(archive.entries)
+        yield _curable(
+            None, f"states {stated:,} members but its directory holds {held:,}, which PyPI refuses"
+        )
+    if not directory.ends_agree:
+        yield _curable(None, "has ZIP and ZIP64 end records that disagree, which installers read differently")
+
+
+def _placement_defects(archive: Archive) -> Iterator[Defect]:
+    """Members must follow one another from the first byte to the directory."""
+    ordered = sorted(archive.entries, key=attrgetter("header_offset"))
+    if ordered and (leading := ordered[0].header_offset):
+        yield _curable(None, f"has {leading:,} bytes of leading data before the archive, which PyPI refuses")
+    starts = [*(entry.header_offset for entry in ordered), archive.directory.offset]
+    for entry, following in zip(ordered, starts[1:], strict=True):
+        gap = following - entry.data_offset - entry.compressed_size
+        if gap < 0:
+            message = "overlaps what follows it in the archive"
+            yield Defect(check="archive-format", file=entry.name, message=message, fix=REBUILD)
+        elif gap and not (entry.local.flags & DESCRIPTOR_FLAG and gap in _DESCRIPTOR_SIZES):
+            yield _curable(
+                entry.name,
+                f"is followed by {gap:,} bytes that the directory does not list, which PyPI refuses",
+            )
+
+
+def _duplicates(archive: Archive) -> Iterator[Defect]:
+    first: dict[str, Entry] = {}
+    alike: dict[str, bool] = {}
+    for entry in archive.entries:
+        if (other := first.setdefault(entry.name, entry)) is not entry:
+            alike[entry.name] = alike.get(entry.name, True) and (other.crc, other.size) == (
+                entry.crc,
+                entry.size,
+            )
+    for name, is_alike in alike.items():
+        if is_alike:
+            yield _curable(name, "is a duplicate name in the archive, which PyPI refuses")
+        else:
+            yield Defect(
+                check="archive-format",
+                file=name,
+                message="is a duplicate name with different contents: PyPI refuses it, and installers differ "
+                "on which copy they take",
+                fix="build the wheel again; replace files in it, never append them",
+            )
+
+
+def _entry_problems(entry: Entry) -> Iterator[str]:
+    local = entry.local
+    if (entry.flags | local.flags) & DESCRIPTOR_FLAG:
+        yield "has its sizes in a data descriptor, which PyPI refuses"
+    if differing := _differences(entry):
+        yield f"has a local header that disagrees with the directory on its {' and '.join(differing)}"
+    if entry.method in _RARE_METHODS:
+        yield f"is compressed with {_RARE_METHODS[entry.method]}; PyPI accepts only deflate"
+    if entry.comment:
+        yield "has a comment in the ZIP directory, which PyPI refuses"
+    if not entry.flags & UTF8_FLAG and not entry.name.isascii() and entry.name.encode() == entry.raw_name:
+        yield "has a UTF-8 name that is not marked as such, which PyPI refuses and pip garbles"
+    if (local.extra or entry.extra) and (problem := _extra_problem(entry)):
+        yield problem
+
+
+def _differences(entry: Entry) -> list[str]:
+    local = entry.local
+    pairs: list[tuple[str, object, object]] = [
+        ("name", local.raw_name, entry.raw_name),
+        ("compression method", local.method, entry.method),
+        ("encryption", local.flags & ENCRYPTED_FLAG, entry.flags & ENCRYPTED_FLAG),
+    ]
+    if not local.flags & DESCRIPTOR_FLAG:
+        pairs += [
+            ("CRC", local.crc, entry.crc),
+            ("sizes", _local_sizes(entry), (entry.size, entry.compressed_size)),
+        ]
+    return [what for what, ours, theirs in pairs if ours != theirs]
+
+
+def _local_sizes(entry: Entry) -> tuple[int, int]:
+    size, compressed = entry.local.size, entry.local.compressed_size
+    if IN_ZIP64 in (size, compressed):
+        data = next((data for kind, data in extra_fields(entry.local.extra) if kind == ZIP64_EXTRA), b"")
+        if size == IN_ZIP64:
+            size = int.from_bytes(data[:8], "little")
+        if compressed == IN_ZIP64:
+            compressed = int.from_bytes(data[8:16] or data[:8], "little")
+    return size, compressed
+
+
+def _extra_problem(entry: Entry) -> str | None:
+    local, central = list(extra_fields(entry.local.extra)), list(extra_fields(entry.extra))
+    for fields in (local, central):
+        kinds = [kind for kind, _ in fields]
+        # In the directory, zipfile passes over a remainder too short to be a field's header.
+        if None in kinds and (fields is local or fields[-1][1]):
+            return "has a malformed extra field, which PyPI refuses"
+        if kinds.count(ZIP64_EXTRA) > 1 or kinds.count(_UNICODE_PATH_EXTRA) > 1:
+            return "has a ZIP64 or Unicode name field twice, which PyPI and uv refuse"
+        if any(
+            kind == _UNICODE_PATH_EXTRA and data[5:] not in (b"", entry.raw_name) for kind, data in fields
+        ):
+            return "has a second name in an extra field, so installers differ on where it goes"
+    if any(kind == ZIP64_EXTRA and not _fits_local_header(data, entry) for kind, data in local):
+        return "has a wrong ZIP64 field in its local header, which PyPI refuses"
+    if any(kind == ZIP64_EXTRA and not _fits_directory(data, entry) for kind, data in central):
+        return "has a ZIP64 field with values that its directory record does not call for, which uv refuses"
+    return None
+
+
+def _fits_local_header(data: bytes, entry: Entry) -> bool:
+    """PyPI takes the compressed size from this field whenever it is there."""
+    if entry.local.flags & DESCRIPTOR_FLAG or not data:
+        return True
+    if len(data) == 8:
+        return entry.method == STORED and int.from_bytes(data, "little") == entry.compressed_size
+    return len(data) in (16, 24, 28) and int.from_bytes(data[8:16], "little") == entry.compressed_size
+
+
+def _fits_directory(data: bytes, entry: Entry) -> bool:
+    both_sizes = entry.size.to_bytes(8, "little") + entry.compressed_size.to_bytes(8, "little")
+    return len(data) == 8 * entry.zip64_fields or data == both_sizes

@@ -34,6 +34,12 @@ class Downloads:
             raise NotCached(file.filename)
         return file.sha256 or self._once(file.url, lambda: _digest(file.filename, *self._stamp(file)))
 
+    def size(self, file: IndexFile) -> int | None:
+        if path := urls.local_path(file.url):
+            return path.stat().st_size
+        length = self._stamp(file)[-1]
+        return int(length) if length.isdigit() else None
+
     def at_hand(self, file: IndexFile) -> Path | None:
         """The file, if it takes no network to have it."""
         if path := urls.local_path(file.url):

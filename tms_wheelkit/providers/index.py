@@ -13,7 +13,7 @@ from packaging.utils import NormalizedName, canonicalize_name
 
 from tms_wheelkit import cache
 from tms_wheelkit.errors import WheelkitError, from_os_error
-from tms_wheelkit.providers import contents, installer, selection
+from tms_wheelkit.providers import contents, installer, selection, snapshot
 from tms_wheelkit.providers.contents import Layout, Metadata
 from tms_wheelkit.providers.downloads import Downloads
 from tms_wheelkit.providers.failures import NotCached, UnusableFile
@@ -90,10 +90,19 @@ class Index:
         def read() -> Metadata:
             return self._served_metadata(file) or self._contents(file)[0]
 
-        return Metadata(*self.remembered(file, "metadata", read))
+        try:
+            return Metadata(*self.remembered(file, "metadata", read))
+        except NotCached:
+            return self._built_in(file)[0]
 
     def layout(self, file: IndexFile) -> Layout:
-        return Layout(*self.remembered(file, "layout", lambda: self._contents(file)[1]))
+        try:
+            return Layout(*self.remembered(file, "layout", lambda: self._contents(file)[1]))
+        except NotCached:
+            return self._built_in(file)[1]
+
+    def size(self, file: IndexFile) -> int | None:
+        return file.size or self._downloads.size(file)
 
     def installer_arguments(self) -> list[str]:
         return installer.arguments(self._sources)
@@ -154,7 +163,14 @@ class Index:
     def _list(self, name: NormalizedName) -> Listing:
         pages = self._pages.of(name)
         known = [page for page in pages if page is not None]
-        return Listing(name, known, complete=len(known) == len(pages))
+        if len(known) == len(pages):
+            return Listing(name, known, complete=True)
+        return Listing(name, [*known, snapshot.releases(name)], complete=False)
+
+    def _built_in(self, file: IndexFile) -> tuple[Metadata, Layout]:
+        if known := self._once(("built in", file.filename), lambda: snapshot.contents(file)):
+            return known
+        raise NotCached(file.filename)
 
     def _served_metadata(self, file: IndexFile) -> Metadata | None:
         if not file.has_metadata or self.offline or self._downloads.at_hand(file):

@@ -45,6 +45,7 @@ class Problem:
     requirement: str
     required_by: NormalizedName | None
     detail: str  # a clause for the user, such as "its wheels are for x86_64 only"
+    installs: bool = False  # a placeholder that does install, by fetching the real wheel from elsewhere
 
 
 @dataclass(frozen=True)

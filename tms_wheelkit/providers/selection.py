@@ -61,7 +61,12 @@ def admits_python(requires_python: str | None, python: PythonVersion) -> bool:
 
 
 def choices(
-    listing: Listing, specifier: SpecifierSet, platform: Platform, *, wheels_only: bool = False
+    listing: Listing,
+    specifier: SpecifierSet,
+    platform: Platform,
+    *,
+    wheels_only: bool = False,
+    barred: Collection[str] = (),
 ) -> Iterator[IndexFile]:
     """The best file of each version that pip would consider, newest first.
 
@@ -78,7 +83,11 @@ def choices(
             files = (
                 f for f in listing.files(version) if f.yanked == yanked and (f.is_wheel or not wheels_only)
             )
-            ranked = [(rank, file) for file in files if (rank := _rank(file, platform))]
+            ranked = [
+                (rank, file)
+                for file in files
+                if file.filename not in barred and (rank := _rank(file, platform))
+            ]
             if ranked:
                 found = True
                 yield max(ranked, key=lambda pair: pair[0])[1]

@@ -9,16 +9,16 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import NormalizedName, canonicalize_name
 from packaging.version import Version
 
+from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.platforms import Arch, PythonVersion
 from tms_wheelkit.providers import selection
-from tms_wheelkit.providers.failures import NotCached
 from tms_wheelkit.providers.files import IndexFile
 from tms_wheelkit.providers.index import Index
 from tms_wheelkit.providers.model import Platform
+from tms_wheelkit.providers.snapshot import TOOLKIT, toolkit_requirements
 
-TOOLKIT = "cuda-toolkit"
 # nvJitLink's pin is a floor, since any later one of the same major serves.
 _PIN = re.compile(r"([\w.-]+)[^;]*?[=>]=(\d\w*(?:\.\w+)*)")
 _OLDEST_MAJOR = 11  # below it lie only placeholders
@@ -33,9 +33,9 @@ class ToolkitRelease:
 def toolkit_release(index: Index, cuda: CudaVersion, arch: Arch) -> ToolkitRelease:
     """The release named, or else the minor's newest of which no component is yanked or missing."""
     releases = _releases(index)
-    fitting = [v for v in releases if v.release[:2] == cuda.release and cuda.patch in (None, v.micro)]
+    fitting = [version for version in _of_minor(releases, cuda) if cuda.patch in (None, version.micro)]
     judged: list[tuple[int, ToolkitRelease]] = []
-    for version in [v for v in fitting if not v.is_prerelease] or fitting:
+    for version in reversed(fitting):
         pins, flaws = _available(index, read_pins(index.metadata(releases[version]).requires), arch)
         if any(name.startswith("nvidia-cuda-runtime") for name in pins):
             judged.append((flaws, ToolkitRelease(version, pins)))
@@ -43,19 +43,26 @@ def toolkit_release(index: Index, cuda: CudaVersion, arch: Arch) -> ToolkitRelea
                 break
     if judged:
         return min(judged, key=lambda pair: pair[0])[1]
-    if not index.listing(TOOLKIT).complete and not releases:
-        raise NotCached("the list of CUDA releases")
     raise _unknown(cuda, arch, releases, exists=bool(fitting))
 
 
 def lowest_version(index: Index, package: str, cuda: CudaVersion) -> Version | None:
     """The component's version in the first release of the toolkit's minor that has it."""
-    releases = _releases(index)
-    fitting = sorted(version for version in releases if version.release[:2] == cuda.release)
-    for version in [v for v in fitting if not v.is_prerelease] or fitting:
-        if pin := read_pins(index.metadata(releases[version]).requires).get(canonicalize_name(package)):
-            return pin
-    return None
+    # History does not change, so the catalogue's word is as good as the index's, which may lack the package.
+    if known := _of_minor(map(Version, catalogue.table("toolkit")), cuda):
+        requirements = (toolkit_requirements(str(version)) for version in known)
+    else:
+        releases = _releases(index)
+        requirements = (index.metadata(releases[version]).requires for version in _of_minor(releases, cuda))
+    return next(
+        filter(None, (read_pins(each).get(canonicalize_name(package)) for each in requirements)), None
+    )
+
+
+def _of_minor(versions: Iterable[Version], cuda: CudaVersion) -> list[Version]:
+    """Oldest first. Pre-releases count only while there is nothing else."""
+    fitting = sorted(version for version in versions if version.release[:2] == cuda.release)
+    return [version for version in fitting if not version.is_prerelease] or fitting
 
 
 def read_pins(requires: Iterable[str]) -> dict[NormalizedName, Version]:

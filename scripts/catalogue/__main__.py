@@ -1,0 +1,75 @@
+"""Regenerate tms_wheelkit/data/catalogue from NVIDIA's wheels: python -m scripts.catalogue"""
+
+import argparse
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+from scripts.catalogue import tables
+from scripts.catalogue.libraries import read_versions
+from scripts.catalogue.survey import Project, survey
+from tms_wheelkit import cache
+from tms_wheelkit.cuda.catalogue import DATA
+from tms_wheelkit.platforms import ARCHES
+from tms_wheelkit.providers.index import Index
+from tms_wheelkit.settings.keys import Settings
+
+OLDEST_READ_MAJOR = 12  # of CUDA 11 only the file lists are kept
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lists-only", action="store_true", help="read no library; keep libraries.json")
+    parser.add_argument(
+        "--budget", type=float, default=3, metavar="GB",
+        help="how much to read of each package and processor, in search of versions that differ",
+    )  # fmt: skip
+    parser.add_argument("--jobs", type=int, default=4, help="libraries to read at once")
+    options = parser.parse_args()
+    with cache.in_use(), Index(Settings()) as index:
+        with ThreadPoolExecutor(12) as pool:
+            projects = survey(index, pool)
+        write("packages", {project.name: tables.package_entry(project) for project in projects}, depth=3)
+        write("releases", {project.name: tables.release_entries(project) for project in projects}, depth=3)
+        write("headers", tables.header_entries(projects), depth=1)
+        write("toolkit", tables.toolkit_entries(index), depth=2)
+        if not options.lists_only:
+            write(
+                "libraries", read_libraries(index, projects, int(options.budget * 1e9), options.jobs), depth=3
+            )
+
+
+def read_libraries(index: Index, projects: list[Project], budget: int, jobs: int) -> tables.Table:
+    with ThreadPoolExecutor(jobs) as pool:
+        readings = {
+            project.name: [
+                pool.submit(read_versions, index, [w for w in project.wheels if w.arch == arch], budget)
+                for arch in ARCHES
+            ]
+            for project in projects
+            if (project.cuda_major or OLDEST_READ_MAJOR) >= OLDEST_READ_MAJOR
+        }
+    entries = {
+        name: tables.library_entries(reading for future in futures for reading in future.result())
+        for name, futures in readings.items()
+    }
+    return {name: entry for name, entry in entries.items() if entry}
+
+
+def write(name: str, table: tables.Table, depth: int) -> None:
+    with cache.whole_file(DATA / f"{name}.json") as partial:
+        partial.write_text(to_json(table, depth) + "\n", encoding="utf-8")
+
+
+def to_json(value: object, depth: int, indent: str = "") -> str:
+    """One item to a line down to `depth`, so that a diff shows what changed."""
+    if not depth or not value or not isinstance(value, dict | list):
+        return json.dumps(value)
+    inner = indent + " "
+    if isinstance(value, list):
+        return "[\n" + ",\n".join(inner + to_json(item, depth - 1, inner) for item in value) + f"\n{indent}]"
+    lines = (f"{inner}{json.dumps(key)}: {to_json(item, depth - 1, inner)}" for key, item in value.items())
+    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+
+
+if __name__ == "__main__":
+    main()

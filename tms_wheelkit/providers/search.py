@@ -1,0 +1,167 @@
+"""One backtracking search for versions that fit together, by pip's own resolver library."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import resolvelib
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import NormalizedName, canonicalize_name
+from resolvelib.resolvers import Criterion
+from resolvelib.structs import RequirementInformation
+
+from tms_wheelkit.providers import selection
+from tms_wheelkit.providers.candidates import Candidates
+from tms_wheelkit.providers.files import IndexFile
+
+MOST_VERSIONS_TRIED = 200  # beyond the first of each package; each costs a request
+_MOST_ROUNDS = 5000
+
+# A package, or one of its extras. An extra depends on its package at the same version.
+Key = tuple[NormalizedName, str]
+
+
+class Edge(NamedTuple):
+    """A requirement, and who has it: None for the wheel itself."""
+
+    parent: NormalizedName | None
+    requirement: Requirement
+
+    @property
+    def name(self) -> NormalizedName:
+        return canonicalize_name(self.requirement.name)
+
+
+class Want(NamedTuple):
+    key: Key
+    specifier: SpecifierSet
+    edge: Edge | None  # None for an extra's tie to its package
+
+
+class Pick(NamedTuple):
+    key: Key
+    file: IndexFile
+
+
+Cause = RequirementInformation[Want, Pick]
+
+
+class Solution(NamedTuple):
+    files: dict[NormalizedName, IndexFile]
+    edges: list[Edge]  # all in force, those that were set aside included
+
+
+class Clash(NamedTuple):
+    """The first requirements on one package that could not be met: those of the most preferred versions."""
+
+    edges: list[Edge]
+    gave_up: bool
+
+
+class _WrongPython(Exception):
+    """A file's METADATA excludes this Python, which its link did not say."""
+
+
+def search(candidates: Candidates, roots: Sequence[Edge], set_aside: Collection[Edge]) -> Solution | Clash:
+    while True:
+        provider, reporter = _Provider(candidates, roots, set_aside), _FirstClash()
+        try:
+            result = resolvelib.Resolver(provider, reporter).resolve(provider.wants(roots), _MOST_ROUNDS)
+        except _WrongPython:
+            continue
+        except resolvelib.ResolutionImpossible as error:
+            return Clash(reporter.edges or _edges_of(error.causes), gave_up=False)
+        except resolvelib.ResolutionTooDeep:
+            return Clash(reporter.edges or reporter.rejected, gave_up=True)
+        picks = sorted(result.mapping.values(), key=lambda pick: pick.key)
+        edges = [*roots, *(edge for pick in picks for edge in provider.edges(pick))]
+        return Solution({pick.key[0]: pick.file for pick in picks if not pick.key[1]}, edges)
+
+
+def _edges_of(causes: Iterable[Cause]) -> list[Edge]:
+    """Those on the first package named, and of each parent only its first version's."""
+    named = [(cause.requirement.edge, cause.parent) for cause in causes if cause.requirement.edge]
+    first: dict[object, object] = {}
+    return [
+        edge
+        for edge, parent in named
+        if edge.name == named[0][0].name and first.setdefault(parent and parent.key, parent) == parent
+    ]
+
+
+class _FirstClash(resolvelib.BaseReporter[Want, Pick, Key]):
+    def __init__(self) -> None:
+        self.edges: list[Edge] = []
+        self.rejected: list[Edge] = []
+
+    def resolving_conflicts(self, causes: Collection[Cause]) -> None:
+        self.edges = self.edges or _edges_of(causes)
+
+    def rejecting_candidate(self, criterion: Criterion[Want, Pick], candidate: Pick) -> None:
+        self.rejected = self.rejected or _edges_of(criterion.information)
+
+
+class _Provider(resolvelib.AbstractProvider[Want, Pick, Key]):
+    def __init__(self, candidates: Candidates, roots: Sequence[Edge], set_aside: Collection[Edge]) -> None:
+        self._candidates = candidates
+        self._set_aside = set_aside
+        self._places = {edge.name: place for place, edge in enumerate(roots)}
+        self._tried: set[tuple[NormalizedName, str]] = set()
+        self._names: set[NormalizedName] = set()
+
+    def edges(self, pick: Pick) -> list[Edge]:
+        return [Edge(pick.key[0], each) for each in self._candidates.requirements(pick.file, pick.key[1])]
+
+    def wants(self, edges: Sequence[Edge]) -> list[Want]:
+        self._candidates.look_ahead(edge.requirement for edge in edges)
+        return [
+            Want((edge.name, extra), edge.requirement.specifier, edge)
+            for edge in edges
+            if not (self._set_aside and edge in self._set_aside)
+            and self._candidates.can_judge(edge.requirement)
+            for extra in ("", *sorted(map(canonicalize_name, edge.requirement.extras)))
+        ]
+
+    def identify(self, requirement_or_candidate: Want | Pick) -> Key:
+        return requirement_or_candidate.key
+
+    def get_preference(
+        self,
+        identifier: Key,
+        resolutions: Mapping[Key, Pick],
+        candidates: Mapping[Key, Iterator[Pick]],
+        information: Mapping[Key, Iterator[Cause]],
+        backtrack_causes: Sequence[Cause],
+    ) -> tuple[bool, bool, int, Key]:
+        """Pinned packages first, then those in conflict, then in the wheel's order."""
+        pinned = any(selection.is_pinned(cause.requirement.specifier) for cause in information[identifier])
+        clashing = any(cause.requirement.key == identifier for cause in backtrack_causes)
+        return not pinned, not clashing, self._places.get(identifier[0], len(self._places)), identifier
+
+    def find_matches(
+        self,
+        identifier: Key,
+        requirements: Mapping[Key, Iterator[Want]],
+        incompatibilities: Mapping[Key, Iterator[Pick]],
+    ) -> Callable[[], Iterator[Pick]]:
+        specifier = SpecifierSet()
+        for key in {identifier, (identifier[0], "")}:
+            for want in requirements.get(key, ()):
+                specifier &= want.specifier
+        barred = {pick.file.version for pick in incompatibilities[identifier]}
+        files = self._candidates.files(identifier[0], specifier)
+        return lambda: (Pick(identifier, file) for file in files() if file.version not in barred)
+
+    def is_satisfied_by(self, requirement: Want, candidate: Pick) -> bool:
+        return requirement.specifier.contains(candidate.file.version, prereleases=True)
+
+    def get_dependencies(self, candidate: Pick) -> list[Want]:
+        (name, extra), file = candidate
+        self._tried.add((name, file.filename))
+        self._names.add(name)
+        if len(self._tried) - len(self._names) > MOST_VERSIONS_TRIED:
+            raise resolvelib.ResolutionTooDeep(_MOST_ROUNDS)
+        if not self._candidates.suits_python(file):
+            raise _WrongPython
+        tie = [Want((name, ""), SpecifierSet(f"==={file.version}"), None)] if extra else []
+        return tie + self.wants(self.edges(candidate))

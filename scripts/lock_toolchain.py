@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.platforms import ARCHES, known_pythons
 from tms_wheelkit.toolchain import channel
-from tms_wheelkit.toolchain.pins import LOCK_FILE, PackageSet, package_set, python_set
+from tms_wheelkit.toolchain.pins import (
+    GLIBC_VERSIONS,
+    LOCK_FILE,
+    PackageSet,
+    emulator_set,
+    package_set,
+    python_set,
+)
 
 CUDA_12_COMPILERS = ("12.8.93", "12.9.86")
 
@@ -20,7 +27,7 @@ def package_sets() -> Iterator[PackageSet]:
         for target in ARCHES:
             yield package_set("compilers", host, target)
             if target != host:
-                yield package_set("emulator", host, target)
+                yield from (emulator_set(host, target, glibc) for glibc in GLIBC_VERSIONS)
 
 
 def main() -> None:

@@ -37,7 +37,9 @@ extern "C" void demonstrate() {
   std::ofstream(std::filesystem::path("a/b/c.txt")) << "12345";
   std::cout << std::filesystem::file_size("a/b/c.txt") << '\n';
   try { (void)std::filesystem::file_size("missing"); }
-  catch (const std::system_error& e) { std::cout << (e.code() == std::errc::no_such_file_or_directory) << '\n'; }
+  catch (const std::system_error& e) {
+    std::cout << (e.code() == std::errc::no_such_file_or_directory) << '\n';
+  }
   auto later = std::async(std::launch::async, [] { throw std::runtime_error("from a thread"); });
   try { later.get(); } catch (const std::exception& e) { std::cout << e.what() << '\n'; }
   std::pmr::string pooled("a string too long to be stored in place");

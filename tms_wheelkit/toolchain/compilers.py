@@ -8,6 +8,7 @@ from tms_wheelkit import cache, progress
 from tms_wheelkit.platforms import Arch, host_arch
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.toolchain import conda, old_runtime
+from tms_wheelkit.toolchain.emulator import Emulator, provision_emulator
 from tms_wheelkit.toolchain.pins import package_set
 from tms_wheelkit.toolchain.scripts import words, write_launcher, write_script
 
@@ -15,8 +16,6 @@ _RECIPE = 1  # raise it when the folder's layout changes
 DRIVERS = {"gcc": "gcc", "cc": "gcc", "g++": "g++", "c++": "g++", "cpp": "cpp"}
 _BUNDLED_RUNTIMES = ("libgomp.so.1", "libatomic.so.1", "libquadmath.so.0")
 _LOADERS: dict[Arch, str] = {"aarch64": "ld-linux-aarch64.so.1", "x86_64": "ld-linux-x86-64.so.2"}
-# A plain server core is a quarter faster to emulate than qemu's default, which has every feature.
-_EMULATED_CPUS: dict[Arch, str] = {"aarch64": "neoverse-n1", "x86_64": "max"}
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class Compilers:
 def provision_compilers(arch: Arch, settings: Settings) -> Compilers:
     packages = package_set("compilers", host_arch(), arch)
     old_packages = package_set(f"old-libstdcxx-{arch}", host_arch(), arch)
-    qemu = provision_emulator(arch, settings)
+    emulator = provision_emulator(arch, settings)
 
     def fill(folder: Path) -> None:
         progress.step(f"Setting up the compilers for {arch}")
@@ -88,22 +87,15 @@ def provision_compilers(arch: Arch, settings: Settings) -> Compilers:
         _write_tools(compilers)
         _collect_runtimes(compilers)
         old_runtime.write_link_folder(_link_folder(compilers), old_library, compilers.tools)
-        _write_runner(compilers, qemu)
+        _write_runner(compilers, emulator)
 
-    inputs = (_RECIPE, conda.identity(packages), conda.identity(old_packages), str(qemu))
+    inputs = (
+        _RECIPE,
+        conda.identity(packages),
+        conda.identity(old_packages),
+        str(emulator and emulator.program),
+    )
     return Compilers(arch, conda.cached_part(f"compilers-{arch}", inputs, fill))
-
-
-def provision_emulator(arch: Arch, settings: Settings) -> Path | None:
-    """qemu for `arch`, or None where the host runs it natively."""
-    if arch == host_arch():
-        return None
-    folder = conda.prefix(f"emulator-{arch}", package_set("emulator", host_arch(), arch), settings)
-    return folder / "bin" / f"qemu-execve-{arch}"
-
-
-def emulator_command(qemu: Path, compilers: Compilers) -> list[str | Path]:
-    return [qemu, "-cpu", _EMULATED_CPUS[compilers.arch], "-L", compilers.sysroot]
 
 
 def _link_folder(compilers: Compilers) -> Path:
@@ -145,12 +137,12 @@ def _collect_runtimes(compilers: Compilers) -> None:
         shutil.copy(unwinder, compilers.sysroot / "lib64")
 
 
-def _write_runner(compilers: Compilers, qemu: Path | None) -> None:
+def _write_runner(compilers: Compilers, emulator: Emulator | None) -> None:
     own = ":".join(map(str, (*compilers.library_dirs, compilers.sysroot / "lib64")))
     search = f'"${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}"{words(own)}'
-    emulator = emulator_command(qemu, compilers) if qemu else []
+    qemu = [*emulator.command, "-L", compilers.sysroot] if emulator else []
     write_script(
         Path(compilers.run_prefix[0]),
         """[ "$(head -c 2 "$1")" = '#!' ] && exec "$@\"""",
-        f'exec {words(*emulator, compilers.loader)} --inhibit-cache --library-path {search} "$@"',
+        f'exec {words(*qemu, compilers.loader)} --inhibit-cache --library-path {search} "$@"',
     )

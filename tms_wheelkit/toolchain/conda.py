@@ -3,13 +3,12 @@
 import errno
 import hashlib
 import shutil
-import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
 from tms_wheelkit import cache, progress
-from tms_wheelkit.errors import NetworkError, SettingsError, ToolError
+from tms_wheelkit.errors import NetworkError, ToolError
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.toolchain.pins import PackageSet
 
@@ -21,8 +20,6 @@ def cached_part(
     name: str, inputs: object, fill: Callable[[Path], None], *, section: str = "toolchain"
 ) -> Path:
     """A folder made once from `inputs`. Its scripts hold absolute paths, so a moved cache makes it anew."""
-    if sys.platform != "linux":
-        raise SettingsError("the toolchain runs on Linux only", fix="use --backend container")
     digest = hashlib.sha256(repr((inputs, str(cache.location()))).encode()).hexdigest()
     return cache.folder(section, f"{name}-{digest[:10]}", fill)
 

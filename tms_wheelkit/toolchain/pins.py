@@ -12,6 +12,7 @@ from tms_wheelkit.platforms import Arch, PythonVersion
 _DATA = Path(__file__).parent.parent / "data"
 LOCK_FILE = _DATA / "toolchain-lock.json"
 CONDA_PLATFORMS: dict[Arch, str] = {"aarch64": "linux-aarch64", "x86_64": "linux-64"}
+GLIBC_VERSIONS = ((2, 28), (2, 39))  # what wheels are built for, and what loads any other
 
 
 class Archive(NamedTuple):
@@ -54,6 +55,10 @@ def package_set(name: str, host: Arch, target: Arch, **fields: str) -> PackageSe
 def python_set(arch: Arch, python: PythonVersion) -> PackageSet:
     build = python.abi_tag if python.minor >= 13 else "cpython"
     return package_set("python", arch, arch, python=python.release, build=build)
+
+
+def emulator_set(host: Arch, target: Arch, glibc: tuple[int, int]) -> PackageSet:
+    return package_set("emulator", host, target, glibc=f"{glibc[0]}.{glibc[1]}")
 
 
 @cache

@@ -3,40 +3,87 @@
 import re
 import struct
 from collections.abc import Iterator
+from itertools import islice
 from typing import Literal
 
 from tms_wheelkit.cuda.gpus import DeviceCode, Fatbin
-from tms_wheelkit.elf.image import SHT_NOBITS, Image, MalformedError
-from tms_wheelkit.elf.source import Source
+from tms_wheelkit.elf.image import SHT_NOBITS, Image, MalformedError, Section
+from tms_wheelkit.elf.source import Source, pieces
 
 MAX_ENTRIES = 1_000_000
-_LINKED, _RELOCATABLE = ".nv_fatbin", "__nv_relfatbin"
+_FINISHED, _RELOCATABLE, _WRAPPERS = ".nv_fatbin", "__nv_relfatbin", ".nvFatBinSegment"
+_WRAPPER = struct.Struct("<4xIQ8x")  # version, address of the fatbin
+_RELOCATION = struct.Struct("<Q8xQ")  # place, addend
+_DEVICE_LINK_VERSION = 2
+_EMPTY_CUBIN = 4096  # the most that one without code takes
 _MAGIC = struct.pack("<I", 0xBA55ED50)
 _CONTAINER = struct.Struct("<6xHQ")  # header size, size of the entries
 _ENTRY = struct.Struct("<H2xIQ8xHHI8xQ")  # kind, header and payload sizes, minor, major, architecture, flags
 _KINDS: dict[int, Literal["cubin", "ptx", "lto"]] = {1: "ptx", 2: "cubin", 8: "lto"}
 _ONE_GPU, _ONE_FAMILY = 0x100000, 0x200000
 _STEP = 64  # the most that is read at a time, and enough for either header
+_PADDING_EXCERPT = 1024  # covers what _skip_padding reads between fatbins aligned to 512 bytes
+_MAX_EXCERPTS = 100_000
 _PADDING = re.compile(b"\0*")
 
 
 def read_fatbins(image: Image) -> tuple[Fatbin, ...]:
-    """Raises MalformedError. The magic also occurs in other sections, where it means nothing."""
-    linked, relocatable = (tuple(_section_fatbins(image, name)) for name in (_LINKED, _RELOCATABLE))
-    return linked + relocatable
+    """The units of device code, each of which needs one entry that the GPU can run.
+
+    Raises MalformedError. The magic also occurs in other sections, where it means nothing.
+    """
+    fatbins = _section_fatbins(image, _FINISHED)
+    relocatable = list(_section_fatbins(image, _RELOCATABLE).values())
+    if len(fatbins) + len(relocatable) < 2:
+        return (*fatbins.values(), *relocatable)
+    linked = [fatbins.pop(address) for address in _device_link_addresses(image) if address in fatbins]
+    if relocatable:
+        # A device link keeps no PTX. Where its cubins do not fit, the driver links the relocatable code
+        # anew, so they are one more way to run that code and not a unit of their own.
+        narrowest = min(relocatable, key=lambda fatbin: sum(code.kind != "lto" for code in fatbin))
+        relocatable[relocatable.index(narrowest)] += tuple(code for fatbin in linked for code in fatbin)
+        return (*fatbins.values(), *relocatable)
+    # nvcc makes a device link even when there is nothing to link. The result holds no kernel, and is for
+    # the GPU on the link's command line, or else for nvcc's default one.
+    kept = [fatbin for fatbin in linked if not fatbins or any(code.size > _EMPTY_CUBIN for code in fatbin)]
+    return (*fatbins.values(), *kept)
 
 
-def _section_fatbins(image: Image, name: str) -> Iterator[Fatbin]:
-    section = next((s for s in image.sections if s.name == name and s.type != SHT_NOBITS), None)
-    if section is None:
-        return
+def _section(image: Image, name: str) -> Section | None:
+    return next((s for s in image.sections if s.name == name and s.type != SHT_NOBITS), None)
+
+
+def _section_fatbins(image: Image, name: str) -> dict[int, Fatbin]:
+    """By address."""
+    if (section := _section(image, name)) is None:
+        return {}
     if section.offset + section.size > image.source.size:
         raise MalformedError(f"is cut short: its {name} section ends past the file")
-    yield from filter(None, read_containers(image.source, section.offset, section.offset + section.size))
+    found = read_containers(image.source, section.offset, section.offset + section.size)
+    return {section.address + offset - section.offset: fatbin for offset, fatbin in found if fatbin}
 
 
-def read_containers(source: Source, at: int, end: int) -> Iterator[Fatbin]:
-    """The fatbins that lie back to back, with zeros between them, in a range of a file."""
+def _device_link_addresses(image: Image) -> list[int]:
+    """Each fatbin is registered through a wrapper, whose version tells the result of a device link."""
+    if (section := _section(image, _WRAPPERS)) is None:
+        return []
+    table = image.source.read(section.offset, min(section.size, MAX_ENTRIES * _WRAPPER.size))
+    wrappers = _WRAPPER.iter_unpack(table[: len(table) - len(table) % _WRAPPER.size])
+    pointers = {
+        section.address + index * _WRAPPER.size + 8: address
+        for index, (version, address) in enumerate(wrappers)
+        if version == _DEVICE_LINK_VERSION
+    }
+    # lld and gold may leave a pointer at zero, for the loader to fill in.
+    if not all(pointers.values()) and (relocations := _section(image, ".rela.dyn")):
+        for piece in pieces(image.source, relocations.offset, relocations.size):
+            whole = piece[: len(piece) - len(piece) % _RELOCATION.size]
+            pointers.update(pair for pair in _RELOCATION.iter_unpack(whole) if pointers.get(pair[0]) == 0)
+    return list(dict.fromkeys(pointers.values()))
+
+
+def read_containers(source: Source, at: int, end: int) -> Iterator[tuple[int, Fatbin]]:
+    """The offset and entries of the fatbins that lie back to back, with zeros between, in a range."""
     budget = MAX_ENTRIES
     while (at := _skip_padding(source, at, end)) < end:
         header = source.read(at, min(_CONTAINER.size, end - at))
@@ -45,14 +92,10 @@ def read_containers(source: Source, at: int, end: int) -> Iterator[Fatbin]:
         header_size, size = _CONTAINER.unpack(header)
         if header_size < _CONTAINER.size or at + header_size + size > end:
             raise MalformedError(f"has a damaged fatbin: the one at offset {at:#x} does not fit its section")
-        entries = []
-        for entry in _entries(source, at + header_size, at + header_size + size):
-            entries.append(entry)
-            if len(entries) >= budget:
-                break
+        entries = list(islice(_entries(source, at + header_size, at + header_size + size), budget))
         if (budget := budget - max(len(entries), 1)) <= 0:
             raise MalformedError(f"has fatbin entries beyond the limit of {MAX_ENTRIES:,}")
-        yield tuple(filter(None, entries))
+        yield at, tuple(filter(None, entries))
         at += header_size + size
 
 
@@ -88,7 +131,7 @@ class HeaderSpotter:
     def __init__(self) -> None:
         self._next: int | None = None  # where the chain of headers leads
         self._container_end = 0
-        self._budget = MAX_ENTRIES
+        self._budget = _MAX_EXCERPTS
 
     def excerpts(self, offset: int, chunk: bytes) -> Iterator[tuple[int, bytes]]:
         if self._next is None:
@@ -98,7 +141,7 @@ class HeaderSpotter:
         while self._next is not None and self._next < offset + len(chunk) and self._budget:
             start = self._next - offset
             self._budget -= 1
-            yield self._next, chunk[start : start + 3 * _STEP]
+            yield self._next, chunk[start : start + (_STEP if chunk[start] else _PADDING_EXCERPT)]
             step = self._step(chunk, start, self._next)
             self._next = self._next + step if step else None
 
@@ -107,8 +150,9 @@ class HeaderSpotter:
         if start + _ENTRY.size > len(chunk):
             return max(self._container_end - position, 0)
         if position < self._container_end:
-            header_size, size = _ENTRY.unpack_from(chunk, start)[1:3]
-            return min(int(header_size + size), self._container_end - position)
+            kind, header_size, size = _ENTRY.unpack_from(chunk, start)[:3]
+            fits = kind in _KINDS and position + header_size + size <= self._container_end
+            return int(header_size + size) if fits else 0
         if chunk.startswith(_MAGIC, start):
             header_size, size = _CONTAINER.unpack_from(chunk, start)
             self._container_end = position + header_size + size

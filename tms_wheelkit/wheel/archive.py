@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from tms_wheelkit.errors import InputError
 from tms_wheelkit.wheel import limits
-from tms_wheelkit.wheel.not_a_wheel import corrupt, not_a_zip, unreadable
+from tms_wheelkit.wheel.not_a_wheel import check_is_file, corrupt, not_a_zip, unreadable
 
 STORED, DEFLATED = 0, 8
 ENCRYPTED_FLAG, DESCRIPTOR_FLAG, UTF8_FLAG = 0x1, 0x8, 0x800
@@ -103,20 +102,17 @@ class Archive:
 
 def read_archive(path: Path) -> Archive:
     """Raises InputError for what is not a ZIP, cannot be made sense of, or is past a limit."""
+    size = check_is_file(path)
     try:
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or device"
-            raise InputError(f"{path} is {kind}, not a wheel", fix="name a .whl file")
         with path.open("rb") as file:
-            directory = _find_directory(path, file, status.st_size)
+            directory = _find_directory(path, file, size)
             entries = tuple(_entries(path, file, directory))
     except OSError as error:
         raise unreadable(path, error) from None
-    limits.check_unpacked_size(path, status.st_size, sum(entry.size for entry in entries))
-    if sum(entry.compressed_size for entry in entries) > status.st_size:
+    limits.check_unpacked_size(path, size, sum(entry.size for entry in entries))
+    if sum(entry.compressed_size for entry in entries) > size:
         raise corrupt(path, "its members overlap, or claim more bytes than the file has")
-    return Archive(path, status.st_size, entries, directory)
+    return Archive(path, size, entries, directory)
 
 
 def extra_fields(extra: bytes) -> Iterator[tuple[int | None, bytes]]:

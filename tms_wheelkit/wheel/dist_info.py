@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from email.message import Message
 from email.parser import HeaderParser
 from pathlib import Path
@@ -16,6 +16,7 @@ from packaging.version import Version
 
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.wheel.inventory import Defect, Metadata
+from tms_wheelkit.wheel.limits import MAX_METADATA_SIZE
 from tms_wheelkit.wheel.not_a_wheel import BUILD_A_WHEEL
 
 _SUFFIX = ".dist-info"
@@ -34,7 +35,30 @@ class FileName(NamedTuple):
     prefix: str  # the name and version as spelt
 
 
-def parse_file_name(path: Path) -> FileName:
+class DistInfo(NamedTuple):
+    file_name: FileName
+    folder: str
+    metadata: Metadata
+    declared_tags: frozenset[Tag]
+    defects: list[Defect]
+
+
+def read_dist_info(
+    path: Path, named: Path, names: Collection[str], read: Callable[[str, int], bytes]
+) -> DistInfo:
+    """`named` gives the file name. `read` fetches a member by its name and the most that it may hold."""
+    folders = _dist_info_folders(path, names)
+    file_name = _parse_file_name(named)
+    folder = _choose_folder(folders, file_name)
+    file = f"{folder}/METADATA"
+    metadata, defects = _read_metadata(path, file, read(file, MAX_METADATA_SIZE), file_name, names)
+    file = f"{folder}/WHEEL"
+    tags, wheel_defects = _read_declared_tags(path, file, read(file, MAX_METADATA_SIZE))
+    defects += (*wheel_defects, *_folder_defects(folders, folder, file_name))
+    return DistInfo(file_name, folder, metadata, tags, defects)
+
+
+def _parse_file_name(path: Path) -> FileName:
     try:
         name, version, _, tags = parse_wheel_filename(path.name)
     except ValueError as error:
@@ -45,7 +69,7 @@ def parse_file_name(path: Path) -> FileName:
     return FileName(name, version, tags, "-".join(path.name.split("-")[:2]))
 
 
-def dist_info_folders(path: Path, names: Collection[str]) -> list[str]:
+def _dist_info_folders(path: Path, names: Collection[str]) -> list[str]:
     """Those at the top of the archive. Raises InputError, saying what the archive is, if it has none."""
     tops = {name.partition("/")[0] for name in names if "/" in name}
     if folders := sorted(top for top in tops if top.endswith(_SUFFIX)):
@@ -59,12 +83,12 @@ def dist_info_folders(path: Path, names: Collection[str]) -> list[str]:
     raise InputError(f"{path} has no {_SUFFIX} folder at its top, so it is not a wheel", fix=_REBUILD)
 
 
-def choose_dist_info(folders: list[str], file_name: FileName) -> str:
+def _choose_folder(folders: list[str], file_name: FileName) -> str:
     exact = file_name.prefix + _SUFFIX
     return min(folders, key=lambda folder: (folder != exact, _split(folder)[0] != file_name.name))
 
 
-def dist_info_defects(folders: list[str], chosen: str, file_name: FileName) -> Iterator[Defect]:
+def _folder_defects(folders: list[str], chosen: str, file_name: FileName) -> Iterator[Defect]:
     for folder in folders:
         if folder != chosen:
             yield _defect(
@@ -121,7 +145,7 @@ def _values(headers: Message, field: str) -> list[str]:
     return [re.sub(r"\r?\n", "", str(value)).strip() for value in headers.get_all(field, [])]
 
 
-def read_metadata(
+def _read_metadata(
     path: Path, file: str, raw: bytes, file_name: FileName, names: Collection[str]
 ) -> tuple[Metadata, list[Defect]]:
     headers = _headers(path, file, raw)
@@ -178,7 +202,7 @@ def _missing_licenses(file: str, licenses: list[str], names: Collection[str]) ->
             yield _defect(file, message, _REBUILD)
 
 
-def read_declared_tags(path: Path, file: str, raw: bytes) -> tuple[frozenset[Tag], list[Defect]]:
+def _read_declared_tags(path: Path, file: str, raw: bytes) -> tuple[frozenset[Tag], list[Defect]]:
     headers = _headers(path, file, raw)
     defects = []
     version = next(iter(_values(headers, "Wheel-Version")), None)

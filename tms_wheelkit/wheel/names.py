@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from tms_wheelkit.wheel.archive import Entry
-from tms_wheelkit.wheel.inventory import Defect
+from tms_wheelkit.wheel.inventory import Defect, Member
 
 _PREFIX = "../../../"  # from lib/python3.X/site-packages
 _SCHEMES = {
@@ -15,7 +15,7 @@ _SCHEMES = {
     "headers": f"{_PREFIX}include/",
     "data": _PREFIX,
 }
-_ESCAPES = re.compile(r"^[/\\]|^[A-Za-z]:[/\\]|(?:^|[/\\])\.\.(?:[/\\]|$)")
+_ABSOLUTE = re.compile(r"(?:[A-Za-z]:)?[/\\]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _LIBRARY = re.compile(r"\.so(\.\d+)*$")
 _LONGEST_LINK = 4096
@@ -51,12 +51,12 @@ def name_defects(entries: Iterable[Entry]) -> Iterator[Defect]:
 
 def _name_problem(entry: Entry) -> tuple[str, str] | None:
     name = entry.name
-    if _ESCAPES.search(name):
+    if _ABSOLUTE.match(name) or (".." in name and ".." in re.split(r"[/\\]", name)):
         return (
             "has a name that escapes the folder it is installed in",
             "do not install this wheel; build it again with relative names that have no '..'",
         )
-    if _CONTROL.search(name):
+    if not name.isprintable() and _CONTROL.search(name):
         return "has a control character in its name, which PyPI refuses", _RENAME
     if not name.isascii() and name.encode() != entry.raw_name:
         return "has a name that is not UTF-8, which PyPI refuses", _RENAME
@@ -76,18 +76,17 @@ def _name_problem(entry: Entry) -> tuple[str, str] | None:
     return None
 
 
-def collisions(installed: Iterable[tuple[str, str, bytes]]) -> Iterator[Defect]:
-    """Members that cannot both be installed, from each one's name, installed path and hash."""
-    owners: dict[str, tuple[str, bytes]] = {}
-    for name, path, digest in installed:
-        other, other_digest = owners.setdefault(path, (name, digest))
-        if other != name:
+def collisions(members: Iterable[Member]) -> Iterator[Defect]:
+    """Members that cannot both be installed."""
+    owners: dict[str, Member] = {}
+    for member in members:
+        if (other := owners.setdefault(member.installed_path, member)) is not member:
             yield Defect(
                 check="archive-format",
-                file=name,
-                message=f"is installed at the same path as {other}",
+                file=member.name,
+                message=f"is installed at the same path as {other.name}",
                 fix="ship only one of them",
-                fatal=digest != other_digest,
+                fatal=member.sha256 != other.sha256,
             )
     folders: set[str] = set()
     for path in owners:
@@ -95,5 +94,5 @@ def collisions(installed: Iterable[tuple[str, str, bytes]]) -> Iterator[Defect]:
             folders.add(path)
     for path in sorted(folders & owners.keys()):
         yield Defect(
-            check="archive-format", file=owners[path][0], message="is both a file and a folder", fix=_RENAME
+            check="archive-format", file=owners[path].name, message="is both a file and a folder", fix=_RENAME
         )

@@ -1,5 +1,6 @@
 """Errors that say what a file is, when it is not a wheel."""
 
+import stat
 from pathlib import Path
 
 from tms_wheelkit.errors import InputError
@@ -17,6 +18,18 @@ _KNOWN_STARTS: tuple[tuple[tuple[bytes, ...], str, str], ...] = (
     ((b"\x7felf",), "is an ELF file, not a wheel", "name the wheel that holds it"),
     ((b"pk",), "is cut short: the ZIP directory at its end is missing", FETCH_AGAIN),
 )
+
+
+def check_is_file(path: Path) -> int:
+    """Its size. A pipe is refused unopened, since opening one can wait for ever."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if not stat.S_ISREG(status.st_mode):
+        kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or device"
+        raise InputError(f"{path} is {kind}, not a wheel", fix="name a .whl file")
+    return status.st_size
 
 
 def not_a_zip(path: Path, start: bytes) -> InputError:

@@ -1,16 +1,16 @@
 """Turn a wheel into an Inventory, and fetch members from it afterwards."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.wheel import dist_info, limits
 from tms_wheelkit.wheel.archive import Entry, read_archive
-from tms_wheelkit.wheel.contents import Content, read_contents
+from tms_wheelkit.wheel.contents import Content, ContentPass
 from tms_wheelkit.wheel.inventory import Defect, Inventory, Member
 from tms_wheelkit.wheel.names import collisions, installed_path, name_defects
-from tms_wheelkit.wheel.not_a_wheel import FETCH_AGAIN, unreadable
+from tms_wheelkit.wheel.not_a_wheel import FETCH_AGAIN, check_is_file, unreadable
 from tms_wheelkit.wheel.record_check import parse_record, record_defects
 from tms_wheelkit.wheel.unpack import DamagedError, member_chunks
 from tms_wheelkit.wheel.zip_defects import zip_defects
@@ -28,49 +28,31 @@ def read_wheel(
     `published_as` is the path that a file under a temporary name will get. A member that hashes the same as
     its namesake in `known` takes that one's ELF facts and fatbins.
     """
-    archive = read_archive(path)
-    files = archive.files()
-    folders = dist_info.dist_info_folders(path, files)
-    named = dist_info.parse_file_name(published_as or path)
-    folder = dist_info.choose_dist_info(folders, named)
-    metadata_name, wheel_name, record_name = (f"{folder}/{name}" for name in ("METADATA", "WHEEL", "RECORD"))
-    metadata, metadata_defects = dist_info.read_metadata(
-        path, metadata_name, _small_file(path, files, metadata_name, limits.MAX_METADATA_SIZE), named, files
-    )
-    declared_tags, wheel_defects = dist_info.read_declared_tags(
-        path, wheel_name, _small_file(path, files, wheel_name, limits.MAX_METADATA_SIZE)
-    )
-    record = parse_record(
-        record_name,
-        _small_file(path, files, record_name, limits.MAX_RECORD_SIZE) if record_name in files else None,
-    )
-    try:
-        digest, contents = read_contents(
-            archive, files.values(), record.other_algorithms(), known or {}, jobs
-        )
-    except OSError as error:
-        raise unreadable(path, error) from None
+    check_is_file(path)
+    with ContentPass(path, jobs) as reading:
+        archive = read_archive(path)
+        files = archive.files()
+        info = dist_info.read_dist_info(path, published_as or path, files, partial(_small_file, path, files))
+        record_name = f"{info.folder}/RECORD"
+        raw = _small_file(path, files, record_name, limits.MAX_RECORD_SIZE) if record_name in files else None
+        record = parse_record(record_name, raw)
+        reading.start(files.values(), record.other_algorithms(), known or {})
+        defects = [*name_defects(archive.entries), *zip_defects(archive), *info.defects]
+        digest, contents = reading.finish()
     members = tuple(_member(entry, contents[name]) for name, entry in files.items())
-    defects = (
-        *name_defects(archive.entries),
-        *zip_defects(archive),
-        *collisions((member.name, member.installed_path, member.sha256) for member in members),
-        *dist_info.dist_info_defects(folders, folder, named),
-        *metadata_defects,
-        *wheel_defects,
-        *(defect for name in files for defect in _content_defects(name, contents[name])),
-        *record_defects(record, files, contents),
-    )
+    defects += collisions(members)
+    defects += _content_defects(contents)
+    defects += record_defects(record, files, contents)
     return Inventory(
         path=published_as or path,
         size=archive.size,
         sha256=digest,
-        name=named.name,
-        version=named.version,
-        tags=named.tags,
-        declared_tags=declared_tags,
-        dist_info=folder,
-        metadata=metadata,
+        name=info.file_name.name,
+        version=info.file_name.version,
+        tags=info.file_name.tags,
+        declared_tags=info.declared_tags,
+        dist_info=info.folder,
+        metadata=info.metadata,
         members=members,
         defects=tuple(dict.fromkeys(defects)),
     )
@@ -87,10 +69,10 @@ def extract_member(inventory: Inventory, member: Member, destination: Path) -> N
     """Write a member to the file `destination`, whole or not at all. It is executable if the member is."""
     from tms_wheelkit.cache import whole_file
 
-    with whole_file(destination) as partial:
-        with partial.open("wb") as file:
+    with whole_file(destination) as unfinished:
+        with unfinished.open("wb") as file:
             file.writelines(_chunks(inventory.path, _entry(inventory, member)))
-        partial.chmod(0o755 if member.mode & 0o111 else 0o644)
+        unfinished.chmod(0o755 if member.mode & 0o111 else 0o644)
 
 
 def _entry(inventory: Inventory, member: Member) -> Entry:
@@ -138,9 +120,10 @@ def _member(entry: Entry, content: Content) -> Member:
     )
 
 
-def _content_defects(name: str, content: Content) -> Iterator[Defect]:
-    if content.damage:
-        yield Defect(check="archive-format", file=name, message=content.damage, fix=FETCH_AGAIN)
-    if content.fatbin_defect:
-        fix = "build it again, and check what edits it after linking"
-        yield Defect(check="elf-malformed", file=name, message=content.fatbin_defect, fix=fix)
+def _content_defects(contents: Mapping[str, Content]) -> Iterator[Defect]:
+    for name in sorted(name for name, content in contents.items() if content.damage or content.fatbin_defect):
+        if damage := contents[name].damage:
+            yield Defect(check="archive-format", file=name, message=damage, fix=FETCH_AGAIN)
+        if problem := contents[name].fatbin_defect:
+            fix = "build it again, and check what edits it after linking"
+            yield Defect(check="elf-malformed", file=name, message=problem, fix=fix)

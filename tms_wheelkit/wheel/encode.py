@@ -1,0 +1,158 @@
+"""Getting each member's compressed bytes with the least work: copied, spliced or deflated."""
+
+import hashlib
+import shutil
+import stat
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, TypeVar
+
+from zlib_ng import zlib_ng
+
+from tms_wheelkit.elf.edit import apply_edit
+from tms_wheelkit.errors import InputError
+from tms_wheelkit.wheel.archive import DEFLATED, STORED, Archive, Entry
+from tms_wheelkit.wheel.blocks import SHORTEST_RUN, Run, inflate_to
+from tms_wheelkit.wheel.deflate import Deflater
+from tms_wheelkit.wheel.inventory import Member
+from tms_wheelkit.wheel.layout import Item
+from tms_wheelkit.wheel.splice import Copy, splice
+from tms_wheelkit.wheel.unpack import DamagedError, member_chunks
+from tms_wheelkit.wheel.zipwriter import Header, Stamp
+
+_UNIX = 3
+_PLAIN_MODE = 0o644
+_CHUNK = 1 << 20
+_T = TypeVar("_T")
+
+
+class Span(NamedTuple):
+    """Bytes of the source wheel or, where `spilled` is set, of that scratch file."""
+
+    start: int
+    end: int
+    spilled: Path | None = None
+
+
+class Encoded(NamedTuple):
+    header: Header
+    sha256: bytes
+    spans: Sequence[Span]
+    facts: Member | None  # where they are known without parsing the member again
+
+
+def read_span(file: BinaryIO, start: int, end: int) -> Iterator[bytes]:
+    for position in range(start, end, _CHUNK):
+        file.seek(position)
+        yield file.read(min(_CHUNK, end - position))
+
+
+def changed_underfoot(path: Path) -> InputError:
+    return InputError(
+        f"{path} changed while it was being read", fix="wait until it is complete, and try again"
+    )
+
+
+class Encoder:
+    """Thread-safe. New members get the time of `template`, so that the clock plays no part."""
+
+    def __init__(self, archive: Archive, template: str, deflater: Deflater, scratch: Path) -> None:
+        self._source, self._entries = archive.path, archive.files()
+        self._template = self._entries[template]
+        self._deflater, self._scratch = deflater, scratch
+        self.stop = threading.Event()
+
+    def copied(self, item: Item) -> Encoded | None:
+        """None unless the member's compressed bytes can stay as they are."""
+        if item.member is None or item.edit is not None or isinstance(item.content, Path):
+            return None
+        if item.content is not None and hashlib.sha256(item.content).digest() != item.member.sha256:
+            return None
+        entry = self._entries[item.member.name]
+        if entry.method not in (STORED, DEFLATED):
+            return None
+        method = entry.method if entry.compressed_size else STORED  # no bytes at all are no deflate stream
+        header = Header(item.name, self._stamp(item), method, entry.crc, entry.size, entry.compressed_size)
+        span = Span(entry.data_offset, entry.data_offset + entry.compressed_size)
+        return Encoded(header, item.member.sha256, [span], item.member)
+
+    def encoded(self, item: Item) -> Encoded:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        plain = folder / "plain"
+        entry = self._entries[item.member.name] if item.member else None
+        runs = self._unpack(entry, plain, only_for_runs=item.content is not None) if entry else []
+        if isinstance(item.content, Path):
+            shutil.copyfile(item.content, plain)
+        elif item.content is not None:
+            plain.write_bytes(item.content)
+        facts = item.member if item.content is None else None
+        if item.edit is not None:
+            elf = apply_edit(plain, item.edit, name=item.name, facts=facts.elf if facts else None)
+            facts = replace(facts, elf=elf) if facts else None
+        with plain.open("rb") as file:
+            parts = splice(runs, file, self._deflater)
+            spans = self._spill(parts, entry.data_offset if entry else 0, folder / "deflated")
+            size, crc, sha256 = self._sums(file)
+        plain.unlink()
+        header = Header(
+            item.name, self._stamp(item), DEFLATED, crc, size, sum(s.end - s.start for s in spans)
+        )
+        return Encoded(header, sha256, spans, replace(facts, sha256=sha256) if facts else None)
+
+    def _unpack(self, entry: Entry, plain: Path, *, only_for_runs: bool) -> list[Run]:
+        """Write out a member, and return what a new stream could copy of its old one."""
+        has_runs = entry.method == DEFLATED and entry.size > SHORTEST_RUN
+        if only_for_runs and not has_runs:
+            return []
+        with self._source.open("rb") as source, plain.open("wb") as file:
+            try:
+                if not has_runs:
+                    file.writelines(self._until_stopped(member_chunks(source, entry)))
+                    return []
+                stream = read_span(source, entry.data_offset, entry.data_offset + entry.compressed_size)
+                inflated = inflate_to(file, self._until_stopped(stream), entry.size)
+            except (DamagedError, ValueError):
+                raise changed_underfoot(self._source) from None
+        if (inflated.size, inflated.crc) != (entry.size, entry.crc):
+            raise changed_underfoot(self._source)
+        return inflated.runs
+
+    def _spill(self, parts: Iterable[bytes | Copy], stream_offset: int, path: Path) -> list[Span]:
+        """Keep newly deflated bytes on disk until it is the member's turn to be written."""
+        spans: list[Span] = []
+        with path.open("wb") as file:
+            for part in self._until_stopped(parts):
+                if isinstance(part, Copy):
+                    span = Span(stream_offset + part.start, stream_offset + part.end)
+                else:
+                    span = Span(file.tell(), file.tell() + file.write(part), path)
+                if spans and (spans[-1].end, spans[-1].spilled) == (span.start, span.spilled):
+                    span = span._replace(start=spans.pop().start)
+                spans.append(span)
+        return spans
+
+    def _sums(self, file: BinaryIO) -> tuple[int, int, bytes]:
+        size, crc, digest = file.seek(0, 2), 0, hashlib.sha256()
+        for chunk in self._until_stopped(read_span(file, 0, size)):
+            crc = zlib_ng.crc32(chunk, crc)
+            digest.update(chunk)
+        return size, crc, digest.digest()
+
+    def _stamp(self, item: Item) -> Stamp:
+        entry = self._entries[item.member.name] if item.member else self._template
+        # A link that is given new content becomes a file.
+        if item.member and item.mode is None and not (entry.is_symlink and item.content is not None):
+            return Stamp(entry.dos_time, entry.dos_date, entry.made_by >> 8, entry.external_attributes)
+        mode = _PLAIN_MODE if item.mode is None else stat.S_IMODE(item.mode)
+        return Stamp(entry.dos_time, entry.dos_date, _UNIX, (stat.S_IFREG | mode) << 16)
+
+    def _until_stopped(self, values: Iterable[_T]) -> Iterator[_T]:
+        """So that a failure or Ctrl-C does not wait for a member of gigabytes."""
+        for value in values:
+            if self.stop.is_set():
+                raise CancelledError
+            yield value

@@ -1,0 +1,152 @@
+"""Write a wheel from another and a list of changes. docs/splicing.md says how, and what is guaranteed."""
+
+import base64
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from tms_wheelkit import cache
+from tms_wheelkit.errors import InputError, SettingsError, ToolError, from_os_error
+from tms_wheelkit.process import usable_cores
+from tms_wheelkit.wheel.archive import Archive, read_archive
+from tms_wheelkit.wheel.changes import WheelChanges
+from tms_wheelkit.wheel.deflate import Deflater
+from tms_wheelkit.wheel.encode import Encoded, Encoder, Span, changed_underfoot, read_span
+from tms_wheelkit.wheel.inventory import Inventory
+from tms_wheelkit.wheel.layout import Item, lay_out
+from tms_wheelkit.wheel.read import read_wheel
+from tms_wheelkit.wheel.zipwriter import ZipWriter
+
+_MOST_MEMBERS_AT_ONCE = 8  # each lies unpacked in the scratch folder
+_MOST_DEFLATERS = 64  # each has a few pieces in memory
+_BUFFER = 1 << 18
+
+
+def rewrite_wheel(
+    inventory: Inventory, changes: WheelChanges, destination: Path, *, jobs: int | None = None
+) -> Inventory:
+    """Return the inventory of what was written. `destination` appears whole and checked, or not at all."""
+    check_rewritable(inventory)
+    items, record = lay_out(inventory, changes)
+    jobs = jobs or usable_cores()
+    try:
+        if destination.exists() and destination.samefile(inventory.path):
+            raise SettingsError(
+                f"{destination} is the input, which is never written over", fix="choose another --output-dir"
+            )
+        archive = _same_archive(inventory)
+        with cache.whole_file(destination) as partial:
+            with _encoding(archive, inventory, jobs) as (encoder, pool):
+                encoded = _write(archive.path, _encode(items, encoder, pool), partial, encoder, record)
+            known = {member.header.name: member.facts for member in encoded if member.facts}
+            written = read_wheel(partial, jobs=jobs, published_as=destination, known=known)
+            _check_written(written, encoded, destination)
+    except OSError as error:
+        error.filename = error.filename or destination
+        raise from_os_error(error) from None
+    return written
+
+
+def check_rewritable(inventory: Inventory) -> None:
+    """Refuse a wheel whose fault would live on in the new one, or be hidden by its fresh RECORD."""
+    lasting = [defect for defect in inventory.defects if defect.fatal and not defect.cured_by_rewrite]
+    if lasting:
+        first = lasting[0]
+        others = f" (and {len(lasting) - 1} more, which verify lists)" if len(lasting) > 1 else ""
+        raise InputError(
+            f"cannot repair {inventory.path}: {first.file or 'it'} {first.message}{others}", fix=first.fix
+        )
+
+
+def _same_archive(inventory: Inventory) -> Archive:
+    archive = read_archive(inventory.path)
+    found = [(name, entry.size, entry.crc) for name, entry in archive.files().items()]
+    if found != [(member.name, member.size, member.crc) for member in inventory.members]:
+        raise changed_underfoot(inventory.path)
+    return archive
+
+
+@contextmanager
+def _encoding(
+    archive: Archive, inventory: Inventory, jobs: int
+) -> Iterator[tuple[Encoder, ThreadPoolExecutor]]:
+    """Members and their pieces have a pool each, since a member waits for its pieces."""
+    deflaters = min(jobs, _MOST_DEFLATERS)
+    with (
+        cache.scratch("rewrite") as scratch,
+        ThreadPoolExecutor(deflaters) as pieces,
+        ThreadPoolExecutor(min(jobs, _MOST_MEMBERS_AT_ONCE)) as members,
+    ):
+        encoder = Encoder(archive, f"{inventory.dist_info}/METADATA", Deflater(pieces, deflaters), scratch)
+        try:
+            yield encoder, members
+        finally:
+            encoder.stop.set()
+            members.shutdown(cancel_futures=True)
+
+
+def _encode(items: Sequence[Item], encoder: Encoder, pool: ThreadPoolExecutor) -> Iterator[Encoded]:
+    """In the items' order, though work on the largest starts first."""
+    copies = [encoder.copied(item) for item in items]
+    changed = [item for item, copy in zip(items, copies, strict=True) if copy is None]
+    changed.sort(key=_size, reverse=True)
+    futures = {item.name: pool.submit(encoder.encoded, item) for item in changed}
+    for item, copy in zip(items, copies, strict=True):
+        yield copy or futures[item.name].result()
+
+
+def _size(item: Item) -> int:
+    if isinstance(item.content, Path):
+        return item.content.stat().st_size
+    return item.member.size if item.member else 0
+
+
+def _write(
+    source_path: Path, members: Iterable[Encoded], path: Path, encoder: Encoder, record: str
+) -> list[Encoded]:
+    """Write the members, then a RECORD of them."""
+    written: list[Encoded] = []
+    with source_path.open("rb", _BUFFER) as source, path.open("xb", _BUFFER) as file:
+        writer = ZipWriter(file)
+        for member in members:
+            writer.add(member.header, _compressed(member.spans, source))
+            written.append(member)
+        last = encoder.encoded(Item(record, None, _record(written, record)))
+        writer.add(last.header, _compressed(last.spans, source))
+        writer.finish()
+    return [*written, last]
+
+
+def _compressed(spans: Iterable[Span], source: BinaryIO) -> Iterator[bytes]:
+    for start, end, spilled in spans:
+        if spilled is None:
+            yield from read_span(source, start, end)
+        else:
+            with spilled.open("rb") as file:
+                yield from read_span(file, start, end)
+
+
+def _record(members: Iterable[Encoded], own_name: str) -> bytes:
+    text = io.StringIO()
+    rows = csv.writer(text, lineterminator="\n")
+    for header, sha256, _, _ in members:
+        rows.writerow(
+            (header.name, f"sha256={base64.urlsafe_b64encode(sha256).decode().rstrip('=')}", header.size)
+        )
+    rows.writerow((own_name, "", ""))
+    return text.getvalue().encode()
+
+
+def _check_written(written: Inventory, encoded: Iterable[Encoded], destination: Path) -> None:
+    hashes = {member.header.name: member.sha256 for member in encoded}
+    found = {member.name: member.sha256 for member in written.members}
+    if found != hashes:
+        name = min(name for name, _ in found.items() ^ hashes.items())
+        raise ToolError(
+            f"{name} did not read back from {destination.name} as it was written, so the wheel was not kept",
+            fix="check that the input is not changing and that the disk is sound; if it recurs, report a bug",
+        )

@@ -16,7 +16,7 @@ from tms_wheelkit.wheel.archive import Archive, read_archive
 from tms_wheelkit.wheel.changes import WheelChanges
 from tms_wheelkit.wheel.deflate import Deflater
 from tms_wheelkit.wheel.encode import Encoded, Encoder, Span, changed_underfoot, read_span
-from tms_wheelkit.wheel.inventory import Inventory
+from tms_wheelkit.wheel.inventory import Defect, Inventory
 from tms_wheelkit.wheel.layout import Item, lay_out
 from tms_wheelkit.wheel.read import read_wheel
 from tms_wheelkit.wheel.zipwriter import ZipWriter
@@ -45,6 +45,11 @@ def rewrite_wheel(
             known = {member.header.name: member.facts for member in encoded if member.facts}
             written = read_wheel(partial, jobs=jobs, published_as=destination, known=known)
             _check_written(written, encoded, destination)
+            new_names = {*changes.write, *changes.add, *changes.rename.values()}
+            _refuse(
+                inventory.path,
+                (d for d in written.defects if d.check == "archive-format" and d.file in new_names),
+            )
     except OSError as error:
         error.filename = error.filename or destination
         raise from_os_error(error) from None
@@ -53,13 +58,14 @@ def rewrite_wheel(
 
 def check_rewritable(inventory: Inventory) -> None:
     """Refuse a wheel whose fault would live on in the new one, or be hidden by its fresh RECORD."""
-    lasting = [defect for defect in inventory.defects if defect.fatal and not defect.cured_by_rewrite]
-    if lasting:
+    _refuse(inventory.path, inventory.defects)
+
+
+def _refuse(path: Path, defects: Iterable[Defect]) -> None:
+    if lasting := [defect for defect in defects if defect.fatal and not defect.cured_by_rewrite]:
         first = lasting[0]
-        others = f" (and {len(lasting) - 1} more, which verify lists)" if len(lasting) > 1 else ""
-        raise InputError(
-            f"cannot repair {inventory.path}: {first.file or 'it'} {first.message}{others}", fix=first.fix
-        )
+        others = f" (and {len(lasting) - 1} more faults)" if len(lasting) > 1 else ""
+        raise InputError(f"cannot repair {path}: {first.file or 'it'} {first.message}{others}", fix=first.fix)
 
 
 def _same_archive(inventory: Inventory) -> Archive:

@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from tms_wheelkit.build.job import Job
@@ -18,19 +19,15 @@ _OUT_OF_MEMORY = re.compile(
     r"|Memory allocation failure|catastrophic error: out of memory|\[code=137\]|\] (?:Error 137|Killed)$"
     r"|^Killed$|: +\d+ Killed\b|died with <Signals\.SIGKILL|failed with exit (?:code|status) (?:-9|137)\b"
 )
-# From the most telling kind of line to the least: the later ones are mostly echoes of the earlier.
-_ERRORS = tuple(
-    re.compile(pattern)
-    for pattern in (
-        r"^\S.*?(?::\d+(?::\d+)?:|\(\d+\):) (?:fatal |catastrophic |internal compiler )?[Ee]rror\b"
-        r"|^(?:nvcc|ptxas|nvlink|fatbinary)\b.*\b(?:fatal|error) *:"
-        r"|^\S*(?:cc1|cc1plus|gcc|g\+\+|c\+\+|cc|<command-line>): (?:fatal )?error:"
-        r"|undefined reference to|multiple definition of|\bld(?:\.\w+)?: (?:cannot|error|unrecognized)",
-        r"^CMake Error|^\S*meson\.build:\d+:\d+: ERROR:|^error(?:\[E\d+\]): ",
-        r"^(?!subprocess\.CalledProcessError)[\w.]*(?:Error|Exception): ",
-        r"(?i)^(?!.*Backend subprocess exited)\W*(?:error|fatal)\b|: (?:command )?not found$",
-    )
+_COMPILER_ERROR = re.compile(
+    r"^\S.*?(?::\d+:|\(\d+\):) (?:fatal |catastrophic |internal compiler )?[Ee]rror(?: #[\w-]+)?:"
+    r"|^(?:nvcc|ptxas|nvlink|fatbinary)\b.*\b(?:fatal|error) *:"
+    r"|^\S*(?:cc1|cc1plus|g\+\+|c\+\+|cc|<command-line>): (?:fatal )?error:"
+    r"|undefined reference to|multiple definition of|\bld(?:\.\w+)?: (?:cannot|error|unrecognized)"
 )
+_BUILD_TOOL_ERROR = re.compile(r"^CMake Error|meson\.build:\d+:\d+: ERROR:|^error\[E\d+\]: ")
+_PYTHON_ERROR = re.compile(r"^(?!subprocess\.CalledProcessError)[\w.]*(?:Error|Exception)(?:: |$)")
+_ANY_ERROR = re.compile(r"(?i)^(?!.*Backend subprocess exited)\W*(?:error|fatal)\b|: (?:command )?not found$")
 _BOILERPLATE = re.compile(r"^(?:TIP |ERROR Backend |\* |\W*$)")
 
 
@@ -56,14 +53,19 @@ def build_error(job: Job, log: Path) -> BuildError:
 
 def first_error(log: Path) -> tuple[str, str]:
     """The line that best says what went wrong, and the text around it."""
-    for pattern in _ERRORS:
-        before: deque[str] = deque(maxlen=_LINES_AROUND)
-        lines = _lines(log)
-        for line in lines:
-            if pattern.search(line):
-                after = [following for _, following in zip(range(_LINES_AROUND), lines, strict=False)]
-                return _shortened(_with_detail(line, after)), "\n".join([*before, line, *after])
-            before.append(line)
+    # A compiler's later errors follow from its first. Of the others, the build survived all but the last.
+    for pattern, choose in (
+        (_COMPILER_ERROR, min),
+        (_BUILD_TOOL_ERROR, min),
+        (_PYTHON_ERROR, max),
+        (_ANY_ERROR, max),
+    ):
+        number = choose((n for n, line in enumerate(_lines(log)) if pattern.search(line)), default=None)
+        if number is not None:
+            start = max(number - _LINES_AROUND, 0)
+            around = list(islice(_lines(log), start, number + _LINES_AROUND + 1))
+            line, *after = around[number - start :]
+            return _shortened(_with_detail(line, after)), "\n".join(around)
     tail = deque((line for line in _lines(log) if not _BOILERPLATE.match(line)), maxlen=_LINES_AROUND)
     return _shortened(tail[-1]) if tail else "it printed nothing", "\n".join(tail)
 

@@ -42,8 +42,8 @@ class RawWheel:
 
 
 class Backend(Protocol):
-    def check(self, job: Job, settings: Settings) -> None:
-        """Refuse a job that cannot work. Called for every job before any is compiled."""
+    def check(self, job: Job, settings: Settings, source: Path) -> None:
+        """Refuse a job that cannot work. Called for all jobs before any compile; `source` is read only."""
 
     def build(self, job: Job, settings: Settings, source: Path, work: Path, log: Path) -> RawWheel:
         """Build `source`, a private copy of the project. `work` is an empty folder that outlives repair."""

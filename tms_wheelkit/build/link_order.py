@@ -9,8 +9,8 @@ from tms_wheelkit.errors import ToolError
 
 # Given these, the target's `ld` prints its default script for shared libraries.
 DEFAULT_SCRIPT_ARGUMENTS = ("-shared", "-z", "relro", "--verbose")
-# gcc moves a function to one of these by what it guesses of its use.
-_SECTION_PREFIXES = (".text.", ".text.hot.", ".text.startup.", ".text.unlikely.")
+# gcc moves a function to one of these by what it guesses of its use. Its cold part must follow its entry.
+_SECTION_PREFIXES = ((".text.", ".text.hot.", ".text.startup."), (".text.unlikely.",))
 _SCRIPT = "prioritized-text.ld"
 _SPECS = "prioritized-text.specs"
 # The script is for shared libraries only (it would break CMake's test programs), and only GNU ld reads it.
@@ -61,12 +61,16 @@ def linker_script(symbols: Sequence[str], linker_output: str) -> str:
         )
     # A name with other characters is no function's, and would be read as script syntax.
     names = (symbol for symbol in symbols if re.fullmatch(r"[\w.$]+", symbol))
-    patterns = "".join(f"    *({' '.join(_sections_of(name))})\n" for name in names)
+    patterns = "".join(
+        f"    *({' '.join(_sections_of(name, prefixes))})\n"
+        for name in names
+        for prefixes in _SECTION_PREFIXES
+    )
     return script[: opening.end()] + patterns + script[opening.end() :]
 
 
-def _sections_of(symbol: str) -> Iterator[str]:
+def _sections_of(symbol: str, prefixes: Sequence[str]) -> Iterator[str]:
     # C++'s complete constructor (C1) and destructor (D1) are mostly aliases, in the section of C2 and D2.
     variants = re.finditer(r"(?<=[CD])1(?=[BEI])", symbol) if symbol.startswith("_Z") else ()
     for name in (symbol, *(f"{symbol[: found.start()]}2{symbol[found.end() :]}" for found in variants)):
-        yield from (f'"{prefix}{name}"' for prefix in _SECTION_PREFIXES)
+        yield from (f'"{prefix}{name}"' for prefix in prefixes)

@@ -1,0 +1,74 @@
+"""Small projects to build, and ways to see that a folder was left alone."""
+
+import os
+import subprocess
+from pathlib import Path
+
+CSRC = Path(__file__).parents[2] / "csrc"
+_SETUP = """
+import os
+from setuptools import Extension, setup
+
+{prelude}
+cuda = os.environ["CUDA_HOME"]
+extension = Extension(
+    {module}, [{source!r}], libraries={libraries!r},
+    include_dirs=[cuda + "/include"], library_dirs=[cuda + "/lib64"], {extension_options}
+)
+setup(name="tiny", version="1.0", packages=["tiny"], ext_modules=[extension], {setup_options})
+"""
+MODULE = """
+#include <Python.h>
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C"};
+PyMODINIT_FUNC PyInit__C(void) { return PyModule_Create(&definition); }
+"""
+CALLS_CUDART = """
+#include <cuda_runtime_api.h>
+int runtime_version(void) { int version = 0; cudaRuntimeGetVersion(&version); return version; }
+"""
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def tiny_project(
+    folder, *, code=MODULE + CALLS_CUDART, source="module.c", module="'tiny._C'", libraries=("cudart",),
+    prelude="", extension_options="", setup_options="", settings="",
+):  # fmt: skip
+    """A setuptools project with one C module. `module`, `prelude` and the options are Python code."""
+    setup = _SETUP.format(
+        prelude=prelude, module=module, source=source, libraries=list(libraries),
+        extension_options=extension_options, setup_options=setup_options,
+    )  # fmt: skip
+    pyproject = f'[build-system]\nrequires = ["setuptools>=64"]\n\n[tool.tms-wheelkit]\n{settings}\n'
+    return write_files(
+        folder, {"setup.py": setup, "pyproject.toml": pyproject, source: code, "tiny/__init__.py": ""}
+    )
+
+
+def snapshot(folder):
+    """Every entry's name, with what would show a change to it."""
+    entries = {}
+    for parent, folders, files in os.walk(folder):
+        for path in (Path(parent, name) for name in folders + files):
+            status = path.lstat()
+            entries[str(path.relative_to(folder))] = (status.st_mode, status.st_size, status.st_mtime_ns)
+    return entries
+
+
+def git(folder, *arguments):
+    options = ["user.name=Test", "user.email=test@example.invalid", "protocol.file.allow=always"]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    done = subprocess.run(
+        ["git", *(word for option in options for word in ("-c", option)), *arguments],
+        cwd=folder,
+        env=env | {"GIT_CONFIG_GLOBAL": os.devnull},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

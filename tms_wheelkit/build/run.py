@@ -1,0 +1,99 @@
+"""The build command: a backend for each job, then one repair of all the wheels."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tms_wheelkit import cache, progress
+from tms_wheelkit.build import plan
+from tms_wheelkit.build.finish import Built, finish
+from tms_wheelkit.build.job import Backend, Job
+from tms_wheelkit.build.logs import new_log
+from tms_wheelkit.build.source import Source, open_source, private_copy
+from tms_wheelkit.errors import SettingsError, WheelkitError, from_os_error
+from tms_wheelkit.report.model import Report
+from tms_wheelkit.settings.keys import Settings, changed
+from tms_wheelkit.settings.sources import with_project_settings
+from tms_wheelkit.settings.symbol_list import read_symbol_list
+
+_TOOLCHAIN_PLAT = "manylinux_2_28"
+
+
+def build_wheels(source: str | os.PathLike[str] = ".", settings: Settings | None = None) -> Report:
+    """Build, repair and verify the wheels of a project folder or an sdist.
+
+    `settings` win over the project's own. A failure raises a WheelkitError, unless some wheels were built
+    before it: those are then finished, and the failure is the report's `error`.
+    """
+    with cache.in_use(), open_source(Path(source)) as project:
+        settings = with_project_settings(settings or Settings(), project.folder, temporary=project.is_sdist)
+        jobs, backend_name = plan.plan_jobs(settings), plan.choose_backend(settings)
+        if backend_name == "toolchain" and not settings.plat:
+            settings = changed(settings, plat=_TOOLCHAIN_PLAT)
+        backend = _backend(backend_name)
+        _check(project, jobs, backend, settings)
+        if settings.dry_run:
+            return Report(command="build", plan=plan.describe_plan(jobs, backend_name, settings))
+        with cache.scratch("build") as work:
+            built, error = _build_until_failure(project, jobs, backend, settings, work)
+            report = finish(built, project, settings, work)
+            return replace(report, error=error or report.error)
+
+
+def _backend(name: plan.BackendName) -> Backend:
+    if name == "container":
+        from tms_wheelkit.build.container_backend import ContainerBackend
+
+        return ContainerBackend()
+    from tms_wheelkit.build.toolchain_backend import ToolchainBackend
+
+    return ToolchainBackend()
+
+
+def _check(project: Source, jobs: Sequence[Job], backend: Backend, settings: Settings) -> None:
+    """Whatever can be refused is refused now, not after an hour of compiling."""
+    plan.check_requires_python(project.folder, jobs)
+    if settings.prioritized_text:
+        read_symbol_list(settings.prioritized_text)
+    output = settings.output_dir.absolute()
+    existing = next(folder for folder in (output, *output.parents) if os.path.lexists(folder))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise SettingsError(
+            f"cannot write to {settings.output_dir}: {existing} is not a writable folder",
+            fix="name another with --output-dir",
+        )
+    for job in jobs:
+        backend.check(job, settings, project.folder)
+
+
+def _build_until_failure(
+    project: Source, jobs: Sequence[Job], backend: Backend, settings: Settings, work: Path
+) -> tuple[list[Built], WheelkitError | None]:
+    built: list[Built] = []
+    for number, job in enumerate(jobs, 1):
+        if earlier := next((done for done in built if _serves(done, job)), None):
+            progress.step(
+                f"No build is needed for {job}: the wheel for Python {earlier.job.python} serves it"
+            )
+            continue
+        progress.step(f"Building for {job}" + f" ({number} of {len(jobs)})" * (len(jobs) > 1))
+        try:
+            built.append(_build(project, job, backend, settings, work / str(number)))
+        except (WheelkitError, OSError) as error:
+            if not built:
+                raise
+            progress.step("That build failed, so the wheels built so far are the last")
+            return built, error if isinstance(error, WheelkitError) else from_os_error(error)
+    return built, None
+
+
+def _serves(done: Built, job: Job) -> bool:
+    return replace(done.job, python=job.python) == job and plan.serves(done.wheel.path.name, job.python)
+
+
+def _build(project: Source, job: Job, backend: Backend, settings: Settings, folder: Path) -> Built:
+    (folder / "work").mkdir(parents=True)
+    copy = private_copy(project, settings, folder)
+    log = new_log("build", project.folder.name, job)
+    return Built((job,), backend.build(job, settings, copy, folder / "work", log))

@@ -70,3 +70,13 @@ def is_mentioned(text: str) -> bool:
 
 def arm_is_mentioned(text: str) -> bool:
     return bool(_ARM_MENTION.search(text))
+
+
+def names_only_x86(text: str) -> bool:
+    """Whether `text` is the name of an x86 processor, or a pattern for several, and of no ARM one."""
+    return bool(re.search(r"(?i)x86|amd64|x64|i[3-6.]86", text)) and not arm_is_mentioned(text)
+
+
+def is_in_probe(text: str) -> bool:
+    """Whether a test compilation with this code or flag fails on aarch64."""
+    return bool(re.search(rf"(?<![\w-])(?:{FLAG}|{INTRINSIC}|{HEADER})(?![\w-])|/arch:(?:AVX|SSE)", text))

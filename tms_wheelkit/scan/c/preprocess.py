@@ -1,0 +1,193 @@
+"""Follows each compilation through its conditionals and headers, and records the faults that it comes to."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cache
+
+from tms_wheelkit.scan.c import conditions, predefined
+from tms_wheelkit.scan.c.macros import (
+    DEFINED,
+    UNDEFINED,
+    UNKNOWN,
+    Macro,
+    Macros,
+    Meanings,
+    Site,
+    Snapshot,
+    defined_as,
+    is_defined,
+)
+from tms_wheelkit.scan.c.outline import Assign, Branch, Include, Node, declared, outline
+from tms_wheelkit.scan.c.survey import SIMDE_ALIASES, Survey, unused_parameters
+from tms_wheelkit.scan.kinds import Kind
+from tms_wheelkit.scan.reach import NEVER, Fault, Reach, Truth, any_of, negated, undecided
+
+# Libraries that give x86's intrinsics to other processors.
+_SSE_SHIM, _FULL_SHIM = declared("SSE"), declared("every intrinsic")
+_SSE_NAME = re.compile(r"_mm_|_m_|_MM_|__m64|__m128|_rdtsc")
+_SIMPLE_TEST = re.compile(r"(!?)\s*defined\s*(?:\(\s*(\w+)\s*\)|\s(\w+))")
+_REMEMBERED_READINGS = 12
+
+
+class Preprocessor:
+    def __init__(self, survey: Survey, from_build: Callable[[str], Meanings | None]) -> None:
+        self.reached: dict[Fault, Reach] = {}
+        self._survey = survey
+        self._from_build = from_build
+        self._initial = cache(self._initial_meanings)
+        self._outline = cache(lambda path: outline(survey.sources[path], survey))
+        # What reading a header did, by the macros that it touched. Most includes repeat an earlier one.
+        self._readings: dict[tuple[str, int, bool], list[tuple[Snapshot, Snapshot]]] = defaultdict(list)
+        self._macros = Macros(self._initial, {})
+        self._stack: list[str] = []
+        self._is_cpp = False
+
+    def compile(self, path: str, language: Kind, reach: Reach) -> None:
+        """`language` is "header" for a header that nothing includes."""
+        start = dict.fromkeys(predefined.LANGUAGE_MACROS, UNKNOWN if language == "header" else UNDEFINED)
+        start |= {name: defined_as(body) for name, body in predefined.predefined(language).items()}
+        self._macros = Macros(self._initial, start)
+        self._stack = []
+        self._is_cpp = language in ("c++", "cuda")
+        self._read(path, reach)
+
+    def _initial_meanings(self, name: str) -> Meanings:
+        if name.startswith(declared("")):
+            return UNDEFINED
+        if name in predefined.FROM_LIBC:
+            return defined_as(predefined.FROM_LIBC[name])
+        given = self._from_build(name)
+        if predefined.is_foreign(name) and not (given and is_defined(given)):
+            return UNDEFINED
+        if given:
+            return given
+        # A macro that the project defines for itself is not expected to come from anywhere else.
+        own = name in self._survey.intrinsics or (
+            self._survey.defines(name) and not predefined.is_system(name)
+        )
+        return UNDEFINED if own else UNKNOWN
+
+    def _read(self, path: str, reach: Reach) -> None:
+        nodes, once = self._outline(path)
+        macros = self._macros
+        # A header that may have been read already is read again: either way it has been, afterwards.
+        if path in self._stack or (once and is_defined(macros.get(once))):
+            return
+        readings = self._readings[path, reach.level, self._is_cpp]
+        for before, after in readings:
+            if macros.matches(before):
+                macros.replay(before, after)
+                return
+        mark = macros.mark()
+        if once:
+            macros.set(once, DEFINED)
+        self._stack.append(path)
+        self._run(nodes, reach)
+        self._stack.pop()
+        readings[:] = [macros.since(mark), *readings[: _REMEMBERED_READINGS - 1]]
+
+    def _run(self, nodes: Iterable[Node], reach: Reach) -> None:
+        for node in nodes:
+            if isinstance(node, Site):
+                self._visit(node, reach, set())
+            elif isinstance(node, Assign):
+                self._macros.set(*node)
+            elif isinstance(node, Include):
+                self._include(node, reach)
+            else:
+                self._choose(node, reach)
+
+    def _choose(self, branches: list[Branch], reach: Reach) -> None:
+        macros = self._macros
+        outcomes: list[Snapshot] = []
+        start = macros.mark()
+        for branch in branches:
+            truth = conditions.evaluate(branch.condition, macros.get, self._has_header)
+            if truth is None:
+                reach = reach.given(None, undecided(branch.guard))
+                mark = macros.mark()
+                self._assume(branch.condition, True)
+                self._run(branch.nodes, reach)
+                outcomes.append(macros.undo(mark))
+                self._assume(branch.condition, False)
+            elif truth:
+                self._run(branch.nodes, reach)
+                break
+        if outcomes:
+            macros.join([*outcomes, macros.undo(start)])
+
+    def _assume(self, condition: str, holds: bool) -> None:
+        if test := _SIMPLE_TEST.fullmatch(condition):
+            name = test[2] or test[3]
+            self._macros.set(
+                name, self._macros.get(name) - UNDEFINED if holds != bool(test[1]) else UNDEFINED
+            )
+
+    def _has_header(self, name: str) -> Truth:
+        found = self._survey.includes.find(name, posixpath.dirname(self._stack[-1]), quoted=True)
+        known = predefined.has_header(name)
+        return True if found.beside else known
+
+    def _include(self, node: Include, reach: Reach) -> None:
+        name, files, _ = node.included
+        if node.fault:
+            self._record(node.fault, reach)
+        if re.search(r"sse2neon|neon2sse|sse_to_neon", name, re.IGNORECASE):
+            self._macros.set(_SSE_SHIM, DEFINED)
+        elif re.search(r"avx2neon|avx2ki", name, re.IGNORECASE):
+            self._macros.set(_FULL_SHIM, DEFINED)
+        elif re.search(r"simde/x86/|simde[\w-]*\.h", name) and not files:
+            self._macros.set(_FULL_SHIM, self._macros.get(SIMDE_ALIASES))
+        elif len(files) == 1:
+            self._read(files[0], reach)
+        elif files:
+            outcomes = []
+            for path in files:
+                mark = self._macros.mark()
+                self._read(path, reach.given(None, f"several files are called {name}"))
+                outcomes.append(self._macros.undo(mark))
+            self._macros.join(outcomes)
+
+    def _visit(self, site: Site, reach: Reach, expanded: set[str]) -> None:
+        if site.argument_of:
+            kept = set(map(_keeps_arguments, self._macros.get(site.argument_of)))
+            reach = reach.given(
+                kept.pop() if len(kept) == 1 else None, f"{site.argument_of} may leave it out"
+            )
+        if not reach.possible or (site.certain_only and not reach.certain):
+            return
+        if not site.name:
+            self._record(site.fault, reach)
+            return
+        meanings = UNDEFINED if site.name in expanded else self._macros.get(site.name)
+        if len(meanings) > 1:
+            reach = reach.given(None, f"it depends on how {site.name} is defined")
+        for macro in meanings:
+            if macro and (site.called or macro.parameters is None):
+                expanded.add(site.name)
+                for inner in macro.sites:
+                    if inner.name == site.name or inner.name not in expanded:
+                        self._visit(inner, reach, expanded)
+            elif site.fault:
+                doubt = f"the project may provide {site.name} itself"
+                self._record(site.fault, reach.given(negated(self._is_provided(site.name)), doubt))
+
+    def _is_provided(self, name: str) -> Truth:
+        providers = [declared(name), _FULL_SHIM, *[_SSE_SHIM] * bool(_SSE_NAME.match(name))]
+        return any_of(is_defined(self._macros.get(provider)) for provider in providers)
+
+    def _record(self, fault: Fault | None, reach: Reach) -> None:
+        if fault and fault.narrowing:
+            fault = fault._replace(fatal=self._is_cpp)
+        if fault and reach.level > self.reached.get(fault, NEVER).level:
+            self.reached[fault] = reach
+
+
+@cache
+def _keeps_arguments(macro: Macro | None) -> Truth:
+    if macro is None or macro.body is None or not macro.parameters:
+        return True
+    unused = unused_parameters(macro.parameters, macro.body)
+    return False if len(unused) == len(macro.parameters) else None if unused else True

@@ -1,0 +1,121 @@
+"""One quick look at every C file, which tells the preprocessor what it may pass over."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from tms_wheelkit.scan import names
+from tms_wheelkit.scan.c import assembly, chars, intrinsics
+from tms_wheelkit.scan.c.includes import Includes
+from tms_wheelkit.scan.c.text import CText, words_of
+from tms_wheelkit.scan.reach import ALWAYS, Fault
+from tms_wheelkit.scan.words import Word
+from tms_wheelkit.scan.x86 import is_header
+
+DEFINITION = re.compile(r"\s*(\w+)(?:\(([^)]*)\))?")
+SIMDE_ALIASES = "SIMDE_ENABLE_NATIVE_ALIASES"
+
+
+class Survey:
+    def __init__(self, sources: Mapping[str, CText]) -> None:
+        self.sources = sources
+        self.includes = Includes(sources)
+        self.includers: dict[str, set[str]] = defaultdict(set)
+        self.faults = {path: dict(self._faults(source)) for path, source in sources.items()}
+        self.intrinsics = intrinsics.among(set[str]().union(*(source.words for source in sources.values())))
+        self.discarding_names: set[str] = set()  # macros that leave out an argument
+        self._bodies: dict[str, set[str]] = defaultdict(set)  # the words in every definition of each macro
+        self._tested = {SIMDE_ALIASES}
+        self._faulty_macros: set[str] = set()
+        self._suspect_files = {path for path, faults in self.faults.items() if faults}
+        for source in sources.values():
+            self._read_directives(source)
+        users: dict[str, set[str]] = defaultdict(set)
+        for name, body in self._bodies.items():
+            for word in body:
+                users[word].add(name)
+        # Intrinsics, and the macros that lead to one or to another fault.
+        self.suspect_names = closure(self.intrinsics | self._faulty_macros, users)
+        tested = closure(self._tested, self._bodies)
+        # A condition that pastes names together can come to any macro.
+        pasted = set(self._bodies) if "##" in tested else set()
+        self.relevant_names = self.suspect_names | self.discarding_names | tested | pasted
+
+    def defines(self, name: str) -> bool:
+        return name in self._bodies
+
+    def files_worth_reading(self) -> set[str]:
+        """Those that hold something suspect, or include one that does."""
+        named = {
+            path for path, source in self.sources.items() if not source.words.isdisjoint(self.suspect_names)
+        }
+        return closure(self._suspect_files | named, self.includers)
+
+    def _is_used(self, name: str) -> bool:
+        uses = (
+            use for source in self.sources.values() if name in source.words for use in source.find([name])
+        )
+        return next(uses, None) is not None and next(uses, None) is not None
+
+    def _faults(self, source: CText) -> Iterator[tuple[int, Fault]]:
+        yield from assembly.faults(source, self._is_used)
+        yield from chars.faults(source)
+        yield from _name_faults(source)
+
+    def _read_directives(self, source: CText) -> None:
+        fault_offsets = self.faults[source.path]
+        for directive in source.directives:
+            if directive.name.startswith(("if", "elif")):
+                self._tested |= words_of(directive.rest)
+            elif directive.name == "define" and (match := DEFINITION.match(directive.rest)):
+                body = directive.rest[match.end() :]
+                words = words_of(body)
+                self._bodies[match[1]] |= words | {"##"} if "##" in body else words
+                if match[2] and unused_parameters(match[2].split(","), body):
+                    self.discarding_names.add(match[1])
+                if fault_offsets and any(
+                    directive.start <= offset < directive.end for offset in fault_offsets
+                ):
+                    self._faulty_macros.add(match[1])
+            elif directive.name == "error":
+                self._suspect_files.add(source.path)
+            elif included := self.includes.of(source, directive):
+                if is_header(included.name):
+                    self._suspect_files.add(source.path)
+                for path in included.files:
+                    self.includers[path].add(source.path)
+
+
+def unused_parameters(parameters: Iterable[str], body: str) -> list[str]:
+    """The parameters of a macro that its body leaves out, or only turns into text."""
+    used = words_of(
+        re.sub(r"##\s*(?!__VA_ARGS__)\w+|\w+\s*##|(?<!#)#\s*\w+", " ", body) if "#" in body else body
+    )
+    return [name for name in parameters if (name.strip().removesuffix("...") or "__VA_ARGS__") not in used]
+
+
+def closure(start: Iterable[str], edges: Mapping[str, set[str]]) -> set[str]:
+    found = set(start)
+    waiting = list(found)
+    while waiting:
+        new = edges.get(waiting.pop(), set()) - found
+        found |= new
+        waiting += new
+    return found
+
+
+def _name_faults(source: CText) -> Iterator[tuple[int, Fault]]:
+    """File names and folders in strings and includes."""
+    if not names.may_be_in(source.text):
+        return
+    literals = list(source.strings(0, len(source.code)))
+    literals += [
+        (d.start, d.rest.strip(" <>")) for d in source.directives if d.name == "include" and "<" in d.rest
+    ]
+    texts = [text for _, text in literals]
+    guesses = "getenv" in source.words
+    for offset, text in literals:
+        if names.may_be_in(text):
+            word = Word(text, source.path, source.line(offset), ALWAYS, fallback=guesses)
+            for fault in names.faults(word, texts):
+                yield offset, fault

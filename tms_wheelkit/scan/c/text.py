@@ -1,0 +1,92 @@
+"""A C file with its comments and strings blanked out, and its directives."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from tms_wheelkit.scan.kinds import kind_of
+
+_COMMENT_OR_LITERAL = re.compile(
+    r"""//(?:[^\n\\]++|\\.)*+
+      | /\*(?:[^*]++|\*(?!/))*+(?:\*/)?
+      | "(?<=R")([^\s()\\"]{0,16})\(.*?(?:\)\1"|\Z)
+      | "(?:[^"\\\n]++|\\.)*+"
+      | '(?<![0-79]')(?:\\[^\n][^'\n]{0,8}|[^'\\\n]{1,4})'""",
+    re.DOTALL | re.VERBOSE,
+)
+_CONTINUATION = re.compile(r"\\[ \t]*\n")
+_DIRECTIVE = re.compile(r"\n[ \t\f]*+\#[ \t]*+([a-z_]+)([^\n]*)")
+_PUNCTUATION = {code: " " for code in range(128) if not (chr(code).isalnum() or chr(code) == "_")}
+_BRACKET = re.compile(r"[()]")
+_LONGEST_CALL = 20_000
+
+
+class Directive(NamedTuple):
+    name: str
+    rest: str
+    start: int  # of `rest`
+    end: int
+
+
+def _blank(match: re.Match[str]) -> str:
+    found = match[0]
+    return " " * len(found) if found[0] == "/" else f"{found[0]}{' ' * (len(found) - 2)}{found[0]}"
+
+
+def words_of(code: str) -> set[str]:
+    return set(code.translate(_PUNCTUATION).split())
+
+
+class CText:
+    """`code` has the length of `text`, so that an offset means the same in both."""
+
+    def __init__(self, path: str, text: str) -> None:
+        self.path = path
+        self.kind = kind_of(path)
+        self.text = f"\n{text}"  # so that every line follows a newline
+        code = _COMMENT_OR_LITERAL.sub(_blank, self.text)
+        self.code = _CONTINUATION.sub(lambda match: " " * len(match[0]), code)
+        self.directives = [Directive(m[1], m[2], *m.span(2)) for m in _DIRECTIVE.finditer(self.code)]
+        self.words = words_of(self.code)
+
+    @cached_property
+    def _newlines(self) -> list[int]:
+        return [match.start() for match in re.finditer("\n", self.text)]
+
+    def line(self, offset: int) -> int:
+        return bisect_left(self._newlines, offset)
+
+    def find(self, names: Iterable[str]) -> Iterator[tuple[int, str]]:
+        """Each use of these names as whole words, in no order."""
+        code = self.code
+        for name in names:
+            offset = code.find(name)
+            while offset >= 0:
+                end = offset + len(name)
+                if not (_in_word(code[offset - 1]) or _in_word(code[end : end + 1])):
+                    yield offset, name
+                offset = code.find(name, end)
+
+    def closing(self, opening: int) -> int:
+        """The offset of the bracket that closes the one at `opening`; `opening` itself if there is none."""
+        depth = 0
+        for match in _BRACKET.finditer(self.code, opening, opening + _LONGEST_CALL):
+            depth += 1 if match[0] == "(" else -1
+            if not depth:
+                return match.start()
+        return opening
+
+    def strings(self, start: int, end: int) -> Iterator[tuple[int, str]]:
+        """The string literals in a stretch, each with its offset."""
+        for match in re.finditer(r'" *"', self.code[start:end]):
+            yield start + match.start(), self.text[start + match.start() + 1 : start + match.end() - 1]
+
+    def before(self, offset: int, length: int = 80) -> str:
+        """The code that comes before `offset` on its line."""
+        return self.code[max(0, offset - length) : offset].rpartition("\n")[2].rstrip()
+
+
+def _in_word(character: str) -> bool:
+    return character.isalnum() or character == "_"

@@ -1,0 +1,1 @@
+"""CMake files, run as far as they can be without a compiler."""

@@ -1,0 +1,1 @@
+"""setup.py and other Python, read and never run."""

@@ -1,0 +1,77 @@
+"""`scan`: from a folder or an sdist to a report."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tms_wheelkit.report.model import Finding, Report, Skipped
+from tms_wheelkit.report.triage import triage
+from tms_wheelkit.scan import flags, kinds
+from tms_wheelkit.scan.build_files import BuildFiles
+from tms_wheelkit.scan.c.preprocess import Preprocessor
+from tms_wheelkit.scan.c.survey import Survey
+from tms_wheelkit.scan.c.text import CText
+from tms_wheelkit.scan.reach import Fault, Reach
+from tms_wheelkit.scan.tree import Tree, read_tree
+from tms_wheelkit.settings.keys import Settings
+
+# Code behind one undecided guard is one question, however long it is.
+MOST_WARNINGS_PER_GUARD = 5
+
+
+def scan_source(source: Path, settings: Settings) -> Report:
+    tree = read_tree(source)
+    build = BuildFiles(tree)
+    unread = tree.unread | build.unread
+    faults = [*flags.faults(build.words), *_source_faults(tree, build, unread)]
+    skipped = [
+        Skipped(check="source", reason=f"{path} was not scanned: {why}") for path, why in unread.items()
+    ]
+    if not tree.texts:
+        skipped.append(Skipped(check="source", reason=f"{source} holds no source or build file"))
+    report = Report(command="scan", findings=tuple(_findings(faults)), skipped=tuple(skipped))
+    return triage(report, settings.ignore, strict=settings.strict)
+
+
+def _source_faults(tree: Tree, build: BuildFiles, unread: dict[str, str]) -> Iterator[tuple[Fault, Reach]]:
+    survey = Survey({path: CText(path, tree.texts[path]) for path in tree.of_kind(*kinds.PREPROCESSED)})
+    preprocessor = Preprocessor(survey, build.macro)
+    for path in sorted(survey.files_worth_reading()):
+        if survey.includers[path] - {path} and not build.names_source(path):
+            continue
+        reach = build.source_reach(path)
+        try:
+            if reach.possible:
+                preprocessor.compile(path, kinds.kind_of(path) or "header", reach)
+        except RecursionError:
+            unread[path] = "its conditionals or includes are nested too deeply"
+    signed = build.has_flag("-fsigned-char")
+    for fault, reach in preprocessor.reached.items():
+        if fault.check == "char-signedness" and signed.possible:
+            reach = reach.given(False if signed.certain else None, "the build may pass -fsigned-char")
+        if reach.possible:
+            yield fault, reach
+
+
+def _findings(faults: Iterable[tuple[Fault, Reach]]) -> Iterator[Finding]:
+    """In the order of the files; for each line, the gravest of each check, and every flag."""
+    seen: set[tuple[str, int, str, str]] = set()
+    per_guard: Counter[tuple[str, str, str]] = Counter()
+    ranked = sorted(
+        faults,
+        key=lambda pair: (
+            pair[0].file,
+            pair[0].line,
+            -pair[1].level,
+            not pair[0].fatal,
+            "_m" not in pair[0].subject[:2],
+        ),
+    )
+    for fault, reach in ranked:
+        key = (fault.file, fault.line, fault.check, fault.subject if fault.check == "x86-flag" else "")
+        if key in seen:
+            continue
+        seen.add(key)
+        per_guard[guard := (fault.file, fault.check, reach.doubt)] += 1
+        if reach.certain or per_guard[guard] <= MOST_WARNINGS_PER_GUARD:
+            yield fault.finding(reach)

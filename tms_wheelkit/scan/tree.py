@@ -1,0 +1,212 @@
+"""The text of a project's source and build files, from a folder or straight from an sdist."""
+
+import codecs
+import lzma
+import os
+import posixpath
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tms_wheelkit.errors import InputError
+from tms_wheelkit.scan.kinds import Kind, kind_of
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+MAX_FILE_BYTES = 128 << 20
+MAX_TOTAL_BYTES = 2 << 30
+MAX_UNPACKED_BYTES = 16 << 30
+MAX_MEMBERS = 500_000
+_SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages", "CMakeFiles", "_skbuild"}
+# A folder that holds one of these was made by a tool.
+_MADE_BY_A_TOOL = {"pyvenv.cfg", "conda-meta", "CMakeCache.txt", "CACHEDIR.TAG", "meson-private"}
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_GIVE_SOURCE = "give a project folder, or an sdist (.tar.gz or .zip)"
+
+_Entry = tuple[str, int, Callable[[], bytes]]  # path, size, and how to read it
+_Ignores = tuple[tuple[str, "GitIgnoreSpec"], ...]  # each with its folder, the innermost first
+
+
+@dataclass
+class Tree:
+    """Paths are relative to the project, with forward slashes."""
+
+    texts: dict[str, str] = field(default_factory=dict)
+    unread: dict[str, str] = field(default_factory=dict)  # path: why
+
+    def of_kind(self, *kinds: Kind) -> list[str]:
+        return [path for path in self.texts if kind_of(path) in kinds]
+
+
+def read_tree(source: Path) -> Tree:
+    tree = Tree()
+    if source.is_dir():
+        _fill(tree, _folder_entries(tree, source, "", ()), source)
+    elif not source.is_file():
+        raise InputError(f"{source} is no folder or file", fix=_GIVE_SOURCE)
+    elif source.suffix and kind_of(source.name) or kind_of(source.name) == "recipe":
+        _fill(tree, iter([(source.name, source.stat().st_size, source.read_bytes)]), source)
+    else:
+        _read_archive(tree, source)
+    tree.texts = dict(sorted(tree.texts.items()))
+    return tree
+
+
+def decode(data: bytes) -> str | None:
+    """The text with Unix line endings, or None for a binary file. Only ASCII matters to the checks."""
+    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8-sig")
+    start = data[:4096]
+    if encoding == "utf-8-sig" and b"\0" in start:
+        even, odd = start[0::2].count(0), start[1::2].count(0)
+        if max(even, odd) < len(start) / 4 or min(even, odd) > len(start) / 50:
+            return None
+        encoding = "utf-16-le" if odd > even else "utf-16-be"
+    text = data.decode(encoding, "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def _fill(tree: Tree, entries: Iterator[_Entry], source: Path) -> None:
+    total = 0
+    for path, size, read in entries:
+        if not kind_of(path):
+            continue
+        has_suffix = "." in posixpath.basename(path)
+        if size > MAX_FILE_BYTES:
+            if has_suffix:
+                tree.unread[path] = f"it is larger than {MAX_FILE_BYTES >> 20} MiB"
+            continue
+        if (total := total + size) > MAX_TOTAL_BYTES:
+            raise InputError(
+                f"{source} holds over {MAX_TOTAL_BYTES >> 30} GiB of source", fix="scan it in parts"
+            )
+        try:
+            text = decode(read())
+        except PermissionError:
+            tree.unread[path] = "permission denied"
+            continue
+        if text is not None and (has_suffix or kind_of(path) != "header" or _looks_like_header(text)):
+            tree.texts[path] = text
+
+
+def _looks_like_header(text: str) -> bool:
+    return not text.startswith("#!") and any(word in text for word in ("#ifndef ", "#pragma once"))
+
+
+def _folder_entries(tree: Tree, folder: Path, prefix: str, ignores: _Ignores) -> Iterator[_Entry]:
+    try:
+        with os.scandir(folder) as listing:
+            entries = {entry.name: entry for entry in listing}
+    except OSError as error:
+        if not prefix:
+            raise InputError(f"cannot read {folder}: {error.strerror}", fix="check its permissions") from None
+        tree.unread[prefix] = error.strerror or "it cannot be listed"
+        return
+    if prefix and not _MADE_BY_A_TOOL.isdisjoint(entries) and "CMakeLists.txt" not in entries:
+        return
+    if ".gitignore" in entries:
+        ignores = ((prefix, _read_gitignore(folder / ".gitignore")), *ignores)
+    for name, entry in entries.items():
+        # A name that is not UTF-8 must still be printable.
+        path = prefix + os.fsencode(name).decode("utf-8", "replace")
+        if entry.is_dir(follow_symlinks=False):
+            if not _is_skipped_folder(path) and not _is_ignored(f"{path}/", ignores):
+                yield from _folder_entries(tree, folder / name, f"{path}/", ignores)
+        elif kind_of(name) and os.path.isfile(entry) and not _is_ignored(path, ignores):  # noqa: PTH113
+            yield path, entry.stat().st_size, (folder / name).read_bytes
+
+
+def _is_skipped_folder(path: str) -> bool:
+    name = posixpath.basename(path)
+    return name.startswith(".") or name in _SKIPPED_FOLDERS or path.startswith(("build/lib", "build/temp."))
+
+
+def _read_gitignore(path: Path) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec
+
+    def valid(line: str) -> bool:  # git passes over a malformed pattern
+        try:
+            GitIgnoreSpec.from_lines([line])
+        except Exception:
+            return False
+        return True
+
+    try:
+        lines = (decode(path.read_bytes()) or "").splitlines()
+    except OSError:
+        lines = []
+    return GitIgnoreSpec.from_lines(filter(valid, lines))
+
+
+def _is_ignored(path: str, ignores: _Ignores) -> bool:
+    verdicts = (spec.check_file(path.removeprefix(prefix)).include for prefix, spec in ignores)
+    return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+def _read_archive(tree: Tree, source: Path) -> None:
+    if source.suffix == ".whl":
+        raise InputError(
+            f"{source} is a wheel, which holds no source", fix="check it with tms-wheelkit verify"
+        )
+    tops: set[str] = set()
+    try:
+        with source.open("rb") as file:
+            entries = _zip_entries(source) if file.read(2) == b"PK" else _tar_entries(source)
+        _fill(tree, _within_limits(entries, source, tops), source)
+    except (
+        tarfile.TarError,
+        zipfile.BadZipFile,
+        zlib.error,
+        lzma.LZMAError,
+        EOFError,
+        OSError,
+        RuntimeError,
+    ) as error:
+        reason = "it is no tar or ZIP archive" if not tops else str(error)
+        reason = error.strerror or reason if isinstance(error, PermissionError) else reason
+        raise InputError(f"cannot read {source}: {reason}", fix=_GIVE_SOURCE) from None
+    if len(tops) == 1 and (top := tops.pop()).endswith("/"):
+        tree.texts = {path.removeprefix(top): text for path, text in tree.texts.items()}
+        tree.unread = {path.removeprefix(top): why for path, why in tree.unread.items()}
+
+
+def _within_limits(entries: Iterator[_Entry], source: Path, tops: set[str]) -> Iterator[_Entry]:
+    unpacked = 0
+    for count, (name, size, read) in enumerate(entries, 1):
+        if count > MAX_MEMBERS or (unpacked := unpacked + size) > MAX_UNPACKED_BYTES:
+            raise InputError(
+                f"{source} holds over {MAX_MEMBERS:,} files or {MAX_UNPACKED_BYTES >> 30} GiB",
+                fix="unpack it and scan the folder",
+            )
+        path = posixpath.normpath(name).lstrip("/")
+        tops.add("".join(path.partition("/")[:2]))
+        if not any(part.startswith(".") or part in _SKIPPED_FOLDERS for part in path.split("/")):
+            yield path, size, read
+
+
+def _tar_entries(source: Path) -> Iterator[_Entry]:
+    def read(member: tarfile.TarInfo) -> bytes:
+        file = archive.extractfile(member)
+        return file.read() if file else b""
+
+    with tarfile.open(source, errors="replace") as archive:
+        for member in archive:
+            if member.isfile():
+                yield member.name, member.size, partial(read, member)
+
+
+def _zip_entries(source: Path) -> Iterator[_Entry]:
+    with zipfile.ZipFile(source) as archive:
+        for member in archive.infolist():
+            if not member.is_dir():
+                yield member.filename, member.file_size, partial(archive.read, member)

@@ -29,13 +29,14 @@ BULK = r"""
 FILL(".rodata", constants, 300032) FILL(".data", variables, 100032) FILL(".debug_bulk", unmapped, 100032)
 extern __attribute__((visibility("hidden"))) int constants[], variables[];
 static volatile char zeros[5000];
+static __attribute__((used)) int LONG_NAME;
 static int intact(void) {
     for (int i = 0; i < 300032; i++)
         if (constants[i] != i / 64 || variables[i % 100032] != i % 100032 / 64 || zeros[i % 5000]) return 0;
     return 1;
 }
 int answer(void);
-"""
+""".replace("LONG_NAME", "n" * 200_000)  # for a large .strtab
 KINDS = {
     "library": lambda **options: library(
         "libuser.so", source=BULK + "int use(void) { return intact() * answer(); }", **options

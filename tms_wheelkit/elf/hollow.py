@@ -1,8 +1,8 @@
 """Showing patchelf a large file without the bulk of its code and data.
 
-patchelf holds a file in memory twice, yet never looks inside a PROGBITS section. So it is given a copy with
-the middle of each large one cut out and the file offsets closed up, addresses untouched. Its result is then
-laid back over the real file. Every header and section comes out as patchelf makes it from the whole file.
+patchelf holds a file in memory twice, yet never looks at code, data or the names of static symbols. So it is
+given a copy with the middle of each such section cut out and the file offsets closed up, addresses untouched.
+Its result is then laid back over the real file, where every header and section comes out as it would have.
 """
 
 import struct
@@ -14,11 +14,11 @@ from typing import BinaryIO, NamedTuple
 from tms_wheelkit.elf.image import PT_LOAD, SHT_NOBITS
 
 _ELF64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
-_HEADER = struct.Struct("<32xQQ8xH2xH2x")  # e_phoff, e_shoff, e_phnum, e_shnum
+_HEADER = struct.Struct("<32xQQ8xH2xHH")  # e_phoff, e_shoff, e_phnum, e_shnum, e_shstrndx
 _TABLE_OFFSETS_AT = 32
 _PROGRAM_HEADER = struct.Struct("<IIQQQQQQ")
 _SECTION_HEADER = struct.Struct("<IIQQQQIIQQ")
-_SHT_PROGBITS = 1
+_SHT_PROGBITS, _SHT_STRTAB, _SHF_ALLOC = 1, 3, 2
 _KEPT = 1 << 16  # of each section that is cut, by which it is known again afterwards
 _CHUNK = 1 << 20
 
@@ -56,7 +56,8 @@ class _Tables:
     """Everything in an ELF file that holds a file offset."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self.programs_at, self.sections_at, programs, sections = _HEADER.unpack(_read(file, 0, _HEADER.size))
+        header = _HEADER.unpack(_read(file, 0, _HEADER.size))
+        self.programs_at, self.sections_at, programs, sections, self._names_index = header
         table = _read(file, self.programs_at, programs * _PROGRAM_HEADER.size)
         self.programs = list(map(_ProgramHeader._make, _PROGRAM_HEADER.iter_unpack(table)))
         table = _read(file, self.sections_at, sections * _SECTION_HEADER.size)
@@ -64,8 +65,13 @@ class _Tables:
 
     def bulk(self) -> list[_SectionHeader]:
         """The large sections that patchelf leaves alone, in an order that it keeps."""
-        large = (s for s in self.sections if s.type == _SHT_PROGBITS and s.size >= _KEPT)
-        return sorted(large, key=lambda section: section.offset)
+        unread = (
+            section
+            for index, section in enumerate(self.sections)
+            if section.type == _SHT_PROGBITS
+            or (section.type == _SHT_STRTAB and not section.flags & _SHF_ALLOC and index != self._names_index)
+        )
+        return sorted((s for s in unread if s.size >= _KEPT), key=lambda section: section.offset)
 
     def write(self, file: BinaryIO, moved: Callable[[int], int]) -> None:
         """Write the tables into a file that has at `moved(offset)` what was at `offset`."""

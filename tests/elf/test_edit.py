@@ -13,6 +13,7 @@ from tms_wheelkit.elf.edit import apply_edit
 from tms_wheelkit.elf.facts import ElfEdit
 from tms_wheelkit.elf.read import read_elf
 from tms_wheelkit.errors import InputError, ToolError
+from tms_wheelkit.platforms import host_arch
 
 both_arches = pytest.mark.parametrize("arch", ["aarch64", "x86_64"])
 LONG_PATH = (*(f"$ORIGIN/../nvidia/package_{number}/lib" for number in range(150)), "$ORIGIN/my libs")
@@ -108,6 +109,8 @@ def test_the_real_loader_runs_what_was_edited(tmp_path, arch, kind):
 
     apply_edit(edited, ElfEdit(search_path=(*LONG_PATH, "$ORIGIN/again"), search_tag="rpath"))
     assert run(arch, main).returncode == 42
+    if arch == host_arch():  # started this way, it is the kernel that maps the program
+        assert subprocess.run([main]).returncode == 42
 
 
 @both_arches
@@ -199,6 +202,20 @@ def test_what_is_not_dynamic_is_refused(tmp_path):
     for path in (tmp_path / "text", placed(program(flags=("-static",)), tmp_path / "static")):
         with pytest.raises(InputError, match=f"cannot edit {path.name}: it is not a shared library"):
             apply_edit(path, ElfEdit(search_path=("$ORIGIN",)))
+
+
+def test_a_name_that_patchelf_would_take_for_a_file_is_refused(tmp_path):
+    with pytest.raises(InputError, match="'@loader_path' starts with @"):
+        apply_edit(placed(library(), tmp_path / "lib.so"), ElfEdit(search_path=("@loader_path",)))
+
+
+def test_a_stack_that_is_executable_for_want_of_a_header_is_cleared(tmp_path):
+    data = library(arch="x86_64").read_bytes()
+    (tmp_path / "lib.so").write_bytes(data.replace(b"\x51\xe5\x74\x64", bytes(4), 1))  # PT_GNU_STACK
+    assert read_elf(tmp_path / "lib.so").stack_is_executable
+    apply_edit(tmp_path / "lib.so", ElfEdit(clear_execstack=True))
+    (stack,) = (line for line in readelf("x86_64", "-l", tmp_path / "lib.so").splitlines() if "STACK" in line)
+    assert stack.split()[6] == "RW"
 
 
 def test_a_file_that_patchelf_refuses_is_named(tmp_path):

@@ -32,6 +32,11 @@ def apply_edit(path: Path, edit: ElfEdit, *, name: str | None = None, facts: Elf
     name = name or path.name
     before = _editable(facts or read_elf(path), name)
     wanted = _edited(before, edit)
+    for text in (*(edit.search_path or ())[:1], edit.soname or "", *edit.add_needed):
+        if text.startswith("@"):  # patchelf would read the file of that name, and use its content
+            raise InputError(
+                f"cannot edit {name}: {text!r} starts with @", fix="use $ORIGIN, or a plain name"
+            )
     calls = _patchelf_calls(before, wanted, edit)
     if not calls:
         return before

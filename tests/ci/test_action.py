@@ -1,0 +1,129 @@
+"""The action's steps and the reusable workflow's jobs, run as a GitHub runner would run them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import binaries
+from tests.support.github import ROOT, TOOL, Runner
+from tests.support.wheels import make_wheel
+from tms_wheelkit import cache
+from tms_wheelkit.ci import action
+
+PYTHON = "3.12"
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory):
+    """One runner's disk, so that the tool is installed once."""
+    return tmp_path_factory.mktemp("runner")
+
+
+@pytest.fixture
+def runner(machine, tmp_path):
+    workspace = tmp_path / "work space"
+    workspace.mkdir()
+    shutil.rmtree(machine / "artifacts", ignore_errors=True)
+    return Runner(machine, workspace)
+
+
+def test_a_build_gives_outputs_a_summary_and_a_cache(runner):
+    shutil.copytree(ROOT / "csrc", runner.workspace / "-my project")
+    outputs = runner.action(
+        {"source": "-my project", "arch": "arm64", "gpu": "gh200", "output-dir": "the dist"}
+    )
+    assert not runner.failed, runner.log
+
+    assert outputs["wheels"] == "the dist/wheelkit_demo-1.0-cp310-abi3-manylinux_2_28_aarch64.whl"
+    assert (runner.workspace / outputs["wheels"]).is_file()
+    assert json.loads(Path(outputs["report"]).read_text())["ok"]
+    for expected in ("KiB", "nvidia-cuda-runtime", "sm\\_90", "```mermaid", "libcudart.so.13"):
+        assert expected in runner.summary
+
+    ((key, patterns),) = runner.saved_caches
+    assert key.startswith("tms-wheelkit-")
+    assert [Path(pattern).name for pattern in patterns if pattern.startswith("!")] == ["logs", "scratch"]
+
+
+def test_verify_annotates_a_fault_and_fails_the_step(runner):
+    lost = binaries.module(needs=["libmissing.so.1"])
+    make_wheel(runner.workspace / "dist", {"bad/_C.so": lost}, name="bad")
+    good = make_wheel(runner.workspace / "dist", {"good/_C.so": binaries.module()}, name="good")
+    outputs = runner.action({"command": "verify", "wheels": "dist/*.whl\n", "cache": "false"})
+    assert runner.failed
+    assert "::error title=library-not-found::bad-1.0-" in runner.log
+    assert "libmissing.so.1" in runner.summary
+    assert outputs["wheels"] == f"dist/{good.name}"
+    assert runner.saved_caches == []
+
+
+def test_verify_takes_its_settings_from_the_source(runner):
+    make_wheel(runner.workspace / "wheelhouse", {"demo/_C.so": binaries.module(needs=["libmpi.so.40"])})
+    (runner.workspace / "python").mkdir()
+    (runner.workspace / "python/pyproject.toml").write_text('[tool.tms-wheelkit]\nexclude = "libmpi*"\n')
+    runner.action({"command": "verify", "source": "python"})
+    assert not runner.failed, runner.log
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"arch": '"; touch marker; "'},
+        {"args": "--cuda $(touch marker) `touch marker`"},
+        {"source": "$(touch marker)\n::set-output name=wheels::x"},
+        {"args": "'unclosed"},
+        {"command": "build; touch marker"},
+    ],
+)
+def test_inputs_stay_text_and_a_bad_one_is_annotated(runner, inputs):
+    outputs = runner.action(inputs)
+    assert runner.failed
+    assert not (runner.workspace / "marker").exists()
+    assert outputs["wheels"] == ""
+    commands = [line.split()[0] for line in runner.log.splitlines() if line.lstrip().startswith("::")]
+    assert "::error" in commands
+    assert "::set-output" not in commands
+    assert "**Error:**" in runner.summary
+
+
+def test_the_reusable_workflow_builds_each_job_and_gathers_a_release(runner):
+    runner.repositories = {"": ROOT / "csrc", TOOL: ROOT}
+    runner.variables = {"TMS_WHEELKIT_GPU": "sm_90"}
+    runner.workflow(ROOT / ".github/workflows/build-wheels.yml", {"python": PYTHON})
+    assert not runner.failed, runner.log
+    gathered = sorted(path.name for path in (runner.folder / "artifacts/wheels").iterdir())
+    assert gathered == [f"wheelkit_demo-1.0-cp310-abi3-manylinux_2_28_{a}.whl" for a in ("aarch64", "x86_64")]
+    assert "tms-wheelkit verify: OK" in runner.summary
+
+
+def test_a_copied_workflow_says_when_it_is_not_told_where_the_tool_is(runner):
+    runner.repositories = {"": ROOT / "csrc", TOOL: ROOT / "csrc"}
+    runner.workflow(ROOT / ".github/workflows/build-wheels.yml", {})
+    assert runner.failed
+    assert "set the input tool-repository" in runner.log
+
+
+@pytest.mark.quick
+def test_the_cache_key_changes_with_what_is_cached_and_not_with_logs(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMS_WHEELKIT_CACHE_DIR", str(tmp_path))
+    inputs = action.Inputs({"command": "build", "arch": "aarch64"})
+    assert action.cache_key(inputs) == ""
+    (cache.section("toolchain") / "compilers").mkdir()
+    first = action.cache_key(inputs)
+    (cache.section("logs") / "build.log").touch()
+    assert action.cache_key(inputs) == first
+    (cache.section("toolchain") / "python").mkdir()
+    assert action.cache_key(inputs) != first
+    assert first.startswith(action.cache_prefix(inputs))
+    assert not first.startswith(action.cache_prefix(action.Inputs({"command": "build", "arch": "x86_64"})))
+
+
+@pytest.mark.quick
+def test_a_summary_over_the_limit_is_cut_between_wheels(tmp_path, monkeypatch):
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "summary"))
+    action.write_summary(["a" * 600_000, "b" * 600_000])
+    kept, notice = (tmp_path / "summary").read_text().split("\n\n")
+    assert kept == "a" * 600_000
+    assert "too long" in notice

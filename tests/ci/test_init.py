@@ -1,0 +1,151 @@
+import json
+import subprocess
+import tomllib
+
+import pytest
+import yaml
+
+from tests.support.cli import call_cli
+from tms_wheelkit.ci.origin import Origin, origin_of
+
+pytestmark = pytest.mark.quick
+USES = ("--uses", "some-owner/the-tool@v1.2")
+PROJECT = '# Keep me.\n[project]\nname = "demo"  # and me\nrequires-python = ">=3.12"\n'
+
+
+def init(folder, pyproject=PROJECT, *arguments, setup=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in (("pyproject.toml", pyproject), ("setup.py", setup)):
+        if text is not None:
+            (folder / name).write_bytes(text.encode())
+    result = call_cli("init", folder, *(arguments or USES))
+    assert result.returncode == 0, result.stderr
+    return tomllib.loads((folder / "pyproject.toml").read_text("utf-8-sig"))["tool"]["tms-wheelkit"]
+
+
+def jobs(root):
+    return yaml.safe_load((root / ".github/workflows/wheels.yml").read_text())["jobs"]
+
+
+def test_settings_and_workflow_for_a_plain_project(tmp_path):
+    assert init(tmp_path) == {
+        "arch": ["aarch64", "x86_64"],
+        "cuda": ["13.0"],
+        "python": ["3.12", "3.13", "3.14"],
+    }
+    assert jobs(tmp_path)["wheels"]["uses"] == "some-owner/the-tool/.github/workflows/build-wheels.yml@v1.2"
+    assert len(json.loads(call_cli("matrix", tmp_path).stdout)["include"]) == 6
+
+
+@pytest.mark.parametrize("text", [PROJECT, PROJECT.rstrip(), "\ufeff" + PROJECT.replace("\n", "\r\n"), ""])
+def test_every_byte_that_was_there_stays(tmp_path, text):
+    init(tmp_path, text)
+    written = (tmp_path / "pyproject.toml").read_bytes()
+    assert written.startswith(text.encode())
+    assert written.count(b"\r\n") == (written.count(b"\n") if "\r" in text else 0)
+
+
+def test_a_second_run_changes_nothing_and_says_so(tmp_path):
+    init(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    result = call_cli("init", tmp_path, "--cuda", "12.9", "--uses", "other/tool@main")
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+    assert result.stdout.count("Kept") == 2
+    assert "change cuda there by hand" in result.stdout
+
+
+def test_flags_become_settings(tmp_path):
+    table = init(tmp_path, PROJECT, "--arch", "arm64", "--cuda", "12,13", "--python", "3.13t", "--native-arm")
+    assert table == {"arch": ["aarch64"], "cuda": ["12.8", "13.0"], "python": ["3.13t"], "native-arm": True}
+    assert jobs(tmp_path)["publish"]["steps"][-1]["with"] == {"packages-dir": "dist/cu128"}
+
+
+def test_local_versions_are_not_sent_to_pypi(tmp_path):
+    init(tmp_path, "[tool.tms-wheelkit]\nlocal-version = true\n")
+    assert list(jobs(tmp_path)) == ["wheels"]
+
+
+def test_a_torch_extension_with_only_a_setup_py(tmp_path):
+    setup = "from torch.utils.cpp_extension import CUDAExtension\nsetup(python_requires='>=3.11,<3.13')\n"
+    table = init(tmp_path, None, setup=setup)
+    assert (table["build-requires"], table["python"]) == (["torch"], ["3.11", "3.12"])
+
+
+@pytest.mark.parametrize(
+    ("pyproject", "setup", "count"),
+    [
+        (PROJECT + '[tool.scikit-build]\nwheel.py-api = "cp312"\n', None, 1),
+        (PROJECT, "Extension(py_limited_api=True)", 1),
+        (PROJECT, "Extension(py_limited_api = False)", 3),
+    ],
+)
+def test_an_abi3_project_gets_one_python(tmp_path, pyproject, setup, count):
+    assert len(init(tmp_path, pyproject, setup=setup)["python"]) == count
+
+
+def test_cuda_follows_the_requirements(tmp_path):
+    assert init(tmp_path, PROJECT + 'dependencies = ["nvidia-cublas-cu12"]\n')["cuda"] == ["12.8"]
+
+
+def test_a_cibuildwheel_project_keeps_its_container_and_its_own_excludes(tmp_path):
+    options = """
+        [tool.cibuildwheel.linux]
+        manylinux-x86_64-image = "example.test/manylinux_2_28_x86_64_cuda12_9:latest"
+        repair-wheel-command = "fix --exclude libcuda.so.1 --exclude 'libcublas*' --exclude libmpi.so.40"
+    """
+    table = init(tmp_path, PROJECT + options)
+    assert (table["backend"], table["cuda"], table["exclude"]) == ("container", ["12.9"], ["libmpi.so.40"])
+
+
+def test_the_workflow_goes_to_the_repository_root_and_a_folder_name_stays_text(tmp_path):
+    (tmp_path / ".git").mkdir()
+    init(tmp_path / 'py: #"x" ${{ secrets.A }}')
+    assert jobs(tmp_path)["wheels"]["with"] == {"source": "py: #\"x\" ${{ '${{' }} secrets.A }}"}
+
+
+@pytest.mark.parametrize(
+    ("pyproject", "arguments", "said"),
+    [
+        (None, USES, "no pyproject.toml or setup.py"),
+        ("[project", USES, "not valid TOML"),
+        ("tool = { ruff = {} }\n", USES, "inline tool table"),
+        ('[project]\nrequires-python = "<3.9"\n', USES, "requires-python"),
+        (PROJECT, ("--uses", "a/b@main\n    x: y"), "OWNER/NAME@REF"),
+        (PROJECT, ("--cuda", "11.8"), "12.8"),
+    ],
+)
+def test_bad_input_writes_nothing(tmp_path, pyproject, arguments, said):
+    if pyproject:
+        (tmp_path / "pyproject.toml").write_text(pyproject)
+    result = call_cli("init", tmp_path, *arguments)
+    assert result.returncode == 2
+    assert said in result.stderr
+    assert [path.read_text() for path in tmp_path.iterdir()] == ([pyproject] if pyproject else [])
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("https://github.com/owner/tool.git", Origin("owner/tool", "abc123")),
+        ("ssh://git@github.com/owner/my.tool", Origin("owner/my.tool", "abc123")),
+        ("https://github.com.example.test/owner/tool", None),
+        ("file:///srv/tool", None),
+    ],
+)
+def test_the_origin_of_an_install_from_git(url, expected):
+    assert origin_of(json.dumps({"url": url, "vcs_info": {"commit_id": "abc123"}})) == expected
+
+
+def test_the_origin_of_an_install_from_a_clone_is_its_last_published_commit(tmp_path):
+    def git(*arguments):
+        command = ["git", "-C", tmp_path, "-c", "user.name=t", "-c", "user.email=t@example.test", *arguments]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+    record = json.dumps({"url": tmp_path.as_uri(), "dir_info": {}})
+    git("init")
+    git("commit", "--allow-empty", "-m", "published")
+    assert origin_of(record) is None
+    git("remote", "add", "origin", "git@github.com:owner/tool.git")
+    git("update-ref", "refs/remotes/origin/HEAD", "HEAD")
+    git("commit", "--allow-empty", "-m", "local")
+    assert origin_of(record) == Origin("owner/tool", git("rev-parse", "HEAD~"))

@@ -1,0 +1,79 @@
+"""actionlint's verdict on every workflow that we hold, write or document."""
+
+import re
+
+import pytest
+import yaml
+
+from tests.support.cli import call_cli
+from tests.support.github import ROOT, actionlint
+
+REUSABLE = ROOT / ".github/workflows/build-wheels.yml"
+
+
+@pytest.fixture
+def repository(tmp_path):
+    (tmp_path / ".git").mkdir()
+    (tmp_path / ".github/workflows").mkdir(parents=True)
+    return tmp_path
+
+
+def test_our_own(repository):
+    workflows = sorted((ROOT / ".github/workflows").glob("*.yml"))
+    assert len(workflows) >= 4
+    for file in workflows:
+        (repository / ".github/workflows" / file.name).write_bytes(file.read_bytes())
+    # Where the reusable workflow checks the action out, so that its inputs are checked too.
+    for place in (".", ".tms-wheelkit"):
+        (repository / place).mkdir(exist_ok=True)
+        (repository / place / "action.yml").write_bytes((ROOT / "action.yml").read_bytes())
+    assert actionlint(cwd=repository) == ""
+
+
+def test_the_steps_of_the_action(repository):
+    """actionlint does not look inside an action, so its steps are given to it as a job."""
+    action = yaml.safe_load((ROOT / "action.yml").read_text())
+    workflow = {
+        "on": {"workflow_call": {"inputs": {name: {"type": "string"} for name in action["inputs"]}}},
+        "jobs": {"action": {"runs-on": "ubuntu-24.04", "steps": action["runs"]["steps"]}},
+    }
+    file = repository / ".github/workflows/action.yml"
+    file.write_text(yaml.safe_dump(workflow))
+    assert actionlint(cwd=repository) == ""
+    file.write_text(yaml.safe_dump(workflow).replace("inputs.cache", "inputs.misspelt"))
+    assert "misspelt" in actionlint(cwd=repository)
+
+
+@pytest.mark.parametrize("arguments", [["--uses", "some-owner/the-tool@v1"], ["--cuda", "12.8,13.0"]])
+def test_what_init_writes(repository, monkeypatch, arguments):
+    monkeypatch.setattr("tms_wheelkit.ci.origin.installed_origin", lambda: None)
+    project = repository / "it's a ${{ folder }}: #1"
+    project.mkdir()
+    (project / "setup.py").touch()
+    result = call_cli("init", project, *arguments)
+    assert result.returncode == 0
+    assert ("WHEELKIT_REPOSITORY" in result.stdout) == ("--uses" not in arguments)
+    assert actionlint(cwd=repository) == ""
+
+
+def test_the_copy_that_init_hands_out_is_the_reusable_workflow():
+    assert (ROOT / "tms_wheelkit/ci/templates/build-wheels.yml").read_text() == REUSABLE.read_text()
+
+
+def test_those_in_the_docs(repository):
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL)
+    workflows = [block for block in blocks if "jobs" in yaml.safe_load(block)]
+    assert len(workflows) >= 2
+    for number, text in enumerate(workflows):
+        (repository / f".github/workflows/{number}.yml").write_text(text)
+    assert actionlint(cwd=repository) == ""
+
+
+@pytest.mark.quick
+def test_no_expression_is_pasted_into_a_script():
+    documents = [yaml.safe_load(file.read_text()) for file in (ROOT / ".github/workflows").glob("*.yml")]
+    jobs = [job for document in documents for job in document["jobs"].values()]
+    jobs.append(yaml.safe_load((ROOT / "action.yml").read_text())["runs"])
+    scripts = [step["run"] for job in jobs for step in job.get("steps", []) if "run" in step]
+    assert scripts
+    assert [script for script in scripts if "${{" in script] == []

@@ -1,0 +1,127 @@
+"""Writing a project's settings and release workflow. What is there already stays as it is."""
+
+import json
+import shutil
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomlkit
+
+from tms_wheelkit import cache
+from tms_wheelkit.build.plan import output_folder, plan_jobs
+from tms_wheelkit.ci.origin import Origin
+from tms_wheelkit.ci.survey import Suggestion, survey
+from tms_wheelkit.errors import InputError
+from tms_wheelkit.platforms import known_pythons
+from tms_wheelkit.settings.keys import Settings, changed
+from tms_wheelkit.settings.sources import TABLE, has_settings, with_project_settings
+from tms_wheelkit.settings.text_file import read_text_file
+
+REPOSITORY_VARIABLE = "WHEELKIT_REPOSITORY"
+REF_VARIABLE = "WHEELKIT_REF"
+_TEMPLATES = Path(__file__).parent / "templates"
+_REUSABLE = "build-wheels.yml"
+_COPY = "tms-wheelkit.yml"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    path: Path
+    written: bool
+    note: str = ""
+
+
+def init_project(project: Path, settings: Settings, origin: Origin | None) -> list[Outcome]:
+    if not any((project / name).is_file() for name in ("pyproject.toml", "setup.py")):
+        raise InputError(
+            f"{project.absolute()} has no pyproject.toml or setup.py", fix="name the project's folder"
+        )
+    plan_jobs(changed(settings, python=tuple(known_pythons())))  # refuses what could never be built
+    outcome = _write_settings(project, settings)
+    saved = with_project_settings(Settings(), project)
+    return [outcome, *_write_workflows(project, saved, origin)]
+
+
+def _write_settings(project: Path, settings: Settings) -> Outcome:
+    file = project / "pyproject.toml"
+    if has_settings(file):
+        saved = _chosen(with_project_settings(Settings(), project))
+        unused = [key for key, chosen in _chosen(settings).items() if saved.get(key) != chosen]
+        advice = f"; change {', '.join(unused)} there by hand" if unused else ""
+        return Outcome(file, False, f"it has [tool.{TABLE}] already{advice}")
+    old = file.read_bytes() if file.exists() else b""
+    document = tomllib.loads(read_text_file(file, "the project file")) if old else {}
+    entries = {each.key: each for each in survey(project, document)} | _chosen(settings)
+    with cache.whole_file(file.resolve()) as partial:
+        partial.write_bytes(_with_table(old, entries, file))
+        if file.exists():
+            shutil.copymode(file, partial)
+    return Outcome(file, True, f"added [tool.{TABLE}]")
+
+
+def _chosen(settings: Settings) -> dict[str, Suggestion]:
+    lists = {"arch": settings.arch, "cuda": settings.cuda, "python": settings.python}
+    chosen = {key: Suggestion(key, [*map(str, values)]) for key, values in lists.items() if values}
+    return chosen | ({"native-arm": Suggestion("native-arm", True)} if settings.native_arm else {})
+
+
+def _with_table(old: bytes, entries: Mapping[str, Suggestion], file: Path) -> bytes:
+    """Appended, so that every byte that was there stays."""
+    lines = [f"[tool.{TABLE}]"]
+    for key, value, reason in entries.values():
+        lines.append(tomlkit.dumps({key: value}).strip() + (f"  # {reason}" if reason else ""))
+    newline = b"\r\n" if b"\r\n" in old else b"\n"
+    gap = b"" if not old or old.endswith(newline * 2) else newline * (1 if old.endswith(b"\n") else 2)
+    new = old + gap + b"".join(line.encode() + newline for line in lines)
+    try:
+        tomllib.loads(new.decode("utf-8-sig"))
+    except ValueError as error:
+        raise InputError(
+            f"cannot add [tool.{TABLE}] to {file}: {error}",
+            fix="save it as UTF-8, with [tool.NAME] headers in place of an inline tool table",
+        ) from None
+    return new
+
+
+def _write_workflows(project: Path, settings: Settings, origin: Origin | None) -> Iterator[Outcome]:
+    inside = project.resolve()
+    root = next((folder for folder in (inside, *inside.parents) if (folder / ".git").exists()), inside)
+    folder = (project if root == inside else root) / ".github" / "workflows"
+    source = inside.relative_to(root).as_posix()
+    workflow = _create(folder / "wheels.yml", _workflow(source, settings, origin))
+    yield workflow
+    if workflow.written and not origin:
+        yield _create(folder / _COPY, _template(_REUSABLE))
+
+
+def _workflow(source: str, settings: Settings, origin: Origin | None) -> str:
+    # A JSON string is a YAML string, but GitHub would still read an expression in it.
+    inputs = {"source": json.dumps(source.replace("${{", "${{ '${{' }}"), ensure_ascii=False)}
+    if origin:
+        uses = f"{origin.repository}/.github/workflows/{_REUSABLE}@{origin.ref}"
+    else:
+        uses = f"./.github/workflows/{_COPY}"
+        inputs["tool-repository"] = "${{ vars." + REPOSITORY_VARIABLE + " }}"
+        inputs["tool-ref"] = "${{ vars." + REF_VARIABLE + " }}"
+    listed = "\n".join(f"      {name}: {value}" for name, value in inputs.items())
+    text = _template("wheels.yml") % {"uses": uses, "inputs": listed}
+    if settings.local_version:  # PyPI refuses local versions
+        return text
+    # Of several CUDA versions' wheels with the same names, an index can hold one: the first.
+    in_dist = changed(settings, output_dir=Path("dist"))
+    published = output_folder(settings.cuda[0], in_dist) if settings.cuda else in_dist.output_dir
+    return text + _template("publish-job.yml") % {"folder": published.as_posix()}
+
+
+def _template(name: str) -> str:
+    return (_TEMPLATES / name).read_text("utf-8")
+
+
+def _create(path: Path, text: str) -> Outcome:
+    if path.exists() or path.is_symlink():
+        return Outcome(path, False, "it exists already")
+    with cache.whole_file(path) as partial:
+        partial.write_text(text, "utf-8", newline="\n")
+    return Outcome(path, True)

@@ -1,0 +1,48 @@
+"""The configured builds as a GitHub Actions matrix."""
+
+from typing import TypedDict
+
+from tms_wheelkit.build.job import Job
+from tms_wheelkit.build.plan import merges, output_folder, plan_jobs
+from tms_wheelkit.errors import SettingsError
+from tms_wheelkit.platforms import Arch
+from tms_wheelkit.settings.keys import Settings
+
+_RUNNERS: dict[Arch, str] = {"aarch64": "ubuntu-24.04-arm", "x86_64": "ubuntu-24.04"}
+_MOST_JOBS = 256
+
+
+class Entry(TypedDict):
+    name: str  # unique, and fit for an artifact or a folder
+    runner: str
+    arch: str
+    cuda: str
+    python: str
+    folder: str  # where its wheel belongs, from the release's output folder
+    qemu: bool  # the runner needs binfmt emulation
+
+
+def github_matrix(settings: Settings) -> dict[str, list[Entry]]:
+    entries = {entry["name"]: entry for entry in (_entry(job, settings) for job in plan_jobs(settings))}
+    if len(entries) > _MOST_JOBS:
+        raise SettingsError(
+            f"that makes {len(entries)} jobs, and GitHub allows {_MOST_JOBS} in a matrix",
+            fix="name fewer CUDA or Python versions",
+        )
+    return {"include": list(entries.values())}
+
+
+def _entry(job: Job, settings: Settings) -> Entry:
+    # The builds that merge into one wheel have to share a job.
+    cudas = settings.cuda if merges(settings) else (job.cuda,)
+    machine: Arch = job.arch if settings.native_arm else "x86_64"
+    in_container = settings.backend == "container" or (settings.backend == "auto" and bool(settings.image))
+    return Entry(
+        name="-".join([job.arch, *(cuda.tag for cuda in cudas), job.python.abi_tag]),
+        runner=_RUNNERS[machine],
+        arch=job.arch,
+        cuda=",".join(map(str, cudas)),
+        python=str(job.python),
+        folder=output_folder(job.cuda, settings).relative_to(settings.output_dir).as_posix(),
+        qemu=in_container and machine != job.arch,
+    )

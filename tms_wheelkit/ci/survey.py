@@ -1,0 +1,91 @@
+"""The settings that a project's own files suggest. Nothing of the project is run."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from tms_wheelkit.build.plan import DEFAULT_CUDA
+from tms_wheelkit.cuda import catalogue
+from tms_wheelkit.cuda.versions import CudaVersion
+from tms_wheelkit.errors import SettingsError
+from tms_wheelkit.platforms import ARCHES, PYTHON_MINORS
+
+_STABLE_ABI = re.compile(
+    r"""py[_-]limited[_-]api["']?\s*[=:]\s*(?!\s|False|None)|"py-api": "cp3|"limited-api": true"""
+)
+_CUDA_IN_NAME = re.compile(r"cuda[-_:/]?(1[2-9])[._-](\d)\b|cuda(1[2-9])_(\d)|(?:-cu|-cuda)(1[2-9])x?\b")
+
+
+class Suggestion(NamedTuple):
+    key: str
+    value: str | bool | list[str]
+    reason: str = ""
+
+
+def survey(project: Path, pyproject: Mapping[str, Any]) -> Iterator[Suggestion]:
+    setup = "\n".join(_text(project / name) for name in ("setup.py", "setup.cfg"))
+    cibuildwheel = _flat(pyproject, "tool", "cibuildwheel")
+    images = " ".join(re.findall(r'"manylinux-(?:aarch64|x86_64)-image": "([^"]*cuda[^"]*)"', cibuildwheel))
+    yield Suggestion("arch", list(ARCHES))
+    yield _cuda(images, _flat(pyproject, "project", "dependencies") + _flat(pyproject, "build-system"))
+    yield _pythons(pyproject, setup)
+    if images or re.search(r"\b(?:yum|dnf) ", cibuildwheel):
+        yield Suggestion("backend", "container", "[tool.cibuildwheel] relies on a container")
+    declares_torch = re.search(r'"torch(?![\w-])', _flat(pyproject, "build-system", "requires"))
+    if re.search(r"(?m)^\s*(?:import|from) torch\b", setup) and not declares_torch:
+        yield Suggestion("build-requires", ["torch"], "setup.py imports it; pin the version to build against")
+    excluded = re.findall(r"""--exclude[ =](?:'|\\")?([\w.*+-]+)""", cibuildwheel)
+    if own := [name for name in dict.fromkeys(excluded) if not _pip_provides(name)]:
+        yield Suggestion("exclude", own, "as in the repair command of [tool.cibuildwheel]")
+
+
+def _cuda(images: str, requirements: str) -> Suggestion:
+    for text, reason in (
+        (images, "as in the project's image"),
+        (requirements, "as in the project's requirements"),
+    ):
+        for match in _CUDA_IN_NAME.finditer(text):
+            cuda = CudaVersion.parse(".".join(filter(None, match.groups())))
+            oldest = CudaVersion.parse(str(cuda.major))
+            return Suggestion("cuda", [str(cuda if cuda.release > oldest.release else oldest)], reason)
+    return Suggestion("cuda", [str(DEFAULT_CUDA)])
+
+
+def _pythons(pyproject: Mapping[str, Any], setup: str) -> Suggestion:
+    stated = re.search(r"""python_requires\s*=\s*["']?([<>=!~][^"'\n]*)""", setup)
+    text = json.loads(_flat(pyproject, "project", "requires-python")) or (stated[1] if stated else "")
+    allowed = SpecifierSet()
+    with suppress(InvalidSpecifier):
+        allowed = SpecifierSet(str(text))
+    versions = [f"3.{m}" for m in PYTHON_MINORS if f"3.{m}.0" in allowed or f"3.{m}.99" in allowed]
+    if not versions:
+        raise SettingsError(
+            f"the project requires Python {allowed}, and wheels can be built for "
+            f"3.{PYTHON_MINORS[0]} to 3.{PYTHON_MINORS[-1]}",
+            fix="widen requires-python",
+        )
+    if _STABLE_ABI.search(setup + _flat(pyproject, "tool")):
+        return Suggestion("python", versions[:1], "an abi3 wheel serves the later ones too")
+    return Suggestion("python", versions)
+
+
+def _pip_provides(pattern: str) -> bool:
+    """auditwheel must be told to leave these out; we leave them out unasked."""
+    name = pattern.replace("*", "").partition(".so")[0] + ".so"
+    return catalogue.is_nvidia(name) or catalogue.is_driver(name) or name.startswith(("libtorch", "libc10"))
+
+
+def _flat(document: object, *keys: str) -> str:
+    """A part of pyproject.toml as JSON text, whatever shape it has."""
+    for key in keys:
+        document = document.get(key) if isinstance(document, Mapping) else None
+    return json.dumps(document, default=str)
+
+
+def _text(path: Path) -> str:
+    return path.read_text("utf-8-sig", "replace") if path.is_file() else ""

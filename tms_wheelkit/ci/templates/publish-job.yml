@@ -1,0 +1,17 @@
+
+  # Needs a trusted publisher on PyPI that names this file and the environment "pypi".
+  publish:
+    if: github.event_name == 'release'
+    needs: wheels
+    runs-on: ubuntu-24.04
+    environment: pypi
+    permissions:
+      id-token: write
+    steps:
+      - uses: actions/download-artifact@v8
+        with:
+          name: wheels
+          path: dist
+      - uses: pypa/gh-action-pypi-publish@release/v1
+        with:
+          packages-dir: %(folder)s

@@ -12,6 +12,8 @@ from tms_wheelkit.platforms import Arch, host_arch
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.toolchain import conda, driver_stub
 from tms_wheelkit.toolchain.compilers import provision_compilers
+from tms_wheelkit.toolchain.cuda_layout import lay_out_cuda
+from tms_wheelkit.toolchain.cuda_packages import is_always_there
 from tms_wheelkit.toolchain.host import clean_environment
 
 _RECIPE = 1  # raise it when the folder's layout changes
@@ -43,11 +45,9 @@ def provision_cuda(
     borrow_from: Path | None = None,
 ) -> CudaFolder:
     """The compiler and runtime, and NVIDIA's other `packages` by their pip names. See `lay_out_cuda`."""
-    names = sorted(set(packages))
+    names = sorted({name for name in packages if not is_always_there(name)})
 
     def fill(home: Path) -> None:
-        from tms_wheelkit.toolchain.cuda_layout import lay_out_cuda
-
         progress.step(f"Setting up CUDA {cuda} for {arch}" + (f" with {', '.join(names)}" if names else ""))
         version = lay_out_cuda(home, arch, cuda, settings, names, borrow_from=borrow_from)
         for soname, source in driver_stub.link_stub_sources(home / "include").items():

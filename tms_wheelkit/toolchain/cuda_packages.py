@@ -26,6 +26,10 @@ HOST_PACKAGES = ("nvidia-cuda-nvcc", "nvidia-nvvm")
 _OLDEST = (12, 8)
 
 
+def is_always_there(name: str) -> bool:
+    return name.removesuffix("-cu12") in _ALWAYS or name == CUDA_12_COMPILER
+
+
 def buildable_release(index: Index, cuda: CudaVersion, arch: Arch) -> ToolkitRelease:
     if cuda.release < _OLDEST:
         raise SettingsError(
@@ -38,9 +42,7 @@ def target_wheels(
     index: Index, release: ToolkitRelease, arch: Arch, named: Iterable[str], at_hand: Collection[str]
 ) -> list[IndexFile]:
     """The packages that every build needs, those named that are not at hand, and those that they require."""
-    always = [
-        name for name in release.pins if name.removesuffix("-cu12") in _ALWAYS or name == CUDA_12_COMPILER
-    ]
+    always = [name for name in release.pins if is_always_there(name)]
     waiting = [*always, *(name for name in named if name not in at_hand)]
     chosen: dict[str, IndexFile] = {}
     while waiting:
@@ -96,6 +98,6 @@ def installed_packages(site_packages: Path) -> dict[str, list[tuple[Path, PurePo
     found: dict[str, list[tuple[Path, PurePosixPath]]] = {}
     for distribution in map(PathDistribution, sorted(site_packages.glob("nv*.dist-info"))):
         name = canonicalize_name(distribution.name)
-        if catalogue.package_named(name) and name.removesuffix("-cu12") not in (*_ALWAYS, *HOST_PACKAGES):
+        if catalogue.package_named(name) and not is_always_there(name) and name not in HOST_PACKAGES:
             found[name] = [(site_packages / file, file) for file in distribution.files or ()]
     return found

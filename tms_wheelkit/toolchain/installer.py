@@ -25,7 +25,12 @@ class Unavailable(ToolError):
 
 
 def install_requirements(
-    python: Path, requirements: Sequence[str], index: "Index", environment: Mapping[str, str]
+    python: Path,
+    requirements: Sequence[str],
+    index: "Index",
+    environment: Mapping[str, str],
+    *,
+    options: Sequence[str] = (),
 ) -> None:
     """Wheels if they are enough; else also sdists that need no compiler, as the host's is the wrong one."""
     if not requirements:
@@ -36,7 +41,14 @@ def install_requirements(
     variables |= index.installer_environment() | {"CC": "false", "CXX": "false", "NO_COLOR": "1"}
     command = [
         *(uv.find_uv_bin(), "pip", "install", "--no-config", "--no-progress", "--python", str(python)),
-        *("--cache-dir", str(cache.section("uv")), "--link-mode", "hardlink", *index.installer_arguments()),
+        *(
+            "--cache-dir",
+            str(cache.section("uv")),
+            "--link-mode",
+            "hardlink",
+            *index.installer_arguments(),
+            *options,
+        ),
     ]
     wheels = process.capture([*command, "--only-binary", ":all:", "--", *requirements], env=variables)
     if not wheels.returncode:

@@ -1,0 +1,165 @@
+"""The toolchain backend: check a job, then build it, supplying whatever the build turns out to lack."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tms_wheelkit import cache, progress
+from tms_wheelkit.build.failure import build_error
+from tms_wheelkit.build.job import Job, RawWheel
+from tms_wheelkit.build.source import copy_root
+from tms_wheelkit.build.toolchain_backend import environment, lessons, needs
+from tms_wheelkit.build.toolchain_backend.foreign_programs import preload_variables
+from tms_wheelkit.build.toolchain_backend.kit import Kit, assemble_kit, conda_libraries
+from tms_wheelkit.build.toolchain_backend.pep517 import Hooks, StepFailed
+from tms_wheelkit.build.toolchain_backend.requirements import declared_requirements, merged_requirements
+from tms_wheelkit.build.toolchain_backend.variables import build_variables, with_additions
+from tms_wheelkit.cuda.gpus import GpuTarget, targets_for_toolkit
+from tms_wheelkit.errors import BuildError
+from tms_wheelkit.platforms import host_arch
+from tms_wheelkit.providers.index import Index
+from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.toolchain.compilers import provision_compilers
+from tms_wheelkit.toolchain.cuda_folder import provision_cuda
+from tms_wheelkit.toolchain.cuda_packages import buildable_release
+from tms_wheelkit.toolchain.host import require_linux
+from tms_wheelkit.toolchain.python import Venv, provision_python
+
+_MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '(\w+)")
+
+
+class ToolchainBackend:
+    def check(self, job: Job, settings: Settings, source: Path) -> None:
+        require_linux()
+        requirements = merged_requirements(declared_requirements(source), settings.build_requires, job)
+        with Index(settings) as index:
+            if settings.dry_run:  # which must not download a toolkit
+                buildable_release(index, job.cuda, job.arch)
+            environment.choose_torch(requirements, job, index)
+        if not settings.dry_run:
+            _gpus(job, settings)
+            conda_libraries(provision_compilers(job.arch, settings), settings)
+
+    def build(self, job: Job, settings: Settings, source: Path, work: Path, log: Path) -> RawWheel:
+        return _Build(job, settings, source, work, log).run()
+
+
+def _gpus(job: Job, settings: Settings) -> tuple[GpuTarget, ...]:
+    compilable = provision_cuda(job.arch, job.cuda, settings).gpu_codes
+    return targets_for_toolkit(settings.gpu, job.arch, compilable, str(job.cuda))
+
+
+class _Build:
+    def __init__(self, job: Job, settings: Settings, source: Path, work: Path, log: Path) -> None:
+        self.job, self.settings, self.source, self.work, self.log = job, settings, source, work, log
+        self.compilers = provision_compilers(job.arch, settings)
+        self.python = provision_python(job.arch, job.python, settings)
+        files = list(needs.source_files(source))
+        self.cuda_packages = needs.packages_in_source(files, job)
+        self.lessons_file = lessons.lessons_file(source, files, job, settings)
+        self.lessons = lessons.recall(self.lessons_file)
+        self.declared = declared_requirements(source)
+        # What projects expect a build machine to have. Without ninja, torch compiles one file at a time.
+        self.tools = [
+            "ninja",
+            *["cmake"] * any(file.name == "CMakeLists.txt" for file in needs.source_files(copy_root(source))),
+        ]
+        if settings.before_build:
+            self.tools.append("pip")
+
+    def run(self) -> RawWheel:
+        pristine = set(copy_root(self.source).rglob("*"))
+        while True:
+            try:
+                wheel = self._attempt()
+            except StepFailed:
+                output = self.log.read_text("utf-8", "replace")
+                if not (supplied := self._supply_what_lacked(output)):
+                    raise self._explained() from None
+                progress.step(f"Building again, with {supplied}")
+                self.log.write_text("")
+                _remove(set(copy_root(self.source).rglob("*")) - pristine)
+            else:
+                lessons.remember(self.lessons_file, self.lessons)
+                return wheel
+
+    def _attempt(self) -> RawWheel:
+        venv = self._environment()
+        kit, hooks = self._prepare(venv)
+        if self.settings.before_build:
+            progress.step("Running the before-build command")
+            hooks.shell(self.job.fill(self.settings.before_build))
+        if self.lessons.requirements is None:
+            self.lessons.requirements = hooks.requirements()
+        if not all(environment.is_satisfied(requirement, venv) for requirement in self._requirements()):
+            venv = self._environment()
+        kit, hooks = self._prepare(venv)  # either step may have installed more
+        progress.step("Compiling")
+        wheel = hooks.build_wheel(self.work / "dist")
+        versions = environment.installed_versions(venv)
+        named = {"torch", *(canonicalize_name(requirement.name) for requirement in self._requirements())}
+        return RawWheel(
+            path=wheel,
+            gpus=kit.gpus,
+            lib_dirs=(*self.compilers.library_dirs, *([kit.libraries / "lib"] if kit.libraries else [])),
+            built_against=tuple(f"{name}=={versions[name]}" for name in sorted(named & versions.keys())),
+        )
+
+    def _requirements(self) -> list[Requirement]:
+        declared = [*self.declared, *self.tools, *(self.lessons.requirements or ())]
+        return merged_requirements(declared, self.settings.build_requires, self.job)
+
+    def _environment(self) -> Venv:
+        return environment.build_environment(
+            self._requirements(), self.python, self.job, self.settings, self.work
+        )
+
+    def _prepare(self, venv: Venv) -> tuple[Kit, Hooks]:
+        job, settings = self.job, self.settings
+        brought = venv.site_packages if (venv.site_packages / "nvidia").is_dir() else None
+        packages = {*self.cuda_packages, *self.lessons.cuda_packages}
+        cuda = provision_cuda(job.arch, job.cuda, settings, packages, borrow_from=brought)
+        kit = assemble_kit(self.compilers, cuda, _gpus(job, settings), settings)
+        variables = build_variables(kit, venv, job, settings, self.source, self.work)
+        if self.lessons.runs_foreign_programs:
+            variables = with_additions(variables, preload_variables(self.compilers, settings))
+        config_settings = {
+            key: job.fill(values[0]) if len(values) == 1 else [*map(job.fill, values)]
+            for key, values in settings.config_settings.items()
+        }
+        return kit, Hooks(self.source, venv.python, variables, config_settings, self.log)
+
+    def _supply_what_lacked(self, output: str) -> str | None:
+        """Note what the next attempt needs, and say what that is; None if nothing more can be done."""
+        if missing := needs.packages_in_failure(output, self.job) - {
+            *self.cuda_packages,
+            *self.lessons.cuda_packages,
+        }:
+            self.lessons.cuda_packages += sorted(missing)
+            return ", ".join(sorted(missing))
+        if (
+            self.job.arch != host_arch()
+            and not self.lessons.runs_foreign_programs
+            and needs.ran_foreign_program(output)
+        ):
+            self.lessons.runs_foreign_programs = True
+            return "the emulator for the programs that the build compiles and runs"
+        return None
+
+    def _explained(self) -> BuildError:
+        error = build_error(self.job, self.log)
+        if module := _MISSING_MODULE.search(error.message):
+            fix = f"if the project needs it without saying so, add it: --build-requires {module[1]}"
+            return BuildError(error.message, fix=f"{fix}; the full log is {self.log}")
+        return error
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in sorted(paths):
+        if path.is_dir() and not path.is_symlink():
+            cache.remove_tree(path)
+        else:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,75 @@
+# Holds nvcc to the GPUs that were asked for, whatever the project's build passes.
+# Set above: gpus and ptx (codes such as "90 100a"), and the function run_nvcc.
+
+# The compile cache must see these flags, and they may name GPUs too.
+set -f
+set -- $NVCC_PREPEND_FLAGS "$@" $NVCC_APPEND_FLAGS
+unset NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS
+
+named= value= one_gpu= compiling= lto= own_flags=
+for argument do
+    shift
+    case $value in
+        keep) value=; set -- "$@" "$argument"; continue ;;
+        drop) value=; continue ;;
+        gpu) value=; named="$named $argument"; own_flags="$own_flags $argument"; continue ;;
+    esac
+    case $argument in
+        -gencode | --generate-code | -arch | --gpu-architecture | -code | --gpu-code)
+            value=gpu; own_flags="$own_flags $argument"; continue ;;
+        -gencode[=\ ]* | --generate-code[=\ ]* | -arch[=\ ]* | --gpu-architecture=* | -code=* | --gpu-code=*)
+            named="$named $argument"; own_flags="$own_flags $argument"; continue ;;
+        -ccbin | --compiler-bindir) [ -n "$own_host_compiler" ] && value=drop && continue ;;
+        -ccbin=* | --compiler-bindir=*) [ -n "$own_host_compiler" ] && continue ;;
+        -t | --threads) [ -n "$WHEELKIT_NVCC_THREADS" ] && value=drop && continue ;;
+        -t[0-9]* | -t=* | --threads=*) [ -n "$WHEELKIT_NVCC_THREADS" ] && continue ;;
+        -Xcompiler | -Xlinker | -Xptxas | -Xnvlink | --compiler-options | --linker-options | -o) value=keep ;;
+        -ptx | --ptx | -cubin | --cubin | -optix-ir | --optix-ir | -ltoir | --ltoir) one_gpu=1 ;;
+        -c | --compile | -dc | --device-c) compiling=1 ;;
+        -dlto | --dlink-time-opt) lto=1; continue ;;
+    esac
+    set -- "$@" "$argument"
+done
+# As a variable, the number of threads is no part of the compile cache's key.
+[ -n "$WHEELKIT_NVCC_THREADS" ] && export NVCC_APPEND_FLAGS="--threads=$WHEELKIT_NVCC_THREADS"
+
+general= specific=
+for word in $(IFS=' ,=[]"\'; echo $named); do
+    case $word in
+        lto_*) lto=1 ;;
+    esac
+    case $word in
+        sm_*[0-9][af] | compute_*[0-9][af] | lto_*[0-9][af]) specific="$specific ${word#*_} " ;;
+        sm_*[0-9] | compute_*[0-9] | lto_*[0-9]) general="$general ${word#*_} " ;;
+    esac
+done
+
+kind=sm
+if [ -n "$lto" ] && [ -n "$compiling" ] && [ -z "$one_gpu" ]; then
+    kind=lto
+elif [ -n "$lto" ]; then
+    set -- "$@" -dlto
+fi
+
+# Where the project asks for a GPU's own instructions (90a for 90), its code may not compile without them.
+chosen=
+for gpu in $gpus; do
+    case $specific in
+        *" ${gpu}a "*) gpu=${gpu}a ;;
+        *" ${gpu}f "*) gpu=${gpu}f ;;
+        *" $gpu "*) ;;
+        ?*) [ -z "$general" ] && continue ;;
+    esac
+    chosen="$chosen -gencode=arch=compute_$gpu,code=${kind}_$gpu"
+done
+if [ -n "$general" ] || [ -z "$specific" ]; then
+    for gpu in $ptx; do
+        chosen="$chosen -gencode=arch=compute_$gpu,code=compute_$gpu"
+    done
+fi
+
+# A .ptx or .cubin file is for one GPU, and a file written for other GPUs alone compiles for no others.
+if [ -n "$one_gpu" ] || [ -z "$chosen" ]; then
+    chosen=$own_flags
+fi
+run_nvcc "$@" $chosen

@@ -1,0 +1,64 @@
+"""Calling the project's build backend under the target's Python."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tms_wheelkit import process
+from tms_wheelkit.errors import InputError, WheelkitError
+
+if TYPE_CHECKING:
+    from build import ProjectBuilder
+
+
+class StepFailed(Exception):
+    """The project's own code failed; the log says why."""
+
+
+@dataclass(frozen=True)
+class Hooks:
+    source: Path
+    python: Path
+    variables: Mapping[str, str]
+    config_settings: Mapping[str, str | list[str]]
+    log: Path
+
+    def requirements(self) -> list[str]:
+        with self._builder() as builder:
+            return sorted(builder.get_requires_for_build("wheel", self.config_settings))
+
+    def build_wheel(self, folder: Path) -> Path:
+        with self._builder() as builder:
+            return Path(builder.build("wheel", folder, self.config_settings))
+
+    def shell(self, command: str) -> None:
+        self._run(["/bin/sh", "-c", command])
+
+    def _run(
+        self, cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
+    ) -> None:
+        variables = {**self.variables, **(extra_environ or {})}
+        if status := process.stream(cmd, self.log, env=variables, cwd=self.source):
+            if status < 0:  # a killed program says nothing itself
+                self._note(f"error: the build was terminated with signal {-status}")
+            raise StepFailed
+
+    def _note(self, text: str) -> None:
+        with self.log.open("a", encoding="utf-8") as file:
+            file.write(f"{text}\n")
+
+    @contextmanager
+    def _builder(self) -> Iterator["ProjectBuilder"]:
+        import build
+
+        try:
+            yield build.ProjectBuilder(self.source, str(self.python), self._run)
+        except build.BuildException as error:
+            raise InputError(f"cannot build the project: {error}", fix="correct its pyproject.toml") from None
+        except build.BuildBackendException as error:
+            if isinstance(error.exception, StepFailed | OSError | WheelkitError):
+                raise error.exception from None
+            self._note(f"{getattr(error.exception, 'traceback', '')}error: {error}")
+            raise StepFailed from None

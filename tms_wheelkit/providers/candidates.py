@@ -1,5 +1,6 @@
 """What the indexes offer to one platform, in the order that an installer would try it."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -101,6 +102,6 @@ def _may_hold(line: str, extra: str) -> bool:
     front = front.strip()
     grouped = front.startswith("(") and front.endswith(") and") and front.count("(") == 1
     is_plain = name.strip("'\" ").replace("-", "").replace("_", "").isalnum() and "extra == " in marker
-    if is_plain and (not front or grouped or (front.endswith(" and") and " or " not in front)):
+    if is_plain and (not front or grouped or (front.endswith(" and") and not re.search(r"\bor\b", front))):
         return canonicalize_name(name.strip("'\" ")) == extra
     return True

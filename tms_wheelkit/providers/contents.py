@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from packaging.requirements import InvalidRequirement, Requirement
 
 from tms_wheelkit.providers.failures import UnusableFile
+from tms_wheelkit.wheel.names import installed_path
 
 if TYPE_CHECKING:
     from zipfile import ZipFile
 
 LARGEST_METADATA = 16 << 20
 _LIBRARY = re.compile(r"\.so(\.[^/]*)?$")
-_MOVED = re.compile(r"^[^/]+\.data/(?:purelib|platlib)/")
-_OUTSIDE = re.compile(r"^[^/]+\.data/(?:data/|scripts/|headers/)")
 
 
 class Metadata(NamedTuple):
@@ -53,14 +52,6 @@ def read_layout(archive: "ZipFile") -> Layout:
         if _LIBRARY.search(entry.filename)
     }
     return Layout(libraries, not any(entry.file_size for entry in payload))
-
-
-def installed_path(member: str) -> str:
-    """From site-packages, which lies three folders below the prefix."""
-    if outside := _OUTSIDE.match(member):
-        folder = {"data": "", "scripts": "bin/", "headers": "include/"}[outside[0].split("/")[1]]
-        return f"../../../{folder}{member[outside.end() :]}"
-    return _MOVED.sub("", member)
 
 
 @cache

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import NormalizedName, canonicalize_name
 
 from tms_wheelkit import cache
-from tms_wheelkit.errors import WheelkitError, from_os_error
+from tms_wheelkit.errors import from_os_error
 from tms_wheelkit.providers import contents, installer, selection, snapshot
 from tms_wheelkit.providers.contents import Layout, Metadata
 from tms_wheelkit.providers.downloads import Downloads
@@ -154,7 +154,7 @@ class Index:
 
         def work() -> None:
             self._thread.is_guessing = True
-            with self._workers, suppress(WheelkitError, NoRanges):
+            with self._workers, suppress(Exception):
                 lookup()
 
         # A daemon, unlike a pool's thread, does not keep Ctrl-C waiting for a slow server.

@@ -1,5 +1,8 @@
 """The ELF facts of a library that a provider installs."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -7,14 +10,13 @@ from tms_wheelkit import progress
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.elf.facts import Elf, Import, Segment, Symbols
 from tms_wheelkit.platforms import ARCHES
-from tms_wheelkit.providers.contents import installed_path
 from tms_wheelkit.providers.failures import NotCached, UnusableFile
 from tms_wheelkit.providers.files import IndexFile
 from tms_wheelkit.providers.index import Index
 from tms_wheelkit.providers.model import Provider
+from tms_wheelkit.wheel.names import installed_path
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
     from zipfile import ZipFile, ZipInfo
 
 SMALL_LIBRARY = 32 << 20
@@ -34,7 +36,7 @@ def library_facts(
     soname = path.rpartition("/")[2]
     arch = next((arch for arch in ARCHES if provider.filename.endswith(f"_{arch}.whl")), None)
     known = package.known_facts(soname, arch, provider.version) if package and arch else None
-    if known and not symbols and not deep:
+    if known and not symbols:
         return known
     files = index.listing(provider.name).files(provider.version)
     file = next((file for file in files if file.filename == provider.filename), None)
@@ -74,7 +76,31 @@ def _read_member(archive: "ZipFile", path: str) -> Elf | None:
     return read_elf_stream(_pieces(archive, entry))
 
 
-def _pieces(archive: "ZipFile", entry: "ZipInfo") -> "Iterator[bytes]":
+def _pieces(archive: "ZipFile", entry: "ZipInfo") -> Iterator[bytes]:
+    """The member's bytes. isal inflates them, at three times the speed of zipfile's zlib."""
+    from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile
+
+    from isal import isal_zlib
+
+    if entry.compress_type != ZIP_DEFLATED:
+        yield from _as_stored(archive, entry)
+        return
+    packed = copy(entry)
+    packed.compress_type, packed.file_size = ZIP_STORED, entry.compress_size
+    del packed.CRC
+    inflater = isal_zlib.decompressobj(-isal_zlib.MAX_WBITS)
+    crc = size = 0
+    with suppress(isal_zlib.error):  # type: ignore[arg-type]
+        for data in _as_stored(archive, packed):
+            while size <= entry.file_size and (piece := inflater.decompress(data, _PIECE)):
+                crc, size = isal_zlib.crc32(piece, crc), size + len(piece)
+                data = inflater.unconsumed_tail
+                yield piece
+    if (crc, size) != (entry.CRC, entry.file_size):
+        raise BadZipFile(f"{entry.filename} is damaged")
+
+
+def _as_stored(archive: "ZipFile", entry: "ZipInfo") -> Iterator[bytes]:
     with archive.open(entry) as member, progress.transfer(entry.filename, entry.file_size) as advance:
         while piece := member.read(_PIECE):
             advance(len(piece))

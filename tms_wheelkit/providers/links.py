@@ -4,9 +4,10 @@ import json
 import re
 from html.parser import HTMLParser
 from typing import Any
-from urllib.parse import unquote, urljoin, urlsplit
+from urllib.parse import unquote
 
 from tms_wheelkit.providers.files import Row
+from tms_wheelkit.providers.urls import absolute
 
 
 def parse_page(body: bytes, url: str, content_type: str) -> list[Row]:
@@ -32,7 +33,7 @@ def _json_row(file: dict[str, Any], base: str) -> Row:
     size, requires_python = file.get("size"), file.get("requires-python")
     return [
         str(file["filename"]),
-        _absolute(base, file["url"]).partition("#")[0],
+        absolute(base, file["url"]).partition("#")[0],
         _digest((file.get("hashes") or {}).get("sha256") or ""),
         size if isinstance(size, int) else None,
         str(requires_python) if requires_python else None,
@@ -51,7 +52,7 @@ class _Anchors(HTMLParser):
         link = dict(attrs)
         if tag not in ("a", "base") or not (href := link.get("href")):
             return
-        url, _, fragment = _absolute(self.base, href).partition("#")
+        url, _, fragment = absolute(self.base, href).partition("#")
         if tag == "base":
             self.base = url
             return
@@ -68,15 +69,6 @@ class _Anchors(HTMLParser):
                 metadata != "false",
             ]
         )
-
-
-def _absolute(base: str, link: str) -> str:
-    """Empty for a link that is no URL, so that it does not spoil the page."""
-    try:
-        url = link if link.startswith(("https://", "http://")) else urljoin(base, link.strip())
-        return url if urlsplit(url).port != 0 else ""
-    except ValueError:
-        return ""
 
 
 def _digest(text: str) -> str | None:

@@ -76,13 +76,13 @@ def _unmet(candidates: Candidates, solution: Solution, set_aside: dict[Edge, Cla
             yield _misnamed(edge) or problem(kind="unknown", detail=_NOT_CACHED)
         elif not (clash := set_aside.get(edge) if set_aside else None):
             continue
-        elif candidates.best(edge.requirement) is None:
-            detail = explain.why_nothing_fits(candidates, edge.requirement)
-            yield _misnamed(edge) or problem(kind="unavailable", detail=detail)
         elif clash.gave_up:
             yield problem(
                 kind="unknown", detail="too many versions were tried without finding a set that fits"
             )
+        elif candidates.best(edge.requirement) is None:
+            detail = explain.why_nothing_fits(candidates, edge.requirement)
+            yield _misnamed(edge) or problem(kind="unavailable", detail=detail)
         elif not candidates.index.listing(edge.name).complete and _could_all_hold(edge, clash):
             yield problem(kind="unknown", detail=_NOT_CACHED)
         else:

@@ -15,7 +15,7 @@ from tms_wheelkit.settings.keys import Settings
 # Stands for the library's default index, whose import would cost a warm run more than all its work.
 DEFAULT_INDEX = "default"
 _ALIASES = {"default-timeout": "timeout", "pypi-url": "index-url"}
-_DEFAULT_TIMEOUT = 30.0
+_DEFAULT_TIMEOUT = 20.0
 _DEFAULT_RETRIES = 4
 
 

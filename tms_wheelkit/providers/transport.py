@@ -4,14 +4,12 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
-from urllib.parse import urljoin
 
 from tms_wheelkit import progress
-from tms_wheelkit.errors import NetworkError, SettingsError
+from tms_wheelkit.errors import NetworkError
 from tms_wheelkit.providers import urls
 from tms_wheelkit.providers.failures import NotCached
 from tms_wheelkit.providers.sources import DEFAULT_INDEX, Sources
-from tms_wheelkit.version import __version__
 
 if TYPE_CHECKING:
     from requests import Response, Session
@@ -22,7 +20,6 @@ _CONNECT_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 60.0
 _MOST_REDIRECTS = 10
-_CHECK_NETWORK = "check the network, the proxy and the index's URL, or use --offline"
 
 
 class BrokenTransfer(NetworkError):
@@ -73,7 +70,7 @@ class Transport:
             if not response.is_redirect:
                 return response
             response.close()
-            location = urljoin(response.url, response.headers["location"])
+            location = urls.absolute(response.url, response.headers["location"])
             if not location.startswith(("http://", "https://")):
                 break
         raise NetworkError(f"{urls.shown(url)} redirects without end, or away from HTTP", fix="check the URL")
@@ -111,23 +108,23 @@ class Transport:
     def _send(self, url: str, headers: Mapping[str, str]) -> "Response":
         import requests
 
+        from tms_wheelkit.providers.session import connection_failure
+
         origin = urls.origin(url)
-        for last in (False, False, True):
-            if self._closed.is_set():
-                raise NetworkError("the index was closed")
+        patience = 3
+        while not self._closed.is_set():
             if known := self._unreachable.get(origin):
                 raise NetworkError(known.message, fix=known.fix)
             try:
                 return self._send_once(url, headers)
             except (requests.RequestException, ValueError) as error:
-                # A dropped keep-alive connection is worth a quick second try; a time-out has had its time.
-                if last or isinstance(error, requests.Timeout | requests.exceptions.SSLError):
-                    self._unreachable[origin] = _connection_failure(url, error)
-                    raise self._unreachable[origin] from None
-            except OSError as error:  # a certificate file that is not there
-                raise SettingsError(str(error), fix="correct pip's cert or client-cert setting") from None
-            self._closed.wait(_FIRST_PAUSE_SECONDS)
-        raise AssertionError
+                # A dropped connection is cheap to try again; a time-out is not.
+                patience -= 2 if isinstance(error, requests.Timeout) else 1
+                if patience <= 0:
+                    self._unreachable[origin] = connection_failure(origin[1], error)
+                else:
+                    self._closed.wait(_FIRST_PAUSE_SECONDS)
+        raise NetworkError("the index was closed")
 
     def _send_once(self, url: str, headers: Mapping[str, str]) -> "Response":
         sources = self.sources
@@ -148,18 +145,10 @@ class Transport:
         )
 
     def _open_session(self) -> "Session":
-        import requests.adapters
-        import urllib3
+        from tms_wheelkit.providers.session import open_session
 
         with self._lock:
-            if self._session is None:
-                session = requests.Session()
-                session.headers["User-Agent"] = f"tms-wheelkit/{__version__}"
-                for scheme in ("http://", "https://"):
-                    session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=2 * CONNECTIONS))
-                if self.sources.trusted_hosts:
-                    urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
-                self._session = session
+            self._session = self._session or open_session(self.sources, 2 * CONNECTIONS)
             return self._session
 
 
@@ -208,23 +197,3 @@ def _retry_after(response: "Response") -> float | None:
         )
     except ValueError:
         return None
-
-
-def _connection_failure(url: str, error: Exception) -> NetworkError:
-    """In our own words: the library's quote URLs, the proxy's with its password among them."""
-    import requests
-
-    host = urls.origin(url)[1]
-    if isinstance(error, requests.exceptions.SSLError):
-        return NetworkError(
-            f"no trusted TLS connection to {host}", fix="name its certificate authority's file in PIP_CERT"
-        )
-    if isinstance(error, requests.exceptions.ProxyError | requests.exceptions.InvalidProxyURL):
-        return NetworkError(f"cannot reach {host} through the proxy", fix=_CHECK_NETWORK)
-    reason = "it does not answer in time" if isinstance(error, requests.Timeout) else "the connection failed"
-    cause: BaseException | None = error
-    while cause:
-        if isinstance(cause, OSError) and isinstance(cause.errno, int) and cause.strerror:
-            reason = cause.strerror.lower()
-        cause = cause.__cause__ or cause.__context__
-    return NetworkError(f"cannot reach {host}: {reason}", fix=_CHECK_NETWORK)

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urljoin, urlsplit
 
 Origin = tuple[str, str, int]
 
@@ -14,6 +14,15 @@ def local_path(url: str) -> Path | None:
     host = "" if parts.netloc in ("", "localhost") else f"//{parts.netloc}"
     path = unquote(parts.path)
     return Path(host + (path.removeprefix("/") if os.name == "nt" and not host else path))
+
+
+def absolute(base: str, link: str) -> str:
+    """Empty for a link that is no URL."""
+    try:
+        url = link if link.startswith(("https://", "http://")) else urljoin(base, link.strip())
+        return url if urlsplit(url).port != 0 else ""
+    except ValueError:
+        return ""
 
 
 def origin(url: str) -> Origin:

@@ -171,6 +171,12 @@ def test_an_edited_library_is_spliced_and_its_facts_are_returned(tmp_path):
     assert rewritten(result.path, "twice", edit={"demo/libbig.so": edit}).sha256 == result.sha256
 
 
+def test_an_edit_that_is_already_true_keeps_the_compressed_bytes(tmp_path):
+    wheel = make_wheel(tmp_path, {"demo/lib.so": library(runpath="$ORIGIN")})
+    result = rewritten(wheel, edit={"demo/lib.so": ElfEdit(search_path=("$ORIGIN",))})
+    assert stream_of(result.path, "demo/lib.so") == stream_of(wheel, "demo/lib.so")
+
+
 REWRITE = """
 import os, sys, pathlib
 from tests.support.rewriting import rewritten

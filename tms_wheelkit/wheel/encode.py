@@ -67,10 +67,21 @@ class Encoder:
         self.stop = threading.Event()
 
     def copied(self, item: Item) -> Encoded | None:
-        """None unless the member's compressed bytes can stay as they are."""
+        """None unless it is plain at once that the member's compressed bytes can stay."""
         if item.member is None or item.edit is not None or isinstance(item.content, Path):
             return None
-        if item.content is not None and hashlib.sha256(item.content).digest() != item.member.sha256:
+        sha256 = item.member.sha256 if item.content is None else hashlib.sha256(item.content).digest()
+        return self._copied_if_same(item, sha256)
+
+    def encoded(self, item: Item) -> Encoded:
+        try:
+            return self._encoded(item, Path(tempfile.mkdtemp(dir=self._scratch)))
+        except OSError as error:
+            error.filename = error.filename or self._scratch  # which may be on another disk than the output
+            raise
+
+    def _copied_if_same(self, item: Item, sha256: bytes) -> Encoded | None:
+        if item.member is None or item.member.sha256 != sha256:
             return None
         entry = self._entries[item.member.name]
         if entry.method not in (STORED, DEFLATED):
@@ -78,10 +89,9 @@ class Encoder:
         method = entry.method if entry.compressed_size else STORED  # no bytes at all are no deflate stream
         header = Header(item.name, self._stamp(item), method, entry.crc, entry.size, entry.compressed_size)
         span = Span(entry.data_offset, entry.data_offset + entry.compressed_size)
-        return Encoded(header, item.member.sha256, [span], item.member)
+        return Encoded(header, sha256, [span], item.member)
 
-    def encoded(self, item: Item) -> Encoded:
-        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+    def _encoded(self, item: Item, folder: Path) -> Encoded:
         plain = folder / "plain"
         entry = self._entries[item.member.name] if item.member else None
         runs = self._unpack(entry, plain, only_for_runs=item.content is not None) if entry else []
@@ -94,14 +104,15 @@ class Encoder:
             elf = apply_edit(plain, item.edit, name=item.name, facts=facts.elf if facts else None)
             facts = replace(facts, elf=elf) if facts else None
         with plain.open("rb") as file:
-            parts = splice(runs, file, self._deflater)
-            spans = self._spill(parts, entry.data_offset if entry else 0, folder / "deflated")
             size, crc, sha256 = self._sums(file)
+            if not (encoded := self._copied_if_same(item, sha256)):
+                parts = splice(runs, file, self._deflater)
+                spans = self._spill(parts, entry.data_offset if entry else 0, folder / "deflated")
+                compressed_size = sum(span.end - span.start for span in spans)
+                header = Header(item.name, self._stamp(item), DEFLATED, crc, size, compressed_size)
+                encoded = Encoded(header, sha256, spans, replace(facts, sha256=sha256) if facts else None)
         plain.unlink()
-        header = Header(
-            item.name, self._stamp(item), DEFLATED, crc, size, sum(s.end - s.start for s in spans)
-        )
-        return Encoded(header, sha256, spans, replace(facts, sha256=sha256) if facts else None)
+        return encoded
 
     def _unpack(self, entry: Entry, plain: Path, *, only_for_runs: bool) -> list[Run]:
         """Write out a member, and return what a new stream could copy of its old one."""

@@ -26,14 +26,15 @@ def render_github(report: Report) -> str:
 
 
 def _annotations(report: Report) -> Iterator[str]:
-    for group in by_cause(report.findings):
+    # A wheel's members are not files of the repository, so their names go in the text.
+    for group in by_cause(finding for finding in report.findings if finding.wheel):
         first = group[0]
-        text = f"{first.message}\nFix: {first.fix}"
-        if first.wheel:  # its members are not files of the repository, so they go in the text
-            where = ": ".join(filter(None, [PurePath(first.wheel).name, some(places(group))]))
-            yield annotation(first.severity, f"{where}: {text}", title=first.check)
-        else:
-            yield from (annotation(f.severity, text, file=f.file, line=f.line, title=f.check) for f in group)
+        where = ": ".join(filter(None, [PurePath(first.wheel or "").name, some(places(group))]))
+        yield annotation(first.severity, f"{where}: {first.message}\nFix: {first.fix}", title=first.check)
+    for found in report.findings:
+        if not found.wheel:
+            text = f"{found.message}\nFix: {found.fix}"
+            yield annotation(found.severity, text, file=found.file, line=found.line, title=found.check)
     for skipped in report.skipped:
         where = f"{PurePath(skipped.wheel).name}: " if skipped.wheel else ""
         yield annotation("note", where + skipped.reason, title=f"{skipped.check} skipped")

@@ -1,6 +1,6 @@
 """What a run found. `data/report.schema.json` describes its JSON form."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -94,6 +94,23 @@ class Report:
             "plan": list(self.plan),
             "error": error_to_dict(self.error) if self.error else None,
         }
+
+
+def merged(command: str, reports: Sequence[Report]) -> Report:
+    """Several reports as one. Of their errors, the gravest stands for all, and the others add a line each."""
+    errors = sorted((report.error for report in reports if report.error), key=lambda error: -error.exit_code)
+    if len(texts := list(dict.fromkeys(map(str, errors)))) > 1:
+        errors[0] = type(errors[0])("\n".join(texts))
+    return Report(
+        command=command,
+        wheels=tuple(wheel for report in reports for wheel in report.wheels),
+        findings=tuple(dict.fromkeys(finding for report in reports for finding in report.findings)),
+        ignored=tuple(finding for report in reports for finding in report.ignored),
+        skipped=tuple(skipped for report in reports for skipped in report.skipped),
+        plan=tuple(line for report in reports for line in report.plan),
+        error=errors[0] if errors else None,
+        strict=any(report.strict for report in reports),
+    )
 
 
 def error_to_dict(error: WheelkitError) -> dict[str, Any]:

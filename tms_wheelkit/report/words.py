@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from tms_wheelkit.report.model import Finding, Report
 
@@ -38,11 +39,23 @@ def place(finding: Finding) -> str:
 
 
 def by_cause(findings: Iterable[Finding]) -> list[list[Finding]]:
-    """Findings that differ only in their place, together."""
+    """Findings that differ only in their place or, below errors, in their subject, together.
+
+    The first of each group has a message that speaks for all.
+    """
     groups: dict[tuple[object, ...], list[Finding]] = {}
     for finding in findings:
-        cause = (finding.wheel, finding.check, finding.severity, finding.message, finding.fix)
-        groups.setdefault(cause, []).append(finding)
+        varies = (
+            finding.subject and finding.severity != "error" and finding.message.count(finding.subject) == 1
+        )
+        wording = tuple(finding.message.split(finding.subject)) if varies else (finding.message,)
+        groups.setdefault((finding.wheel, finding.check, finding.severity, finding.fix, wording), []).append(
+            finding
+        )
+    for group in groups.values():
+        if len({finding.message for finding in group}) > 1:
+            subjects = some(dict.fromkeys(finding.subject or "" for finding in group), 4)
+            group[0] = replace(group[0], message=group[0].message.replace(group[0].subject or "", subjects))
     return list(groups.values())
 
 

@@ -73,6 +73,10 @@ def with_project_settings(settings: Settings, project: Path, *, temporary: bool 
     return layered(_parse(table, file), settings, with_file=True)
 
 
+def has_settings(pyproject: Path) -> bool:
+    return pyproject.is_file() and _our_table(_read_toml(pyproject), pyproject) is not None
+
+
 def _read_toml(file: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text_file(file, "the settings file"), parse_float=Number)

@@ -1,0 +1,115 @@
+"""Which GPUs a wheel's device code runs on."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from tms_wheelkit.cuda.gpus import DeviceCode, Fatbin, current_number
+from tms_wheelkit.cuda.versions import CudaVersion
+
+Support = Literal["native", "jit", "partial", "unsupported"]
+_BEST_FIRST: tuple[Support, ...] = ("native", "jit", "partial", "unsupported")
+# A PTX ISA's major is its toolkit's less four, and so is its minor, but for these toolkits.
+_ISA_MINOR = {(12, 6): 5, (12, 8): 7, (12, 9): 8}
+
+
+class Coverage(NamedTuple):
+    support: Support
+    lacking: tuple[str, ...] = ()  # the files with kernels that cannot run
+    ptx_isa: tuple[int, int] | None = None  # the newest PTX that the driver must compile
+
+
+def runs_on(code: DeviceCode, sm: int) -> bool:
+    built, gpu = current_number(code.sm), current_number(sm)
+    if code.kind == "lto":
+        return False
+    if code.suffix == "a":
+        return built == gpu
+    return built <= gpu and (built // 10 == gpu // 10 or (code.kind == "ptx" and not code.suffix))
+
+
+def newest_isa(driver: CudaVersion) -> tuple[int, int]:
+    """The newest PTX that a driver for this CUDA version can compile."""
+    return driver.major - 4, _ISA_MINOR.get(driver.release, driver.minor)
+
+
+def toolkit_of_isa(isa: tuple[int, int]) -> CudaVersion:
+    candidates = (CudaVersion(isa[0] + 4, minor) for minor in (isa[1], isa[1] + 1, isa[1] + 2))
+    return next(
+        (c for c in candidates if newest_isa(c) >= isa and c.release != (12, 7)),
+        CudaVersion(isa[0] + 4, isa[1]),
+    )
+
+
+class DeviceLibraries:
+    """A wheel's fatbins, by file. Coverage is judged per fatbin: one kernel without code fails its launch."""
+
+    def __init__(self, fatbins: Mapping[str, Sequence[Fatbin]]) -> None:
+        self._files: dict[str, set[frozenset[DeviceCode]]] = {}
+        for name, listed in fatbins.items():
+            # Sizes aside, a library's hundreds of fatbins come in a few kinds.
+            kinds = {
+                frozenset(code._replace(size=0) for code in fatbin if code.kind != "lto") for fatbin in listed
+            }
+            if kinds := kinds - {frozenset()}:
+                self._files[name] = kinds
+
+    def __bool__(self) -> bool:
+        return bool(self._files)
+
+    @property
+    def has_ptx(self) -> bool:
+        return any(code.kind == "ptx" for kinds in self._files.values() for kind in kinds for code in kind)
+
+    @property
+    def built_for(self) -> list[str]:
+        codes = {(c.kind, c.sm, c.suffix) for kinds in self._files.values() for kind in kinds for c in kind}
+        return [f"{'PTX ' if kind == 'ptx' else 'sm_'}{sm}{suffix}" for kind, sm, suffix in sorted(codes)]
+
+    def coverage(self, sm: int) -> Coverage:
+        alternatives: dict[str, list[Coverage]] = {}
+        for name in self._files:
+            if judged := self._of_file(name, sm):
+                alternatives.setdefault(_without_cuda_version(name), []).append(judged)
+        best = [
+            min(group, key=lambda c: (_BEST_FIRST.index(c.support), c.ptx_isa or ()))
+            for group in alternatives.values()
+        ]
+        return _combined(best) if best else Coverage("unsupported", tuple(self._files))
+
+    def _of_file(self, name: str, sm: int) -> Coverage | None:
+        judged = [(_is_specific(kind), _of_fatbin(name, kind, sm)) for kind in self._files[name]]
+        # A fatbin for certain GPUs only is chosen at run time beside others, so no other GPU misses it.
+        counted = [c for specific, c in judged if not specific or c.support != "unsupported"]
+        return _combined(counted) if counted else None
+
+
+def _is_specific(fatbin: Iterable[DeviceCode]) -> bool:
+    return all(code.suffix for code in fatbin)
+
+
+def _of_fatbin(name: str, fatbin: Iterable[DeviceCode], sm: int) -> Coverage:
+    usable = [code for code in fatbin if runs_on(code, sm)]
+    if any(code.kind == "cubin" for code in usable):
+        return Coverage("native")
+    return (
+        Coverage("jit", ptx_isa=min(code.isa for code in usable))
+        if usable
+        else Coverage("unsupported", (name,))
+    )
+
+
+def _combined(parts: Sequence[Coverage]) -> Coverage:
+    """The coverage of code that needs all of `parts` to run."""
+    kinds = {part.support for part in parts}
+    support = max(kinds, key=_BEST_FIRST.index)
+    return Coverage(
+        "partial" if support == "unsupported" and len(kinds) > 1 else support,
+        tuple(dict.fromkeys(name for part in parts for name in part.lacking)),
+        max((part.ptx_isa for part in parts if part.ptx_isa), default=None),
+    )
+
+
+def _without_cuda_version(name: str) -> str:
+    """Libraries such as libx_cuda126.so and libx_cuda130.so are alternatives: one is picked at run time."""
+    return re.sub(r"(?i)cu(?:da)?[_-]?1\d(?:[._]?\d)?(?!\d)", "cu", name)

@@ -1,0 +1,73 @@
+"""What a manylinux tag promises of the machine, from auditwheel's policy data."""
+
+import importlib.util
+import json
+import re
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tms_wheelkit.platforms import Arch
+
+Glibc = tuple[int, int]
+DEFAULT_GLIBC: Glibc = (2, 28)
+_LEGACY = {"manylinux1": (2, 5), "manylinux2010": (2, 12), "manylinux2014": (2, 17)}
+# glibc's own, which the policies leave unsaid.
+_LOADER_PARTS = frozenset({"ld-linux-aarch64.so.1", "ld-linux-x86-64.so.2", "linux-vdso.so.1"})
+
+
+def split_tag(tag: str) -> tuple[Glibc, str] | None:
+    """A manylinux tag's glibc version and processor; the processor is empty if the tag has none."""
+    match = re.fullmatch(r"manylinux_(\d+)_(\d+)(?:_(\w+))?", tag)
+    if match:
+        return (int(match[1]), int(match[2])), match[3] or ""
+    legacy, _, machine = tag.partition("_")
+    return (_LEGACY[legacy], machine) if legacy in _LEGACY else None
+
+
+def tag_for(glibc: Glibc, arch: str) -> str:
+    return f"manylinux_{glibc[0]}_{glibc[1]}_{arch}"
+
+
+@cache
+def _policies() -> dict[Glibc, dict[str, Any]]:
+    # Found without importing auditwheel, which would slow every start.
+    spec = importlib.util.find_spec("auditwheel")
+    assert spec and spec.origin
+    policies = json.loads((Path(spec.origin).parent / "policy" / "manylinux-policy.json").read_bytes())
+    parsed = ((split_tag(policy["name"]), policy) for policy in policies)
+    return dict(sorted((tag[0], policy) for tag, policy in parsed if tag))
+
+
+@cache
+def system_libraries() -> frozenset[str]:
+    """The libraries that a manylinux wheel may expect on any machine."""
+    return _LOADER_PARTS.union(*(policy["lib_whitelist"] for policy in _policies().values()))
+
+
+@cache
+def glibc_needed_for(version: str, arch: Arch) -> Glibc | None:
+    """The oldest manylinux that has a symbol version such as GLIBCXX_3.4.30.
+
+    None for the kinds of version that no policy speaks of.
+    """
+    if match := re.fullmatch(r"GLIBC_(\d+)\.(\d+)(?:\.\d+)?", version):
+        return int(match[1]), int(match[2])
+    family, _, number = version.partition("_")
+    offered = {glibc: p["symbol_versions"].get(arch, {}).get(family) for glibc, p in _policies().items()}
+    if oldest := next((glibc for glibc, numbers in offered.items() if number in (numbers or ())), None):
+        return oldest
+    newest = max(offered)
+    known = [_numeric(each) for each in offered[newest] or ()]
+    return (newest[0], newest[1] + 1) if known and _numeric(number) > max(known) else None
+
+
+def _numeric(number: str) -> tuple[int, ...]:
+    return tuple(map(int, number.split("."))) if re.fullmatch(r"\d+(\.\d+)*", number) else ()
+
+
+def newest_need(versions: Iterable[str], arch: Arch) -> tuple[Glibc, str] | None:
+    """Of some symbol versions, the one that needs the newest manylinux."""
+    needs = ((glibc_needed_for(version, arch), version) for version in versions)
+    return max(((glibc, version) for glibc, version in needs if glibc), default=None)

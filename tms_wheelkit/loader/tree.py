@@ -1,0 +1,87 @@
+"""The files that an installation would hold. Paths count from site-packages, and the host plays no part."""
+
+import posixpath
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from tms_wheelkit.elf.facts import Elf
+from tms_wheelkit.platforms import Arch, PythonVersion
+from tms_wheelkit.providers.model import Provider
+
+# Stands for the environment's folder, whose name no search path can know.
+_PREFIX = "/<environment>"
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    path: str
+    read: Callable[[], Elf | None]  # None where the facts are not to be had
+    provider: Provider | None = None  # None for the wheel's own files
+    member: str | None = None
+
+    @classmethod
+    def own(cls, path: str, member: str, elf: Elf) -> "File":
+        return cls(path, lambda: elf, member=member)
+
+    @cached_property
+    def elf(self) -> Elf | None:
+        return self.read()
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def folder(self) -> str:
+        return posixpath.dirname(self.path)
+
+    @property
+    def label(self) -> str:
+        return f"{self.path} of {self.provider.name}" if self.provider else self.member or self.path
+
+
+class Tree:
+    def __init__(
+        self, files: Iterable[File], other_paths: Iterable[str], arch: Arch, python: PythonVersion
+    ) -> None:
+        """Where two files share a path the first counts. `other_paths` only make their folders exist."""
+        self.arch = arch
+        self._site = f"{_PREFIX}/lib/python{python}/site-packages"
+        self._files: dict[str, File] = {}
+        self._by_name: dict[str, list[File]] = {}
+        for file in files:
+            if self._files.setdefault(file.path, file) is file:
+                self._by_name.setdefault(file.name, []).append(file)
+        self._folders: set[str] = set()
+        for folder in {"", *map(posixpath.dirname, (*self._files, *other_paths))}:
+            full = self._full(folder)
+            while full not in self._folders:
+                self._folders.add(full)
+                full = posixpath.dirname(full)
+
+    def at(self, path: str) -> File | None:
+        return self._files.get(path)
+
+    def named(self, name: str) -> list[File]:
+        return self._by_name.get(name, [])
+
+    def has_folder(self, folder: str) -> bool:
+        return self._full(folder) in self._folders
+
+    def walk(self, start: str, steps: str) -> str | None:
+        """Follow a relative path as the kernel does: `..` leads nowhere from a folder that does not exist."""
+        here = self._full(start)
+        for step in steps.split("/"):
+            if step == ".." and (here not in self._folders or here == _PREFIX):
+                return None
+            here = posixpath.normpath(f"{here}/{step}")
+        return "" if here == self._site else posixpath.relpath(here, self._site)
+
+    def entry_for(self, start: str, folder: str) -> str:
+        """The search path entry that leads from `start` to `folder`."""
+        steps = posixpath.relpath(self._full(folder), self._full(start))
+        return "$ORIGIN" if steps == "." else f"$ORIGIN/{steps}"
+
+    def _full(self, path: str) -> str:
+        return posixpath.normpath(f"{self._site}/{path}")

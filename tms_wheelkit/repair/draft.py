@@ -1,0 +1,83 @@
+"""The wheel as it will be, while the plan for it takes shape."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tms_wheelkit.elf.facts import Elf, ElfEdit
+from tms_wheelkit.loader.tree import File
+from tms_wheelkit.report.model import Change
+from tms_wheelkit.verify.subject import Subject
+
+
+@dataclass
+class Library:
+    """One of the wheel's ELF files, and the edit that it has gathered so far."""
+
+    member: str
+    path: str
+    before: Elf
+    source: Path | None = None  # set for one that is copied in
+    edit: ElfEdit = field(default_factory=ElfEdit)
+
+    @property
+    def elf(self) -> Elf:
+        """Its facts after the edit."""
+        edit, before = self.edit, self.before
+        renamed = edit.replace_needed
+        if (path := edit.search_path) is not None:
+            rpath, runpath = (path or None, None) if edit.search_tag == "rpath" else (None, path or None)
+            before = replace(before, rpath=rpath, runpath=runpath)
+        return replace(
+            before,
+            soname=edit.soname or before.soname,
+            needed=(*edit.add_needed, *(renamed.get(name, name) for name in before.needed)),
+            version_needs={renamed.get(name, name): needs for name, needs in before.version_needs.items()},
+        )
+
+    @property
+    def file(self) -> File:
+        return File.own(self.path, self.member, self.elf)
+
+
+@dataclass
+class Draft:
+    subject: Subject
+    libraries: dict[str, Library]  # by member name
+    removed: set[str] = field(default_factory=set)
+    unbundled: set[str] = field(default_factory=set)  # the sonames that pip must now provide
+    changes: list[Change] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, subject: Subject) -> "Draft":
+        sound = ((file, elf) for file, elf in subject.own.items() if not elf.defects)
+        return cls(subject, {file.label: Library(file.label, file.path, elf) for file, elf in sound})
+
+    @property
+    def own(self) -> dict[File, Elf]:
+        return {library.file: library.elf for library in self.libraries.values()}
+
+    @property
+    def outside_needs(self) -> dict[str, list[Library]]:
+        """What its files link that neither it nor the machine has, and which files do."""
+        held = {library.path.rpartition("/")[2] for library in self.libraries.values()}
+        needs: dict[str, list[Library]] = {}
+        for library in self.libraries.values():
+            for name in library.elf.needed:
+                if name not in held and "/" not in name and not self.subject.is_system(name):
+                    needs.setdefault(name, []).append(library)
+        return needs
+
+    def note(self, action: str, file: str | None, message: str) -> None:
+        self.changes.append(Change(action=action, file=file, message=message))
+
+    def remove(self, member: str, message: str) -> None:
+        self.removed.add(member)
+        self.libraries.pop(member, None)
+        self.note("remove", member, message)
+
+    def relink(self, old: str, new: str) -> None:
+        """Make every file that needs `old` need `new`."""
+        for library in self.libraries.values() if old != new else ():
+            renamed = dict(library.edit.replace_needed)
+            if written := [name for name in library.before.needed if renamed.get(name, name) == old]:
+                library.edit = replace(library.edit, replace_needed=renamed | dict.fromkeys(written, new))

@@ -1,0 +1,143 @@
+"""From a wheel's facts to the changes that it needs. Nothing here writes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from packaging.tags import parse_tag
+
+from tms_wheelkit.elf.facts import ElfEdit
+from tms_wheelkit.loader import manylinux
+from tms_wheelkit.repair import headers, requirements
+from tms_wheelkit.repair.copy_in import copy_in, sbom
+from tms_wheelkit.repair.draft import Draft, Library
+from tms_wheelkit.repair.preload import preload_files
+from tms_wheelkit.repair.requirements import Requires
+from tms_wheelkit.repair.search_paths import PathPlanner
+from tms_wheelkit.repair.unbundle import drop_duplicates, mend_needed_names, unbundle
+from tms_wheelkit.report.model import Change
+from tms_wheelkit.report.words import human_size, some
+from tms_wheelkit.verify.checks.tags import newest_system_need, promised_glibc
+from tms_wheelkit.verify.subject import Subject
+from tms_wheelkit.verify.target import platform_tags
+from tms_wheelkit.wheel.changes import AddedFile, WheelChanges
+from tms_wheelkit.wheel.read import read_members
+
+
+@dataclass(frozen=True)
+class RepairPlan:
+    file_name: str
+    changes: WheelChanges
+    described: tuple[Change, ...]
+    requires: tuple[str, ...]
+
+
+def plan_contents(subject: Subject, built_against: Sequence[str]) -> tuple[Draft, Requires]:
+    """Which libraries the wheel will hold, and what it must require for the rest."""
+    draft = Draft.of(subject)
+    unbundle(draft)
+    drop_duplicates(draft)
+    mend_needed_names(draft)
+    requires = requirements.corrected(draft, built_against)
+    copy_in(draft, requirements.supply_of(draft, requires))
+    requirements.complete(draft, requires)
+    return draft, requires
+
+
+def finish_plan(draft: Draft, requires: Requires) -> RepairPlan:
+    """The rest, once the requirements of all wheels of the call are settled."""
+    subject, inventory = draft.subject, draft.subject.inventory
+    paths = PathPlanner(draft, requirements.supply_of(draft, requires))
+    written = preload_files(draft, paths) if subject.settings.link_mode == "preload" else {}
+    paths.plan()
+    for library in draft.libraries.values():
+        if (
+            subject.settings.clear_execstack
+            and library.before.stack_is_executable
+            and library.before.kind == "library"
+        ):
+            library.edit = replace(library.edit, clear_execstack=True)
+        _describe_edit(draft, library)
+    file_name = _tagged_name(draft)
+    written |= sbom(draft) | _new_metadata(draft, requires) | _new_wheel_file(draft, file_name)
+    if saved := sum(member.compressed_size for member in inventory.members if member.name in draft.removed):
+        draft.note(
+            "summary",
+            None,
+            f"removals save {human_size(saved)} of {human_size(inventory.size)} ({saved:,} bytes)",
+        )
+    for defect in inventory.defects:
+        if defect.cured_by_rewrite:
+            draft.note("archive", defect.file, f"mended: {defect.message}")
+    libraries = draft.libraries.values()
+    changes = WheelChanges(
+        remove=frozenset(draft.removed),
+        edit={each.member: each.edit for each in libraries if not each.source and each.edit != ElfEdit()},
+        add={each.member: AddedFile(each.source, each.edit) for each in libraries if each.source},
+        write=written,
+    )
+    return RepairPlan(file_name, changes, tuple(draft.changes), tuple(map(headers.spelled, requires.lines)))
+
+
+def _describe_edit(draft: Draft, library: Library) -> None:
+    edit = library.edit
+    if edit.search_path:
+        draft.note(
+            "search-path", library.member, f"{edit.search_tag.upper()} is now {':'.join(edit.search_path)}"
+        )
+    elif edit.search_path is not None and not library.source:
+        draft.note(
+            "search-path", library.member, f"dropped the search path {':'.join(library.before.search_path)}"
+        )
+    for old, new in edit.replace_needed.items():
+        draft.note("needed", library.member, f"needs {new} in place of {old}")
+    if edit.add_needed:
+        draft.note(
+            "needed", library.member, f"also needs {some(edit.add_needed)}, so that pip's copy comes first"
+        )
+    if edit.clear_execstack:
+        draft.note("stack", library.member, "no longer asks for an executable stack")
+
+
+def _tagged_name(draft: Draft) -> str:
+    """A true manylinux tag stays. Otherwise it is 2_28, or later if the symbols ask for that."""
+    subject, inventory = draft.subject, draft.subject.inventory
+    arch, tags = subject.platform.arch, platform_tags(inventory)
+    own = draft.own
+    needs = (newest_system_need(elf, arch, {file.name for file in own}) for elf in own.values())
+    needed = max((need[0] for need in needs if need), default=(2, 0))
+    promised = promised_glibc(tags)
+    is_true = (
+        promised
+        and promised >= needed
+        and all(t.startswith("manylinux") and t.endswith(f"_{arch}") for t in tags)
+    )
+    chosen = promised_glibc([subject.settings.plat or ""])
+    if is_true and chosen in (None, promised):
+        return inventory.path.name
+    tag = manylinux.tag_for(chosen or max(needed, manylinux.DEFAULT_GLIBC), arch)
+    draft.note("tag", None, f"tagged {tag} in place of {some(tags)}")
+    return f"{inventory.path.name.rpartition('-')[0]}-{tag}.whl"
+
+
+def _new_metadata(draft: Draft, requires: Requires) -> dict[str, bytes]:
+    inventory = draft.subject.inventory
+    before = inventory.metadata.requires
+    forerunners = {new: old for old, new in requires.heirs.items() if old in before}
+    for line in requires.lines:
+        if line not in before:
+            instead = f" in place of {headers.spelled(forerunners[line])}" if line in forerunners else ""
+            draft.note("requirement", None, f"requires {headers.spelled(line)}{instead}")
+    raw = headers.with_requires(inventory.metadata, requires)
+    return {} if raw == inventory.metadata.raw else {f"{inventory.dist_info}/METADATA": raw}
+
+
+def _new_wheel_file(draft: Draft, file_name: str) -> dict[str, bytes]:
+    inventory = draft.subject.inventory
+    tags = parse_tag("-".join(file_name.removesuffix(".whl").split("-")[-3:]))
+    if tags == inventory.declared_tags:
+        return {}
+    name = f"{inventory.dist_info}/WHEEL"
+    if file_name == inventory.path.name:
+        draft.note("tag", name, "now has the file name's tags")
+    [(_, raw)] = read_members(inventory, [member for member in inventory.members if member.name == name])
+    return {name: headers.with_tags(raw, tags)}

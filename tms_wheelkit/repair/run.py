@@ -1,0 +1,173 @@
+"""Repair wheels: plan, write, verify, and only then put each in the output folder."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tms_wheelkit import cache, progress
+from tms_wheelkit.errors import InputError, SettingsError
+from tms_wheelkit.loader.manylinux import split_tag
+from tms_wheelkit.providers.index import Index
+from tms_wheelkit.providers.model import Platform
+from tms_wheelkit.repair.copy_in import check_lib_dirs
+from tms_wheelkit.repair.draft import Draft
+from tms_wheelkit.repair.headers import spelled
+from tms_wheelkit.repair.one_list import one_list
+from tms_wheelkit.repair.plan import RepairPlan, finish_plan, plan_contents
+from tms_wheelkit.repair.requirements import Requires
+from tms_wheelkit.report.model import Report, merged
+from tms_wheelkit.report.triage import triage
+from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.verify.inputs import REJECTED, with_siblings
+from tms_wheelkit.verify.judge import judge, summarize
+from tms_wheelkit.verify.real_load import Accept
+from tms_wheelkit.verify.run import noting_failure, relabelled
+from tms_wheelkit.verify.subject import Subject
+from tms_wheelkit.verify.target import platform_of, platform_tags
+from tms_wheelkit.wheel.changes import WheelChanges
+from tms_wheelkit.wheel.inventory import Inventory
+from tms_wheelkit.wheel.read import read_wheel
+from tms_wheelkit.wheel.rewrite import rewrite_wheel
+
+
+@dataclass(frozen=True, eq=False)
+class RepairRequest:
+    wheel: Path
+    settings: Settings
+    built_against: tuple[str, ...] = ()  # pins such as "torch==2.11.0"
+    accept: Accept | None = None  # the user's own test of the installed wheel
+
+
+def repair_wheel(wheel: str | os.PathLike[str], settings: Settings | None = None) -> Report:
+    """Make a wheel load from pip's NVIDIA packages, verify the result, and write it to the output folder."""
+    return repair_batch([RepairRequest(Path(wheel), settings or Settings())])
+
+
+def repair_batch(requests: Sequence[RepairRequest], command: str = "repair") -> Report:
+    """Wheels of one release that go to one folder get one Requires-Dist. One that fails does not stop the rest."""
+    batch = _Batch(requests)
+    with noting_failure(batch.reports), cache.in_use(), batch.indexes:
+        for request in requests:
+            with noting_failure(batch.reports):
+                batch.survey(request)
+        for request in batch.releases:
+            with noting_failure(batch.reports):
+                batch.reports.append(batch.repair(request))
+    return merged(command, batch.reports)
+
+
+@dataclass
+class _Study:
+    request: RepairRequest
+    inventory: Inventory
+    settings: Settings
+    index: Index
+    planned: tuple[Draft, Requires] | None  # None for a wheel without host code
+
+
+class _Batch:
+    def __init__(self, requests: Sequence[RepairRequest]) -> None:
+        self.reports: list[Report] = []
+        self.indexes = ExitStack()
+        self.releases: dict[RepairRequest, list[tuple[Platform, Requires]]] = {}
+        self._inputs = [request.wheel for request in requests]
+        self._lists: dict[object, list[tuple[Platform, Requires]]] = {}
+        self._written: dict[Path, Path] = {}
+        # Only one wheel's facts are held at a time: reading again is cheaper than the memory.
+        self._latest: _Study | None = None
+
+    def survey(self, request: RepairRequest) -> None:
+        study = self._study(request)
+        release = (study.inventory.name, study.inventory.version, request.settings.output_dir)
+        self.releases[request] = self._lists.setdefault(release, [])
+        if study.planned:
+            self.releases[request].append((study.planned[0].subject.platform, study.planned[1]))
+
+    def _study(self, request: RepairRequest) -> _Study:
+        if self._latest and self._latest.request is request:
+            return self._latest
+        self._latest = None
+        check_lib_dirs(request.settings.lib_dir)
+        inventory = read_wheel(request.wheel, jobs=request.settings.jobs)
+        settings = with_siblings(request.settings, inventory, self._inputs)
+        platform = platform_of(inventory, settings.python)
+        _refuse_what_cannot_be_repaired(inventory, platform, settings)
+        index = self.indexes.enter_context(Index(settings))
+        planned = platform and plan_contents(
+            Subject(inventory, platform, settings, index), request.built_against
+        )
+        self._latest = _Study(request, inventory, settings, index, planned)
+        return self._latest
+
+    def repair(self, request: RepairRequest) -> Report:
+        study = self._study(request)
+        inventory, settings = study.inventory, study.settings
+        if study.planned:
+            plan = finish_plan(study.planned[0], one_list(self.releases[request]))
+        else:
+            plan = RepairPlan(
+                inventory.path.name, WheelChanges(), (), tuple(map(spelled, inventory.metadata.requires))
+            )
+        destination = settings.output_dir / plan.file_name
+        self._claim(destination, request.wheel)
+        if settings.dry_run:
+            summary = replace(summarize(inventory, settings), sha256=None, size=None)
+            return _described(Report(command="repair", wheels=(summary,)), plan, destination)
+
+        progress.step(f"Repairing {request.wheel.name}")
+        with cache.scratch("repair") as folder:
+            written = rewrite_wheel(inventory, plan.changes, folder / plan.file_name, jobs=settings.jobs)
+            report = triage(
+                judge(written, settings, study.index, request.accept), settings.ignore, settings.strict
+            )
+            if not report.ok:
+                destination = settings.output_dir / REJECTED / plan.file_name
+                self._claim(destination, request.wheel)
+            _move(written.path, destination)
+        return _described(report, plan, destination)
+
+    def _claim(self, destination: Path, source: Path) -> None:
+        if destination.exists() and any(
+            wheel.exists() and destination.samefile(wheel) for wheel in self._inputs
+        ):
+            raise SettingsError(
+                f"the result would overwrite the input {destination}", fix="choose another --output-dir"
+            )
+        if (other := self._written.setdefault(destination.absolute(), source)) != source:
+            raise SettingsError(
+                f"{other} and {source} would both become {destination}",
+                fix="repair them in separate calls, each with its own --output-dir",
+            )
+
+
+def _refuse_what_cannot_be_repaired(
+    inventory: Inventory, platform: Platform | None, settings: Settings
+) -> None:
+    name = inventory.path
+    for defect in inventory.defects:
+        if defect.fatal and not defect.cured_by_rewrite:
+            raise InputError(
+                f"{name} is not repaired: {defect.file or 'it'} {defect.message}", fix=defect.fix
+            )
+    if not platform and platform_tags(inventory) != ["any"]:
+        raise InputError(
+            f"{name} is not a wheel for aarch64 or x86_64 with glibc", fix="leave it out of the call"
+        )
+    asked = split_tag(settings.plat or "")
+    if platform and asked and asked[1] not in ("", platform.arch):
+        raise SettingsError(
+            f"--plat {settings.plat} is not for {name}", fix="leave the processor out of the tag"
+        )
+
+
+def _described(report: Report, plan: RepairPlan, destination: Path) -> Report:
+    wheel = replace(report.wheels[0], changes=plan.described, requires=plan.requires)
+    return relabelled(replace(report, wheels=(wheel,)), str(destination))
+
+
+def _move(wheel: Path, destination: Path) -> None:
+    with cache.whole_file(destination) as hidden:
+        shutil.move(wheel, hidden)

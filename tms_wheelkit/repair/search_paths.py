@@ -1,0 +1,173 @@
+"""Give every file the `$ORIGIN`-relative entries that let it load first and alone."""
+
+import posixpath
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Literal
+
+from tms_wheelkit.cuda import catalogue
+from tms_wheelkit.loader.entries import entry_kind, expand
+from tms_wheelkit.loader.model import Load
+from tms_wheelkit.loader.tree import File
+from tms_wheelkit.repair.draft import Draft, Library
+from tms_wheelkit.repair.needs import package_for
+from tms_wheelkit.verify.checks.bundling import companions, openable
+from tms_wheelkit.verify.checks.loading import JIT_LINKER
+from tms_wheelkit.verify.subject import TORCH, is_torch_library
+from tms_wheelkit.verify.supply import Supply
+
+Tag = Literal["rpath", "runpath"]
+
+
+class PathPlanner:
+    def __init__(self, draft: Draft, supply: Supply) -> None:
+        self._draft, self._subject, self._supply = draft, draft.subject, supply
+        self._mode = draft.subject.settings.link_mode
+        self._files = {member: library.file for member, library in draft.libraries.items()}
+        gone = {
+            member.installed_path
+            for member in self._subject.inventory.members
+            if member.name in draft.removed
+        }
+        self._tree = self._subject.tree_of(self._files.values(), supply, without=gone)
+        # Which file each name led to before, and which files another's RPATH reached.
+        steps = [step for done in self._subject.loads for step in done.steps if step.file]
+        self._picked = {(step.requester.path, step.name): step.file.path for step in steps if step.file}
+        self._lenders = {
+            step.hit.owner.path for step in steps if step.hit and step.hit.owner is not step.requester
+        }
+        self._heirs = {
+            file.path for done in self._subject.loads for file in done.files if _inherits(done, file)
+        }
+
+    def plan(self) -> None:
+        for member, library in self._draft.libraries.items():
+            self._plan(library, self._files[member])
+
+    def provided_files(self, library: Library, opened: Iterable[str] = ()) -> list[File]:
+        """The files from pip that a library links or opens, and those that they link in turn."""
+        names = [*library.elf.needed, *opened]
+        files: list[File] = []
+        for name in names:
+            if (file := self.source_of(library, name)) and file.provider and file not in files:
+                files.append(file)
+                names += file.elf.needed if file.elf else ()
+        return files
+
+    def source_of(self, library: Library, name: str) -> File | None:
+        """The file that should answer to a name: the one that did before, else the wheel's own, else pip's."""
+        if before := self._tree.at(self._picked.get((library.path, name), "")):
+            return before
+        copies = self._tree.named(name)
+        if own := [file for file in copies if not file.provider]:
+            return max(
+                own, key=lambda file: len(posixpath.commonpath([f"x/{file.path}", f"x/{library.path}"]))
+            )
+        if len(copies) > 1 and (package := package_for(self._draft, self._supply, name, library.elf.needed)):
+            copies = [
+                file for file in copies if file.provider and file.provider.name == package.name
+            ] or copies
+        return next(iter(copies), None)
+
+    def _plan(self, library: Library, file: File) -> None:
+        elf = library.elf
+        old_tag: Tag | None = (
+            "runpath" if elf.runpath is not None else "rpath" if elf.rpath is not None else None
+        )
+        direct = [name for name in elf.needed if not self._subject.is_system(name) and "/" not in name]
+        opened = [
+            name for names in openable(self._subject, file, elf) for name in names if self._tree.named(name)
+        ]
+        inherited, linked = self._providers_wants(library, opened)
+        tag = self._tag(library, old_tag, bool(inherited))
+        names = [*direct, *companions(file), *opened, *linked, *(inherited if tag == "rpath" else ())]
+
+        entries = [entry for entry in dict.fromkeys(elf.search_path) if self._serves(entry, file)]
+        reached = {expand(entry, file, self._tree) for entry in entries}
+        wanted = [self.folders_for(library, name) for name in names]
+        is_short = any(folders and folders[0] not in reached for folders in wanted)
+        if is_short or linked or len(entries) < len(set(elf.search_path)) or (entries and tag != old_tag):
+            folders = dict.fromkeys(folder for each in wanted for folder in each if folder not in reached)
+            entries += [self._tree.entry_for(file.folder, folder) for folder in folders]
+            library.edit = replace(
+                library.edit, search_path=tuple(entries), search_tag=tag, add_needed=tuple(linked)
+            )
+
+    def _tag(self, library: Library, old: Tag | None, provider_inherits: bool) -> Tag:
+        """An RPATH passes on to the libraries that a file loads; a RUNPATH does not, and cuts off inheritance."""
+        if self._mode == "rpath":
+            return "rpath"
+        if self._mode == "runpath":
+            return "rpath" if library.path in self._lenders else "runpath"
+        return (
+            "rpath"
+            if provider_inherits or (old is None and library.path in self._heirs)
+            else old or "runpath"
+        )
+
+    def _providers_wants(self, library: Library, opened: list[str]) -> tuple[list[str], list[str]]:
+        """What the libraries from pip cannot find alone: those that our RPATH serves, and those we must link."""
+        inherited: list[str] = []
+        linked: list[str] = []
+        for provider in self.provided_files(library, opened):
+            for name, is_needed in self._out_of_reach(provider):
+                if self.source_of(library, name) and name not in library.elf.needed:
+                    can_inherit = provider.elf and provider.elf.runpath is None and self._mode != "runpath"
+                    (inherited if can_inherit else linked if is_needed else []).append(name)
+            if self._mode == "rpath" and provider.elf:
+                # cuSPARSE's own RUNPATH would let LD_LIBRARY_PATH win; a name that is loaded already is not searched.
+                linked += [
+                    n for n in provider.elf.needed if n.startswith(JIT_LINKER) and n not in library.elf.needed
+                ]
+        return list(dict.fromkeys(inherited)), list(dict.fromkeys(linked))
+
+    def _out_of_reach(self, file: File) -> Iterator[tuple[str, bool]]:
+        """Judged also by the oldest version known, since a requirement admits more than one."""
+        assert file.provider
+        package = catalogue.package_named(file.provider.name)
+        oldest = package and package.known_facts(file.name, self._tree.arch)
+        for elf in filter(None, (file.elf, oldest)):
+            reached = [expand(entry, file, self._tree) for entry in elf.search_path]
+            for name in (*(file.elf.needed if file.elf else ()), *companions(file)):
+                within = (
+                    self._tree.at(posixpath.join(folder, name)) for folder in reached if folder is not None
+                )
+                if not self._subject.is_system(name) and not any(within):
+                    yield name, name in elf.needed
+
+    def folders_for(self, library: Library, name: str) -> list[str]:
+        """Where the library is now, then where other versions of its package keep it."""
+        source = self.source_of(library, name)
+        if source and not source.provider:
+            return [source.folder]
+        if source and source.provider:
+            package = catalogue.package_named(source.provider.name)
+            return list(dict.fromkeys([source.folder, *(package.folders if package else ())]))
+        # The index could not tell, as happens offline.
+        if is_torch_library(name):
+            return [f"{TORCH}/lib"]
+        known = (
+            package_for(self._draft, self._supply, name, library.elf.needed) if self._supply.unread else None
+        )
+        return list(known.folders) if known else []
+
+    def _serves(self, entry: str, file: File) -> bool:
+        """An entry into the installation stays, since a dlopen may use it, unless it is for another CUDA."""
+        if entry_kind(entry) != "origin":
+            return False
+        folder = expand(entry, file, self._tree)
+        if folder is None or self._tree.has_folder(folder):
+            return True
+        majors = {
+            package.cuda_major for package in catalogue.packages().values() if folder in package.folders
+        }
+        was_emptied = self._subject.tree.has_folder(folder) and not majors
+        is_stale = majors and self._subject.majors and majors.isdisjoint({*self._subject.majors, None})
+        return not (was_emptied or is_stale)
+
+
+def _inherits(done: Load, file: File) -> bool:
+    parent = done.loaded_by[file]
+    while parent and not (parent.elf and parent.elf.rpath and parent.elf.runpath is None):
+        parent = done.loaded_by[parent]
+    return parent is not None

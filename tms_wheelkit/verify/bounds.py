@@ -1,0 +1,118 @@
+"""Whether the oldest version that a requirement admits has the symbols that the wheel uses."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from tms_wheelkit.cuda import catalogue
+from tms_wheelkit.elf.facts import Elf
+from tms_wheelkit.loader.tree import File
+from tms_wheelkit.providers.libraries import library_facts
+from tms_wheelkit.providers.model import Provider
+from tms_wheelkit.providers.resolve import resolve
+from tms_wheelkit.providers.selection import choices, is_pinned
+from tms_wheelkit.verify.subject import Subject
+from tms_wheelkit.verify.supply import Supply, name_of
+
+
+@dataclass
+class Bound:
+    """A direct requirement, and what the wheel's files take from the newest version that it admits."""
+
+    subject: Subject
+    requirement: Requirement
+    extra: str
+    provider: Provider
+    used: dict[
+        str, dict[str, str]
+    ]  # by library name: each symbol or symbol version, and a file that needs it
+
+    @cached_property
+    def versions(self) -> list[Version]:
+        """Oldest first."""
+        listing, specifier = self.subject.index.listing(self.provider.name), self.requirement.specifier
+        files = choices(listing, specifier, self.subject.platform, wheels_only=True)
+        return sorted(file.version for file in files if file.version <= self.provider.version)
+
+    def lacking(self, version: Version) -> list[tuple[str, str, str]] | None:
+        """The library, symbol and user of all that a version lacks; None if it cannot be read."""
+        subject = self.subject
+        pinned = Requirement(f"{self.provider.name}=={version}")
+        found = resolve(subject.index, [pinned], subject.platform).installed
+        if not (provider := next((each for each in found if each.name == self.provider.name), None)):
+            return None
+        lacking: list[tuple[str, str, str]] = []
+        for library, symbols in self.used.items():
+            path = next(
+                (path for path in sorted(provider.libraries) if path.rpartition("/")[2] == library), None
+            )
+            elf = path and library_facts(
+                subject.index, provider, path, symbols=True, deep=subject.settings.deep
+            )
+            if path and not elf:
+                return None
+            if not path and not catalogue.is_nvidia(library):
+                continue  # it may have had another name then, and the machine's copy may serve
+            offered = offers(elf) if elf else frozenset()
+            lacking += [(library, symbol, user) for symbol, user in symbols.items() if symbol not in offered]
+        return lacking
+
+    def first_complete(self) -> Version:
+        """By bisection: libraries gain symbols and, under one soname, do not lose them."""
+        low, high = 0, len(self.versions) - 1
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (low, middle) if self.lacking(self.versions[middle]) == [] else (middle + 1, high)
+        return self.versions[high]
+
+    def raised(self) -> SpecifierSet:
+        kept = (str(clause) for clause in self.requirement.specifier if clause.operator not in (">", ">="))
+        return SpecifierSet(",".join([f">={self.first_complete().public}", *kept]))
+
+
+def offers(elf: Elf) -> frozenset[str]:
+    return elf.versions | elf.symbols.exports if elf.symbols else elf.versions
+
+
+def with_symbols(subject: Subject, file: File) -> Elf | None:
+    """A file's facts, symbols included; None if it is too large to read without --deep."""
+    if file.provider is None:
+        return file.elf
+    return library_facts(subject.index, file.provider, file.path, symbols=True, deep=subject.settings.deep)
+
+
+def open_bounds(subject: Subject, supply: Supply, own: Mapping[File, Elf]) -> Iterator[Bound]:
+    """The direct requirements that admit several versions of a library that `own` files link."""
+    linked = {name for elf in own.values() for name in elf.needed} - {file.name for file in own}
+    seen: set[Requirement] = set()
+    for extra, providers in supply.by_extra.items():
+        installed = {str(provider.name): provider for provider in providers.installed}
+        for requirement in supply.in_force(extra):
+            provider = installed.get(name_of(requirement))
+            if provider and requirement not in seen and not is_pinned(requirement.specifier):
+                seen.add(requirement)
+                paths = [path for path in sorted(provider.libraries) if path.rpartition("/")[2] in linked]
+                if used := dict(_uses(subject, provider, paths, own)):
+                    yield Bound(subject, requirement, extra, provider, used)
+
+
+def _uses(
+    subject: Subject, provider: Provider, paths: list[str], own: Mapping[File, Elf]
+) -> Iterator[tuple[str, dict[str, str]]]:
+    for path in paths:
+        name = path.rpartition("/")[2]
+        library = library_facts(subject.index, provider, path, symbols=True, deep=subject.settings.deep)
+        offered, used = offers(library) if library else frozenset(), {}
+        for file, elf in own.items():
+            if name in elf.needed and elf.symbols:
+                wanted = [
+                    *elf.version_needs.get(name, ()),
+                    *(i.name for i in elf.symbols.imports if not i.weak),
+                ]
+                used.update({symbol: file.label for symbol in wanted if symbol in offered})
+        if used:
+            yield name, used

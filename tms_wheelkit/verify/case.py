@@ -1,0 +1,37 @@
+"""What the checks are given, and the short forms in which they answer."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from tms_wheelkit.loader.tree import File
+from tms_wheelkit.report.model import Finding, Severity, Skipped
+from tms_wheelkit.verify.leftovers import Leftover, find_leftovers
+from tms_wheelkit.verify.subject import Subject
+
+RUN_REPAIR = "run tms-wheelkit repair"
+Outcome = Finding | Skipped
+
+
+@dataclass
+class Case(Subject):
+    @cached_property
+    def leftovers(self) -> list[Leftover]:
+        return find_leftovers(self)
+
+
+def finding(
+    severity: Severity,
+    check: str,
+    file: File | str | None,
+    message: str,
+    *,
+    fix: str,
+    subject: str | None = None,
+) -> Finding:
+    name = file.label if isinstance(file, File) else file
+    return Finding(check=check, severity=severity, file=name, subject=subject, message=message, fix=fix)
+
+
+error = partial(finding, "error")
+warning = partial(finding, "warning")
+note = partial(finding, "note")

@@ -1,0 +1,71 @@
+"""The archive itself."""
+
+from collections.abc import Iterator
+
+from tms_wheelkit.report.model import Finding
+from tms_wheelkit.report.words import human_size, some
+from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.verify.case import RUN_REPAIR, finding, warning
+from tms_wheelkit.verify.sizes import device_code_sizes, largest_members
+from tms_wheelkit.verify.target import host_elves
+from tms_wheelkit.wheel.inventory import Inventory, Member
+
+PYPI_FILE_LIMIT = 100 * 2**20
+
+
+def defects(inventory: Inventory, settings: Settings) -> Iterator[Finding]:
+    for defect in inventory.defects:
+        yield finding(
+            "error" if defect.fatal else "warning", defect.check, defect.file, defect.message, fix=defect.fix
+        )
+
+
+def wheel_size(inventory: Inventory, settings: Settings) -> Iterator[Finding]:
+    """PyPI raises its limit on request, so only a limit that the user gave makes an error."""
+    limit = settings.max_size or PYPI_FILE_LIMIT
+    if inventory.size <= limit:
+        return
+    largest = (
+        f"{member.name} ({human_size(member.compressed_size)})" for member in largest_members(inventory)[:3]
+    )
+    lines = [
+        f"the wheel is {human_size(inventory.size)}, over "
+        f"{'the' if settings.max_size else 'the default PyPI'} limit of {human_size(limit)}",
+        f"largest members: {some(largest)}",
+    ]
+    if code := device_code_sizes(inventory):
+        lines.append(f"GPU code, unpacked: {some(f'{name} ({human_size(size)})' for name, size in code)}")
+    yield finding(
+        "error" if settings.max_size else "warning",
+        "wheel-size",
+        None,
+        "\n".join(lines),
+        fix="unbundle NVIDIA's libraries with repair, build for fewer GPUs, or pass your index's limit as --max-size",
+    )
+
+
+def identical_libraries(inventory: Inventory) -> list[list[Member]]:
+    by_content: dict[bytes, list[Member]] = {}
+    for member, elf in host_elves(inventory):
+        if elf.kind == "library":
+            by_content.setdefault(member.sha256, []).append(member)
+    return [copies for copies in by_content.values() if len(copies) > 1]
+
+
+def duplicate_library(inventory: Inventory, settings: Settings) -> Iterator[Finding]:
+    """A wheel cannot hold symlinks, so packing turns each into a copy."""
+    for copies in identical_libraries(inventory):
+        soname = copies[0].elf.soname if copies[0].elf else None
+        kept = next((copy for copy in copies if copy.name.rpartition("/")[2] == soname), copies[0])
+        for copy in copies:
+            if copy is not kept:
+                yield warning(
+                    "duplicate-library",
+                    copy.name,
+                    f"is a copy of {kept.name}, and adds {human_size(kept.compressed_size)}",
+                    subject=soname,
+                    fix=f"keep only the file named as the soname, or {RUN_REPAIR}",
+                )
+
+
+CHECKS = (defects, wheel_size, duplicate_library)

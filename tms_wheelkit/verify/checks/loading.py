@@ -1,0 +1,124 @@
+"""Whether the loader finds each library, and the right copy of it."""
+
+import posixpath
+from collections.abc import Iterator
+
+from tms_wheelkit.cuda import catalogue
+from tms_wheelkit.loader.entries import entry_kind
+from tms_wheelkit.loader.model import Load, Step
+from tms_wheelkit.report.model import Finding, Skipped
+from tms_wheelkit.report.words import some
+from tms_wheelkit.verify.case import RUN_REPAIR, Case, Outcome, error, finding, warning
+from tms_wheelkit.verify.leftovers import Leftover, own_ancestor
+from tms_wheelkit.verify.subject import is_torch_library
+
+JIT_LINKER = "libnvJitLink.so"
+
+
+def missing_libraries(case: Case) -> Iterator[Outcome]:
+    for leftover in case.leftovers:
+        name, requester = leftover.step.name, leftover.step.requester
+        needs = f"needs {name}" + (f" (through {requester.name})" if requester.provider else "")
+        if leftover.verdict == "unknown":
+            unread = some(problem.name for problem in case.supply.unread)
+            yield Skipped(
+                check="library-not-found", reason=f"{name} may come from {unread}, whose files are unknown"
+            )
+        elif leftover.verdict == "preloaded":
+            message = f"{needs}, which it finds only if {leftover.preloader} has loaded it first"
+            yield warning(
+                "load-order", leftover.file, message, subject=name, fix=_cause_and_cure(case, leftover)[1]
+            )
+        else:
+            cause, cure = _cause_and_cure(case, leftover)
+            severity = "error" if leftover.verdict == "fatal" else "warning"
+            yield finding(
+                severity, "library-not-found", leftover.file, f"{needs}, {cause}", subject=name, fix=cure
+            )
+
+
+def _cause_and_cure(case: Case, leftover: Leftover) -> tuple[str, str]:
+    name = leftover.step.name
+    base_name = posixpath.basename(name)
+    copies = case.tree.named(base_name) or [file for file, elf in case.own.items() if elf.soname == name]
+    if copies:
+        return f"which is not on its search path; the file is {copies[0].label}", RUN_REPAIR
+    if name.startswith("libpython"):
+        return (
+            "which many Pythons do not have",
+            "do not link libpython: a module gets those symbols from Python itself",
+        )
+    cause = "which nothing that the wheel holds or requires provides"
+    if is_torch_library(base_name) or catalogue.packages_for(catalogue.unmangle(base_name) or base_name):
+        return cause, RUN_REPAIR
+    return cause, f"{RUN_REPAIR} --lib-dir DIR to copy it in, or pass --exclude {name} if users bring it"
+
+
+def unread_libraries(case: Case) -> Iterator[Skipped]:
+    unread = dict.fromkeys(file.name for load in case.loads for file in load.files if file.elf is None)
+    if unread:
+        hint = "they are not in the cache" if case.settings.offline else "pass --deep to read large libraries"
+        yield Skipped(
+            check="library-not-found", reason=f"the needs of {some(unread)} were not followed: {hint}"
+        )
+
+
+def search_paths(case: Case) -> Iterator[Finding]:
+    for file, elf in case.own.items():
+        tag = "RPATH" if elf.runpath is None else "RUNPATH"
+        for entry in dict.fromkeys(elf.search_path):
+            kind = entry_kind(entry)
+            if kind == "absolute":
+                message = f"has the absolute {tag} entry {entry}, so what loads depends on the user's machine"
+                yield warning("search-path", file, message, subject=entry, fix=RUN_REPAIR)
+            elif kind != "origin":
+                what = f"the relative {tag} entry {entry}" if entry else f"an empty {tag} entry"
+                message = f"has {what}, which loads code from the working folder"
+                yield error("search-path", file, message, subject=entry, fix=RUN_REPAIR)
+
+
+def second_copies(case: Case) -> Iterator[Finding]:
+    for load in case.loads:
+        for step in load.steps:
+            if step.outcome == "found" and step.requester in case.own and (rival := _rival(step)):
+                message = f"can get {step.name} from {rival}"
+                fix = f"keep one copy within reach; {RUN_REPAIR} drops absolute entries and bundled NVIDIA libraries"
+                yield warning("library-shadowed", step.requester, message, subject=step.name, fix=fix)
+
+
+def _rival(step: Step) -> str | None:
+    """What comes before a requirement's copy on the search path."""
+    required = next((p for p in step.places if p.file and p.file.provider), None)
+    if not required or not required.file or not step.file:
+        return None
+    if required.file is not step.file:
+        return f"{step.file.label}, which wins over {required.file.label}"
+    earlier = step.places[: step.places.index(required)]
+    absolute = next((place.entry for place in earlier if entry_kind(place.entry) == "absolute"), None)
+    return absolute and f"{absolute}, which is searched before {required.file.label}"
+
+
+def jit_linker_pair(case: Case) -> Iterator[Finding]:
+    """cuSPARSE breaks on an nvJitLink older than itself, and its own RUNPATH lets LD_LIBRARY_PATH win."""
+    for load in case.loads:
+        step = exposed_jit_linker(load)
+        if step and not case.hints.file_naming(step.name, loosely=True):
+            yield warning(
+                "library-shadowed",
+                own_ancestor(load, step.requester),
+                f"loads {step.requester.name}, which fails if LD_LIBRARY_PATH holds an older {step.name}",
+                subject=step.name,
+                fix=f"{RUN_REPAIR} --link-mode rpath",
+            )
+
+
+def exposed_jit_linker(load: Load) -> Step | None:
+    users = [s for s in load.steps if s.name.startswith(JIT_LINKER) and s.file]
+    if not users or (users[0].hit and users[0].hit.tag == "RPATH"):
+        return None
+    return next(
+        (s for s in users if s.requester.provider and s.requester.name.startswith("libcusparse.")), None
+    )
+
+
+CHECKS = (missing_libraries, unread_libraries, search_paths, second_copies, jit_linker_pair)

@@ -1,0 +1,122 @@
+"""Whether the wheel's tags tell the truth."""
+
+import re
+from collections.abc import Collection, Iterator
+
+from tms_wheelkit.elf.facts import Elf
+from tms_wheelkit.loader import manylinux
+from tms_wheelkit.loader.manylinux import Glibc
+from tms_wheelkit.platforms import Arch, PythonVersion
+from tms_wheelkit.report.model import Finding
+from tms_wheelkit.report.words import some
+from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.verify.case import RUN_REPAIR, Case, error, finding, warning
+from tms_wheelkit.verify.subject import is_module
+from tms_wheelkit.verify.target import admitted_pythons, host_elves, platform_tags
+from tms_wheelkit.wheel.inventory import Inventory
+
+_MACHINES = "x86_64|i686|aarch64|armv6l|armv7l|ppc64|ppc64le|s390x|riscv64|loongarch64"
+_KNOWN_TAG = re.compile(
+    rf"any|win\w*|(macosx|ios|android|pyodide|pyemscripten|freebsd)_\w+"
+    rf"|(linux|manylinux(1|2010|2014|_2_\d+)|musllinux_1_\d+)_({_MACHINES})"
+)
+_MACHINE_WORDS = re.compile(r"x86[-_]64|amd64|x64|x86|i[36]86|aarch64|arm64|sbsa|armv?7\w*|arm|ppc64le|s390x")
+_RETAG = f"{RUN_REPAIR}, which writes the true tag"
+
+
+def tag_names(inventory: Inventory, settings: Settings) -> Iterator[Finding]:
+    for tag in platform_tags(inventory):
+        if not _KNOWN_TAG.fullmatch(tag):
+            yield error("platform-tag", None, f"no installer knows the tag {tag}", subject=tag, fix=_RETAG)
+        elif tag.startswith("linux_"):
+            yield warning("platform-tag", None, f"PyPI refuses the tag {tag}", subject=tag, fix=_RETAG)
+        elif tag == "any" and (native := next(host_elves(inventory), None)):
+            message = f"is for {native[1].machine} Linux, but the tag is any"
+            yield warning("platform-tag", native[0].name, message, subject=tag, fix=_RETAG)
+    if inventory.declared_tags != inventory.tags:
+        declared, named = (some(sorted(map(str, tags))) for tags in (inventory.declared_tags, inventory.tags))
+        message = f"says {declared or 'no tag'}, but the file name says {named}"
+        yield warning("platform-tag", f"{inventory.dist_info}/WHEEL", message, fix=_RETAG)
+
+
+def newest_system_need(elf: Elf, arch: Arch, bundled: Collection[str]) -> tuple[Glibc, str] | None:
+    """The symbol version that asks the most of the machine's own libraries."""
+    from_system = manylinux.system_libraries().difference(bundled)
+    versions = (v for library, needs in elf.version_needs.items() if library in from_system for v in needs)
+    return manylinux.newest_need(versions, arch)
+
+
+def promised_glibc(tags: Collection[str]) -> Glibc | None:
+    return min((parts[0] for parts in map(manylinux.split_tag, tags) if parts), default=None)
+
+
+def symbol_versions(case: Case) -> Iterator[Finding]:
+    """A symbol newer than the tag fails at import on a machine that the tag admits."""
+    arch, plat = case.platform.arch, case.settings.plat
+    if not (promised := promised_glibc([*platform_tags(case.inventory), *filter(None, [plat])])):
+        return
+    bundled = {file.name for file in case.own}
+    for file, elf in case.own.items():
+        if (need := newest_system_need(elf, arch, bundled)) and need[0] > promised:
+            glibc, version = need
+            yield error(
+                "platform-tag",
+                file,
+                f"needs {version}, which {manylinux.tag_for(promised, arch)} does not promise",
+                subject=version,
+                fix=f"rebuild with tms-wheelkit build, or {RUN_REPAIR} {'without --plat ' if plat else ''}"
+                f"to tag it {manylinux.tag_for(glibc, arch)}",
+            )
+
+
+def wrong_architecture(case: Case) -> Iterator[Finding]:
+    """A file with a twin for the right processor is one of a set to choose from at run time."""
+    arch, elves = case.platform.arch, list(host_elves(case.inventory))
+    twins = {_MACHINE_WORDS.sub("*", member.name) for member, elf in elves if elf.machine == arch}
+    for member, elf in elves:
+        if elf.machine != arch and not elf.defects:
+            yield finding(
+                "warning" if _MACHINE_WORDS.sub("*", member.name) in twins else "error",
+                "wrong-architecture",
+                member.name,
+                f"is built for {elf.machine}, but the wheel is for {arch}",
+                subject=elf.machine,
+                fix=f"rebuild it for {arch} from a clean tree, or leave it out",
+            )
+
+
+def python_abi(case: Case) -> Iterator[Finding]:
+    """Python finds a module only under its own suffixes."""
+    variants: dict[str, dict[str, str]] = {}
+    for file, elf in case.own.items():
+        if is_module(file.path, elf):
+            stem, _, suffix = file.name.partition(".")
+            if suffix.startswith(("cpython-", "abi3.")) or suffix == "so":
+                variants.setdefault(f"{file.folder}/{stem}", {})[suffix] = file.label
+    pythons = admitted_pythons(case.inventory)
+    # Without an ABI tag a wheel cannot say that it leaves out free-threaded builds, so that is not held against it.
+    pythons = [python for python in pythons if not python.free_threaded] or pythons
+    for files in variants.values():
+        left_out = [
+            python for python in pythons if files.keys().isdisjoint(_suffixes(python, case.platform.arch))
+        ]
+        if left_out:
+            is_a_choice = len(files) > 1 and len(left_out) < len(pythons)
+            yield finding(
+                "warning" if is_a_choice else "error",
+                "python-abi",
+                next(iter(files.values())),
+                f"cannot be imported by Python {some(map(str, left_out), 5)} on {case.platform.arch}, "
+                "which the wheel's tags admit",
+                subject=next(iter(files)),
+                fix="build it for the wheel's Python and processor (for abi3, with the limited API), "
+                "or tag the wheel for the one Python that it serves",
+            )
+
+
+def _suffixes(python: PythonVersion, arch: Arch) -> set[str]:
+    own = f"cpython-{python.abi_tag[2:]}{'m' * (python.minor < 8)}-{arch}-linux-gnu.so"
+    return {own, "so"} if python.free_threaded else {own, "abi3.so", "so"}
+
+
+CHECKS = (symbol_versions, wrong_architecture, python_abi)

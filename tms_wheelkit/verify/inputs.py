@@ -1,0 +1,88 @@
+"""From what the user named (wheels, folders, published releases) to wheel files."""
+
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+from tms_wheelkit.errors import InputError
+from tms_wheelkit.platforms import ARCHES
+from tms_wheelkit.providers.files import IndexFile
+from tms_wheelkit.providers.index import Index
+from tms_wheelkit.report.words import some
+from tms_wheelkit.settings.keys import Settings, changed
+from tms_wheelkit.verify.supply import name_of
+from tms_wheelkit.wheel.inventory import Inventory
+
+REJECTED = "rejected"
+_RELEASE = re.compile(r"([A-Za-z0-9][\w.-]*)\s*==\s*([\w.!+-]+)")
+
+
+@dataclass
+class Published:
+    """A release on the index: the wheels that we can judge, and those for other systems."""
+
+    ours: list[IndexFile] = field(default_factory=list)
+    others: list[IndexFile] = field(default_factory=list)
+
+
+def is_release(argument: str | Path) -> bool:
+    return isinstance(argument, str) and bool(_RELEASE.fullmatch(argument)) and not Path(argument).exists()
+
+
+def published(argument: str, index: Index) -> Published:
+    name, version = (part.strip() for part in argument.split("=="))
+    try:
+        wanted = SpecifierSet(f"=={version}", prereleases=True)
+    except InvalidSpecifier:
+        raise InputError(f"{version!r} is not a version", fix=f"write one such as {name}==1.0") from None
+    files = index.files(name)
+    release = Published()
+    for file in files:
+        if file.is_wheel and file.version in wanted:
+            systems = [tag.platform for tag in file.tags]
+            is_ours = any(
+                s == "any" or (s.startswith(("manylinux", "linux")) and s.endswith((*ARCHES, "sbsa")))
+                for s in systems
+            )
+            (release.ours if is_ours else release.others).append(file)
+    if not release.ours and not release.others:
+        versions = [
+            str(each) for each in sorted({file.version for file in files if file.is_wheel}, reverse=True)
+        ]
+        fix = f"it has wheels of {some(versions, 5)}" if versions else "check the name and --index-url"
+        raise InputError(f"the index has no wheel of {name} {version}", fix=fix)
+    return release
+
+
+def wheels_in(path: Path) -> list[Path]:
+    """A folder stands for its wheels and those one level down, where `build` puts each CUDA version's."""
+    if not path.is_dir():
+        return [path]
+    below = (
+        w for w in path.glob("*/*.whl") if w.parent.name != REJECTED and not w.parent.name.startswith(".")
+    )
+    if found := sorted(path.glob("*.whl")) + sorted(below):
+        return found
+    raise InputError(f"there is no wheel in {path}", fix="name a wheel, a folder of wheels, or name==version")
+
+
+def with_siblings(settings: Settings, inventory: Inventory, wheels: Sequence[Path]) -> Settings:
+    """Settings under which a wheel's requirements can be met by others of the same call, not yet published."""
+    required = set(map(name_of, inventory.metadata.requires))
+    folders = [str(wheel.parent) for name, wheel in _named(wheels) if name in required - {inventory.name}]
+    return (
+        changed(settings, find_links=tuple(dict.fromkeys([*settings.find_links, *folders])))
+        if folders
+        else settings
+    )
+
+
+def _named(wheels: Sequence[Path]) -> Iterable[tuple[str, Path]]:
+    for wheel in wheels:
+        with suppress(InvalidWheelFilename):
+            yield parse_wheel_filename(wheel.name)[0], wheel

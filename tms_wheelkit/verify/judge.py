@@ -1,0 +1,76 @@
+"""Run every check on one wheel."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from tms_wheelkit.providers.index import Index
+from tms_wheelkit.report.model import Finding, Report, Skipped, WheelSummary
+from tms_wheelkit.report.words import some
+from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.verify.case import Case, Outcome
+from tms_wheelkit.verify.checks import (
+    archive,
+    bundling,
+    dependencies,
+    elf,
+    gpu,
+    loading,
+    symbols,
+    tags,
+    text_order,
+)
+from tms_wheelkit.verify.real_load import Accept, RealLoad, load_for_real
+from tms_wheelkit.verify.subject import cuda_majors
+from tms_wheelkit.verify.target import arch_of, host_elves, platform_of, platform_tags
+from tms_wheelkit.wheel.inventory import Inventory
+
+_ON_ANY_WHEEL = (*archive.CHECKS, tags.tag_names)
+_ON_THE_WHEEL_ALONE = (*tags.CHECKS, *elf.CHECKS, *gpu.CHECKS, *text_order.CHECKS)
+_WITH_REQUIREMENTS = (*loading.CHECKS, *bundling.CHECKS, *dependencies.CHECKS, *symbols.CHECKS)
+
+
+def judge(inventory: Inventory, settings: Settings, index: Index, accept: Accept | None = None) -> Report:
+    """A report on one wheel, before --ignore and --strict are applied."""
+    outcomes: list[Outcome] = [found for check in _ON_ANY_WHEEL for found in check(inventory, settings)]
+    real = RealLoad()
+    if platform := platform_of(inventory, settings.python):
+        case = Case(inventory, platform, settings, index)
+        outcomes += [found for check in (*_ON_THE_WHEEL_ALONE, *_WITH_REQUIREMENTS) for found in check(case)]
+        real = load_for_real(case, accept) if settings.load else real
+    else:
+        outcomes += _not_applicable(inventory, settings)
+    path = str(inventory.path)
+    outcomes = [replace(outcome, wheel=path) for outcome in dict.fromkeys([*outcomes, *real.outcomes])]
+    return Report(
+        command="verify",
+        wheels=(summarize(inventory, settings, real.loaded),),
+        findings=tuple(outcome for outcome in outcomes if isinstance(outcome, Finding)),
+        skipped=tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped)),
+    )
+
+
+def summarize(inventory: Inventory, settings: Settings, loaded: Iterable[str] = ()) -> WheelSummary:
+    needed = (name for _, facts in host_elves(inventory) for name in facts.needed)
+    return WheelSummary(
+        path=str(inventory.path),
+        sha256=inventory.sha256,
+        size=inventory.size,
+        arch=arch_of(inventory),
+        cuda=tuple(map(str, sorted(cuda_majors(set(needed))))),
+        requires=tuple(map(str, inventory.metadata.requires)),
+        gpus=gpu.gpu_grid(inventory, settings),
+        loaded=tuple(loaded),
+    )
+
+
+def _not_applicable(inventory: Inventory, settings: Settings) -> Iterator[Skipped]:
+    reason = f"the tag {some(platform_tags(inventory))} is not for aarch64 or x86_64 with glibc"
+    has_binaries = platform_tags(inventory) != ["any"] or next(host_elves(inventory), None)
+    left_out = {
+        "library-not-found": has_binaries,
+        "dependency-unavailable": inventory.metadata.requires,
+        "gpu-unsupported": settings.gpu,
+        "load-failed": settings.load,
+    }
+    for check in filter(left_out.get, left_out):
+        yield Skipped(check=check, reason=f"{reason}, so only the archive was checked")

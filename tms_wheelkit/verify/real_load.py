@@ -1,0 +1,129 @@
+"""--load: install the wheel, and have the target's real loader confirm what the model says."""
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from tms_wheelkit import progress
+from tms_wheelkit.cuda import catalogue
+from tms_wheelkit.loader.tree import File
+from tms_wheelkit.report.model import Finding, Severity, Skipped
+from tms_wheelkit.report.words import counted
+from tms_wheelkit.verify.case import RUN_REPAIR, Case, Outcome, error, finding
+from tms_wheelkit.verify.leftovers import find_preloader
+from tms_wheelkit.verify.subject import is_module
+from tms_wheelkit.verify.supply import NO_EXTRA
+
+if TYPE_CHECKING:
+    from tms_wheelkit.loader.real import Installation, LoadResult
+
+Accept = Callable[["Installation"], list[Finding]]
+_CURES = {
+    "cannot open shared object file": RUN_REPAIR,
+    "undefined symbol": "link the library that defines the symbol, or require a version of it that does",
+    "not found (required by": "build against an older version of that library, or with tms-wheelkit build",
+    "static TLS": "compile without -ftls-model=initial-exec",
+    "executable stack": f"link with -Wl,-z,noexecstack, or {RUN_REPAIR} --clear-execstack",
+    "while loading": "look at the code that runs when it is loaded: static constructors and init functions",
+}
+
+
+@dataclass
+class RealLoad:
+    loaded: list[str] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
+
+
+def load_for_real(case: Case, accept: Accept | None = None) -> RealLoad:
+    """`accept` is given each installation too, for the user's own tests."""
+    from tms_wheelkit.loader.real import installed
+
+    result = RealLoad()
+    if obstacle := _obstacle(case):
+        checks = ["load-failed", *(["test-failed"] if accept else [])]
+        result.outcomes += [Skipped(check=check, reason=obstacle) for check in checks]
+        return result
+    for extra, files in _files_by_extra(case, result).items():
+        what = counted(len(files), "file") + (f" with extra {extra}" if extra else "")
+        progress.step(f"Installing the wheel and loading {what} on {case.platform.arch}")
+        with installed(
+            case.inventory.path, case.platform, case.settings, extras=[extra] * bool(extra)
+        ) as site:
+            libraries = [file for file in files if case.own[file].kind == "library"]
+            answers = dict(zip(libraries, site.load_each(file.path for file in libraries), strict=True))
+            answers |= {file: site.load_program(file.path) for file in files if file not in answers}
+            result.loaded += [file.label for file, answer in answers.items() if answer.ok]
+            result.outcomes += [found for file in files for found in _judge(case, file, answers)]
+            result.outcomes += accept(site) if accept else []
+    return result
+
+
+def _obstacle(case: Case) -> str | None:
+    if sys.platform != "linux":
+        return "the real loader runs only on a Linux machine"
+    if any(defect.fatal and not defect.cured_by_rewrite for defect in case.inventory.defects):
+        return "a damaged wheel is not installed"
+    if not any(
+        tag.platform == "any" or tag.platform.endswith(case.platform.arch) for tag in case.inventory.tags
+    ):
+        return "no installer takes a wheel with this tag"
+    if any(problem.kind == "conflict" for problem in case.supply.base.problems):
+        return "its requirements cannot be installed together"
+    return None
+
+
+def _files_by_extra(case: Case, result: RealLoad) -> dict[str, list[File]]:
+    """Each file is loaded under the first extra that brings all that it needs."""
+    groups: dict[str, list[File]] = {}
+    for file in case.own:
+        load = case.load(file)
+        if brought := next((s.name for s in load.steps if not s.file and case.is_excluded(s.name)), None):
+            reason = f"files that need {brought}, which users bring, were not loaded"
+            result.outcomes.append(Skipped(check="load-failed", reason=reason))
+            continue
+        needed = {each.provider.name for each in load.files if each.provider}
+        serving = (
+            e
+            for e, providers in case.supply.by_extra.items()
+            if needed <= {p.name for p in providers.installed}
+        )
+        groups.setdefault(next(serving, NO_EXTRA), []).append(file)
+    return groups or {NO_EXTRA: []}
+
+
+def _judge(case: Case, file: File, answers: dict[File, "LoadResult"]) -> Iterator[Finding]:
+    answer = answers[file]
+    if answer.ok:
+        for name, path in answer.outside.items():
+            if catalogue.is_nvidia(name) and not case.is_excluded(name):
+                message = f"loaded {name} from {path.parent} on this machine, not from pip's folder"
+                severity: Severity = "warning" if find_preloader(case, name) else "error"
+                yield finding(severity, "library-not-found", file, message, subject=name, fix=RUN_REPAIR)
+        return
+    said = answer.error or ""
+    fix = next(
+        (cure for sign, cure in _CURES.items() if sign in said), "run tms-wheelkit trace to see the search"
+    )
+    if excuse := _excuse(case, file, answers):
+        yield finding("warning", "load-failed", file, f"does not load alone ({excuse}): {said}", fix=fix)
+    else:
+        yield error("load-failed", file, f"does not load: {said}", fix=fix)
+
+
+def _excuse(case: Case, file: File, answers: dict[File, "LoadResult"]) -> str | None:
+    """Why a failure to load first and alone need not be one for users."""
+    loads = [load for load in case.loads if file in load.loaded_by]
+    if parent := next((each.root for each in loads if each.root in answers and answers[each.root].ok), None):
+        return f"it loads through {parent.name}"
+    said = answers[file].error or ""
+    leftovers = [left for left in case.leftovers if any(left.file in load.loaded_by for load in loads)]
+    if leftovers and all(left.verdict != "fatal" for left in leftovers) and "shared object file" in said:
+        preloader = next((left.preloader for left in leftovers if left.preloader), None)
+        return f"{preloader} has to come first" if preloader else "it may be an optional plugin"
+    is_plugin = not any(is_module(load.root.path, case.own[load.root]) for load in loads)
+    if is_plugin and "undefined symbol" in said:
+        return "the program that loads it may define the symbol"
+    if is_plugin and "static TLS" in said:
+        return "it may be meant for LD_PRELOAD"
+    return None

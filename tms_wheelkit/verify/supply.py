@@ -1,0 +1,110 @@
+"""What a wheel's requirements, with and without its CUDA extras, would install."""
+
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tms_wheelkit.cuda import catalogue
+from tms_wheelkit.providers.index import Index
+from tms_wheelkit.providers.model import Platform, Problem, Provider, Providers
+from tms_wheelkit.providers.resolve import resolve
+from tms_wheelkit.providers.selection import applies
+
+TOOLKIT = "cuda-toolkit"
+NO_EXTRA = ""
+
+
+def name_of(requirement: Requirement) -> str:
+    return canonicalize_name(requirement.name)
+
+
+def is_cuda_requirement(requirement: Requirement) -> bool:
+    name = name_of(requirement)
+    return name == TOOLKIT or bool(catalogue.package_named(name) or catalogue.real_name(name))
+
+
+def can_supply(requirement: Requirement, package: catalogue.Package) -> bool:
+    """Whether the requirement is one by which an author asks for the package."""
+    name = name_of(requirement)
+    return package.name in (name, catalogue.real_name(name)) or (name == TOOLKIT and package.in_toolkit)
+
+
+def installs_anyway(problem: Problem) -> bool:
+    """Whether pip gets by without a wheel on the index, by running an sdist."""
+    return problem.kind == "source-only" or problem.installs
+
+
+@dataclass(frozen=True)
+class Supply:
+    platform: Platform
+    requires: tuple[Requirement, ...]
+    by_extra: Mapping[str, Providers]  # NO_EXTRA first; each extra's answer includes the base's
+
+    @property
+    def base(self) -> Providers:
+        return self.by_extra[NO_EXTRA]
+
+    @cached_property
+    def providers(self) -> list[Provider]:
+        first: dict[str, Provider] = {}
+        for providers in self.by_extra.values():
+            for provider in providers.installed:
+                first.setdefault(provider.name, provider)
+        return list(first.values())
+
+    @cached_property
+    def unread(self) -> list[Problem]:
+        """Requirements whose files are unknown, and may therefore hold any library."""
+        return [
+            problem for problem in self.base.problems if problem.kind == "unknown" or installs_anyway(problem)
+        ]
+
+    def shipping(self, library: str, extra: str | None = None) -> list[tuple[Provider, str]]:
+        """Who installs a file of this name, and where: under one extra, or under any."""
+        providers = self.providers if extra is None else self.by_extra.get(extra, self.base).installed
+        return [
+            (p, path)
+            for p in providers
+            for path in sorted(p.libraries)
+            if posixpath.basename(path) == library
+        ]
+
+    def in_force(self, extra: str = NO_EXTRA) -> list[Requirement]:
+        return [requirement for requirement in self.requires if applies(requirement, self.platform, [extra])]
+
+    def problems(self) -> Iterator[tuple[str, Problem]]:
+        """Each problem once, with the first extra under which it arises."""
+        seen: set[Problem] = set()
+        for extra, providers in self.by_extra.items():
+            for problem in providers.problems:
+                if problem not in seen:
+                    seen.add(problem)
+                    yield extra, problem
+
+
+def find_supply(
+    index: Index, wheel_name: str, requires: Sequence[Requirement], extras: Sequence[str], platform: Platform
+) -> Supply:
+    """Extras count for the NVIDIA packages that they name; those for tests and docs are not looked up."""
+
+    def resolved(requirements: list[Requirement], extra: str) -> Providers:
+        # Where a requirement leads back to the wheel, the installer has it already.
+        found = resolve(index, requirements, platform, extras=[extra])
+        return Providers(
+            tuple(provider for provider in found.installed if provider.name != wheel_name),
+            tuple(p for p in found.problems if wheel_name not in (p.name, p.required_by)),
+        )
+
+    base = [r for r in requires if name_of(r) != wheel_name and applies(r, platform)]
+    by_extra = {NO_EXTRA: resolved(base, NO_EXTRA)}
+    for extra in extras:
+        added = [
+            r for r in requires if r not in base and is_cuda_requirement(r) and applies(r, platform, [extra])
+        ]
+        if added:
+            by_extra[canonicalize_name(extra)] = resolved(base + added, extra)
+    return Supply(platform, tuple(requires), by_extra)

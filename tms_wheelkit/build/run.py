@@ -1,9 +1,11 @@
 """The build command: a backend for each job, then one repair of all the wheels."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from zipfile import ZipFile
 
 from tms_wheelkit import cache, progress
 from tms_wheelkit.build import plan
@@ -11,13 +13,15 @@ from tms_wheelkit.build.finish import Built, finish
 from tms_wheelkit.build.job import Backend, Job
 from tms_wheelkit.build.logs import new_log
 from tms_wheelkit.build.source import Source, open_source, private_copy
-from tms_wheelkit.errors import SettingsError, WheelkitError, from_os_error
+from tms_wheelkit.errors import BuildError, SettingsError, WheelkitError, from_os_error
 from tms_wheelkit.report.model import Report
 from tms_wheelkit.settings.keys import Settings, changed
 from tms_wheelkit.settings.sources import with_project_settings
 from tms_wheelkit.settings.symbol_list import read_symbol_list
+from tms_wheelkit.wheel.read import read_wheel
 
 _TOOLCHAIN_PLAT = "manylinux_2_28"
+_MODULE_ABI = re.compile(r"\.cpython-(\d+t?)-[^/]*\.so$")
 
 
 def build_wheels(source: str | os.PathLike[str] = ".", settings: Settings | None = None) -> Report:
@@ -73,13 +77,11 @@ def _build_until_failure(
     built: list[Built] = []
     for number, job in enumerate(jobs, 1):
         if earlier := next((done for done in built if _serves(done, job)), None):
-            progress.step(
-                f"No build is needed for {job}: the wheel for Python {earlier.job.python} serves it"
-            )
+            progress.step(f"No build is needed for {job}: {earlier.wheel.path.name} serves it")
             continue
         progress.step(f"Building for {job}" + f" ({number} of {len(jobs)})" * (len(jobs) > 1))
         try:
-            built.append(_build(project, job, backend, settings, work / str(number)))
+            built.append(_with_own_name(_build(project, job, backend, settings, work / str(number)), built))
         except (WheelkitError, OSError) as error:
             if not built:
                 raise
@@ -89,7 +91,31 @@ def _build_until_failure(
 
 
 def _serves(done: Built, job: Job) -> bool:
-    return replace(done.job, python=job.python) == job and plan.serves(done.wheel.path.name, job.python)
+    """An abi3 or py3-none wheel serves other Pythons, and one without binaries other processors too."""
+    wheel = done.wheel.path
+    if done.job.cuda != job.cuda or not plan.serves(wheel.name, job.python):
+        return False
+    with ZipFile(wheel) as archive:
+        abis = {found[1] for name in archive.namelist() if (found := _MODULE_ABI.search(name))}
+    if abis and job.python.abi_tag.removeprefix("cp") not in abis:
+        return False
+    if done.job.arch == job.arch:
+        return True
+    return wheel.stem.endswith("-any") and not any(member.elf for member in read_wheel(wheel).members)
+
+
+def _with_own_name(new: Built, built: Sequence[Built]) -> Built:
+    """A project's tags are known only once it is built, so this collision cannot be refused sooner."""
+    for done in built:
+        if (
+            replace(done.job, python=new.job.python) == new.job
+            and done.wheel.path.name == new.wheel.path.name
+        ):
+            raise BuildError(
+                f"Python {done.job.python} and {new.job.python} both gave {new.wheel.path.name}",
+                fix="tag each wheel for the Python that its modules need, or name one --python",
+            )
+    return new
 
 
 def _build(project: Source, job: Job, backend: Backend, settings: Settings, folder: Path) -> Built:

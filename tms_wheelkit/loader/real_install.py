@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
+import uv
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
@@ -17,6 +18,7 @@ from tms_wheelkit.providers.index import Index
 from tms_wheelkit.providers.model import Platform, Problem, Provider
 from tms_wheelkit.providers.resolve import resolve
 from tms_wheelkit.providers.selection import applies
+from tms_wheelkit.toolchain import conda
 from tms_wheelkit.toolchain.python import TargetPython, Venv
 from tms_wheelkit.toolchain.scripts import words, write_script
 
@@ -44,18 +46,19 @@ class Installer:
         ]
         if wheels:
             self._install_files(wheels, cache.section("uv"))
-        self._install_files([wheel.absolute()], self._private_cache())
+        # The wheel itself is seen once, so it stays out of the shared cache.
+        self._install_files([wheel.absolute()], self.venv.root.with_name("uv-cache"))
         self._point_scripts_at_venv()
         return providers.problems
 
     def write_pip(self) -> Mapping[str, str]:
         """Add a `pip`, lest a test command's `pip install` reach the machine's. Return its variables."""
-        uv, options = self._uv("pip"), words("--python", self.venv.python, "--cache-dir", cache.section("uv"))
+        options = words("--python", self.venv.python, "--cache-dir", cache.section("uv"))
         for name in ("pip", "pip3"):
             write_script(
                 self.venv.bin / name,
                 f'[ "$1" = install ] && set -- "$@" {words(*self.index.installer_arguments())}',
-                f'exec {words(*uv)} "$@" --no-config {options}',
+                f'exec {words(uv.find_uv_bin())} pip "$@" --no-config {options}',
             )
         return self.index.installer_environment()
 
@@ -68,27 +71,14 @@ class Installer:
         if file.size is not None and file.size < _LARGE_BYTES:
             return False
         sources = [word for word in self.index.installer_arguments() if word != "--offline"]
-        command = self._install_command(
-            cache.section("uv"), *sources, f"{provider.name}==={provider.version}"
-        )
-        return not process.capture(
-            command, env=self._environment() | self.index.installer_environment()
-        ).returncode
+        command = self._install_command(cache.section("uv"), *sources, f"{provider.name}=={provider.version}")
+        env = self._environment() | self.index.installer_environment()
+        return process.capture(command, env=env).returncode == 0
 
     def _install_files(self, wheels: Sequence[Path], cache_folder: Path) -> None:
         # As URLs, since uv reads brackets, # and ; in a path as requirement syntax.
         command = self._install_command(cache_folder, "--no-index", *(wheel.as_uri() for wheel in wheels))
         process.run(command, env=self._environment(), fix=_FIX)
-
-    def _private_cache(self) -> Path:
-        """The wheel is seen once, so it stays out of the shared cache; what uv knows of Python is shared."""
-        shared, private = cache.section("uv"), self.venv.root.with_name("uv-cache")
-        if not any(shared.glob("interpreter-*")):
-            process.capture(self._uv("pip", "list", *self._options(shared)), env=self._environment())
-        private.mkdir()
-        for known in shared.glob("interpreter-*"):
-            (private / known.name).symlink_to(known)
-        return private
 
     def _point_scripts_at_venv(self) -> None:
         """uv wrote the base Python into them. Only the ends of the two paths differ."""
@@ -106,23 +96,47 @@ class Installer:
                 script.chmod(mode)
 
     def _install_command(self, cache_folder: Path, *what: str) -> list[str | Path]:
-        place = ("--prefix", self.venv.root, *self._options(cache_folder))
-        return self._uv("pip", "install", *place, "--no-deps", "--no-build", *what)
-
-    def _options(self, cache_folder: Path) -> list[str | Path]:
-        # The base Python, since uv questions each new path anew, which takes seconds under the emulator.
-        python = self.python.executable
-        return ["--python", python, "--cache-dir", cache_folder, "--offline", "--no-config", "--quiet"]
-
-    def _uv(self, *arguments: str | Path) -> list[str | Path]:
-        from uv import find_uv_bin
-
-        return [find_uv_bin(), *arguments]
+        return [
+            *(
+                uv.find_uv_bin(),
+                "pip",
+                "install",
+                "--offline",
+                "--no-config",
+                "--quiet",
+                "--no-deps",
+                "--no-build",
+            ),
+            *("--python", _python_for_uv(self.python), "--prefix", self.venv.root),
+            *("--cache-dir", cache_folder, *what),
+        ]
 
     def _environment(self) -> dict[str, str]:
         return {
             name: value for name, value in self.python.environment().items() if not name.startswith("UV_")
         }
+
+
+def _python_for_uv(python: TargetPython) -> Path:
+    """uv asks an emulated Python about itself on every call, which takes a second. This one remembers."""
+    if not python.system:
+        return python.executable
+
+    def fill(folder: Path) -> None:
+        write_script(
+            folder / "python",
+            f"answer={words(folder / 'answer')}",
+            'if [ ! -s "$answer" ]; then',
+            f'  new=$(mktemp "$answer.XXXXXX") && {words(python.executable)} "$@" > "$new" || exit',
+            '  mv "$new" "$answer"',
+            "fi",
+            'cat "$answer"',
+        )
+
+    uv_build = Path(uv.find_uv_bin()).stat()
+    return (
+        conda.cached_part("python-for-uv", (python, uv_build.st_size, uv_build.st_mtime_ns), fill) / "python"
+    )
 
 
 def _name_of(wheel: Path) -> str:

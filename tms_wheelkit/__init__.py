@@ -1,1 +1,49 @@
-"""Build, repair and verify small CUDA wheels for aarch64 and x86_64."""
+"""Build, repair and verify small CUDA wheels for aarch64 and x86_64.
+
+The names in `__all__` are the whole public API; every module is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from tms_wheelkit.errors import BuildError, InputError, NetworkError, SettingsError, ToolError, WheelkitError
+from tms_wheelkit.version import __version__
+
+if TYPE_CHECKING:
+    from tms_wheelkit.build.run import build_wheels
+    from tms_wheelkit.repair.run import repair_wheel
+    from tms_wheelkit.report.model import Finding, Report
+    from tms_wheelkit.settings.keys import Settings
+    from tms_wheelkit.verify.run import verify_wheels
+
+__all__ = [
+    "BuildError",
+    "Finding",
+    "InputError",
+    "NetworkError",
+    "Report",
+    "Settings",
+    "SettingsError",
+    "ToolError",
+    "WheelkitError",
+    "__version__",
+    "build_wheels",
+    "repair_wheel",
+    "verify_wheels",
+]
+# Imported on first use, so that each command loads only its own code.
+_HOMES = {
+    "build_wheels": "build.run",
+    "repair_wheel": "repair.run",
+    "verify_wheels": "verify.run",
+    "Finding": "report.model",
+    "Report": "report.model",
+    "Settings": "settings.keys",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import click
@@ -104,7 +105,7 @@ def _format_asked_for(arguments: Sequence[str]) -> str:
         for word in arguments
         for part in (word.split("=", 1) if word.startswith("--format=") else [word])
     ]
-    asked = [value.lower() for flag, value in zip(words, words[1:], strict=False) if flag == "--format"]
+    asked = [value.lower() for flag, value in pairwise(words) if flag == "--format"]
     return asked[-1] if asked and asked[-1] in FORMATS else "text"
 
 

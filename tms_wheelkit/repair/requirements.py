@@ -10,7 +10,7 @@ from packaging.version import Version
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.catalogue import Package
 from tms_wheelkit.platforms import ARCHES
-from tms_wheelkit.providers.selection import applies
+from tms_wheelkit.providers.selection import applies, is_pinned
 from tms_wheelkit.repair import markers
 from tms_wheelkit.repair.draft import Draft
 from tms_wheelkit.repair.needs import Need, nvidia_needs, version_range
@@ -101,35 +101,29 @@ def _with_right_major(draft: Draft, line: Requirement, needs: Sequence[Need]) ->
 
 
 def _require_torch(draft: Draft, requires: Requires, pins: Sequence[Requirement]) -> None:
-    """torch's C++ interface holds within a minor release only."""
     if not any(map(is_torch_library, draft.outside_needs)):
         return
-    subject = draft.subject
-    wanted = SpecifierSet()
-    for clause in (clause for pin in pins for clause in pin.specifier):
-        built = Version(clause.version)
-        wanted = SpecifierSet(
-            f"=={built.public}"
-            if built.is_prerelease
-            else f">={built.public},<{built.major}.{built.minor + 1}"
-        )
-    lines = [line for line in requires.lines if name_of(line) == TORCH and applies(line, subject.platform)]
-    for line in lines if pins else ():
-        # Bounds that the built version meets are implied by the new ones; any others show up as a conflict.
-        kept = [
-            str(c) for c in line.specifier if c.operator in ("==", "!=", "===") or not c.contains(built, True)
-        ]
-        is_pinned = any(each.startswith("==") and "*" not in each for each in kept)
-        specifier = (
-            line.specifier if is_pinned and line.specifier.contains(built, True) else wanted & ",".join(kept)
-        )
-        requires.replace(line, _with(line, line.name, specifier))
-    in_extra = any(
-        name_of(line) == TORCH and applies(line, subject.platform, requires.extras) for line in requires.lines
-    )
-    provided = any(provider.name == TORCH for provider in subject.supply.base.installed)
-    if not lines and (pins or not (provided or in_extra)):
-        requires.lines.append(Requirement(f"{TORCH}{wanted}"))
+    platform = draft.subject.platform
+    built = sorted(Version(Version(clause.version).public) for pin in pins for clause in pin.specifier)
+    lines = [
+        line for line in requires.lines if name_of(line) == TORCH and applies(line, platform, requires.extras)
+    ]
+    in_base = [line for line in lines if applies(line, platform)]
+    for line in in_base if built else ():
+        requires.replace(line, _with(line, line.name, _torch_range(line.specifier, built)))
+    is_brought = lines or any(provider.name == TORCH for provider in draft.subject.supply.base.installed)
+    if not in_base and (built or not is_brought):
+        requires.lines.append(Requirement(f"{TORCH}{_torch_range(SpecifierSet(), built) if built else ''}"))
+
+
+def _torch_range(authors: SpecifierSet, built: Sequence[Version]) -> SpecifierSet:
+    """torch's C++ interface holds within one minor release only."""
+    oldest, newest = built[0], built[-1]
+    if is_pinned(authors) and authors.contains(oldest, prereleases=True):
+        return authors
+    # The new range implies a bound that the built version meets. One that it does not meet shows as a conflict.
+    kept = [str(c) for c in authors if c.operator == "!=" or not c.contains(oldest, prereleases=True)]
+    return SpecifierSet(",".join([f">={oldest}", f"<{newest.major}.{newest.minor + 1}", *kept]))
 
 
 def complete(draft: Draft, requires: Requires) -> None:

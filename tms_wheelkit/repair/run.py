@@ -30,7 +30,7 @@ from tms_wheelkit.verify.target import platform_of, platform_tags
 from tms_wheelkit.wheel.changes import WheelChanges
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.read import read_wheel
-from tms_wheelkit.wheel.rewrite import rewrite_wheel
+from tms_wheelkit.wheel.rewrite import check_rewritable, rewrite_wheel
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,9 +96,8 @@ class _Batch:
         platform = platform_of(inventory, settings.python)
         _refuse_what_cannot_be_repaired(inventory, platform, settings)
         index = self.indexes.enter_context(Index(settings))
-        planned = platform and plan_contents(
-            Subject(inventory, platform, settings, index), request.built_against
-        )
+        subject = Subject(inventory, platform, settings, index) if platform else None
+        planned = plan_contents(subject, request.built_against) if subject else None
         self._latest = _Study(request, inventory, settings, index, planned)
         return self._latest
 
@@ -147,11 +146,7 @@ def _refuse_what_cannot_be_repaired(
     inventory: Inventory, platform: Platform | None, settings: Settings
 ) -> None:
     name = inventory.path
-    for defect in inventory.defects:
-        if defect.fatal and not defect.cured_by_rewrite:
-            raise InputError(
-                f"{name} is not repaired: {defect.file or 'it'} {defect.message}", fix=defect.fix
-            )
+    check_rewritable(inventory)
     if not platform and platform_tags(inventory) != ["any"]:
         raise InputError(
             f"{name} is not a wheel for aarch64 or x86_64 with glibc", fix="leave it out of the call"

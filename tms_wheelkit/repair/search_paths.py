@@ -125,7 +125,7 @@ class PathPlanner:
         """Judged also by the oldest version known, since a requirement admits more than one."""
         assert file.provider
         package = catalogue.package_named(file.provider.name)
-        oldest = package and package.known_facts(file.name, self._tree.arch)
+        oldest = package.known_facts(file.name, self._tree.arch) if package else None
         for elf in filter(None, (file.elf, oldest)):
             reached = [expand(entry, file, self._tree) for entry in elf.search_path]
             for name in (*(file.elf.needed if file.elf else ()), *companions(file)):

@@ -24,7 +24,7 @@ FAMILIES = {
         "release-incomplete",
     ),
     "gpu": ("gpu-unsupported", "ptx-too-new"),
-    "run": ("load-failed", "test-failed", "unknown-check"),
+    "run": ("load-failed", "test-failed", "merged-member", "unknown-check"),
     "source": (
         "x86-header",
         "x86-intrinsic",

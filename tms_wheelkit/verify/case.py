@@ -16,7 +16,7 @@ Outcome = Finding | Skipped
 class Case(Subject):
     @cached_property
     def leftovers(self) -> list[Leftover]:
-        return find_leftovers(self)
+        return find_leftovers(self, self.loads)
 
 
 def finding(

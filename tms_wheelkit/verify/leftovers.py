@@ -4,6 +4,7 @@ Many working wheels have files that cannot load alone, because their Python load
 """
 
 import posixpath
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -27,9 +28,9 @@ class Leftover:
     preloader: str | None = None
 
 
-def find_leftovers(subject: Subject) -> list[Leftover]:
+def find_leftovers(subject: Subject, loads: Iterable[Load]) -> list[Leftover]:
     """One for each file and library, with the worst verdict that any root gives it."""
-    found = [_judge(subject, load, step) for load in subject.loads for step in load.missing]
+    found = [_judge(subject, load, step) for load in loads for step in load.missing]
     worst: dict[tuple[File, str], Leftover] = {}
     for leftover in sorted(found, key=lambda leftover: _WORST_FIRST.index(leftover.verdict)):
         worst.setdefault((leftover.file, leftover.step.name), leftover)

@@ -50,6 +50,12 @@ def load_for_real(case: Case, accept: Accept | None = None) -> RealLoad:
         with installed(
             case.inventory.path, case.platform, case.settings, extras=[extra] * bool(extra)
         ) as site:
+            result.outcomes += [
+                Skipped(
+                    check="load-failed", reason=f"loaded without `{problem.requirement}`: {problem.detail}"
+                )
+                for problem in site.not_installed
+            ]
             libraries = [file for file in files if case.own[file].kind == "library"]
             answers = dict(zip(libraries, site.load_each(file.path for file in libraries), strict=True))
             answers |= {file: site.load_program(file.path) for file in files if file not in answers}

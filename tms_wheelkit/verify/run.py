@@ -31,10 +31,10 @@ def verify_wheels(wheels: Named | Iterable[Named], settings: Settings | None = N
     `error`, and the others are still checked.
     """
     arguments = [wheels] if isinstance(wheels, str | os.PathLike) else list(wheels)
-    if not arguments:
-        raise InputError("no wheel was named", fix="name a wheel, a folder of wheels, or name==version")
     run = _Run(settings or Settings())
     with noting_failure(run.reports), cache.in_use():
+        if not arguments:
+            raise InputError("no wheel was named", fix="name a wheel, a folder of wheels, or name==version")
         for argument in arguments:
             with noting_failure(run.reports):
                 run.gather(argument if isinstance(argument, str) else Path(argument))
@@ -78,7 +78,7 @@ class _Run:
                     Sibling(file.filename, file.name, str(file.version), None, False, requires, True)
                 )
         if found.others:
-            reason = f"only Requires-Dist was read of {argument}'s {counted(len(found.others), 'wheel')} for other systems"
+            reason = f"only Requires-Dist was read of {counted(len(found.others), 'wheel')} for other systems"
             self.reports.append(
                 Report(command="verify", skipped=(Skipped(check="archive-format", reason=reason),))
             )

@@ -133,11 +133,12 @@ def shared_paths(case: Case) -> Iterator[Finding]:
     for extra, providers in case.supply.by_extra.items():
         for (first, second), path in _overlaps(providers).items():
             if extra == NO_EXTRA or (first, second) not in in_base:
+                when = f" with extra {extra}" if extra else ""
                 yield finding(
                     "warning" if extra else "error",
                     "cuda-mismatch",
                     None,
-                    f"{first} and {second} are both installed{f' with extra {extra}' * bool(extra)}, and both write {path}",
+                    f"{first} and {second} are both installed{when}, and both write {path}",
                     subject=path,
                     fix="require packages of one CUDA major only",
                 )

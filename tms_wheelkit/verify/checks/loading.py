@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.loader.entries import entry_kind
 from tms_wheelkit.loader.model import Load, Step
-from tms_wheelkit.report.model import Finding, Skipped
+from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.case import RUN_REPAIR, Case, Outcome, error, finding, warning
 from tms_wheelkit.verify.leftovers import Leftover, own_ancestor
@@ -31,7 +31,7 @@ def missing_libraries(case: Case) -> Iterator[Outcome]:
             )
         else:
             cause, cure = _cause_and_cure(case, leftover)
-            severity = "error" if leftover.verdict == "fatal" else "warning"
+            severity: Severity = "error" if leftover.verdict == "fatal" else "warning"
             yield finding(
                 severity, "library-not-found", leftover.file, f"{needs}, {cause}", subject=name, fix=cure
             )

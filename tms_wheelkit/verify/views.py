@@ -1,0 +1,132 @@
+"""`show` and `trace`: two more views of the resolution that `verify` judges."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tms_wheelkit import cache
+from tms_wheelkit.cuda import catalogue
+from tms_wheelkit.cuda.gpus import known_gpus
+from tms_wheelkit.errors import InputError
+from tms_wheelkit.loader.model import Load, Step
+from tms_wheelkit.loader.tree import File
+from tms_wheelkit.providers.index import Index
+from tms_wheelkit.report.overview import Edge, FileSize, GpuRow, Overview
+from tms_wheelkit.report.trace import Attempt, RootTrace, Search, Trace
+from tms_wheelkit.report.words import some
+from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.settings.values import suggest
+from tms_wheelkit.verify.judge import summarize
+from tms_wheelkit.verify.leftovers import find_leftovers, find_preloader
+from tms_wheelkit.verify.sizes import device_code_sizes, largest_members
+from tms_wheelkit.verify.subject import Subject
+from tms_wheelkit.verify.target import platform_of
+from tms_wheelkit.wheel.inventory import Inventory
+from tms_wheelkit.wheel.read import read_wheel
+
+
+@contextmanager
+def _opened(wheel: Path, settings: Settings) -> Iterator[tuple[Inventory, Subject | None]]:
+    inventory = read_wheel(wheel, jobs=settings.jobs)
+    platform = platform_of(inventory, settings.python)
+    with cache.in_use(), Index(settings) as index:
+        yield inventory, Subject(inventory, platform, settings, index) if platform else None
+
+
+def overview_of(wheel: Path, settings: Settings) -> Overview:
+    with _opened(wheel, settings) as (inventory, subject):
+        roots, needs = _graph(subject) if subject else ((), {})
+    summary = summarize(inventory, settings)
+    labels = {f"sm_{sm}": gpu.label for sm, gpu in known_gpus().items()}
+    return Overview(
+        path=summary.path,
+        sha256=inventory.sha256,
+        size=inventory.size,
+        arch=summary.arch,
+        cuda=summary.cuda,
+        requires=summary.requires,
+        roots=roots,
+        needs=needs,
+        gpus=tuple(GpuRow(gpu, labels.get(gpu, ""), support) for gpu, support in summary.gpus.items()),
+        files=tuple(FileSize(m.name, m.compressed_size, m.size) for m in largest_members(inventory)),
+        device_code=dict(device_code_sizes(inventory)),
+    )
+
+
+def _graph(subject: Subject) -> tuple[tuple[str, ...], dict[str, tuple[Edge, ...]]]:
+    """Where roots differ on a file's need, a miss is what is shown."""
+    edges: dict[str, dict[str, Edge]] = {}
+    for load in subject.loads:
+        for step in load.steps:
+            known = edges.setdefault(step.requester.path, {})
+            if step.name not in known or step.outcome == "missing":
+                known[step.name] = _edge(subject, step)
+    return tuple(load.root.path for load in subject.loads), {f: tuple(e.values()) for f, e in edges.items()}
+
+
+def _edge(subject: Subject, step: Step) -> Edge:
+    if step.file:
+        return Edge(
+            step.name, "requirement" if step.file.provider else "wheel", step.file.path, _provider(step.file)
+        )
+    if step.outcome == "missing":
+        return Edge(step.name, "missing")
+    return Edge(
+        step.name,
+        "driver"
+        if catalogue.is_driver(step.name)
+        else "user"
+        if subject.is_excluded(step.name)
+        else "system",
+    )
+
+
+def _provider(file: File | None) -> str | None:
+    return f"{file.provider.name} {file.provider.version}" if file and file.provider else None
+
+
+def trace_of(wheel: Path, file: str | None, settings: Settings) -> Trace:
+    with _opened(wheel, settings) as (_, subject):
+        if not subject:
+            raise InputError(f"{wheel} is not for aarch64 or x86_64 with glibc", fix="name a manylinux wheel")
+        loads = [subject.load(_named(subject, file))] if file else subject.loads
+        ok = all(leftover.verdict != "fatal" for leftover in find_leftovers(subject, loads))
+        return Trace(str(wheel), ok, tuple(_traced(subject, load) for load in loads))
+
+
+def _named(subject: Subject, name: str) -> File:
+    files = [file for file in subject.own if name.removeprefix("./") in (file.member, file.path)]
+    files = files or [file for file in subject.own if file.name == name]
+    if len(files) == 1:
+        return files[0]
+    if files:
+        raise InputError(
+            f"several files are named {name}", fix=f"give the whole path: {some(f.label for f in files)}"
+        )
+    fix = suggest(name, (file.label for file in subject.own)) if subject.own else "it has none at all"
+    raise InputError(f"the wheel has no {subject.platform.arch} library or program {name}", fix=fix)
+
+
+def _traced(subject: Subject, load: Load) -> RootTrace:
+    return RootTrace(load.root.path, tuple(_search(subject, step) for step in load.steps))
+
+
+def _search(subject: Subject, step: Step) -> Search:
+    tried = step.places[: step.places.index(step.hit) + 1] if step.hit else step.places
+    remark = "its own needs were not read" if step.file and step.file.elf is None else None
+    if step.outcome == "missing":
+        preloader, copies = find_preloader(subject, step.name), subject.tree.named(step.name)
+        remarks = [
+            copies and f"the file is {copies[0].label}",
+            preloader and f"{preloader} may load it first",
+        ]
+        remark = "; ".join(each for each in remarks if each) or None
+    return Search(
+        library=step.name,
+        needed_by=step.requester.path,
+        outcome=step.outcome,
+        file=step.file.path if step.file else None,
+        provider=_provider(step.file),
+        tried=tuple(Attempt(place.tag, place.owner.path, place.entry, place.path) for place in tried),
+        remark=remark,
+    )

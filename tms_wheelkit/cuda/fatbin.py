@@ -15,7 +15,7 @@ _FINISHED, _RELOCATABLE, _WRAPPERS = ".nv_fatbin", "__nv_relfatbin", ".nvFatBinS
 _WRAPPER = struct.Struct("<4xIQ8x")  # version, address of the fatbin
 _RELOCATION = struct.Struct("<Q8xQ")  # place, addend
 _DEVICE_LINK_VERSION = 2
-_EMPTY_CUBIN = 4096  # the most that one without code takes
+_EMPTY_CUBIN = 4096  # one without code takes under 2 KiB
 _MAGIC = struct.pack("<I", 0xBA55ED50)
 _CONTAINER = struct.Struct("<6xHQ")  # header size, size of the entries
 _ENTRY = struct.Struct("<H2xIQ8xHHI8xQ")  # kind, header and payload sizes, minor, major, architecture, flags
@@ -92,8 +92,8 @@ def read_containers(source: Source, at: int, end: int) -> Iterator[tuple[int, Fa
         header_size, size = _CONTAINER.unpack(header)
         if header_size < _CONTAINER.size or at + header_size + size > end:
             raise MalformedError(f"has a damaged fatbin: the one at offset {at:#x} does not fit its section")
-        entries = list(islice(_entries(source, at + header_size, at + header_size + size), budget))
-        if (budget := budget - max(len(entries), 1)) <= 0:
+        entries = list(islice(_entries(source, at + header_size, at + header_size + size), budget + 1))
+        if (budget := budget - max(len(entries), 1)) < 0:
             raise MalformedError(f"has fatbin entries beyond the limit of {MAX_ENTRIES:,}")
         yield at, tuple(filter(None, entries))
         at += header_size + size

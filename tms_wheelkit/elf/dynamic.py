@@ -24,6 +24,7 @@ class Tag(IntEnum):
     RELASZ = 8
     RELAENT = 9
     STRSZ = 10
+    INIT = 12
     SONAME = 14
     RPATH = 15
     REL = 17
@@ -142,6 +143,8 @@ class Dynamic:
     def check_tables(self) -> None:
         """Raise if the loader would stumble over a table from which we need nothing."""
         list(self._relocation_tables())
+        if Tag.INIT in self.tags:
+            self.image.locate(self.tags[Tag.INIT], "start-up code")
         if Tag.INIT_ARRAY in self.tags and (size := self.tags.get(Tag.INIT_ARRAYSZ)):
             self.image.locate(self.tags[Tag.INIT_ARRAY], "list of constructors", size)
 

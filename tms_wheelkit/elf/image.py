@@ -8,7 +8,7 @@ from tms_wheelkit.elf.facts import Segment
 from tms_wheelkit.elf.source import Source
 
 MAGIC = b"\x7fELF"
-ET_EXEC, ET_DYN = 2, 3
+ET_REL, ET_EXEC, ET_DYN, ET_CORE = 1, 2, 3, 4
 PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_TLS, PT_GNU_STACK = 1, 2, 3, 7, 0x6474E551
 PF_X, PF_W = 1, 2
 SHT_NOBITS = 8

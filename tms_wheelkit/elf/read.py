@@ -10,8 +10,10 @@ from tms_wheelkit.elf.dynamic import Dynamic, Tag
 from tms_wheelkit.elf.facts import Elf, ElfKind
 from tms_wheelkit.elf.image import (
     ACCELERATORS,
+    ET_CORE,
     ET_DYN,
     ET_EXEC,
+    ET_REL,
     MAGIC,
     PF_X,
     PT_DYNAMIC,
@@ -61,8 +63,11 @@ def open_elf(source: Source) -> tuple[Elf | None, Image | None]:
         return Elf(machine=UNKNOWN_MACHINE, kind="object", defects=(str(error),)), None
     if image.header.machine in ACCELERATORS:
         return Elf(machine=image.machine, kind="object"), None
-    if image.header.type not in (ET_EXEC, ET_DYN):
+    if image.header.type in (ET_REL, ET_CORE):
         return Elf(machine=image.machine, kind="object"), image
+    if image.header.type not in (ET_EXEC, ET_DYN):
+        defect = f"has the unknown ELF type {image.header.type:#x}"
+        return Elf(machine=image.machine, kind="library", defects=(defect,)), None
     return _read_loadable(image), image
 
 

@@ -158,8 +158,8 @@ def _find_directory(path: Path, file: BinaryIO, file_size: int) -> Directory:
     if count > limits.MAX_ENTRIES:
         raise limits.past_limit(path, f"has {count:,} members", f"{limits.MAX_ENTRIES:,}")
     if offset + size > end or (size and _read_at(file, end - size, 4) != CENTRAL_SIGNATURE):
-        if not (start := _read_at(file, 0, 1024)).startswith(b"PK"):
-            raise not_a_zip(path, start)
+        if trailing:  # so the signature is likely an accident of some other format
+            raise not_a_zip(path, _read_at(file, 0, 1024))
         raise corrupt(path, "its directory is not where its end record says")
     if disk:
         raise corrupt(path, "it is one part of an archive that was split")

@@ -1,7 +1,6 @@
 """The one pass over a wheel's bytes: hashes, ELF facts and fatbins."""
 
 import hashlib
-import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +14,7 @@ from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.elf.image import MAGIC, MalformedError
 from tms_wheelkit.elf.read import open_elf
 from tms_wheelkit.elf.source import BytesSource, Source
+from tms_wheelkit.process import usable_cores
 from tms_wheelkit.wheel.archive import Entry
 from tms_wheelkit.wheel.inventory import Member
 from tms_wheelkit.wheel.not_a_wheel import unreadable
@@ -44,7 +44,7 @@ class ContentPass:
     def __init__(self, path: Path, jobs: int | None) -> None:
         self._path = path
         self._stop = threading.Event()
-        self._pool = ThreadPoolExecutor(min(jobs or _usable_cores(), _MAX_THREADS))
+        self._pool = ThreadPoolExecutor(min(jobs or usable_cores(), _MAX_THREADS))
         self._batches: list[Future[dict[str, Content]]] = []
 
     def __enter__(self) -> Self:
@@ -93,10 +93,6 @@ def read_binary(source: Source) -> tuple[Elf | None, tuple[Fatbin, ...], str | N
         return elf, read_fatbins(image) if image else (), None
     except MalformedError as error:
         return elf, (), str(error)
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class _StoppedError(Exception):

@@ -1,5 +1,6 @@
 """Turn a wheel into an Inventory, and fetch members from it afterwards."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
@@ -14,6 +15,8 @@ from tms_wheelkit.wheel.not_a_wheel import FETCH_AGAIN, check_is_file, unreadabl
 from tms_wheelkit.wheel.record_check import parse_record, record_defects
 from tms_wheelkit.wheel.unpack import DamagedError, member_chunks
 from tms_wheelkit.wheel.zip_defects import zip_defects
+
+_MODULE = re.compile(r"\.(?:abi3t?|cpython-\w+-\w+-linux-\w+)\.so$")
 
 
 def read_wheel(
@@ -42,6 +45,8 @@ def read_wheel(
     members = tuple(_member(entry, contents[name]) for name, entry in files.items())
     defects += collisions(members)
     defects += _content_defects(contents)
+    if any("linux" in tag.platform for tag in info.file_name.tags):
+        defects += _false_modules(members)
     defects += record_defects(record, files, contents)
     return Inventory(
         path=published_as or path,
@@ -127,3 +132,21 @@ def _content_defects(contents: Mapping[str, Content]) -> Iterator[Defect]:
         if problem := contents[name].fatbin_defect:
             fix = "build it again, and check what edits it after linking"
             yield Defect(check="elf-malformed", file=name, message=problem, fix=fix)
+
+
+def _false_modules(members: Iterable[Member]) -> Iterator[Defect]:
+    """Only modules: a plain `.so` may well be a linker script, and matters only if something needs it."""
+    for member in members:
+        if (
+            member.elf is None
+            and member.sha256
+            and member.name.endswith(".so")
+            and _MODULE.search(member.name)
+        ):
+            yield Defect(
+                check="elf-malformed",
+                file=member.name,
+                message="is named as a Linux extension module, but is "
+                + ("not an ELF file" if member.size else "empty"),
+                fix="build it again for Linux; if it comes from Git LFS, run git lfs pull first",
+            )

@@ -87,14 +87,15 @@ def _inflate(
             data, more = inflater.unconsumed_tail, len(chunk) == _OUTPUT_SIZE
             produced += len(chunk)
             yield chunk
+            resume_at = consumed - len(data)
+            if bookmarks is not None and produced - marked >= spacing and resume_at < entry.compressed_size:
+                bookmarks.append(Bookmark(marked := produced, resume_at, inflater.copy()))
         if inflater.eof:
             if inflater.unused_data or consumed < entry.compressed_size:
                 raise DamagedError(
                     "has stray bytes after its compressed data, which installers read differently"
                 )
             return
-        if bookmarks is not None and produced - marked >= spacing:
-            bookmarks.append(Bookmark(marked := produced, consumed, inflater.copy()))
     raise DamagedError("is corrupt: its compressed data is cut short")
 
 

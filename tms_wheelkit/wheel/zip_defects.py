@@ -158,21 +158,20 @@ def _extra_problem(entry: Entry) -> str | None:
         ):
             return "has a second name in an extra field, so installers differ on where it goes"
     if any(kind == ZIP64_EXTRA and not _fits_local_header(data, entry) for kind, data in local):
-        return "has a wrong ZIP64 field in its local header, which PyPI refuses"
-    if any(kind == ZIP64_EXTRA and not _fits_directory(data, entry) for kind, data in central):
+        return "has a wrong ZIP64 field in its local header, which PyPI or uv refuses"
+    if any(kind == ZIP64_EXTRA and len(data) != 8 * entry.zip64_fields for kind, data in central):
         return "has a ZIP64 field with values that its directory record does not call for, which uv refuses"
     return None
 
 
 def _fits_local_header(data: bytes, entry: Entry) -> bool:
-    """PyPI takes the compressed size from this field whenever it is there."""
-    if entry.local.flags & DESCRIPTOR_FLAG or not data:
+    """PyPI takes the compressed size from this field whenever it is there; uv refuses a spare value."""
+    local = entry.local
+    if local.flags & DESCRIPTOR_FLAG or not data:
         return True
-    if len(data) == 8:
-        return entry.method == STORED and int.from_bytes(data, "little") == entry.compressed_size
-    return len(data) in (16, 24, 28) and int.from_bytes(data[8:16], "little") == entry.compressed_size
-
-
-def _fits_directory(data: bytes, entry: Entry) -> bool:
-    both_sizes = entry.size.to_bytes(8, "little") + entry.compressed_size.to_bytes(8, "little")
-    return len(data) == 8 * entry.zip64_fields or data == both_sizes
+    size, compressed = entry.size.to_bytes(8, "little"), entry.compressed_size.to_bytes(8, "little")
+    wide = (local.size, local.compressed_size).count(IN_ZIP64)
+    if wide == 1:
+        return entry.method == STORED and data == size
+    # With no wide field this is what zipfile wrote before Python 3.11.4, and both bear with it.
+    return data == size + compressed

@@ -1,6 +1,7 @@
 """The dynamic facts of NVIDIA's libraries. Reading one means streaming it, so only some versions are read."""
 
 from collections import deque
+from collections.abc import Collection
 from itertools import pairwise
 from typing import Any
 
@@ -58,17 +59,23 @@ def _read(index: Index, wheel: Wheel) -> dict[str, dict[str, Any]]:
         for soname, path in wheel.own_libraries.items()
     }
     print(f"read {wheel.file.filename}", flush=True)
-    return {soname: _facts(soname, elf) for soname, elf in elves.items() if elf}
+    return {soname: _facts(soname, elf, wheel.own_libraries) for soname, elf in elves.items() if elf}
 
 
-def _facts(file_name: str, elf: Elf) -> dict[str, Any]:
+def _opened(elf: Elf, siblings: Collection[str]) -> set[str]:
+    """cuDNN adds the version to a name at run time; others try the bare name only after the versioned one."""
+    versioned = {name.partition(".so")[0] + ".so": name for name in sorted(elf.dlopen_names) + list(siblings)}
+    return {versioned.get(name, name) for name in elf.dlopen_names} - {elf.soname or ""}
+
+
+def _facts(file_name: str, elf: Elf, siblings: Collection[str]) -> dict[str, Any]:
     facts: dict[str, Any] = {"needed": " ".join(elf.needed)}
     if elf.soname != file_name:
         facts["soname"] = elf.soname
     for tag, entries in (("rpath", elf.rpath), ("runpath", elf.runpath)):
         if entries is not None:
             facts[tag] = ":".join(entries)
-    for key, names in (("opens", elf.dlopen_names), ("defines", elf.versions)):
+    for key, names in (("opens", _opened(elf, siblings)), ("defines", elf.versions)):
         if names:
             facts[key] = " ".join(sorted(names))
     return facts

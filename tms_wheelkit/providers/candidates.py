@@ -26,7 +26,7 @@ class Candidates:
         self._lowest = lowest
         self._wrong_python: dict[str, str] = {}
         self._requirements: dict[tuple[str, str], list[Requirement]] = {}
-        self._foreseen: set[tuple[NormalizedName, SpecifierSet, frozenset[str]]] = set()
+        self._foreseen: set[int] = set()  # by identity, since hashing a marker is slow
 
     def files(self, name: NormalizedName, specifier: SpecifierSet) -> Callable[[], Iterator[IndexFile]]:
         return partial(self._files, name, specifier)
@@ -65,11 +65,10 @@ class Candidates:
     def look_ahead(self, requirements: Iterable[Requirement]) -> None:
         """Start to fetch, all at once, what the search would fetch one by one."""
         for requirement in requirements:
-            if requirement.url or self.index.is_at_hand(requirement.name):
+            if id(requirement) in self._foreseen or requirement.url:
                 continue
-            key = canonicalize_name(requirement.name), requirement.specifier, frozenset(requirement.extras)
-            if key not in self._foreseen:
-                self._foreseen.add(key)
+            self._foreseen.add(id(requirement))
+            if not self.index.is_at_hand(requirement.name):
                 self.index.look_ahead(partial(self._fetch, requirement))
 
     def _fetch(self, requirement: Requirement) -> None:

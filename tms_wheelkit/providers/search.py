@@ -7,7 +7,7 @@ import resolvelib
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import NormalizedName, canonicalize_name
-from resolvelib.resolvers import Criterion
+from resolvelib.resolvers import Criterion, Resolution
 from resolvelib.structs import RequirementInformation
 
 from tms_wheelkit.providers import selection
@@ -66,16 +66,27 @@ def search(candidates: Candidates, roots: Sequence[Edge], set_aside: Collection[
     while True:
         provider, reporter = _Provider(candidates, roots, set_aside), _FirstClash()
         try:
-            result = resolvelib.Resolver(provider, reporter).resolve(provider.wants(roots), _MOST_ROUNDS)
+            # Not through Resolver, whose last step recurses without end on some cycles.
+            state = Resolution(provider, reporter).resolve(provider.wants(roots), _MOST_ROUNDS)
         except _WrongPython:
             continue
         except resolvelib.ResolutionImpossible as error:
             return Clash(reporter.edges or _edges_of(error.causes), gave_up=False)
         except resolvelib.ResolutionTooDeep:
             return Clash(reporter.edges or reporter.rejected, gave_up=True)
-        picks = sorted(result.mapping.values(), key=lambda pick: pick.key)
-        edges = [*roots, *(edge for pick in picks for edge in provider.edges(pick))]
-        return Solution({pick.key[0]: pick.file for pick in picks if not pick.key[1]}, edges)
+        return _reachable(provider, roots, state.mapping)
+
+
+def _reachable(provider: "_Provider", roots: Sequence[Edge], picks: Mapping[Key, Pick]) -> Solution:
+    """Leaves out what only an abandoned version asked for."""
+    edges = list(roots)
+    reached: dict[Key, Pick] = {}
+    for edge in edges:
+        for want in provider.wants([edge]):
+            if want.key not in reached:
+                reached[want.key] = picks[want.key]
+                edges += provider.edges(picks[want.key])
+    return Solution({name: pick.file for (name, extra), pick in sorted(reached.items()) if not extra}, edges)
 
 
 def _edges_of(causes: Iterable[Cause]) -> list[Edge]:

@@ -180,6 +180,12 @@ def test_placeholders_are_told_from_their_look_alikes(server):
     assert any(problem.detail.endswith("is nvidia-cuda-runtime") for problem in found.problems)
 
 
+def test_a_placeholder_that_pip_falls_back_on_says_why(server):
+    server.wheel("demo", "0.0.0a0", files={}, tag=PURE)
+    server.wheel("demo", "13.0", tag=X86_64)
+    assert solve(server, "demo").problems[0].detail.endswith("because its wheels are for x86_64 only")
+
+
 def test_a_hopeless_search_is_bounded(server, monkeypatch):
     monkeypatch.setattr("tms_wheelkit.providers.search.MOST_VERSIONS_TRIED", 3)
     server.wheel("base", "1")

@@ -1,7 +1,7 @@
 """What the indexes offer to one platform, in the order that an installer would try it."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -28,11 +28,17 @@ class Candidates:
         self._requirements: dict[tuple[str, str], list[Requirement]] = {}
         self._foreseen: set[int] = set()  # by identity, since hashing a marker is slow
 
-    def files(self, name: NormalizedName, specifier: SpecifierSet) -> Callable[[], Iterator[IndexFile]]:
-        return partial(self._files, name, specifier)
+    def files(self, name: NormalizedName, specifier: SpecifierSet) -> Iterator[IndexFile]:
+        files: Iterable[IndexFile] = selection.choices(
+            self.index.listing(name), specifier, self.platform, barred=self._wrong_python
+        )
+        if name in self._lowest:
+            # The oldest that can tell what it holds: before it lie sdists, and wheels that reserve the name.
+            files = sorted(files, key=lambda f: (not f.is_wheel, f.version.release[:2] == (0, 0), f.version))
+        return iter(files)
 
     def best(self, requirement: Requirement) -> IndexFile | None:
-        return next(self._files(canonicalize_name(requirement.name), requirement.specifier), None)
+        return next(self.files(canonicalize_name(requirement.name), requirement.specifier), None)
 
     def can_judge(self, requirement: Requirement) -> bool:
         """False for a URL, and offline for what is not cached: neither may count as unavailable."""
@@ -76,15 +82,6 @@ class Candidates:
             for extra in ("", *map(canonicalize_name, requirement.extras)):
                 self.look_ahead(self.requirements(file, extra))
             self.index.layout(file)
-
-    def _files(self, name: NormalizedName, specifier: SpecifierSet) -> Iterator[IndexFile]:
-        files: Iterable[IndexFile] = selection.choices(
-            self.index.listing(name), specifier, self.platform, barred=self._wrong_python
-        )
-        if name in self._lowest:
-            # The oldest that can tell what it holds: before it lie sdists, and wheels that reserve the name.
-            files = sorted(files, key=lambda f: (not f.is_wheel, f.version.release[:2] == (0, 0), f.version))
-        return iter(files)
 
     def _metadata(self, file: IndexFile) -> Metadata:
         if file.is_wheel:

@@ -1,7 +1,6 @@
 """From requirements to the distributions that pip would install on a platform."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 
 from packaging.requirements import Requirement
@@ -122,7 +121,7 @@ def _outcome(candidates: Candidates, solution: Solution, file: IndexFile) -> Pro
     problem = _problem(edges[0])
     try:
         if kind := stand_in_kind(index, file):
-            return _stand_in(edges[0], file, is_stub=kind == "stub")
+            return _stand_in(candidates, edges[0], file, is_stub=kind == "stub")
         if not file.is_wheel:
             reason = explain.why_no_wheel(candidates, index.listing(file.name).files(file.version))
             return problem(kind="source-only", detail=f"pip would build {file.filename}: {reason}")
@@ -144,9 +143,15 @@ def _outcome(candidates: Candidates, solution: Solution, file: IndexFile) -> Pro
     )
 
 
-def _stand_in(edge: Edge, file: IndexFile, *, is_stub: bool) -> Problem:
-    empty = _problem(edge)(kind="placeholder", detail=f"{file.filename} only holds the name")
+def _stand_in(candidates: Candidates, edge: Edge, file: IndexFile, *, is_stub: bool) -> Problem:
     if is_stub:
         detail = f"{file.filename} is a stub that fetches the real wheel from its maker's own index"
-        return replace(empty, detail=detail, installs=True)
-    return _misnamed(edge) or empty
+        return _problem(edge)(kind="placeholder", detail=detail, installs=True)
+    detail = f"{file.filename} only holds the name"
+    listing = candidates.index.listing(file.name)
+    later = edge.requirement.specifier.filter(
+        version for version in listing.versions if version > file.version
+    )
+    if real := [other for version in later for other in listing.files(version) if other.is_wheel]:
+        detail += f", and pip falls back on it because {explain.why_no_wheel(candidates, real)}"
+    return _misnamed(edge) or _problem(edge)(kind="placeholder", detail=detail)

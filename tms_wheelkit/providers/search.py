@@ -1,6 +1,7 @@
 """One backtracking search for versions that fit together, by pip's own resolver library."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import resolvelib
@@ -160,7 +161,7 @@ class _Provider(resolvelib.AbstractProvider[Want, Pick, Key]):
             for want in requirements.get(key, ()):
                 specifier &= want.specifier
         barred = {pick.file.version for pick in incompatibilities[identifier]}
-        files = self._candidates.files(identifier[0], specifier)
+        files = partial(self._candidates.files, identifier[0], specifier)
         return lambda: (Pick(identifier, file) for file in files() if file.version not in barred)
 
     def is_satisfied_by(self, requirement: Want, candidate: Pick) -> bool:

@@ -77,14 +77,14 @@ class Transport:
 
     def read(self, url: str, headers: Mapping[str, str], limit: int) -> tuple["Response", bytes]:
         """A small body, whole."""
-        for attempt in range(self.sources.retries + 1):
+        retries = self.sources.retries
+        while True:
             with self.get(url, headers) as response:
                 try:
                     return response, read_body(response, limit) if response.ok else b""
                 except BrokenTransfer:
-                    if attempt == self.sources.retries:
+                    if (retries := retries - 1) < 0:
                         raise
-        raise AssertionError
 
     def _get_patiently(self, url: str, headers: Mapping[str, str]) -> "Response":
         attempt = 0

@@ -1,0 +1,172 @@
+"""A real podman for tests and benchmarks, with a store and settings of its own. It reaches no registry."""
+
+import os
+import resource
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import platformdirs
+
+from tms_wheelkit.platforms import host_arch
+
+# Not in the product's cache: a container store does not survive being copied or half deleted.
+HOME = platformdirs.user_cache_path("tms-wheelkit-tests")
+_IS_ROOT = os.geteuid() == 0
+_BINFMT = Path("/proc/sys/fs/binfmt_misc")
+_NEEDED = {
+    "podman": "/usr/bin/podman",
+    "runc": "/usr/sbin/runc",
+    "mmdebstrap": "/usr/bin/mmdebstrap",
+    "debian-archive-keyring": "/usr/share/keyrings/debian-archive-keyring.gpg",
+    **({} if _IS_ROOT else {"uidmap": "/usr/bin/newuidmap"}),
+}
+
+
+def run(*command, **options):
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, (
+        f"{shlex.join(map(str, command))}\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
+    )
+    return done.stdout
+
+
+def locked(name):
+    HOME.mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(HOME / f"{name}.lock")
+
+
+def missing_packages():
+    return [
+        name for name, file in _NEEDED.items() if not (Path(file).exists() or shutil.which(Path(file).name))
+    ]
+
+
+def install_missing():
+    with locked("install"):
+        if not (missing := missing_packages()):
+            return
+        assert shutil.which("apt-get"), f"the container tests need these packages: {', '.join(missing)}"
+        print(f"\nInstalling {', '.join(missing)} with apt-get, for the container tests", file=sys.stderr)
+        apt = [*([] if _IS_ROOT else ["sudo"]), "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+        subprocess.run([*apt, "update"], capture_output=True)  # it fails for any one source that is down
+        run(*apt, "install", "--yes", "--no-install-recommends", "-o", "DPkg::Lock::Timeout=300", *missing)
+
+
+@dataclass
+class Podman:
+    variables: dict  # with these, `podman` is this engine and `docker` has none
+
+    def __call__(self, *arguments, prefix=(), **options):
+        return run(*prefix, "podman", *arguments, env=os.environ | self.variables, **options)
+
+    def has(self, image):
+        return bool(self("images", "--quiet", f"--filter=reference={image}").strip())
+
+
+@contextmanager
+def podman():
+    install_missing()
+    cgroup = _own_cgroup()
+    with tempfile.TemporaryDirectory(prefix="wheelkit-engine-") as folder:
+        try:
+            yield Podman(_configure(Path(folder), cgroup))
+        finally:
+            for left in Path("/sys/fs/cgroup").glob(f"*{cgroup}") if cgroup else ():
+                for empty in [*(path for path in left.iterdir() if path.is_dir()), left]:
+                    with suppress(OSError):
+                        empty.rmdir()
+
+
+def _own_cgroup():
+    """As root with version 1 cgroups, podman would put containers outside our memory limit."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if _IS_ROOT and "memory" in controllers.split(","):
+            return f"{group.rstrip('/')}/wheelkit-{os.getpid()}"
+    return None
+
+
+def _configure(folder, cgroup):
+    # The store remembers this path, which must be short.
+    state = Path(f"/tmp/wheelkit-podman-{os.geteuid()}")
+    files = min(20000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] % 2**63)
+    texts = {
+        "CONTAINERS_CONF": f"""
+            [containers]
+            default_ulimits = ["nofile={files}:{files}", "nproc=4096:4096"]
+            netns = "none"
+            [engine]
+            runtime = "runc"
+            cgroup_manager = "cgroupfs"
+            events_logger = "none"
+            tmp_dir = "{state}/libpod"
+            [network]
+            network_config_dir = "{HOME}/networks"
+        """,
+        "CONTAINERS_STORAGE_CONF": f"""
+            [storage]
+            driver = "overlay"
+            graphroot = "{HOME}/store"
+            rootless_storage_path = "{HOME}/store"
+            runroot = "{state}/store"
+        """,
+        "CONTAINERS_REGISTRIES_CONF": "".join(
+            f'[[registry]]\nprefix = "{registry}"\nlocation = "{registry}"\nblocked = true\n'
+            for registry in ("docker.io", "quay.io", "localhost")
+        ),
+    }
+    for name, text in texts.items():
+        (folder / name).write_text(text)
+    # No setting names the parent cgroup, so a script adds the option.
+    option = shlex.quote(f"--cgroup-parent={cgroup}") if cgroup else ""
+    script = folder / "bin" / "podman"
+    script.parent.mkdir()
+    script.write_text(
+        f'#!/bin/sh\ncase $1 in create|run|build) verb=$1; shift; set -- "$verb" {option} "$@";; esac\n'
+        f'exec {shlex.quote(shutil.which("podman"))} "$@"\n'
+    )
+    script.chmod(0o755)
+    return {name: str(folder / name) for name in texts} | {
+        "PATH": f"{script.parent}:{os.environ['PATH']}:/usr/sbin",
+        "DOCKER_HOST": f"unix://{folder}/no-docker.sock",
+    }
+
+
+@contextmanager
+def emulation(arch):
+    """Yield words to put before a command, so that its containers can be for `arch`.
+
+    QEMU is registered in a namespace of our own; the machine's binfmt_misc stays as it is.
+    """
+    if arch == host_arch() or (_BINFMT / f"qemu-{arch}").exists():
+        yield ()
+        return
+    assert _IS_ROOT, f"to run {arch} containers, install qemu-user-static or run the tests as root"
+    rule = _qemu_rule(arch)
+    holder = ["unshare", "--user", "--mount", "sh", "-c", "echo; exec cat"]
+    with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as namespace:
+        assert namespace.stdout.readline(), "this kernel gives no user namespace"
+        for name in ("uid_map", "gid_map"):
+            Path(f"/proc/{namespace.pid}/{name}").write_text("0 0 65536")
+        enter = ("nsenter", f"--target={namespace.pid}", "--user", "--mount", "--wd=.")
+        run(*enter, "mount", "-t", "binfmt_misc", "none", _BINFMT)
+        run(*enter, "tee", _BINFMT / "register", input=rule)
+        yield enter
+
+
+def _qemu_rule(arch):
+    """Debian's static QEMU, only unpacked: installing would register it for the whole machine."""
+    root = HOME / "qemu"
+    with locked("qemu"), tempfile.TemporaryDirectory(dir=HOME) as folder:
+        if not root.exists():
+            run("apt-get", "download", "qemu-user-static", cwd=folder)
+            run("dpkg-deb", "--extract", *Path(folder).glob("*.deb"), f"{folder}/root")
+            Path(folder, "root").rename(root)
+    return (root / f"usr/lib/binfmt.d/qemu-{arch}.conf").read_text().replace(":/usr/", f":{root}/usr/")

@@ -1,0 +1,69 @@
+"""Runs in the container as cibuildwheel's repair command: hands over the raw wheel and what repair needs.
+
+Usage: collect.py WHEEL DESTINATION. Only the standard library of Python 3.10 is at hand.
+"""
+
+import fnmatch
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+# cibuildwheel copies this folder to the host.
+OUTPUT = Path("/output")
+
+
+def unpack_binaries(wheel: Path, folder: Path) -> Iterator[Path]:
+    with zipfile.ZipFile(wheel) as archive:
+        for member in archive.infolist():
+            with archive.open(member) as stream:
+                header = stream.read(18)
+            # Programs and shared libraries; not object files.
+            if header[:4] == b"\x7fELF" and header[16:] in (b"\2\0", b"\3\0"):
+                yield Path(archive.extract(member, folder))
+
+
+def dependencies(binary: Path) -> dict[str, Path]:
+    """Every library that the container's loader finds for `binary`, also where only the linker looked."""
+    folders = filter(None, (os.environ.get(name) for name in ("LD_LIBRARY_PATH", "LIBRARY_PATH")))
+    environment = {**os.environ, "LD_LIBRARY_PATH": ":".join(folders)}
+    listed = subprocess.run(["ldd", binary], env=environment, capture_output=True, check=False).stdout
+    found = re.findall(r"^\s*([^\s/]+) => (/.*) \(0x[0-9a-f]+\)$", os.fsdecode(listed), re.MULTILINE)
+    return {soname: Path(path) for soname, path in found}
+
+
+def system_libraries(wheel: Path, never: list[str]) -> dict[str, Path]:
+    """Those that belong to neither the wheel nor a Python package, and match no pattern in `never`."""
+    with tempfile.TemporaryDirectory() as folder:
+        binaries = list(unpack_binaries(wheel, Path(folder)))
+        found = {soname: path for binary in binaries for soname, path in dependencies(binary).items()}
+    own = {binary.name for binary in binaries}
+    return {
+        soname: path
+        for soname, path in found.items()
+        if soname not in own
+        and {"site-packages", "dist-packages", "stubs"}.isdisjoint(path.resolve().parts)
+        and not any(fnmatch.fnmatchcase(soname, pattern) for pattern in never)
+    }
+
+
+def main(wheel: str, destination: str) -> None:
+    plan = json.loads(Path(__file__).with_name("plan.json").read_text("utf-8"))
+    (OUTPUT / "libraries").mkdir(parents=True, exist_ok=True)
+    for soname, path in system_libraries(Path(wheel), plan["never_collect"]).items():
+        sys.stdout.write(f"Collecting {path}\n")
+        shutil.copyfile(path, OUTPUT / "libraries" / soname)
+    installed = {each.name: each.version for each in metadata.distributions() if each.name}
+    (OUTPUT / "installed.json").write_text(json.dumps(installed), "utf-8")
+    shutil.move(wheel, destination)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

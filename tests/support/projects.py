@@ -4,6 +4,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from tests.support.cli import run_cli
+
 CSRC = Path(__file__).parents[2] / "csrc"
 _SETUP = """
 import os
@@ -72,3 +74,16 @@ def git(folder, *arguments):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def build(project, *arguments, output, exit_code=0, env=None):
+    """Run the build command, and return its result with the checked JSON report as `.report`."""
+    result = run_cli("build", project, "-o", output, "--format", "json", *arguments, env=env)
+    assert result.returncode == exit_code, result.stderr[-3000:] + result.stdout
+    result.report = result.json()
+    return result
+
+
+def wheels_in(folder):
+    """The wheels below a folder, without their Python and platform tags."""
+    return sorted(str(path.relative_to(folder)).rsplit("-", 3)[0] for path in folder.rglob("*.whl"))

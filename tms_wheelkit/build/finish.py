@@ -1,6 +1,5 @@
 """From the backends' raw wheels to the output folder: merge or mark them, then repair them as one release."""
 
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +15,8 @@ from tms_wheelkit.build.source import Source
 from tms_wheelkit.build.testing import CommandTest
 from tms_wheelkit.errors import BuildError
 from tms_wheelkit.repair.run import RepairRequest, repair_batch
-from tms_wheelkit.report.model import Finding, Report, Skipped
+from tms_wheelkit.report.model import Finding, Report
+from tms_wheelkit.report.triage import triage
 from tms_wheelkit.settings.keys import Settings, changed
 
 
@@ -38,12 +38,8 @@ def finish(built: Sequence[Built], source: Source, settings: Settings, work: Pat
     elif plan.merges(settings):
         built, notes, error = _merged(built, settings, work)
     report = repair_batch([_request(done, source, settings) for done in built], command="build")
-    return replace(
-        report,
-        findings=(*report.findings, *notes),
-        skipped=(*report.skipped, *_not_run(settings)),
-        error=error or report.error,
-    )
+    report = triage(replace(report, findings=(*report.findings, *notes)), settings.ignore, settings.strict)
+    return replace(report, error=error or report.error)
 
 
 def _marked(done: Built, settings: Settings, work: Path) -> Built:
@@ -96,6 +92,7 @@ def _merge_group(group: Sequence[Built], settings: Settings, work: Path) -> tupl
             check="merged-member",
             severity="note",
             file=name,
+            subject=merged.path.name,
             message=f"differs between the builds but does not use CUDA, so CUDA {major}'s copy was taken",
             fix="if the difference matters, put the CUDA major in the file's name",
         )
@@ -112,21 +109,9 @@ def _request(done: Built, source: Source, settings: Settings) -> RepairRequest:
         cuda=tuple(job.cuda for job in done.jobs),
         python=(done.job.python,),
         gpu=done.wheel.gpus,
-        lib_dir=(*settings.lib_dir, *done.wheel.lib_dirs),
-        load=sys.platform == "linux",
+        lib_dir=done.wheel.lib_dirs,
+        load=True,
         output_dir=plan.output_folder(done.job.cuda, changed(settings, merge_cuda=is_merged)),
     )
-    test = (
-        CommandTest(settings.test_command, source, done.jobs, settings)
-        if settings.test_command and own.load
-        else None
-    )
+    test = CommandTest(settings.test_command, source, done.jobs, settings) if settings.test_command else None
     return RepairRequest(done.wheel.path, own, built_against=done.wheel.built_against, accept=test)
-
-
-def _not_run(settings: Settings) -> list[Skipped]:
-    checks = (
-        [] if sys.platform == "linux" else ["load-failed", *["test-failed"] * bool(settings.test_command)]
-    )
-    reason = "the target's Python runs on Linux only: run verify --load, and your tests, there"
-    return [Skipped(check=check, reason=reason) for check in checks]

@@ -12,12 +12,14 @@ from tms_wheelkit.build import plan
 from tms_wheelkit.build.finish import Built, finish
 from tms_wheelkit.build.job import Backend, Job
 from tms_wheelkit.build.logs import new_log
-from tms_wheelkit.build.source import Source, open_source, private_copy
+from tms_wheelkit.build.source import Source, lib_dirs_within, open_source, private_copy
 from tms_wheelkit.errors import BuildError, SettingsError, WheelkitError, from_os_error
+from tms_wheelkit.repair.copy_in import check_lib_dirs
 from tms_wheelkit.report.model import Report
 from tms_wheelkit.settings.keys import Settings, changed
 from tms_wheelkit.settings.sources import with_project_settings
 from tms_wheelkit.settings.symbol_list import read_symbol_list
+from tms_wheelkit.verify.run import noting_failure
 from tms_wheelkit.wheel.read import read_wheel
 
 _TOOLCHAIN_PLAT = "manylinux_2_28"
@@ -27,11 +29,18 @@ _MODULE_ABI = re.compile(r"\.cpython-(\d+t?)-[^/]*\.so$")
 def build_wheels(source: str | os.PathLike[str] = ".", settings: Settings | None = None) -> Report:
     """Build, repair and verify the wheels of a project folder or an sdist.
 
-    `settings` win over the project's own. A failure raises a WheelkitError, unless some wheels were built
-    before it: those are then finished, and the failure is the report's `error`.
+    `settings` win over the project's own. A failure is the report's `error`; wheels that were built before
+    it are still finished.
     """
-    with cache.in_use(), open_source(Path(source)) as project:
-        settings = with_project_settings(settings or Settings(), project.folder, temporary=project.is_sdist)
+    reports: list[Report] = []
+    with noting_failure(reports):
+        reports.append(_build_all(Path(source), settings or Settings()))
+    return replace(reports[0], command="build")
+
+
+def _build_all(source: Path, settings: Settings) -> Report:
+    with cache.in_use(), open_source(source) as project:
+        settings = with_project_settings(settings, project.folder, temporary=project.is_sdist)
         jobs, backend_name = plan.plan_jobs(settings), plan.choose_backend(settings)
         if backend_name == "toolchain" and not settings.plat:
             settings = changed(settings, plat=_TOOLCHAIN_PLAT)
@@ -60,6 +69,8 @@ def _check(project: Source, jobs: Sequence[Job], backend: Backend, settings: Set
     plan.check_requires_python(project.folder, jobs)
     if settings.prioritized_text:
         read_symbol_list(settings.prioritized_text)
+    within = lib_dirs_within(project, settings, project.folder)
+    check_lib_dirs(tuple(folder for folder in settings.lib_dir if folder not in within))
     output = settings.output_dir.absolute()
     existing = next(folder for folder in (output, *output.parents) if os.path.lexists(folder))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
@@ -120,6 +131,10 @@ def _with_own_name(new: Built, built: Sequence[Built]) -> Built:
 
 def _build(project: Source, job: Job, backend: Backend, settings: Settings, folder: Path) -> Built:
     (folder / "work").mkdir(parents=True)
-    copy = private_copy(project, settings, folder)
+    copy = private_copy(project, job, settings, folder)
     log = new_log("build", project.folder.name, job)
-    return Built((job,), backend.build(job, settings, copy, folder / "work", log))
+    moved = lib_dirs_within(project, settings, copy)
+    lib_dirs = tuple(moved.get(folder, folder) for folder in settings.lib_dir)
+    wheel = backend.build(job, changed(settings, lib_dir=lib_dirs), copy, folder / "work", log)
+    # A folder that the build did not make either is no reason to lose the wheel: repair names what it lacks.
+    return Built((job,), replace(wheel, lib_dirs=(*filter(Path.is_dir, lib_dirs), *wheel.lib_dirs)))

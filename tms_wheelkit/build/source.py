@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tms_wheelkit import cache, progress
 from tms_wheelkit.build import git, leftovers
+from tms_wheelkit.build.job import Job
 from tms_wheelkit.build.sdist import unpack
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.settings.keys import Settings
@@ -49,22 +50,28 @@ def _checked(source: Source, path: Path) -> Source:
     return source
 
 
-def private_copy(source: Source, settings: Settings, parent: Path) -> Path:
+def private_copy(source: Source, job: Job, settings: Settings, parent: Path) -> Path:
     """Copy the project below `parent`, and return its folder there.
 
     A project in a subfolder of a git repository keeps its place in it, beside the other tracked files.
     """
     checkout = None if source.is_sdist else git.find_checkout(source.folder)
     checkout = checkout or git.Checkout(source.folder, frozenset(), frozenset())
-    top = parent / _COPY_FOLDER / (checkout.root.name if not source.is_sdist else "sdist")
+    top = parent / _COPY_FOLDER / checkout.root.name
+    project = top / source.folder.relative_to(checkout.root)
     copier = _Copier(
         source,
         checkout,
+        job,
         outputs=(settings.output_dir.resolve(), cache.location().resolve(), parent.resolve()),
         lib_dirs=[folder.resolve() for folder in settings.lib_dir],
     )
     try:
         copier.copy_folder(checkout.root, top)
+        # One of these may lie in a build tree that was left out.
+        for original, copy in lib_dirs_within(source, settings, project).items():
+            if original.is_dir() and not copy.exists():
+                copier.copy_folder(original.resolve(), copy)
     except PermissionError as error:
         raise InputError(
             f"cannot copy {error.filename}: {error.strerror}",
@@ -74,7 +81,13 @@ def private_copy(source: Source, settings: Settings, parent: Path) -> Path:
         others = f" and {len(stale) - 1} more" if len(stale) > 1 else ""
         keep = "" if source.is_sdist else " (to keep one, track it in git or name its folder in --lib-dir)"
         progress.step(f"Leaving out compiled files: {os.path.relpath(stale[0], source.folder)}{others}{keep}")
-    return top / source.folder.relative_to(checkout.root)
+    return project
+
+
+def lib_dirs_within(source: Source, settings: Settings, copy: Path) -> dict[Path, Path]:
+    """Each --lib-dir inside the project, with its place in the copy, where the build may fill it."""
+    inside = (folder for folder in settings.lib_dir if folder.resolve().is_relative_to(source.folder))
+    return {folder: copy / folder.resolve().relative_to(source.folder) for folder in inside}
 
 
 def copy_root(project: Path) -> Path:
@@ -86,6 +99,7 @@ def copy_root(project: Path) -> Path:
 class _Copier:
     source: Source
     checkout: git.Checkout
+    job: Job
     outputs: Collection[Path]
     lib_dirs: Collection[Path]
     stale_binaries: list[Path] = field(default_factory=list)
@@ -145,6 +159,8 @@ class _Copier:
         if any(folder == path.parent or folder.is_relative_to(path) for folder in self.lib_dirs):
             return True
         if leftovers.is_stale_binary(path, shipped=self.source.is_sdist) and not path.is_dir():
+            if not ignored and leftovers.is_vendored(path, self.source.folder, self.job):
+                return True
             self.stale_binaries.append(path)
             return False
         if path in self.checkout.ignored and not path.is_symlink() and _is_large(path):

@@ -31,7 +31,7 @@ class CommandTest:
         with cache.scratch("test") as folder:
             if "{project}" in command:
                 # A fresh copy: the one that was built in holds binaries that could pass for the wheel's.
-                project = private_copy(self.source, self.settings, folder)
+                project = private_copy(self.source, job, self.settings, folder)
                 command = command.replace("{project}", shlex.quote(str(project)))
             status = installation.run(command, log, env=job.fill_values(self.settings.env))
         return [_failure(status, log)] if status else []

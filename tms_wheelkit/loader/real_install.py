@@ -22,6 +22,7 @@ from tms_wheelkit.toolchain import conda
 from tms_wheelkit.toolchain.python import TargetPython, Venv
 from tms_wheelkit.toolchain.scripts import words, write_script
 
+_ONLY_THESE_WHEELS = ("--offline", "--no-config", "--quiet", "--no-deps", "--no-build")
 _LARGE_BYTES = 20 << 20
 _FIX = "run tms-wheelkit verify on the wheel to see why it does not install"
 
@@ -96,20 +97,16 @@ class Installer:
                 script.chmod(mode)
 
     def _install_command(self, cache_folder: Path, *what: str) -> list[str | Path]:
-        return [
-            *(
-                uv.find_uv_bin(),
-                "pip",
-                "install",
-                "--offline",
-                "--no-config",
-                "--quiet",
-                "--no-deps",
-                "--no-build",
-            ),
-            *("--python", _python_for_uv(self.python), "--prefix", self.venv.root),
-            *("--cache-dir", cache_folder, *what),
+        python = _python_for_uv(self.python)
+        places: list[str | Path] = [
+            "--python",
+            python,
+            "--prefix",
+            self.venv.root,
+            "--cache-dir",
+            cache_folder,
         ]
+        return [uv.find_uv_bin(), "pip", "install", *_ONLY_THESE_WHEELS, *places, *what]
 
     def _environment(self) -> dict[str, str]:
         return {

@@ -127,3 +127,11 @@ def test_a_summary_over_the_limit_is_cut_between_wheels(tmp_path, monkeypatch):
     kept, notice = (tmp_path / "summary").read_text().split("\n\n")
     assert kept == "a" * 600_000
     assert "too long" in notice
+
+
+@pytest.mark.quick
+def test_the_summary_uses_the_indexes_that_the_command_used():
+    inputs = action.Inputs(
+        {"source": "absent", "args": "--strict --offline --find-links 'a b' -C x=1 --index-url=u"}
+    )
+    assert inputs.show_arguments("w.whl")[1:-3] == ["--offline", "--find-links", "a b", "--index-url=u"]

@@ -123,6 +123,14 @@ class TestWithNoEngine:
         (tiny_project / "pyproject.toml").write_text('[tool.cibuildwheel]\nbefor-all = "true"\n')
         assert "Perhaps you meant 'before-all'" in refusal(self.build(tiny_project), 2)
 
+    def test_the_projects_image_beats_the_default_and_the_flag_beats_both(self, tiny_project):
+        (tiny_project / "pyproject.toml").write_text(
+            '[tool.cibuildwheel]\nmanylinux-aarch64-image = "manylinux_2_28"\n'
+        )
+        plan = [tiny_project, "--dry-run", "--arch", "aarch64"]
+        assert "manylinux_2_28_aarch64@sha256" in self.build(*plan).stderr
+        assert "is mine:aarch64-13" in self.build(*plan, "--image", "mine:{arch}-{cuda_major}").stderr
+
     @pytest.mark.parametrize("arch", ARCHES)
     @pytest.mark.parametrize("cuda", ["12.8", "12.9", "13.0.2", "13.1", "13.7"])
     def test_a_dry_run_names_a_default_image_for_every_target(self, tiny_project, arch, cuda):

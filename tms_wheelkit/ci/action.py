@@ -46,15 +46,7 @@ class Inputs:
         if command not in _COMMANDS:
             raise SettingsError(f"unknown command {command!r}", fix=f"use one of {', '.join(_COMMANDS)}")
         flags = [f"--{name}={self[name]}" for name in _SETTINGS if self[name] and self._has_flag(name)]
-        pyproject = Path(source, "pyproject.toml")
-        if self["config"]:
-            flags.append(f"--config={self['config']}")
-        elif command == "verify" and has_settings(pyproject):
-            flags.append(f"--config={pyproject}")
-        try:
-            flags += shlex.split(self["args"].replace("\\\n", " "))
-        except ValueError as error:
-            raise SettingsError(f"args: {error}", fix="quote its words as in a shell") from None
+        flags += [*self._config(), *self._args()]
         return [
             command,
             *flags,
@@ -66,6 +58,28 @@ class Inputs:
     def variables(self) -> dict[str, str]:
         """Settings for which the command has no flag, such as the architectures that verify expects."""
         return {variable_of(KEYS[n]): self[n] for n in _SETTINGS if self[n] and not self._has_flag(n)}
+
+    def show_arguments(self, wheel: str) -> list[str]:
+        """`show` must look requirements up where the command did."""
+        shared = {f"--{key.name}": key for key in KEYS.values() if "show" in key.commands.split()}
+        flags, words = self._config(), iter(self._args())
+        for word in words:
+            if key := shared.get(word.partition("=")[0]):
+                has_value = "=" in word or key.reader.default is False
+                flags += [word] if has_value else [word, next(words, "")]
+        return ["show", *flags, "--format=markdown", "--", wheel]
+
+    def _config(self) -> list[str]:
+        """verify and show would otherwise read the working folder's settings, and not the source's."""
+        pyproject = Path(self["source"], "pyproject.toml")
+        config = self["config"] or (pyproject if has_settings(pyproject) else None)
+        return [f"--config={config}"] if config else []
+
+    def _args(self) -> list[str]:
+        try:
+            return shlex.split(self["args"].replace("\\\n", " "))
+        except ValueError as error:
+            raise SettingsError(f"args: {error}", fix="quote its words as in a shell") from None
 
     def _has_flag(self, name: str) -> bool:
         return self["command"] in KEYS[name].commands.split()

@@ -37,7 +37,7 @@ def run(inputs: action.Inputs) -> int:
     action.set_outputs({"wheels": "\n".join(action.passed_wheels(report)), "report": str(saved)})
     _echo_as_text(render_text(report, lambda text, role: text))
     print_report(report, "github")
-    action.write_summary(_summary(report))
+    action.write_summary(_summary(report, inputs))
     action.set_outputs({"cache-key": action.cache_key(inputs)})
     return exit_code
 
@@ -53,11 +53,11 @@ def _echo_as_text(text: str) -> None:
     click.echo(f"::stop-commands::{token}\n{text}\n::{token}::")
 
 
-def _summary(report: Report) -> Iterator[str]:
+def _summary(report: Report, inputs: action.Inputs) -> Iterator[str]:
     yield render_markdown(report)
     wheels = [Path(wheel.path) for wheel in report.wheels if Path(wheel.path).is_file()]
     for wheel in wheels:
-        exit_code, details = _call(["show", "--format=markdown", "--", str(wheel)])
+        exit_code, details = _call(inputs.show_arguments(str(wheel)))
         yield f"{escape(wheel.name)} could not be shown." if exit_code else details
 
 

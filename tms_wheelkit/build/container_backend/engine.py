@@ -43,8 +43,12 @@ class Engine:
         return process.run([self.name, *arguments], fix=f"check that {self.name} works, and has disk space")
 
     def local_image(self, name: str, arch: Arch) -> Image | None:
-        image_id, found = self._inspect(name)
-        return Image(name, image_id, arch) if arch_named(found) == arch else None
+        # Docker's containerd store keeps several platforms under one name, and shows the host's unless asked.
+        for options in ((), (f"--platform={_PLATFORMS[arch]}",)):
+            image_id, found = self._inspect(name, *options)
+            if arch_named(found) == arch:
+                return Image(name, image_id, arch)
+        return None
 
     def image(self, name: str, arch: Arch, *, offline: bool) -> Image:
         """The image for `arch`, pulled only if the engine does not have it."""
@@ -71,9 +75,11 @@ class Engine:
             + _or_toolchain(),
         )
 
-    def _inspect(self, name: str) -> tuple[str, str]:
+    def _inspect(self, name: str, *options: str) -> tuple[str, str]:
         """A local image's id and processor, or two empty strings."""
-        words = self.capture("image", "inspect", "--format", "{{.Id}} {{.Architecture}}", name).stdout.split()
+        words = self.capture(
+            "image", "inspect", *options, "--format={{.Id}} {{.Architecture}}", name
+        ).stdout.split()
         return (words[0], words[1]) if len(words) == 2 else ("", "")
 
     def _pull(self, name: str, arch: Arch) -> str:

@@ -13,10 +13,8 @@ _PLAIN = "manylinux_2_28"
 
 
 def chosen_image(job: Job, settings: Settings, project: ProjectOptions) -> str:
-    if settings.image:
-        return _full_name(job.fill(settings.image), job.arch)
-    if project.image:
-        return project.image
+    if named := settings.image or project.image:
+        return _full_name(job.fill(named), job.arch)
     release = f"{job.cuda.major}.{job.cuda.minor}"
     defaults = tomllib.loads(resources.files("tms_wheelkit").joinpath("data/images.toml").read_text("utf-8"))
     if release in defaults["cuda"]:

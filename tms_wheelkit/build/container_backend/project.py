@@ -1,6 +1,7 @@
 """A project's own cibuildwheel options, as cibuildwheel itself reads them for one build."""
 
 import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,6 +9,9 @@ from tms_wheelkit.build.job import Job
 from tms_wheelkit.errors import SettingsError
 
 _NO_ISOLATION = {"--no-isolation", "-n", "--no-build-isolation"}
+_NO_ISOLATION |= {"PIP_NO_BUILD_ISOLATION", "UV_NO_BUILD_ISOLATION"}
+_INSTALLER_SOURCE = re.compile(r"(PIP|UV)_(\w*(INDEX|LINKS|CONSTRAINT|CONFIG_FILE)\w*|PRE)")
+_UNSET = "unset"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +31,11 @@ class ProjectOptions:
     @property
     def isolated(self) -> bool:
         """False where the project installs its build requirements itself."""
-        return _NO_ISOLATION.isdisjoint(self.frontend_arguments)
+        return _NO_ISOLATION.isdisjoint([*self.frontend_arguments, *self.variables])
 
     @property
     def configures_installer(self) -> bool:
-        return any(name.startswith(("PIP_", "UV_")) for name in self.variables)
+        return any(map(_INSTALLER_SOURCE.fullmatch, self.variables))
 
 
 def identifier(job: Job) -> str:
@@ -42,21 +46,24 @@ def read_project_options(source: Path, job: Job) -> ProjectOptions:
     from cibuildwheel import errors, options
 
     arguments = replace(options.CommandLineArguments.defaults(), package_dir=source, only=identifier(job))
+    image_option = f"manylinux-{job.arch}-image"
     try:
         reader = options.Options("linux", arguments, os.environ)
         own = reader.build_options(identifier(job))
         with reader.reader.identifier(identifier(job)):
             environment = reader.reader.get("environment", option_format=options.EnvironmentFormat())
+            # A project may name the very image that is cibuildwheel's default.
+            reader.reader.default_options[image_option] = _UNSET
+            image = reader.reader.get(image_option, ignore_empty=True)
     except (errors.FatalError, ValueError) as error:
         raise SettingsError(
             f"cibuildwheel refuses the project's options: {' '.join(str(error).split()).rstrip('.')}",
             fix="mend [tool.cibuildwheel], or the CIBW_ variable",
         ) from None
     default = options.Options("linux", arguments, {}, defaults=True).build_options(identifier(job))
-    image, default_image = ((each.manylinux_images or {})[job.arch] for each in (own, default))
     engine = own.container_engine
     return ProjectOptions(
-        image=None if image == default_image else image,
+        image=None if image == _UNSET else image,
         engine=None if engine.name == default.container_engine.name else engine.name,
         create_arguments=engine.create_args,
         environment=environment,

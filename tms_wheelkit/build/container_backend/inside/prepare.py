@@ -52,7 +52,7 @@ def prepare_nvcc(plan: Plan) -> None:
             raise SetupError(f"the build's environment selects {nvcc}: CUDA {release[1]}, not {plan['cuda']}")
         wrap(nvcc, *plan["nvcc_wrapper"])
     # Many a build looks only here, and an image with several toolkits has it at any one of them.
-    if USUAL_HOME.is_symlink() or not USUAL_HOME.exists():
+    if home.is_dir() and (USUAL_HOME.is_symlink() or not USUAL_HOME.exists()):
         USUAL_HOME.unlink(missing_ok=True)
         USUAL_HOME.symlink_to(home)
 

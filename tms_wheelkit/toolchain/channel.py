@@ -82,6 +82,8 @@ def download(archive: Archive, cancelled: Event, *, offline: bool) -> Path:
 
 def _download_with_retries(archive: Archive, path: Path, cancelled: Event) -> None:
     for attempt in range(1, _ATTEMPTS + 1):
+        if cancelled.wait(0.1 * (3 ** (attempt - 1) - 1)):
+            raise CancelledError
         try:
             with cache.whole_file(path) as partial:
                 _fetch(archive, partial, cancelled)
@@ -91,8 +93,6 @@ def _download_with_retries(archive: Archive, path: Path, cancelled: Event) -> No
                 raise NetworkError(
                     f"cannot download {archive.name} from {_CHANNEL}: {failure}", fix=_FIX_NETWORK
                 ) from None
-            if cancelled.wait(0.1 * 3**attempt):
-                raise CancelledError from None
 
 
 def _fetch(archive: Archive, destination: Path, cancelled: Event) -> None:

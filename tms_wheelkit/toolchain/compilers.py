@@ -12,7 +12,7 @@ from tms_wheelkit.toolchain.emulator import Emulator, provision_emulator
 from tms_wheelkit.toolchain.pins import package_set
 from tms_wheelkit.toolchain.scripts import words, write_launcher, write_script
 
-_RECIPE = 1  # raise it when the folder's layout changes
+_RECIPE = 2  # raise it when the folder's layout changes
 DRIVERS = {"gcc": "gcc", "cc": "gcc", "g++": "g++", "c++": "g++", "cpp": "cpp"}
 _BUNDLED_RUNTIMES = ("libgomp.so.1", "libatomic.so.1", "libquadmath.so.0")
 _LOADERS: dict[Arch, str] = {"aarch64": "ld-linux-aarch64.so.1", "x86_64": "ld-linux-x86-64.so.2"}

@@ -1,8 +1,6 @@
 """Arranging NVIDIA's pip packages as the toolkit that build systems expect."""
 
-import os
 import re
-import shutil
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
@@ -12,6 +10,7 @@ from tms_wheelkit.providers.index import Index
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.toolchain import conda, cuda_packages
 from tms_wheelkit.toolchain.cuda_packages import files_below, unpacked
+from tms_wheelkit.toolchain.links import link_or_copy
 from tms_wheelkit.toolchain.pins import package_set
 
 _TOP_FOLDERS = ("bin", "include", "lib", "lib64", "nvvm")
@@ -78,13 +77,8 @@ def lay_out_cuda(
 
 def _add(home: Path, files: Iterable[tuple[Path, PurePosixPath]], *, for_host: bool) -> None:
     for file, name in files:
-        place = _place(name, for_host=for_host)
-        if place and not (destination := home / place).exists():
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(file.resolve(), destination)
-            except OSError:  # a file system with no hard links
-                shutil.copy(file, destination)
+        if place := _place(name, for_host=for_host):
+            link_or_copy(file, home / place)
 
 
 def _place(name: PurePosixPath, *, for_host: bool) -> PurePosixPath | None:

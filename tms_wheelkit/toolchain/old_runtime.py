@@ -33,7 +33,9 @@ def write_link_folder(folder: Path, old_library: Path, tools: Path) -> None:
     process.run([tools / "ar", "rcs", start, compiled], fix=_FIX)
 
     new_archive = process.run([tools / "g++", "-print-file-name=libstdc++.a"], fix=_FIX)
-    archive = bytearray(Path(new_archive.strip()).read_bytes())
+    # Its debug information would add megabytes to every library that takes a function from it.
+    process.run([tools / "strip", "--strip-debug", "-o", nonshared, new_archive.strip()], fix=_FIX)
+    archive = bytearray(nonshared.read_bytes())
     exported = _exports(old_library, tools)
     for member in _members(archive):
         _undefine(archive, member, exported)

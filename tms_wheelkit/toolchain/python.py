@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tms_wheelkit import process, progress
+from tms_wheelkit import progress
 from tms_wheelkit.platforms import Arch, PythonVersion, host_arch
 from tms_wheelkit.settings.keys import Settings
-from tms_wheelkit.toolchain import conda
+from tms_wheelkit.toolchain import bytecode, conda
 from tms_wheelkit.toolchain.emulator import Emulator, provision_emulator
 from tms_wheelkit.toolchain.host import clean_environment
 from tms_wheelkit.toolchain.installer import install_requirements
@@ -35,8 +35,6 @@ _BUILD_VARIABLES = {
     "BLDSHARED": "gcc -pthread -shared",
     "LDCXXSHARED": "g++ -pthread -shared",
 }
-# Below this, the emulated Python compiles what it imports sooner than a native one compiles everything.
-_MANY_MODULES = 2000
 
 
 @dataclass(frozen=True)
@@ -100,20 +98,15 @@ class TargetPython:
         return environment
 
     def precompile(self, venv: Venv, settings: Settings) -> None:
-        """Write a large environment's .pyc files natively, or an emulated `import torch` takes a minute."""
-        if not self.system or sum(1 for _ in venv.site_packages.rglob("*.py")) < _MANY_MODULES:
-            return
-        running = sys.implementation.name == "cpython" and PythonVersion.running() == self.version
-        native = (
-            sys.executable if running else provision_python(host_arch(), self.version, settings).executable
-        )
-        progress.step("Compiling Python modules for the emulator")
-        jobs = str(process.usable_cores())
-        rarely_imported = r"/(tests?|testing|benchmarks)/"
-        # A file that does not compile is one that is never imported, so the status says nothing.
-        process.capture(
-            [native, "-Im", "compileall", "-qq", "-j", jobs, "-x", rarely_imported, venv.site_packages]
-        )
+        """Spare an emulated Python the compiling of large packages such as torch."""
+
+        def native() -> str | Path:
+            if sys.implementation.name == "cpython" and PythonVersion.running() == self.version:
+                return sys.executable
+            return provision_python(host_arch(), self.version, settings).executable
+
+        if self.system:
+            bytecode.precompile(venv.site_packages, self.version, native)
 
 
 def provision_python(

@@ -1,5 +1,6 @@
 """Calling the project's build backend under the target's Python."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -54,7 +55,11 @@ class Hooks:
         import build
 
         try:
-            yield build.ProjectBuilder(self.source, str(self.python), self._run)
+            # The backend's warnings are raised again in this process.
+            with warnings.catch_warnings(record=True) as caught:
+                yield build.ProjectBuilder(self.source, str(self.python), self._run)
+            for warning in caught:
+                self._note(f"warning: {warning.message}")
         except build.BuildException as error:
             raise InputError(f"cannot build the project: {error}", fix="correct its pyproject.toml") from None
         except build.BuildBackendException as error:

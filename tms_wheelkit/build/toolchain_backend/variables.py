@@ -8,6 +8,7 @@ from tms_wheelkit.build.job import Job
 from tms_wheelkit.build.toolchain_backend.cmake import cmake_variables
 from tms_wheelkit.build.toolchain_backend.kit import Kit
 from tms_wheelkit.build.toolchain_backend.wrappers import gpu_variables
+from tms_wheelkit.elf.edit import find_patchelf
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.toolchain.host import clean_environment
 from tms_wheelkit.toolchain.python import Venv
@@ -37,6 +38,7 @@ def build_variables(
         settings.jobs, process.usable_cores(), process.usable_memory(), heavy=has_torch
     )
     write_launcher(programs / "ninja", _ninja(venv), "-j", str(jobs))
+    write_launcher(programs / "patchelf", find_patchelf())
 
     variables = (
         clean_environment() | _PROGRAMS | gpu_variables(kit.gpus) | cmake_variables(kit, venv, programs)
@@ -51,11 +53,7 @@ def build_variables(
         ),
         "VIRTUAL_ENV": str(venv.root),
         "TMPDIR": str(temporary),
-        "LD_LIBRARY_PATH": _joined(
-            kit.cuda_home / "lib64",
-            kit.driver,
-            *([kit.libraries / "lib"] if kit.libraries and kit.foreign else []),
-        ),
+        "LD_LIBRARY_PATH": _joined(*_run_time_folders(kit)),
         "PKG_CONFIG_LIBDIR": _joined(
             *(kit.libraries / top / "pkgconfig" for top in ("lib", "share") if kit.libraries)
         ),
@@ -86,6 +84,13 @@ def parallelism(asked: int | None, cores: int, memory: int, *, heavy: bool) -> t
     room = max(1, memory // (_MEMORY_PER_TORCH_JOB if heavy else _MEMORY_PER_JOB))
     jobs = min(cores, room)
     return jobs, min(cores, room // jobs)
+
+
+def _run_time_folders(kit: Kit) -> list[Path]:
+    """For a build that loads what it has linked, as generators of type stubs do."""
+    folders = [kit.cuda_home / "lib64", kit.driver, *kit.compilers.library_dirs]
+    # In a native build, conda's libraries would take the place of the host's under its own programs.
+    return [*folders, kit.libraries / "lib"] if kit.libraries and kit.foreign else folders
 
 
 def _compile_cache(source: Path, work: Path) -> dict[str, str]:

@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.24...3.30)
+project(cmake_kernels LANGUAGES C CXX)
+set(CMAKE_CUDA_ARCHITECTURES native)
+enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+
+find_path(HOST_HEADER linux/types.h REQUIRED)
+if(HOST_HEADER MATCHES "^/usr")
+  message(FATAL_ERROR "found the host's ${HOST_HEADER}")
+endif()
+
+add_executable(generate generate.c)
+add_custom_command(OUTPUT machine.h COMMAND generate machine.h DEPENDS generate)
+
+python_add_library(cmake_kernels MODULE WITH_SOABI module.cu device.cu machine.h)
+target_include_directories(cmake_kernels PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+set_target_properties(cmake_kernels PROPERTIES CUDA_SEPARABLE_COMPILATION ON)
+target_link_libraries(cmake_kernels PRIVATE CUDA::cuda_driver)
+install(TARGETS cmake_kernels DESTINATION .)

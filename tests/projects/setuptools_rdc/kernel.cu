@@ -1,0 +1,2 @@
+__device__ int twice(int value);
+__global__ void kernel(int* value) { *value = twice(*value); }

@@ -1,0 +1,45 @@
+"""Build through the command line, and look inside the result."""
+
+from pathlib import Path
+
+from tests.support.cli import run_cli
+from tms_wheelkit.wheel.read import read_wheel
+
+PROJECTS = Path(__file__).parent.parent / "projects"
+CONFIGS = Path(__file__).parent.parent.parent / "configs"
+
+
+def build(source, output, *arguments, env=None):
+    """The inventories of the wheels, and what the command wrote to stderr."""
+    result = run_cli("build", source, "-o", output, "--format", "json", *arguments, env=env)
+    assert result.returncode == 0, result.stderr[-4000:] + result.stdout
+    return [read_wheel(Path(wheel["path"])) for wheel in result.json()["wheels"]], result.stderr
+
+
+def python_check(statements):
+    return "--test-command", f'python -c "{statements}"'
+
+
+def device_code(wheel):
+    fatbins = (fatbin for member in wheel.members for fatbin in member.fatbins)
+    return {f"{code.kind} {code.sm}{code.suffix}" for fatbin in fatbins for code in fatbin}
+
+
+def required(wheel):
+    return {requirement.name: requirement for requirement in wheel.metadata.requires}
+
+
+def write_project(folder, source, *, requires=("setuptools",), preamble="", libraries=()):
+    """A setuptools project whose one module, `tiny`, has `source` before it and gives `int answer()`."""
+    folder.mkdir(parents=True)
+    (folder / "pyproject.toml").write_text(f"[build-system]\nrequires = {list(requires)}\n")
+    (folder / "setup.py").write_text(
+        f"{preamble}\nfrom setuptools import Extension, setup\n"
+        f"setup(name='tiny', version='1', ext_modules=[Extension('tiny', ['tiny.c'], libraries={list(libraries)})])\n"
+    )
+    (folder / "tiny.c").write_text(
+        f'#include <Python.h>\n{source}\nstatic PyModuleDef definition = {{PyModuleDef_HEAD_INIT, "tiny"}};\n'
+        "PyMODINIT_FUNC PyInit_tiny(void) {\n  PyObject *module = PyModule_Create(&definition);\n"
+        '  PyModule_AddIntConstant(module, "answer", answer());\n  return module;\n}\n'
+    )
+    return folder

@@ -1,0 +1,110 @@
+"""What the backend supplies to a build, and what it refuses before compiling."""
+
+import shutil
+
+import pytest
+
+from tests.support.cli import run_cli
+from tests.support.toolchain_builds import PROJECTS, build, python_check, required, write_project
+from tests.support.wheels import X86_64, make_wheel
+from tms_wheelkit import cache
+
+ANSWER = "int answer(void) { return 42; }"
+
+
+def test_a_header_that_only_the_compiler_finds_is_fetched(tmp_path):
+    source = "#define HEADER <nvFatbin.h>\n#include HEADER\nint answer(void) { return NVFATBIN_SUCCESS; }"
+    # The path in it makes this a project that no earlier run has learnt from.
+    project = write_project(tmp_path / "project", source, preamble=f"# {tmp_path}")
+    _, first = build(project, tmp_path / "out")
+    _, second = build(project, tmp_path / "out")
+    assert "Building again, with nvidia-nvfatbin" in first
+    assert "Building again" not in second
+
+
+def test_a_conda_library_is_built_against_and_copied_in(tmp_path):
+    source = "#include <zstd.h>\nint answer(void) { return ZSTD_versionNumber(); }"
+    project = write_project(tmp_path / "project", source, libraries=["zstd"])
+    check = python_check("import tiny; assert tiny.answer == 10507")
+    (wheel,), _ = build(
+        project, tmp_path / "out", "--arch", "aarch64", "--conda-packages", "zstd=1.5.7", *check
+    )
+    assert any("libzstd-" in member.name for member in wheel.members)
+    assert not required(wheel)
+
+
+def test_before_build_changes_an_environment_of_its_own(tmp_path):
+    helper = make_wheel(tmp_path, {"helper.py": ""}, name="helper", tag="py3-none-any")
+    project = write_project(tmp_path / "project", '#include "generated.h"', preamble="import helper")
+    command = f"pip install --no-index {helper} && echo 'int answer(void) {{ return {{cuda_major}}; }}' > generated.h"
+    build(
+        project,
+        tmp_path / "out",
+        "--before-build",
+        command,
+        *python_check("import tiny; assert tiny.answer == 13"),
+    )
+
+    without = run_cli("build", project, "-o", tmp_path / "out")
+    assert without.returncode == 3
+    assert "--build-requires helper" in without.stderr
+    assert not (project / "generated.h").exists()
+
+
+def test_a_requirement_with_no_wheel_for_the_target_is_explained(tmp_path):
+    make_wheel(tmp_path / "links", {}, name="x86-only", tag=X86_64)
+    project = write_project(tmp_path / "project", ANSWER, requires=["x86-only"])
+    arguments = ("--arch", "aarch64", "--find-links", tmp_path / "links", "-o", tmp_path / "out")
+    result = run_cli("build", project, *arguments)
+    assert result.returncode == 2
+    assert "cannot be installed for aarch64" in result.stderr
+    assert "x86-only" in result.stderr.splitlines()[-1] + result.stderr.splitlines()[-2]
+    assert "Compiling" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--cuda", "12.8", "--gpu", "gb10"), "CUDA 12.8 cannot compile for sm_121"),
+        (("--cuda", "12.4"), "use 12.8, 12.9 or a 13.x"),
+        (("--cuda", "13.99"), "12.8, 12.9, 13.0"),
+        (("--cuda", "12.8", "--build-requires", "torch==2.11.0"), "torch 2.11.0 for aarch64 needs CUDA 13.0"),
+        (("--conda-packages", "zstd=0.0.1"), "conda-forge has nothing that fits"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_building(tmp_path, arguments, message):
+    project = write_project(tmp_path / "project", ANSWER)
+    result = run_cli("build", project, "--arch", "aarch64", "-o", tmp_path / "out", *arguments)
+    assert result.returncode == 2
+    assert message in result.stderr
+    assert "Building for" not in result.stderr
+
+
+def test_an_empty_cache_with_spaces_then_a_cached_rebuild_offline(tmp_path):
+    own_cache = tmp_path / "my cache"
+    # Only to save downloading the same archives again.
+    shutil.copytree(cache.section("downloads"), own_cache / "v1/downloads", ignore=_all_but_conda_archives)
+    project = shutil.copytree(PROJECTS / "setuptools_rdc", tmp_path / "my project")
+    arguments = ("--arch", "x86_64", "--gpu", "h100", *python_check("import setuptools_rdc"))
+    results = tmp_path / "ccache.log"
+    env = {cache.CACHE_VARIABLE: own_cache}
+    try:
+        (first,), _ = build(project, tmp_path / "first", *arguments, env=env)
+        (second,), _ = build(
+            project,
+            tmp_path / "second",
+            *arguments,
+            "--offline",
+            "--env",
+            f"CCACHE_STATSLOG={results}",
+            env=env,
+        )
+    finally:
+        cache.remove_tree(own_cache)
+    assert results.read_text().split().count("direct_cache_hit") == 3  # two by nvcc, one by g++
+    assert "cache_miss" not in results.read_text().split()
+    assert [member.name for member in first.members] == [member.name for member in second.members]
+
+
+def _all_but_conda_archives(folder, names):
+    return [name for name in names if name == "repodata" or name.endswith((".whl", ".gz", ".part", ".lock"))]

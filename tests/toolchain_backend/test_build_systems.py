@@ -1,0 +1,74 @@
+"""Projects written for an x86 machine with a GPU build for aarch64 as they are."""
+
+import pytest
+
+from tests.support.toolchain_builds import PROJECTS, build, device_code, python_check, required
+
+# What a machine set up for other work might have.
+HOSTILE = {
+    "CC": "/missing/gcc",
+    "CXXFLAGS": "-mavx2",
+    "LDFLAGS": "-lmissing",
+    "CUDA_HOME": "/missing",
+    "CUDAARCHS": "52",
+    "NVCC_APPEND_FLAGS": "--no-such-flag",
+    "CMAKE_GENERATOR": "Xcode",
+}
+
+
+def test_a_makefile_with_device_linking_and_a_generator(tmp_path):
+    (tmp_path / "hot.txt").write_text("often_called\nrarely_called\n")
+    (tmp_path / "cuda_runtime_api.h").write_text("#error the host's header")
+    (wheel,), _ = build(
+        PROJECTS / "setuptools_rdc",
+        tmp_path / "out",
+        *("--arch", "aarch64", "--cuda", "12.8", "--gpu", "gh200", "--strict"),
+        *("--prioritized-text", tmp_path / "hot.txt"),
+        *python_check(
+            "import setuptools_rdc as m; assert (m.generated_on, m.cuda) == ('aarch64 aarch64', 12080)"
+        ),
+        env=HOSTILE | {"CPATH": tmp_path},
+    )
+    assert device_code(wheel) == {"cubin 90"}
+    assert set(required(wheel)) == {"nvidia-cuda-runtime-cu12"}
+
+
+def test_cmake_with_native_gpus_and_a_generator(tmp_path):
+    (wheel,), _ = build(
+        PROJECTS / "cmake_kernels",
+        tmp_path,
+        *("--arch", "aarch64", "--gpu", "gh200,thor"),
+        *python_check(
+            "import cmake_kernels as m; assert (m.generated_on, m.driver_status) == ('aarch64', 34)"
+        ),
+        env=HOSTILE,
+    )
+    assert device_code(wheel) == {"cubin 90", "cubin 110"}
+    assert any(member.name.endswith("-aarch64-linux-gnu.so") for member in wheel.members)
+
+
+def test_meson_with_the_default_gpus(tmp_path):
+    check = python_check("import meson_kernel; assert meson_kernel.pointer_size == 8")
+    (wheel,), _ = build(PROJECTS / "meson_kernel", tmp_path, "--arch", "aarch64", *check)
+    assert device_code(wheel) == {*(f"cubin {sm}" for sm in (87, 90, 100, 103, 110, 121)), "ptx 121"}
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("project", ["cmake_kernels", "meson_kernel", "setuptools_rdc"])
+def test_each_builds_for_x86_64_with_cuda_12(tmp_path, project):
+    arguments = ("--arch", "x86_64", "--cuda", "12.8", "--gpu", "h100", *python_check(f"import {project}"))
+    (wheel,), _ = build(PROJECTS / project, tmp_path, *arguments, env=HOSTILE)
+    assert device_code(wheel) == {"cubin 90"}
+
+
+@pytest.mark.real
+def test_a_torch_extension_that_asks_for_this_machines_gpu(tmp_path):
+    (wheel,), _ = build(
+        PROJECTS / "torch_extension",
+        tmp_path,
+        *("--arch", "aarch64", "--gpu", "gh200", "--build-requires", "torch==2.11.0"),
+        *python_check("from wheelkit_torch_demo import scale_add"),
+    )
+    assert device_code(wheel) == {"cubin 90"}
+    assert "2.11.0" in required(wheel)["torch"].specifier
+    assert "2.12.0" not in required(wheel)["torch"].specifier

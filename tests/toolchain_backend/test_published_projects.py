@@ -1,0 +1,63 @@
+"""Published sdists, built for aarch64 with no edits and imported under the emulator."""
+
+import pytest
+
+from tests.support.broken_torch import broken_torch
+from tests.support.cli import run_cli
+from tests.support.downloads import download, torch_memory_saver_sdist
+from tests.support.toolchain_builds import CONFIGS, build, device_code, python_check, required
+
+pytestmark = pytest.mark.real
+GH200 = ("--arch", "aarch64", "--gpu", "gh200")
+
+
+def test_torch_memory_saver_merged(tmp_path):
+    wheels, _ = build(torch_memory_saver_sdist(), tmp_path, "--config", CONFIGS / "torch-memory-saver.toml")
+    assert [wheel.path.name.rpartition("-")[2] for wheel in wheels] == [
+        "manylinux_2_28_aarch64.whl",
+        "manylinux_2_28_x86_64.whl",
+    ]
+    for wheel in wheels:
+        assert set(wheel.metadata.extras) == {"cu12", "cu13"}
+        assert sum(member.elf is not None for member in wheel.members) == 4
+
+
+def test_causal_conv1d(tmp_path):
+    sdist = download("causal-conv1d", "3202758494eaa7b597ce1c282dfa188889506bfcb92cad3c407d26736bfcd32b")
+    (wheel,), _ = build(sdist, tmp_path, "--config", CONFIGS / "causal-conv1d.toml", "--gpu", "gh200")
+    assert device_code(wheel) == {"cubin 90"}
+    assert "2.12.0" not in required(wheel)["torch"].specifier
+
+
+def test_pytorchs_small_wheel(tmp_path):
+    config = CONFIGS / "pytorch-aarch64.toml"
+    result = run_cli("repair", broken_torch(), "--config", config, "-o", tmp_path, "--format", "json")
+    assert result.returncode == 0, result.stdout
+    (wheel,) = result.json()["wheels"]
+    assert wheel["path"].endswith("manylinux_2_28_aarch64.whl")
+    assert "nvidia-cublas" in str(wheel["changes"])
+    for path in tmp_path.glob("*.whl"):
+        path.unlink()
+
+
+def test_s2fft_through_cmake(tmp_path):
+    sdist = download("s2fft", "5d8f9376ae9495727281cb4df40f3a4e4ce6b173e8acb43fff1b36b244e9ea36")
+    check = python_check("from s2fft_lib import _s2fft; assert _s2fft.COMPILED_WITH_CUDA")
+    (wheel,), _ = build(sdist, tmp_path, *GH200, *check)
+    assert device_code(wheel) == {"cubin 90"}
+    assert "nvidia-cufft" in required(wheel)
+
+
+def test_diso_with_an_undeclared_torch(tmp_path):
+    sdist = download("diso", "2ada1c21b84f72fdcec6abc3c4e09200824a7cc9d5de9623a28052e8b1f22c95")
+    check = python_check("from diso import DiffMC")
+    (wheel,), _ = build(sdist, tmp_path, *GH200, "--build-requires", "torch==2.11.0", *check)
+    assert device_code(wheel) == {"cubin 90"}
+    assert "2.11.0" in required(wheel)["torch"].specifier
+
+
+def test_pycuda_with_the_driver_and_curand(tmp_path):
+    sdist = download("pycuda", "759516160628ba06f32ce7e563e3f5b9214691dc9528a03ea99ea1073f4e14ba")
+    check = python_check("import pycuda.driver; assert pycuda.driver.get_version()[:2] == (13, 0)")
+    (wheel,), _ = build(sdist, tmp_path, *GH200, *check)
+    assert "nvidia-curand" in required(wheel)

@@ -1,5 +1,7 @@
 """`tms-wheelkit scan`."""
 
+import os
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -25,4 +27,10 @@ def scan(settings: Settings, output_format: str, source: Path) -> Report:
     """
     from tms_wheelkit.scan.run import scan_source
 
-    return scan_source(source, settings)
+    report = scan_source(source, settings)
+    if output_format == "github" and source.is_dir():
+        # GitHub places an annotation by its path from the working folder.
+        folder = Path(os.path.relpath(source))
+        moved = (replace(one, file=one.file and (folder / one.file).as_posix()) for one in report.findings)
+        report = replace(report, findings=tuple(moved))
+    return report

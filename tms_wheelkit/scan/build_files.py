@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from tms_wheelkit.scan import kinds, names, x86
@@ -29,13 +29,23 @@ class BuildFiles:
     def __init__(self, tree: Tree) -> None:
         self.unread: dict[str, str] = {}
         self._tree = tree
+        self._has_main_build = any(
+            path in tree.texts for path in ("setup.py", "CMakeLists.txt", "meson.build")
+        )
         self._scripts = [path for path in tree.of_kind("python") if self._is_script(path)]
         self._drivers = [*self._scripts, *tree.of_kind("cmake", "recipe")]
         self.words = [*self._python_words(), *self._cmake_words(), *self._recipe_words()]
+        self.words = [self._tied_to_sources(word) if word.for_sources else word for word in self.words]
         self._definitions: dict[str, list[tuple[Reach, str]]] = defaultdict(list)
         for word in self.words:
             if match := _DEFINE.fullmatch(word.text):
                 self._definitions[match[1]].append((word.reach, "1" if match[2] is None else match[2]))
+
+    def _tied_to_sources(self, word: Word) -> Word:
+        compiled = (
+            self.source_reach(path) if path in self._tree.texts else ALWAYS for path in word.for_sources
+        )
+        return word._replace(reach=word.reach.within(max(compiled)))
 
     def _is_script(self, path: str) -> bool:
         return posixpath.basename(path) == "setup.py" or bool(_COMPILES.search(self._tree.texts[path]))
@@ -46,7 +56,7 @@ class BuildFiles:
             is_script = path in self._scripts
             if not is_script and (kinds.is_aside(path) or not names.may_be_in(text)):
                 continue
-            is_main = path == "setup.py" or "setup.py" not in self._tree.texts and not kinds.is_aside(path)
+            is_main = path == "setup.py" or (not self._has_main_build and not kinds.is_aside(path))
             reach = ALWAYS if is_main or not is_script else maybe("the build may not run this file")
             try:
                 words = read_python(path, text, reach)
@@ -72,16 +82,16 @@ class BuildFiles:
 
     def _recipe_words(self) -> Iterator[Word]:
         texts = self._tree.texts
-        has_other_build = any(path in texts for path in ("setup.py", "CMakeLists.txt", "meson.build"))
+
         for path in self._tree.of_kind("recipe"):
             is_make = not path.endswith(("meson.build", ".toml", ".cfg"))
-            is_main = "/" not in path and not (is_make and has_other_build)
-            if is_main or not kinds.is_aside(path):
+            is_main = "/" not in path and not (is_make and self._has_main_build)
+            if is_main or not (kinds.is_aside(path) or x86.is_mentioned(path)):
                 yield from read_recipe(
                     path, texts[path], ALWAYS if is_main else maybe("the build may not use this file")
                 )
 
-    def _names_in(self, paths: list[str]) -> set[str]:
+    def _names_in(self, paths: Iterable[str]) -> set[str]:
         found = {name for path in paths for name in re.findall(r"\w+", self._tree.texts[path])}
         return found | {name[1:] for name in found if name.startswith("D")}
 
@@ -132,6 +142,10 @@ class BuildFiles:
     def names_source(self, path: str) -> bool:
         return path in self._named
 
+    @cached_property
+    def _compiled_folders(self) -> set[str]:
+        return {posixpath.dirname(path) for path, reach in self._named.items() if reach.certain}
+
     def source_reach(self, path: str) -> Reach:
         """Whether a file that no other includes is compiled."""
         if path in self._named:
@@ -139,13 +153,17 @@ class BuildFiles:
         if not self._drivers:
             return ALWAYS
         if kinds.kind_of(path) == "header" and self._named:
-            return maybe("no source includes this header")
-        is_optional = kinds.is_aside(path) or self._may_be_picked_out(path) or path.lower().endswith(".asm")
-        folders = {posixpath.dirname(one) for one, reach in self._named.items() if reach.certain}
-        if is_optional or (
-            self._named and (x86.is_mentioned(path) or posixpath.dirname(path) not in folders)
-        ):
-            return maybe("no build file names this source")
+            return maybe(f"no source includes {path}")
+        folder, name = posixpath.split(path)
+        is_optional = kinds.is_aside(path) or self._may_be_picked_out(path) or name.lower().endswith(".asm")
+        # Among named sources, a plain neighbour is taken to be found by means that were not followed.
+        is_neighbour = (
+            folder in self._compiled_folders
+            and not x86.is_mentioned(name)
+            and name.partition(".")[0] not in self._mentioned
+        )
+        if is_optional or (self._named and not is_neighbour):
+            return maybe(f"no build file clearly names {path}")
         return ALWAYS
 
 

@@ -49,7 +49,8 @@ def _target(name: str) -> str:
 def _cuda_file(name: str) -> str:
     return (
         f"the compiler cannot find CUDA's {name}: have the build take its CUDA folder from CUDA_HOME; "
-        '`tms-wheelkit doctor` says what an install lacks, and `eval "$(tms-wheelkit env)"` provides a whole one'
+        "`tms-wheelkit doctor` says what an install lacks, "
+        'and `eval "$(tms-wheelkit env)"` provides a whole one'
     )
 
 
@@ -69,7 +70,8 @@ _CAUSES: tuple[tuple[str, Callable[[str], str]], ...] = (
     ),
     (
         rf"error.*(?:'({x86.INTRINSIC})' (?:was not declared|undeclared|does not name|has not been|is undefined)"
-        rf"|(?:declaration of function|unknown type name|undeclared \w+|no arguments to) '({x86.INTRINSIC})')"
+        rf"|(?:declaration of function|unknown type name|undeclared \w+|no arguments to)"
+        rf" '({x86.INTRINSIC})')"
         rf"|undefined (?:reference to '|symbol: )({x86.INTRINSIC})\b",
         _intrinsic,
     ),
@@ -79,7 +81,8 @@ _CAUSES: tuple[tuple[str, Callable[[str], str]], ...] = (
         _assembly,
     ),
     (
-        r"error: (?:pragma or attribute 'target\('|.*\barch extension ')((?:no-)?(?:s?sse|avx|fma|bmi)[^']*)'",
+        r"error: (?:pragma or attribute 'target\('|.*\barch extension ')"
+        r"((?:no-)?(?:s?sse|avx|fma|bmi)[^']*)'",
         _target,
     ),
     (
@@ -98,7 +101,8 @@ _CAUSES: tuple[tuple[str, Callable[[str], str]], ...] = (
         _fixed("nvcc refuses this {} compiler as too new: use an older one, or a newer --cuda"),
     ),
     (
-        r"ld: (\S+): error adding symbols: file in wrong format|skipping incompatible (\S+) when .*\n.*cannot find",
+        r"ld: (\S+): error adding symbols: file in wrong format"
+        r"|skipping incompatible (\S+) when .*\n.*cannot find",
         _fixed("{} was built for another processor: build it from source, or take it out of the source tree"),
     ),
 )

@@ -39,7 +39,7 @@ def faults(words: Sequence[Word]) -> Iterator[tuple[Fault, Reach]]:
 def _flag_faults(word: Word) -> Iterator[Fault]:
     for flag in _FLAG.findall(word.text):
         if flag == "-march=native":
-            message = "passes -march=native, which a cross compiler refuses and which ties the wheel to one processor"
+            message = "passes -march=native, which cross compilers refuse and which ties a wheel to one CPU"
             yield Fault("x86-flag", word.file, word.line, flag, message, "drop the flag", fatal=False)
         elif flag != "-m64" or not re.search(
             r"(?i)nvcc|cuda(?!extension)", word.context

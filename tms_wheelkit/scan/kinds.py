@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from functools import lru_cache
 from typing import Literal
 
 Kind = Literal["c", "c++", "cuda", "assembly", "header", "cmake", "python", "recipe", "template"]
@@ -30,7 +31,7 @@ _BY_NAME: dict[str, Kind] = {
 }
 _ASIDE = re.compile(
     r"(?:^|/)(?:(?:\w+[-_])?(?:test(?:s|ing)?|bench(?:marks?)?|examples?|samples?|fuzz\w*)|docs?|demos?|tools|scripts"
-    r"|contrib|_?vendor(?:ed)?|(?:third|3rd)[-_]?party|extern(?:als?)?|_?deps|dependencies|subprojects|submodules)/",
+    r"|contrib|_?vendor(?:ed)?(?:[-_]\w+)?|(?:third|3rd)[-_]?party|extern(?:als?)?(?:[-_]\w+)?|_?deps|dependencies|subprojects|submodules)/",
     re.IGNORECASE,
 )
 _OTHER_SYSTEM = re.compile(
@@ -38,6 +39,7 @@ _OTHER_SYSTEM = re.compile(
 )
 
 
+@lru_cache(maxsize=65536)
 def kind_of(path: str) -> Kind | None:
     name = posixpath.basename(path)
     if name.endswith(".C"):

@@ -1,9 +1,10 @@
 """File names that say x86_64, and folders that take CUDA to be in one place."""
 
+import posixpath
 import re
 from collections.abc import Collection, Iterator
 
-from tms_wheelkit.scan.kinds import names_other_system
+from tms_wheelkit.scan.kinds import PREPROCESSED, kind_of, names_other_system
 from tms_wheelkit.scan.reach import Fault
 from tms_wheelkit.scan.words import Word
 from tms_wheelkit.scan.x86 import arm_is_mentioned
@@ -15,7 +16,7 @@ _TWINS = ("aarch64", "arm64", "sbsa")
 
 
 def may_be_in(text: str) -> bool:
-    return any(part in text for part in ("x86_64", "x86-64", "amd64", "-x64", "_x64", "/cuda"))
+    return "/cuda" in text or "x86_64" in text or "x86-64" in text or "amd64" in text or "x64" in text
 
 
 def faults(word: Word, neighbours: Collection[str]) -> Iterator[Fault]:
@@ -44,7 +45,7 @@ def faults(word: Word, neighbours: Collection[str]) -> Iterator[Fault]:
 
 
 def _is_for_x86_only(name: str, neighbours: Collection[str]) -> bool:
-    if not (_PROCESSOR.search(name) and _FILE_LIKE.search(name)):
+    if not (_PROCESSOR.search(name) and _FILE_LIKE.search(name)) or _is_source(name):
         return False
     if arm_is_mentioned(name) or names_other_system(name) or re.search(r"apple|macosx|android", name):
         return False
@@ -58,18 +59,19 @@ def _is_for_x86_only(name: str, neighbours: Collection[str]) -> bool:
     )
 
 
-def _is_cmake(file: str) -> bool:
-    return file.lower().endswith((".cmake", "cmakelists.txt"))
+def _is_source(name: str) -> bool:
+    """A source may well be named for the processor that it is written for."""
+    return bool(posixpath.splitext(name)[1]) and kind_of(name) in PREPROCESSED
 
 
 def _platform_fix(name: str, file: str) -> str:
     if "targets/" in name:
-        return "use CUDA's own include and lib64, which lead to the right folder (targets/sbsa-linux on ARM servers)"
+        return "use CUDA's include and lib64, which are links to the right target (sbsa-linux on ARM servers)"
     if file.endswith(".py"):
         if "cpython-" in name or re.search(r"linux-gnu\.so", name):
             return 'take a module\'s suffix from `sysconfig.get_config_var("EXT_SUFFIX")`'
         return "take the processor from `platform.machine()`"
-    if _is_cmake(file):
+    if kind_of(file) == "cmake":
         return "use `${CMAKE_SYSTEM_PROCESSOR}`, or `${CMAKE_LIBRARY_ARCHITECTURE}` for x86_64-linux-gnu"
     return "have the build supply the processor's name, or add the aarch64 name beside it"
 
@@ -77,6 +79,6 @@ def _platform_fix(name: str, file: str) -> str:
 def _cuda_fix(file: str) -> str:
     if file.endswith(".py"):
         return 'use `os.environ.get("CUDA_HOME", "/usr/local/cuda")`'
-    if _is_cmake(file):
+    if kind_of(file) == "cmake":
         return "use `find_package(CUDAToolkit REQUIRED)` and its targets, such as CUDA::cudart"
     return "take the folder from CUDA_HOME, and name headers and libraries without it"

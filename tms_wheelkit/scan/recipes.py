@@ -13,7 +13,7 @@ _COMMENT = re.compile(r"""((?:[^#"']|"[^"]*"|'[^']*'|["'])*)#?""")
 _REFERENCE = re.compile(r"\$\([^()]*\)|\$\{[^{}]*\}")
 _WORD = re.compile(r"""[^\s"'\[\](),;]+""")
 _ONLY_TRIED = re.compile(r"(?:has|supported)_(?:multi_)?argument|\.compiles\(|cc-option|\$\(filter|\becho\b")
-_PROSE = re.compile(r"\s*(?:description|keywords|readme|classifiers|skip|select|archs|build)\s*=")
+_BUILD_KEY = re.compile(r"(?i)sources|args|flags|define|[-_]dirs|plat[-_]name|architectures")
 
 
 def read_recipe(path: str, text: str, reach: Reach) -> Iterator[Word]:
@@ -35,15 +35,18 @@ def _code(text: str) -> Iterator[tuple[int, str]]:
 
 def _settings_lines(text: str, reach: Reach) -> Iterator[tuple[int, str, Reach]]:
     """Only the tables that configure a build."""
-    here = NEVER
+    here, name, key = NEVER, "", ""
     for number, line in _code(text):
         if table := re.fullmatch(r"\s*\[+([\w.\"' -]+)\]+\s*", line):
             builds = re.match(
                 r"tool\.(?:setuptools|scikit-build|meson-python|py-build-cmake)|build_ext|bdist", table[1]
             )
-            here = reach.given(None if "overrides" in table[1] else bool(builds), undecided(line))
-        elif here.possible and not _PROSE.match(line):
-            yield number, line, here
+            here = reach.given(None if builds and "overrides" in table[1] else bool(builds), undecided(line))
+            key = name = table[1]
+        elif here.possible:
+            key = f"{name} {assigned[1]}" if (assigned := re.match(r"\s*([\w.-]+)\s*=", line)) else key
+            if _BUILD_KEY.search(key):
+                yield number, line, here
 
 
 def _script_lines(text: str, reach: Reach) -> Iterator[tuple[int, str, Reach]]:

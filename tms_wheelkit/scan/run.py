@@ -1,5 +1,6 @@
 """`scan`: from a folder or an sdist to a report."""
 
+import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,12 +9,14 @@ from tms_wheelkit.report.model import Finding, Report, Skipped
 from tms_wheelkit.report.triage import triage
 from tms_wheelkit.scan import flags, kinds
 from tms_wheelkit.scan.build_files import BuildFiles
+from tms_wheelkit.scan.c.coverage import worth_following
 from tms_wheelkit.scan.c.preprocess import Preprocessor
 from tms_wheelkit.scan.c.survey import Survey
 from tms_wheelkit.scan.c.text import CText
 from tms_wheelkit.scan.reach import Fault, Reach
 from tms_wheelkit.scan.tree import Tree, read_tree
 from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.settings.sources import with_project_settings
 
 # Code behind one undecided guard is one question, however long it is.
 MOST_WARNINGS_PER_GUARD = 5
@@ -21,6 +24,8 @@ MOST_WARNINGS_PER_GUARD = 5
 
 def scan_source(source: Path, settings: Settings) -> Report:
     tree = read_tree(source)
+    if source.is_file() and "pyproject.toml" in tree.texts:
+        settings = _with_own_settings(settings, tree.texts["pyproject.toml"])
     build = BuildFiles(tree)
     unread = tree.unread | build.unread
     faults = [*flags.faults(build.words), *_source_faults(tree, build, unread)]
@@ -33,13 +38,22 @@ def scan_source(source: Path, settings: Settings) -> Report:
     return triage(report, settings.ignore, strict=settings.strict)
 
 
+def _with_own_settings(settings: Settings, pyproject: str) -> Settings:
+    """An sdist's settings hold, as a folder's do."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "pyproject.toml").write_text(pyproject, "utf-8")
+        return with_project_settings(settings, Path(folder), temporary=True)
+
+
 def _source_faults(tree: Tree, build: BuildFiles, unread: dict[str, str]) -> Iterator[tuple[Fault, Reach]]:
     survey = Survey({path: CText(path, tree.texts[path]) for path in tree.of_kind(*kinds.PREPROCESSED)})
     preprocessor = Preprocessor(survey, build.macro)
-    for path in sorted(survey.files_worth_reading()):
-        if survey.includers[path] - {path} and not build.names_source(path):
-            continue
-        reach = build.source_reach(path)
+    starts = {
+        path: build.source_reach(path)
+        for path in sorted(survey.files_worth_reading())
+        if build.names_source(path) or not survey.includers[path] - {path}
+    }
+    for path, reach in worth_following(starts, survey.active_files(), survey.includers):
         try:
             if reach.possible:
                 preprocessor.compile(path, kinds.kind_of(path) or "header", reach)

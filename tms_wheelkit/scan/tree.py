@@ -55,7 +55,7 @@ def read_tree(source: Path) -> Tree:
         _fill(tree, _folder_entries(tree, source, "", ()), source)
     elif not source.is_file():
         raise InputError(f"{source} is no folder or file", fix=_GIVE_SOURCE)
-    elif source.suffix and kind_of(source.name) or kind_of(source.name) == "recipe":
+    elif (source.suffix and kind_of(source.name)) or kind_of(source.name) == "recipe":
         _fill(tree, iter([(source.name, source.stat().st_size, source.read_bytes)]), source)
     else:
         _read_archive(tree, source)
@@ -103,7 +103,9 @@ def _looks_like_header(text: str) -> bool:
     return not text.startswith("#!") and any(word in text for word in ("#ifndef ", "#pragma once"))
 
 
-def _folder_entries(tree: Tree, folder: Path, prefix: str, ignores: _Ignores) -> Iterator[_Entry]:
+def _folder_entries(
+    tree: Tree, folder: Path, prefix: str, ignores: _Ignores, follows_git: bool = True
+) -> Iterator[_Entry]:
     try:
         with os.scandir(folder) as listing:
             entries = {entry.name: entry for entry in listing}
@@ -114,14 +116,16 @@ def _folder_entries(tree: Tree, folder: Path, prefix: str, ignores: _Ignores) ->
         return
     if prefix and not _MADE_BY_A_TOOL.isdisjoint(entries) and "CMakeLists.txt" not in entries:
         return
-    if ".gitignore" in entries:
+    # An unpacked sdist holds only what was meant to be shipped, generated sources included.
+    follows_git = follows_git and "PKG-INFO" not in entries
+    if follows_git and ".gitignore" in entries:
         ignores = ((prefix, _read_gitignore(folder / ".gitignore")), *ignores)
     for name, entry in entries.items():
         # A name that is not UTF-8 must still be printable.
         path = prefix + os.fsencode(name).decode("utf-8", "replace")
         if entry.is_dir(follow_symlinks=False):
             if not _is_skipped_folder(path) and not _is_ignored(f"{path}/", ignores):
-                yield from _folder_entries(tree, folder / name, f"{path}/", ignores)
+                yield from _folder_entries(tree, folder / name, f"{path}/", ignores, follows_git)
         elif kind_of(name) and os.path.isfile(entry) and not _is_ignored(path, ignores):  # noqa: PTH113
             yield path, entry.stat().st_size, (folder / name).read_bytes
 

@@ -16,6 +16,7 @@ class Word(NamedTuple):
     reach: Reach
     context: str = ""  # the variables, keys and commands that it goes to
     fallback: bool = False  # a default or one of several guesses, not the only choice
+    for_sources: tuple[str, ...] = ()  # it counts only if one of these is compiled
 
     @property
     def shown(self) -> str:

@@ -4,11 +4,13 @@ import re
 
 HEADER = (
     r"(?:(?:[a-z]?mm|x86|x86gpr|ia32|amx\w+|avx\w*|bmi2?|fma4?|f16c|xop|lzcnt|popcnt|adx|sha|rdseed|rtm|xsave\w*"
-    r"|clflushopt|clwb|prfchw|gfni|vaes|vpclmulqdq|waitpkg|fxsr|tbm|)intrin\.h"
+    r"|clflushopt|clwb|prfchw|gfni|vaes|vpclmulqdq|waitpkg|fxsr|tbm|sha512|sm[34]|keylocker"
+    r"|enqcmd|clzero|usermsr|cet|wbnoinvd|serialize|mwaitx?|uintr|lwp|movdir|pconfig|tsxldtrk|prfchi|cldemote|pku"
+    r"|cmpccxadd|hreset|xtest|sgx|raoint|)intrin\.h"
     r"|cpuid\.h|mm_malloc\.h|mm3dnow\.h|sys/io\.h|asm/(?:msr|prctl|ldt)\.h)"
 )
 FUNCTION = (
-    r"(?:_mm(?:256|512)?_[a-z]\w+|_m_(?:empty|prefetchw?|p[a-z]+|(?:to|from)_int\w*)|_MM_[A-Z]\w+"
+    r"(?:_mm(?:256|512)?_[a-z24]\w+|_m_(?:empty|prefetchw?|p[a-z]+|(?:to|from)_int\w*)|_MM_[A-Z]\w+"
     r"|__builtin_ia32_\w+|__builtin_cpu_(?:init|is|supports)|__?rdtscp?|__rdpmc|__pause"
     r"|__cpuid(?:ex|_count)?|__get_cpuid(?:_max|_count)?|_x[gs]etbv|_xbegin|_xend|_xabort|_xtest"
     r"|__?(?:pdep|pext|tzcnt|lzcnt|bzhi|bextr|blsi|blsr|blsmsk|andn|mulx|addcarryx?|subborrow)_u(?:16|32|64)"
@@ -37,10 +39,10 @@ FLAG = (
 MNEMONIC = (
     r"(?:pause|rep[enz]*|lock|[lms]fence|rdtscp?|rdpmc|rdrand|rdseed|cpuid|xgetbv|int3?|ud2|emms|vzero\w+"
     r"|clflush\w*|prefetch(?:t[012]|nta|w)|(?:cmp)?xchg(?:[bwlq]|8b|16b)?|xadd[bwlq]?|bs[fr][wlq]?|bswap[lq]?"
-    r"|(?:popcnt|lzcnt|tzcnt|pdep|pext|mulx|adcx|adox)[wlq]?|(?:mov|add|sub|adc|sbb|mul|div|and|cmp|ror|neg)[lq]"
+    r"|(?:popcnt|lzcnt|tzcnt|pdep|mulx|adcx|adox)[wlq]?|(?:mov|add|sub|adc|sbb|mul|div|and|cmp|ror|neg)[lq]"
     r"|(?:imul|idiv|xor|or|inc|dec|lea|rol|sar|shr|push|test|bts|btr)[lq]|xor|lea|imul|rol|jmp|jn?[ezc]|cmov\w+"
     r"|crc32[lq]|v?(?:ld|st)mxcsr|fn?(?:ld|st)[cs]w|fn?init|fistp\w*|fld[lst]?|fsin|fcos|syscall"
-    r"|v?mov(?:[au]p[sd]|dq[au]\d*|nt\w+|s[sd])|v?(?:add|sub|mul|div|sqrt|xor)[ps][sd]|v?pxor|vp(?:add|sub|shuf)\w+)"
+    r"|v?mov(?:[au]p[sd]|dq[au]\d*|nt\w+|s[sd])|(?!subps)v?(?:add|sub|mul|div|sqrt|xor)[ps][sd]|v?pxor|vp(?:add|sub|shuf)\w+)"
 )
 REGISTER = r"(?:[er][abcd]x|[er][sd]i|[er][sb]p|rip|[xyz]mm\d+)"
 

@@ -11,7 +11,7 @@ KEYWORDS = {"asm", "__asm", "__asm__", "_asm"}
 TARGET_KEYWORDS = {"target", "__target__", "target_clones"}
 _OPENING = re.compile(r"\w+(?:\s+\w+){0,3}\s*\(")
 _MICROSOFT = re.compile(rf"_?_asm(?:\s*\{{\s*|[ \t]+)({x86.MNEMONIC}|mov|push|nop)\b", re.IGNORECASE)
-_INSTRUCTION = re.compile(rf"(?:^|[;\n:{{])\s*({x86.MNEMONIC})(?![\w.:])", re.IGNORECASE)
+_INSTRUCTION = re.compile(rf"(?:^|[;\n:{{])\s*({x86.MNEMONIC})(?![\w.:]|\(#)", re.IGNORECASE)
 _REGISTER = re.compile(rf"%({x86.REGISTER}|[fg]s(?=:))\b")
 # "d" is left out: in PTX it means a double.
 _CONSTRAINT = re.compile(rf"[=+&]*[abcAD]|[=+&]+S|%?{x86.REGISTER}")

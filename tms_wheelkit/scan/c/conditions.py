@@ -16,6 +16,7 @@ _TOKEN = re.compile(
 )
 _ALIASES = {"and": "&&", "or": "||", "not": "!", "not_eq": "!=", "true": "1", "false": "0"}
 _MOST_EXPANSIONS = 2000
+_LONGEST_ALIAS_CHAIN = 8
 _BINARY: dict[str, tuple[int, Callable[[int, int], int]]] = {
     "|": (3, operator.or_),
     "^": (4, operator.xor),
@@ -121,9 +122,20 @@ class _Expander:
                 result[-1:] = ["".join(result[-1:] + tokens[:1]), *tokens[1:]]
             elif "(" in tokens and token in arguments:  # it may call the macro that is being expanded
                 result += self.expand(tuple(tokens), active)
+            elif token in arguments and body[index + 1 : index + 2] != ("##",):
+                result += map(self._unaliased, tokens)
             else:
                 result += tokens
         return tuple(result)
+
+    def _unaliased(self, token: str) -> str:
+        """An argument that stands for one word is replaced first, since an inner macro may paste it."""
+        for _ in range(_LONGEST_ALIAS_CHAIN):
+            macro, *others = self._lookup(token) if token.isidentifier() else [None]
+            if others or not macro or macro.parameters is not None or not (macro.body or "").isidentifier():
+                break
+            token = macro.body or token
+        return token
 
 
 def _arguments(rest: list[str]) -> list[list[str]]:

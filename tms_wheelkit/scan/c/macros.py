@@ -13,7 +13,7 @@ class Site(NamedTuple):
     fault: Fault | None
     name: str | None = None  # defining this name takes the fault away
     called: bool = True
-    argument_of: str | None = None  # a macro that may throw its arguments away
+    argument_of: tuple[str, int] | None = None  # a macro that may leave it out, and which argument it is
     certain_only: bool = False  # not worth a warning where it may never be reached
 
 

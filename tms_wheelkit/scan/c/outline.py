@@ -194,11 +194,16 @@ class _Builder:
                 opening = self._source.code.index("(", offset)
                 yield opening, self._source.closing(opening), name
 
-    def _wrapper(self, offset: int) -> str | None:
+    def _wrapper(self, offset: int) -> tuple[str, int] | None:
         index = bisect_left(self._discarding, (offset,))
-        return next(
-            (name for _, end, name in self._discarding[max(0, index - 8) : index] if offset < end), None
-        )
+        for opening, end, name in self._discarding[max(0, index - 8) : index]:
+            if offset < end:
+                depth = commas = 0
+                for mark in re.findall("[(),]", self._source.code[opening:offset]):
+                    depth += (mark == "(") - (mark == ")")
+                    commas += mark == "," and depth == 1
+                return name, commas
+        return None
 
     def _unwrapped(self) -> Outline:
         """Take the include guard off."""

@@ -1,4 +1,4 @@
-"""What GCC and glibc define, and do not define, for Linux on aarch64. Tests hold this to the real compiler."""
+"""What GCC and glibc define, and do not define, on aarch64 Linux. Tests hold this to the real compiler."""
 
 import re
 
@@ -57,7 +57,7 @@ LANGUAGE_MACROS = {name for macros in _BY_LANGUAGE.values() for name in macros} 
 
 _X86 = (
     r"_*(?:x86_64|amd64|i[3-6]86|ia32|k8|X86|X64|AMD64|I86|IA32|THW_INTEL|INTEL)_*|__(?:tune|code_model)_\w+"
-    r"|__(?:MMX|3dNOW\w*|S?SSE\w*|AVX\w*|AMX\w+|FMA4?|F16C|BMI2?|POPCNT|LZCNT|ABM|ADX|V?AES|V?PCLMUL\w*|SHA|GFNI"
+    r"|__(?:MMX\w*|3dNOW\w*|S?SSE\w*|AVX\w*|AMX\w+|FMA4?|F16C|BMI2?|POPCNT|LZCNT|ABM|ADX|V?AES|V?PCLMUL\w*|SHA|GFNI"
     r"|XOP|RDRND|RDSEED|RTM|XSAVE\w*|PRFCHW|MOVBE|CRC32|FXSR|WAITPKG|CET|SIZEOF_FLOAT(?:80|128)|znver\d|haswell)__"
     r"|_+[A-Z]?(?:MM|X86)INTRIN_H(?:_INCLUDED)?"
 )

@@ -21,8 +21,8 @@ from tms_wheelkit.scan.c.macros import (
 )
 from tms_wheelkit.scan.c.outline import Assign, Branch, Include, Node, declared, outline
 from tms_wheelkit.scan.c.survey import SIMDE_ALIASES, Survey, unused_parameters
-from tms_wheelkit.scan.kinds import Kind
-from tms_wheelkit.scan.reach import NEVER, Fault, Reach, Truth, any_of, negated, undecided
+from tms_wheelkit.scan.kinds import Kind, is_aside
+from tms_wheelkit.scan.reach import ALWAYS, NEVER, Fault, Reach, Truth, any_of, negated, undecided
 
 # Libraries that give x86's intrinsics to other processors.
 _SSE_SHIM, _FULL_SHIM = declared("SSE"), declared("every intrinsic")
@@ -41,17 +41,20 @@ class Preprocessor:
         # What reading a header did, by the macros that it touched. Most includes repeat an earlier one.
         self._readings: dict[tuple[str, int, bool], list[tuple[Snapshot, Snapshot]]] = defaultdict(list)
         self._macros = Macros(self._initial, {})
+        self._read_before: set[str] = set()
         self._stack: list[str] = []
         self._is_cpp = False
+        self._ceiling = ALWAYS  # whether the file in hand is compiled at all
 
     def compile(self, path: str, language: Kind, reach: Reach) -> None:
-        """`language` is "header" for a header that nothing includes."""
+        """Give the files that are surely compiled first. `language` is "header" for one that nothing includes."""
         start = dict.fromkeys(predefined.LANGUAGE_MACROS, UNKNOWN if language == "header" else UNDEFINED)
         start |= {name: defined_as(body) for name, body in predefined.predefined(language).items()}
         self._macros = Macros(self._initial, start)
         self._stack = []
         self._is_cpp = language in ("c++", "cuda")
-        self._read(path, reach)
+        self._ceiling = reach
+        self._read(path, ALWAYS)
 
     def _initial_meanings(self, name: str) -> Meanings:
         if name.startswith(declared("")):
@@ -65,7 +68,7 @@ class Preprocessor:
             return given
         # A macro that the project defines for itself is not expected to come from anywhere else.
         own = name in self._survey.intrinsics or (
-            self._survey.defines(name) and not predefined.is_system(name)
+            self._survey.is_followed(name) and not predefined.is_system(name)
         )
         return UNDEFINED if own else UNKNOWN
 
@@ -86,7 +89,9 @@ class Preprocessor:
         self._stack.append(path)
         self._run(nodes, reach)
         self._stack.pop()
-        readings[:] = [macros.since(mark), *readings[: _REMEMBERED_READINGS - 1]]
+        if path in self._read_before:
+            readings[:] = [macros.since(mark), *readings[: _REMEMBERED_READINGS - 1]]
+        self._read_before.add(path)
 
     def _run(self, nodes: Iterable[Node], reach: Reach) -> None:
         for node in nodes:
@@ -152,10 +157,9 @@ class Preprocessor:
 
     def _visit(self, site: Site, reach: Reach, expanded: set[str]) -> None:
         if site.argument_of:
-            kept = set(map(_keeps_arguments, self._macros.get(site.argument_of)))
-            reach = reach.given(
-                kept.pop() if len(kept) == 1 else None, f"{site.argument_of} may leave it out"
-            )
+            wrapper, position = site.argument_of
+            kept = {_keeps_argument(macro, position) for macro in self._macros.get(wrapper)}
+            reach = reach.given(kept.pop() if len(kept) == 1 else None, f"{wrapper} may leave it out")
         if not reach.possible or (site.certain_only and not reach.certain):
             return
         if not site.name:
@@ -179,15 +183,17 @@ class Preprocessor:
         return any_of(is_defined(self._macros.get(provider)) for provider in providers)
 
     def _record(self, fault: Fault | None, reach: Reach) -> None:
-        if fault and fault.narrowing:
+        # A doubtful line of a bundled library that may not even be compiled is too remote to report.
+        if not fault or (not reach.certain and not self._ceiling.certain and is_aside(fault.file)):
+            return
+        if fault.narrowing:
             fault = fault._replace(fatal=self._is_cpp)
-        if fault and reach.level > self.reached.get(fault, NEVER).level:
+        reach = reach if reach.level <= self._ceiling.level else self._ceiling
+        if reach.level > self.reached.get(fault, NEVER).level:
             self.reached[fault] = reach
 
 
-@cache
-def _keeps_arguments(macro: Macro | None) -> Truth:
+def _keeps_argument(macro: Macro | None, position: int) -> bool:
     if macro is None or macro.body is None or not macro.parameters:
         return True
-    unused = unused_parameters(macro.parameters, macro.body)
-    return False if len(unused) == len(macro.parameters) else None if unused else True
+    return not unused_parameters([macro.parameters[min(position, len(macro.parameters) - 1)]], macro.body)

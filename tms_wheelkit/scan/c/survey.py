@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from tms_wheelkit.scan import names
 from tms_wheelkit.scan.c import assembly, chars, intrinsics
 from tms_wheelkit.scan.c.includes import Includes
-from tms_wheelkit.scan.c.text import CText, words_of
+from tms_wheelkit.scan.c.text import CText, Directive, words_of
 from tms_wheelkit.scan.reach import ALWAYS, Fault
 from tms_wheelkit.scan.words import Word
-from tms_wheelkit.scan.x86 import is_header
+from tms_wheelkit.scan.x86 import arm_is_mentioned, is_header, is_mentioned
 
 DEFINITION = re.compile(r"\s*(\w+)(?:\(([^)]*)\))?")
 SIMDE_ALIASES = "SIMDE_ENABLE_NATIVE_ALIASES"
@@ -25,7 +25,8 @@ class Survey:
         self.intrinsics = intrinsics.among(set[str]().union(*(source.words for source in sources.values())))
         self.discarding_names: set[str] = set()  # macros that leave out an argument
         self._bodies: dict[str, set[str]] = defaultdict(set)  # the words in every definition of each macro
-        self._tested = {SIMDE_ALIASES}
+        self._tested_in: dict[str, set[str]] = defaultdict(set)
+        self._set_in: dict[str, set[str]] = defaultdict(set)
         self._faulty_macros: set[str] = set()
         self._suspect_files = {path for path, faults in self.faults.items() if faults}
         for source in sources.values():
@@ -36,20 +37,34 @@ class Survey:
                 users[word].add(name)
         # Intrinsics, and the macros that lead to one or to another fault.
         self.suspect_names = closure(self.intrinsics | self._faulty_macros, users)
-        tested = closure(self._tested, self._bodies)
-        # A condition that pastes names together can come to any macro.
-        pasted = set(self._bodies) if "##" in tested else set()
-        self.relevant_names = self.suspect_names | self.discarding_names | tested | pasted
+        tested = closure({SIMDE_ALIASES}.union(*self._tested_in.values()), self._bodies)
+        if "##" in tested:  # a condition may paste a name together from these
+            starts = tuple(word for word in tested if word.endswith("_") and word.strip("_"))
+            ends = tuple(word for word in tested if word.startswith("_") and word.strip("_"))
+            pasted = (name for name in self._bodies if name.startswith(starts) or name.endswith(ends))
+            tested = closure([*tested, *pasted], self._bodies)
+        self.relevant_names = self.suspect_names | self.discarding_names | tested
+        self._suspect_files.update(
+            path for path, source in sources.items() if not source.words.isdisjoint(self.suspect_names)
+        )
 
-    def defines(self, name: str) -> bool:
-        return name in self._bodies
+    def is_followed(self, name: str) -> bool:
+        """Whether the project defines this macro, and every definition of it is kept track of."""
+        return name in self._bodies and name in self.relevant_names
 
     def files_worth_reading(self) -> set[str]:
         """Those that hold something suspect, or include one that does."""
-        named = {
-            path for path, source in self.sources.items() if not source.words.isdisjoint(self.suspect_names)
+        return closure(self._suspect_files, self.includers)
+
+    def active_files(self) -> set[str]:
+        """Those that hold something suspect, or set a macro that another file tests."""
+        testers: dict[str, set[str]] = defaultdict(set)
+        for path, tested in self._tested_in.items():
+            for name in tested:
+                testers[name].add(path)
+        return self._suspect_files | {
+            path for path, macros in self._set_in.items() if any(testers[name] - {path} for name in macros)
         }
-        return closure(self._suspect_files | named, self.includers)
 
     def _is_used(self, name: str) -> bool:
         uses = (
@@ -63,27 +78,31 @@ class Survey:
         yield from _name_faults(source)
 
     def _read_directives(self, source: CText) -> None:
-        fault_offsets = self.faults[source.path]
         for directive in source.directives:
             if directive.name.startswith(("if", "elif")):
-                self._tested |= words_of(directive.rest)
-            elif directive.name == "define" and (match := DEFINITION.match(directive.rest)):
-                body = directive.rest[match.end() :]
-                words = words_of(body)
-                self._bodies[match[1]] |= words | {"##"} if "##" in body else words
-                if match[2] and unused_parameters(match[2].split(","), body):
-                    self.discarding_names.add(match[1])
-                if fault_offsets and any(
-                    directive.start <= offset < directive.end for offset in fault_offsets
-                ):
-                    self._faulty_macros.add(match[1])
+                self._tested_in[source.path] |= words_of(directive.rest)
+            elif directive.name == "define":
+                self._read_definition(source.path, directive)
             elif directive.name == "error":
-                self._suspect_files.add(source.path)
+                tested = " ".join(self._tested_in[source.path])
+                if "CHAR_" in tested or is_mentioned(tested):
+                    self._suspect_files.add(source.path)
             elif included := self.includes.of(source, directive):
                 if is_header(included.name):
                     self._suspect_files.add(source.path)
                 for path in included.files:
                     self.includers[path].add(source.path)
+
+    def _read_definition(self, path: str, directive: Directive) -> None:
+        if not (match := DEFINITION.match(directive.rest)):
+            return
+        name, body = match[1], directive.rest[match.end() :]
+        self._set_in[path].add(name)
+        self._bodies[name] |= words_of(body) | ({"##"} if "##" in body else set())
+        if match[2] and unused_parameters(match[2].split(","), body):
+            self.discarding_names.add(name)
+        if any(directive.start <= offset < directive.end for offset in self.faults[path]):
+            self._faulty_macros.add(name)
 
 
 def unused_parameters(parameters: Iterable[str], body: str) -> list[str]:
@@ -112,7 +131,7 @@ def _name_faults(source: CText) -> Iterator[tuple[int, Fault]]:
     literals += [
         (d.start, d.rest.strip(" <>")) for d in source.directives if d.name == "include" and "<" in d.rest
     ]
-    texts = [text for _, text in literals]
+    texts = [text for _, text in literals if arm_is_mentioned(text)]
     guesses = "getenv" in source.words
     for offset, text in literals:
         if names.may_be_in(text):

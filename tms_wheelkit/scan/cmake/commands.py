@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Sequence
 
 from tms_wheelkit.scan import x86
+from tms_wheelkit.scan.c import predefined
 from tms_wheelkit.scan.cmake import conditions
-from tms_wheelkit.scan.cmake.variables import ROOT, UNKNOWN, UNSET, Value, Variables
+from tms_wheelkit.scan.cmake.variables import ROOT, UNKNOWN, UNSET, Value, Variables, shortened
 from tms_wheelkit.scan.globs import Globber
 from tms_wheelkit.scan.words import GAP
 
@@ -15,10 +16,8 @@ Results = dict[str, Value]
 
 def joined(values: Sequence[Value], separator: str = ";") -> Value:
     text = separator.join(value.text for value in values if value.text)
-    return Value(
-        text[:8000] + GAP * (len(text) > 8000),
-        tuple(dict.fromkeys(w for value in values for w in value.words)),
-    )
+    words = dict.fromkeys(word for value in values for word in value.words)
+    return Value(shortened(text), tuple(words))
 
 
 def outputs(names: Sequence[str]) -> Results:
@@ -58,8 +57,8 @@ def run_string(names: Sequence[str], values: Sequence[Value], variables: Variabl
         first = 1 + (action == "JOIN")
         return {names[first]: joined(values[first + 1 :], names[1] * (action == "JOIN"))}
     if action in ("TOLOWER", "TOUPPER", "STRIP"):
-        change = {"TOLOWER": str.lower, "TOUPPER": str.upper, "STRIP": str.strip}[action]
-        return {names[2]: Value(change(names[1]))}
+        changed = {"TOLOWER": names[1].lower(), "TOUPPER": names[1].upper(), "STRIP": names[1].strip()}
+        return {names[2]: Value(changed[action], values[1].words if action == "STRIP" else ())}
     if action == "REPLACE":
         old = joined(values[4:])
         return {
@@ -88,6 +87,7 @@ def run_probe(command: str, names: Sequence[str], variables: Variables) -> Resul
     """`check_cxx_compiler_flag` and its kin, which fail on aarch64 when given anything of x86's."""
     flags = [word.text for word in variables.get("CMAKE_REQUIRED_FLAGS").words]
     fails = x86.is_in_probe(" ".join([*names, *flags]))
+    fails = fails or (command.endswith("symbol_exists") and predefined.is_foreign(names[0]))
     results = names[:1] if command.startswith("try_") else [name for name in names[1:] if name.isidentifier()]
     return {name: Value("") if fails else UNKNOWN for name in results if name not in ("C", "CXX")}
 

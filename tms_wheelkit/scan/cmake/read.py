@@ -22,7 +22,7 @@ _READ_BY_CMAKE = re.compile(
 )
 _RULE = re.compile(
     r"add_(?:library|executable|compile_\w+|definitions|link_options)|target_\w+|(?:include|link)_directories"
-    r"|link_libraries|set_(?:\w+_)?propert(?:y|ies)|\w+_add_(?:module|library|executable)|install"
+    r"|link_libraries|set_(?:\w+_)?propert(?:y|ies)|\w+_add_(?:module|library|executable)"
 )
 _SILENT = ("message", "cmake_minimum_required", "cmake_policy", "mark_as_advanced", "set_tests_properties")
 _MOST_COMMANDS = 200_000
@@ -36,9 +36,19 @@ def read_cmake(tree: Tree, set_outside: Collection[str]) -> tuple[list[Word], bo
     for path in files:
         if path in reader.visited or re.search(r"(?i)set\s*\(\s*CMAKE_SYSTEM_NAME\b", tree.texts[path]):
             continue
-        is_main = not reader.visited and not kinds.is_aside(path)
-        if is_main or not (x86.is_mentioned(path) or kinds.names_other_system(path)):
-            reader.start(path, ALWAYS if is_main else maybe(f"no other CMake file clearly uses {path}"))
+        if kinds.is_aside(path) or reader.visited:
+            # It can still be built, by a command that was not followed or from Python.
+            name = posixpath.basename(posixpath.dirname(path))
+            is_used = (
+                not reader.visited
+                or name in set_outside
+                or name in reader.unfollowed
+                or not kinds.is_aside(path)
+            )
+            is_used = is_used and not x86.is_mentioned(path) and not kinds.names_other_system(path)
+            reader.start(path, maybe(f"no other CMake file clearly uses {path}") if is_used else NEVER)
+        else:
+            reader.start(path, ALWAYS)
     return list(reader.words), reader.commands_left > 0
 
 
@@ -46,6 +56,7 @@ class _Reader:
     def __init__(self, tree: Tree, set_outside: Collection[str]) -> None:
         self.words: dict[Word, None] = {}
         self.visited: set[str] = set()
+        self.unfollowed: set[str] = set()  # names given to commands that may build another folder
         self.commands_left = _MOST_COMMANDS
         self._tree = tree
         self._globber = Globber(tree.texts)
@@ -136,6 +147,8 @@ class _Reader:
         return max(going_on, default=NEVER)
 
     def _step(self, command: Command, reach: Reach) -> None:
+        if command.name in _SILENT:
+            return
         values = [self._variables.expand([argument], command.file) for argument in command.arguments]
         names = [value.text or "" for value in values]
         if command.name in ("function", "macro"):
@@ -146,7 +159,7 @@ class _Reader:
             self._loop(command, values, reach)
         elif command.name in ("add_subdirectory", "include") and values:
             self._follow(command.name, values[0], reach)
-        elif command.name not in _SILENT:
+        else:
             try:
                 self._variables.values |= self._compute(command, names, values, reach)
             except IndexError:  # too few arguments, which CMake itself refuses
@@ -159,7 +172,7 @@ class _Reader:
         folder = variables.text("${CMAKE_CURRENT_SOURCE_DIR}")
         if name in ("set", "list") or names[:1] == ["GLOB"]:
             self._emit(commands.joined(values[1:]).words, NEVER, name)  # named, even if never used
-        simple = {
+        simple: dict[str, Callable[[], commands.Results]] = {
             "set": lambda: self._set(names, values),
             "unset": lambda: {names[0]: UNSET},
             "list": lambda: commands.run_list(names, values, variables),
@@ -176,6 +189,8 @@ class _Reader:
             return found
         if re.match(r"check_|try_(?:compile|run)", name):
             return commands.run_probe(name, names, variables)
+        if reach.possible and name.startswith(("fetchcontent_", "externalproject_", "cpm")):
+            self.unfollowed.update(re.split(r"[/;]", ";".join(names)))
         self._use(command, names, values, reach)
         return {} if _RULE.fullmatch(name) else commands.outputs(names)
 
@@ -198,12 +213,22 @@ class _Reader:
         if not _RULE.fullmatch(command.name):
             reach = reach.given(None, f"it depends on what {command.name}() does with it")
         folder = self._variables.text("${CMAKE_CURRENT_SOURCE_DIR}")
-        key = ""
+        key, sources = "", tuple[str, ...]()
+        if command.name == "set_source_files_properties" or names[:1] == ["SOURCE"]:
+            placed = (_placed(word, folder).text for word in commands.joined(values).words)
+            paths = (posixpath.normpath(text).removeprefix(f"{ROOT}/") for text in placed)
+            sources = tuple(path for path in paths if kinds.kind_of(path) in kinds.COMPILED)
         for name, value in zip(names, values, strict=True):
             words = value.words
+            if sources:  # giving a file properties does not compile it
+                words = tuple(
+                    word._replace(for_sources=sources)
+                    for word in words
+                    if kinds.kind_of(word.text) not in kinds.COMPILED
+                )
             if "definitions" in command.name or key == "COMPILE_DEFINITIONS":
                 # Defined for some files only, where it is a source's property.
-                scope = reach.given(None, "") if "source" in command.name else reach
+                scope = reach.given(None, "") if sources else reach
                 self._emit((w._replace(text=f"-D{w.text}") for w in words if w.text[0] != "-"), scope, "")
             if command.name.startswith("find_"):
                 words = tuple(word._replace(fallback=True) for word in words)
@@ -215,7 +240,8 @@ class _Reader:
         for word in words:
             text = word.text.removeprefix(ROOT)
             fallback = word.fallback or not word.reach.certain
-            self.words[Word(text, word.file, word.line, word.reach.within(reach), context, fallback)] = None
+            here = word.reach.within(reach)
+            self.words[Word(text, word.file, word.line, here, context, fallback, word.for_sources)] = None
 
     def _call(self, function: Command, values: list[Value], reach: Reach) -> None:
         def body() -> None:
@@ -223,8 +249,11 @@ class _Reader:
             given = dict(zip(parameters, values, strict=False))
             given |= {f"ARGV{index}": value for index, value in enumerate(values)}
             given |= {"ARGN": commands.joined(values[len(parameters) :]), "ARGV": commands.joined(values)}
+            given["ARGC"] = Value(str(len(values)))
+            hidden = {name: self._variables.get(name) for name in given}
             self._variables.values |= given
             self._run(function.body, reach)
+            self._variables.values |= {name: old for name, old in hidden.items() if name not in self._exports}
 
         self._emit(commands.joined(values).words, NEVER, "")
         if self._depth > _DEEPEST_CALL or not reach.possible:
@@ -268,6 +297,8 @@ class _Reader:
             if command == "add_subdirectory":
                 if (lists := f"{path}/CMakeLists.txt") in self._tree.texts:
                     self._enter_folder(lists, here)
+                elif here.possible:
+                    self.unfollowed.add(posixpath.basename(path))
                 continue
             modules = (
                 [path]

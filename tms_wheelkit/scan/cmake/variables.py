@@ -14,7 +14,8 @@ _REFERENCE = re.compile(r"\$(ENV|CACHE)?\{([^${}]*)\}")
 _PIECE = re.compile(r'(?:\$\w*\{(?:[^{}]|\{[^{}]*\})*\}|[^\s;"\\]|\\(?!["\n]))+')
 _EXPRESSION_PIECE = re.compile(r'(?:\$\w*\{[^{}]*\}|[^\s;"\\<>:$])+')
 _EXPRESSION = re.compile(r"\$<([^<>:]*)(?::([^<>]*))?>")
-_MOST_SPELLINGS = 400
+_MOST_SPELLINGS = 2000
+_LONGEST_TEXT = 2000
 
 
 class Value(NamedTuple):
@@ -84,7 +85,7 @@ class Variables:
 
     def text(self, template: str) -> str:
         def value(match: re.Match[str]) -> str:
-            return GAP if match[1] == "ENV" or GAP in match[2] else (self.get(match[2]).text or "")[:4000]
+            return GAP if match[1] == "ENV" or GAP in match[2] else shortened(self.get(match[2]).text or "")
 
         for _ in range(4):  # a name may itself hold references
             template, count = _REFERENCE.subn(value, template)
@@ -97,7 +98,7 @@ class Variables:
         for argument in arguments:
             texts.append(text := self.text(argument.text))
             has_expression = "$<" in argument.text
-            found = []
+            found: list[Word] = []
             for piece in (_EXPRESSION_PIECE if has_expression else _PIECE).finditer(argument.text):
                 line = argument.line + argument.text.count("\n", 0, piece.start())
                 found += self._spellings(Word(piece[0], file, line, ALWAYS))
@@ -123,6 +124,11 @@ class Variables:
             for parts in itertools.islice(itertools.product(*choices), _MOST_SPELLINGS)
             if any(text for text, _ in parts)
         ]
+
+
+def shortened(text: str) -> str:
+    """No condition looks at the end of a long list."""
+    return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + GAP
 
 
 def is_true(text: str) -> bool:

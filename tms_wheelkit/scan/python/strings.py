@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from tms_wheelkit.scan import kinds, x86
 from tms_wheelkit.scan.python.flow import Flow, Place
 from tms_wheelkit.scan.python.values import UNKNOWN, Evaluator, dotted, path_parts
-from tms_wheelkit.scan.reach import ALWAYS, NEVER, Truth, negated, undecided
+from tms_wheelkit.scan.reach import ALWAYS, Truth, negated, undecided
 from tms_wheelkit.scan.words import GAP, Word
 
 # Calls whose strings are for people, or only tried out, or only compared.
@@ -16,7 +16,7 @@ _NOT_USED = re.compile(
     r"|supports?|supported|probe|accepts?|startswith|endswith|search|match|sub|exists|is_?dir|is_?file)(?:_|$|flag)"
 )
 _ADDS = ("append", "extend", "insert", "add", "update")
-_PROSE = ("help", "description", "long_description", "classifiers", "keywords")
+_NOT_BUILT = re.compile(r"help|\w*description|classifiers|keywords|depends|\w*package_data|exclude\w*")
 _PLAIN_KEY = re.compile(
     r"(?i)cxx|c\+\+|cc?|nvcc|cuda|gcc|unix|posix|linux|name|\w*(?:args|flags|sources|dirs|macros)"
 )
@@ -51,10 +51,12 @@ class Strings:
             self._read_parts(node, place)
 
     def read_test(self, node: ast.expr, place: Place) -> None:
-        """A condition's strings go nowhere, but its functions are called and its variables looked at."""
+        """A condition's strings go nowhere, but its functions are called."""
         for inner in ast.walk(node):
-            if isinstance(inner, ast.Name) and inner.id in self._functions:
-                self._flow.add_read(inner.id, place._replace(holder=None))
+            if isinstance(inner, ast.Name):
+                self._flow.add_read(
+                    inner.id, place.given(inner.id in self._functions, "")._replace(holder=None)
+                )
 
     def stored_in(self, target: ast.expr, place: Place) -> Place:
         """The place of a value that is assigned to, or appended to, `target`."""
@@ -69,7 +71,7 @@ class Strings:
         if isinstance(node, ast.Name):
             self._flow.add_read(node.id, place)
             return
-        if node.attr in self._functions and dotted(node.value) == "self":
+        if re.fullmatch(r"self|cls|[A-Z]\w+", dotted(node.value)):  # a method or attribute of a class
             self._flow.add_read(node.attr, place)
         self.read(node.value, place)
 
@@ -110,7 +112,8 @@ class Strings:
         if last in ("remove", "discard", "replace") and node.args:
             if isinstance(text := self._evaluator.value(node.args[0]), str) and text.strip(" -/\\."):
                 self._flow.remove(text.strip(), place)
-            self.read(node.func, place._replace(reach=NEVER) if last != "replace" else place)
+            if last == "replace":
+                self.read(node.func, place)
             return
         if last in _ADDS and isinstance(node.func, ast.Attribute):
             inner = self.stored_in(node.func.value, place)
@@ -127,7 +130,7 @@ class Strings:
         for argument in node.args:
             self.read(argument, inner)
         for keyword in node.keywords:
-            if keyword.arg not in _PROSE:
+            if not _NOT_BUILT.fullmatch(keyword.arg or ""):
                 self.read(keyword.value, inner._replace(context=f"{inner.context} {keyword.arg}"))
 
     def _read_dict(self, node: ast.Dict, place: Place) -> None:
@@ -163,6 +166,7 @@ class Strings:
     def _read_comprehension(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp, place: Place) -> None:
         for loop in node.generators:
             for test in loop.ifs:
+                self.read_test(test, place)
                 place = place.given(self._evaluator.truth(test), undecided(ast.unparse(test)))._replace(
                     fallback=True
                 )

@@ -159,7 +159,7 @@ class Evaluator:
         if left == "__main__" or right == "__main__":
             result = True
         elif left is UNKNOWN or right is UNKNOWN:
-            # Whatever is compared with x86's name is the processor's; whatever is searched for AVX is its features.
+            # What is compared with x86's name is the processor's; what is searched for AVX is its features.
             known = str(right if left is UNKNOWN else left)
             is_feature = kind is ast.In and right is UNKNOWN and re.match(r"(?i)avx|s?sse\d", known)
             if kind not in (ast.Eq, ast.In) or not (x86.names_only_x86(known) or is_feature):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["tms_wheelkit"], enable_loader_override=False):
+with atheris.instrument_imports(include=["tms_wheelkit", "packaging"], enable_loader_override=False):
     from fuzz.targets import TARGETS
 
 from fuzz.seeds import seeds

@@ -63,6 +63,7 @@ CASES = {
     "limit of 64 GiB": lambda m: claiming(m, 1 << 50),
     "ratio of .*, over the limit of 100": lambda m: claiming(m, 7 << 30),
     "limit of 250,000": lambda m: raw_zip(m, zip64=True, end={"count": 10**9}),
+    "limit of 2 MiB": lambda m: raw_zip(m | {METADATA: b"Requires-Dist: a\n" * 130_000}),
     "limit of 16 MiB": lambda m: raw_zip(m, change={METADATA: {"size": 17 << 20}}),
 }
 

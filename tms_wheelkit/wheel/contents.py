@@ -145,8 +145,11 @@ class _Reader:
                 is_elf = chunk.startswith(MAGIC)
             if is_elf:
                 source.excerpts.extend(spotter.excerpts(offset, chunk))
+            else:
+                source.bookmarks.clear()
             offset += len(chunk)
-        return self._with_facts(Content(digest.digest(), other.digest() if other else b""), entry, source)
+        content = Content(digest.digest(), other.digest() if other else b"")
+        return self._with_facts(content, entry, source) if is_elf else content
 
     def _with_facts(self, content: Content, entry: Entry, source: Source) -> Content:
         known = self.known.get(entry.name)

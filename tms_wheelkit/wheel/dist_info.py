@@ -16,7 +16,7 @@ from packaging.version import Version
 
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.wheel.inventory import Defect, Metadata
-from tms_wheelkit.wheel.limits import MAX_METADATA_SIZE
+from tms_wheelkit.wheel.limits import MAX_FIELDS_SIZE, MAX_METADATA_SIZE, past_limit
 from tms_wheelkit.wheel.not_a_wheel import BUILD_A_WHEEL
 
 _SUFFIX = ".dist-info"
@@ -138,7 +138,12 @@ def _headers(path: Path, file: str, raw: bytes) -> Message:
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: {file} is not UTF-8 text (byte {error.start})", fix=_REBUILD) from None
     # The description after the first blank line can be long, and is of no use here.
-    return HeaderParser().parsestr(re.split(r"\n\r?\n", text, maxsplit=1)[0])
+    fields = re.split(r"\n\r?\n", text, maxsplit=1)[0]
+    if len(fields) > MAX_FIELDS_SIZE:
+        raise past_limit(
+            path, f"has {len(fields):,} bytes of fields in {file}", f"{MAX_FIELDS_SIZE >> 20} MiB"
+        )
+    return HeaderParser().parsestr(fields)
 
 
 def _values(headers: Message, field: str) -> list[str]:

@@ -10,6 +10,7 @@ MAX_UNPACKED_SIZE = 64 << 30
 MAX_RATIO = 100
 RATIO_APPLIES_ABOVE = 6 << 30
 MAX_METADATA_SIZE = 16 << 20  # METADATA and WHEEL
+MAX_FIELDS_SIZE = 2 << 20  # the part of either before the description
 MAX_RECORD_SIZE = 128 << 20
 
 

@@ -20,6 +20,8 @@ from tms_wheelkit.wheel.unpack import BZIP2, LZMA
 REWRITE = "run tms-wheelkit repair, which writes the archive anew"
 REBUILD = "build the wheel again"
 _PYPI_RATIO, _PYPI_RATIO_APPLIES_ABOVE = 50, 64 << 20
+_UNSUPPORTED_FLAGS = 0x20 | 0x40  # patched data, strong encryption
+_NEWEST_ZIP_VERSION = 63
 _UNICODE_PATH_EXTRA = 0x7075
 _DESCRIPTOR_SIZES = (12, 16, 20, 24)  # with or without a signature, and with 32-bit or 64-bit sizes
 _RARE_METHODS = {BZIP2: "bzip2", LZMA: "LZMA"}
@@ -110,9 +112,12 @@ def _entry_problems(entry: Entry) -> Iterator[str]:
         yield f"has a local header that disagrees with the directory on its {' and '.join(differing)}"
     if entry.method in _RARE_METHODS:
         yield f"is compressed with {_RARE_METHODS[entry.method]}; PyPI accepts only deflate"
+    if entry.flags & _UNSUPPORTED_FLAGS or entry.version_needed & 0xFF > _NEWEST_ZIP_VERSION:
+        yield "is marked as needing ZIP features that pip does not have"
     if entry.comment:
         yield "has a comment in the ZIP directory, which PyPI refuses"
-    if not entry.flags & UTF8_FLAG and not entry.name.isascii() and entry.name.encode() == entry.raw_name:
+    is_marked = entry.flags & local.flags & UTF8_FLAG
+    if not is_marked and not entry.name.isascii() and entry.name.encode() == entry.raw_name:
         yield "has a UTF-8 name that is not marked as such, which PyPI refuses and pip garbles"
     if (local.extra or entry.extra) and (problem := _extra_problem(entry)):
         yield problem
@@ -148,9 +153,8 @@ def _extra_problem(entry: Entry) -> str | None:
     local, central = list(extra_fields(entry.local.extra)), list(extra_fields(entry.extra))
     for fields in (local, central):
         kinds = [kind for kind, _ in fields]
-        # In the directory, zipfile passes over a remainder too short to be a field's header.
-        if None in kinds and (fields is local or fields[-1][1]):
-            return "has a malformed extra field, which PyPI refuses"
+        if None in kinds:
+            return "has a malformed extra field, which PyPI or installers refuse"
         if kinds.count(ZIP64_EXTRA) > 1 or kinds.count(_UNICODE_PATH_EXTRA) > 1:
             return "has a ZIP64 or Unicode name field twice, which PyPI and uv refuse"
         if any(

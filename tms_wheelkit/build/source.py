@@ -1,6 +1,7 @@
 """A project folder or an sdist, as private copies to build in. The original is only ever read."""
 
 import os
+import re
 import shutil
 import stat
 from collections.abc import Collection, Iterator
@@ -57,7 +58,8 @@ def private_copy(source: Source, job: Job, settings: Settings, parent: Path) -> 
     """
     checkout = None if source.is_sdist else git.find_checkout(source.folder)
     checkout = checkout or git.Checkout(source.folder, frozenset(), frozenset())
-    top = parent / _COPY_FOLDER / checkout.root.name
+    # Many Makefiles and setup scripts break on a space in their own path.
+    top = parent / _COPY_FOLDER / (re.sub(r"[^\w.+-]", "_", checkout.root.name, flags=re.ASCII) or "root")
     project = top / source.folder.relative_to(checkout.root)
     copier = _Copier(
         source,

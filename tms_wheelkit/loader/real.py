@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -81,8 +81,15 @@ class Installation:
         pool = ThreadPoolExecutor(self.settings.jobs or process.usable_cores())
         try:
             return list(pool.map(lambda path: self.load(path, lazy=lazy), installed_paths))
+        except BaseException:
+            # Ctrl-C reaches only this thread, and must not wait for a library that hangs.
+            pool.shutdown(wait=False, cancel_futures=True)
+            for pid_file in self.venv.root.parent.glob("run-*/answer.pid"):
+                with suppress(OSError, ValueError):
+                    os.kill(int(pid_file.read_text()), signal.SIGKILL)
+            raise
         finally:
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown()
 
     def load_program(self, installed_path: str, *, env: Mapping[str, str] = _NO_VARIABLES) -> LoadResult:
         """Have ld.so find an executable's libraries, as ldd does. The program is not started."""
@@ -129,6 +136,8 @@ class Installation:
             if "gave no answer" not in error.message:
                 raise
             return LoadResult(name, False, f"loading did not end within {timeout:g} s")
+        finally:
+            answer.with_suffix(".pid").unlink(missing_ok=True)
         if done.returncode or not answer.exists():
             return LoadResult(name, False, _ending(done), output=done.stderr)
         failure, paths = ast.literal_eval(answer.read_text("ascii"))

@@ -2,6 +2,7 @@
 
 Arguments: the file to write, dlopen's flags for the last library, then the libraries. It is never imported.
 """
+# ruff: noqa: PTH123 (pathlib is slow to import under the emulator)
 
 import ctypes
 import os
@@ -29,6 +30,8 @@ def mapped(handle: int) -> list[str]:
 
 
 def main(answer: str, flags: str, *libraries: str) -> None:
+    with open(f"{answer}.pid", "w", encoding="ascii") as file:
+        file.write(str(os.getpid()))
     libc = ctypes.CDLL(None)
     # ctypes' own dlopen always binds at once.
     dlopen, dlerror = libc.dlopen, libc.dlerror
@@ -41,7 +44,7 @@ def main(answer: str, flags: str, *libraries: str) -> None:
         if not dlopen(os.fsencode(library), mode):
             error = os.fsdecode(dlerror() or b"dlopen failed")
             break
-    with open(answer, "w", encoding="ascii") as file:  # noqa: PTH123 (pathlib is slow to import under qemu)
+    with open(answer, "w", encoding="ascii") as file:
         file.write(ascii((error, mapped(program)[len(before) :])))
     # Destructors may wait for a GPU, and are no part of loading.
     os._exit(0)

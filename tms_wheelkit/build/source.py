@@ -133,8 +133,9 @@ class _Copier:
         """No link may lead back to the original, where a build could write through it."""
         target, written = Path(os.path.realpath(link)), link.readlink()
         if self._is_in_copy(link) and self._is_in_copy(target):
-            stays_inside = not written.is_absolute() and self._is_in_copy(
-                Path(os.path.normpath(link.parent / written))
+            from_root = os.path.normpath(link.parent.relative_to(self.checkout.root) / written)
+            stays_inside = not from_root.startswith(("/", "..")) and self._is_in_copy(
+                self.checkout.root / from_root
             )
             destination.symlink_to(written if stays_inside else os.path.relpath(target, link.parent))
         elif not os.path.exists(link):  # noqa: PTH110 (Path.exists raises on some broken links)

@@ -28,6 +28,10 @@ _COMPILER_ERROR = re.compile(
 _BUILD_TOOL_ERROR = re.compile(r"^CMake Error|meson\.build:\d+:\d+: ERROR:|^error\[E\d+\]: ")
 _PYTHON_ERROR = re.compile(r"^(?!subprocess\.CalledProcessError)[\w.]*(?:Error|Exception)(?:: |$)")
 _ANY_ERROR = re.compile(r"(?i)^(?!.*Backend subprocess exited)\W*(?:error|fatal)\b|: (?:command )?not found$")
+_NAMES_VARIABLE = re.compile(r"(?i:\benv(?:ironment)? ?var)|^KeyError: '[A-Z][A-Z0-9_]+'$")
+_PASS_VARIABLE = (
+    "set the variable with --env NAME=VALUE, in which {arch}, {cuda} and {cuda_major} are filled in"
+)
 _BOILERPLATE = re.compile(r"^(?:TIP |ERROR Backend |\* |\W*$)")
 
 
@@ -47,8 +51,10 @@ def build_error(job: Job, log: Path) -> BuildError:
             fix=f"run fewer compilers at once with --jobs (try --jobs 1), or name fewer GPUs; {see_log}",
         )
     error, context = first_error(log)
-    cause = known_cause(context)
-    return BuildError(f"{failed}: {error}", fix=f"{cause.rstrip('.')}; {see_log}" if cause else see_log)
+    cause = known_cause(context) or (_PASS_VARIABLE if _NAMES_VARIABLE.search(error) else None)
+    return BuildError(
+        f"{failed}: {error.removesuffix('.')}", fix=f"{cause.rstrip('.')}; {see_log}" if cause else see_log
+    )
 
 
 def first_error(log: Path) -> tuple[str, str]:

@@ -104,6 +104,20 @@ def test_backtracking_and_lowest(server):
     assert picked(solve(server, "torch", lowest=True)) == {"torch": "1", "runtime": "1", "helper": "3"}
 
 
+def test_a_broken_extra_costs_only_its_own_package_a_version(server):
+    for version in "123":
+        needs = ["runtime; extra == 'a'", f"nvcc=={version}; extra == 'nvcc'"]
+        server.wheel("toolkit", version, requires=needs)
+    server.wheel("runtime")
+    server.wheel("nvcc", "1")
+    server.wheel("user", "1")
+    server.wheel("user", "2", requires=["toolkit[nvcc]"])
+    server.wheel("user", "3", requires=["toolkit[a,nvcc]"])
+    expected = {"toolkit": "1", "nvcc": "1", "runtime": "1.0"}
+    assert picked(solve(server, "toolkit[a]", "user<3")) == expected | {"user": "2"}
+    assert picked(solve(server, "user")) == expected | {"user": "3"}
+
+
 def test_a_conflict_names_both_sides_and_keeps_the_pin(server):
     for version in "12":
         server.wheel("torch", version, requires=["toolkit[rt]==13.0"])

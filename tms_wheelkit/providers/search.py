@@ -1,7 +1,8 @@
 """One backtracking search for versions that fit together, by pip's own resolver library."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import reduce
+from operator import and_
 from typing import NamedTuple
 
 import resolvelib
@@ -59,17 +60,18 @@ class Clash(NamedTuple):
     gave_up: bool
 
 
-class _WrongPython(Exception):
-    """A file's METADATA excludes this Python, which its link did not say."""
+class _StartAgain(Exception):
+    """Something was learnt that changes which versions to try first."""
 
 
 def search(candidates: Candidates, roots: Sequence[Edge], set_aside: Collection[Edge]) -> Solution | Clash:
+    provider = _Provider(candidates, roots, set_aside)
     while True:
-        provider, reporter = _Provider(candidates, roots, set_aside), _FirstClash()
+        reporter = _FirstClash(provider)
         try:
             # Not through Resolver, whose last step recurses without end on some cycles.
             state = Resolution(provider, reporter).resolve(provider.wants(roots), _MOST_ROUNDS)
-        except _WrongPython:
+        except _StartAgain:
             continue
         except resolvelib.ResolutionImpossible as error:
             return Clash(reporter.edges or _edges_of(error.causes), gave_up=False)
@@ -102,11 +104,13 @@ def _edges_of(causes: Iterable[Cause]) -> list[Edge]:
 
 
 class _FirstClash(resolvelib.BaseReporter[Want, Pick, Key]):
-    def __init__(self) -> None:
+    def __init__(self, provider: "_Provider") -> None:
+        self._provider = provider
         self.edges: list[Edge] = []
         self.rejected: list[Edge] = []
 
     def resolving_conflicts(self, causes: Collection[Cause]) -> None:
+        self._provider.learn_from(causes)
         self.edges = self.edges or _edges_of(causes)
 
     def rejecting_candidate(self, criterion: Criterion[Want, Pick], candidate: Pick) -> None:
@@ -120,6 +124,20 @@ class _Provider(resolvelib.AbstractProvider[Want, Pick, Key]):
         self._places = {edge.name: place for place, edge in enumerate(roots)}
         self._tried: set[tuple[NormalizedName, str]] = set()
         self._names: set[NormalizedName] = set()
+        self._pinned: dict[NormalizedName, bool] = {}
+        self._tried_last: set[str] = set()
+
+    def learn_from(self, causes: Iterable[Cause]) -> None:
+        """Put off a version whose extra is in a conflict.
+
+        Its other extras hold it in place, so backtracking would first go through every version of all that
+        was picked since. cuda-toolkit, of which each package wants other extras, makes that thousands.
+        """
+        files = (cause.parent.file for cause in causes if cause.parent and cause.parent.key[1])
+        file = next((file for file in files if not self._pinned[file.name]), None)
+        if file and file.filename not in self._tried_last:
+            self._tried_last.add(file.filename)
+            raise _StartAgain
 
     def edges(self, pick: Pick) -> list[Edge]:
         return [Edge(pick.key[0], each) for each in self._candidates.requirements(pick.file, pick.key[1])]
@@ -156,13 +174,24 @@ class _Provider(resolvelib.AbstractProvider[Want, Pick, Key]):
         requirements: Mapping[Key, Iterator[Want]],
         incompatibilities: Mapping[Key, Iterator[Pick]],
     ) -> Callable[[], Iterator[Pick]]:
-        specifier = SpecifierSet()
-        for key in {identifier, (identifier[0], "")}:
-            for want in requirements.get(key, ()):
-                specifier &= want.specifier
+        name = identifier[0]
+        wants = [want for key in {identifier, (name, "")} for want in requirements.get(key, ())]
+        specifier = reduce(and_, (want.specifier for want in wants), SpecifierSet())
+        self._pinned[name] = any(want.edge and selection.is_pinned(want.specifier) for want in wants)
         barred = {pick.file.version for pick in incompatibilities[identifier]}
-        files = partial(self._candidates.files, identifier[0], specifier)
-        return lambda: (Pick(identifier, file) for file in files() if file.version not in barred)
+
+        def picks() -> Iterator[Pick]:
+            put_off = []
+            for file in self._candidates.files(name, specifier):
+                if file.version in barred:
+                    continue
+                if file.filename in self._tried_last:
+                    put_off.append(Pick(identifier, file))
+                else:
+                    yield Pick(identifier, file)
+            yield from put_off
+
+        return picks
 
     def is_satisfied_by(self, requirement: Want, candidate: Pick) -> bool:
         return requirement.specifier.contains(candidate.file.version, prereleases=True)
@@ -174,6 +203,6 @@ class _Provider(resolvelib.AbstractProvider[Want, Pick, Key]):
         if len(self._tried) - len(self._names) > MOST_VERSIONS_TRIED:
             raise resolvelib.ResolutionTooDeep(_MOST_ROUNDS)
         if not self._candidates.suits_python(file):
-            raise _WrongPython
+            raise _StartAgain
         tie = [Want((name, ""), SpecifierSet(f"==={file.version}"), None)] if extra else []
         return tie + self.wants(self.edges(candidate))

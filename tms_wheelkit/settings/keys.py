@@ -87,7 +87,7 @@ class Settings:
     )
     env = Key(
         values.variables(),
-        "build",
+        "build env",
         "NAME=VALUE",
         "Variable for the build. {arch}, {cuda} and {cuda_major} are filled in.",
     )

@@ -2,18 +2,23 @@
 
 import argparse
 import json
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+
+from packaging.version import Version
 
 from scripts.catalogue import tables
 from scripts.catalogue.libraries import read_versions
-from scripts.catalogue.survey import Project, survey
+from scripts.catalogue.survey import Project, survey, toolkit_wheels
 from tms_wheelkit import cache
 from tms_wheelkit.cuda.catalogue import DATA
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.providers.index import Index
+from tms_wheelkit.providers.toolkit import read_pins
 from tms_wheelkit.settings.keys import Settings
 
 OLDEST_READ_MAJOR = 12  # of CUDA 11 only the file lists are kept
+MOST_USED_RELEASES = ("12.8.1", "13.0.2")  # torch pins them, so they are read whatever the budget
 
 
 def main() -> None:
@@ -39,10 +44,21 @@ def main() -> None:
 
 
 def read_libraries(index: Index, projects: list[Project], budget: int, jobs: int) -> tables.Table:
+    pinned: defaultdict[str, set[Version]] = defaultdict(set)
+    for file in toolkit_wheels(index):
+        if str(file.version) in MOST_USED_RELEASES:
+            for name, version in read_pins(index.metadata(file).requires).items():
+                pinned[name].add(version)
     with ThreadPoolExecutor(jobs) as pool:
         readings = {
             project.name: [
-                pool.submit(read_versions, index, [w for w in project.wheels if w.arch == arch], budget)
+                pool.submit(
+                    read_versions,
+                    index,
+                    [w for w in project.wheels if w.arch == arch],
+                    budget,
+                    pinned[project.name],
+                )
                 for arch in ARCHES
             ]
             for project in projects

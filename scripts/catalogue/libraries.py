@@ -5,6 +5,8 @@ from collections.abc import Collection
 from itertools import pairwise
 from typing import Any
 
+from packaging.version import Version
+
 from scripts.catalogue.survey import Wheel
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.providers.index import Index
@@ -14,9 +16,9 @@ Readings = dict[int, dict[str, dict[str, Any]]]
 
 
 def read_versions(
-    index: Index, wheels: list[Wheel], budget: int
+    index: Index, wheels: list[Wheel], budget: int, pinned: Collection[Version]
 ) -> list[tuple[Wheel, dict[str, dict[str, Any]]]]:
-    """Of one package's wheels for one processor, read the newest, and a version with each other soname.
+    """Of one package's wheels for one processor, read the newest, the `pinned`, and one with each other soname.
 
     Then, while `budget` bytes last, read the oldest, and bisect wherever two neighbours load differently.
     """
@@ -24,7 +26,7 @@ def read_versions(
     read: Readings = {}
     for place in reversed(range(len(wheels))):
         unseen = wheels[place].own_libraries.keys() - {soname for facts in read.values() for soname in facts}
-        if unseen:
+        if unseen or wheels[place].file.version in pinned:
             read[place] = _read(index, wheels[place])
     if wheels and 0 not in read and (budget := budget - _cost(wheels[0])) >= 0:
         read[0] = _read(index, wheels[0])

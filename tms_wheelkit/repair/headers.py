@@ -7,6 +7,7 @@ from packaging.requirements import Requirement
 from packaging.tags import Tag
 
 from tms_wheelkit.repair.requirements import Requires
+from tms_wheelkit.verify.supply import spelled
 from tms_wheelkit.wheel.inventory import Metadata
 
 
@@ -39,14 +40,6 @@ class _Headers:
 
     def __bytes__(self) -> bytes:
         return b"".join(self.fields) + self._body
-
-
-def spelled(requirement: Requirement) -> str:
-    """With the lower bound first, as people write it."""
-    clauses = sorted(
-        requirement.specifier, key=lambda clause: (not clause.operator.startswith(">"), str(clause))
-    )
-    return str(requirement).replace(str(requirement.specifier), ",".join(map(str, clauses)), 1)
 
 
 def with_requires(metadata: Metadata, requires: Requires) -> bytes:

@@ -18,6 +18,7 @@ from tms_wheelkit.report.model import Change
 from tms_wheelkit.report.words import human_size, some
 from tms_wheelkit.verify.checks.tags import newest_system_need, promised_glibc
 from tms_wheelkit.verify.subject import Subject
+from tms_wheelkit.verify.supply import spelled
 from tms_wheelkit.verify.target import platform_tags
 from tms_wheelkit.wheel.changes import AddedFile, WheelChanges
 from tms_wheelkit.wheel.read import read_members
@@ -75,7 +76,7 @@ def finish_plan(draft: Draft, requires: Requires) -> RepairPlan:
         add={each.member: AddedFile(each.source, each.edit) for each in libraries if each.source},
         write=written,
     )
-    return RepairPlan(file_name, changes, tuple(draft.changes), tuple(map(headers.spelled, requires.lines)))
+    return RepairPlan(file_name, changes, tuple(draft.changes), tuple(map(spelled, requires.lines)))
 
 
 def _describe_edit(draft: Draft, library: Library) -> None:
@@ -125,8 +126,8 @@ def _new_metadata(draft: Draft, requires: Requires) -> dict[str, bytes]:
     forerunners = {new: old for old, new in requires.heirs.items() if old in before}
     for line in requires.lines:
         if line not in before:
-            instead = f" in place of {headers.spelled(forerunners[line])}" if line in forerunners else ""
-            draft.note("requirement", None, f"requires {headers.spelled(line)}{instead}")
+            instead = f" in place of {spelled(forerunners[line])}" if line in forerunners else ""
+            draft.note("requirement", None, f"requires {spelled(line)}{instead}")
     raw = headers.with_requires(inventory.metadata, requires)
     return {} if raw == inventory.metadata.raw else {f"{inventory.dist_info}/METADATA": raw}
 

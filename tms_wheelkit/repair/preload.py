@@ -72,7 +72,7 @@ def _module(libraries: list[Library], paths: PathPlanner) -> bytes:
         if file.provider and file.provider.name == TORCH:
             packages.add(TORCH)
             return
-        for name in (*(file.elf.needed if file.elf else ()), *companions(file)):
+        for name in (*paths.needs_of(file), *companions(file)):
             if (other := paths.source_of(library, name)) and other.provider and other not in seen:
                 add(library, other, seen)
         # nvrtc's builtins change their name with each minor.

@@ -14,7 +14,6 @@ from tms_wheelkit.providers.index import Index
 from tms_wheelkit.providers.model import Platform
 from tms_wheelkit.repair.copy_in import check_lib_dirs
 from tms_wheelkit.repair.draft import Draft
-from tms_wheelkit.repair.headers import spelled
 from tms_wheelkit.repair.one_list import one_list
 from tms_wheelkit.repair.plan import RepairPlan, finish_plan, plan_contents
 from tms_wheelkit.repair.requirements import Requires
@@ -26,6 +25,7 @@ from tms_wheelkit.verify.judge import judge, summarize
 from tms_wheelkit.verify.real_load import Accept
 from tms_wheelkit.verify.run import noting_failure, relabelled
 from tms_wheelkit.verify.subject import Subject
+from tms_wheelkit.verify.supply import spelled
 from tms_wheelkit.verify.target import platform_of, platform_tags
 from tms_wheelkit.wheel.changes import WheelChanges
 from tms_wheelkit.wheel.inventory import Inventory

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from tms_wheelkit.cuda import catalogue
+from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.loader.entries import entry_kind, expand
 from tms_wheelkit.loader.model import Load
 from tms_wheelkit.loader.tree import File
@@ -51,8 +52,19 @@ class PathPlanner:
         for name in names:
             if (file := self.source_of(library, name)) and file.provider and file not in files:
                 files.append(file)
-                names += file.elf.needed if file.elf else ()
+                names += self.needs_of(file)
         return files
+
+    def needs_of(self, file: File) -> list[str]:
+        """What any admitted version of a file from pip links, as far as it is installed."""
+        names = (name for elf in self._versions_of(file) for name in elf.needed)
+        return [name for name in dict.fromkeys(names) if self._tree.named(name)]
+
+    def _versions_of(self, file: File) -> list[Elf]:
+        """The version that is installed today and the oldest known, since a requirement admits several."""
+        package = catalogue.package_named(file.provider.name) if file.provider else None
+        oldest = package.known_facts(file.name, self._tree.arch) if package else None
+        return [elf for elf in (file.elf, oldest) if elf]
 
     def source_of(self, library: Library, name: str) -> File | None:
         """The file that should answer to a name: the one that did before, else the wheel's own, else pip's."""
@@ -109,31 +121,32 @@ class PathPlanner:
         """What the libraries from pip cannot find alone: those that our RPATH serves, and those we must link."""
         inherited: list[str] = []
         linked: list[str] = []
-        for provider in self.provided_files(library, opened):
-            for name, is_needed in self._out_of_reach(provider):
-                if self.source_of(library, name) and name not in library.elf.needed:
-                    can_inherit = provider.elf and provider.elf.runpath is None and self._mode != "runpath"
-                    (inherited if can_inherit else linked if is_needed else []).append(name)
-            if self._mode == "rpath" and provider.elf:
-                # cuSPARSE's own RUNPATH would let LD_LIBRARY_PATH win; a name that is loaded already is not searched.
-                linked += [
-                    n for n in provider.elf.needed if n.startswith(JIT_LINKER) and n not in library.elf.needed
-                ]
-        return list(dict.fromkeys(inherited)), list(dict.fromkeys(linked))
+        for file in self.provided_files(library, opened):
+            for elf, name in self._out_of_reach(file):
+                if elf.runpath is None and self._mode != "runpath":
+                    inherited.append(name)
+                elif name in elf.needed:
+                    linked.append(name)
+            if self._mode == "rpath":
+                # cuSPARSE's own RUNPATH would let LD_LIBRARY_PATH win, but a loaded name is not searched for.
+                linked += [name for name in self.needs_of(file) if name.startswith(JIT_LINKER)]
+        ours = library.elf.needed
+        return [n for n in dict.fromkeys(inherited) if n not in ours], [
+            n for n in dict.fromkeys(linked) if n not in ours
+        ]
 
-    def _out_of_reach(self, file: File) -> Iterator[tuple[str, bool]]:
-        """Judged also by the oldest version known, since a requirement admits more than one."""
-        assert file.provider
-        package = catalogue.package_named(file.provider.name)
-        oldest = package.known_facts(file.name, self._tree.arch) if package else None
-        for elf in filter(None, (file.elf, oldest)):
-            reached = [expand(entry, file, self._tree) for entry in elf.search_path]
-            for name in (*(file.elf.needed if file.elf else ()), *companions(file)):
-                within = (
-                    self._tree.at(posixpath.join(folder, name)) for folder in reached if folder is not None
-                )
-                if not self._subject.is_system(name) and not any(within):
-                    yield name, name in elf.needed
+    def _out_of_reach(self, file: File) -> Iterator[tuple[Elf, str]]:
+        """Installed libraries that a version of the file asks for, and that its own search path misses."""
+        for elf in self._versions_of(file):
+            folders = [expand(entry, file, self._tree) for entry in elf.search_path]
+            for name in (*elf.needed, *companions(file)):
+                copies = self._tree.named(name)
+                if (
+                    copies
+                    and not self._subject.is_system(name)
+                    and not any(c.folder in folders for c in copies)
+                ):
+                    yield elf, name
 
     def folders_for(self, library: Library, name: str) -> list[str]:
         """Where the library is now, then where other versions of its package keep it."""

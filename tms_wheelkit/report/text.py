@@ -75,7 +75,7 @@ def _summary(report: Report, wheel: WheelSummary, failed: bool) -> Iterator[tupl
     written = report.command in ("build", "repair")
     if report.command == "repair":
         yield "changed" if wheel.sha256 else "plan", change_lines(wheel) or ["nothing needed changing"]
-    if written:
+    elif written:
         yield "requires", list(wheel.requires) or ["nothing"]
     elif wheel.arch:
         yield "target", [wheel.arch + (f", CUDA {some(wheel.cuda)}" if wheel.cuda else "")]

@@ -1,6 +1,7 @@
 """Whether the oldest version that a requirement admits has the symbols that the wheel uses."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,6 +18,15 @@ from tms_wheelkit.providers.resolve import resolve
 from tms_wheelkit.providers.selection import choices, is_pinned
 from tms_wheelkit.verify.subject import Subject
 from tms_wheelkit.verify.supply import Supply, name_of
+
+# What Python, the driver, or the C and C++ runtimes in any Python process define. Files often use these
+# without linking the library, which leaves the symbols without a version.
+AMBIENT = re.compile(
+    r"_?Py|cu[A-Z]|nvml|_Z(?:N?K?S[tasiod]|T[VISTC]N?(?:S[tasiod]|10__cxxabi)|N9__gnu_cxx|n[wa]|d[la])|__|_Unwind|_ITM_"
+    r"|pthread_|sem_|shm_|clock_|timer_|aio_|dl[a-z]+$|(?:in|de)flate|(?:crc|adler)32|(?:un)?compress|gz[a-z]+$"
+    r"|(?:a?(?:sin|cos|tan)h?|sincos|atan2|exp(?:2|10|m1)?|log(?:2|10|1p)?|pow|sqrt|cbrt|hypot|fmod|fma|floor|ceil"
+    r"|l*round|l*rint|trunc|erfc?|[lt]gamma|fm(?:in|ax)|nextafter)[fl]?$"
+)
 
 
 @dataclass
@@ -108,11 +118,18 @@ def _uses(
         library = library_facts(subject.index, provider, path, symbols=True, deep=subject.settings.deep)
         offered, used = offers(library) if library else frozenset(), {}
         for file, elf in own.items():
-            if name in elf.needed and elf.symbols:
-                wanted = [
-                    *elf.version_needs.get(name, ()),
-                    *(i.name for i in elf.symbols.imports if not i.weak),
-                ]
-                used.update({symbol: file.label for symbol in wanted if symbol in offered})
+            if name in elf.needed:
+                wanted = (symbol for symbol in _taken_from(name, elf, own.values()) if symbol in offered)
+                used.update(dict.fromkeys(wanted, file.label))
         if used:
             yield name, used
+
+
+def _taken_from(library: str, elf: Elf, neighbours: Iterable[Elf]) -> list[str]:
+    """Libraries also export by accident what others define, such as instances of C++ templates."""
+    imports = [each for each in elf.symbols.imports if not each.weak] if elf.symbols else []
+    loose = {each.name for each in imports if each.library is None and not AMBIENT.match(each.name)}
+    for neighbour in neighbours:
+        loose -= loose & neighbour.symbols.exports if neighbour.symbols else set()
+    tied = (each.name for each in imports if each.library == library)
+    return [*tied, *sorted(loose), *elf.version_needs.get(library, ())]

@@ -21,6 +21,7 @@ from tms_wheelkit.verify.checks import (
 )
 from tms_wheelkit.verify.real_load import Accept, RealLoad, load_for_real
 from tms_wheelkit.verify.subject import cuda_majors
+from tms_wheelkit.verify.supply import spelled
 from tms_wheelkit.verify.target import arch_of, host_elves, platform_of, platform_tags
 from tms_wheelkit.wheel.inventory import Inventory
 
@@ -57,7 +58,7 @@ def summarize(inventory: Inventory, settings: Settings, loaded: Iterable[str] = 
         size=inventory.size,
         arch=arch_of(inventory),
         cuda=tuple(map(str, sorted(cuda_majors(set(needed))))),
-        requires=tuple(map(str, inventory.metadata.requires)),
+        requires=tuple(map(spelled, inventory.metadata.requires)),
         gpus=gpu.gpu_grid(inventory, settings),
         loaded=tuple(loaded),
     )

@@ -22,6 +22,14 @@ def name_of(requirement: Requirement) -> str:
     return canonicalize_name(requirement.name)
 
 
+def spelled(requirement: Requirement) -> str:
+    """With the lower bound first, as people write it."""
+    clauses = sorted(
+        requirement.specifier, key=lambda clause: (not clause.operator.startswith(">"), str(clause))
+    )
+    return str(requirement).replace(str(requirement.specifier), ",".join(map(str, clauses)), 1)
+
+
 def is_cuda_requirement(requirement: Requirement) -> bool:
     name = name_of(requirement)
     return name == TOOLKIT or bool(catalogue.package_named(name) or catalogue.real_name(name))

@@ -1,6 +1,7 @@
 """Properties of single ELF files that make a load fail."""
 
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 
 from tms_wheelkit.report.model import Finding
 from tms_wheelkit.verify.case import Case, error, finding, warning
@@ -18,14 +19,13 @@ _RUNTIME_INTERNALS = frozenset(
 
 
 def malformed(case: Case) -> Iterator[Finding]:
-    for member, elf in host_elves(case.inventory):
-        for defect in elf.defects:
-            yield error(
-                "elf-malformed",
-                member.name,
-                defect,
-                fix="rebuild it; the tool that last edited it damaged it",
-            )
+    """A damaged file that is neither named nor run as code is somebody's test data."""
+    code = {member.name for member, _ in host_elves(case.inventory)}
+    for member in case.inventory.members:
+        is_code = member.name in code or ".so" in PurePosixPath(member.name).suffixes
+        for defect in member.elf.defects if member.elf and is_code else ():
+            fix = "build it again, and check what edits it after linking"
+            yield error("elf-malformed", member.name, defect, fix=fix)
 
 
 def page_size(case: Case) -> Iterator[Finding]:

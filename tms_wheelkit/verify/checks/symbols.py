@@ -3,23 +3,18 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from packaging.requirements import Requirement
+
 from tms_wheelkit.elf.facts import Elf, Import
 from tms_wheelkit.loader.model import Load, load
 from tms_wheelkit.loader.tree import File
 from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.words import some
-from tms_wheelkit.verify.bounds import open_bounds, with_symbols
+from tms_wheelkit.verify.bounds import AMBIENT, open_bounds, with_symbols
 from tms_wheelkit.verify.case import RUN_REPAIR, Case, Outcome, finding
 from tms_wheelkit.verify.subject import is_module
+from tms_wheelkit.verify.supply import spelled
 
-# What Python, the driver, or the C and C++ runtimes in any Python process define. Files often use these
-# without linking the library, which leaves the symbols without a version.
-_AMBIENT = re.compile(
-    r"_?Py|cu[A-Z]|nvml|_Z(?:N?K?S[tasiod]|T[VISTC]N?(?:S[tasiod]|10__cxxabi)|N9__gnu_cxx|n[wa]|d[la])|__|_Unwind|_ITM_"
-    r"|pthread_|sem_|shm_|clock_|timer_|aio_|dl[a-z]+$|(?:in|de)flate|(?:crc|adler)32|(?:un)?compress|gz[a-z]+$"
-    r"|(?:a?(?:sin|cos|tan)h?|sincos|atan2|exp(?:2|10|m1)?|log(?:2|10|1p)?|pow|sqrt|cbrt|hypot|fmod|fma|floor|ceil"
-    r"|l*round|l*rint|trunc|erfc?|[lt]gamma|fm(?:in|ax)|nextafter)[fl]?$"
-)
 _NAMESPACE = re.compile(r"_Z(?:T[VIS])?NK?(\d+)|[a-z]{3,}")
 _NEW_ABI = "__cxx11"
 
@@ -63,7 +58,7 @@ def _unresolved(case: Case, done: Load, elf: Elf, scope: Mapping[File, Elf | Non
     for other in scope.values():
         if names and other and other.symbols:
             names -= names & other.symbols.exports
-    return [imports[name] for name in sorted(names) if imports[name].library or not _AMBIENT.match(name)]
+    return [imports[name] for name in sorted(names) if imports[name].library or not AMBIENT.match(name)]
 
 
 def _missing_versions(done: Load, file: File, elf: Elf) -> Iterator[Finding]:
@@ -174,7 +169,7 @@ def lower_bounds(case: Case) -> Iterator[Outcome]:
                 f"needs {some((symbol for each, symbol, _ in lacking if each == library), 2)} from {library}, "
                 f"which {name} {oldest} lacks, though the requirement admits it",
                 subject=symbol,
-                fix=f"require {name}{bound.raised()}, or {RUN_REPAIR}",
+                fix=f"require {spelled(Requirement(f'{name}{bound.raised()}'))}, or {RUN_REPAIR}",
             )
 
 

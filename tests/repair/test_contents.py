@@ -1,0 +1,142 @@
+"""What repair takes out of a wheel, and what it copies in."""
+
+import hashlib
+import json
+import shutil
+
+import pytest
+
+from tests.support.binaries import library, module
+from tests.support.verifying import (
+    CUDART,
+    TO_CU13,
+    calling,
+    cuda_wheel,
+    defining,
+    elf_in,
+    found,
+    header_values,
+    repair,
+)
+from tests.support.wheels import make_wheel, members_of
+
+
+@pytest.mark.parametrize(
+    ("bundled", "soname", "package"),
+    [
+        ("libcublas-1a2b3c4d.so.13.1.0.3", "libcublas.so.13", "nvidia-cublas>="),
+        ("libcudnn.so.9", "libcudnn.so.9", "nvidia-cudnn-cu13>="),
+        ("libnccl.3eda8113.so.2", "libnccl.so.2", "nvidia-nccl-cu13>="),
+        ("libnvshmem_host-0badcafe.so.3.4.5", "libnvshmem_host.so.3", "nvidia-nvshmem-cu13>="),
+        ("libnvpl_blas_core-12345678.so.0", "libnvpl_blas_core.so.0", "nvpl-blas>="),
+    ],
+)
+def test_a_fat_wheel_becomes_a_small_one(tmp_path, bundled, soname, package):
+    files = {
+        "demo/_C.so": module(needs=[CUDART, bundled], rpath="$ORIGIN/../demo.libs"),
+        f"demo.libs/{bundled}": library(bundled),
+    }
+    report, repaired = repair(cuda_wheel(tmp_path, files, requires=()))
+    assert not found(report)
+    assert not any(name.startswith("demo.libs") for name in members_of(repaired))
+    elf = elf_in(repaired, "demo/_C.so")
+    assert (elf.needed[1], "$ORIGIN/../demo.libs" in elf.rpath) == (soname, False)
+    assert any(line.startswith(package) for line in header_values(repaired))
+    assert any(
+        change.action == "summary" and "bytes" in change.message for change in report.wheels[0].changes
+    )
+
+
+def test_version_needs_follow_the_real_soname(tmp_path):
+    (tmp_path / "versions").write_text(f"{CUDART} {{ global: *; }};")
+    mangled = "libcudart-1fcab983.so.13.0.96"
+    copy = library(
+        mangled, source=defining("cudaFree"), flags=(f"-Wl,--version-script={tmp_path / 'versions'}",)
+    )
+    files = {
+        "demo/_C.so": module(source=calling("cudaFree"), needs=[copy], runpath="$ORIGIN"),
+        f"demo/{mangled}": copy,
+    }
+    report, repaired = repair(cuda_wheel(tmp_path, files, requires=()), load=True)
+    assert (report.findings, report.wheels[0].loaded) == ((), ("demo/_C.so",))
+    assert elf_in(repaired, "demo/_C.so").version_needs[CUDART] == (CUDART,)
+
+
+def test_a_bundled_driver_goes_and_is_not_required(tmp_path):
+    stub = "libcuda-1a2b3c4d.so.1"
+    report, repaired = repair(
+        make_wheel(tmp_path, {"demo/_C.so": module(needs=[stub]), f"demo/{stub}": library(stub)})
+    )
+    assert (report.findings, report.wheels[0].requires) == ((), ())
+    assert elf_in(repaired, "demo/_C.so").needed[0] == "libcuda.so.1"
+
+
+def test_a_copy_that_python_opens_by_path_stays(tmp_path):
+    files = {"demo/__init__.py": f"ctypes.CDLL(here + '/{CUDART}')", f"demo/{CUDART}": library(CUDART)}
+    assert f"demo/{CUDART}" in members_of(repair(make_wheel(tmp_path, files))[1])
+
+
+@pytest.mark.parametrize(
+    ("python", "needs", "kept"),
+    [
+        ("", ["libx.so.1"], {"libx.so.1"}),
+        ("load('libx.so')", ["libx.so.1"], {"libx.so.1", "libx.so"}),
+        ("load(f'lib{name}.so')", [], {"libx.so.1", "libx.so", "libx.so.1.2"}),
+    ],
+)
+def test_of_copies_the_sonames_and_those_in_use_stay(tmp_path, python, needs, kept):
+    files = {f"demo/{name}": library("libx.so.1") for name in ("libx.so", "libx.so.1", "libx.so.1.2")}
+    _, repaired = repair(
+        make_wheel(tmp_path, files | {"demo/__init__.py": python, "demo/_C.so": module(needs=needs)})
+    )
+    assert {name[5:] for name in members_of(repaired) if "libx" in name} == kept
+
+
+@pytest.fixture
+def lib_dir(tmp_path):
+    folder = tmp_path / "my libs"
+    folder.mkdir()
+    shutil.copy(library("libnuma.so.1"), folder / "libnuma.so.1.0.0")
+    (folder / "libnuma.so.1").symlink_to("libnuma.so.1.0.0")
+    shutil.copy(
+        library("libarm_compute.so", needs=["libnuma.so.1", "libgomp.so.1", CUDART], runpath="/build"),
+        folder / "libarm_compute.so",
+    )
+    for never in ("libcuda.so.1", CUDART, "libpython3.12.so.1.0"):
+        shutil.copy(library(never), folder / never)
+    return folder
+
+
+def test_libraries_are_copied_in_with_all_that_they_need(tmp_path, lib_dir):
+    wheel = cuda_wheel(tmp_path, needs=["libarm_compute.so", "libcuda.so.1"], runpath=None, requires=())
+    report, repaired = repair(wheel, lib_dir=lib_dir, load=True)
+    assert (found(report), len(report.wheels[0].loaded)) == (set(), 4)
+    digest = hashlib.sha256((lib_dir / "libnuma.so.1").read_bytes()).hexdigest()
+    copies = sorted(name for name in members_of(repaired) if name.startswith("demo.libs/"))
+    assert [name.partition("-")[0] for name in copies] == [
+        f"demo.libs/lib{n}" for n in ("arm_compute", "gomp", "numa")
+    ]
+    assert elf_in(repaired, copies[2]).soname == f"libnuma-{digest[:8]}.so.1"
+    assert set(elf_in(repaired, copies[0]).search_path) == {"$ORIGIN", TO_CU13}
+    sbom = json.loads(members_of(repaired)["demo-1.0.dist-info/sboms/tms-wheelkit.cdx.json"])
+    [numa] = (component for component in sbom["components"] if component["name"] == "libnuma")
+    assert (len(sbom["components"]), numa["version"], numa["hashes"][0]["content"]) == (3, "1.0.0", digest)
+    assert repair(repaired, lib_dir=lib_dir)[1].read_bytes() == repaired.read_bytes()
+
+
+def test_exclude_leaves_a_library_to_the_user(tmp_path, lib_dir):
+    wheel = cuda_wheel(tmp_path, needs=["libnuma.so.1", CUDART], runpath=None, requires=())
+    report, repaired = repair(wheel, lib_dir=lib_dir, exclude=["libnuma.so*", "libcudart.so*"])
+    assert (report.ok, report.wheels[0].changes, members_of(repaired).keys()) == (
+        True,
+        (),
+        members_of(wheel).keys(),
+    )
+
+
+@pytest.mark.parametrize("name", ["libpython3.12.so.1.0", "libforeign.so"])
+def test_what_cannot_be_copied_gets_the_wheel_rejected(tmp_path, lib_dir, name):
+    shutil.copy(library("libforeign.so", arch="x86_64"), lib_dir / "libforeign.so")
+    report, written = repair(make_wheel(tmp_path, {"demo/_C.so": module(needs=[name])}), lib_dir=lib_dir)
+    assert found(report, "library-not-found") == {("error", "demo/_C.so", name)}
+    assert list((tmp_path / "out").rglob("*.whl")) == [tmp_path / "out" / "rejected" / written.name]

@@ -1,0 +1,148 @@
+import zipfile
+
+import pytest
+
+from tests.support.binaries import library, module
+from tests.support.verifying import calling, cuda_wheel, defining, found, verify
+from tests.support.wheels import X86_64, make_wheel, members_of
+
+
+def test_a_healthy_cuda_wheel_has_no_findings(tmp_path):
+    report = verify(cuda_wheel(tmp_path))
+    assert (report.findings, report.skipped, report.exit_code) == ((), (), 0)
+    assert (report.wheels[0].arch, report.wheels[0].cuda) == ("aarch64", ("13",))
+
+
+def test_a_member_that_was_patched_after_packing(tmp_path):
+    wheel = make_wheel(tmp_path, {"demo/_C.so": module()})
+    members = members_of(wheel) | {"demo/_C.so": module(source="int patched;").read_bytes()}
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    assert found(verify(wheel), "record-mismatch") == {("error", "demo/_C.so", None)}
+
+
+def test_bytes_after_the_end_of_the_archive(tmp_path):
+    wheel = make_wheel(tmp_path, {"demo/_C.so": module()})
+    wheel.write_bytes(wheel.read_bytes() + b"trailing")
+    assert found(verify(wheel)) == {("error", "archive-format")}
+
+
+def test_size_limit_names_the_largest_member(tmp_path):
+    wheel = make_wheel(tmp_path, {"demo/_C.so": module(), "demo/small.txt": "x"})
+    [finding] = verify(wheel, max_size="1kB").findings
+    assert (finding.check, finding.severity) == ("wheel-size", "error")
+    assert "largest members: demo/_C.so" in finding.message
+    assert not verify(wheel, max_size=wheel.stat().st_size).findings
+
+
+def test_symlinks_that_became_copies(tmp_path):
+    copy = library("libx.so.1")
+    files = {
+        "demo/libx.so": copy,
+        "demo/libx.so.1": copy,
+        "demo/libx.so.1.2": copy,
+        "demo/liby.so": library("liby.so"),
+    }
+    assert found(verify(make_wheel(tmp_path, files)), "duplicate-library") == {
+        ("warning", "demo/libx.so", "libx.so.1"),
+        ("warning", "demo/libx.so.1.2", "libx.so.1"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("platform", "in_wheel_file", "expected"),
+    [
+        ("manylinux2014_sbsa", None, {("error", "platform-tag")}),
+        ("linux_aarch64", None, {("warning", "platform-tag")}),
+        ("any", None, {("warning", "platform-tag")}),
+        ("manylinux_2_28_aarch64", "linux_aarch64", {("warning", "platform-tag")}),
+        (
+            "manylinux2014_aarch64.manylinux_2_17_aarch64",
+            "manylinux_2_17_aarch64.manylinux2014_aarch64",
+            set(),
+        ),
+    ],
+)
+def test_platform_tags(tmp_path, platform, in_wheel_file, expected):
+    wheel_tag = in_wheel_file and f"py3-none-{in_wheel_file}"
+    wheel = make_wheel(tmp_path, {"demo/_C.so": module()}, tag=f"py3-none-{platform}", wheel_tag=wheel_tag)
+    assert found(verify(wheel)) == expected
+
+
+def needing(tmp_path, soname, version):
+    (tmp_path / "versions").write_text(f"{version} {{ global: newer; }};")
+    flags = (f"-Wl,--version-script={tmp_path / 'versions'}", "-nostdlib", f"-D{version.replace('.', '_')}")
+    system = library(soname, source=defining("newer"), flags=flags)
+    return module(source=calling("newer"), needs=[system], runpath="$ORIGIN"), system
+
+
+@pytest.mark.parametrize(
+    ("soname", "version", "fits"),
+    [
+        ("libm.so.6", "GLIBC_2.28", True),
+        ("libm.so.6", "GLIBC_2.29", False),
+        ("libm.so.6", "GLIBC_2.100", False),
+        ("libstdc++.so.6", "GLIBCXX_3.4.24", True),
+        ("libstdc++.so.6", "GLIBCXX_3.4.26", False),
+        ("libstdc++.so.6", "GLIBCXX_3.4.99", False),
+        ("libstdc++.so.6", "CXXABI_1.3.13", False),
+    ],
+)
+def test_symbols_newer_than_the_tag(tmp_path, soname, version, fits):
+    wheel = make_wheel(tmp_path, {"demo/_C.so": needing(tmp_path, soname, version)[0]})
+    assert found(verify(wheel), "platform-tag") == (set() if fits else {("error", "demo/_C.so", version)})
+
+
+def test_versions_of_a_bundled_runtime_do_not_count_against_the_tag(tmp_path):
+    user, runtime = needing(tmp_path, "libstdc++.so.6", "GLIBCXX_3.4.32")
+    assert not found(verify(make_wheel(tmp_path, {"demo/_C.so": user, "demo/libstdc++.so.6": runtime})))
+
+
+def test_plat_holds_a_stricter_policy_than_the_tag(tmp_path):
+    wheel = make_wheel(tmp_path, {"demo/_C.so": needing(tmp_path, "libm.so.6", "GLIBC_2.27")[0]})
+    assert found(verify(wheel, plat="manylinux2014")) == {("error", "platform-tag")}
+
+
+def test_a_library_for_another_processor(tmp_path):
+    wheel = make_wheel(tmp_path, {"demo/_C.so": module(), "demo/libx.so": library(arch="x86_64")})
+    assert found(verify(wheel), "wrong-architecture") == {("error", "demo/libx.so", "x86_64")}
+
+
+def test_libraries_to_choose_from_by_processor_are_no_error(tmp_path):
+    files = {"demo/x86_64/libx.so": library(arch="x86_64"), "demo/aarch64/libx.so": library()}
+    assert verify(make_wheel(tmp_path, files)).ok
+    assert verify(make_wheel(tmp_path, files, tag=X86_64)).ok
+
+
+@pytest.mark.parametrize(
+    ("tag", "suffixes", "severity"),
+    [
+        ("cp312-cp312", ["cpython-312-aarch64-linux-gnu"], None),
+        ("cp312-cp312", ["abi3"], None),
+        ("cp314-cp314t", ["cpython-314t-aarch64-linux-gnu"], None),
+        ("cp39-abi3", ["abi3"], None),
+        ("py3-none", [f"cpython-3{minor}-aarch64-linux-gnu" for minor in range(10, 15)], None),
+        ("py3-none", ["cpython-311-aarch64-linux-gnu", "cpython-312-aarch64-linux-gnu"], "warning"),
+        ("cp39-abi3", ["cpython-312-aarch64-linux-gnu"], "error"),
+        ("cp312-cp312", ["cpython-311-aarch64-linux-gnu"], "error"),
+        ("cp312-cp312", ["cpython-312-x86_64-linux-gnu"], "error"),
+        ("cp314-cp314t", ["abi3"], "error"),
+    ],
+)
+def test_modules_that_the_tags_cannot_import(tmp_path, tag, suffixes, severity):
+    files = {f"demo/_C.{suffix}.so": module(source=f"int variant{n};") for n, suffix in enumerate(suffixes)}
+    wheel = make_wheel(tmp_path, files, tag=f"{tag}-manylinux_2_28_aarch64")
+    assert found(verify(wheel)) == ({(severity, "python-abi")} if severity else set())
+
+
+def test_a_library_that_is_only_named_like_a_module(tmp_path):
+    files = {"demo/ops.cpython-312-aarch64-linux-gnu.so": library()}
+    assert not found(verify(make_wheel(tmp_path, files, tag="cp39-abi3-manylinux_2_28_aarch64")))
+
+
+@pytest.mark.quick
+def test_a_wheel_for_another_system_is_skipped_not_passed(tmp_path):
+    report = verify(make_wheel(tmp_path, {"demo/_C.pyd": "MZ"}, tag="cp312-cp312-win_amd64"))
+    assert report.ok
+    assert [skipped.check for skipped in report.skipped] == ["library-not-found"]

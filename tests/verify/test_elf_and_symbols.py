@@ -1,0 +1,132 @@
+import pytest
+
+from tests.support.binaries import library, module, program
+from tests.support.verifying import calling, cuda_wheel, defining, found, local_index, provider, verify
+from tests.support.wheels import AARCH64, X86_64, make_wheel
+
+OLD_STRING, NEW_STRING = (
+    "_ZN3dep4failEPKcRKSs",
+    "_ZN3dep4failEPKcRKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE",
+)
+
+
+def findings_for(tmp_path, built, name="demo/_C.so", tag=AARCH64):
+    return found(verify(make_wheel(tmp_path, {name: built}, tag=tag)))
+
+
+def test_a_file_cut_short(tmp_path):
+    assert findings_for(tmp_path, module().read_bytes()[:2000]) == {("error", "elf-malformed")}
+
+
+def test_a_file_with_nothing_but_the_magic(tmp_path):
+    assert findings_for(tmp_path, b"\x7fELF\2\1\1") == {("error", "elf-malformed")}
+
+
+def test_small_pages_are_a_fault_on_aarch64_only(tmp_path):
+    flags = ("-Wl,-z,max-page-size=4096",)
+    assert findings_for(tmp_path, module(flags=flags)) == {("error", "page-size")}
+    assert not findings_for(tmp_path, module(flags=flags, arch="x86_64"), tag=X86_64)
+
+
+def test_an_executable_stack_is_a_fault_in_libraries_only(tmp_path):
+    flags = ("-Wl,-z,execstack",)
+    assert findings_for(tmp_path, module(flags=flags)) == {("error", "executable-stack")}
+    assert not findings_for(tmp_path, program(flags=flags), "demo/tool")
+
+
+@pytest.mark.parametrize(
+    ("size", "model", "expected"),
+    [
+        (4096, "initial-exec", {("error", "static-tls")}),
+        (1024, "initial-exec", {("warning", "static-tls")}),
+        (64, "initial-exec", set()),
+        (4096, "global-dynamic", set()),
+    ],
+)
+def test_static_tls(tmp_path, size, model, expected):
+    source = f"__thread char room[{size}]; char *get(void) {{ return room; }}"
+    assert findings_for(tmp_path, module(source=source, flags=(f"-ftls-model={model}",))) == expected
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_an_exported_static_libstdcxx(tmp_path, hidden):
+    runtime = library(
+        source=defining("__cxa_allocate_exception", "_ZNSt6localeC1Ev"), flags=("-c",), program=True
+    )
+    (tmp_path / "exports").write_text("{ global: PyInit_*; local: *; };")
+    flags = (str(runtime), *([f"-Wl,--version-script={tmp_path / 'exports'}"] if hidden else []))
+    assert findings_for(tmp_path, module(flags=flags)) == (
+        set() if hidden else {("warning", "leaked-symbols")}
+    )
+
+
+def using_dep(tmp_path, *symbols, requirement="dep"):
+    built = module(source=calling(*symbols), needs=["libdep.so.1"], runpath="$ORIGIN/../dep/lib")
+    return verify(
+        cuda_wheel(tmp_path, {"demo/_C.so": built}, requires=[requirement]), **local_index(tmp_path)
+    )
+
+
+def test_a_symbol_that_the_provider_lacks(tmp_path):
+    provider(tmp_path)
+    assert found(using_dep(tmp_path, "dep_old", "dep_new"), "symbol-missing") == {
+        ("error", "demo/_C.so", "dep_new")
+    }
+
+
+def test_symbols_that_any_python_process_has(tmp_path):
+    provider(tmp_path, source=defining("dep_old", "pthread_helper"))
+    assert not found(
+        using_dep(tmp_path, "dep_old", "PyList_New", "pthread_create", "cuInit", "sinf", "_Znwm")
+    )
+
+
+def test_a_symbol_of_unknown_origin_is_only_a_warning(tmp_path):
+    provider(tmp_path)
+    assert found(using_dep(tmp_path, "MPI_Init")) == {("warning", "symbol-missing")}
+
+
+def test_a_lower_bound_that_admits_a_version_without_the_symbol(tmp_path):
+    for version in ("1.0", "1.1", "1.2", "1.3", "1.4"):
+        provider(tmp_path, version, source=defining("dep_old", *["dep_new"] * (version >= "1.2")))
+    [finding] = using_dep(tmp_path, "dep_new", requirement="dep>=1.0,<2").findings
+    assert (finding.check, finding.severity, finding.subject) == ("symbol-missing", "error", "dep_new")
+    assert "require dep>=1.2,<2" in finding.fix
+    assert not found(using_dep(tmp_path, "dep_new", requirement="dep>=1.2"))
+
+
+def test_a_template_that_newer_versions_export_by_accident_raises_no_bound(tmp_path):
+    template = "_ZNSt6vectorIiSaIiEE5clearEv"
+    provider(tmp_path, "1.0")
+    provider(tmp_path, "1.1", source=defining("dep_old", template))
+    assert not found(using_dep(tmp_path, "dep_old", template, requirement="dep>=1.0"))
+
+
+@pytest.mark.parametrize(("used", "defined"), [(OLD_STRING, NEW_STRING), (NEW_STRING, OLD_STRING)])
+def test_the_other_cxx_abi(tmp_path, used, defined):
+    provider(tmp_path, source=defining(defined))
+    [finding] = using_dep(tmp_path, used).findings
+    assert (finding.check, finding.severity) == ("symbol-missing", "error")
+    assert "other C++ ABI" in finding.message
+    assert not found(using_dep(tmp_path, defined))
+
+
+def test_a_symbol_version_that_a_bundled_library_lacks(tmp_path):
+    def versioned(version):
+        (tmp_path / version).write_text(f"{version} {{ global: *; }};")
+        return library("libx.so", flags=(f"-Wl,--version-script={tmp_path / version}",))
+
+    user = module(source=calling("answer"), needs=[versioned("X_2")], runpath="$ORIGIN")
+    stale = make_wheel(tmp_path / "stale", {"demo/_C.so": user, "demo/libx.so": versioned("X_1")})
+    assert found(verify(stale), "symbol-missing") == {("error", "demo/_C.so", "X_2")}
+    assert not found(verify(make_wheel(tmp_path, {"demo/_C.so": user, "demo/libx.so": versioned("X_2")})))
+
+
+def test_large_libraries_are_listed_as_skipped_until_deep(tmp_path, monkeypatch):
+    monkeypatch.setattr("tms_wheelkit.providers.libraries.SMALL_LIBRARY", 100)
+    provider(tmp_path)
+    report = using_dep(tmp_path, "dep_new")
+    assert not report.findings
+    assert {skipped.check for skipped in report.skipped} == {"library-not-found", "symbol-missing"}
+    deep = verify(report.wheels[0].path, deep=True, **local_index(tmp_path))
+    assert (found(deep), deep.skipped) == ({("error", "symbol-missing")}, ())

@@ -1,0 +1,44 @@
+"""--load, with the aarch64 loader under the emulator."""
+
+from tests.support.binaries import library, module, program
+from tests.support.verifying import CUDART, TO_CU13, calling, cuda_wheel, found, verify
+
+
+def test_every_file_of_a_healthy_wheel_loads(tmp_path):
+    files = {
+        "demo/libdriver_user.so": library(source=calling("cuInit"), needs=["libcuda.so.1"]),
+        "demo/tool": program(needs=[CUDART], runpath=TO_CU13),
+    }
+    report = verify(cuda_wheel(tmp_path, files), load=True)
+    assert not report.findings
+    assert sorted(report.wheels[0].loaded) == ["demo/_C.so", "demo/libdriver_user.so", "demo/tool"]
+
+
+def test_failures_are_explained_and_judged_as_the_static_checks_judge_them(tmp_path):
+    files = {
+        "demo/crash.so": module(
+            "crash", source="void abort(void); __attribute__((constructor)) void f(void) { abort(); }"
+        ),
+        "demo/libplugin.so": library(needs=["libnuma.so.1"]),
+        "demo/_outer.so": module("_outer", needs=["libinner.so"], rpath=f"$ORIGIN:{TO_CU13}"),
+        "demo/libinner.so": library("libinner.so", needs=[CUDART]),
+    }
+    report = verify(cuda_wheel(tmp_path, files, runpath="/usr/local/cuda/lib64"), load=True)
+    failures = {finding.file: finding for finding in report.findings if finding.check == "load-failed"}
+    assert {file: finding.severity for file, finding in failures.items()} == {
+        "demo/_C.so": "error",
+        "demo/crash.so": "error",
+        "demo/libplugin.so": "warning",
+        "demo/libinner.so": "warning",
+    }
+    assert f"{CUDART}: cannot open shared object file" in failures["demo/_C.so"].message
+    assert "constructors" in failures["demo/crash.so"].fix
+
+
+def test_plain_verify_runs_none_of_the_wheels_code(tmp_path):
+    mark = tmp_path / "ran"
+    wheel = cuda_wheel(
+        tmp_path, {"demo/__init__.py": f"open({str(mark)!r}, 'w'); ctypes.CDLL('x')"}, runpath=None
+    )
+    assert found(verify(wheel)) == {("error", "library-not-found")}
+    assert not mark.exists()

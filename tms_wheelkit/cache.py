@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +16,7 @@ CACHE_VARIABLE = "TMS_WHEELKIT_CACHE_DIR"
 # Everything that we store lies below this folder, so `clean` is safe in a folder that holds other things.
 _LAYOUT = "v1"
 _COMPLETE = ".complete"
+_ABANDONED_AFTER_SECONDS = 3600
 
 
 def location() -> Path:
@@ -80,29 +83,54 @@ def whole_file(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch(prefix: str) -> Iterator[Path]:
-    """A temporary folder on the cache's disk: /tmp is often too small, and hard links need one file system."""
+    """A temporary folder on the cache's disk: /tmp is often small, and hard links need one file system."""
+    _remove_abandoned(section("scratch"))
     path = Path(tempfile.mkdtemp(prefix=f"{prefix}-", dir=section("scratch")))
     try:
-        yield path
+        with _held(path, exclusive=False):
+            yield path
     finally:
         remove_tree(path)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """A run that was killed leaves its folder behind, unlocked. A young one may be about to be locked."""
+    for path in parent.iterdir() if sys.platform != "win32" else ():
+        with suppress(OSError):
+            if time.time() - path.stat().st_ctime > _ABANDONED_AFTER_SECONDS:
+                with _held(path, exclusive=True) as is_free:
+                    if is_free:
+                        remove_tree(path)
 
 
 @contextmanager
 def in_use(*, exclusive: bool = False) -> Iterator[None]:
     """Keep `cache clean` from pulling files out from under a run."""
-    try:
-        import fcntl
-    except ImportError:  # Windows, which itself refuses to delete open files
-        yield
-        return
     location().mkdir(parents=True, exist_ok=True)
-    with (location() / f"{_LAYOUT}.lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
-        except BlockingIOError:
-            raise ToolError("another run is using the cache", fix="try again when it has ended") from None
+    with _held(location() / f"{_LAYOUT}.lock", exclusive=exclusive) as is_held:
+        if not is_held:
+            raise ToolError("another run is using the cache", fix="try again when it has ended")
         yield
+
+
+@contextmanager
+def _held(path: Path, *, exclusive: bool) -> Iterator[bool]:
+    """Share a lock, or take it alone if it is free. Yields whether it was had."""
+    if sys.platform == "win32":  # which itself refuses to delete open files
+        yield True
+        return
+    import fcntl
+
+    descriptor = os.open(path, os.O_RDONLY | (0 if path.is_dir() else os.O_CREAT), 0o666)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+        except BlockingIOError:
+            yield False
+        else:
+            yield True
+    finally:
+        os.close(descriptor)
 
 
 def sizes() -> dict[str, int]:

@@ -19,7 +19,8 @@ from tms_wheelkit.toolchain.python import provision_python
 FACTS = """
 import json, platform, ssl, subprocess, sys, sysconfig
 child = subprocess.check_output([sys.executable, "-c", "import sys; print(sys.prefix)"], text=True).strip()
-print(json.dumps([platform.machine(), child, sysconfig.get_path("purelib"), sysconfig.get_config_vars("SOABI", "LDSHARED")]))
+variables = sysconfig.get_config_vars("SOABI", "LDSHARED")
+print(json.dumps([platform.machine(), child, sysconfig.get_path("purelib"), variables]))
 """
 KERNEL = """
 #include <cuda.h>

@@ -46,6 +46,7 @@ def provision_cuda(
 ) -> CudaFolder:
     """The compiler and runtime, and NVIDIA's other `packages` by their pip names. See `lay_out_cuda`."""
     names = sorted({name for name in packages if not is_always_there(name)})
+    borrowed = sorted(folder.name for folder in borrow_from.glob("nv*.dist-info")) if borrow_from else None
 
     def fill(home: Path) -> None:
         progress.step(f"Setting up CUDA {cuda} for {arch}" + (f" with {', '.join(names)}" if names else ""))
@@ -63,7 +64,7 @@ def provision_cuda(
         (home / _FACTS).write_text(json.dumps({"version": version, "gpu_codes": codes}))
 
     home = conda.cached_part(
-        f"cuda-{cuda}-{arch}", (_RECIPE, host_arch(), names, borrow_from), fill, section="cuda"
+        f"cuda-{cuda}-{arch}", (_RECIPE, host_arch(), names, borrowed), fill, section="cuda"
     )
     facts = json.loads((home / _FACTS).read_text())
     return CudaFolder(home, CudaVersion.parse(facts["version"]), tuple(facts["gpu_codes"]))

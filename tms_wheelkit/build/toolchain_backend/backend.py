@@ -1,7 +1,8 @@
 """The toolchain backend: check a job, then build it, supplying whatever the build turns out to lack."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -15,6 +16,7 @@ from tms_wheelkit.build.toolchain_backend import environment, lessons, needs
 from tms_wheelkit.build.toolchain_backend.foreign_programs import preload_variables
 from tms_wheelkit.build.toolchain_backend.kit import Kit, assemble_kit, conda_libraries
 from tms_wheelkit.build.toolchain_backend.pep517 import Hooks, StepFailed
+from tms_wheelkit.build.toolchain_backend.plain_paths import with_plain_paths
 from tms_wheelkit.build.toolchain_backend.requirements import declared_requirements, merged_requirements
 from tms_wheelkit.build.toolchain_backend.variables import build_variables, with_additions
 from tms_wheelkit.cuda.gpus import GpuTarget, targets_for_toolkit
@@ -52,6 +54,16 @@ def _gpus(job: Job, settings: Settings) -> tuple[GpuTarget, ...]:
     return targets_for_toolkit(settings.gpu, job.arch, compilable, str(job.cuda))
 
 
+def _expected_tools(source: Path, settings: Settings) -> Iterator[str]:
+    """What projects expect a build machine to have. Without ninja, torch compiles one file at a time."""
+    yield "ninja"
+    files = chain(needs.source_files(source), needs.source_files(copy_root(source)))
+    if any(file.name == "CMakeLists.txt" for file in files):
+        yield "cmake"
+    if settings.before_build:
+        yield "pip"
+
+
 class _Build:
     def __init__(self, job: Job, settings: Settings, source: Path, work: Path, log: Path) -> None:
         self.job, self.settings, self.source, self.work, self.log = job, settings, source, work, log
@@ -61,14 +73,7 @@ class _Build:
         self.cuda_packages = needs.packages_in_source(files, job)
         self.lessons_file = lessons.lessons_file(source, files, job, settings)
         self.lessons = lessons.recall(self.lessons_file)
-        self.declared = declared_requirements(source)
-        # What projects expect a build machine to have. Without ninja, torch compiles one file at a time.
-        self.tools = [
-            "ninja",
-            *["cmake"] * any(file.name == "CMakeLists.txt" for file in needs.source_files(copy_root(source))),
-        ]
-        if settings.before_build:
-            self.tools.append("pip")
+        self.declared = [*declared_requirements(source), *_expected_tools(source, settings)]
 
     def run(self) -> RawWheel:
         pristine = set(copy_root(self.source).rglob("*"))
@@ -87,20 +92,12 @@ class _Build:
                 return wheel
 
     def _attempt(self) -> RawWheel:
-        venv = self._environment()
+        venv, requirements = self._environment()
         kit, hooks = self._prepare(venv)
-        if self.settings.before_build:
-            progress.step("Running the before-build command")
-            hooks.shell(self.job.fill(self.settings.before_build))
-        if self.lessons.requirements is None:
-            self.lessons.requirements = hooks.requirements()
-        if not all(environment.is_satisfied(requirement, venv) for requirement in self._requirements()):
-            venv = self._environment()
-        kit, hooks = self._prepare(venv)  # either step may have installed more
         progress.step("Compiling")
         wheel = hooks.build_wheel(self.work / "dist")
         versions = environment.installed_versions(venv)
-        named = {"torch", *(canonicalize_name(requirement.name) for requirement in self._requirements())}
+        named = {"torch", *(canonicalize_name(requirement.name) for requirement in requirements)}
         return RawWheel(
             path=wheel,
             gpus=kit.gpus,
@@ -108,14 +105,27 @@ class _Build:
             built_against=tuple(f"{name}=={versions[name]}" for name in sorted(named & versions.keys())),
         )
 
-    def _requirements(self) -> list[Requirement]:
-        declared = [*self.declared, *self.tools, *(self.lessons.requirements or ())]
-        return merged_requirements(declared, self.settings.build_requires, self.job)
-
-    def _environment(self) -> Venv:
-        return environment.build_environment(
-            self._requirements(), self.python, self.job, self.settings, self.work
+    def _environment(self) -> tuple[Venv, list[Requirement]]:
+        """With what the project declares, what the user adds, and what the project's backend then asks for."""
+        job, settings = self.job, self.settings
+        requirements = merged_requirements(self.declared, settings.build_requires, job)
+        venv = environment.build_environment(requirements, self.python, job, settings, self.work)
+        if settings.before_build:
+            progress.step("Running the before-build command")
+            self._prepare(venv)[1].shell(job.fill(settings.before_build))
+        if self.lessons.requirements is None:
+            self.lessons.requirements = self._prepare(venv)[1].requirements()
+        everything = merged_requirements(
+            [*self.declared, *self.lessons.requirements], settings.build_requires, job
         )
+        lacking = [
+            one for one in everything if one not in requirements and not environment.is_satisfied(one, venv)
+        ]
+        if lacking:
+            # The run's own environment is added to, so that what the before-build command did stays.
+            wanted = lacking if venv.root.is_relative_to(self.work) else everything
+            venv = environment.build_environment(wanted, self.python, job, settings, self.work)
+        return venv, everything
 
     def _prepare(self, venv: Venv) -> tuple[Kit, Hooks]:
         job, settings = self.job, self.settings
@@ -130,7 +140,8 @@ class _Build:
             key: job.fill(values[0]) if len(values) == 1 else [*map(job.fill, values)]
             for key, values in settings.config_settings.items()
         }
-        return kit, Hooks(self.source, venv.python, variables, config_settings, self.log)
+        python = Path(with_plain_paths(str(venv.python)))
+        return kit, Hooks(self.source, python, variables, config_settings, self.log)
 
     def _supply_what_lacked(self, output: str) -> str | None:
         """Note what the next attempt needs, and say what that is; None if nothing more can be done."""

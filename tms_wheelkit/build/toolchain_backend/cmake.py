@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from tms_wheelkit.build.toolchain_backend.kit import Kit
+from tms_wheelkit.build.toolchain_backend.plain_paths import with_plain_paths
 from tms_wheelkit.build.toolchain_backend.wrappers import gpu_variables
 from tms_wheelkit.toolchain.python import Venv
 from tms_wheelkit.toolchain.scripts import words, write_launcher, write_script
@@ -22,7 +23,7 @@ variable_watch(CMAKE_CUDA_ARCHITECTURES_NATIVE wheelkit_native_gpus)
 def cmake_variables(kit: Kit, venv: Venv, programs: Path) -> dict[str, str]:
     """Write a toolchain file and a `cmake` into `programs`, and return the variables that lead to them."""
     toolchain = programs / "toolchain.cmake"
-    toolchain.write_text(_toolchain_file(kit), "utf-8")
+    toolchain.write_text(with_plain_paths(_toolchain_file(kit)), "utf-8")
     variables = {
         "CMAKE_TOOLCHAIN_FILE": str(toolchain),
         # CMake 4 refuses projects that ask for less.
@@ -42,7 +43,6 @@ def _write_cmake(path: Path, real: Path, kit: Kit) -> Path:
         "-DCMAKE_POLICY_DEFAULT_CMP0190=NEW",
         # Projects look at this before CMake has read CUDAARCHS.
         f"-DCMAKE_CUDA_ARCHITECTURES={gpu_variables(kit.gpus)['CUDAARCHS']}",
-        "--no-warn-unused-cli",
     )
     return write_script(
         path,

@@ -38,12 +38,11 @@ def build_environment(
             (venv.site_packages / f"{_HOOK}.pth").write_text(f"import {_HOOK}\n")
             python.precompile(venv, settings)
 
-        if settings.before_build or any(requirement.url for requirement in requirements):
-            root = work / "environment"
-            if root.exists():
-                _install(requirements, python, python.venv_at(root), index)
-            else:
-                fill(root)
+        root = work / "environment"
+        if root.exists():
+            _install(requirements, python, python.venv_at(root), index)
+        elif settings.before_build or any(requirement.url for requirement in requirements):
+            fill(root)
         else:
             inputs = (
                 python,

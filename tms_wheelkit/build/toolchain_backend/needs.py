@@ -22,7 +22,7 @@ _MISSING_LIBRARY = re.compile(
     r"|[Ll]ibrary '(\w+)' not found|Couldn't find requested CUDA module '(\w+)'"
 )
 _FOREIGN_PROGRAM = re.compile(
-    r"Exec format error|cannot execute binary file|: Syntax error: .*unexpected|ELF.*: not found"
+    r"Exec format error|cannot execute binary file|(?<!sh): 1: Syntax error: |ELF.*: not found"
 )
 
 

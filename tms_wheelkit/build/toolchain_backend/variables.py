@@ -7,12 +7,13 @@ from tms_wheelkit import cache, process
 from tms_wheelkit.build.job import Job
 from tms_wheelkit.build.toolchain_backend.cmake import cmake_variables
 from tms_wheelkit.build.toolchain_backend.kit import Kit
+from tms_wheelkit.build.toolchain_backend.plain_paths import with_plain_paths
 from tms_wheelkit.build.toolchain_backend.wrappers import gpu_variables
 from tms_wheelkit.elf.edit import find_patchelf
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.toolchain.host import clean_environment
 from tms_wheelkit.toolchain.python import Venv
-from tms_wheelkit.toolchain.scripts import write_launcher
+from tms_wheelkit.toolchain.scripts import write_launcher, write_script
 
 _GIB = 1 << 30
 # What one compiler may take. torch's headers and CUTLASS's templates are the heavy cases.
@@ -37,8 +38,7 @@ def build_variables(
     jobs, threads = parallelism(
         settings.jobs, process.usable_cores(), process.usable_memory(), heavy=has_torch
     )
-    write_launcher(programs / "ninja", _ninja(venv), "-j", str(jobs))
-    write_launcher(programs / "patchelf", find_patchelf())
+    _write_programs(programs, venv, jobs)
 
     variables = (
         clean_environment() | _PROGRAMS | gpu_variables(kit.gpus) | cmake_variables(kit, venv, programs)
@@ -46,7 +46,6 @@ def build_variables(
     variables |= dict.fromkeys(
         ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_ROOT", "CUDAToolkit_ROOT"), str(kit.cuda_home)
     )
-    variables |= _compile_cache(source, work)
     variables |= {
         "PATH": _joined(
             programs, kit.bin, kit.cuda_home / "bin", venv.bin, os.environ.get("PATH", os.defpath)
@@ -67,6 +66,8 @@ def build_variables(
     }
     if job.cuda.major == 12:  # torch refuses gcc 14 with any CUDA 12, though nvcc takes it from 12.8 on
         variables["TORCH_DONT_CHECK_COMPILER_ABI"] = "1"
+    variables = {name: with_plain_paths(value) for name, value in variables.items()}
+    variables |= _compile_cache(source, work)
     return with_additions(variables, job.fill_values(settings.env))
 
 
@@ -86,6 +87,16 @@ def parallelism(asked: int | None, cores: int, memory: int, *, heavy: bool) -> t
     return jobs, min(cores, room // jobs)
 
 
+def _write_programs(folder: Path, venv: Venv, jobs: int) -> None:
+    write_launcher(folder / "ninja", _ninja(venv), "-j", str(jobs))
+    write_launcher(folder / "patchelf", find_patchelf())
+    if not (venv.bin / "pip").exists():  # the next pip on PATH would install into the host's Python
+        for name in ("pip", "pip3"):
+            write_script(
+                folder / name, "echo 'error: this build has no pip: use --build-requires' >&2", "exit 1"
+            )
+
+
 def _run_time_folders(kit: Kit) -> list[Path]:
     """For a build that loads what it has linked, as generators of type stubs do."""
     folders = [kit.cuda_home / "lib64", kit.driver, *kit.compilers.library_dirs]
@@ -95,11 +106,12 @@ def _run_time_folders(kit: Kit) -> list[Path]:
 
 def _compile_cache(source: Path, work: Path) -> dict[str, str]:
     """The source's copy has a new path and new file times in every run; neither may cause a miss."""
+    run_folder = os.path.commonpath([source, work])
     return {
         "CCACHE_DIR": str(cache.section("compiled")),
         "CCACHE_CONFIGPATH": os.devnull,
         "CCACHE_TEMPDIR": str(work / "tmp"),
-        "CCACHE_BASEDIR": os.path.commonpath([source.resolve(), work.resolve()]),
+        "CCACHE_BASEDIR": _joined(*{os.path.realpath(run_folder), run_folder, with_plain_paths(run_folder)}),
         "CCACHE_NOHASHDIR": "1",
         "CCACHE_SLOPPINESS": "include_file_ctime,include_file_mtime,locale",
     }

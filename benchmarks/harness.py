@@ -49,6 +49,7 @@ def measure(
     `before` is called ahead of each run, untimed. `env` adds to the environment.
     """
     environment = {**os.environ, "PATH": f"{SCRIPTS}{os.pathsep}{os.environ.get('PATH', '')}", **(env or {})}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed program is not compiled on every start
     results = []
     for number in range(1, runs + 1):
         print(f"{label} ({number} of {runs})", file=sys.stderr)

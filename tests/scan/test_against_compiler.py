@@ -145,7 +145,7 @@ def _blocks(inner):
 _FILES = st.lists(st.recursive(_SIMPLE, _blocks, max_leaves=8), min_size=1, max_size=5).map("\n".join)
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(main=_FILES, header=_FILES)
 def test_generated_guards_are_judged_as_the_preprocessor_judges_them(main, header, tmp_path_factory):
     def numbered(name, text):

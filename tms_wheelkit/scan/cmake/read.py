@@ -2,11 +2,12 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 
 from tms_wheelkit.scan import kinds, x86
 from tms_wheelkit.scan.cmake import commands, conditions, syntax
+from tms_wheelkit.scan.cmake.rules import Rules, is_rule
 from tms_wheelkit.scan.cmake.syntax import Command
 from tms_wheelkit.scan.cmake.variables import ROOT, UNKNOWN, UNSET, Value, Variables
 from tms_wheelkit.scan.globs import Globber
@@ -15,15 +16,6 @@ from tms_wheelkit.scan.tree import Tree
 from tms_wheelkit.scan.words import GAP, Word
 
 _ASSIGNMENT = re.compile(r"(?i:\b(?:set|option)\s*\(|\b(?:list|string)\s*\(\s*APPEND\s)\s*(\w+)")
-# Variables that CMake, FindCUDA or torch read by themselves.
-_READ_BY_CMAKE = re.compile(
-    r"CMAKE_(?!REQUIRED)\w+_(?:FLAGS(?:_RELEASE)?|ARCHITECTURES|COMPILER|PATH)|CUDA_(?:NVCC_FLAGS|TOOLKIT_ROOT_DIR)"
-    r"|CUDAToolkit_ROOT|(?:ENV\{)?TORCH_CUDA_ARCH_LIST\}?"
-)
-_RULE = re.compile(
-    r"add_(?:library|executable|compile_\w+|definitions|link_options)|target_\w+|(?:include|link)_directories"
-    r"|link_libraries|set_(?:\w+_)?propert(?:y|ies)|\w+_add_(?:module|library|executable)"
-)
 _SILENT = ("message", "cmake_minimum_required", "cmake_policy", "mark_as_advanced", "set_tests_properties")
 _MOST_COMMANDS = 200_000
 _DEEPEST_CALL = 24
@@ -49,12 +41,12 @@ def read_cmake(tree: Tree, set_outside: Collection[str]) -> tuple[list[Word], bo
             reader.start(path, maybe(f"no other CMake file clearly uses {path}") if is_used else NEVER)
         else:
             reader.start(path, ALWAYS)
-    return list(reader.words), reader.commands_left > 0
+    return list(reader.rules.words), reader.commands_left > 0
 
 
 class _Reader:
     def __init__(self, tree: Tree, set_outside: Collection[str]) -> None:
-        self.words: dict[Word, None] = {}
+        self.rules = Rules()
         self.visited: set[str] = set()
         self.unfollowed: set[str] = set()  # names given to commands that may build another folder
         self.commands_left = _MOST_COMMANDS
@@ -80,9 +72,7 @@ class _Reader:
         def body() -> None:
             self._variables.values["CMAKE_CURRENT_SOURCE_DIR"] = Value(_folder(path))
             self._enter_file(path, reach)
-            for name, value in self._variables.values.items():
-                if _READ_BY_CMAKE.fullmatch(name):
-                    self._emit(value.words, reach, name)
+            self.rules.use_variables(self._variables.values, reach)
 
         self._in_own_scope(body)
 
@@ -171,7 +161,7 @@ class _Reader:
         name, variables = command.name, self._variables
         folder = variables.text("${CMAKE_CURRENT_SOURCE_DIR}")
         if name in ("set", "list") or names[:1] == ["GLOB"]:
-            self._emit(commands.joined(values[1:]).words, NEVER, name)  # named, even if never used
+            self.rules.emit(commands.joined(values[1:]).words, NEVER, name)  # named, even if never used
         simple: dict[str, Callable[[], commands.Results]] = {
             "set": lambda: self._set(names, values),
             "unset": lambda: {names[0]: UNSET},
@@ -185,14 +175,14 @@ class _Reader:
             return simple[name]()
         if name == "file" and names[0].startswith("GLOB"):
             found = commands.run_glob(names, values, folder, self._globber)
-            self._emit(found[names[1]].words, NEVER, name)
+            self.rules.emit(found[names[1]].words, NEVER, name)
             return found
         if re.match(r"check_|try_(?:compile|run)", name):
             return commands.run_probe(name, names, variables)
         if reach.possible and name.startswith(("fetchcontent_", "externalproject_", "cpm")):
             self.unfollowed.update(re.split(r"[/;]", ";".join(names)))
-        self._use(command, names, values, reach)
-        return {} if _RULE.fullmatch(name) else commands.outputs(names)
+        self.rules.use(command.name, values, reach, folder)
+        return {} if is_rule(name) else commands.outputs(names)
 
     def _set(self, names: list[str], values: list[Value]) -> commands.Results:
         end = next(
@@ -209,40 +199,6 @@ class _Reader:
                 return {names[0]: Value(GAP, value.words)} if old == UNKNOWN else {}
         return {names[0]: value}
 
-    def _use(self, command: Command, names: list[str], values: Sequence[Value], reach: Reach) -> None:
-        if not _RULE.fullmatch(command.name):
-            reach = reach.given(None, f"it depends on what {command.name}() does with it")
-        folder = self._variables.text("${CMAKE_CURRENT_SOURCE_DIR}")
-        key, sources = "", tuple[str, ...]()
-        if command.name == "set_source_files_properties" or names[:1] == ["SOURCE"]:
-            placed = (_placed(word, folder).text for word in commands.joined(values).words)
-            paths = (posixpath.normpath(text).removeprefix(f"{ROOT}/") for text in placed)
-            sources = tuple(path for path in paths if kinds.kind_of(path) in kinds.COMPILED)
-        for name, value in zip(names, values, strict=True):
-            words = value.words
-            if sources:  # giving a file properties does not compile it
-                words = tuple(
-                    word._replace(for_sources=sources)
-                    for word in words
-                    if kinds.kind_of(word.text) not in kinds.COMPILED
-                )
-            if "definitions" in command.name or key == "COMPILE_DEFINITIONS":
-                # Defined for some files only, where it is a source's property.
-                scope = reach.given(None, "") if sources else reach
-                self._emit((w._replace(text=f"-D{w.text}") for w in words if w.text[0] != "-"), scope, "")
-            if command.name.startswith("find_"):
-                words = tuple(word._replace(fallback=True) for word in words)
-            context = f"{command.name} {key}{' CUDA' * (':CUDA>' in name)}"
-            self._emit((_placed(word, folder) for word in words), reach, context)
-            key = name if name.isupper() and name.isidentifier() else key
-
-    def _emit(self, words: Iterable[Word], reach: Reach, context: str) -> None:
-        for word in words:
-            text = word.text.removeprefix(ROOT)
-            fallback = word.fallback or not word.reach.certain
-            here = word.reach.within(reach)
-            self.words[Word(text, word.file, word.line, here, context, fallback, word.for_sources)] = None
-
     def _call(self, function: Command, values: list[Value], reach: Reach) -> None:
         def body() -> None:
             parameters = [argument.text for argument in function.arguments[1:]]
@@ -255,14 +211,14 @@ class _Reader:
             self._run(function.body, reach)
             self._variables.values |= {name: old for name, old in hidden.items() if name not in self._exports}
 
-        self._emit(commands.joined(values).words, NEVER, "")
+        self.rules.emit(commands.joined(values).words, NEVER, "")
         if self._depth > _DEEPEST_CALL or not reach.possible:
             return
         if any(
             inner.name == "cmake_parse_arguments" for inner in function.body
         ):  # where they go is not followed
             doubt = f"it depends on what {function.arguments[0].text}() does with it"
-            self._emit(commands.joined(values).words, reach.given(None, doubt), "")
+            self.rules.emit(commands.joined(values).words, reach.given(None, doubt), "")
         self._depth += 1
         body() if function.name == "macro" else self._in_own_scope(body)
         self._depth -= 1
@@ -311,10 +267,3 @@ class _Reader:
 
 def _folder(path: str) -> str:
     return posixpath.dirname(f"{ROOT}/{path}")
-
-
-def _placed(word: Word, folder: str) -> Word:
-    """A source's name is taken from the folder of the rule, wherever the name was written."""
-    if kinds.kind_of(word.text) in kinds.COMPILED and not word.text.startswith(("/", GAP, "-")):
-        return word._replace(text=f"{folder}/{word.text}")
-    return word

@@ -25,7 +25,7 @@ class Candidates:
         self.platform = platform
         self._lowest = lowest
         self._wrong_python: dict[str, str] = {}
-        self._requirements: dict[tuple[str, str], list[Requirement]] = {}
+        self._requirements: dict[tuple[str, str], list[Requirement]] = index.once(platform, dict)
         self._foreseen: set[int] = set()  # by identity, since hashing a marker is slow
 
     def files(self, name: NormalizedName, specifier: SpecifierSet) -> Iterator[IndexFile]:

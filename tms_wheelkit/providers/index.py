@@ -45,7 +45,7 @@ class Index:
         self._facts = folder / "facts"
         self._pages = Pages(self._transport, folder / "pages")
         self._downloads = Downloads(self._transport, self._facts)
-        self._once = Once()
+        self.once = Once()  # also for callers, whose own answers hold for as long as ours
         self._workers = threading.Semaphore(CONNECTIONS)
         self._thread = threading.local()
 
@@ -61,7 +61,7 @@ class Index:
 
     def listing(self, name: str) -> Listing:
         project = canonicalize_name(name)
-        return self._once(project, lambda: self._list(project))
+        return self.once(project, lambda: self._list(project))
 
     def files(self, name: str) -> list[IndexFile]:
         """All of a project's wheels and sdists, oldest version first; empty if no source has it."""
@@ -120,7 +120,7 @@ class Index:
                 entry.write(kept := [compute()])
             return kept[0]
 
-        return self._once((file.url, file.filename, topic), recall)
+        return self.once((file.url, file.filename, topic), recall)
 
     def read_archive(self, file: IndexFile, read: Callable[["ZipFile"], T]) -> T:
         """Apply `read` to a wheel, fetching only what it touches if the server allows."""
@@ -168,7 +168,7 @@ class Index:
         return Listing(name, [*known, snapshot.releases(name)], complete=False)
 
     def _built_in(self, file: IndexFile) -> tuple[Metadata, Layout]:
-        if known := self._once(("built in", file.filename), lambda: snapshot.contents(file)):
+        if known := self.once(("built in", file.filename), lambda: snapshot.contents(file)):
             return known
         raise NotCached(file.filename)
 
@@ -185,4 +185,4 @@ class Index:
         def read(archive: "ZipFile") -> tuple[Metadata, Layout]:
             return contents.read_metadata(archive, file.filename), contents.read_layout(archive)
 
-        return self._once((file.url, file.filename), lambda: self.read_archive(file, read))
+        return self.once((file.url, file.filename), lambda: self.read_archive(file, read))

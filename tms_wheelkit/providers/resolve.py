@@ -31,6 +31,16 @@ def resolve(
     roots = [Edge(None, each) for each in requirements if selection.applies(each, platform, extras)]
     if not roots:
         return Providers()
+    key = (
+        "resolve",
+        tuple((explain.plain(edge.requirement), bool(edge.requirement.url)) for edge in roots),
+        platform,
+        lowest,
+    )
+    return index.once(key, lambda: _resolve(index, roots, platform, lowest=lowest))
+
+
+def _resolve(index: Index, roots: Sequence[Edge], platform: Platform, *, lowest: bool) -> Providers:
     candidates = Candidates(index, platform, {edge.name for edge in roots} if lowest else ())
     solution, set_aside = _solve(candidates, roots)
     outcomes = [_outcome(candidates, solution, file) for file in solution.files.values()]

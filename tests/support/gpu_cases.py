@@ -1,4 +1,4 @@
-"""Libraries built by nvcc in many ways, each with what a launch on sm_90 does (scripts/check_on_gpu.py)."""
+"""Libraries built by nvcc in many ways, each with what a launch on sm_90 does (see tests/on_gpu)."""
 
 import functools
 import subprocess
@@ -13,7 +13,11 @@ from tms_wheelkit.toolchain.cuda_folder import provision_cuda
 _OUTPUT = tempfile.TemporaryDirectory(prefix="wheelkit-kernels-")
 _SOURCE = """
 __global__ void kernel_NAME() {}
-extern "C" int launch_NAME() { kernel_NAME<<<1, 1>>>(); int e = cudaGetLastError(); return e ? e : cudaDeviceSynchronize(); }
+extern "C" int launch_NAME() {
+    kernel_NAME<<<1, 1>>>();
+    int error = cudaGetLastError();
+    return error ? error : cudaDeviceSynchronize();
+}
 """
 
 

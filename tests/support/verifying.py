@@ -1,6 +1,7 @@
 """Verify and repair small wheels through the Python API."""
 
 import zipfile
+from pathlib import Path
 
 from tests.support.binaries import library, module
 from tests.support.wheels import make_wheel
@@ -36,9 +37,9 @@ def cuda_wheel(folder, files=(), *, needs=(CUDART,), runpath=TO_CU13, requires=(
     return make_wheel(folder, main | dict(files), requires=requires, **options)
 
 
-def provider(folder, version="1.0", *, source=defining("dep_old"), files=(), name="dep", **options):
+def provider(folder, version="1.0", *, source=None, files=(), name="dep", **options):
     """A wheel of the package `dep`, which installs dep/lib/libdep.so.1."""
-    held = {"dep/lib/libdep.so.1": library("libdep.so.1", source=source)}
+    held = {"dep/lib/libdep.so.1": library("libdep.so.1", source=source or defining("dep_old"))}
     return make_wheel(folder / "index", held | dict(files), name=name, version=version, **options)
 
 
@@ -65,12 +66,12 @@ def repair(wheel, **settings):
     settings.setdefault("output_dir", wheel.parent / "out")
     report = repair_wheel(wheel, Settings(**settings))
     assert report.error is None, report.error
-    return report, type(wheel)(report.wheels[0].path)
+    return report, Path(report.wheels[0].path)
 
 
 def elf_in(wheel, member):
     with zipfile.ZipFile(wheel) as archive:
-        return read_elf(type(wheel)(archive.extract(member, wheel.parent / "unpacked")))
+        return read_elf(Path(archive.extract(member, wheel.parent / "unpacked")))
 
 
 def header_values(wheel, name="Requires-Dist", file="METADATA"):

@@ -157,7 +157,7 @@ class Settings:
         "Also install the wheel and load it with the target's real ld.so and Python. This runs its code.",
         in_file=False,
     )
-    deep = Key(switch(), "verify", "", "Read the symbols of dependency libraries of any size.")
+    deep = Key(switch(), _JUDGES, "", "Read the symbols of dependency libraries of any size.")
     driver_cuda = Key(
         one(CudaVersion.parse),
         "verify",

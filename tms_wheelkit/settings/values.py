@@ -151,7 +151,7 @@ def versions(parse: Callable[[str], T]) -> Reader[tuple[T, ...]]:
 
     def unambiguous(text: str) -> T:
         if text == "3.1" or (isinstance(text, Number) and re.fullmatch(r"\d+\.[1-9]\d*0", text)):
-            meant = text if isinstance(text, Number) else "3.10"
+            meant = "3.10" if text == "3.1" else text
             raise SettingsError(
                 f"without quotes, {meant} is the number {float(text)}", fix=f'write "{meant}" in quotes'
             )

@@ -91,7 +91,7 @@ runs:
       env:
         PYTHON: ${{ steps.install.outputs.python }}
         WHEELKIT_INPUTS: ${{ toJSON(inputs) }}
-      run: exec "$PYTHON" -P -m tms_wheelkit.cli.action run
+      run: exec "$PYTHON" -P -m tms_wheelkit.cli.action run 2>&1
 
     # The key names what the cache holds, so it is saved only when it has gained something.
     - if: >-

@@ -1,6 +1,7 @@
 """The action's steps and the reusable workflow's jobs, run as a GitHub runner would run them."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,8 +12,6 @@ from tests.support.github import ROOT, TOOL, Runner
 from tests.support.wheels import make_wheel
 from tms_wheelkit import cache
 from tms_wheelkit.ci import action
-
-PYTHON = "3.12"
 
 
 @pytest.fixture(scope="module")
@@ -82,20 +81,34 @@ def test_inputs_stay_text_and_a_bad_one_is_annotated(runner, inputs):
     assert runner.failed
     assert not (runner.workspace / "marker").exists()
     assert outputs["wheels"] == ""
-    commands = [line.split()[0] for line in runner.log.splitlines() if line.lstrip().startswith("::")]
-    assert "::error" in commands
-    assert "::set-output" not in commands
+    obeyed = re.sub(r"(?ms)^::stop-commands::(\w+)$.*?^::\1::$", "", runner.log)
+    assert re.findall(r"(?m)^\s*::([\w-]+)", obeyed) == ["error"]
     assert "**Error:**" in runner.summary
 
 
-def test_the_reusable_workflow_builds_each_job_and_gathers_a_release(runner):
+@pytest.mark.parametrize(
+    ("inputs", "expected"),
+    [
+        ({"arch": "aarch64", "python": "3.12"}, [(".", "aarch64")]),
+        pytest.param(
+            {"cuda": "12.8, 13.0", "python": "3.11, 3.12"},  # an abi3 wheel comes from two jobs
+            [(folder, arch) for folder in ("cu128", "cu130") for arch in ("aarch64", "x86_64")],
+            marks=pytest.mark.real,
+        ),
+    ],
+)
+def test_the_reusable_workflow_builds_each_job_and_gathers_a_release(runner, inputs, expected):
     runner.repositories = {"": ROOT / "csrc", TOOL: ROOT}
     runner.variables = {"TMS_WHEELKIT_GPU": "sm_90"}
-    runner.workflow(ROOT / ".github/workflows/build-wheels.yml", {"python": PYTHON})
+    runner.workflow(ROOT / ".github/workflows/build-wheels.yml", inputs)
     assert not runner.failed, runner.log
-    gathered = sorted(path.name for path in (runner.folder / "artifacts/wheels").iterdir())
-    assert gathered == [f"wheelkit_demo-1.0-cp310-abi3-manylinux_2_28_{a}.whl" for a in ("aarch64", "x86_64")]
-    assert "tms-wheelkit verify: OK" in runner.summary
+    release = runner.folder / "artifacts/wheels"
+    name = "wheelkit_demo-1.0-cp310-abi3-manylinux_2_28_{}.whl"
+    assert sorted(release.rglob("*.whl")) == [
+        release / folder / name.format(arch) for folder, arch in expected
+    ]
+    verified = runner.summary.partition("tms-wheelkit verify: OK")[2]
+    assert verified.count("```mermaid") == len(expected)
 
 
 def test_a_copied_workflow_says_when_it_is_not_told_where_the_tool_is(runner):

@@ -214,7 +214,9 @@ def test_a_failed_before_build_is_named(build, cuda_image, tiny_project):
     assert "--before-build ended with exit status 7" in result.json()["error"]["message"]
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "signal_number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.real)]
+)
 def test_an_interrupted_build_leaves_no_container(podman, cuda_image, tiny_project, signal_number):
     (tiny_project / "pyproject.toml").write_text(
         "[tool.cibuildwheel]\nbefore-all = \"trap '' INT TERM; echo wait$((1))ing; sleep 600\"\n"

@@ -53,7 +53,7 @@ def built(podman, source, arch, output, *arguments, image=None):
 @pytest.mark.parametrize("arch", ARCHES)
 def test_csrc(podman, tmp_path, arch):
     test = f"python -c 'import platform, wheelkit_demo; assert platform.machine() == \"{arch}\"'"
-    wheel = built(podman, ROOT / "csrc", arch, tmp_path, "--test-command", test)
+    wheel = built(podman, ROOT / "csrc", arch, tmp_path, "--gpu=gh200", "--test-command", test)
     assert len(wheel["loaded"]) == 2
     assert wheel["gpus"]["sm_90"] == "native"
 

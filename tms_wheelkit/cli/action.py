@@ -6,14 +6,14 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 import click
 
 from tms_wheelkit.ci import action
 from tms_wheelkit.cli import main
-from tms_wheelkit.cli.output import print_report
+from tms_wheelkit.report.github import render_github
 from tms_wheelkit.report.markdown import escape, render_markdown
 from tms_wheelkit.report.model import Report
 from tms_wheelkit.report.text import render_text
@@ -26,19 +26,20 @@ def name_cache(inputs: action.Inputs) -> int:
 
 def run(inputs: action.Inputs) -> int:
     os.environ.update(inputs.variables())
-    exit_code, printed = _call(inputs.arguments())
-    if inputs["command"] == "matrix" and not exit_code:
-        click.echo(printed)
-        action.set_outputs({"matrix": printed.strip()})
-        return 0
-    report = action.parse_report(printed)
+    with _commands_stopped():
+        exit_code, printed = _call(inputs.arguments())
+        if inputs["command"] == "matrix" and not exit_code:
+            click.echo(printed)
+            action.set_outputs({"matrix": printed.strip()})
+            return 0
+        report = action.parse_report(printed)
+        click.echo(render_text(report, lambda text, role: text))
+        action.write_summary(_summary(report, inputs))
+    click.echo(render_github(report))
     saved = Path(tempfile.mkdtemp(prefix="tms-wheelkit-", dir=os.environ["RUNNER_TEMP"]), "report.json")
     saved.write_text(printed, "utf-8")
-    action.set_outputs({"wheels": "\n".join(action.passed_wheels(report)), "report": str(saved)})
-    _echo_as_text(render_text(report, lambda text, role: text))
-    print_report(report, "github")
-    action.write_summary(_summary(report, inputs))
-    action.set_outputs({"cache-key": action.cache_key(inputs)})
+    wheels = "\n".join(action.passed_wheels(report))
+    action.set_outputs({"wheels": wheels, "report": str(saved), "cache-key": action.cache_key(inputs)})
     return exit_code
 
 
@@ -47,10 +48,15 @@ def _call(arguments: Sequence[str]) -> tuple[int, str]:
         return main.run(arguments), printed.getvalue()
 
 
-def _echo_as_text(text: str) -> None:
-    """A file's name in it must not be taken for a command to the runner."""
+@contextmanager
+def _commands_stopped() -> Iterator[None]:
+    """A line of a build's log, or a file's name, must not be taken for a command to the runner."""
     token = os.urandom(16).hex()
-    click.echo(f"::stop-commands::{token}\n{text}\n::{token}::")
+    click.echo(f"::stop-commands::{token}")
+    try:
+        yield
+    finally:
+        click.echo(f"::{token}::")
 
 
 def _summary(report: Report, inputs: action.Inputs) -> Iterator[str]:
@@ -67,7 +73,7 @@ def _step(name: str) -> int:
         return {"cache": name_cache, "run": run}[name](action.Inputs.from_environment())
     except (Exception, KeyboardInterrupt) as raised:
         report = Report(command="action", error=main.explained(raised))
-    print_report(report, "github")
+    click.echo(render_github(report))
     action.write_summary([render_markdown(report)])
     return report.exit_code
 

@@ -37,9 +37,14 @@ def command_sections() -> str:
             )
             text = "\n".join(line.strip() for line in command.help.strip().splitlines())
             examples = "\n".join(line.strip() for line in command.epilog.splitlines()[2:])
-            sections.append(
-                f"\n## {title}\n\n`tms-wheelkit {title} {usage}`\n\n{text}\n\n```sh\n{examples}\n```\n\nFlags: {flags}.\n"
-            )
+            parts = [
+                f"## {title}",
+                f"`tms-wheelkit {title} {usage}`",
+                text,
+                f"```sh\n{examples}\n```",
+                f"Flags: {flags}.",
+            ]
+            sections.append("".join(f"\n{part}\n" for part in parts))
     return "".join(sections)
 
 

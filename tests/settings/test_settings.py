@@ -53,7 +53,8 @@ def test_sizes(typed, size):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_editors_save_it(tmp_path, encoding):
-    text = '[Tool.TMS_Wheelkit]\nArch = "ARM64"\ncuda = 13.0\npython = [3.12, "3.10"]\nLink_Mode = "RPATH"\nstrict = "yes"\n'
+    text = '[Tool.TMS_Wheelkit]\nArch = "ARM64"\ncuda = 13.0\n'
+    text += 'python = [3.12, "3.10"]\nLink_Mode = "RPATH"\nstrict = "yes"\n'
     settings = from_file(tmp_path, text.replace("\n", "\r\n"), encoding=encoding)
     assert (settings.arch, strings(settings.cuda), strings(settings.python)) == (
         ("aarch64",),
@@ -64,7 +65,8 @@ def test_a_file_as_editors_save_it(tmp_path, encoding):
 
 
 def test_tables_keep_their_values_as_typed(tmp_path):
-    text = '[tool.tms-wheelkit]\nenv = { A = 1.10, B = " x ", C = 4 }\nconfig-settings = { cmake.define.X = true, args = ["a", "b"] }'
+    text = '[tool.tms-wheelkit]\nenv = { A = 1.10, B = " x ", C = 4 }\n'
+    text += 'config-settings = { cmake.define.X = true, args = ["a", "b"] }'
     settings = from_file(tmp_path, text)
     assert settings.env == {"A": "1.10", "B": " x ", "C": "4"}
     assert settings.config_settings == {"cmake.define.X": ("true",), "args": ("a", "b")}

@@ -1,5 +1,6 @@
 """Which of NVIDIA's packages a wheel needs, and in which versions."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -7,14 +8,17 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from tms_wheelkit.cuda.catalogue import Package
+from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.providers.toolkit import lowest_version
 from tms_wheelkit.repair.draft import Draft
 from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.checks.bundling import packages_with
 from tms_wheelkit.verify.checks.dependencies import supplied_majors
-from tms_wheelkit.verify.subject import cuda_majors
+from tms_wheelkit.verify.subject import Subject, cuda_majors
 from tms_wheelkit.verify.supply import Supply
+
+_VERSIONED_RUNTIME = re.compile(r"lib(?:cudart|nvrtc|nvJitLink)\b.*\.so\.(1[2-9])\.(\d+)")
 
 
 class Need(NamedTuple):
@@ -65,7 +69,7 @@ def version_range(draft: Draft, package: Package, sonames: Sequence[str]) -> Spe
     ]
     floors = [Version(clause.version) for clause in clauses if clause.operator == ">="]
     caps = [Version(clause.version) for clause in clauses if clause.operator == "<"]
-    built_with = [cuda for cuda in subject.settings.cuda if cuda.major == package.cuda_major]
+    built_with = [cuda for cuda in _toolkits(subject) if cuda.major == package.cuda_major]
     if built_with and package.in_toolkit:
         cuda = min(built_with, key=lambda cuda: cuda.release)
         floors += filter(None, [lowest_version(subject.index, package.name, cuda)])
@@ -79,6 +83,12 @@ def version_range(draft: Draft, package: Package, sonames: Sequence[str]) -> Spe
         else floor
     )
     return SpecifierSet(f">={lowest}" + (f",<{min(caps)}" if caps else ""))
+
+
+def _toolkits(subject: Subject) -> list[CudaVersion]:
+    """Those that the user names, or else those that a bundled runtime has in its file name."""
+    names = (_VERSIONED_RUNTIME.match(file.name) for file in subject.own)
+    return list(subject.settings.cuda) or [CudaVersion(int(name[1]), int(name[2])) for name in names if name]
 
 
 def _follows_toolkit(package: Package) -> bool:

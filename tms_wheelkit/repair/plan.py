@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from packaging.tags import parse_tag
 
 from tms_wheelkit.elf.facts import ElfEdit
+from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.loader import manylinux
 from tms_wheelkit.repair import headers, requirements
 from tms_wheelkit.repair.copy_in import copy_in, sbom
@@ -34,6 +35,13 @@ class RepairPlan:
 
 def plan_contents(subject: Subject, built_against: Sequence[str]) -> tuple[Draft, Requires]:
     """Which libraries the wheel will hold, and what it must require for the rest."""
+    named = {cuda.major for cuda in subject.settings.cuda}
+    if named and subject.majors and named.isdisjoint(subject.majors):
+        raise SettingsError(
+            f"{subject.inventory.path.name} links CUDA {some(map(str, sorted(subject.majors)))}, "
+            f"but --cuda says {some(map(str, subject.settings.cuda))}",
+            fix="name the version that its binaries were built with",
+        )
     draft = Draft.of(subject)
     unbundle(draft)
     drop_duplicates(draft)

@@ -105,10 +105,8 @@ def test_doctor_is_content_afterwards(tmp_path):
 def test_nvcc_compiles_for_the_other_processor(tmp_path):
     other = next(arch for arch in ARCHES if arch != host_arch())
     (tmp_path / "a.cu").write_text("__global__ void kernel() {}")
-    command = (
-        f'eval "$(tms-wheelkit env --arch {other})" && nvcc -c a.cu && "$CXX" -shared -o a.so a.o -lcudart'
-    )
-    done = run_in("bash", command.replace("nvcc -c", "nvcc -Xcompiler -fPIC -c"), tmp_path)
+    build = 'nvcc -Xcompiler -fPIC -c a.cu && eval "$CXX $LDFLAGS -shared -o a.so a.o -lcudart"'
+    done = run_in("bash", f'eval "$(tms-wheelkit env --arch {other})" && {build}', tmp_path)
     assert done.returncode == 0, done.stderr
     assert read_elf(tmp_path / "a.so").machine == other
 

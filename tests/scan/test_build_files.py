@@ -176,6 +176,7 @@ CMAKE = {
     """,
     "old GPUs": 'set(CMAKE_CUDA_ARCHITECTURES "75-real;80-real")  # ?gpu-list',
     "old GPUs of a target": 'set_target_properties(a PROPERTIES CUDA_ARCHITECTURES "80-real")  # ?gpu-list',
+    "a variable that nothing reads": "set(EXTRA -mavx2)  # ?x86-flag",
     "a bare number adds PTX": "set(CMAKE_CUDA_ARCHITECTURES 75-real 80)",
     "malformed": "endif()\nset()\nif(NOT)\nelse()\nlist(FILTER)\n"
     'function()\nendfunction()\ninclude(CMakeLists.txt)\nset(a "',
@@ -251,6 +252,16 @@ PROJECTS = {
         "setup.py": 'setup(cmake_args=[f"-DUSE_SSE={choice}"])',
         "CMakeLists.txt": 'option(USE_SSE "" ON)\nif(USE_SSE)\nadd_compile_options(-msse2)  # ?x86-flag\nendif()',
     },
+    "headers that include only each other": {
+        "a.hpp": '#pragma once\n#include "b.hpp"',
+        "b.hpp": '#pragma once\n#include "a.hpp"\nchar a[] = {-1};  // !char-signedness',
+    },
+    "more sources than are followed in full": {
+        **{f"a{number}.c": '#include "mode.h"' for number in range(250)},
+        "mode.h": f"#if FAST\n{ERROR}\n#endif",
+        "choice.h": "#define FAST 1",
+        "z.c": '#include "choice.h"\n#include "mode.h"',
+    },
     "-fsigned-char": {
         "CMakeLists.txt": "add_compile_options(-fsigned-char)\nadd_library(a a.cpp)",
         "a.cpp": "char a[] = {-1};",
@@ -272,6 +283,7 @@ PROJECTS = {
     "Make": {
         "Makefile": """
             CUDA ?= /usr/local/cuda
+            NVCCFLAGS=-gencode arch=compute_80,code=sm_80 -m64  # ?gpu-list
             CFLAGS += -O2 -mavx2  # !x86-flag
             ifeq ($(shell uname -m),x86_64)
             CFLAGS += -mfma

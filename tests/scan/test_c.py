@@ -220,6 +220,7 @@ CASES = {
             while ((c = next()) != EOF) {}  // ?char-signedness
             return given < 0;  // ?char-signedness
         }
+        bool g(const char *text) { return text[0] < 0; }  // ?char-signedness
     """,
     "char used well": """
         signed char a = -1, table[] = {-1};
@@ -227,6 +228,7 @@ CASES = {
         const char offsets[] = {'a' - 1, 3 - 1};
         bool ascii(char c) { return !(c < 0 || c > 127); }
         void g(char c);
+        bool j(char c, char *p, int n) { return n - c < 0 || (signed char)c < 0 || (c == 'a' && p - p < 0); }
         bool h(int c) { return c < 0; }
         bool i(char *p, int n) { { char n = *p; (void)n; } return n == -1; }
     """,

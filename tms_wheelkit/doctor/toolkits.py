@@ -135,7 +135,8 @@ def _examine(home: Path, found_by: tuple[str, ...], host: Host) -> Toolkit:
     headers, libraries = _searched_for_headers(home, host), _searched_for_libraries(home, host)
 
     gaps = [] if nvcc else [Gap(NVCC)]
-    if nvcc and layout != "debian" and not any(exists(part / "nvvm/bin" / CICC) for part in parts):
+    # A script named nvcc, such as Debian's, runs one that lies elsewhere.
+    if nvcc and layout != "debian" and load_needs(nvcc) and not _first(parts, f"nvvm/bin/{CICC}"):
         gaps.append(Gap(CICC))
     for name in (*RUNTIME_HEADERS, CCCL_HEADER, *MATH_HEADERS):
         if not _first(headers, name) and not _first(headers, f"cccl/{name}"):
@@ -153,7 +154,7 @@ def _examine(home: Path, found_by: tuple[str, ...], host: Host) -> Toolkit:
         home=home,
         layout=layout,
         found_by=found_by,
-        version=_header_version(own_headers) or nvcc_version or _runtime_version(own_libraries),
+        version=_header_version(own_headers) or nvcc_version or _runtime_version(home, own_libraries),
         nvcc=nvcc,
         nvcc_version=nvcc_version,
         nvcc_trouble=None if works else said,
@@ -191,6 +192,8 @@ def _header_version(folders: Sequence[Path]) -> CudaVersion | None:
     return CudaVersion(int(number[1]) // 1000, int(number[1]) % 1000 // 10) if number else None
 
 
-def _runtime_version(folders: Sequence[Path]) -> CudaVersion | None:
+def _runtime_version(home: Path, folders: Sequence[Path]) -> CudaVersion | None:
+    if stated := re.search(r'"version"\s*:\s*"(\d+)\.(\d+)', text_of(home / "version.json")):
+        return _version(stated)
     names = [real(path).name for folder in folders for path in matching(folder, f"{CUDART}.*")]
     return _version(re.search(r"\.so\.(\d+)(?:\.(\d+))?", max(names, key=len, default="")))

@@ -1,6 +1,7 @@
 """What to write in place of x86-only code. Tests give the code between backticks to the aarch64 compiler."""
 
 import re
+from functools import cache
 
 _GUARD = "`#if defined(__x86_64__)`"
 _YIELD = 'asm volatile("yield");'  # not __yield(), which GCC 11 lacks
@@ -52,12 +53,14 @@ def for_header(name: str) -> str:
     return f"{guard}, and on aarch64 use `#include <{other}>`" if other else guard
 
 
+@cache
 def for_intrinsic(name: str) -> str:
     return _replacement(name) or (
         f"put it under {_GUARD}, and on aarch64 use plain C, NEON with `#include <arm_neon.h>`, or SIMDe"
     )
 
 
+@cache
 def for_assembly(mnemonic: str) -> str:
     return _replacement(mnemonic) or f"put it under {_GUARD}, with plain C for other processors"
 

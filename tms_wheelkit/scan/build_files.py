@@ -18,6 +18,7 @@ from tms_wheelkit.scan.words import GAP, Word
 
 _COMPILES = re.compile(
     r"Extension\(|cpp_extension|compile_args|extra_c(?:uda_c)?flags|-gencode|CUDA_ARCH_LIST|set_source\("
+    r"""|["'](?:g\+\+|gcc|nvcc)["' ]"""
 )
 _DEFINE = re.compile(r"[-/]D(\w+)(?:=(.*))?", re.DOTALL)
 _LOOKS_AT_PROCESSOR = re.compile(
@@ -48,6 +49,8 @@ class BuildFiles:
         return word._replace(reach=word.reach.within(max(compiled)))
 
     def _is_script(self, path: str) -> bool:
+        if self._has_main_build and kinds.is_aside(path):
+            return False
         return posixpath.basename(path) == "setup.py" or bool(_COMPILES.search(self._tree.texts[path]))
 
     def _python_words(self) -> Iterator[Word]:

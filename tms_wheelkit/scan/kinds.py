@@ -52,6 +52,12 @@ def kind_of(path: str) -> Kind | None:
     return _BY_NAME.get(name) or (_BY_SUFFIX.get(suffix) if suffix or name.startswith(".") else "header")
 
 
+def language_of(path: str) -> Kind:
+    """What a file is compiled as. Of most headers that is not known."""
+    by_suffix: dict[str, Kind] = {".hpp": "c++", ".hh": "c++", ".hxx": "c++", ".cuh": "cuda"}
+    return by_suffix.get(posixpath.splitext(path)[1].lower()) or kind_of(path) or "header"
+
+
 def is_aside(path: str) -> bool:
     """Whether the file is among tests, examples or bundled libraries, of which a build takes only a part."""
     return bool(_ASIDE.search(path))

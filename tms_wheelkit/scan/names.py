@@ -12,11 +12,12 @@ from tms_wheelkit.scan.x86 import arm_is_mentioned
 _PROCESSOR = re.compile(r"x86_64|amd64|x86-64(?=\.so|-linux)|(?<=linux[-_])x64")
 _FILE_LIKE = re.compile(r"/|linux|\.(?:so|a|o|whl|tar|tgz|zip|deb|rpm|bin)\b", re.IGNORECASE)
 _CUDA_FOLDER = re.compile(r"(?:/usr/local|/opt)/cuda(?:-[\d.]+)?(?![\w-])")
+_HINTS = ("x86_64", "x86-64", "amd64", "-x64", "_x64", "/local/cuda", "/opt/cuda")
 _TWINS = ("aarch64", "arm64", "sbsa")
 
 
 def may_be_in(text: str) -> bool:
-    return "/cuda" in text or "x86_64" in text or "x86-64" in text or "amd64" in text or "x64" in text
+    return any(map(text.__contains__, _HINTS))
 
 
 def faults(word: Word, neighbours: Collection[str]) -> Iterator[Fault]:

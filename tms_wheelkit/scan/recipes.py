@@ -11,7 +11,7 @@ from tms_wheelkit.scan.words import GAP, Word
 _CONDITIONAL = re.compile(r"\s*(?:(else\s+|el)?(if(?:n?eq|n?def)?)\b(.*)|(else)\b|(endif)\b)")
 _COMMENT = re.compile(r"""((?:[^#"']|"[^"]*"|'[^']*'|["'])*)#?""")
 _REFERENCE = re.compile(r"\$\([^()]*\)|\$\{[^{}]*\}")
-_WORD = re.compile(r"""[^\s"'\[\](),;]+""")
+_WORD = re.compile(r"""[^\s"'\[\]();]+""")
 _ONLY_TRIED = re.compile(r"(?:has|supported)_(?:multi_)?argument|\.compiles\(|cc-option|\$\(filter|\becho\b")
 _BUILD_KEY = re.compile(r"(?i)sources|args|flags|define|[-_]dirs|plat[-_]name|architectures")
 
@@ -23,7 +23,7 @@ def read_recipe(path: str, text: str, reach: Reach) -> Iterator[Word]:
         name = re.match(r"\s*(?:export\s+)?([\w.-]*)\s*(\?=)?", line)
         context = f"{name[1] if name else ''}{' nvcc' * ('nvcc' in line.lower())}"
         for word in _WORD.findall(_REFERENCE.sub(GAP, line)):
-            word = word.partition("=")[2] if re.match(r"\w+[+:?]?=.", word) else word
+            word = re.sub(r"^[A-Z_]+[+:?]?=(?=.)", "", word.strip(","))
             yield Word(word, path, number, here, context, fallback=bool(name and name[2]) or not here.certain)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tms_wheelkit.report.model import Finding, Report, Skipped
 from tms_wheelkit.report.triage import triage
-from tms_wheelkit.scan import flags, kinds
+from tms_wheelkit.scan import flags, kinds, x86
 from tms_wheelkit.scan.build_files import BuildFiles
 from tms_wheelkit.scan.c.coverage import worth_following
 from tms_wheelkit.scan.c.preprocess import Preprocessor
@@ -48,15 +48,11 @@ def _with_own_settings(settings: Settings, pyproject: str) -> Settings:
 def _source_faults(tree: Tree, build: BuildFiles, unread: dict[str, str]) -> Iterator[tuple[Fault, Reach]]:
     survey = Survey({path: CText(path, tree.texts[path]) for path in tree.of_kind(*kinds.PREPROCESSED)})
     preprocessor = Preprocessor(survey, build.macro)
-    starts = {
-        path: build.source_reach(path)
-        for path in sorted(survey.files_worth_reading())
-        if build.names_source(path) or not survey.includers[path] - {path}
-    }
+    starts = {path: build.source_reach(path) for path in survey.starts(build.names_source)}
     for path, reach in worth_following(starts, survey.active_files(), survey.includers):
         try:
             if reach.possible:
-                preprocessor.compile(path, kinds.kind_of(path) or "header", reach)
+                preprocessor.compile(path, kinds.language_of(path), reach)
         except RecursionError:
             unread[path] = "its conditionals or includes are nested too deeply"
     signed = build.has_flag("-fsigned-char")
@@ -87,5 +83,6 @@ def _findings(faults: Iterable[tuple[Fault, Reach]]) -> Iterator[Finding]:
             continue
         seen.add(key)
         per_guard[guard := (fault.file, fault.check, reach.doubt)] += 1
-        if reach.certain or per_guard[guard] <= MOST_WARNINGS_PER_GUARD:
+        is_set_apart = kinds.is_aside(fault.file) or x86.is_mentioned(fault.file)
+        if reach.certain or per_guard[guard] <= (1 if is_set_apart else MOST_WARNINGS_PER_GUARD):
             yield fault.finding(reach)

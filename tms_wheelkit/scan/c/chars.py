@@ -1,16 +1,19 @@
 """Code that takes plain `char` to be signed. On aarch64 Linux it is unsigned."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 
 from tms_wheelkit.scan import advice
 from tms_wheelkit.scan.c.text import CText
 from tms_wheelkit.scan.reach import Fault
 
-_NEGATIVE = r"-\s*(?:[1-9]|0[xX]0*[1-9a-fA-F])\w*"
-# Each pattern starts with its literal, which makes the search fast.
+_NEGATIVE = r"-\s*(?:[1-9]|0[xX]0*[1-9a-fA-F])\w*+(?!\.)"
+# Each pattern starts with a literal, which makes the search fast.
 _CHAR = r"char\b(?<!\wchar)"
-_DECLARATION = re.compile(rf"{_CHAR}(?:\s+const)?\s+(\w+)\s*(?=[=;,){{])")
+_DECLARATION = re.compile(
+    rf"{_CHAR}(?:\s+const)?\s*(\*?)\s*(?:const\s+|\w*restrict\w*\s+)?(\w+)\s*(?=(\[)|[=;,){{])"
+)
 _BRACES = re.compile(
     rf"{_CHAR}(?:(?:\s*,\s*\w+)?\s*>|\s+const)?\s*(?:\w+\s*)?(?:\[[^\]]*\]\s*)*(?:=\s*)?\{{([^;]*)"
 )
@@ -23,45 +26,47 @@ _ASSERTION = re.compile(
     r"|(?:std::)?(?:is_signed(?:_v)?|numeric_limits)\s*<\s*char\s*>(?:::value|::is_signed)?)\s*[,)]"
 )
 _SIGNED_NAME = r"(?i:(?:\w+_)?(?:s?int_?8|[si]8|s(?:igned_?)?(?:byte|char))(?:_t)?)"
-_ALIAS = re.compile(rf"typedef\s+char\s+({_SIGNED_NAME})\s*;|using\s+({_SIGNED_NAME})\s*=\s*char\s*;")
-_HAS_SIGN = re.compile(r"\b(?:un)?signed(?:\s+(?:const|volatile))?$|(?:\bvector|__vector)$")
-_SIGN_TEST = rf"(?:<\s*0\b(?!\.)|>=\s*0\b(?!\.)|(?:[=!]?=|[<>]=?)\s*(?:{_NEGATIVE}|EOF)\s*(?=[;,)&|?]))"
-_ANY_SIGN_TEST = re.compile(_SIGN_TEST)
-_USE = re.compile(rf"(?<![\w.>*])(?:(\w++)|\((\w++)\s*=[^=;][^;]{{0,80}}?\)\s*\))\s*({_SIGN_TEST})")
+_ALIASES = (
+    re.compile(rf"typedef\s+char\s+({_SIGNED_NAME})\s*;"),
+    re.compile(rf"using\s+({_SIGNED_NAME})\s*=\s*char\s*;"),
+)
+_HAS_SIGN = re.compile(r"\b(?:un)?signed(?:\s+(?:const|volatile))?$|\b_*vector$")
+_SIGN_TEST = re.compile(
+    rf"[<>=](?:(?<=<)\s*0\b(?!\.)|(?<=>)=\s*0\b(?!\.)|=?\s*(?:{_NEGATIVE}|EOF)\s*(?=[;,)&|?]))"
+)
+# What stands before such a test: `c`, `*p`, `p[i]`, or `(c = getc(file))`.
+_TESTED = re.compile(r"(?:\((\w+)\s*=[^=].*\)\s*\)|(?<![\w.>])(\*?)(\w+)(\[[^\[\]]*\])?)\s*!?$")
+_ARITHMETIC = re.compile(r"(?:[-+*/%^]|[^&]&|[^|]\||\w\))$")
+_BOUNDED = re.compile(r"\b(\w+)(?:\[[^\]]*\])?\s*[<>]=?\s*(?:[1-9]|0[xX]|')")
+_OTHER_VARIABLE = re.compile(r"\b(?:int\w*|long|short|auto|float|double|\w+_t|(?:un)?signed char)[\s*]+(\w+)")
 _SCOPE = 4000  # characters in which to look for a variable's uses
 _BRACE = re.compile(r"[{}]")
+_STATEMENT_MARK = re.compile(r"[;{]")
+_STORES, _TESTS = "puts a negative number in a char", "tests a char for a negative value"
 
 
 def faults(source: CText) -> Iterator[tuple[int, Fault]]:
-    def fault(offset: int, subject: str, message: str, fatal: bool = False) -> tuple[int, Fault]:
-        message += "; plain char is unsigned on aarch64"
-        return offset, Fault(
-            "char-signedness", source.path, source.line(offset), subject, message, advice.FOR_CHAR, fatal
-        )
-
     for match in _ASSERTION.finditer(source.code):
-        yield fault(match.start(), "char", "asserts that char is signed", fatal=True)
+        yield (
+            match.start(),
+            _fault(source, match.start(), "char", "asserts that char is signed")._replace(fatal=True),
+        )
     if "char" not in source.words:
         return
-    if "typedef" in source.words or "using" in source.words:
-        for match in _ALIAS.finditer(source.code):
-            yield fault(match.start(), match[1] or match[2], "makes a signed type out of char")
     for match in _plain(source, _BRACES):
         if element := _NEGATIVE_ELEMENT.search(match[1]):
+            offset = match.start(1) + element.start(1)
             # C converts silently. C++ refuses to narrow between braces.
-            offset, found = fault(
-                match.start(1) + element.start(1), "char", "puts a negative number in a char"
-            )
-            yield offset, found._replace(narrowing=True)
-    for match in _plain(source, _CAST_TEST):
-        yield fault(match.start(), "char", "tests a char for a negative value")
-    for match in _plain(source, _DECLARATION):
-        for offset, stores in _signed_uses(source, match[1], match.start(1)):
-            yield fault(
-                offset,
-                match[1],
-                "puts a negative number in a char" if stores else "tests a char for a negative value",
-            )
+            yield offset, _fault(source, offset, "char", _STORES)._replace(narrowing=True)
+    for offset, subject, message in _silent_faults(source):
+        yield offset, _fault(source, offset, subject, message)
+
+
+def _fault(source: CText, offset: int, subject: str, message: str) -> Fault:
+    message += "; plain char is unsigned on aarch64"
+    return Fault(
+        "char-signedness", source.path, source.line(offset), subject, message, advice.FOR_CHAR, fatal=False
+    )
 
 
 def _plain(source: CText, pattern: re.Pattern[str]) -> Iterator[re.Match[str]]:
@@ -72,28 +77,46 @@ def _plain(source: CText, pattern: re.Pattern[str]) -> Iterator[re.Match[str]]:
     )
 
 
-def _signed_uses(source: CText, name: str, start: int) -> Iterator[tuple[int, bool]]:
-    """Where a variable is given a negative value (True) or tested for one (False)."""
-    scope = source.code[start : _scope_end(source.code, start + len(name))]
-    if not _ANY_SIGN_TEST.search(scope):
-        return
-    for use in _USE.finditer(scope):
-        if (use[1] or use[2]) != name:
+def _silent_faults(source: CText) -> Iterator[tuple[int, str, str]]:
+    """Code that compiles, and then does something else than on x86."""
+    for alias in _ALIASES:
+        yield from (
+            (match.start(), match[1], "makes a signed type out of char")
+            for match in alias.finditer(source.code)
+        )
+    yield from ((match.start(), "char", _TESTS) for match in _plain(source, _CAST_TEST))
+    uses = _signed_uses(source)
+    for declared in _plain(source, _DECLARATION) if uses else ():
+        name, start = declared[2], declared.start(2)
+        is_indexed = bool(declared[1] or declared[3])
+        nearby = [use for use in uses.get((name, is_indexed), ()) if start < use[0] < start + _SCOPE]
+        end = _scope_end(source.code, declared.end(2)) if nearby else start
+        for offset, message in nearby:
+            if offset < end and name not in _OTHER_VARIABLE.findall(source.code, start, offset):
+                yield offset, name, message
+
+
+def _signed_uses(source: CText) -> dict[tuple[str, bool], list[tuple[int, str]]]:
+    """Where variables, or their elements (True), are given a negative value or tested for one."""
+    uses = defaultdict(list)
+    for test in _SIGN_TEST.finditer(source.code):
+        before = source.before(test.start())
+        tested = _TESTED.search(before)
+        if not tested or _ARITHMETIC.search(before[: tested.start()].rstrip()):
             continue
-        if re.search(
-            rf"\b(?:int\w*|long|short|auto|float|double|\w+_t|signed char)\s+{name}\b", scope[: use.end()]
-        ):
-            return  # another variable has taken the name
-        line = scope[: use.start()].rpartition("\n")[2] + scope[use.start() :].partition("\n")[0]
+        name = tested[1] or tested[3]
+        line = before + source.code[test.start() : test.start() + 80].partition("\n")[0]
         # `c < 0 || c > 127` is right for either sign.
-        if not re.search(rf"\b{name}\s*(?:>=?|<=?)\s*(?:[1-9]|0[xX]|')", line):
-            yield start + use.start(), use[3].startswith("=") and not use[3].startswith("==")
+        if name not in _BOUNDED.findall(line):
+            stores = test[0][0] == "=" and test[0][1] != "=" and not before.endswith("!")
+            uses[name, bool(tested[2] or tested[4])].append((test.start(), _STORES if stores else _TESTS))
+    return uses
 
 
 def _scope_end(code: str, start: int) -> int:
     """The end of the block that declares a variable, or of the function that has it as a parameter."""
-    next_mark = re.compile(r"[;{]").search(code, start, start + _SCOPE)
-    head = code[start : next_mark.end()] if next_mark else ";"
+    mark = _STATEMENT_MARK.search(code, start, start + _SCOPE)
+    head = code[start : mark.end()] if mark else ";"
     is_parameter = head.count(")") > head.count("(")
     if is_parameter and head.endswith(";"):
         return start

@@ -88,6 +88,9 @@ class _Expander:
         meanings = self._lookup(name)
         if name in active:
             return ["0"]
+        # Comparing the expansions of several meanings would take exponential time, and seldom decide anything.
+        if len(meanings) > 1 and not all(macro is None or (macro.body or "").isalnum() for macro in meanings):
+            return [_UNKNOWN]
         results = {tuple(self._macro(macro, arguments, active, name)) for macro in meanings}
         return list(results.pop()) if len(results) == 1 else [_UNKNOWN]
 

@@ -31,7 +31,7 @@ def is_called(source: CText, end: int) -> bool:
 def role(source: CText, offset: int, name: str, *, in_macro: bool) -> Literal["use", "definition"] | None:
     """None for a member or variable that merely has an intrinsic's name."""
     before, end = source.before(offset), offset + len(name)
-    if before.endswith((".", "->", "#")) or re.search(r"\w::$", before):
+    if before.endswith((".", "->", "#")) or (before.endswith("::") and before[-3:-2].isalnum()):
         return None
     if in_macro:
         return None if source.code[end : end + 20].lstrip().startswith("##") else "use"
@@ -45,6 +45,8 @@ def role(source: CText, offset: int, name: str, *, in_macro: bool) -> Literal["u
         if not name.startswith("_MM_"):
             return None
         return "definition" if _ASSIGNED.match(source.code, end) else "use"
+    if before.endswith(("=", "(", ",")):
+        return "use"
     has_body = _BODY.match(source.code, source.closing(call.end() - 1))
     return "definition" if has_body or _TYPE_BEFORE.search(before) else "use"
 

@@ -58,11 +58,12 @@ LANGUAGE_MACROS = {name for macros in _BY_LANGUAGE.values() for name in macros} 
 _X86 = (
     r"_*(?:x86_64|amd64|i[3-6]86|ia32|k8|X86|X64|AMD64|I86|IA32|THW_INTEL|INTEL)_*|__(?:tune|code_model)_\w+"
     r"|__(?:MMX\w*|3dNOW\w*|S?SSE\w*|AVX\w*|AMX\w+|FMA4?|F16C|BMI2?|POPCNT|LZCNT|ABM|ADX|V?AES|V?PCLMUL\w*|SHA|GFNI"
-    r"|XOP|RDRND|RDSEED|RTM|XSAVE\w*|PRFCHW|MOVBE|CRC32|FXSR|WAITPKG|CET|SIZEOF_FLOAT(?:80|128)|znver\d|haswell)__"
+    r"|XOP|RDRND|RDSEED|RTM|XSAVE\w*|PRFCHW|MOVBE|CRC32|FXSR|WAITPKG|CET|SIZEOF_FLOAT(?:80|128)|znver\d|haswell|corei7\w*)__"
     r"|_+[A-Z]?(?:MM|X86)INTRIN_H(?:_INCLUDED)?"
 )
 _OTHER_PROCESSORS = (
-    r"_M_\w+|_ARCH_(?:PPC|PWR)\w*|__ARM_ARCH_[2-7]\w*|__ARM_NEON__|__ARM_BIG_ENDIAN|__BIG_ENDIAN__|_?_ILP32_*"
+    r"_M_\w+|_ARCH_(?:PPC|PWR)\w*|__ARM_ARCH_[2-7]\w*|__ARM_NEON__|__IWMMXT__"
+    r"|__ARM_BIG_ENDIAN|__BIG_ENDIAN__|_?_ILP32_*"
     r"|__?(?:arm|arm64e?|ARM|ARM64|ARMEL|ARMEB|AARCH64EB|thumb2?|ia64|IA64|(?i:powerpc|ppc|mips|sparc)\w*|s390x?"
     r"|zarch|riscv\w*|loongarch\w*|alpha|hppa|m68k|sh|e2k|wasm\w*|hexagon|xtensa|ALTIVEC|VSX|VEC|VX|POWER\d+\w*)_*"
 )

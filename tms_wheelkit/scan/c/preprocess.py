@@ -160,7 +160,7 @@ class Preprocessor:
             wrapper, position = site.argument_of
             kept = {_keeps_argument(macro, position) for macro in self._macros.get(wrapper)}
             reach = reach.given(kept.pop() if len(kept) == 1 else None, f"{wrapper} may leave it out")
-        if not reach.possible or (site.certain_only and not reach.certain):
+        if not reach.possible or (site.certain_only and not min(reach, self._ceiling).certain):
             return
         if not site.name:
             self._record(site.fault, reach)

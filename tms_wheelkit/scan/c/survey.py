@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from tms_wheelkit.scan import names
 from tms_wheelkit.scan.c import assembly, chars, intrinsics
@@ -52,9 +52,15 @@ class Survey:
         """Whether the project defines this macro, and every definition of it is kept track of."""
         return name in self._bodies and name in self.relevant_names
 
-    def files_worth_reading(self) -> set[str]:
-        """Those that hold something suspect, or include one that does."""
-        return closure(self._suspect_files, self.includers)
+    def starts(self, is_compiled: Callable[[str], bool]) -> list[str]:
+        """The files from which everything suspect can be reached: sources, and headers that none includes."""
+        worth = closure(self._suspect_files, self.includers)
+        starts = {path for path in worth if is_compiled(path) or not self.includers[path] - {path}}
+        included: dict[str, set[str]] = defaultdict(set)
+        for path in worth:
+            for includer in self.includers[path]:
+                included[includer].add(path)
+        return sorted(starts | (worth - closure(starts, included)))  # the last only include each other
 
     def active_files(self) -> set[str]:
         """Those that hold something suspect, or set a macro that another file tests."""

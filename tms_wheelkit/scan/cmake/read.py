@@ -46,14 +46,16 @@ def read_cmake(tree: Tree, set_outside: Collection[str]) -> tuple[list[Word], bo
 
 class _Reader:
     def __init__(self, tree: Tree, set_outside: Collection[str]) -> None:
-        self.rules = Rules()
+        cmake_text = "\n".join(tree.texts[path] for path in tree.of_kind("cmake"))
+        # A name that occurs only where it is set is read by nothing.
+        self.rules = Rules(set(re.findall(r"\w+", _ASSIGNMENT.sub("", cmake_text))))
         self.visited: set[str] = set()
         self.unfollowed: set[str] = set()  # names given to commands that may build another folder
         self.commands_left = _MOST_COMMANDS
         self._tree = tree
         self._globber = Globber(tree.texts)
         self._parse = cache(lambda path: syntax.parse(path, tree.texts[path]))
-        own = {name for path in tree.of_kind("cmake") for name in _ASSIGNMENT.findall(tree.texts[path])}
+        own = set(_ASSIGNMENT.findall(cmake_text))
         self._own = {
             name for name in own if name not in set_outside and not name.startswith(("CMAKE_", "CUDA"))
         }

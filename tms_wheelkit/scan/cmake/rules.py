@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tms_wheelkit.scan.cmake.commands import joined
 from tms_wheelkit.scan.cmake.variables import ROOT, Value
@@ -26,7 +26,9 @@ def is_rule(command: str) -> bool:
 
 
 class Rules:
-    def __init__(self) -> None:
+    def __init__(self, read: Collection[str]) -> None:
+        """`read` has the variables that some CMake file refers to."""
+        self._read = read
         self.words: dict[Word, None] = {}
 
     def emit(self, words: Iterable[Word], reach: Reach, context: str) -> None:
@@ -40,6 +42,8 @@ class Rules:
         for name, value in variables.items():
             if _READ_BY_CMAKE.fullmatch(name):
                 self.emit(value.words, reach, name)
+            elif value.words and name not in self._read:
+                self.emit(value.words, reach.given(None, f"no CMake file here reads {name}"), name)
 
     def use(self, command: str, values: Sequence[Value], reach: Reach, folder: str) -> None:
         if not is_rule(command):

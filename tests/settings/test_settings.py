@@ -84,6 +84,9 @@ def test_tables_keep_their_values_as_typed(tmp_path):
         ('gpu = "h1000"', "gh200"),
         ('prioritised-text = "f"', "did you mean prioritized-text?"),
         ("arch = aarch64", "line 2"),
+        ("arch = \u201caarch64\u201d", "left double quotation mark"),
+        ('arch =\u00a0"aarch64"', "no-break space"),
+        ("```", "Markdown fence"),
         ("image = true", "expected text"),
         ("jobs = 0", "from 1 up"),
         ("env = { 'A B' = 'x' }", "cannot be an environment variable"),
@@ -159,3 +162,9 @@ def test_a_bad_symbol_list(tmp_path, text, said):
     (tmp_path / "list").write_text(text)
     with pytest.raises(SettingsError, match=said):
         read_symbol_list(tmp_path / "list")
+
+
+def test_an_empty_config_file_is_no_reason_to_build_with_defaults(tmp_path):
+    (tmp_path / "wheels.toml").touch()
+    with pytest.raises(SettingsError, match="has no"):
+        sources.with_settings_file(Settings(), tmp_path / "wheels.toml")

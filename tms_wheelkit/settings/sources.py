@@ -1,6 +1,9 @@
 """Where settings come from. A flag beats a variable, which beats the file."""
 
+import difflib
+import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -54,7 +57,7 @@ def with_settings_file(settings: Settings, file: Path) -> Settings:
     """`settings` over those of a --config file, whose keys may also stand at its top level."""
     document = _read_toml(file)
     table = _our_table(document, file)
-    if table is None and document.keys() & {"tool", "project", "build-system"}:
+    if table is None and (not document or document.keys() & {"tool", "project", "build-system"}):
         raise SettingsError(f"{file} has no [tool.{TABLE}] table", fix="add one, or leave --config out")
     return layered(_parse(document if table is None else table, file), settings, with_file=True)
 
@@ -78,13 +81,22 @@ def has_settings(pyproject: Path) -> bool:
 
 
 def _read_toml(file: Path) -> dict[str, Any]:
+    text = read_text_file(file, "the settings file")
     try:
-        return tomllib.loads(read_text_file(file, "the settings file"), parse_float=Number)
+        return tomllib.loads(text, parse_float=Number)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise SettingsError(
-            f"{file} is not valid TOML: {error}",
-            fix='mend that line; text needs plain quotes, as in arch = "aarch64"',
-        ) from None
+        raise SettingsError(f"{file} is not valid TOML: {error}", fix=_toml_fix(text, str(error))) from None
+
+
+def _toml_fix(text: str, complaint: str) -> str:
+    """Web pages and word processors bring quotes and spaces that only look right."""
+    if place := re.search(r"line (\d+), column (\d+)", complaint):
+        line = text.split("\n")[int(place[1]) - 1]
+        if not (character := line[int(place[2]) - 1 :][:1]).isascii():
+            return f"replace the {unicodedata.name(character, 'character').lower()} there with a plain one"
+        if line.lstrip().startswith("```"):
+            return "remove the Markdown fence"
+    return 'mend that line; text needs quotes, as in arch = "aarch64"'
 
 
 def _plain(name: str) -> str:
@@ -92,8 +104,6 @@ def _plain(name: str) -> str:
 
 
 def _our_table(document: Mapping[str, Any], file: Path) -> dict[str, Any] | None:
-    import difflib
-
     tools = [table for name, table in document.items() if _plain(name) == "tool" and isinstance(table, dict)]
     for name, table in (item for tool in tools for item in tool.items()):
         if _plain(name) == TABLE and isinstance(table, dict):

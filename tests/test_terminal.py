@@ -1,0 +1,45 @@
+"""Colour and progress bars appear on a terminal, and nowhere else."""
+
+import os
+import pty
+import subprocess
+from contextlib import suppress
+
+import pytest
+
+from tests.support.cli import COMMAND, run_cli
+from tests.support.index_server import IndexServer, isolate
+
+pytestmark = pytest.mark.quick
+
+
+@pytest.fixture
+def verify_a_download(tmp_path, monkeypatch):
+    isolate(monkeypatch, tmp_path)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    with IndexServer(tmp_path / "served") as server:
+        server.wheel("demo", files={"demo/data": os.urandom(2**20)}, tag="py3-none-any")
+        yield ["verify", "demo==1.0", "--index-url", server.url]
+
+
+def test_on_a_terminal(verify_a_download):
+    ours, theirs = pty.openpty()
+    shown = b""
+    with (
+        subprocess.Popen([*COMMAND, *verify_a_download], stdout=theirs, stderr=theirs),
+        open(ours, "rb", 0) as screen,
+    ):
+        os.close(theirs)
+        with suppress(OSError):  # which is how a terminal ends
+            while piece := screen.read(4096):
+                shown += piece
+    assert b"/1.0 MiB" in shown
+    assert b"\x1b[32m\x1b[1mOK" in shown
+
+
+def test_in_a_pipe(verify_a_download):
+    result = run_cli(*verify_a_download)
+    assert "downloading demo-1.0-py3-none-any.whl" in result.stderr
+    assert "\x1b" not in result.stdout + result.stderr
+    assert "downloading" not in result.stdout

@@ -82,6 +82,7 @@ SETUP = {
     """,
     "CUDA folders": """
         include = "/usr/local/cuda/include"  # ?hard-coded-cuda-path
+        setup(include_dirs=[include + "/crt"])
         home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
         other = CUDA_HOME or "/usr/local/cuda-12.8"
         library = os.path.join(home, "targets", "x86_64-linux", "lib")  # ?hard-coded-platform
@@ -95,6 +96,11 @@ SETUP = {
             "-gencode", "arch=compute_80,code=sm_80",  # ?gpu-list
             "-gencode=arch=compute_86,code=sm_86",
         ]
+    """,
+    "old GPUs in a loop": """
+        for number in ["70", "75"]:
+            nvcc += [f"-gencode=arch=compute_{number},code=sm_{number}"]  # ?gpu-list
+        nvcc += [f"-gencode=arch=compute_{number},code=sm_{number}" for number in ("80", "86")]
     """,
     "old GPUs for torch": 'os.environ["TORCH_CUDA_ARCH_LIST"] = "7.5;8.0"  # ?gpu-list',
     "PTX for torch": 'os.environ["TORCH_CUDA_ARCH_LIST"] = "7.5 8.0+PTX"',
@@ -172,6 +178,8 @@ CMAKE = {
     "names": """
         include_directories(/usr/local/cuda/include)  # ?hard-coded-cuda-path
         link_directories(${CUDA_HOME}/targets/x86_64-linux/lib)  # ?hard-coded-platform
+        set(CUDA_DIR /opt/cuda)  # ?hard-coded-cuda-path
+        include_directories(${CUDA_DIR}/include)
         find_library(CUDART cudart HINTS ${CUDA_HOME} /usr/local/cuda/lib64)
     """,
     "old GPUs": 'set(CMAKE_CUDA_ARCHITECTURES "75-real;80-real")  # ?gpu-list',

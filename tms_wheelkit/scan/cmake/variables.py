@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from tms_wheelkit.scan import names
 from tms_wheelkit.scan.cmake.syntax import Argument
-from tms_wheelkit.scan.reach import ALWAYS, Reach, maybe
+from tms_wheelkit.scan.reach import ALWAYS, maybe
 from tms_wheelkit.scan.words import GAP, Word
 
 ROOT = "/<project>"
@@ -115,15 +116,18 @@ class Variables:
         )
         if (whole := _REFERENCE.fullmatch(text)) and (value := self.get(whole[2])).words and not whole[1]:
             return value.words
-        choices: list[Sequence[tuple[str, Reach]]] = []
+        choices: list[Sequence[Word]] = []
         for index, part in enumerate(re.split(r"(\$\w*\{[^{}]*\})", text)):
             words = self.get(part[2:-1]).words if index % 2 else ()
-            choices.append([(one.text, one.reach) for one in words] or [(self.text(part), ALWAYS)])
-        return [
-            word._replace(text="".join(text for text, _ in parts), reach=min(reach for _, reach in parts))
-            for parts in itertools.islice(itertools.product(*choices), _MOST_SPELLINGS)
-            if any(text for text, _ in parts)
-        ]
+            choices.append(words or [word._replace(text=self.text(part))])
+        spellings = itertools.islice(itertools.product(*choices), _MOST_SPELLINGS)
+        return [glued for parts in spellings if (glued := _glued(word, parts)).text]
+
+
+def _glued(written: Word, parts: Sequence[Word]) -> Word:
+    """A fixed folder or processor is blamed on the line that spells it out."""
+    origin = next((part for part in parts if names.may_be_in(part.text)), written)
+    return origin._replace(text="".join(part.text for part in parts), reach=min(part.reach for part in parts))
 
 
 def shortened(text: str) -> str:

@@ -172,7 +172,9 @@ class _Reader:
                 place.given(None, "a loop picks among several")._replace(fallback=True) if picks else place
             )
             self._strings(names).read(node.iter, items._replace(context=dotted(node.target)))
-        self._block([*node.body, *node.orelse], place, dict(names))
+        rounds = self._evaluator(names).rounds(node.target, node.iter) if isinstance(node, ast.For) else [{}]
+        for bound in rounds:
+            self._block([*node.body, *node.orelse], place, names | bound)
         return place.reach
 
     def _assign(self, node: ast.Assign | ast.AnnAssign | ast.AugAssign, place: Place, names: _Names) -> None:

@@ -104,6 +104,8 @@ class Strings:
         # Of a string that runs over several lines, the line that holds this piece.
         lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
         line = next((number for number in lines if text in self._lines[number - 1]), node.lineno)
+        if "/cuda" in text and "cuda" not in self._lines[line - 1]:
+            place = place._replace(fallback=True)  # a variable's folder is judged where it is written
         self._flow.add_word(Word(text, self._path, line, ALWAYS), place)
 
     def _read_call(self, node: ast.Call, place: Place) -> None:
@@ -171,7 +173,11 @@ class Strings:
                     fallback=True
                 )
             self.read(loop.iter, place)
-        self.read(node.elt, place)
+        outer, first = self._evaluator, node.generators[0]
+        for bound in outer.rounds(first.target, first.iter):
+            self._evaluator = outer.with_names(bound)
+            self.read(node.elt, place)
+        self._evaluator = outer
 
     def _read_parts(self, node: ast.expr, place: Place) -> None:
         if (

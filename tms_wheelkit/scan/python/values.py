@@ -51,6 +51,8 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
 }
 _OPPOSITES: dict[type, type] = {ast.NotEq: ast.Eq, ast.IsNot: ast.Is, ast.NotIn: ast.In}
 _LONGEST_TEXT = 2000
+_MOST_ROUNDS = 16
+_IN_LOOP = "<in a loop>"
 
 
 def dotted(node: ast.AST) -> str:
@@ -92,13 +94,30 @@ class Evaluator:
         if isinstance(node, ast.JoinedStr):
             return "".join(map(self.text, node.values))
         if isinstance(node, ast.FormattedValue):
-            return self.text(node.value)
+            number = self.value(node.value)
+            return str(number) if type(number) is int else self.text(node.value)
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Div):
             return f"{self.text(node.left)}{'/' * isinstance(node.op, ast.Div)}{self.text(node.right)}"
         if parts := path_parts(node):
             return "/".join(map(self.text, parts))
         value = self.value(node)
         return value[:_LONGEST_TEXT] if isinstance(value, str) else GAP
+
+    def rounds(self, target: ast.expr, items: ast.expr) -> list[dict[str, Any]]:
+        """The names that each round of a loop sets. One round, which sets none, if they are not known."""
+        values = self.value(items)
+        is_known = (
+            isinstance(target, ast.Name)
+            and isinstance(values, tuple | list)
+            and 0 < len(values) <= _MOST_ROUNDS
+        )
+        # A nested loop is not unrolled, which keeps the work linear.
+        if not is_known or _IN_LOOP in self._names:
+            return [{}]
+        return [{dotted(target): value, _IN_LOOP: True} for value in values]
+
+    def with_names(self, names: Mapping[str, Any]) -> "Evaluator":
+        return Evaluator({**self._names, **names}, self._imports, self._call)
 
     def _qualified(self, node: ast.expr) -> str:
         first, dot, rest = dotted(node).partition(".")
@@ -189,8 +208,9 @@ class Evaluator:
         (loop,) = node.generators
         if loop.ifs:
             return UNKNOWN
-        scopes = ({**self._names, dotted(loop.target): item} for item in self.value(loop.iter))
-        truths = [Evaluator(names, self._imports, self._call).truth(node.elt) for names in scopes]
+        truths = [
+            self.with_names({dotted(loop.target): item}).truth(node.elt) for item in self.value(loop.iter)
+        ]
         truth = (any_of if name == "any" else all_of)(truths)
         return UNKNOWN if truth is None else truth
 

@@ -56,7 +56,7 @@ def _build_all(source: Path, settings: Settings) -> Report:
 
 def _backend(name: plan.BackendName) -> Backend:
     if name == "container":
-        from tms_wheelkit.build.container_backend import ContainerBackend
+        from tms_wheelkit.build.container_backend.backend import ContainerBackend
 
         return ContainerBackend()
     from tms_wheelkit.build.toolchain_backend import ToolchainBackend

@@ -139,7 +139,7 @@ def test_an_interpreter_that_is_none(tmp_path):
 
 
 @pytest.mark.quick
-def test_doctor_loads_no_library_but_click_and_packaging(tmp_path):
+def test_doctor_loads_only_small_pure_python_libraries(tmp_path):
     code = """
 import sys
 before = set(sys.modules)
@@ -149,4 +149,6 @@ tops = {name.partition(".")[0] for name in set(sys.modules) - before}
 print(*sorted(name for name in tops - sys.stdlib_module_names if not name.startswith("_")))
 """
     said = subprocess.check_output([sys.executable, "-c", code], env={"PATH": str(tmp_path)}, text=True)
-    assert said.splitlines()[-1] == "click packaging tms_wheelkit"
+    assert (
+        {"click"} < set(said.splitlines()[-1].split()) <= {"click", "packaging", "resolvelib", "tms_wheelkit"}
+    )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 from tests.support import engine, images
 from tests.support.cli import COMMAND
@@ -17,6 +18,7 @@ from tests.support.downloads import torch_memory_saver_sdist
 from tests.support.wheels import members_of
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.platforms import ARCHES, PythonVersion, host_arch
+from tms_wheelkit.providers import selection
 from tms_wheelkit.providers.index import Index
 from tms_wheelkit.providers.model import Platform
 from tms_wheelkit.providers.resolve import resolve
@@ -70,6 +72,34 @@ def test_cuda_12_is_added_to_a_plain_image(podman, plain_image, tmp_path):
     assert [Requirement(line).name for line in wheel["requires"]] == ["nvidia-cuda-runtime-cu12"]
 
 
+@pytest.mark.parametrize(
+    ("project", "tools"),
+    [("cmake_kernels", ["cmake", "ninja"]), ("meson_kernel", ["ninja", "patchelf"]), ("setuptools_rdc", [])],
+)
+def test_other_build_systems(podman, tmp_path, project, tools):
+    source = shutil.copytree(ROOT / "tests/projects" / project, tmp_path / project)
+    for file in source.glob("CMakeLists.txt"):  # it checks that /usr is not used, which is right here
+        file.write_text(file.read_text().replace("FATAL_ERROR", "STATUS"))
+    arguments = ["--gpu=h100", f"--test-command=python -c 'import {project}'"]
+    wheel = built(
+        podman, source, host_arch(), tmp_path, *arguments, *(f"--build-requires={t}" for t in tools)
+    )
+    assert {gpu for gpu, support in wheel["gpus"].items() if support != "unsupported"} == {"sm_90"}
+
+
+def test_a_torch_extension(podman, plain_image, tmp_path):
+    arguments = ["--gpu=h100", "--build-requires=torch==2.11.0"]
+    source = ROOT / "tests/projects/torch_extension"
+    wheel = built(podman, source, host_arch(), tmp_path, *arguments, image=plain_image)
+    (torch,) = (each for each in map(Requirement, wheel["requires"]) if each.name == "torch")
+    assert "2.11.0" in torch.specifier
+    assert wheel["gpus"]["sm_90"] == "native"
+
+
+def runs_in_image(file):
+    return SpecifierSet(str(file.requires_python or "")).contains("3.11.2")  # Debian 12's
+
+
 @pytest.fixture(scope="module")
 def offline_index(tmp_path_factory):
     """What the tool and a CUDA 13.0 toolkit are installed from, since test containers have no network."""
@@ -85,6 +115,9 @@ def offline_index(tmp_path_factory):
             index, map(Requirement, [*wanted, f"cuda-toolkit=={release.version}"]), platform
         ).installed:
             files += (file for file in index.files(provider.name) if file.filename == provider.filename)
+        for file in [file for file in files if not runs_in_image(file)]:
+            choices = selection.choices(index.listing(file.name), SpecifierSet(), platform, wheels_only=True)
+            files.append(next(filter(runs_in_image, choices)))
         for file in files:
             shutil.copy(index.download(file), folder)
     return folder

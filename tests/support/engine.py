@@ -124,13 +124,13 @@ def _configure(folder, cgroup):
     }
     for name, text in texts.items():
         (folder / name).write_text(text)
-    # No setting names the parent cgroup, so a script adds the option.
-    option = shlex.quote(f"--cgroup-parent={cgroup}") if cgroup else ""
+    # No setting names the parent cgroup, so a script adds the option. `build` runs in the very one named.
+    parent, own = (shlex.quote(f"--cgroup-parent={cgroup}{end}") if cgroup else "" for end in ("", "/build"))
     script = folder / "bin" / "podman"
     script.parent.mkdir()
     script.write_text(
-        f'#!/bin/sh\ncase $1 in create|run|build) verb=$1; shift; set -- "$verb" {option} "$@";; esac\n'
-        f'exec {shlex.quote(shutil.which("podman"))} "$@"\n'
+        f'#!/bin/sh\nverb=$1; shift\ncase $verb in create|run) set -- {parent} "$@";; '
+        f'build) set -- {own} "$@";; esac\nexec {shlex.quote(shutil.which("podman"))} "$verb" "$@"\n'
     )
     script.chmod(0o755)
     return {name: str(folder / name) for name in texts} | {

@@ -18,6 +18,8 @@ from typing import Any
 HERE = Path(__file__).parent
 USUAL_HOME = Path("/usr/local/cuda")
 Plan = dict[str, Any]
+# Nothing that the image configures may add to those wheels. The host knows only the Python's minor version.
+_AS_THE_HOST_CHOSE = ["--isolated", "--no-index", "--no-deps", "--ignore-requires-python"]
 _LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
 
 
@@ -73,9 +75,8 @@ def install(requirements: Iterable[str], *, from_host: bool = False) -> None:
     wanted = list(requirements)
     if not wanted:
         return
-    pip = [sys.executable, "-m", "pip", "install", "--no-compile", "--progress-bar=off"]
-    # --isolated: nothing that the image configures may add to the wheels that the host chose.
-    source = ["--isolated", "--no-index", "--no-deps", "--root-user-action=ignore"] if from_host else []
+    pip = [sys.executable, "-m", "pip", "install", "--no-compile", "--root-user-action=ignore"]
+    source = _AS_THE_HOST_CHOSE if from_host else []
     done = subprocess.run([*pip, *source, *wanted], stderr=subprocess.PIPE, text=True, check=False)
     sys.stderr.write(done.stderr)
     if done.returncode:

@@ -79,6 +79,8 @@ def test_without_env_it_fails_and_with_a_cache_of_any_name_it_works(environment,
 def test_values_arrive_as_they_are_and_a_second_eval_changes_nothing(name, tmp_path):
     settings = f"[tool.tms-wheelkit.env]\nNOTE = {json.dumps(AWKWARD + chr(10) + '{cuda_major}')}\nEMPTY = ''"
     (tmp_path / "pyproject.toml").write_text(settings)
+    (tmp_path / "venv/site-packages").mkdir(parents=True)
+    (tmp_path / "venv/site-packages/other.h").write_text("#include <curand.h>")  # not this project's
     path = f"/{AWKWARD}:{PROGRAMS}:{os.defpath}"
     done = run_in(
         name, f"{EVAL} && {EVAL} && env -0", tmp_path, CPATH=f"/{AWKWARD}", PATH=path, LDFLAGS="'-L/a b'"

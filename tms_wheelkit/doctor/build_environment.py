@@ -58,7 +58,9 @@ def _job(settings: Settings) -> Job:
 def _toolkit(job: Job, settings: Settings, project: Path, host: Host) -> CudaFolder:
     """With the libraries that the project uses. Those that torch has brought are not downloaded again."""
     is_project = any(exists(project / name) for name in _PROJECT_FILES)
-    packages = needs.packages_in_source(needs.source_files(project), job) if is_project else set()
+    # A venv in the project holds torch's headers, which include every library that there is.
+    files = (file for file in needs.source_files(project) if "site-packages" not in file.parts)
+    packages = needs.packages_in_source(files, job) if is_project else set()
     python = find_environment(host, None)
     if job.arch != host_arch() or not python.torch_cuda or python.torch_cuda.major != job.cuda.major:
         return provision_cuda(job.arch, job.cuda, settings, packages)

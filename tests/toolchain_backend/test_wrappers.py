@@ -60,6 +60,12 @@ def test_code_for_one_gpu_alone_stays_so(flags, expected):
     assert passed_on(nvcc_wrapper(PRINT, GPUS), *flags) == expected
 
 
+def test_a_family_serves_each_of_its_gpus_once():
+    script = nvcc_wrapper(PRINT, [parse_gpu(gpu) for gpu in ("90", "100", "103", "110")])
+    family = "-gencode=arch=compute_100f,code=sm_100f"
+    assert passed_on(script, SM_90A, family) == [SM_90A, family]
+
+
 def test_link_time_optimization_is_kept():
     script = nvcc_wrapper(PRINT, GPUS[:1])
     assert passed_on(script, "-dc", "-dlto", "-arch=sm_80") == ["-dc", "-gencode=arch=compute_90,code=lto_90"]

@@ -12,7 +12,7 @@ from tms_wheelkit.toolchain.emulator import Emulator, provision_emulator
 from tms_wheelkit.toolchain.pins import package_set
 from tms_wheelkit.toolchain.scripts import words, write_launcher, write_script
 
-_RECIPE = 2  # raise it when the folder's layout changes
+_RECIPE = 3  # raise it when the folder's layout changes
 DRIVERS = {"gcc": "gcc", "cc": "gcc", "g++": "g++", "c++": "g++", "cpp": "cpp"}
 _BUNDLED_RUNTIMES = ("libgomp.so.1", "libatomic.so.1", "libquadmath.so.0")
 _LOADERS: dict[Arch, str] = {"aarch64": "ld-linux-aarch64.so.1", "x86_64": "ld-linux-x86-64.so.2"}
@@ -144,5 +144,7 @@ def _write_runner(compilers: Compilers, emulator: Emulator | None) -> None:
     write_script(
         Path(compilers.run_prefix[0]),
         """[ "$(head -c 2 "$1")" = '#!' ] && exec "$@\"""",
+        # Given a link, ld.so would take the link's folder for $ORIGIN, which the kernel does not.
+        '[ -L "$1" ] && program=$(readlink -f "$1") && shift && set -- "$program" "$@"',
         f'exec {words(*qemu, compilers.loader)} --inhibit-cache --library-path {search} "$@"',
     )

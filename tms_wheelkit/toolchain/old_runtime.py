@@ -8,6 +8,7 @@ from collections.abc import Iterator, Set
 from pathlib import Path
 
 from tms_wheelkit import process
+from tms_wheelkit.toolchain.host import clean_environment
 
 HIDDEN_ARCHIVES = ("libstdc++_start.a", "libstdc++_nonshared.a")
 _FIX = "run tms-wheelkit cache clean, and try again"
@@ -29,10 +30,14 @@ def write_link_folder(folder: Path, old_library: Path, tools: Path) -> None:
     start, nonshared = (folder / name for name in HIDDEN_ARCHIVES)
     source, compiled = folder / "start.cpp", folder / "start.o"
     source.write_text(_START_STREAMS)
-    process.run([tools / "g++", "-O2", "-fPIC", "-c", source, "-o", compiled], fix=_FIX)
+    process.run(
+        [tools / "g++", "-O2", "-fPIC", "-c", source, "-o", compiled], fix=_FIX, env=clean_environment()
+    )
     process.run([tools / "ar", "rcs", start, compiled], fix=_FIX)
 
-    new_archive = process.run([tools / "g++", "-print-file-name=libstdc++.a"], fix=_FIX)
+    new_archive = process.run(
+        [tools / "g++", "-print-file-name=libstdc++.a"], fix=_FIX, env=clean_environment()
+    )
     # Its debug information would add megabytes to every library that takes a function from it.
     process.run([tools / "strip", "--strip-debug", "-o", nonshared, new_archive.strip()], fix=_FIX)
     archive = bytearray(nonshared.read_bytes())

@@ -39,8 +39,8 @@ for word in $(IFS=' ,=[]"\'; echo $named); do
         lto_*) lto=1 ;;
     esac
     case $word in
-        sm_*[0-9][af] | compute_*[0-9][af] | lto_*[0-9][af]) specific="$specific ${word#*_} " ;;
-        sm_*[0-9] | compute_*[0-9] | lto_*[0-9]) general="$general ${word#*_} " ;;
+        sm_*[0-9][af] | compute_*[0-9][af] | lto_*[0-9][af]) specific="$specific ${word#*_}" ;;
+        sm_*[0-9] | compute_*[0-9] | lto_*[0-9]) general=1 ;;
     esac
 done
 
@@ -54,13 +54,20 @@ fi
 # Where the project asks for a GPU's own instructions (90a for 90), its code may not compile without them.
 chosen=
 for gpu in $gpus; do
-    case $specific in
-        *" ${gpu}a "*) gpu=${gpu}a ;;
-        *" ${gpu}f "*) gpu=${gpu}f ;;
-        *" $gpu "*) ;;
-        ?*) [ -z "$general" ] && continue ;;
+    code=
+    for other in $specific; do
+        number=${other%?}
+        case $other:$gpu in
+            "$gpu:$gpu" | "${gpu}a:$gpu") code=$other; break ;;
+            *f:*[0-9]) [ "${number%?}" = "${gpu%?}" ] && [ "$number" -le "$gpu" ] && code=$other ;;
+        esac
+    done
+    [ -z "$code" ] && [ -n "$specific" ] && [ -z "$general" ] && continue
+    flag=-gencode=arch=compute_${code:=$gpu},code=${kind}_$code
+    case "$chosen " in
+        *" $flag "*) ;;
+        *) chosen="$chosen $flag" ;;
     esac
-    chosen="$chosen -gencode=arch=compute_$gpu,code=${kind}_$gpu"
 done
 if [ -n "$general" ] || [ -z "$specific" ]; then
     for gpu in $ptx; do

@@ -83,6 +83,11 @@ def test_an_abi3_project_gets_one_python(tmp_path, pyproject, setup, count):
     assert len(init(tmp_path, pyproject, setup=setup)["python"]) == count
 
 
+def test_an_optional_import_of_torch_is_no_build_requirement(tmp_path):
+    setup = "try:\n    import torch\nexcept ImportError:\n    torch = None\n"
+    assert "build-requires" not in init(tmp_path, setup=setup)
+
+
 def test_cuda_follows_the_requirements(tmp_path):
     assert init(tmp_path, PROJECT + 'dependencies = ["nvidia-cublas-cu12"]\n')["cuda"] == ["12.8"]
 

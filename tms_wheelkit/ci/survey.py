@@ -37,7 +37,8 @@ def survey(project: Path, pyproject: Mapping[str, Any]) -> Iterator[Suggestion]:
     if images or re.search(r"\b(?:yum|dnf) ", cibuildwheel):
         yield Suggestion("backend", "container", "[tool.cibuildwheel] relies on a container")
     declares_torch = re.search(r'"torch(?![\w-])', _flat(pyproject, "build-system", "requires"))
-    if re.search(r"(?m)^\s*(?:import|from) torch\b", setup) and not declares_torch:
+    # An indented plain import is mostly optional, and torch is gigabytes.
+    if re.search(r"(?m)^(?:import|from) torch\b|torch\.utils\.cpp_extension", setup) and not declares_torch:
         yield Suggestion("build-requires", ["torch"], "setup.py imports it; pin the version to build against")
     excluded = re.findall(r"""--exclude[ =](?:'|\\")?([\w.*+-]+)""", cibuildwheel)
     if own := [name for name in dict.fromkeys(excluded) if not _pip_provides(name)]:

@@ -1,8 +1,15 @@
 """C, C++ and CUDA. The aarch64 compiler must fail exactly where `scan` gives an error."""
 
+import subprocess
+
 import pytest
 
-from tests.support.scanning import assert_scans_as_marked, compile_file
+from tests.support.cli import call_cli
+from tests.support.scanning import assert_scans_as_marked, compile_file, compilers
+from tms_wheelkit.cuda.versions import CudaVersion
+from tms_wheelkit.scan.causes import known_cause
+from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.toolchain.cuda_folder import provision_cuda
 
 # name: the text of main.cpp, or a whole project whose first file is the one to compile
 CASES = {
@@ -251,6 +258,27 @@ def test_errors_are_where_the_compiler_fails(case, tmp_path):
     assert bool(errors) == bool(compiled.returncode), compiled.stderr
 
 
+@pytest.mark.parametrize(
+    ("text", "flag"),
+    [
+        (
+            "__device__ char2 pack(const char &i) { return char2{i, i}; }  // !char-signedness",
+            "-fsigned-char",
+        ),
+        ("__device__ char2 pack(char i) { return char2{static_cast<signed char>(i), 0}; }", "-O1"),
+        ("const char table[] = {-1};  // !char-signedness", "-O1"),
+    ],
+)
+def test_chars_under_nvcc(text, flag, tmp_path):
+    setup = f'CUDAExtension("a", ["a.cu"], extra_compile_args={{"nvcc": ["-Xcompiler={flag}"]}})'
+    errors = assert_scans_as_marked(tmp_path, {"a.cu": text, "setup.py": setup})
+    nvcc = provision_cuda("aarch64", CudaVersion(13, 0), Settings()).nvcc
+    command = [nvcc, "-ccbin", compilers().cxx, f"-Xcompiler={flag}", "-c", "a.cu"]
+    compiled = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert bool(errors) == bool(compiled.returncode), compiled.stderr
+    assert bool(errors) == ("signed char" in (known_cause(compiled.stderr) or ""))
+
+
 @pytest.mark.quick
 def test_sse2neon_provides_sse_but_not_avx(tmp_path):
     text = """
@@ -304,7 +332,5 @@ def test_cuda_has_its_own_macros_and_assembly(tmp_path):
     ],
 )
 def test_malformed_source_ends_in_a_report(text, tmp_path):
-    from tests.support.cli import call_cli
-
     (tmp_path / "main.c").write_text(text)
     assert call_cli("scan", tmp_path, "--format", "json").json()["error"] is None

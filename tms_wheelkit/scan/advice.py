@@ -41,6 +41,7 @@ REPLACEMENTS: tuple[tuple[str, str, str | None], ...] = (
 
 FOR_TARGET = f"put the function under {_GUARD}"
 FOR_CHAR = "write `signed char` (`int` for what getc returns), or compile with -fsigned-char"
+FOR_NARROWED_CHAR = "convert it with `static_cast<signed char>(value)`"
 FOR_FLAG_ANYWHERE = "pass it only when the target is x86_64"
 FOR_FLAG_IN_PYTHON = 'pass it only under `if platform.machine() in ("x86_64", "AMD64"):`'
 FOR_FLAG_IN_CMAKE = 'pass it only under `if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")`'

@@ -60,7 +60,7 @@ class BuildFiles:
             if not is_script and (kinds.is_aside(path) or not names.may_be_in(text)):
                 continue
             is_main = path == "setup.py" or (not self._has_main_build and not kinds.is_aside(path))
-            reach = ALWAYS if is_main or not is_script else maybe("the build may not run this file")
+            reach = ALWAYS if is_main or not is_script else maybe(f"the build may not run {path}")
             try:
                 words = read_python(path, text, reach)
             except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
@@ -91,7 +91,7 @@ class BuildFiles:
             is_main = "/" not in path and not (is_make and self._has_main_build)
             if is_main or not (kinds.is_aside(path) or x86.is_mentioned(path)):
                 yield from read_recipe(
-                    path, texts[path], ALWAYS if is_main else maybe("the build may not use this file")
+                    path, texts[path], ALWAYS if is_main else maybe(f"the build may not use {path}")
                 )
 
     def _names_in(self, paths: Iterable[str]) -> set[str]:
@@ -107,7 +107,7 @@ class BuildFiles:
         return self._names_in(self._drivers)
 
     def has_flag(self, flag: str) -> Reach:
-        return max((word.reach for word in self.words if word.text == flag), default=NEVER)
+        return max((word.reach for word in self.words if flag in word.text), default=NEVER)
 
     def macro(self, name: str) -> Meanings | None:
         """What the build defines `name` as; None if it knows nothing of it."""

@@ -86,8 +86,11 @@ _CAUSES: tuple[tuple[str, Callable[[str], str]], ...] = (
         _target,
     ),
     (
-        r"error: narrowing conversion of '(-\d+)' from '\w+' to 'char'"
-        r"|error.*narrowing conversion.* from '(?:const )?(char)' to '(?:signed char|int8_t)'",
+        r"error.*narrowing conversion.* from '(?:const )?(char)' to '(?:signed char|int8_t)'",
+        lambda _: f"plain char is unsigned on aarch64: {advice.FOR_NARROWED_CHAR}. {_SEE_ALL}",
+    ),
+    (
+        r"error: narrowing conversion of '(-\d+)' from '\w+' to 'char'",
         lambda _: f"plain char is unsigned on aarch64: {advice.FOR_CHAR}. {_SEE_ALL}",
     ),
     (_missing(_CUDA_HEADER), _cuda_file),

@@ -70,7 +70,9 @@ class Fault(NamedTuple):
     message: str
     fix: str
     fatal: bool = True  # whether the compiler stops at it
-    narrowing: bool = False  # fatal in C++ only, so it depends on what includes the header
+    fatal_in: tuple[
+        str, ...
+    ] = ()  # if only some languages stop at it, it depends on what includes the header
 
     def finding(self, reach: Reach) -> Finding:
         return Finding(

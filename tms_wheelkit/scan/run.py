@@ -57,7 +57,8 @@ def _source_faults(tree: Tree, build: BuildFiles, unread: dict[str, str]) -> Ite
             unread[path] = "its conditionals or includes are nested too deeply"
     signed = build.has_flag("-fsigned-char")
     for fault, reach in preprocessor.reached.items():
-        if fault.check == "char-signedness" and signed.possible:
+        # The flag does not reach nvcc's own front end.
+        if fault.check == "char-signedness" and signed.possible and fault.fatal_in != ("cuda",):
             reach = reach.given(False if signed.certain else None, "the build may pass -fsigned-char")
         if reach.possible:
             yield fault, reach

@@ -12,7 +12,7 @@ _NEGATIVE = r"-\s*(?:[1-9]|0[xX]0*[1-9a-fA-F])\w*+(?!\.)"
 # Each pattern starts with a literal, which makes the search fast.
 _CHAR = r"char\b(?<!\wchar)"
 _DECLARATION = re.compile(
-    rf"{_CHAR}(?:\s+const)?\s*(\*?)\s*(?:const\s+|\w*restrict\w*\s+)?(\w+)\s*(?=(\[)|[=;,){{])"
+    rf"{_CHAR}(?:\s+const)?\s*&?(\*?)\s*(?:const\s+|\w*restrict\w*\s+)?(\w+)\s*(?=(\[)|[=;,){{])"
 )
 _BRACES = re.compile(
     rf"{_CHAR}(?:(?:\s*,\s*\w+)?\s*>|\s+const)?\s*(?:\w+\s*)?(?:\[[^\]]*\]\s*)*(?:=\s*)?\{{([^;]*)"
@@ -39,6 +39,9 @@ _TESTED = re.compile(r"(?:\((\w+)\s*=[^=].*\)\s*\)|(?<![\w.>])(\*?)(\w+)(\[[^\[\
 _ARITHMETIC = re.compile(r"(?:[-+*/%^]|[^&]&|[^|]\||\w\))$")
 _BOUNDED = re.compile(r"\b(\w+)(?:\[[^\]]*\])?\s*[<>]=?\s*(?:[1-9]|0[xX]|')")
 _OTHER_VARIABLE = re.compile(r"\b(?:int\w*|long|short|auto|float|double|\w+_t|(?:un)?signed char)[\s*]+(\w+)")
+# CUDA's char2 and its kin hold signed chars.
+_VECTOR_BRACES = re.compile(r"char[1-4]\b(?<!\wchar\d)\s*(?:\w+\s*=?\s*)?\{([^{};]*)\}")
+_DEVICE_INDEX = re.compile(r"Guard\s+\w+\s*\{\s*(?:\(\s*char\s*\)|static_cast\s*<\s*char\s*>)")
 _SCOPE = 4000  # characters in which to look for a variable's uses
 _BRACE = re.compile(r"[{}]")
 _STATEMENT_MARK = re.compile(r"[;{]")
@@ -57,7 +60,13 @@ def faults(source: CText) -> Iterator[tuple[int, Fault]]:
         if element := _NEGATIVE_ELEMENT.search(match[1]):
             offset = match.start(1) + element.start(1)
             # C converts silently. C++ refuses to narrow between braces.
-            yield offset, _fault(source, offset, "char", _STORES)._replace(narrowing=True)
+            yield offset, _fault(source, offset, "char", _STORES)._replace(fatal_in=("c++", "cuda"))
+    for offset in _narrowed_into_vectors(source):
+        fault = _fault(source, offset, "char", "narrows a char to the signed char of a CUDA vector type")
+        yield offset, fault._replace(fatal_in=("cuda",), fix=advice.FOR_NARROWED_CHAR)
+    for match in _DEVICE_INDEX.finditer(source.code):
+        fault = _fault(source, match.start(), "char", "narrows a char to torch's signed device index")
+        yield match.start(), fault._replace(fix=advice.FOR_NARROWED_CHAR)
     for offset, subject, message in _silent_faults(source):
         yield offset, _fault(source, offset, subject, message)
 
@@ -75,6 +84,19 @@ def _plain(source: CText, pattern: re.Pattern[str]) -> Iterator[re.Match[str]]:
         for match in pattern.finditer(source.code)
         if not _HAS_SIGN.search(source.before(match.start(), 24))
     )
+
+
+def _narrowed_into_vectors(source: CText) -> Iterator[int]:
+    for braces in _VECTOR_BRACES.finditer(source.code):
+        elements = {element.strip() for element in braces[1].split(",")}
+        for declared in _DECLARATION.finditer(source.code, max(0, braces.start() - _SCOPE), braces.start()):
+            is_plain = not declared[1] and not _HAS_SIGN.search(source.before(declared.start(), 24))
+            if (
+                is_plain
+                and declared[2] in elements
+                and braces.start() < _scope_end(source.code, declared.end(2))
+            ):
+                yield braces.start()
 
 
 def _silent_faults(source: CText) -> Iterator[tuple[int, str, str]]:

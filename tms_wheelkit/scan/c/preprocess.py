@@ -39,11 +39,11 @@ class Preprocessor:
         self._initial = cache(self._initial_meanings)
         self._outline = cache(lambda path: outline(survey.sources[path], survey))
         # What reading a header did, by the macros that it touched. Most includes repeat an earlier one.
-        self._readings: dict[tuple[str, int, bool], list[tuple[Snapshot, Snapshot]]] = defaultdict(list)
+        self._readings: dict[tuple[str, int, Kind], list[tuple[Snapshot, Snapshot]]] = defaultdict(list)
         self._macros = Macros(self._initial, {})
         self._read_before: set[str] = set()
         self._stack: list[str] = []
-        self._is_cpp = False
+        self._language: Kind = "header"
         self._ceiling = ALWAYS  # whether the file in hand is compiled at all
 
     def compile(self, path: str, language: Kind, reach: Reach) -> None:
@@ -52,7 +52,7 @@ class Preprocessor:
         start |= {name: defined_as(body) for name, body in predefined.predefined(language).items()}
         self._macros = Macros(self._initial, start)
         self._stack = []
-        self._is_cpp = language in ("c++", "cuda")
+        self._language = language
         self._ceiling = reach
         self._read(path, ALWAYS)
 
@@ -78,7 +78,7 @@ class Preprocessor:
         # A header that may have been read already is read again: either way it has been, afterwards.
         if path in self._stack or (once and is_defined(macros.get(once))):
             return
-        readings = self._readings[path, reach.level, self._is_cpp]
+        readings = self._readings[path, reach.level, self._language]
         for before, after in readings:
             if macros.matches(before):
                 macros.replay(before, after)
@@ -186,8 +186,8 @@ class Preprocessor:
         # A doubtful line of a bundled library that may not even be compiled is too remote to report.
         if not fault or (not reach.certain and not self._ceiling.certain and is_aside(fault.file)):
             return
-        if fault.narrowing:
-            fault = fault._replace(fatal=self._is_cpp)
+        if fault.fatal_in:
+            fault = fault._replace(fatal=self._language in fault.fatal_in)
         reach = reach if reach.level <= self._ceiling.level else self._ceiling
         if reach.level > self.reached.get(fault, NEVER).level:
             self.reached[fault] = reach

@@ -18,14 +18,16 @@ from tms_wheelkit.providers.toolkit import read_pins
 from tms_wheelkit.settings.keys import Settings
 
 OLDEST_READ_MAJOR = 12  # of CUDA 11 only the file lists are kept
-MOST_USED_RELEASES = ("12.8.1", "13.0.2")  # torch pins them, so they are read whatever the budget
+# torch pins these, so they are read whatever the budget.
+MOST_USED_RELEASES = ("12.8.1", "13.0.2")
+MOST_USED_CUDNN = {"nvidia-cudnn-cu12": "9.10.2.21", "nvidia-cudnn-cu13": "9.19.0.56"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lists-only", action="store_true", help="read no library; keep libraries.json")
     parser.add_argument(
-        "--budget", type=float, default=3, metavar="GB",
+        "--budget", type=float, default=0.95, metavar="GB",
         help="how much to read of each package and processor, in search of versions that differ",
     )  # fmt: skip
     parser.add_argument("--jobs", type=int, default=4, help="libraries to read at once")
@@ -44,7 +46,7 @@ def main() -> None:
 
 
 def read_libraries(index: Index, projects: list[Project], budget: int, jobs: int) -> tables.Table:
-    pinned: defaultdict[str, set[Version]] = defaultdict(set)
+    pinned = defaultdict(set, {name: {Version(text)} for name, text in MOST_USED_CUDNN.items()})
     for file in toolkit_wheels(index):
         if str(file.version) in MOST_USED_RELEASES:
             for name, version in read_pins(index.metadata(file).requires).items():

@@ -28,7 +28,7 @@ def test_on_a_terminal(verify_a_download):
     shown = b""
     with (
         subprocess.Popen([*COMMAND, *verify_a_download], stdout=theirs, stderr=theirs),
-        open(ours, "rb", 0) as screen,
+        os.fdopen(ours, "rb", 0) as screen,
     ):
         os.close(theirs)
         with suppress(OSError):  # which is how a terminal ends

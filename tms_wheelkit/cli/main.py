@@ -1,5 +1,6 @@
 """The entry point: finds the command, and turns every failure into a message and an exit code."""
 
+import gc
 import importlib
 import os
 import signal
@@ -110,6 +111,8 @@ def _format_asked_for(arguments: Sequence[str]) -> str:
 
 
 def main() -> None:
+    # A large wheel makes a million small objects and no cycles; collecting often costs a tenth of the run.
+    gc.set_threshold(200_000, 50, 100)
     # A CI runner cancels with SIGTERM, which must clean up as Ctrl-C does.
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:

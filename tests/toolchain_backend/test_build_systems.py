@@ -72,3 +72,11 @@ def test_a_torch_extension_that_asks_for_this_machines_gpu(tmp_path):
     assert device_code(wheel) == {"cubin 90"}
     assert "2.11.0" in required(wheel)["torch"].specifier
     assert "2.12.0" not in required(wheel)["torch"].specifier
+
+
+@pytest.mark.real
+def test_cmake_finds_torch(tmp_path):
+    arguments = ("--arch", "aarch64", "--gpu", "gh200", "--build-requires", "torch==2.11.0")
+    (wheel,), _ = build(PROJECTS / "cmake_torch", tmp_path, *arguments, *python_check("import cmake_torch"))
+    assert device_code(wheel) == {"cubin 90"}
+    assert "2.11.0" in required(wheel)["torch"].specifier

@@ -70,6 +70,7 @@ def test_link_time_optimization_is_kept():
     script = nvcc_wrapper(PRINT, GPUS[:1])
     assert passed_on(script, "-dc", "-dlto", "-arch=sm_80") == ["-dc", "-gencode=arch=compute_90,code=lto_90"]
     assert passed_on(script, "-dlink", "-dlto", "-arch=sm_80") == ["-dlink", "-dlto", SM_90]
+    assert passed_on(script, "-dlto", "a.cu") == ["a.cu", "-rdc=true", SM_90]
 
 
 def test_other_arguments_reach_nvcc_unchanged():

@@ -6,7 +6,7 @@ set -f
 set -- $NVCC_PREPEND_FLAGS "$@" $NVCC_APPEND_FLAGS
 unset NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS
 
-named= value= one_gpu= compiling= lto= own_flags=
+named= value= one_gpu= compiling= sources= lto= own_flags=
 for argument do
     shift
     case $value in
@@ -27,6 +27,7 @@ for argument do
         -ptx | --ptx | -cubin | --cubin | -optix-ir | --optix-ir | -ltoir | --ltoir) one_gpu=1 ;;
         -c | --compile | -dc | --device-c) compiling=1 ;;
         -dlto | --dlink-time-opt) lto=1; continue ;;
+        *.cu) sources=1 ;;
     esac
     set -- "$@" "$argument"
 done
@@ -47,6 +48,9 @@ done
 kind=sm
 if [ -n "$lto" ] && [ -n "$compiling" ] && [ -z "$one_gpu" ]; then
     kind=lto
+elif [ -n "$lto" ] && [ -n "$sources" ] && [ -z "$one_gpu" ]; then
+    # In one step, nvcc optimizes at link time for one GPU only.
+    set -- "$@" -rdc=true
 elif [ -n "$lto" ]; then
     set -- "$@" -dlto
 fi

@@ -146,3 +146,17 @@ def test_a_wheel_for_another_system_is_skipped_not_passed(tmp_path):
     report = verify(make_wheel(tmp_path, {"demo/_C.pyd": "MZ"}, tag="cp312-cp312-win_amd64"))
     assert report.ok
     assert [skipped.check for skipped in report.skipped] == ["library-not-found"]
+
+
+@pytest.mark.parametrize(("folders", "warns"), [(("cu12", "cu13"), False), (("one", "two"), True)])
+def test_equal_builds_for_two_cuda_versions_are_no_copies(tmp_path, folders, warns):
+    report = verify(make_wheel(tmp_path, {f"demo/{folder}/_C.so": module() for folder in folders}))
+    assert bool(found(report, "duplicate-library")) == warns
+    assert all("repair" not in finding.fix for finding in report.findings)
+
+
+def test_the_tag_that_a_fix_names_serves_the_whole_wheel(tmp_path):
+    files = {f"demo/{v}/_C.so": needing(tmp_path, "libm.so.6", f"GLIBC_2.{v}")[0] for v in (29, 35)}
+    assert {f.fix.split()[-1] for f in verify(make_wheel(tmp_path, files)).findings} == {
+        "manylinux_2_35_aarch64"
+    }

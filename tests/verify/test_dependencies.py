@@ -1,9 +1,21 @@
+import tarfile
+
 import pytest
 
 from tests.support.binaries import library, module
 from tests.support.cli import call_cli
 from tests.support.index_server import IndexServer, isolate
-from tests.support.verifying import CUDART, RUNTIME, TO_CU13, cuda_wheel, found, local_index, provider, verify
+from tests.support.verifying import (
+    CUDART,
+    RUNTIME,
+    TO_CU13,
+    cuda_wheel,
+    found,
+    local_index,
+    opening,
+    provider,
+    verify,
+)
 from tests.support.wheels import X86_64, make_wheel
 
 NOT_FOUND = ("error", "library-not-found")
@@ -26,6 +38,7 @@ NOT_FOUND = ("error", "library-not-found")
             ["nvidia-cuda-runtime-cu12"],
             {NOT_FOUND, ("error", "cuda-mismatch"), ("error", "dependency-missing")},
         ),
+        (['nvidia-cuda-runtime; sys_platform == "Linux"'], {NOT_FOUND, ("error", "dependency-marker")}),
         (["cuda-toolkit[cudart]==13.0.2"], set()),
         (['nvidia-cuda-runtime; platform_machine == "aarch64"', 'pywin32; sys_platform == "win32"'], set()),
         (
@@ -148,3 +161,84 @@ def test_a_published_release(tmp_path, monkeypatch):
         "release-inconsistent",
     }
     assert (unknown.returncode, "it has wheels of 1.0" in unknown.stderr) == (2, True)
+
+
+def test_a_marker_that_hides_a_library_opened_at_run_time(tmp_path):
+    files = {"demo/_C.so": module(source=opening(CUDART), runpath=TO_CU13)}
+    hidden = cuda_wheel(tmp_path, files, requires=['nvidia-cuda-runtime; platform_machine == "x86_64"'])
+    assert found(verify(hidden)) == {("warning", "dependency-marker")}
+    assert not found(
+        verify(
+            make_wheel(
+                tmp_path,
+                {"demo/_C.so": module()},
+                requires=['nvidia-cuda-runtime; platform_machine == "x86_64"'],
+            )
+        )
+    )
+
+
+def test_one_requirement_of_the_other_major(tmp_path):
+    wheel = cuda_wheel(tmp_path, needs=[CUDART, "libcublas.so.13"], requires=[RUNTIME, "nvidia-cublas-cu12"])
+    assert found(verify(wheel), "cuda-mismatch") == {("error", "demo/_C.so", "nvidia-cublas-cu12")}
+
+
+@pytest.mark.parametrize(("extra", "expected"), [("cu13", set()), ("docs", {NOT_FOUND})])
+def test_a_gpu_extra_counts_with_all_that_it_names(tmp_path, extra, expected):
+    provider(tmp_path)
+    wheel = cuda_wheel(
+        tmp_path,
+        needs=["libdep.so.1"],
+        runpath="$ORIGIN/../dep/lib",
+        requires=[f'dep; extra == "{extra}"'],
+        headers=[f"Provides-Extra: {extra}"],
+    )
+    assert found(verify(wheel, **local_index(tmp_path))) == expected
+
+
+def test_a_requirement_that_cannot_be_installed_is_named_as_the_cause(tmp_path):
+    provider(tmp_path)
+    wheel = cuda_wheel(tmp_path, needs=["libdep.so.1"], runpath="$ORIGIN/../dep/lib", requires=["dep>=2"])
+    [fix] = (f.fix for f in verify(wheel, **local_index(tmp_path)).findings if f.check == "library-not-found")
+    assert fix == "mend the requirement on dep first"
+
+
+def test_an_sdist_among_the_requirements_does_not_excuse_a_missing_cudart(tmp_path):
+    (tmp_path / "index").mkdir()
+    with tarfile.open(tmp_path / "index" / "plain-1.0.tar.gz", "w:gz") as sdist:
+        sdist.addfile(tarfile.TarInfo("plain-1.0/setup.py"))
+    report = verify(cuda_wheel(tmp_path, requires=["plain"]), **local_index(tmp_path))
+    assert found(report) == {
+        NOT_FOUND,
+        ("error", "dependency-missing"),
+        ("warning", "dependency-unavailable"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("requirement", "settings", "severities"),
+    [
+        ("absent", {}, {"error"}),
+        ("dep", {}, {"warning"}),
+        ("dep", {"arch": "aarch64"}, {"error"}),
+        ('dep; platform_machine == "x86_64"', {}, set()),
+    ],
+)
+def test_a_pure_wheels_requirements_are_judged_for_each_processor(
+    tmp_path, requirement, settings, severities
+):
+    provider(tmp_path, tag=X86_64)
+    wheel = make_wheel(tmp_path, {"demo.py": ""}, tag="py3-none-any", requires=[requirement])
+    report = verify(wheel, **settings, **local_index(tmp_path))
+    assert (found(report), report.skipped) == ({(s, "dependency-unavailable") for s in severities}, ())
+
+
+def test_a_dead_index_fails_the_run_but_not_the_other_checks(tmp_path, monkeypatch):
+    wheel = cuda_wheel(tmp_path, runpath="lib")
+    isolate(monkeypatch, tmp_path)
+    monkeypatch.setenv("PIP_RETRIES", "0")
+    with IndexServer(tmp_path / "served") as server:
+        url = server.url
+    result = call_cli("verify", wheel, "--index-url", url, "--format", "json")
+    assert result.returncode == 3
+    assert "search-path" in {finding["check"] for finding in result.json()["findings"]}

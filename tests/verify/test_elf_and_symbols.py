@@ -60,10 +60,11 @@ def test_an_exported_static_libstdcxx(tmp_path, hidden):
     )
 
 
-def using_dep(tmp_path, *symbols, requirement="dep"):
+def using_dep(tmp_path, *symbols, requirement="dep", python=""):
     built = module(source=calling(*symbols), needs=["libdep.so.1"], runpath="$ORIGIN/../dep/lib")
     return verify(
-        cuda_wheel(tmp_path, {"demo/_C.so": built}, requires=[requirement]), **local_index(tmp_path)
+        cuda_wheel(tmp_path, {"demo/_C.so": built, "demo/__init__.py": python}, requires=[requirement]),
+        **local_index(tmp_path),
     )
 
 
@@ -81,9 +82,32 @@ def test_symbols_that_any_python_process_has(tmp_path):
     )
 
 
-def test_a_symbol_of_unknown_origin_is_only_a_warning(tmp_path):
+@pytest.mark.parametrize(
+    ("python", "expected"),
+    [
+        ("", {("error", "symbol-missing")}),
+        ("from mpi4py import MPI", {("warning", "symbol-missing")}),
+        ("ctypes.CDLL(find_library('mpi'), ctypes.RTLD_GLOBAL)", set()),
+    ],
+)
+def test_a_symbol_of_unknown_origin_may_have_been_loaded_for_all_to_see(tmp_path, python, expected):
     provider(tmp_path)
-    assert found(using_dep(tmp_path, "MPI_Init")) == {("warning", "symbol-missing")}
+    assert found(using_dep(tmp_path, "MPI_Init", python=python)) == expected
+
+
+@pytest.mark.parametrize(
+    ("needs", "expected"), [(["libGL.so.1"], set()), ([], {("warning", "symbol-missing")})]
+)
+def test_the_machines_libraries_may_define_any_symbol(tmp_path, needs, expected):
+    assert findings_for(tmp_path, module(source=calling("glBegin"), needs=needs)) == expected
+
+
+def test_a_plugin_may_use_the_symbols_of_its_host(tmp_path):
+    plugin = {"demo/plugin.so": library(source=calling("host_call"))}
+    assert found(verify(make_wheel(tmp_path, plugin))) == {("warning", "symbol-missing")}
+    assert not found(
+        verify(make_wheel(tmp_path, plugin | {"demo/_C.so": module(source=defining("host_call"))}))
+    )
 
 
 def test_a_lower_bound_that_admits_a_version_without_the_symbol(tmp_path):
@@ -95,8 +119,11 @@ def test_a_lower_bound_that_admits_a_version_without_the_symbol(tmp_path):
     assert not found(using_dep(tmp_path, "dep_new", requirement="dep>=1.2"))
 
 
-def test_a_template_that_newer_versions_export_by_accident_raises_no_bound(tmp_path):
-    template = "_ZNSt6vectorIiSaIiEE5clearEv"
+@pytest.mark.parametrize(
+    "template",
+    ["_ZNSt6vectorIiSaIiEE5clearEv", "_ZNKRSt7__cxx1115basic_stringbufIcSt11char_traitsIcESaIcEE3strEv"],
+)
+def test_a_template_that_newer_versions_export_by_accident_raises_no_bound(tmp_path, template):
     provider(tmp_path, "1.0")
     provider(tmp_path, "1.1", source=defining("dep_old", template))
     assert not found(using_dep(tmp_path, "dep_old", template, requirement="dep>=1.0"))

@@ -83,3 +83,8 @@ def test_which_code_runs_where(files, gpu, support):
 def test_ptx_versions(toolkit, isa):
     assert newest_isa(CudaVersion.parse(toolkit)) == isa
     assert str(toolkit_of_isa(isa)) == toolkit
+
+
+def test_a_gap_names_what_the_stuck_kernels_are_built_for(tmp_path):
+    [finding] = judged(tmp_path, code("sm_90"), code("sm_80"), gpu="gh200").findings
+    assert finding.message.endswith("they are built for sm_80")

@@ -6,15 +6,13 @@ from tests.support.verifying import (
     RUNTIME,
     TO_CU13,
     cuda_wheel,
+    defining,
     found,
     local_index,
-    opening,
     provider,
     verify,
 )
 from tests.support.wheels import make_wheel
-
-NVRTC = "nvidia-cuda-nvrtc==13.0.88"
 
 
 @pytest.mark.parametrize(
@@ -75,6 +73,12 @@ def test_the_driver_and_manylinux_libraries_are_the_machines(tmp_path):
         ("import ctypes\nctypes.CDLL(f'{folder}/libcudart.so.{major}')", True),
         ("import libs\nlibs.load_library()", True),
         ("type X = int\nmatch $ newer syntax\nctypes.CDLL('libcudart.so.13')", True),
+        ("for path in glob(f'{folder}/*') + glob('lib/libcudart.so*'): CDLL(path)", True),
+        ("CDLL(folder / ('libcudart.so.%d' % major))", True),
+        ("for name in ['cudart']: CDLL(f'lib{name}.so.{major}')", True),
+        ("import nvidia.cu13\nfor path in folder.glob('*.so*'): CDLL(path)", True),
+        ("ctypes.CDLL('libcudart.so')", False),
+        ("for path in folder.glob('*.so*'): CDLL(path)", False),
         ("# ctypes.CDLL('libcudart.so.13')", False),
         ("'''Call load_nvidia_dynamic_lib or CDLL on libcudart.so.13 via pathfinder.'''", False),
         ("import ctypes\nctypes.CDLL('libother.so')", False),
@@ -102,6 +106,7 @@ def test_torch_loads_its_own_and_nvidias_libraries_first(tmp_path):
 def test_a_wheel_that_holds_torch_cannot_count_on_torch(tmp_path):
     core = library("libtorch_cuda.so", needs=[CUDART], runpath="$ORIGIN:/usr/local/cuda/lib64")
     files = {"demo/_C.so": module(needs=[core], runpath="$ORIGIN"), "demo/libtorch_cuda.so": core}
+    files["demo/__init__.py"] = "CDLL(glob('nvidia/*/lib/libcudart.so.*[0-9]')[0])"
     assert found(verify(cuda_wheel(tmp_path, files)), "library-not-found") == {
         ("error", "demo/libtorch_cuda.so", CUDART)
     }
@@ -159,51 +164,75 @@ def test_cusparse_and_an_older_nvjitlink(tmp_path, needs, exposed):
     assert found(verify(wheel)) == ({("warning", "library-shadowed")} if exposed else set())
 
 
-@pytest.mark.parametrize("name", ["libcuda.so.1", "libcuda-1a2b3c4d.so.580.65.06", "libnvidia-ml.so.1"])
-def test_a_bundled_driver(tmp_path, name):
-    assert found(verify(make_wheel(tmp_path, {f"demo.libs/{name}": library(name)}))) == {
-        ("error", "bundled-driver")
+@pytest.mark.parametrize(
+    ("read", "expected"),
+    [("libs.json", ("warning", "load-order")), ("other.json", ("error", "library-not-found"))],
+)
+def test_names_in_a_data_file_that_the_loading_file_reads(tmp_path, read, expected):
+    files = {
+        "demo/__init__.py": f"for name in json.load(open(here / '{read}')): CDLL(find(name))",
+        "demo/libs.json": f'["{CUDART}"]',
     }
-
-
-@pytest.mark.parametrize("name", [CUDART, "libcudart.3eda8113.so.13", "libnvjpeg-1fcab983.so.13.1.0.59"])
-def test_a_bundled_library_that_pip_provides(tmp_path, name):
-    assert found(verify(make_wheel(tmp_path, {f"demo.libs/{name}": library(name)}))) == {
-        ("warning", "bundled-cuda")
-    }
-
-
-def test_look_alikes_are_not_nvidias(tmp_path):
-    files = {f"demo/{name}": library(name) for name in ("libcuda_utils.so", "libcublas_wrapper.so.13")}
-    assert not found(verify(make_wheel(tmp_path, files)))
+    assert found(verify(cuda_wheel(tmp_path, files, runpath=None))) == {expected}
 
 
 @pytest.mark.parametrize(
-    ("names", "runpath", "warns"),
+    ("python", "is_first"),
     [
-        (["libcudart.so"], TO_CU13, True),
-        ([CUDART], None, True),
-        (["libcublas.so.13"], TO_CU13, True),
-        ([CUDART], TO_CU13, False),
-        (["libcudart.so", "libcudart.so.12", CUDART], TO_CU13, False),
-        (["libcuda.so.1", "libcuda.so"], None, False),
+        ("from . import _first, _C", True),
+        ("from demo._first import *", True),
+        ("from .core import run\nfrom . import _C", True),
+        ("from . import _C, _first", False),
+        ("def later():\n    from . import _first", False),
+        ("", False),
     ],
 )
-def test_names_given_to_dlopen(tmp_path, names, runpath, warns):
-    wheel = cuda_wheel(tmp_path, {"demo/_C.so": module(source=opening(*names), runpath=runpath)})
-    assert found(verify(wheel)) == ({("warning", "dlopen-name")} if warns else set())
+def test_a_module_that_counts_on_one_imported_before_it(tmp_path, python, is_first):
+    files = {
+        "demo/__init__.py": python,
+        "demo/core.py": "import demo._first",
+        "demo/_first.abi3.so": module("_first", needs=[CUDART], runpath=TO_CU13),
+    }
+    expected = ("warning", "load-order") if is_first else ("error", "library-not-found")
+    assert found(verify(cuda_wheel(tmp_path, files, runpath=None))) == {expected}
 
 
-@pytest.mark.parametrize("with_builtins", [False, True])
-def test_bundled_nvrtc_needs_its_builtins(tmp_path, with_builtins):
-    builtins = "libnvrtc-builtins.so.13.0"
-    files = {"demo/libnvrtc.so.13": library("libnvrtc.so.13", source=opening(builtins), runpath="$ORIGIN")}
-    files |= {f"demo/{builtins}": library(builtins)} if with_builtins else {}
-    expected = set() if with_builtins else {("error", "demo/libnvrtc.so.13", builtins)}
-    assert found(verify(make_wheel(tmp_path, files)), "dlopen-name") == expected
+@pytest.mark.parametrize(
+    ("python", "expected"), [("import dep", ("warning", "load-order")), ("", ("error", "library-not-found"))]
+)
+def test_importing_a_cuda_package_loads_the_runtime_that_it_requires(tmp_path, python, expected):
+    provider(tmp_path, files={"dep/lib.abi3.so": module("lib")}, requires=[RUNTIME])
+    wheel = cuda_wheel(tmp_path, {"demo/__init__.py": python}, runpath=None, requires=["dep"])
+    provider(
+        tmp_path, "13.0.96", name="nvidia-cuda-runtime", files={f"nvidia/cu13/lib/{CUDART}": library(CUDART)}
+    )
+    assert found(verify(wheel, **local_index(tmp_path))) == {expected}
 
 
-@pytest.mark.parametrize(("tag", "expected"), [("runpath", {("error", "dlopen-name")}), ("rpath", set())])
-def test_pips_nvrtc_finds_its_builtins_only_through_an_rpath(tmp_path, tag, expected):
-    files = {"demo/_C.so": module(needs=["libnvrtc.so.13"], **{tag: TO_CU13})}
-    assert found(verify(cuda_wheel(tmp_path, files, requires=[RUNTIME, NVRTC]))) == expected
+@pytest.mark.parametrize(
+    ("exported", "check"), [("cudaMalloc", "library-not-found"), ("helper", "load-order")]
+)
+def test_torch_cannot_come_before_an_ld_preload_hook(tmp_path, exported, check):
+    files = {
+        "demo/__init__.py": "os.environ['LD_PRELOAD'] = hook",
+        "demo/hook.so": library(source=defining(exported), needs=[CUDART]),
+    }
+    report = verify(cuda_wheel(tmp_path, files, needs=["libc10.so"]))
+    assert {f.check for f in report.findings if f.file == "demo/hook.so"} == {check}
+
+
+def test_a_bundled_copy_of_the_loader_is_found(tmp_path):
+    name = "ld-linux-aarch64.5cbc5e90.so.1"
+    loader = library("ld-linux-aarch64.so.1", source=defining("_dl_debug_state"), flags=("-nostdlib",))
+    files = {"demo/_C.so": module(needs=[name], runpath="$ORIGIN")}
+    assert found(verify(make_wheel(tmp_path, files))) == {("error", "library-not-found")}
+    assert not found(verify(make_wheel(tmp_path, files | {f"demo/{name}": loader})))
+
+
+@pytest.mark.parametrize(("is_text", "cause"), [(True, "is no ELF file"), (False, "is no aarch64 library")])
+def test_a_file_of_the_right_name_that_the_loader_cannot_take(tmp_path, is_text, cause):
+    held = "libx.so.1.2" if is_text else library("libx.so.1", arch="x86_64")
+    files = {"demo/_C.so": module(needs=["libx.so.1"], runpath="$ORIGIN"), "demo/libx.so.1": held}
+    [finding] = (f for f in verify(make_wheel(tmp_path, files)).findings if f.check == "library-not-found")
+    assert cause in finding.message
+    assert "repair" not in finding.fix

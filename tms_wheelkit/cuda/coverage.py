@@ -61,16 +61,18 @@ class DeviceLibraries:
     def has_ptx(self) -> bool:
         return any(code.kind == "ptx" for kinds in self._files.values() for kind in kinds for code in kind)
 
-    @property
-    def built_for(self) -> list[str]:
-        codes = {(c.kind, c.sm, c.suffix) for kinds in self._files.values() for kind in kinds for c in kind}
+    def gap(self, name: str, sm: int) -> list[str]:
+        """What those kernels of a file that cannot run on a GPU are built for."""
+        stuck = [kind for kind in self._files[name] if not any(runs_on(code, sm) for code in kind)]
+        general = [kind for kind in stuck if not _is_specific(kind)]
+        codes = {(code.kind, code.sm, code.suffix) for kind in general or stuck for code in kind}
         return [f"{'PTX ' if kind == 'ptx' else 'sm_'}{sm}{suffix}" for kind, sm, suffix in sorted(codes)]
 
     def coverage(self, sm: int) -> Coverage:
         alternatives: dict[str, list[Coverage]] = {}
         for name in self._files:
             if judged := self._of_file(name, sm):
-                alternatives.setdefault(_without_cuda_version(name), []).append(judged)
+                alternatives.setdefault(without_cuda_version(name), []).append(judged)
         best = [
             min(group, key=lambda c: (_BEST_FIRST.index(c.support), c.ptx_isa or ()))
             for group in alternatives.values()
@@ -110,6 +112,6 @@ def _combined(parts: Sequence[Coverage]) -> Coverage:
     )
 
 
-def _without_cuda_version(name: str) -> str:
+def without_cuda_version(name: str) -> str:
     """Libraries such as libx_cuda126.so and libx_cuda130.so are alternatives: one is picked at run time."""
     return re.sub(r"(?i)cu(?:da)?[_-]?1\d(?:[._]?\d)?(?!\d)", "cu", name)

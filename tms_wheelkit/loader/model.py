@@ -1,8 +1,9 @@
 """glibc's library search, as a pure function of the installed files."""
 
 import posixpath
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from tms_wheelkit.loader.entries import expand
@@ -12,29 +13,81 @@ from tms_wheelkit.loader.tree import File, Tree
 Outcome = Literal["found", "reused", "system", "missing"]
 
 
+Tag = Literal["RPATH", "RUNPATH"]
+
+
+class Entry(NamedTuple):
+    owner: File
+    tag: Tag
+    text: str
+    folder: str | None  # None where it names nothing in the installation
+
+
 class Place(NamedTuple):
     """One search path entry, and the file that it would give."""
 
     owner: File
-    tag: Literal["RPATH", "RUNPATH"]
+    tag: Tag
     entry: str
-    path: str | None  # None where the entry names nothing in the installation
+    path: str | None
     file: File | None
 
 
-@dataclass(frozen=True)
-class Step:
-    """One request for a library. `places` holds the whole search path, also past the hit."""
+class SearchPath:
+    """The entries that a requester's libraries are looked for in, each folder once."""
+
+    def __init__(self, tree: Tree, entries: Iterable[Entry] = ()) -> None:
+        self._tree = tree
+        first: dict[tuple[str | None, str], Entry] = {}
+        for entry in entries:
+            first.setdefault((entry.folder, entry.text if entry.folder is None else ""), entry)
+        self.entries = tuple(first.values())
+        self._rank = {e.folder: rank for rank, e in enumerate(self.entries) if e.folder is not None}
+
+    @cached_property
+    def leaves_the_known(self) -> bool:
+        """Whether it names a folder that no known file would make."""
+        return not all(map(self._tree.has_folder, self._rank))
+
+    def places(self, name: str) -> tuple[Place, ...]:
+        return tuple(self._place(entry, name) for entry in self.entries)
+
+    def first(self, name: str) -> Place | None:
+        """Goes through the folders or through the files of that name, whichever are fewer."""
+        copies = self._tree.named(name)
+        ranks: Iterable[int] = self._rank.values()
+        if len(copies) < len(self._rank):
+            ranks = sorted(self._rank[copy.folder] for copy in copies if copy.folder in self._rank)
+        places = (self._place(self.entries[rank], name) for rank in ranks)
+        return next((place for place in places if place.file), None)
+
+    def _place(self, entry: Entry, name: str) -> Place:
+        path = None if entry.folder is None else posixpath.join(entry.folder, name)
+        return Place(entry.owner, entry.tag, entry.text, path, _usable(self._tree, path))
+
+
+def _usable(tree: Tree, path: str | None) -> File | None:
+    """A library for another processor is passed over, and the search goes on."""
+    file = None if path is None else tree.at(path)
+    return file if file and (file.elf is None or file.elf.machine == tree.arch) else None
+
+
+class Step(NamedTuple):
+    """One request for a library."""
 
     requester: File
     name: str
     outcome: Outcome
     file: File | None = None
-    places: tuple[Place, ...] = ()
+    searched: SearchPath | Place | None = None  # a name with a slash has one place, and no search
+    hit: Place | None = None
 
     @property
-    def hit(self) -> Place | None:
-        return next((place for place in self.places if self.file and place.file is self.file), None)
+    def places(self) -> tuple[Place, ...]:
+        """The whole search path, also past the hit."""
+        if isinstance(self.searched, SearchPath):
+            return self.searched.places(self.name)
+        return (self.searched,) if self.searched else ()
 
 
 @dataclass
@@ -46,15 +99,14 @@ class Load:
     root: File
     steps: list[Step] = field(default_factory=list)
     loaded_by: dict[File, File | None] = field(default_factory=dict)  # in load order
+    missing: list[Step] = field(default_factory=list)
     _names: dict[str, File] = field(default_factory=dict)
+    _paths: dict[File, SearchPath] = field(default_factory=dict)
+    _bequests: dict[File | None, SearchPath] = field(default_factory=dict)  # the RPATH that each passes on
 
     @property
     def files(self) -> list[File]:
         return list(self.loaded_by)
-
-    @property
-    def missing(self) -> list[Step]:
-        return [step for step in self.steps if step.outcome == "missing"]
 
     def known_as(self, name: str) -> File | None:
         return self._names.get(name)
@@ -63,30 +115,28 @@ class Load:
         """Look a name up for a loaded file, as both DT_NEEDED and dlopen do."""
         if name in self._names:
             return Step(requester, name, "reused", self._names[name])
-        places = tuple(self._places(requester, name))
-        if file := next((place.file for place in places if place.file), None):
-            return Step(requester, name, "found", file, places)
-        return Step(requester, name, "system" if self.is_system(name) else "missing", None, places)
+        searched: SearchPath | Place
+        if "/" in name:
+            path = expand(name, requester, self.tree)
+            searched = Place(requester, "RUNPATH", name, path, _usable(self.tree, path))
+            hit = searched if searched.file else None
+        else:
+            searched = self._paths[requester]
+            hit = searched.first(name)
+        if hit:
+            return Step(requester, name, "found", hit.file, searched, hit)
+        return Step(requester, name, "system" if self.is_system(name) else "missing", None, searched)
 
-    def _places(self, requester: File, name: str) -> Iterator[Place]:
-        if "/" in name:  # a path is opened as it is, with no search
-            yield self._place(requester, "RUNPATH", name, expand(name, requester, self.tree))
-            return
-        has_runpath = requester.elf is not None and requester.elf.runpath is not None
-        owner: File | None = requester
-        while owner:
-            if owner.elf and (owner is requester or owner.elf.runpath is None):
-                for entry in owner.elf.search_path:
-                    folder = expand(entry, owner, self.tree)
-                    path = None if folder is None else posixpath.join(folder, name)
-                    yield self._place(owner, "RUNPATH" if has_runpath else "RPATH", entry, path)
-            owner = None if has_runpath else self.loaded_by[owner]
-
-    def _place(self, owner: File, tag: Literal["RPATH", "RUNPATH"], entry: str, path: str | None) -> Place:
-        file = None if path is None else self.tree.at(path)
-        # A library for another processor is passed over, and the search goes on.
-        usable = file is not None and (file.elf is None or file.elf.machine == self.tree.arch)
-        return Place(owner, tag, entry, path, file if usable else None)
+    def _note_search_path(self, file: File, requester: File | None) -> None:
+        inherited = self._bequests.get(requester) or SearchPath(self.tree)
+        tag: Tag = "RUNPATH" if file.elf and file.elf.runpath is not None else "RPATH"
+        texts = file.elf.search_path if file.elf else ()
+        own = [Entry(file, tag, text, expand(text, file, self.tree)) for text in texts]
+        if tag == "RUNPATH":
+            self._paths[file], self._bequests[file] = SearchPath(self.tree, own), inherited
+        else:
+            path = SearchPath(self.tree, [*own, *inherited.entries]) if own else inherited
+            self._paths[file] = self._bequests[file] = path
 
     def admit(self, file: File, name: str, requester: File | None) -> bool:
         """Record that `name` led to `file`. Return whether the file is new to the process."""
@@ -94,6 +144,7 @@ class Load:
         if file in self.loaded_by:
             return False
         self.loaded_by[file] = requester
+        self._note_search_path(file, requester)
         if file.elf and file.elf.soname:
             self._names.setdefault(file.elf.soname, file)
         return True
@@ -115,6 +166,8 @@ def load(
             if step.outcome == "missing" and stand_ins and name in stand_ins:
                 step = Step(requester, name, "found", stand_ins[name])
             result.steps.append(step)
+            if step.outcome == "missing":
+                result.missing.append(step)
             # A name with $ORIGIN in it means another file to each requester.
             known_by = f"/{step.file.path}" if step.file and "/" in name else name
             if step.file and result.admit(step.file, known_by, requester):

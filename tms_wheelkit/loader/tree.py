@@ -28,11 +28,11 @@ class File:
     def elf(self) -> Elf | None:
         return self.read()
 
-    @property
+    @cached_property
     def name(self) -> str:
         return posixpath.basename(self.path)
 
-    @property
+    @cached_property
     def folder(self) -> str:
         return posixpath.dirname(self.path)
 
@@ -53,12 +53,18 @@ class Tree:
         for file in files:
             if self._files.setdefault(file.path, file) is file:
                 self._by_name.setdefault(file.name, []).append(file)
-        self._folders: set[str] = set()
-        for folder in {"", *map(posixpath.dirname, (*self._files, *other_paths))}:
+        self._other_paths = list(other_paths)
+        self._walks: dict[tuple[str, str], str | None] = {}
+
+    @cached_property
+    def _folders(self) -> set[str]:
+        folders: set[str] = set()
+        for folder in {"", *(path.rpartition("/")[0] for path in (*self._files, *self._other_paths))}:
             full = self._full(folder)
-            while full not in self._folders:
-                self._folders.add(full)
+            while full not in folders:
+                folders.add(full)
                 full = posixpath.dirname(full)
+        return folders
 
     def at(self, path: str) -> File | None:
         return self._files.get(path)
@@ -71,6 +77,11 @@ class Tree:
 
     def walk(self, start: str, steps: str) -> str | None:
         """Follow a relative path as the kernel does: `..` leads nowhere from a folder that does not exist."""
+        if (start, steps) not in self._walks:
+            self._walks[start, steps] = self._walk(start, steps)
+        return self._walks[start, steps]
+
+    def _walk(self, start: str, steps: str) -> str | None:
         here = self._full(start)
         for step in steps.split("/"):
             if step == ".." and (here not in self._folders or here == _PREFIX):

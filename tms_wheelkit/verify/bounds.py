@@ -1,9 +1,9 @@
 """Whether the oldest version that a requirement admits has the symbols that the wheel uses."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -22,10 +22,11 @@ from tms_wheelkit.verify.supply import Supply, name_of
 # What Python, the driver, or the C and C++ runtimes in any Python process define. Files often use these
 # without linking the library, which leaves the symbols without a version.
 AMBIENT = re.compile(
-    r"_?Py|cu[A-Z]|nvml|_Z(?:N?K?S[tasiod]|T[VISTC]N?(?:S[tasiod]|10__cxxabi)|N9__gnu_cxx|n[wa]|d[la])|__|_Unwind|_ITM_"
-    r"|pthread_|sem_|shm_|clock_|timer_|aio_|dl[a-z]+$|(?:in|de)flate|(?:crc|adler)32|(?:un)?compress|gz[a-z]+$"
+    r"_?Py|cu[A-Z]|nvml|_Z(?:N?K?[RO]?S[tasiod]|T[VISTC]N?(?:S[tasiod]|10__cxxabi)|N9__gnu_cxx|n[wa]|d[la])|__|_Unwind|_ITM_"
+    r"|pthread_|sem_|shm_|clock_|timer_|aio_|dl[a-z]+$|(?:in|de)flate|(?:crc|adler)32|(?:un)?compress|gz[a-z]+$|z(?:Error|lib)"
     r"|(?:a?(?:sin|cos|tan)h?|sincos|atan2|exp(?:2|10|m1)?|log(?:2|10|1p)?|pow|sqrt|cbrt|hypot|fmod|fma|floor|ceil"
-    r"|l*round|l*rint|trunc|erfc?|[lt]gamma|fm(?:in|ax)|nextafter)[fl]?$"
+    r"|l*round|l*rint|trunc|erfc?|[lt]gamma|fm(?:in|ax)|nextafter|nearbyint|remainder|remquo|fdim|i?logb|[jy][01n]"
+    r"|c(?:abs|arg|exp|log|pow|sqrt|a?(?:sin|cos|tan)h?))[fl]?(?:_r)?$|fe[a-z]+(?:env|round|except)$|(?:open|fork)pty"
 )
 
 
@@ -99,6 +100,7 @@ def open_bounds(subject: Subject, supply: Supply, own: Mapping[File, Elf]) -> It
     """The direct requirements that admit several versions of a library that `own` files link."""
     linked = {name for elf in own.values() for name in elf.needed} - {file.name for file in own}
     seen: set[Requirement] = set()
+    own_exports = cache(lambda: frozenset().union(*(e.symbols.exports for e in own.values() if e.symbols)))
     for extra, providers in supply.by_extra.items():
         installed = {str(provider.name): provider for provider in providers.installed}
         for requirement in supply.in_force(extra):
@@ -106,12 +108,16 @@ def open_bounds(subject: Subject, supply: Supply, own: Mapping[File, Elf]) -> It
             if provider and requirement not in seen and not is_pinned(requirement.specifier):
                 seen.add(requirement)
                 paths = [path for path in sorted(provider.libraries) if path.rpartition("/")[2] in linked]
-                if used := dict(_uses(subject, provider, paths, own)):
+                if used := paths and dict(_uses(subject, provider, paths, own, own_exports())):
                     yield Bound(subject, requirement, extra, provider, used)
 
 
 def _uses(
-    subject: Subject, provider: Provider, paths: list[str], own: Mapping[File, Elf]
+    subject: Subject,
+    provider: Provider,
+    paths: list[str],
+    own: Mapping[File, Elf],
+    own_exports: frozenset[str],
 ) -> Iterator[tuple[str, dict[str, str]]]:
     for path in paths:
         name = path.rpartition("/")[2]
@@ -119,17 +125,15 @@ def _uses(
         offered, used = offers(library) if library else frozenset(), {}
         for file, elf in own.items():
             if name in elf.needed:
-                wanted = (symbol for symbol in _taken_from(name, elf, own.values()) if symbol in offered)
+                wanted = (symbol for symbol in _taken_from(name, elf, own_exports) if symbol in offered)
                 used.update(dict.fromkeys(wanted, file.label))
         if used:
             yield name, used
 
 
-def _taken_from(library: str, elf: Elf, neighbours: Iterable[Elf]) -> list[str]:
+def _taken_from(library: str, elf: Elf, own_exports: frozenset[str]) -> list[str]:
     """Libraries also export by accident what others define, such as instances of C++ templates."""
     imports = [each for each in elf.symbols.imports if not each.weak] if elf.symbols else []
     loose = {each.name for each in imports if each.library is None and not AMBIENT.match(each.name)}
-    for neighbour in neighbours:
-        loose -= loose & neighbour.symbols.exports if neighbour.symbols else set()
     tied = (each.name for each in imports if each.library == library)
-    return [*tied, *sorted(loose), *elf.version_needs.get(library, ())]
+    return [*tied, *sorted(loose - own_exports), *elf.version_needs.get(library, ())]

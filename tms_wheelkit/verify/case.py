@@ -7,6 +7,7 @@ from tms_wheelkit.loader.tree import File
 from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.verify.leftovers import Leftover, find_leftovers
 from tms_wheelkit.verify.subject import Subject
+from tms_wheelkit.wheel.inventory import Member
 
 RUN_REPAIR = "run tms-wheelkit repair"
 Outcome = Finding | Skipped
@@ -17,6 +18,13 @@ class Case(Subject):
     @cached_property
     def leftovers(self) -> list[Leftover]:
         return find_leftovers(self, self.loads)
+
+    @cached_property
+    def unloadable(self) -> dict[str, Member]:
+        """By file name: the members that are named like libraries, but that the loader would not take."""
+        loadable = {file.member for file in self.own}
+        members = (m for m in self.inventory.members if ".so" in m.name and m.name not in loadable)
+        return {member.name.rpartition("/")[2]: member for member in members}
 
 
 def finding(

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.providers.index import Index
+from tms_wheelkit.providers.model import Platform
 from tms_wheelkit.report.model import Finding, Report, Skipped, WheelSummary
 from tms_wheelkit.report.words import some
 from tms_wheelkit.settings.keys import Settings
@@ -22,7 +24,7 @@ from tms_wheelkit.verify.checks import (
 from tms_wheelkit.verify.real_load import Accept, RealLoad, load_for_real
 from tms_wheelkit.verify.subject import cuda_majors
 from tms_wheelkit.verify.supply import spelled
-from tms_wheelkit.verify.target import arch_of, host_elves, platform_of, platform_tags
+from tms_wheelkit.verify.target import arch_of, host_elves, platform_of, platform_tags, python_of
 from tms_wheelkit.wheel.inventory import Inventory
 
 _ON_ANY_WHEEL = (*archive.CHECKS, tags.tag_names)
@@ -40,6 +42,7 @@ def judge(inventory: Inventory, settings: Settings, index: Index, accept: Accept
         real = load_for_real(case, accept) if settings.load else real
     else:
         outcomes += _not_applicable(inventory, settings)
+        outcomes += _of_a_pure_wheel(inventory, settings, index) if _is_pure(inventory) else []
     path = str(inventory.path)
     outcomes = [replace(outcome, wheel=path) for outcome in dict.fromkeys([*outcomes, *real.outcomes])]
     return Report(
@@ -64,14 +67,34 @@ def summarize(inventory: Inventory, settings: Settings, loaded: Iterable[str] = 
     )
 
 
+def _is_pure(inventory: Inventory) -> bool:
+    return platform_tags(inventory) == ["any"] and not next(host_elves(inventory), None)
+
+
+def _of_a_pure_wheel(inventory: Inventory, settings: Settings, index: Index) -> Iterator[Outcome]:
+    """Its requirements are judged for each processor. To fail on one that nobody named is a warning."""
+    python = python_of(inventory, settings.python)
+    cases = [Case(inventory, Platform(arch, python), settings, index) for arch in settings.arch or ARCHES]
+    each = [
+        [found for check in dependencies.OF_REQUIREMENTS_ALONE for found in check(case)] for case in cases
+    ]
+    failing = [{f.subject for f in outcomes if isinstance(f, Finding)} for outcomes in each]
+    for found in (found for outcomes in each for found in outcomes):
+        if isinstance(found, Finding) and not settings.arch and not all(found.subject in f for f in failing):
+            yield replace(found, severity="warning")
+        else:
+            yield found
+
+
 def _not_applicable(inventory: Inventory, settings: Settings) -> Iterator[Skipped]:
     reason = f"the tag {some(platform_tags(inventory))} is not for aarch64 or x86_64 with glibc"
-    has_binaries = platform_tags(inventory) != ["any"] or next(host_elves(inventory), None)
+    if is_pure := _is_pure(inventory):
+        reason = "the wheel has no binaries"
     left_out = {
-        "library-not-found": has_binaries,
-        "dependency-unavailable": inventory.metadata.requires,
+        "library-not-found": not is_pure,
+        "dependency-unavailable": not is_pure and inventory.metadata.requires,
         "gpu-unsupported": settings.gpu,
         "load-failed": settings.load,
     }
     for check in filter(left_out.get, left_out):
-        yield Skipped(check=check, reason=f"{reason}, so only the archive was checked")
+        yield Skipped(check=check, reason=reason if is_pure else f"{reason}, so only the archive was checked")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 from packaging.requirements import Requirement
 
@@ -42,9 +42,14 @@ def is_module(name: str, elf: Elf) -> bool:
     return name.endswith(".so") and (f"PyInit_{stem}" in exports or f"PyModExport_{stem}" in exports)
 
 
+@cache
+def _major_of(name: str) -> int | None:
+    return catalogue.cuda_major_of(catalogue.unmangle(name) or name)
+
+
 def cuda_majors(names: Iterable[str]) -> set[int]:
     """The CUDA majors that these library names, mangled or not, belong to."""
-    return {major for name in names if (major := catalogue.cuda_major_of(catalogue.unmangle(name) or name))}
+    return {major for name in names if (major := _major_of(name))}
 
 
 @dataclass
@@ -85,8 +90,14 @@ class Subject:
             for provider in supply.providers
             for path in sorted(provider.libraries)
         )
+        # Some repair scripts bundle ld.so itself. Nothing in it is ours to judge, but it is found.
+        loaders = (
+            File.own(member.installed_path, member.name, elf)
+            for member, elf in host_elves(self.inventory)
+            if elf.kind == "static" and elf.soname and member.installed_path not in without
+        )
         installed = (m.installed_path for m in self.inventory.members if m.installed_path not in without)
-        return Tree([*own, *provided], installed, self.platform.arch, self.platform.python)
+        return Tree([*own, *loaders, *provided], installed, self.platform.arch, self.platform.python)
 
     def is_excluded(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self.settings.exclude)
@@ -100,6 +111,15 @@ class Subject:
     @cached_property
     def needed_names(self) -> set[str]:
         return {posixpath.basename(name) for elf in self.own.values() for name in elf.needed}
+
+    @cached_property
+    def own_by_name(self) -> dict[str, list[File]]:
+        """By file name and by soname."""
+        files: dict[str, list[File]] = {}
+        for file, elf in self.own.items():
+            for name in {file.name, elf.soname or file.name}:
+                files.setdefault(name, []).append(file)
+        return files
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -124,7 +144,7 @@ class Subject:
         return ((file, self.own[file]) for file in done.files if file in self.own)
 
     def majors_of(self, done: Load) -> set[int]:
-        return cuda_majors(name for _, elf in self.own_files(done) for name in elf.needed)
+        return cuda_majors({name for _, elf in self.own_files(done) for name in elf.needed})
 
     @cached_property
     def majors(self) -> set[int]:
@@ -138,9 +158,13 @@ class Subject:
         return self.majors or named or cuda_majors(opened)
 
     @cached_property
+    def is_torch(self) -> bool:
+        return any(is_torch_library(file.name) for file in self.own)
+
+    @cached_property
     def uses_torch(self) -> bool:
         """Whether it builds on torch, so that torch is imported before it. False for torch itself."""
-        if any(is_torch_library(file.name) for file in self.own):
+        if self.is_torch:
             return False
         required = [*map(name_of, self.supply.in_force()), *(p.name for p in self.supply.base.installed)]
         return TORCH in required or any(map(is_torch_library, self.needed_names))

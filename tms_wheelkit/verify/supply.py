@@ -1,6 +1,7 @@
 """What a wheel's requirements, with and without its CUDA extras, would install."""
 
 import posixpath
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,7 @@ from tms_wheelkit.providers.selection import applies
 
 TOOLKIT = "cuda-toolkit"
 NO_EXTRA = ""
+_GPU_EXTRA = re.compile(r"(with-)?(gpu|ctk|cu(da)?-?\d*x?)")
 
 
 def name_of(requirement: Requirement) -> str:
@@ -71,15 +73,36 @@ class Supply:
             problem for problem in self.base.problems if problem.kind == "unknown" or installs_anyway(problem)
         ]
 
+    @cached_property
+    def unmet(self) -> list[Problem]:
+        """Requirements that stop the installation, whose libraries are then absent too."""
+        return [problem for problem in self.base.problems if problem.kind in ("unavailable", "conflict")]
+
+    def requirers(self, provider: Provider) -> list[Provider]:
+        """The provider and all that bring it in, nearest first."""
+        by_name = {each.name: each for each in self.providers}
+        chain = {provider.name: provider}
+        queue = [provider]
+        for each in queue:
+            for name in each.required_by:
+                if name in by_name and name not in chain:
+                    queue.append(chain.setdefault(name, by_name[name]))
+        return queue
+
     def shipping(self, library: str, extra: str | None = None) -> list[tuple[Provider, str]]:
         """Who installs a file of this name, and where: under one extra, or under any."""
-        providers = self.providers if extra is None else self.by_extra.get(extra, self.base).installed
-        return [
-            (p, path)
-            for p in providers
-            for path in sorted(p.libraries)
-            if posixpath.basename(path) == library
-        ]
+        if extra not in self._shipped:
+            by_name = self._shipped[extra] = {}
+            for provider in (
+                self.providers if extra is None else self.by_extra.get(extra, self.base).installed
+            ):
+                for path in sorted(provider.libraries):
+                    by_name.setdefault(posixpath.basename(path), []).append((provider, path))
+        return list(self._shipped[extra].get(library, ()))
+
+    @cached_property
+    def _shipped(self) -> dict[str | None, dict[str, list[tuple[Provider, str]]]]:
+        return {}
 
     def in_force(self, extra: str = NO_EXTRA) -> list[Requirement]:
         return [requirement for requirement in self.requires if applies(requirement, self.platform, [extra])]
@@ -97,7 +120,7 @@ class Supply:
 def find_supply(
     index: Index, wheel_name: str, requires: Sequence[Requirement], extras: Sequence[str], platform: Platform
 ) -> Supply:
-    """Extras count for the NVIDIA packages that they name; those for tests and docs are not looked up."""
+    """An extra such as `cu13` or `gpu` counts whole; others count only for the NVIDIA packages that they name."""
 
     def resolved(requirements: list[Requirement], extra: str) -> Providers:
         # Where a requirement leads back to the wheel, the installer has it already.
@@ -110,9 +133,9 @@ def find_supply(
     base = [r for r in requires if name_of(r) != wheel_name and applies(r, platform)]
     by_extra = {NO_EXTRA: resolved(base, NO_EXTRA)}
     for extra in extras:
-        added = [
-            r for r in requires if r not in base and is_cuda_requirement(r) and applies(r, platform, [extra])
-        ]
+        is_whole = _GPU_EXTRA.fullmatch(canonicalize_name(extra))
+        counted = (r for r in requires if name_of(r) != wheel_name and (is_whole or is_cuda_requirement(r)))
+        added = [r for r in counted if r not in base and applies(r, platform, [extra])]
         if added:
             by_extra[canonicalize_name(extra)] = resolved(base + added, extra)
     return Supply(platform, tuple(requires), by_extra)

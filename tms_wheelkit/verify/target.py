@@ -47,9 +47,12 @@ def admitted_pythons(inventory: Inventory) -> list[PythonVersion]:
     ] or fitting
 
 
-def platform_of(inventory: Inventory, preferred: Sequence[PythonVersion] = ()) -> Platform | None:
-    if not (arch := arch_of(inventory)):
-        return None
+def python_of(inventory: Inventory, preferred: Sequence[PythonVersion] = ()) -> PythonVersion:
     admitted = admitted_pythons(inventory) or [PythonVersion(_USUAL_MINOR)]
     nearest = min(admitted, key=lambda python: (python.free_threaded, abs(python.minor - _USUAL_MINOR)))
-    return Platform(arch, next((python for python in preferred if python in admitted), nearest))
+    return next((python for python in preferred if python in admitted), nearest)
+
+
+def platform_of(inventory: Inventory, preferred: Sequence[PythonVersion] = ()) -> Platform | None:
+    arch = arch_of(inventory)
+    return Platform(arch, python_of(inventory, preferred)) if arch else None

@@ -1,7 +1,10 @@
 """The archive itself."""
 
+import posixpath
 from collections.abc import Iterator
 
+from tms_wheelkit.cuda import catalogue
+from tms_wheelkit.cuda.coverage import without_cuda_version
 from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.words import human_size, some
 from tms_wheelkit.settings.keys import Settings
@@ -33,14 +36,18 @@ def wheel_size(inventory: Inventory, settings: Settings) -> Iterator[Finding]:
         f"{'the' if settings.max_size else 'the default PyPI'} limit of {human_size(limit)}",
         f"largest members: {some(largest)}",
     ]
+    cures = ["pass your index's limit as --max-size" if not settings.max_size else "split the wheel"]
     if code := device_code_sizes(inventory):
         lines.append(f"GPU code, unpacked: {some(f'{name} ({human_size(size)})' for name, size in code)}")
+        cures.insert(0, "build for fewer GPUs")
+    if any(catalogue.unmangle(member.name.rpartition("/")[2]) for member, _ in host_elves(inventory)):
+        cures.insert(0, f"{RUN_REPAIR} to unbundle NVIDIA's libraries")
     yield finding(
         "error" if settings.max_size else "warning",
         "wheel-size",
         None,
         "\n".join(lines),
-        fix="unbundle NVIDIA's libraries with repair, build for fewer GPUs, or pass your index's limit as --max-size",
+        fix=f"{', '.join(cures[:-1]) or 'strip debug information'}, or {cures[-1]}",
     )
 
 
@@ -54,18 +61,29 @@ def identical_libraries(inventory: Inventory) -> list[list[Member]]:
 
 def duplicate_library(inventory: Inventory, settings: Settings) -> Iterator[Finding]:
     """A wheel cannot hold symlinks, so packing turns each into a copy."""
-    for copies in identical_libraries(inventory):
-        soname = copies[0].elf.soname if copies[0].elf else None
-        kept = next((copy for copy in copies if copy.name.rpartition("/")[2] == soname), copies[0])
-        for copy in copies:
-            if copy is not kept:
-                yield warning(
-                    "duplicate-library",
-                    copy.name,
-                    f"is a copy of {kept.name}, and adds {human_size(kept.compressed_size)}",
-                    subject=soname,
-                    fix=f"keep only the file named as the soname, or {RUN_REPAIR}",
-                )
+    spare = [pair for copies in identical_libraries(inventory) for pair in _spare_copies(copies)]
+    wasted = human_size(sum(copy.compressed_size for copy, _ in spare))
+    for copy, kept in spare:
+        folder, name = posixpath.split(kept.name)
+        is_alias = folder == posixpath.dirname(copy.name) and kept.elf and kept.elf.soname == name
+        yield warning(
+            "duplicate-library",
+            copy.name,
+            f"is a copy of {name if is_alias else kept.name}; all such copies add {wasted}",
+            subject=name if is_alias else kept.name,
+            fix=f"pack only the soname's file; {RUN_REPAIR} to drop the copies that nothing mentions"
+            if is_alias
+            else "pack it once, and point its users at that file",
+        )
+
+
+def _spare_copies(copies: list[Member]) -> Iterator[tuple[Member, Member]]:
+    """Each with the one to keep. Builds for several CUDA versions may well come out the same."""
+    soname = copies[0].elf.soname if copies[0].elf else None
+    kept = next((copy for copy in copies if copy.name.rpartition("/")[2] == soname), copies[0])
+    for copy in copies:
+        if without_cuda_version(copy.name) != without_cuda_version(kept.name):
+            yield copy, kept
 
 
 CHECKS = (defects, wheel_size, duplicate_library)

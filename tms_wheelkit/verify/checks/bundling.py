@@ -1,6 +1,8 @@
 """NVIDIA's libraries inside the wheel, and those that are opened by name at run time."""
 
 import posixpath
+import re
+from collections import Counter
 from collections.abc import Iterator
 
 from tms_wheelkit.cuda import catalogue
@@ -10,8 +12,11 @@ from tms_wheelkit.loader.tree import File
 from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.words import human_size
 from tms_wheelkit.verify.case import RUN_REPAIR, Case, error, finding, warning
+from tms_wheelkit.verify.checks.markers import hidden_requirement, marker_finding
 from tms_wheelkit.verify.leftovers import find_preloader, own_ancestor
 from tms_wheelkit.verify.subject import Subject
+
+_CORE_OF_CUDNN = {"libcudnn", "libcudnn_ops", "libcudnn_cnn"}
 
 
 def real_soname(file: File, elf: Elf) -> str:
@@ -52,16 +57,33 @@ def bundled_driver(case: Case) -> Iterator[Finding]:
 
 def bundled_cuda(case: Case) -> Iterator[Finding]:
     sizes = {member.name: member.compressed_size for member in case.inventory.members}
-    for file, soname in bundled_libraries(case).items():
-        package = packages_with(case, soname)[0].name
-        message = f"adds {human_size(sizes[file.label])} for {soname}, which {package} provides"
-        yield warning(
-            "bundled-cuda", file, message, subject=soname, fix=f"{RUN_REPAIR} to require it instead"
-        )
+    bundled = bundled_libraries(case)
+    packages = {file: packages_with(case, soname)[0].name for file, soname in bundled.items()}
+    added: Counter[str] = Counter()
+    for file, package in packages.items():
+        added[package] += sizes[file.label]
+    for file, soname in bundled.items():
+        package = packages[file]
+        message = f"bundles {soname}; requiring {package} instead would save {human_size(added[package])}"
+        fix = RUN_REPAIR
+        if file.name not in case.needed_names and (opener := case.hints.file_naming(file.name)):
+            fix = f"require it, and have {opener} load it from there"
+        yield warning("bundled-cuda", file, message, subject=soname, fix=fix)
         if shipped := case.supply.shipping(soname):
             provider = shipped[0][0].name
             message = f"is a second copy of {soname} beside that of {provider}, and parts of the two can mix"
-            yield warning("library-shadowed", file, message, subject=soname, fix=RUN_REPAIR)
+            yield warning("library-shadowed", file, message, subject=soname, fix=fix)
+
+
+def part_of_cudnn(case: Case) -> Iterator[Finding]:
+    """cuDNN opens its other libraries by name, and crashes on those of another version."""
+    parts = {file: name for file, name in bundled_libraries(case).items() if name.startswith("libcudnn")}
+    stems = {re.split(r"\.so|_infer|_train", name)[0] for name in parts.values()}
+    if not stems >= _CORE_OF_CUDNN:
+        for file, soname in parts.items():
+            if not case.supply.shipping(soname):
+                message = "is only a part of cuDNN, so the rest comes from whichever version the user has"
+                yield warning("library-shadowed", file, message, subject=soname, fix=RUN_REPAIR)
 
 
 def cudart_look_alike(case: Case) -> Iterator[Finding]:
@@ -87,7 +109,19 @@ def companions(file: File) -> list[str]:
 
 def unreachable_companions(load: Load) -> Iterator[tuple[File, str]]:
     for file in load.files:
-        yield from ((file, name) for name in companions(file) if not load.search(file, name).file)
+        for name in companions(file):
+            if not load.search(file, name).file and not _is_linked_in(load, file, name):
+                yield file, name
+
+
+def _is_linked_in(load: Load, file: File, companion: str) -> bool:
+    """nvrtc has weak references to its builtins, and opens nothing if the same load defines them."""
+    imports = file.elf.symbols.imports if file.elf and file.elf.symbols else ()
+    weak = {each.name for each in imports if each.weak}
+    copies = (
+        other.elf for other in load.loaded_by if other.elf and real_soname(other, other.elf) == companion
+    )
+    return bool(weak) and any(copy.symbols and weak & copy.symbols.exports for copy in copies)
 
 
 def opened_companions(case: Case) -> Iterator[Finding]:
@@ -106,15 +140,20 @@ def opened_companions(case: Case) -> Iterator[Finding]:
 
 def opened_names(case: Case) -> Iterator[Finding]:
     """A string is only a sign of a dlopen, and the call may be optional, so these are warnings."""
-    for load in case.loads:
-        for file, elf in case.own_files(load):
-            for names in openable(case, file, elf):
+    if catalogue.package_named(case.inventory.name):
+        return
+    opened = {file: lists for file, elf in case.own.items() if (lists := openable(case, file, elf))}
+    for load in case.loads if opened else ():
+        for file in filter(opened.__contains__, load.loaded_by):
+            for names in opened[file]:
                 if not any(load.search(file, name).file for name in names):
                     yield from _unopenable(case, file, names)
 
 
 def openable(subject: Subject, file: File, elf: Elf) -> list[list[str]]:
     """The NVIDIA libraries that a file may open, each as the list of names that it tries."""
+    if not elf.dlopen_names:
+        return []
     by_library: dict[str, list[str]] = {}
     skipped = {*companions(file), real_soname(file, elf), *elf.needed}
     for name in sorted(elf.dlopen_names):
@@ -124,31 +163,40 @@ def openable(subject: Subject, file: File, elf: Elf) -> list[list[str]]:
         for names in by_library.values()
         if skipped.isdisjoint(names)
         and catalogue.is_nvidia(names[0])
+        and not names[0].startswith("libnvrtc-builtins")  # a static nvrtc has them linked in
         and not any(map(subject.is_system, names))
     ]
 
 
 def _unopenable(case: Case, file: File, names: list[str]) -> Iterator[Finding]:
-    versioned = [name for name in names if not name.endswith((".so", ".so."))]
-    if not versioned:
-        # `libx.so.` is the start of a name that is completed at run time.
-        if not names[-1].endswith("."):
-            message = f"opens {names[0]}, a name that pip's packages do not ship"
+    real = [
+        name
+        for name in names
+        if not name.endswith(".so") or case.tree.named(name) or packages_with(case, name)
+    ]
+    if not real:
+        # In NVIDIA's own libraries such a name is a fallback, and not the author's to change.
+        if not catalogue.is_nvidia(real_soname(file, case.own[file])):
+            message = f"opens {names[0]}, but pip's packages ship only versioned names"
             fix = "open the versioned name, as ldd shows it for a program that links the library"
             yield warning("dlopen-name", file, message, subject=names[0], fix=fix)
-    elif not any(find_preloader(case, name) for name in versioned):
-        shipped = [name for name in versioned if case.tree.named(name)]
-        name = (shipped or versioned)[-1]
-        cause = "is not on its search path" if shipped else "nothing that the wheel requires provides"
-        packages = packages_with(case, name)
-        fix = (
-            RUN_REPAIR
-            if shipped
-            else f"require {packages[0].name} and {RUN_REPAIR}"
-            if packages
-            else "open a name that pip's packages ship"
-        )
-        yield warning("dlopen-name", file, f"opens {name}, which {cause}", subject=name, fix=fix)
+        return
+    if any(find_preloader(case, name) for name in real):
+        return
+    shipped = [name for name in real if case.tree.named(name)]
+    name = (shipped or real)[-1]
+    packages = packages_with(case, name)
+    if shipped and case.hints.imports("nvidia"):
+        return  # its Python looks the folder up, and hands the path down
+    if shipped:
+        cause, fix = "its search path does not lead there", RUN_REPAIR
+    elif hidden := next(filter(None, (hidden_requirement(case, package) for package in packages)), None):
+        yield marker_finding("warning", case, hidden, name)
+        return
+    else:
+        cause = "nothing that the wheel requires provides it"
+        fix = f"require {packages[0].name} and {RUN_REPAIR}" if packages else "open a name that pip ships"
+    yield warning("dlopen-name", file, f"opens {name}, but {cause}", subject=name, fix=fix)
 
 
-CHECKS = (bundled_driver, bundled_cuda, cudart_look_alike, opened_companions, opened_names)
+CHECKS = (bundled_driver, bundled_cuda, part_of_cudnn, cudart_look_alike, opened_companions, opened_names)

@@ -2,32 +2,17 @@
 
 from collections.abc import Iterator
 
-from packaging.requirements import Requirement
-
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.versions import LOWEST_DRIVER
-from tms_wheelkit.platforms import ARCHES
-from tms_wheelkit.providers.model import Platform, Problem, Provider, Providers
-from tms_wheelkit.providers.selection import applies, is_pinned
+from tms_wheelkit.providers.model import Problem, Provider, Providers
+from tms_wheelkit.providers.selection import is_pinned
 from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.case import RUN_REPAIR, Case, Outcome, error, finding, warning
 from tms_wheelkit.verify.checks.bundling import packages_with
-from tms_wheelkit.verify.subject import Subject
-from tms_wheelkit.verify.supply import NO_EXTRA, can_supply, installs_anyway, is_cuda_requirement, name_of
-
-
-def hidden_requirement(subject: Subject, package: catalogue.Package) -> Requirement | None:
-    """A requirement for the package that holds on the other processor, but not on this one."""
-    platform, extras = subject.platform, subject.inventory.metadata.extras
-    others = [Platform(arch, platform.python) for arch in ARCHES if arch != platform.arch]
-    for requirement in subject.inventory.metadata.requires:
-        hidden = not applies(requirement, platform, extras) and any(
-            applies(requirement, o, extras) for o in others
-        )
-        if hidden and can_supply(requirement, package):
-            return requirement
-    return None
+from tms_wheelkit.verify.checks.markers import hidden_requirement as hidden_requirement
+from tms_wheelkit.verify.checks.markers import marker_finding
+from tms_wheelkit.verify.supply import NO_EXTRA, installs_anyway, is_cuda_requirement, name_of
 
 
 def supplied_majors(providers: list[Provider]) -> dict[int, Provider]:
@@ -39,18 +24,17 @@ def missing_requirements(case: Case) -> Iterator[Finding]:
     """These explain a library that is not found, and are errors only when that is."""
     unusable = {problem.name for _, problem in case.supply.problems()}
     supplied = case.majors & supplied_majors(case.supply.providers).keys()
+    majors = {load.root: case.majors_of(load) for load in case.loads if load.missing}
     for leftover in case.leftovers:
         name = leftover.step.name
-        if leftover.verdict != "fatal" and supplied and supplied.isdisjoint(case.majors_of(leftover.load)):
+        if leftover.verdict != "fatal" and supplied and supplied.isdisjoint(majors[leftover.load.root]):
             continue  # an alternative for users of another CUDA, who bring their own
         packages = packages_with(case, name)
         if not packages or case.tree.named(name) or leftover.verdict == "unknown":
             continue
         severity: Severity = "error" if leftover.verdict == "fatal" else "warning"
         if hidden := next(filter(None, (hidden_requirement(case, package) for package in packages)), None):
-            message = f"the marker of `{hidden}` hides it on {case.platform.arch}, where {name} is needed"
-            fix = f'write platform_system == "Linux", or {RUN_REPAIR}'
-            yield finding(severity, "dependency-marker", None, message, subject=name_of(hidden), fix=fix)
+            yield marker_finding(severity, case, hidden, name)
         elif not any(package.name in unusable for package in packages):
             message = f"needs {name}, but the wheel does not require {packages[0].name}"
             yield finding(
@@ -89,6 +73,12 @@ def _explain(case: Case, problem: Problem) -> tuple[str, str, str]:
             else "require a real release, or pass the index that has one"
         )
         return "dependency-unavailable", "gives no library", fix
+    if installs_anyway(problem):
+        return (
+            "dependency-unavailable",
+            "installs only by running an sdist",
+            "make sure that it builds on " + where,
+        )
     fix = "change the requirement, give it a marker, or pass the index that has it with --extra-index-url"
     return "dependency-unavailable", f"has no wheel for {where}", fix
 
@@ -102,29 +92,35 @@ def cuda_majors_differ(case: Case) -> Iterator[Finding]:
             yield warning(
                 "cuda-mismatch", load.root, message, fix="build all of its parts with one CUDA major"
             )
-    if not supplied or not case.majors.isdisjoint(supplied):
-        return
-    major, provider = min(supplied.items())
     for leftover in case.leftovers:
-        if needed := catalogue.cuda_major_of(leftover.step.name):
+        needed = catalogue.cuda_major_of(leftover.step.name)
+        if needed and (rival := _of_another_major(case, leftover.step.name, supplied)):
+            major, provider = rival
+            chain = {each.name for each in case.supply.requirers(provider)}
+            asking = [r for r in case.supply.in_force() if name_of(r) in chain]
+            # Under a loose `torch`, users pick their own CUDA.
+            is_chosen = any(is_cuda_requirement(r) or is_pinned(r.specifier) for r in asking)
+            through = next((name_of(r) for r in asking if not is_cuda_requirement(r)), None)
+            source = through or provider.name
+            cure = f"require a {through} that is built for CUDA {needed}" if through else RUN_REPAIR
             yield finding(
-                "error" if leftover.verdict == "fatal" or _is_fixed(case, provider) else "warning",
+                "error" if leftover.verdict == "fatal" or is_chosen else "warning",
                 "cuda-mismatch",
                 leftover.file,
-                f"is built for CUDA {needed}, but the requirements install CUDA {major} ({provider.name})",
-                subject=provider.name,
-                fix=f"{RUN_REPAIR}, or build with --cuda {major}",
+                f"is built for CUDA {needed}, but the requirements install CUDA {major}, through {source}",
+                subject=source,
+                fix=f"{cure}, or build with --cuda {major}",
             )
 
 
-def _is_fixed(case: Case, provider: Provider) -> bool:
-    """Whether the author chose this CUDA. Under a loose `torch`, users pick their own."""
-    by_name = {each.name: each for each in case.supply.base.installed}
-    reasons = [provider.name]
-    for name in reasons:
-        reasons += [parent for parent in by_name.get(name, provider).required_by if parent not in reasons]
-    chosen = (r for r in case.supply.in_force() if is_cuda_requirement(r) or is_pinned(r.specifier))
-    return any(name_of(requirement) in reasons for requirement in chosen)
+def _of_another_major(case: Case, name: str, supplied: dict[int, Provider]) -> tuple[int, Provider] | None:
+    """What the requirements install in place of a library: its package's twin, or a whole other CUDA."""
+    components = {package.component for package in catalogue.packages_for(name)}
+    for provider in () if case.tree.named(name) else case.supply.base.installed:
+        twin = catalogue.package_named(provider.name)
+        if twin and twin.component in components and twin.cuda_major and twin.cuda_major not in case.majors:
+            return twin.cuda_major, provider
+    return min(supplied.items()) if supplied and case.majors.isdisjoint(supplied) else None
 
 
 def shared_paths(case: Case) -> Iterator[Finding]:
@@ -162,4 +158,5 @@ def driver_too_old(case: Case) -> Iterator[Finding]:
         yield error("cuda-mismatch", None, message, subject="driver", fix=f"build with --cuda {driver.major}")
 
 
-CHECKS = (missing_requirements, unusable_requirements, cuda_majors_differ, shared_paths, driver_too_old)
+OF_REQUIREMENTS_ALONE = (unusable_requirements, shared_paths)
+CHECKS = (missing_requirements, cuda_majors_differ, *OF_REQUIREMENTS_ALONE, driver_too_old)

@@ -31,16 +31,16 @@ def unsupported(case: Case) -> Iterator[Finding]:
     if not (libraries := device_libraries(case.inventory)):
         return
     lacking = {sm: files for sm in _gpus_that_matter(case) if (files := libraries.coverage(sm).lacking)}
-    built = f"the wheel has code for {some(libraries.built_for, 8)}"
     if case.settings.gpu:
         for sm, files in lacking.items():
-            message = f"has kernels that cannot run on {describe(sm)}; {built}"
-            fix = f"build every CUDA source with --gpu sm_{sm}"
-            yield from (
-                finding("error", "gpu-unsupported", f, message, subject=f"sm_{sm}", fix=fix) for f in files
-            )
+            for file in files:
+                built = some(libraries.gap(file, sm), 10)
+                message = f"has kernels that cannot run on {describe(sm)}: they are built for {built}"
+                fix = f"build every CUDA source, and any static library that it links, for sm_{sm}"
+                yield finding("error", "gpu-unsupported", file, message, subject=f"sm_{sm}", fix=fix)
     elif lacking:
-        message = f"some or all kernels cannot run on {some(map(describe, lacking), 8)}; {built}"
+        where = some(dict.fromkeys(file for files in lacking.values() for file in files), 2)
+        message = f"kernels in {where} cannot run on {some(map(describe, lacking), 8)}"
         fix = "build for them too, or name the GPUs that matter with --gpu"
         yield finding("note", "gpu-unsupported", None, message, fix=fix)
     if any(gpu.ptx for gpu in case.settings.gpu) and not libraries.has_ptx:

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.loader.entries import entry_kind
 from tms_wheelkit.loader.model import Load, Step
-from tms_wheelkit.report.model import Finding, Severity, Skipped
+from tms_wheelkit.report.model import Finding, Skipped
 from tms_wheelkit.report.words import some
-from tms_wheelkit.verify.case import RUN_REPAIR, Case, Outcome, error, finding, warning
+from tms_wheelkit.verify.case import RUN_REPAIR, Case, Outcome, error, warning
+from tms_wheelkit.verify.checks.bundling import packages_with
 from tms_wheelkit.verify.leftovers import Leftover, own_ancestor
 from tms_wheelkit.verify.subject import is_torch_library
 
@@ -24,34 +25,44 @@ def missing_libraries(case: Case) -> Iterator[Outcome]:
             yield Skipped(
                 check="library-not-found", reason=f"{name} may come from {unread}, whose files are unknown"
             )
-        elif leftover.verdict == "preloaded":
-            message = f"{needs}, which it finds only if {leftover.preloader} has loaded it first"
-            yield warning(
-                "load-order", leftover.file, message, subject=name, fix=_cause_and_cure(case, leftover)[1]
-            )
+            continue
+        cause, cure = _cause_and_cure(case, leftover)
+        if leftover.verdict == "preloaded":
+            message = f"{needs}, and so loads only if {leftover.preloader} comes first"
+            yield warning("load-order", leftover.file, message, subject=name, fix=cure)
+        elif leftover.verdict == "optional":
+            message = f"{needs}; {cause}. It may be an optional plugin"
+            yield warning("library-not-found", leftover.file, message, subject=name, fix=cure)
         else:
-            cause, cure = _cause_and_cure(case, leftover)
-            severity: Severity = "error" if leftover.verdict == "fatal" else "warning"
-            yield finding(
-                severity, "library-not-found", leftover.file, f"{needs}, {cause}", subject=name, fix=cure
-            )
+            yield error("library-not-found", leftover.file, f"{needs}; {cause}", subject=name, fix=cure)
 
 
 def _cause_and_cure(case: Case, leftover: Leftover) -> tuple[str, str]:
-    name = leftover.step.name
+    """Warnings leave the library's name out of both, so that those of one cause read as one."""
+    name, is_fatal = leftover.step.name, leftover.verdict == "fatal"
     base_name = posixpath.basename(name)
-    copies = case.tree.named(base_name) or [file for file, elf in case.own.items() if elf.soname == name]
-    if copies:
-        return f"which is not on its search path; the file is {copies[0].label}", RUN_REPAIR
+    if copies := case.tree.named(base_name) or case.own_by_name.get(name):
+        copy, fix = copies[0], f"{RUN_REPAIR}, which adds the search path"
+        if "/" in name or copy.name != name:
+            return f"the file is {copy.label}", f"{RUN_REPAIR}, which points it at that name"
+        where = copy.label if is_fatal else f"{copy.folder or '.'}/"
+        return f"its search path does not lead to {where}", fix
+    if member := case.unloadable.get(base_name):
+        if member.elf:
+            return f"{member.name} is no {case.platform.arch} library", "build that file again"
+        return f"{member.name} is no ELF file", "pack the library itself, not a symlink or linker script"
     if name.startswith("libpython"):
-        return (
-            "which many Pythons do not have",
-            "do not link libpython: a module gets those symbols from Python itself",
-        )
-    cause = "which nothing that the wheel holds or requires provides"
-    if is_torch_library(base_name) or catalogue.packages_for(catalogue.unmangle(base_name) or base_name):
+        return "many Pythons have no such library", "do not link it: Python itself defines those symbols"
+    cause = "neither the wheel nor its requirements have that"
+    if case.supply.unmet:
+        unmet = some(problem.name for problem in case.supply.unmet)
+        return f"{cause}, since {unmet} cannot be installed", f"mend the requirement on {unmet} first"
+    if is_torch_library(base_name) or packages_with(case, catalogue.unmangle(base_name) or base_name):
         return cause, RUN_REPAIR
-    return cause, f"{RUN_REPAIR} --lib-dir DIR to copy it in, or pass --exclude {name} if users bring it"
+    exclude = f"--exclude {name if is_fatal else 'NAME'}"
+    if catalogue.is_nvidia(base_name):
+        cause += f", and pip has no such library for {case.platform.arch}"
+    return cause, f"{RUN_REPAIR} --lib-dir DIR to copy it in, or pass {exclude} if users bring it"
 
 
 def unread_libraries(case: Case) -> Iterator[Skipped]:
@@ -69,7 +80,7 @@ def search_paths(case: Case) -> Iterator[Finding]:
         for entry in dict.fromkeys(elf.search_path):
             kind = entry_kind(entry)
             if kind == "absolute":
-                message = f"has the absolute {tag} entry {entry}, so what loads depends on the user's machine"
+                message = f"has {entry} in its {tag}, so what loads depends on the user's machine"
                 yield warning("search-path", file, message, subject=entry, fix=RUN_REPAIR)
             elif kind != "origin":
                 what = f"the relative {tag} entry {entry}" if entry else f"an empty {tag} entry"
@@ -80,7 +91,8 @@ def search_paths(case: Case) -> Iterator[Finding]:
 def second_copies(case: Case) -> Iterator[Finding]:
     for load in case.loads:
         for step in load.steps:
-            if step.outcome == "found" and step.requester in case.own and (rival := _rival(step)):
+            is_ours = step.outcome == "found" and step.requester in case.own
+            if is_ours and case.supply.shipping(step.name) and (rival := _rival(step)):
                 message = f"can get {step.name} from {rival}"
                 fix = f"keep one copy within reach; {RUN_REPAIR} drops absolute entries and bundled NVIDIA libraries"
                 yield warning("library-shadowed", step.requester, message, subject=step.name, fix=fix)
@@ -102,7 +114,7 @@ def jit_linker_pair(case: Case) -> Iterator[Finding]:
     """cuSPARSE breaks on an nvJitLink older than itself, and its own RUNPATH lets LD_LIBRARY_PATH win."""
     for load in case.loads:
         step = exposed_jit_linker(load)
-        if step and not case.hints.file_naming(step.name, loosely=True):
+        if step and not case.hints.file_naming(step.name, loosely=not case.is_torch):
             yield warning(
                 "library-shadowed",
                 own_ancestor(load, step.requester),

@@ -1,14 +1,18 @@
 """Whether the libraries that a file loads define the symbols that it uses."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
 
 from packaging.requirements import Requirement
 
+from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.elf.facts import Elf, Import
 from tms_wheelkit.loader.model import Load, load
 from tms_wheelkit.loader.tree import File
-from tms_wheelkit.report.model import Finding, Severity, Skipped
+from tms_wheelkit.report.model import Finding, Skipped
 from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.bounds import AMBIENT, open_bounds, with_symbols
 from tms_wheelkit.verify.case import RUN_REPAIR, Case, Outcome, finding
@@ -17,30 +21,60 @@ from tms_wheelkit.verify.supply import spelled
 
 _NAMESPACE = re.compile(r"_Z(?:T[VIS])?NK?(\d+)|[a-z]{3,}")
 _NEW_ABI = "__cxx11"
+# The machine's libraries whose symbols are versioned or ambient.
+_RUNTIME = re.compile(r"ld-linux|lib(c|m|mvec|dl|rt|util|anl|nsl|resolv|pthread|stdc\+\+|gcc_s|atomic|z)\.so")
+
+
+class _Definers:
+    """Which of the files that were read define each symbol that the wheel's files import."""
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        imports = (each for elf in case.own.values() if elf.symbols for each in elf.symbols.imports)
+        self._wanted = {each.name for each in imports}
+        self._files: dict[str, set[File]] = {}
+        self.facts: dict[File, Elf | None] = {}
+        for file in case.own:
+            self.read(file)
+
+    def read(self, file: File) -> None:
+        if file not in self.facts:
+            elf = self.facts[file] = with_symbols(self._case, file)
+            for name in self._wanted & elf.symbols.exports if elf and elf.symbols else ():
+                self._files.setdefault(name, set()).add(file)
+
+    def of(self, symbol: str) -> set[File]:
+        return self._files.get(symbol, set())
+
+
+@dataclass
+class _Scope:
+    """The files of one load whose symbols are known."""
+
+    done: Load
+    read: dict[File, Elf]
+    is_whole: bool  # nothing else in the load can define a symbol
 
 
 def undefined_symbols(case: Case) -> Iterator[Outcome]:
     # A library that something else loads first serves as well as one that is found.
     names = {leftover.step.name for leftover in case.leftovers}
     stand_ins = {name: copies[0] for name in names if (copies := case.tree.named(name))}
-    facts: dict[File, Elf | None] = {}
+    definers = _Definers(case)
     judged: set[File] = set()
-    unread: dict[str, None] = {}
+    unread: set[str] = set()
     for plain in case.loads:
         done = load(plain.root, case.tree, case.is_system, stand_ins) if plain.missing else plain
-        own = [(file, elf) for file, elf in case.own_files(done) if file not in judged]
-        judged.update(file for file, _ in own)
-        # Only what the wheel's files link is worth fetching.
-        linked = {step.file for step in done.steps if step.file and step.requester in case.own}
-        facts.update({f: with_symbols(case, f) for f in (done.root, *linked) if f not in facts})
-        scope = {file: facts[file] if file in linked or file is done.root else None for file in done.files}
-        for file, elf in own:
-            unknown = _unresolved(case, done, elf, scope)
-            yield from _missing_versions(done, file, elf)
-            yield from _judge(case, done, file, unknown, scope)
-            unread.update(
-                {f.name: None for f in linked if unknown and facts[f] is None and f.name in elf.needed}
-            )
+        scope = _scope_of(case, done, definers)
+        in_scope = set(scope.read)
+        for file, elf in case.own_files(done):
+            if file not in judged:
+                judged.add(file)
+                yield from _missing_versions(done, file, elf)
+                if unknown := _unresolved(done, elf, definers, in_scope):
+                    yield from _judge(case, scope, file, unknown, definers)
+                    linked = filter(None, map(done.known_as, elf.needed))
+                    unread.update(other.name for other in linked if other not in in_scope)
     if unread:
         hint = "they are not in the cache" if case.settings.offline else "pass --deep to read large libraries"
         yield Skipped(
@@ -48,17 +82,28 @@ def undefined_symbols(case: Case) -> Iterator[Outcome]:
         )
 
 
-def _unresolved(case: Case, done: Load, elf: Elf, scope: Mapping[File, Elf | None]) -> list[Import]:
-    imports = {
-        each.name: each
-        for each in (elf.symbols.imports if elf.symbols else ())
-        if not each.weak and (each.library is None or done.known_as(each.library))
-    }
-    names = set(imports)
-    for other in scope.values():
-        if names and other and other.symbols:
-            names -= names & other.symbols.exports
-    return [imports[name] for name in sorted(names) if imports[name].library or not AMBIENT.match(name)]
+def _scope_of(case: Case, done: Load, definers: _Definers) -> _Scope:
+    for step in done.steps:
+        # Only what the wheel's files link is worth fetching.
+        if step.file and step.requester in case.own:
+            definers.read(step.file)
+    read = {file: elf for file in done.loaded_by if (elf := definers.facts.get(file))}
+    outside = (step.name for step in done.steps if not step.file)
+    is_known = all(_RUNTIME.match(name) or catalogue.is_driver(name) for name in outside)
+    return _Scope(done, read, is_known and len(read) == len(done.loaded_by))
+
+
+def _unresolved(done: Load, elf: Elf, definers: _Definers, in_scope: set[File]) -> list[Import]:
+    return sorted(
+        (
+            each
+            for each in (elf.symbols.imports if elf.symbols else ())
+            if not each.weak
+            and (done.known_as(each.library) if each.library else not AMBIENT.match(each.name))
+            and definers.of(each.name).isdisjoint(in_scope)
+        ),
+        key=lambda each: each.name,
+    )
 
 
 def _missing_versions(done: Load, file: File, elf: Elf) -> Iterator[Finding]:
@@ -72,38 +117,49 @@ def _missing_versions(done: Load, file: File, elf: Elf) -> Iterator[Finding]:
 
 
 def _judge(
-    case: Case, done: Load, file: File, unknown: list[Import], scope: Mapping[File, Elf | None]
+    case: Case, scope: _Scope, file: File, unknown: list[Import], definers: _Definers
 ) -> Iterator[Finding]:
     """An error needs a library that should have had the symbol. Otherwise the program may bring it."""
-    root = case.own[done.root]
-    severity: Severity = (
-        "error" if root.kind == "executable" or is_module(done.root.path, root) else "warning"
-    )
-    is_whole = (
-        not done.missing and all(scope.values()) and not any(case.is_excluded(s.name) for s in done.steps)
-    )
-    others = {other: elf for other, elf in scope.items() if elf and other is not file}
+    done, root = scope.done, case.own[scope.done.root]
+    is_entry = root.kind == "executable" or is_module(done.root.path, root)
+    linked = {
+        each: scope.read[each] for each in map(done.known_as, case.own[file].needed) if each in scope.read
+    }
     blamed: dict[tuple[File | None, bool], list[str]] = {}
     for symbol in unknown:
         if symbol.library:
-            if (library := done.known_as(symbol.library)) in others:
+            if (library := done.known_as(symbol.library)) in scope.read:
                 blamed.setdefault((library, False), []).append(symbol.name)
-        elif twin := _other_abi(symbol.name, others):
+        elif twin := _other_abi(symbol.name, linked):
             blamed.setdefault((twin, True), []).append(symbol.name)
-        elif is_whole:
-            blamed.setdefault((_namespace_owner(symbol.name, others), False), []).append(symbol.name)
+        elif scope.is_whole and not (
+            definers.of(symbol.name) and (not is_entry or case.hints.shares_symbols)
+        ):
+            blamed.setdefault((_namespace_owner(symbol.name, linked), False), []).append(symbol.name)
     for (library, is_abi), names in blamed.items():
-        needs = f"needs {some(names, 2)}"
+        needs, is_sure = f"needs {some(names, 2)}", is_entry
         if library is None:
-            message, fix = f"{needs}, which nothing that it loads defines", "link the library that defines it"
+            if case.hints.shares_symbols:
+                continue
+            is_sure = is_entry and bool(linked) and not _may_get_global_symbols(case)
+            message = f"{needs}, which nothing that it loads defines"
+            fix = "link the library that defines it, or require a version of that library that does"
         elif is_abi:
             message = f"{needs}, but {library.label} is built for the other C++ ABI"
             fix = "build with the same _GLIBCXX_USE_CXX11_ABI as that library"
         else:
             message, fix = f"{needs}, which {library.label} does not define", _rebuild(library)
         yield finding(
-            severity if library else "warning", "symbol-missing", file, message, subject=names[0], fix=fix
+            "error" if is_sure else "warning", "symbol-missing", file, message, subject=names[0], fix=fix
         )
+
+
+def _may_get_global_symbols(case: Case) -> bool:
+    """Packages such as torch and mpi4py load their libraries for the whole process to see."""
+    packages = {path.partition("/")[0] for each in case.supply.providers for path in each.libraries}
+    return bool(case.supply.unread) or any(
+        map(case.hints.imports, {"torch", "tensorflow", "mpi4py", *packages})
+    )
 
 
 def _rebuild(library: File) -> str:
@@ -112,13 +168,19 @@ def _rebuild(library: File) -> str:
     return f"build both against the same {library.name}"
 
 
+@lru_cache(maxsize=64)
+def _in_order(exports: frozenset[str]) -> list[str]:
+    return sorted(exports)
+
+
 def _exporter(prefix: str, libraries: Mapping[File, Elf], *, new_abi: bool | None = None) -> File | None:
     for file, elf in libraries.items():
-        similar = (name for name in (elf.symbols.exports if elf.symbols else ()) if name.startswith(prefix))
-        if any(
-            new_abi in (None, _NEW_ABI in name) and (new_abi is not False or "Ss" in name) for name in similar
-        ):
-            return file
+        names = _in_order(elf.symbols.exports) if elf.symbols else []
+        for position in range(bisect_left(names, prefix), len(names)):
+            if not (name := names[position]).startswith(prefix):
+                break
+            if new_abi in (None, _NEW_ABI in name) and (new_abi is not False or "Ss" in name):
+                return file
     return None
 
 

@@ -41,8 +41,8 @@ def tag_names(inventory: Inventory, settings: Settings) -> Iterator[Finding]:
 
 def newest_system_need(elf: Elf, arch: Arch, bundled: Collection[str]) -> tuple[Glibc, str] | None:
     """The symbol version that asks the most of the machine's own libraries."""
-    from_system = manylinux.system_libraries().difference(bundled)
-    versions = (v for library, needs in elf.version_needs.items() if library in from_system for v in needs)
+    from_system = (name for name in elf.version_needs if name in manylinux.system_libraries())
+    versions = (version for name in from_system if name not in bundled for version in elf.version_needs[name])
     return manylinux.newest_need(versions, arch)
 
 
@@ -56,16 +56,19 @@ def symbol_versions(case: Case) -> Iterator[Finding]:
     if not (promised := promised_glibc([*platform_tags(case.inventory), *filter(None, [plat])])):
         return
     bundled = {file.name for file in case.own}
-    for file, elf in case.own.items():
-        if (need := newest_system_need(elf, arch, bundled)) and need[0] > promised:
-            glibc, version = need
+    needs = {file: need for file, elf in case.own.items() if (need := newest_system_need(elf, arch, bundled))}
+    true_tag = manylinux.tag_for(
+        max([manylinux.DEFAULT_GLIBC, *(glibc for glibc, _ in needs.values())]), arch
+    )
+    for file, (glibc, version) in needs.items():
+        if glibc > promised:
             yield error(
                 "platform-tag",
                 file,
                 f"needs {version}, which {manylinux.tag_for(promised, arch)} does not promise",
                 subject=version,
-                fix=f"rebuild with tms-wheelkit build, or {RUN_REPAIR} {'without --plat ' if plat else ''}"
-                f"to tag it {manylinux.tag_for(glibc, arch)}",
+                fix=f"build on an older system, or {RUN_REPAIR} {'without --plat ' if plat else ''}"
+                f"to tag it {true_tag}",
             )
 
 

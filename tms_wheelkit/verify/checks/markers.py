@@ -1,0 +1,36 @@
+"""Markers that keep a needed requirement from this wheel's processor."""
+
+import re
+
+from packaging.requirements import Requirement
+
+from tms_wheelkit.cuda import catalogue
+from tms_wheelkit.platforms import ARCHES
+from tms_wheelkit.providers.model import Platform
+from tms_wheelkit.providers.selection import applies
+from tms_wheelkit.report.model import Finding, Severity
+from tms_wheelkit.verify.case import RUN_REPAIR, finding
+from tms_wheelkit.verify.subject import Subject
+from tms_wheelkit.verify.supply import can_supply, name_of
+
+
+def hidden_requirement(subject: Subject, package: catalogue.Package) -> Requirement | None:
+    """A requirement for the package that does not hold on this platform, where none for it does."""
+    platform, metadata = subject.platform, subject.inventory.metadata
+    asking = [requirement for requirement in metadata.requires if can_supply(requirement, package)]
+    hidden = [requirement for requirement in asking if not applies(requirement, platform, metadata.extras)]
+    others = [Platform(arch, platform.python) for arch in ARCHES if arch != platform.arch]
+    for requirement in hidden:
+        # A marker that no Linux meets, such as sys_platform == "Linux", is a slip.
+        is_slip = re.search(r"(?i)linux|arm64|aarch64", str(requirement.marker)) and len(hidden) == len(
+            asking
+        )
+        if is_slip or any(applies(requirement, other, metadata.extras) for other in others):
+            return requirement
+    return None
+
+
+def marker_finding(severity: Severity, subject: Subject, hidden: Requirement, library: str) -> Finding:
+    message = f"the marker of `{hidden}` hides it on {subject.platform.arch}, where {library} is needed"
+    fix = 'write platform_system == "Linux"' + f", or {RUN_REPAIR}" * (library in subject.needed_names)
+    return finding(severity, "dependency-marker", None, message, subject=name_of(hidden), fix=fix)

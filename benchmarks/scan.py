@@ -95,7 +95,7 @@ def main() -> None:
         millions = sum(tree.texts[path].count("\n") for path in tree.of_kind(*PREPROCESSED)) / 1e6
         published = measure("scan", [WHEELKIT, "scan", project], runs=3)
         grep = measure("grep", [*GREP, project], runs=3)
-        print_table(f"{project.name}, {millions:.1f} million lines", [published, grep], peer=grep)
+        print_table(f"{project.name}, {millions:.1f} million lines", [published, grep], peer=published)
     finish(
         {
             "a million generated lines in under 10 s": whole.seconds < 10,

@@ -22,6 +22,7 @@ _TARGET_BEFORE = re.compile(r"(?:__attribute__\s*\(\s*\((?:.*,)?|gnu::|pragma\s+
 _INLINE_FUNCTION = re.compile(
     r"(?i:inline)[^;{}()]*?(\w+)\s*\([^;{}]*\)[^;{}]*\{(?:[^{}]|\{[^{}]*\})*+(?:\{[^{}]*+)*\Z"
 )
+_STARTS_STATEMENT = re.compile(r"\b(?:else|do|define \w+)$")
 _LOOK_BACK = 1500
 
 
@@ -63,9 +64,8 @@ def _x86_part(source: CText, offset: int) -> str | None:
     template = "".join(text for _, text in source.strings(start, end if colon < 0 else colon))
     template = template.replace("\\n", "\n").replace("\\t", " ")
     # `int x asm("lock")` names a symbol; only a register's name can be wrong there.
-    if re.search(r"[\w\]]$", before := source.before(offset)) and not re.search(
-        r"\b(?:else|do|define \w+)$", before
-    ):
+    before = source.before(offset)
+    if (before[-1:].isalnum() or before.endswith(("_", "]"))) and not _STARTS_STATEMENT.search(before):
         return template.lstrip("%") if re.fullmatch(f"%?{x86.REGISTER}", template) else None
     if found := _INSTRUCTION.search(template) or _REGISTER.search(template):
         return found[1].lower()

@@ -19,6 +19,7 @@ _COMMENT_OR_LITERAL = re.compile(
 _CONTINUATION = re.compile(r"\\[ \t]*\n")
 _DIRECTIVE = re.compile(r"\n[ \t\f]*+\#[ \t]*+([a-z_]+)([^\n]*)")
 _PUNCTUATION = {code: " " for code in range(128) if not (chr(code).isalnum() or chr(code) == "_")}
+_STRING = re.compile(r'" *"')
 _BRACKET = re.compile(r"[()]")
 _LONGEST_CALL = 20_000
 
@@ -47,7 +48,7 @@ class CText:
         self.kind = kind_of(path)
         self.text = f"\n{text}"  # so that every line follows a newline
         code = _COMMENT_OR_LITERAL.sub(_blank, self.text)
-        self.code = _CONTINUATION.sub(lambda match: " " * len(match[0]), code)
+        self.code = _CONTINUATION.sub(lambda match: " " * len(match[0]), code) if "\\" in code else code
         self.directives = [Directive(m[1], m[2], *m.span(2)) for m in _DIRECTIVE.finditer(self.code)]
         self.words = words_of(self.code)
 
@@ -80,8 +81,8 @@ class CText:
 
     def strings(self, start: int, end: int) -> Iterator[tuple[int, str]]:
         """The string literals in a stretch, each with its offset."""
-        for match in re.finditer(r'" *"', self.code[start:end]):
-            yield start + match.start(), self.text[start + match.start() + 1 : start + match.end() - 1]
+        for match in _STRING.finditer(self.code, start, end):
+            yield match.start(), self.text[match.start() + 1 : match.end() - 1]
 
     def before(self, offset: int, length: int = 80) -> str:
         """The code that comes before `offset` on its line."""

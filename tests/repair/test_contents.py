@@ -9,6 +9,7 @@ import pytest
 from tests.support.binaries import library, module
 from tests.support.verifying import (
     CUDART,
+    RUNTIME,
     TO_CU13,
     calling,
     cuda_wheel,
@@ -16,9 +17,12 @@ from tests.support.verifying import (
     elf_in,
     found,
     header_values,
+    opening,
     repair,
 )
 from tests.support.wheels import make_wheel, members_of
+
+NVRTC = "libnvrtc.so.13"
 
 
 @pytest.mark.parametrize(
@@ -71,9 +75,40 @@ def test_a_bundled_driver_goes_and_is_not_required(tmp_path):
     assert elf_in(repaired, "demo/_C.so").needed[0] == "libcuda.so.1"
 
 
-def test_a_copy_that_python_opens_by_path_stays(tmp_path):
-    files = {"demo/__init__.py": f"ctypes.CDLL(here + '/{CUDART}')", f"demo/{CUDART}": library(CUDART)}
-    assert f"demo/{CUDART}" in members_of(repair(make_wheel(tmp_path, files))[1])
+@pytest.mark.parametrize(
+    ("python", "options", "stays"),
+    [
+        (f"ctypes.CDLL(here + '/{NVRTC}')", {}, True),
+        (f"ctypes.CDLL(here + '/{NVRTC}')", {"needs": [NVRTC]}, True),
+        (f"ctypes.CDLL(join(site, 'nvidia', 'cu13', 'lib', '{NVRTC}'))", {"needs": [NVRTC]}, False),
+        ("", {"source": opening("libnvrtc.so")}, True),
+        ("", {"source": opening(NVRTC)}, False),
+    ],
+)
+def test_a_copy_that_is_opened_by_its_own_name_stays_with_its_package(tmp_path, python, options, stays):
+    copies = {f"demo/{name}": library(name) for name in (NVRTC, "libnvrtc-builtins.so.13.0")}
+    copies["demo/libnvrtc.so"] = library(NVRTC, source="")
+    files = {"demo/__init__.py": python, "demo/_C.so": module(runpath="$ORIGIN", **options)}
+    report, repaired = repair(make_wheel(tmp_path, files | copies))
+    assert copies.keys() & members_of(repaired).keys() == (copies.keys() if stays else set())
+    # The builtins, whose name has the minor in it, must not hold nvrtc to that minor.
+    assert report.wheels[0].requires == (() if stays else (RUNTIME.replace("runtime", "nvrtc"),))
+
+
+def test_a_copy_that_pip_has_only_for_the_other_processor_stays(tmp_path):
+    files = {"demo/_C.so": module(needs=["libcudnn.so.8"]), "demo/libcudnn.so.8": library("libcudnn.so.8")}
+    report, repaired = repair(make_wheel(tmp_path, files), cuda="12.4")
+    assert (report.ok, report.wheels[0].requires, "demo/libcudnn.so.8" in members_of(repaired)) == (
+        True,
+        (),
+        True,
+    )
+
+
+def test_a_copy_that_is_linked_by_its_path_goes(tmp_path):
+    files = {"demo/_C.so": module(needs=[f"$ORIGIN/{CUDART}"]), f"demo/{CUDART}": library(CUDART)}
+    report, repaired = repair(make_wheel(tmp_path, files))
+    assert (found(report), elf_in(repaired, "demo/_C.so").needed[0]) == (set(), CUDART)
 
 
 @pytest.mark.parametrize(
@@ -122,6 +157,13 @@ def test_libraries_are_copied_in_with_all_that_they_need(tmp_path, lib_dir):
     [numa] = (component for component in sbom["components"] if component["name"] == "libnuma")
     assert (len(sbom["components"]), numa["version"], numa["hashes"][0]["content"]) == (3, "1.0.0", digest)
     assert repair(repaired, lib_dir=lib_dir)[1].read_bytes() == repaired.read_bytes()
+
+
+def test_a_library_is_found_without_its_link_and_copied_once_for_all_its_names(tmp_path, lib_dir):
+    (lib_dir / "libnuma.so.1").rename(lib_dir / "libnuma.so")
+    wheel = make_wheel(tmp_path, {"demo/_C.so": module(needs=["libnuma.so.1", "libnuma.so"])})
+    report, repaired = repair(wheel, lib_dir=lib_dir)
+    assert (found(report), sum("libnuma" in name for name in members_of(repaired))) == (set(), 1)
 
 
 def test_exclude_leaves_a_library_to_the_user(tmp_path, lib_dir):

@@ -83,6 +83,17 @@ def test_the_input_is_never_overwritten(tmp_path, folder):
     )
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+@pytest.mark.parametrize("folder", ["file", "file/below", "taken"])
+def test_an_output_folder_that_cannot_take_the_wheel(tmp_path, folder, flags):
+    wheel = make_wheel(tmp_path, {"demo/a.py": ""}, tag="py3-none-any")
+    (tmp_path / "file").touch()
+    (tmp_path / "taken" / wheel.name).mkdir(parents=True)
+    result = call_cli("repair", wheel, "-o", tmp_path / folder, *flags)
+    assert (result.returncode, "another --output-dir" in result.stderr) == (2, True)
+
+
 def test_two_inputs_cannot_become_one_output(tmp_path):
     wheels = [cuda_wheel(tmp_path / folder) for folder in "ab"]
     result = call_cli("repair", *wheels, "-o", tmp_path / "out")

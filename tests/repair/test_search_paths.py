@@ -73,8 +73,40 @@ def test_paths_toward_torch(tmp_path):
 
 
 def test_every_folder_that_a_range_admits_is_written(tmp_path):
-    _, repaired = repair(cuda_wheel(tmp_path, needs=[CUDART, "libcusparseLt.so.0"], runpath=None))
-    assert {"$ORIGIN/../nvidia/cusparselt/lib", TO_CU13} <= set(elf_in(repaired, "demo/_C.so").search_path)
+    _, repaired = repair(cuda_wheel(tmp_path, needs=[CUDART, "libcusparseLt.so.0"], runpath=TO_CU13))
+    assert elf_in(repaired, "demo/_C.so").search_path == (TO_CU13, "$ORIGIN/../nvidia/cusparselt/lib")
+
+
+def test_a_new_folder_does_not_hide_the_copy_that_was_in_use(tmp_path):
+    files = {
+        "demo/_C.so": module(needs=["libmiddle.so", "libtwin.so"], rpath="$ORIGIN/lib"),
+        "demo/lib/libmiddle.so": library("libmiddle.so", needs=["libfar.so", "libtwin.so"]),
+        "demo/lib/libtwin.so": library("libtwin.so"),
+        "far/libtwin.so": library("libtwin.so", source=""),
+        "far/libfar.so": library("libfar.so"),
+    }
+    _, repaired = repair(make_wheel(tmp_path, files))
+    assert elf_in(repaired, "demo/lib/libmiddle.so").rpath == ("$ORIGIN", "$ORIGIN/../../far")
+
+
+def test_a_script_finds_site_packages_under_each_python_that_the_wheel_fits(tmp_path):
+    tool = "demo-1.0.data/scripts/tool"
+    wheel = make_wheel(tmp_path, {tool: program(needs=[CUDART])}, tag="cp312-abi3-linux_aarch64")
+    _, repaired = repair(wheel)
+    wanted = {f"$ORIGIN/../lib/python3.{minor}/site-packages/nvidia/cu13/lib" for minor in (12, 13, 14)}
+    assert wanted <= set(elf_in(repaired, tool).runpath)
+    assert repair(repaired)[0].wheels[0].changes == ()
+
+
+def test_without_an_index_the_catalogue_gives_the_paths(tmp_path):
+    report, written = repair(cuda_wheel(tmp_path, runpath=None), no_index=True)
+    assert ("error", "dependency-unavailable") in found(report)
+    assert elf_in(written, "demo/_C.so").runpath == (TO_CU13,)
+
+
+def test_the_machines_library_is_not_swapped_for_a_copy_in_the_wheel(tmp_path):
+    files = {"demo/_C.so": module(needs=["libz.so.1"]), "demo/data/libz.so.1.2": library("libz.so.1")}
+    assert repair(make_wheel(tmp_path, files))[0].wheels[0].changes == ()
 
 
 def test_needed_names_that_match_no_file(tmp_path):

@@ -1,5 +1,6 @@
 """Copy in the libraries that neither manylinux nor pip provides."""
 
+import glob
 import hashlib
 import json
 import re
@@ -26,23 +27,31 @@ _SBOM = "sboms/tms-wheelkit.cdx.json"
 def copy_in(draft: Draft, supply: Supply) -> None:
     """Copies get hashed sonames, so that another wheel's copy of another version cannot stand in for them."""
     subject = draft.subject
-    folder = f"{subject.inventory.name.replace('-', '_')}.libs"
     tried: set[str] = set()
     copied: dict[str, str] = {}
+    by_source: dict[Path, str] = {}  # several names may lead to one file, which must load once
     while names := sorted(draft.outside_needs.keys() - tried):
         for name in names:
             tried.add(name)
             if _is_ours_to_copy(subject, name, supply) and (found := _find(subject, name)):
                 source, elf = found
-                stem, _, version = name.partition(".so")
-                copied[name] = hashed = f"{stem}-{_sha256(source)[:8]}.so{version}"
-                member = f"{folder}/{hashed}"
-                # Its search path speaks of the place that it came from.
-                edit = ElfEdit(soname=hashed, search_path=() if elf.search_path else None)
-                draft.libraries[member] = Library(member, member, elf, source, edit)
-                draft.note("add", member, f"copied in for {name} ({human_size(source.stat().st_size)})")
+                if source not in by_source:
+                    by_source[source] = _add(draft, name, source, elf)
+                copied[name] = by_source[source]
         for name, hashed in copied.items():
             draft.relink(name, hashed)
+
+
+def _add(draft: Draft, name: str, source: Path, elf: Elf) -> str:
+    """Returns the copy's name."""
+    stem, _, version = name.partition(".so")
+    hashed = f"{stem}-{_sha256(source)[:8]}.so{version}"
+    member = f"{draft.subject.inventory.name.replace('-', '_')}.libs/{hashed}"
+    # Its search path speaks of the place that it came from.
+    edit = ElfEdit(soname=hashed, search_path=() if elf.search_path else None)
+    draft.libraries[member] = Library(member, member, elf, source, edit)
+    draft.note("add", member, f"copied in for {name} ({human_size(source.stat().st_size)})")
+    return hashed
 
 
 def _is_ours_to_copy(subject: Subject, name: str, supply: Supply) -> bool:
@@ -52,9 +61,14 @@ def _is_ours_to_copy(subject: Subject, name: str, supply: Supply) -> bool:
 
 def _find(subject: Subject, name: str) -> tuple[Path, Elf] | None:
     for folder in _folders(subject, name):
-        elf = read_elf(folder / name) if (folder / name).is_file() else None
-        if elf and elf.machine == subject.platform.arch and elf.kind == "library" and not elf.defects:
-            return (folder / name).resolve(), elf
+        # A folder that came through a ZIP or a CI artifact has libx.so.1.2.3, but no longer the link libx.so.1.
+        for path in (folder / name, *sorted(folder.glob(f"{glob.escape(name)}.*"))):
+            elf = read_elf(path) if path.is_file() else None
+            is_sound = (
+                elf and elf.machine == subject.platform.arch and elf.kind == "library" and not elf.defects
+            )
+            if elf and is_sound and name in (path.name, elf.soname):
+                return path.resolve(), elf
     return None
 
 

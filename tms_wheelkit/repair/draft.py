@@ -57,9 +57,13 @@ class Draft:
         return {library.file: library.elf for library in self.libraries.values()}
 
     @property
+    def held(self) -> set[str]:
+        return {library.path.rpartition("/")[2] for library in self.libraries.values()}
+
+    @property
     def outside_needs(self) -> dict[str, list[Library]]:
         """What its files link that neither it nor the machine has, and which files do."""
-        held = {library.path.rpartition("/")[2] for library in self.libraries.values()}
+        held = self.held
         needs: dict[str, list[Library]] = {}
         for library in self.libraries.values():
             for name in library.elf.needed:

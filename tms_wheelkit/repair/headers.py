@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from packaging.requirements import Requirement
 from packaging.tags import Tag
 
-from tms_wheelkit.repair.requirements import Requires
+from tms_wheelkit.repair.requires import Requires
 from tms_wheelkit.verify.supply import spelled
 from tms_wheelkit.wheel.inventory import Metadata
 
@@ -48,7 +48,7 @@ def with_requires(metadata: Metadata, requires: Requires) -> bytes:
     written: set[Requirement] = set()
     for at in lines:
         old = Requirement(headers.value(at))
-        new = old if old in requires.lines else requires.heirs.get(old)
+        new = old if old in requires.lines else requires.replaced.get(old)
         if new != old:
             headers.fields[at] = (
                 headers.field("Requires-Dist", spelled(new)) if new and new not in written else b""

@@ -1,43 +1,69 @@
 """One Requires-Dist for all wheels of a release, since lockers read one wheel's for every platform."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from packaging.requirements import Requirement
 
 from tms_wheelkit.providers.model import Platform
 from tms_wheelkit.providers.selection import applies
 from tms_wheelkit.repair import markers
-from tms_wheelkit.repair.requirements import Requires
+from tms_wheelkit.repair.requires import Requires
 
 
-def one_list(wheels: Sequence[tuple[Platform, Requires]]) -> Requires:
+@dataclass(frozen=True)
+class WheelList:
+    """What one wheel would require if it were alone."""
+
+    platform: Platform
+    has_one_python: bool  # False for abi3 and py3 wheels, whose platform names one Python of many
+    authors: frozenset[Requirement]
+    requires: Requires
+
+
+def one_list(wheels: Sequence[WheelList]) -> Requires:
     """Every wheel keeps what it had: a line that only some have gets a marker for their platforms."""
-    extras = list(dict.fromkeys(extra for _, requires in wheels for extra in requires.extras))
+    extras = list(dict.fromkeys(extra for wheel in wheels for extra in wheel.requires.extras))
+    replaced = {old: new for wheel in wheels for old, new in wheel.requires.replaced.items()}
     # A marker that was widened for one wheel's sake is right for the others too.
     widened = {
-        old: new for _, requires in wheels for old, new in requires.heirs.items() if old.marker != new.marker
+        hidden: new
+        for wheel in wheels
+        for old, new in wheel.requires.replaced.items()
+        if old.marker != new.marker
+        for hidden in (old, markers.with_marker(new, old.marker))
     }
-    lists = [
-        (platform, [widened.get(line, line) for line in requires.lines]) for platform, requires in wheels
-    ]
-    heirs = {old: new for _, requires in wheels for old, new in requires.heirs.items()}
-    lines: list[Requirement] = []
-    for line in dict.fromkeys(line for _, each in lists for line in each):
-        having = [platform for platform, each in lists if line in each]
-        lacking = [
-            p for p, each in lists if line not in each and p not in having and applies(line, p, extras)
-        ]
-        lines.append(markers.narrowed(line, _telling_apart(having, lacking)) if lacking else line)
-    return Requires(lines, extras, {old: new for old, new in heirs.items() if new in lines})
-
-
-def _telling_apart(having: Sequence[Platform], lacking: Sequence[Platform]) -> str:
-    machines, pythons = {each.arch for each in having}, {each.python.release for each in having}
-    if machines.isdisjoint(each.arch for each in lacking):
-        return markers.any_of("platform_machine", machines)
-    if pythons.isdisjoint(each.python.release for each in lacking):
-        return markers.any_of("python_version", pythons)
-    pairs = sorted({(each.arch, each.python.release) for each in having})
-    return " or ".join(
-        f'platform_machine == "{arch}" and python_version == "{python}"' for arch, python in pairs
+    lists = [(wheel, [widened.get(line, line) for line in wheel.requires.lines]) for wheel in wheels]
+    shared = Requires(
+        list(dict.fromkeys(line for _, lines in lists for line in lines)),
+        extras,
+        {old: widened.get(new, new) for old, new in replaced.items()},
     )
+    for line in list(shared.lines):
+        having = [wheel for wheel, lines in lists if line in lines]
+        served = {wheel.platform for wheel in having}
+        lacking = [w for w in wheels if w.platform not in served and applies(line, w.platform, extras)]
+        if lacking:
+            shared.replace(line, markers.narrowed(line, _telling_apart(having, lacking)))
+    return shared
+
+
+def _telling_apart(having: Sequence[WheelList], lacking: Sequence[WheelList]) -> str:
+    pythons = {arch: _pythons(arch, having, lacking) for arch in sorted({w.platform.arch for w in having})}
+    if len(set(pythons.values())) == 1 and all(wheel.platform.arch in pythons for wheel in lacking):
+        return next(iter(pythons.values()))
+    return " or ".join(
+        f'platform_machine == "{arch}"' + (f" and ({condition})" if condition else "")
+        for arch, condition in pythons.items()
+    )
+
+
+def _pythons(arch: str, having: Sequence[WheelList], lacking: Sequence[WheelList]) -> str:
+    """The condition on Python that tells one processor's wheels apart; empty if none of them lacks the line."""
+    ours = [wheel for wheel in having if wheel.platform.arch == arch]
+    wanted = {wheel.platform.python.release for wheel in ours}
+    # No marker tells a free-threaded Python from the usual one.
+    others = {wheel.platform.python.release for wheel in lacking if wheel.platform.arch == arch} - wanted
+    if others and all(wheel.has_one_python for wheel in ours):
+        return markers.any_of("python_version", wanted)
+    return markers.none_of("python_version", others)

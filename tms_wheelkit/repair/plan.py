@@ -8,11 +8,13 @@ from packaging.tags import parse_tag
 from tms_wheelkit.elf.facts import ElfEdit
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.loader import manylinux
-from tms_wheelkit.repair import headers, requirements
+from tms_wheelkit.repair import headers
 from tms_wheelkit.repair.copy_in import copy_in, sbom
+from tms_wheelkit.repair.corrections import corrected
 from tms_wheelkit.repair.draft import Draft, Library
 from tms_wheelkit.repair.preload import preload_files
-from tms_wheelkit.repair.requirements import Requires
+from tms_wheelkit.repair.requirements import complete
+from tms_wheelkit.repair.requires import Requires
 from tms_wheelkit.repair.search_paths import PathPlanner
 from tms_wheelkit.repair.unbundle import drop_duplicates, mend_needed_names, unbundle
 from tms_wheelkit.report.model import Change
@@ -22,6 +24,7 @@ from tms_wheelkit.verify.subject import Subject
 from tms_wheelkit.verify.supply import spelled
 from tms_wheelkit.verify.target import platform_tags
 from tms_wheelkit.wheel.changes import AddedFile, WheelChanges
+from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.read import read_members
 
 
@@ -46,16 +49,16 @@ def plan_contents(subject: Subject, built_against: Sequence[str]) -> tuple[Draft
     unbundle(draft)
     drop_duplicates(draft)
     mend_needed_names(draft)
-    requires = requirements.corrected(draft, built_against)
-    copy_in(draft, requirements.supply_of(draft, requires))
-    requirements.complete(draft, requires)
+    requires = corrected(draft, built_against)
+    copy_in(draft, requires.supply(subject))
+    complete(draft, requires)
     return draft, requires
 
 
 def finish_plan(draft: Draft, requires: Requires) -> RepairPlan:
     """The rest, once the requirements of all wheels of the call are settled."""
     subject, inventory = draft.subject, draft.subject.inventory
-    paths = PathPlanner(draft, requirements.supply_of(draft, requires))
+    paths = PathPlanner(draft, requires.supply(subject))
     written = preload_files(draft, paths) if subject.settings.link_mode == "preload" else {}
     paths.plan()
     for library in draft.libraries.values():
@@ -66,8 +69,9 @@ def finish_plan(draft: Draft, requires: Requires) -> RepairPlan:
         ):
             library.edit = replace(library.edit, clear_execstack=True)
         _describe_edit(draft, library)
-    file_name = _tagged_name(draft)
-    written |= sbom(draft) | _new_metadata(draft, requires) | _new_wheel_file(draft, file_name)
+    file_name = tagged_name(draft)
+    written |= sbom(draft) | _new_wheel_file(draft, file_name) | _new_metadata(inventory, requires)
+    draft.changes += _requirement_changes(inventory, requires)
     if saved := sum(member.compressed_size for member in inventory.members if member.name in draft.removed):
         draft.note(
             "summary",
@@ -85,6 +89,13 @@ def finish_plan(draft: Draft, requires: Requires) -> RepairPlan:
         write=written,
     )
     return RepairPlan(file_name, changes, tuple(draft.changes), tuple(map(spelled, requires.lines)))
+
+
+def plan_without_code(inventory: Inventory, requires: Requires) -> RepairPlan:
+    """For a wheel that holds no host code: only its requirements can change."""
+    changes = WheelChanges(write=_new_metadata(inventory, requires))
+    described = tuple(_requirement_changes(inventory, requires))
+    return RepairPlan(inventory.path.name, changes, described, tuple(map(spelled, requires.lines)))
 
 
 def _describe_edit(draft: Draft, library: Library) -> None:
@@ -107,7 +118,7 @@ def _describe_edit(draft: Draft, library: Library) -> None:
         draft.note("stack", library.member, "no longer asks for an executable stack")
 
 
-def _tagged_name(draft: Draft) -> str:
+def tagged_name(draft: Draft) -> str:
     """A true manylinux tag stays. Otherwise it is 2_28, or later if the symbols ask for that."""
     subject, inventory = draft.subject, draft.subject.inventory
     arch, tags = subject.platform.arch, platform_tags(inventory)
@@ -124,29 +135,34 @@ def _tagged_name(draft: Draft) -> str:
     if is_true and chosen in (None, promised):
         return inventory.path.name
     tag = manylinux.tag_for(chosen or max(needed, manylinux.DEFAULT_GLIBC), arch)
-    draft.note("tag", None, f"tagged {tag} in place of {some(tags)}")
     return f"{inventory.path.name.rpartition('-')[0]}-{tag}.whl"
 
 
-def _new_metadata(draft: Draft, requires: Requires) -> dict[str, bytes]:
-    inventory = draft.subject.inventory
+def _requirement_changes(inventory: Inventory, requires: Requires) -> list[Change]:
     before = inventory.metadata.requires
-    forerunners = {new: old for old, new in requires.heirs.items() if old in before}
-    for line in requires.lines:
-        if line not in before:
-            instead = f" in place of {spelled(forerunners[line])}" if line in forerunners else ""
-            draft.note("requirement", None, f"requires {spelled(line)}{instead}")
+    instead = {new: f" in place of {spelled(old)}" for old, new in requires.replaced.items() if old in before}
+    return [
+        Change(action="requirement", file=None, message=f"requires {spelled(line)}{instead.get(line, '')}")
+        for line in requires.lines
+        if line not in before
+    ]
+
+
+def _new_metadata(inventory: Inventory, requires: Requires) -> dict[str, bytes]:
     raw = headers.with_requires(inventory.metadata, requires)
     return {} if raw == inventory.metadata.raw else {f"{inventory.dist_info}/METADATA": raw}
 
 
 def _new_wheel_file(draft: Draft, file_name: str) -> dict[str, bytes]:
     inventory = draft.subject.inventory
-    tags = parse_tag("-".join(file_name.removesuffix(".whl").split("-")[-3:]))
+    python, abi, platform = file_name.removesuffix(".whl").split("-")[-3:]
+    tags = parse_tag(f"{python}-{abi}-{platform}")
+    name = f"{inventory.dist_info}/WHEEL"
+    if file_name != inventory.path.name:
+        draft.note("tag", None, f"tagged {platform} in place of {some(platform_tags(inventory))}")
+    elif tags != inventory.declared_tags:
+        draft.note("tag", name, "now has the file name's tags")
     if tags == inventory.declared_tags:
         return {}
-    name = f"{inventory.dist_info}/WHEEL"
-    if file_name == inventory.path.name:
-        draft.note("tag", name, "now has the file name's tags")
     [(_, raw)] = read_members(inventory, [member for member in inventory.members if member.name == name])
     return {name: headers.with_tags(raw, tags)}

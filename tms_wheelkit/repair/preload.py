@@ -41,7 +41,7 @@ def preload_files(draft: Draft, paths: PathPlanner) -> dict[str, bytes]:
         read_members(inventory, [member for member in inventory.members if member.name in written])
     )
     unchanged = {member.name for member, data in present.items() if written[member.name] == data}
-    for name in written.keys() - unchanged:
+    for name in sorted(written.keys() - unchanged):
         draft.note(
             "write", name, "loads the libraries from pip first" if MODULE in name else f"imports {MODULE}"
         )

@@ -14,9 +14,9 @@ from tms_wheelkit.providers.index import Index
 from tms_wheelkit.providers.model import Platform
 from tms_wheelkit.repair.copy_in import check_lib_dirs
 from tms_wheelkit.repair.draft import Draft
-from tms_wheelkit.repair.one_list import one_list
-from tms_wheelkit.repair.plan import RepairPlan, finish_plan, plan_contents
-from tms_wheelkit.repair.requirements import Requires
+from tms_wheelkit.repair.one_list import WheelList, one_list
+from tms_wheelkit.repair.plan import RepairPlan, finish_plan, plan_contents, plan_without_code, tagged_name
+from tms_wheelkit.repair.requires import Requires
 from tms_wheelkit.report.model import Report, merged
 from tms_wheelkit.report.triage import triage
 from tms_wheelkit.settings.keys import Settings
@@ -25,9 +25,7 @@ from tms_wheelkit.verify.judge import judge, summarize
 from tms_wheelkit.verify.real_load import Accept
 from tms_wheelkit.verify.run import noting_failure, relabelled
 from tms_wheelkit.verify.subject import Subject
-from tms_wheelkit.verify.supply import spelled
-from tms_wheelkit.verify.target import platform_of, platform_tags
-from tms_wheelkit.wheel.changes import WheelChanges
+from tms_wheelkit.verify.target import admitted_pythons, platform_of, platform_tags
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.read import read_wheel
 from tms_wheelkit.wheel.rewrite import check_rewritable, rewrite_wheel
@@ -72,19 +70,28 @@ class _Batch:
     def __init__(self, requests: Sequence[RepairRequest]) -> None:
         self.reports: list[Report] = []
         self.indexes = ExitStack()
-        self.releases: dict[RepairRequest, list[tuple[Platform, Requires]]] = {}
+        self.releases: dict[RepairRequest, list[WheelList]] = {}
         self._inputs = [request.wheel for request in requests]
-        self._lists: dict[object, list[tuple[Platform, Requires]]] = {}
+        self._lists: dict[object, list[WheelList]] = {}
         self._written: dict[Path, Path] = {}
         # Only one wheel's facts are held at a time: reading again is cheaper than the memory.
         self._latest: _Study | None = None
 
     def survey(self, request: RepairRequest) -> None:
+        """Learn what the wheel requires. One that cannot be written has no say in the others' list."""
         study = self._study(request)
-        release = (study.inventory.name, study.inventory.version, request.settings.output_dir)
-        self.releases[request] = self._lists.setdefault(release, [])
+        inventory, folder = study.inventory, request.settings.output_dir
+        destination = folder / (tagged_name(study.planned[0]) if study.planned else inventory.path.name)
+        _check_writable(destination, request.settings.dry_run)
+        self._claim(destination, request.wheel)
+        self.releases[request] = self._lists.setdefault((inventory.name, inventory.version, folder), [])
         if study.planned:
-            self.releases[request].append((study.planned[0].subject.platform, study.planned[1]))
+            draft, requires = study.planned
+            has_one_python = len(admitted_pythons(inventory)) == 1
+            authors = frozenset(inventory.metadata.requires)
+            self.releases[request].append(
+                WheelList(draft.subject.platform, has_one_python, authors, requires)
+            )
 
     def _study(self, request: RepairRequest) -> _Study:
         if self._latest and self._latest.request is request:
@@ -104,14 +111,8 @@ class _Batch:
     def repair(self, request: RepairRequest) -> Report:
         study = self._study(request)
         inventory, settings = study.inventory, study.settings
-        if study.planned:
-            plan = finish_plan(study.planned[0], one_list(self.releases[request]))
-        else:
-            plan = RepairPlan(
-                inventory.path.name, WheelChanges(), (), tuple(map(spelled, inventory.metadata.requires))
-            )
+        plan = _plan(study, self.releases[request])
         destination = settings.output_dir / plan.file_name
-        self._claim(destination, request.wheel)
         if settings.dry_run:
             summary = replace(summarize(inventory, settings), sha256=None, size=None)
             return _described(Report(command="repair", wheels=(summary,)), plan, destination)
@@ -140,6 +141,30 @@ class _Batch:
                 f"{other} and {source} would both become {destination}",
                 fix="repair them in separate calls, each with its own --output-dir",
             )
+
+
+def _plan(study: _Study, release: Sequence[WheelList]) -> RepairPlan:
+    if study.planned:
+        return finish_plan(study.planned[0], one_list(release))
+    # A pure fallback wheel shares the release's list if it did before.
+    metadata = study.inventory.metadata
+    if any(wheel.authors == frozenset(metadata.requires) for wheel in release):
+        return plan_without_code(study.inventory, one_list(release))
+    return plan_without_code(study.inventory, Requires(list(metadata.requires), list(metadata.extras)))
+
+
+def _check_writable(destination: Path, dry_run: bool) -> None:
+    """Before the work, which may take minutes."""
+    folder = next(each for each in destination.absolute().parents if each.exists())
+    if not folder.is_dir():
+        trouble = f"{folder} is not a folder"
+    elif destination.is_dir():
+        trouble = "a folder has that name"
+    elif not dry_run and not os.access(folder, os.W_OK | os.X_OK):
+        trouble = f"{folder} is read-only"
+    else:
+        return
+    raise SettingsError(f"cannot write {destination}: {trouble}", fix="choose another --output-dir")
 
 
 def _refuse_what_cannot_be_repaired(

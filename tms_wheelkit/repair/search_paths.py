@@ -15,7 +15,8 @@ from tms_wheelkit.repair.needs import package_for
 from tms_wheelkit.verify.checks.bundling import companions, openable
 from tms_wheelkit.verify.checks.loading import JIT_LINKER
 from tms_wheelkit.verify.subject import TORCH, is_torch_library
-from tms_wheelkit.verify.supply import Supply
+from tms_wheelkit.verify.supply import Supply, name_of
+from tms_wheelkit.verify.target import admitted_pythons
 
 Tag = Literal["rpath", "runpath"]
 
@@ -23,6 +24,7 @@ Tag = Literal["rpath", "runpath"]
 class PathPlanner:
     def __init__(self, draft: Draft, supply: Supply) -> None:
         self._draft, self._subject, self._supply = draft, draft.subject, supply
+        self._newly_required = set(map(name_of, set(supply.requires) - set(draft.subject.supply.requires)))
         self._mode = draft.subject.settings.link_mode
         self._files = {member: library.file for member, library in draft.libraries.items()}
         gone = {
@@ -31,12 +33,9 @@ class PathPlanner:
             if member.name in draft.removed
         }
         self._tree = self._subject.tree_of(self._files.values(), supply, without=gone)
-        # Which file each name led to before, and which files another's RPATH reached.
-        steps = [step for done in self._subject.loads for step in done.steps if step.file]
+        # Which file each name led to before, and which files were loaded under another's RPATH.
+        steps = (step for done in self._subject.loads for step in done.steps)
         self._picked = {(step.requester.path, step.name): step.file.path for step in steps if step.file}
-        self._lenders = {
-            step.hit.owner.path for step in steps if step.hit and step.hit.owner is not step.requester
-        }
         self._heirs = {
             file.path for done in self._subject.loads for file in done.files if _inherits(done, file)
         }
@@ -67,10 +66,15 @@ class PathPlanner:
         return [elf for elf in (file.elf, oldest) if elf]
 
     def source_of(self, library: Library, name: str) -> File | None:
-        """The file that should answer to a name: the one that did before, else the wheel's own, else pip's."""
-        if before := self._tree.at(self._picked.get((library.path, name), "")):
-            return before
+        """The file that should answer to a name: the one that does or did, else the wheel's own, else pip's."""
         copies = self._tree.named(name)
+        if len(copies) > 1:
+            file = self._files[library.member]
+            folders = [expand(entry, file, self._tree) for entry in library.before.search_path]
+            paths = [posixpath.join(folder, name) for folder in folders if folder is not None]
+            for path in (*paths, self._picked.get((library.path, name), "")):
+                if found := self._tree.at(path):
+                    return found
         if own := [file for file in copies if not file.provider]:
             return max(
                 own, key=lambda file: len(posixpath.commonpath([f"x/{file.path}", f"x/{library.path}"]))
@@ -95,27 +99,72 @@ class PathPlanner:
         names = [*direct, *companions(file), *opened, *linked, *(inherited if tag == "rpath" else ())]
 
         entries = [entry for entry in dict.fromkeys(elf.search_path) if self._serves(entry, file)]
+        has_dropped = len(entries) < len(set(elf.search_path))
         reached = {expand(entry, file, self._tree) for entry in entries}
-        wanted = [self.folders_for(library, name) for name in names]
-        is_short = any(folders and folders[0] not in reached for folders in wanted)
-        if is_short or linked or len(entries) < len(set(elf.search_path)) or (entries and tag != old_tag):
-            folders = dict.fromkeys(folder for each in wanted for folder in each if folder not in reached)
-            entries += [self._tree.entry_for(file.folder, folder) for folder in folders]
-            library.edit = replace(
-                library.edit, search_path=tuple(entries), search_tag=tag, add_needed=tuple(linked)
-            )
+        is_short = not reached.issuperset(
+            folder for name in names for folder in self._required_folders(library, name)
+        )
+        # Its own copy of a library that the machine has too must stay in reach once it stops inheriting.
+        names += [name for name in elf.needed if name not in names and (library.path, name) in self._picked]
+        if is_short or linked or has_dropped or (entries and tag != old_tag):
+            entries += [
+                self._tree.entry_for(file.folder, each) for each in self._new_folders(library, names, reached)
+            ]
+        elif self._for_each_python(entries) == entries:
+            return
+        library.edit = replace(
+            library.edit,
+            search_path=tuple(self._for_each_python(entries)),
+            search_tag=tag,
+            add_needed=tuple(linked),
+        )
+
+    def _required_folders(self, library: Library, name: str) -> list[str]:
+        """Today's folder is enough under the author's requirement. A range of ours must hold for all that it admits."""
+        source, folders = self.source_of(library, name), self.folders_for(library, name)
+        return (
+            folders
+            if source and source.provider and source.provider.name in self._newly_required
+            else folders[:1]
+        )
+
+    def _new_folders(self, library: Library, names: list[str], reached: set[str | None]) -> list[str]:
+        """In the order of the names, but each after the folders whose library it has another copy of."""
+        wanted = {name: self.folders_for(library, name) for name in names}
+        waiting = list(
+            dict.fromkeys(each for folders in wanted.values() for each in folders if each not in reached)
+        )
+        shadows = {
+            (copy.folder, folders[0])
+            for name, folders in wanted.items()
+            for copy in self._tree.named(name)
+            if folders and copy.folder not in folders
+        }
+        ordered: list[str] = []
+        while waiting:
+            harmless = (each for each in waiting if not any((each, other) in shadows for other in waiting))
+            ordered.append(next(harmless, waiting[0]))
+            waiting.remove(ordered[-1])
+        return ordered
+
+    def _for_each_python(self, entries: list[str]) -> list[str]:
+        """From a script's folder the way to site-packages names the Python, and an abi3 or py3 wheel fits many."""
+        ours = f"/python{self._subject.platform.python}/site-packages"
+        more = (
+            entry.replace(ours, f"/python{python}/site-packages")
+            for entry in entries
+            if ours in entry
+            for python in admitted_pythons(self._subject.inventory)
+        )
+        return list(dict.fromkeys([*entries, *more]))
 
     def _tag(self, library: Library, old: Tag | None, provider_inherits: bool) -> Tag:
         """An RPATH passes on to the libraries that a file loads; a RUNPATH does not, and cuts off inheritance."""
-        if self._mode == "rpath":
-            return "rpath"
         if self._mode == "runpath":
-            return "rpath" if library.path in self._lenders else "runpath"
-        return (
-            "rpath"
-            if provider_inherits or (old is None and library.path in self._heirs)
-            else old or "runpath"
-        )
+            return "runpath"
+        if self._mode == "rpath" or provider_inherits or (old is None and library.path in self._heirs):
+            return "rpath"
+        return old or "runpath"
 
     def _providers_wants(self, library: Library, opened: list[str]) -> tuple[list[str], list[str]]:
         """What the libraries from pip cannot find alone: those that our RPATH serves, and those we must link."""
@@ -156,12 +205,10 @@ class PathPlanner:
         if source and source.provider:
             package = catalogue.package_named(source.provider.name)
             return list(dict.fromkeys([source.folder, *(package.folders if package else ())]))
-        # The index could not tell, as happens offline.
+        # The index could not tell, or does not have the package.
         if is_torch_library(name):
             return [f"{TORCH}/lib"]
-        known = (
-            package_for(self._draft, self._supply, name, library.elf.needed) if self._supply.unread else None
-        )
+        known = package_for(self._draft, self._supply, name, library.elf.needed)
         return list(known.folders) if known else []
 
     def _serves(self, entry: str, file: File) -> bool:

@@ -2,14 +2,19 @@
 
 import posixpath
 import re
+from collections.abc import Mapping, Sequence
 
 from tms_wheelkit.cuda import catalogue
+from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.loader.entries import expand
+from tms_wheelkit.loader.manylinux import system_libraries
+from tms_wheelkit.loader.tree import File
 from tms_wheelkit.repair.draft import Draft
+from tms_wheelkit.repair.needs import is_offered
 from tms_wheelkit.report.words import human_size
 from tms_wheelkit.verify.checks.archive import identical_libraries
-from tms_wheelkit.verify.checks.bundling import bundled_drivers, bundled_libraries, packages_with
-from tms_wheelkit.verify.subject import is_module
+from tms_wheelkit.verify.checks.bundling import bundled_drivers, bundled_libraries, packages_with, real_soname
+from tms_wheelkit.verify.subject import Subject, is_module
 from tms_wheelkit.wheel.inventory import Member
 from tms_wheelkit.wheel.read import read_members
 
@@ -18,40 +23,85 @@ _LARGEST_SEARCHED = 64 * 2**20
 
 def unbundle(draft: Draft) -> None:
     subject = draft.subject
-    sizes = {member.name: member.compressed_size for member in subject.inventory.members}
-    drivers = bundled_drivers(subject)
-    for file, soname in (drivers | bundled_libraries(subject)).items():
-        names = {file.name, subject.own[file].soname or file.name}
-        # Python that opens the copy by its path would be left with nothing.
-        if (
-            file not in drivers
-            and names.isdisjoint(subject.needed_names)
-            and subject.hints.file_naming(file.name)
-        ):
+    for file, soname in bundled_drivers(subject).items():
+        _take_out(draft, file, soname, "the driver provides it")
+    bundled = bundled_libraries(subject)
+    by_package: dict[catalogue.Package, dict[File, str]] = {}
+    for file, soname in bundled.items():
+        by_package.setdefault(packages_with(subject, soname)[0], {})[file] = soname
+    users = [elf for file, elf in subject.own.items() if file not in bundled]
+    # A package's libraries stay or go together: parts of two versions do not work with each other.
+    for package, copies in by_package.items():
+        if _is_opened_by_name(subject, copies, users) or _is_beyond_pip(subject, package, copies, users):
             continue
-        supplier = "the driver" if file in drivers else packages_with(subject, soname)[0].name
-        draft.remove(
-            file.label, f"removed, since {supplier} provides it: saves {human_size(sizes[file.label])}"
-        )
-        if file not in drivers:
-            draft.unbundled.add(soname)
-        for name in sorted(names):
-            draft.relink(name, soname)
+        for file, soname in copies.items():
+            if subject.is_excluded(soname):
+                _take_out(draft, file, soname, "--exclude leaves it to the user")
+            else:
+                _take_out(draft, file, soname, f"{package.name} provides it")
+                draft.unbundled.add(soname)
+
+
+def _take_out(draft: Draft, file: File, soname: str, reason: str) -> None:
+    [size] = (m.compressed_size for m in draft.subject.inventory.members if m.name == file.label)
+    draft.remove(file.label, f"removed, since {reason}: saves {human_size(size)}")
+    for name in sorted(_names(draft.subject, file)):
+        draft.relink(name, soname)
+
+
+def _names(subject: Subject, file: File) -> set[str]:
+    return {file.name, subject.own[file].soname or file.name}
+
+
+def _is_linked(subject: Subject, file: File, users: Sequence[Elf]) -> bool:
+    names = _names(subject, file)
+    return any(posixpath.basename(name) in names for elf in users for name in elf.needed)
+
+
+def _is_opened_by_name(subject: Subject, copies: Mapping[File, str], users: Sequence[Elf]) -> bool:
+    """Whether code that no search path can redirect would be left with nothing to open."""
+    for file, soname in copies.items():
+        if any(file.name in elf.dlopen_names and soname not in elf.dlopen_names for elf in users):
+            return True
+        # Python that also looks into pip's `nvidia` folder names the library in order to find it there.
+        if subject.hints.file_naming(file.name) and not (
+            file.name == soname and subject.hints.file_searching_nvidia
+        ):
+            return True
+    return False
+
+
+def _is_beyond_pip(
+    subject: Subject, package: catalogue.Package, copies: Mapping[File, str], users: Sequence[Elf]
+) -> bool:
+    """NVIDIA published some versions for x86_64 only, such as cuDNN 8."""
+    linked = [soname for file, soname in copies.items() if _is_linked(subject, file, users)]
+    return all(
+        is_offered(subject, package.name, package.version_range(soname)) is False
+        for soname in linked or copies.values()
+    )
 
 
 def mend_needed_names(draft: Draft) -> None:
     """Point each DT_NEEDED at a file name that exists, where the linker or an earlier tool left another."""
     subject = draft.subject
     files = [library.file for library in draft.libraries.values()]
-    by_soname = {file.elf.soname: file.name for file in reversed(files) if file.elf}
-    held = {file.name for file in files}
+    by_soname = {
+        file.elf.soname: file.name
+        for file in reversed(files)
+        if file.elf and file.elf.soname not in system_libraries()
+    }
+    held = draft.held
     for file in files:
         for written in file.elf.needed if file.elf else ():
             # A library without a soname is recorded under the path at which the linker found it.
-            if "/" in written and subject.tree.at(expand(written, file, subject.tree) or ""):
+            target = subject.tree.at(expand(written, file, subject.tree) or "") if "/" in written else None
+            if target and target.member not in draft.removed:
                 continue
             name = posixpath.basename(written)
-            if name not in held and not subject.is_excluded(name):
+            if target:
+                name = real_soname(target, subject.own[target])
+            elif name not in held and not subject.is_excluded(name) and not subject.supply.shipping(name):
                 name = by_soname.get(name) or catalogue.unmangle(name) or name
             draft.relink(written, name)
 

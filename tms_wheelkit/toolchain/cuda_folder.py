@@ -12,7 +12,7 @@ from tms_wheelkit.platforms import Arch, host_arch
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.toolchain import conda, driver_stub
 from tms_wheelkit.toolchain.compilers import provision_compilers
-from tms_wheelkit.toolchain.cuda_layout import lay_out_cuda
+from tms_wheelkit.toolchain.cuda_layout import EMPTY_ARCHIVE, lay_out_cuda
 from tms_wheelkit.toolchain.cuda_packages import is_always_there
 from tms_wheelkit.toolchain.host import clean_environment
 
@@ -34,6 +34,10 @@ class CudaFolder:
     @property
     def stubs(self) -> Path:
         return self.home / "lib64" / "stubs"
+
+    @property
+    def has_device_runtime(self) -> bool:
+        return (self.home / "lib" / "libcudadevrt.a").stat().st_size > len(EMPTY_ARCHIVE)
 
 
 def provision_cuda(

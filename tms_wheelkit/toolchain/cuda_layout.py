@@ -18,7 +18,7 @@ _TARGET_FOLDERS: dict[Arch, tuple[str, ...]] = {
     "aarch64": ("sbsa-linux", "aarch64-linux"),
     "x86_64": ("x86_64-linux",),
 }
-_EMPTY_ARCHIVE = b"!<arch>\n"
+EMPTY_ARCHIVE = b"!<arch>\n"
 # conda's profile describes conda's layout.
 _CUDA_12_PROFILE = """
 TOP = $(_HERE_)/..
@@ -110,7 +110,7 @@ def _complete(home: Path, arch: Arch) -> None:
     # nvcc and CMake link these unasked, and 12.8's package has none of them.
     for name in ("libcudadevrt.a", "libculibos.a"):
         if not (libraries / name).exists():
-            (libraries / name).write_bytes(_EMPTY_ARCHIVE)
+            (libraries / name).write_bytes(EMPTY_ARCHIVE)
     # pip's packages have few static libraries. The shared one serves, and becomes a requirement of the wheel.
     for library in sorted(libraries.glob("*.so")):
         if not (static := libraries / f"{library.stem}_static.a").exists():

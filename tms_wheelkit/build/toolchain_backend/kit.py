@@ -17,7 +17,7 @@ from tms_wheelkit.toolchain.cuda_folder import CudaFolder
 from tms_wheelkit.toolchain.pins import CONDA_PLATFORMS, PackageSet, package_set
 from tms_wheelkit.toolchain.scripts import words, write_executable, write_script
 
-_RECIPE = 1  # raise it when the folder's layout changes
+_RECIPE = 2  # raise it when the folder's layout changes
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,12 @@ def assemble_kit(
     def fill(folder: Path) -> None:
         kit = Kit(folder, compilers, gpus, libraries)
         _mirror_cuda(kit, cuda)
-        nvcc = nvcc_wrapper((tools / "ccache", cuda.nvcc), gpus, host_compiler=kit.host_compiler)
+        nvcc = nvcc_wrapper(
+            (tools / "ccache", cuda.nvcc),
+            gpus,
+            host_compiler=kit.host_compiler,
+            device_runtime=cuda.has_device_runtime,
+        )
         write_executable(kit.cuda_home / "bin" / "nvcc", nvcc)
         _write_compilers(kit, tools / "ccache", symbols)
         for name, program in (

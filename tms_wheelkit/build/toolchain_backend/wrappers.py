@@ -14,7 +14,12 @@ def packaged_text(name: str) -> str:
 
 
 def nvcc_wrapper(
-    nvcc: Words, gpus: Sequence[GpuTarget], *, host_compiler: PurePath | None = None, flags: Words = ()
+    nvcc: Words,
+    gpus: Sequence[GpuTarget],
+    *,
+    host_compiler: PurePath | None = None,
+    flags: Words = (),
+    device_runtime: bool = True,
 ) -> str:
     """A script that compiles for `gpus` in place of those that its arguments name.
 
@@ -22,8 +27,11 @@ def nvcc_wrapper(
     the caller's -ccbin. If WHEELKIT_NVCC_THREADS is set when it runs, that replaces the caller's --threads.
     """
     compiler: Words = ("-ccbin", host_compiler) if host_compiler else ()
+    if not device_runtime:
+        flags = (*flags, "--cudadevrt=none")
     lines = (
         "#!/bin/sh",
+        f"device_runtime={'1' if device_runtime else ''}",
         f"gpus={words(' '.join(gpu.code for gpu in gpus))}",
         f"ptx={words(' '.join(gpu.code for gpu in gpus if gpu.ptx))}",
         f"own_host_compiler={'1' if host_compiler else ''}",

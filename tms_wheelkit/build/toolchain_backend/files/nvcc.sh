@@ -1,5 +1,5 @@
 # Holds nvcc to the GPUs that were asked for, whatever the project's build passes.
-# Set above: gpus and ptx (codes such as "90 100a"), and the function run_nvcc.
+# Set above: gpus and ptx (codes such as "90 100a"), two switches, and the function run_nvcc.
 
 # The compile cache must see these flags, and they may name GPUs too.
 set -f
@@ -46,12 +46,16 @@ for word in $(IFS=' ,=[]"\'; echo $named); do
 done
 
 kind=sm
-if [ -n "$lto" ] && [ -n "$compiling" ] && [ -z "$one_gpu" ]; then
-    kind=lto
-elif [ -n "$lto" ] && [ -n "$sources" ] && [ -z "$one_gpu" ]; then
-    # In one step, nvcc optimizes at link time for one GPU only.
+if [ -z "$lto" ]; then
+    :
+elif [ -n "$one_gpu" ]; then
+    set -- "$@" -dlto
+elif [ -z "$device_runtime" ] || { [ -n "$sources" ] && [ -z "$compiling" ]; }; then
+    # Link-time optimization needs the device runtime, and for a list of GPUs, a link step of its own.
     set -- "$@" -rdc=true
-elif [ -n "$lto" ]; then
+elif [ -n "$compiling" ]; then
+    kind=lto
+else
     set -- "$@" -dlto
 fi
 

@@ -15,7 +15,8 @@ from tms_wheelkit.repair.draft import Draft, Library
 from tms_wheelkit.repair.preload import preload_files
 from tms_wheelkit.repair.requirements import complete
 from tms_wheelkit.repair.requires import Requires
-from tms_wheelkit.repair.search_paths import PathPlanner
+from tms_wheelkit.repair.search_paths import plan_search_paths
+from tms_wheelkit.repair.sources import Sources
 from tms_wheelkit.repair.unbundle import drop_duplicates, mend_needed_names, unbundle
 from tms_wheelkit.report.model import Change
 from tms_wheelkit.report.words import human_size, some
@@ -58,9 +59,10 @@ def plan_contents(subject: Subject, built_against: Sequence[str]) -> tuple[Draft
 def finish_plan(draft: Draft, requires: Requires) -> RepairPlan:
     """The rest, once the requirements of all wheels of the call are settled."""
     subject, inventory = draft.subject, draft.subject.inventory
-    paths = PathPlanner(draft, requires.supply(subject))
-    written = preload_files(draft, paths) if subject.settings.link_mode == "preload" else {}
-    paths.plan()
+    sources = Sources(draft, requires.supply(subject))
+    plan_search_paths(draft, sources)
+    # After the paths, whose added links decide the order: a second repair then writes the same module.
+    written = preload_files(draft, sources) if subject.settings.link_mode == "preload" else {}
     for library in draft.libraries.values():
         if (
             subject.settings.clear_execstack

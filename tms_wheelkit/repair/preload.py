@@ -9,7 +9,7 @@ from pathlib import Path
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.loader.tree import File
 from tms_wheelkit.repair.draft import Draft, Library
-from tms_wheelkit.repair.search_paths import PathPlanner
+from tms_wheelkit.repair.sources import Sources
 from tms_wheelkit.verify.checks.bundling import companions
 from tms_wheelkit.verify.subject import TORCH
 from tms_wheelkit.wheel.inventory import Member
@@ -20,10 +20,10 @@ _IMPORT = f"from . import {MODULE}  # noqa: F401"
 _TEMPLATE = Path(__file__).parent.parent / "data" / "preload.py.in"
 
 
-def preload_files(draft: Draft, paths: PathPlanner) -> dict[str, bytes]:
+def preload_files(draft: Draft, sources: Sources) -> dict[str, bytes]:
     """The members to write. A file outside any package is served by each of the wheel's packages."""
     inventory = draft.subject.inventory
-    users = [library for library in draft.libraries.values() if paths.provided_files(library)]
+    users = [library for library in draft.libraries.values() if sources.provided_files(library)]
     inits = _outermost_packages(inventory.members)
     if users and not inits:
         raise InputError(
@@ -35,7 +35,7 @@ def preload_files(draft: Draft, paths: PathPlanner) -> dict[str, bytes]:
         folder = posixpath.dirname(init.installed_path)
         served = [each for each in users if _package_of(each, inits) in (folder, None)]
         if served:
-            written[f"{posixpath.dirname(init.name)}/{MODULE}.py"] = _module(served, paths)
+            written[f"{posixpath.dirname(init.name)}/{MODULE}.py"] = _module(served, sources)
             written[init.name] = _importing_first(init.name, source)
     present = dict(
         read_members(inventory, [member for member in inventory.members if member.name in written])
@@ -63,7 +63,7 @@ def _package_of(library: Library, inits: dict[str, Member]) -> str | None:
     return next((folder for folder in inits if library.path.startswith(f"{folder}/")), None)
 
 
-def _module(libraries: list[Library], paths: PathPlanner) -> bytes:
+def _module(libraries: list[Library], sources: Sources) -> bytes:
     ordered: dict[tuple[str, tuple[str, ...]], None] = {}
     packages: set[str] = set()
 
@@ -72,15 +72,15 @@ def _module(libraries: list[Library], paths: PathPlanner) -> bytes:
         if file.provider and file.provider.name == TORCH:
             packages.add(TORCH)
             return
-        for name in (*paths.needs_of(file), *companions(file)):
-            if (other := paths.source_of(library, name)) and other.provider and other not in seen:
+        for name in (*sources.needs_of(file), *companions(file)):
+            if (other := sources.file_for(library, name)) and other.provider and other not in seen:
                 add(library, other, seen)
         # nvrtc's builtins change their name with each minor.
         pattern = re.sub(r"(?<=builtins\.so\.)(\d+)\.\d+$", r"\1.*", file.name)
-        ordered[pattern, tuple(paths.folders_for(library, file.name))] = None
+        ordered[pattern, tuple(sources.folders_for(library, file.name))] = None
 
     for library in libraries:
-        for file in paths.provided_files(library):
+        for file in sources.provided_files(library):
             add(library, file, set())
     rows = "".join(f"    {row!r},\n" for row in ordered)
     text = _TEMPLATE.read_text("utf-8").replace("@PACKAGES@", repr(sorted(packages)))

@@ -160,3 +160,41 @@ def test_the_tag_that_a_fix_names_serves_the_whole_wheel(tmp_path):
     assert {f.fix.split()[-1] for f in verify(make_wheel(tmp_path, files)).findings} == {
         "manylinux_2_35_aarch64"
     }
+
+
+@pytest.mark.parametrize(
+    ("platform", "unserved"),
+    [
+        ("manylinux_2_28_aarch64.manylinux_2_28_x86_64", "x86_64"),
+        ("manylinux_2_28_ppc64le", "ppc64le"),
+        ("musllinux_1_2_x86_64", "x86_64"),
+        ("musllinux_1_2_aarch64", None),
+    ],
+)
+def test_a_tag_for_a_processor_that_no_binary_is_for(tmp_path, platform, unserved):
+    report = verify(make_wheel(tmp_path, {"demo/_C.so": module()}, tag=f"py3-none-{platform}"))
+    assert found(report, "wrong-architecture") == ({("error", None, unserved)} if unserved else set())
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("tag", "required", "installs"),
+    [
+        ("cp312-cp311", ">=3.9", False),
+        ("cp312-cp312", ">=3.13", False),
+        ("cp312-cp312", ">=3.12.2", True),
+        ("cp39-abi3", ">=3.13", True),
+        ("cp37-cp37m", ">=3.7", True),
+    ],
+)
+def test_a_wheel_that_no_python_installs(tmp_path, tag, required, installs):
+    wheel = make_wheel(
+        tmp_path, {}, tag=f"{tag}-manylinux_2_28_aarch64", headers=[f"Requires-Python: {required}"]
+    )
+    assert found(verify(wheel)) == (set() if installs else {("error", "python-abi")})
+
+
+@pytest.mark.quick
+def test_a_local_version_is_a_note(tmp_path):
+    [finding] = verify(make_wheel(tmp_path, {}, version="1.0+cu130")).findings
+    assert (finding.check, finding.severity) == ("archive-format", "note")

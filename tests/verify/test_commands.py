@@ -127,3 +127,27 @@ def test_trace(layered):
 def test_paths_with_spaces(tmp_path):
     folder = shutil.move(cuda_wheel(tmp_path / "a").parent, tmp_path / "my wheels")
     assert call_cli("verify", folder).returncode == 0
+
+
+@pytest.mark.quick
+def test_a_wheel_that_is_named_twice_is_checked_once(tmp_path):
+    wheel = make_wheel(tmp_path / "dist", {})
+    report = call_cli("verify", wheel, tmp_path / "dist/../dist", "--format", "json").json()
+    assert [each["path"] for each in report["wheels"]] == [str(wheel)]
+
+
+@pytest.mark.quick
+def test_a_bare_project_name_is_shown_the_form_of_a_release():
+    result = call_cli("verify", "no-such-project")
+    assert (result.returncode, "name==version" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("command", ["verify", "show", "trace"])
+def test_a_cycle_longer_than_pythons_stack(tmp_path, command):
+    flags, count = ("-nostdlib", "-s", "-Wl,-z,norelro"), 1100
+    link = library("libAAAA.so", needs=["libBBBB.so"], rpath="$ORIGIN", flags=flags).read_bytes()
+    files = {
+        f"demo/lib{n:04}.so": link.replace(b"AAAA", b"%04d" % n).replace(b"BBBB", b"%04d" % ((n + 1) % count))
+        for n in range(count)
+    }
+    assert call_cli(command, make_wheel(tmp_path, files)).returncode == 0

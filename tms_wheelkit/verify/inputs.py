@@ -61,6 +61,8 @@ def published(argument: str, index: Index) -> Published:
 
 def wheels_in(path: Path) -> list[Path]:
     """A folder stands for its wheels and those one level down, where `build` puts each CUDA version's."""
+    if not path.exists() and len(path.parts) == 1 and path.suffix != ".whl":
+        raise InputError(f"{path} does not exist", fix="name a wheel, a folder of wheels, or name==version")
     if not path.is_dir():
         return [path]
     below = (

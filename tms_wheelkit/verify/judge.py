@@ -27,7 +27,7 @@ from tms_wheelkit.verify.supply import spelled
 from tms_wheelkit.verify.target import arch_of, host_elves, platform_of, platform_tags, python_of
 from tms_wheelkit.wheel.inventory import Inventory
 
-_ON_ANY_WHEEL = (*archive.CHECKS, tags.tag_names)
+_ON_ANY_WHEEL = (*archive.CHECKS, *tags.OF_ANY_WHEEL)
 _ON_THE_WHEEL_ALONE = (*tags.CHECKS, *elf.CHECKS, *gpu.CHECKS, *text_order.CHECKS)
 _WITH_REQUIREMENTS = (*loading.CHECKS, *bundling.CHECKS, *dependencies.CHECKS, *symbols.CHECKS)
 

@@ -37,8 +37,9 @@ class _Loading:
 class PythonHints:
     """Files are read on first use, since most wheels never raise the question."""
 
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, inventory: Inventory, only: Callable[[str], bool] = lambda name: True) -> None:
         self._inventory = inventory
+        self._only = only
         self._imports_by_file: dict[str, list[str]] = {}
 
     @property
@@ -109,7 +110,7 @@ class PythonHints:
 
     @cached_property
     def _sources(self) -> dict[str, bytes]:
-        return self._read(lambda name: name.endswith(".py"))
+        return self._read(lambda name: name.endswith(".py") and self._only(name))
 
     def _read(self, is_wanted: Callable[[str], bool]) -> dict[str, bytes]:
         damaged = {defect.file for defect in self._inventory.defects}
@@ -118,7 +119,8 @@ class PythonHints:
             for member in self._inventory.members
             if is_wanted(member.name) and member.size <= _LARGEST_PARSED and member.name not in damaged
         ]
-        return {member.installed_path: source for member, source in read_members(self._inventory, wanted)}
+        sources = read_members(self._inventory, wanted) if wanted else ()
+        return {member.installed_path: source for member, source in sources}
 
     @cached_property
     def _loading(self) -> _Loading:

@@ -60,13 +60,16 @@ class _Run:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.labels: dict[Path, str] = {}  # what the report calls each wheel
+        self._first_name: dict[Path, Path] = {}
         self.reports: list[Report] = []
         self.siblings: list[Sibling] = []
         self.published: set[Path] = set()
 
     def gather(self, argument: str | Path) -> None:
         if not is_release(argument):
-            self.labels |= {wheel: str(wheel) for wheel in wheels_in(Path(argument))}
+            for wheel in wheels_in(Path(argument)):
+                if self._first_name.setdefault(wheel.parent.resolve() / wheel.name, wheel) is wheel:
+                    self.labels[wheel] = str(wheel)
             return
         with Index(self.settings) as index:
             found = published(str(argument), index)

@@ -43,6 +43,11 @@ def is_module(name: str, elf: Elf) -> bool:
 
 
 @cache
+def _is_on_every_machine(name: str) -> bool:
+    return name in system_libraries() or catalogue.is_driver(name)
+
+
+@cache
 def _major_of(name: str) -> int | None:
     return catalogue.cuda_major_of(catalogue.unmangle(name) or name)
 
@@ -100,10 +105,10 @@ class Subject:
         return Tree([*own, *loaders, *provided], installed, self.platform.arch, self.platform.python)
 
     def is_excluded(self, name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in self.settings.exclude)
+        return bool(self.settings.exclude) and any(fnmatchcase(name, glob) for glob in self.settings.exclude)
 
     def is_system(self, name: str) -> bool:
-        return name in system_libraries() or catalogue.is_driver(name) or self.is_excluded(name)
+        return _is_on_every_machine(name) or self.is_excluded(name)
 
     def load(self, root: File) -> Load:
         return load(root, self.tree, self.is_system)

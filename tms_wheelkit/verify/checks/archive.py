@@ -8,7 +8,7 @@ from tms_wheelkit.cuda.coverage import without_cuda_version
 from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.words import human_size, some
 from tms_wheelkit.settings.keys import Settings
-from tms_wheelkit.verify.case import RUN_REPAIR, finding, warning
+from tms_wheelkit.verify.case import RUN_REPAIR, finding, note, warning
 from tms_wheelkit.verify.sizes import device_code_sizes, largest_members
 from tms_wheelkit.verify.target import host_elves
 from tms_wheelkit.wheel.inventory import Inventory, Member
@@ -20,6 +20,15 @@ def defects(inventory: Inventory, settings: Settings) -> Iterator[Finding]:
     for defect in inventory.defects:
         yield finding(
             "error" if defect.fatal else "warning", defect.check, defect.file, defect.message, fix=defect.fix
+        )
+
+
+def local_version(inventory: Inventory, settings: Settings) -> Iterator[Finding]:
+    """Other indexes take one, and `build` writes one on request."""
+    if inventory.version.local and not settings.local_version:
+        message = f"PyPI refuses the local version +{inventory.version.local}"
+        yield note(
+            "archive-format", None, message, fix="publish it on an index of your own, or drop that part"
         )
 
 
@@ -86,4 +95,4 @@ def _spare_copies(copies: list[Member]) -> Iterator[tuple[Member, Member]]:
             yield copy, kept
 
 
-CHECKS = (defects, wheel_size, duplicate_library)
+CHECKS = (defects, local_version, wheel_size, duplicate_library)

@@ -13,6 +13,7 @@ from tms_wheelkit.verify.checks.bundling import packages_with
 from tms_wheelkit.verify.checks.markers import hidden_requirement as hidden_requirement
 from tms_wheelkit.verify.checks.markers import marker_finding
 from tms_wheelkit.verify.supply import NO_EXTRA, installs_anyway, is_cuda_requirement, name_of
+from tms_wheelkit.verify.target import arch_of
 
 
 def supplied_majors(providers: list[Provider]) -> dict[int, Provider]:
@@ -68,7 +69,7 @@ def _explain(case: Case, problem: Problem) -> tuple[str, str, str]:
     if problem.kind == "placeholder" and not problem.installs:
         real = catalogue.real_name(problem.name)
         fix = (
-            f"require {real}, or {RUN_REPAIR}"
+            f"require {real}" + f", or {RUN_REPAIR}" * bool(arch_of(case.inventory))
             if real
             else "require a real release, or pass the index that has one"
         )

@@ -22,8 +22,9 @@ def malformed(case: Case) -> Iterator[Finding]:
     """A damaged file that is neither named nor run as code is somebody's test data."""
     code = {member.name for member, _ in host_elves(case.inventory)}
     for member in case.inventory.members:
-        is_code = member.name in code or ".so" in PurePosixPath(member.name).suffixes
-        for defect in member.elf.defects if member.elf and is_code else ():
+        defects = member.elf.defects if member.elf else ()
+        is_code = defects and (member.name in code or ".so" in PurePosixPath(member.name).suffixes)
+        for defect in defects if is_code else ():
             fix = "build it again, and check what edits it after linking"
             yield error("elf-malformed", member.name, defect, fix=fix)
 

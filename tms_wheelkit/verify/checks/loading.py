@@ -11,6 +11,7 @@ from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.case import RUN_REPAIR, Case, Outcome, error, warning
 from tms_wheelkit.verify.checks.bundling import packages_with
 from tms_wheelkit.verify.leftovers import Leftover, own_ancestor
+from tms_wheelkit.verify.python_hints import PythonHints
 from tms_wheelkit.verify.subject import is_torch_library
 
 JIT_LINKER = "libnvJitLink.so"
@@ -112,9 +113,11 @@ def _rival(step: Step) -> str | None:
 
 def jit_linker_pair(case: Case) -> Iterator[Finding]:
     """cuSPARSE breaks on an nvJitLink older than itself, and its own RUNPATH lets LD_LIBRARY_PATH win."""
+    # torch's own search comes after a failure, so there only a preload module counts.
+    hints = PythonHints(case.inventory, only=lambda name: "preload" in name) if case.is_torch else case.hints
     for load in case.loads:
         step = exposed_jit_linker(load)
-        if step and not case.hints.file_naming(step.name, loosely=not case.is_torch):
+        if step and not hints.file_naming(step.name, loosely=True):
             yield warning(
                 "library-shadowed",
                 own_ancestor(load, step.requester),

@@ -64,7 +64,8 @@ def undefined_symbols(case: Case) -> Iterator[Outcome]:
     judged: set[File] = set()
     unread: set[str] = set()
     for plain in case.loads:
-        done = load(plain.root, case.tree, case.is_system, stand_ins) if plain.missing else plain
+        is_helped = any(step.name in stand_ins for step in plain.missing)
+        done = load(plain.root, case.tree, case.is_system, stand_ins) if is_helped else plain
         scope = _scope_of(case, done, definers)
         in_scope = set(scope.read)
         for file, elf in case.own_files(done):

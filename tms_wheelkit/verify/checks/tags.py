@@ -6,13 +6,14 @@ from collections.abc import Collection, Iterator
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.loader import manylinux
 from tms_wheelkit.loader.manylinux import Glibc
-from tms_wheelkit.platforms import Arch, PythonVersion
+from tms_wheelkit.platforms import ARCHES, Arch, PythonVersion
+from tms_wheelkit.providers.selection import admits_python
 from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.words import some
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.verify.case import RUN_REPAIR, Case, error, finding, warning
 from tms_wheelkit.verify.subject import is_module
-from tms_wheelkit.verify.target import admitted_pythons, host_elves, platform_tags
+from tms_wheelkit.verify.target import admitted_pythons, arch_of, host_elves, platform_tags
 from tms_wheelkit.wheel.inventory import Inventory
 
 _MACHINES = "x86_64|i686|aarch64|armv6l|armv7l|ppc64|ppc64le|s390x|riscv64|loongarch64"
@@ -25,18 +26,44 @@ _RETAG = f"{RUN_REPAIR}, which writes the true tag"
 
 
 def tag_names(inventory: Inventory, settings: Settings) -> Iterator[Finding]:
+    retag = _RETAG if arch_of(inventory) else "name the platform with wheel tags --platform-tag"
     for tag in platform_tags(inventory):
         if not _KNOWN_TAG.fullmatch(tag):
-            yield error("platform-tag", None, f"no installer knows the tag {tag}", subject=tag, fix=_RETAG)
+            yield error("platform-tag", None, f"no installer knows the tag {tag}", subject=tag, fix=retag)
         elif tag.startswith("linux_"):
-            yield warning("platform-tag", None, f"PyPI refuses the tag {tag}", subject=tag, fix=_RETAG)
+            yield warning("platform-tag", None, f"PyPI refuses the tag {tag}", subject=tag, fix=retag)
         elif tag == "any" and (native := next(host_elves(inventory), None)):
             message = f"is for {native[1].machine} Linux, but the tag is any"
-            yield warning("platform-tag", native[0].name, message, subject=tag, fix=_RETAG)
+            yield warning("platform-tag", native[0].name, message, subject=tag, fix=retag)
     if inventory.declared_tags != inventory.tags:
         declared, named = (some(sorted(map(str, tags))) for tags in (inventory.declared_tags, inventory.tags))
         message = f"says {declared or 'no tag'}, but the file name says {named}"
-        yield warning("platform-tag", f"{inventory.dist_info}/WHEEL", message, fix=_RETAG)
+        yield warning("platform-tag", f"{inventory.dist_info}/WHEEL", message, fix=retag)
+
+
+def unserved_processors(inventory: Inventory, settings: Settings) -> Iterator[Finding]:
+    """Tags for a processor that no binary is for. Those of the wheel's own are judged file by file."""
+    machines = {elf.machine for _, elf in host_elves(inventory)}
+    for tag in platform_tags(inventory) if machines and machines <= set(ARCHES) else ():
+        named = re.fullmatch(rf"\w*linux\w*?_({_MACHINES})", tag)
+        if named and named[1] not in {*machines, arch_of(inventory)}:
+            message = f"the tag {tag} admits {named[1]}, but the binaries are for {some(sorted(machines))}"
+            fix = "tag it for their processor, with wheel tags --platform-tag"
+            yield error("wrong-architecture", None, message, subject=named[1], fix=fix)
+
+
+def no_python(inventory: Inventory, settings: Settings) -> Iterator[Finding]:
+    """Tags for particular CPythons, none of which takes the wheel."""
+    pairs = {(tag.interpreter, tag.abi) for tag in inventory.tags}
+    if not all(re.fullmatch(r"cp3\d+[mt]?", abi) for _, abi in pairs):
+        return
+    required = inventory.metadata.requires_python
+    if not any(abi.rstrip("mt") == interpreter for interpreter, abi in pairs):
+        message = f"no Python takes the tag {some(sorted(map('-'.join, pairs)))}"
+        yield error("python-abi", None, message, fix="give the Python tag and the ABI tag the same version")
+    elif not any(admits_python(required, python) for python in admitted_pythons(inventory)):
+        message = f"Requires-Python is {required}, which leaves out the Python of the wheel's tag"
+        yield error("python-abi", None, message, fix="build for a Python that it admits, or widen it")
 
 
 def newest_system_need(elf: Elf, arch: Arch, bundled: Collection[str]) -> tuple[Glibc, str] | None:
@@ -122,4 +149,5 @@ def _suffixes(python: PythonVersion, arch: Arch) -> set[str]:
     return {own, "so"} if python.free_threaded else {own, "abi3.so", "so"}
 
 
+OF_ANY_WHEEL = (tag_names, unserved_processors, no_python)
 CHECKS = (symbol_versions, wrong_architecture, python_abi)

@@ -157,3 +157,14 @@ def test_large_libraries_are_listed_as_skipped_until_deep(tmp_path, monkeypatch)
     assert {skipped.check for skipped in report.skipped} == {"library-not-found", "symbol-missing"}
     deep = verify(report.wheels[0].path, deep=True, **local_index(tmp_path))
     assert (found(deep), deep.skipped) == ({("error", "symbol-missing")}, ())
+
+
+@pytest.mark.parametrize(
+    ("symbol", "expected"), [("dep_inner", set()), ("dep_gone", {("error", "symbol-missing")})]
+)
+def test_symbols_are_looked_for_in_what_a_provider_links(tmp_path, symbol, expected):
+    inner = library("libinner.so", source=defining("dep_inner"))
+    outer = library("libdep.so.1", source=defining("dep_old"), needs=[inner], runpath="$ORIGIN")
+    provider(tmp_path, files={"dep/lib/libdep.so.1": outer, "dep/lib/libinner.so": inner})
+    report = using_dep(tmp_path, symbol)
+    assert (found(report), report.skipped) == (expected, ())

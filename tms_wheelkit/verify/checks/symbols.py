@@ -2,8 +2,7 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 
 from packaging.requirements import Requirement
@@ -21,6 +20,7 @@ from tms_wheelkit.verify.supply import spelled
 
 _NAMESPACE = re.compile(r"_Z(?:T[VIS])?NK?(\d+)|[a-z]{3,}")
 _NEW_ABI = "__cxx11"
+_NVIDIA_SYMBOL = re.compile(r"(?i)_*(ZN?K?\d+)?(cu|p?nccl|nv|npp|cblas_|lapack)|[a-z\d]+_$")
 # The machine's libraries whose symbols are versioned or ambient.
 _RUNTIME = re.compile(r"ld-linux|lib(c|m|mvec|dl|rt|util|anl|nsl|resolv|pthread|stdc\+\+|gcc_s|atomic|z)\.so")
 
@@ -47,13 +47,39 @@ class _Definers:
         return self._files.get(symbol, set())
 
 
-@dataclass
 class _Scope:
-    """The files of one load whose symbols are known."""
+    """The files of one load, as far as their symbols have been read."""
 
-    done: Load
-    read: dict[File, Elf]
-    is_whole: bool  # nothing else in the load can define a symbol
+    def __init__(self, case: Case, done: Load, definers: _Definers) -> None:
+        self.done, self._definers = done, definers
+        self.read: dict[File, Elf] = {}
+        self.files: set[File] = set()
+        self.unread = done.files
+        outside = (step.name for step in done.steps if not step.file)
+        self._is_closed = all(_RUNTIME.match(name) or catalogue.is_driver(name) for name in outside)
+        # At first only what the wheel's files link is worth fetching.
+        self._add([done.root, *(s.file for s in done.steps if s.file and s.requester in case.own)])
+        self._add(file for file in done.files if file in case.own)
+
+    def _add(self, files: Iterable[File]) -> None:
+        for file in files:
+            self._definers.read(file)
+            if elf := self._definers.facts[file]:
+                self.read[file] = elf
+                self.files.add(file)
+        self.unread = [file for file in self.unread if file not in self.files]
+
+    def widen(self) -> None:
+        """Read what those link in turn, but for NVIDIA's libraries, which define only their own names."""
+        self._add(file for file in self.unread if not catalogue.is_nvidia(file.name))
+
+    def hiding(self, symbol: str) -> list[File]:
+        """The unread files that may define a symbol."""
+        is_nvidias = _NVIDIA_SYMBOL.match(symbol)
+        return [file for file in self.unread if is_nvidias or not catalogue.is_nvidia(file.name)]
+
+    def rules_out(self, symbol: str) -> bool:
+        return self._is_closed and not self.hiding(symbol)
 
 
 def undefined_symbols(case: Case) -> Iterator[Outcome]:
@@ -66,32 +92,27 @@ def undefined_symbols(case: Case) -> Iterator[Outcome]:
     for plain in case.loads:
         is_helped = any(step.name in stand_ins for step in plain.missing)
         done = load(plain.root, case.tree, case.is_system, stand_ins) if is_helped else plain
-        scope = _scope_of(case, done, definers)
-        in_scope = set(scope.read)
+        scope = _Scope(case, done, definers)
         for file, elf in case.own_files(done):
-            if file not in judged:
-                judged.add(file)
-                yield from _missing_versions(done, file, elf)
-                if unknown := _unresolved(done, elf, definers, in_scope):
-                    yield from _judge(case, scope, file, unknown, definers)
-                    linked = filter(None, map(done.known_as, elf.needed))
-                    unread.update(other.name for other in linked if other not in in_scope)
+            if file in judged:
+                continue
+            judged.add(file)
+            yield from _missing_versions(done, file, elf)
+            if not (unknown := _unresolved(done, elf, definers, scope.files)):
+                continue
+            linked = [other for other in map(done.known_as, elf.needed) if other and other not in scope.files]
+            if scope.unread and all(catalogue.is_nvidia(other.name) for other in linked):
+                scope.widen()
+                unknown = _unresolved(done, elf, definers, scope.files)
+                loose = (each.name for each in unknown if not each.library)
+                linked += [] if linked else [other for name in loose for other in scope.hiding(name)]
+            yield from _judge(case, scope, file, unknown, definers)
+            unread.update(other.name for other in linked if unknown)
     if unread:
         hint = "they are not in the cache" if case.settings.offline else "pass --deep to read large libraries"
         yield Skipped(
             check="symbol-missing", reason=f"the symbols of {some(sorted(unread))} were not read: {hint}"
         )
-
-
-def _scope_of(case: Case, done: Load, definers: _Definers) -> _Scope:
-    for step in done.steps:
-        # Only what the wheel's files link is worth fetching.
-        if step.file and step.requester in case.own:
-            definers.read(step.file)
-    read = {file: elf for file in done.loaded_by if (elf := definers.facts.get(file))}
-    outside = (step.name for step in done.steps if not step.file)
-    is_known = all(_RUNTIME.match(name) or catalogue.is_driver(name) for name in outside)
-    return _Scope(done, read, is_known and len(read) == len(done.loaded_by))
 
 
 def _unresolved(done: Load, elf: Elf, definers: _Definers, in_scope: set[File]) -> list[Import]:
@@ -133,7 +154,7 @@ def _judge(
                 blamed.setdefault((library, False), []).append(symbol.name)
         elif twin := _other_abi(symbol.name, linked):
             blamed.setdefault((twin, True), []).append(symbol.name)
-        elif scope.is_whole and not (
+        elif scope.rules_out(symbol.name) and not (
             definers.of(symbol.name) and (not is_entry or case.hints.shares_symbols)
         ):
             blamed.setdefault((_namespace_owner(symbol.name, linked), False), []).append(symbol.name)

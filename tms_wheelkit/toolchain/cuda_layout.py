@@ -114,4 +114,4 @@ def _complete(home: Path, arch: Arch) -> None:
     # pip's packages have few static libraries. The shared one serves, and becomes a requirement of the wheel.
     for library in sorted(libraries.glob("*.so")):
         if not (static := libraries / f"{library.stem}_static.a").exists():
-            static.write_text(f"INPUT ( {library.name} )\n")
+            static.symlink_to(library.name)

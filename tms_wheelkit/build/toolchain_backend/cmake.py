@@ -63,6 +63,9 @@ def _toolchain_file(kit: Kit) -> str:
         "WHEELKIT_GPUS": gpu_variables(kit.gpus)["CUDAARCHS"],
     }
     cached = {"CUDA_TOOLKIT_ROOT_DIR": kit.cuda_home}
+    # By its own name, a shared library that stands in for a static one is kept from nvlink, which refuses it.
+    for stand_in in filter(Path.is_symlink, sorted(kit.cuda_home.glob("lib64/lib*_static.a"))):
+        cached[f"CUDA_{stand_in.stem.removeprefix('lib')}_LIBRARY"] = stand_in.parent / stand_in.readlink()
     if kit.foreign:
         values |= {"CMAKE_SYSTEM_NAME": "Linux", "CMAKE_SYSTEM_PROCESSOR": kit.compilers.arch}
         values["CMAKE_CROSSCOMPILING_EMULATOR"] = kit.compilers.run_prefix[0]

@@ -76,7 +76,7 @@ def test_link_time_optimization_is_kept():
 def test_nvlink_gets_a_stand_in_by_its_true_name(tmp_path):
     for name in ("liba.so", "libb.so", "libb_static.a"):
         (tmp_path / name).touch()
-    (tmp_path / "liba_static.a").symlink_to("liba.so")
+    (tmp_path / "liba_static.a").write_text("INPUT ( liba.so )")
     result = passed_on(nvcc_wrapper(PRINT, GPUS[:1]), tmp_path / "liba_static.a", tmp_path / "libb_static.a")
     assert result == [str(tmp_path / "liba.so"), str(tmp_path / "libb_static.a"), SM_90]
 

@@ -1,7 +1,7 @@
 """Arranging NVIDIA's pip packages as the toolkit that build systems expect."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from tms_wheelkit.cuda.versions import CudaVersion
@@ -19,6 +19,7 @@ _TARGET_FOLDERS: dict[Arch, tuple[str, ...]] = {
     "x86_64": ("x86_64-linux",),
 }
 EMPTY_ARCHIVE = b"!<arch>\n"
+_STAND_IN = "INPUT "  # a linker script
 # conda's profile describes conda's layout.
 _CUDA_12_PROFILE = """
 TOP = $(_HERE_)/..
@@ -114,4 +115,15 @@ def _complete(home: Path, arch: Arch) -> None:
     # pip's packages have few static libraries. The shared one serves, and becomes a requirement of the wheel.
     for library in sorted(libraries.glob("*.so")):
         if not (static := libraries / f"{library.stem}_static.a").exists():
-            static.symlink_to(library.name)
+            static.write_text(f"{_STAND_IN}( {library.name} )\n")
+
+
+def static_stand_ins(home: Path) -> Iterator[tuple[str, Path]]:
+    """The link names, such as cufft_static, that lead to a shared library, each with that library."""
+    for static in sorted(home.glob("lib/lib*_static.a")):
+        with static.open("rb") as file:
+            if file.read(len(_STAND_IN)) == _STAND_IN.encode():
+                yield (
+                    static.stem.removeprefix("lib"),
+                    static.with_name(static.name.replace("_static.a", ".so")),
+                )

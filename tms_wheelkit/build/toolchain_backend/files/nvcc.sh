@@ -28,8 +28,8 @@ for argument do
         -c | --compile | -dc | --device-c) compiling=1 ;;
         -dlto | --dlink-time-opt) lto=1; continue ;;
         *.cu) sources=1 ;;
-        # nvlink refuses a shared library that stands in for a static one under that one's name.
-        *_static.a) [ "$argument" -ef "${argument%_static.a}.so" ] && argument=${argument%_static.a}.so ;;
+        # By its path, nvlink refuses a linker script that stands in for a static library.
+        *_static.a) [ -f "$argument" ] && [ "$(head -c 5 "$argument")" = INPUT ] && argument=${argument%_static.a}.so ;;
     esac
     set -- "$@" "$argument"
 done

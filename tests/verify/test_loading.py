@@ -154,13 +154,18 @@ def test_a_library_that_passes_for_cudart(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("needs", "exposed"),
-    [(["libcusparse.so.12"], True), (["libnvJitLink.so.13", "libcusparse.so.12"], False)],
+    ("needs", "versions", "exposed"),
+    [
+        (["libcusparse.so.12"], "==12.6.3.3", True),
+        (["libcusparse.so.12"], "==12.8.1.7", True),  # opens it at run time
+        (["libcusparse.so.12"], "==12.8.6.72", False),  # has an RPATH
+        (["libcusparse.so.12"], ">=12.6,<=12.8.6.72", True),
+        (["libnvJitLink.so.13", "libcusparse.so.12"], "==12.6.3.3", False),
+    ],
 )
-def test_cusparse_and_an_older_nvjitlink(tmp_path, needs, exposed):
-    wheel = cuda_wheel(
-        tmp_path, {"demo/_C.so": module(needs=needs, rpath=TO_CU13)}, requires=["nvidia-cusparse==12.6.3.3"]
-    )
+def test_cusparse_and_an_older_nvjitlink(tmp_path, needs, versions, exposed):
+    files = {"demo/_C.so": module(needs=needs, rpath=TO_CU13)}
+    wheel = cuda_wheel(tmp_path, files, requires=[f"nvidia-cusparse{versions}"])
     assert found(verify(wheel)) == ({("warning", "library-shadowed")} if exposed else set())
 
 

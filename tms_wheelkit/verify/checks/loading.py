@@ -3,9 +3,13 @@
 import posixpath
 from collections.abc import Iterator
 
+from packaging.version import Version
+
 from tms_wheelkit.cuda import catalogue
+from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.loader.entries import entry_kind
 from tms_wheelkit.loader.model import Load, Step
+from tms_wheelkit.loader.tree import File
 from tms_wheelkit.report.model import Finding, Skipped
 from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.case import RUN_REPAIR, Case, Outcome, error, warning
@@ -13,6 +17,7 @@ from tms_wheelkit.verify.checks.bundling import packages_with
 from tms_wheelkit.verify.leftovers import Leftover, own_ancestor
 from tms_wheelkit.verify.python_hints import PythonHints
 from tms_wheelkit.verify.subject import is_torch_library
+from tms_wheelkit.verify.supply import name_of
 
 JIT_LINKER = "libnvJitLink.so"
 
@@ -43,11 +48,11 @@ def _cause_and_cure(case: Case, leftover: Leftover) -> tuple[str, str]:
     name, is_fatal = leftover.step.name, leftover.verdict == "fatal"
     base_name = posixpath.basename(name)
     if copies := case.tree.named(base_name) or case.own_by_name.get(name):
-        copy, fix = copies[0], f"{RUN_REPAIR}, which adds the search path"
+        copy = copies[0]
         if "/" in name or copy.name != name:
             return f"the file is {copy.label}", f"{RUN_REPAIR}, which points it at that name"
         where = copy.label if is_fatal else f"{copy.folder or '.'}/"
-        return f"its search path does not lead to {where}", fix
+        return f"its search path does not lead to {where}", RUN_REPAIR
     if member := case.unloadable.get(base_name):
         if member.elf:
             return f"{member.name} is no {case.platform.arch} library", "build that file again"
@@ -60,6 +65,8 @@ def _cause_and_cure(case: Case, leftover: Leftover) -> tuple[str, str]:
         return f"{cause}, since {unmet} cannot be installed", f"mend the requirement on {unmet} first"
     if is_torch_library(base_name) or packages_with(case, catalogue.unmangle(base_name) or base_name):
         return cause, RUN_REPAIR
+    if base_name.startswith("libgomp.so"):
+        return cause, f"{RUN_REPAIR}, which copies in the toolchain's"
     exclude = f"--exclude {name if is_fatal else 'NAME'}"
     if catalogue.is_nvidia(base_name):
         cause += f", and pip has no such library for {case.platform.arch}"
@@ -116,24 +123,42 @@ def jit_linker_pair(case: Case) -> Iterator[Finding]:
     # torch's own search comes after a failure, so there only a preload module counts.
     hints = PythonHints(case.inventory, only=lambda name: "preload" in name) if case.is_torch else case.hints
     for load in case.loads:
-        step = exposed_jit_linker(load)
-        if step and not hints.file_naming(step.name, loosely=True):
-            yield warning(
-                "library-shadowed",
-                own_ancestor(load, step.requester),
-                f"loads {step.requester.name}, which fails if LD_LIBRARY_PATH holds an older {step.name}",
-                subject=step.name,
-                fix=f"{RUN_REPAIR} --link-mode rpath",
-            )
+        for file in load.loaded_by:
+            is_cusparse = file.provider and file.name.startswith("libcusparse.")
+            name = _exposed_jit_linker(case, load, file) if is_cusparse else None
+            if name and not hints.file_naming(name, loosely=True):
+                yield warning(
+                    "library-shadowed",
+                    own_ancestor(load, file),
+                    f"loads {file.name}, which can fail if LD_LIBRARY_PATH holds an older {name}",
+                    subject=name,
+                    fix=f"{RUN_REPAIR} --link-mode rpath",
+                )
 
 
-def exposed_jit_linker(load: Load) -> Step | None:
-    users = [s for s in load.steps if s.name.startswith(JIT_LINKER) and s.file]
-    if not users or (users[0].hit and users[0].hit.tag == "RPATH"):
+def _exposed_jit_linker(case: Case, load: Load, cusparse: File) -> str | None:
+    """Its name, unless an RPATH, which comes before LD_LIBRARY_PATH, decides which file it is."""
+    first = next((step for step in load.steps if step.name.startswith(JIT_LINKER) and step.file), None)
+    if first and first.hit and first.hit.tag == "RPATH" and first.requester is not cusparse:
         return None
-    return next(
-        (s for s in users if s.requester.provider and s.requester.name.startswith("libcusparse.")), None
-    )
+    for elf in filter(None, (cusparse.elf, _oldest_admitted(case, cusparse))):
+        names = (
+            name for name in (*elf.needed, *sorted(elf.dlopen_names)) if name.startswith(f"{JIT_LINKER}.")
+        )
+        if elf.rpath is None and (name := next(names, None)):
+            return name
+    return None
+
+
+def _oldest_admitted(case: Case, file: File) -> Elf | None:
+    """The facts of one of NVIDIA's libraries at the floor of the requirements on its package."""
+    package = catalogue.package_named(file.provider.name) if file.provider else None
+    if not package:
+        return None
+    asked = [*case.supply.in_force(), *(r for provider in case.supply.providers for r in provider.requires)]
+    clauses = (clause for r in asked if name_of(r) == package.name for clause in r.specifier)
+    floors = [Version(c.version.removesuffix(".*")) for c in clauses if c.operator in (">", ">=", "==", "~=")]
+    return package.known_facts(file.name, case.platform.arch, max(floors, default=None))
 
 
 CHECKS = (missing_libraries, unread_libraries, search_paths, second_copies, jit_linker_pair)

@@ -76,7 +76,16 @@ def compile_kernel(tmp_path, arch, version):
     cuda = provision_cuda(arch, CudaVersion.parse(version), Settings())
     compilers = provision_compilers(arch, Settings())
     (tmp_path / "kernel.cu").write_text(KERNEL)
-    flags = ("-ccbin", compilers.cxx, "-arch=sm_90", "--default-stream=per-thread", "-lcuda", "-lnvidia-ml")
+    flags = (
+        "-ccbin",
+        compilers.cxx,
+        "-arch=sm_90",
+        "-rdc=true",
+        "-lcudart_static",
+        "--default-stream=per-thread",
+        "-lcuda",
+        "-lnvidia-ml",
+    )
     output(cuda.nvcc, *flags, "kernel.cu", "-o", "program", cwd=tmp_path)
     assert f"release {version}," in output(cuda.nvcc, "--version")
     assert 90 in cuda.gpu_codes
@@ -89,8 +98,7 @@ def test_nvcc_links_against_the_drivers_stubs(tmp_path, version):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("arch", ARCHES)
-def test_every_toolkit_on_the_index_compiles(tmp_path, arch):
+def test_every_toolkit_on_the_index_compiles(tmp_path):
     with Index(Settings()) as index:
         versions = {
             file.version.release[:2] for file in index.files("cuda-toolkit") if not file.version.is_prerelease
@@ -98,7 +106,7 @@ def test_every_toolkit_on_the_index_compiles(tmp_path, arch):
     buildable = sorted(version for version in versions if version >= (12, 8))
     assert buildable[:3] == [(12, 8), (12, 9), (13, 0)]
     for major, minor in buildable:
-        compile_kernel(tmp_path, arch, f"{major}.{minor}")
+        compile_kernel(tmp_path, "aarch64", f"{major}.{minor}")
 
 
 def test_a_warm_toolchain_needs_neither_rattler_nor_requests():

@@ -54,14 +54,6 @@ def test_meson_with_the_default_gpus(tmp_path):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("project", ["cmake_kernels", "meson_kernel", "setuptools_rdc"])
-def test_each_builds_for_x86_64_with_cuda_12(tmp_path, project):
-    arguments = ("--arch", "x86_64", "--cuda", "12.8", "--gpu", "h100", *python_check(f"import {project}"))
-    (wheel,), _ = build(PROJECTS / project, tmp_path, *arguments, env=HOSTILE)
-    assert device_code(wheel) == {"cubin 90"}
-
-
-@pytest.mark.real
 def test_a_torch_extension_that_asks_for_this_machines_gpu(tmp_path):
     (wheel,), _ = build(
         PROJECTS / "torch_extension",

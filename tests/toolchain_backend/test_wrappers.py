@@ -73,14 +73,6 @@ def test_link_time_optimization_is_kept():
     assert passed_on(script, "-dlto", "a.cu") == ["a.cu", "-rdc=true", SM_90]
 
 
-def test_nvlink_gets_a_stand_in_by_its_true_name(tmp_path):
-    for name in ("liba.so", "libb.so", "libb_static.a"):
-        (tmp_path / name).touch()
-    (tmp_path / "liba_static.a").write_text("INPUT ( liba.so )")
-    result = passed_on(nvcc_wrapper(PRINT, GPUS[:1]), tmp_path / "liba_static.a", tmp_path / "libb_static.a")
-    assert result == [str(tmp_path / "liba.so"), str(tmp_path / "libb_static.a"), SM_90]
-
-
 def test_other_arguments_reach_nvcc_unchanged():
     arguments = ["-Xptxas", "-arch=sm_80", "-DTEXT=\"a 'b' $c *\"", "", "-o", "-t1", "my file.cu"]
     assert passed_on(nvcc_wrapper(PRINT, GPUS[:1]), *arguments) == [*arguments, SM_90]

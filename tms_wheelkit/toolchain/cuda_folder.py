@@ -16,7 +16,7 @@ from tms_wheelkit.toolchain.cuda_layout import EMPTY_ARCHIVE, lay_out_cuda
 from tms_wheelkit.toolchain.cuda_packages import is_always_there
 from tms_wheelkit.toolchain.host import clean_environment
 
-_RECIPE = 1  # raise it when the folder's layout changes
+_RECIPE = 3  # raise it when the folder's layout changes
 _FACTS = "wheelkit.json"
 
 

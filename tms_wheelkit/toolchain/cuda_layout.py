@@ -1,7 +1,7 @@
 """Arranging NVIDIA's pip packages as the toolkit that build systems expect."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from tms_wheelkit.cuda.versions import CudaVersion
@@ -12,6 +12,7 @@ from tms_wheelkit.toolchain import conda, cuda_packages
 from tms_wheelkit.toolchain.cuda_packages import files_below, unpacked
 from tms_wheelkit.toolchain.links import link_or_copy
 from tms_wheelkit.toolchain.pins import package_set
+from tms_wheelkit.toolchain.scripts import write_script
 
 _TOP_FOLDERS = ("bin", "include", "lib", "lib64", "nvvm")
 _TARGET_FOLDERS: dict[Arch, tuple[str, ...]] = {
@@ -19,7 +20,19 @@ _TARGET_FOLDERS: dict[Arch, tuple[str, ...]] = {
     "x86_64": ("x86_64-linux",),
 }
 EMPTY_ARCHIVE = b"!<arch>\n"
-_STAND_IN = "INPUT "  # a linker script
+# nvlink is handed the link's libraries too, and fails on a linker script.
+_NVLINK = """\
+here=$(dirname "$0")
+for argument do
+    shift
+    case $argument in
+        -l*_static) library=$here/../lib/lib${argument#-l}.a ;;
+        *_static.a) library=$argument ;;
+        *) library= ;;
+    esac
+    [ -f "$library" ] && [ "$(head -c 5 "$library")" = INPUT ] || set -- "$@" "$argument"
+done
+exec "$here/../libexec/nvlink" "$@\""""
 # conda's profile describes conda's layout.
 _CUDA_12_PROFILE = """
 TOP = $(_HERE_)/..
@@ -115,15 +128,7 @@ def _complete(home: Path, arch: Arch) -> None:
     # pip's packages have few static libraries. The shared one serves, and becomes a requirement of the wheel.
     for library in sorted(libraries.glob("*.so")):
         if not (static := libraries / f"{library.stem}_static.a").exists():
-            static.write_text(f"{_STAND_IN}( {library.name} )\n")
-
-
-def static_stand_ins(home: Path) -> Iterator[tuple[str, Path]]:
-    """The link names, such as cufft_static, that lead to a shared library, each with that library."""
-    for static in sorted(home.glob("lib/lib*_static.a")):
-        with static.open("rb") as file:
-            if file.read(len(_STAND_IN)) == _STAND_IN.encode():
-                yield (
-                    static.stem.removeprefix("lib"),
-                    static.with_name(static.name.replace("_static.a", ".so")),
-                )
+            static.write_text(f"INPUT ( {library.name} )\n")
+    (home / "libexec").mkdir()
+    (home / "bin" / "nvlink").rename(home / "libexec" / "nvlink")
+    write_script(home / "bin" / "nvlink", _NVLINK)

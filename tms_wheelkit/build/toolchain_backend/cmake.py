@@ -6,7 +6,6 @@ from pathlib import Path
 from tms_wheelkit.build.toolchain_backend.kit import Kit
 from tms_wheelkit.build.toolchain_backend.plain_paths import with_plain_paths
 from tms_wheelkit.build.toolchain_backend.wrappers import gpu_variables
-from tms_wheelkit.toolchain.cuda_layout import static_stand_ins
 from tms_wheelkit.toolchain.python import Venv
 from tms_wheelkit.toolchain.scripts import words, write_launcher, write_script
 
@@ -64,8 +63,6 @@ def _toolchain_file(kit: Kit) -> str:
         "WHEELKIT_GPUS": gpu_variables(kit.gpus)["CUDAARCHS"],
     }
     cached = {"CUDA_TOOLKIT_ROOT_DIR": kit.cuda_home}
-    # CMake would pass these to nvlink, which refuses them, in a file that the nvcc wrapper does not see.
-    cached |= {f"CUDA_{name}_LIBRARY": library for name, library in static_stand_ins(kit.cuda_home)}
     if kit.foreign:
         values |= {"CMAKE_SYSTEM_NAME": "Linux", "CMAKE_SYSTEM_PROCESSOR": kit.compilers.arch}
         values["CMAKE_CROSSCOMPILING_EMULATOR"] = kit.compilers.run_prefix[0]

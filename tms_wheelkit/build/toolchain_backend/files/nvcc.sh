@@ -28,8 +28,6 @@ for argument do
         -c | --compile | -dc | --device-c) compiling=1 ;;
         -dlto | --dlink-time-opt) lto=1; continue ;;
         *.cu) sources=1 ;;
-        # By its path, nvlink refuses a linker script that stands in for a static library.
-        *_static.a) [ -f "$argument" ] && [ "$(head -c 5 "$argument")" = INPUT ] && argument=${argument%_static.a}.so ;;
     esac
     set -- "$@" "$argument"
 done

@@ -16,10 +16,12 @@ from tests.support.verifying import (
     verify,
 )
 from tests.support.wheels import X86_64, make_wheel
-from tms_wheelkit.platforms import PythonVersion
+from tms_wheelkit.platforms import ARCHES, PythonVersion
 from tms_wheelkit.providers.model import Platform
 from tms_wheelkit.providers.selection import applies
 from tms_wheelkit.repair import markers
+from tms_wheelkit.repair.one_list import WheelList, one_list
+from tms_wheelkit.repair.requires import Requires
 
 LINUX = 'platform_system == "Linux"'
 X86, ARM = 'platform_machine == "x86_64"', 'platform_machine == "aarch64"'
@@ -113,6 +115,20 @@ def test_an_abi3_wheel_keeps_its_lines_on_every_python(tmp_path):
     cuda_wheel(tmp_path, tag="cp312-abi3-manylinux_2_28_aarch64")
     cuda_wheel(tmp_path, tag="cp311-cp311-manylinux_2_28_aarch64", needs=[], runpath=None, requires=())
     assert shared_list(tmp_path) == [f'{RUNTIME} and python_version != "3.11"']
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("having", range(1, 2**5))
+def test_each_wheel_keeps_exactly_its_own_lines(having):
+    """`having` has a bit for each wheel."""
+    line = Requirement("dep")
+    platforms = [Platform(arch, PythonVersion(minor)) for minor in (11, 12, 13) for arch in ARCHES][:5]
+    lists = [[line] * (having >> at & 1) for at in range(len(platforms))]
+    wheels = [
+        WheelList(p, True, frozenset(), Requires(own, [])) for p, own in zip(platforms, lists, strict=True)
+    ]
+    [shared] = one_list(wheels).lines
+    assert [applies(shared, platform) for platform in platforms] == list(map(bool, lists))
 
 
 def test_a_hidden_placeholder_becomes_one_line_for_both_processors(tmp_path):

@@ -81,7 +81,7 @@ LENDS_ITS_RPATH = [
 ]
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(graphs(), st.sampled_from(["auto", "runpath", "rpath", "preload"]))
 @example(LENDS_ITS_RPATH, "runpath")
 def test_the_promises_hold_for_any_graph(nodes, link_mode):

@@ -49,21 +49,26 @@ def one_list(wheels: Sequence[WheelList]) -> Requires:
 
 
 def _telling_apart(having: Sequence[WheelList], lacking: Sequence[WheelList]) -> str:
-    pythons = {arch: _pythons(arch, having, lacking) for arch in sorted({w.platform.arch for w in having})}
-    if len(set(pythons.values())) == 1 and all(wheel.platform.arch in pythons for wheel in lacking):
-        return next(iter(pythons.values()))
-    return " or ".join(
-        f'platform_machine == "{arch}"' + (f" and ({condition})" if condition else "")
-        for arch, condition in pythons.items()
-    )
+    """By the processor alone, or by Python alone, or else by both."""
+    machines = {wheel.platform.arch for wheel in having}
+    if machines.isdisjoint(wheel.platform.arch for wheel in lacking):
+        return markers.any_of("platform_machine", machines)
+    if _pythons(having).isdisjoint(_pythons(lacking)):
+        return _by_python(having, lacking)
+    alternatives = []
+    for arch in sorted(machines):
+        python = _by_python(*([w for w in wheels if w.platform.arch == arch] for wheels in (having, lacking)))
+        alternatives.append(f'platform_machine == "{arch}"' + (f" and ({python})" if python else ""))
+    return " or ".join(alternatives)
 
 
-def _pythons(arch: str, having: Sequence[WheelList], lacking: Sequence[WheelList]) -> str:
-    """The condition on Python that tells one processor's wheels apart; empty if none of them lacks the line."""
-    ours = [wheel for wheel in having if wheel.platform.arch == arch]
-    wanted = {wheel.platform.python.release for wheel in ours}
-    # No marker tells a free-threaded Python from the usual one.
-    others = {wheel.platform.python.release for wheel in lacking if wheel.platform.arch == arch} - wanted
-    if others and all(wheel.has_one_python for wheel in ours):
-        return markers.any_of("python_version", wanted)
+def _by_python(having: Sequence[WheelList], lacking: Sequence[WheelList]) -> str:
+    # No marker tells a free-threaded Python from the usual one, so it gets the line too.
+    others = _pythons(lacking) - _pythons(having)
+    if others and all(wheel.has_one_python for wheel in having):
+        return markers.any_of("python_version", _pythons(having))
     return markers.none_of("python_version", others)
+
+
+def _pythons(wheels: Sequence[WheelList]) -> set[str]:
+    return {wheel.platform.python.release for wheel in wheels}

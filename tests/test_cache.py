@@ -62,3 +62,13 @@ def test_clean_waits_for_no_run_and_spares_what_is_not_ours():
     assert "parts" in call_cli("cache", "info").stdout
     assert "Freed 2 B" in call_cli("cache", "clean").stdout
     assert (cache.sizes(), (cache.location() / "notes.txt").read_text()) == ({}, "mine")
+
+
+def test_a_cache_that_cannot_be_made_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv(cache.CACHE_VARIABLE, str(tmp_path / "file" / "cache"))
+    result = call_cli("verify", "any.whl")
+    assert (result.returncode, "set TMS_WHEELKIT_CACHE_DIR to a writable folder" in result.stderr) == (
+        3,
+        True,
+    )

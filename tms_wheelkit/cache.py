@@ -1,12 +1,13 @@
 """The cache folder. Entries appear whole or not at all, whatever kills a run and however many run at once."""
 
+import errno
 import os
 import shutil
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tms_wheelkit import progress
@@ -30,8 +31,22 @@ def location() -> Path:
 def section(name: str) -> Path:
     """A top-level folder of the cache, which `cache info` lists by this name."""
     path = location() / _LAYOUT / name
-    path.mkdir(parents=True, exist_ok=True)
+    with _naming_the_cache():
+        path.mkdir(parents=True, exist_ok=True)
     return path
+
+
+@contextmanager
+def _naming_the_cache() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise ToolError(
+            f"cannot use the cache {location()}: {error.strerror}",
+            fix=f"set {CACHE_VARIABLE} to a writable folder",
+        ) from None
 
 
 @contextmanager
@@ -106,8 +121,10 @@ def _remove_abandoned(parent: Path) -> None:
 @contextmanager
 def in_use(*, exclusive: bool = False) -> Iterator[None]:
     """Keep `cache clean` from pulling files out from under a run."""
-    location().mkdir(parents=True, exist_ok=True)
-    with _held(location() / f"{_LAYOUT}.lock", exclusive=exclusive) as is_held:
+    with ExitStack() as lock:
+        with _naming_the_cache():
+            location().mkdir(parents=True, exist_ok=True)
+            is_held = lock.enter_context(_held(location() / f"{_LAYOUT}.lock", exclusive=exclusive))
         if not is_held:
             raise ToolError("another run is using the cache", fix="try again when it has ended")
         yield

@@ -18,6 +18,7 @@ _ARCH_NAMES: dict[str, Arch] = {
     "x86_64": "x86_64",
     "amd64": "x86_64",
 }
+LOADERS: dict[Arch, str] = {"aarch64": "ld-linux-aarch64.so.1", "x86_64": "ld-linux-x86-64.so.2"}
 PYTHON_MINORS = range(10, 15)
 _FIRST_FREE_THREADED_MINOR = 13
 

@@ -127,6 +127,14 @@ def test_of_copies_the_sonames_and_those_in_use_stay(tmp_path, python, needs, ke
     assert {name[5:] for name in members_of(repaired) if "libx" in name} == kept
 
 
+def test_a_wheel_with_headers_keeps_the_name_that_others_link(tmp_path):
+    files = {f"demo/{name}": library("libx.so.1") for name in ("libx.so", "libx.so.1", "libx.so.1.2")}
+    _, repaired = repair(
+        make_wheel(tmp_path, files | {"demo/x.h": "", "demo/_C.so": module(needs=["libx.so.1"])})
+    )
+    assert {name[5:] for name in members_of(repaired) if "libx" in name} == {"libx.so", "libx.so.1"}
+
+
 @pytest.fixture
 def lib_dir(tmp_path):
     folder = tmp_path / "my libs"

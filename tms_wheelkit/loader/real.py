@@ -19,6 +19,7 @@ from tms_wheelkit import cache, process
 from tms_wheelkit.errors import ToolError
 from tms_wheelkit.loader import real_driver
 from tms_wheelkit.loader.real_install import Installer
+from tms_wheelkit.platforms import LOADERS
 from tms_wheelkit.providers.index import Index
 from tms_wheelkit.providers.model import Platform, Problem
 from tms_wheelkit.providers.selection import glibc_of
@@ -29,7 +30,6 @@ from tms_wheelkit.toolchain.python import TargetPython, Venv, provision_python
 
 LOAD_TIMEOUT_SECONDS = 120.0
 _PROBE = Path(__file__).with_name("real_probe.py")
-_LOADERS = {"aarch64": "ld-linux-aarch64.so.1", "x86_64": "ld-linux-x86-64.so.2"}
 _LISTED = re.compile(r"^\t(\S+) => (.+?)(?: \(0x[0-9a-f]+\))?$", re.MULTILINE)
 _NO_VARIABLES: Mapping[str, str] = {}
 
@@ -96,8 +96,8 @@ class Installation:
         system = self.target.system
         emulator = provision_emulator(self.target.arch, self.settings)
         prefix = [*emulator.command, "-L", system] if emulator and system else []
-        loaders = (Path(system or "/", folder, _LOADERS[self.target.arch]) for folder in ("lib64", "lib"))
-        loader = next(filter(Path.exists, loaders), Path(_LOADERS[self.target.arch]))
+        loaders = (Path(system or "/", folder, LOADERS[self.target.arch]) for folder in ("lib64", "lib"))
+        loader = next(filter(Path.exists, loaders), Path(LOADERS[self.target.arch]))
         program = os.path.normpath(self.site_packages / installed_path)
         done = process.capture([*prefix, loader, "--list", program], env=self._environment(env))
         listed = dict(_LISTED.findall(done.stdout))

@@ -77,10 +77,10 @@ def _read_member(archive: "ZipFile", path: str) -> Elf | None:
 
 
 def _pieces(archive: "ZipFile", entry: "ZipInfo") -> Iterator[bytes]:
-    """The member's bytes. isal inflates them, at three times the speed of zipfile's zlib."""
+    """The member's bytes. zlib-ng inflates them, which is much faster than zipfile's zlib."""
     from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile
 
-    from isal import isal_zlib
+    from zlib_ng import zlib_ng
 
     if entry.compress_type != ZIP_DEFLATED:
         yield from _as_stored(archive, entry)
@@ -88,12 +88,12 @@ def _pieces(archive: "ZipFile", entry: "ZipInfo") -> Iterator[bytes]:
     packed = copy(entry)
     packed.compress_type, packed.file_size = ZIP_STORED, entry.compress_size
     del packed.CRC
-    inflater = isal_zlib.decompressobj(-isal_zlib.MAX_WBITS)
+    inflater = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
     crc = size = 0
-    with suppress(isal_zlib.error):  # type: ignore[arg-type]
+    with suppress(zlib_ng.error):  # type: ignore[arg-type]
         for data in _as_stored(archive, packed):
             while size <= entry.file_size and (piece := inflater.decompress(data, _PIECE)):
-                crc, size = isal_zlib.crc32(piece, crc), size + len(piece)
+                crc, size = zlib_ng.crc32(piece, crc), size + len(piece)
                 data = inflater.unconsumed_tail
                 yield piece
     if (crc, size) != (entry.CRC, entry.file_size):

@@ -108,6 +108,10 @@ def mend_needed_names(draft: Draft) -> None:
 
 def drop_duplicates(draft: Draft) -> None:
     """Of a library's copies in one folder keep the soname's, and any that another file mentions."""
+    # Other projects build against a wheel that has headers, and their -l needs the unversioned name.
+    has_headers = any(
+        member.name.endswith((".h", ".hpp", ".cuh")) for member in draft.subject.inventory.members
+    )
     for copies in identical_libraries(draft.subject.inventory):
         for kept in copies:
             folder, name = posixpath.split(kept.name)
@@ -119,7 +123,8 @@ def drop_duplicates(draft: Draft) -> None:
             in_use = mentioned | draft.subject.needed_names
             for copy in spare if name in in_use else ():
                 spare_name = posixpath.basename(copy.name)
-                if spare_name not in mentioned and not is_module(copy.name, kept.elf):
+                is_link_name = has_headers and spare_name.endswith(".so")
+                if not (spare_name in mentioned or is_link_name or is_module(copy.name, kept.elf)):
                     draft.remove(
                         copy.name, f"removed as a copy of {name}: saves {human_size(copy.compressed_size)}"
                     )

@@ -25,6 +25,7 @@ class Edge:
     source: Literal["wheel", "requirement", "system", "driver", "user", "missing"]
     file: str | None = None
     provider: str | None = None
+    preloader: str | None = None  # for a missing one: what may load it first
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ class Overview:
 
 def _origin(edge: Edge) -> str:
     notes = {"driver": "the GPU driver", "user": "brought by the user", "missing": "NOT FOUND"}
+    if edge.preloader:
+        return f"only after {edge.preloader} has loaded it"
     return edge.provider or notes.get(edge.source, "")
 
 
@@ -117,7 +120,9 @@ def _tree(overview: Overview, paint: Paint) -> Iterator[str]:
             below = _branches(overview, edge.file or "", indent + ("    " if is_last else "│   "))
             notes = [_origin(edge), "as above" if below and edge.file in expanded else ""]
             note = ", ".join(filter(None, notes))
-            note = note and paint(f"  ({one_line(note)})", "error" if edge.source == "missing" else "dim")
+            note = note and paint(
+                f"  ({one_line(note)})", "error" if edge.source == "missing" and not edge.preloader else "dim"
+            )
             yield f"{indent}{'└── ' if is_last else '├── '}{one_line(edge.name)}{note}"
             if edge.file and edge.file not in expanded:
                 expanded.add(edge.file)

@@ -70,15 +70,10 @@ def _edge(subject: Subject, step: Step) -> Edge:
             step.name, "requirement" if step.file.provider else "wheel", step.file.path, _provider(step.file)
         )
     if step.outcome == "missing":
-        return Edge(step.name, "missing")
-    return Edge(
-        step.name,
-        "driver"
-        if catalogue.is_driver(step.name)
-        else "user"
-        if subject.is_excluded(step.name)
-        else "system",
-    )
+        return Edge(step.name, "missing", preloader=find_preloader(subject, step.name))
+    if catalogue.is_driver(step.name):
+        return Edge(step.name, "driver")
+    return Edge(step.name, "user" if subject.is_excluded(step.name) else "system")
 
 
 def _provider(file: File | None) -> str | None:

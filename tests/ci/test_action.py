@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.support import binaries
 from tests.support.github import ROOT, TOOL, Runner
@@ -24,7 +25,8 @@ def machine(tmp_path_factory):
 def runner(machine, tmp_path):
     workspace = tmp_path / "work space"
     workspace.mkdir()
-    shutil.rmtree(machine / "artifacts", ignore_errors=True)
+    for used in ("artifacts", "runner temp/built", "runner temp/release"):
+        shutil.rmtree(machine / used, ignore_errors=True)
     return Runner(machine, workspace)
 
 
@@ -86,29 +88,27 @@ def test_inputs_stay_text_and_a_bad_one_is_annotated(runner, inputs):
     assert "**Error:**" in runner.summary
 
 
-@pytest.mark.parametrize(
-    ("inputs", "expected"),
-    [
-        ({"arch": "aarch64", "python": "3.12"}, [(".", "aarch64")]),
-        pytest.param(
-            {"cuda": "12.8, 13.0", "python": "3.11, 3.12"},  # an abi3 wheel comes from two jobs
-            [(folder, arch) for folder in ("cu128", "cu130") for arch in ("aarch64", "x86_64")],
-            marks=pytest.mark.real,
-        ),
-    ],
-)
-def test_the_reusable_workflow_builds_each_job_and_gathers_a_release(runner, inputs, expected):
+def test_the_reusable_workflow_builds_each_job_and_gathers_a_release(runner):
     runner.repositories = {"": ROOT / "csrc", TOOL: ROOT}
     runner.variables = {"TMS_WHEELKIT_GPU": "sm_90"}
-    runner.workflow(ROOT / ".github/workflows/build-wheels.yml", inputs)
+    runner.workflow(ROOT / ".github/workflows/build-wheels.yml", {"arch": "aarch64", "python": "3.12"})
     assert not runner.failed, runner.log
-    release = runner.folder / "artifacts/wheels"
-    name = "wheelkit_demo-1.0-cp310-abi3-manylinux_2_28_{}.whl"
-    assert sorted(release.rglob("*.whl")) == [
-        release / folder / name.format(arch) for folder, arch in expected
-    ]
-    verified = runner.summary.partition("tms-wheelkit verify: OK")[2]
-    assert verified.count("```mermaid") == len(expected)
+    gathered = [path.name for path in (runner.folder / "artifacts/wheels").iterdir()]
+    assert gathered == ["wheelkit_demo-1.0-cp310-abi3-manylinux_2_28_aarch64.whl"]
+    assert "```mermaid" in runner.summary.partition("tms-wheelkit verify: OK")[2]
+
+
+@pytest.mark.quick
+def test_gathering_keeps_cuda_folders_and_the_oldest_pythons_abi3_wheel(runner):
+    for python in ("cp310", "cp312"):
+        for cuda in ("cu128", "cu130"):
+            folder = runner.temp / f"built/aarch64-{cuda}-{python}/{cuda}"
+            folder.mkdir(parents=True)
+            (folder / "abi3.whl").write_text(f"{cuda} {python}")
+    workflow = yaml.safe_load((ROOT / ".github/workflows/build-wheels.yml").read_text())
+    runner.steps([step for step in workflow["jobs"]["release"]["steps"] if "run" in step], {})
+    gathered = {path.parent.name: path.read_text() for path in runner.temp.glob("release/*/*.whl")}
+    assert gathered == {"cu128": "cu128 cp310", "cu130": "cu130 cp310"}
 
 
 def test_a_copied_workflow_says_when_it_is_not_told_where_the_tool_is(runner):

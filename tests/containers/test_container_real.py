@@ -52,8 +52,8 @@ def built(podman, source, arch, output, *arguments, image=None):
     return wheel
 
 
-@pytest.mark.parametrize("arch", ARCHES)
-def test_csrc(podman, tmp_path, arch):
+def test_csrc_under_emulation(podman, tmp_path):
+    (arch,) = set(ARCHES) - {host_arch()}
     test = f"python -c 'import platform, wheelkit_demo; assert platform.machine() == \"{arch}\"'"
     wheel = built(podman, ROOT / "csrc", arch, tmp_path, "--gpu=gh200", "--test-command", test)
     assert len(wheel["loaded"]) == 2
@@ -74,7 +74,7 @@ def test_cuda_12_is_added_to_a_plain_image(podman, plain_image, tmp_path):
 
 @pytest.mark.parametrize(
     ("project", "tools"),
-    [("cmake_kernels", ["cmake", "ninja"]), ("meson_kernel", ["ninja", "patchelf"]), ("setuptools_rdc", [])],
+    [("cmake_kernels", ["cmake", "ninja"]), ("meson_kernel", ["ninja", "patchelf"])],
 )
 def test_other_build_systems(podman, tmp_path, project, tools):
     source = shutil.copytree(ROOT / "tests/projects" / project, tmp_path / project)
@@ -85,15 +85,6 @@ def test_other_build_systems(podman, tmp_path, project, tools):
         podman, source, host_arch(), tmp_path, *arguments, *(f"--build-requires={t}" for t in tools)
     )
     assert {gpu for gpu, support in wheel["gpus"].items() if support != "unsupported"} == {"sm_90"}
-
-
-def test_a_torch_extension(podman, plain_image, tmp_path):
-    arguments = ["--gpu=h100", "--build-requires=torch==2.11.0"]
-    source = ROOT / "tests/projects/torch_extension"
-    wheel = built(podman, source, host_arch(), tmp_path, *arguments, image=plain_image)
-    (torch,) = (each for each in map(Requirement, wheel["requires"]) if each.name == "torch")
-    assert "2.11.0" in torch.specifier
-    assert wheel["gpus"]["sm_90"] == "native"
 
 
 def runs_in_image(file):

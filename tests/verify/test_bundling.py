@@ -11,7 +11,7 @@ from tests.support.verifying import (
     opening,
     verify,
 )
-from tests.support.wheels import make_wheel
+from tests.support.wheels import AARCH64, X86_64, make_wheel
 
 NVRTC = "nvidia-cuda-nvrtc==13.0.88"
 
@@ -103,3 +103,27 @@ def test_an_unversioned_name_in_nvidias_own_library_is_not_the_authors_to_change
     assert found(verify(make_wheel(tmp_path, {"demo/libcupti.so.13": cupti}))) == {
         ("warning", "bundled-cuda")
     }
+
+
+@pytest.mark.parametrize(
+    ("python", "opened", "opener"),
+    [
+        (f"CDLL(here + '/{CUDART}')", CUDART, "demo/__init__.py"),
+        ("", "libcudart.so", "demo/_C.so"),
+        ("", CUDART, None),
+    ],
+)
+def test_the_fix_names_code_that_repair_cannot_redirect(tmp_path, python, opened, opener):
+    files = {
+        "demo/__init__.py": python,
+        "demo/_C.so": module(source=opening(opened), runpath="$ORIGIN"),
+        f"demo/{opened}": library(CUDART),
+    }
+    [finding] = verify(make_wheel(tmp_path, files)).findings
+    assert finding.fix.startswith(f"have {opener} open" if opener else "run tms-wheelkit repair")
+
+
+@pytest.mark.parametrize(("arch", "tag", "warns"), [("aarch64", AARCH64, False), ("x86_64", X86_64, True)])
+def test_a_library_that_pip_has_for_one_processor_only(tmp_path, arch, tag, warns):
+    wheel = make_wheel(tmp_path, {"demo/libcudnn.so.8": library("libcudnn.so.8", arch=arch)}, tag=tag)
+    assert bool(found(verify(wheel), "bundled-cuda")) == warns

@@ -83,7 +83,7 @@ WHEELS = {
     "cudaq_qec_cu12-0.8.1-aarch64": Published(
         "cudaq-qec-cu12",
         "dd5814cb0cb0ecfc135c751186617231158b56cc7d96b4a763b6f6f010604f88",
-        warnings="library-not-found load-order symbol-missing",
+        warnings="library-not-found load-order",
     ),
     # Its Python finds NCCL for the dlopen.
     "xgboost-3.4.1-aarch64": Published(

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.elf.facts import Elf
@@ -57,22 +57,45 @@ def bundled_driver(case: Case) -> Iterator[Finding]:
 
 def bundled_cuda(case: Case) -> Iterator[Finding]:
     sizes = {member.name: member.compressed_size for member in case.inventory.members}
-    bundled = bundled_libraries(case)
+    bundled = {file: name for file, name in bundled_libraries(case).items() if _is_on_pip(case, name)}
     packages = {file: packages_with(case, soname)[0].name for file, soname in bundled.items()}
     added: Counter[str] = Counter()
+    openers: dict[str, str] = {}
     for file, package in packages.items():
         added[package] += sizes[file.label]
+        if opener := _opener_of_copy(case, file, bundled):
+            openers.setdefault(package, opener)
     for file, soname in bundled.items():
         package = packages[file]
         message = f"bundles {soname}; requiring {package} instead would save {human_size(added[package])}"
-        fix = RUN_REPAIR
-        if file.name not in case.needed_names and (opener := case.hints.file_naming(file.name)):
-            fix = f"require it, and have {opener} load it from there"
+        fix = (
+            f"have {openers[package]} open pip's copy, then {RUN_REPAIR}"
+            if package in openers
+            else RUN_REPAIR
+        )
         yield warning("bundled-cuda", file, message, subject=soname, fix=fix)
         if shipped := case.supply.shipping(soname):
             provider = shipped[0][0].name
             message = f"is a second copy of {soname} beside that of {provider}, and parts of the two can mix"
             yield warning("library-shadowed", file, message, subject=soname, fix=fix)
+
+
+def _is_on_pip(case: Case, soname: str) -> bool:
+    """NVIDIA published some libraries for one processor only, such as cuDNN 8."""
+    package = packages_with(case, soname)[0]
+    known = {arch for arch in package.arches if package.known_facts(soname, arch)}
+    return not known or case.platform.arch in known
+
+
+def _opener_of_copy(case: Case, copy: File, bundled: Mapping[File, str]) -> str | None:
+    """Code that asks for the copy by a name or path that no search path can lead to pip's."""
+    soname = bundled[copy]
+    for file, elf in case.own.items():
+        if copy.name in elf.dlopen_names and soname not in elf.dlopen_names and file not in bundled:
+            return file.label
+    # Reading all of torch's Python would cost more than every other check together.
+    naming = None if case.is_torch else case.hints.file_naming(copy.name)
+    return None if naming and copy.name == soname and case.hints.file_searching_nvidia else naming
 
 
 def part_of_cudnn(case: Case) -> Iterator[Finding]:
@@ -83,7 +106,8 @@ def part_of_cudnn(case: Case) -> Iterator[Finding]:
         for file, soname in parts.items():
             if not case.supply.shipping(soname):
                 message = "is only a part of cuDNN, so the rest comes from whichever version the user has"
-                yield warning("library-shadowed", file, message, subject=soname, fix=RUN_REPAIR)
+                fix = RUN_REPAIR if _is_on_pip(case, soname) else "bundle all of its libraries"
+                yield warning("library-shadowed", file, message, subject=soname, fix=fix)
 
 
 def cudart_look_alike(case: Case) -> Iterator[Finding]:

@@ -10,8 +10,7 @@ from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.case import RUN_REPAIR, Case, Outcome, error, finding, warning
 from tms_wheelkit.verify.checks.bundling import packages_with
-from tms_wheelkit.verify.checks.markers import hidden_requirement as hidden_requirement
-from tms_wheelkit.verify.checks.markers import marker_finding
+from tms_wheelkit.verify.checks.markers import hidden_requirement, marker_finding
 from tms_wheelkit.verify.supply import NO_EXTRA, installs_anyway, is_cuda_requirement, name_of
 from tms_wheelkit.verify.target import arch_of
 

@@ -1,9 +1,10 @@
-"""The processors and Pythons that wheels are made for."""
+"""The processors, glibcs and Pythons that wheels are made for."""
 
 import platform
 import re
 import sys
 import sysconfig
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,6 +20,8 @@ _ARCH_NAMES: dict[str, Arch] = {
     "amd64": "x86_64",
 }
 LOADERS: dict[Arch, str] = {"aarch64": "ld-linux-aarch64.so.1", "x86_64": "ld-linux-x86-64.so.2"}
+Glibc = tuple[int, int]
+_LEGACY_TAGS = {"manylinux1": (2, 5), "manylinux2010": (2, 12), "manylinux2014": (2, 17)}
 PYTHON_MINORS = range(10, 15)
 _FIRST_FREE_THREADED_MINOR = 13
 
@@ -37,6 +40,20 @@ def parse_arch(name: str) -> Arch:
 
 def host_arch() -> Arch:
     return parse_arch(platform.machine())
+
+
+def split_tag(tag: str) -> tuple[Glibc, str] | None:
+    """A manylinux tag's glibc version and processor; the processor is empty if the tag has none."""
+    match = re.fullmatch(r"manylinux_(\d+)_(\d+)(?:_(\w+))?", tag)
+    if match:
+        return (int(match[1]), int(match[2])), match[3] or ""
+    legacy, _, machine = tag.partition("_")
+    return (_LEGACY_TAGS[legacy], machine) if legacy in _LEGACY_TAGS else None
+
+
+def promised_glibc(tags: Iterable[str]) -> Glibc | None:
+    """The oldest glibc that any of these platform tags admits; None if none is a manylinux tag."""
+    return min((parts[0] for parts in map(split_tag, tags) if parts), default=None)
 
 
 @dataclass(frozen=True, order=True)

@@ -8,22 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tms_wheelkit.platforms import Arch
+from tms_wheelkit.platforms import LOADERS, Arch, Glibc, split_tag
 
-Glibc = tuple[int, int]
 DEFAULT_GLIBC: Glibc = (2, 28)
-_LEGACY = {"manylinux1": (2, 5), "manylinux2010": (2, 12), "manylinux2014": (2, 17)}
 # glibc's own, which the policies leave unsaid.
-_LOADER_PARTS = frozenset({"ld-linux-aarch64.so.1", "ld-linux-x86-64.so.2", "linux-vdso.so.1"})
-
-
-def split_tag(tag: str) -> tuple[Glibc, str] | None:
-    """A manylinux tag's glibc version and processor; the processor is empty if the tag has none."""
-    match = re.fullmatch(r"manylinux_(\d+)_(\d+)(?:_(\w+))?", tag)
-    if match:
-        return (int(match[1]), int(match[2])), match[3] or ""
-    legacy, _, machine = tag.partition("_")
-    return (_LEGACY[legacy], machine) if legacy in _LEGACY else None
+_LOADER_PARTS = frozenset({*LOADERS.values(), "linux-vdso.so.1"})
 
 
 def tag_for(glibc: Glibc, arch: str) -> str:

@@ -19,10 +19,9 @@ from tms_wheelkit import cache, process
 from tms_wheelkit.errors import ToolError
 from tms_wheelkit.loader import real_driver
 from tms_wheelkit.loader.real_install import Installer
-from tms_wheelkit.platforms import LOADERS
+from tms_wheelkit.platforms import LOADERS, promised_glibc
 from tms_wheelkit.providers.index import Index
 from tms_wheelkit.providers.model import Platform, Problem
-from tms_wheelkit.providers.selection import glibc_of
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.toolchain.driver_stub import driver_stand_in
 from tms_wheelkit.toolchain.emulator import provision_emulator
@@ -186,7 +185,8 @@ def installed(
     wheel: Path, platform: Platform, settings: Settings, *, extras: Collection[str] = ()
 ) -> Iterator[Installation]:
     """Install `wheel`, which must have its real name, with its requirements. All is removed afterwards."""
-    target = provision_python(platform.arch, platform.python, settings, _glibc_needed(wheel))
+    glibc = promised_glibc(tag.platform for tag in parse_wheel_filename(wheel.name)[3])
+    target = provision_python(platform.arch, platform.python, settings, glibc)
     with cache.scratch("load") as folder:
         venv = target.create_venv(folder / "env")
         with Index(settings) as index:
@@ -196,11 +196,6 @@ def installed(
         wanted = real_driver.driver_imports(venv.root)
         stand_in = driver_stand_in(platform.arch, wanted, settings) if wanted else None
         yield Installation(target, venv, settings, tuple(extras), problems, stand_in, pip_variables)
-
-
-def _glibc_needed(wheel: Path) -> tuple[int, int] | None:
-    versions = (glibc_of(tag.platform) for tag in parse_wheel_filename(wheel.name)[3])
-    return min(filter(None, versions), default=None)
 
 
 def _ending(done: "subprocess.CompletedProcess[str]") -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from packaging.requirements import Requirement
 
-from tms_wheelkit.platforms import ARCHES
+from tms_wheelkit.platforms import ARCHES, promised_glibc
 from tms_wheelkit.providers import selection
 from tms_wheelkit.providers.candidates import Candidates
 from tms_wheelkit.providers.files import IndexFile
@@ -51,7 +51,7 @@ def why_no_wheel(candidates: Candidates, files: Iterable[IndexFile]) -> str:
     demands = [candidates.requires_python(file) for file in [file for file, _ in importable] or files]
     if not any(selection.admits_python(demand, platform.python) for demand in demands):
         return f"it requires Python {demands[-1]}, not {platform.python}"
-    needed = [glibc for _, tag in importable if (glibc := selection.glibc_of(tag.platform))]
+    needed = [glibc for _, tag in importable if (glibc := promised_glibc([tag.platform]))]
     if platform.glibc and needed and min(needed) > platform.glibc:
         return "its wheels need glibc {}.{}, not {}.{}".format(*min(needed), *platform.glibc)
     return "it has no wheel that fits" if wheels else "it has no wheel"

@@ -11,11 +11,10 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
-from tms_wheelkit.platforms import PythonVersion
+from tms_wheelkit.platforms import PythonVersion, promised_glibc
 from tms_wheelkit.providers.files import IndexFile, Listing
 from tms_wheelkit.providers.model import Platform
 
-_LEGACY_GLIBC = {"manylinux1": 5, "manylinux2010": 12, "manylinux2014": 17}
 # Users run late patch releases, and packages exclude early ones (">=3.9.2", "!=3.14.1").
 _PATCH = 99
 
@@ -140,14 +139,7 @@ def python_tags(python: PythonVersion) -> dict[tuple[str, str], int]:
 def system_rank(system: str, platform: Platform) -> int | None:
     if system in ("any", f"linux_{platform.arch}"):
         return 0
-    glibc = glibc_of(system)
+    glibc = promised_glibc([system])
     if glibc and system.endswith(f"_{platform.arch}") and glibc <= (platform.glibc or glibc):
         return glibc[1]
     return None
-
-
-def glibc_of(system: str) -> tuple[int, int] | None:
-    if match := re.match(r"manylinux_(\d+)_(\d+)_", system):
-        return int(match[1]), int(match[2])
-    minor = _LEGACY_GLIBC.get(system.partition("_")[0])
-    return (2, minor) if minor else None

@@ -8,6 +8,7 @@ from packaging.tags import parse_tag
 from tms_wheelkit.elf.facts import ElfEdit
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.loader import manylinux
+from tms_wheelkit.platforms import promised_glibc
 from tms_wheelkit.repair import headers
 from tms_wheelkit.repair.copy_in import copy_in, sbom
 from tms_wheelkit.repair.corrections import corrected
@@ -20,7 +21,7 @@ from tms_wheelkit.repair.sources import Sources
 from tms_wheelkit.repair.unbundle import drop_duplicates, mend_needed_names, unbundle
 from tms_wheelkit.report.model import Change
 from tms_wheelkit.report.words import human_size, some
-from tms_wheelkit.verify.checks.tags import newest_system_need, promised_glibc
+from tms_wheelkit.verify.checks.tags import newest_system_need
 from tms_wheelkit.verify.subject import Subject
 from tms_wheelkit.verify.supply import spelled
 from tms_wheelkit.verify.target import platform_tags

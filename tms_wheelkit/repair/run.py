@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tms_wheelkit import cache, progress
 from tms_wheelkit.errors import InputError, SettingsError
-from tms_wheelkit.loader.manylinux import split_tag
+from tms_wheelkit.platforms import split_tag
 from tms_wheelkit.providers.index import Index
 from tms_wheelkit.providers.model import Platform
 from tms_wheelkit.repair.copy_in import check_lib_dirs

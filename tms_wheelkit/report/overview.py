@@ -61,9 +61,8 @@ class Overview:
 
     @property
     def headline(self) -> str:
-        return ", ".join(
-            filter(None, [human_size(self.size), self.arch, self.cuda and f"CUDA {some(self.cuda)}"])
-        )
+        cuda = f"CUDA {some(self.cuda)}" if self.cuda else None
+        return ", ".join(filter(None, [human_size(self.size), self.arch, cuda]))
 
     def drawn(self, file: str) -> list[Edge]:
         """libc and its kin are on every machine and would crowd out the rest."""

@@ -228,6 +228,7 @@ def key_named(name: str, where: str = "setting") -> Key[Any]:
 
 def read_value(key: Key[T], raw: object, where: str) -> T:
     try:
-        return key.reader.read(raw)
+        value: T = key.reader.read(raw)
     except SettingsError as error:
         raise SettingsError(f"{where}: {error.message}", fix=error.fix) from None
+    return value

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tms_wheelkit import cache, progress
-from tms_wheelkit.platforms import Arch, host_arch
+from tms_wheelkit.platforms import LOADERS, Arch, host_arch
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.toolchain import conda, old_runtime
 from tms_wheelkit.toolchain.emulator import Emulator, provision_emulator
@@ -15,7 +15,6 @@ from tms_wheelkit.toolchain.scripts import words, write_launcher, write_script
 _RECIPE = 3  # raise it when the folder's layout changes
 DRIVERS = {"gcc": "gcc", "cc": "gcc", "g++": "g++", "c++": "g++", "cpp": "cpp"}
 _BUNDLED_RUNTIMES = ("libgomp.so.1", "libatomic.so.1", "libquadmath.so.0")
-_LOADERS: dict[Arch, str] = {"aarch64": "ld-linux-aarch64.so.1", "x86_64": "ld-linux-x86-64.so.2"}
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Compilers:
 
     @property
     def loader(self) -> Path:
-        return self.sysroot / "lib64" / _LOADERS[self.arch]
+        return self.sysroot / "lib64" / LOADERS[self.arch]
 
     @property
     def library_dirs(self) -> tuple[Path, ...]:

@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterator
 
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.loader import manylinux
-from tms_wheelkit.loader.manylinux import Glibc
-from tms_wheelkit.platforms import ARCHES, Arch, PythonVersion
+from tms_wheelkit.platforms import ARCHES, Arch, Glibc, PythonVersion, promised_glibc
 from tms_wheelkit.providers.selection import admits_python
 from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.words import some
@@ -71,10 +70,6 @@ def newest_system_need(elf: Elf, arch: Arch, bundled: Collection[str]) -> tuple[
     from_system = (name for name in elf.version_needs if name in manylinux.system_libraries())
     versions = (version for name in from_system if name not in bundled for version in elf.version_needs[name])
     return manylinux.newest_need(versions, arch)
-
-
-def promised_glibc(tags: Collection[str]) -> Glibc | None:
-    return min((parts[0] for parts in map(manylinux.split_tag, tags) if parts), default=None)
 
 
 def symbol_versions(case: Case) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""Whole builds in a real container. One file, so that no other worker's builds are about."""
+"""Whole builds in a real container."""
 
 import json
 import os
@@ -22,10 +22,6 @@ CSRC = Path(__file__).parents[2] / "csrc"
 AWKWARD = 'it\'s "$HOME" `id` {wheel}; \\n\nsecret-line'
 
 
-def build_containers(podman):
-    return podman("ps", "--all", "--quiet", "--filter=name=^cibuildwheel-").split()
-
-
 def test_csrc_builds_and_loads(build, podman, cuda_image, tmp_path):
     source = shutil.copytree(CSRC, tmp_path / "my project")
     before = sorted(source.rglob("*"))
@@ -42,7 +38,7 @@ def test_csrc_builds_and_loads(build, podman, cuda_image, tmp_path):
     assert wheel["gpus"]["sm_90"] == "native"
     assert Path(wheel["path"]).stat().st_uid == os.getuid()
     assert sorted(source.rglob("*")) == before
-    assert build_containers(podman) == []
+    assert podman.containers() == []
 
 
 PYPROJECT = """
@@ -205,7 +201,7 @@ def test_a_failed_compile_shows_its_first_error_and_the_log(build, podman, cuda_
     assert "tiny.c:1:10: fatal error: cublas_v2.h" in error["message"]
     assert "the image lacks nvidia-cublas" in error["fix"]
     assert Path(error["fix"].rpartition("log is ")[2]).is_file()
-    assert build_containers(podman) == []
+    assert podman.containers() == []
 
 
 def test_a_failed_before_build_is_named(build, cuda_image, tiny_project):
@@ -231,11 +227,11 @@ def test_an_interrupted_build_leaves_no_container(podman, cuda_image, tiny_proje
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
     ) as running:
         assert any("wait1ing" in line for line in running.stderr)
-        assert len(build_containers(podman)) == 1
+        assert len(podman.containers()) == 1
         running.send_signal(signal_number)
         assert "interrupted" in running.stderr.read()
     assert running.returncode == 130
-    assert build_containers(podman) == []
+    assert podman.containers() == []
 
 
 def test_on_macos_a_container_is_the_default_and_the_load_is_skipped(podman, cuda_image, tiny_project):

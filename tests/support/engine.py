@@ -19,6 +19,7 @@ from tms_wheelkit.platforms import host_arch
 # Not in the product's cache: a container store does not survive being copied or half deleted.
 HOME = platformdirs.user_cache_path("tms-wheelkit-tests")
 _IS_ROOT = os.geteuid() == 0
+_LABEL = f"wheelkit-test={os.getpid()}"  # other test runs share the store
 _BINFMT = Path("/proc/sys/fs/binfmt_misc")
 _NEEDED = {
     "podman": "/usr/bin/podman",
@@ -65,6 +66,10 @@ class Podman:
 
     def __call__(self, *arguments, prefix=(), **options):
         return run(*prefix, "podman", *arguments, env=os.environ | self.variables, **options)
+
+    def containers(self):
+        """Those that this process, or a command that it ran, has left."""
+        return self("ps", "--all", "--quiet", f"--filter=label={_LABEL}").split()
 
     def has(self, image):
         return bool(self("images", "--quiet", f"--filter=reference={image}").strip())
@@ -129,7 +134,7 @@ def _configure(folder, cgroup):
     script = folder / "bin" / "podman"
     script.parent.mkdir()
     script.write_text(
-        f'#!/bin/sh\nverb=$1; shift\ncase $verb in create|run) set -- {parent} "$@";; '
+        f'#!/bin/sh\nverb=$1; shift\ncase $verb in create|run) set -- {parent} --label={_LABEL} "$@";; '
         f'build) set -- {own} "$@";; esac\nexec {shlex.quote(shutil.which("podman"))} "$verb" "$@"\n'
     )
     script.chmod(0o755)

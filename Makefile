@@ -3,19 +3,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-quick test-real lint format lock clean
+.PHONY: demo test test-quick test-real system lint format lock clean
 
 demo: $(READY)
 	$(BIN)/tms-wheelkit build csrc --arch aarch64 --cuda 13.0 --output-dir wheelhouse
 
-test: lint
+test: lint system
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-quick: $(READY)
 	$(BIN)/pytest -m "quick and not real"
 
-test-real: $(READY)
-	$(BIN)/pytest -m real -v --durations=10
+test-real: system
+	$(BIN)/pytest -m real -n 2 --dist loadfile --durations=10
+
+# If this fails, only the tests that need git or podman do.
+system: $(READY)
+	-$(BIN)/python -m tests.support.system
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -36,5 +40,5 @@ clean:
 	rm -rf .venv wheelhouse dist
 
 $(READY): requirements-dev.txt pyproject.toml
-	$(PYTHON) scripts/make_venv.py .venv
-	touch $@
+	@$(PYTHON) scripts/make_venv.py .venv
+	@touch $@

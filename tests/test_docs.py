@@ -58,6 +58,15 @@ def test_a_guides_commands_run_as_written(workspace, guide):
     assert all(sample in printed for sample in blocks(DOCS / guide, "text") if sample.startswith("loading"))
 
 
+def test_the_readmes_sample_is_what_the_demo_prints(workspace):
+    [demo] = re.findall(
+        r"^\t\$\(BIN\)/(tms-wheelkit build .*)", (ROOT / "Makefile").read_text(), re.MULTILINE
+    )
+    done = subprocess.run(shlex.split(demo), cwd=workspace, env=ON_PATH, capture_output=True, text=True)
+    [sample] = blocks(ROOT / "README.md", "text")
+    assert re.sub(r"[\d.]+ KiB", "", done.stdout) == re.sub(r"[\d.]+ KiB", "", sample)
+
+
 def test_the_api_example_runs(workspace):
     [example] = blocks(DOCS / "report.md", "python")
     done = subprocess.run([sys.executable, "-c", example], cwd=workspace, capture_output=True, text=True)

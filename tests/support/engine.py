@@ -5,7 +5,6 @@ import resource
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from pathlib import Path
 import filelock
 import platformdirs
 
+from tests.support.system import install_missing
 from tms_wheelkit.platforms import host_arch
 
 # Not in the product's cache: a container store does not survive being copied or half deleted.
@@ -21,13 +21,6 @@ HOME = platformdirs.user_cache_path("tms-wheelkit-tests")
 _IS_ROOT = os.geteuid() == 0
 _LABEL = f"wheelkit-test={os.getpid()}"  # other test runs share the store
 _BINFMT = Path("/proc/sys/fs/binfmt_misc")
-_NEEDED = {
-    "podman": "/usr/bin/podman",
-    "runc": "/usr/sbin/runc",
-    "mmdebstrap": "/usr/bin/mmdebstrap",
-    "debian-archive-keyring": "/usr/share/keyrings/debian-archive-keyring.gpg",
-    **({} if _IS_ROOT else {"uidmap": "/usr/bin/newuidmap"}),
-}
 
 
 def run(*command, **options):
@@ -41,23 +34,6 @@ def run(*command, **options):
 def locked(name):
     HOME.mkdir(parents=True, exist_ok=True)
     return filelock.FileLock(HOME / f"{name}.lock")
-
-
-def missing_packages():
-    return [
-        name for name, file in _NEEDED.items() if not (Path(file).exists() or shutil.which(Path(file).name))
-    ]
-
-
-def install_missing():
-    with locked("install"):
-        if not (missing := missing_packages()):
-            return
-        assert shutil.which("apt-get"), f"the container tests need these packages: {', '.join(missing)}"
-        print(f"\nInstalling {', '.join(missing)} with apt-get, for the container tests", file=sys.stderr)
-        apt = [*([] if _IS_ROOT else ["sudo"]), "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
-        subprocess.run([*apt, "update"], capture_output=True)  # it fails for any one source that is down
-        run(*apt, "install", "--yes", "--no-install-recommends", "-o", "DPkg::Lock::Timeout=300", *missing)
 
 
 @dataclass

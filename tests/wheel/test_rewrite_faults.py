@@ -155,3 +155,16 @@ def test_a_write_that_the_system_refuses_leaves_nothing(wheel, limit, pytestconf
     )
     assert "ToolError: File too large" in done.stderr
     assert not leftovers(wheel)
+
+
+@quick
+def test_a_copied_member_that_was_written_wrongly_is_caught(wheel, monkeypatch):
+    real = rewrite._compressed
+    monkeypatch.setattr(
+        rewrite,
+        "_compressed",
+        lambda *a: (p[:-1] + bytes([p[-1] ^ 1]) if len(p) > 1000 else p for p in real(*a)),
+    )
+    with pytest.raises(ToolError, match="demo/big did not read back"):
+        rewritten(wheel)
+    assert not leftovers(wheel)

@@ -98,7 +98,7 @@ class _Batch:
             return self._latest
         self._latest = None
         check_lib_dirs(request.settings.lib_dir)
-        inventory = read_wheel(request.wheel, jobs=request.settings.jobs)
+        inventory = read_wheel(request.wheel, jobs=request.settings.jobs, hash_file=False)
         settings = with_siblings(request.settings, inventory, self._inputs)
         platform = platform_of(inventory, settings.python)
         _refuse_what_cannot_be_repaired(inventory, platform, settings)

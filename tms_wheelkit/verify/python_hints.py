@@ -67,11 +67,17 @@ class PythonHints:
 
     def file_naming(self, library: str, *, loosely: bool = False) -> str | None:
         """A file that loads libraries and has this one's name or, `loosely`, builds such a name."""
+        if not loosely and not self._may_name(library):
+            return None
         loading, stem = self._loading, library.partition(".so")[0]
         if library in loading.names or not loosely:
             return loading.names.get(library)
         matching = (file for pattern, file in loading.patterns.items() if fnmatchcase(library, pattern))
         return next(matching, None) or loading.words.get(stem) or loading.words.get(stem.removeprefix("lib"))
+
+    def _may_name(self, library: str) -> bool:
+        """Searching bytes is a hundred times as fast as parsing them."""
+        return any(library.encode() in text for text in (*self._loaders.values(), *self._tables.values()))
 
     def imports(self, package: str) -> bool:
         return package.encode() in self._imported
@@ -123,17 +129,34 @@ class PythonHints:
         return {member.installed_path: source for member, source in sources}
 
     @cached_property
+    def _loaders(self) -> dict[str, bytes]:
+        """The Python files that may load libraries."""
+        return {
+            name: text for name, text in self._sources.items() if any(word in text for word in _WORTH_PARSING)
+        }
+
+    @cached_property
+    def _tables(self) -> dict[str, bytes]:
+        """The data files that those mention, where the libraries' names may stand."""
+        mentioned = {name for text in self._loaders.values() for name in _file_names(text)}
+        return self._read(lambda name: name.endswith(_TABLES) and posixpath.basename(name) in mentioned)
+
+    @cached_property
     def _loading(self) -> _Loading:
         loading = _Loading()
-        for name, source in self._sources.items():
-            if any(word in source for word in _WORTH_PARSING):
-                _study(name, _nodes(source), loading)
-        # The names may stand in a data file that the loading file reads.
-        tables = self._read(lambda name: name.endswith(_TABLES) and posixpath.basename(name) in loading.words)
-        for path, text in tables.items():
-            for library in _LIBRARY_NAME.findall(text):
-                loading.names.setdefault(library.decode(), loading.words[posixpath.basename(path)])
+        for name, source in self._loaders.items():
+            _study(name, _nodes(source), loading)
+        for path, text in self._tables.items():
+            if reader := loading.words.get(posixpath.basename(path)):
+                for library in _LIBRARY_NAME.findall(text):
+                    loading.names.setdefault(library.decode(), reader)
         return loading
+
+
+def _file_names(source: bytes) -> Iterator[str]:
+    """The ends of string literals, from the last slash on."""
+    pieces = re.split(rb"[\"'/]", source)
+    return (piece.decode(errors="replace") for piece in pieces if len(piece) < 100 and b"." in piece)
 
 
 def _top_level_imports(statements: list[ast.stmt], path: str) -> Iterator[str]:

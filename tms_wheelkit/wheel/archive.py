@@ -7,6 +7,7 @@ import stat
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -94,7 +95,9 @@ class Archive:
     size: int
     entries: tuple[Entry, ...]  # in the directory's order, with folders and repeated names
     directory: Directory
+    stamp: tuple[int, ...]  # of the file as it was read
 
+    @cached_property
     def files(self) -> dict[str, Entry]:
         """By name. Of a repeated name the last counts, as it does for pip."""
         return {entry.name: entry for entry in self.entries if not entry.is_directory}
@@ -104,6 +107,7 @@ def read_archive(path: Path) -> Archive:
     """Raises InputError for what is not a ZIP, cannot be made sense of, or is past a limit."""
     size = check_is_file(path)
     try:
+        stamp = stamp_of(path)
         with path.open("rb") as file:
             directory = _find_directory(path, file, size)
             entries = tuple(_entries(path, file, directory))
@@ -112,7 +116,13 @@ def read_archive(path: Path) -> Archive:
     limits.check_unpacked_size(path, size, sum(entry.size for entry in entries))
     if sum(entry.compressed_size for entry in entries) > size:
         raise corrupt(path, "its members overlap, or claim more bytes than the file has")
-    return Archive(path, size, entries, directory)
+    return Archive(path, size, entries, directory, stamp)
+
+
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """Changes when the file is written to or replaced, but not when it is renamed."""
+    status = path.stat()
+    return (status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def extra_fields(extra: bytes) -> Iterator[tuple[int | None, bytes]]:

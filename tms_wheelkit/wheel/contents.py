@@ -37,18 +37,23 @@ class Content(NamedTuple):
     fatbin_defect: str | None = None
     damage: str | None = None  # why it could not be unpacked; the rest is then empty
 
+    @classmethod
+    def of(cls, member: Member) -> "Content":
+        return cls(member.sha256, elf=member.elf, fatbins=member.fatbins)
+
 
 class ContentPass:
     """Reads on threads from the moment it is entered, so that the caller can do other work meanwhile."""
 
-    def __init__(self, path: Path, jobs: int | None) -> None:
+    def __init__(self, path: Path, jobs: int | None, *, hash_file: bool) -> None:
         self._path = path
+        self._hash_file = hash_file
         self._stop = threading.Event()
         self._pool = ThreadPoolExecutor(min(jobs or usable_cores(), _MAX_THREADS))
         self._batches: list[Future[dict[str, Content]]] = []
 
     def __enter__(self) -> Self:
-        self._digest = self._pool.submit(self._file_digest)
+        self._digest = self._pool.submit(self._file_digest if self._hash_file else str)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -143,10 +148,10 @@ class _Reader:
             if offset == 0 and chunk:
                 source.excerpts.append((0, chunk[:_HEAD_SIZE]))
                 is_elf = chunk.startswith(MAGIC)
-            if is_elf:
-                source.excerpts.extend(spotter.excerpts(offset, chunk))
-            else:
+            if not is_elf:
                 source.bookmarks.clear()
+            elif entry.name not in self.known:
+                source.excerpts.extend(spotter.excerpts(offset, chunk))
             offset += len(chunk)
         content = Content(digest.digest(), other.digest() if other else b"")
         return self._with_facts(content, entry, source) if is_elf else content

@@ -43,6 +43,7 @@ class Encoded(NamedTuple):
     sha256: bytes
     spans: Sequence[Span]
     facts: Member | None  # where they are known without parsing the member again
+    is_copy: bool = False  # its one span is the source member's whole stream
 
 
 def read_span(file: BinaryIO, start: int, end: int) -> Iterator[bytes]:
@@ -61,7 +62,7 @@ class Encoder:
     """Thread-safe. New members get the time of `template`, so that the clock plays no part."""
 
     def __init__(self, archive: Archive, template: str, deflater: Deflater, scratch: Path) -> None:
-        self._source, self._entries = archive.path, archive.files()
+        self._source, self._entries = archive.path, archive.files
         self._template = self._entries[template]
         self._deflater, self._scratch = deflater, scratch
         self.stop = threading.Event()
@@ -89,7 +90,7 @@ class Encoder:
         method = entry.method if entry.compressed_size else STORED  # no bytes at all are no deflate stream
         header = Header(item.name, self._stamp(item), method, entry.crc, entry.size, entry.compressed_size)
         span = Span(entry.data_offset, entry.data_offset + entry.compressed_size)
-        return Encoded(header, sha256, [span], item.member)
+        return Encoded(header, sha256, [span], item.member, is_copy=True)
 
     def _encoded(self, item: Item, folder: Path) -> Encoded:
         plain = folder / "plain"

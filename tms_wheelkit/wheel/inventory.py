@@ -1,6 +1,6 @@
 """A wheel, read once into plain facts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from tms_wheelkit.cuda.gpus import Fatbin
 from tms_wheelkit.elf.facts import Elf
+from tms_wheelkit.wheel.archive import Archive
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +53,7 @@ class Defect:
 class Inventory:
     path: Path
     size: int
-    sha256: str
+    sha256: str  # empty if it was not asked for
     name: NormalizedName
     version: Version
     tags: frozenset[Tag]  # from the file name
@@ -61,3 +62,4 @@ class Inventory:
     metadata: Metadata
     members: tuple[Member, ...]
     defects: tuple[Defect, ...]
+    archive: Archive = field(compare=False, repr=False)

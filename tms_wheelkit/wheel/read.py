@@ -1,8 +1,9 @@
 """Turn a wheel into an Inventory, and fetch members from it afterwards."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache, partial
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tms_wheelkit.errors import InputError
@@ -25,23 +26,29 @@ def read_wheel(
     jobs: int | None = None,
     published_as: Path | None = None,
     known: Mapping[str, Member] | None = None,
+    trusted: Container[str] = (),
+    hash_file: bool = True,
 ) -> Inventory:
     """Raises InputError if it is unreadable or past a limit.
 
     `published_as` is the path that a file under a temporary name will get. A member that hashes the same as
-    its namesake in `known` takes that one's ELF facts and fatbins.
+    its namesake in `known` takes that one's ELF facts and fatbins. Those that are also `trusted` are not
+    inflated at all: the caller has checked their bytes.
     """
     check_is_file(path)
-    with ContentPass(path, jobs) as reading:
+    with ContentPass(path, jobs, hash_file=hash_file) as reading:
         archive = read_archive(path)
-        files = archive.files()
+        files = archive.files
         info = dist_info.read_dist_info(path, published_as or path, files, partial(_small_file, path, files))
         record_name = f"{info.folder}/RECORD"
         raw = _small_file(path, files, record_name, limits.MAX_RECORD_SIZE) if record_name in files else None
         record = parse_record(record_name, raw)
-        reading.start(files.values(), record.other_algorithms(), known or {})
+        taken = {name: Content.of(member) for name, member in (known or {}).items() if name in trusted}
+        unread = [entry for name, entry in files.items() if name not in taken]
+        reading.start(unread, record.other_algorithms(), known or {})
         defects = [*name_defects(archive.entries), *zip_defects(archive), *info.defects]
         digest, contents = reading.finish()
+    contents |= taken
     members = tuple(_member(entry, contents[name]) for name, entry in files.items())
     defects += collisions(members)
     defects += _content_defects(contents)
@@ -60,6 +67,7 @@ def read_wheel(
         metadata=info.metadata,
         members=members,
         defects=tuple(dict.fromkeys(defects)),
+        archive=replace(archive, path=published_as or path),
     )
 
 
@@ -67,7 +75,7 @@ def read_members(inventory: Inventory, members: Iterable[Member]) -> Iterator[tu
     """Members that could not be unpacked, and are among the defects for it, are left out."""
     for member in members:
         if member.sha256:
-            yield member, b"".join(_chunks(inventory.path, _entry(inventory, member)))
+            yield member, b"".join(_chunks(inventory.path, inventory.archive.files[member.name]))
 
 
 def extract_member(inventory: Inventory, member: Member, destination: Path) -> None:
@@ -76,21 +84,8 @@ def extract_member(inventory: Inventory, member: Member, destination: Path) -> N
 
     with whole_file(destination) as unfinished:
         with unfinished.open("wb") as file:
-            file.writelines(_chunks(inventory.path, _entry(inventory, member)))
+            file.writelines(_chunks(inventory.path, inventory.archive.files[member.name]))
         unfinished.chmod(0o755 if member.mode & 0o111 else 0o644)
-
-
-def _entry(inventory: Inventory, member: Member) -> Entry:
-    entry = _files(inventory.path, inventory.sha256).get(member.name)
-    if entry is None or (entry.size, entry.crc) != (member.size, member.crc):
-        raise InputError(f"{inventory.path} changed while it was being read", fix="try again")
-    return entry
-
-
-@lru_cache(maxsize=2)
-def _files(path: Path, sha256: str) -> dict[str, Entry]:
-    """The hash only tells apart the wheels that have had this path."""
-    return read_archive(path).files()
 
 
 def _chunks(path: Path, entry: Entry) -> Iterator[bytes]:

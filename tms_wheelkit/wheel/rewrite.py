@@ -3,16 +3,17 @@
 import base64
 import csv
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
 from typing import BinaryIO
 
 from tms_wheelkit import cache
 from tms_wheelkit.errors import InputError, SettingsError, ToolError, from_os_error
 from tms_wheelkit.process import usable_cores
-from tms_wheelkit.wheel.archive import Archive, read_archive
+from tms_wheelkit.wheel.archive import Archive, stamp_of
 from tms_wheelkit.wheel.changes import WheelChanges
 from tms_wheelkit.wheel.deflate import Deflater
 from tms_wheelkit.wheel.encode import Encoded, Encoder, Span, changed_underfoot, read_span
@@ -38,13 +39,12 @@ def rewrite_wheel(
             raise SettingsError(
                 f"{destination} is the input, which is never written over", fix="choose another --output-dir"
             )
-        archive = _same_archive(inventory)
+        _check_unchanged(archive := inventory.archive)
         with cache.whole_file(destination) as partial:
             with _encoding(archive, inventory, jobs) as (encoder, pool):
                 encoded = _write(archive.path, _encode(items, encoder, pool), partial, encoder, record)
-            known = {member.header.name: member.facts for member in encoded if member.facts}
-            written = read_wheel(partial, jobs=jobs, published_as=destination, known=known)
-            _check_written(written, encoded, destination)
+            _check_unchanged(archive)
+            written = _read_back(partial, destination, encoded, archive, jobs)
             new_names = {*changes.write, *changes.add, *changes.rename.values()}
             _refuse(
                 inventory.path,
@@ -68,24 +68,21 @@ def _refuse(path: Path, defects: Iterable[Defect]) -> None:
         raise InputError(f"cannot repair {path}: {first.file or 'it'} {first.message}{others}", fix=first.fix)
 
 
-def _same_archive(inventory: Inventory) -> Archive:
-    archive = read_archive(inventory.path)
-    found = [(name, entry.size, entry.crc) for name, entry in archive.files().items()]
-    if found != [(member.name, member.size, member.crc) for member in inventory.members]:
-        raise changed_underfoot(inventory.path)
-    return archive
+def _check_unchanged(archive: Archive) -> None:
+    if stamp_of(archive.path) != archive.stamp:
+        raise changed_underfoot(archive.path)
 
 
 @contextmanager
 def _encoding(
     archive: Archive, inventory: Inventory, jobs: int
 ) -> Iterator[tuple[Encoder, ThreadPoolExecutor]]:
-    """Members and their pieces have a pool each, since a member waits for its pieces."""
+    """Members and their pieces have a pool each, since a member waits for its pieces and for the disk."""
     deflaters = min(jobs, _MOST_DEFLATERS)
     with (
         cache.scratch("rewrite") as scratch,
         ThreadPoolExecutor(deflaters) as pieces,
-        ThreadPoolExecutor(min(jobs, _MOST_MEMBERS_AT_ONCE)) as members,
+        ThreadPoolExecutor(min(jobs + (jobs > 1), _MOST_MEMBERS_AT_ONCE)) as members,
     ):
         encoder = Encoder(archive, f"{inventory.dist_info}/METADATA", Deflater(pieces, deflaters), scratch)
         try:
@@ -139,7 +136,7 @@ def _compressed(spans: Iterable[Span], source: BinaryIO) -> Iterator[bytes]:
 def _record(members: Iterable[Encoded], own_name: str) -> bytes:
     text = io.StringIO()
     rows = csv.writer(text, lineterminator="\n")
-    for header, sha256, _, _ in members:
+    for header, sha256, *_ in members:
         rows.writerow(
             (header.name, f"sha256={base64.urlsafe_b64encode(sha256).decode().rstrip('=')}", header.size)
         )
@@ -147,12 +144,30 @@ def _record(members: Iterable[Encoded], own_name: str) -> bytes:
     return text.getvalue().encode()
 
 
-def _check_written(written: Inventory, encoded: Iterable[Encoded], destination: Path) -> None:
+def _read_back(
+    path: Path, destination: Path, encoded: Sequence[Encoded], source: Archive, jobs: int
+) -> Inventory:
+    """New streams are inflated and hashed. A copied one need only equal the source's, whose hash was checked."""
+    known = {member.header.name: member.facts for member in encoded if member.facts}
+    copies = {member.header.name: member.spans[0] for member in encoded if member.is_copy}
+    written = read_wheel(path, jobs=jobs, published_as=destination, known=known, trusted=copies)
     hashes = {member.header.name: member.sha256 for member in encoded}
     found = {member.name: member.sha256 for member in written.members}
-    if found != hashes:
-        name = min(name for name, _ in found.items() ^ hashes.items())
+    wrong = [name for name, _ in found.items() ^ hashes.items()] or _miscopied(path, written, copies, source)
+    if wrong:
         raise ToolError(
-            f"{name} did not read back from {destination.name} as it was written, so the wheel was not kept",
+            f"{min(wrong)} did not read back from {destination.name} as it was written, so the wheel was not kept",
             fix="check that the input is not changing and that the disk is sound; if it recurs, report a bug",
         )
+    return written
+
+
+def _miscopied(path: Path, written: Inventory, copies: Mapping[str, Span], source: Archive) -> list[str]:
+    wrong = []
+    with path.open("rb", _BUFFER) as new, source.path.open("rb", _BUFFER) as old:
+        for name, (start, end, _) in copies.items():
+            entry = written.archive.files[name]
+            pieces = read_span(new, entry.data_offset, entry.data_offset + entry.compressed_size)
+            if any(ours != theirs for ours, theirs in zip_longest(pieces, read_span(old, start, end))):
+                wrong.append(name)
+    return wrong

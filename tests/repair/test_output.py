@@ -113,3 +113,20 @@ def test_tampered_and_escaping_members_are_refused_and_other_wheels_go_on(tmp_pa
     result = call_cli("repair", bad, good, "-o", tmp_path / "out")
     assert (result.returncode, cause in result.stderr) == (2, True)
     assert [path.name for path in (tmp_path / "out").iterdir()] == [good.name]
+
+
+def test_keeping_libraries_from_the_first_pass_changes_no_byte(tmp_path, monkeypatch):
+    large = module(source="char table[400000] = {1};", needs=[CUDART])
+    wheel = cuda_wheel(
+        tmp_path, {"demo/_C.so": large, "demo/libsame.so": library(source="char t[400000] = {1};")}
+    )
+    _, plain = repair(wheel, output_dir=tmp_path / "plain")
+    monkeypatch.setattr("tms_wheelkit.wheel.unpacked.SMALLEST_KEPT", 0)
+    monkeypatch.setattr("tms_wheelkit.wheel.encode.inflate_to", None)  # so that it cannot inflate them again
+    assert repair(wheel, output_dir=tmp_path / "kept")[1].read_bytes() == plain.read_bytes()
+
+    data = bytearray(wheel.read_bytes())
+    data[data.index(b"demo/_C.so") + 300] ^= 0xFF
+    wheel.write_bytes(data)
+    result = call_cli("repair", wheel, "-o", tmp_path / "damaged")
+    assert (result.returncode, "demo/_C.so" in result.stderr) == (2, True)

@@ -29,6 +29,7 @@ from tms_wheelkit.verify.target import admitted_pythons, platform_of, platform_t
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.read import read_wheel
 from tms_wheelkit.wheel.rewrite import check_rewritable, rewrite_wheel
+from tms_wheelkit.wheel.unpacked import Unpacked
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +48,7 @@ def repair_wheel(wheel: str | os.PathLike[str], settings: Settings | None = None
 def repair_batch(requests: Sequence[RepairRequest], command: str = "repair") -> Report:
     """Wheels of one release that go to one folder get one Requires-Dist. One that fails does not stop the rest."""
     batch = _Batch(requests)
-    with noting_failure(batch.reports), cache.in_use(), batch.indexes:
+    with noting_failure(batch.reports), cache.in_use(), batch.held:
         for request in requests:
             with noting_failure(batch.reports):
                 batch.survey(request)
@@ -64,12 +65,13 @@ class _Study:
     settings: Settings
     index: Index
     planned: tuple[Draft, Requires] | None  # None for a wheel without host code
+    unpacked: Unpacked | None
 
 
 class _Batch:
     def __init__(self, requests: Sequence[RepairRequest]) -> None:
         self.reports: list[Report] = []
-        self.indexes = ExitStack()
+        self.held = ExitStack()  # what the latest study keeps open
         self.releases: dict[RepairRequest, list[WheelList]] = {}
         self._inputs = [request.wheel for request in requests]
         self._lists: dict[object, list[WheelList]] = {}
@@ -79,7 +81,7 @@ class _Batch:
 
     def survey(self, request: RepairRequest) -> None:
         """Learn what the wheel requires. One that cannot be written has no say in the others' list."""
-        study = self._study(request)
+        study = self._study(request, to_write=len(self._inputs) == 1)
         inventory, folder = study.inventory, request.settings.output_dir
         destination = folder / (tagged_name(study.planned[0]) if study.planned else inventory.path.name)
         _check_writable(destination, request.settings.dry_run)
@@ -93,23 +95,26 @@ class _Batch:
                 WheelList(draft.subject.platform, has_one_python, authors, requires)
             )
 
-    def _study(self, request: RepairRequest) -> _Study:
+    def _study(self, request: RepairRequest, *, to_write: bool) -> _Study:
         if self._latest and self._latest.request is request:
             return self._latest
         self._latest = None
+        self.held.close()
         check_lib_dirs(request.settings.lib_dir)
-        inventory = read_wheel(request.wheel, jobs=request.settings.jobs, hash_file=False)
+        keeps = to_write and not request.settings.dry_run
+        unpacked = Unpacked(self.held.enter_context(cache.scratch("unpacked"))) if keeps else None
+        inventory = read_wheel(request.wheel, jobs=request.settings.jobs, hash_file=False, unpacked=unpacked)
         settings = with_siblings(request.settings, inventory, self._inputs)
         platform = platform_of(inventory, settings.python)
         _refuse_what_cannot_be_repaired(inventory, platform, settings)
-        index = self.indexes.enter_context(Index(settings))
+        index = self.held.enter_context(Index(settings))
         subject = Subject(inventory, platform, settings, index) if platform else None
         planned = plan_contents(subject, request.built_against) if subject else None
-        self._latest = _Study(request, inventory, settings, index, planned)
+        self._latest = _Study(request, inventory, settings, index, planned, unpacked)
         return self._latest
 
     def repair(self, request: RepairRequest) -> Report:
-        study = self._study(request)
+        study = self._study(request, to_write=True)
         inventory, settings = study.inventory, study.settings
         plan = _plan(study, self.releases[request])
         destination = settings.output_dir / plan.file_name
@@ -119,7 +124,9 @@ class _Batch:
 
         progress.step(f"Repairing {request.wheel.name}")
         with cache.scratch("repair") as folder:
-            written = rewrite_wheel(inventory, plan.changes, folder / plan.file_name, jobs=settings.jobs)
+            written = rewrite_wheel(
+                inventory, plan.changes, folder / plan.file_name, jobs=settings.jobs, unpacked=study.unpacked
+            )
             report = triage(
                 judge(written, settings, study.index, request.accept), settings.ignore, settings.strict
             )

@@ -4,7 +4,7 @@ This takes zlib's Z_BLOCK mode, which no Python module exposes: zlib-ng is calle
 """
 
 import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import BinaryIO, NamedTuple
@@ -14,6 +14,7 @@ from zlib_ng import zlib_ng
 from tms_wheelkit.errors import ToolError
 from tms_wheelkit.wheel.deflate import WINDOW
 
+Observe = Callable[[memoryview], object]  # sees each piece of the output as it is written
 SHORTEST_RUN = 1 << 17
 _TAIL = 64
 _BUFFER = 1 << 20
@@ -90,10 +91,11 @@ def _inflating() -> Iterator[_Stream]:
 class _Output:
     """Where zlib-ng writes: a buffer that always holds the latest history before its free space."""
 
-    def __init__(self, stream: _Stream, file: BinaryIO, shortest_run: int) -> None:
+    def __init__(self, stream: _Stream, file: BinaryIO, shortest_run: int, observe: Observe | None) -> None:
         self.runs: list[Run] = []
         self.crc = 0
         self._stream, self._file, self._shortest_run = stream, file, shortest_run
+        self._observe = observe
         self._buffer = (ctypes.c_char * (WINDOW + _BUFFER))()
         self._view = memoryview(self._buffer).cast("B")
         self._run_start = self._run_stream_start = self._run_crc = 0
@@ -115,6 +117,8 @@ class _Output:
         end = self._sum_up()
         self.crc = zlib_ng.crc32(self._view[WINDOW:end], self.crc)
         self._file.write(self._view[WINDOW:end])
+        if self._observe:
+            self._observe(self._view[WINDOW:end])
         self._view[:WINDOW] = self._view[end - WINDOW : end]
         self._rewind()
 
@@ -131,12 +135,16 @@ class _Output:
 
 
 def inflate_to(
-    file: BinaryIO, chunks: Iterable[bytes], limit: int, shortest_run: int = SHORTEST_RUN
+    file: BinaryIO,
+    chunks: Iterable[bytes],
+    limit: int,
+    shortest_run: int = SHORTEST_RUN,
+    observe: Observe | None = None,
 ) -> Inflated:
     """Inflate a raw stream into a file. ValueError if it is corrupt, cut short or over `limit` bytes."""
     inflate, source = _library().zng_inflate, filter(None, chunks)
     with _inflating() as stream:
-        output, pointer = _Output(stream, file, shortest_run), ctypes.byref(stream)
+        output, pointer = _Output(stream, file, shortest_run, observe), ctypes.byref(stream)
         while (status := inflate(pointer, _Z_BLOCK)) != _Z_STREAM_END:
             if status not in (_Z_OK, _Z_BUF_ERROR) or stream.total_out > limit:
                 raise ValueError((stream.msg or b"more data than declared").decode())

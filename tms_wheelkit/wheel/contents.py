@@ -6,19 +6,22 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self, TypeVar
 
 from tms_wheelkit.cuda.fatbin import HeaderSpotter, read_fatbins
 from tms_wheelkit.cuda.gpus import Fatbin
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.elf.image import MAGIC, MalformedError
 from tms_wheelkit.elf.read import open_elf
-from tms_wheelkit.elf.source import BytesSource, Source
+from tms_wheelkit.elf.source import BytesSource, FileSource, Source
 from tms_wheelkit.process import usable_cores
 from tms_wheelkit.wheel.archive import Entry
 from tms_wheelkit.wheel.inventory import Member
 from tms_wheelkit.wheel.not_a_wheel import unreadable
-from tms_wheelkit.wheel.unpack import DamagedError, MemberSource, member_bytes, member_chunks
+from tms_wheelkit.wheel.unpack import DamagedError, MemberSource, member_bytes, member_chunks, raw_chunks
+
+if TYPE_CHECKING:
+    from tms_wheelkit.wheel.unpacked import Unpacked
 
 _HELD_WHOLE = 8 << 20
 # Members smaller than this cost more in Python than in inflating, and threads would only fight for the GIL.
@@ -61,7 +64,11 @@ class ContentPass:
         self._pool.shutdown(cancel_futures=True)
 
     def start(
-        self, entries: Iterable[Entry], algorithms: Mapping[str, str], known: Mapping[str, Member]
+        self,
+        entries: Iterable[Entry],
+        algorithms: Mapping[str, str],
+        known: Mapping[str, Member],
+        unpacked: "Unpacked | None",
     ) -> None:
         """`algorithms` names, by member, a hash to take beside SHA-256."""
         small: list[Entry] = []
@@ -72,7 +79,9 @@ class ContentPass:
             else:
                 batches.append([entry])
         batches.sort(key=lambda batch: -sum(entry.size + _COST_OF_A_MEMBER for entry in batch))
-        reader = _Reader(self._path, algorithms, known, self._stop)
+        large = (batch[0] for batch in batches if batch is not small and batch[0].name not in algorithms)
+        keepers = {entry.name: unpacked for entry in large if unpacked and unpacked.reserve(entry)}
+        reader = _Reader(self._path, algorithms, known, keepers, self._stop)
         self._batches = [self._pool.submit(reader.members, batch) for batch in batches]
 
     def finish(self) -> tuple[str, dict[str, Content]]:
@@ -116,6 +125,7 @@ class _Reader:
     path: Path
     algorithms: Mapping[str, str]
     known: Mapping[str, Member]
+    keepers: Mapping[str, "Unpacked"]
     stop: threading.Event
 
     def members(self, entries: Sequence[Entry]) -> dict[str, Content]:
@@ -124,10 +134,18 @@ class _Reader:
             for entry in _until(self.stop, entries):
                 try:
                     read = self._held if entry.size <= _HELD_WHOLE else self._streamed
-                    contents[entry.name] = read(file, entry)
+                    contents[entry.name] = self._kept(file, entry) or read(file, entry)
                 except DamagedError as error:
                     contents[entry.name] = Content(damage=str(error))
         return contents
+
+    def _kept(self, file: BinaryIO, entry: Entry) -> Content | None:
+        keeper = self.keepers.get(entry.name)
+        if not keeper or not (kept := keeper.keep(entry, _until(self.stop, raw_chunks(file, entry, 0)))):
+            return None
+        with kept.path.open("rb") as plain:
+            content = Content(kept.sha256)
+            return self._with_facts(content, entry, FileSource(plain)) if plain.read(4) == MAGIC else content
 
     def _held(self, file: BinaryIO, entry: Entry) -> Content:
         data = member_bytes(file, entry)

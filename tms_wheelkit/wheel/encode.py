@@ -22,6 +22,7 @@ from tms_wheelkit.wheel.inventory import Member
 from tms_wheelkit.wheel.layout import Item
 from tms_wheelkit.wheel.splice import Copy, splice
 from tms_wheelkit.wheel.unpack import DamagedError, member_chunks
+from tms_wheelkit.wheel.unpacked import Unpacked
 from tms_wheelkit.wheel.zipwriter import Header, Stamp
 
 _UNIX = 3
@@ -61,10 +62,13 @@ def changed_underfoot(path: Path) -> InputError:
 class Encoder:
     """Thread-safe. New members get the time of `template`, so that the clock plays no part."""
 
-    def __init__(self, archive: Archive, template: str, deflater: Deflater, scratch: Path) -> None:
+    def __init__(
+        self, archive: Archive, template: str, deflater: Deflater, scratch: Path, unpacked: Unpacked | None
+    ) -> None:
         self._source, self._entries = archive.path, archive.files
         self._template = self._entries[template]
         self._deflater, self._scratch = deflater, scratch
+        self._unpacked = unpacked
         self.stop = threading.Event()
 
     def copied(self, item: Item) -> Encoded | None:
@@ -117,6 +121,9 @@ class Encoder:
 
     def _unpack(self, entry: Entry, plain: Path, *, only_for_runs: bool) -> list[Run]:
         """Write out a member, and return what a new stream could copy of its old one."""
+        if kept := self._unpacked.take(entry.name) if self._unpacked else None:
+            kept.path.rename(plain)
+            return kept.runs
         has_runs = entry.method == DEFLATED and entry.size > SHORTEST_RUN
         if only_for_runs and not has_runs:
             return []

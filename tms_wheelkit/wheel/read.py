@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.wheel import dist_info, limits
@@ -17,6 +18,9 @@ from tms_wheelkit.wheel.record_check import parse_record, record_defects
 from tms_wheelkit.wheel.unpack import DamagedError, member_chunks
 from tms_wheelkit.wheel.zip_defects import zip_defects
 
+if TYPE_CHECKING:
+    from tms_wheelkit.wheel.unpacked import Unpacked
+
 _MODULE = re.compile(r"\.(?:abi3t?|cpython-\w+-\w+-linux-\w+)\.so$")
 
 
@@ -28,12 +32,13 @@ def read_wheel(
     known: Mapping[str, Member] | None = None,
     trusted: Container[str] = (),
     hash_file: bool = True,
+    unpacked: "Unpacked | None" = None,
 ) -> Inventory:
     """Raises InputError if it is unreadable or past a limit.
 
     `published_as` is the path that a file under a temporary name will get. A member that hashes the same as
     its namesake in `known` takes that one's ELF facts and fatbins. Those that are also `trusted` are not
-    inflated at all: the caller has checked their bytes.
+    inflated at all: the caller has checked their bytes. `unpacked` gets the large libraries.
     """
     check_is_file(path)
     with ContentPass(path, jobs, hash_file=hash_file) as reading:
@@ -45,7 +50,7 @@ def read_wheel(
         record = parse_record(record_name, raw)
         taken = {name: Content.of(member) for name, member in (known or {}).items() if name in trusted}
         unread = [entry for name, entry in files.items() if name not in taken]
-        reading.start(unread, record.other_algorithms(), known or {})
+        reading.start(unread, record.other_algorithms(), known or {}, unpacked)
         defects = [*name_defects(archive.entries), *zip_defects(archive), *info.defects]
         digest, contents = reading.finish()
     contents |= taken

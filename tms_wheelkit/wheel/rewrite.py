@@ -20,6 +20,7 @@ from tms_wheelkit.wheel.encode import Encoded, Encoder, Span, changed_underfoot,
 from tms_wheelkit.wheel.inventory import Defect, Inventory
 from tms_wheelkit.wheel.layout import Item, lay_out
 from tms_wheelkit.wheel.read import read_wheel
+from tms_wheelkit.wheel.unpacked import Unpacked
 from tms_wheelkit.wheel.zipwriter import ZipWriter
 
 _MOST_MEMBERS_AT_ONCE = 8  # each lies unpacked in the scratch folder
@@ -28,7 +29,12 @@ _BUFFER = 1 << 18
 
 
 def rewrite_wheel(
-    inventory: Inventory, changes: WheelChanges, destination: Path, *, jobs: int | None = None
+    inventory: Inventory,
+    changes: WheelChanges,
+    destination: Path,
+    *,
+    jobs: int | None = None,
+    unpacked: Unpacked | None = None,
 ) -> Inventory:
     """Return the inventory of what was written. `destination` appears whole and checked, or not at all."""
     check_rewritable(inventory)
@@ -41,7 +47,7 @@ def rewrite_wheel(
             )
         _check_unchanged(archive := inventory.archive)
         with cache.whole_file(destination) as partial:
-            with _encoding(archive, inventory, jobs) as (encoder, pool):
+            with _encoding(inventory, jobs, unpacked) as (encoder, pool):
                 encoded = _write(archive.path, _encode(items, encoder, pool), partial, encoder, record)
             _check_unchanged(archive)
             written = _read_back(partial, destination, encoded, archive, jobs)
@@ -75,7 +81,7 @@ def _check_unchanged(archive: Archive) -> None:
 
 @contextmanager
 def _encoding(
-    archive: Archive, inventory: Inventory, jobs: int
+    inventory: Inventory, jobs: int, unpacked: Unpacked | None
 ) -> Iterator[tuple[Encoder, ThreadPoolExecutor]]:
     """Members and their pieces have a pool each, since a member waits for its pieces and for the disk."""
     deflaters = min(jobs, _MOST_DEFLATERS)
@@ -84,7 +90,13 @@ def _encoding(
         ThreadPoolExecutor(deflaters) as pieces,
         ThreadPoolExecutor(min(jobs + (jobs > 1), _MOST_MEMBERS_AT_ONCE)) as members,
     ):
-        encoder = Encoder(archive, f"{inventory.dist_info}/METADATA", Deflater(pieces, deflaters), scratch)
+        encoder = Encoder(
+            inventory.archive,
+            f"{inventory.dist_info}/METADATA",
+            Deflater(pieces, deflaters),
+            scratch,
+            unpacked,
+        )
         try:
             yield encoder, members
         finally:

@@ -57,13 +57,13 @@ def _decode(
     if entry.method == DEFLATED and (entry.compressed_size or entry.size):
         return _inflate(file, entry, start, bookmarks)
     if entry.method in (STORED, DEFLATED):
-        return _raw_chunks(file, entry, 0)
+        return raw_chunks(file, entry, 0)
     if entry.method in (BZIP2, LZMA):
         return _decode_rare(file, entry)
     raise DamagedError(f"is compressed by method {entry.method}, which PyPI refuses and pip cannot unpack")
 
 
-def _raw_chunks(file: BinaryIO, entry: Entry, start: int) -> Iterator[bytes]:
+def raw_chunks(file: BinaryIO, entry: Entry, start: int) -> Iterator[bytes]:
     for at in range(start, entry.compressed_size, _INPUT_SIZE):
         file.seek(entry.data_offset + at)
         yield file.read(min(_INPUT_SIZE, entry.compressed_size - at))
@@ -76,7 +76,7 @@ def _inflate(
     inflater: Any = saved.copy() if saved else zlib_ng.decompressobj(-15)
     spacing = max(_BOOKMARK_SPACING, entry.size // _MAX_BOOKMARKS)
     marked = produced
-    for data in _raw_chunks(file, entry, consumed):
+    for data in raw_chunks(file, entry, consumed):
         consumed += len(data)
         more = True
         while more and not inflater.eof:
@@ -116,7 +116,7 @@ def _decode_rare(file: BinaryIO, entry: Entry) -> Iterator[bytes]:
             form, dictionary = header[4], min(int.from_bytes(header[5:], "little"), _MAX_LZMA_DICTIONARY)
             options = {"lc": form % 9, "lp": form // 9 % 5, "pb": form // 45, "dict_size": dictionary}
             decoder = lzma.LZMADecompressor(lzma.FORMAT_RAW, filters=[{"id": lzma.FILTER_LZMA1, **options}])
-        for data in _raw_chunks(file, entry, start):
+        for data in raw_chunks(file, entry, start):
             while not decoder.eof and (data or not decoder.needs_input):
                 yield decoder.decompress(data, _OUTPUT_SIZE)
                 data = b""

@@ -136,7 +136,8 @@ class HeaderSpotter:
     def excerpts(self, offset: int, chunk: bytes) -> Iterator[tuple[int, bytes]]:
         if self._next is None:
             # Any one container leads to all that follow, so searching a part of each chunk is enough.
-            found = chunk.find(_MAGIC + b"\1\0\x10\0", 0, len(chunk) // 4)
+            # A zero in the needle would slow the search, since binaries are full of them.
+            found = chunk.find(_MAGIC + b"\1", 0, len(chunk) // 4)
             self._next, self._container_end = (offset + found if found >= 0 else None), 0
         while self._next is not None and self._next < offset + len(chunk) and self._budget:
             start = self._next - offset

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +13,8 @@ settings.load_profile("seeded")
 for name in list(os.environ):
     if name.startswith("TMS_WHEELKIT_") and name != "TMS_WHEELKIT_CACHE_DIR":
         del os.environ[name]
+# Nor may a test reach the developer's Docker daemon.
+os.environ["DOCKER_HOST"] = f"unix://{Path(__file__).with_name('no-daemon.sock')}"
 
 
 @pytest.hookimpl(wrapper=True)

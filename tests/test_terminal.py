@@ -43,3 +43,8 @@ def test_in_a_pipe(verify_a_download):
     assert "downloading demo-1.0-py3-none-any.whl" in result.stderr
     assert "\x1b" not in result.stdout + result.stderr
     assert "downloading" not in result.stdout
+
+
+def test_a_misspelt_command_gets_a_suggestion():
+    result = run_cli("biuld")
+    assert (result.returncode, result.stderr) == (2, "error: unknown command 'biuld'; did you mean build?\n")

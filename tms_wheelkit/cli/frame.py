@@ -37,6 +37,7 @@ def command(
 
         declared = click.command(name)(body)
         declared.callback = callback
+        declared.short_help = (declared.help or "").partition("\n")[0]  # whole, where click would cut it
         declared.epilog = "\b\nExamples:\n" + "\n".join(f"  {example}" for example in examples)
         declared.params += [*map(_option, keys), *_common_options(formats)]
         return declared

@@ -18,6 +18,7 @@ from tms_wheelkit.cli.output import FORMATS, print_report
 from tms_wheelkit.cli.terminal import TerminalListener
 from tms_wheelkit.errors import SettingsError, ToolError, WheelkitError, from_os_error
 from tms_wheelkit.report.model import Report
+from tms_wheelkit.settings.values import suggest
 from tms_wheelkit.version import __version__
 
 COMMANDS = ("build", "repair", "verify", "show", "trace", "scan", "doctor", "env", "matrix", "init", "cache")
@@ -47,6 +48,13 @@ class _LazyGroup(click.Group):
             return None
         found: click.Command = getattr(importlib.import_module(f"tms_wheelkit.cli.{cmd_name}"), cmd_name)
         return found
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not ctx.resilient_parsing:
+            raise SettingsError(f"unknown command {args[0]!r}", fix=suggest(args[0], COMMANDS))
+        return super().resolve_command(ctx, args)
 
 
 @click.group(

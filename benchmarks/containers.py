@@ -20,7 +20,7 @@ def main() -> None:
     sdist = torch_memory_saver_sdist()
     with cache.scratch("benchmark") as folder, engine.podman() as podman, engine.emulation("aarch64") as qemu:
         image = images.cuda_image(podman, "aarch64", qemu)
-        # With no repair and no audit, which favours it: our rows repair, verify and load the wheel.
+        # With no repair and no audit, which favours it: our row repairs, verifies and loads the wheel.
         options = {
             "CIBW_MANYLINUX_AARCH64_IMAGE": image,
             "CIBW_CONTAINER_ENGINE": "podman; disable_host_mount: true",
@@ -35,11 +35,8 @@ def main() -> None:
         build += ["--env=TMS_CUDA_MAJOR={cuda_major}", "--output-dir", folder / "ours"]
         measure("filling the cache", build)
         toolchain = measure("toolchain backend, no compile cache", build, runs=3, env={"CCACHE_DISABLE": "1"})
-        container = measure(
-            "container backend under QEMU", [*qemu, *build, "--image", image], env=podman.variables
-        )
 
-    print_table("torch-memory-saver 0.0.10, for aarch64", [peer, container, toolchain], peer=peer)
+    print_table("torch-memory-saver 0.0.10, for aarch64", [peer, toolchain], peer=peer)
     print("CPU time and memory leave out what runs inside a container.\n")
     ratio = peer.seconds / toolchain.seconds
     target = f"the toolchain backend is at least {LEAST_TIMES_AS_FAST} times as fast ({ratio:.1f})"

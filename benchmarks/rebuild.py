@@ -35,7 +35,7 @@ def main(*more_arguments: str) -> None:
         measure("downloading, with no compile", [*command, *no_kernels], exit_codes=(0, 1))
         # This ignores what the compile cache holds, and stores its results as a first build does.
         first = measure("first build", command, env={"CCACHE_RECACHE": "1"})
-        again = measure("unchanged rebuild", command, runs=3)
+        again = measure("unchanged rebuild", command)
 
     print_table("causal-conv1d 1.7.0, for aarch64", [first, again], peer=first)
     speed_up = first.seconds / again.seconds

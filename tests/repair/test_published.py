@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.broken_torch import broken_torch
 from tests.support.downloads import download
-from tests.support.verifying import elf_in, found, header_values, repair
+from tests.support.verifying import elf_in, header_values, repair
 from tms_wheelkit import Settings
 from tms_wheelkit.loader.real import installed
 from tms_wheelkit.platforms import PythonVersion
@@ -22,7 +22,9 @@ print(platform.machine(), *mapped)
 
 def test_broken_torch_imports_and_multiplies_with_only_its_own_requirements(tmp_path):
     report, repaired = repair(broken_torch(), output_dir=tmp_path / "once", max_size="1GiB")
-    assert not found(report)
+    # The range admits a cuSPARSE that a stale LD_LIBRARY_PATH can break, which only --link-mode rpath cures.
+    assert {f.subject for f in report.findings if f.severity != "note"} == {"libnvJitLink.so.13"}
+    assert report.ok
     assert repaired.stat().st_size <= 1.005 * broken_torch().stat().st_size
     again, _ = repair(repaired, output_dir=tmp_path / "twice", max_size="1GiB")
     assert (again.wheels[0].changes, again.wheels[0].sha256) == ((), report.wheels[0].sha256)

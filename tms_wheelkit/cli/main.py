@@ -121,6 +121,8 @@ def _format_asked_for(arguments: Sequence[str]) -> str:
 def main() -> None:
     # A large wheel makes a million small objects and no cycles; collecting often costs a tenth of the run.
     gc.set_threshold(200_000, 50, 100)
+    # Threads that inflate and hash need the GIL between pieces, and would wait 5 ms for it each time.
+    sys.setswitchinterval(0.0001)
     # A CI runner cancels with SIGTERM, which must clean up as Ctrl-C does.
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
@@ -128,4 +130,6 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    exit_code = run(sys.argv[1:])
+    gc.freeze()  # or Python would search the whole heap once more as it ends
+    sys.exit(exit_code)

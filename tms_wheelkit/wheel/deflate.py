@@ -23,7 +23,7 @@ class Deflater:
     """Deflates on a pool of `workers` threads, holding only a few pieces in memory for each."""
 
     def __init__(self, pool: Executor, workers: int) -> None:
-        self._pool = pool
+        self.pool = pool
         self._ahead = 2 * workers
 
     def deflate(self, file: BinaryIO, start: int, end: int, *, final: bool) -> Iterator[bytes]:
@@ -35,7 +35,7 @@ class Deflater:
             history = file.read(min(position, WINDOW))
             data = file.read(min(_PIECE, end - position))
             is_last = position + _PIECE >= end
-            pending.append(self._pool.submit(deflate_piece, data, history, final=final and is_last))
+            pending.append(self.pool.submit(deflate_piece, data, history, final=final and is_last))
             if len(pending) > self._ahead:
                 yield pending.popleft().result()
         for piece in pending:

@@ -108,16 +108,16 @@ class Encoder:
         if item.edit is not None:
             elf = apply_edit(plain, item.edit, name=item.name, facts=facts.elf if facts else None)
             facts = replace(facts, elf=elf) if facts else None
+        sums = self._deflater.pool.submit(self._sums, plain)  # while this thread splices
         with plain.open("rb") as file:
-            size, crc, sha256 = self._sums(file)
-            if not (encoded := self._copied_if_same(item, sha256)):
-                parts = splice(runs, file, self._deflater)
-                spans = self._spill(parts, entry.data_offset if entry else 0, folder / "deflated")
-                compressed_size = sum(span.end - span.start for span in spans)
-                header = Header(item.name, self._stamp(item), DEFLATED, crc, size, compressed_size)
-                encoded = Encoded(header, sha256, spans, replace(facts, sha256=sha256) if facts else None)
-        plain.unlink()
-        return encoded
+            parts = splice(runs, file, self._deflater)
+            spans = self._spill(parts, entry.data_offset if entry else 0, folder / "deflated")
+        size, crc, sha256 = sums.result()
+        self._deflater.pool.submit(plain.unlink)  # which takes a while for a large file
+        compressed_size = sum(span.end - span.start for span in spans)
+        header = Header(item.name, self._stamp(item), DEFLATED, crc, size, compressed_size)
+        encoded = Encoded(header, sha256, spans, replace(facts, sha256=sha256) if facts else None)
+        return self._copied_if_same(item, sha256) or encoded
 
     def _unpack(self, entry: Entry, plain: Path, *, only_for_runs: bool) -> list[Run]:
         """Write out a member, and return what a new stream could copy of its old one."""
@@ -154,11 +154,12 @@ class Encoder:
                 spans.append(span)
         return spans
 
-    def _sums(self, file: BinaryIO) -> tuple[int, int, bytes]:
-        size, crc, digest = file.seek(0, 2), 0, hashlib.sha256()
-        for chunk in self._until_stopped(read_span(file, 0, size)):
-            crc = zlib_ng.crc32(chunk, crc)
-            digest.update(chunk)
+    def _sums(self, path: Path) -> tuple[int, int, bytes]:
+        size, crc, digest = path.stat().st_size, 0, hashlib.sha256()
+        with path.open("rb") as file:
+            for chunk in self._until_stopped(read_span(file, 0, size)):
+                crc = zlib_ng.crc32(chunk, crc)
+                digest.update(chunk)
         return size, crc, digest.digest()
 
     def _stamp(self, item: Item) -> Stamp:

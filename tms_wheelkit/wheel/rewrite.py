@@ -87,7 +87,7 @@ def _encoding(
     deflaters = min(jobs, _MOST_DEFLATERS)
     with (
         cache.scratch("rewrite") as scratch,
-        ThreadPoolExecutor(deflaters) as pieces,
+        ThreadPoolExecutor(2 * deflaters) as pieces,
         ThreadPoolExecutor(min(jobs + (jobs > 1), _MOST_MEMBERS_AT_ONCE)) as members,
     ):
         encoder = Encoder(

@@ -11,7 +11,7 @@ from tms_wheelkit.wheel.archive import DEFLATED, ENCRYPTED_FLAG, STORED, Entry
 
 BZIP2, LZMA = 12, 14
 # Small enough to stay in the cache from inflating to hashing, large enough to seldom need the GIL.
-_INPUT_SIZE = 256 << 10
+_INPUT_SIZE = 96 << 10
 _OUTPUT_SIZE = 4 << 20
 _MAX_BOOKMARKS = 256
 _BOOKMARK_SPACING = 1 << 20

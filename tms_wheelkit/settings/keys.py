@@ -107,6 +107,19 @@ class Settings:
     conda_packages = Key(
         many(str), "build", "SPEC", "A conda-forge library for the target, such as libnuma, to build against."
     )
+    patch = Key(
+        many(values.path), "build", "FILE", "A patch to apply to the copy of the source, as git apply would."
+    )
+    no_recipe = Key(switch(), "build", "", "Do not use the settings that ship for this project.")
+    translate_x86 = Key(
+        switch(), "build", "", "For aarch64: translate x86 intrinsics with SIMDe, and drop x86 -m flags."
+    )
+    cpu = Key(
+        one(values.cpu_name),
+        "build verify",
+        "NAME",
+        "The aarch64 CPU that host code is for: grace, gb10, thor, orin or a -mcpu name. Default: baseline.",
+    )
     before_build = Key(
         values.command(),
         "build",

@@ -218,3 +218,7 @@ def positive(text: str) -> int:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     return f"did you mean {difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]}?"
+
+
+def cpu_name(text: str) -> str:
+    return text.strip().lower()

@@ -9,8 +9,9 @@ from tms_wheelkit.builder.container.image import INSIDE
 from tms_wheelkit.builder.container.setup import Setup
 from tms_wheelkit.builder.inputs import Attempt, for_pep517
 from tms_wheelkit.builder.link_order import write_link_order
-from tms_wheelkit.builder.nvcc_wrapper import nvcc_wrapper, packaged_text
+from tms_wheelkit.builder.nvcc_wrapper import nvcc_wrapper
 from tms_wheelkit.builder.source import copy_root
+from tms_wheelkit.builder.startup_hook import write_startup_hook
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.files import link_or_copy, remove_tree
 from tms_wheelkit.index.client import Index
@@ -32,7 +33,7 @@ def write_payload(setup: Setup, attempt: Attempt, index: Index, excluded: Sequen
     (folder / "wheels").mkdir(parents=True)
     for script in ("prepare.py", "collect.py"):
         shutil.copyfile(INSIDE / script, folder / script)
-    (folder / "startup_hook.py").write_text(packaged_text("startup_hook.py.txt"), "utf-8")
+    write_startup_hook(folder / "site")
     requirements = setup.requirements
     for wheel in requirements.wheels:
         link_or_copy(index.download(wheel), folder / "wheels" / wheel.filename)

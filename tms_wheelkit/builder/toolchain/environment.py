@@ -7,8 +7,8 @@ from packaging.requirements import Requirement
 
 from tms_wheelkit import net, progress
 from tms_wheelkit.builder.inputs import Attempt
-from tms_wheelkit.builder.nvcc_wrapper import packaged_text
 from tms_wheelkit.builder.requirements import PIN_ANOTHER, check_installed_torch, choose_requirements, name_of
+from tms_wheelkit.builder.startup_hook import write_startup_hook
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.index.model import IndexFile, Platform
 from tms_wheelkit.platforms import host_arch
@@ -20,7 +20,6 @@ from tms_wheelkit.session import Session
 
 # These packages only carry a program, which the build must be able to run natively.
 _HOST_PROGRAMS = ("cmake", "ninja", "patchelf", "swig")
-_HOOK = "_wheelkit_startup"
 
 
 class BuildEnvironment:
@@ -31,8 +30,7 @@ class BuildEnvironment:
         self._wheels: dict[IndexFile, Path] = {}  # each with the site-packages that it came from
         self._is_all_wheels = True
         self.venv = create_venv(attempt.folder / "environment", self._target, session, private=True)
-        (self.venv.site_packages / f"{_HOOK}.py").write_text(packaged_text("startup_hook.py.txt"), "utf-8")
-        (self.venv.site_packages / f"{_HOOK}.pth").write_text(f"import {_HOOK}\n")
+        write_startup_hook(self.venv.site_packages)
 
     @property
     def origins(self) -> list[Path]:

@@ -206,6 +206,20 @@ def test_the_libraries_of_the_tools_own_python_are_out_of_reach(tmp_path, arch):
 
 
 @pytest.mark.parametrize("arch", ARCHES)
+def test_a_library_that_c_code_opens_from_this_machine_is_named(tmp_path, arch):
+    def reasons(wheel, **settings):
+        return [each.reason for each in verify(wheel, load=True, **settings).skipped]
+
+    code = at_load('void *dlopen(const char *, int); if (!dlopen("libgomp.so.1", 1)) abort();')
+    opening = demo(tmp_path / "a", module(arch=arch, source=code), tag=tag_for(arch))
+    [reason] = reasons(opening)
+    assert "without libgomp.so.1" in reason
+    assert not reasons(opening, exclude="libgomp*")
+    init = "import ssl, sqlite3, lzma, bz2, uuid, curses, pwd, hashlib; pwd.getpwall()"
+    assert not reasons(demo(tmp_path / "b", module(arch=arch), init, tag=tag_for(arch)))
+
+
+@pytest.mark.parametrize("arch", ARCHES)
 def test_libstdcxx_is_no_newer_than_the_tag_promises(tmp_path, arch):
     binary = module(
         arch=arch, source=calling("_ZSt28__throw_bad_array_new_lengthv"), needs=["libstdc++.so.6"]

@@ -34,6 +34,8 @@ LOAD_TIMEOUT_SECONDS = 120.0
 _LISTED = re.compile(r"^\t(\S+) => (.+?)(?: \(0x[0-9a-f]+\))?$", re.MULTILINE)
 # The loader's and the emulator's, which are ours. The caller's own variables are no part of a user's machine.
 _KEPT = re.compile(r"LD_\w+|QEMU_\w+")
+# Neither Python's modules, nor glibc's plugins.
+_OPENED_BY_A_WHEEL = re.compile(r"lib(?!nss_)")
 _NO_VARIABLES: Mapping[str, str] = {}
 
 
@@ -90,14 +92,27 @@ class Installation:
                 by_name[each.name] = each
         queue = [Path(path)]
         for file in queue:
-            if file not in self._needed:
-                self._needed[file] = driver.needed_by(file)
-            for name in map(os.path.basename, self._needed[file]):
+            for name in self._needed_by(file):
                 if (found := by_name.pop(name, None)) and self._is_ours(found):
                     queue.append(found)
                 elif found and not self.is_system(name):
                     return name
         return None
+
+    def opened_outside(self, result: LoadResult) -> list[str]:
+        """The libraries of this machine or its Python that no file links, and so that C code has opened."""
+        names = {
+            name for name in result.outside if _OPENED_BY_A_WHEEL.match(name) and not self.is_system(name)
+        }
+        if names:
+            for file in filter(Path.is_file, result.mapped):
+                names.difference_update(self._needed_by(file))
+        return sorted(names)
+
+    def _needed_by(self, file: Path) -> list[str]:
+        if file not in self._needed:
+            self._needed[file] = [*map(os.path.basename, driver.needed_by(file))]
+        return self._needed[file]
 
     def load(
         self,

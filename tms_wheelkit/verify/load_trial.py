@@ -54,7 +54,7 @@ class Trial:
         for file, result in zip(rest, process.in_parallel(self._load, rest, self.site.jobs), strict=True):
             if result.ok:
                 self.loaded.add(file)
-                self._judge_float_mode(result)
+                self._judge_effects(result)
         noted = {each.file for each in self._outcomes if isinstance(each, Finding)}
         for file in rest:
             if file not in self.loaded:
@@ -205,14 +205,17 @@ class Trial:
 
     def _accept(self, results: Sequence[LoadResult]) -> None:
         for result in results:
-            self._judge_float_mode(result)
+            self._judge_effects(result)
         if last := next((result for result in reversed(results) if result.mapped), None):
             paths = (str(path) for path in last.mapped if str(path) in self._by_path)
             self.loaded |= {self._by_path[path] for path in paths if not self.site.borrowed(path, last)}
 
     # Judging.
 
-    def _judge_float_mode(self, result: LoadResult) -> None:
+    def _judge_effects(self, result: LoadResult) -> None:
+        for name in self.site.opened_outside(result):
+            reason = f"the load does not show that the wheel works without {name}, which it opened from this machine"
+            self._outcomes.append(Skipped(check="load-failed", reason=reason))
         for name in result.flushed_by:
             file = self._by_path.get(name) or self._named.get(name)
             if not (member := file.label if file else self._member(name)):

@@ -24,13 +24,12 @@ from tms_wheelkit.index.libraries import library_facts
 from tms_wheelkit.index.model import Distribution
 from tms_wheelkit.index.selection import choices
 from tms_wheelkit.index.toolkit import lowest_version
-from tms_wheelkit.loader.runtimes import belongs_to_the_machine, is_rdma_core
+from tms_wheelkit.loader.runtimes import belongs_to_the_machine, is_rdma_core, without_hash
 from tms_wheelkit.loader.tree import File
 from tms_wheelkit.net import NotCached, UnusableFile
 from tms_wheelkit.wheel.inventory import Inventory, Member
 
 GOMP = "libgomp.so.1"
-_HASH = re.compile(r"(?:[-.][0-9a-f]{8,16})+(?=\.so)")
 
 
 def real_soname(file: File, elf: Elf) -> str:
@@ -48,8 +47,7 @@ def bundled_from_the_machine(wheel: WheelAnalysis) -> dict[File, str]:
     """Copies of rdma-core's and Jetson's libraries that can go, with the names that the machine has for them."""
     copies = {}
     for file, elf in wheel.own.items():
-        written = elf.soname or file.name
-        name = _HASH.sub("", written)
+        name = without_hash(elf.soname or file.name)
         if elf.kind == "library" and belongs_to_the_machine(name) and not catalogue.is_driver(name):
             copies[file] = re.sub(r"(\.so\.\d+)\..*", r"\1", name) if is_rdma_core(name) else name
     # They work only with each other, so one that is opened by its path keeps all.
@@ -59,7 +57,7 @@ def bundled_from_the_machine(wheel: WheelAnalysis) -> dict[File, str]:
 
 def replaceable_gomps(wheel: WheelAnalysis, resolved: ResolvedRequirements) -> list[File]:
     """Copies of libgomp for which torch's can stand in, whichever admitted torch is installed."""
-    copies = [file for file, elf in wheel.own.items() if _HASH.sub("", elf.soname or "").startswith(GOMP)]
+    copies = [file for file, elf in wheel.own.items() if without_hash(elf.soname or "").startswith(GOMP)]
     shipped = [each for each, _ in resolved.shipping(GOMP, NO_EXTRA) if each.name == TORCH] if copies else []
     if not shipped or wheel.is_torch or any(wheel.hints.file_naming(file.name) for file in copies):
         return []

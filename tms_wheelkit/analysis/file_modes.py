@@ -1,16 +1,15 @@
 """Members whose mode an installer does not turn into what was meant: symbolic links, and programs."""
 
 import posixpath
-import re
 import stat
 
 from tms_wheelkit.analysis.target import arch_of
 from tms_wheelkit.wheel.inventory import Inventory, Member
+from tms_wheelkit.wheel.names import LIBRARY_NAME
 from tms_wheelkit.wheel.read import read_members
 
 _LONGEST_LINK = 4096
 _MOST_HOPS = 40  # as the kernel
-_LIBRARY = re.compile(r"\.so(\.[^/]*)?$")
 
 
 def symlinks(inventory: Inventory) -> list[tuple[Member, Member | None]]:
@@ -52,7 +51,7 @@ def unmarked_programs(inventory: Inventory) -> list[Member]:
         if (elf := member.elf)
         and elf.kind in ("executable", "static")
         and elf.machine == arch
-        and not (elf.soname or elf.defects or _LIBRARY.search(member.name))
+        and not (elf.soname or elf.defects or LIBRARY_NAME.search(member.name))
     ]
     # Elsewhere a #! line is mostly a habit, in a file that is imported or handed to an interpreter.
     texts = read_members(inventory, (member for member in unmarked if is_on_path(member) and not member.elf))

@@ -17,6 +17,7 @@ from tms_wheelkit.index.model import Distribution
 from tms_wheelkit.loader.model import Load, SearchPath, Step
 from tms_wheelkit.loader.runtimes import belongs_to_the_machine
 from tms_wheelkit.loader.tree import File
+from tms_wheelkit.wheel.names import module_path
 
 if TYPE_CHECKING:
     from tms_wheelkit.analysis.wheel import WheelAnalysis
@@ -77,7 +78,7 @@ class _EarlierModules:
     def _modules(self) -> dict[str, Load]:
         own = self._wheel.own
         return {
-            posixpath.join(load.root.folder, load.root.name.partition(".")[0]): load
+            module_path(load.root.path): load
             for load in self._wheel.loads
             if not load.missing and is_module(load.root.path, own[load.root])
         }

@@ -12,6 +12,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from tms_wheelkit.wheel.inventory import Inventory
+from tms_wheelkit.wheel.names import module_path
 from tms_wheelkit.wheel.read import read_members
 
 _LOADERS = {"CDLL", "PyDLL", "LoadLibrary", "load_library", "dlopen"}
@@ -99,14 +100,14 @@ class PythonHints:
 
     def imported_before(self, path: str) -> Iterator[str]:
         """What the packages around a file import, as paths without a suffix, before they come to the file."""
-        return takewhile(_module_path(path).__ne__, self._imported_around(path))
+        return takewhile(module_path(path).__ne__, self._imported_around(path))
 
     def is_imported_with_package(self, path: str) -> bool:
-        return _module_path(path) in self._imported_around(path)
+        return module_path(path) in self._imported_around(path)
 
     def is_imported_first(self, package: str, path: str) -> bool:
         """Whether the wheel imports another package, and does not come to its own module `path` sooner."""
-        itself = _module_path(path)
+        itself = module_path(path)
         for module in self._imported_around(path):
             if module == itself or module.partition("/")[0] == package:
                 return module != itself
@@ -114,12 +115,12 @@ class PythonHints:
 
     def may_load_before(self, path: str) -> bool:
         """False where a package imports its module `path` before any code that loads libraries is reached."""
-        itself = _module_path(path)
+        itself = module_path(path)
         return next((m for m in self._imported_around(path) if m in (itself, _LOADING)), None) != itself
 
     def imports_of_module(self, path: str) -> list[ModuleImport]:
         """Every statement that imports one of the wheel's extension modules."""
-        module = _module_path(path)
+        module = module_path(path)
         package, _, name = module.rpartition("/")
         if f"{module}/__init__.py" in self._sources or name in self._names_bound_in(f"{package}/__init__.py"):
             return []
@@ -243,11 +244,6 @@ def _file_names(source: bytes) -> Iterator[str]:
     """The ends of string literals, from the last slash on."""
     pieces = re.split(rb"[\"'/]", source)
     return (piece.decode(errors="replace") for piece in pieces if len(piece) < 100 and b"." in piece)
-
-
-def _module_path(path: str) -> str:
-    folder, name = posixpath.split(path)
-    return posixpath.join(folder, name.partition(".")[0])
 
 
 def _goes_on(node: ast.AST) -> bool:

@@ -18,7 +18,7 @@ from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.index.model import IndexFile, Releases, Row
 from tms_wheelkit.index.store import SMALL_FILE
 from tms_wheelkit.net import UnusableFile
-from tms_wheelkit.wheel.names import installed_path
+from tms_wheelkit.wheel.names import LIBRARY_NAME, installed_path
 
 if TYPE_CHECKING:
     from zipfile import ZipFile
@@ -31,7 +31,6 @@ LARGEST_METADATA = 16 << 20
 _TAIL = 1 << 17
 _LARGEST_PIECE = 1 << 24
 _YANKED = "(yanked)"
-_LIBRARY = re.compile(r"\.so(\.[^/]*)?$")
 
 
 class Metadata(NamedTuple):
@@ -68,7 +67,7 @@ def read_layout(archive: "ZipFile") -> Layout:
     libraries = {
         installed_path(entry.filename): entry.file_size
         for entry in payload
-        if _LIBRARY.search(entry.filename)
+        if LIBRARY_NAME.search(entry.filename)
     }
     tops = {installed_path(entry.filename).partition("/")[0] for entry in payload}
     return Layout(libraries, not any(entry.file_size for entry in payload), sorted(tops))

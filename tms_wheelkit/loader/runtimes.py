@@ -5,7 +5,8 @@ import re
 from tms_wheelkit.cuda import catalogue
 
 # Repair tools put a hash after the stem.
-_ENDING = r"(?:[-.][0-9a-f]{8,16})*\.so[.\d]*"
+_HASH = r"(?:[-.][0-9a-f]{8,16})"
+_ENDING = rf"{_HASH}*\.so[.\d]*"
 # libibverbs opens the machine's providers, which register with the machine's libibverbs.
 _RDMA_CORE = re.compile(
     r"lib(?:ibverbs|rdmacm|ibumad|ibmad|ibnetdisc|mlx[45]|efa|mana|hns|ionic|\w+-rdmav\d+)" + _ENDING
@@ -16,6 +17,10 @@ _JETSON = re.compile(
     + _ENDING
 )
 _OPENMP = re.compile(r"lib(?:gomp|omp|iomp5|nvomp)" + _ENDING)
+
+
+def without_hash(soname: str) -> str:
+    return re.sub(rf"{_HASH}+(?=\.so)", "", soname)
 
 
 def is_rdma_core(soname: str) -> bool:

@@ -1,11 +1,11 @@
 """Whether a wheel does its main job without some of its files, so that what they need is optional."""
 
-import posixpath
 from collections.abc import Collection
 
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.elf.facts import is_module
 from tms_wheelkit.loader.tree import File
+from tms_wheelkit.wheel.names import module_path
 
 
 def is_optional(wheel: WheelAnalysis, package: str, users: Collection[File]) -> bool:
@@ -21,9 +21,7 @@ def is_optional(wheel: WheelAnalysis, package: str, users: Collection[File]) -> 
         for module in wheel.hints.surely_imported(top.removesuffix(".py").partition("/")[0])
     }
     modules = {
-        posixpath.join(load.root.folder, load.root.name.partition(".")[0]): any(
-            f in users for f in load.files
-        )
+        module_path(load.root.path): any(f in users for f in load.files)
         for load in wheel.loads
         if is_module(load.root.path, wheel.own[load.root])
     }

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tms_wheelkit import cache, progress
 from tms_wheelkit.analysis.options import WheelOptions
-from tms_wheelkit.analysis.target import is_for_one_python, platform_of, platform_tags
-from tms_wheelkit.analysis.wheel import WheelAnalysis
+from tms_wheelkit.analysis.target import is_for_one_python, platform_tags
+from tms_wheelkit.analysis.wheel import analyse
 from tms_wheelkit.errors import InputError, SettingsError
 from tms_wheelkit.files import check_output_folder, link_or_copy, whole_file
 from tms_wheelkit.index.model import Platform
@@ -101,16 +101,16 @@ class Batch:
     ) -> Survey:
         """Learn what the wheel requires. One that cannot be written has no say in the others' list."""
         inventory = with_true_modes(inventory)
-        platform = platform_of(inventory, options.python)
-        _refuse_what_cannot_be_repaired(inventory, platform, options.plat)
         session = self._session.with_links(sibling_folders(inventory, self._inputs))
-        contents = plan_contents(WheelAnalysis(inventory, platform, options, session)) if platform else None
+        wheel = analyse(inventory, options, session)
+        _refuse_what_cannot_be_repaired(inventory, wheel.platform if wheel else None, options.plat)
+        contents = plan_contents(wheel) if wheel else None
         self._claim(folder / (tagged_name(contents[0]) if contents else inventory.path.name), inventory.path)
         self.surveys.append(survey := Survey(inventory, options, session, folder, contents, unpacked))
-        if platform and contents:
+        if wheel and contents:
             has_one_python = is_for_one_python(inventory)
             authors = frozenset(inventory.metadata.requires)
-            self._release(survey).append(WheelList(platform, has_one_python, authors, contents[1]))
+            self._release(survey).append(WheelList(wheel.platform, has_one_python, authors, contents[1]))
         return survey
 
     def plan(self, survey: Survey) -> RepairPlan:

@@ -17,7 +17,9 @@ _SCHEMES = {
 }
 _ABSOLUTE = re.compile(r"(?:[A-Za-z]:)?[/\\]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
-_LIBRARY = re.compile(r"\.so(\.\d+)*$")
+TESTS_AND_DOCS = re.compile(r"(^|/)(tests?|test_?data|docs?|examples?|samples?|benchmarks?)/")
+LIBRARY_NAME = re.compile(r"\.so(\.[^/]*)?$")
+_SONAME = re.compile(r"\.so(\.\d+)*$")
 _LONGEST_LINK = 4096
 _LONGEST_PART = 255
 _LONGEST_PATH = 4096
@@ -45,7 +47,7 @@ def name_defects(entries: Iterable[Entry]) -> Iterator[Defect]:
                 file=entry.name,
                 message="is a symbolic link, which installers write as a text file holding the target's name",
                 fix="ship the file itself; run tms-wheelkit repair if the link leads to a file of the wheel",
-                fatal=bool(_LIBRARY.search(entry.name)),
+                fatal=bool(_SONAME.search(entry.name)),
                 is_link=True,
             )
 
@@ -97,3 +99,9 @@ def collisions(members: Iterable[Member]) -> Iterator[Defect]:
         yield Defect(
             check="archive-format", file=owners[path].name, message="is both a file and a folder", fix=_RENAME
         )
+
+
+def module_path(path: str) -> str:
+    """demo/_C for demo/_C.abi3.so."""
+    folder, name = posixpath.split(path)
+    return posixpath.join(folder, name.partition(".")[0])

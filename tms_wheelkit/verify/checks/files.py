@@ -14,13 +14,12 @@ from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.words import counted, human_size, some
 from tms_wheelkit.verify.findings import RUN_REPAIR, Outcome, finding, note
 from tms_wheelkit.wheel.inventory import Inventory, Member
-from tms_wheelkit.wheel.names import installed_path
+from tms_wheelkit.wheel.names import TESTS_AND_DOCS, installed_path
 from tms_wheelkit.wheel.read import read_members
 
 _LARGEST_SOURCE = 2 << 20
 _LARGEST_NAMESPACE_INIT = 8 << 10  # room for a licence
 _LEAST_DEBUG_INFO = 256 << 10
-_BESIDE_THE_POINT = re.compile(r"(^|/)(tests?|test_?data|docs?|examples?|samples?|benchmarks?)/")
 _CODE = re.compile(r"\.(py|so(\.[^/]*)?)$")
 
 
@@ -43,7 +42,7 @@ def not_executable(inventory: Inventory, options: WheelOptions) -> Iterator[Find
 def _how_grave(program: Member, sources: dict[str, bytes]) -> tuple[Severity, str]:
     if is_on_path(program):
         return "error", ""
-    if _BESIDE_THE_POINT.search(program.name):
+    if TESTS_AND_DOCS.search(program.name):
         return "note", ""
     name = re.escape(posixpath.basename(program.name).encode())
     named = re.compile(rb"""["'/]%b["'{]""" % name)
@@ -84,9 +83,7 @@ def file_conflict(wheel: WheelAnalysis) -> Iterator[Outcome]:
         used = [
             path
             for path in paths
-            if not _BESIDE_THE_POINT.match(path)
-            and ("/" in path or _CODE.search(path))
-            and ".pyc" not in path
+            if not TESTS_AND_DOCS.match(path) and ("/" in path or _CODE.search(path)) and ".pyc" not in path
         ]
         code = [path for path in used if _CODE.search(path)]
         first, *more = dict.fromkeys([*code, *used, *paths])

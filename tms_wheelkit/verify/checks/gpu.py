@@ -1,6 +1,5 @@
 """Whether the device code runs on the GPUs that matter."""
 
-import re
 from collections.abc import Iterator
 
 from tms_wheelkit.analysis.cuda_use import built_with, holds_cuda, installed_cuda, reaches_cuda
@@ -13,8 +12,7 @@ from tms_wheelkit.report.model import Finding, Skipped
 from tms_wheelkit.report.words import counted, some
 from tms_wheelkit.verify.findings import BUILD_WITH_CUDA, Outcome, error, finding, warning
 from tms_wheelkit.wheel.inventory import Inventory
-
-_NOT_FOR_JIT = re.compile(r"(^|/)(tests?|docs?|examples?|samples?|benchmarks?)/")
+from tms_wheelkit.wheel.names import TESTS_AND_DOCS
 
 
 def device_libraries(inventory: Inventory) -> DeviceLibraries:
@@ -98,7 +96,7 @@ def no_gpu_code(
     is_wanted = bool(options.gpu) and not options.gpu_is_default
     has_binaries = next(host_elves(inventory), None) is not None
     sources = [
-        m.name for m in inventory.members if m.name.endswith(".cu") and not _NOT_FOR_JIT.search(m.name)
+        m.name for m in inventory.members if m.name.endswith(".cu") and not TESTS_AND_DOCS.search(m.name)
     ]
     if sources and wheel and wheel.is_torch:
         sources = []  # templates of its code generator

@@ -14,6 +14,7 @@ from tests.support.index_server import IndexServer
 from tests.support.processes import is_running
 from tests.support.projects import MODULE, snapshot, wheels_in, write_files
 from tests.support.wheels import make_wheel, members_of
+from tms_wheelkit.files import sha256_of
 
 SETUP = """
 import os, subprocess
@@ -102,6 +103,33 @@ def test_the_same_inputs_give_the_same_bytes_and_the_sbom_names_them(backend, tm
     sbom = json.dumps(json.loads(members["tiny-1.0.dist-info/sboms/tms-wheelkit.cdx.json"]))
     for said in ("gcc", "nvcc", "13.0.88", "sm_90", "setuptools"):
         assert said in sbom
+
+
+def test_a_patch_is_built_and_recorded_and_the_hints_follow_it(backend, tmp_path):
+    project = project_in(
+        tmp_path / "tiny", "// here\n", prelude=f"# {tmp_path}", requires=["wheelkit_absent @ file:///absent"]
+    )
+    old = (project / "pyproject.toml").read_text().splitlines()[1]
+    patch = tmp_path / "arm.patch"
+    patch.write_text(
+        f"--- a/pyproject.toml\n+++ b/pyproject.toml\n@@ -1,2 +1,2 @@\n [build-system]\n-{old}\n"
+        "+requires = ['setuptools']\n"
+        f"--- a/module.c\n+++ b/module.c\n@@ -4,2 +4,5 @@\n {MODULE.splitlines()[-1]}\n // here\n"
+        '+#define HEADER <nvFatbin.h>\n+#include HEADER\n+const char *said = "PATCHED_ONE";\n'
+    )
+    flags = ("--patch", patch, "--test-command", "grep PATCHED {project}/module.c")
+
+    first = backend.build(project, *flags).wheel.read_bytes()
+    again = backend.build(project, *flags)
+    assert again.wheel.read_bytes() == first and "Building again" not in again.stderr
+
+    patch.write_text(patch.read_text().replace("ONE", "TWO"))
+    other = backend.build(project, *flags)
+    members = members_of(other.wheel)
+    assert "Building again" in other.stderr and any(b"PATCHED_TWO" in each for each in members.values())
+    assert (
+        f"{sha256_of(patch)}  arm.patch".encode() in members["tiny-1.0.dist-info/sboms/tms-wheelkit.cdx.json"]
+    )
 
 
 def test_a_rebuilt_requirement_in_find_links_is_the_one_that_is_used(backend, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from tests.support.projects import git, snapshot, write_files
 from tms_wheelkit.builder import source as source_module
 from tms_wheelkit.builder.plan import plan_jobs
-from tms_wheelkit.builder.source import copy_root, open_source, private_copy
+from tms_wheelkit.builder.source import check_is_project, copy_root, open_source, private_copy
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.settings.keys import Settings
 
@@ -46,6 +46,7 @@ def project(tmp_path):
 def copy_of(tmp_path_factory):
     def copy(folder, **settings):
         with open_source(folder) as source:
+            check_is_project(source, source.folder)
             return private_copy(source, JOB, Settings(**settings), tmp_path_factory.mktemp("copy"))
 
     return copy

@@ -1,4 +1,4 @@
-"""A published sdist, built unchanged, with auditwheel as the second opinion."""
+"""A published sdist, built by name with no flag but the target, with auditwheel as the second opinion."""
 
 import re
 import subprocess
@@ -10,6 +10,8 @@ import pytest
 from tests.support.downloads import torch_memory_saver_sdist
 from tests.support.projects import build
 from tests.support.session import default_session
+from tests.support.wheels import members_of
+from tms_wheelkit.files import sha256_of
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.runtime.load import installed
@@ -30,9 +32,12 @@ RUNTIMES = {
     ],
 )
 def test_it_builds_and_takes_cudart_from_pip(tmp_path, arch, cuda):
-    arguments = ("--arch", arch, "--cuda", cuda, "--env", "TMS_CUDA_MAJOR={cuda_major}")
-    report = build(torch_memory_saver_sdist(), *arguments, output=tmp_path).report
+    arguments = ("--arch", arch, "--cuda", cuda)
+    report = build("torch-memory-saver==0.0.10", *arguments, output=tmp_path).report
     (summary,) = report["wheels"]
+    assert summary["recipe"] == "torch-memory-saver"
+    sbom = members_of(summary["path"])["torch_memory_saver-0.0.10.dist-info/sboms/tms-wheelkit.cdx.json"]
+    assert sha256_of(torch_memory_saver_sdist()).encode() in sbom
     wheel, (package, cudart) = Path(summary["path"]), RUNTIMES[cuda]
     assert wheel.name.endswith(f"-manylinux_2_28_{arch}.whl") and report["findings"] == []
     (requirement,) = summary["requires"]

@@ -42,12 +42,20 @@ class Built:
 
 
 def finish(
-    built: Sequence[Built], source: Source, settings: Settings, session: Session, work: Path
+    built: Sequence[Built],
+    source: Source,
+    settings: Settings,
+    session: Session,
+    work: Path,
+    earlier: Sequence[Path] = (),
 ) -> Report:
-    """A wheel that a failure stops does not stop the rest. However this ends, none is lost."""
+    """A wheel that a failure stops does not stop the rest. However this ends, none is lost.
+
+    The `earlier` wheels, of the call's other sources, may meet requirements and are never overwritten.
+    """
     run = _Run(built, settings, work)
     try:
-        run.finish(source, session)
+        run.finish(source, session, earlier)
     except BaseException as raised:
         run.keep(raised)
         raise
@@ -70,8 +78,8 @@ class _Run:
         self.undelivered = [Unfinished(done.jobs, done.wheel) for done in built]
         self.reports: list[Report] = []
 
-    def finish(self, source: Source, session: Session) -> None:
-        settings, batch = self.settings, Batch(session, ())
+    def finish(self, source: Source, session: Session, earlier: Sequence[Path]) -> None:
+        settings, batch = self.settings, Batch(session, earlier)
         surveys, repaired = {}, []
         for wheel in self._merge(self._mark()):
             with noting_failure(self.reports):
@@ -87,10 +95,10 @@ class _Run:
                 repaired.append((wheel, survey, changes, wheel.inventory))
         for wheel, survey, changes, written in repaired:
             with noting_failure(self.reports):
-                report = wheel_report(written, survey.options, session)
+                report = wheel_report(written, survey.options, survey.session)
                 report = triage(report, settings.ignore, settings.strict)
                 if settings.test_command:
-                    report = _tested(report, written, wheel.jobs, source, settings, session)
+                    report = _tested(report, written, wheel.jobs, source, settings, survey.session)
                 self.reports.append(batch.deliver(survey, changes, written.path, report))
                 self.undelivered.remove(wheel)
 

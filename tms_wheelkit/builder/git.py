@@ -51,10 +51,13 @@ def _listed(folder: Path, *options: str) -> list[Path] | None:
 def _git(folder: Path, *arguments: str) -> str | None:
     if not shutil.which("git"):
         return None
-    # A hook's variables would point git at another repository.
-    env = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")}
-    result = process.capture(["git", *arguments], cwd=folder, env=env)
+    result = process.capture(["git", *arguments], cwd=folder, env=variables())
     return None if result.returncode else result.stdout
+
+
+def variables() -> dict[str, str]:
+    """Ours, without a hook's, which would point git at another repository."""
+    return {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")}
 
 
 def copy_repository(dot_git: Path, destination: Path) -> None:

@@ -45,6 +45,8 @@ class RawWheel:
     built_against: tuple[str, ...] = ()  # pins of the build requirements, such as "torch==2.11.0"
     tools: tuple[tuple[str, str], ...] = ()  # names and versions: gcc, nvcc, cuda, python, and any image
     source_sha256: str = ""  # of the sdist, or of the names and contents of the files that were built
+    commit: str = ""  # of a source that was fetched with git
+    patches: tuple[tuple[str, str], ...] = ()  # names and hashes, in order
     date: int = 0  # for the wheel's members, in seconds: SOURCE_DATE_EPOCH, or else the source's own
     plat: str | None = None  # the manylinux policy that the compilers keep to, if they promise one
 

@@ -44,6 +44,8 @@ def mark_wheel(
     provenance = sbom.Provenance(
         target={"arch": job.arch, "cuda": str(job.cuda), "python": str(job.python)},
         source_sha256=raw.source_sha256,
+        commit=raw.commit,
+        patches=raw.patches,
         gpus=[str(gpu) for gpu in raw.gpus],
         tools=raw.tools,
         built_against=raw.built_against,

@@ -3,24 +3,44 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
 from tms_wheelkit.errors import InputError
-from tms_wheelkit.index.contents import parse_metadata
 from tms_wheelkit.settings.sources import read_toml
+from tms_wheelkit.wheel.metadata import Fields
 
 _WITHOUT_PYPROJECT = ("setuptools>=40.8.0",)  # as pip and build assume
 
 
 @dataclass(frozen=True)
 class Project:
-    folder: Path  # the original, which is only ever read
+    folder: Path  # the original or a patched copy of it, which is only ever read
     build_requires: tuple[str, ...]
     requires_python: str | None
+    # None where only its build can tell.
+    name: str | None = None
+    version: Version | None = None
 
 
 def read_project(folder: Path) -> Project:
-    pyproject = folder / "pyproject.toml"
+    pyproject, metadata = folder / "pyproject.toml", folder / "PKG-INFO"
     document = read_toml(pyproject) if pyproject.is_file() else {}
-    return Project(folder, _build_requires(document.get("build-system")), _requires_python(document, folder))
+    fields = Fields(metadata.read_bytes()) if metadata.is_file() else None
+
+    def stated(key: str) -> str | None:
+        if isinstance(table := document.get("project"), dict) and key.lower() in table:
+            return str(table[key.lower()])
+        return fields.value(key) if fields else None
+
+    name = stated("Name")
+    return Project(
+        folder,
+        _build_requires(document.get("build-system")),
+        stated("Requires-Python"),
+        canonicalize_name(name) if name else None,
+        _version(stated("Version")),
+    )
 
 
 def _build_requires(table: object) -> tuple[str, ...]:
@@ -35,8 +55,8 @@ def _build_requires(table: object) -> tuple[str, ...]:
     return tuple(requires)
 
 
-def _requires_python(document: dict[str, object], folder: Path) -> str | None:
-    if isinstance(table := document.get("project"), dict) and "requires-python" in table:
-        return str(table["requires-python"])
-    metadata = folder / "PKG-INFO"
-    return parse_metadata(metadata.read_bytes()).requires_python if metadata.is_file() else None
+def _version(text: str | None) -> Version | None:
+    try:
+        return Version(text or "")
+    except InvalidVersion:
+        return None

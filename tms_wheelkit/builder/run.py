@@ -3,30 +3,37 @@
 import os
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from zipfile import ZipFile
 
 from tms_wheelkit import cache, progress
 from tms_wheelkit.builder import build_hints, diagnose, plan
+from tms_wheelkit.builder.fetch import Named, open_named
 from tms_wheelkit.builder.finish import Built, finish, keep_unfinished
 from tms_wheelkit.builder.inputs import Attempt, Backend, BuildInputs, StepFailed
 from tms_wheelkit.builder.job import Job, RawWheel, new_log
 from tms_wheelkit.builder.nvidia_packages import packages_in_source, source_files
+from tms_wheelkit.builder.patches import read_patch
 from tms_wheelkit.builder.project import Project, read_project
+from tms_wheelkit.builder.recipes import find_recipe
 from tms_wheelkit.builder.source import (
     Source,
+    check_is_project,
     lib_dirs_within,
-    open_source,
     private_copy,
     source_date,
     source_sha256,
 )
+from tms_wheelkit.cuda.versions import DEFAULT_CUDA
 from tms_wheelkit.errors import BuildError, WheelkitError, from_os_error
 from tms_wheelkit.files import check_output_folder, remove_tree
+from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.repair.libraries import check_lib_dirs
-from tms_wheelkit.report.model import Report, merged
+from tms_wheelkit.report.model import Report, merged, reworded
 from tms_wheelkit.session import Session, open_session
 from tms_wheelkit.settings.keys import Settings, changed
 from tms_wheelkit.settings.sources import with_project_settings
@@ -37,35 +44,119 @@ _MODULE_ABI = re.compile(r"\.cpython-(\d+t?)-[^/]*\.so$")
 
 
 def build_wheels(source: str | os.PathLike[str] = ".", settings: Settings | None = None) -> Report:
-    """Build, repair and verify the wheels of a project folder or an sdist.
+    """Build, repair and verify the wheels of a project folder, an sdist, a requirement or a git+ URL.
 
     `settings` win over the project's own. A failure is the report's `error`; wheels that were built before
     it are still finished.
     """
+    return build_sources([source], settings or Settings())
+
+
+def build_sources(sources: Sequence[Named], settings: Settings) -> Report:
+    """All are fetched and checked before the first compile. One that fails does not stop the others."""
+    named = list(dict.fromkeys(sources))
+    several = len(named) > 1
     reports: list[Report] = []
+    try:
+        with noting_failure(reports), cache.in_use(), ExitStack() as stack:
+            ready = []
+            for each in named:
+                with _noting_failure_of(each, reports, several=several):
+                    ready.append((each, _prepare(each, settings, stack)))
+            for each, prepared in ready:
+                earlier = [Path(wheel.path) for report in reports for wheel in report.wheels]
+                with _noting_failure_of(each, reports, several=several):
+                    if prepared.settings.dry_run:
+                        reports.append(prepared.describe(with_name=several))
+                    else:
+                        reports.append(prepared.build(earlier))
+    except BaseException as raised:
+        if any(report.wheels for report in reports):  # for the command line to print
+            if "report" not in vars(raised):
+                raised.add_note(
+                    "the wheels listed are finished, so run the command again for the other sources"
+                )
+            vars(raised)["report"] = merged(
+                "build", [*reports, vars(raised).get("report", Report(command=""))]
+            )
+        raise
+    return merged("build", reports)
+
+
+@contextmanager
+def _noting_failure_of(named: Named, reports: list[Report], *, several: bool) -> Iterator[None]:
+    """Among several sources, an error says whose it is, and is told at once: the others may take hours."""
+    start = len(reports)
     with noting_failure(reports):
-        reports.append(_build_all(Path(source), settings or Settings()))
-    return replace(reports[0], command="build")
+        yield
+    for place, report in enumerate(reports[start:], start):
+        if several and (error := report.error):
+            error = reworded(error, f"{os.fspath(named)}: {error.message}", error.fix)
+            reports[place] = replace(report, error=error)
+            progress.step(f"Giving up on {error.message.splitlines()[0]}")
 
 
-def _build_all(path: Path, settings: Settings) -> Report:
-    with cache.in_use(), open_source(path) as source:
-        settings = with_project_settings(settings, source.folder, temporary=source.is_sdist)
-        project = read_project(source.folder)
-        jobs, backend_name = plan.plan_jobs(settings), plan.choose_backend(settings)
-        wanted = [BuildInputs.of(job, project, settings) for job in jobs]
-        _check_settings(source, project, jobs, settings)
-        with open_session(settings, None if source.is_sdist else source.folder) as session:
-            backend = _backend(backend_name, session, settings)
-            # Whatever can be refused is refused now, not after an hour of compiling.
-            for inputs in wanted:
-                backend.check(inputs, dry_run=settings.dry_run)
-            if settings.dry_run:
-                return Report(command="build", plan=plan.describe_plan(jobs, backend_name, settings))
-            with cache.scratch("build") as work:
-                built, error = _Builder(source, backend, settings, work).build_until_failure(wanted)
-                report = finish(built, source, settings, session, work)
-                return merged("build", [Report(command="build", error=error), report])
+@dataclass(frozen=True)
+class _Prepared:
+    """A source of which all that can be checked without compiling is checked."""
+
+    source: Source
+    settings: Settings
+    recipe: str | None
+    wanted: Sequence[BuildInputs]
+    session: Session
+    backend: Backend
+
+    def describe(self, *, with_name: bool) -> Report:
+        jobs, settings = [inputs.job for inputs in self.wanted], self.settings
+        lines = plan.describe_plan(jobs, plan.choose_backend(settings), settings)
+        name = f"{self.source} for " if with_name or self.source.fetched else ""
+        extras = [f", patched with {patch.path.name}" for patch in self.source.patches]
+        if self.recipe:
+            extras.append(f", with the recipe for {self.recipe}")
+        return Report(command="build", plan=tuple("".join([name, line, *extras]) for line in lines))
+
+    def build(self, earlier: Sequence[Path]) -> Report:
+        source, settings = self.source, self.settings
+        if self.recipe:
+            progress.step(f"Using the recipe for {self.recipe}")
+        with cache.scratch("build") as work:
+            built, error = _Builder(source, self.backend, settings, work).build_until_failure(self.wanted)
+            report = finish(built, source, settings, self.session, work, earlier)
+        wheels = tuple(replace(wheel, recipe=self.recipe) for wheel in report.wheels)
+        return merged("build", [Report(command="build", error=error), replace(report, wheels=wheels)])
+
+
+def _prepare(named: Named, given: Settings, stack: ExitStack) -> _Prepared:
+    source, folder, settings = _patched(stack.enter_context(open_named(named, given)), given, stack)
+    check_is_project(source, folder)
+    project = read_project(folder)
+    jobs, backend_name = plan.plan_jobs(settings), plan.choose_backend(settings)
+    recipe = None if settings.no_recipe else find_recipe(project)
+    if recipe:
+        settings = recipe.beneath(settings, in_container=backend_name == "container")
+        project = recipe.completing(project)
+    wanted = [BuildInputs.of(job, project, settings) for job in jobs]
+    _check_settings(source, project, jobs, settings)
+    session = stack.enter_context(open_session(settings, None if source.is_temporary else source.folder))
+    backend = _backend(backend_name, session, settings)
+    # Whatever can be refused is refused now, not after an hour of compiling.
+    for inputs in wanted:
+        backend.check(inputs, dry_run=settings.dry_run)
+    return _Prepared(source, settings, recipe.name if recipe else None, wanted, session, backend)
+
+
+def _patched(source: Source, given: Settings, stack: ExitStack) -> tuple[Source, Path, Settings]:
+    """The source with its patches, the folder to read the project from, and the settings that it has there."""
+    with_its_own = partial(with_project_settings, given, source.folder, temporary=source.is_temporary)
+    settings = given if given.patch else with_its_own()
+    if not settings.patch:
+        return source, source.folder, settings
+    source = replace(source, patches=tuple(map(read_patch, settings.patch)))
+    # A patch may change the targets. Here they would only decide which vendored libraries are copied.
+    any_job = Job("aarch64", DEFAULT_CUDA, PythonVersion.running())
+    copy = private_copy(source, any_job, settings, stack.enter_context(cache.scratch("patched")))
+    return source, copy, with_its_own(patched=copy)
 
 
 def _check_settings(source: Source, project: Project, jobs: Sequence[Job], settings: Settings) -> None:
@@ -136,7 +227,8 @@ class _Builder:
         date = source_date(self.source, copy) if date is None else date
         packages = packages_in_source(source_files(copy), job)
         given = (type(self.backend).__name__, settings.image, settings.conda_packages, inputs.identity)
-        hints_file = build_hints.hints_file(copy, given)
+        patches = tuple((patch.path.name, patch.sha256) for patch in self.source.patches)
+        hints_file = build_hints.hints_file(copy, (*given, *patches))
         hints = build_hints.load(hints_file)
         while True:
             attempt = Attempt(
@@ -160,7 +252,14 @@ class _Builder:
         moved = lib_dirs_within(self.source, settings, copy)
         # A folder that the build did not make either is no reason to lose the wheel: repair names what it lacks.
         lib_dirs = filter(Path.is_dir, (moved.get(each, each) for each in settings.lib_dir))
-        return replace(wheel, lib_dirs=(*lib_dirs, *wheel.lib_dirs), source_sha256=digest, date=date)
+        return replace(
+            wheel,
+            lib_dirs=(*lib_dirs, *wheel.lib_dirs),
+            source_sha256=digest,
+            commit=self.source.commit,
+            patches=patches,
+            date=date,
+        )
 
     def _fresh_copy(self, job: Job) -> tuple[Path, Path]:
         folder = Path(tempfile.mkdtemp(prefix="", dir=self.work))

@@ -13,6 +13,7 @@ from pathlib import Path
 from tms_wheelkit import cache, progress
 from tms_wheelkit.builder import git, leftovers
 from tms_wheelkit.builder.job import Job
+from tms_wheelkit.builder.patches import Patch, apply_patches
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.files import sha256_of
 from tms_wheelkit.sdist import unpack
@@ -27,6 +28,16 @@ _COPY_FOLDER = "private-copy"
 class Source:
     folder: Path  # the project's own, or where its sdist is unpacked
     sdist: Path | None = None
+    fetched: str = ""  # what it was fetched as: a file name, or a URL and a commit
+    commit: str = ""  # of a git URL
+    patches: tuple[Patch, ...] = ()  # for every copy
+
+    @property
+    def is_temporary(self) -> bool:
+        return self.is_sdist or bool(self.fetched)
+
+    def __str__(self) -> str:
+        return self.fetched or str((self.sdist or self.folder).absolute())
 
     @property
     def is_sdist(self) -> bool:
@@ -38,27 +49,27 @@ def open_source(path: Path) -> Iterator[Source]:
     if not path.exists():
         raise InputError(f"{path} does not exist", fix="name a project folder, or a .tar.gz or .zip sdist")
     if path.is_dir():
-        yield _checked(Source(path.resolve()), path)
+        yield Source(path.resolve())
     elif path.suffix == ".whl":
         raise InputError(
             f"{path} is a wheel, which is already built", fix="use tms-wheelkit repair or verify"
         )
     else:
         with cache.scratch("sdist") as folder:
-            yield _checked(Source(unpack(path, folder).resolve(), sdist=path), path)
+            yield Source(unpack(path, folder).resolve(), sdist=path)
 
 
-def _checked(source: Source, path: Path) -> Source:
-    if not any((source.folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
+def check_is_project(source: Source, folder: Path) -> None:
+    """`folder` is the source's own, or its patched copy."""
+    if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
         raise InputError(
-            f"{path.absolute()} has no pyproject.toml or setup.py",
+            f"{source} has no pyproject.toml or setup.py",
             fix="name the folder that holds one, or an sdist",
         )
-    return source
 
 
 def private_copy(source: Source, job: Job, settings: Settings, parent: Path) -> Path:
-    """Copy the project below `parent`, and return its folder there.
+    """Copy the project below `parent`, patch it, and return its folder there.
 
     A project in a subfolder of a git repository keeps its place in it, beside the other tracked files.
     """
@@ -87,8 +98,13 @@ def private_copy(source: Source, job: Job, settings: Settings, parent: Path) -> 
         ) from None
     if stale := copier.stale_binaries:
         others = f" and {len(stale) - 1} more" if len(stale) > 1 else ""
-        keep = "" if source.is_sdist else " (to keep one, track it in git or name its folder in --lib-dir)"
+        keep = (
+            "" if source.is_temporary else " (to keep one, track it in git or name its folder in --lib-dir)"
+        )
         progress.step(f"Leaving out compiled files: {os.path.relpath(stale[0], source.folder)}{others}{keep}")
+    if source.patches:
+        # Later than all the rest, so that make and Cython renew what was generated from a patched file.
+        apply_patches(source.patches, project, top, _newest_date(project) + 1)
     return project
 
 
@@ -118,7 +134,11 @@ def source_date(source: Source, copy: Path) -> int:
     """In a repository, the last commit's, since each clone has other file dates. Elsewhere, the newest file's."""
     if (copy_root(copy) / ".git").is_dir() and not source.is_sdist and (date := git.commit_date(copy)):
         return date
-    return int(max(file.lstat().st_mtime for file in files_in(copy) if not file.is_symlink()))
+    return _newest_date(copy)
+
+
+def _newest_date(copy: Path) -> int:
+    return int(max((file.lstat().st_mtime for file in files_in(copy) if not file.is_symlink()), default=0))
 
 
 def files_in(copy: Path) -> Iterator[Path]:

@@ -21,7 +21,8 @@ def command(
     """Declare a command. Its function takes `settings`, `output_format` if it has formats, and its own
     click parameters. It returns a Report to have it printed, or prints and returns its exit code.
 
-    Settings are read from the folder that a `source` parameter names, else from the working folder.
+    Settings are read from the folder that a `source` parameter names, else from the working folder. A command
+    that takes `sources` reads those of each itself.
     """
     keys = [key for key in KEYS.values() if name in key.commands.split()]
 
@@ -29,7 +30,7 @@ def command(
         def callback(config: Path | None, **parameters: Any) -> int:
             given = {key.attribute: parameters.pop(key.attribute) for key in keys}
             flags = {name: raw for name, raw in given.items() if raw not in (None, (), False)}
-            result = body(settings=_settings(flags, config, parameters.get("source")), **parameters)
+            result = body(settings=_settings(flags, config, parameters), **parameters)
             if isinstance(result, Report):
                 print_report(result, parameters["output_format"])
                 return result.exit_code
@@ -45,11 +46,13 @@ def command(
     return declare
 
 
-def _settings(flags: dict[str, object], config: Path | None, source: str | Path | None) -> Settings:
+def _settings(flags: dict[str, object], config: Path | None, parameters: dict[str, Any]) -> Settings:
     settings = layered(sources.from_environment(os.environ), sources.from_flags(flags))
     if config:
         return sources.with_settings_file(settings, config)
-    return sources.with_project_settings(settings, Path(source or "."))
+    if "sources" in parameters:
+        return settings
+    return sources.with_project_settings(settings, Path(parameters.get("source") or "."))
 
 
 def _option(key: Key[Any]) -> click.Option:

@@ -23,19 +23,22 @@ from tms_wheelkit.settings.values import duration
     "build",
     examples=[
         "tms-wheelkit build --arch aarch64 --cuda 13.0",
+        "tms-wheelkit build gsplat==1.5.3 --arch aarch64 --gpu spark",
+        "tms-wheelkit build git+https://example.com/demo.git@v1.0 --patch arm.patch",
         "tms-wheelkit build demo-1.0.tar.gz --arch aarch64,x86_64 --python 3.12,3.13 --gpu gh200",
         "tms-wheelkit build --cuda 12.8,13.0 --merge-cuda --env 'DEMO_CUDA_MAJOR={cuda_major}'",
     ],
 )
-@click.argument("source", type=click.Path(path_type=Path), default=".")
-def build(source: Path, settings: Settings, output_format: str) -> Report:
+@click.argument("sources", metavar="[SOURCE]...", nargs=-1, type=click.Path())
+def build(sources: tuple[str, ...], settings: Settings, output_format: str) -> Report:
     """Build, repair and verify wheels.
 
-    SOURCE is a project folder (default: this one) or an sdist. It is never changed.
+    SOURCE is a project folder (default: this one), an sdist, a requirement whose sdist is on the index, or
+    git+URL@REF. It is never changed.
     """
-    from tms_wheelkit.builder.run import build_wheels
+    from tms_wheelkit.builder.run import build_sources
 
-    return build_wheels(source, settings)
+    return build_sources(sources or ["."], settings)
 
 
 @command(
@@ -206,11 +209,12 @@ def env(settings: Settings) -> None:
 @click.argument("source", default=".", type=click.Path(exists=True, path_type=Path))
 def matrix(source: Path, settings: Settings, output_format: str) -> None:
     """Print the configured builds as a GitHub Actions matrix, on one line."""
-    from tms_wheelkit.builder.source import open_source
+    from tms_wheelkit.builder.source import check_is_project, open_source
     from tms_wheelkit.ci.matrix import github_matrix
 
     if source.is_file():
         with open_source(source) as sdist:
+            check_is_project(sdist, sdist.folder)
             settings = with_project_settings(settings, sdist.folder, temporary=True)
     click.echo(json.dumps(github_matrix(settings)))
 

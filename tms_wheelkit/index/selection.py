@@ -9,7 +9,7 @@ from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
 from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion
+from packaging.version import InvalidVersion, Version
 
 from tms_wheelkit.index.model import IndexFile, Listing, Platform
 from tms_wheelkit.platforms import PythonVersion, promised_glibc
@@ -70,12 +70,7 @@ def choices(
 
     Pre-releases count only if the specifier names one or nothing else fits; yanked files only under `==`.
     """
-    allowed = list(specifier.filter(listing.versions, prereleases=True))
-    wanted = (
-        allowed if specifier.prereleases else [version for version in allowed if not version.is_prerelease]
-    )
-    rounds = [(wanted, False), (allowed, False), *([(allowed, True)] if is_pinned(specifier) else [])]
-    for versions, yanked in rounds:
+    for versions, yanked in _rounds(listing, specifier):
         found = False
         for version in versions:
             files = (
@@ -91,6 +86,33 @@ def choices(
                 yield max(ranked, key=lambda pair: pair[0])[1]
         if found:
             return
+
+
+def newest_release(
+    listing: Listing, specifier: SpecifierSet, pythons: Collection[PythonVersion]
+) -> list[IndexFile]:
+    """The files of the newest version that admits all these Pythons, whatever its wheels are for."""
+    for versions, _ in _rounds(listing, specifier):
+        for version in versions:
+            files = [
+                file
+                for file in listing.files(version)
+                if (is_pinned(specifier) or not file.yanked)
+                and all(admits_python(file.requires_python, python) for python in pythons)
+            ]
+            # Wheels with a local version are somebody's builds of a release.
+            if any(not (version.local and file.is_wheel) for file in files):
+                return files
+    return []
+
+
+def _rounds(listing: Listing, specifier: SpecifierSet) -> list[tuple[list[Version], bool]]:
+    """The versions to look at in turn, and whether for yanked files."""
+    allowed = list(specifier.filter(listing.versions, prereleases=True))
+    wanted = (
+        allowed if specifier.prereleases else [version for version in allowed if not version.is_prerelease]
+    )
+    return [(wanted, False), (allowed, False), *([(allowed, True)] if is_pinned(specifier) else [])]
 
 
 def is_pinned(specifier: SpecifierSet) -> bool:

@@ -28,12 +28,17 @@ class Provenance:
 
     target: Mapping[str, str]  # its arch, cuda and python
     source_sha256: str
+    commit: str = ""
+    patches: Sequence[tuple[str, str]] = ()  # names and hashes, in order
     gpus: Sequence[str]
     tools: Sequence[tuple[str, str]]
     built_against: Sequence[str]  # pins such as "torch==2.11.0"
 
     def formula(self) -> Record:
-        facts = {"source-sha256": self.source_sha256, **self.target, "gpus": " ".join(self.gpus)}
+        facts = [("source-sha256", self.source_sha256), *self.target.items(), ("gpus", " ".join(self.gpus))]
+        if self.commit:
+            facts.append(("commit", self.commit))
+        facts += [("patch", f"{sha256}  {name}") for name, sha256 in self.patches]
         tools = [
             {"type": "container" if name == "image" else "application", "name": name, "version": version}
             for name, version in sorted(set(self.tools))
@@ -46,7 +51,7 @@ class Provenance:
         return {
             "bom-ref": "-".join(["build", *self.target.values()]),
             "components": tools + packages,
-            "properties": [{"name": f"tms-wheelkit:{name}", "value": value} for name, value in facts.items()],
+            "properties": [{"name": f"tms-wheelkit:{name}", "value": value} for name, value in facts],
         }
 
 

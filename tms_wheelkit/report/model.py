@@ -66,6 +66,7 @@ class WheelSummary(_Redacted):
     changes: tuple[Change, ...] = ()
     gpus: Mapping[str, str] = field(default_factory=dict)
     loaded: tuple[str, ...] = ()  # files that the target's real loader loaded
+    recipe: str | None = None  # the project whose shipped recipe the build used
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +113,7 @@ def merged(command: str, reports: Sequence[Report]) -> Report:
     """Several reports as one. Of their errors, the gravest stands for all, and the others add a line each."""
     errors = sorted((report.error for report in reports if report.error), key=lambda error: -error.exit_code)
     if len(texts := list(dict.fromkeys(map(str, errors)))) > 1:
-        errors[0] = type(errors[0])("\n".join(texts))
+        errors[0] = reworded(errors[0], "\n".join(texts))
     return Report(
         command=command,
         wheels=tuple(wheel for report in reports for wheel in report.wheels),
@@ -123,6 +124,13 @@ def merged(command: str, reports: Sequence[Report]) -> Report:
         error=errors[0] if errors else None,
         strict=any(report.strict for report in reports),
     )
+
+
+def reworded(error: WheelkitError, message: str, fix: str | None = None) -> WheelkitError:
+    """An error of the same kind. Not made by its class, which may take other arguments."""
+    new = type(error).__new__(type(error))
+    WheelkitError.__init__(new, message, fix=fix)
+    return new
 
 
 def error_to_dict(error: WheelkitError) -> dict[str, Any]:

@@ -98,6 +98,8 @@ def _summary(report: Report, wheel: WheelSummary, failed: bool) -> Iterator[tupl
         yield "requires", list(wheel.requires) or ["nothing"]
     elif wheel.arch:
         yield "target", [wheel.arch + (f", CUDA {some(wheel.cuda)}" if wheel.cuda else "")]
+    if wheel.recipe:
+        yield "recipe", [f"{wheel.recipe} (--no-recipe builds without it)"]
     yield "runs", gpu_lines(wheel.gpus.items())
     if wheel.loaded:
         yield (
@@ -166,6 +168,7 @@ def _parts(report: Report) -> Iterator[str]:
     yield table(
         ["Wheel", "Change"], [[_name(w.path), line] for w in report.wheels for line in change_lines(w)]
     )
+    yield table(["Wheel", "Recipe"], [[_name(w.path), w.recipe] for w in report.wheels if w.recipe])
     yield table(["Skipped", "Wheel", "Reason"], [[s.check, _name(s.wheel), s.reason] for s in report.skipped])
 
 

@@ -63,18 +63,21 @@ def with_settings_file(settings: Settings, file: Path) -> Settings:
     return layered(_parse(document if table is None else table, file), settings, with_file=True)
 
 
-def with_project_settings(settings: Settings, project: Path, *, temporary: bool = False) -> Settings:
+def with_project_settings(
+    settings: Settings, project: Path, *, temporary: bool = False, patched: Path | None = None
+) -> Settings:
     """`settings` over those of the project's pyproject.toml, unless a file was read already.
 
-    A `temporary` folder, such as an unpacked sdist, does not get to choose the output folder.
+    A `temporary` folder, such as an unpacked sdist, does not get to choose the output folder. If there is a
+    `patched` copy, its file is read, but paths still count from `project`.
     """
-    file = project / "pyproject.toml"
+    file = (patched or project) / "pyproject.toml"
     if file_was_read(settings) or not file.is_file():
         return settings
     table = _our_table(read_toml(file), file) or {}
     if temporary:
         table = {name: raw for name, raw in table.items() if _plain(name) != "output-dir"}
-    return layered(_parse(table, file), settings, with_file=True)
+    return layered(_parse(table, project / file.name), settings, with_file=True)
 
 
 def has_settings(pyproject: Path) -> bool:

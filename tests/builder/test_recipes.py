@@ -1,0 +1,105 @@
+"""Which recipe a project gets, and what beats it."""
+
+from pathlib import Path
+
+import pytest
+from packaging.utils import canonicalize_name
+
+from tests.support.cli import call_cli
+from tests.support.projects import write_files
+from tests.support.toolchain_builds import CONFIGS
+from tms_wheelkit.builder import recipes
+from tms_wheelkit.builder.plan import plan_jobs
+from tms_wheelkit.builder.project import read_project
+from tms_wheelkit.builder.recipes import find_recipe, read_recipes
+from tms_wheelkit.builder.requirements import merged_requirements
+from tms_wheelkit.errors import SettingsError
+from tms_wheelkit.report.model import Report, WheelSummary
+from tms_wheelkit.report.render import render_markdown, render_text
+from tms_wheelkit.settings.keys import Settings
+
+pytestmark = pytest.mark.quick
+RECIPES = """
+[[wheelkit-demo]]
+versions = ">=1,<2"
+env.AGE = "old"
+
+[[wheelkit-demo]]
+versions = ">=2"
+env = { AGE = "new", WHEELKIT_A = "recipe", WHEELKIT_B = "recipe" }
+config-settings = { a = "recipe", b = "recipe" }
+build-requires = ["torch", "numpy", "cython<4"]
+conda-packages = ["zstd=1.5", "libnuma"]
+"""
+PYPROJECT = '[project]\nname = "wheelkit_demo"\n'
+
+
+@pytest.fixture
+def made_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(recipes, "FILE", write_files(tmp_path, {"recipes.toml": RECIPES}) / "recipes.toml")
+
+
+def test_the_shipped_recipes_are_those_in_configs_and_can_be_found():
+    assert (CONFIGS / "recipes.toml").read_bytes() == recipes.FILE.read_bytes()
+    names = [recipe.name for recipe in read_recipes()]
+    assert names and names == sorted(map(canonicalize_name, names))
+    manual = (Path(CONFIGS).parent / "docs" / "projects.md").read_text()
+    assert [name for name in names if f"| {name} " not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("files", "age"),
+    [
+        ({"PKG-INFO": "Name: Wheelkit.Demo\nVersion: 1.5\n"}, "old"),
+        ({"PKG-INFO": "Name: wheelkit_demo\nVersion: 2.1rc1\n"}, "new"),
+        ({"PKG-INFO": "Name: wheelkit_demo\nVersion: 0.9\n"}, None),
+        ({"PKG-INFO": "Name: wheelkit_demo2\nVersion: 1.5\n"}, None),
+        ({"pyproject.toml": PYPROJECT + 'version = "1.0"'}, "old"),
+        ({"pyproject.toml": PYPROJECT, "PKG-INFO": "Version: 1.0\n"}, "old"),
+        ({"pyproject.toml": PYPROJECT + 'dynamic = ["version"]'}, "new"),
+        ({"setup.py": "setup(name='wheelkit_demo')"}, None),
+    ],
+)
+def test_a_recipe_is_found_by_name_and_version(made_up, tmp_path, files, age):
+    recipe = find_recipe(read_project(write_files(tmp_path / "project", files)))
+    assert (recipe and recipe.settings.env["AGE"]) == age
+
+
+def test_the_user_and_the_project_win_name_by_name(made_up, tmp_path, monkeypatch):
+    monkeypatch.setenv("WHEELKIT_B", "exported")
+    requires = '[build-system]\nrequires = ["cython>=3"]'
+    project = read_project(write_files(tmp_path, {"pyproject.toml": PYPROJECT + requires}))
+    recipe = find_recipe(project)
+    given = Settings(
+        env={"WHEELKIT_A": "user"},
+        config_settings=["a=user"],
+        build_requires="Torch==2.11.0",
+        conda_packages="zstd>1",
+    )
+    settings = recipe.beneath(given, in_container=False)
+    assert settings.env == {"AGE": "new", "WHEELKIT_A": "user", "WHEELKIT_B": "exported"}
+    assert settings.config_settings == {"a": ("user",), "b": ("recipe",)}
+    assert settings.conda_packages == ("zstd>1", "libnuma")
+    wanted = merged_requirements(
+        recipe.completing(project).build_requires, settings.build_requires, *plan_jobs(given)
+    )
+    assert [*map(str, wanted)] == ["Torch==2.11.0", "cython<4", "cython>=3", "numpy"]
+    contained = recipe.beneath(Settings(), in_container=True)
+    assert (contained.env["WHEELKIT_B"], contained.conda_packages) == ("recipe", ())
+
+
+@pytest.mark.parametrize("line", ['arch = "aarch64"', 'before-build = "true"', 'patch = "a.patch"'])
+def test_a_recipe_picks_no_target_and_runs_nothing(made_up, line):
+    recipes.FILE.write_text(RECIPES + line)
+    with pytest.raises(SettingsError, match="the recipe for wheelkit-demo sets"):
+        read_recipes()
+
+
+def test_the_plan_and_the_summary_name_the_recipe(made_up, tmp_path):
+    project = write_files(tmp_path / "project", {"pyproject.toml": PYPROJECT + 'version = "1.0"'})
+    assert "with the recipe for wheelkit-demo" in call_cli("build", project, "--dry-run").stdout
+    without = call_cli("build", project, "--dry-run", "--no-recipe")
+    assert without.returncode == 0 and "recipe for" not in without.stdout
+    wheel = WheelSummary(path="a.whl", sha256=None, size=None, arch=None, recipe="demo")
+    report = Report(command="build", wheels=(wheel,))
+    assert "recipe    demo" in render_text(report) and "| a.whl | demo |" in render_markdown(report)

@@ -1,0 +1,65 @@
+"""What named projects need in order to build, from `data/recipes.toml`."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from packaging.specifiers import SpecifierSet
+
+from tms_wheelkit.builder.project import Project
+from tms_wheelkit.errors import SettingsError
+from tms_wheelkit.settings.keys import Settings, changed, layered
+from tms_wheelkit.settings.sources import read_toml
+
+FILE = Path(__file__).parent.parent / "data" / "recipes.toml"
+# Nothing that picks a target or runs a command.
+_KEYS = ("env", "build-requires", "config-settings", "conda-packages")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    versions: SpecifierSet
+    settings: Settings
+
+    def beneath(self, settings: Settings, *, in_container: bool) -> Settings:
+        """A container inherits no variable, and takes its libraries from its image."""
+        ours = self.settings
+        env, conda = dict(ours.env), settings.conda_packages
+        if not in_container:
+            env = {name: os.environ.get(name) or value for name, value in env.items()}
+            named = set(map(_conda_name, conda))
+            conda += tuple(spec for spec in ours.conda_packages if _conda_name(spec) not in named)
+        tables = changed(Settings(), env=env, config_settings=dict(ours.config_settings))
+        return changed(layered(tables, settings), conda_packages=conda)
+
+    def completing(self, project: Project) -> Project:
+        """Its requirements count as declared: the project's bounds still hold, and the user's replace both."""
+        return replace(project, build_requires=(*project.build_requires, *self.settings.build_requires))
+
+
+def read_recipes() -> list[Recipe]:
+    recipes = []
+    for name, entries in read_toml(FILE).items():
+        for entry in entries:
+            table = {key: value for key, value in entry.items() if key != "versions"}
+            if others := sorted(table.keys() - _KEYS):
+                raise SettingsError(
+                    f"the recipe for {name} sets {others[0]}", fix=f"keep to {', '.join(_KEYS)}"
+                )
+            recipes.append(Recipe(name, SpecifierSet(entry["versions"]), Settings(**table)))
+    return recipes
+
+
+def find_recipe(project: Project) -> Recipe | None:
+    """A checkout whose version only its build can tell gets the last recipe, which is for the newest releases."""
+    for recipe in reversed(read_recipes()):
+        fits = project.version is None or recipe.versions.contains(project.version, prereleases=True)
+        if recipe.name == project.name and fits:
+            return recipe
+    return None
+
+
+def _conda_name(spec: str) -> str:
+    return re.split(r"[^\w.-]", spec.rpartition("::")[2].lower())[0]

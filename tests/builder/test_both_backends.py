@@ -105,6 +105,9 @@ def test_the_same_inputs_give_the_same_bytes_and_the_sbom_names_them(backend, tm
         assert said in sbom
 
 
+@pytest.mark.parametrize(
+    "backend", ["toolchain", pytest.param("container", marks=pytest.mark.real)], indirect=True
+)
 def test_a_patch_is_built_and_recorded_and_the_hints_follow_it(backend, tmp_path):
     project = project_in(
         tmp_path / "tiny", "// here\n", prelude=f"# {tmp_path}", requires=["wheelkit_absent @ file:///absent"]

@@ -221,6 +221,16 @@ def test_sources_that_fail_lose_no_others_wheel(tmp_path):
     assert {"name": "tms-wheelkit:commit", "value": sha} in json.loads(sbom)["formulation"][0]["properties"]
 
 
+def test_two_clones_give_the_same_bytes(tmp_path):
+    commit(tmp_path / "repo", pure(NAME))
+    (tmp_path / "a.patch").write_text(
+        f"--- a/{NAME}.py\n+++ b/{NAME}.py\n@@ -1 +1 @@\n-SAYS = 1\n+SAYS = 2\n"
+    )
+    arguments = (f"git+{(tmp_path / 'repo').as_uri()}@main", "--patch", tmp_path / "a.patch")
+    (one,), (other,) = (build(*arguments, output=tmp_path / name).report["wheels"] for name in "ab")
+    assert one["sha256"] == other["sha256"] and members_of(one["path"])[f"{NAME}.py"] == b"SAYS = 2\n"
+
+
 def test_an_interrupt_still_lists_the_finished_wheels(tmp_path, monkeypatch):
     first, second = (
         write_files(tmp_path / name, pure(name)) for name in ("wheelkit_first", "wheelkit_second")

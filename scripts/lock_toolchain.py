@@ -23,6 +23,7 @@ CUDA_12_COMPILERS = ("12.8.93", "12.9.86")
 def package_sets() -> Iterator[PackageSet]:
     for host in ARCHES:
         yield package_set("build-tools", host, host)
+        yield package_set("simde", host, host)
         yield package_set(f"old-libstdcxx-{host}", host, host)
         yield from (python_set(host, python) for python in buildable_pythons())
         yield from (package_set("nvcc-12", host, host, version=version) for version in CUDA_12_COMPILERS)

@@ -1,14 +1,17 @@
 """Build through the command line, and look inside the result."""
 
+import shlex
 from pathlib import Path
 
 from tests.support.cli import run_cli
+from tests.support.projects import write_files
 from tms_wheelkit import cache
 from tms_wheelkit.files import link_or_copy
 from tms_wheelkit.wheel.read import read_wheel
 
 PROJECTS = Path(__file__).parent.parent / "projects"
 CONFIGS = Path(__file__).parent.parent.parent / "configs"
+_NO_BACKEND = "[build-system]\nrequires = []\n"
 
 
 def build(source, output, *arguments, env=None):
@@ -16,6 +19,20 @@ def build(source, output, *arguments, env=None):
     result = run_cli("build", source, "-o", output, "--format", "json", *arguments, env=env)
     assert result.returncode == 0, result.stderr[-4000:] + result.stdout
     return [read_wheel(Path(wheel["path"])) for wheel in result.json()["wheels"]], result.stderr
+
+
+def run_in_build(folder, commands, *arguments, files=(), arch=("--arch", "aarch64")):
+    """What shell commands print, when run with an aarch64 build's compilers. No wheel is built."""
+    project = write_files(folder / "project", {"pyproject.toml": _NO_BACKEND, **dict(files)})
+    printed = folder / "printed"
+    printed.unlink(missing_ok=True)
+    script = f"(set -e\n{commands}\necho finished) > {shlex.quote(str(printed))} 2>&1; exit 1"
+    arguments = (*arch, "--gpu", "9.0", "--before-build", script, *arguments)
+    result = run_cli("build", project, "-o", folder / "dist", *arguments)
+    assert printed.exists(), result.stderr[-4000:]
+    *lines, last = printed.read_text().splitlines()
+    assert last == "finished", "\n".join([*lines, last])[-4000:]
+    return lines
 
 
 def python_check(statements):

@@ -66,6 +66,14 @@ if host_arch() != "aarch64":  # only an emulator can take a CPU's features away
     def test_an_instruction_that_not_every_cpu_has(tmp_path, code, flag):
         assert flag in only(demo(tmp_path, module(source=at_load(code))), "error").fix
 
+    def test_a_wheel_for_one_cpu_loads_on_that_one_alone(tmp_path):
+        wheel = demo(tmp_path, module(source=at_load(SVE)))
+        [noted] = verify(wheel, load=True, cpu="grace").findings
+        assert (noted.severity, noted.subject) == ("note", "grace")
+        # The pass that is now remembered does not count for these.
+        only(wheel, "error")
+        only(wheel, "error", cpu="orin")
+
     def test_sve_behind_a_check_or_in_a_build_of_its_own_is_healthy(tmp_path):
         guarded = module(source=at_load(f"if (getauxval(AT_HWCAP) & HWCAP_SVE) {SVE}"))
         variant = {"demo/_C_sve.so": module("_C_sve", source=at_load(SVE))}

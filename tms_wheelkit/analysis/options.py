@@ -17,6 +17,7 @@ class WheelOptions:
     cuda: tuple[CudaVersion, ...]
     python: tuple[PythonVersion, ...]
     gpu: tuple[GpuTarget, ...]
+    cpu: str | None
     driver_cuda: CudaVersion | None
     plat: str | None
     max_size: int | None

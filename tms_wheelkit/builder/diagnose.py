@@ -9,9 +9,11 @@ from pathlib import Path
 from tms_wheelkit.builder.inputs import Attempt, Backend
 from tms_wheelkit.builder.job import Job
 from tms_wheelkit.builder.nvidia_packages import packages_in_failure
-from tms_wheelkit.errors import BuildError
+from tms_wheelkit.errors import BuildError, WheelkitError
 from tms_wheelkit.platforms import host_arch
+from tms_wheelkit.report.words import some
 from tms_wheelkit.scan import advice, x86
+from tms_wheelkit.settings.keys import Settings
 
 # gcc's quotes depend on the locale; nvcc and the assembler have their own.
 _QUOTES = str.maketrans('\u2018\u2019`"', "''''")
@@ -50,6 +52,9 @@ _PASS_VARIABLE = (
 _FOREIGN_PROGRAM = re.compile(
     r"Exec format error|cannot execute binary file|(?<!sh): 1: Syntax error: |ELF.*: not found"
 )
+_WITHOUT_A_LINE = re.compile(
+    rf"Error: unknown mnemonic '({x86.MNEMONIC})'|undefined reference to '({x86.INTRINSIC})\b"
+)
 _MISSING_MODULE = re.compile(r"No module named '(\w+)")
 _BOILERPLATE = re.compile(r"^(?:TIP |ERROR Backend |\* |\W*$)")
 
@@ -77,6 +82,10 @@ def _flag(flag: str) -> str:
     return f"{flag} is an option of x86 compilers only: {advice.FOR_FLAG_ANYWHERE}. {_SEE_ALL}"
 
 
+def _processor(name: str) -> str:
+    return _flag(f"-march={name}")
+
+
 def _target(name: str) -> str:
     return f'target("{name}") names an x86 feature: {advice.FOR_TARGET}. {_SEE_ALL}'
 
@@ -97,7 +106,7 @@ def _fixed(text: str) -> Callable[[str], str]:
 _CAUSES: tuple[tuple[str, Callable[[str], str]], ...] = (
     (_missing(x86.HEADER), _header),
     (rf"(?:error|fatal).*(?:unrecognized|unsupported|[Uu]nknown).* option '({x86.FLAG})'", _flag),
-    (rf"error: unknown value '({x86.PROCESSOR})' for '-m\w+'", lambda name: _flag(f"-march={name}")),
+    (rf"error: unknown value '({x86.PROCESSOR})' for '-m\w+'", _processor),
     (r"error: '(-fcf-protection=\w+)' is not supported", _flag),
     (
         r"error: unknown value '(native)' for '-m\w+'",
@@ -146,7 +155,7 @@ _CAUSES: tuple[tuple[str, Callable[[str], str]], ...] = (
 )
 
 
-def known_cause(compiler_output: str) -> str | None:
+def known_cause(compiler_output: str, *, translated: bool = False) -> str | None:
     """One sentence on the earliest failure in a build's log that has a known cause, with its cure."""
     log = _COLOUR.sub("", compiler_output).translate(_QUOTES)
     # Command lines can be many kilobytes long, and hold no diagnosis.
@@ -156,7 +165,30 @@ def known_cause(compiler_output: str) -> str | None:
     if not found:
         return None
     match, explain = min(found, key=lambda pair: pair[0].start())
-    return explain(next(filter(None, match.groups())))
+    subject = next(filter(None, match.groups()))
+    cause = explain(subject)
+    if explain not in (_header, _intrinsic, _assembly, _target, _flag, _processor):
+        return cause
+    if translated:
+        return f"--translate-x86 cannot translate this; {cause}"
+    what, _, fix = cause.partition(": ")
+    return f"{what}: {advice.or_translate(fix, f'-march={subject}' if explain is _processor else subject)}"
+
+
+def _x86_lines(source: Path, error: str) -> str:
+    """The assembler names only a temporary file, and the linker only a function, so scan says where."""
+    match = _WITHOUT_A_LINE.search(error.translate(_QUOTES))
+    if not match:
+        return ""
+    from tms_wheelkit.scan.run import scan_source
+
+    check, subject = "x86-assembly" if match[1] else "x86-intrinsic", match[1] or match[2]
+    try:
+        found = [each for each in scan_source(source, Settings()).findings if each.check == check]
+    except WheelkitError:
+        return ""
+    found = [each for each in found if each.subject == subject] or found
+    return f" (at {some([f'{each.file}:{each.line}' for each in found])})" if found else ""
 
 
 def cure_or_raise(attempt: Attempt, backend: Backend) -> str:
@@ -175,10 +207,12 @@ def cure_or_raise(attempt: Attempt, backend: Backend) -> str:
     if is_cross and not hints.runs_foreign_programs and any(map(_FOREIGN_PROGRAM.search, _lines(log))):
         hints.runs_foreign_programs = True
         return "the emulator for the programs that the build compiles and runs"
-    raise build_error(job, log)
+    raise build_error(job, log, source=attempt.source, translated=attempt.inputs.translate_x86)
 
 
-def build_error(job: Job, log: Path, cure: str | None = None) -> BuildError:
+def build_error(
+    job: Job, log: Path, cure: str | None = None, *, source: Path | None = None, translated: bool = False
+) -> BuildError:
     """The error for a build that ended badly: its first real error, any known cause, and the log's path."""
 
     failed, see_log = f"the build for {job} failed", f"the full log is {log}"
@@ -195,7 +229,11 @@ def build_error(job: Job, log: Path, cure: str | None = None) -> BuildError:
     error, context = first_error(log)
     if not cure and (module := _MISSING_MODULE.search(error)):
         cure = f"if the project needs it without saying so, add it: --build-requires {module[1]}"
-    cause = cure or known_cause(context) or (_PASS_VARIABLE if _NAMES_VARIABLE.search(error) else None)
+    cause = cure or known_cause(context, translated=translated)
+    if not cause and _NAMES_VARIABLE.search(error):
+        cause = _PASS_VARIABLE
+    if source:
+        error += _x86_lines(source, error)
     return BuildError(
         f"{failed}: {error.removesuffix('.')}", fix=f"{cause.rstrip('.')}; {see_log}" if cause else see_log
     )

@@ -14,6 +14,7 @@ from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.index.config import DEFAULT_INDEX, Sources
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.text_files import read_symbol_list
+from tms_wheelkit.settings.values import special_cpu
 
 DATE_VARIABLE = "SOURCE_DATE_EPOCH"
 _CUDA_HOMES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_ROOT", "CUDAToolkit_ROOT")
@@ -32,6 +33,8 @@ class BuildInputs:
     before_build: str
     gpus: tuple[GpuTarget, ...]  # none stands for the toolkit's default
     symbols: tuple[str, ...]  # for prioritized text
+    translate_x86: bool
+    cpu: str | None  # none stands for the baseline
     compilers_at_once: int | None
     date: int | None  # if the user names one
 
@@ -54,6 +57,8 @@ class BuildInputs:
             before_build=job.fill(settings.before_build or ""),
             gpus=settings.gpu,
             symbols=read_symbol_list(settings.prioritized_text) if settings.prioritized_text else (),
+            translate_x86=settings.translate_x86 and job.arch == "aarch64",
+            cpu=special_cpu(settings.cpu, job.arch),
             compilers_at_once=settings.jobs,
             date=_date(variables.get(DATE_VARIABLE, os.environ.get(DATE_VARIABLE, "")).strip()),
         )

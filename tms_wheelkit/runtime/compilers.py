@@ -12,7 +12,7 @@ from tms_wheelkit.runtime.emulator import Emulator, provision_emulator
 from tms_wheelkit.runtime.host import once_in_a_session, words, write_launcher, write_script
 from tms_wheelkit.session import Session
 
-_RECIPE = 3  # raise it when the folder's layout changes
+_RECIPE = 4  # raise it when the folder's layout changes
 DRIVERS = {"gcc": "gcc", "cc": "gcc", "g++": "g++", "c++": "g++", "cpp": "cpp"}
 _BUNDLED_RUNTIMES = ("libgomp.so.1", "libatomic.so.1", "libquadmath.so.0")
 
@@ -144,11 +144,16 @@ def _collect_runtimes(compilers: Compilers) -> None:
 def _write_runner(compilers: Compilers, emulator: Emulator | None) -> None:
     own = ":".join(map(str, (*compilers.library_dirs, compilers.sysroot / "lib64")))
     search = f'"${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}"{words(own)}'
-    qemu = [*emulator.command, "-L", compilers.sysroot] if emulator else []
+    qemu = f"{emulator.shell_command} -L {words(compilers.sysroot)}" if emulator else ""
     write_script(
         Path(compilers.run_prefix[0]),
         """[ "$(head -c 2 "$1")" = '#!' ] && exec "$@\"""",
         # Given a link, ld.so would take the link's folder for $ORIGIN, which the kernel does not.
         '[ -L "$1" ] && program=$(readlink -f "$1") && shift && set -- "$program" "$@"',
-        f'exec {words(*qemu, compilers.loader)} --inhibit-cache --library-path {search} "$@"',
+        # ld.so cannot start a static program.
+        f'case $(LC_ALL=C {words(compilers.readelf)} -lW "$1" 2>/dev/null) in',
+        "    *' INTERP '*) ;;",
+        f"""    *' LOAD '*) exec {qemu} "$@" ;;""",
+        "esac",
+        f'exec {qemu} {words(compilers.loader)} --inhibit-cache --library-path {search} "$@"',
     )

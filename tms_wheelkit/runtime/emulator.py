@@ -6,11 +6,12 @@ from pathlib import Path
 from tms_wheelkit.platforms import Arch, Glibc, host_arch
 from tms_wheelkit.runtime import conda
 from tms_wheelkit.runtime.conda import GLIBC_VERSIONS, emulator_set
-from tms_wheelkit.runtime.host import once_in_a_session, require_linux
+from tms_wheelkit.runtime.host import once_in_a_session, require_linux, words
 from tms_wheelkit.session import Session
 
 # A plain server core, without SVE. It is also a quarter faster to emulate than one with every feature.
 _CPUS: dict[Arch, str] = {"aarch64": "neoverse-n1", "x86_64": "max"}
+CPU_VARIABLE = "QEMU_CPU"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Emulator:
 
     def command_for(self, cpu: str | None) -> tuple[str | Path, ...]:
         return (self.program, "-cpu", cpu or _CPUS[self.arch])
+
+    @property
+    def shell_command(self) -> str:
+        """For a script, whose caller may name another CPU."""
+        return f'{words(self.program)} -cpu "${{{CPU_VARIABLE}:-{_CPUS[self.arch]}}}"'
 
     @property
     def glibc_folder(self) -> Path:

@@ -22,6 +22,7 @@ from tms_wheelkit.index.selection import applies
 from tms_wheelkit.platforms import LOADERS, Glibc, promised_glibc
 from tms_wheelkit.runtime import driver, installer
 from tms_wheelkit.runtime.conda import GLIBC_VERSIONS
+from tms_wheelkit.runtime.cpus import find_cpu
 from tms_wheelkit.runtime.emulator import provision_emulator
 from tms_wheelkit.runtime.machine import Machine, large_pages_library, old_cxx_runtime
 from tms_wheelkit.runtime.on_demand import Requirements
@@ -29,6 +30,7 @@ from tms_wheelkit.runtime.probe import Answer, LoadResult, Plan, ending, run_pro
 from tms_wheelkit.runtime.python import TargetPython, provision_python
 from tms_wheelkit.runtime.venv import Venv, create_venv
 from tms_wheelkit.session import Session
+from tms_wheelkit.settings.values import special_cpu
 
 LOAD_TIMEOUT_SECONDS = 120.0
 _LISTED = re.compile(r"^\t(\S+) => (.+?)(?: \(0x[0-9a-f]+\))?$", re.MULTILINE)
@@ -257,6 +259,7 @@ def installed(
     *,
     extras: Collection[str] = (),
     jobs: int | None = None,
+    cpu: str | None = None,
     private: bool = False,
     linked: Collection[str] | None = None,
     is_system: Callable[[str], bool] = lambda name: True,
@@ -269,6 +272,8 @@ def installed(
     name, _, _, tags = parse_wheel_filename(wheel.name)
     promised = promised_glibc(tag.platform for tag in tags)
     target, chosen = choose(wheel, platform, session, extras)
+    if special := special_cpu(cpu, platform.arch):
+        target = replace(target, cpu=find_cpu(special, session).qemu)
     with cache.scratch("load") as folder:
         venv = create_venv(folder / "env", target, session, private=private)
         waiting = Requirements(chosen, venv, name)

@@ -8,11 +8,11 @@ from tms_wheelkit import cache, progress
 from tms_wheelkit.platforms import Arch, Glibc, PythonVersion, check_interpreter
 from tms_wheelkit.runtime import conda
 from tms_wheelkit.runtime.conda import python_set
-from tms_wheelkit.runtime.emulator import Emulator, provision_emulator
+from tms_wheelkit.runtime.emulator import CPU_VARIABLE, Emulator, provision_emulator
 from tms_wheelkit.runtime.host import clean_environment, host_glibc, once_in_a_session, words, write_script
 from tms_wheelkit.session import Session
 
-_RECIPE = 3  # raise it when the folder's layout changes
+_RECIPE = 4  # raise it when the folder's layout changes
 # What manylinux lets a wheel take from the system, beyond glibc.
 _SYSTEM_LIBRARIES = ("libstdc++.so.6", "libgcc_s.so.1", "libz.so.1", "libexpat.so.1", "libatomic.so.1")
 # conda's values put its own headers and an RPATH into every extension. These are a manylinux Python's.
@@ -37,6 +37,7 @@ class TargetPython:
     root: Path
     system: Path | None  # what the emulator shows as /lib64; None for a native Python
     glibc: Glibc  # the one that it runs on
+    cpu: str | None = None  # for the emulator, in place of its usual one
 
     @property
     def executable(self) -> Path:
@@ -47,6 +48,8 @@ class TargetPython:
         environment = clean_environment() | dict(extra or {})
         if self.system:
             environment["QEMU_LD_PREFIX"] = str(self.system)
+            if self.cpu:
+                environment[CPU_VARIABLE] = self.cpu
             # qemu splits this list at commas; the loader takes a colon in their place.
             guest = [
                 f"{name}={environment.pop(name).replace(',', ':')}"
@@ -115,5 +118,5 @@ def _put_behind_emulator(root: Path, python: PythonVersion, emulator: Emulator) 
         write_script(
             executable.with_name(name),
             f'[ -n "$QEMU_LD_PREFIX" ] || QEMU_LD_PREFIX={words(root / "system")}',
-            f'exec {words(*emulator.command)} -L "$QEMU_LD_PREFIX" -0 "$0" {words(binary)} "$@"',
+            f'exec {emulator.shell_command} -L "$QEMU_LD_PREFIX" -0 "$0" {words(binary)} "$@"',
         )

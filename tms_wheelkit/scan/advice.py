@@ -3,6 +3,8 @@
 import re
 from functools import cache
 
+from tms_wheelkit.scan import x86
+
 _GUARD = "`#if defined(__x86_64__)`"
 _YIELD = 'asm volatile("yield");'  # not __yield(), which GCC 11 lacks
 _COUNTER = 'unsigned long ticks; asm volatile("mrs %0, cntvct_el0" : "=r"(ticks));'
@@ -47,6 +49,13 @@ FOR_FLAG_IN_PYTHON = 'pass it only under `if platform.machine() in ("x86_64", "A
 FOR_FLAG_IN_CMAKE = 'pass it only under `if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")`'
 
 
+def or_translate(fix: str, subject: str) -> str:
+    """`fix`, after --translate-x86 where that serves for this header, intrinsic or flag."""
+    if subject in x86.TRANSLATED_HEADERS or re.fullmatch(f"{x86.TRANSLATED_INTRINSIC}|{x86.FLAG}", subject):
+        return f"build with --translate-x86, or {fix}"
+    return fix
+
+
 def for_header(name: str) -> str:
     other = {"cpuid.h": "sys/auxv.h", "mm_malloc.h": "stdlib.h"}.get(name)
     other = other or ("arm_neon.h" if name.endswith("intrin.h") else None)
@@ -57,7 +66,7 @@ def for_header(name: str) -> str:
 @cache
 def for_intrinsic(name: str) -> str:
     return _replacement(name) or (
-        f"put it under {_GUARD}, and on aarch64 use plain C, NEON with `#include <arm_neon.h>`, or SIMDe"
+        f"put it under {_GUARD}, and on aarch64 use plain C, or NEON with `#include <arm_neon.h>`"
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tms_wheelkit.report.model import Finding, Report, Skipped
 from tms_wheelkit.report.triage import triage
-from tms_wheelkit.scan import x86
+from tms_wheelkit.scan import advice, x86
 from tms_wheelkit.scan.build_files import BuildFiles
 from tms_wheelkit.scan.c.preprocess import Preprocessor
 from tms_wheelkit.scan.c.survey import Survey, worth_following
@@ -87,4 +87,4 @@ def _findings(faults: Iterable[tuple[Fault, Reach]]) -> Iterator[Finding]:
         per_guard[guard := (fault.file, fault.check, reach.doubt)] += 1
         is_set_apart = is_aside(fault.file) or x86.is_mentioned(fault.file)
         if reach.certain or per_guard[guard] <= (1 if is_set_apart else MOST_WARNINGS_PER_GUARD):
-            yield fault.finding(reach)
+            yield fault._replace(fix=advice.or_translate(fault.fix, fault.subject)).finding(reach)

@@ -23,7 +23,7 @@ INTRINSIC = rf"(?:{FUNCTION}|{TYPE})"
 _EXTENSION = (
     r"(?:mmx|3dnowa?|s?sse[\d.a]*|avx[\w.-]*|amx-\w+|fma4?|f16c|bmi2?|popcnt|lzcnt|abm|adx|aes|vaes|pclmul"
     r"|vpclmulqdq|sha|gfni|xop|cx16|movbe|rdrnd|rdseed|rtm|xsave\w*|prfchw|fsgsbase|crc32|clflushopt|clwb"
-    r"|waitpkg)"
+    r"|waitpkg|fxsr|sahf|hle|tbm|lwp|pku|sgx|rdpid|mwaitx?|clzero|movdiri|movdir64b|serialize|cldemote|sha512)"
 )
 PROCESSOR = (
     r"(?:x86-64(?:-v\d)?|i[3-6]86|pentium[\w-]*|prescott|nocona|core2|corei7[\w-]*|core-avx[\w-]+|nehalem|westmere"
@@ -45,6 +45,26 @@ MNEMONIC = (
     r"|v?mov(?:[au]p[sd]|dq[au]\d*|nt\w+|s[sd])|(?!subps)v?(?:add|sub|mul|div|sqrt|xor)[ps][sd]|v?pxor|vp(?:add|sub|shuf)\w+)"
 )
 REGISTER = r"(?:[er][abcd]x|[er][sd]i|[er][sb]p|rip|[xyz]mm\d+)"
+
+_EVERY_PART = ("avx512", "avx2", "fma", "f16c", "aes", "clmul", "gfni")
+# The headers that --translate-x86 provides, each with its parts of SIMDe. gcc lets no others be included directly.
+TRANSLATED_HEADERS: dict[str, tuple[str, ...]] = {
+    "mm_malloc.h": (),
+    "popcntintrin.h": (),
+    "x86gprintrin.h": (),
+    "mmintrin.h": ("mmx",),
+    "xmmintrin.h": ("sse2",),  # as gcc's does
+    "emmintrin.h": ("sse2",),
+    "pmmintrin.h": ("sse3",),
+    "tmmintrin.h": ("ssse3",),
+    "smmintrin.h": ("sse4.2",),
+    "nmmintrin.h": ("sse4.2",),
+    "wmmintrin.h": ("aes", "clmul"),
+    "immintrin.h": _EVERY_PART,
+    "x86intrin.h": (*_EVERY_PART, "xop"),
+}
+# SIMDe has most of these, and only the compiler can tell which.
+TRANSLATED_INTRINSIC = rf"(?:_mm\w+|_m_\w+|_MM_\w+|__?rdtsc|_[lt]zcnt_u(?:32|64)|(?!__float80){TYPE})"
 
 _HEADER = re.compile(HEADER)
 _TARGET = re.compile(rf"(?:no-)?{_EXTENSION}|(?:arch|tune)={PROCESSOR}")

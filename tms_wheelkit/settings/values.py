@@ -14,6 +14,7 @@ from tms_wheelkit.errors import SettingsError
 
 T = TypeVar("T")
 WORDS = r"[,;\s]+"
+BASELINE_CPU = "baseline"
 _LINES = r"[\r\n]+"
 _SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
@@ -221,4 +222,15 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def cpu_name(text: str) -> str:
-    return text.strip().lower()
+    """Whether gcc knows it is asked later, where there is a gcc."""
+    name = text.lower()
+    if not re.fullmatch(r"[a-z][a-z0-9.+-]*", name) or name.partition("+")[0] == "native":
+        raise SettingsError(
+            f"{text!r} is not the name of a CPU", fix="write one such as grace, gb10 or neoverse-v2"
+        )
+    return name
+
+
+def special_cpu(name: str | None, arch: str | None) -> str | None:
+    """The `cpu` setting, where it asks more of `arch` than every CPU has."""
+    return name if arch == "aarch64" and name != BASELINE_CPU else None

@@ -61,6 +61,7 @@ def _tried(wheel: WheelAnalysis, platform: Platform, extra: str, files: list[Fil
         wheel.session,
         extras=[extra] if extra else [],
         jobs=wheel.options.jobs,
+        cpu=wheel.options.cpu,
         private=True,
         linked={step.name for step in steps if step.file not in wheel.own and not wheel.is_system(step.name)},
         is_system=wheel.is_system,
@@ -87,7 +88,7 @@ def _earlier_pass(wheel: WheelAnalysis, platform: Platform, extra: str, files: l
         _own_code(),
         (wheel.inventory.path.name, extra, [file.path for file in files]),
         [(member.name, member.sha256) for member in wheel.inventory.members],
-        (target.root.name, target.glibc, wheel.options.exclude, wheel.options.deep),
+        (target.root.name, target.glibc, wheel.options.cpu, wheel.options.exclude, wheel.options.deep),
         sorted((file.filename, wheel.index.identity(file)) for file in files_of(chosen, wheel.index)),
         chosen.problems,
     )

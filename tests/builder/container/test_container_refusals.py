@@ -24,6 +24,14 @@ def refusal(result, exit_code):
     return f"{error['message']}; {error['fix']}"
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("flags", [["--translate-x86"], ["--cpu", "grace"]])
+def test_what_only_the_toolchain_does(tiny_project, tmp_path, flags):
+    result = call_cli("build", tiny_project, "--backend", "container", "-o", tmp_path / "out", *flags)
+    assert result.returncode == 2
+    assert f"{flags[0]} does not work with the container backend" in result.stderr
+
+
 def test_an_image_with_another_cuda(build, cuda_image, tiny_project):
     said = refusal(build(tiny_project, "--image", cuda_image, "--cuda", "12.8"), 2)
     assert "has CUDA 13.0, not 12.8; pass --cuda 13.0" in said

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.toolchain_builds import PROJECTS, build, device_code, python_check, required
+from tests.support.toolchain_builds import PROJECTS, build, device_code, python_check, required, run_in_build
 
 # What a machine set up for other work might have.
 HOSTILE = {
@@ -45,6 +45,19 @@ def test_cmake_with_native_gpus_and_a_generator(tmp_path):
     )
     assert device_code(wheel) == {"cubin 90", "cubin 110"}
     assert any(member.name.endswith("-aarch64-linux-gnu.so") for member in wheel.members)
+
+
+def test_cmake_searches_the_toolkit_and_a_static_tool_runs(tmp_path):
+    lists = """cmake_minimum_required(VERSION 3.24)
+        project(search NONE)
+        find_path(HEADERS cuda_runtime.h REQUIRED)
+        find_library(RUNTIME cudart REQUIRED)
+        find_library(DRIVER cuda REQUIRED)"""
+    commands = """cmake -S . -B build -G Ninja > log 2>&1 || cat log
+        gcc -static tool.c -o tool
+        python -c 'import subprocess; subprocess.run(["./tool", "two words"], check=True)'"""
+    tool = "#include <stdio.h>\nint main(int n, char **words) { puts(words[1]); }"
+    assert run_in_build(tmp_path, commands, files={"CMakeLists.txt": lists, "tool.c": tool}) == ["two words"]
 
 
 def test_meson_with_the_default_gpus(tmp_path):

@@ -19,6 +19,7 @@ from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.settings.values import special_cpu
 
 
 class ContainerBackend:
@@ -29,6 +30,12 @@ class ContainerBackend:
             raise SettingsError(
                 "conda-packages are for the toolchain backend",
                 fix="in a container, use --before-build, as in 'dnf install -y numactl-devel'",
+            )
+        if settings.translate_x86 or special_cpu(settings.cpu, "aarch64"):
+            flag = "--translate-x86" if settings.translate_x86 else "--cpu"
+            raise SettingsError(
+                f"{flag} does not work with the container backend",
+                fix=f"use --backend toolchain, or leave {flag} out",
             )
         self._session = session
         self._engine, self._image, self._excluded = settings.engine, settings.image, settings.exclude

@@ -1,7 +1,10 @@
 # Keeps the host's headers and libraries from the target's compiler.
-# Set above: cuda_home, foreign (empty for a native build), and the functions compile and link.
+# Set above: cuda_home, foreign (empty for a native build), mcpu (for --cpu), x86_flags (a pattern, for
+# --translate-x86), and the functions compile and link.
 
-linking=1 output= held=
+linking=1 output= held= cpu=${mcpu:+-mcpu=$mcpu}
+# An x86 compiler fuses a multiplication and an addition only if it may use FMA; aarch64's always does.
+rounding=${x86_flags:+-ffp-contract=off}
 for argument do
     shift
     case $argument in
@@ -13,7 +16,19 @@ for argument do
         -isystem*) path=$held$argument; option=-isystem; path=${path#-isystem} ;;
         -c | -E | -S | -M | -MM | -fsyntax-only) linking= ;;
         -o*) output=1 ;;
-        -march=native | -mtune=native | -mcpu=native) [ -n "$foreign" ] && continue ;;
+        -march=native | -mcpu=native | -mcpu=native+*) rounding=; [ -n "$foreign$mcpu" ] && continue ;;
+        -mtune=native) [ -n "$foreign$mcpu" ] && continue ;;
+        -march=armv8-a) [ -n "$mcpu" ] && continue ;;
+        -m* | -fcf-protection*)
+            if [ -n "$x86_flags" ] && printf '%s\n' "$argument" | grep -Eqx -e "$x86_flags"; then
+                case $argument in
+                    -mfma* | -mavx512* | -march=*well | -march=*lake* | -march=*rapids | -march=znver*) rounding= ;;
+                    -march=core-avx2 | -march=x86-64-v[34]) rounding= ;;
+                esac
+                continue
+            fi
+            # A file that asks for certain instructions may not compile without them.
+            case $argument in -march=* | -mcpu=*) cpu= ;; esac ;;
     esac
     held=
     # repair would take this search path out, but its length would stay in the file. CMake edits one with a colon.
@@ -32,6 +47,7 @@ for argument do
         *) set -- "$@" "$option$path" ;;
     esac
 done
+set -- $cpu $rounding "$@"
 
 # Linker flags would turn a question such as `gcc -v` into a link.
 if [ -n "$linking" ] && [ -n "$output" ]; then

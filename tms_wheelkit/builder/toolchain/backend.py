@@ -22,6 +22,7 @@ from tms_wheelkit.cuda.gpus import GpuTarget, targets_for_toolkit
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.platforms import Arch, host_arch
 from tms_wheelkit.runtime import conda
+from tms_wheelkit.runtime.cpus import find_cpu
 from tms_wheelkit.runtime.host import require_linux
 from tms_wheelkit.runtime.toolkit import CudaFolder, choose_toolkit, provision_cuda
 from tms_wheelkit.session import Session
@@ -46,6 +47,8 @@ class ToolchainBackend:
         if not dry_run:
             _gpus(inputs, provision_cuda(job.arch, job.cuda, self._session))
             self._libraries(job.arch)
+            if inputs.cpu:
+                find_cpu(inputs.cpu, self._session)
 
     def brings_own_cuda(self, inputs: BuildInputs) -> bool:
         return False

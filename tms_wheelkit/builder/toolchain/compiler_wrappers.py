@@ -9,13 +9,14 @@ from tms_wheelkit.builder import link_order
 from tms_wheelkit.builder.inputs import Attempt
 from tms_wheelkit.builder.nvcc_wrapper import Words, nvcc_wrapper, packaged_text
 from tms_wheelkit.builder.source import copy_root
-from tms_wheelkit.builder.toolchain import compile_cache
+from tms_wheelkit.builder.toolchain import compile_cache, job_limit, translate_x86
 from tms_wheelkit.builder.toolchain.compile_cache import Places, with_plain_paths
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.files import clone_tree
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.runtime import conda
 from tms_wheelkit.runtime.compilers import DRIVERS, Compilers, provision_compilers
+from tms_wheelkit.runtime.cpus import Cpu, find_cpu
 from tms_wheelkit.runtime.host import words, write_executable, write_script
 from tms_wheelkit.runtime.installer import FIXED_DATE
 from tms_wheelkit.runtime.toolkit import CudaFolder
@@ -29,6 +30,9 @@ class Toolchain:
     cuda: CudaFolder  # what CUDA_HOME is a copy of
     gpus: tuple[GpuTarget, ...]
     libraries: Path | None  # the prefix of the user's conda packages
+    cpu: Cpu | None
+    x86_headers: Path | None  # for --translate-x86
+    jobs: int | None  # the user's limit
 
     @property
     def foreign(self) -> bool:
@@ -41,6 +45,10 @@ class Toolchain:
     @property
     def cuda_home(self) -> Path:
         return self.root / "cuda"
+
+    @property
+    def slots(self) -> Path:
+        return self.root / "slots"
 
     @property
     def driver(self) -> Path:
@@ -56,13 +64,29 @@ def write_toolchain(
         conda.prefix("build-tools", conda.package_set("build-tools", host_arch(), host_arch()), session)
         / "bin"
     )
-    toolchain = Toolchain(attempt.folder / "toolchain", compilers, cuda, gpus, libraries)
+    inputs = attempt.inputs
+    toolchain = Toolchain(
+        attempt.folder / "toolchain",
+        compilers,
+        cuda,
+        gpus,
+        libraries,
+        cpu=find_cpu(inputs.cpu, session) if inputs.cpu else None,
+        x86_headers=translate_x86.provision_headers(session) if inputs.translate_x86 else None,
+        jobs=inputs.compilers_at_once,
+    )
     places = Places.of(attempt.folder, copy_root(attempt.source))
     _write_compilers(toolchain, tools / "ccache", places, attempt.inputs.symbols)
     _write_cuda_home(toolchain, tools / "ccache", places, orders_text=bool(attempt.inputs.symbols))
     compile_cache.write_launchers(toolchain.bin)
-    for name, program in (("make", "make"), ("gmake", "make"), ("pkg-config", "pkgconf")):
-        (toolchain.bin / name).symlink_to(tools / program)
+    (toolchain.bin / "pkg-config").symlink_to(tools / "pkgconf")
+    for name in ("make", "gmake"):
+        if toolchain.jobs:
+            job_limit.write_limited(
+                toolchain.bin / name, toolchain.jobs, with_plain_paths(str(tools / "make"))
+            )
+        else:
+            (toolchain.bin / name).symlink_to(tools / "make")
     if toolchain.foreign:
         arch = compilers.arch
         write_script(
@@ -96,9 +120,17 @@ def _write_cuda_home(toolchain: Toolchain, ccache: Path, places: Places, *, orde
         root / "passes" / "nvcc", real, Path(with_plain_paths(str(host)))
     )
     identity = f"{toolchain.compilers.root.name} {toolchain.cuda.nvcc_version} {orders_text}"
+    # These change the host compiler's flags, which are not among nvcc's.
+    if toolchain.cpu:
+        identity += f" {toolchain.cpu.mcpu}"
+    if toolchain.x86_headers:
+        identity += f" {toolchain.x86_headers.name}"
     cached = compile_cache.write_cached(root / "cached" / "nvcc", ccache, passes, identity, places)
     nvcc = nvcc_wrapper(
-        [cached], toolchain.gpus, has_host_compiler=True, device_runtime=toolchain.cuda.has_device_runtime
+        [job_limit.in_slot(cached, toolchain.slots, toolchain.jobs)],
+        toolchain.gpus,
+        has_host_compiler=True,
+        device_runtime=toolchain.cuda.has_device_runtime,
     )
     write_executable(home / "bin" / "nvcc", nvcc)
 
@@ -114,11 +146,18 @@ def _write_compilers(toolchain: Toolchain, ccache: Path, places: Places, symbols
         cached = compile_cache.write_cached(
             root / "cached" / name, ccache, real, f"{compilers.root.name} {name}", places
         )
-        # nvcc's whole run is cached, so its host compiler is not.
-        for folder, command in ((toolchain.bin, cached), (root / "uncached", real)):
+        limited = job_limit.in_slot(cached, toolchain.slots, toolchain.jobs)
+        # nvcc's whole run is cached and has a slot, so its host compiler needs neither.
+        for folder, command in ((toolchain.bin, limited), (root / "uncached", real)):
             home = Path(with_plain_paths(str(toolchain.cuda_home)))
             script = gcc_wrapper(
-                [command], home, foreign=toolchain.foreign, compile_flags=compile_flags, link_flags=link_flags
+                [command],
+                home,
+                foreign=toolchain.foreign,
+                compile_flags=compile_flags,
+                link_flags=link_flags,
+                mcpu=toolchain.cpu.mcpu if toolchain.cpu else "",
+                drops_x86_flags=bool(toolchain.x86_headers),
             )
             write_executable(folder / name, script)
     for tool in compilers.tools.iterdir():
@@ -136,6 +175,8 @@ def _flags(toolchain: Toolchain, symbols: tuple[str, ...]) -> tuple[Words, Words
     if toolchain.libraries:
         includes.append(toolchain.libraries / "include")
         folders.append(toolchain.libraries / "lib")
+    if toolchain.x86_headers:
+        includes.append(toolchain.x86_headers)
     compile_flags = [word for folder in includes for word in ("-idirafter", str(folder))]
     link_flags = [f"-L{folder}" for folder in folders]
     link_flags += [
@@ -153,13 +194,22 @@ def _flags(toolchain: Toolchain, symbols: tuple[str, ...]) -> tuple[Words, Words
 
 
 def gcc_wrapper(
-    gcc: Words, cuda_home: Path, *, foreign: bool, compile_flags: Words, link_flags: Words
+    gcc: Words,
+    cuda_home: Path,
+    *,
+    foreign: bool,
+    compile_flags: Words,
+    link_flags: Words,
+    mcpu: str = "",
+    drops_x86_flags: bool = False,
 ) -> str:
     """The flags go last, so that the project's own folders are searched first."""
     lines = (
         "#!/bin/sh",
         f"cuda_home={words(cuda_home)}",
         f"foreign={'1' if foreign else ''}",
+        f"mcpu={words(mcpu)}",
+        f"x86_flags={words(translate_x86.flag_pattern() if drops_x86_flags else '')}",
         f'compile() {{ exec {words(*gcc)} "$@" {words(*compile_flags)}; }}',
         f'link() {{ exec {words(*gcc)} "$@" {words(*compile_flags, *link_flags)}; }}',
         packaged_text("gcc.sh"),

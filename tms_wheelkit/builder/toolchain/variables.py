@@ -21,10 +21,12 @@ from tms_wheelkit.builder.toolchain.compile_cache import (
     without_other_caches,
 )
 from tms_wheelkit.builder.toolchain.compiler_wrappers import Toolchain
+from tms_wheelkit.builder.toolchain.job_limit import write_limited
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.elf.edit import find_patchelf
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.runtime.compilers import Compilers, provision_compilers
+from tms_wheelkit.runtime.emulator import CPU_VARIABLE
 from tms_wheelkit.runtime.host import clean_environment, words, write_launcher, write_script
 from tms_wheelkit.runtime.venv import Venv
 from tms_wheelkit.session import Session
@@ -87,15 +89,19 @@ def _write_cmake(path: Path, real: Path, toolchain: Toolchain) -> Path:
 
 
 def _toolchain_file(toolchain: Toolchain) -> str:
+    home = toolchain.cuda_home
     values: dict[str, object] = {
         # The host's libraries are for another glibc, or another processor.
         "CMAKE_SYSTEM_IGNORE_PREFIX_PATH": "/;/usr;/usr/local;/usr/X11R6;/usr/pkg;/opt;/usr/local/cuda",
         "CMAKE_SYSTEM_IGNORE_PATH": "/usr/include;/usr/local/include;/usr/lib;/usr/lib64;/usr/local/lib",
         "CMAKE_SYSTEM_PREFIX_PATH": toolchain.compilers.sysroot / "usr",
+        # As the compilers do.
+        "CMAKE_SYSTEM_INCLUDE_PATH": f"{home}/include;{home}/include/cccl",
+        "CMAKE_SYSTEM_LIBRARY_PATH": f"{home}/lib64;{home}/lib64/stubs",
         "CMAKE_FIND_USE_PACKAGE_REGISTRY": "OFF",
         "WHEELKIT_GPUS": cmake_architectures(toolchain.gpus),
     }
-    cached = {"CUDA_TOOLKIT_ROOT_DIR": toolchain.cuda_home}
+    cached = {"CUDA_TOOLKIT_ROOT_DIR": home}
     if toolchain.foreign:
         values |= {"CMAKE_SYSTEM_NAME": "Linux", "CMAKE_SYSTEM_PROCESSOR": toolchain.compilers.arch}
         values["CMAKE_CROSSCOMPILING_EMULATOR"] = toolchain.compilers.run_prefix[0]
@@ -140,7 +146,7 @@ def build_variables(attempt: Attempt, toolchain: Toolchain, venv: Venv) -> dict[
     jobs, threads = parallelism(
         attempt.inputs.compilers_at_once, *machine, with_torch=TORCH in venv.versions()
     )
-    _write_programs(programs, venv, jobs)
+    _write_programs(programs, venv, jobs, is_limit=bool(toolchain.jobs))
     home, libraries = toolchain.cuda_home, toolchain.libraries
     ours = {
         **_PROGRAMS,
@@ -157,6 +163,8 @@ def build_variables(attempt: Attempt, toolchain: Toolchain, venv: Venv) -> dict[
         ),
         "WHEELKIT_RUNNER": toolchain.compilers.run_prefix[0] if toolchain.foreign else "",
     }
+    if toolchain.cpu:
+        ours[CPU_VARIABLE] = toolchain.cpu.qemu
     variables = clean_environment() | {name: with_plain_paths(value) for name, value in ours.items()}
     variables = with_additions(variables | cache_variables(temporary), attempt.inputs.variables)
     if attempt.hints.runs_foreign_programs:
@@ -171,8 +179,12 @@ def with_additions(variables: dict[str, str], additions: dict[str, str]) -> dict
     return variables | additions | joined
 
 
-def _write_programs(folder: Path, venv: Venv, jobs: int) -> None:
-    write_launcher(folder / "ninja", _ninja(venv), "-j", str(jobs))
+def _write_programs(folder: Path, venv: Venv, jobs: int, *, is_limit: bool) -> None:
+    ninja = (_ninja(venv), "-j", str(jobs))
+    if is_limit:
+        write_limited(folder / "ninja", jobs, *ninja)
+    else:
+        write_launcher(folder / "ninja", *ninja)
     write_launcher(folder / "patchelf", find_patchelf())
     if not (venv.bin / "pip").exists():  # the next pip on PATH would install into the host's Python
         for name in ("pip", "pip3"):

@@ -15,7 +15,8 @@ from tms_wheelkit.loader.manylinux import newest_system_need
 from tms_wheelkit.platforms import ARCHES, Arch, PythonVersion, promised_glibc, split_tag
 from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.words import some
-from tms_wheelkit.verify.findings import RUN_REPAIR, error, finding, warning
+from tms_wheelkit.settings.values import special_cpu
+from tms_wheelkit.verify.findings import RUN_REPAIR, error, finding, note, warning
 from tms_wheelkit.wheel.inventory import Inventory
 
 _MACHINES = "x86_64|i686|aarch64|armv6l|armv7l|ppc64|ppc64le|s390x|riscv64|loongarch64"
@@ -188,5 +189,18 @@ def _suffixes(python: PythonVersion, arch: Arch) -> set[str]:
     return {own, "so", *(f"{abi}.so" for abi in stable)}
 
 
+def needs_cpu(wheel: WheelAnalysis) -> Iterator[Finding]:
+    cpu = special_cpu(wheel.options.cpu, wheel.platform.arch)
+    if cpu and wheel.own:
+        said = "it needs" if wheel.options.is_build else "it is taken to need"
+        yield note(
+            "platform-tag",
+            None,
+            f"{said} a CPU with the instructions of {cpu} (--cpu); its tag lets pip install it on any aarch64",
+            subject=cpu,
+            fix="give it only to such machines, or leave --cpu out",
+        )
+
+
 OF_ANY_WHEEL = (tag_names, unserved_processors, no_python)
-CHECKS = (symbol_versions, wrong_architecture, python_abi)
+CHECKS = (symbol_versions, wrong_architecture, python_abi, needs_cpu)

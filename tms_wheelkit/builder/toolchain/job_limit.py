@@ -1,0 +1,28 @@
+"""--jobs holds whatever the project passes: its -j is lowered, and each compiler waits for a slot."""
+
+import sys
+from pathlib import Path
+
+from tms_wheelkit.builder.nvcc_wrapper import packaged_text
+from tms_wheelkit.runtime.host import words, write_script
+
+
+def in_slot(compiler: Path, slots: Path, jobs: int | None) -> Path:
+    """A script that runs `compiler` once fewer than `jobs` others that share the folder `slots` are running."""
+    if not jobs:
+        return compiler
+    slots.mkdir(exist_ok=True)
+    waiting = (sys.executable, "-ISc", packaged_text("take_slot.py.txt"), slots, str(jobs))
+    return write_script(
+        compiler.with_name(f"{compiler.name}-in-slot"),
+        f'run() {{ exec {words(compiler)} "$@"; }}',
+        f'run_in_slot() {{ exec {words(*waiting, compiler)} "$@"; }}',
+        packaged_text("slot.sh"),
+    )
+
+
+def write_limited(path: Path, jobs: int, *command: str | Path) -> Path:
+    """A script that runs make or ninja with a -j of at most `jobs`."""
+    return write_script(
+        path, f"most={jobs}", f'run() {{ exec {words(*command)} "$@"; }}', packaged_text("fewer_jobs.sh")
+    )

@@ -94,6 +94,14 @@ def test_a_missing_variable_points_to_env(error_for, line):
     assert "--env" in error_for(line + AFTER).fix
 
 
+def test_cargo_linking_for_this_machine_is_no_case_for_translation(error_for):
+    error = error_for(
+        "error: linking with `cc` failed: exit status: 1\n"
+        "  = note: aarch64-conda-linux-gnu-gcc: error: unrecognized command-line option '-m64'" + AFTER
+    )
+    assert "no Rust compiler" in error.fix and "--translate-x86" not in error.fix
+
+
 def test_a_full_disk_is_named(error_for):
     assert (
         "disk is full"

@@ -53,7 +53,7 @@ _FOREIGN_PROGRAM = re.compile(
     r"Exec format error|cannot execute binary file|(?<!sh): 1: Syntax error: |ELF.*: not found"
 )
 _WITHOUT_A_LINE = re.compile(
-    rf"Error: unknown mnemonic '({x86.MNEMONIC})'|undefined reference to '({x86.INTRINSIC})\b"
+    rf"(?:\.s|input}}):\d+: Error: (?:.* -- '(\w+))?|undefined reference to '({x86.INTRINSIC})\b"
 )
 _MISSING_MODULE = re.compile(r"No module named '(\w+)")
 _BOILERPLATE = re.compile(r"^(?:TIP |ERROR Backend |\* |\W*$)")
@@ -104,6 +104,15 @@ def _fixed(text: str) -> Callable[[str], str]:
 
 # Each pattern's first group that matched is handed to its explanation.
 _CAUSES: tuple[tuple[str, Callable[[str], str]], ...] = (
+    # This machine's cargo hands its own processor's objects to the target's linker.
+    (
+        r"error: linking with '(\S+)' failed(?s:.*)(?:option '-m64'|file in wrong format|incompatible with)"
+        r"|(Cargo), the Rust package manager, is not installed",
+        _fixed(
+            "the build has no Rust compiler for the target: use --backend container, "
+            "and install one with --before-build"
+        ),
+    ),
     (_missing(x86.HEADER), _header),
     (rf"(?:error|fatal).*(?:unrecognized|unsupported|[Uu]nknown).* option '({x86.FLAG})'", _flag),
     (rf"error: unknown value '({x86.PROCESSOR})' for '-m\w+'", _processor),
@@ -160,7 +169,9 @@ def known_cause(compiler_output: str, *, translated: bool = False) -> str | None
     log = _COLOUR.sub("", compiler_output).translate(_QUOTES)
     # Command lines can be many kilobytes long, and hold no diagnosis.
     lines = (line[:1000] for line in log.splitlines())
-    log = "\n".join(line for line in lines if re.search(r"rror|fatal|cannot|undefined|incompatible", line))
+    log = "\n".join(
+        line for line in lines if re.search(r"rror|fatal|cannot|undefined|incompatible|not installed", line)
+    )
     found = [(match, explain) for text, explain in _CAUSES if (match := re.search(text, log, re.MULTILINE))]
     if not found:
         return None
@@ -182,13 +193,15 @@ def _x86_lines(source: Path, error: str) -> str:
         return ""
     from tms_wheelkit.scan.run import scan_source
 
-    check, subject = "x86-assembly" if match[1] else "x86-intrinsic", match[1] or match[2]
+    check, subject = "x86-intrinsic" if match[2] else "x86-assembly", match[1] or match[2]
     try:
         found = [each for each in scan_source(source, Settings()).findings if each.check == check]
     except WheelkitError:
         return ""
     found = [each for each in found if each.subject == subject] or found
-    return f" (at {some([f'{each.file}:{each.line}' for each in found])})" if found else ""
+    return (
+        f" (scan finds x86 code at {some([f'{each.file}:{each.line}' for each in found])})" if found else ""
+    )
 
 
 def cure_or_raise(attempt: Attempt, backend: Backend) -> str:
@@ -232,7 +245,7 @@ def build_error(
     cause = cure or known_cause(context, translated=translated)
     if not cause and _NAMES_VARIABLE.search(error):
         cause = _PASS_VARIABLE
-    if source:
+    if source and job.arch == "aarch64":
         error += _x86_lines(source, error)
     return BuildError(
         f"{failed}: {error.removesuffix('.')}", fix=f"{cause.rstrip('.')}; {see_log}" if cause else see_log

@@ -33,6 +33,7 @@ def test_translated_code_gives_the_numbers_of_x86(tmp_path):
     assert run_in_build(tmp_path, script, "--translate-x86", files=files) == expected * len(commands)
 
 
+@pytest.mark.real
 def test_each_header_stands_alone_and_sse2_code_is_not_fused(tmp_path):
     files = {f"{name}.c": f"#include <{name}>\n" for name in x86.TRANSLATED_HEADERS}
     files["sum.c"] = (

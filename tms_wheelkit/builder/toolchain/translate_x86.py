@@ -16,12 +16,13 @@ from tms_wheelkit.session import Session
 _FUSED = {
     "fmadd": "+++", "fmsub": "+--", "fnmadd": "-++", "fnmsub": "---", "fmaddsub": "+-+", "fmsubadd": "++-",
 }  # fmt: skip
-# In these, SIMDe 0.8.2 rounds halves away from zero, where x86 rounds them to the even neighbour.
+# In these, SIMDe 0.8.2 rounds halves away from zero, or to odd, where x86 rounds to the nearest or even.
 _ROUNDING_FILES = ("sse.h", "sse2.h", "sse4.1.h", "avx.h")
 _ROUNDING = {
     "simde_math_round(": "simde_math_nearbyint(",
     "simde_math_roundf(": "simde_math_nearbyintf(",
     "vrndaq_f64(": "vrndnq_f64(",
+    "vcvtxd_f32_f64(": "(float)(",
 }
 
 
@@ -30,8 +31,9 @@ def provision_headers(session: Session) -> Path:
     packages = conda.package_set("simde", host_arch(), "aarch64")
     texts = {name: _header(parts) for name, parts in x86.TRANSLATED_HEADERS.items()}
     texts["wheelkit/prelude.h"] = packaged_text("x86_prelude.h")
-    corrections = ["#pragma once", packaged_text("x86_corrections.h"), *_fused_intrinsics(), ""]
-    texts["wheelkit/corrections.h"] = "\n".join(corrections)
+    texts["wheelkit/corrections.h"] = packaged_text("x86_corrections.h")
+    texts["wheelkit/negated.h"] = "\n".join(_negated_comparisons())
+    texts["wheelkit/fused.h"] = "\n".join(_fused_intrinsics())
 
     def fill(folder: Path) -> None:
         # Out of the search path, so that neither a project's own SIMDe nor ours is taken for the other.
@@ -51,9 +53,7 @@ def provision_headers(session: Session) -> Path:
 
 
 def _header(parts: tuple[str, ...]) -> str:
-    files = ["prelude.h", *(f"include/simde/x86/{part}.h" for part in parts)]
-    if "fma" in parts:
-        files.append("corrections.h")
+    files = ["prelude.h", *(f"include/simde/x86/{part}.h" for part in parts), "corrections.h"]
     return "".join(f'#include "wheelkit/{file}"\n' for file in files)
 
 
@@ -66,7 +66,18 @@ def _fused_intrinsics() -> Iterator[str]:
             for long_name, bits, lanes in forms:
                 name = long_name.replace("_mm128", "_mm")
                 yield f"WHEELKIT_FUSED({name}, __m{bits}{mark}, f{size}, {fma}, {lanes}, {', '.join(signs)})"
-                yield f"#undef {name}\n#define {name} wheelkit{name}"
+                yield _replaced(name)
+
+
+def _negated_comparisons() -> Iterator[str]:
+    for test in ("lt", "le", "gt", "ge"):
+        for vector, packed, single in (("__m128", "ps", "ss"), ("__m128d", "pd", "sd")):
+            yield f"WHEELKIT_NOT({test}, {vector}, {packed}, {single})"
+            yield from (_replaced(f"_mm_cmpn{test}_{form}") for form in (packed, single))
+
+
+def _replaced(name: str) -> str:
+    return f"#undef {name}\n#define {name} wheelkit{name}\n"
 
 
 def flag_pattern() -> str:

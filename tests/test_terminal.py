@@ -1,13 +1,11 @@
 """Colour and progress bars appear on a terminal, and nowhere else."""
 
 import os
-import pty
 import subprocess
-from contextlib import suppress
 
 import pytest
 
-from tests.support.cli import COMMAND, run_cli
+from tests.support.cli import COMMAND, on_a_terminal, run_cli
 from tests.support.index_server import IndexServer, isolate
 
 pytestmark = pytest.mark.quick
@@ -24,16 +22,7 @@ def verify_a_download(tmp_path, monkeypatch):
 
 
 def test_on_a_terminal(verify_a_download):
-    ours, theirs = pty.openpty()
-    shown = b""
-    with (
-        subprocess.Popen([*COMMAND, *verify_a_download], stdout=theirs, stderr=theirs),
-        os.fdopen(ours, "rb", 0) as screen,
-    ):
-        os.close(theirs)
-        with suppress(OSError):  # which is how a terminal ends
-            while piece := screen.read(4096):
-                shown += piece
+    shown = on_a_terminal(*verify_a_download)
     assert b"/1.0 MiB" in shown
     assert b"\x1b[32m\x1b[1mOK" in shown
 

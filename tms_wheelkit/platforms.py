@@ -112,5 +112,7 @@ def no_interpreter(python: PythonVersion) -> str:
 
 def check_interpreter(python: PythonVersion) -> None:
     if not python.is_buildable:
-        fix = "name one of those with --python; an abi3 wheel serves later Pythons too"
+        fix = (
+            "name one of those with --python, or use --backend container, which cannot load or test the wheel"
+        )
         raise SettingsError(no_interpreter(python), fix=fix)

@@ -110,6 +110,7 @@ def stream(
     remove a container whose monitor was killed, so a command that runs it must `spare_daemons`.
     """
     with ExitStack() as own, log.open("a", encoding="utf-8") as file:
+        own.callback(progress.output_ended)
         if sys.platform == "linux":
             supervised: Command = [
                 sys.executable,

@@ -17,6 +17,9 @@ class Listener:
     def output(self, line: str) -> None:
         """A line of a build's log."""
 
+    def output_ended(self) -> None:
+        """The program that wrote those lines has ended."""
+
     def transfer(self, label: str, total: int | None) -> AbstractContextManager[Advance]:
         """A download of `total` bytes: call the result with the size of each piece."""
         return nullcontext(lambda size: None)
@@ -40,6 +43,10 @@ def step(text: str) -> None:
 
 def output(line: str) -> None:
     _listeners[-1].output(redacted(line))
+
+
+def output_ended() -> None:
+    _listeners[-1].output_ended()
 
 
 def transfer(label: str, total: int | None) -> AbstractContextManager[Advance]:

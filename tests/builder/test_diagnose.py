@@ -2,6 +2,7 @@
 
 import pytest
 
+from tms_wheelkit import cache
 from tms_wheelkit.builder.diagnose import build_error
 from tms_wheelkit.builder.job import Job
 from tms_wheelkit.cuda.versions import CudaVersion
@@ -61,7 +62,7 @@ def test_the_first_of_several_wins_without_its_colour(error_for):
 
 def test_the_words_of_a_cmake_error_are_included(error_for):
     log = "CMake Error at CMakeLists.txt:4 (find_package):\n  Could not find\n  Foo.\n\n-- Configuring incomplete"
-    assert error_for(log).message.endswith("(find_package): Could not find Foo")
+    assert error_for(log).message.endswith("failed: Could not find Foo (at CMakeLists.txt:4)")
 
 
 def test_a_python_error_that_was_survived_is_passed_over(error_for):
@@ -113,3 +114,59 @@ def test_with_no_error_line_the_last_words_are_shown(error_for):
     assert error_for(
         "running\nThis package needs a GPU.\nERROR Backend subprocess exited\n"
     ).message.endswith("GPU")
+
+
+def test_paths_are_shortened_and_the_cause_is_not(error_for):
+    folder = f"{cache.location()}/v2/scratch/build-1/{'x' * 300}"
+    log = f"""CMake Error at {folder}/Modules/Standard.cmake:233 (message):
+  Could NOT find NCCL (missing: NCCL_LIBRARY NCCL_INCLUDE_DIR)
+Call Stack (most recent call first):
+  {folder}/Modules/Other.cmake:1 (x)"""
+    error = error_for(log + AFTER)
+    said = "Could NOT find NCCL (missing: NCCL_LIBRARY NCCL_INCLUDE_DIR) (at .../Standard.cmake:233)"
+    assert error.message.endswith(f"failed: {said}") and "--conda-packages" in error.fix
+    assert error_for(f"{folder}/private-copy/demo/src/a.c:1:1: error: no\n").message.endswith(
+        ": src/a.c:1:1: error: no"
+    )
+
+
+@pytest.mark.parametrize(
+    ("log", "cause", "fix"),
+    [
+        (
+            "ninja: error: 'csrc/a.cpp', needed by 'a.o', missing and no known rule to make it\n"
+            "RuntimeError: Error compiling objects for extension",
+            "'csrc/a.cpp', needed by",
+            "git+URL",
+        ),
+        ("cc1plus: fatal error: csrc/a.cpp: No such file or directory", "csrc/a.cpp", "git+URL"),
+        ("make: *** No rule to make target 'a.cu', needed by 'a.o'.  Stop.", "a.cu", "git+URL"),
+        (
+            "CMake Error at CMakeLists.txt:3 (add_library):\n  Cannot find source file:\n\n    a.cu\n\n  Tried more",
+            "Cannot find source file: a.cu (at",
+            "git+URL",
+        ),
+        ("a.c:1:10: fatal error: numa.h: No such file or directory", "numa.h", "--conda-packages libnuma"),
+        ("a.c:1:10: fatal error: rare.h: No such file or directory", "rare.h", "--conda-packages NAME"),
+        (
+            "CMake Error at download.cmake:163 (message):\n  Each download failed!\n\n"
+            "    error: downloading 'https://example.com/x.zip' failed",
+            "Each download failed",
+            "downloads https://example.com/x.zip",
+        ),
+        (
+            "urllib.error.URLError: <urlopen error [Errno -3] Temporary failure>",
+            "URLError",
+            "downloads a file",
+        ),
+        ("error: can't find Rust compiler", "Rust", "no Rust compiler"),
+        (
+            "CMake Error at CMakeLists.txt:1 (project):\n  No CMAKE_Fortran_COMPILER could be found.",
+            "Fortran",
+            "no Fortran compiler",
+        ),
+    ],
+)
+def test_what_a_build_lacks(error_for, log, cause, fix):
+    error = error_for(BEFORE + log + "\n" + AFTER)
+    assert cause in error.message and fix in error.fix

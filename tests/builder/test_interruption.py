@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.cli import COMMAND
 from tests.support.processes import has_ended
-from tests.support.projects import MODULE, build, snapshot, tiny_project, wheels_in
+from tests.support.projects import MODULE, build, snapshot, started_until, tiny_project, wheels_in
 from tms_wheelkit.runtime.load import LOAD_TIMEOUT_SECONDS
 
 # It prints as it waits, so it ends by itself once nobody reads.
@@ -21,20 +21,6 @@ for _ in range(600 if os.environ.get("WAIT") else 0):
     print("waiting:", os.getpid(), os.getcwd(), flush=True)
     time.sleep(0.1)
 """
-
-
-def started_until(marker, *arguments, env=None):
-    """A running build, and the first line of its progress that holds `marker`."""
-    run = subprocess.Popen(
-        [*COMMAND, "build", *map(str, arguments)],
-        env=os.environ | (env or {}),
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-        # A test run in the background inherits an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
-    return run, next(line for line in run.stderr if marker in line)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])

@@ -55,6 +55,7 @@ def test_as_many_files_at_once_as_there_are_jobs(tmp_path, jobs):
     done = compile_files(tmp_path, [f"{name}.c" for name in "abcde"], jobs=jobs, MEET=str(jobs))
     assert done.stdout.endswith("out/a.o out/b.o out/c.o out/d.o out/e.o\n"), done.stderr
     assert most_at_once(tmp_path) == jobs
+    assert jobs == 1 or "\n[5/5] ./cc -c " in done.stdout
     assert len(list(tmp_path.glob("out/*.o"))) == 5
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tms_wheelkit.builder import plan
+from tms_wheelkit.builder.plan import plan_jobs
 from tms_wheelkit.builder.project import read_project
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.platforms import PythonVersion, host_arch
@@ -102,3 +103,12 @@ def test_a_python_that_the_project_excludes_is_refused(tmp_path, file, text):
         plan.check_requires_python(
             read_project(tmp_path).requires_python, plan.plan_jobs(Settings(python="3.10,3.11"))
         )
+
+
+@pytest.mark.quick
+def test_a_python_that_the_channel_lacks_is_for_a_container():
+    with pytest.raises(SettingsError, match=r"Python 3\.15.*--backend container"):
+        plan_jobs(Settings(python="3.15"))
+    assert str(plan_jobs(Settings(python="3.15", backend="container"))[0].python) == "3.15"
+    with pytest.raises(SettingsError, match="cannot load or test"):
+        plan_jobs(Settings(python="3.15", backend="container", test_command="true"))

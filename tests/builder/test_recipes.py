@@ -18,11 +18,11 @@ from tms_wheelkit.report.model import Report, WheelSummary
 from tms_wheelkit.report.render import render_markdown, render_text
 from tms_wheelkit.settings.keys import Settings
 
-pytestmark = pytest.mark.quick
 RECIPES = """
 [[wheelkit-demo]]
 versions = ">=1,<2"
 env.AGE = "old"
+memory-per-compiler = "900000GiB"
 
 [[wheelkit-demo]]
 versions = ">=2"
@@ -39,6 +39,7 @@ def made_up(tmp_path, monkeypatch):
     monkeypatch.setattr(recipes, "FILE", write_files(tmp_path, {"recipes.toml": RECIPES}) / "recipes.toml")
 
 
+@pytest.mark.quick
 def test_the_shipped_recipes_are_those_in_configs_and_can_be_found():
     assert (CONFIGS / "recipes.toml").read_bytes() == recipes.FILE.read_bytes()
     names = [recipe.name for recipe in read_recipes()]
@@ -47,6 +48,7 @@ def test_the_shipped_recipes_are_those_in_configs_and_can_be_found():
     assert [name for name in names if f"| {name} " not in manual] == []
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("files", "age"),
     [
@@ -65,6 +67,7 @@ def test_a_recipe_is_found_by_name_and_version(made_up, tmp_path, files, age):
     assert (recipe and recipe.settings.env["AGE"]) == age
 
 
+@pytest.mark.quick
 def test_the_user_and_the_project_win_name_by_name(made_up, tmp_path, monkeypatch):
     monkeypatch.setenv("WHEELKIT_B", "exported")
     requires = '[build-system]\nrequires = ["cython>=3"]'
@@ -88,6 +91,7 @@ def test_the_user_and_the_project_win_name_by_name(made_up, tmp_path, monkeypatc
     assert (contained.env["WHEELKIT_B"], contained.conda_packages) == ("recipe", ())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("line", ['arch = "aarch64"', 'before-build = "true"', 'patch = "a.patch"'])
 def test_a_recipe_picks_no_target_and_runs_nothing(made_up, line):
     recipes.FILE.write_text(RECIPES + line)
@@ -95,6 +99,7 @@ def test_a_recipe_picks_no_target_and_runs_nothing(made_up, line):
         read_recipes()
 
 
+@pytest.mark.quick
 def test_the_plan_and_the_summary_name_the_recipe(made_up, tmp_path):
     project = write_files(tmp_path / "project", {"pyproject.toml": PYPROJECT + 'version = "1.0"'})
     assert "with the recipe for wheelkit-demo" in call_cli("build", project, "--dry-run").stdout
@@ -103,3 +108,11 @@ def test_the_plan_and_the_summary_name_the_recipe(made_up, tmp_path):
     wheel = WheelSummary(path="a.whl", sha256=None, size=None, arch=None, recipe="demo")
     report = Report(command="build", wheels=(wheel,))
     assert "recipe    demo" in render_text(report) and "| a.whl | demo |" in render_markdown(report)
+
+
+def test_a_build_runs_only_as_many_compilers_as_the_recipe_leaves_memory_for(made_up, tmp_path):
+    files = {"pyproject.toml": PYPROJECT + 'version = "1.0"', "wheelkit_demo.py": ""}
+    project, said = write_files(tmp_path / "project", files), tmp_path / "said"
+    command = f"echo $MAX_JOBS $WHEELKIT_NVCC_THREADS $AGE > {said}"
+    result = call_cli("build", project, "-o", tmp_path / "out", "--before-build", command)
+    assert result.returncode == 0 and said.read_text() == "1 1 old\n", result.stderr

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import pty
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -47,6 +48,21 @@ def run_cli(*arguments, cwd=None, env=None):
         text=True,
     )
     return _checked(Result(done.returncode, done.stdout, done.stderr))
+
+
+def on_a_terminal(*arguments):
+    """The bytes that a terminal gets."""
+    ours, theirs = pty.openpty()
+    shown, env = b"", os.environ | {"TERM": "xterm"}
+    with (
+        subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=theirs, stderr=theirs, env=env),
+        os.fdopen(ours, "rb", 0) as screen,
+    ):
+        os.close(theirs)
+        with contextlib.suppress(OSError):  # which is how a terminal ends
+            while piece := screen.read(4096):
+                shown += piece
+    return shown
 
 
 def call_cli(*arguments):

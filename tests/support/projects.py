@@ -1,14 +1,16 @@
 """Small projects to build, and ways to see that a folder was left alone."""
 
 import os
+import signal
 import subprocess
 from pathlib import Path
 
-from tests.support.cli import run_cli
+from tests.support.cli import COMMAND, run_cli
 
 CSRC = Path(__file__).parents[2] / "csrc"
 _SETUP = """
 import os
+import signal
 from setuptools import Extension, setup
 
 {prelude}
@@ -87,3 +89,17 @@ def build(project, *arguments, output, exit_code=0, env=None):
 def wheels_in(folder):
     """The wheels below a folder, without their Python and platform tags."""
     return sorted(str(path.relative_to(folder)).rsplit("-", 3)[0] for path in folder.rglob("*.whl"))
+
+
+def started_until(marker, *arguments, env=None):
+    """A running build, and the first line of its progress that holds `marker`."""
+    run = subprocess.Popen(
+        [*COMMAND, "build", *map(str, arguments)],
+        env=os.environ | (env or {}),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A test run in the background inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    return run, next(line for line in run.stderr if marker in line)

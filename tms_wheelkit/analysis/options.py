@@ -30,9 +30,10 @@ class WheelOptions:
     lib_dir: tuple[Path, ...]
     link_mode: str
     clear_execstack: bool
-    # These two are no settings.
+    # These are no settings.
     is_build: bool = False
     gpu_is_default: bool = False  # the build chose `gpu`, not the user
+    kernel_file: str | None = None  # one of the .cu files in the build's source
 
     @classmethod
     def of(cls, settings: Settings) -> "WheelOptions":

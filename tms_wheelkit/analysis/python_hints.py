@@ -3,7 +3,6 @@
 import ast
 import posixpath
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -11,6 +10,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
+from tms_wheelkit.analysis.python_syntax import goes_on, last_name, parsed, top_level_imports, unguarded
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.names import module_path
 from tms_wheelkit.wheel.read import read_members
@@ -22,7 +22,6 @@ _LARGEST_PARSED = 2 * 2**20
 _TABLES = (".json", ".toml", ".yaml", ".yml", ".txt", ".cfg", ".ini")
 _LIBRARY_NAME = re.compile(rb"lib[\w+.-]{1,200}?\.so(?:\.\d+)*")
 _PLACEHOLDER = re.compile(r"\{\w*\}|%[sd]")
-_ASKS_FOR_THE_SYSTEM = re.compile(r"(?i)\A(?!.* and ).*'(linux|posix|win32|windows|nt|darwin)'")
 
 
 class ModuleImport(NamedTuple):
@@ -129,7 +128,7 @@ class PythonHints:
             for file, source in self._sources.items()
             if name.encode() in source and (tree := self._tree(file))
             for statement, place in _import_statements(tree, ModuleImport(file))
-            if module in _top_level_imports([statement], file)
+            if module in top_level_imports([statement], file)
         ]
 
     def opener_at_import(self, path: str) -> str | None:
@@ -167,7 +166,7 @@ class PythonHints:
             for statement in tree.body if tree else ():
                 if path in self._loaders and any(isinstance(n, ast.Call) for n in ast.walk(statement)):
                     found.append(_LOADING)
-                found += _top_level_imports([statement], path)
+                found += top_level_imports([statement], path)
         return self._imports_by_file[path]
 
     def _names_bound_in(self, path: str) -> set[str]:
@@ -186,7 +185,7 @@ class PythonHints:
 
     def _tree(self, path: str) -> ast.Module | None:
         source = self._sources.get(path)
-        return _parsed(source) if source and b"import" in source else None
+        return parsed(source) if source and b"import" in source else None
 
     @cached_property
     def _sources(self) -> dict[str, bytes]:
@@ -207,11 +206,11 @@ class PythonHints:
         pending, found = [package], {package}
         for module in pending:
             for file in (f"{module}.py", f"{module}/__init__.py"):
-                nodes = _unguarded(tree) if (tree := self._tree(file)) else ()
+                nodes = unguarded(tree) if (tree := self._tree(file)) else ()
                 sure: list[ast.stmt] = [
                     each for each in nodes if isinstance(each, ast.Import | ast.ImportFrom)
                 ]
-                pending += (new := set(_top_level_imports(sure, file)) - found)
+                pending += (new := set(top_level_imports(sure, file)) - found)
                 found |= new
         return found - {package}
 
@@ -246,42 +245,22 @@ def _file_names(source: bytes) -> Iterator[str]:
     return (piece.decode(errors="replace") for piece in pieces if len(piece) < 100 and b"." in piece)
 
 
-def _goes_on(node: ast.AST) -> bool:
-    """Whether it is a statement that swallows a failure in its body."""
-    if isinstance(node, ast.With):
-        return "suppress" in ast.unparse(node.items[0])
-    return isinstance(node, ast.Try) and not all(isinstance(h.body[-1], ast.Raise) for h in node.handlers)
-
-
 def _import_statements(node: ast.AST, place: ModuleImport) -> Iterator[tuple[ast.stmt, ModuleImport]]:
     if isinstance(node, ast.Import | ast.ImportFrom):
         yield node, place
     elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
         place = place._replace(is_in_function=True)
-    elif _goes_on(node) or (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)):
+    elif goes_on(node) or (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)):
         place = place._replace(may_fail=True)
     for child in ast.iter_child_nodes(node):
         if not isinstance(child, ast.expr):
             yield from _import_statements(child, place)
 
 
-def _unguarded(node: ast.AST) -> Iterator[ast.AST]:
-    """The nodes that run whenever this one does on Linux, and whose failure nothing handles."""
-    yield node
-    children = list(ast.iter_child_nodes(node))
-    if _goes_on(node):
-        children = []
-    elif isinstance(node, ast.If | ast.IfExp) and not _ASKS_FOR_THE_SYSTEM.search(ast.unparse(node.test)):
-        children = [node.test]
-    for child in children:
-        if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ExceptHandler):
-            yield from _unguarded(child)
-
-
 def _opened_at_import(tree: ast.Module) -> set[str]:
     """The file names in the arguments of a module's sure calls to a loader, and in the variables that those use."""
     functions = {each.name: each for each in tree.body if isinstance(each, ast.FunctionDef)}
-    nodes = list(_unguarded(tree))
+    nodes = list(unguarded(tree))
     for node in nodes:
         if isinstance(node, ast.Call) and (function := functions.pop(getattr(node.func, "id", ""), None)):
             # What follows an early return may never run.
@@ -290,53 +269,31 @@ def _opened_at_import(tree: ast.Module) -> set[str]:
                     isinstance(n, ast.Return) for n in ast.walk(statement)
                 ):
                     break
-                nodes += _unguarded(statement)
+                nodes += unguarded(statement)
     assignments = [node for node in nodes if isinstance(node, ast.Assign)]
-    calls = (node for node in nodes if isinstance(node, ast.Call) and _last_name(node.func) in _LOADERS)
+    calls = (node for node in nodes if isinstance(node, ast.Call) and last_name(node.func) in _LOADERS)
     used = [part for call in calls for argument in call.args[:1] for part in ast.walk(argument)]
     for part in used:
         if isinstance(part, ast.Name):
-            for assignment in [each for each in assignments if _last_name(each.targets[0]) == part.id]:
+            for assignment in [each for each in assignments if last_name(each.targets[0]) == part.id]:
                 assignments.remove(assignment)
                 used += ast.walk(assignment.value)
     return {posixpath.basename(str(part.value)) for part in used if isinstance(part, ast.Constant)}
 
 
-def _top_level_imports(statements: list[ast.stmt], path: str) -> Iterator[str]:
-    """Those that are sure to be tried: not the ones in functions or under a condition."""
-    for statement in statements:
-        if isinstance(statement, ast.Try | ast.With):
-            yield from _top_level_imports(statement.body, path)
-        elif isinstance(statement, ast.Import):
-            yield from (alias.name.replace(".", "/") for alias in statement.names)
-        elif isinstance(statement, ast.ImportFrom):
-            package = path.split("/")[: -statement.level] if statement.level else []
-            base = "/".join([*package, *filter(None, (statement.module or "").split("."))])
-            yield base
-            yield from (f"{base}/{alias.name}" for alias in statement.names)
-
-
 def _nodes(source: bytes) -> list[ast.AST]:
     """Where the file's syntax is newer than this Python's, the nodes of the lines that parse alone."""
-    if tree := _parsed(source):
+    if tree := parsed(source):
         return list(ast.walk(tree))
-    lines = (_parsed(line.strip().removeprefix(b"return ")) for line in source.splitlines())
+    lines = (parsed(line.strip().removeprefix(b"return ")) for line in source.splitlines())
     return [node for line in lines if line for node in ast.walk(line)]
 
 
-def _parsed(source: bytes) -> ast.Module | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
-
-
 def _study(file: str, nodes: list[ast.AST], loading: _Loading) -> None:
-    calls = [(_last_name(node.func), node) for node in nodes if isinstance(node, ast.Call)]
+    calls = [(last_name(node.func), node) for node in nodes if isinstance(node, ast.Call)]
     called = {name for name, _ in calls}
     texts = {n: n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)}
-    flags = {_last_name(node) for node in nodes if isinstance(node, ast.Attribute | ast.Name)}
+    flags = {last_name(node) for node in nodes if isinstance(node, ast.Attribute | ast.Name)}
     loading.calls_pathfinder |= "load_nvidia_dynamic_lib" in called
     loading.calls_load_library |= any(name == "load_library" and not call.args for name, call in calls)
     loading.sets_ld_preload |= "LD_PRELOAD" in texts.values()
@@ -366,7 +323,3 @@ def _study(file: str, nodes: list[ast.AST], loading: _Loading) -> None:
 def _note_pattern(pattern: str, file: str, loading: _Loading) -> None:
     if re.match(r"lib\w\w", pattern):
         loading.patterns.setdefault(pattern, file)
-
-
-def _last_name(function: ast.expr) -> str:
-    return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")

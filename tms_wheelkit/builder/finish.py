@@ -11,6 +11,7 @@ from pathlib import Path
 from tms_wheelkit import cache, progress
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.builder import plan
+from tms_wheelkit.builder.gpu_switches import likely_switches
 from tms_wheelkit.builder.job import Job, RawWheel, new_log
 from tms_wheelkit.builder.merge import mark_wheel, merge_wheels
 from tms_wheelkit.builder.source import Source, private_copy
@@ -21,6 +22,7 @@ from tms_wheelkit.platforms import promised_glibc
 from tms_wheelkit.repair.run import Batch
 from tms_wheelkit.report.model import Finding, Report, Skipped, merged
 from tms_wheelkit.report.triage import triage
+from tms_wheelkit.report.words import some
 from tms_wheelkit.runtime.load import installed
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
@@ -29,6 +31,7 @@ from tms_wheelkit.verify.run import noting_failure
 from tms_wheelkit.wheel.inventory import Inventory
 
 _LINES_SHOWN = 5
+_SWITCHES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,7 @@ class _Run:
         for wheel, survey, changes, written in repaired:
             with noting_failure(self.reports):
                 report = wheel_report(written, survey.options, survey.session)
+                report = _with_advice(report, wheel.raw, source.folder)
                 report = triage(report, settings.ignore, settings.strict)
                 if settings.test_command:
                     report = _tested(report, written, wheel.jobs, source, settings, survey.session)
@@ -196,10 +200,32 @@ def _options(wheel: Unfinished, settings: Settings) -> WheelOptions:
         gpu=wheel.raw.gpus,
         gpu_is_default=not settings.gpu,
         is_build=True,
+        kernel_file=wheel.raw.kernel_file,
         lib_dir=wheel.raw.lib_dirs,
         plat=settings.plat or wheel.raw.plat,
         load=True,
     )
+
+
+def _with_advice(report: Report, wheel: RawWheel, source: Path) -> Report:
+    """What only the source can tell: the switches for its GPU code, and what it should declare."""
+    findings = list(report.findings)
+    for place, found in enumerate(findings):
+        if found.check == "no-gpu-code" and (switches := likely_switches(source)[:_SWITCHES_SHOWN]):
+            findings[place] = replace(
+                found, fix=f"turn its GPU code on; the likely switches are: {', '.join(switches)}"
+            )
+    if wheel.undeclared:
+        findings.append(
+            Finding(
+                check="undeclared-import",
+                severity="note",
+                wheel=report.wheels[0].path,
+                message=f"the build got {some(wheel.undeclared, 10)}, which setup.py imports without declaring",
+                fix="add them to requires in [build-system], or choose versions with --build-requires",
+            )
+        )
+    return replace(report, findings=tuple(findings))
 
 
 def _tested(

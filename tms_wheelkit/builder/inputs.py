@@ -17,6 +17,7 @@ from tms_wheelkit.settings.text_files import read_symbol_list
 from tms_wheelkit.settings.values import special_cpu
 
 DATE_VARIABLE = "SOURCE_DATE_EPOCH"
+ENTER_SCRIPT = "enter"
 _CUDA_HOMES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_ROOT", "CUDAToolkit_ROOT")
 _MEMORY_PER_COMPILER = 2 << 30
 
@@ -73,6 +74,7 @@ class Attempt:
     date: int
     cuda_packages: frozenset[str]  # NVIDIA's, beyond the compiler and the runtime
     hints: BuildHints
+    is_kept: bool = False  # the backend then writes ENTER_SCRIPT into `folder`
 
     @property
     def job(self) -> Job:
@@ -128,11 +130,16 @@ def cmake_architectures(gpus: tuple[GpuTarget, ...]) -> str:
     return ";".join(dict.fromkeys(entries))
 
 
-def parallelism(asked: int | None, cores: int, memory: int, *, with_torch: bool) -> tuple[int, int]:
-    """How many files to compile at once, and for how many GPUs each nvcc compiles at once."""
+def parallelism(
+    asked: int | None, cores: int, memory: int, *, with_torch: bool, each: int | None = None
+) -> tuple[int, int]:
+    """How many files to compile at once, and for how many GPUs each nvcc compiles at once.
+
+    `each` is the memory that one compiler takes, where a recipe knows it.
+    """
     if asked:
         return asked, 1
-    room = max(1, memory // (torch.MEMORY_PER_COMPILER if with_torch else _MEMORY_PER_COMPILER))
+    room = max(1, memory // (each or (torch.MEMORY_PER_COMPILER if with_torch else _MEMORY_PER_COMPILER)))
     jobs = min(cores, room)
     return jobs, min(cores, room // jobs)
 

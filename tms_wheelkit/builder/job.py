@@ -13,6 +13,8 @@ from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.platforms import Arch, PythonVersion
 
 _LOGS_KEPT = 200
+# The last part of a build's log, which its diagnosis does not read.
+COMMANDS_HEADING = "The commands as the compilers got them, from our wrappers:\n"
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class RawWheel:
     commit: str = ""  # of a source that was fetched with git
     patches: tuple[tuple[str, str], ...] = ()  # names and hashes, in order
     date: int = 0  # for the wheel's members, in seconds: SOURCE_DATE_EPOCH, or else the source's own
+    undeclared: tuple[str, ...] = ()  # the build requirements that were added for its setup.py's imports
+    kernel_file: str | None = None  # one of the source's .cu files
     plat: str | None = None  # the manylinux policy that the compilers keep to, if they promise one
 
 

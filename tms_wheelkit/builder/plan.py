@@ -23,8 +23,10 @@ def plan_jobs(settings: Settings) -> list[Job]:
     arches = settings.arch or (host_arch(),)
     cudas = settings.cuda or (DEFAULT_CUDA,)
     pythons = sorted(settings.python or (PythonVersion.running(),))
-    for python in pythons:
-        check_interpreter(python)
+    # An image brings its own Python, but the test command runs outside it.
+    if choose_backend(settings) == "toolchain" or settings.test_command:
+        for python in pythons:
+            check_interpreter(python)
     _check_cuda_versions(cudas, settings)
     for arch in arches:
         if settings.plat and settings.plat.endswith(ARCHES) and not settings.plat.endswith(arch):

@@ -11,6 +11,7 @@ from tms_wheelkit.builder.project import Project
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.settings.keys import Settings, changed, layered
 from tms_wheelkit.settings.sources import read_toml
+from tms_wheelkit.settings.values import size
 
 FILE = Path(__file__).parent.parent / "data" / "recipes.toml"
 # Nothing that picks a target or runs a command.
@@ -22,6 +23,7 @@ class Recipe:
     name: str
     versions: SpecifierSet
     settings: Settings
+    memory_per_compiler: int | None
 
     def beneath(self, settings: Settings, *, in_container: bool) -> Settings:
         """A container inherits no variable, and takes its libraries from its image."""
@@ -36,19 +38,21 @@ class Recipe:
 
     def completing(self, project: Project) -> Project:
         """Its requirements count as declared: the project's bounds still hold, and the user's replace both."""
-        return replace(project, build_requires=(*project.build_requires, *self.settings.build_requires))
+        requires = (*project.build_requires, *self.settings.build_requires)
+        return replace(project, build_requires=requires, memory_per_compiler=self.memory_per_compiler)
 
 
 def read_recipes() -> list[Recipe]:
     recipes = []
     for name, entries in read_toml(FILE).items():
         for entry in entries:
-            table = {key: value for key, value in entry.items() if key != "versions"}
+            table = dict(entry)
+            versions, memory = SpecifierSet(table.pop("versions")), table.pop("memory-per-compiler", None)
             if others := sorted(table.keys() - _KEYS):
                 raise SettingsError(
                     f"the recipe for {name} sets {others[0]}", fix=f"keep to {', '.join(_KEYS)}"
                 )
-            recipes.append(Recipe(name, SpecifierSet(entry["versions"]), Settings(**table)))
+            recipes.append(Recipe(name, versions, Settings(**table), size(memory) if memory else None))
     return recipes
 
 

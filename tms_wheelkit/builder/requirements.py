@@ -7,8 +7,8 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name
 
+from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.builder.job import Job
 from tms_wheelkit.cuda import torch
 from tms_wheelkit.cuda.torch import TORCH
@@ -35,10 +35,6 @@ class BuildRequirements:
     @property
     def names(self) -> frozenset[str]:
         return frozenset(map(name_of, self.wanted))
-
-
-def name_of(requirement: Requirement) -> str:
-    return canonicalize_name(requirement.name)
 
 
 def merged_requirements(declared: Iterable[str], given: Iterable[str], job: Job) -> list[Requirement]:

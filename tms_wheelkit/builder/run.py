@@ -1,22 +1,21 @@
-"""The build command: for each job a fresh copy, an attempt, a diagnosis, and again; then the wheels are finished."""
+"""The build command: each source is fetched and checked, then built, and its wheels are finished."""
 
 import os
-import re
+import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from zipfile import ZipFile
 
 from tms_wheelkit import cache, progress
-from tms_wheelkit.builder import build_hints, diagnose, plan
+from tms_wheelkit.builder import plan
+from tms_wheelkit.builder.attempts import Builder
 from tms_wheelkit.builder.fetch import Named, open_named
-from tms_wheelkit.builder.finish import Built, finish, keep_unfinished
-from tms_wheelkit.builder.inputs import Attempt, Backend, BuildInputs, StepFailed
-from tms_wheelkit.builder.job import Job, RawWheel, new_log
-from tms_wheelkit.builder.nvidia_packages import packages_in_source, source_files
+from tms_wheelkit.builder.finish import finish
+from tms_wheelkit.builder.inputs import ENTER_SCRIPT, Backend, BuildInputs
+from tms_wheelkit.builder.job import Job
 from tms_wheelkit.builder.patches import read_patch
 from tms_wheelkit.builder.project import Project, read_project
 from tms_wheelkit.builder.recipes import find_recipe
@@ -25,22 +24,16 @@ from tms_wheelkit.builder.source import (
     check_is_project,
     lib_dirs_within,
     private_copy,
-    source_date,
-    source_sha256,
 )
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA
-from tms_wheelkit.errors import BuildError, WheelkitError, from_os_error
-from tms_wheelkit.files import check_output_folder, remove_tree
+from tms_wheelkit.files import check_output_folder
 from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.repair.libraries import check_lib_dirs
 from tms_wheelkit.report.model import Report, merged, reworded
 from tms_wheelkit.session import Session, open_session
-from tms_wheelkit.settings.keys import Settings, changed
+from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.sources import with_project_settings
 from tms_wheelkit.verify.run import noting_failure
-from tms_wheelkit.wheel.read import read_wheel
-
-_MODULE_ABI = re.compile(r"\.cpython-(\d+t?)-[^/]*\.so$")
 
 
 def build_wheels(source: str | os.PathLike[str] = ".", settings: Settings | None = None) -> Report:
@@ -120,11 +113,23 @@ class _Prepared:
         source, settings = self.source, self.settings
         if self.recipe:
             progress.step(f"Using the recipe for {self.recipe}")
-        with cache.scratch("build") as work:
-            built, error = _Builder(source, self.backend, settings, work).build_until_failure(self.wanted)
+        with _kept_folder() if settings.keep_build else cache.scratch("build") as work:
+            built, error = Builder(source, self.backend, settings, work).build_until_failure(self.wanted)
             report = finish(built, source, settings, self.session, work, earlier)
         wheels = tuple(replace(wheel, recipe=self.recipe) for wheel in report.wheels)
         return merged("build", [Report(command="build", error=error), replace(report, wheels=wheels)])
+
+
+@contextmanager
+def _kept_folder() -> Iterator[Path]:
+    """It is told of last, however the build ends. `cache clean` removes it."""
+    folder = Path(tempfile.mkdtemp(prefix="build-", dir=cache.section("kept")))
+    try:
+        yield folder
+    finally:
+        progress.step(f"The build is kept in {folder}")
+        for script in sorted(folder.glob(f"*/{ENTER_SCRIPT}")):
+            progress.step(f"For a shell with its compilers and Python, run {shlex.quote(str(script))}")
 
 
 def _prepare(named: Named, given: Settings, stack: ExitStack) -> _Prepared:
@@ -136,6 +141,9 @@ def _prepare(named: Named, given: Settings, stack: ExitStack) -> _Prepared:
     if recipe:
         settings = recipe.beneath(settings, in_container=backend_name == "container")
         project = recipe.completing(project)
+    # A command, or the project's steps in a container, may install a version of their own. Failure then tells.
+    if backend_name == "toolchain" and not settings.before_build:
+        project = project.with_undeclared(project.setup_imports)
     wanted = [BuildInputs.of(job, project, settings) for job in jobs]
     _check_settings(source, project, jobs, settings)
     session = stack.enter_context(open_session(settings, None if source.is_temporary else source.folder))
@@ -174,107 +182,3 @@ def _backend(name: plan.BackendName, session: Session, settings: Settings) -> Ba
     from tms_wheelkit.builder.toolchain.backend import ToolchainBackend
 
     return ToolchainBackend(session, settings.conda_packages)
-
-
-@dataclass(frozen=True)
-class _Builder:
-    source: Source
-    backend: Backend
-    settings: Settings
-    work: Path
-
-    def build_until_failure(self, wanted: Sequence[BuildInputs]) -> tuple[list[Built], WheelkitError | None]:
-        built: list[Built] = []
-        for number, inputs in enumerate(wanted, 1):
-            job = inputs.job
-            if earlier := next((done for done in built if _serves(done, job)), None):
-                progress.step(f"No build is needed for {job}: {earlier.wheel.path.name} serves it")
-                continue
-            progress.step(
-                f"Building for {job}" + (f" ({number} of {len(wanted)})" if len(wanted) > 1 else "")
-            )
-            try:
-                new = Built((job,), self._build(inputs))
-                self._check_own_name(new, built)
-                built.append(new)
-            except (WheelkitError, OSError) as error:
-                if not built:
-                    raise
-                progress.step("That build failed, so the wheels built so far are the last")
-                return built, error if isinstance(error, WheelkitError) else from_os_error(error)
-            except BaseException as raised:
-                keep_unfinished(built, self.settings, raised)
-                raise
-        return built, None
-
-    def _check_own_name(self, new: Built, built: Sequence[Built]) -> None:
-        """A project's tags are known only once it is built, so this collision cannot be refused sooner."""
-        name = new.wheel.path.name
-        for done in built:
-            if replace(done.job, python=new.job.python) == new.job and done.wheel.path.name == name:
-                apart = self.settings.output_dir / new.job.python.abi_tag
-                kept = keep_unfinished([new], changed(self.settings, output_dir=apart))
-                raise BuildError(
-                    f"Python {done.job.python} and {new.job.python} both gave {name}",
-                    fix=f"tag each wheel for the Python that its modules need, or name one --python; {kept}",
-                )
-
-    def _build(self, inputs: BuildInputs) -> RawWheel:
-        """The steps of one job, on either backend."""
-        job, settings = inputs.job, self.settings
-        folder, copy = self._fresh_copy(job)
-        digest, date = source_sha256(self.source, copy), inputs.date
-        date = source_date(self.source, copy) if date is None else date
-        packages = packages_in_source(source_files(copy), job)
-        given = (type(self.backend).__name__, settings.image, settings.conda_packages, inputs.identity)
-        patches = tuple((patch.path.name, patch.sha256) for patch in self.source.patches)
-        hints_file = build_hints.hints_file(copy, (*given, *patches))
-        hints = build_hints.load(hints_file)
-        while True:
-            attempt = Attempt(
-                inputs=inputs,
-                source=copy,
-                folder=folder,
-                log=new_log("build", self.source.folder.name, job),
-                date=date,
-                cuda_packages=frozenset({*packages, *hints.cuda_packages}),
-                hints=hints,
-            )
-            try:
-                wheel = self.backend.build(attempt)
-                break
-            except StepFailed:
-                added = diagnose.cure_or_raise(attempt, self.backend)
-            progress.step(f"Building again, with {added}; the failed attempt's log is {attempt.log}")
-            remove_tree(folder)
-            folder, copy = self._fresh_copy(job)
-        build_hints.save(hints_file, hints)
-        moved = lib_dirs_within(self.source, settings, copy)
-        # A folder that the build did not make either is no reason to lose the wheel: repair names what it lacks.
-        lib_dirs = filter(Path.is_dir, (moved.get(each, each) for each in settings.lib_dir))
-        return replace(
-            wheel,
-            lib_dirs=(*lib_dirs, *wheel.lib_dirs),
-            source_sha256=digest,
-            commit=self.source.commit,
-            patches=patches,
-            date=date,
-        )
-
-    def _fresh_copy(self, job: Job) -> tuple[Path, Path]:
-        folder = Path(tempfile.mkdtemp(prefix="", dir=self.work))
-        return folder, private_copy(self.source, job, self.settings, folder)
-
-
-def _serves(done: Built, job: Job) -> bool:
-    """An abi3 or py3-none wheel serves other Pythons, and one without binaries other processors too."""
-    wheel = done.wheel.path
-    if done.job.cuda != job.cuda or not plan.serves(wheel.name, job.python):
-        return False
-    with ZipFile(wheel) as archive:
-        abis = {found[1] for name in archive.namelist() if (found := _MODULE_ABI.search(name))}
-    if abis and job.python.abi_tag.removeprefix("cp") not in abis:
-        return False
-    if done.job.arch == job.arch:
-        return True
-    return wheel.stem.endswith("-any") and not any(member.elf for member in read_wheel(wheel).members)

@@ -21,7 +21,7 @@ from tms_wheelkit.settings.keys import Settings
 
 # A git-ignored file or folder, or what a link out of the project leads to, is data if it is larger than this.
 LARGEST_EXTRA_BYTES = 1 << 30
-_COPY_FOLDER = "private-copy"
+COPY_FOLDER = "private-copy"
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def private_copy(source: Source, job: Job, settings: Settings, parent: Path) -> 
     checkout = None if source.is_sdist else git.find_checkout(source.folder)
     checkout = checkout or git.Checkout(source.folder, frozenset(), frozenset())
     # Many Makefiles and setup scripts break on a space in their own path.
-    top = parent / _COPY_FOLDER / (re.sub(r"[^\w.+-]", "_", checkout.root.name, flags=re.ASCII) or "root")
+    top = parent / COPY_FOLDER / (re.sub(r"[^\w.+-]", "_", checkout.root.name, flags=re.ASCII) or "root")
     project = top / source.folder.relative_to(checkout.root)
     copier = _Copier(
         source,
@@ -116,7 +116,7 @@ def lib_dirs_within(source: Source, settings: Settings, copy: Path) -> dict[Path
 
 def copy_root(project: Path) -> Path:
     """The top of the private copy that `project` is in: its repository's folder, or itself."""
-    return next((f for f in (project, *project.parents) if f.parent.name == _COPY_FOLDER), project)
+    return next((f for f in (project, *project.parents) if f.parent.name == COPY_FOLDER), project)
 
 
 def source_sha256(source: Source, copy: Path) -> str:

@@ -30,7 +30,10 @@ from tms_wheelkit.settings.values import duration
     ],
 )
 @click.argument("sources", metavar="[SOURCE]...", nargs=-1, type=click.Path())
-def build(sources: tuple[str, ...], settings: Settings, output_format: str) -> Report:
+@click.option(
+    "--verbose", is_flag=True, help="On a terminal, show the build's log in place of the progress line."
+)
+def build(sources: tuple[str, ...], verbose: bool, settings: Settings, output_format: str) -> Report:
     """Build, repair and verify wheels.
 
     SOURCE is a project folder (default: this one), an sdist, a requirement whose sdist is on the index, or
@@ -38,6 +41,8 @@ def build(sources: tuple[str, ...], settings: Settings, output_format: str) -> R
     """
     from tms_wheelkit.builder.run import build_sources
 
+    if verbose:
+        click.get_current_context().obj.shows_log = True
     return build_sources(sources or ["."], settings)
 
 

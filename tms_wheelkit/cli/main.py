@@ -76,15 +76,18 @@ def cli() -> None:
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit code."""
+    listener = TerminalListener()
     try:
-        with progress.listening(TerminalListener()):
-            return cli.main(list(arguments), "tms-wheelkit", standalone_mode=False) or 0
+        with progress.listening(listener):
+            return cli.main(list(arguments), "tms-wheelkit", standalone_mode=False, obj=listener) or 0
     except click.exceptions.NoArgsIsHelpError as usage:
         usage.show()
         return 2
     except (Exception, KeyboardInterrupt) as raised:
         cause = raised.__cause__ or raised if isinstance(raised, click.Abort) else raised
     error = explained(cause)
+    if isinstance(error, Interrupted) and listener.count.is_under_way:
+        error = Interrupted(f"interrupted after compiling {listener.count}", fix=error.fix)
     report = Report(command=_command_in(arguments))
     if hasattr(cause, "report"):  # a build that was cut short says what became of its wheels
         report, advice = cause.report, cause.__notes__[-1]

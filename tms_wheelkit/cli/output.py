@@ -4,12 +4,14 @@ import json
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from tms_wheelkit.cli.compile_count import CompileCount
 from tms_wheelkit.errors import WheelkitError
 from tms_wheelkit.progress import Advance, Listener
 from tms_wheelkit.report.model import Report
@@ -65,15 +67,38 @@ class TerminalListener(Listener):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._bars: Progress | None = None
+        self._has_line = False
+        self.count = CompileCount()
+        self.shows_log = not sys.stderr.isatty() or os.environ.get("TERM") == "dumb"
 
     def step(self, text: str) -> None:
+        self.count = CompileCount()
         self._say(f"{paint('==>', 'note')} {one_line(text)}")
 
     def output(self, line: str) -> None:
-        # The bar keeps a CI runner from reading a line of the log as a command to itself.
-        self._say(paint(f"  | {one_line(click.unstyle(line))}", "dim"))
+        line, now = one_line(click.unstyle(line)), time.monotonic()
+        self.count.read(line, now)
+        if self.shows_log:
+            # The bar keeps a CI runner from reading a line of the log as a command to itself.
+            self._say(paint(f"  | {line}", "dim"))
+        elif self.count.is_under_way:
+            self._redraw(self.count.with_time_left(now))
+        elif line.strip():
+            self._redraw(line.strip())
+
+    def output_ended(self) -> None:
+        self._redraw("")
+
+    def _redraw(self, text: str) -> None:
+        """The one line that stands for the log. With wrapping off, a long one cannot become two."""
+        with self._lock:
+            if text or self._has_line:
+                line = f"\x1b[?7l    {paint(text[:500], 'dim')}\x1b[?7h" if text else ""
+                click.echo(f"\r\x1b[K{line}", err=True, nl=False)
+            self._has_line = bool(text)
 
     def _say(self, text: str) -> None:
+        self._redraw("")
         with self._lock:
             if self._bars:
                 self._bars.console.print(click.unstyle(text), markup=False, highlight=False)

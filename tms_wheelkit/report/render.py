@@ -21,6 +21,8 @@ from tms_wheelkit.report.words import (
 Paint = Callable[[str, str], str]
 _MOST_SOURCE_PLACES = 8
 _LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
+_EXTRA = re.compile(r"""\bextra == ["']([^"']+)""")
+_CUDA_EXTRA = re.compile(r"cu\d+")
 
 
 def render_text(report: Report, paint: Paint = lambda text, role: text) -> str:
@@ -95,7 +97,7 @@ def _summary(report: Report, wheel: WheelSummary, failed: bool) -> Iterator[tupl
     if report.command == "repair":
         yield "changed" if wheel.sha256 else "plan", change_lines(wheel) or ["nothing needed changing"]
     elif written:
-        yield "requires", list(wheel.requires) or ["nothing"]
+        yield "requires", _requirement_lines(wheel.requires)
     elif wheel.arch:
         yield "target", [wheel.arch + (f", CUDA {some(wheel.cuda)}" if wheel.cuda else "")]
     if wheel.recipe:
@@ -109,6 +111,14 @@ def _summary(report: Report, wheel: WheelSummary, failed: bool) -> Iterator[tupl
     if written and wheel.sha256 and not failed:
         extras = [f"[cu{major}]" for major in wheel.cuda if any(f'"cu{major}"' in r for r in wheel.requires)]
         yield "install", [f"pip install {shlex.quote(wheel.path + extra)}" for extra in extras or [""]]
+
+
+def _requirement_lines(requires: Sequence[str]) -> list[str]:
+    """A project may have a hundred lines in extras. Those for CUDA majors are the wheel's main choice, and stay."""
+    extras = {line: _EXTRA.findall(line) for line in requires}
+    shown = [line for line, names in extras.items() if not names or any(map(_CUDA_EXTRA.fullmatch, names))]
+    others = {name for line, names in extras.items() if line not in shown for name in names}
+    return (shown or ["nothing"]) + ([f"and more in {counted(len(others), 'extra')}"] if others else [])
 
 
 def escape(text: str) -> str:

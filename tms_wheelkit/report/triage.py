@@ -43,7 +43,14 @@ FAMILIES = {
         "release-incomplete",
     ),
     "gpu": ("gpu-unsupported", "ptx-too-new", "no-gpu-code"),
-    "run": ("load-failed", "import-failed", "test-failed", "merged-member", "unknown-check"),
+    "run": (
+        "load-failed",
+        "import-failed",
+        "test-failed",
+        "merged-member",
+        "undeclared-import",
+        "unknown-check",
+    ),
     "source": (
         "x86-header",
         "x86-intrinsic",
@@ -53,6 +60,8 @@ FAMILIES = {
         "hard-coded-platform",
         "hard-coded-cuda-path",
         "gpu-list",
+        "source-missing",
+        "build-needs",
     ),
 }
 CHECKS = tuple(check for family in FAMILIES.values() for check in family)

@@ -9,12 +9,13 @@ from tms_wheelkit.report.model import Finding, Report, Skipped
 from tms_wheelkit.report.triage import triage
 from tms_wheelkit.scan import advice, x86
 from tms_wheelkit.scan.build_files import BuildFiles
+from tms_wheelkit.scan.build_needs import build_needs
 from tms_wheelkit.scan.c.preprocess import Preprocessor
 from tms_wheelkit.scan.c.survey import Survey, worth_following
 from tms_wheelkit.scan.c.text import CText
 from tms_wheelkit.scan.paths import PREPROCESSED, is_aside, language_of
 from tms_wheelkit.scan.reach import Fault, Reach
-from tms_wheelkit.scan.tree import Tree, read_tree
+from tms_wheelkit.scan.tree import read_tree
 from tms_wheelkit.scan.word_faults import word_faults
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.sources import with_project_settings
@@ -29,13 +30,15 @@ def scan_source(source: Path, settings: Settings) -> Report:
         settings = _with_own_settings(settings, tree.texts["pyproject.toml"])
     build = BuildFiles(tree)
     unread = tree.unread | build.unread
-    faults = [*word_faults(build.words), *_source_faults(tree, build, unread)]
+    sources = {path: CText(path, tree.texts[path]) for path in tree.of_kind(*PREPROCESSED)}
+    faults = [*word_faults(build.words), *_source_faults(sources, build, unread)]
+    findings = (*_findings(faults), *build_needs(tree, build, sources, settings.conda_packages))
     skipped = [
         Skipped(check="source", reason=f"{path} was not scanned: {why}") for path, why in unread.items()
     ]
     if not tree.texts:
         skipped.append(Skipped(check="source", reason=f"{source} holds no source or build file"))
-    report = Report(command="scan", findings=tuple(_findings(faults)), skipped=tuple(skipped))
+    report = Report(command="scan", findings=findings, skipped=tuple(skipped))
     return triage(report, settings.ignore, strict=settings.strict)
 
 
@@ -46,8 +49,10 @@ def _with_own_settings(settings: Settings, pyproject: str) -> Settings:
         return with_project_settings(settings, Path(folder), temporary=True)
 
 
-def _source_faults(tree: Tree, build: BuildFiles, unread: dict[str, str]) -> Iterator[tuple[Fault, Reach]]:
-    survey = Survey({path: CText(path, tree.texts[path]) for path in tree.of_kind(*PREPROCESSED)})
+def _source_faults(
+    sources: dict[str, CText], build: BuildFiles, unread: dict[str, str]
+) -> Iterator[tuple[Fault, Reach]]:
+    survey = Survey(sources)
     preprocessor = Preprocessor(survey, build.macro)
     starts = {path: build.source_reach(path) for path in survey.starts(build.names_source)}
     for path, reach in worth_following(starts, survey.active_files(), survey.includers):

@@ -163,6 +163,9 @@ class Settings:
         flags=("-o", "--output-dir"),
     )
     dry_run = Key(switch(), _WRITERS, "", "Print the plan and change nothing.", in_file=False)
+    keep_build = Key(
+        switch(), "build", "", "Keep the build folder, and print how to enter its environment.", in_file=False
+    )
     load = Key(
         switch(),
         "verify",

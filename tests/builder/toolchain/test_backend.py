@@ -94,3 +94,13 @@ def test_an_empty_cache_with_spaces_then_a_cached_rebuild_offline(tmp_path):
     assert results.read_text().split().count("preprocessed_cache_hit") == 2  # nvcc's two
     assert "cache_miss" not in results.read_text().split()
     assert first.sha256 == second.sha256
+
+
+def test_a_module_gets_libstdcxx_only_if_it_uses_it(tmp_path):
+    uses = "void *_Znwm(size_t);\nint answer(void) { return _Znwm(1) != 0; }"
+    for name, source in (("uses", uses), ("plain", "int answer(void) { return 1; }")):
+        [wheel], _ = build(
+            write_project(tmp_path / name, source), tmp_path / name / "out", "--arch", "aarch64"
+        )
+        [needed] = [member.elf.needed for member in wheel.members if member.elf]
+        assert ("libstdc++.so.6" in needed) == (name == "uses")

@@ -10,7 +10,7 @@ from tests.builder.toolchain.test_wrappers import PRINT, passed_on
 from tests.support.cli import run_cli
 from tests.support.scanning import compilers
 from tests.support.toolchain_builds import PROJECTS, run_in_build, write_project
-from tms_wheelkit.builder.diagnose import known_cause
+from tms_wheelkit.builder.known_causes import known_cause
 from tms_wheelkit.builder.toolchain.compiler_wrappers import gcc_wrapper
 from tms_wheelkit.scan import x86
 

@@ -31,8 +31,12 @@ class ContainerBackend:
                 "conda-packages are for the toolchain backend",
                 fix="in a container, use --before-build, as in 'dnf install -y numactl-devel'",
             )
-        if settings.translate_x86 or special_cpu(settings.cpu, "aarch64"):
-            flag = "--translate-x86" if settings.translate_x86 else "--cpu"
+        toolchains = {
+            "--translate-x86": settings.translate_x86,
+            "--cpu": special_cpu(settings.cpu, "aarch64"),
+            "--keep-build": settings.keep_build,
+        }
+        for flag in filter(toolchains.get, toolchains):
             raise SettingsError(
                 f"{flag} does not work with the container backend",
                 fix=f"use --backend toolchain, or leave {flag} out",

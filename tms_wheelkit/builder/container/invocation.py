@@ -110,7 +110,8 @@ class Invocation:
         if sys.platform == "linux":  # a container sees the whole machine, and not our limits
             cores, memory = min(cores, process.usable_cores()), min(memory, process.usable_memory())
         asked, with_torch = self.attempt.inputs.compilers_at_once, TORCH in self.setup.requirements.names
-        return parallelism_variables(*parallelism(asked, cores, memory, with_torch=with_torch))
+        each = self.attempt.inputs.project.memory_per_compiler
+        return parallelism_variables(*parallelism(asked, cores, memory, with_torch=with_torch, each=each))
 
     @cached_property
     def _carriers(self) -> dict[str, str]:

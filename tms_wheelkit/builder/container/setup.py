@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.builder.container.engine import ENGINES, Engine, Image, find_engine
 from tms_wheelkit.builder.container.image import ImageFacts, Toolkit, chosen_image, probe, with_cuda
 from tms_wheelkit.builder.container.options import ProjectOptions, read_project_options
@@ -12,7 +13,6 @@ from tms_wheelkit.builder.requirements import (
     BuildRequirements,
     choose_requirements,
     merged_requirements,
-    name_of,
 )
 from tms_wheelkit.cuda.gpus import GpuTarget, targets_for_toolkit
 from tms_wheelkit.cuda.torch import TORCH

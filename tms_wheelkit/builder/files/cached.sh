@@ -28,6 +28,7 @@ for argument do
     previous=$argument
     set -- "$@" "$option$path"
 done
+[ -w "$attempt/commands" ] && printf '%s\n' "${0##*/} $*" >> "$attempt/commands"
 # Compilers write $PWD into debug information, if it leads to the working folder.
 [ -d /proc/self/cwd ] && export PWD=/proc/self/cwd
 export WHEELKIT_ATTEMPT="$attempt" WHEELKIT_SOURCE="$source"

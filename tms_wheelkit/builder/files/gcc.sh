@@ -2,7 +2,7 @@
 # Set above: cuda_home, foreign (empty for a native build), mcpu (for --cpu), x86_flags (a pattern, for
 # --translate-x86), and the functions compile and link.
 
-linking=1 output= held= cpu=${mcpu:+-mcpu=$mcpu}
+linking=1 output= held= shared= own_runtime= cpu=${mcpu:+-mcpu=$mcpu}
 # An x86 compiler fuses a multiplication and an addition only if it may use FMA; aarch64's always does.
 rounding=${x86_flags:+-ffp-contract=off}
 for argument do
@@ -16,6 +16,8 @@ for argument do
         -isystem*) path=$held$argument; option=-isystem; path=${path#-isystem} ;;
         -c | -E | -S | -M | -MM | -fsyntax-only) linking= ;;
         -o*) output=1 ;;
+        -shared) shared=1 ;;
+        -nostdlib* | -nodefaultlibs | -static | -static-libstdc++) own_runtime=1 ;;
         -march=native | -mcpu=native | -mcpu=native+*) rounding=; [ -n "$foreign$mcpu" ] && continue ;;
         -mtune=native) [ -n "$foreign$mcpu" ] && continue ;;
         -march=armv8-a) [ -n "$mcpu" ] && continue ;;
@@ -51,6 +53,8 @@ set -- $cpu $rounding "$@"
 
 # Linker flags would turn a question such as `gcc -v` into a link.
 if [ -n "$linking" ] && [ -n "$output" ]; then
+    # Projects link nvcc's objects with gcc, and then load only where something else has brought libstdc++ in.
+    [ -n "$shared" ] && [ -z "$own_runtime" ] && set -- "$@" -Wl,--push-state,--as-needed -lstdc++ -Wl,--pop-state
     link "$@"
 fi
 compile "$@"

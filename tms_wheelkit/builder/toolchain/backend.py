@@ -1,23 +1,23 @@
 """The toolchain backend: the target's Python under an emulator, and compilers at native speed."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from tms_wheelkit import cache, progress
+from tms_wheelkit import cache, net, progress
 from tms_wheelkit.builder.inputs import Attempt, BuildInputs, for_pep517, pip_variables
-from tms_wheelkit.builder.job import RawWheel
+from tms_wheelkit.builder.job import COMMANDS_HEADING, RawWheel
 from tms_wheelkit.builder.nvidia_packages import source_files
 from tms_wheelkit.builder.requirements import merged_requirements, pins, with_fitting_torch
 from tms_wheelkit.builder.source import copy_root
-from tms_wheelkit.builder.toolchain.compile_cache import with_plain_paths
 from tms_wheelkit.builder.toolchain.compiler_wrappers import Toolchain, add_to_cuda_home, write_toolchain
 from tms_wheelkit.builder.toolchain.environment import BuildEnvironment
 from tms_wheelkit.builder.toolchain.pep517 import Hooks
-from tms_wheelkit.builder.toolchain.variables import build_variables
+from tms_wheelkit.builder.toolchain.places import with_plain_paths
+from tms_wheelkit.builder.toolchain.variables import build_variables, write_enter_script
 from tms_wheelkit.cuda.gpus import GpuTarget, targets_for_toolkit
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.platforms import Arch, host_arch
@@ -63,7 +63,7 @@ class ToolchainBackend:
             attempt, self._session, cuda, _gpus(inputs, cuda), self._libraries(job.arch)
         )
         # A server that the before-build command starts lives until the wheel is built.
-        with ExitStack() as background:
+        with _logging_commands(attempt), ExitStack() as background:
             hooks = self._hooks(attempt, toolchain, environment, background)
             if inputs.before_build:
                 progress.step("Running the before-build command")
@@ -97,9 +97,23 @@ class ToolchainBackend:
         self, attempt: Attempt, toolchain: Toolchain, environment: BuildEnvironment, background: ExitStack
     ) -> Hooks:
         variables = build_variables(attempt, toolchain, environment.venv)
+        if attempt.is_kept:
+            write_enter_script(attempt, variables)
         python = Path(with_plain_paths(str(environment.venv.python)))
         settings = for_pep517(attempt.inputs.config_settings)
         return Hooks(attempt.source, python, variables, settings, attempt.log, background)
+
+
+@contextmanager
+def _logging_commands(attempt: Attempt) -> Iterator[None]:
+    """A build prints the flags that it asks for, which are not the GPUs and folders that it gets."""
+    (commands := attempt.folder / "commands").touch()  # cached.sh adds to it
+    try:
+        yield
+    finally:
+        with suppress(OSError), attempt.log.open("a", encoding="utf-8") as log:
+            if text := commands.read_text("utf-8", "replace"):
+                log.write(f"\n{COMMANDS_HEADING}{net.redacted(text)}")
 
 
 def _gpus(inputs: BuildInputs, cuda: CudaFolder) -> tuple[GpuTarget, ...]:

@@ -4,82 +4,18 @@ Its key is the preprocessed text of every pass, with the flags and the compiler.
 the headers that were read last time, and so miss a new header that hides another or answers __has_include.
 """
 
-import hashlib
 import os
 import re
-import stat
-import tempfile
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from tms_wheelkit import cache
 from tms_wheelkit.builder.nvcc_wrapper import packaged_text
+from tms_wheelkit.builder.toolchain.places import Places
 from tms_wheelkit.runtime.host import words, write_script
 
 # Keys of another form must never be looked up, in this cache or a remote one.
 _KEY_FORM = "every-pass-1"
-_PLAIN = re.compile(r"[\w./+@-]+")
 _SWITCH = "WHEELKIT_NO_COMPILE_CACHE"
-
-
-@dataclass(frozen=True)
-class Places:
-    """The folders that differ from run to run, whose names must reach neither a key nor an object file."""
-
-    attempt: Path  # the real path of each
-    source: Path  # the top of the copy
-    cache: Path
-    cache_spellings: tuple[str, ...]
-
-    @classmethod
-    def of(cls, attempt: Path, source: Path) -> "Places":
-        # A name for the copy that is the same whatever the project's folder is called.
-        (attempt / "source").symlink_to(source.relative_to(attempt))
-        real = cache.location().resolve()
-        spellings = dict.fromkeys(
-            [str(cache.location()), str(real), with_plain_paths(f"{cache.location()}/").rstrip("/")]
-        )
-        return cls(attempt.resolve(), source.resolve(), real, tuple(spellings))
-
-    def spellings(self, folder: Path) -> list[str]:
-        if not folder.is_relative_to(self.cache):
-            return [str(folder)]
-        return [str(Path(top, folder.relative_to(self.cache))) for top in self.cache_spellings]
-
-    @property
-    def from_attempt(self) -> dict[Path, str]:
-        """The way to each, the innermost first."""
-        return {
-            self.source: "source",
-            self.attempt: ".",
-            self.cache: os.path.relpath(self.cache, self.attempt),
-        }
-
-    @property
-    def prefix_maps(self) -> list[str]:
-        """For __FILE__ and debug information. The last that matches counts."""
-        names = {self.cache: "/cache", self.attempt: "/build", self.source: "/build/source"}
-        return [
-            f"-ffile-prefix-map={each}={name}"
-            for folder, name in names.items()
-            for each in self.spellings(folder)
-        ]
-
-    @property
-    def shell_code(self) -> str:
-        """Defines `relative`."""
-        cases = "".join(
-            f"{words(each)}/*) path=$cache${{path#{words(each)}}} ;; " for each in self.cache_spellings
-        )
-        return "\n".join(
-            [
-                f"attempt={words(self.attempt)} source={words(self.source)} cache={words(self.cache)}",
-                f"attempt_to_cache={words(self.from_attempt[self.cache])}",
-                f"respell() {{ case $path in {cases}esac; }}",
-                packaged_text("relative.sh"),
-            ]
-        )
 
 
 def write_cached(path: Path, ccache: Path, compiler: Path, identity: str, places: Places) -> Path:
@@ -165,26 +101,3 @@ def cache_variables(temporary: Path) -> dict[str, str]:
 def without_other_caches(variables: dict[str, str]) -> dict[str, str]:
     """The user's CCACHE_DISABLE is meant for ours. Set for all, it stops a ccache that is called by its path."""
     return variables | {_SWITCH: "1" if variables.get("CCACHE_DISABLE") else "", "CCACHE_DISABLE": "1"}
-
-
-def with_plain_paths(text: str) -> str:
-    """`text` with the cache's path replaced by a link to it, if it has spaces: nvcc and Makefiles do not quote."""
-    location = cache.location()
-    if _PLAIN.fullmatch(str(location)) or not (links := _private_folder()):
-        return text
-    link = links / hashlib.sha256(bytes(location)).hexdigest()[:10]
-    with suppress(FileExistsError):
-        link.symlink_to(location)
-    return text.replace(f"{location}/", f"{link}/")
-
-
-def _private_folder() -> Path | None:
-    for parent in filter(_PLAIN.fullmatch, (tempfile.gettempdir(), "/tmp")):
-        folder = Path(parent, f"tms-wheelkit-{os.getuid()}")
-        with suppress(OSError):
-            folder.mkdir(mode=0o700, exist_ok=True)
-            status = folder.lstat()
-            # Another user could have made it first, to choose our compilers.
-            if status.st_uid == os.getuid() and status.st_mode == stat.S_IFDIR | 0o700:
-                return folder
-    return None

@@ -1,5 +1,6 @@
 """The compilers and CUDA_HOME as a project's build sees them. Each attempt gets its own, and may write to them."""
 
+import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from tms_wheelkit.builder.inputs import Attempt
 from tms_wheelkit.builder.nvcc_wrapper import Words, nvcc_wrapper, packaged_text
 from tms_wheelkit.builder.source import copy_root
 from tms_wheelkit.builder.toolchain import compile_cache, job_limit, translate_x86
-from tms_wheelkit.builder.toolchain.compile_cache import Places, with_plain_paths
+from tms_wheelkit.builder.toolchain.places import Places, with_plain_paths
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.files import clone_tree
 from tms_wheelkit.platforms import host_arch
@@ -121,6 +122,7 @@ def _write_cuda_home(toolchain: Toolchain, ccache: Path, places: Places, *, orde
     )
     identity = f"{toolchain.compilers.root.name} {toolchain.cuda.nvcc_version} {orders_text}"
     # These change the host compiler's flags, which are not among nvcc's.
+    identity += f" {hashlib.sha256(packaged_text('gcc.sh').encode()).hexdigest()}"
     if toolchain.cpu:
         identity += f" {toolchain.cpu.mcpu}"
     if toolchain.x86_headers:

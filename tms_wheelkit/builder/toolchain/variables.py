@@ -5,8 +5,9 @@ import os
 import re
 from pathlib import Path
 
-from tms_wheelkit import cache, process
+from tms_wheelkit import cache, net, process
 from tms_wheelkit.builder.inputs import (
+    ENTER_SCRIPT,
     Attempt,
     cmake_architectures,
     default_variables,
@@ -15,13 +16,10 @@ from tms_wheelkit.builder.inputs import (
     parallelism_variables,
 )
 from tms_wheelkit.builder.nvcc_wrapper import packaged_text
-from tms_wheelkit.builder.toolchain.compile_cache import (
-    cache_variables,
-    with_plain_paths,
-    without_other_caches,
-)
+from tms_wheelkit.builder.toolchain.compile_cache import cache_variables, without_other_caches
 from tms_wheelkit.builder.toolchain.compiler_wrappers import Toolchain
 from tms_wheelkit.builder.toolchain.job_limit import write_limited
+from tms_wheelkit.builder.toolchain.places import with_plain_paths
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.elf.edit import find_patchelf
 from tms_wheelkit.platforms import ARCHES
@@ -144,7 +142,10 @@ def build_variables(attempt: Attempt, toolchain: Toolchain, venv: Venv) -> dict[
         folder.mkdir(exist_ok=True)
     machine = process.usable_cores(), process.usable_memory()
     jobs, threads = parallelism(
-        attempt.inputs.compilers_at_once, *machine, with_torch=TORCH in venv.versions()
+        attempt.inputs.compilers_at_once,
+        *machine,
+        with_torch=TORCH in venv.versions(),
+        each=attempt.inputs.project.memory_per_compiler,
     )
     _write_programs(programs, venv, jobs, is_limit=bool(toolchain.jobs))
     home, libraries = toolchain.cuda_home, toolchain.libraries
@@ -170,6 +171,21 @@ def build_variables(attempt: Attempt, toolchain: Toolchain, venv: Venv) -> dict[
     if attempt.hints.runs_foreign_programs:
         variables = with_additions(variables, preload_variables(toolchain.compilers, venv.session))
     return without_other_caches(variables)
+
+
+def write_enter_script(attempt: Attempt, variables: dict[str, str]) -> None:
+    """What is inherited is left to the shell that runs it, so that no token of the user's is stored."""
+    own = {name: value for name, value in variables.items() if os.environ.get(name) != value}
+    removed = [word for name in os.environ.keys() - variables.keys() for word in ("-u", name)]
+    settings = (net.redacted(f"{name}={value}") for name, value in own.items())
+    script = write_script(
+        attempt.folder / ENTER_SCRIPT,
+        "# Starts a shell in the build's environment, or runs the command that it is given.",
+        f"cd {words(attempt.source)} || exit",
+        "[ $# = 0 ] && set -- /bin/sh -i",
+        f'exec env {words(*removed, *settings)} "$@"',
+    )
+    script.chmod(0o700)
 
 
 def with_additions(variables: dict[str, str], additions: dict[str, str]) -> dict[str, str]:

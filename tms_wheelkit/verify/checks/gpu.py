@@ -93,7 +93,8 @@ def no_gpu_code(
     inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis | None
 ) -> Iterator[Outcome]:
     """A build that finds no nvcc often falls back on the processor, without a word."""
-    is_wanted = bool(options.gpu) and not options.gpu_is_default
+    is_named = bool(options.gpu) and not options.gpu_is_default
+    is_wanted = is_named or options.kernel_file is not None
     has_binaries = next(host_elves(inventory), None) is not None
     sources = [
         m.name for m in inventory.members if m.name.endswith(".cu") and not TESTS_AND_DOCS.search(m.name)
@@ -118,7 +119,8 @@ def no_gpu_code(
             fix="compile them in the build, with the project's switch for that; or else users need nvcc",
         )
     elif reached == "no":
-        yield error("no-gpu-code", None, f"GPUs were named, but {message}", fix=BUILD_WITH_CUDA)
+        why = "GPUs were named" if is_named else f"the source has {options.kernel_file}"
+        yield error("no-gpu-code", None, f"{why}, but {message}", fix=BUILD_WITH_CUDA)
 
 
 def ptx_too_new(wheel: WheelAnalysis) -> Iterator[Finding]:

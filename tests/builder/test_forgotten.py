@@ -1,0 +1,120 @@
+"""What a project forgot to say: its build's imports, and the switch for its GPU code."""
+
+import pytest
+
+from tests.support.projects import build, wheels_in, write_files
+from tms_wheelkit.builder.gpu_switches import first_kernel_file, likely_switches
+from tms_wheelkit.builder.project import read_project
+
+SETUP = 'from setuptools import setup\nsetup(name="wheelkit_demo", version="1", py_modules=[])\n'
+KERNEL = "__global__ void twice(float *x) { *x *= 2; }"
+
+
+def undeclared(folder, files):
+    project = read_project(write_files(folder, files))
+    return list(project.with_undeclared(project.setup_imports).undeclared)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("import six, numpy as np\nfrom Cython.Build import cythonize", ["cython", "numpy", "six"]),
+        ("import yaml, wheelkit_unknown", ["pyyaml"]),
+        ("import pkg_resources", ["setuptools<81"]),
+        ("def extension():\n    import torch\nif __name__ == '__main__':\n    extension()", ["torch"]),
+        ("try:\n    import torch\nexcept ImportError:\n    sys.exit('install torch')", ["torch"]),
+        ("from helpers.paths import folder", ["numpy", "psutil"]),
+        # These build without it, and might build something else with it.
+        ("try:\n    import torch\nexcept ImportError:\n    torch = None", []),
+        ("if os.environ.get('WITH_TORCH'):\n    import torch", []),
+        ("def never_called():\n    import torch", []),
+        ("import versioneer", []),
+        ("this is not Python", []),
+    ],
+)
+def test_the_imports_that_setup_py_cannot_do_without(tmp_path, code, expected):
+    own = {"versioneer.py": "", "helpers/__init__.py": "import psutil", "helpers/paths.py": "import numpy"}
+    assert undeclared(tmp_path, own | {"setup.py": code}) == expected
+
+
+@pytest.mark.quick
+def test_what_is_declared_stands_and_another_backend_runs_no_setup_py(tmp_path):
+    files = {"setup.py": "import numpy, six", "pyproject.toml": '[build-system]\nrequires = ["NumPy<2"]\n'}
+    assert undeclared(tmp_path, files) == ["six"]
+    assert (
+        undeclared(tmp_path, {"pyproject.toml": files["pyproject.toml"] + 'build-backend = "mesonpy"'}) == []
+    )
+
+
+@pytest.mark.quick
+def test_the_build_gets_a_torch_that_the_wheels_users_can_have(tmp_path):
+    info = 'Name: a\nRequires-Dist: torch<2.10\nRequires-Dist: torch==2.1; extra == "old"\n'
+    assert undeclared(tmp_path, {"setup.py": "import torch", "PKG-INFO": info}) == ["torch<2.10"]
+
+
+def test_imports_are_installed_at_once_or_after_the_failure_that_names_them(tmp_path):
+    code = f"import six, toml\nif six.PY3:\n    import psutil\n{SETUP}"
+    project = write_files(tmp_path / "project", {"setup.py": code})
+    first = build(project, "--build-requires", "toml", output=tmp_path / "out")
+    assert first.stderr.count("Building again") == 1 and "Building again, with psutil" in first.stderr
+    [note] = first.report["findings"]
+    assert (note["check"], note["severity"]) == ("undeclared-import", "note")
+    assert "got six and psutil," in note["message"]
+    again = build(project, "--build-requires", "toml", output=tmp_path / "out")
+    assert "Building again" not in again.stderr and again.report["findings"] == [note]
+
+
+def test_an_unknown_import_is_never_installed(tmp_path):
+    project = write_files(tmp_path / "project", {"setup.py": f"import wheelkit_unknown\n{SETUP}"})
+    result = build(project, output=tmp_path / "out", exit_code=3)
+    assert "--build-requires" in result.report["error"]["fix"] and "Building again" not in result.stderr
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (
+            {
+                "pyproject.toml": '[build-system]\nbuild-backend = "scikit_build_core.build"',
+                "CMakeLists.txt": 'option(USE_GPU "" OFF)\noption(WITH_CUDA "x")\noption(CUDA_GRAPHS "" ON)\n'
+                'option(USE_MPI "" OFF)\nset(DEMO_CUBLAS_CUDA OFF CACHE BOOL "")',
+            },
+            [f"-C cmake.define.{name}=ON" for name in ("WITH_CUDA", "DEMO_CUBLAS_CUDA", "USE_GPU")],
+        ),
+        (
+            {"setup.py": "run('cmake')", "CMakeLists.txt": 'option(CUDA "" OFF)'},
+            ["--env CMAKE_ARGS=-DCUDA=ON"],
+        ),
+        ({"setup.py": "", "CMakeLists.txt": 'option(CUDA "" OFF)'}, []),
+        (
+            {
+                "setup.py": "os.getenv('CUDA_HOME'), os.environ['DEMO_BUILD_OPS'], 'WITH_CUDA' in os.environ\n"
+                "os.environ.get('DEMO_BACKEND'), os.getenv('NO_CUDA'), os.getenv('USER')"
+            },
+            ["--env WITH_CUDA=1", "--env DEMO_BACKEND=cuda", "--env DEMO_BUILD_OPS=1"],
+        ),
+        (
+            {"meson.options": "option('cuda', type: 'feature', value: 'disabled')"},
+            ["-C setup-args=-Dcuda=enabled"],
+        ),
+    ],
+)
+def test_the_likely_switches(tmp_path, files, expected):
+    assert likely_switches(write_files(tmp_path, files)) == expected
+
+
+@pytest.mark.quick
+def test_kernels_in_tests_and_examples_do_not_count(tmp_path):
+    assert first_kernel_file(write_files(tmp_path, {"tests/a.cu": "", "examples/b.cu": ""})) is None
+    assert first_kernel_file(write_files(tmp_path, {"src/c.cu": ""})) == "src/c.cu"
+
+
+def test_a_build_that_left_its_kernels_out_is_rejected_with_no_gpu_named(tmp_path):
+    files = {"setup.py": f"import os; os.getenv('DEMO_BUILD_OPS')\n{SETUP}", "kernel.cu": KERNEL}
+    result = build(write_files(tmp_path / "project", files), output=tmp_path / "out", exit_code=1)
+    [found] = result.report["findings"]
+    assert found["check"] == "no-gpu-code" and "kernel.cu" in found["message"]
+    assert found["fix"].endswith("--env DEMO_BUILD_OPS=1")
+    assert wheels_in(tmp_path / "out") == ["rejected/wheelkit_demo-1"]

@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 
 from tms_wheelkit import progress
 from tms_wheelkit.analysis.requirements import name_of
-from tms_wheelkit.builder import build_hints, diagnose, plan
+from tms_wheelkit.builder import build_hints, plan
 from tms_wheelkit.builder.finish import Built, keep_unfinished
 from tms_wheelkit.builder.gpu_switches import first_kernel_file
 from tms_wheelkit.builder.inputs import Attempt, Backend, BuildInputs, StepFailed
@@ -19,6 +19,7 @@ from tms_wheelkit.builder.job import Job, RawWheel, new_log
 from tms_wheelkit.builder.nvidia_packages import packages_in_source, source_files
 from tms_wheelkit.builder.source import (
     Source,
+    contents_of,
     lib_dirs_within,
     private_copy,
     source_date,
@@ -80,12 +81,13 @@ class Builder:
         """The steps of one job, on either backend."""
         job, settings = inputs.job, self.settings
         folder, copy = self._fresh_copy(job)
-        digest, date = source_sha256(self.source, copy), inputs.date
+        contents = contents_of(copy)
+        digest, date = source_sha256(self.source, contents), inputs.date
         date = source_date(self.source, copy) if date is None else date
         packages = packages_in_source(source_files(copy), job)
         given = (type(self.backend).__name__, settings.image, settings.conda_packages, inputs.identity)
         patches = tuple((patch.path.name, patch.sha256) for patch in self.source.patches)
-        hints_file = build_hints.hints_file(copy, (*given, *patches))
+        hints_file = build_hints.hints_file(copy, contents, (*given, *patches))
         hints = build_hints.load(hints_file)
         kernel_file = first_kernel_file(copy)
         while True:
@@ -104,6 +106,8 @@ class Builder:
                 wheel = self.backend.build(attempt)
                 break
             except StepFailed:
+                from tms_wheelkit.builder import diagnose
+
                 added = diagnose.cure_or_raise(attempt, self.backend)
             progress.step(f"Building again, with {added}; the failed attempt's log is {attempt.log}")
             remove_tree(folder)

@@ -7,15 +7,15 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from tms_wheelkit import cache, net
 from tms_wheelkit.builder.nvidia_packages import COMPILED_SUFFIX
-from tms_wheelkit.builder.source import copy_root, files_in
-from tms_wheelkit.files import sha256_of, whole_file
+from tms_wheelkit.builder.source import copy_root
+from tms_wheelkit.files import whole_file
 
 # The shell's own bookkeeping, and the compile cache's switches.
 _DECIDES_NOTHING = re.compile(r"_|(OLD)?PWD|SHLVL|CCACHE_\w+")
@@ -45,7 +45,7 @@ class BuildHints:
         return self.requirements
 
 
-def hints_file(copy: Path, given: object) -> Path:
+def hints_file(copy: Path, contents: Mapping[Path, str], given: object) -> Path:
     """Named after the settings, the inherited variables and the source. Editing a kernel's body changes nothing."""
     inherited = sorted(
         (name, net.redacted(value))
@@ -54,14 +54,12 @@ def hints_file(copy: Path, given: object) -> Path:
     )
     top = copy_root(copy)
     digest = hashlib.sha256(ascii((given, inherited, str(copy.relative_to(top)))).encode())
-    for file in files_in(copy):
-        digest.update(bytes(file.relative_to(top)) + b"\0")
-        if file.is_symlink():
-            digest.update(bytes(file.readlink()))
-        elif COMPILED_SUFFIX.fullmatch(file.suffix):
-            digest.update(b"\n".join(_DIRECTIVE.findall(file.read_bytes())))
+    for name, content in contents.items():
+        digest.update(bytes(name) + b"\0")
+        if COMPILED_SUFFIX.fullmatch(name.suffix) and not (top / name).is_symlink():
+            digest.update(b"\n".join(_DIRECTIVE.findall((top / name).read_bytes())))
         else:
-            digest.update(sha256_of(file).encode())
+            digest.update(os.fsencode(content))
     return cache.section("hints") / f"{digest.hexdigest()[:32]}.json"
 
 

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -119,15 +119,21 @@ def copy_root(project: Path) -> Path:
     return next((f for f in (project, *project.parents) if f.parent.name == COPY_FOLDER), project)
 
 
-def source_sha256(source: Source, copy: Path) -> str:
+def contents_of(copy: Path) -> dict[Path, str]:
+    """Each file's hash or each link's target, by its path from the top of the copy."""
+    top = copy_root(copy)
+    return {
+        file.relative_to(top): os.fspath(file.readlink()) if file.is_symlink() else sha256_of(file)
+        for file in files_in(copy)
+    }
+
+
+def source_sha256(source: Source, contents: Mapping[Path, str]) -> str:
     """The sdist's own hash, or one of the names and contents of what was copied."""
     if source.sdist:
         return sha256_of(source.sdist)
-    digest = hashlib.sha256()
-    for file in files_in(copy):
-        content = os.fspath(file.readlink()) if file.is_symlink() else sha256_of(file)
-        digest.update(bytes(file.relative_to(copy_root(copy))) + b"\0" + os.fsencode(content) + b"\0")
-    return digest.hexdigest()
+    entries = (bytes(name) + b"\0" + os.fsencode(content) + b"\0" for name, content in contents.items())
+    return hashlib.sha256(b"".join(entries)).hexdigest()
 
 
 def source_date(source: Source, copy: Path) -> int:

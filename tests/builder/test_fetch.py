@@ -10,7 +10,7 @@ from tests.support.index_server import IndexServer, isolate
 from tests.support.projects import build, git, wheels_in, write_files
 from tests.support.wheels import members_of
 from tms_wheelkit import build_wheels
-from tms_wheelkit.builder import run
+from tms_wheelkit.builder import attempts
 from tms_wheelkit.builder.fetch import open_named
 from tms_wheelkit.errors import InputError, NetworkError
 from tms_wheelkit.settings.keys import Settings
@@ -235,14 +235,14 @@ def test_an_interrupt_still_lists_the_finished_wheels(tmp_path, monkeypatch):
     first, second = (
         write_files(tmp_path / name, pure(name)) for name in ("wheelkit_first", "wheelkit_second")
     )
-    copy = run.private_copy
+    copy = attempts.private_copy
 
     def interrupted(source, *arguments):
         if source.folder == second:
             raise KeyboardInterrupt
         return copy(source, *arguments)
 
-    monkeypatch.setattr(run, "private_copy", interrupted)
+    monkeypatch.setattr(attempts, "private_copy", interrupted)
     result = call_cli("build", first, second, "-o", tmp_path / "out", "--format", "json")
     (wheel,) = result.json()["wheels"]
     assert result.returncode == 130 and Path(wheel["path"]).is_file()

@@ -25,8 +25,8 @@ def test_a_conda_library_is_built_against_and_copied_in(tmp_path):
 
 
 def test_before_build_changes_an_environment_of_its_own(tmp_path):
-    helper = make_wheel(tmp_path, {"helper.py": ""}, name="helper", tag="py3-none-any")
-    project = write_project(tmp_path / "project", '#include "generated.h"', preamble="import helper")
+    helper = make_wheel(tmp_path, {"wheelkit_helper.py": ""}, name="wheelkit_helper", tag="py3-none-any")
+    project = write_project(tmp_path / "project", '#include "generated.h"', preamble="import wheelkit_helper")
     command = f"pip install --no-index {helper} && echo 'int answer(void) {{ return {{cuda_major}}; }}' > generated.h"
     build(
         project,
@@ -38,7 +38,7 @@ def test_before_build_changes_an_environment_of_its_own(tmp_path):
 
     without = run_cli("build", project, "-o", tmp_path / "out")
     assert without.returncode == 3
-    assert "--build-requires helper" in without.stderr
+    assert "needs wheelkit_helper" in without.stderr and "--build-requires" in without.stderr
     assert not (project / "generated.h").exists()
 
 

@@ -12,7 +12,7 @@ test: lint system
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-quick: $(READY)
-	$(BIN)/pytest -m "quick and not real"
+	$(BIN)/pytest -m "quick and not real" -n 2 --dist loadfile
 
 test-real: system
 	$(BIN)/pytest -m real -n 2 --dist loadfile --durations=10

@@ -52,6 +52,16 @@ KINDS = {
 }
 
 
+@pytest.mark.parametrize("new", [("$ORIGIN",), ("$ORIGIN/lib",), ()])
+def test_a_symbol_whose_name_is_the_end_of_the_search_path_is_never_lost(tmp_path, new):
+    flags = ("-Xlinker", "-rpath=/opt/answer")
+    file = placed(
+        library("libtail.so", source="int answer(void) { return 1; }", flags=flags), tmp_path / "a.so"
+    )
+    assert file.read_bytes()[: read_elf(file).segments[0].file_size].count(b"answer\0") == 1
+    assert apply_edit(file, ElfEdit(search_path=new)).symbols.exports == {"answer"}
+
+
 def placed(source, path):
     path.parent.mkdir(exist_ok=True)
     shutil.copy(source, path)

@@ -1,9 +1,10 @@
 """Whether the oldest version that a requirement admits has the symbols that the wheel uses."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import filterfalse
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -120,8 +121,7 @@ def _uses(
         offered, used = offers(library) if library else frozenset(), {}
         for file, elf in own.items():
             if name in elf.needed:
-                wanted = (symbol for symbol in taken_from(name, elf, own_exports) if symbol in offered)
-                used.update(dict.fromkeys(wanted, file.label))
+                used.update(dict.fromkeys(taken_from(name, offered, elf, own_exports), file.label))
         if used:
             yield name, used
 
@@ -130,9 +130,11 @@ def _is_common(symbol: str) -> bool:
     return bool(_STANDARD_TEMPLATE.match(symbol) or is_pythons(symbol) or library_defining(symbol))
 
 
-def taken_from(library: str, elf: Elf, own_exports: frozenset[str]) -> list[str]:
+def taken_from(library: str, offered: Container[str], elf: Elf, own_exports: Container[str]) -> list[str]:
     """Libraries also export by accident what others define, such as instances of C++ templates."""
-    imports = [each for each in elf.symbols.imports if not each.weak] if elf.symbols else []
-    loose = {each.name for each in imports if each.library is None and not _is_common(each.name)}
+    every = elf.symbols.imports if elf.symbols else ()
+    imports = [each for each in every if each.name in offered and not each.weak]
+    loose = {each.name for each in imports if each.library is None and each.name not in own_exports}
     tied = (each.name for each in imports if each.library == library)
-    return [*tied, *sorted(loose - own_exports), *elf.version_needs.get(library, ())]
+    versions = (version for version in elf.version_needs.get(library, ()) if version in offered)
+    return [*tied, *sorted(filterfalse(_is_common, loose)), *versions]

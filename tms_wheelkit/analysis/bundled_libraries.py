@@ -95,7 +95,7 @@ def _used(wheel: WheelAnalysis, name: str, without: Container[File]) -> set[str]
     """The symbols and symbol versions that the wheel's other files take from its library of this name."""
     held = {each for file in wheel.own_by_name.get(name, ()) for each in offers(wheel.own[file])}
     users = (elf for file, elf in wheel.own.items() if file not in without and name in elf.needed)
-    return {symbol for elf in users for symbol in taken_from(name, elf, frozenset()) if symbol in held}
+    return {symbol for elf in users for symbol in taken_from(name, held, elf, ())}
 
 
 def _lacking(wheel: WheelAnalysis, provider: Distribution, used: Mapping[str, set[str]]) -> list[str] | None:

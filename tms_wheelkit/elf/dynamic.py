@@ -1,7 +1,8 @@
 """The dynamic section, and the names, versions, relocations and symbols that it points to."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from enum import IntEnum
+from operator import itemgetter
 from typing import NamedTuple
 
 from tms_wheelkit.elf.facts import Import, Symbols
@@ -17,6 +18,7 @@ _LOCAL, _WEAK = 0, 2
 _INTERNAL_OR_HIDDEN = (1, 2)
 _SHT_DYNSYM = 11
 _CHAIN_WINDOW = 1 << 18
+_NAMES_AT_ONCE, _LONGEST_USUAL_NAME = 256, 1 << 14
 # R_X86_64_TPOFF64 and TPOFF32; R_AARCH64_TLS_TPREL; R_386_TLS_TPOFF and TPOFF32; R_PPC64_TPREL64
 _INITIAL_EXEC_RELOCATIONS = {"x86_64": (18, 23), "aarch64": (1030,), "i686": (14, 37), "ppc64le": (73,)}
 
@@ -84,6 +86,22 @@ class Strings:
             raise MalformedError("has names that add up to many times its string table")
         name = self._data[offset:end]
         return name if name.isascii() else name.encode("latin-1").decode("utf-8", "backslashreplace")
+
+    def at_each(self, offsets: Sequence[int]) -> list[str]:
+        """As `at`, in half the time for the usual names: a large library exports a hundred thousand."""
+        names: list[str] = []
+        for start in range(0, len(offsets), _NAMES_AT_ONCE):
+            data, batch = self._data, offsets[start : start + _NAMES_AT_ONCE]
+            try:
+                found = [data[at : data.index("\0", at, at + _LONGEST_USUAL_NAME)] for at in batch]
+            except ValueError:
+                found = []
+            if (text := "".join(found)) and text.isascii() and len(text) <= self._budget:
+                self._budget -= len(text)
+                names += found
+            else:
+                names += map(self.at, batch)
+        return names
 
 
 class Dynamic:
@@ -173,14 +191,15 @@ class Dynamic:
                 offset, _ = self.image.locate(tags[start], "relocations", size)
                 yield offset + skip, max(size - skip, 0), fields
 
-    def relocations(self) -> Iterator[tuple[int, int]]:
-        """Pairs of symbol index and relocation type, with most repeats dropped."""
+    def relocated_symbols(self, kinds: Collection[int] | None = None) -> Iterator[int]:
+        """The index of the symbol of each relocation, or of those of these types. Most repeats are dropped."""
         shift = 32 if self.image.bits == 64 else 8
+        mask = (1 << shift) - 1
         for offset, size, fields in self._relocation_tables():
             layout = self.image.layout(fields)
             for piece in pieces(self.image.source, offset, size - size % layout.size):
-                for info in {row[1] for row in layout.iter_unpack(piece)}:
-                    yield divmod(info, 1 << shift)
+                infos = map(itemgetter(1), layout.iter_unpack(piece))
+                yield from {info >> shift for info in infos if kinds is None or info & mask in kinds}
 
 
 def _entries(image: Image, address: int) -> Iterator[tuple[int, int]]:
@@ -217,8 +236,8 @@ class SymbolTable:
                 version, library = by_number.get(numbers[index] & 0x7FFF, (None, None))
                 imports.append(Import(name_at(name), version, library, info >> 4 == _WEAK))
             elif other & 3 not in _INTERNAL_OR_HIDDEN:
-                exports.append(name_at(name))
-        return Symbols(tuple(imports), frozenset(exports))
+                exports.append(name)
+        return Symbols(tuple(imports), frozenset(self._dynamic.strings.at_each(exports)))
 
     def _version_numbers(self) -> tuple[int, ...]:
         image, address = self._dynamic.image, self._dynamic.tags.get(Tag.VERSYM)
@@ -236,7 +255,7 @@ class SymbolTable:
         tls, kinds = image.find(PT_TLS), _INITIAL_EXEC_RELOCATIONS.get(image.machine)
         if not tls or not kinds:
             return 0
-        uses = (symbol for symbol, kind in self._dynamic.relocations() if kind in kinds)
+        uses = self._dynamic.relocated_symbols(kinds)
         return tls.segment.memory_size if any(map(self._is_own, uses)) else 0
 
     def _is_own(self, index: int) -> bool:
@@ -259,7 +278,7 @@ def _symbol_count(dynamic: Dynamic) -> int:
     for section in image.sections:
         if section.type == _SHT_DYNSYM and section.address == tags[Tag.SYMTAB]:
             return section.size // (24 if image.bits == 64 else 16)
-    return 1 + max((symbol for symbol, _ in dynamic.relocations()), default=0)
+    return 1 + max(dynamic.relocated_symbols(), default=0)
 
 
 def _count_by_gnu_hash(dynamic: Dynamic) -> int:

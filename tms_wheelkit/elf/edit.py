@@ -125,6 +125,9 @@ def _problems(before: Elf, wanted: Elf, after: Elf) -> Iterator[str]:
             yield f"its {fact.replace('_', ' ')} is {getattr(after, fact)}, not {getattr(wanted, fact)}"
     if _version_pairs(after) != _version_pairs(wanted):
         yield "its symbol versions are tied to the wrong libraries"
+    # A linker may store a symbol's name as the end of a search path, so an edit in place would change both.
+    if _symbol_names(after) != _symbol_names(before):
+        yield "the names of its symbols have changed"
     if _zero_filled(after) != _zero_filled(before):
         yield "memory that should start as zeros no longer does"
     for page in (1 << 12, _LARGEST_ARM_PAGE) if before.machine == "aarch64" else (1 << 12,):
@@ -134,6 +137,10 @@ def _problems(before: Elf, wanted: Elf, after: Elf) -> Iterator[str]:
 
 def _version_pairs(elf: Elf) -> set[tuple[str, str]]:
     return {(library, version) for library, versions in elf.version_needs.items() for version in versions}
+
+
+def _symbol_names(elf: Elf) -> tuple[frozenset[str], set[str]] | None:
+    return (elf.symbols.exports, {each.name for each in elf.symbols.imports}) if elf.symbols else None
 
 
 def _zero_filled(elf: Elf) -> set[tuple[int, int]]:

@@ -66,6 +66,17 @@ def provision_python(
     arch: Arch, python: PythonVersion, session: Session, glibc: tuple[int, int] | None = None
 ) -> TargetPython:
     """An emulated Python runs on glibc 2.28, or one that is at least `glibc`; a native one, on the host's."""
+    root, emulator = _provision_interpreter(arch, python, session), provision_emulator(arch, session)
+    system = root / "system" if emulator else None
+    if (newer := provision_emulator(arch, session, glibc)) and newer != emulator:
+        system = cache.part(
+            "toolchain", f"system-{arch}", (root, newer), lambda to: _link_system(to, newer, root)
+        )
+    return TargetPython(arch, python, root, system, newer.glibc if newer else host_glibc())
+
+
+@once_in_a_session
+def _provision_interpreter(arch: Arch, python: PythonVersion, session: Session) -> Path:
     check_interpreter(python)
     packages = python_set(arch, python)
     emulator = provision_emulator(arch, session)
@@ -85,15 +96,8 @@ def provision_python(
             _link_system(folder / "system", emulator, folder)
             _put_behind_emulator(folder, python, emulator)
 
-    root = cache.part(
-        "toolchain", f"python-{python}-{arch}", (_RECIPE, conda.identity(packages), emulator), fill
-    )
-    system = root / "system" if emulator else None
-    if (newer := provision_emulator(arch, session, glibc)) and newer != emulator:
-        system = cache.part(
-            "toolchain", f"system-{arch}", (root, newer), lambda to: _link_system(to, newer, root)
-        )
-    return TargetPython(arch, python, root, system, newer.glibc if newer else host_glibc())
+    inputs = (_RECIPE, conda.identity(packages), emulator)
+    return cache.part("toolchain", f"python-{python}-{arch}", inputs, fill)
 
 
 def _link_system(folder: Path, emulator: Emulator, python_root: Path) -> None:

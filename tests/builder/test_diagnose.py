@@ -159,6 +159,13 @@ Call Stack (most recent call first):
             "URLError",
             "downloads a file",
         ),
+        ("src/cargo/a.c:1:10: fatal error: zlib.h: No such file", "zlib.h", "--conda-packages zlib"),
+        (
+            "../env/lib/python3.11/site-packages/torch/include/ATen/ATen.h:5:2: error: "
+            "#error C++20 or later compatible compiler is required to use ATen.",
+            "failed: torch/include/ATen/ATen.h:5:2",
+            "name an older torch",
+        ),
         ("error: can't find Rust compiler", "Rust", "no Rust compiler"),
         (
             "CMake Error at CMakeLists.txt:1 (project):\n  No CMAKE_Fortran_COMPILER could be found.",

@@ -288,6 +288,13 @@ def test_the_advice_shows_no_secret(tmp_path, work):
 
 
 @pytest.mark.quick
+def test_the_advice_loads_the_wheel_on_the_cpu_that_it_is_for(tmp_path, work):
+    advice = keep_unfinished([compiled(work)], Settings(output_dir=tmp_path, cpu="grace"))
+    repair, verify = advice.split(" && ")
+    assert "--cpu=grace" in verify and "--cpu" not in repair
+
+
+@pytest.mark.quick
 def test_a_second_interrupt_does_not_lose_the_wheel(tmp_path, work, monkeypatch):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     monkeypatch.setattr(

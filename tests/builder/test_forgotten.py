@@ -1,10 +1,16 @@
 """What a project forgot to say: its build's imports, and the switch for its GPU code."""
 
+import subprocess
+import sys
+import textwrap
+
 import pytest
 
 from tests.support.projects import build, wheels_in, write_files
 from tms_wheelkit.builder.gpu_switches import first_kernel_file, likely_switches
+from tms_wheelkit.builder.nvidia_packages import source_files
 from tms_wheelkit.builder.project import read_project
+from tms_wheelkit.builder.startup_hook import write_startup_hook
 
 SETUP = 'from setuptools import setup\nsetup(name="wheelkit_demo", version="1", py_modules=[])\n'
 KERNEL = "__global__ void twice(float *x) { *x *= 2; }"
@@ -29,6 +35,7 @@ def undeclared(folder, files):
         ("try:\n    import torch\nexcept ImportError:\n    torch = None", []),
         ("if os.environ.get('WITH_TORCH'):\n    import torch", []),
         ("def never_called():\n    import torch", []),
+        ("def extensions():\n    if cpu:\n        return []\n    import torch\nextensions()", []),
         ("import versioneer", []),
         ("this is not Python", []),
     ],
@@ -51,6 +58,41 @@ def test_what_is_declared_stands_and_another_backend_runs_no_setup_py(tmp_path):
 def test_the_build_gets_a_torch_that_the_wheels_users_can_have(tmp_path):
     info = 'Name: a\nRequires-Dist: torch<2.10\nRequires-Dist: torch==2.1; extra == "old"\n'
     assert undeclared(tmp_path, {"setup.py": "import torch", "PKG-INFO": info}) == ["torch<2.10"]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("given", "used"),
+    [
+        (["-O3", "-std=c++17"], ["-O3", "-std=c++20"]),
+        (
+            {"cxx": ["-std=gnu++1z"], "nvcc": ("--std", "c++14")},
+            {"cxx": ["-std=gnu++20"], "nvcc": ["--std", "c++20"]},
+        ),
+        (["-Xcompiler=-std=c++98,-fPIC"], ["-Xcompiler=-std=c++20,-fPIC"]),
+        (
+            ["-std=c++23", "-std=c++2a", "-std=c11", "-I/c++17"],
+            ["-std=c++23", "-std=c++2a", "-std=c11", "-I/c++17"],
+        ),
+    ],
+)
+def test_a_standard_that_torchs_headers_refuse_is_raised(tmp_path, given, used):
+    """`make test-real` builds tests/projects/torch_extension, which names an old one, with the real torch."""
+    extension = (
+        "class BuildExtension:\n  def build_extensions(self): print(self.extensions[0].extra_compile_args)"
+    )
+    files = {
+        "torch/include/ATen/ATen.h": "#if !defined(_MSC_VER) && __cplusplus < 202002L",
+        "torch/utils/cpp_extension.py": extension,
+    }
+    write_startup_hook(write_files(tmp_path, files))
+    code = f"""import site, types; site.addsitedir({str(tmp_path)!r})
+from torch.utils.cpp_extension import BuildExtension
+command = BuildExtension()
+command.extensions = [types.SimpleNamespace(extra_compile_args={given!r})]
+command.build_extensions()"""
+    *notes, flags = subprocess.check_output([sys.executable, "-Sc", code], text=True).splitlines()
+    assert flags == repr(used) and bool(notes) == (given != used)
 
 
 def test_imports_are_installed_at_once_or_after_the_failure_that_names_them(tmp_path):
@@ -107,13 +149,16 @@ def test_the_likely_switches(tmp_path, files, expected):
 
 @pytest.mark.quick
 def test_kernels_in_tests_and_examples_do_not_count(tmp_path):
-    assert first_kernel_file(write_files(tmp_path, {"tests/a.cu": "", "examples/b.cu": ""})) is None
-    assert first_kernel_file(write_files(tmp_path, {"src/c.cu": ""})) == "src/c.cu"
+    for names, first in ((["tests/a.cu", "examples/b.cu"], None), (["src/c.cu"], "src/c.cu")):
+        write_files(tmp_path, dict.fromkeys(names, ""))
+        assert first_kernel_file(source_files(tmp_path), tmp_path) == first
 
 
 def test_a_build_that_left_its_kernels_out_is_rejected_with_no_gpu_named(tmp_path):
-    files = {"setup.py": f"import os; os.getenv('DEMO_BUILD_OPS')\n{SETUP}", "kernel.cu": KERNEL}
-    result = build(write_files(tmp_path / "project", files), output=tmp_path / "out", exit_code=1)
+    project = write_files(tmp_path / "project", {"setup.py": SETUP, "kernel.cu": KERNEL})
+    hunk = f"@@ -1,2 +1,3 @@\n+import os; os.getenv('DEMO_BUILD_OPS')\n{textwrap.indent(SETUP, ' ')}"
+    (patch := tmp_path / "switch.patch").write_text(f"--- a/setup.py\n+++ b/setup.py\n{hunk}")
+    result = build(project, "--patch", patch, output=tmp_path / "out", exit_code=1)
     [found] = result.report["findings"]
     assert found["check"] == "no-gpu-code" and "kernel.cu" in found["message"]
     assert found["fix"].endswith("--env DEMO_BUILD_OPS=1")

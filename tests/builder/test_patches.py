@@ -144,6 +144,8 @@ def test_a_dry_run_names_the_hunk_that_does_not_apply(tmp_path, project, patch, 
     [
         (lambda text: b"\n", "is empty"),
         (lambda text: b"<html>Sign in</html>", "not a patch"),
+        (lambda text: text.replace(b"\n", b"\r"), "CR alone"),
+        (lambda text: text.replace(b"\n", b"  \n"), "trailing spaces"),
         (lambda text: text[:-30], "corrupt patch at line"),
         (lambda text: text.decode().encode("utf-16-le"), "not UTF-8"),
         (lambda text: b"Content-Transfer-Encoding: quoted-printable\n\n" + text, "quoted-printable"),

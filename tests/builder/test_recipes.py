@@ -59,7 +59,10 @@ def test_the_shipped_recipes_are_those_in_configs_and_can_be_found():
         ({"pyproject.toml": PYPROJECT + 'version = "1.0"'}, "old"),
         ({"pyproject.toml": PYPROJECT, "PKG-INFO": "Version: 1.0\n"}, "old"),
         ({"pyproject.toml": PYPROJECT + 'dynamic = ["version"]'}, "new"),
-        ({"setup.py": "setup(name='wheelkit_demo')"}, None),
+        ({"setup.py": "setup(name='wheelkit_demo')"}, "new"),
+        ({"setup.py": "NAME = 'wheelkit_demo'\nsetuptools.setup(name=NAME)"}, "new"),
+        ({"setup.py": "NAME = 'wheelkit_demo'\nif cpu:\n    NAME = 'other'\nsetup(name=NAME)"}, None),
+        ({"setup.py": "setup(name=read_name())"}, None),
     ],
 )
 def test_a_recipe_is_found_by_name_and_version(made_up, tmp_path, files, age):

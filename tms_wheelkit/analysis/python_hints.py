@@ -10,7 +10,14 @@ from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
-from tms_wheelkit.analysis.python_syntax import goes_on, last_name, parsed, top_level_imports, unguarded
+from tms_wheelkit.analysis.python_syntax import (
+    goes_on,
+    last_name,
+    parsed,
+    run_with,
+    top_level_imports,
+    unguarded,
+)
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.names import module_path
 from tms_wheelkit.wheel.read import read_members
@@ -259,17 +266,7 @@ def _import_statements(node: ast.AST, place: ModuleImport) -> Iterator[tuple[ast
 
 def _opened_at_import(tree: ast.Module) -> set[str]:
     """The file names in the arguments of a module's sure calls to a loader, and in the variables that those use."""
-    functions = {each.name: each for each in tree.body if isinstance(each, ast.FunctionDef)}
-    nodes = list(unguarded(tree))
-    for node in nodes:
-        if isinstance(node, ast.Call) and (function := functions.pop(getattr(node.func, "id", ""), None)):
-            # What follows an early return may never run.
-            for statement in function.body:
-                if isinstance(statement, ast.If | ast.Try) and any(
-                    isinstance(n, ast.Return) for n in ast.walk(statement)
-                ):
-                    break
-                nodes += unguarded(statement)
+    nodes = run_with(tree, [tree])
     assignments = [node for node in nodes if isinstance(node, ast.Assign)]
     calls = (node for node in nodes if isinstance(node, ast.Call) and last_name(node.func) in _LOADERS)
     used = [part for call in calls for argument in call.args[:1] for part in ast.walk(argument)]

@@ -3,7 +3,8 @@
 import ast
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 _ASKS_FOR_THE_SYSTEM = re.compile(r"(?i)\A(?!.* and ).*'(linux|posix|win32|windows|nt|darwin)'")
 
@@ -57,3 +58,19 @@ def parsed(source: bytes) -> ast.Module | None:
 
 def last_name(function: ast.expr) -> str:
     return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
+
+
+def run_with(tree: ast.Module, blocks: Iterable[ast.AST]) -> list[ast.AST]:
+    """The nodes that surely run with these, in the module's own functions that they call too."""
+    functions = {each.name: each for each in tree.body if isinstance(each, ast.FunctionDef)}
+    nodes = [node for block in blocks for node in unguarded(block)]
+    for node in nodes:
+        if isinstance(node, ast.Call) and (function := functions.pop(getattr(node.func, "id", ""), None)):
+            for statement in takewhile(_never_returns_early, function.body):
+                nodes += unguarded(statement)
+    return nodes
+
+
+def _never_returns_early(statement: ast.stmt) -> bool:
+    is_branch = isinstance(statement, ast.If | ast.Try)
+    return not is_branch or not any(isinstance(node, ast.Return) for node in ast.walk(statement))

@@ -7,10 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from zipfile import ZipFile
 
-from packaging.requirements import Requirement
-
 from tms_wheelkit import progress
-from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.builder import build_hints, plan
 from tms_wheelkit.builder.finish import Built, keep_unfinished
 from tms_wheelkit.builder.gpu_switches import first_kernel_file
@@ -27,7 +24,6 @@ from tms_wheelkit.builder.source import (
 )
 from tms_wheelkit.errors import BuildError, WheelkitError, from_os_error
 from tms_wheelkit.files import remove_tree
-from tms_wheelkit.index.contents import parse_requirement
 from tms_wheelkit.settings.keys import Settings, changed
 from tms_wheelkit.wheel.read import read_wheel
 
@@ -84,12 +80,12 @@ class Builder:
         contents = contents_of(copy)
         digest, date = source_sha256(self.source, contents), inputs.date
         date = source_date(self.source, copy) if date is None else date
-        packages = packages_in_source(source_files(copy), job)
+        files = list(source_files(copy))
+        packages, kernel_file = packages_in_source(files, job), first_kernel_file(files, copy)
         given = (type(self.backend).__name__, settings.image, settings.conda_packages, inputs.identity)
         patches = tuple((patch.path.name, patch.sha256) for patch in self.source.patches)
         hints_file = build_hints.hints_file(copy, contents, (*given, *patches))
         hints = build_hints.load(hints_file)
-        kernel_file = first_kernel_file(copy)
         while True:
             project = inputs.project.with_undeclared(hints.imports)
             attempt = Attempt(
@@ -123,18 +119,14 @@ class Builder:
             commit=self.source.commit,
             patches=patches,
             date=date,
-            undeclared=_not_given(project.undeclared, inputs.build_requires),
+            undeclared=project.supplied(inputs.build_requires),
             kernel_file=kernel_file,
+            project_folder=project.folder,
         )
 
     def _fresh_copy(self, job: Job) -> tuple[Path, Path]:
         folder = Path(tempfile.mkdtemp(prefix="", dir=self.work))
         return folder, private_copy(self.source, job, self.settings, folder)
-
-
-def _not_given(undeclared: Sequence[str], given: Sequence[str]) -> tuple[str, ...]:
-    named = {name_of(each) for each in map(parse_requirement, given) if each}
-    return tuple(line for line in undeclared if name_of(Requirement(line)) not in named)
 
 
 def _serves(done: Built, job: Job) -> bool:

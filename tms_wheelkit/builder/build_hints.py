@@ -25,9 +25,8 @@ _DIRECTIVE = re.compile(rb"(?m)^[ \t]*(?:#|cdef extern|(?:from \S+ )?c?import |i
 @dataclass
 class BuildHints:
     cuda_packages: list[str] = field(default_factory=list)
-    imports: list[str] = field(
-        default_factory=list
-    )  # as requirements: what a failed attempt could not import
+    # As requirements: what a failed attempt could not import.
+    imports: list[str] = field(default_factory=list)
     runs_foreign_programs: bool = False
     # The backend's answer to get_requires_for_build_wheel, which costs a run of setup.py and its imports,
     # and a hash of the environment that gave it.

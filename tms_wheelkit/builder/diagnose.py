@@ -9,7 +9,7 @@ from pathlib import Path
 from tms_wheelkit import cache
 from tms_wheelkit.builder.inputs import Attempt, Backend
 from tms_wheelkit.builder.job import COMMANDS_HEADING, Job
-from tms_wheelkit.builder.known_causes import COLOUR, known_cause, what_it_lacks, x86_lines
+from tms_wheelkit.builder.known_causes import COLOUR, known_cause, missing_compiler, what_it_lacks, x86_lines
 from tms_wheelkit.builder.nvidia_packages import packages_in_failure
 from tms_wheelkit.builder.source import COPY_FOLDER
 from tms_wheelkit.builder.undeclared_imports import missing_module
@@ -55,7 +55,7 @@ def cure_or_raise(attempt: Attempt, backend: Backend) -> str:
     if new := sorted(lacking - attempt.cuda_packages):
         hints.cuda_packages += new
         return ", ".join(new)
-    is_cross = job.arch != host_arch() and backend.cross_compiles
+    is_cross = job.arch != host_arch() and not backend.in_container
     if is_cross and not hints.runs_foreign_programs and any(map(_FOREIGN_PROGRAM.search, _lines(log))):
         hints.runs_foreign_programs = True
         return "the emulator for the programs that the build compiles and runs"
@@ -68,7 +68,7 @@ def cure_or_raise(attempt: Attempt, backend: Backend) -> str:
     ):
         hints.imports.append(known)
         return known
-    translated, in_container = attempt.inputs.translate_x86, not backend.cross_compiles
+    translated, in_container = attempt.inputs.translate_x86, backend.in_container
     raise build_error(job, log, source=attempt.source, translated=translated, in_container=in_container)
 
 
@@ -95,8 +95,12 @@ def build_error(
             fix=f"run fewer compilers at once with --jobs (try --jobs 1), or name fewer GPUs; {see_log}",
         )
     error, context = first_error(log)
-    cause = cure or known_cause(context, translated=translated)
-    cause = cause or what_it_lacks(error, context, in_container=in_container)
+    cause = (
+        cure
+        or (None if in_container else missing_compiler(error, context))
+        or known_cause(context, translated=translated)
+        or what_it_lacks(error, context, in_container=in_container)
+    )
     if source and job.arch == "aarch64":
         error += x86_lines(source, error)
     return BuildError(
@@ -137,7 +141,8 @@ def _with_detail(line: str, after: list[str]) -> str:
 
 
 def _shortened(line: str) -> str:
-    """The project's files are named from its folder, and those of the cache by their last part."""
+    """The project's files are named from its folder, a package's from its top, and the cache's by their last part."""
+    line = re.sub(r"[^\s'\"(]*/site-packages/", "", line)
     line = re.sub(
         rf"[^\s'\"(]*/{COPY_FOLDER}/[^/\s]+/", "", line.replace(f"{cache.location()}/", "/<cache>/")
     )

@@ -99,7 +99,7 @@ class _Run:
         for wheel, survey, changes, written in repaired:
             with noting_failure(self.reports):
                 report = wheel_report(written, survey.options, survey.session)
-                report = _with_advice(report, wheel.raw, source.folder)
+                report = _with_advice(report, wheel.raw)
                 report = triage(report, settings.ignore, settings.strict)
                 if settings.test_command:
                     report = _tested(report, written, wheel.jobs, source, settings, survey.session)
@@ -207,11 +207,15 @@ def _options(wheel: Unfinished, settings: Settings) -> WheelOptions:
     )
 
 
-def _with_advice(report: Report, wheel: RawWheel, source: Path) -> Report:
+def _with_advice(report: Report, wheel: RawWheel) -> Report:
     """What only the source can tell: the switches for its GPU code, and what it should declare."""
-    findings = list(report.findings)
+    findings, source = list(report.findings), wheel.project_folder
     for place, found in enumerate(findings):
-        if found.check == "no-gpu-code" and (switches := likely_switches(source)[:_SWITCHES_SHOWN]):
+        if (
+            found.check == "no-gpu-code"
+            and source
+            and (switches := likely_switches(source)[:_SWITCHES_SHOWN])
+        ):
             findings[place] = replace(
                 found, fix=f"turn its GPU code on; the likely switches are: {', '.join(switches)}"
             )

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tms_wheelkit.analysis.python_syntax import last_name
@@ -25,8 +25,8 @@ _NO_SWITCH = re.compile(
 )
 
 
-def first_kernel_file(source: Path) -> str | None:
-    kernels = (file for file in source_files(source) if file.suffix == ".cu")
+def first_kernel_file(files: Iterable[Path], source: Path) -> str | None:
+    kernels = (file for file in files if file.suffix == ".cu")
     return next((file.relative_to(source).as_posix() for file in kernels), None)
 
 
@@ -41,8 +41,8 @@ def likely_switches(source: Path) -> list[str]:
 
 
 def _variables(source: Path) -> Iterator[tuple[str, str]]:
-    for _, tree in setup_modules(source):
-        for node in ast.walk(tree):
+    for module in setup_modules(source):
+        for node in ast.walk(module.tree):
             name = _variable_read_by(node)
             if name and name.isidentifier() and (_NAMES_GPU.search(name) or _NAMES_BUILDING.search(name)):
                 yield name, f"--env {name}={'cuda' if re.search('BACKEND|DEVICE', name) else 1}"

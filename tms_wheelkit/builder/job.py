@@ -52,6 +52,7 @@ class RawWheel:
     date: int = 0  # for the wheel's members, in seconds: SOURCE_DATE_EPOCH, or else the source's own
     undeclared: tuple[str, ...] = ()  # the build requirements that were added for its setup.py's imports
     kernel_file: str | None = None  # one of the source's .cu files
+    project_folder: Path | None = None  # the source with its patches, as it was before the build
     plat: str | None = None  # the manylinux policy that the compilers keep to, if they promise one
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from tms_wheelkit.builder.undeclared_imports import missing_module
 from tms_wheelkit.errors import WheelkitError
@@ -25,6 +26,11 @@ _DOWNLOAD = re.compile(
 )
 _LANGUAGE = re.compile(
     r"(?P<Rust>(?i:\b(?:rustc|rustup|cargo|rust compiler|puccinialin)\b))|(?P<Fortran>gfortran|CMAKE_Fortran_COMPILER)"
+)
+# This machine's cargo hands its own processor's objects to the target's linker.
+_NO_CARGO = re.compile(
+    r"error: linking with '\S+' failed(?s:.*)(?:option '-m64'|file in wrong format|incompatible with)"
+    r"|Cargo, the Rust package manager, is not installed"
 )
 # gcc's quotes depend on the locale; nvcc and the assembler have their own.
 _QUOTES = str.maketrans('\u2018\u2019`"', "''''")
@@ -53,28 +59,39 @@ def _missing(header: str) -> str:
     )
 
 
-def _header(name: str) -> str:
-    return f"{name} exists only on x86: {advice.for_header(name)}. {_SEE_ALL}"
+class _X86Code(NamedTuple):
+    subject: str
+    fault: str
+    fix: str
+
+    def explained(self, *, translated: bool) -> str:
+        if translated:
+            return f"--translate-x86 cannot translate this; {self.fault}: {self.fix}. {_SEE_ALL}"
+        return f"{self.fault}: {advice.or_translate(self.fix, self.subject)}. {_SEE_ALL}"
 
 
-def _intrinsic(name: str) -> str:
-    return f"{name} exists only on x86: {advice.for_intrinsic(name)}. {_SEE_ALL}"
+def _header(name: str) -> _X86Code:
+    return _X86Code(name, f"{name} exists only on x86", advice.for_header(name))
 
 
-def _assembly(name: str) -> str:
-    return f"the source holds x86 assembly: {advice.for_assembly(name)}. {_SEE_ALL}"
+def _intrinsic(name: str) -> _X86Code:
+    return _X86Code(name, f"{name} exists only on x86", advice.for_intrinsic(name))
 
 
-def _flag(flag: str) -> str:
-    return f"{flag} is an option of x86 compilers only: {advice.FOR_FLAG_ANYWHERE}. {_SEE_ALL}"
+def _assembly(name: str) -> _X86Code:
+    return _X86Code(name, "the source holds x86 assembly", advice.for_assembly(name))
 
 
-def _processor(name: str) -> str:
+def _flag(flag: str) -> _X86Code:
+    return _X86Code(flag, f"{flag} is an option of x86 compilers only", advice.FOR_FLAG_ANYWHERE)
+
+
+def _processor(name: str) -> _X86Code:
     return _flag(f"-march={name}")
 
 
-def _target(name: str) -> str:
-    return f'target("{name}") names an x86 feature: {advice.FOR_TARGET}. {_SEE_ALL}'
+def _target(name: str) -> _X86Code:
+    return _X86Code(name, f'target("{name}") names an x86 feature', advice.FOR_TARGET)
 
 
 def _cuda_file(name: str) -> str:
@@ -90,13 +107,7 @@ def _fixed(text: str) -> Callable[[str], str]:
 
 
 # Each pattern's first group that matched is handed to its explanation.
-_CAUSES: tuple[tuple[str, Callable[[str], str]], ...] = (
-    # This machine's cargo hands its own processor's objects to the target's linker.
-    (
-        r"error: linking with '(\S+)' failed(?s:.*)(?:option '-m64'|file in wrong format|incompatible with)"
-        r"|(Cargo), the Rust package manager, is not installed",
-        _fixed(build_needs.for_language("Rust")),
-    ),
+_CAUSES: tuple[tuple[str, Callable[[str], str | _X86Code]], ...] = (
     (_missing(x86.HEADER), _header),
     (rf"(?:error|fatal).*(?:unrecognized|unsupported|[Uu]nknown).* option '({x86.FLAG})'", _flag),
     (rf"error: unknown value '({x86.PROCESSOR})' for '-m\w+'", _processor),
@@ -130,6 +141,13 @@ _CAUSES: tuple[tuple[str, Callable[[str], str]], ...] = (
         r"error: narrowing conversion of '(-\d+)' from '\w+' to 'char'",
         lambda _: f"plain char is unsigned on aarch64: {advice.FOR_CHAR}. {_SEE_ALL}",
     ),
+    (
+        r"#error.*(C\+\+\d\d) or later compatible compiler is required",
+        _fixed(
+            "this torch needs {}, and the project asks for an older standard: "
+            "name an older torch with --build-requires, or raise the standard with --patch"
+        ),
+    ),
     (_missing(_CUDA_HEADER), _cuda_file),
     (rf"cannot find -l({_CUDA_LIBRARY})\b", lambda name: _cuda_file(f"lib{name}.so")),
     (
@@ -153,21 +171,13 @@ def known_cause(compiler_output: str, *, translated: bool = False) -> str | None
     log = COLOUR.sub("", compiler_output).translate(_QUOTES)
     # Command lines can be many kilobytes long, and hold no diagnosis.
     lines = (line[:1000] for line in log.splitlines())
-    log = "\n".join(
-        line for line in lines if re.search(r"rror|fatal|cannot|undefined|incompatible|not installed", line)
-    )
+    log = "\n".join(line for line in lines if re.search(r"rror|fatal|cannot|undefined|incompatible", line))
     found = [(match, explain) for text, explain in _CAUSES if (match := re.search(text, log, re.MULTILINE))]
     if not found:
         return None
     match, explain = min(found, key=lambda pair: pair[0].start())
-    subject = next(filter(None, match.groups()))
-    cause = explain(subject)
-    if explain not in (_header, _intrinsic, _assembly, _target, _flag, _processor):
-        return cause
-    if translated:
-        return f"--translate-x86 cannot translate this; {cause}"
-    what, _, fix = cause.partition(": ")
-    return f"{what}: {advice.or_translate(fix, f'-march={subject}' if explain is _processor else subject)}"
+    cause = explain(next(filter(None, match.groups())))
+    return cause if isinstance(cause, str) else cause.explained(translated=translated)
 
 
 def x86_lines(source: Path, error: str) -> str:
@@ -188,8 +198,17 @@ def x86_lines(source: Path, error: str) -> str:
     )
 
 
+def missing_compiler(error: str, context: str) -> str | None:
+    """The fix for a language that the toolchain does not have."""
+    if _NO_CARGO.search(context.translate(_QUOTES)):
+        return build_needs.for_language("Rust")
+    # In a message about a line of C, such a word is only part of a path or a name.
+    language = None if re.search(r":\d+:\d+: |\(\d+\): ", error) else _LANGUAGE.search(error)
+    return build_needs.for_language(language.lastgroup) if language and language.lastgroup else None
+
+
 def what_it_lacks(error: str, context: str, *, in_container: bool = False) -> str | None:
-    """The fix for a build that lacks a module, a variable, a file, a library, the network or a compiler."""
+    """The fix for a build that lacks a module, a variable, a file, a library or the network."""
     error = error.translate(_QUOTES)
     if module := missing_module(error):
         return f"if the project needs {module[0]} without saying so, name its package with --build-requires"
@@ -198,8 +217,6 @@ def what_it_lacks(error: str, context: str, *, in_container: bool = False) -> st
     if _DOWNLOAD.search(error):
         address = next(filter(None, _DOWNLOAD.findall(f"{error}\n{context}")), "a file")
         return f"the project downloads {address} as it builds: {build_needs.FOR_DOWNLOAD}"
-    if (language := _LANGUAGE.search(error)) and language.lastgroup and not in_container:
-        return build_needs.for_language(language.lastgroup)
     if (header := _NO_HEADER.search(error)) or _NO_LIBRARY.search(error):
         if in_container:
             return "if a system package has it, install that with --before-build"

@@ -14,6 +14,7 @@ from tms_wheelkit.errors import InputError
 
 _MAKE_ONE = "make it with git diff, git format-patch or diff -u"
 _CRLF_HEADER = re.compile(rb"(?m)^(?:diff --git |@@ -\d+(?:,\d+)? \+\d+(?:,\d+)? @@).*\r$")
+_SPACED_HEADER = re.compile(rb"(?m)^--- [^\t\n]* \r?\n\+\+\+ [^\t\n]* \r?\n@@ ")
 _ENCODED_MAIL = re.compile(rb"(?im)^Content-Transfer-Encoding: *(quoted-printable|base64)")
 
 
@@ -38,6 +39,10 @@ def read_patch(path: Path) -> Patch:
         raise InputError(f"the patch {path} is empty", fix=_MAKE_ONE)
     if b"\0" in text[:8]:
         raise InputError(f"the patch {path} is not UTF-8 text", fix="unpack it, or save it as UTF-8")
+    if b"\n" not in text and b"\r" in text:
+        raise InputError(f"the patch {path} has CR alone for line ends", fix="save it with LF or CRLF")
+    if _SPACED_HEADER.search(text):
+        raise InputError(f"the lines of the patch {path} have gained trailing spaces", fix=_MAKE_ONE)
     if encoded := _ENCODED_MAIL.search(text):
         raise InputError(
             f"the patch {path} is a mail in {encoded[1].decode()}", fix="decode it with git mailinfo"

@@ -1,5 +1,6 @@
 """What a project's own files say about building it, read once and without running anything."""
 
+import ast
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from tms_wheelkit.analysis.python_syntax import last_name, parsed
 from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.builder.undeclared_imports import imported_by_setup
 from tms_wheelkit.cuda.torch import TORCH
@@ -26,9 +28,8 @@ class Project:
     requires_python: str | None
     undeclared: tuple[str, ...] = ()  # those of the build requirements that were added for its imports
     setup_imports: tuple[str, ...] = ()  # as requirements
-    torch_bounds: str = (
-        ""  # an extension serves only the torch that it was built with, so these hold for that too
-    )
+    # An extension serves only the torch that it was built with, so its own bounds hold for the build too.
+    torch_bounds: str = ""
     # None where only its build can tell.
     name: str | None = None
     version: Version | None = None
@@ -36,14 +37,24 @@ class Project:
 
     def with_undeclared(self, requirements: Iterable[str]) -> "Project":
         """A declared package is not added again, unless its newest release has lost the module."""
-        declared = {name_of(each) for each in map(parse_requirement, self.build_requires) if each}
-        new = [
+        declared = _names(self.build_requires)
+        lacking = (
             line
-            for line in (TORCH + self.torch_bounds if each == TORCH else each for each in requirements)
-            if line not in self.build_requires
-            and (name_of(Requirement(line)) not in declared or line.startswith("setuptools<"))
-        ]
+            for line in requirements
+            if Requirement(line).specifier or name_of(Requirement(line)) not in declared
+        )
+        bounded = (TORCH + self.torch_bounds if line == TORCH else line for line in lacking)
+        new = [line for line in bounded if line not in self.build_requires]
         return replace(self, build_requires=(*self.build_requires, *new), undeclared=(*self.undeclared, *new))
+
+    def supplied(self, given: Iterable[str]) -> tuple[str, ...]:
+        """The undeclared requirements that the user has not named either."""
+        named = _names(given)
+        return tuple(line for line in self.undeclared if name_of(Requirement(line)) not in named)
+
+
+def _names(requirements: Iterable[str]) -> set[str]:
+    return {name_of(each) for each in map(parse_requirement, requirements) if each}
 
 
 def read_project(folder: Path) -> Project:
@@ -56,10 +67,11 @@ def read_project(folder: Path) -> Project:
             return str(table[key.lower()])
         return fields.value(key) if fields else None
 
-    name = stated("Name")
     system = document.get("build-system")
     backend = system.get("build-backend", "setuptools") if isinstance(system, dict) else "setuptools"
-    imported = imported_by_setup(folder) if str(backend).startswith("setuptools") else []
+    runs_setup = str(backend).startswith("setuptools")
+    imported = imported_by_setup(folder) if runs_setup else []
+    name = stated("Name") or (_name_in_setup(folder) if runs_setup else None)
     lines = fields.values("Requires-Dist") if fields else []
     torches = [each for each in map(parse_requirement, lines) if each and name_of(each) == TORCH]
     bounds = ",".join(str(each.specifier) for each in torches if each.specifier and not each.marker)
@@ -72,6 +84,21 @@ def read_project(folder: Path) -> Project:
         setup_imports=tuple(imported),
         torch_bounds=bounds,
     )
+
+
+def _name_in_setup(folder: Path) -> str | None:
+    """The text that setup.py gives to setup(), itself or through a variable that is set once."""
+    tree = parsed((folder / "setup.py").read_bytes()) if (folder / "setup.py").is_file() else None
+    nodes = list(ast.walk(tree)) if tree else []
+    calls = (node for node in nodes if isinstance(node, ast.Call) and last_name(node.func) == "setup")
+    values = [keyword.value for call in calls for keyword in call.keywords if keyword.arg == "name"]
+    if len(values) == 1 and isinstance(variable := values[0], ast.Name):
+        assignments = (node for node in nodes if isinstance(node, ast.Assign))
+        values = [each.value for each in assignments if last_name(each.targets[0]) == variable.id]
+    match values:
+        case [ast.Constant(str(name))]:
+            return name
+    return None
 
 
 def _build_requires(table: object) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """What named projects need in order to build, from `data/recipes.toml`."""
 
 import os
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from tms_wheelkit.builder.project import Project
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.settings.keys import Settings, changed, layered
 from tms_wheelkit.settings.sources import read_toml
-from tms_wheelkit.settings.values import size
+from tms_wheelkit.settings.values import conda_name, size
 
 FILE = Path(__file__).parent.parent / "data" / "recipes.toml"
 # Nothing that picks a target or runs a command.
@@ -31,8 +30,8 @@ class Recipe:
         env, conda = dict(ours.env), settings.conda_packages
         if not in_container:
             env = {name: os.environ.get(name) or value for name, value in env.items()}
-            named = set(map(_conda_name, conda))
-            conda += tuple(spec for spec in ours.conda_packages if _conda_name(spec) not in named)
+            named = set(map(conda_name, conda))
+            conda += tuple(spec for spec in ours.conda_packages if conda_name(spec) not in named)
         tables = changed(Settings(), env=env, config_settings=dict(ours.config_settings))
         return changed(layered(tables, settings), conda_packages=conda)
 
@@ -63,7 +62,3 @@ def find_recipe(project: Project) -> Recipe | None:
         if recipe.name == project.name and fits:
             return recipe
     return None
-
-
-def _conda_name(spec: str) -> str:
-    return re.split(r"[^\w.-]", spec.rpartition("::")[2].lower())[0]

@@ -3,11 +3,12 @@
 import ast
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-from tms_wheelkit.analysis.python_syntax import parsed, top_level_imports, unguarded
+from tms_wheelkit.analysis.python_syntax import parsed, run_with, top_level_imports, unguarded
 
 _SETUP = "setup.py"
 _NO_MODULE = re.compile(r"No module named '(\w+)'")
@@ -18,13 +19,18 @@ def _known() -> dict[str, str]:
     return tomllib.loads((Path(__file__).parents[1] / "data" / "build_imports.toml").read_text("utf-8"))
 
 
-def setup_modules(project: Path) -> Iterator[tuple[str, ast.Module]]:
+class SetupModule(NamedTuple):
+    tree: ast.Module
+    imports: list[str]  # the sure ones, as paths without a suffix
+
+
+def setup_modules(project: Path) -> Iterator[SetupModule]:
     """setup.py, and the project's own modules that it cannot do without."""
     names = [_SETUP]
     for name in names:
         if (project / name).is_file() and (tree := parsed((project / name).read_bytes())):
-            yield name, tree
-            for module in _sure_imports(name, tree):
+            yield SetupModule(tree, imports := list(_sure_imports(name, tree)))
+            for module in imports:
                 parts = module.split("/")
                 packages = (f"{'/'.join(parts[:depth])}/__init__.py" for depth in range(1, len(parts) + 1))
                 names += (file for file in (*packages, f"{module}.py") if file not in names and parts[0])
@@ -32,34 +38,16 @@ def setup_modules(project: Path) -> Iterator[tuple[str, ast.Module]]:
 
 def _sure_imports(name: str, tree: ast.Module) -> Iterator[str]:
     """Not those that are merely tried, or made under a condition: installing one could change what is built."""
-    blocks: list[ast.AST] = [tree]
+    nodes: Iterable[ast.AST] = unguarded(tree)
     if name == _SETUP:  # whose functions are there to be called by this run
-        for node in ast.walk(tree):
-            is_main = isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)
-            blocks += node.body if isinstance(node, ast.If) and is_main else []
-        blocks += (statement for function in _called_functions(tree, blocks) for statement in function.body)
-    nodes = (node for block in blocks for node in unguarded(block))
+        mains = (n for n in ast.walk(tree) if isinstance(n, ast.If) and "__main__" in ast.unparse(n.test))
+        nodes = run_with(tree, [tree, *(statement for main in mains for statement in main.body)])
     return top_level_imports([node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)], name)
-
-
-def _called_functions(tree: ast.Module, blocks: list[ast.AST]) -> list[ast.FunctionDef]:
-    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-    called, waiting = [], list(blocks)
-    for block in waiting:
-        for node in unguarded(block):
-            if isinstance(node, ast.Call) and (function := functions.pop(getattr(node.func, "id", ""), None)):
-                called.append(function)
-                waiting += function.body
-    return called
 
 
 def imported_by_setup(project: Path) -> list[str]:
     """As requirements."""
-    tops = {
-        module.partition("/")[0]
-        for name, tree in setup_modules(project)
-        for module in _sure_imports(name, tree)
-    }
+    tops = {path.partition("/")[0] for module in setup_modules(project) for path in module.imports}
     outside = (top for top in tops if not (project / f"{top}.py").exists())
     return sorted(
         _known()[top] for top in outside if top in _known() and not (project / top / "__init__.py").exists()

@@ -13,6 +13,7 @@ from tms_wheelkit.scan.build_files import BuildFiles
 from tms_wheelkit.scan.c.text import CText
 from tms_wheelkit.scan.paths import COMPILED, is_aside, is_pattern, kind_of
 from tms_wheelkit.scan.tree import Tree
+from tms_wheelkit.settings.values import conda_name
 
 FOR_MISSING_SOURCE = "if the sdist left it out, build from the project's repository (git+URL@REF)"
 FOR_DOWNLOAD = (
@@ -55,7 +56,7 @@ def build_needs(
     tree: Tree, build: BuildFiles, sources: Mapping[str, CText], conda_packages: Iterable[str]
 ) -> Iterator[Finding]:
     yield from _missing_sources(tree, build)
-    yield from _system_headers(build, sources, {re.split(r"[^\w.-]", spec)[0] for spec in conda_packages})
+    yield from _system_headers(build, sources, set(map(conda_name, conda_packages)))
     yield from _downloads(tree, build)
     for path, pattern in _OTHER_LANGUAGE.items():
         if (found := re.search(pattern, tree.texts.get(path, ""))) and (language := found.lastgroup):

@@ -234,3 +234,8 @@ def cpu_name(text: str) -> str:
 def special_cpu(name: str | None, arch: str | None) -> str | None:
     """The `cpu` setting, where it asks more of `arch` than every CPU has."""
     return name if arch == "aarch64" and name != BASELINE_CPU else None
+
+
+def conda_name(spec: str) -> str:
+    """The package of a spec such as conda-forge::zstd>=1.5."""
+    return re.split(r"[^\w.-]", spec.rpartition("::")[2].lower())[0]

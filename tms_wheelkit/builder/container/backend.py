@@ -23,7 +23,7 @@ from tms_wheelkit.settings.values import special_cpu
 
 
 class ContainerBackend:
-    cross_compiles = False
+    in_container = True
 
     def __init__(self, session: Session, settings: Settings) -> None:
         if settings.conda_packages:

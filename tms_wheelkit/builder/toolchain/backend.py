@@ -31,7 +31,7 @@ _POLICY = "manylinux_2_28"
 
 
 class ToolchainBackend:
-    cross_compiles = True
+    in_container = False
 
     def __init__(self, session: Session, conda_packages: tuple[str, ...]) -> None:
         self._session = session

@@ -41,13 +41,15 @@ class Emulator:
         return self.root / f"{self.arch}-conda-linux-gnu" / "sysroot" / "lib64"
 
 
-@once_in_a_session
 def provision_emulator(arch: Arch, session: Session, glibc: tuple[int, int] | None = None) -> Emulator | None:
     """qemu with the oldest glibc that is at least `glibc`, or None where the host runs `arch` natively."""
     require_linux()
     if arch == host_arch():
         return None
     version = next((known for known in GLIBC_VERSIONS if known >= (glibc or known)), GLIBC_VERSIONS[-1])
-    return Emulator(
-        arch, conda.prefix(f"emulator-{arch}", emulator_set(host_arch(), arch, version), session), version
-    )
+    return Emulator(arch, _provision_root(arch, version, session), version)
+
+
+@once_in_a_session
+def _provision_root(arch: Arch, glibc: Glibc, session: Session) -> Path:
+    return conda.prefix(f"emulator-{arch}", emulator_set(host_arch(), arch, glibc), session)

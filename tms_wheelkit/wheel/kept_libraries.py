@@ -10,7 +10,7 @@ from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.wheel.archive import DEFLATED, ENCRYPTED_FLAG, Entry
 from tms_wheelkit.wheel.splice import Run, inflate_to
 
-SMALLEST_KEPT = 32 << 20
+SMALLEST_KEPT = 8 << 20
 _MOST_KEPT = 4 << 30
 
 

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.wheel import limits, metadata
@@ -85,9 +86,10 @@ def read_wheel(
 
 def read_members(inventory: Inventory, members: Iterable[Member]) -> Iterator[tuple[Member, bytes]]:
     """Members that could not be unpacked, and are among the defects for it, are left out."""
-    for member in members:
-        if member.sha256:
-            yield member, b"".join(_chunks(inventory.path, inventory.archive.files[member.name]))
+    with _opened(inventory.path) as file:
+        for member in members:
+            if member.sha256:
+                yield member, b"".join(_checked(inventory.path, file, inventory.archive.files[member.name]))
 
 
 def search_member(inventory: Inventory, name: str, pattern: re.Pattern[bytes]) -> set[bytes]:
@@ -117,11 +119,22 @@ def extract_member(inventory: Inventory, member: Member, destination: Path) -> N
 
 
 def _chunks(path: Path, entry: Entry) -> Iterator[bytes]:
+    with _opened(path) as file:
+        yield from _checked(path, file, entry)
+
+
+def _checked(path: Path, file: BinaryIO, entry: Entry) -> Iterator[bytes]:
     try:
-        with path.open("rb") as file:
-            yield from member_chunks(file, entry)
+        yield from member_chunks(file, entry)
     except DamagedError as error:
         raise InputError(f"{path}: {entry.name} {error}", fix=FETCH_AGAIN) from None
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb", 64 << 10) as file:
+            yield file
     except OSError as error:
         raise unreadable(path, error) from None
 

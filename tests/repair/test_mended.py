@@ -3,14 +3,13 @@
 import shutil
 import subprocess
 import sys
-import zipfile
 
 import pytest
 
 from tests.support.binaries import library, module, program
 from tests.support.installing import install, resolves
 from tests.support.verifying import calling, defining, elf_in, local_index, repair, repaired_twice, verify
-from tests.support.wheels import make_wheel, members_of
+from tests.support.wheels import make_wheel, members_of, with_modes
 from tms_wheelkit import Settings, repair_wheel
 from tms_wheelkit.platforms import host_arch
 
@@ -28,16 +27,6 @@ def mapped(wheel, tmp_path, member="demo/_C.so", **environment):
     command = [sys.executable, "-c", code, install(wheel, site, links=tmp_path / "index") / member]
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     return None if done.returncode else done.stdout
-
-
-def with_modes(wheel, modes):
-    members = members_of(wheel)
-    with zipfile.ZipFile(wheel, "w") as archive:
-        for name, data in members.items():
-            entry = zipfile.ZipInfo(name)
-            entry.external_attr = modes.get(name, 0o100644) << 16
-            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
-    return wheel
 
 
 def holding(folder, name, symbol, **options):

@@ -1,4 +1,4 @@
-"""uv as the judge of what resolves and installs."""
+"""pip and uv as the judges of what resolves and installs."""
 
 import os
 import subprocess
@@ -8,6 +8,11 @@ import uv
 
 from tests.support.session import default_session
 from tms_wheelkit.runtime.installer import source_options, source_variables
+
+INSTALLERS = {
+    "pip": [sys.executable, "-m", "pip", "--isolated"],
+    "uv": [uv.find_uv_bin(), "--no-config", "--no-cache", "pip"],
+}
 
 
 def _uv(*arguments, links=None, text=None):
@@ -32,3 +37,10 @@ def install(wheel, folder, *, links):
     done = _uv("install", "--target", folder, wheel, links=links)
     assert not done.returncode, done.stderr
     return folder
+
+
+def installs(installer, target, wheel):
+    """Whether it takes the wheel, without its requirements."""
+    own = ["--python", sys.executable] if installer == "uv" else ["--no-compile"]
+    command = [*INSTALLERS[installer], "install", *own, "--no-index", "--no-deps", "--target", target, wheel]
+    return subprocess.run(command).returncode == 0

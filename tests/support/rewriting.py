@@ -1,10 +1,8 @@
 """Shared by the tests of the wheel writer."""
 
-import subprocess
-import sys
 import zipfile
-from pathlib import Path
 
+from tests.support.installing import installs
 from tms_wheelkit.wheel.inventory import WheelChanges
 from tms_wheelkit.wheel.read import read_wheel
 from tms_wheelkit.wheel.rewrite import rewrite_wheel
@@ -33,12 +31,5 @@ def repacked(wheel, change=lambda entry, data: data, *, extra=(), wrap=lambda fi
 
 
 def install(installer, wheel, target):
-    uv = Path(sys.executable).with_name("uv")
-    commands = {
-        "pip": [sys.executable, "-m", "pip", "--isolated", "install", "--no-compile"],
-        "uv": [uv, "--no-config", "--no-cache", "pip", "install", "--python", sys.executable],
-    }
-    command = [*commands[installer], "--no-index", "--no-deps", "--target", target, wheel]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert installs(installer, target, wheel)
     return target

@@ -58,3 +58,13 @@ def _content(value):
 
 def _digest(data):
     return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
+
+
+def with_modes(wheel, modes, others=0o100644):
+    members = members_of(wheel)
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for name, data in members.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = modes.get(name, others) << 16
+            archive.writestr(entry, data, zipfile.ZIP_DEFLATED)
+    return wheel

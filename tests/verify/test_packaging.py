@@ -1,42 +1,22 @@
 """Metadata, modes and shared paths, with pip and uv as the judges."""
 
 import subprocess
-import sys
 import venv
-import zipfile
 
 import pytest
-from uv import find_uv_bin
 
 from tests.support.binaries import library, program
+from tests.support.installing import INSTALLERS, installs
 from tests.support.verifying import found, local_index, verify
-from tests.support.wheels import make_wheel
+from tests.support.wheels import make_wheel, with_modes
 from tms_wheelkit.platforms import host_arch
 
 PURE = "py3-none-any"
 NATIVE = f"py3-none-manylinux_2_28_{host_arch()}"
-INSTALLERS = {"pip": [sys.executable, "-m", "pip"], "uv": [find_uv_bin(), "--no-cache", "pip"]}
-
-
-def install(installer, target, *wheels):
-    options = ["--no-index", "--no-deps", "--target", target]
-    options += ["--python", sys.executable] if installer == "uv" else []
-    done = subprocess.run([*INSTALLERS[installer], "install", *options, *wheels], capture_output=True)
-    return done.returncode == 0
 
 
 def severities(report, check):
     return sorted(each.severity for each in report.findings if each.check == check)
-
-
-def with_mode(wheel, mode):
-    with zipfile.ZipFile(wheel) as archive:
-        members = [(entry, archive.read(entry)) for entry in archive.infolist()]
-    with zipfile.ZipFile(wheel, "w") as archive:
-        for entry, data in members:
-            entry.external_attr = mode << 16
-            archive.writestr(entry, data)
-    return wheel
 
 
 def with_metadata(folder, standard, headers, **options):
@@ -91,7 +71,7 @@ def test_entry_points_are_an_error_where_an_installer_refuses_them(tmp_path, lin
     files = {"demo.py": "", "demo-1.0.dist-info/entry_points.txt": f"[console_scripts]\n{lines}\n"}
     wheel = make_wheel(tmp_path, files, tag=PURE)
     assert severities(verify(wheel), "metadata-invalid") == expected
-    assert all(install(name, tmp_path / name, wheel) for name in ("uv", "pip")) is (expected != ["error"])
+    assert all(installs(name, tmp_path / name, wheel) for name in ("uv", "pip")) is (expected != ["error"])
 
 
 @pytest.mark.quick
@@ -134,8 +114,8 @@ def test_programs_that_pip_leaves_without_their_bit(tmp_path, mode):
         "demo/libx.so": library(arch=host_arch()),
         "demo/__init__.py": "#!/bin/python\nrun(HERE / 'tool')",
     }
-    wheel = with_mode(make_wheel(tmp_path, programs | others, tag=NATIVE), mode)
-    assert install("pip", tmp_path / "site", wheel)
+    wheel = with_modes(make_wheel(tmp_path, programs | others, tag=NATIVE), {}, mode)
+    assert installs("pip", tmp_path / "site", wheel)
     installed = zip(programs, ("demo/tool", "bin/run"), strict=True)
     lacking = {name for name, path in installed if not (tmp_path / "site" / path).stat().st_mode & 0o111}
     assert found(verify(wheel), "not-executable") == {("error", name, None) for name in lacking}
@@ -151,7 +131,7 @@ def test_programs_that_pip_leaves_without_their_bit(tmp_path, mode):
     ],
 )
 def test_a_program_that_may_not_need_its_bit(tmp_path, path, source, severity):
-    wheel = with_mode(make_wheel(tmp_path, {path: program(), "demo/__init__.py": source}), 0o100644)
+    wheel = with_modes(make_wheel(tmp_path, {path: program(), "demo/__init__.py": source}), {})
     assert severities(verify(wheel), "not-executable") == [severity]
 
 
@@ -189,7 +169,7 @@ def test_a_path_that_a_requirement_writes_too(tmp_path, path, ours, theirs, expe
 def test_an_installer_lets_the_last_copy_win(tmp_path):
     dep = make_wheel(tmp_path / "index", {"space/core.py": "theirs"}, name="dep", tag=PURE)
     wheel = make_wheel(tmp_path, {"space/core.py": "ours"}, tag=PURE, requires=["dep"])
-    assert install("uv", tmp_path / "site", wheel) and install("uv", tmp_path / "site", dep)
+    assert installs("uv", tmp_path / "site", wheel) and installs("uv", tmp_path / "site", dep)
     assert (tmp_path / "site/space/core.py").read_text() == "theirs"
     assert found(verify(wheel, **local_index(tmp_path)), "file-conflict") == {
         ("error", "space/core.py", "dep")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from tms_wheelkit.errors import SettingsError
-from tms_wheelkit.platforms import ARCHES, buildable_pythons
+from tms_wheelkit.platforms import ARCHES, known_pythons
 from tms_wheelkit.runtime import conda
 from tms_wheelkit.runtime.conda import (
     GLIBC_VERSIONS,
@@ -25,7 +25,7 @@ def package_sets() -> Iterator[PackageSet]:
         yield package_set("build-tools", host, host)
         yield package_set("simde", host, host)
         yield package_set(f"old-libstdcxx-{host}", host, host)
-        yield from (python_set(host, python) for python in buildable_pythons())
+        yield from (python_set(host, python) for python in known_pythons())
         yield from (package_set("nvcc-12", host, host, version=version) for version in CUDA_12_COMPILERS)
         for target in ARCHES:
             yield package_set("compilers", host, target)

@@ -23,7 +23,7 @@ LOADERS: dict[Arch, str] = {"aarch64": "ld-linux-aarch64.so.1", "x86_64": "ld-li
 Glibc = tuple[int, int]
 _LEGACY_TAGS = {"manylinux1": (2, 5), "manylinux2010": (2, 12), "manylinux2014": (2, 17)}
 PYTHON_MINORS = range(10, 16)
-BUILDABLE_MINORS = range(10, 15)  # those that the toolchain has an interpreter for
+LOCKED_MINORS = range(10, 15)  # those that the toolchain is sure to have for both processors
 _FIRST_FREE_THREADED_MINOR = 13
 
 
@@ -77,10 +77,6 @@ class PythonVersion:
         raise SettingsError(f"unknown Python version {text!r}", fix=f"use one of {known}")
 
     @property
-    def is_buildable(self) -> bool:
-        return self.minor in BUILDABLE_MINORS
-
-    @property
     def release(self) -> str:
         return f"3.{self.minor}"
 
@@ -99,20 +95,3 @@ class PythonVersion:
 def known_pythons() -> list[PythonVersion]:
     free_threaded = [PythonVersion(m, True) for m in PYTHON_MINORS if m >= _FIRST_FREE_THREADED_MINOR]
     return [*map(PythonVersion, PYTHON_MINORS), *free_threaded]
-
-
-def buildable_pythons() -> list[PythonVersion]:
-    return [python for python in known_pythons() if python.is_buildable]
-
-
-def no_interpreter(python: PythonVersion) -> str:
-    oldest, *_, newest = BUILDABLE_MINORS
-    return f"no interpreter can be had for Python {python}, only for 3.{oldest} to 3.{newest}"
-
-
-def check_interpreter(python: PythonVersion) -> None:
-    if not python.is_buildable:
-        fix = (
-            "name one of those with --python, or use --backend container, which cannot load or test the wheel"
-        )
-        raise SettingsError(no_interpreter(python), fix=fix)

@@ -107,6 +107,16 @@ def test_imports_are_installed_at_once_or_after_the_failure_that_names_them(tmp_
     assert "Building again" not in again.stderr and again.report["findings"] == [note]
 
 
+def test_a_package_that_cmake_cannot_find_is_installed_too(tmp_path):
+    files = {
+        "setup.py": f"import subprocess; subprocess.check_call(['cmake', '-B', 'build'])\n{SETUP}",
+        "CMakeLists.txt": "cmake_minimum_required(VERSION 3.20)\nproject(demo CXX)\n"
+        "set(PYBIND11_NOPYTHON ON)\nfind_package(pybind11 CONFIG REQUIRED)",
+    }
+    [note] = build(write_files(tmp_path / "project", files), output=tmp_path / "out").report["findings"]
+    assert note["check"] == "undeclared-import" and "got pybind11," in note["message"]
+
+
 def test_an_unknown_import_is_never_installed(tmp_path):
     project = write_files(tmp_path / "project", {"setup.py": f"import wheelkit_unknown\n{SETUP}"})
     result = build(project, output=tmp_path / "out", exit_code=3)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.projects import CSRC, build, tiny_project, wheels_in, write_files
-from tms_wheelkit.platforms import buildable_pythons
+from tests.support.session import PINNED_PYTHONS
 
 BOTH = ("--cuda", "12.8", "--cuda", "13.0")
 
@@ -68,7 +68,7 @@ def test_a_wheel_with_no_binaries_is_built_once(tmp_path):
 
 @pytest.mark.real
 def test_the_oldest_and_newest_pythons_on_both_processors(tmp_path):
-    oldest, newest = buildable_pythons()[0], buildable_pythons()[-1]
+    oldest, newest = PINNED_PYTHONS[0], PINNED_PYTHONS[-1]
     pythons = f"{oldest},{newest}"
     arguments = (
         "--arch",

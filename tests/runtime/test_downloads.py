@@ -11,9 +11,10 @@ import pytest
 import trustme
 
 from tests.support.index_server import IndexServer, isolate
+from tests.support.session import PINNED_PYTHONS
 from tms_wheelkit import cache
 from tms_wheelkit.errors import NetworkError, SettingsError
-from tms_wheelkit.platforms import ARCHES, buildable_pythons
+from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.runtime import conda
 from tms_wheelkit.runtime.compilers import provision_compilers
 from tms_wheelkit.session import open_session
@@ -140,7 +141,7 @@ def test_an_empty_cache_offline_says_what_to_do():
 
 
 def test_the_lock_pins_what_the_specs_name():
-    sets = [conda.python_set(arch, python) for arch in ARCHES for python in buildable_pythons()]
+    sets = [conda.python_set(arch, python) for arch in ARCHES for python in PINNED_PYTHONS]
     sets += [conda.package_set("compilers", "x86_64", arch) for arch in ARCHES]
     sets += [
         conda.package_set("compilers", "aarch64", "aarch64"),

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from tests.support.session import default_session, open_index
+from tests.support.session import PINNED_PYTHONS, default_session, open_index
 from tms_wheelkit.cuda.versions import CudaVersion
-from tms_wheelkit.platforms import ARCHES, PythonVersion, buildable_pythons
+from tms_wheelkit.platforms import ARCHES, PythonVersion
 from tms_wheelkit.runtime.compilers import provision_compilers
 from tms_wheelkit.runtime.driver import driver_stand_in
 from tms_wheelkit.runtime.python import provision_python
@@ -44,7 +44,7 @@ def marks(version):
 
 @pytest.mark.parametrize("arch", ARCHES)
 @pytest.mark.parametrize(
-    "version", [pytest.param(one, marks=marks(one), id=str(one)) for one in buildable_pythons()]
+    "version", [pytest.param(one, marks=marks(one), id=str(one)) for one in PINNED_PYTHONS]
 )
 def test_a_venv_is_the_targets(tmp_path, arch, version):
     python = provision_python(arch, version, default_session())

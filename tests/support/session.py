@@ -3,6 +3,7 @@
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
+from tms_wheelkit.platforms import LOCKED_MINORS, known_pythons
 from tms_wheelkit.session import open_session
 from tms_wheelkit.settings.keys import Settings
 
@@ -19,3 +20,6 @@ def default_session():
 def open_index(settings, project=None):
     with open_session(settings, project) as session:
         yield session.index
+
+
+PINNED_PYTHONS = [python for python in known_pythons() if python.minor in LOCKED_MINORS]

@@ -1,15 +1,14 @@
-"""Python 3.15's wheels are judged, though nothing can be built or loaded for it."""
+"""Python 3.15's wheels are judged everywhere, and built and loaded where the channel has its interpreter."""
 
 import pytest
 
 from tests.support.binaries import module
+from tests.support.cli import call_cli
+from tests.support.projects import build, tiny_project
 from tests.support.verifying import found, local_index, verify
 from tests.support.wheels import make_wheel
-from tms_wheelkit import Settings
 from tms_wheelkit.analysis.target import is_for_one_python
-from tms_wheelkit.builder.plan import plan_jobs
-from tms_wheelkit.errors import SettingsError
-from tms_wheelkit.platforms import PythonVersion
+from tms_wheelkit.runtime.conda import PackageSet
 from tms_wheelkit.wheel.read import read_wheel
 
 PLATFORM = "manylinux_2_28_aarch64"
@@ -34,26 +33,41 @@ def test_suffixes(tmp_path, tag, suffix, imports):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("tag", ["cp315-cp315", "cp315-cp315t", "cp315-abi3", "cp315-abi3.abi3t"])
-def test_requirements_are_resolved_for_it_and_the_load_is_skipped(tmp_path, tag):
-    make_wheel(tmp_path / "index", {"dep.py": "x = 1"}, name="dep", tag="py3-none-any")
-    requires = ['dep; python_version == "3.15"', 'absent; python_version != "3.15"']
-    wheel = make_wheel(tmp_path, {"demo.py": ""}, tag=f"{tag}-{PLATFORM}", requires=requires)
-    report = verify(wheel, load=True, **local_index(tmp_path))
-    assert not found(report)
-    assert any("no interpreter can be had for Python 3.15" in each.reason for each in report.skipped)
-
-
-@pytest.mark.quick
-def test_a_build_is_refused_also_for_the_running_python(monkeypatch):
-    monkeypatch.setattr(PythonVersion, "running", lambda: PythonVersion(15))
-    for settings in (Settings(python="3.12,3.15t"), Settings()):
-        with pytest.raises(SettingsError, match="no interpreter can be had"):
-            plan_jobs(settings)
-    assert plan_jobs(Settings(python="3.13t"))
-
-
-@pytest.mark.quick
 @pytest.mark.parametrize(("tag", "is_one"), [("cp315-cp315", True), ("cp315-abi3", False)])
 def test_an_abi3_wheel_is_for_later_pythons_too(tmp_path, tag, is_one):
     assert is_for_one_python(read_wheel(make_wheel(tmp_path, {}, tag=f"{tag}-{PLATFORM}"))) is is_one
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("tag", ["cp315-cp315", "cp315-cp315t", "cp315-abi3", "cp315-abi3.abi3t"])
+def test_requirements_are_resolved_for_it(tmp_path, tag):
+    make_wheel(tmp_path / "index", {"dep.py": "x = 1"}, name="dep", tag="py3-none-any")
+    requires = ['dep; python_version == "3.15"', 'absent; python_version != "3.15"']
+    wheel = make_wheel(tmp_path, {"demo.py": ""}, tag=f"{tag}-{PLATFORM}", requires=requires)
+    assert not found(verify(wheel, **local_index(tmp_path)))
+
+
+@pytest.fixture
+def channel_without_it(monkeypatch):
+    absent = PackageSet("linux-aarch64", ("python 3.99.*",))
+    monkeypatch.setattr("tms_wheelkit.runtime.python.python_set", lambda arch, python: absent)
+
+
+def test_without_an_interpreter_the_load_is_skipped(tmp_path, channel_without_it):
+    report = verify(make_wheel(tmp_path, {"demo/_C.so": module()}, tag=f"cp315-cp315-{PLATFORM}"), load=True)
+    assert "conda-forge has no Python 3.15 for aarch64" in [each.reason for each in report.skipped]
+
+
+def test_without_an_interpreter_a_build_suggests_a_container(tmp_path, channel_without_it):
+    target = ("--arch", "aarch64", "--python", "3.15")
+    result = call_cli("build", tiny_project(tmp_path / "tiny"), *target, "-o", tmp_path / "out")
+    assert result.returncode == 2 and "Building" not in result.stderr
+    assert "no Python 3.15 for aarch64" in result.stderr and "--backend container" in result.stderr
+
+
+@pytest.mark.real
+def test_it_is_built_loaded_and_tested_for_x86_64(tmp_path):
+    check = "python -c 'import sys, tiny._C; assert sys.version_info[:2] == (3, 15)'"
+    target = ("--arch", "x86_64", "--python", "3.15", "--test-command", check)
+    (wheel,) = build(tiny_project(tmp_path / "tiny"), *target, output=tmp_path / "out").report["wheels"]
+    assert "-cp315-cp315-" in wheel["path"] and wheel["loaded"]

@@ -132,7 +132,7 @@ def _with_detail(line: str, after: list[str]) -> str:
     if not line.endswith(":"):
         return line
     words, *rest = "\n".join(after).partition("Call Stack")[0].strip().split("\n\n")
-    if words.endswith(":") and rest:
+    if words.endswith((":", "such as")) and rest:
         words += f" {rest[0]}"
     place = _CMAKE_PLACE.fullmatch(line)
     return " ".join(

@@ -225,7 +225,7 @@ def _with_advice(report: Report, wheel: RawWheel) -> Report:
                 check="undeclared-import",
                 severity="note",
                 wheel=report.wheels[0].path,
-                message=f"the build got {some(wheel.undeclared, 10)}, which setup.py imports without declaring",
+                message=f"the build got {some(wheel.undeclared, 10)}, which it needs without declaring",
                 fix="add them to requires in [build-system], or choose versions with --build-requires",
             )
         )

@@ -12,7 +12,7 @@ from tms_wheelkit.builder.job import Job
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA, CudaVersion, check_buildable
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.index.selection import admits_python, python_tags
-from tms_wheelkit.platforms import ARCHES, PythonVersion, check_interpreter, host_arch
+from tms_wheelkit.platforms import ARCHES, PythonVersion, host_arch
 from tms_wheelkit.settings.keys import Settings
 
 BackendName = Literal["toolchain", "container"]
@@ -23,10 +23,6 @@ def plan_jobs(settings: Settings) -> list[Job]:
     arches = settings.arch or (host_arch(),)
     cudas = settings.cuda or (DEFAULT_CUDA,)
     pythons = sorted(settings.python or (PythonVersion.running(),))
-    # An image brings its own Python, but the test command runs outside it.
-    if choose_backend(settings) == "toolchain" or settings.test_command:
-        for python in pythons:
-            check_interpreter(python)
     _check_cuda_versions(cudas, settings)
     for arch in arches:
         if settings.plat and settings.plat.endswith(ARCHES) and not settings.plat.endswith(arch):

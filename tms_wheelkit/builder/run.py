@@ -30,6 +30,7 @@ from tms_wheelkit.files import check_output_folder
 from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.repair.libraries import check_lib_dirs
 from tms_wheelkit.report.model import Report, merged, reworded
+from tms_wheelkit.runtime.python import check_interpreter
 from tms_wheelkit.session import Session, open_session
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.sources import with_project_settings
@@ -150,6 +151,9 @@ def _prepare(named: Named, given: Settings, stack: ExitStack) -> _Prepared:
     backend = _backend(backend_name, session, settings)
     # Whatever can be refused is refused now, not after an hour of compiling.
     for inputs in wanted:
+        # An image brings its own Python, but the test command runs outside it.
+        if not backend.in_container or settings.test_command:
+            check_interpreter(inputs.job.arch, inputs.job.python, session)
         backend.check(inputs, dry_run=settings.dry_run)
     return _Prepared(source, settings, recipe.name if recipe else None, wanted, session, backend)
 

@@ -1,4 +1,4 @@
-"""The well-known packages that a project's setup.py imports, read from its source or from a failed build."""
+"""The well-known packages that a project's build takes for granted, read from its setup.py or from a failure."""
 
 import ast
 import re
@@ -12,6 +12,8 @@ from tms_wheelkit.analysis.python_syntax import parsed, run_with, top_level_impo
 
 _SETUP = "setup.py"
 _NO_MODULE = re.compile(r"No module named '(\w+)'")
+# These packages carry CMake's files for themselves.
+_NO_CMAKE_PACKAGE = re.compile(r"package configuration file provided by ['\"](Torch|pybind11|nanobind)['\"]")
 
 
 @cache
@@ -56,5 +58,7 @@ def imported_by_setup(project: Path) -> list[str]:
 
 def missing_module(error: str) -> tuple[str, str | None] | None:
     """The module that an error names, with its requirement if that is known."""
+    if found := _NO_CMAKE_PACKAGE.search(error):
+        return found[1].lower(), _known()[found[1].lower()]
     found = _NO_MODULE.search(error)
     return (found[1], _known().get(found[1])) if found else None

@@ -15,7 +15,6 @@ from tms_wheelkit.ci.origin import Origin
 from tms_wheelkit.ci.survey import Suggestion, survey
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.files import whole_file
-from tms_wheelkit.platforms import buildable_pythons
 from tms_wheelkit.settings.keys import Settings, changed
 from tms_wheelkit.settings.sources import TABLE, has_settings, read_toml, with_project_settings
 
@@ -38,7 +37,7 @@ def init_project(project: Path, settings: Settings, origin: Origin | None) -> li
         raise InputError(
             f"{project.absolute()} has no pyproject.toml or setup.py", fix="name the project's folder"
         )
-    plan_jobs(changed(settings, python=tuple(buildable_pythons())))  # refuses what could never be built
+    plan_jobs(settings)  # refuses what could never be built
     place = _place_in_repository(project)
     outcome = _write_settings(project, settings)
     saved = with_project_settings(Settings(), project)

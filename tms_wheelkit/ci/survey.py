@@ -13,7 +13,7 @@ from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, TORCH_LIBRARY_PREFIXES
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA, CudaVersion
 from tms_wheelkit.errors import SettingsError
-from tms_wheelkit.platforms import ARCHES, BUILDABLE_MINORS
+from tms_wheelkit.platforms import ARCHES, LOCKED_MINORS
 
 _STABLE_ABI = re.compile(
     r"""py[_-]limited[_-]api["']?\s*[=:]\s*(?!\s|False|None)|"py-api": "cp3|"limited-api": true"""
@@ -63,11 +63,11 @@ def _pythons(pyproject: Mapping[str, Any], setup: str) -> Suggestion:
     allowed = SpecifierSet()
     with suppress(InvalidSpecifier):
         allowed = SpecifierSet(str(text))
-    versions = [f"3.{m}" for m in BUILDABLE_MINORS if f"3.{m}.0" in allowed or f"3.{m}.99" in allowed]
+    versions = [f"3.{m}" for m in LOCKED_MINORS if f"3.{m}.0" in allowed or f"3.{m}.99" in allowed]
     if not versions:
         raise SettingsError(
             f"the project requires Python {allowed}, and wheels can be built for "
-            f"3.{BUILDABLE_MINORS[0]} to 3.{BUILDABLE_MINORS[-1]}",
+            f"3.{LOCKED_MINORS[0]} to 3.{LOCKED_MINORS[-1]}",
             fix="widen requires-python",
         )
     if _STABLE_ABI.search(setup + _flat(pyproject, "tool")):

@@ -28,6 +28,10 @@ _PARALLEL_DOWNLOADS = 4
 _NEARLY_FULL = 16 << 20
 
 
+class NotOnChannel(SettingsError):
+    pass
+
+
 class Archive(NamedTuple):
     path: str  # below the channel
     size: int
@@ -131,7 +135,7 @@ def solve(packages: PackageSet, session: Session) -> list[Archive]:
         specs = [rattler.MatchSpec(spec) for spec in packages.specs]
         records = asyncio.run(rattler.solve_with_sparse_repodata(specs, repodata, virtual_packages=system))
     except (exceptions.InvalidMatchSpecError, exceptions.SolverError) as error:
-        raise SettingsError(
+        raise NotOnChannel(
             f"{_CHANNEL} has nothing that fits {packages} ({' '.join(str(error).split())[:300]})",
             fix=f"check the names and versions on {_CHANNEL}",
         ) from None

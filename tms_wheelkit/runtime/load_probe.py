@@ -110,16 +110,16 @@ def watch_imports() -> None:
     machinery = sys.modules["_frozen_importlib"]
     find_and_load = machinery._find_and_load_unlocked
 
-    def watched(name: str, *arguments: object) -> object:
+    def watched(name: str, *arguments: object, **options: object) -> object:
         if (os.getpid(), _thread.get_ident()) != MAIN:
-            return find_and_load(name, *arguments)
+            return find_and_load(name, *arguments, **options)
         if importing:
             check_float_mode(importing[-1])
         importing.append(name)
         write("importing", importing)
         signal.alarm(TIMEOUT)
         try:
-            return find_and_load(name, *arguments)
+            return find_and_load(name, *arguments, **options)
         except BaseException as error:
             vars(error).setdefault("_importing", importing[:])
             raise

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tms_wheelkit import cache, progress
-from tms_wheelkit.platforms import Arch, Glibc, PythonVersion, check_interpreter
+from tms_wheelkit.errors import SettingsError
+from tms_wheelkit.platforms import Arch, Glibc, PythonVersion
 from tms_wheelkit.runtime import conda
 from tms_wheelkit.runtime.conda import python_set
 from tms_wheelkit.runtime.emulator import CPU_VARIABLE, Emulator, provision_emulator
@@ -28,6 +29,10 @@ _BUILD_VARIABLES = {
     "BLDSHARED": "gcc -pthread -shared",
     "LDCXXSHARED": "g++ -pthread -shared",
 }
+
+
+class NoInterpreter(SettingsError):
+    """The channel has yet to get this Python for this processor."""
 
 
 @dataclass(frozen=True)
@@ -75,15 +80,26 @@ def provision_python(
     return TargetPython(arch, python, root, system, newer.glibc if newer else host_glibc())
 
 
+def check_interpreter(arch: Arch, python: PythonVersion, session: Session) -> None:
+    """Only the channel can tell whether one that the lock lacks is to be had."""
+    if not python_set(arch, python).pinned():
+        _provision_interpreter(arch, python, session)
+
+
 @once_in_a_session
 def _provision_interpreter(arch: Arch, python: PythonVersion, session: Session) -> Path:
-    check_interpreter(python)
     packages = python_set(arch, python)
     emulator = provision_emulator(arch, session)
 
     def fill(folder: Path) -> None:
         progress.step(f"Setting up Python {python} for {arch}")
-        conda.install(packages, folder, session)
+        try:
+            conda.install(packages, folder, session)
+        except conda.NotOnChannel:
+            raise NoInterpreter(
+                f"conda-forge has no Python {python} for {arch}",
+                fix="name another --python, or use --backend container, which then cannot load or test the wheel",
+            ) from None
         for data in folder.glob(f"lib/python{python}/_sysconfigdata*.py"):
             # Replaced, not appended to: the file may be a hard link.
             text = data.read_text("utf-8")

@@ -14,7 +14,6 @@ from tms_wheelkit.index.model import Platform
 from tms_wheelkit.index.resolve import resolve
 from tms_wheelkit.index.store import Entry
 from tms_wheelkit.loader.tree import File
-from tms_wheelkit.platforms import no_interpreter
 from tms_wheelkit.report.model import Finding, Skipped
 from tms_wheelkit.report.words import counted
 from tms_wheelkit.verify.findings import Outcome
@@ -112,17 +111,17 @@ def _platform(wheel: WheelAnalysis, extra: str) -> Platform:
     def problems(platform: Platform) -> int:
         return len(resolve(wheel.index, wheel.resolved.requires, platform, extras=[extra]).problems)
 
-    admitted = (python for python in admitted_pythons(wheel.inventory) if python.is_buildable)
+    admitted = admitted_pythons(wheel.inventory)
     older = (python for python in admitted if python.minor < wheel.platform.python.minor)
     platforms = (replace(wheel.platform, python=python) for python in older)
     return next((each for each in platforms if problems(each) <= problems(wheel.platform)), wheel.platform)
 
 
 def _obstacle(wheel: WheelAnalysis) -> str | None:
+    from tms_wheelkit.runtime.python import NoInterpreter, check_interpreter
+
     if sys.platform != "linux":
         return "the real loader runs only on a Linux machine"
-    if not wheel.platform.python.is_buildable:
-        return no_interpreter(wheel.platform.python)
     if any(defect.fatal and not defect.cured_by_rewrite for defect in wheel.inventory.defects):
         return "a damaged wheel is not installed"
     if not any(
@@ -131,6 +130,10 @@ def _obstacle(wheel: WheelAnalysis) -> str | None:
         return "no installer takes a wheel with this tag"
     if any(problem.kind == "conflict" for problem in wheel.resolved.base.problems):
         return "its requirements cannot be installed together"
+    try:
+        check_interpreter(wheel.platform.arch, wheel.platform.python, wheel.session)
+    except NoInterpreter as lack:
+        return lack.message
     return None
 
 

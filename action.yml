@@ -20,6 +20,8 @@ inputs:
     description: As --cuda
   python:
     description: As --python. Without it or the setting, 3.12.
+  torch:
+    description: As --torch
   gpu:
     description: As --gpu
   output-dir:

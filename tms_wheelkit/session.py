@@ -1,13 +1,15 @@
 """What one run shares: its hold on the cache, its HTTP client and its view of the indexes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from packaging.version import Version
+
 from tms_wheelkit import cache, net
 from tms_wheelkit.index.client import Index
-from tms_wheelkit.index.config import read_sources
+from tms_wheelkit.index.config import Sources, has_placeholders, read_sources
 from tms_wheelkit.index.store import Once
 from tms_wheelkit.settings.keys import Settings
 
@@ -17,20 +19,40 @@ class Session:
     index: Index
     http: net.Client
     _known: Once  # what servers have said in this run
+    _settings: Settings
+    _project: Path | None
+
+    @property
+    def depends_on_target(self) -> bool:
+        return has_placeholders(self._settings)
+
+    def for_target(self, values: Mapping[str, str]) -> "Session":
+        """The run's own, with these values for the placeholders in the addresses of its indexes."""
+        if not self.depends_on_target:
+            return self
+        sources = read_sources(self._settings, self._project, values)
+        return self.index.once(("target", sources), lambda: self._seeing(sources))
 
     def with_links(self, folders: Sequence[Path]) -> "Session":
         """The same, but the wheels that are now in these folders count as published."""
         if not folders:
             return self
         links = [*self.index.sources.find_links, *(folder.absolute().as_uri() for folder in folders)]
-        sources = replace(self.index.sources, find_links=tuple(dict.fromkeys(links)))
-        return replace(self, index=Index(sources, self.http, self._known))
+        return self._seeing(replace(self.index.sources, find_links=tuple(dict.fromkeys(links))))
+
+    def with_only(self, name: str, version: Version) -> "Session":
+        """The same, but a project that has this version has no other."""
+        sources = replace(self.index.sources, only=(*self.index.sources.only, (name, version)))
+        return self.index.once(("only", sources), lambda: self._seeing(sources))
 
     def cached_only(self) -> "Session":
         """The same, for going on with what is known once the network has failed."""
         # A copy, so that old pages and gaps do not pass for answers in the rest of the run.
-        http, known = self.http.cached_only(), self._known.copy()
-        return Session(Index(replace(self.index.sources, offline=True), http, known), http, known)
+        apart = replace(self, http=self.http.cached_only(), _known=self._known.copy())
+        return apart._seeing(replace(self.index.sources, offline=True))
+
+    def _seeing(self, sources: Sources) -> "Session":
+        return replace(self, index=Index(sources, self.http, self._known))
 
 
 @contextmanager
@@ -38,4 +60,4 @@ def open_session(settings: Settings, project: Path | None = None) -> Iterator[Se
     """Each command makes one, and passes it down. uv's files are looked for from `project`, or the working folder."""
     sources, known = read_sources(settings, project), Once()
     with cache.in_use(), closing(net.Client(sources)) as http:
-        yield Session(Index(sources, http, known), http, known)
+        yield Session(Index(sources, http, known), http, known, settings, project)

@@ -21,6 +21,9 @@ on:
       python:
         description: Overrides the setting
         type: string
+      torch:
+        description: Overrides the setting
+        type: string
       native-arm:
         description: Build aarch64 on ARM runners, not by cross-compiling
         type: boolean
@@ -78,6 +81,7 @@ jobs:
           arch: ${{ inputs.arch }}
           cuda: ${{ inputs.cuda }}
           python: ${{ inputs.python }}
+          torch: ${{ inputs.torch }}
           args: ${{ inputs.native-arm && '--native-arm' || '' }}
 
   build:
@@ -108,6 +112,7 @@ jobs:
           arch: ${{ matrix.arch }}
           cuda: ${{ matrix.cuda }}
           python: ${{ matrix.python }}
+          torch: ${{ matrix.torch }}
           output-dir: ${{ runner.temp }}/built/${{ matrix.name }}/${{ matrix.folder }}
       - uses: actions/upload-artifact@v7
         with:
@@ -149,6 +154,8 @@ jobs:
           source: ${{ inputs.source }}
           config: ${{ inputs.config }}
           arch: ${{ inputs.arch }}
+          cuda: ${{ inputs.cuda }}
+          torch: ${{ inputs.torch }}
       - uses: actions/upload-artifact@v7
         with:
           name: ${{ inputs.artifact }}

@@ -67,7 +67,9 @@ def test_a_retry_starts_from_a_fresh_copy_and_each_attempt_keeps_its_log(backend
     )
     before = snapshot(project)
     # Run twice on one copy, this would define the function twice.
-    patch = "echo 'int patched(void) { return NVFATBIN_SUCCESS; }' >> module.c"
+    patch = (
+        "test -x {cuda_home}/bin/nvcc && echo 'int patched(void) { return NVFATBIN_SUCCESS; }' >> module.c"
+    )
 
     first = backend.build(project, "--before-build", patch)
     second = backend.build(project, "--before-build", patch)

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from tms_wheelkit.builder import plan
-from tms_wheelkit.builder.plan import plan_jobs
 from tms_wheelkit.builder.project import read_project
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.platforms import PythonVersion, host_arch
@@ -33,11 +32,19 @@ def test_every_combination_is_built_oldest_python_first():
         ({"cuda": "12.8,13.0"}, ["cu128", "cu130"]),
         ({"cuda": "12.8,13.0", "merge_cuda": True}, ["", ""]),
         ({"cuda": "12.8,12.9", "local_version": True}, ["", ""]),
+        ({"torch": "2.11"}, [""]),
+        ({"torch": "2.11,2.9.1"}, ["torch2.9.1", "torch2.11"]),
+        ({"torch": "2.9,2.11", "local_label": "pt{torch}"}, ["", ""]),
+        ({"torch": "2.9,2.11", "cuda": "12.8,13.0", "merge_cuda": True}, ["torch2.9", "torch2.11"] * 2),
+        (
+            {"torch": "2.9,2.11", "cuda": "12.8,13.0"},
+            ["cu128/torch2.9", "cu128/torch2.11", "cu130/torch2.9", "cu130/torch2.11"],
+        ),
     ],
 )
 def test_output_folders(given, folders):
     settings = Settings(**given)
-    assert [plan.output_folder(cuda, settings) for cuda in settings.cuda] == [
+    assert [plan.output_folder(job, settings) for job in plan.plan_jobs(settings)] == [
         Path("wheelhouse", f) for f in folders
     ]
 
@@ -49,6 +56,13 @@ def test_output_folders(given, folders):
         ({"cuda": "13.0.1,13.0.2", "local_version": True}, "same file names"),
         ({"cuda": "12.8,12.9,13.0", "merge_cuda": True}, "one cu12 extra"),
         ({"merge_cuda": True, "local_version": True}, "choose one"),
+        ({"merge_cuda": True, "local_label": "a"}, "choose one"),
+        ({"local_label": "cuda {cuda}"}, "'cuda 13.0', which is no valid local version"),
+        ({"local_label": "torch{torch}"}, "name a --torch"),
+        ({"local_label": "cu{cuda_major}", "torch": "2.9,2.11"}, "add {torch} to it"),
+        ({"local_label": "cu{cuda_major}", "cuda": "12.8,12.9"}, "add {cuda_major}{cuda_minor} to it"),
+        ({"torch": "2"}, "not a torch version"),
+        ({"torch": "2.11.0+cu130"}, "--cuda chooses among its builds"),
         ({"cuda": "11.8"}, "12.8, 12.9"),
         ({"arch": "aarch64,x86_64", "plat": "manylinux_2_28_x86_64"}, "not a tag for aarch64"),
     ],
@@ -103,12 +117,3 @@ def test_a_python_that_the_project_excludes_is_refused(tmp_path, file, text):
         plan.check_requires_python(
             read_project(tmp_path).requires_python, plan.plan_jobs(Settings(python="3.10,3.11"))
         )
-
-
-@pytest.mark.quick
-def test_a_python_that_the_channel_lacks_is_for_a_container():
-    with pytest.raises(SettingsError, match=r"Python 3\.15.*--backend container"):
-        plan_jobs(Settings(python="3.15"))
-    assert str(plan_jobs(Settings(python="3.15", backend="container"))[0].python) == "3.15"
-    with pytest.raises(SettingsError, match="cannot load or test"):
-        plan_jobs(Settings(python="3.15", backend="container", test_command="true"))

@@ -167,3 +167,13 @@ def test_a_folder_that_no_workflow_can_name_is_refused_before_anything_is_writte
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["setup.py"]
     (project / ".git").mkdir()
     assert run_cli("init", project).returncode == 0
+
+
+def test_the_torch_versions_are_saved_and_the_first_is_published(tmp_path):
+    (tmp_path / "setup.py").touch()
+    assert (
+        call_cli("init", tmp_path, "--torch", "2.11,2.10.0", "--uses", "some-owner/the-tool@v1").returncode
+        == 0
+    )
+    assert 'torch = ["2.11", "2.10.0"]' in (tmp_path / "pyproject.toml").read_text()
+    assert "dist/torch2.11" in (tmp_path / ".github/workflows/wheels.yml").read_text()

@@ -12,4 +12,6 @@ def job(cuda="13.0", arch="aarch64"):
 
 def marked(wheel, cuda="13.0", *, local_version=False, **facts):
     raw = RawWheel(path=wheel, **({"gpus": ()} | facts))
-    return mark_wheel(raw, job(cuda), wheel.parent / "marked", local_version=local_version)
+    return mark_wheel(
+        raw, job(cuda), wheel.parent / "marked", label=job(cuda).cuda.tag if local_version else None
+    )

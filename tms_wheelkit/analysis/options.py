@@ -1,6 +1,6 @@
 """What a wheel is meant for and held to: the user's word, and after a build what the build knows."""
 
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
 
 from tms_wheelkit.cuda.gpus import GpuTarget
@@ -37,6 +37,6 @@ class WheelOptions:
 
     @classmethod
     def of(cls, settings: Settings) -> "WheelOptions":
-        return cls(
-            **{field.name: getattr(settings, field.name) for field in fields(cls) if field.default is MISSING}
-        )
+        names = (field.name for field in fields(cls) if field.default is MISSING)
+        options = cls(**{name: getattr(settings, name) for name in names})
+        return replace(options, local_version=True) if settings.local_label else options

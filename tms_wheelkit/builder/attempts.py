@@ -2,12 +2,16 @@
 
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from zipfile import ZipFile
 
+from packaging.version import Version
+
 from tms_wheelkit import progress
+from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.target import host_elves
 from tms_wheelkit.builder import build_hints, plan
 from tms_wheelkit.builder.finish import Built, keep_unfinished
 from tms_wheelkit.builder.gpu_switches import first_kernel_file
@@ -22,6 +26,7 @@ from tms_wheelkit.builder.source import (
     source_date,
     source_sha256,
 )
+from tms_wheelkit.cuda.torch import TORCH, torch_abi
 from tms_wheelkit.errors import BuildError, WheelkitError, from_os_error
 from tms_wheelkit.files import remove_tree
 from tms_wheelkit.settings.keys import Settings, changed
@@ -33,7 +38,7 @@ _MODULE_ABI = re.compile(r"\.cpython-(\d+t?)-[^/]*\.so$")
 @dataclass(frozen=True)
 class Builder:
     source: Source
-    backend: Backend
+    backends: Mapping[Job, Backend]  # each with its own indexes
     settings: Settings
     work: Path
 
@@ -75,14 +80,14 @@ class Builder:
 
     def _build(self, inputs: BuildInputs) -> RawWheel:
         """The steps of one job, on either backend."""
-        job, settings = inputs.job, self.settings
+        job, settings, backend = inputs.job, self.settings, self.backends[inputs.job]
         folder, copy = self._fresh_copy(job)
         contents = contents_of(copy)
         digest, date = source_sha256(self.source, contents), inputs.date
         date = source_date(self.source, copy) if date is None else date
         files = list(source_files(copy))
         packages, kernel_file = packages_in_source(files, job), first_kernel_file(files, copy)
-        given = (type(self.backend).__name__, settings.image, settings.conda_packages, inputs.identity)
+        given = (type(backend).__name__, settings.image, settings.conda_packages, inputs.identity)
         patches = tuple((patch.path.name, patch.sha256) for patch in self.source.patches)
         hints_file = build_hints.hints_file(copy, contents, (*given, *patches))
         hints = build_hints.load(hints_file)
@@ -99,12 +104,12 @@ class Builder:
                 is_kept=settings.keep_build,
             )
             try:
-                wheel = self.backend.build(attempt)
+                wheel = backend.build(attempt)
                 break
             except StepFailed:
                 from tms_wheelkit.builder import diagnose
 
-                added = diagnose.cure_or_raise(attempt, self.backend)
+                added = diagnose.cure_or_raise(attempt, backend)
             progress.step(f"Building again, with {added}; the failed attempt's log is {attempt.log}")
             remove_tree(folder)
             folder, copy = self._fresh_copy(job)
@@ -138,6 +143,18 @@ def _serves(done: Built, job: Job) -> bool:
         abis = {found[1] for name in archive.namelist() if (found := _MODULE_ABI.search(name))}
     if abis and job.python.abi_tag.removeprefix("cp") not in abis:
         return False
+    if done.job.torch != job.torch and not _serves_later_torch(done, job):
+        return False
     if done.job.arch == job.arch:
         return True
     return wheel.stem.endswith("-any") and not any(member.elf for member in read_wheel(wheel).members)
+
+
+def _serves_later_torch(done: Built, job: Job) -> bool:
+    """It does if it keeps to torch's stable ABI, and its author's requirement admits that torch."""
+    if not done.job.torch or not job.torch or Version(done.job.torch) > Version(job.torch):
+        return False
+    inventory = read_wheel(done.wheel.path, hash_file=False)
+    bounds = (each.specifier for each in inventory.metadata.requires if name_of(each) == TORCH)
+    is_stable = torch_abi(elf for _, elf in host_elves(inventory)) == "stable"
+    return is_stable and all(bound.contains(job.torch) for bound in bounds)

@@ -8,14 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from packaging.version import Version
+
 from tms_wheelkit import cache, progress
 from tms_wheelkit.analysis.options import WheelOptions
+from tms_wheelkit.analysis.target import host_elves
 from tms_wheelkit.builder import plan
 from tms_wheelkit.builder.gpu_switches import likely_switches
 from tms_wheelkit.builder.job import Job, RawWheel, new_log
 from tms_wheelkit.builder.merge import mark_wheel, merge_wheels
 from tms_wheelkit.builder.source import Source, private_copy
 from tms_wheelkit.builder.unfinished import Unfinished, save_unfinished, uninterrupted
+from tms_wheelkit.cuda.torch import TORCH, is_torch_library
 from tms_wheelkit.errors import BuildError, WheelkitError
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.platforms import promised_glibc
@@ -82,14 +86,13 @@ class _Run:
         self.reports: list[Report] = []
 
     def finish(self, source: Source, session: Session, earlier: Sequence[Path]) -> None:
-        settings, batch = self.settings, Batch(session, earlier)
+        settings, batch = self.settings, Batch(earlier)
         surveys, repaired = {}, []
         for wheel in self._merge(self._mark()):
             with noting_failure(self.reports):
                 assert wheel.inventory
-                surveys[wheel] = batch.survey(
-                    wheel.inventory, _options(wheel, settings), wheel.folder(settings)
-                )
+                options, own = _options(wheel, settings), _session_of(wheel, wheel.inventory, session)
+                surveys[wheel] = batch.survey(wheel.inventory, options, own, wheel.folder(settings))
         # All before the first slow test, so that the release has one Requires-Dist even if it is cut short.
         for wheel, survey in surveys.items():
             with noting_failure(self.reports):
@@ -103,6 +106,7 @@ class _Run:
                 report = triage(report, settings.ignore, settings.strict)
                 if settings.test_command:
                     report = _tested(report, written, wheel.jobs, source, settings, survey.session)
+                report = replace(report, wheels=(replace(report.wheels[0], torch=wheel.raw.torch),))
                 self.reports.append(batch.deliver(survey, changes, written.path, report))
                 self.undelivered.remove(wheel)
 
@@ -130,7 +134,7 @@ class _Run:
                     wheel.raw,
                     wheel.jobs[0],
                     self._scratch(),
-                    local_version=settings.local_version,
+                    label=plan.local_label(wheel.jobs[0], settings),
                     jobs=settings.jobs,
                 )
         return [wheel for wheel in self.undelivered if wheel.inventory]
@@ -141,7 +145,8 @@ class _Run:
             return wheels
         groups: dict[object, list[Unfinished]] = {}
         for wheel in wheels:
-            groups.setdefault((wheel.jobs[0].arch, wheel.jobs[0].python), []).append(wheel)
+            job = wheel.jobs[0]
+            groups.setdefault((job.arch, job.python, job.torch), []).append(wheel)
         results = []
         for group in groups.values():
             with noting_failure(self.reports):
@@ -189,6 +194,15 @@ def _picked(member: str, major: int, wheel_name: str) -> Finding:
         message=f"differs between the builds but does not use CUDA, so CUDA {major}'s copy was taken",
         fix="if the difference matters, put the CUDA major in the file's name",
     )
+
+
+def _session_of(wheel: Unfinished, inventory: Inventory, session: Session) -> Session:
+    """A newer patch of its torch, or a build of it for another CUDA, would meet its requirement too."""
+    session = session.for_target(wheel.jobs[0].placeholders)
+    links_torch = any(is_torch_library(name) for _, elf in host_elves(inventory) for name in elf.needed)
+    if wheel.raw.torch and links_torch and len(wheel.jobs) == 1:
+        return session.with_only(TORCH, Version(wheel.raw.torch))
+    return session
 
 
 def _options(wheel: Unfinished, settings: Settings) -> WheelOptions:

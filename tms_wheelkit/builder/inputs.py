@@ -2,9 +2,13 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+from packaging.requirements import Requirement
+
+from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.builder.build_hints import BuildHints
 from tms_wheelkit.builder.job import Job, RawWheel
 from tms_wheelkit.builder.project import Project
@@ -13,6 +17,7 @@ from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.index.config import DEFAULT_INDEX, Sources
 from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.settings.placeholders import filled
 from tms_wheelkit.settings.text_files import read_symbol_list
 from tms_wheelkit.settings.values import special_cpu
 
@@ -44,13 +49,23 @@ class BuildInputs:
         """All but where the project lies, and what only changes the speed."""
         return replace(self, project=replace(self.project, folder=Path()), compilers_at_once=None, date=None)
 
+    def with_cuda_home(self, home: str) -> "BuildInputs":
+        """The one placeholder that only a backend can fill in."""
+        fill = partial(filled, values={"cuda_home": home})
+        return replace(
+            self,
+            variables={name: fill(value) for name, value in self.variables.items()},
+            config_settings={key: [*map(fill, values)] for key, values in self.config_settings.items()},
+            before_build=fill(self.before_build),
+        )
+
     @classmethod
     def of(cls, job: Job, project: Project, settings: Settings) -> "BuildInputs":
         variables = job.fill_values(settings.env)
         return cls(
             job=job,
             project=project,
-            build_requires=settings.build_requires,
+            build_requires=_with_its_torch(settings.build_requires, job, project),
             variables=variables,
             config_settings={
                 key: [*map(job.fill, values)] for key, values in settings.config_settings.items()
@@ -80,6 +95,9 @@ class Attempt:
     def job(self) -> Job:
         return self.inputs.job
 
+    def with_cuda_home(self, home: str) -> "Attempt":
+        return replace(self, inputs=self.inputs.with_cuda_home(home))
+
 
 class StepFailed(Exception):
     """The project's own code failed; the log says why."""
@@ -96,6 +114,13 @@ class Backend(Protocol):
 
     def brings_own_cuda(self, inputs: BuildInputs) -> bool:
         """Whether the toolkit is one that none of NVIDIA's packages can be added to."""
+
+
+def _with_its_torch(requirements: tuple[str, ...], job: Job, project: Project) -> tuple[str, ...]:
+    if not job.torch:
+        return requirements
+    others = (line for line in requirements if name_of(Requirement(line)) != torch.TORCH)
+    return (*others, f"{torch.TORCH}{torch.releases_named(job.torch) & project.torch_bounds}")
 
 
 def _date(text: str) -> int | None:

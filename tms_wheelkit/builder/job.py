@@ -9,8 +9,10 @@ from pathlib import Path
 
 from tms_wheelkit import cache
 from tms_wheelkit.cuda.gpus import GpuTarget
+from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.platforms import Arch, PythonVersion
+from tms_wheelkit.settings.placeholders import filled, target_values
 
 _LOGS_KEPT = 200
 # The last part of a build's log, which its diagnosis does not read.
@@ -22,19 +24,22 @@ class Job:
     arch: Arch
     cuda: CudaVersion
     python: PythonVersion
+    torch: str | None = None  # as --torch names it
+
+    @property
+    def placeholders(self) -> dict[str, str]:
+        return target_values(self.arch, self.cuda, self.python, self.torch)
 
     def fill(self, text: str) -> str:
-        """Fill in our placeholders. Other braces are the user's own, and stay."""
-        values = {"{arch}": self.arch, "{cuda}": str(self.cuda), "{cuda_major}": str(self.cuda.major)}
-        for placeholder, value in values.items():
-            text = text.replace(placeholder, value)
-        return text
+        return filled(text, self.placeholders)
 
     def fill_values(self, table: Mapping[str, str]) -> dict[str, str]:
         return {name: self.fill(value) for name, value in table.items()}
 
     def __str__(self) -> str:
-        return f"{self.arch}, CUDA {self.cuda}, Python {self.python}"
+        return f"{self.arch}, CUDA {self.cuda}, Python {self.python}" + (
+            f", torch {self.torch}" if self.torch else ""
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +59,12 @@ class RawWheel:
     kernel_file: str | None = None  # one of the source's .cu files
     project_folder: Path | None = None  # the source with its patches, as it was before the build
     plat: str | None = None  # the manylinux policy that the compilers keep to, if they promise one
+
+    @property
+    def torch(self) -> str | None:
+        """The version that it was built against."""
+        pins = (pin.partition("==") for pin in self.built_against)
+        return next((version for name, _, version in pins if name == TORCH), None)
 
 
 def new_log(kind: str, project: str, job: Job) -> Path:

@@ -45,7 +45,7 @@ _CUDA_LIBRARY = (
 _SEE_ALL = "`tms-wheelkit scan` lists every such line"
 _NAMES_VARIABLE = re.compile(r"(?i:\benv(?:ironment)? ?var)|^KeyError: '[A-Z][A-Z0-9_]+'$")
 _PASS_VARIABLE = (
-    "set the variable with --env NAME=VALUE, in which {arch}, {cuda} and {cuda_major} are filled in"
+    "set the variable with --env NAME=VALUE, in which placeholders such as {cuda_major} are filled in"
 )
 _WITHOUT_A_LINE = re.compile(
     rf"(?:\.s|input}}):\d+: Error: (?:.* -- '(\w+))?|undefined reference to '({x86.INTRINSIC})\b"

@@ -34,7 +34,7 @@ class Merged:
 
 
 def mark_wheel(
-    raw: RawWheel, job: Job, folder: Path, *, local_version: bool = False, jobs: int | None = None
+    raw: RawWheel, job: Job, folder: Path, *, label: str | None = None, jobs: int | None = None
 ) -> Inventory:
     """Write it into `folder` with its provenance, and with nothing of the clock, the umask or the backend's order.
 
@@ -50,7 +50,7 @@ def mark_wheel(
         tools=raw.tools,
         built_against=raw.built_against,
     )
-    version = _with_cuda(inventory.version, job) if local_version else inventory.version
+    version = _labelled(inventory.version, label) if label else inventory.version
     written = sbom.with_builds(inventory, version, [provenance.formula()])
     file_name, renamed = raw.path.name, {}
     if version != inventory.version:
@@ -70,11 +70,11 @@ def mark_wheel(
     return rewrite_wheel(inventory, changes, folder / file_name, jobs=jobs)
 
 
-def _with_cuda(version: Version, job: Job) -> Version:
+def _labelled(version: Version, label: str) -> Version:
     """1.0+cu130. The project's own local version stays: 1.0+g1a2b.cu130."""
-    if re.search(rf"{job.cuda.tag}(?!\d)", version.local or ""):
+    if re.search(rf"{re.escape(label)}(?!\d)", version.local or ""):
         return version
-    return Version(f"{version}{'.' if version.local else '+'}{job.cuda.tag}")
+    return Version(f"{version}{'.' if version.local else '+'}{label}")
 
 
 def merge_wheels(wheels: Mapping[int, Inventory], folder: Path, *, jobs: int | None = None) -> Merged:

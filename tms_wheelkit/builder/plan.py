@@ -1,25 +1,32 @@
 """From settings to the builds to make, refusing before any compile what could not end well."""
 
+import re
 import sys
 from collections.abc import Sequence
-from itertools import combinations
+from dataclasses import replace
+from itertools import combinations, product
 from pathlib import Path
 from typing import Literal
 
 from packaging.utils import parse_wheel_filename
+from packaging.version import Version
 
 from tms_wheelkit.builder.job import Job
+from tms_wheelkit.builder.requirements import lack_of_torch
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA, CudaVersion, check_buildable
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.index.selection import admits_python, python_tags
 from tms_wheelkit.platforms import ARCHES, PythonVersion, host_arch
+from tms_wheelkit.report.words import some
+from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
 
 BackendName = Literal["toolchain", "container"]
+_LOCAL_VERSION = re.compile(r"[a-z0-9]+(?:[._-][a-z0-9]+)*")
 
 
 def plan_jobs(settings: Settings) -> list[Job]:
-    """Oldest Python first: if its wheel turns out to be abi3, it serves the later ones."""
+    """Oldest torch and Python first: if their wheel turns out to use a stable ABI, it serves the later ones."""
     arches = settings.arch or (host_arch(),)
     cudas = settings.cuda or (DEFAULT_CUDA,)
     pythons = sorted(settings.python or (PythonVersion.running(),))
@@ -29,13 +36,67 @@ def plan_jobs(settings: Settings) -> list[Job]:
             raise SettingsError(
                 f"--plat {settings.plat} is not a tag for {arch}", fix="leave the processor out of the tag"
             )
-    return [Job(arch, cuda, python) for arch in arches for cuda in cudas for python in pythons]
+    torches: Sequence[str | None] = sorted(settings.torch, key=Version) or [None]
+    jobs = [
+        Job(a, cuda, python, torch) for a, cuda, torch, python in product(arches, cudas, torches, pythons)
+    ]
+    if settings.local_label:
+        _check_labels(jobs, settings)
+    return jobs
+
+
+def with_a_torch(
+    jobs: Sequence[Job], settings: Settings, session: Session, bounds: str = ""
+) -> tuple[list[Job], list[str]]:
+    """The jobs whose --torch the indexes have, and a sentence on each of the others."""
+    reasons = {job: lack_of_torch(job, bounds, session.for_target(job.placeholders).index) for job in jobs}
+    lacking = {job: reason for job, reason in reasons.items() if reason}
+    if merges(settings):  # a merged wheel needs every CUDA's build
+        lacking |= {
+            each: lacking.get(each, f"it is to be merged with the build for CUDA {job.cuda}")
+            for job in lacking
+            for each in (replace(job, cuda=cuda) for cuda in settings.cuda)
+        }
+    if len(lacking) == len(jobs):
+        raise SettingsError(
+            f"no build is left: {some(list(dict.fromkeys(filter(None, reasons.values()))))}",
+            fix="name another --torch, --cuda or --python, or add PyTorch's own index with --extra-index-url: "
+            "its address for each CUDA ends in /whl/cu{cuda_major}{cuda_minor}",
+        )
+    left_out = [f"{job} is left out: {lacking[job]}" for job in jobs if job in lacking]
+    return [job for job in jobs if job not in lacking], left_out
+
+
+def local_label(job: Job, settings: Settings) -> str | None:
+    """What is added to the wheel's version after a +."""
+    if settings.local_label:
+        return job.fill(settings.local_label).lower()
+    if settings.local_version:
+        return job.cuda.tag + (f"torch{job.torch}" if job.torch else "")
+    return None
+
+
+def _check_labels(jobs: Sequence[Job], settings: Settings) -> None:
+    first: dict[object, Job] = {}
+    for job in jobs:
+        label = local_label(job, settings) or ""
+        if not _LOCAL_VERSION.fullmatch(label):
+            raise SettingsError(
+                f"--local-label gives {label!r}, which is no valid local version",
+                fix="name a --torch" if "{torch}" in label else "use letters, digits, dots and placeholders",
+            )
+        other = first.setdefault((job.arch, job.python, Version(f"0+{label}")), job)
+        if other != job:
+            lacks = "{torch}" if other.cuda == job.cuda else "{cuda_major}{cuda_minor}"
+            raise SettingsError(
+                f"--local-label gives +{label} both for {other} and for {job}", fix=f"add {lacks} to it"
+            )
 
 
 def _check_cuda_versions(cudas: Sequence[CudaVersion], settings: Settings) -> None:
-    if settings.merge_cuda and settings.local_version:
+    if settings.merge_cuda and (settings.local_version or settings.local_label):
         raise SettingsError(
-            "--merge-cuda makes one wheel for all CUDA versions, and --local-version one for each",
+            "--merge-cuda makes one wheel for all CUDA versions, and a local version one for each",
             fix="choose one of the two",
         )
     for cuda in cudas:
@@ -57,10 +118,12 @@ def merges(settings: Settings) -> bool:
     return settings.merge_cuda and len(settings.cuda) > 1
 
 
-def output_folder(cuda: CudaVersion, settings: Settings) -> Path:
-    """Wheels for several CUDA versions have the same names, unless they are merged or marked."""
-    apart = len(settings.cuda) > 1 and not settings.merge_cuda and not settings.local_version
-    return settings.output_dir / cuda.tag if apart else settings.output_dir
+def output_folder(job: Job, settings: Settings, *, is_raw: bool = False) -> Path:
+    """Wheels for several CUDA or torch versions have the same names, until they are merged or labelled."""
+    folder, is_labelled = settings.output_dir, bool(local_label(job, settings)) and not is_raw
+    if len(settings.cuda) > 1 and not is_labelled and (is_raw or not settings.merge_cuda):
+        folder /= job.cuda.tag
+    return folder / f"torch{job.torch}" if len(settings.torch) > 1 and not is_labelled else folder
 
 
 def choose_backend(settings: Settings) -> BackendName:
@@ -76,8 +139,9 @@ def describe_plan(jobs: Sequence[Job], backend: BackendName, settings: Settings)
     def line(job: Job) -> str:
         image = f" in {job.fill(settings.image)}" if backend == "container" and settings.image else ""
         gpus = f" for {', '.join(map(str, settings.gpu))}" if settings.gpu else ""
-        form = ", merged" if merges(settings) else f", as +{job.cuda.tag}" if settings.local_version else ""
-        return f"{job}{gpus}: {backend} backend{image}, into {output_folder(job.cuda, settings)}{form}"
+        label = local_label(job, settings)
+        form = ", merged" if merges(settings) else f", as +{label}" if label else ""
+        return f"{job}{gpus}: {backend} backend{image}, into {output_folder(job, settings)}{form}"
 
     return tuple(map(line, jobs))
 

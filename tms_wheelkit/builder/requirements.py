@@ -25,6 +25,10 @@ _TORCHES_TRIED = 16  # back to well before the oldest CUDA that we build with
 PIN_ANOTHER = "use --build-requires to pin a version that has such a wheel, or add an index that has one"
 
 
+class NoFittingTorch(SettingsError):
+    """The indexes have none for a job's processor, CUDA and Python."""
+
+
 @dataclass(frozen=True)
 class BuildRequirements:
     wanted: tuple[Requirement, ...]
@@ -100,6 +104,18 @@ def with_fitting_torch(
     return [*(one for one in requirements if one not in asked), Requirement(f"{TORCH}==={file.version}")]
 
 
+def lack_of_torch(job: Job, bounds: str, index: Index) -> str | None:
+    """Why the indexes cannot serve a job's --torch, within the `bounds` that the project's users are held to."""
+    if job.torch:
+        try:
+            _choose_torch(
+                torch.releases_named(job.torch) & bounds, job, Platform(job.arch, job.python), index
+            )
+        except NoFittingTorch as lack:
+            return lack.message + (f" (the project requires torch{bounds})" if bounds else "")
+    return None
+
+
 def check_installed_torch(site_packages: Path, job: Job) -> None:
     """For a torch that came by a URL or through another requirement, or whose metadata names no CUDA."""
     if (found := torch.installed_torch(site_packages)) and not (
@@ -115,14 +131,16 @@ def _choose_torch(specifier: SpecifierSet, job: Job, platform: Platform, index: 
             return file
         seen.append((file, cuda))
     if not seen:
-        raise SettingsError(
+        raise NoFittingTorch(
             f"the index has no wheel of torch{specifier} for {job.arch} and Python {job.python}",
             fix="pick another torch with --build-requires, or another --python",
         )
     if later_minor := next((file for file, cuda in seen if cuda and torch.serves(cuda, job.cuda)), None):
         return later_minor
     file, cuda = seen[0]
-    if not cuda and selection.is_pinned(specifier) and file.version.local != "cpu":
+    # Among a --torch's jobs, one that fails so late would stop the rest.
+    is_trusted = selection.is_pinned(specifier) and (file.version.local or not job.torch)
+    if not cuda and is_trusted and file.version.local != "cpu":
         return file  # it may carry its CUDA inside, which shows once it is installed
     raise _mismatch(str(file.version), cuda, job)
 
@@ -138,14 +156,14 @@ def _torches(
         yield file, torch.cuda_of_release(file.version, in_force(file))
 
 
-def _mismatch(version: str, cuda: CudaVersion | None, job: Job) -> SettingsError:
+def _mismatch(version: str, cuda: CudaVersion | None, job: Job) -> NoFittingTorch:
     another = (
         f"pick a torch for CUDA {job.cuda} with --build-requires, "
         "or add the PyTorch index for that CUDA with --extra-index-url"
     )
     if cuda is None:
-        return SettingsError(f"torch {version} for {job.arch} was built without CUDA", fix=another)
-    return SettingsError(
+        return NoFittingTorch(f"torch {version} for {job.arch} was built without CUDA", fix=another)
+    return NoFittingTorch(
         f"torch {version} for {job.arch} needs CUDA {cuda}, and this build is for CUDA {job.cuda}",
         fix=f"use --cuda {cuda}, {another}",
     )

@@ -3,7 +3,7 @@
 import os
 import shlex
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,7 +29,7 @@ from tms_wheelkit.cuda.versions import DEFAULT_CUDA
 from tms_wheelkit.files import check_output_folder
 from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.repair.libraries import check_lib_dirs
-from tms_wheelkit.report.model import Report, merged, reworded
+from tms_wheelkit.report.model import Report, Skipped, merged, reworded
 from tms_wheelkit.runtime.python import check_interpreter
 from tms_wheelkit.session import Session, open_session
 from tms_wheelkit.settings.keys import Settings
@@ -99,7 +99,12 @@ class _Prepared:
     recipe: str | None
     wanted: Sequence[BuildInputs]
     session: Session
-    backend: Backend
+    backends: Mapping[Job, Backend]
+    left_out: Sequence[str]
+
+    @property
+    def _skipped(self) -> tuple[Skipped, ...]:
+        return tuple(Skipped(check="dependency-unavailable", reason=reason) for reason in self.left_out)
 
     def describe(self, *, with_name: bool) -> Report:
         jobs, settings = [inputs.job for inputs in self.wanted], self.settings
@@ -108,17 +113,21 @@ class _Prepared:
         extras = [f", patched with {patch.path.name}" for patch in self.source.patches]
         if self.recipe:
             extras.append(f", with the recipe for {self.recipe}")
-        return Report(command="build", plan=tuple("".join([name, line, *extras]) for line in lines))
+        described = tuple("".join([name, line, *extras]) for line in lines)
+        return Report(command="build", plan=described, skipped=self._skipped)
 
     def build(self, earlier: Sequence[Path]) -> Report:
         source, settings = self.source, self.settings
+        for reason in self.left_out:
+            progress.step(reason)
         if self.recipe:
             progress.step(f"Using the recipe for {self.recipe}")
         with _kept_folder() if settings.keep_build else cache.scratch("build") as work:
-            built, error = Builder(source, self.backend, settings, work).build_until_failure(self.wanted)
+            built, error = Builder(source, self.backends, settings, work).build_until_failure(self.wanted)
             report = finish(built, source, settings, self.session, work, earlier)
         wheels = tuple(replace(wheel, recipe=self.recipe) for wheel in report.wheels)
-        return merged("build", [Report(command="build", error=error), replace(report, wheels=wheels)])
+        own = Report(command="build", error=error, skipped=self._skipped)
+        return merged("build", [own, replace(report, wheels=wheels)])
 
 
 @contextmanager
@@ -145,17 +154,19 @@ def _prepare(named: Named, given: Settings, stack: ExitStack) -> _Prepared:
     # A command, or the project's steps in a container, may install a version of their own. Failure then tells.
     if backend_name == "toolchain" and not settings.before_build:
         project = project.with_undeclared(project.setup_imports)
-    wanted = [BuildInputs.of(job, project, settings) for job in jobs]
     _check_settings(source, project, jobs, settings)
     session = stack.enter_context(open_session(settings, None if source.is_temporary else source.folder))
-    backend = _backend(backend_name, session, settings)
+    jobs, left_out = plan.with_a_torch(jobs, settings, session, project.torch_bounds)
+    wanted = [BuildInputs.of(job, project, settings) for job in jobs]
+    backends = {job: _backend(backend_name, session.for_target(job.placeholders), settings) for job in jobs}
     # Whatever can be refused is refused now, not after an hour of compiling.
     for inputs in wanted:
+        backend = backends[inputs.job]
         # An image brings its own Python, but the test command runs outside it.
         if not backend.in_container or settings.test_command:
             check_interpreter(inputs.job.arch, inputs.job.python, session)
         backend.check(inputs, dry_run=settings.dry_run)
-    return _Prepared(source, settings, recipe.name if recipe else None, wanted, session, backend)
+    return _Prepared(source, settings, recipe.name if recipe else None, wanted, session, backends, left_out)
 
 
 def _patched(source: Source, given: Settings, stack: ExitStack) -> tuple[Source, Path, Settings]:

@@ -45,13 +45,8 @@ class Unfinished:
 
     def folder(self, settings: Settings) -> Path:
         """Builds that were to be merged or told apart by version, and are not, have one name."""
-        cuda = self.jobs[0].cuda
-        is_behind = (settings.merge_cuda and len(self.jobs) == 1) or (
-            settings.local_version and not self.inventory
-        )
-        if is_behind and len(settings.cuda) > 1:
-            return settings.output_dir / cuda.tag
-        return plan.output_folder(cuda, settings)
+        is_raw = len(self.jobs) == 1 if settings.merge_cuda else not self.inventory
+        return plan.output_folder(self.jobs[0], settings, is_raw=is_raw)
 
 
 @contextmanager
@@ -129,13 +124,14 @@ def _save_libraries(lib_dir: Path, copy: Path) -> Path:
 
 def _steps(saved: Sequence[_Saved], settings: Settings) -> str:
     """The wheels of a release go to one repair, so that they get one Requires-Dist."""
-    releases: dict[tuple[Path, str, str | None], list[_Saved]] = {}
+    releases: dict[tuple[Path, str, str | None, str | None], list[_Saved]] = {}
     for each in saved:
         cuda = ",".join(str(job.cuda) for job in each.wheel.jobs)
         plat = settings.plat or each.wheel.raw.plat
-        releases.setdefault((each.wheel.folder(settings), cuda, plat), []).append(each)
+        torch = each.wheel.jobs[0].torch
+        releases.setdefault((each.wheel.folder(settings), cuda, plat, torch), []).append(each)
     commands = []
-    for (folder, cuda, plat), release in releases.items():
+    for (folder, cuda, plat, _), release in releases.items():
         policy = ["--plat", plat] if plat else []
         lib_dirs = dict.fromkeys(lib_dir for each in release for lib_dir in each.lib_dirs)
         repair = ["repair", *(str(each.path) for each in release), "--cuda", cuda, "-o", str(folder), *policy]
@@ -143,9 +139,10 @@ def _steps(saved: Sequence[_Saved], settings: Settings) -> str:
         # Repair may change the platform tag.
         names = dict.fromkeys("-".join(each.path.name.split("-")[:2]) for each in release)
         results = " ".join(f"{shlex.quote(str(folder / name))}-*.whl" for name in names)
+        fill = release[0].wheel.jobs[0].fill
         commands += [
-            shlex.join([*repair, *_flags("repair", settings)]),
-            f"verify {results} {shlex.join(['--load', *policy, *_flags('verify', settings)])}",
+            shlex.join([*repair, *map(fill, _flags("repair", settings))]),
+            f"verify {results} {shlex.join(['--load', *policy, *map(fill, _flags('verify', settings))])}",
         ]
     chain = " && ".join(f"tms-wheelkit {command}" for command in commands)
     return "; ".join([*_left_to_the_user(saved, settings), f"to finish, run: {chain}"])
@@ -176,9 +173,8 @@ def _left_to_the_user(saved: Sequence[_Saved], settings: Settings) -> Iterator[s
         if _is_secret(name, settings):
             yield f"give --{name} again, which is not shown since it may hold a secret"
     for each in saved:
-        torch = [pin for pin in each.wheel.raw.built_against if pin.startswith("torch==")]
-        if torch and not each.wheel.inventory:
-            yield f"{each.path.name} has no record that it was built against {torch[0]}, so see that it requires that"
+        if (torch := each.wheel.raw.torch) and not each.wheel.inventory:
+            yield f"{each.path.name} has no record of being built against torch {torch}, so have it require that"
     if settings.test_command:
         yield "the test command has yet to pass, so run it yourself afterwards"
 

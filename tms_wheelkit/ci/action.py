@@ -21,7 +21,7 @@ from tms_wheelkit.version import __version__
 
 INPUTS_VARIABLE = "WHEELKIT_INPUTS"
 _COMMANDS = ("build", "verify", "matrix")
-_SETTINGS = ("arch", "cuda", "python", "gpu", "output-dir")
+_SETTINGS = ("arch", "cuda", "python", "torch", "gpu", "output-dir")
 # Logs can hold secrets, and other branches can read a cache.
 _NOT_CACHED = ("logs", "scratch")
 # GitHub drops a step's summary whole if it is over 1 MiB.
@@ -138,7 +138,7 @@ def cache_paths() -> str:
 
 def cache_prefix(inputs: Inputs) -> str:
     """The same for all runs that need the same toolchain."""
-    chosen = [inputs[name] for name in ("command", "source", "config", "arch", "cuda", "python")]
+    chosen = [inputs[name] for name in ("command", "source", "config", "arch", "cuda", "python", "torch")]
     runner = [os.environ.get(name, "") for name in ("RUNNER_OS", "RUNNER_ARCH")]
     return f"tms-wheelkit-{_digest([__version__, LOCK_FILE.read_text('utf-8'), *runner, *chosen])}-"
 

@@ -62,7 +62,7 @@ def _write_settings(project: Path, settings: Settings) -> Outcome:
 
 
 def _chosen(settings: Settings) -> dict[str, Suggestion]:
-    lists = {"arch": settings.arch, "cuda": settings.cuda, "python": settings.python}
+    lists = {"arch": settings.arch, "cuda": settings.cuda, "python": settings.python, "torch": settings.torch}
     chosen = {key: Suggestion(key, [*map(str, values)]) for key, values in lists.items() if values}
     return chosen | ({"native-arm": Suggestion("native-arm", True)} if settings.native_arm else {})
 
@@ -119,11 +119,11 @@ def _workflow(source: str, settings: Settings, origin: Origin | None) -> str:
         inputs["tool-ref"] = "${{ vars." + REF_VARIABLE + " }}"
     listed = "\n".join(f"      {name}: {value}" for name, value in inputs.items())
     text = _template("wheels.yml") % {"uses": uses, "inputs": listed}
-    if settings.local_version:  # PyPI refuses local versions
+    if settings.local_version or settings.local_label:  # PyPI refuses local versions
         return text
-    # Of several CUDA versions' wheels with the same names, an index can hold one: the first.
-    in_dist = changed(settings, output_dir=Path("dist"))
-    published = output_folder(settings.cuda[0], in_dist) if settings.cuda else in_dist.output_dir
+    # Of several CUDA or torch versions' wheels with the same names, an index can hold one: the first.
+    first, *_ = plan_jobs(changed(settings, torch=settings.torch[:1]))
+    published = output_folder(first, changed(settings, output_dir=Path("dist")))
     return text + _template("publish-job.yml") % {"folder": published.as_posix()}
 
 

@@ -1,11 +1,14 @@
 """The configured builds as a GitHub Actions matrix."""
 
-from typing import TypedDict
+from pathlib import Path
+from typing import NotRequired, TypedDict
 
+from tms_wheelkit import progress
 from tms_wheelkit.builder.job import Job
-from tms_wheelkit.builder.plan import merges, output_folder, plan_jobs
+from tms_wheelkit.builder.plan import merges, output_folder, plan_jobs, with_a_torch
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.platforms import Arch
+from tms_wheelkit.session import open_session
 from tms_wheelkit.settings.keys import Settings
 
 _RUNNERS: dict[Arch, str] = {"aarch64": "ubuntu-24.04-arm", "x86_64": "ubuntu-24.04"}
@@ -18,16 +21,23 @@ class Entry(TypedDict):
     arch: str
     cuda: str
     python: str
+    torch: NotRequired[str]
     folder: str  # where its wheel belongs, from the release's output folder
     qemu: bool  # the runner needs binfmt emulation
 
 
-def github_matrix(settings: Settings) -> dict[str, list[Entry]]:
-    entries = {entry["name"]: entry for entry in (_entry(job, settings) for job in plan_jobs(settings))}
+def github_matrix(settings: Settings, project: Path | None = None) -> dict[str, list[Entry]]:
+    jobs = plan_jobs(settings)
+    if settings.torch:
+        with open_session(settings, project) as session:
+            jobs, left_out = with_a_torch(jobs, settings, session)
+        for reason in left_out:
+            progress.step(reason)
+    entries = {entry["name"]: entry for entry in (_entry(job, settings) for job in jobs)}
     if len(entries) > _MOST_JOBS:
         raise SettingsError(
             f"that makes {len(entries)} jobs, and GitHub allows {_MOST_JOBS} in a matrix",
-            fix="name fewer CUDA or Python versions",
+            fix="name fewer CUDA, torch or Python versions",
         )
     return {"include": list(entries.values())}
 
@@ -37,12 +47,16 @@ def _entry(job: Job, settings: Settings) -> Entry:
     cudas = settings.cuda if merges(settings) else (job.cuda,)
     machine: Arch = job.arch if settings.native_arm else "x86_64"
     in_container = settings.backend == "container" or (settings.backend == "auto" and bool(settings.image))
-    return Entry(
-        name="-".join([job.arch, *(cuda.tag for cuda in cudas), job.python.abi_tag]),
+    torch = [f"torch{job.torch}"] if job.torch else []
+    entry = Entry(
+        name="-".join([job.arch, *(cuda.tag for cuda in cudas), *torch, job.python.abi_tag]),
         runner=_RUNNERS[machine],
         arch=job.arch,
         cuda=",".join(map(str, cudas)),
         python=str(job.python),
-        folder=output_folder(job.cuda, settings).relative_to(settings.output_dir).as_posix(),
+        folder=output_folder(job, settings).relative_to(settings.output_dir).as_posix(),
         qemu=in_container and machine != job.arch,
     )
+    if job.torch:
+        entry["torch"] = job.torch
+    return entry

@@ -221,7 +221,7 @@ def matrix(source: Path, settings: Settings, output_format: str) -> None:
         with open_source(source) as sdist:
             check_is_project(sdist, sdist.folder)
             settings = with_project_settings(settings, sdist.folder, temporary=True)
-    click.echo(json.dumps(github_matrix(settings)))
+    click.echo(json.dumps(github_matrix(settings, source if source.is_dir() else None)))
 
 
 @command(

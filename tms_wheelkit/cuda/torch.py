@@ -138,3 +138,8 @@ def build_variables(cuda: CudaVersion, gpus: Sequence[GpuTarget]) -> dict[str, s
     if cuda.major == 12:  # torch refuses gcc 14 with any CUDA 12, though nvcc takes it from 12.8 on
         variables["TORCH_DONT_CHECK_COMPILER_ABI"] = "1"
     return variables
+
+
+def releases_named(version: str) -> SpecifierSet:
+    """Those that a --torch means: 2.11 is any patch of it."""
+    return SpecifierSet(f"=={version}" + (".*" if version.count(".") == 1 else ""))

@@ -21,6 +21,7 @@ from tms_wheelkit.runtime.host import require_linux
 from tms_wheelkit.runtime.toolkit import CudaFolder, provision_cuda
 from tms_wheelkit.session import Session, open_session
 from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.settings.placeholders import filled
 
 _HOME_NAMES = ("CUDA_HOME", "CUDA_PATH", "CUDAToolkit_ROOT", "CUDA_TOOLKIT_ROOT")
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "CMakeLists.txt", "meson.build")
@@ -33,13 +34,14 @@ def export_lines(settings: Settings, project: Path) -> list[str]:
     host = Host()
     job = _job(settings)
     with open_session(settings) as session:
-        cuda = _toolkit(job, session, project, host)
+        cuda = _toolkit(job, session.for_target(job.placeholders), project, host)
         programs, compilers = _compilers(job, session, cuda, host)
     variables = dict(_cuda_variables(job, cuda, host)) | compilers
     variables |= dict.fromkeys(_ASKS_FOR_MAJOR.findall(text_of(project / "setup.py")), str(job.cuda.major))
     lines = [cures.export(name, value) for name, value in variables.items()]
     lines.append(cures.first_on_path(cuda.home / "bin", *programs))
-    lines += [cures.export(name, value) for name, value in job.fill_values(settings.env).items()]
+    values = job.placeholders | {"cuda_home": str(cuda.home)}
+    lines += [cures.export(name, filled(value, values)) for name, value in settings.env.items()]
     # With semicolons the lines may also be joined by spaces, as an unquoted $(...) does.
     return [f"{line};" for line in lines]
 

@@ -162,9 +162,9 @@ class Index:
     def _list(self, name: NormalizedName) -> Listing:
         pages = self._pages.of(name)
         known = [page for page in pages if page is not None]
-        if len(known) == len(pages):
-            return Listing(name, known, complete=True)
-        return Listing(name, [*known, contents.built_in_releases(name)], complete=False)
+        if not (is_complete := len(known) == len(pages)):
+            known.append(contents.built_in_releases(name))
+        return Listing(name, known, complete=is_complete, only=dict(self.sources.only).get(name))
 
     def _built_in(self, file: IndexFile) -> tuple[Metadata, Layout]:
         if known := self.once(("built in", file.filename), lambda: contents.built_in_contents(file)):

@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin
 
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from tms_wheelkit import net, urls
+from tms_wheelkit.cuda.versions import DEFAULT_CUDA
 from tms_wheelkit.errors import SettingsError
-from tms_wheelkit.platforms import ARCHES
-from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.platforms import ARCHES, PythonVersion, host_arch
+from tms_wheelkit.settings.keys import Settings, changed
+from tms_wheelkit.settings.placeholders import PLACEHOLDER, filled, target_values
 from tms_wheelkit.settings.sources import read_toml
 
 # Stands for the library's default index, so that a warm run need not import the library.
@@ -44,6 +47,7 @@ class Sources(net.Options):
     preferred: tuple[str, ...] = field(repr=False, default=())
     pinned: Mapping[str, tuple[str, ...]] = field(repr=False, default_factory=dict, hash=False)
     flat: frozenset[str] = field(repr=False, default=frozenset())  # indexes in the form of find-links
+    only: tuple[tuple[str, Version], ...] = ()  # projects of which one version hides the others
     set_by: Mapping[str, Setter] = field(repr=False, default_factory=dict, compare=False)
 
 
@@ -64,7 +68,17 @@ def index_address(index: str) -> str:
     return urljoin(str(distlib.index.DEFAULT_INDEX), "/simple/")
 
 
-def read_sources(settings: Settings, project: Path | None = None) -> Sources:
+def has_placeholders(settings: Settings) -> bool:
+    addresses = (settings.index_url or "", *settings.extra_index_url, *settings.find_links)
+    return any(map(PLACEHOLDER.search, addresses))
+
+
+def read_sources(
+    settings: Settings, project: Path | None = None, target: Mapping[str, str] | None = None
+) -> Sources:
+    """Placeholders get the values of `target`, and else those of the first target that the settings name."""
+    if has_placeholders(settings):
+        settings = _with_addresses_for({**_first_target(settings), **(target or {})}, settings)
     pip, setters = _pip_options()
 
     def configured(option: str) -> list[_Source]:
@@ -111,6 +125,32 @@ def read_sources(settings: Settings, project: Path | None = None) -> Sources:
         timeout=_number(pip, "timeout", _DEFAULT_TIMEOUT) or _DEFAULT_TIMEOUT,
         retries=int(_number(pip, "retries", _DEFAULT_RETRIES)),
         offline=settings.offline,
+    )
+
+
+def _first_target(settings: Settings) -> dict[str, str]:
+    return target_values(
+        settings.arch[0] if settings.arch else host_arch(),
+        settings.cuda[0] if settings.cuda else DEFAULT_CUDA,
+        settings.python[0] if settings.python else PythonVersion.running(),
+        settings.torch[0] if settings.torch else None,
+    )
+
+
+def _with_addresses_for(target: Mapping[str, str], settings: Settings) -> Settings:
+    def address(text: str) -> str:
+        if left := PLACEHOLDER.search(text := filled(text, target)):
+            raise SettingsError(
+                f"{left[0]} in {urls.shown(text)} has no value here",
+                fix="write it out" + (", or set torch" if left[2] == "torch" else ""),
+            )
+        return text
+
+    return changed(
+        settings,
+        index_url=settings.index_url and address(settings.index_url),
+        extra_index_url=tuple(map(address, settings.extra_index_url)),
+        find_links=tuple(map(address, settings.find_links)),
     )
 
 

@@ -44,7 +44,9 @@ class IndexFile:
 class Listing:
     """A project's files by version. Most of them are never looked at, so they are made on demand."""
 
-    def __init__(self, name: NormalizedName, pages: Iterable[Releases], *, complete: bool) -> None:
+    def __init__(
+        self, name: NormalizedName, pages: Iterable[Releases], *, complete: bool, only: Version | None = None
+    ) -> None:
         self.name = name
         self.complete = complete  # False offline, where some index's page is not cached
         self._rows: dict[Version, list[Row]] = {}
@@ -52,6 +54,8 @@ class Listing:
         for releases in pages:
             for version, rows in releases.items():
                 self._rows.setdefault(Version(version), []).extend(rows)
+        if only is not None and only in self._rows:
+            self._rows = {only: self._rows[only]}
         self.versions = sorted(self._rows, reverse=True)
 
     def files(self, version: Version) -> list[IndexFile]:

@@ -22,7 +22,7 @@ from tms_wheelkit.report.model import Finding, Report, merged
 from tms_wheelkit.report.triage import triage
 from tms_wheelkit.session import Session, open_session
 from tms_wheelkit.settings.keys import Settings
-from tms_wheelkit.verify.inputs import REJECTED, sibling_folders
+from tms_wheelkit.verify.inputs import REJECTED, session_for, sibling_folders
 from tms_wheelkit.verify.report import wheel_report
 from tms_wheelkit.verify.run import noting_failure, relabelled
 from tms_wheelkit.wheel.inventory import Inventory
@@ -42,7 +42,7 @@ def repair_wheels(wheels: Sequence[Path], settings: Settings) -> Report:
     with noting_failure(reports), open_session(settings) as session, cache.scratch("unpacked") as scratch:
         check_lib_dirs(settings.lib_dir)
         check_output_folder(settings.output_dir)
-        batch, options = Batch(session, wheels), WheelOptions.of(settings)
+        batch, options = Batch(wheels), WheelOptions.of(settings)
         # Only the first wheel's libraries stay unpacked until it is written, so that the disk holds one wheel's.
         unpacked: KeptLibraries | None = KeptLibraries(scratch)
         for wheel in wheels:
@@ -51,7 +51,8 @@ def repair_wheels(wheels: Sequence[Path], settings: Settings) -> Report:
                 inventory = read_wheel(
                     wheel, jobs=options.jobs, hash_file=False, unpacked=kept, refuse=refuse_all_but_links
                 )
-                batch.survey(inventory, options, settings.output_dir, kept)
+                own = session_for(inventory, settings, session)
+                batch.survey(inventory, options, own, settings.output_dir, kept)
         for survey in batch.surveys:
             with noting_failure(reports):
                 reports.append(_repair(batch, survey, settings))
@@ -90,18 +91,23 @@ class Survey:
 class Batch:
     """The wheels of one call. Those of one release that go to one folder get one Requires-Dist."""
 
-    def __init__(self, session: Session, inputs: Sequence[Path]) -> None:
+    def __init__(self, inputs: Sequence[Path]) -> None:
         self.surveys: list[Survey] = []
-        self._session, self._inputs = session, inputs
+        self._inputs = inputs
         self._releases: dict[object, list[WheelList]] = {}
         self._claimed: dict[Path, Path] = {}
 
     def survey(
-        self, inventory: Inventory, options: WheelOptions, folder: Path, unpacked: KeptLibraries | None = None
+        self,
+        inventory: Inventory,
+        options: WheelOptions,
+        session: Session,
+        folder: Path,
+        unpacked: KeptLibraries | None = None,
     ) -> Survey:
         """Learn what the wheel requires. One that cannot be written has no say in the others' list."""
         inventory = with_true_modes(inventory)
-        session = self._session.with_links(sibling_folders(inventory, self._inputs))
+        session = session.with_links(sibling_folders(inventory, self._inputs))
         wheel = analyse(inventory, options, session)
         _refuse_what_cannot_be_repaired(inventory, wheel.platform if wheel else None, options.plat)
         contents = plan_contents(wheel) if wheel else None

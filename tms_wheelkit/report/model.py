@@ -66,6 +66,7 @@ class WheelSummary(_Redacted):
     changes: tuple[Change, ...] = ()
     gpus: Mapping[str, str] = field(default_factory=dict)
     loaded: tuple[str, ...] = ()  # files that the target's real loader loaded
+    torch: str | None = None  # the version that the build compiled against
     recipe: str | None = None  # the project whose shipped recipe the build used
 
 

@@ -100,6 +100,8 @@ def _summary(report: Report, wheel: WheelSummary, failed: bool) -> Iterator[tupl
         yield "requires", _requirement_lines(wheel.requires)
     elif wheel.arch:
         yield "target", [wheel.arch + (f", CUDA {some(wheel.cuda)}" if wheel.cuda else "")]
+    if wheel.torch:
+        yield "torch", [f"built against {wheel.torch}"]
     if wheel.recipe:
         yield "recipe", [f"{wheel.recipe} (--no-recipe builds without it)"]
     yield "runs", gpu_lines(wheel.gpus.items())

@@ -13,7 +13,7 @@ from tms_wheelkit.settings.values import WORDS, Reader, choice, many, one, switc
 T = TypeVar("T")
 _WRITERS = "build repair"
 _JUDGES = "build repair verify"
-_INDEX_USERS = "build repair verify show trace env"
+_INDEX_USERS = "build repair verify show trace env matrix"
 
 
 @dataclass
@@ -68,6 +68,12 @@ class Settings:
         "VERSION",
         "Python version: 3.12 (also cp312, 3.14t). Default: the running one.",
     )
+    torch = Key(
+        values.versions(values.torch_release),
+        "build matrix init",
+        "VERSION",
+        "torch to build against: 2.11 for its newest patch, or 2.11.0. Default: what the project requires.",
+    )
     gpu = Key(
         values.gpus(),
         "build verify",
@@ -81,7 +87,7 @@ class Settings:
         "",
         "auto is a container when an image is named or the host is not Linux.",
     )
-    image = Key(one(str), "build", "IMAGE", "Container image. {arch}, {cuda} and {cuda_major} are filled in.")
+    image = Key(one(str), "build", "IMAGE", "Container image. Placeholders such as {arch} are filled in.")
     engine = Key(
         choice("auto", "docker", "podman"), "build", "", "Container engine. auto is whichever answers."
     )
@@ -89,7 +95,7 @@ class Settings:
         values.variables(),
         "build env",
         "NAME=VALUE",
-        "Variable for the build. {arch}, {cuda} and {cuda_major} are filled in.",
+        "Variable for the build. Placeholders such as {cuda_major} are filled in.",
     )
     config_settings = Key(
         values.multi_table(),
@@ -135,7 +141,12 @@ class Settings:
     merge_cuda = Key(
         switch(), "build matrix", "", "For several CUDA versions: one wheel, with cu12 and cu13 extras."
     )
-    local_version = Key(switch(), "build", "", "Mark each wheel's version with its CUDA: 1.0+cu130.")
+    local_version = Key(
+        switch(), "build", "", "Mark each wheel's version with its CUDA and any --torch: 1.0+cu130torch2.11."
+    )
+    local_label = Key(
+        one(str), "build", "TEMPLATE", "Another local version, such as cu{cuda_major}torch{torch}."
+    )
     prioritized_text = Key(
         one(values.path), "build verify", "FILE", "Symbols to place first in .text, one per line."
     )

@@ -161,6 +161,15 @@ def versions(parse: Callable[[str], T]) -> Reader[tuple[T, ...]]:
     return many(unambiguous, WORDS)
 
 
+def torch_release(text: str) -> str:
+    if not (found := re.fullmatch(r"(?:torch|v)?=*([1-9]\d?(?:\.(?:0|[1-9]\d?)){1,2})", text.lower())):
+        raise SettingsError(
+            f"{text!r} is not a torch version",
+            fix="write one such as 2.11 or 2.11.0; --cuda chooses among its builds",
+        )
+    return found[1]
+
+
 def gpus() -> Reader[tuple[GpuTarget, ...]]:
     def read(raw: object) -> tuple[GpuTarget | None, ...]:
         joined = [re.sub(r"(?i)(rtx|dgx|pro)\s+", r"\1", item) for item in _items(raw, _LINES)]

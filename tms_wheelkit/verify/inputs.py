@@ -10,11 +10,18 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.target import host_elves, platform_of
+from tms_wheelkit.analysis.wheel import cuda_majors
+from tms_wheelkit.cuda.torch import TORCH
+from tms_wheelkit.cuda.versions import DEFAULT_CUDA, CudaVersion
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import IndexFile
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.report.words import some
+from tms_wheelkit.session import Session
+from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.settings.placeholders import target_values
 from tms_wheelkit.wheel.inventory import Inventory
 
 REJECTED = "rejected"
@@ -59,17 +66,34 @@ def published(argument: str, index: Index) -> Published:
 
 
 def wheels_in(path: Path) -> list[Path]:
-    """A folder stands for its wheels and those one level down, where `build` puts each CUDA version's."""
+    """A folder stands for its wheels and those below it, where `build` puts each CUDA and torch version's."""
     if not path.exists() and len(path.parts) == 1 and path.suffix != ".whl":
         raise InputError(f"{path} does not exist", fix="name a wheel, a folder of wheels, or name==version")
     if not path.is_dir():
         return [path]
-    below = (
-        w for w in path.glob("*/*.whl") if w.parent.name != REJECTED and not w.parent.name.startswith(".")
-    )
+    deeper = (*path.glob("*/*.whl"), *path.glob("cu*/torch*/*.whl"))
+    below = (w for w in deeper if w.parent.name != REJECTED and not w.parent.name.startswith("."))
     if found := sorted(path.glob("*.whl")) + sorted(below):
         return found
     raise InputError(f"there is no wheel in {path}", fix="name a wheel, a folder of wheels, or name==version")
+
+
+def session_for(inventory: Inventory, settings: Settings, session: Session) -> Session:
+    """With the indexes of the wheel's own target. Where several that the settings name fit it, the first counts."""
+    if not session.depends_on_target or not (platform := platform_of(inventory, settings.python)):
+        return session
+    place = f"{inventory.version.local} {inventory.path.parent.as_posix()}"
+    majors = cuda_majors(name for _, elf in host_elves(inventory) for name in elf.needed)
+    fitting = (cuda for cuda in settings.cuda if cuda.major in majors or not majors)
+    cudas = (
+        *sorted(fitting, key=lambda cuda: cuda.tag not in place),
+        *(CudaVersion.parse(str(major)) for major in sorted(majors)),
+        DEFAULT_CUDA,
+    )
+    bounds = [each.specifier for each in inventory.metadata.requires if name_of(each) == TORCH]
+    # "2.11" stands for its newest patch, which a wheel may have as its lower bound.
+    torches = (t for t in settings.torch if all(any(b.filter([t, f"{t}.99"])) for b in bounds))
+    return session.for_target(target_values(platform.arch, cudas[0], platform.python, next(torches, None)))
 
 
 def sibling_folders(inventory: Inventory, wheels: Sequence[Path]) -> list[Path]:

@@ -19,7 +19,7 @@ from tms_wheelkit.session import Session, open_session
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.verify.checks import release
 from tms_wheelkit.verify.checks.release import Sibling
-from tms_wheelkit.verify.inputs import is_release, published, sibling_folders, wheels_in
+from tms_wheelkit.verify.inputs import is_release, published, session_for, sibling_folders, wheels_in
 from tms_wheelkit.verify.report import wheel_report
 from tms_wheelkit.wheel.read import read_wheel
 
@@ -103,10 +103,8 @@ class _Run:
             )
         )
         local = [wheel for wheel in self.labels if wheel not in self.published]
-        session, options = (
-            session.with_links(sibling_folders(inventory, local)),
-            WheelOptions.of(self.settings),
-        )
+        session = session_for(inventory, self.settings, session).with_links(sibling_folders(inventory, local))
+        options = WheelOptions.of(self.settings)
         try:
             self.reports.append(relabelled(wheel_report(inventory, options, session), label))
         except NetworkError:

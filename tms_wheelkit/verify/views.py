@@ -19,6 +19,7 @@ from tms_wheelkit.session import open_session
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.values import suggest
 from tms_wheelkit.verify.checks.archive import device_code_sizes, largest_members
+from tms_wheelkit.verify.inputs import session_for
 from tms_wheelkit.verify.report import summarize
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.read import read_wheel
@@ -28,7 +29,10 @@ from tms_wheelkit.wheel.read import read_wheel
 def _opened(path: Path, settings: Settings) -> Iterator[tuple[Inventory, WheelAnalysis | None]]:
     inventory = read_wheel(path, jobs=settings.jobs)
     with open_session(settings) as session:
-        yield inventory, analyse(inventory, WheelOptions.of(settings), session)
+        yield (
+            inventory,
+            analyse(inventory, WheelOptions.of(settings), session_for(inventory, settings, session)),
+        )
 
 
 def overview_of(path: Path, settings: Settings) -> Overview:

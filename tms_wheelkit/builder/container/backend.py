@@ -64,6 +64,7 @@ class ContainerBackend:
     def build(self, attempt: Attempt) -> RawWheel:
         index = self._session.index
         setup = set_up(attempt.inputs, attempt.cuda_packages, self._engine, self._image, self._session)
+        attempt = attempt.with_cuda_home(str(setup.toolkit.home))
         if setup.project.has_repair_command:
             progress.step(
                 "The repair-wheel-command of [tool.cibuildwheel] is not run: our repair replaces it"

@@ -62,6 +62,8 @@ class ToolchainBackend:
         toolchain = write_toolchain(
             attempt, self._session, cuda, _gpus(inputs, cuda), self._libraries(job.arch)
         )
+        attempt = attempt.with_cuda_home(with_plain_paths(str(toolchain.cuda_home)))
+        inputs = attempt.inputs
         # A server that the before-build command starts lives until the wheel is built.
         with _logging_commands(attempt), ExitStack() as background:
             hooks = self._hooks(attempt, toolchain, environment, background)

@@ -173,7 +173,7 @@ def test_functions_that_come_and_go(tmp_path, symbol):
         ("cp311-abi3", ">=3.12", "PyErr_GetRaisedException", None),
         ("cp311-abi3", "", "PyRun_StringFlags", "warning"),
         ("cp311-cp311", "", "PyRun_StringFlags", None),
-        ("cp315-cp315", "", "PyYetToCome", None),
+        ("cp315-cp315t", "", "PyYetToCome", None),
     ],
 )
 def test_the_stable_abi(tmp_path, tag, requires, symbol, severity):

@@ -116,9 +116,10 @@ def test_a_full_disk_is_named(wheel, monkeypatch):
 
 
 CHILD = """
-import os, pathlib, resource, sys
+import os, pathlib, resource, signal, sys
 from tests.support.rewriting import rewritten
 from tms_wheelkit.wheel import encode, rewrite, zipwriter
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a run in the background inherits it ignored
 wheel = pathlib.Path(sys.argv[1])
 def signalling(number):
     return lambda *arguments, **options: os.kill(os.getpid(), number)

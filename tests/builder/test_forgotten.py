@@ -117,6 +117,12 @@ def test_a_package_that_cmake_cannot_find_is_installed_too(tmp_path):
     assert note["check"] == "undeclared-import" and "got pybind11," in note["message"]
 
 
+def test_a_projects_own_exit_handlers_still_run(tmp_path):
+    code = f"import atexit, sys; atexit.register(lambda: print('leaving', *sys.argv[1:2]))\n{SETUP}"
+    result = build(write_files(tmp_path / "project", {"setup.py": code}), output=tmp_path / "out")
+    assert "leaving bdist_wheel" in result.stderr
+
+
 def test_an_unknown_import_is_never_installed(tmp_path):
     project = write_files(tmp_path / "project", {"setup.py": f"import wheelkit_unknown\n{SETUP}"})
     result = build(project, output=tmp_path / "out", exit_code=3)

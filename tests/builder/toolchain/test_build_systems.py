@@ -1,8 +1,12 @@
 """Projects written for an x86 machine with a GPU build for aarch64 as they are."""
 
+import shlex
+import sys
+
 import pytest
 
 from tests.support.toolchain_builds import PROJECTS, build, device_code, python_check, required, run_in_build
+from tms_wheelkit.platforms import PythonVersion
 
 # What a machine set up for other work might have.
 HOSTILE = {
@@ -85,3 +89,18 @@ def test_cmake_finds_torch(tmp_path):
     (wheel,), _ = build(PROJECTS / "cmake_torch", tmp_path, *arguments, *python_check("import cmake_torch"))
     assert device_code(wheel) == {"cubin 90"}
     assert "2.11.0" in required(wheel)["torch"].specifier
+
+
+def test_cmake_takes_the_targets_python_though_this_machine_has_a_newer_one(tmp_path):
+    lists = """cmake_minimum_required(VERSION 3.12)
+        project(search C)
+        find_package(Python COMPONENTS Interpreter Development.Module REQUIRED)
+        find_package(Python3 COMPONENTS Interpreter REQUIRED)
+        file(WRITE found "${Python_SOABI}\\n${Python3_VERSION_MINOR}\\n${Python_INCLUDE_DIRS}\\n")"""
+    commands = f"""mkdir own; ln -s {shlex.quote(sys.executable)} own/python{PythonVersion.running().release}
+        PATH=$PATH:$PWD/own cmake -S . -B build -G Ninja > log 2>&1 || cat log
+        cat found"""
+    abi, minor, headers = run_in_build(
+        tmp_path, commands, "--python", "3.10", files={"CMakeLists.txt": lists}
+    )
+    assert (abi, minor) == ("cpython-310-aarch64-linux-gnu", "10") and "python-3.10-aarch64" in headers

@@ -56,7 +56,7 @@ def cmake_variables(toolchain: Toolchain, venv: Venv, programs: Path) -> dict[st
         toolchain.compilers.sysroot.resolve() / folder for folder in ("usr/lib", "usr/lib64", "lib", "lib64")
     )
     searched = f"list(APPEND CMAKE_PLATFORM_IMPLICIT_LINK_DIRECTORIES {' '.join(map(_quoted, folders))})\n"
-    file.write_text(with_plain_paths(_toolchain_file(toolchain)) + searched, "utf-8", "surrogateescape")
+    file.write_text(with_plain_paths(_toolchain_file(toolchain, venv)) + searched, "utf-8", "surrogateescape")
     variables = {
         "CMAKE_TOOLCHAIN_FILE": str(file),
         # CMake 4 refuses projects that ask for less.
@@ -86,7 +86,7 @@ def _write_cmake(path: Path, real: Path, toolchain: Toolchain) -> Path:
     )
 
 
-def _toolchain_file(toolchain: Toolchain) -> str:
+def _toolchain_file(toolchain: Toolchain, venv: Venv) -> str:
     home = toolchain.cuda_home
     values: dict[str, object] = {
         # The host's libraries are for another glibc, or another processor.
@@ -99,7 +99,9 @@ def _toolchain_file(toolchain: Toolchain) -> str:
         "CMAKE_FIND_USE_PACKAGE_REGISTRY": "OFF",
         "WHEELKIT_GPUS": cmake_architectures(toolchain.gpus),
     }
-    cached = {"CUDA_TOOLKIT_ROOT_DIR": home}
+    # Under its older policies CMake takes the newest Python on PATH, and so this machine's headers.
+    pythons = dict.fromkeys(("Python_EXECUTABLE", "Python3_EXECUTABLE", "PYTHON_EXECUTABLE"), venv.python)
+    cached = {"CUDA_TOOLKIT_ROOT_DIR": home, **pythons}
     if toolchain.foreign:
         values |= {"CMAKE_SYSTEM_NAME": "Linux", "CMAKE_SYSTEM_PROCESSOR": toolchain.compilers.arch}
         values["CMAKE_CROSSCOMPILING_EMULATOR"] = toolchain.compilers.run_prefix[0]

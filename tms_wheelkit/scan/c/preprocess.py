@@ -20,7 +20,7 @@ from tms_wheelkit.scan.c.macros import (
     evaluate,
     is_defined,
 )
-from tms_wheelkit.scan.c.outline import Assign, Branch, Include, Node, declared, outline
+from tms_wheelkit.scan.c.outline import Assign, Branch, Include, Node, Outline, declared, outline
 from tms_wheelkit.scan.c.survey import SIMDE_ALIASES, Survey, unused_parameters
 from tms_wheelkit.scan.c.text import Included
 from tms_wheelkit.scan.paths import Kind, is_aside
@@ -39,7 +39,7 @@ class Preprocessor:
         self._survey = survey
         self._from_build = from_build
         self._initial = cache(self._initial_meanings)
-        self._outline = cache(lambda path: outline(survey.sources[path], survey))
+        self._outline_of_included = cache(self._outline)
         # What reading a header did, by the macros that it touched. Most includes repeat an earlier one.
         self._readings: dict[tuple[str, int, Kind], list[tuple[Snapshot, Snapshot]]] = defaultdict(list)
         self._macros = Macros(self._initial, {})
@@ -74,10 +74,15 @@ class Preprocessor:
         )
         return UNDEFINED if own else UNKNOWN
 
+    def _outline(self, path: str) -> Outline:
+        return outline(self._survey.sources[path], self._survey)
+
     def _read(self, path: str, reach: Reach) -> None:
         """`path` may stand for a group of files, of which any one is meant."""
         group = self._survey.includes.groups.get(path)
-        nodes, once = ([], None) if group else self._outline(path)
+        # A file that nothing includes is read once. Keeping its outline would only slow the garbage collector.
+        outlined = self._outline_of_included if self._survey.includers.get(path) else self._outline
+        nodes, once = ([], None) if group else outlined(path)
         macros = self._macros
         # A header that may have been read already is read again: either way it has been, afterwards.
         if path in self._stack or (once and is_defined(macros.get(once))):

@@ -10,7 +10,6 @@ import json
 import os
 import re
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -182,6 +181,8 @@ def listing(folder: Path) -> Listing:
 @contextmanager
 def scratch(prefix: str) -> Iterator[Path]:
     """A temporary folder on the cache's disk: /tmp is often small, and hard links need one file system."""
+    import tempfile
+
     _remove_abandoned(section("scratch"))
     path = Path(tempfile.mkdtemp(prefix=f"{prefix}-", dir=section("scratch")))
     try:

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,6 +32,8 @@ def link_or_copy(file: str | Path, destination: str | Path) -> None:
     except FileExistsError:
         raise
     except OSError:  # another file system, or one with no hard links
+        import shutil
+
         shutil.copy2(file, destination)
 
 
@@ -84,6 +85,8 @@ def sha256_of(path: Path) -> str:
 
 def remove_tree(path: Path) -> None:
     """Remove a folder if it is there, read-only subfolders and all."""
+    import shutil
+
     shutil.rmtree(path, ignore_errors=True)
     if path.exists():
         for parent, folders, _ in os.walk(path):

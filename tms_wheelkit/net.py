@@ -41,6 +41,8 @@ _CHECK_NETWORK = "check the network, the proxy and the URL, or use --offline"
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """How to reach servers."""
+
     proxy: str | None = field(repr=False)
     cert: str | None
     client_cert: str | None

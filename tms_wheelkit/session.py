@@ -16,6 +16,8 @@ from tms_wheelkit.settings.keys import Settings
 
 @dataclass(frozen=True)
 class Session:
+    """The indexes as one run sees them."""
+
     index: Index
     http: net.Client
     _known: Once  # what servers have said in this run

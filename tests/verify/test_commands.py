@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.support.binaries import library, module
-from tests.support.cli import call_cli
+from tests.support.cli import call_cli, run_cli
 from tests.support.verifying import CUDART, TO_CU13, cuda_wheel
 from tests.support.wheels import make_wheel
 
@@ -21,6 +21,16 @@ def test_the_json_report(tmp_path):
     assert report["wheels"][0]["sha256"] == hashlib.sha256(wheel.read_bytes()).hexdigest()
     [finding] = report["findings"]
     assert (finding["wheel"], finding["file"], finding["subject"]) == (str(wheel), "demo/_C.so", CUDART)
+
+
+def test_a_plain_run_imports_no_code_that_it_does_not_use(tmp_path):
+    """Imports are most of a small wheel's time."""
+    wheel = make_wheel(tmp_path, {"demo/_C.so": module()})
+    result = run_cli("verify", wheel, cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": 1})
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 0 and "tms_wheelkit.verify.report" in imported
+    ours = {f"tms_wheelkit.{name}" for name in ("report.overview", "verify.real_load", "wheel.text_order")}
+    assert not imported & {*ours, "difflib", "msgspec", "requests"}
 
 
 def test_two_hundred_files_with_one_cause_read_as_one_finding(tmp_path):

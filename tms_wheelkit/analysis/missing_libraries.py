@@ -5,7 +5,6 @@ Many working wheels have files that cannot load alone, because their Python load
 
 import posixpath
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -30,8 +29,7 @@ _WORST_FIRST: tuple[Verdict, ...] = ("fatal", "optional", "preloaded", "unknown"
 _HOOKED = frozenset({"cudaMalloc", "cudaFree", "cudaLaunchKernel", "cudaMemcpy", "__cudaRegisterFatBinary"})
 
 
-@dataclass(frozen=True)
-class MissingLibrary:
+class MissingLibrary(NamedTuple):
     load: Load
     step: Step
     file: File  # the wheel's own file that leads to the request

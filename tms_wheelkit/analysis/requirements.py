@@ -50,6 +50,8 @@ def installs_anyway(problem: Problem) -> bool:
 
 @dataclass(frozen=True)
 class ResolvedRequirements:
+    """What an installer would bring with a wheel, for each extra."""
+
     platform: Platform
     requires: tuple[Requirement, ...]
     by_extra: Mapping[str, Resolution]  # NO_EXTRA first; each extra's answer includes the base's

@@ -45,6 +45,8 @@ def cuda_majors(names: Iterable[str]) -> set[int]:
 
 @dataclass
 class WheelAnalysis:
+    """What is known of a wheel on one platform. Each answer is worked out when it is first asked for."""
+
     inventory: Inventory
     platform: Platform
     options: WheelOptions

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +18,19 @@ Body = Callable[..., Report | int | None]
 
 def command(
     name: str, *, examples: Sequence[str], formats: Sequence[str] = FORMATS
-) -> Callable[[Body], click.Command]:
+) -> Callable[[Body], Callable[[], click.Command]]:
     """Declare a command. Its function takes `settings`, `output_format` if it has formats, and its own
     click parameters. It returns a Report to have it printed, or prints and returns its exit code.
 
     Settings are read from the folder that a `source` parameter names, else from the working folder. A command
     that takes `sources` reads those of each itself.
+
+    The name then stands for a function that makes the command, so that a run makes only its own flags.
     """
-    keys = [key for key in KEYS.values() if name in key.commands.split()]
 
     def declare(body: Body) -> click.Command:
+        keys = [key for key in KEYS.values() if name in key.commands.split()]
+
         def callback(config: Path | None, **parameters: Any) -> int:
             given = {key.attribute: parameters.pop(key.attribute) for key in keys}
             flags = {name: raw for name, raw in given.items() if raw not in (None, (), False)}
@@ -43,7 +47,7 @@ def command(
         declared.params += [*map(_option, keys), *_common_options(formats)]
         return declared
 
-    return declare
+    return lambda body: cache(partial(declare, body))
 
 
 def _settings(flags: dict[str, object], config: Path | None, parameters: dict[str, Any]) -> Settings:

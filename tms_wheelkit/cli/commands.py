@@ -10,7 +10,6 @@ import click
 from tms_wheelkit import cache as store
 from tms_wheelkit.cli.command import command
 from tms_wheelkit.cli.output import paint, print_json, print_report
-from tms_wheelkit.report import overview
 from tms_wheelkit.report.model import Report
 from tms_wheelkit.report.render import annotation
 from tms_wheelkit.report.words import human_size, one_line
@@ -94,6 +93,7 @@ def verify(wheels: tuple[str, ...], settings: Settings, output_format: str) -> R
 @click.argument("wheel", type=click.Path(path_type=Path))
 def show(wheel: Path, settings: Settings, output_format: str) -> None:
     """Show what a wheel holds and needs: load graph, GPUs and sizes."""
+    from tms_wheelkit.report import overview
     from tms_wheelkit.verify.views import overview_of
 
     found = overview_of(wheel, settings)
@@ -257,9 +257,13 @@ def init(source: Path, uses: str | None, settings: Settings) -> None:
     )
 
 
-@click.group(epilog="\b\nExamples:\n  tms-wheelkit cache info\n  tms-wheelkit cache clean")
-def cache() -> None:
-    """Show or free the cache. TMS_WHEELKIT_CACHE_DIR moves it."""
+def cache() -> click.Group:
+    return click.Group(
+        "cache",
+        [info(), clean()],
+        help="Show or free the cache. TMS_WHEELKIT_CACHE_DIR moves it.",
+        epilog="\b\nExamples:\n  tms-wheelkit cache info\n  tms-wheelkit cache clean",
+    )
 
 
 @command("info", examples=["tms-wheelkit cache info"], formats=("text", "json"))
@@ -286,7 +290,3 @@ def clean(settings: Settings, older_than: str | None) -> None:
     """Delete what is in the cache. Later runs download what they need again."""
     freed = store.clean(None if older_than is None else duration(older_than))
     click.echo(f"Freed {human_size(freed)} in {store.location()}")
-
-
-cache.add_command(info)
-cache.add_command(clean)

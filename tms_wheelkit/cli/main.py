@@ -53,7 +53,7 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        found: click.Command = getattr(importlib.import_module("tms_wheelkit.cli.commands"), cmd_name)
+        found: click.Command = getattr(importlib.import_module("tms_wheelkit.cli.commands"), cmd_name)()
         return found
 
     def resolve_command(

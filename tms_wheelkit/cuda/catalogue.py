@@ -31,6 +31,8 @@ _LIBRARY_NAME = re.compile(r"(.+?)(?:[-.][0-9a-f]{8,16})*(\.alt)?\.so((?:\.\d+)*
 
 @dataclass(frozen=True, kw_only=True)
 class Package:
+    """One of NVIDIA's packages for pip."""
+
     name: NormalizedName
     component: str  # the same for the twins of each CUDA major
     cuda_major: int | None  # None for libraries that run on the processor

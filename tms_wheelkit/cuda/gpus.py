@@ -1,8 +1,6 @@
 """GPUs: their names, the code built for them, which code runs where, and those in this machine."""
 
 import re
-import shutil
-import tomllib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -15,8 +13,7 @@ from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.platforms import Arch
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Gpu(NamedTuple):
     sm: int
     label: str
     names: tuple[str, ...]
@@ -62,6 +59,8 @@ Fatbin = tuple[DeviceCode, ...]
 
 @cache
 def known_gpus() -> dict[int, Gpu]:
+    import tomllib
+
     table = tomllib.loads((Path(__file__).parent.parent / "data" / "gpus.toml").read_text("utf-8"))
     return {
         int(sm): Gpu(
@@ -137,6 +136,8 @@ def targets_for_toolkit(
 
 @cache
 def native_gpus() -> tuple[GpuTarget, ...]:
+    import shutil
+
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     answer = process.capture(query, timeout=60).stdout if shutil.which(query[0]) else ""
     if capabilities := re.findall(r"^\d+\.\d$", answer, re.MULTILINE):

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -63,8 +62,7 @@ def torch_abi(elves: Iterable[Elf]) -> TorchAbi | None:
     return abi
 
 
-@dataclass(frozen=True)
-class InstalledTorch:
+class InstalledTorch(NamedTuple):
     version: str
     cuda: CudaVersion | None
 

@@ -12,6 +12,8 @@ LOWEST_DRIVER = {11: 450, 12: 525, 13: 580}
 
 @dataclass(frozen=True)
 class CudaVersion:
+    """A CUDA release, such as 13.0."""
+
     major: int
     minor: int
     patch: int | None = None

@@ -31,12 +31,16 @@ class Import(NamedTuple):
 
 @dataclass(frozen=True)
 class Symbols:
+    """What a file takes from others, and what it offers them."""
+
     imports: tuple[Import, ...]
     exports: frozenset[str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Elf:
+    """What was read of one ELF file."""
+
     machine: str  # "aarch64", "x86_64", "cuda", "i686", "ppc64le", ...
     kind: ElfKind
     soname: str | None = None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.tags import Tag, parse_tag
@@ -21,6 +21,8 @@ _SDIST = re.compile(r"(.+)\.(?:tar\.gz|tgz|tar\.bz2|tar\.xz|tar|zip)")
 
 @dataclass(frozen=True)
 class IndexFile:
+    """A wheel or an sdist, as an index lists it."""
+
     name: NormalizedName
     version: Version
     filename: str
@@ -107,8 +109,7 @@ class Platform:
     glibc: tuple[int, int] | None = None  # None admits every manylinux tag
 
 
-@dataclass(frozen=True, kw_only=True)
-class Distribution:
+class Distribution(NamedTuple):
     """One distribution that the installer would pick."""
 
     name: NormalizedName
@@ -119,8 +120,7 @@ class Distribution:
     libraries: frozenset[str]  # installed paths, from site-packages, of its files named *.so or *.so.*
 
 
-@dataclass(frozen=True, kw_only=True)
-class Problem:
+class Problem(NamedTuple):
     """Why a requirement gave no provider.
 
     unavailable: the index has nothing for this platform that fits. placeholder: it has only a stand-in
@@ -136,8 +136,7 @@ class Problem:
     installs: bool = False  # a placeholder that does install, by fetching the real wheel from elsewhere
 
 
-@dataclass(frozen=True)
-class Resolution:
+class Resolution(NamedTuple):
     """Everything that could be resolved; one bad requirement does not hide the others."""
 
     installed: tuple[Distribution, ...] = ()

@@ -177,19 +177,19 @@ def _validators(reply: net.Reply) -> dict[str, str]:
 
 
 def _parse(body: bytes | None, url: str, content_type: str) -> list[Row]:
-    import msgspec
-
     if body is None:
         raise NetworkError(f"{urls.shown(url)} is larger than {_LARGEST_PAGE >> 20} MiB", fix="check the URL")
     try:
         if "json" in content_type:
+            import msgspec
+
             page = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=_JsonPage)
             rows = [_json_row(file, url) for file in page["files"]]
         else:
             anchors = _Anchors(url)
             anchors.feed(body.decode("utf-8", "replace"))
             rows = anchors.rows
-    except (msgspec.DecodeError, ValueError, AssertionError):  # the last is how HTMLParser refuses
+    except (ValueError, AssertionError):  # the last is how HTMLParser refuses
         raise NetworkError(f"{urls.shown(url)} is not an index page", fix="check the URL") from None
     # A remote page must not make us read this machine's files.
     schemes = ("https://", "http://", "file:") if url.startswith("file:") else ("https://", "http://")

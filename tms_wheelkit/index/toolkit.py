@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import NormalizedName, canonicalize_name
@@ -23,8 +23,7 @@ _PIN = re.compile(r"([\w.-]+)[^;]*?[=>]=(\d\w*(?:\.\w+)*)")
 _OLDEST_MAJOR = 11  # below it lie only placeholders
 
 
-@dataclass(frozen=True)
-class ToolkitRelease:
+class ToolkitRelease(NamedTuple):
     version: Version
     pins: Mapping[str, Version]  # the components that the index has for the processor
 

@@ -24,9 +24,14 @@ _OWN_PREFIXES = (
 
 
 @cache
+def _rows(name: str) -> dict[str, str]:
+    rows: dict[str, str] = json.loads(zlib.decompress((DATA / f"{name}.json.gz").read_bytes(), wbits=31))
+    return rows
+
+
+@cache
 def _table(name: str) -> dict[str, frozenset[str]]:
-    text = zlib.decompress((DATA / f"{name}.json.gz").read_bytes(), wbits=31)
-    return {key: frozenset(names.split()) for key, names in json.loads(text).items()}
+    return {key: frozenset(names.split()) for key, names in _rows(name).items()}
 
 
 def library_defining(symbol: str) -> str | None:
@@ -48,9 +53,11 @@ def defines(soname: str, symbol: str) -> bool | None:
     return False if soname in libraries else None
 
 
+@cache
 def python_symbols(python: PythonVersion) -> frozenset[str] | None:
     """None for a Python that was not read."""
-    return _table("pythons").get(str(python))
+    names = _rows("pythons").get(str(python))
+    return None if names is None else frozenset(names.split())
 
 
 def is_pythons(symbol: str) -> bool:

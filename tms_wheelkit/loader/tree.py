@@ -15,6 +15,8 @@ _PREFIX = "/<environment>"
 
 @dataclass(frozen=True, eq=False)
 class File:
+    """An installed file, of the wheel or of one of its requirements."""
+
     path: str
     read: Callable[[], Elf | None]  # None where the facts are not to be had
     distribution: Distribution | None = None  # None for the wheel's own files

@@ -38,8 +38,7 @@ def _with_files_for_links(inventory: Inventory) -> Inventory:
         for name, entry in files.items()
     )
     defects = tuple(
-        replace(
-            d,
+        d._replace(
             message=f"was a symbolic link, and is now a copy of {targets[d.file].name}",
             cured_by_rewrite=True,
         )

@@ -57,6 +57,8 @@ class Change(_Redacted):
 
 @dataclass(frozen=True, kw_only=True)
 class WheelSummary(_Redacted):
+    """What a report says of one wheel."""
+
     path: str
     sha256: str | None  # None in a dry run, which writes nothing
     size: int | None
@@ -72,6 +74,8 @@ class WheelSummary(_Redacted):
 
 @dataclass(frozen=True, kw_only=True)
 class Report(_Redacted):
+    """What a command found, made and skipped."""
+
     command: str
     wheels: tuple[WheelSummary, ...] = ()
     findings: tuple[Finding, ...] = ()

@@ -1,6 +1,5 @@
 """The name of every check, and applying --ignore and --strict. docs/checks.md and source-checks.md describe each."""
 
-import difflib
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -92,6 +91,8 @@ def _matches(finding: Finding, check: str, glob: str) -> bool:
 
 
 def _unknown(check: str) -> Finding:
+    import difflib
+
     nearest = difflib.get_close_matches(check, CHECKS, n=1, cutoff=0)[0]
     return Finding(
         check="unknown-check",

@@ -18,6 +18,8 @@ _INDEX_USERS = "build repair verify show trace env matrix"
 
 @dataclass
 class Key(Generic[T]):
+    """One setting: its flag, its variable and its key in a file."""
+
     reader: Reader[T]
     commands: str
     metavar: str

@@ -1,9 +1,7 @@
 """Where settings come from. A flag beats a variable, which beats the file."""
 
-import difflib
 import functools
 import re
-import tomllib
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
@@ -89,12 +87,14 @@ def read_toml(file: Path) -> dict[str, Any]:
     text = read_text_file(file, "the settings file")
     try:
         return _parsed_toml(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise SettingsError(f"{file} is not valid TOML: {error}", fix=_toml_fix(text, str(error))) from None
 
 
 @functools.lru_cache(maxsize=16)
 def _parsed_toml(text: str) -> dict[str, Any]:
+    import tomllib
+
     return tomllib.loads(text, parse_float=Number)
 
 
@@ -114,6 +114,8 @@ def _plain(name: str) -> str:
 
 
 def _our_table(document: Mapping[str, Any], file: Path) -> dict[str, Any] | None:
+    import difflib
+
     tools = [table for name, table in document.items() if _plain(name) == "tool" and isinstance(table, dict)]
     for name, table in (item for tool in tools for item in tool.items()):
         if _plain(name) == TABLE and isinstance(table, dict):

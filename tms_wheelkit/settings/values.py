@@ -1,6 +1,5 @@
 """Readers that turn a value as typed (in a flag, a variable, TOML or Python) into its parsed form."""
 
-import difflib
 import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping
@@ -25,6 +24,8 @@ class Number(str):
 
 @dataclass(frozen=True)
 class Reader(Generic[T]):
+    """How one kind of setting is read, and its value when it is not set."""
+
     read: Callable[[object], Any]
     default: T
     repeatable: bool = False
@@ -227,6 +228,8 @@ def positive(text: str) -> int:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
+    import difflib
+
     return f"did you mean {difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]}?"
 
 

@@ -27,7 +27,6 @@ from tms_wheelkit.verify.checks import (
     version_ranges,
 )
 from tms_wheelkit.verify.findings import Outcome
-from tms_wheelkit.verify.real_load import RealLoad, load_for_real
 from tms_wheelkit.wheel.inventory import Inventory
 
 _ON_ANY_WHEEL = (*archive.CHECKS, *metadata.CHECKS, *files.OF_ANY_WHEEL, *tags.OF_ANY_WHEEL)
@@ -50,18 +49,22 @@ def wheel_report(inventory: Inventory, options: WheelOptions, session: Session) 
     outcomes += archive.wheel_size(inventory, options, wheel)
     if wheel or _is_pure(inventory):
         outcomes += gpu.no_gpu_code(inventory, options, wheel)
-    real = RealLoad()
+    loaded: list[str] = []
     if wheel:
         outcomes += [found for check in (*_ON_THE_WHEEL_ALONE, *_WITH_REQUIREMENTS) for found in check(wheel)]
-        real = load_for_real(wheel) if options.load else real
+        if options.load:
+            from tms_wheelkit.verify.real_load import load_for_real
+
+            real = load_for_real(wheel)
+            loaded, outcomes = real.loaded, outcomes + real.outcomes
     else:
         outcomes += _not_applicable(inventory, options)
         outcomes += _of_a_pure_wheel(inventory, options, session) if _is_pure(inventory) else []
     path = str(inventory.path)
-    outcomes = [replace(outcome, wheel=path) for outcome in dict.fromkeys([*outcomes, *real.outcomes])]
+    outcomes = [replace(outcome, wheel=path) for outcome in dict.fromkeys(outcomes)]
     return Report(
         command="verify",
-        wheels=(summarize(inventory, options, real.loaded, wheel),),
+        wheels=(summarize(inventory, options, loaded, wheel),),
         findings=tuple(outcome for outcome in outcomes if isinstance(outcome, Finding)),
         skipped=tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped)),
     )

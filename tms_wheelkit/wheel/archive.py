@@ -91,6 +91,8 @@ class Directory(NamedTuple):
 
 @dataclass(frozen=True)
 class Archive:
+    """A ZIP file's entries, as its central directory lists them."""
+
     path: Path
     size: int
     entries: tuple[Entry, ...]  # in the directory's order, with folders and repeated names

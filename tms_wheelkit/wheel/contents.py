@@ -4,7 +4,6 @@ import hashlib
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self, TypeVar
 
@@ -120,8 +119,7 @@ def _until(stop: threading.Event, items: Iterable[_Item]) -> Iterator[_Item]:
         yield item
 
 
-@dataclass(frozen=True)
-class _Reader:
+class _Reader(NamedTuple):
     path: Path
     algorithms: Mapping[str, str]
     known: Mapping[str, Member]

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.tags import Tag
@@ -30,16 +32,14 @@ class Member:
     fatbins: tuple[Fatbin, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Metadata:
+class Metadata(NamedTuple):
     raw: bytes
     requires: tuple[Requirement, ...]
     extras: tuple[str, ...]
     requires_python: str | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Defect:
+class Defect(NamedTuple):
     """Something wrong with the archive or its records, worded for a finding."""
 
     check: str  # "archive-format", "record-mismatch" or "elf-malformed"
@@ -53,6 +53,8 @@ class Defect:
 
 @dataclass(frozen=True, kw_only=True)
 class Inventory:
+    """All that one reading of a wheel found."""
+
     path: Path
     size: int
     sha256: str  # empty if it was not asked for
@@ -67,21 +69,19 @@ class Inventory:
     archive: Archive = field(compare=False, repr=False)
 
 
-@dataclass(frozen=True)
-class AddedFile:
+class AddedFile(NamedTuple):
     source: Path
     edit: ElfEdit | None = None
     mode: int = 0o755
 
 
-@dataclass(frozen=True, kw_only=True)
-class WheelChanges:
+class WheelChanges(NamedTuple):
     """Keyed by the source wheel's member names. RECORD is always written anew."""
 
     remove: frozenset[str] = frozenset()
-    edit: Mapping[str, ElfEdit] = field(default_factory=dict)
-    write: Mapping[str, bytes] = field(default_factory=dict)  # replaces a member, or adds one
-    add: Mapping[str, AddedFile] = field(default_factory=dict)
-    rename: Mapping[str, str] = field(default_factory=dict)  # applied last
+    edit: Mapping[str, ElfEdit] = MappingProxyType({})
+    write: Mapping[str, bytes] = MappingProxyType({})  # replaces a member, or adds one
+    add: Mapping[str, AddedFile] = MappingProxyType({})
+    rename: Mapping[str, str] = MappingProxyType({})  # applied last
     sort: bool = False  # by name; otherwise the order stays, and new members follow
     date: int | None = None  # in seconds. Every member gets it, and the mode 644 or 755.

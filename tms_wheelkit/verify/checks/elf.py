@@ -10,7 +10,6 @@ from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.words import counted, some
 from tms_wheelkit.settings.text_files import read_symbol_list
 from tms_wheelkit.verify.findings import error, finding, warning
-from tms_wheelkit.wheel.text_order import text_order
 
 LARGE_PAGE = 0x10000
 # The room that glibc leaves for initial-exec TLS of all libraries loaded after start-up, and the part of
@@ -102,6 +101,8 @@ def leaked_symbols(wheel: WheelAnalysis) -> Iterator[Finding]:
 def prioritized_text(wheel: WheelAnalysis) -> Iterator[Finding]:
     if not wheel.options.prioritized_text:
         return
+    from tms_wheelkit.wheel.text_order import text_order
+
     order = text_order(wheel.inventory, read_symbol_list(wheel.options.prioritized_text))
     for file in order.files:
         if file.fault:

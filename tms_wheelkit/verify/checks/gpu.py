@@ -74,9 +74,11 @@ def unsupported(wheel: WheelAnalysis) -> Iterator[Finding]:
 
 def unserved(wheel: WheelAnalysis) -> Iterator[Finding]:
     """With none named, only a GPU that the wheel has code for is worth a word."""
+    libraries = device_libraries(wheel.inventory)
+    if not (wheel.options.gpu or libraries):
+        return
     if not (reasons := _unserved(wheel)) or not holds_cuda(wheel.inventory):
         return
-    libraries = device_libraries(wheel.inventory)
     for sm in filter(reasons.get, _gpus_that_matter(wheel)):
         if wheel.options.gpu or (libraries and libraries.coverage(sm).support == "native"):
             yield finding(

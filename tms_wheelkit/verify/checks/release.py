@@ -1,8 +1,9 @@
 """What holds across the wheels of one release."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import PurePath
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
@@ -12,8 +13,7 @@ from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.findings import BUILD_WITH_CUDA, warning
 
 
-@dataclass(frozen=True)
-class Sibling:
+class Sibling(NamedTuple):
     """The little that is kept of each wheel once it has been judged."""
 
     path: str

@@ -100,7 +100,12 @@ def test_metadata_that_cannot_be_merged_is_refused(merge, other, said):
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("version", "new"),
-    [("1.0", "1.0+cu130"), ("1!2rc1+g1a", "1!2rc1+g1a.cu130"), ("1+cu130torch2", "1+cu130torch2")],
+    [
+        ("1.0", "1.0+cu130"),
+        ("1!2rc1+g1a", "1!2rc1+g1a.cu130"),
+        ("1+cu130torch2", "1+cu130torch2"),
+        ("1+nocu130", "1+nocu130.cu130"),
+    ],
 )
 def test_a_local_version_reaches_every_place(tmp_path, version, new):
     files = {f"my_demo-{version}.data/scripts/tool": "#!python\n", "demo/__init__.py": ""}

@@ -72,7 +72,7 @@ def mark_wheel(
 
 def _labelled(version: Version, label: str) -> Version:
     """1.0+cu130. The project's own local version stays: 1.0+g1a2b.cu130."""
-    if re.search(rf"{re.escape(label)}(?!\d)", version.local or ""):
+    if re.search(rf"(?<![a-z0-9]){re.escape(label)}(?!\d)", version.local or ""):
         return version
     return Version(f"{version}{'.' if version.local else '+'}{label}")
 

@@ -25,6 +25,12 @@ def refusal(result, exit_code):
 
 
 @pytest.mark.quick
+def test_a_python_that_cibuildwheel_has_dropped(tiny_project):
+    arguments = ("--backend", "container", "--python", "3.13t", "--dry-run", "--format", "json")
+    assert "does not build for Python 3.13t" in refusal(call_cli("build", tiny_project, *arguments), 2)
+
+
+@pytest.mark.quick
 @pytest.mark.parametrize("flags", [["--translate-x86"], ["--cpu", "grace"]])
 def test_what_only_the_toolchain_does(tiny_project, tmp_path, flags):
     result = call_cli("build", tiny_project, "--backend", "container", "-o", tmp_path / "out", *flags)

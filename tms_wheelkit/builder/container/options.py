@@ -44,7 +44,13 @@ def identifier(job: Job) -> str:
 
 def read_project_options(source: Path, job: Job) -> ProjectOptions:
     from cibuildwheel import errors, options
+    from cibuildwheel.platforms import linux
 
+    if all(known.identifier != identifier(job) for known in linux.all_python_configurations()):
+        raise SettingsError(
+            f"cibuildwheel does not build for Python {job.python}",
+            fix="use --backend toolchain, or name another --python",
+        )
     arguments = replace(options.CommandLineArguments.defaults(), package_dir=source, only=identifier(job))
     image_option = f"manylinux-{job.arch}-image"
     try:

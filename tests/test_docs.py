@@ -64,7 +64,8 @@ def test_the_readmes_sample_is_what_the_demo_prints(workspace):
     )
     done = subprocess.run(shlex.split(demo), cwd=workspace, env=ON_PATH, capture_output=True, text=True)
     [sample] = blocks(ROOT / "README.md", "text")
-    assert re.sub(r"[\d.]+ KiB", "", done.stdout) == re.sub(r"[\d.]+ KiB", "", sample)
+    varies = re.compile(r"[\d.]+ KiB|\d+ files?, and reused \d+")
+    assert varies.sub("", done.stdout) == varies.sub("", sample)
 
 
 def test_the_api_example_runs(workspace):

@@ -43,6 +43,12 @@ class NetworkError(WheelkitError):
     """An index or channel gave no usable answer, or is needed while offline."""
 
 
+class TimeLimitError(WheelkitError):
+    """The build stopped at --time-limit, and the next can go on."""
+
+    exit_code = 4
+
+
 def from_os_error(error: OSError) -> ToolError:
     """Say what the operating system refused, and what to do about it."""
     where = f" ({error.filename})" if error.filename else ""

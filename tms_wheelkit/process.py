@@ -208,6 +208,12 @@ def usable_memory() -> int:
     return min([memory, *(int(limit[0]) for limit in limits if limit[0].isdigit())])
 
 
+def free_memory() -> int:
+    """The part of `usable_memory` that other programs on this Linux machine leave."""
+    lines = (line.split() for line in Path("/proc/meminfo").read_text().splitlines())
+    return min([usable_memory(), *(int(line[1]) * 1024 for line in lines if line[0] == "MemAvailable:")])
+
+
 def _cgroup_values(v2_file: str, v1_controller: str, v1_file: str) -> Iterator[list[str]]:
     """A limit's value in our cgroup and in each one above it."""
     with suppress(OSError):

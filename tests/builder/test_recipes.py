@@ -116,6 +116,11 @@ def test_the_plan_and_the_summary_name_the_recipe(made_up, tmp_path):
 def test_a_build_runs_only_as_many_compilers_as_the_recipe_leaves_memory_for(made_up, tmp_path):
     files = {"pyproject.toml": PYPROJECT + 'version = "1.0"', "wheelkit_demo.py": ""}
     project, said = write_files(tmp_path / "project", files), tmp_path / "said"
-    command = f"echo $MAX_JOBS $WHEELKIT_NVCC_THREADS $AGE > {said}"
-    result = call_cli("build", project, "-o", tmp_path / "out", "--before-build", command)
-    assert result.returncode == 0 and said.read_text() == "1 1 old\n", result.stderr
+    write_files(project, {"k.cu": "", "pass.sh": 'echo in >> log; sleep 0.3; "$@"; echo out >> log'})
+    compiles = "gcc -wrapper sh,pass.sh -S -x c k.cu -o"
+    command = f"export WHEELKIT_NO_COMPILE_CACHE=1; {compiles} a.s & {compiles} b.s; wait; "
+    command += f"echo $(cat log) $WHEELKIT_NVCC_THREADS $AGE > {said}"
+    result = call_cli(
+        "build", project, "-o", tmp_path / "out", "--before-build", command, "--ignore", "no-gpu-code"
+    )
+    assert result.returncode == 0 and said.read_text() == "in out in out 1 old\n", result.stderr

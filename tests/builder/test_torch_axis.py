@@ -1,6 +1,8 @@
 """Several torch versions in one call. The torches are small stand-ins, with versions that no index has."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from packaging.requirements import Requirement
@@ -10,6 +12,8 @@ from tests.support.cli import call_cli
 from tests.support.index_server import IndexServer, isolate
 from tests.support.projects import MODULE, build, tiny_project, wheels_in, write_files
 from tests.support.wheels import make_wheel
+from tms_wheelkit.builder.startup_hook import write_startup_hook
+from tms_wheelkit.cuda.torch import admits_named
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.settings.placeholders import filled
 
@@ -89,6 +93,32 @@ def test_a_stable_abi_extension_is_built_once_and_named_for_its_torch(tmp_path, 
     assert wheels_in(tmp_path / "out") == ["tiny-1.0+cu130torch9.1"]
     assert admitted(*result.report["wheels"]) == ["9.1.0", "9.2.1"]
     assert result.stderr.count("Building for") == 1 and not result.report["findings"]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("line", "named", "expected"),
+    [
+        ("torch>=9.2.1,<9.3", "9.2", True),
+        ("torch>=9.2.1,<9.3", "9.2.0", False),
+        ("torch>9.2.0", "9.2.0", False),
+        ("torch>=9.1,!=9.2.0", "9.2", True),
+        ("torch<9.2", "9.2", False),
+        ("numpy<1", "9.2", True),
+    ],
+)
+def test_a_minor_release_stands_for_its_late_patches_too(line, named, expected):
+    assert admits_named([Requirement(line)], named) == expected
+
+
+@pytest.mark.quick
+def test_a_gpu_that_torch_does_not_know_is_left_to_our_nvcc(tmp_path):
+    refuses = "def _get_cuda_arch_flags(flags=None): raise ValueError(f'Unknown CUDA arch ({flags})')"
+    write_files(tmp_path, {"torch/utils/cpp_extension.py": refuses})
+    write_startup_hook(tmp_path)
+    script = "import site; site.addsitedir('.'); from torch.utils import cpp_extension as e; "
+    script += "print(e._get_cuda_arch_flags('10.1'))"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "[]\n"
 
 
 def test_a_label_of_ones_own_and_the_toolkits_folder(tmp_path):

@@ -54,7 +54,7 @@ class Podman:
 @contextmanager
 def podman():
     install_missing()
-    cgroup = _own_cgroup()
+    cgroup = own_cgroup()
     with tempfile.TemporaryDirectory(prefix="wheelkit-engine-") as folder:
         try:
             yield Podman(_configure(Path(folder), cgroup))
@@ -65,7 +65,7 @@ def podman():
                         empty.rmdir()
 
 
-def _own_cgroup():
+def own_cgroup():
     """As root with version 1 cgroups, podman would put containers outside our memory limit."""
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, group = line.split(":", 2)

@@ -2,7 +2,8 @@
 
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from zipfile import ZipFile
@@ -10,14 +11,15 @@ from zipfile import ZipFile
 from packaging.version import Version
 
 from tms_wheelkit import progress
-from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.analysis.target import host_elves
-from tms_wheelkit.builder import build_hints, plan
+from tms_wheelkit.builder import build_hints, plan, shards
+from tms_wheelkit.builder.compiles import Outcomes, Tally, read_outcomes
 from tms_wheelkit.builder.finish import Built, keep_unfinished
 from tms_wheelkit.builder.gpu_switches import first_kernel_file
-from tms_wheelkit.builder.inputs import Attempt, Backend, BuildInputs, StepFailed
+from tms_wheelkit.builder.inputs import Attempt, Backend, BuildInputs, Division, StepFailed
 from tms_wheelkit.builder.job import Job, RawWheel, new_log
 from tms_wheelkit.builder.nvidia_packages import packages_in_source, source_files
+from tms_wheelkit.builder.objects import Objects
 from tms_wheelkit.builder.source import (
     Source,
     contents_of,
@@ -26,10 +28,14 @@ from tms_wheelkit.builder.source import (
     source_date,
     source_sha256,
 )
-from tms_wheelkit.cuda.torch import TORCH, torch_abi
-from tms_wheelkit.errors import BuildError, WheelkitError, from_os_error
+from tms_wheelkit.builder.time_limit import uninterrupted
+from tms_wheelkit.builder.toolchain.stand_ins import check_has_no_stand_in
+from tms_wheelkit.cuda.torch import admits_named, torch_abi
+from tms_wheelkit.errors import BuildError, ToolError, WheelkitError, from_os_error
 from tms_wheelkit.files import remove_tree
+from tms_wheelkit.report.words import some
 from tms_wheelkit.settings.keys import Settings, changed
+from tms_wheelkit.settings.values import Shard
 from tms_wheelkit.wheel.read import read_wheel
 
 _MODULE_ABI = re.compile(r"\.cpython-(\d+t?)-[^/]*\.so$")
@@ -41,6 +47,8 @@ class Builder:
     backends: Mapping[Job, Backend]  # each with its own indexes
     settings: Settings
     work: Path
+    objects: Objects | None
+    tally: Tally
 
     def build_until_failure(self, wanted: Sequence[BuildInputs]) -> tuple[list[Built], WheelkitError | None]:
         built: list[Built] = []
@@ -49,9 +57,7 @@ class Builder:
             if earlier := next((done for done in built if _serves(done, job)), None):
                 progress.step(f"No build is needed for {job}: {earlier.wheel.path.name} serves it")
                 continue
-            progress.step(
-                f"Building for {job}" + (f" ({number} of {len(wanted)})" if len(wanted) > 1 else "")
-            )
+            _announce(job, number, len(wanted))
             try:
                 new = Built((job,), self._build(inputs))
                 self._check_own_name(new, built)
@@ -78,60 +84,134 @@ class Builder:
                     fix=f"tag each wheel for the Python that its modules need, or name one --python; {kept}",
                 )
 
-    def _build(self, inputs: BuildInputs) -> RawWheel:
-        """The steps of one job, on either backend."""
-        job, settings, backend = inputs.job, self.settings, self.backends[inputs.job]
-        folder, copy = self._fresh_copy(job)
-        contents = contents_of(copy)
-        digest, date = source_sha256(self.source, contents), inputs.date
-        date = source_date(self.source, copy) if date is None else date
-        files = list(source_files(copy))
-        packages, kernel_file = packages_in_source(files, job), first_kernel_file(files, copy)
-        given = (type(backend).__name__, settings.image, settings.conda_packages, inputs.identity)
-        patches = tuple((patch.path.name, patch.sha256) for patch in self.source.patches)
-        hints_file = build_hints.hints_file(copy, contents, (*given, *patches))
-        hints = build_hints.load(hints_file)
-        while True:
-            project = inputs.project.with_undeclared(hints.imports)
-            attempt = Attempt(
-                inputs=replace(inputs, project=project),
-                source=copy,
-                folder=folder,
-                log=new_log("build", self.source.folder.name, job),
-                date=date,
-                cuda_packages=frozenset({*packages, *hints.cuda_packages}),
-                hints=hints,
-                is_kept=settings.keep_build,
-            )
-            try:
-                wheel = backend.build(attempt)
-                break
-            except StepFailed:
-                from tms_wheelkit.builder import diagnose
+    def compile_shares(self, wanted: Sequence[BuildInputs], shard: Shard) -> None:
+        for number, inputs in enumerate(wanted, 1):
+            _announce(inputs.job, number, len(wanted))
+            with self._saving_objects():
+                shards.compile_share(Attempts(self, inputs), shard)
 
-                added = diagnose.cure_or_raise(attempt, backend)
-            progress.step(f"Building again, with {added}; the failed attempt's log is {attempt.log}")
-            remove_tree(folder)
-            folder, copy = self._fresh_copy(job)
-        build_hints.save(hints_file, hints)
-        moved = lib_dirs_within(self.source, settings, copy)
+    def _build(self, inputs: BuildInputs) -> RawWheel:
+        attempts = Attempts(self, inputs)
+        with self._saving_objects():
+            while True:
+                try:
+                    wheel = attempts.run()
+                    check_has_no_stand_in(wheel.path)
+                    return wheel
+                except StepFailed:
+                    if not attempts.cure():
+                        raise attempts.error() from None
+
+    @contextmanager
+    def _saving_objects(self) -> Iterator[None]:
+        """However the job ends. Only a shard has nothing else to show, and so fails if they cannot be saved."""
+        try:
+            yield
+        finally:
+            try:
+                with uninterrupted():
+                    if self.objects:
+                        self.objects.save()
+            except ToolError as error:
+                if self.settings.shard:
+                    raise
+                progress.step(f"Not all objects are saved: {error}")
+
+
+def _announce(job: Job, number: int, count: int) -> None:
+    progress.step(f"Building for {job}" + (f" ({number} of {count})" if count > 1 else ""))
+
+
+class Attempts:
+    """The attempts at one job, on either backend. Each has a fresh copy, and what the earlier ones found out."""
+
+    latest: Attempt
+
+    def __init__(self, builder: Builder, inputs: BuildInputs) -> None:
+        self._builder, self._inputs, self._backend = builder, inputs, builder.backends[inputs.job]
+        source, settings = builder.source, builder.settings
+        self._unused: tuple[Path, Path] | None = self._fresh_copy()
+        _, copy = self._unused
+        contents = contents_of(copy)
+        self._digest = source_sha256(source, contents)
+        self._date = source_date(source, copy) if inputs.date is None else inputs.date
+        files = list(source_files(copy))
+        self._packages, self._kernel_file = (
+            packages_in_source(files, inputs.job),
+            first_kernel_file(files, copy),
+        )
+        given = (type(self._backend).__name__, settings.image, settings.conda_packages, inputs.identity)
+        self._patches = tuple((patch.path.name, patch.sha256) for patch in source.patches)
+        self._hints_file = build_hints.hints_file(copy, contents, (*given, *self._patches))
+        self._hints = build_hints.load(self._hints_file)
+        self.outcomes = Outcomes()  # of the latest
+
+    def run(self, division: Division | None = None) -> RawWheel:
+        """Raises StepFailed if the project's build does."""
+        builder, inputs, hints = self._builder, self._inputs, self._hints
+        if not self._unused:
+            remove_tree(self.latest.folder)
+        (folder, copy), self._unused = self._unused or self._fresh_copy(), None
+        self.latest = Attempt(
+            inputs=replace(inputs, project=inputs.project.with_undeclared(hints.imports)),
+            source=copy,
+            folder=folder,
+            log=new_log("build", builder.source.folder.name, inputs.job),
+            date=self._date,
+            cuda_packages=frozenset({*self._packages, *hints.cuda_packages}),
+            hints=hints,
+            is_kept=builder.settings.keep_build,
+            objects=builder.objects.storage if builder.objects else None,
+            division=division,
+        )
+        try:
+            wheel = self._backend.build(self.latest)
+        finally:
+            self._count()
+        build_hints.save(self._hints_file, hints)
+        return self._described(wheel)
+
+    def cure(self) -> bool:
+        """Whether another attempt would get something that the latest lacked."""
+        from tms_wheelkit.builder import diagnose
+
+        if added := diagnose.cure(self.latest, self._backend):
+            progress.step(f"Building again, with {added}; the failed attempt's log is {self.latest.log}")
+        return bool(added)
+
+    def error(self) -> BuildError:
+        from tms_wheelkit.builder import diagnose
+
+        return diagnose.failure_of(self.latest, self._backend)
+
+    def _count(self) -> None:
+        if outcomes := read_outcomes(self.latest.folder):
+            self._builder.tally.add((self._builder.source.folder, self._inputs.job), outcomes)
+            self.outcomes = outcomes
+            if killed := [Path(source).name for source in outcomes.killed]:
+                progress.step(f"Killed for memory, and started again alone: {some(killed)}")
+
+    def _described(self, wheel: RawWheel) -> RawWheel:
+        source, settings, project = self._builder.source, self._builder.settings, self.latest.inputs.project
+        moved = lib_dirs_within(source, settings, self.latest.source)
         # A folder that the build did not make either is no reason to lose the wheel: repair names what it lacks.
         lib_dirs = filter(Path.is_dir, (moved.get(each, each) for each in settings.lib_dir))
         return replace(
             wheel,
             lib_dirs=(*lib_dirs, *wheel.lib_dirs),
-            source_sha256=digest,
-            commit=self.source.commit,
-            patches=patches,
-            date=date,
-            undeclared=project.supplied(inputs.build_requires),
-            kernel_file=kernel_file,
+            source_sha256=self._digest,
+            commit=source.commit,
+            patches=self._patches,
+            date=self._date,
+            undeclared=project.supplied(self._inputs.build_requires),
+            kernel_file=self._kernel_file,
             project_folder=project.folder,
         )
 
-    def _fresh_copy(self, job: Job) -> tuple[Path, Path]:
-        folder = Path(tempfile.mkdtemp(prefix="", dir=self.work))
-        return folder, private_copy(self.source, job, self.settings, folder)
+    def _fresh_copy(self) -> tuple[Path, Path]:
+        builder = self._builder
+        folder = Path(tempfile.mkdtemp(prefix="", dir=builder.work))
+        return folder, private_copy(builder.source, self._inputs.job, builder.settings, folder)
 
 
 def _serves(done: Built, job: Job) -> bool:
@@ -155,6 +235,5 @@ def _serves_later_torch(done: Built, job: Job) -> bool:
     if not done.job.torch or not job.torch or Version(done.job.torch) > Version(job.torch):
         return False
     inventory = read_wheel(done.wheel.path, hash_file=False)
-    bounds = (each.specifier for each in inventory.metadata.requires if name_of(each) == TORCH)
     is_stable = torch_abi(elf for _, elf in host_elves(inventory)) == "stable"
-    return is_stable and all(bound.contains(job.torch) for bound in bounds)
+    return is_stable and admits_named(inventory.metadata.requires, job.torch)

@@ -7,6 +7,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 
 from tms_wheelkit import cache
+from tms_wheelkit.builder.compiles import KILLED_ALONE, OUT_OF_MEMORY
 from tms_wheelkit.builder.inputs import Attempt, Backend
 from tms_wheelkit.builder.job import COMMANDS_HEADING, Job
 from tms_wheelkit.builder.known_causes import COLOUR, known_cause, missing_compiler, what_it_lacks, x86_lines
@@ -19,12 +20,6 @@ from tms_wheelkit.platforms import host_arch
 _LONGEST_LINE = 1000
 _LINES_AROUND = 12
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
-_OUT_OF_MEMORY = re.compile(
-    r"Killed signal terminated program|internal compiler error: Killed|died due to signal 9\b"
-    r"|terminated with signal 9\b|virtual memory exhausted|out of memory allocating|: memory exhausted"
-    r"|Memory allocation failure|catastrophic error: out of memory|\[code=137\]|\] (?:Error 137|Killed)$"
-    r"|^Killed$|: +\d+ Killed\b|died with <Signals\.SIGKILL|failed with exit (?:code|status) (?:-9|137)\b"
-)
 _COMPILER_ERROR = re.compile(
     r"^\S.*?(?::\d+:|\(\d+\):) (?:fatal |catastrophic |internal compiler )?[Ee]rror(?: #[\w-]+)?:"
     r"|^(?:nvcc|ptxas|nvlink|fatbinary)\b.*\b(?:fatal|error) *:"
@@ -43,15 +38,15 @@ _CMAKE_PLACE = re.compile(r"CMake Error (at .*?)(?: \(\w+\))?:")
 _BOILERPLATE = re.compile(r"^(?:TIP |ERROR Backend |\* |\W*$)")
 
 
-def cure_or_raise(attempt: Attempt, backend: Backend) -> str:
-    """Note in the hints what the next attempt needs, and say what that is. If nothing would help, raise."""
+def cure(attempt: Attempt, backend: Backend) -> str | None:
+    """Note in the hints what the next attempt needs, and say what that is, if anything would help."""
     job, log, hints = attempt.job, attempt.log, attempt.hints
     lacking = packages_in_failure("\n".join(_lines(log)), job)
     if lacking and backend.brings_own_cuda(attempt.inputs):
-        cure = (
+        advice = (
             f"the image lacks {', '.join(sorted(lacking))}: --image manylinux_2_28 gets what the source needs"
         )
-        raise build_error(job, log, cure)
+        raise build_error(job, log, advice)
     if new := sorted(lacking - attempt.cuda_packages):
         hints.cuda_packages += new
         return ", ".join(new)
@@ -68,8 +63,14 @@ def cure_or_raise(attempt: Attempt, backend: Backend) -> str:
     ):
         hints.imports.append(known)
         return known
+    return None
+
+
+def failure_of(attempt: Attempt, backend: Backend) -> BuildError:
     translated, in_container = attempt.inputs.translate_x86, backend.in_container
-    raise build_error(job, log, source=attempt.source, translated=translated, in_container=in_container)
+    return build_error(
+        attempt.job, attempt.log, source=attempt.source, translated=translated, in_container=in_container
+    )
 
 
 def build_error(
@@ -89,7 +90,12 @@ def build_error(
             f"{failed}: the disk is full",
             fix=f"free some space (tms-wheelkit cache clean), or move TMS_WHEELKIT_CACHE_DIR; {see_log}",
         )
-    if any(map(_OUT_OF_MEMORY.search, _lines(log))):
+    if alone := next((line for line in _lines(log) if line.startswith(KILLED_ALONE)), None):
+        return BuildError(
+            f"{failed}: the compiler ran out of memory on {alone.removeprefix(KILLED_ALONE)}, even alone",
+            fix=f"give the build more memory or swap; what is compiled so far is kept; {see_log}",
+        )
+    if any(map(OUT_OF_MEMORY.search, _lines(log))):
         return BuildError(
             f"{failed}: a compiler was killed or ran out of memory",
             fix=f"run fewer compilers at once with --jobs (try --jobs 1), or name fewer GPUs; {see_log}",

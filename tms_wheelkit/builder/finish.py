@@ -18,7 +18,8 @@ from tms_wheelkit.builder.gpu_switches import likely_switches
 from tms_wheelkit.builder.job import Job, RawWheel, new_log
 from tms_wheelkit.builder.merge import mark_wheel, merge_wheels
 from tms_wheelkit.builder.source import Source, private_copy
-from tms_wheelkit.builder.unfinished import Unfinished, save_unfinished, uninterrupted
+from tms_wheelkit.builder.time_limit import uninterrupted
+from tms_wheelkit.builder.unfinished import Unfinished, save_unfinished
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library
 from tms_wheelkit.errors import BuildError, WheelkitError
 from tms_wheelkit.index.model import Platform

@@ -81,6 +81,15 @@ class BuildInputs:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Division:
+    """Which objects a shard's attempt makes, by their marks. A survey leaves out all but the `compiled`."""
+
+    is_survey: bool
+    compiled: frozenset[str] = frozenset()
+    others: frozenset[str] = frozenset()  # left to the other shards
+
+
+@dataclass(frozen=True, kw_only=True)
 class Attempt:
     inputs: BuildInputs
     source: Path  # a fresh copy of the project, below `folder`
@@ -90,6 +99,8 @@ class Attempt:
     cuda_packages: frozenset[str]  # NVIDIA's, beyond the compiler and the runtime
     hints: BuildHints
     is_kept: bool = False  # the backend then writes ENTER_SCRIPT into `folder`
+    objects: Path | None = None  # ccache's storage for --objects
+    division: Division | None = None  # in a shard, whose wheel is worthless
 
     @property
     def job(self) -> Job:
@@ -164,9 +175,14 @@ def parallelism(
     """
     if asked:
         return asked, 1
-    room = max(1, memory // (each or (torch.MEMORY_PER_COMPILER if with_torch else _MEMORY_PER_COMPILER)))
+    room = max(1, memory // (each or usual_memory(with_torch=with_torch)))
     jobs = min(cores, room)
     return jobs, min(cores, room // jobs)
+
+
+def usual_memory(*, with_torch: bool) -> int:
+    """What one compiler is expected to take, where nothing else is known."""
+    return torch.MEMORY_PER_COMPILER if with_torch else _MEMORY_PER_COMPILER
 
 
 def parallelism_variables(jobs: int, threads: int) -> dict[str, str]:

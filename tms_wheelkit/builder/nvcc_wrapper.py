@@ -9,8 +9,12 @@ from tms_wheelkit.runtime.host import words
 Words = Sequence[str | PurePath]
 
 
+def packaged_file(name: str) -> Path:
+    return Path(__file__).parent / "files" / name
+
+
 def packaged_text(name: str) -> str:
-    return (Path(__file__).parent / "files" / name).read_text("utf-8")
+    return packaged_file(name).read_text("utf-8")
 
 
 def nvcc_wrapper(

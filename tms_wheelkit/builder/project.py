@@ -1,6 +1,7 @@
 """What a project's own files say about building it, read once and without running anything."""
 
 import ast
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from packaging.version import InvalidVersion, Version
 
 from tms_wheelkit.analysis.python_syntax import last_name, parsed
 from tms_wheelkit.analysis.requirements import name_of
-from tms_wheelkit.builder.undeclared_imports import imported_by_setup
+from tms_wheelkit.builder.undeclared_imports import imported_by_setup, setup_modules
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.index.contents import parse_requirement
@@ -19,6 +20,8 @@ from tms_wheelkit.settings.sources import read_toml
 from tms_wheelkit.wheel.metadata import Fields
 
 _WITHOUT_PYPROJECT = ("setuptools>=40.8.0",)  # as pip and build assume
+_SETUPTOOLS = ("setuptools", "setuptools.build_meta", "setuptools.build_meta:__legacy__")
+_SETUP_REQUIRES = re.compile(r"setup[-_]requires|fetch_build_egg")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Project:
     requires_python: str | None
     undeclared: tuple[str, ...] = ()  # those of the build requirements that were added for its imports
     setup_imports: tuple[str, ...] = ()  # as requirements
+    is_plain_setuptools: bool = False  # its backend is setuptools' own, and it names no setup_requires
     # An extension serves only the torch that it was built with, so its own bounds hold for the build too.
     torch_bounds: str = ""
     # None where only its build can tell.
@@ -69,6 +73,7 @@ def read_project(folder: Path) -> Project:
 
     system = document.get("build-system")
     backend = system.get("build-backend", "setuptools") if isinstance(system, dict) else "setuptools"
+    has_own_backend = isinstance(system, dict) and "backend-path" in system
     runs_setup = str(backend).startswith("setuptools")
     imported = imported_by_setup(folder) if runs_setup else []
     name = stated("Name") or (_name_in_setup(folder) if runs_setup else None)
@@ -83,7 +88,17 @@ def read_project(folder: Path) -> Project:
         version=_version(stated("Version")),
         setup_imports=tuple(imported),
         torch_bounds=bounds,
+        is_plain_setuptools=backend in _SETUPTOOLS
+        and not has_own_backend
+        and not _names_setup_requires(folder),
     )
+
+
+def _names_setup_requires(folder: Path) -> bool:
+    texts = [ast.unparse(module.tree) for module in setup_modules(folder)]
+    if (settings := folder / "setup.cfg").is_file():
+        texts.append(settings.read_text("utf-8", "replace"))
+    return any(map(_SETUP_REQUIRES.search, texts))
 
 
 def _name_in_setup(folder: Path) -> str | None:

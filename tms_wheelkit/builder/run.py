@@ -12,10 +12,12 @@ from pathlib import Path
 from tms_wheelkit import cache, progress
 from tms_wheelkit.builder import plan
 from tms_wheelkit.builder.attempts import Builder
+from tms_wheelkit.builder.compiles import Tally
 from tms_wheelkit.builder.fetch import Named, open_named
 from tms_wheelkit.builder.finish import finish
 from tms_wheelkit.builder.inputs import ENTER_SCRIPT, Backend, BuildInputs
 from tms_wheelkit.builder.job import Job
+from tms_wheelkit.builder.objects import Objects, check_objects_folder
 from tms_wheelkit.builder.patches import read_patch
 from tms_wheelkit.builder.project import Project, read_project
 from tms_wheelkit.builder.recipes import find_recipe
@@ -25,16 +27,21 @@ from tms_wheelkit.builder.source import (
     lib_dirs_within,
     private_copy,
 )
+from tms_wheelkit.builder.time_limit import TimeIsUp, within
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA
+from tms_wheelkit.errors import SettingsError, TimeLimitError
 from tms_wheelkit.files import check_output_folder
 from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.repair.libraries import check_lib_dirs
-from tms_wheelkit.report.model import Report, Skipped, merged, reworded
+from tms_wheelkit.report.model import Compiles, Report, Skipped, merged, reworded
+from tms_wheelkit.report.words import counted
 from tms_wheelkit.runtime.python import check_interpreter
 from tms_wheelkit.session import Session, open_session
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.sources import with_project_settings
 from tms_wheelkit.verify.run import noting_failure
+
+_NOTHING = Report(command="build")
 
 
 def build_wheels(source: str | os.PathLike[str] = ".", settings: Settings | None = None) -> Report:
@@ -48,11 +55,31 @@ def build_wheels(source: str | os.PathLike[str] = ".", settings: Settings | None
 
 def build_sources(sources: Sequence[Named], settings: Settings) -> Report:
     """All are fetched and checked before the first compile. One that fails does not stop the others."""
-    named = list(dict.fromkeys(sources))
+    tally = Tally()
+    try:
+        report = _build_all(list(dict.fromkeys(sources)), settings, tally)
+    except TimeIsUp as raised:
+        error = _out_of_time(settings, tally.total, getattr(raised, "__notes__", []))
+        report = merged("build", [Report(command="build", error=error), vars(raised).get("report", _NOTHING)])
+    return replace(report, compiles=tally.total)
+
+
+def _out_of_time(settings: Settings, compiles: Compiles | None, advice: Sequence[str]) -> TimeLimitError:
+    kept = f"with --objects {settings.objects}" if settings.objects else "with the same cache"
+    if compiles and compiles.run:
+        message = f"stopped at the time limit, after compiling {counted(compiles.run, 'file')}"
+        fix = f"run the command again {kept}, and it goes on from there"
+    else:
+        message = "stopped at the time limit" + (", with no new file compiled" if compiles else "")
+        fix = "allow more time"
+    return TimeLimitError(message, fix="; ".join([fix, *advice]))
+
+
+def _build_all(named: Sequence[Named], settings: Settings, tally: Tally) -> Report:
     several = len(named) > 1
     reports: list[Report] = []
     try:
-        with noting_failure(reports), cache.in_use(), ExitStack() as stack:
+        with noting_failure(reports), cache.in_use(), ExitStack() as stack, within(settings.time_limit):
             ready = []
             for each in named:
                 with _noting_failure_of(each, reports, several=several):
@@ -63,16 +90,14 @@ def build_sources(sources: Sequence[Named], settings: Settings) -> Report:
                     if prepared.settings.dry_run:
                         reports.append(prepared.describe(with_name=several))
                     else:
-                        reports.append(prepared.build(earlier))
+                        reports.append(prepared.build(earlier, tally))
     except BaseException as raised:
         if any(report.wheels for report in reports):  # for the command line to print
             if "report" not in vars(raised):
                 raised.add_note(
                     "the wheels listed are finished, so run the command again for the other sources"
                 )
-            vars(raised)["report"] = merged(
-                "build", [*reports, vars(raised).get("report", Report(command=""))]
-            )
+            vars(raised)["report"] = merged("build", [*reports, vars(raised).get("report", _NOTHING)])
         raise
     return merged("build", reports)
 
@@ -111,19 +136,29 @@ class _Prepared:
         lines = plan.describe_plan(jobs, plan.choose_backend(settings), settings)
         name = f"{self.source} for " if with_name or self.source.fetched else ""
         extras = [f", patched with {patch.path.name}" for patch in self.source.patches]
+        if settings.shard:
+            extras.append(f", but only shard {settings.shard}, into {settings.objects}")
         if self.recipe:
             extras.append(f", with the recipe for {self.recipe}")
         described = tuple("".join([name, line, *extras]) for line in lines)
         return Report(command="build", plan=described, skipped=self._skipped)
 
-    def build(self, earlier: Sequence[Path]) -> Report:
+    def build(self, earlier: Sequence[Path], tally: Tally) -> Report:
         source, settings = self.source, self.settings
         for reason in self.left_out:
             progress.step(reason)
         if self.recipe:
             progress.step(f"Using the recipe for {self.recipe}")
         with _kept_folder() if settings.keep_build else cache.scratch("build") as work:
-            built, error = Builder(source, self.backends, settings, work).build_until_failure(self.wanted)
+            objects = Objects.taken_from(settings.objects, work / "objects") if settings.objects else None
+            builder = Builder(source, self.backends, settings, work, objects, tally)
+            if settings.shard:
+                builder.compile_shares(self.wanted, settings.shard)
+                progress.step(
+                    f"Shard {settings.shard} is in {settings.objects}. A build without --shard makes the wheel"
+                )
+                return Report(command="build", skipped=self._skipped)
+            built, error = builder.build_until_failure(self.wanted)
             report = finish(built, source, settings, self.session, work, earlier)
         wheels = tuple(replace(wheel, recipe=self.recipe) for wheel in report.wheels)
         own = Report(command="build", error=error, skipped=self._skipped)
@@ -184,9 +219,17 @@ def _patched(source: Source, given: Settings, stack: ExitStack) -> tuple[Source,
 
 def _check_settings(source: Source, project: Project, jobs: Sequence[Job], settings: Settings) -> None:
     plan.check_requires_python(project.requires_python, jobs)
-    within = lib_dirs_within(source, settings, source.folder)
-    check_lib_dirs(tuple(folder for folder in settings.lib_dir if folder not in within))
-    check_output_folder(settings.output_dir)
+    inside = lib_dirs_within(source, settings, source.folder)
+    check_lib_dirs(tuple(folder for folder in settings.lib_dir if folder not in inside))
+    if not settings.shard:
+        check_output_folder(settings.output_dir)
+    elif not settings.objects:
+        raise SettingsError("--shard needs a folder for what it compiles", fix="add --objects DIR")
+    # The container backend refuses it.
+    if settings.objects and plan.choose_backend(settings) == "toolchain":
+        if settings.env.get("CCACHE_DISABLE", os.environ.get("CCACHE_DISABLE")):
+            raise SettingsError("--objects needs the compile cache", fix="unset CCACHE_DISABLE")
+        check_objects_folder(settings.objects, source.folder, dry_run=settings.dry_run)
 
 
 def _backend(name: plan.BackendName, session: Session, settings: Settings) -> Backend:

@@ -78,11 +78,12 @@ def private_copy(source: Source, job: Job, settings: Settings, parent: Path) -> 
     # Many Makefiles and setup scripts break on a space in their own path.
     top = parent / COPY_FOLDER / (re.sub(r"[^\w.+-]", "_", checkout.root.name, flags=re.ASCII) or "root")
     project = top / source.folder.relative_to(checkout.root)
+    outputs = (settings.output_dir, settings.objects, cache.location(), parent)
     copier = _Copier(
         source,
         checkout,
         job,
-        outputs=(settings.output_dir.resolve(), cache.location().resolve(), parent.resolve()),
+        outputs=[Path(os.path.realpath(folder)) for folder in outputs if folder],
         lib_dirs=[folder.resolve() for folder in settings.lib_dir],
     )
     try:

@@ -3,11 +3,8 @@
 import glob
 import re
 import shlex
-import signal
 import tempfile
-import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,17 +44,6 @@ class Unfinished:
         """Builds that were to be merged or told apart by version, and are not, have one name."""
         is_raw = len(self.jobs) == 1 if settings.merge_cuda else not self.inventory
         return plan.output_folder(self.jobs[0], settings, is_raw=is_raw)
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """An impatient user presses Ctrl-C twice, and a CI runner follows SIGINT with SIGTERM."""
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.valid_signals():
-                if signal.getsignal(number) is signal.default_int_handler:
-                    stack.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
-        yield
 
 
 def save_unfinished(wheels: Sequence[Unfinished], settings: Settings) -> tuple[Report, str]:

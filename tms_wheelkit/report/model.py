@@ -72,6 +72,14 @@ class WheelSummary(_Redacted):
     recipe: str | None = None  # the project whose shipped recipe the build used
 
 
+@dataclass(frozen=True)
+class Compiles:
+    """How many source files a build compiled, and how many it took from a cache or from --objects."""
+
+    run: int
+    reused: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report(_Redacted):
     """What a command found, made and skipped."""
@@ -82,6 +90,7 @@ class Report(_Redacted):
     ignored: tuple[Finding, ...] = ()
     skipped: tuple[Skipped, ...] = ()
     plan: tuple[str, ...] = ()  # the builds that a dry run would make
+    compiles: Compiles | None = None  # None where they are not counted
     error: WheelkitError | None = None
     strict: bool = False
 
@@ -110,6 +119,7 @@ class Report(_Redacted):
             "ignored": [_plain(finding) for finding in self.ignored],
             "skipped": [_plain(skipped) for skipped in self.skipped],
             "plan": list(self.plan),
+            **({"compiles": asdict(self.compiles)} if self.compiles else {}),
             "error": error_to_dict(self.error) if self.error else None,
         }
 

@@ -34,9 +34,17 @@ def render_text(report: Report, paint: Paint = lambda text, role: text) -> str:
     ]
     if report.plan:
         blocks.insert(0, "\n".join(["Would build:", *(f"  {one_line(line)}" for line in report.plan)]))
+    if (blocks or not report.error) and (line := _compiles_line(report)):
+        blocks.append(line)
     if blocks or not report.error:
         blocks.append(paint(verdict(report), "ok" if report.ok else "error"))
     return "\n\n".join(blocks)
+
+
+def _compiles_line(report: Report) -> str:
+    done = report.compiles
+    is_news = done and (done.run or done.reused or not report.wheels)
+    return f"Compiled {counted(done.run, 'file')}, and reused {done.reused:,}." if done and is_news else ""
 
 
 def _block(report: Report, path: str | None, wheel: WheelSummary | None, paint: Paint) -> Iterator[str]:
@@ -150,6 +158,7 @@ def _parts(report: Report) -> Iterator[str]:
     yield f"## tms-wheelkit {report.command}: {verdict(report)}"
     if report.error:
         yield f"**Error:** {escape(str(report.error))}"
+    yield _compiles_line(report)
     yield table(["Would build"], [[line] for line in report.plan])
     yield table(
         ["Wheel", "Size", "Requires", "Runs"],

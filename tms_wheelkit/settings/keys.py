@@ -179,6 +179,34 @@ class Settings:
     keep_build = Key(
         switch(), "build", "", "Keep the build folder, and print how to enter its environment.", in_file=False
     )
+    objects = Key(
+        one(values.path),
+        "build",
+        "DIR",
+        "Compile results to take from and add to: plain files that can be uploaded, and merged by copying.",
+        in_file=False,
+    )
+    shard = Key(
+        one(values.shard),
+        "build",
+        "I/N",
+        "Compile only this share of the files into --objects, and make no wheel.",
+        in_file=False,
+    )
+    shards = Key(
+        one(values.positive),
+        "matrix",
+        "N",
+        "Print the jobs for N shards, in place of the builds.",
+        in_file=False,
+    )
+    time_limit = Key(
+        one(values.time_limit),
+        "build",
+        "TIME",
+        "Stop by then, such as 5h30m, with exit code 4. The next run goes on from what is compiled.",
+        in_file=False,
+    )
     load = Key(
         switch(),
         "verify",

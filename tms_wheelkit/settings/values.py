@@ -15,6 +15,7 @@ T = TypeVar("T")
 WORDS = r"[,;\s]+"
 BASELINE_CPU = "baseline"
 _LINES = r"[\r\n]+"
+_LONGEST_LIMIT = 365 * 86400
 _SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -212,12 +213,12 @@ def size(text: str) -> int:
     return round(float(match[1]) * _SIZE_UNITS[match[2]])
 
 
-def duration(text: str) -> float:
+def duration(text: str, examples: str = "30d, 2w or 12h") -> float:
     """In seconds."""
     units = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
     part = r"(\d{1,9}(?:\.\d+)?) ?([smhdw])(?:ec(?:ond)?|in(?:ute)?|our|ay|eek)?s? ?"
     if not re.fullmatch(f"(?:{part})+", text.strip().lower()):
-        raise SettingsError(f"{text!r} is not a length of time", fix="write one such as 30d, 2w or 12h")
+        raise SettingsError(f"{text!r} is not a length of time", fix=f"write one such as {examples}")
     return sum(float(number) * units[unit] for number, unit in re.findall(part, text.lower()))
 
 
@@ -225,6 +226,31 @@ def positive(text: str) -> int:
     if not re.fullmatch(r"0*[1-9][0-9]{0,5}", text):
         raise SettingsError(f"{text!r} is not a count", fix="write a whole number from 1 up")
     return int(text)
+
+
+def time_limit(text: str) -> float:
+    if not 1 <= (seconds := duration(text, "5h30m or 45m")) <= _LONGEST_LIMIT:
+        raise SettingsError(f"{text!r} is not between a second and a year", fix="write one such as 5h30m")
+    return seconds
+
+
+class Shard(tuple[int, int]):
+    """Its number, from 1, and how many there are."""
+
+    def __str__(self) -> str:
+        return f"{self[0]}/{self[1]}"
+
+
+def shard(text: str) -> Shard:
+    if not (found := re.fullmatch(r"([0-9]{1,4}) ?/ ?([0-9]{1,4})", text)):
+        raise SettingsError(f"{text!r} is not a shard", fix="write its number and their count, as in 2/4")
+    number, count = map(int, found.groups())
+    if not 1 <= number <= count:
+        raise SettingsError(
+            f"there is no shard {number} of {count}",
+            fix=f"count from 1/{count or 1} to {count or 1}/{count or 1}",
+        )
+    return Shard((number, count))
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

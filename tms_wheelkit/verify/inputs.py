@@ -12,7 +12,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.analysis.target import host_elves, platform_of
 from tms_wheelkit.analysis.wheel import cuda_majors
-from tms_wheelkit.cuda.torch import TORCH
+from tms_wheelkit.cuda.torch import admits_named
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA, CudaVersion
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.index.client import Index
@@ -90,9 +90,7 @@ def session_for(inventory: Inventory, settings: Settings, session: Session) -> S
         *(CudaVersion.parse(str(major)) for major in sorted(majors)),
         DEFAULT_CUDA,
     )
-    bounds = [each.specifier for each in inventory.metadata.requires if name_of(each) == TORCH]
-    # "2.11" stands for its newest patch, which a wheel may have as its lower bound.
-    torches = (t for t in settings.torch if all(any(b.filter([t, f"{t}.99"])) for b in bounds))
+    torches = (each for each in settings.torch if admits_named(inventory.metadata.requires, each))
     return session.for_target(target_values(platform.arch, cudas[0], platform.python, next(torches, None)))
 
 

@@ -5,6 +5,9 @@ import shutil
 import pytest
 
 from tests.support.cli import run_cli
+from tests.support.long_compiles import salt
+from tests.support.projects import build as run_build
+from tests.support.projects import tiny_project
 from tests.support.toolchain_builds import PROJECTS, build, python_check, required, seed_cache, write_project
 from tests.support.wheels import X86_64, make_wheel
 from tms_wheelkit import cache
@@ -104,3 +107,21 @@ def test_a_module_gets_libstdcxx_only_if_it_uses_it(tmp_path):
         )
         [needed] = [member.elf.needed for member in wheel.members if member.elf]
         assert ("libstdc++.so.6" in needed) == (name == "uses")
+
+
+NOTES_ITS_RUN = "print('setup.py runs')"
+# As a library that wraps setup() may, where no reading of the project shows it.
+HIDES_A_REQUIREMENT = "**{'setup_' + 'requires': ['six']}"
+
+
+def test_a_plain_setup_py_runs_once(tmp_path):
+    project = tiny_project(tmp_path / "tiny", prelude=f"{NOTES_ITS_RUN}; {salt()} = 1")
+    assert run_build(project, output=tmp_path / "out").stderr.count("| setup.py runs") == 1
+
+
+@pytest.mark.parametrize(("options", "runs"), [("setup_requires=['six']", 2), (HIDES_A_REQUIREMENT, 3)])
+def test_setup_requires_are_installed_however_they_are_named(tmp_path, options, runs):
+    project = tiny_project(tmp_path / "tiny", prelude=f"{NOTES_ITS_RUN}; {salt()} = 1", setup_options=options)
+    with (project / "setup.py").open("a") as setup:
+        setup.write("import six")
+    assert run_build(project, output=tmp_path / "out").stderr.count("| setup.py runs") == runs

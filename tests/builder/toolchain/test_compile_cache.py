@@ -11,7 +11,9 @@ import sys
 
 import pytest
 
+from tests.support.long_compiles import salt
 from tests.support.projects import build, write_files
+from tests.support.toolchain_builds import run_in_build
 
 PASSES = {
     "later GPU": "defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 1000",
@@ -108,8 +110,8 @@ def generated_steps(compiler, condition, salt, seed):
     ("compiler", "seen_by"), [("nvcc", "later GPU"), ("nvcc", "host"), ("g++", "host")], ids=str
 )
 def test_no_edit_is_missed(tmp_path, compiler, seen_by):
-    salt = f"salt_{random.SystemRandom().getrandbits(64)}"  # so that no earlier run has stored these
-    steps = generated_steps(compiler, PASSES[seen_by], salt, seed=seen_by)
+    new = salt()  # so that no earlier run has stored these
+    steps = generated_steps(compiler, PASSES[seen_by], new, seed=seen_by)
     files = {"steps.json": json.dumps(steps), "play.py": PLAYER, "demo.py": ""}
     setup = "from setuptools import setup; setup(name='demo', version='1', py_modules=['demo'])"
     project = write_files(tmp_path / "project", files | {"setup.py": setup})
@@ -132,3 +134,12 @@ def test_no_edit_is_missed(tmp_path, compiler, seen_by):
         assert cached == uncached, step["name"]
         assert (uncached == before) == was_hit == (step["name"] == "nothing"), step["name"]
         before = uncached
+
+
+def test_a_flag_for_another_tool_does_not_turn_the_cache_off(tmp_path):
+    compile_once = "nvcc -Xptxas -v -Xcompiler=-fPIC -I$PWD/include -c $PWD/k.cu -o k.o"
+    script = f"export CCACHE_STATSLOG=stats; {compile_once}; grep -c cache_hit stats || true"
+    files = {"k.cu": f'#include "k.h"\n__global__ void {salt()}() {{}}', "include/k.h": ""}
+    first, second = (run_in_build(tmp_path, script, files=files, arch=()) for _ in range(2))
+    assert (first[-1], second[-1]) == ("0", "1") and first[:-1] == second[:-1]
+    assert any("registers" in line for line in first)

@@ -35,6 +35,7 @@ class ContainerBackend:
             "--translate-x86": settings.translate_x86,
             "--cpu": special_cpu(settings.cpu, "aarch64"),
             "--keep-build": settings.keep_build,
+            "--objects": settings.objects,
         }
         for flag in filter(toolchains.get, toolchains):
             raise SettingsError(

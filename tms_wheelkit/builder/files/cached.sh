@@ -1,9 +1,15 @@
 # Runs a compiler with no path of this run among its sources and include folders, through the cache if that is safe.
-# Set above: cached ("no" to go without), identity, and the functions relative, run and run_cached.
+# Set above: cached ("no" to go without), identity, record, temporary,
+# and the functions relative, stand_in, run and run_cached.
 
 # A question, such as CMake's for the include folders, must get absolute answers.
-asking=
+asking= previous=
 for argument do
+    # As in `-Xptxas -v`, which is for another tool.
+    case $previous:$argument in
+        -X*:-v | -X*:--verbose | --*-options:-v | --*-options:--verbose) previous=; continue ;;
+    esac
+    case $argument in -X*=*) previous= ;; *) previous=$argument ;; esac
     case $argument in
         -E | --preprocess | -M | -MM | -v | --verbose | --dryrun | -dryrun | '-###') asking=1 ;;
         # The assembler reads files that no preprocessor sees.
@@ -14,7 +20,7 @@ for argument do
 done
 [ -n "$asking" ] && run "$@"
 
-previous=
+previous= file= whole_path= output=
 for argument do
     shift
     option= path=$argument
@@ -25,9 +31,30 @@ for argument do
         *:-isystem/* | *:-isystem=/* | *:-iquote/*) option=${argument%%/*} path=/${argument#*/}; relative ;;
         *:/*.c | *:/*.cc | *:/*.cpp | *:/*.cxx | *:/*.cu) relative ;;
     esac
-    previous=$argument
+    case $previous:$argument in
+        -o:*) output=$argument ;;
+        -MF:* | -MT:* | -MQ:* | -D:* | -include:* | -Xcompiler:* | *:-*) ;;
+        *.c | *.cc | *.cpp | *.cxx | *.c++ | *.C | *.cu) file=$path whole_path=$argument ;;
+    esac
+    case $argument in -X*=*) previous= ;; *) previous=$argument ;; esac
     set -- "$@" "$option$path"
 done
+
+# A probe is a build system's question about the compiler. It is not counted, and no shard leaves it out.
+case $whole_path in /* | '') ;; *) whole_path=$here/$whole_path ;; esac
+case $output in /*) ;; *) output=$here/$output ;; esac
+probe=
+case $output in
+    */CMakeScratch/* | */CMakeTmp/* | */CompilerId*/* | */meson-private/* | */conftest | */conftest.*) probe=1 ;;
+    */CMakeFiles/*.dir/* | *.p/*) ;;
+    *) case $whole_path in "$attempt"/tmp/* | "$temporary"/*) probe=1 ;; esac ;;
+esac
+# One that another compiler has started is part of that, and would wait for the memory that it holds.
+if [ -z "$probe$WHEELKIT_IN_COMPILER" ]; then
+    export WHEELKIT_FILE="$file" CCACHE_STATSLOG="${CCACHE_STATSLOG:-$record}"
+    stand_in "$@"
+    case $? in 0) exit ;; 3) exit 1 ;; esac
+fi
 [ -w "$attempt/commands" ] && printf '%s\n' "${0##*/} $*" >> "$attempt/commands"
 # Compilers write $PWD into debug information, if it leads to the working folder.
 [ -d /proc/self/cwd ] && export PWD=/proc/self/cwd

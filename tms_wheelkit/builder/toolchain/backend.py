@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from tms_wheelkit import cache, net, progress
-from tms_wheelkit.builder.inputs import Attempt, BuildInputs, for_pep517, pip_variables
+from tms_wheelkit.builder.inputs import Attempt, BuildInputs, StepFailed, for_pep517, pip_variables
 from tms_wheelkit.builder.job import COMMANDS_HEADING, RawWheel
 from tms_wheelkit.builder.nvidia_packages import source_files
 from tms_wheelkit.builder.requirements import merged_requirements, pins, with_fitting_torch
@@ -19,6 +21,7 @@ from tms_wheelkit.builder.toolchain.pep517 import Hooks
 from tms_wheelkit.builder.toolchain.places import with_plain_paths
 from tms_wheelkit.builder.toolchain.variables import build_variables, write_enter_script
 from tms_wheelkit.cuda.gpus import GpuTarget, targets_for_toolkit
+from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.platforms import Arch, host_arch
 from tms_wheelkit.runtime import conda
@@ -28,6 +31,7 @@ from tms_wheelkit.runtime.toolkit import CudaFolder, choose_toolkit, provision_c
 from tms_wheelkit.session import Session
 
 _POLICY = "manylinux_2_28"
+_SETUPTOOLS_WITHOUT_WHEEL = Version("70.1")  # earlier ones also ask for the package `wheel`
 
 
 class ToolchainBackend:
@@ -57,10 +61,16 @@ class ToolchainBackend:
         job, inputs = attempt.job, attempt.inputs
         declared = [*inputs.project.build_requires, *_expected_tools(attempt)]
         environment = BuildEnvironment(attempt, self._session)
-        environment.install(merged_requirements(declared, inputs.build_requires, job))
+        wanted = merged_requirements(declared, inputs.build_requires, job)
+        environment.install(wanted)
         cuda = self._cuda(attempt, environment)
         toolchain = write_toolchain(
-            attempt, self._session, cuda, _gpus(inputs, cuda), self._libraries(job.arch)
+            attempt,
+            self._session,
+            cuda,
+            _gpus(inputs, cuda),
+            self._libraries(job.arch),
+            with_torch=TORCH in environment.venv.versions(),
         )
         attempt = attempt.with_cuda_home(with_plain_paths(str(toolchain.cuda_home)))
         inputs = attempt.inputs
@@ -71,6 +81,8 @@ class ToolchainBackend:
                 progress.step("Running the before-build command")
                 for_pip = pip_variables(self._session.index.sources, local=True).items()
                 hooks.shell(inputs.before_build, {k: v for k, v in for_pip if k not in inputs.variables})
+            elif wheel := _built_without_asking(attempt, environment, hooks):
+                return _described(wheel, toolchain, environment, wanted)
             # What a command did cannot be told from the files that it was given.
             known = None if inputs.before_build else environment.identity
             asked = attempt.hints.backend_requirements(known and (known, cuda.home.name), hooks.requirements)
@@ -104,6 +116,25 @@ class ToolchainBackend:
         python = Path(with_plain_paths(str(environment.venv.python)))
         settings = for_pep517(attempt.inputs.config_settings)
         return Hooks(attempt.source, python, variables, settings, attempt.log, background)
+
+
+def _built_without_asking(attempt: Attempt, environment: BuildEnvironment, hooks: Hooks) -> Path | None:
+    """Asking setuptools what it requires runs setup.py once more, which may mean importing torch.
+
+    The answer is only ever `setup_requires`. If that turns up after all, the start-up hook stops the build at once.
+    """
+    setuptools = Version(environment.venv.versions().get("setuptools", "0"))
+    if not attempt.inputs.project.is_plain_setuptools or setuptools < _SETUPTOOLS_WITHOUT_WHEEL:
+        return None
+    progress.step("Compiling")
+    sign = attempt.folder / "has-setup-requires"
+    hooks = replace(hooks, variables={**hooks.variables, "WHEELKIT_NOT_ASKED": str(sign)})
+    try:
+        return hooks.build_wheel(attempt.folder / "dist")
+    except StepFailed:
+        if not sign.exists():
+            raise
+    return None
 
 
 @contextmanager

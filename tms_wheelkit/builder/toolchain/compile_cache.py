@@ -6,11 +6,15 @@ the headers that were read last time, and so miss a new header that hides anothe
 
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from tms_wheelkit import cache
-from tms_wheelkit.builder.nvcc_wrapper import packaged_text
-from tms_wheelkit.builder.toolchain.places import Places
+from tms_wheelkit.builder.compiles import RECORD
+from tms_wheelkit.builder.nvcc_wrapper import Words, packaged_text
+from tms_wheelkit.builder.toolchain.memory import behind_gate
+from tms_wheelkit.builder.toolchain.places import Places, with_plain_paths
 from tms_wheelkit.runtime.host import words, write_script
 
 # Keys of another form must never be looked up, in this cache or a remote one.
@@ -18,8 +22,20 @@ _KEY_FORM = "every-pass-1"
 _SWITCH = "WHEELKIT_NO_COMPILE_CACHE"
 
 
-def write_cached(path: Path, ccache: Path, compiler: Path, identity: str, places: Places) -> Path:
+@dataclass(frozen=True)
+class Caching:
+    """What all of an attempt's compilers share."""
+
+    ccache: Path
+    places: Places
+    memory_gate: Path
+    stand_in: Words  # in a shard
+
+
+def write_cached(path: Path, compiler: Path, identity: str, caching: Caching) -> Path:
     """A script that runs `compiler` through the cache. `identity` must change whenever the compiler does."""
+    ccache, places = caching.ccache, caching.places
+    compiler = behind_gate(path.parent.with_name("gated") / path.name, compiler, caching.memory_gate)
     # On the command line, these beat whatever variables a project sets.
     options = (
         f"namespace={_KEY_FORM}",
@@ -36,6 +52,8 @@ def write_cached(path: Path, ccache: Path, compiler: Path, identity: str, places
         path,
         places.shell_code,
         f"cached=${{{_SWITCH}:+no}} identity={words(identity)}",
+        f"record={words(places.attempt / RECORD)} temporary={words(places.plain_attempt / 'tmp')}",
+        f'stand_in() {{ {words(*caching.stand_in or ["false"])} "$@"; }}',
         f'run() {{ exec {words(compiler)} "$@"; }}',
         f'run_cached() {{ exec {words(ccache, *options)} "compiler_check=string:$identity" {words(compiler)} "$@"; }}',
         packaged_text("cached.sh"),
@@ -96,6 +114,15 @@ def cache_variables(temporary: Path) -> dict[str, str]:
         "CCACHE_CONFIGPATH": os.devnull,
         "CCACHE_TEMPDIR": str(temporary),
     }
+
+
+def with_objects(variables: dict[str, str], storage: Path | None) -> dict[str, str]:
+    """`storage` comes before the user's own remote storage, and also gets what the local cache already has."""
+    if not storage:
+        return variables
+    ours = f"file://{quote(os.fsencode(with_plain_paths(str(storage))))}|layout=flat"
+    both = f"{ours} {variables.get('CCACHE_REMOTE_STORAGE', '')}".strip()
+    return variables | {"CCACHE_REMOTE_STORAGE": both, "CCACHE_RESHARE": "1"}
 
 
 def without_other_caches(variables: dict[str, str]) -> dict[str, str]:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from tms_wheelkit import cache, process
 from tms_wheelkit.builder import link_order
+from tms_wheelkit.builder.compiles import RECORD
 from tms_wheelkit.builder.inputs import Attempt
 from tms_wheelkit.builder.nvcc_wrapper import Words, nvcc_wrapper, packaged_text
 from tms_wheelkit.builder.source import copy_root
-from tms_wheelkit.builder.toolchain import compile_cache, job_limit, translate_x86
+from tms_wheelkit.builder.toolchain import compile_cache, job_limit, memory, stand_ins, translate_x86
 from tms_wheelkit.builder.toolchain.places import Places, with_plain_paths
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.files import clone_tree
@@ -58,7 +59,13 @@ class Toolchain:
 
 
 def write_toolchain(
-    attempt: Attempt, session: Session, cuda: CudaFolder, gpus: tuple[GpuTarget, ...], libraries: Path | None
+    attempt: Attempt,
+    session: Session,
+    cuda: CudaFolder,
+    gpus: tuple[GpuTarget, ...],
+    libraries: Path | None,
+    *,
+    with_torch: bool,
 ) -> Toolchain:
     compilers = provision_compilers(attempt.job.arch, session)
     tools = (
@@ -76,9 +83,15 @@ def write_toolchain(
         x86_headers=translate_x86.provision_headers(session) if inputs.translate_x86 else None,
         jobs=inputs.compilers_at_once,
     )
-    places = Places.of(attempt.folder, copy_root(attempt.source))
-    _write_compilers(toolchain, tools / "ccache", places, attempt.inputs.symbols)
-    _write_cuda_home(toolchain, tools / "ccache", places, orders_text=bool(attempt.inputs.symbols))
+    caching = compile_cache.Caching(
+        tools / "ccache",
+        Places.of(attempt.folder, copy_root(attempt.source)),
+        memory.write_gate(attempt, len(gpus), with_torch=with_torch),
+        stand_ins.stand_in_command(attempt, compilers.cc),
+    )
+    (attempt.folder / RECORD).touch()
+    _write_compilers(toolchain, caching, attempt.inputs.symbols)
+    _write_cuda_home(toolchain, caching, orders_text=bool(attempt.inputs.symbols))
     compile_cache.write_launchers(toolchain.bin)
     (toolchain.bin / "pkg-config").symlink_to(tools / "pkgconf")
     for name in ("make", "gmake"):
@@ -103,8 +116,8 @@ def add_to_cuda_home(toolchain: Toolchain, cuda: CudaFolder) -> None:
         clone_tree(cuda.home, toolchain.cuda_home, private=True, without=[cache.MANIFEST], replace=False)
 
 
-def _write_cuda_home(toolchain: Toolchain, ccache: Path, places: Places, *, orders_text: bool) -> None:
-    home, root = toolchain.cuda_home, toolchain.root
+def _write_cuda_home(toolchain: Toolchain, caching: compile_cache.Caching, *, orders_text: bool) -> None:
+    home, root, places = toolchain.cuda_home, toolchain.root, caching.places
     clone_tree(toolchain.cuda.home, home, private=True, without=[cache.MANIFEST])
     toolchain.driver.mkdir()
     for stub in (home / "lib" / "stubs").glob("*.so"):
@@ -127,7 +140,7 @@ def _write_cuda_home(toolchain: Toolchain, ccache: Path, places: Places, *, orde
         identity += f" {toolchain.cpu.mcpu}"
     if toolchain.x86_headers:
         identity += f" {toolchain.x86_headers.name}"
-    cached = compile_cache.write_cached(root / "cached" / "nvcc", ccache, passes, identity, places)
+    cached = compile_cache.write_cached(root / "cached" / "nvcc", passes, identity, caching)
     nvcc = nvcc_wrapper(
         [job_limit.in_slot(cached, toolchain.slots, toolchain.jobs)],
         toolchain.gpus,
@@ -137,16 +150,16 @@ def _write_cuda_home(toolchain: Toolchain, ccache: Path, places: Places, *, orde
     write_executable(home / "bin" / "nvcc", nvcc)
 
 
-def _write_compilers(toolchain: Toolchain, ccache: Path, places: Places, symbols: tuple[str, ...]) -> None:
+def _write_compilers(toolchain: Toolchain, caching: compile_cache.Caching, symbols: tuple[str, ...]) -> None:
     compile_flags, link_flags = _flags(toolchain, symbols)
     compilers, root = toolchain.compilers, toolchain.root
     for name in DRIVERS:
         # Ours go first, so that a project's own prefix maps win.
         real = write_script(
-            root / "real" / name, f'exec {words(compilers.tools / name, *places.prefix_maps)} "$@"'
+            root / "real" / name, f'exec {words(compilers.tools / name, *caching.places.prefix_maps)} "$@"'
         )
         cached = compile_cache.write_cached(
-            root / "cached" / name, ccache, real, f"{compilers.root.name} {name}", places
+            root / "cached" / name, real, f"{compilers.root.name} {name}", caching
         )
         limited = job_limit.in_slot(cached, toolchain.slots, toolchain.jobs)
         # nvcc's whole run is cached and has a slot, so its host compiler needs neither.

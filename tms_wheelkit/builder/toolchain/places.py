@@ -35,6 +35,11 @@ class Places:
         )
         return cls(attempt.resolve(), source.resolve(), real, tuple(spellings))
 
+    @property
+    def plain_attempt(self) -> Path:
+        """As the build's variables spell it."""
+        return Path(self.spellings(self.attempt)[-1])
+
     def spellings(self, folder: Path) -> list[str]:
         if not folder.is_relative_to(self.cache):
             return [str(folder)]

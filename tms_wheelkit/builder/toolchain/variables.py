@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 from tms_wheelkit import cache, net, process
@@ -16,9 +17,10 @@ from tms_wheelkit.builder.inputs import (
     parallelism_variables,
 )
 from tms_wheelkit.builder.nvcc_wrapper import packaged_text
-from tms_wheelkit.builder.toolchain.compile_cache import cache_variables, without_other_caches
+from tms_wheelkit.builder.toolchain.compile_cache import cache_variables, with_objects, without_other_caches
 from tms_wheelkit.builder.toolchain.compiler_wrappers import Toolchain
 from tms_wheelkit.builder.toolchain.job_limit import write_limited
+from tms_wheelkit.builder.toolchain.memory import MEMORY_PER_JOB
 from tms_wheelkit.builder.toolchain.places import with_plain_paths
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.elf.edit import find_patchelf
@@ -142,13 +144,10 @@ def build_variables(attempt: Attempt, toolchain: Toolchain, venv: Venv) -> dict[
     programs, temporary = attempt.folder / "bin", attempt.folder / "tmp"
     for folder in (programs, temporary):
         folder.mkdir(exist_ok=True)
-    machine = process.usable_cores(), process.usable_memory()
-    jobs, threads = parallelism(
-        attempt.inputs.compilers_at_once,
-        *machine,
-        with_torch=TORCH in venv.versions(),
-        each=attempt.inputs.project.memory_per_compiler,
-    )
+    inputs, machine = attempt.inputs, (process.usable_cores(), process.usable_memory())
+    at_once = partial(parallelism, inputs.compilers_at_once, *machine, with_torch=TORCH in venv.versions())
+    # The memory gate holds back the files for which there is no room, but cannot lower their threads.
+    jobs, threads = at_once(each=MEMORY_PER_JOB)[0], at_once(each=inputs.project.memory_per_compiler)[1]
     _write_programs(programs, venv, jobs, is_limit=bool(toolchain.jobs))
     home, libraries = toolchain.cuda_home, toolchain.libraries
     ours = {
@@ -172,7 +171,7 @@ def build_variables(attempt: Attempt, toolchain: Toolchain, venv: Venv) -> dict[
     variables = with_additions(variables | cache_variables(temporary), attempt.inputs.variables)
     if attempt.hints.runs_foreign_programs:
         variables = with_additions(variables, preload_variables(toolchain.compilers, venv.session))
-    return without_other_caches(variables)
+    return without_other_caches(with_objects(variables, attempt.objects))
 
 
 def write_enter_script(attempt: Attempt, variables: dict[str, str]) -> None:

@@ -1,0 +1,73 @@
+"""Setting a shard's attempt up for `stand_in.py`, and reading what that noted."""
+
+import json
+import re
+import sys
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+from zipfile import BadZipFile, ZipFile
+
+from tms_wheelkit.builder.inputs import Attempt
+from tms_wheelkit.builder.nvcc_wrapper import Words, packaged_file
+from tms_wheelkit.builder.source import copy_root
+from tms_wheelkit.errors import BuildError
+
+_FOLDER = "shard"
+_MARK = re.compile(rb"WHEELKIT_STAND_IN_[0-9a-f]{16}")
+
+
+class SeenFile(NamedTuple):
+    mark: str  # a hash of `name`
+    source: str  # as the compiler was given it
+    name: str  # the source and its object, the same on every machine
+    size: int
+
+
+def stand_in_command(attempt: Attempt, gcc: Path) -> Words:
+    """It takes a compiler's arguments, and succeeds if the compiler need not run. Empty outside a shard."""
+    if not (division := attempt.division):
+        return ()
+    (folder := attempt.folder / _FOLDER).mkdir()
+    source = str(copy_root(attempt.source).resolve())
+    settings = {
+        "is_survey": division.is_survey,
+        "compiled": sorted(division.compiled),
+        "others": sorted(division.others),
+        "gcc": str(gcc),
+        "source": source,
+        "build_folders": [source, str(attempt.folder.resolve() / "tmp")],
+        "random_part": f"/{attempt.folder.name}/",
+        "record": str(folder / "seen"),
+        "needed": str(folder / "needed"),
+    }
+    (folder / "settings.json").write_text(json.dumps(settings))
+    for name in ("began", "seen", "needed"):
+        (folder / name).touch()
+    return sys.executable, "-IS", packaged_file("stand_in.py"), folder / "settings.json"
+
+
+def check_has_no_stand_in(wheel: Path) -> None:
+    """A shard's build may have installed one outside its copy, where this build took it for the real thing."""
+    # A wheel that cannot be read is reported when it is repaired.
+    with suppress(BadZipFile, zlib.error, NotImplementedError), ZipFile(wheel) as archive:
+        for member in archive.infolist():
+            with archive.open(member) as file:
+                text = b""
+                while piece := file.read(1 << 20):
+                    if _MARK.search(text := text[-64:] + piece):
+                        raise BuildError(
+                            f"{member.filename} holds a shard's stand-in, and not the project's code",
+                            fix="remove what the shard's build wrote outside the project, and build again",
+                        )
+
+
+def seen_files(attempt: Attempt) -> list[SeenFile]:
+    lines = (attempt.folder / _FOLDER / "seen").read_text().splitlines()
+    return [SeenFile(**json.loads(line)) for line in lines]
+
+
+def marks_needed(attempt: Attempt) -> set[str]:
+    """Of the objects in what the build tried to run, or to link outside its own folders."""
+    return {line.rpartition("_")[2] for line in (attempt.folder / _FOLDER / "needed").read_text().split()}

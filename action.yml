@@ -26,12 +26,18 @@ inputs:
     description: As --gpu
   output-dir:
     description: As --output-dir
+  objects:
+    description: As --objects
+  shard:
+    description: As --shard
+  time-limit:
+    description: As --time-limit. On GitHub's own runners, 5h30m unless another is given.
   config:
     description: As --config
   args:
     description: Any other flags, quoted as in a shell. Nothing in them is expanded.
   cache:
-    description: Keep the toolchain and downloads in GitHub's cache
+    description: Keep the toolchain, downloads and compile results in GitHub's cache
     default: "true"
 
 outputs:
@@ -87,6 +93,14 @@ runs:
         key: ${{ steps.cache.outputs.prefix }}
         restore-keys: ${{ steps.cache.outputs.prefix }}
 
+    - id: restore-compiled
+      if: steps.cache.outputs.compiled-prefix != ''
+      uses: actions/cache/restore@v6
+      with:
+        path: ${{ steps.cache.outputs.compiled-path }}
+        key: ${{ steps.cache.outputs.compiled-prefix }}
+        restore-keys: ${{ steps.cache.outputs.compiled-prefix }}
+
     - id: run
       name: Run tms-wheelkit
       shell: bash
@@ -94,6 +108,15 @@ runs:
         PYTHON: ${{ steps.install.outputs.python }}
         WHEELKIT_INPUTS: ${{ toJSON(inputs) }}
       run: exec "$PYTHON" -P -m tms_wheelkit.cli.action run 2>&1
+
+    # After a failure or the time limit too, so that the next run goes on.
+    - if: >-
+        !cancelled() && steps.cache.outputs.compiled-prefix != '' && steps.run.outputs.compiled-key != ''
+        && steps.run.outputs.compiled-key != steps.restore-compiled.outputs.cache-matched-key
+      uses: actions/cache/save@v6
+      with:
+        path: ${{ steps.cache.outputs.compiled-path }}
+        key: ${{ steps.run.outputs.compiled-key }}
 
     # The key names what the cache holds, so it is saved only when it has gained something.
     - if: >-

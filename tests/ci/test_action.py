@@ -1,6 +1,7 @@
 """The action's steps and the reusable workflow's jobs, run as a GitHub runner would run them."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ import yaml
 
 from tests.support import binaries
 from tests.support.github import ROOT, TOOL, Runner
+from tests.support.projects import write_files
 from tests.support.wheels import make_wheel
 from tms_wheelkit import cache
 from tms_wheelkit.ci import action
@@ -44,9 +46,37 @@ def test_a_build_gives_outputs_a_summary_and_a_cache(runner):
     for expected in ("KiB", "nvidia-cuda-runtime", "sm\\_90", "```mermaid", "libcudart.so.13"):
         assert expected in runner.summary
 
-    ((key, patterns),) = runner.saved_caches
-    assert key.startswith("tms-wheelkit-")
-    assert [Path(pattern).name for pattern in patterns if pattern.startswith("!")] == ["logs", "scratch"]
+    (compiled_key, compiled), (key, patterns) = runner.saved_caches
+    assert key.startswith("tms-wheelkit-") and compiled_key.startswith("tms-wheelkit-compiled-")
+    assert compiled == [str(cache.section("compiled"))]
+    left_out = [Path(pattern).name for pattern in patterns if pattern.startswith("!")]
+    assert left_out == ["logs", "scratch", "compiled"]
+
+
+def test_a_failed_build_keeps_what_it_compiled(runner):
+    fails = "import subprocess; subprocess.run(['gcc', '-c', 'new.c']); raise SystemExit('no')"
+    write_files(runner.workspace, {"setup.py": fails, "new.c": f"int salt_{os.urandom(8).hex()};"})
+    inputs = action.Inputs({"command": "build", "source": "."})
+    before = action.compiled_key(inputs).rpartition("-")[2]
+    runner.action({})
+    (saved,) = [key for key, _ in runner.saved_caches if key.startswith("tms-wheelkit-compiled-")]
+    assert runner.failed and saved.rpartition("-")[2] != before
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"RUNNER_ENVIRONMENT": "github-hosted"}, {"TMS_WHEELKIT_TIME_LIMIT": "5h30m"}),
+        ({"RUNNER_ENVIRONMENT": "github-hosted", "TMS_WHEELKIT_TIME_LIMIT": "1h"}, {}),
+        ({"RUNNER_ENVIRONMENT": "self-hosted"}, {}),
+    ],
+)
+def test_only_githubs_own_runners_get_a_time_limit(monkeypatch, variables, expected):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert action.Inputs({"command": "build"}).variables() == expected
+    assert "--time-limit=2h" in action.Inputs({"command": "build", "time-limit": "2h"}).arguments()
 
 
 def test_verify_annotates_a_fault_and_fails_the_step(runner):
@@ -97,6 +127,18 @@ def test_the_reusable_workflow_builds_each_job_and_gathers_a_release(runner):
     gathered = [path.name for path in (runner.folder / "artifacts/wheels").iterdir()]
     assert gathered == ["wheelkit_demo-1.0-cp310-abi3-manylinux_2_28_aarch64.whl"]
     assert "```mermaid" in runner.summary.partition("tms-wheelkit verify: OK")[2]
+
+
+def test_the_reusable_workflow_hands_its_shards_objects_to_the_build(runner):
+    runner.repositories = {"": ROOT / "csrc", TOOL: ROOT}
+    runner.variables = {"TMS_WHEELKIT_GPU": "sm_90"}
+    inputs = {"arch": "x86_64", "python": "3.12", "shards": 2}
+    runner.workflow(ROOT / ".github/workflows/build-wheels.yml", inputs)
+    assert not runner.failed, runner.log
+    shards = sorted((runner.folder / "artifacts").glob("objects-of-wheels--*"))
+    assert len(shards) == 2 and all(any(shard.glob("*.compiled")) for shard in shards)
+    assert "Shard 2/2 has" in runner.log and "Compiled 0 files" in runner.log.rpartition("Shard 2/2")[2]
+    assert len(list((runner.folder / "artifacts/wheels").iterdir())) == 1
 
 
 @pytest.mark.quick

@@ -26,6 +26,20 @@ def project(tmp_path, monkeypatch):
     return folder
 
 
+def test_each_shard_job_serves_all_pythons():
+    jobs = entries("--shards", "3")
+    assert len({job["name"] for job in jobs}) == len(jobs) == 12
+    assert [(job["name"], job["python"], job["shard"]) for job in jobs[:3]] == [
+        (f"aarch64-cu128-shard{number}", "3.10,3.14t", f"{number}/3") for number in (1, 2, 3)
+    ]
+
+
+@pytest.mark.parametrize(("count", "said"), [("0", "not a count"), ("65", "260 jobs")])
+def test_a_bad_number_of_shards(count, said):
+    result = call_cli("matrix", "--shards", count)
+    assert result.returncode == 2 and said in result.stderr
+
+
 def test_one_job_for_each_configured_build():
     jobs = entries()
     assert len({job["name"] for job in jobs}) == len(jobs) == 8

@@ -43,7 +43,12 @@ def evaluate(expression, context):
             value = value.get(name, "") if isinstance(value, dict) else ""
         return value
 
-    functions = {"toJSON": json.dumps, "fromJSON": json.loads, "cancelled": lambda: False}
+    functions = {
+        "toJSON": json.dumps,
+        "fromJSON": json.loads,
+        "cancelled": lambda: False,
+        "format": str.format,
+    }
 
     def translate(match):
         word = match[0]
@@ -54,6 +59,10 @@ def evaluate(expression, context):
         return _OPERATORS.get(word) or (word if word in functions else f"look_up({word!r})")
 
     return eval(f"({_TOKEN.sub(translate, expression)})", {"look_up": look_up, **functions})
+
+
+def holds(condition, context):
+    return evaluate(condition.removeprefix("${{").removesuffix("}}"), context)
 
 
 def expand(text, context):
@@ -102,22 +111,25 @@ class Runner:
             "needs": {},
         }
         for name, job in workflow["jobs"].items():
+            if not holds(job.get("if", "'always'"), context):
+                continue
             matrix = json.loads(expand(job.get("strategy", {}).get("matrix", '{"include": [{}]}'), context))
             for entry in matrix["include"]:
-                for used in (self.workspace, self.temp / "built", self.temp / "release"):
+                for used in (self.workspace, *(self.temp / each for each in ("built", "release", "objects"))):
                     shutil.rmtree(used, ignore_errors=True)
                 self.workspace.mkdir()
                 ended = self.steps(job["steps"], context | {"matrix": entry})
+                self.failed = self.failed and not job.get("continue-on-error")
                 if self.failed:
                     return
             outputs = {key: expand(value, ended) for key, value in job.get("outputs", {}).items()}
-            context["needs"][name] = {"outputs": outputs}
+            context["needs"][name] = {"outputs": outputs, "result": "success"}
 
     def steps(self, steps, context, action_path=None):
         context = context | {"steps": {}, "runner": {"temp": str(self.temp)}}
         for step in steps:
             condition = step.get("if", "'always'")
-            if (self.failed and "cancelled()" not in condition) or not evaluate(condition, context):
+            if (self.failed and "cancelled()" not in condition) or not holds(condition, context):
                 continue
             given = {name: expand(value, context) for name, value in step.get("with", {}).items()}
             outputs = (

@@ -21,9 +21,13 @@ from tms_wheelkit.version import __version__
 
 INPUTS_VARIABLE = "WHEELKIT_INPUTS"
 _COMMANDS = ("build", "verify", "matrix")
-_SETTINGS = ("arch", "cuda", "python", "torch", "gpu", "output-dir")
+_SETTINGS = ("arch", "cuda", "python", "torch", "gpu", "output-dir", "objects", "shard", "time-limit")
+# Compile results change with every edit, so they are cached apart from the gigabytes that do not.
+_COMPILED = "compiled"
 # Logs can hold secrets, and other branches can read a cache.
-_NOT_CACHED = ("logs", "scratch")
+_NOT_CACHED = ("logs", "scratch", _COMPILED)
+# GitHub ends a job on its own runners after six hours, and nothing is then saved.
+_HOSTED_TIME_LIMIT = "5h30m"
 # GitHub drops a step's summary whole if it is over 1 MiB.
 _SUMMARY_BYTES = 1_000_000
 
@@ -57,7 +61,11 @@ class Inputs:
 
     def variables(self) -> dict[str, str]:
         """Settings for which the command has no flag, such as the architectures that verify expects."""
-        return {variable_of(KEYS[n]): self[n] for n in _SETTINGS if self[n] and not self._has_flag(n)}
+        variables = {variable_of(KEYS[n]): self[n] for n in _SETTINGS if self[n] and not self._has_flag(n)}
+        limit = variable_of(KEYS["time-limit"])  # a variable, so that the input and `args` beat it
+        if os.environ.get("RUNNER_ENVIRONMENT") == "github-hosted" and not os.environ.get(limit):
+            variables.setdefault(limit, _HOSTED_TIME_LIMIT)
+        return variables
 
     def show_arguments(self, wheel: str) -> list[str]:
         """`show` must look requirements up where the command did."""
@@ -151,6 +159,21 @@ def cache_key(inputs: Inputs) -> str:
     entries = [path.relative_to(top) for path in found if path.suffix != ".lock"]
     kept = sorted(path.as_posix() for path in entries if path.parts[0] not in _NOT_CACHED)
     return cache_prefix(inputs) + _digest(kept) if kept else ""
+
+
+def compiled_path() -> str:
+    return str(cache.section(_COMPILED))
+
+
+def compiled_prefix(inputs: Inputs) -> str:
+    """The same for all runs that compile the same files."""
+    return f"tms-wheelkit-compiled-{_digest([cache_prefix(inputs), inputs['gpu'], inputs['shard']])}-"
+
+
+def compiled_key(inputs: Inputs) -> str:
+    """Changes when a file is compiled. ccache names its results by their keys, and its own files by words."""
+    results = sorted(path.name for path in cache.section(_COMPILED).rglob("?" * 20 + "*"))
+    return compiled_prefix(inputs) + _digest(results) if results else ""
 
 
 def _digest(words: list[str]) -> str:

@@ -1,11 +1,12 @@
 """The configured builds as a GitHub Actions matrix."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from tms_wheelkit import progress
 from tms_wheelkit.builder.job import Job
-from tms_wheelkit.builder.plan import merges, output_folder, plan_jobs, with_a_torch
+from tms_wheelkit.builder.plan import choose_backend, merges, output_folder, plan_jobs, with_a_torch
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.platforms import Arch
 from tms_wheelkit.session import open_session
@@ -22,6 +23,7 @@ class Entry(TypedDict):
     cuda: str
     python: str
     torch: NotRequired[str]
+    shard: NotRequired[str]
     folder: str  # where its wheel belongs, from the release's output folder
     qemu: bool  # the runner needs binfmt emulation
 
@@ -34,12 +36,36 @@ def github_matrix(settings: Settings, project: Path | None = None) -> dict[str, 
         for reason in left_out:
             progress.step(reason)
     entries = {entry["name"]: entry for entry in (_entry(job, settings) for job in jobs)}
-    if len(entries) > _MOST_JOBS:
-        raise SettingsError(
-            f"that makes {len(entries)} jobs, and GitHub allows {_MOST_JOBS} in a matrix",
-            fix="name fewer CUDA, torch or Python versions",
-        )
-    return {"include": list(entries.values())}
+    if not settings.shards:
+        _check_count(len(entries), "name fewer CUDA, torch or Python versions")
+        return {"include": list(entries.values())}
+    if choose_backend(settings) == "container":
+        raise SettingsError("shards do not work with the container backend", fix="use the toolchain backend")
+    groups = _for_all_pythons(entries.values())
+    _check_count(len(groups) * settings.shards, "ask for fewer shards")
+    numbers = range(1, settings.shards + 1)
+    return {
+        "include": [
+            {**group, "name": f"{group['name']}-shard{number}", "shard": f"{number}/{settings.shards}"}
+            for group in groups
+            for number in numbers
+        ]
+    }
+
+
+def _check_count(jobs: int, fix: str) -> None:
+    if jobs > _MOST_JOBS:
+        raise SettingsError(f"that makes {jobs} jobs, and GitHub allows {_MOST_JOBS} in a matrix", fix=fix)
+
+
+def _for_all_pythons(builds: Iterable[Entry]) -> list[Entry]:
+    """One shard job serves them all, so that their number does not multiply the jobs."""
+    groups: dict[str, Entry] = {}
+    for build in builds:
+        name = build["name"].rpartition("-")[0]
+        earlier = f"{groups[name]['python']}," if name in groups else ""
+        groups[name] = {**build, "name": name, "python": earlier + build["python"]}
+    return list(groups.values())
 
 
 def _entry(job: Job, settings: Settings) -> Entry:

@@ -19,6 +19,10 @@ from tms_wheelkit.report.render import escape, render_github, render_markdown, r
 
 def name_cache(inputs: action.Inputs) -> int:
     action.set_outputs({"paths": action.cache_paths(), "prefix": action.cache_prefix(inputs)})
+    if inputs["command"] == "build":
+        action.set_outputs(
+            {"compiled-path": action.compiled_path(), "compiled-prefix": action.compiled_prefix(inputs)}
+        )
     return 0
 
 
@@ -38,6 +42,7 @@ def run(inputs: action.Inputs) -> int:
     saved.write_text(printed, "utf-8")
     wheels = "\n".join(action.passed_wheels(report))
     action.set_outputs({"wheels": wheels, "report": str(saved), "cache-key": action.cache_key(inputs)})
+    action.set_outputs({"compiled-key": action.compiled_key(inputs)})
     return exit_code
 
 

@@ -1,5 +1,5 @@
 # A reusable workflow: one job for each build in the project's settings, then one that verifies all the
-# wheels as a release and gathers them into one artifact.
+# wheels as a release and gathers them into one artifact. With `shards`, jobs that share the compiling come first.
 name: Build wheels
 
 on:
@@ -27,6 +27,9 @@ on:
       native-arm:
         description: Build aarch64 on ARM runners, not by cross-compiling
         type: boolean
+      shards:
+        description: Spread the compiling for each processor, CUDA and torch over this many jobs
+        type: number
       artifact:
         description: The name of the artifact that gathers the wheels
         type: string
@@ -46,6 +49,7 @@ jobs:
     runs-on: ubuntu-24.04
     outputs:
       matrix: ${{ steps.matrix.outputs.matrix }}
+      shards: ${{ steps.shards.outputs.matrix }}
       repository: ${{ steps.tool.outputs.repository }}
       commit: ${{ steps.checkout.outputs.commit }}
     steps:
@@ -83,10 +87,64 @@ jobs:
           python: ${{ inputs.python }}
           torch: ${{ inputs.torch }}
           args: ${{ inputs.native-arm && '--native-arm' || '' }}
+      - id: shards
+        if: inputs.shards
+        uses: ./.tms-wheelkit
+        with:
+          command: matrix
+          source: ${{ inputs.source }}
+          config: ${{ inputs.config }}
+          arch: ${{ inputs.arch }}
+          cuda: ${{ inputs.cuda }}
+          python: ${{ inputs.python }}
+          torch: ${{ inputs.torch }}
+          args: --shards=${{ inputs.shards }} ${{ inputs.native-arm && '--native-arm' || '' }}
+
+  shard:
+    name: ${{ matrix.name }}
+    needs: plan
+    if: inputs.shards
+    runs-on: ${{ matrix.runner }}
+    continue-on-error: true # the build compiles what a shard did not, and reports any error in it
+    strategy:
+      fail-fast: false
+      matrix: ${{ fromJSON(needs.plan.outputs.shards) }}
+    steps:
+      - uses: actions/checkout@v7
+        with:
+          submodules: recursive
+          fetch-depth: 0
+          persist-credentials: false
+      - uses: actions/checkout@v7
+        with:
+          repository: ${{ needs.plan.outputs.repository }}
+          ref: ${{ needs.plan.outputs.commit }}
+          path: .tms-wheelkit
+          persist-credentials: false
+      - uses: ./.tms-wheelkit
+        with:
+          source: ${{ inputs.source }}
+          config: ${{ inputs.config }}
+          arch: ${{ matrix.arch }}
+          cuda: ${{ matrix.cuda }}
+          python: ${{ matrix.python }}
+          torch: ${{ matrix.torch }}
+          shard: ${{ matrix.shard }}
+          objects: ${{ runner.temp }}/objects
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v7
+        with:
+          name: objects-of-${{ inputs.artifact }}--${{ matrix.arch }}-${{ matrix.cuda }}-${{ matrix.torch }}--${{ matrix.name }}
+          path: ${{ runner.temp }}/objects
+          compression-level: 0
+          if-no-files-found: ignore
+          retention-days: 7
+          overwrite: true
 
   build:
     name: ${{ matrix.name }}
-    needs: plan
+    needs: [plan, shard]
+    if: ${{ !cancelled() && needs.plan.result == 'success' }}
     runs-on: ${{ matrix.runner }}
     strategy:
       fail-fast: false
@@ -105,6 +163,13 @@ jobs:
           persist-credentials: false
       - if: matrix.qemu
         uses: docker/setup-qemu-action@v4
+      - if: inputs.shards
+        continue-on-error: true
+        uses: actions/download-artifact@v8
+        with:
+          pattern: objects-of-${{ inputs.artifact }}--${{ matrix.arch }}-${{ matrix.cuda }}-${{ matrix.torch }}--*
+          path: ${{ runner.temp }}/objects
+          merge-multiple: true
       - uses: ./.tms-wheelkit
         with:
           source: ${{ inputs.source }}
@@ -113,6 +178,7 @@ jobs:
           cuda: ${{ matrix.cuda }}
           python: ${{ matrix.python }}
           torch: ${{ matrix.torch }}
+          objects: ${{ inputs.shards && format('{0}/objects', runner.temp) || '' }}
           output-dir: ${{ runner.temp }}/built/${{ matrix.name }}/${{ matrix.folder }}
       - uses: actions/upload-artifact@v7
         with:
@@ -124,6 +190,7 @@ jobs:
 
   release:
     needs: [plan, build]
+    if: ${{ !cancelled() && needs.build.result == 'success' }} # or a skipped shard job would skip this too
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v7

@@ -6,6 +6,7 @@ import pytest
 from packaging.utils import canonicalize_name
 
 from tests.support.cli import call_cli
+from tests.support.long_compiles import salt
 from tests.support.projects import write_files
 from tests.support.toolchain_builds import CONFIGS
 from tms_wheelkit.builder import recipes
@@ -116,8 +117,9 @@ def test_the_plan_and_the_summary_name_the_recipe(made_up, tmp_path):
 def test_a_build_runs_only_as_many_compilers_as_the_recipe_leaves_memory_for(made_up, tmp_path):
     files = {"pyproject.toml": PYPROJECT + 'version = "1.0"', "wheelkit_demo.py": ""}
     project, said = write_files(tmp_path / "project", files), tmp_path / "said"
-    write_files(project, {"k.cu": "", "pass.sh": 'echo in >> log; sleep 0.3; "$@"; echo out >> log'})
-    compiles = "gcc -wrapper sh,pass.sh -S -x c k.cu -o"
+    source = f"{salt()}.cu"  # of a file that was measured before, more is known than the recipe says
+    write_files(project, {source: "", "pass.sh": 'echo in >> log; sleep 0.3; "$@"; echo out >> log'})
+    compiles = f"gcc -wrapper sh,pass.sh -S -x c {source} -o"
     command = f"export WHEELKIT_NO_COMPILE_CACHE=1; {compiles} a.s & {compiles} b.s; wait; "
     command += f"echo $(cat log) $WHEELKIT_NVCC_THREADS $AGE > {said}"
     result = call_cli(

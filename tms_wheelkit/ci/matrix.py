@@ -59,7 +59,7 @@ def _check_count(jobs: int, fix: str) -> None:
 
 
 def _for_all_pythons(builds: Iterable[Entry]) -> list[Entry]:
-    """One shard job serves them all, so that their number does not multiply the jobs."""
+    """One shard job serves them all, since they share their kernels."""
     groups: dict[str, Entry] = {}
     for build in builds:
         name = build["name"].rpartition("-")[0]

@@ -40,6 +40,9 @@ for argument do
     set -- "$@" "$option$path"
 done
 
+# nvcc names its temporary files after the object, and those names end up in it.
+[ "${0##*/}" = nvcc ] && identity="$identity ${output##*/}"
+
 # A probe is a build system's question about the compiler. It is not counted, and no shard leaves it out.
 case $whole_path in /* | '') ;; *) whole_path=$here/$whole_path ;; esac
 case $output in /*) ;; *) output=$here/$output ;; esac

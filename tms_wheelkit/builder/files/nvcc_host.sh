@@ -6,6 +6,11 @@ for argument do
     [ "$previous" = -o ] && output=$argument
     previous=$argument
 done
+# nvcc's temporary files lie beside the object, often in a folder that is named for one Python.
+name=${output##*/}
+case $* in
+    *.cudafe1.cpp*) set -- "$@" "-fdebug-prefix-map=$output.=/nvcc/$name." "-fdebug-prefix-map=$name.=/nvcc/$name." ;;
+esac
 run_gcc "$@" || exit
 case $output in
     *.ii | *.i) ;;

@@ -20,5 +20,5 @@ unset NVCC_APPEND_FLAGS
 [ -s "$WHEELKIT_PASSES" ] || exit
 cat "$WHEELKIT_PASSES"
 # What decides the object and is in no pass: nvcc's parts, and the flags that it takes from variables.
-cd "$cuda_home" && stat -Lc '%n %s %Y' bin/nvcc-real bin/nvcc.profile bin/ptxas bin/fatbinary bin/cudafe++* nvvm/bin/* nvvm/libdevice/* include/crt/*
+cd "$cuda_home" && stat -Lc '%n %s %Y' bin/nvcc-real bin/ptxas bin/fatbinary bin/cudafe++* nvvm/bin/* nvvm/libdevice/* include/crt/* && cat bin/nvcc.profile
 echo "$PTXAS_FLAGS|$CUDAFE_FLAGS|$OPENCC_FLAGS|$NVVM_FLAGS|$CICC_PATH|$NVVMIR_LIBRARY_DIR"

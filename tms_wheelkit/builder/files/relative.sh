@@ -18,6 +18,7 @@ relative() {
         "$here") path=. ;;
         "$here"/?*) path=${path#"$here"/}; case $path in -* | /*) path=./$path ;; esac ;;
         "$source" | "$source"/*) path=${to_source:-${to_attempt}source/}.${path#"$source"} ;;
+        "$attempt"/environment/lib*/python*/site-packages/*) path=${to_attempt}packages/${path#"$attempt"/*/site-packages/} ;;
         "$attempt"/*) path=$to_attempt${path#"$attempt"/} ;;
         "$cache"/*) path=$to_attempt$attempt_to_cache${path#"$cache"} ;;
     esac

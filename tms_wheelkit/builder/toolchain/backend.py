@@ -21,7 +21,6 @@ from tms_wheelkit.builder.toolchain.pep517 import Hooks
 from tms_wheelkit.builder.toolchain.places import with_plain_paths
 from tms_wheelkit.builder.toolchain.variables import build_variables, write_enter_script
 from tms_wheelkit.cuda.gpus import GpuTarget, targets_for_toolkit
-from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.platforms import Arch, host_arch
 from tms_wheelkit.runtime import conda
@@ -65,12 +64,7 @@ class ToolchainBackend:
         environment.install(wanted)
         cuda = self._cuda(attempt, environment)
         toolchain = write_toolchain(
-            attempt,
-            self._session,
-            cuda,
-            _gpus(inputs, cuda),
-            self._libraries(job.arch),
-            with_torch=TORCH in environment.venv.versions(),
+            attempt, self._session, cuda, _gpus(inputs, cuda), self._libraries(job.arch), environment.venv
         )
         attempt = attempt.with_cuda_home(with_plain_paths(str(toolchain.cuda_home)))
         inputs = attempt.inputs

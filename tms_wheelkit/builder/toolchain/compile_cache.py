@@ -44,7 +44,8 @@ def write_cached(path: Path, compiler: Path, identity: str, caching: Caching) ->
         "depend_mode=false",
         "sloppiness=locale",
         "ignore_options=",
-        "base_dir=",
+        # gcc names its own headers by their whole paths. For nvcc, write_nvcc_host sees to that.
+        f"base_dir={'' if path.name == 'nvcc' else ':'.join(places.cache_spellings)}",
         "hash_dir=false",
         "disable=false",
     )

@@ -14,6 +14,7 @@ from tms_wheelkit.builder.source import copy_root
 from tms_wheelkit.builder.toolchain import compile_cache, job_limit, memory, stand_ins, translate_x86
 from tms_wheelkit.builder.toolchain.places import Places, with_plain_paths
 from tms_wheelkit.cuda.gpus import GpuTarget
+from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.files import clone_tree
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.runtime import conda
@@ -22,6 +23,7 @@ from tms_wheelkit.runtime.cpus import Cpu, find_cpu
 from tms_wheelkit.runtime.host import words, write_executable, write_script
 from tms_wheelkit.runtime.installer import FIXED_DATE
 from tms_wheelkit.runtime.toolkit import CudaFolder
+from tms_wheelkit.runtime.venv import Venv
 from tms_wheelkit.session import Session
 
 
@@ -64,8 +66,7 @@ def write_toolchain(
     cuda: CudaFolder,
     gpus: tuple[GpuTarget, ...],
     libraries: Path | None,
-    *,
-    with_torch: bool,
+    venv: Venv,
 ) -> Toolchain:
     compilers = provision_compilers(attempt.job.arch, session)
     tools = (
@@ -85,8 +86,8 @@ def write_toolchain(
     )
     caching = compile_cache.Caching(
         tools / "ccache",
-        Places.of(attempt.folder, copy_root(attempt.source)),
-        memory.write_gate(attempt, len(gpus), with_torch=with_torch),
+        Places.of(attempt.folder, copy_root(attempt.source), venv.site_packages),
+        memory.write_gate(attempt, len(gpus), with_torch=TORCH in venv.versions()),
         stand_ins.stand_in_command(attempt, compilers.cc),
     )
     (attempt.folder / RECORD).touch()
@@ -134,8 +135,9 @@ def _write_cuda_home(toolchain: Toolchain, caching: compile_cache.Caching, *, or
         root / "passes" / "nvcc", real, Path(with_plain_paths(str(host)))
     )
     identity = f"{toolchain.compilers.root.name} {toolchain.cuda.nvcc_version} {orders_text}"
-    # These change the host compiler's flags, which are not among nvcc's.
-    identity += f" {hashlib.sha256(packaged_text('gcc.sh').encode()).hexdigest()}"
+    # These change the flags of nvcc's parts, which are not among nvcc's.
+    scripts = "".join(map(packaged_text, ("gcc.sh", "nvcc_host.sh", "nvcc_part.sh")))
+    identity += f" {hashlib.sha256(scripts.encode()).hexdigest()}"
     if toolchain.cpu:
         identity += f" {toolchain.cpu.mcpu}"
     if toolchain.x86_headers:

@@ -26,9 +26,11 @@ class Places:
     cache_spellings: tuple[str, ...]
 
     @classmethod
-    def of(cls, attempt: Path, source: Path) -> "Places":
+    def of(cls, attempt: Path, source: Path, site_packages: Path) -> "Places":
         # A name for the copy that is the same whatever the project's folder is called.
         (attempt / "source").symlink_to(source.relative_to(attempt))
+        # And one for torch's headers that is the same for every Python. relative.sh uses it.
+        (attempt / "packages").symlink_to(site_packages.relative_to(attempt))
         real = cache.location().resolve()
         spellings = dict.fromkeys(
             [str(cache.location()), str(real), with_plain_paths(f"{cache.location()}/").rstrip("/")]

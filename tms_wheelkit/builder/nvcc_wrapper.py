@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from tms_wheelkit.cuda.gpus import GpuTarget
+from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.runtime.host import words
 
 Words = Sequence[str | PurePath]
@@ -21,6 +22,7 @@ def nvcc_wrapper(
     nvcc: Words,
     gpus: Sequence[GpuTarget],
     *,
+    cuda: CudaVersion | None = None,
     has_host_compiler: bool = False,
     device_runtime: bool = True,
 ) -> str:
@@ -35,6 +37,8 @@ def nvcc_wrapper(
         f"device_runtime={'1' if device_runtime else ''}",
         f"gpus={words(' '.join(gpu.code for gpu in gpus))}",
         f"ptx={words(' '.join(gpu.code for gpu in gpus if gpu.ptx))}",
+        # Not every driver that runs CUDA 12 can unpack such code.
+        f"compress={'1' if cuda and cuda.major >= 13 else ''}",
         f"own_host_compiler={'1' if has_host_compiler else ''}",
         f'run_nvcc() {{ exec {words(*nvcc, *flags)} "$@"; }}',
         packaged_text("nvcc.sh"),

@@ -10,6 +10,7 @@ from tms_wheelkit.builder.nvcc_wrapper import nvcc_wrapper
 from tms_wheelkit.builder.toolchain.compiler_wrappers import gcc_wrapper
 from tms_wheelkit.cuda.gpus import parse_gpu
 from tms_wheelkit.cuda.torch import arch_list
+from tms_wheelkit.cuda.versions import CudaVersion
 
 pytestmark = pytest.mark.quick
 PRINT = ("printf", "%s\\n")
@@ -79,6 +80,22 @@ def test_link_time_optimization_is_kept():
     assert passed_on(script, "-dc", "-dlto", "-arch=sm_80") == ["-dc", "-gencode=arch=compute_90,code=lto_90"]
     assert passed_on(script, "-dlink", "-dlto", "-arch=sm_80") == ["-dlink", "-dlto", SM_90]
     assert passed_on(script, "-dlto", "a.cu") == ["a.cu", "-rdc=true", SM_90]
+
+
+@pytest.mark.parametrize(
+    ("cuda", "own", "added"),
+    [
+        ("13.0", [], ["--compress-mode=size"]),
+        ("13.0", ["-Xfatbin", "-compress-all"], ["--compress-mode=size"]),
+        ("13.0", ["--compress-mode", "speed"], []),
+        ("13.0", ["-Xfatbin=-compress-mode=balance"], []),
+        ("13.0", ["--no-compress"], []),
+        ("12.9", [], []),
+    ],
+)
+def test_cuda_13_compresses_for_size_unless_the_project_chooses(cuda, own, added):
+    script = nvcc_wrapper(PRINT, GPUS[:1], cuda=CudaVersion.parse(cuda))
+    assert passed_on(script, *own) == [*added, *own, SM_90]
 
 
 def test_other_arguments_reach_nvcc_unchanged():

@@ -42,7 +42,7 @@ def write_payload(setup: Setup, attempt: Attempt, index: Index, excluded: Sequen
     plan = {
         "package": attempt.source.relative_to(top).as_posix(),
         "cuda": f"{job.cuda.major}.{job.cuda.minor}",
-        "nvcc_wrapper": nvcc_wrapper([_REAL_NVCC], setup.gpus).split(_REAL_NVCC),
+        "nvcc_wrapper": nvcc_wrapper([_REAL_NVCC], setup.gpus, cuda=job.cuda).split(_REAL_NVCC),
         "compiler_flags": _compiler_flags(folder, setup, inputs.symbols),
         "requirements": [*map(str, requirements.wanted)] if requirements.needs_installer else [],
         "before_build": inputs.before_build,

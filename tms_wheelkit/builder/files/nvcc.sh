@@ -1,5 +1,5 @@
 # Holds nvcc to the GPUs that were asked for, whatever the project's build passes.
-# Set above: gpus and ptx (codes such as "90 100a"), two switches, and the function run_nvcc.
+# Set above: gpus and ptx (codes such as "90 100a"), three switches, and the function run_nvcc.
 
 # The compile cache must see these flags, and they may name GPUs too.
 set -f
@@ -9,6 +9,9 @@ unset NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS
 temporaries=--objdir-as-tempdir named= value= one_gpu= compiling= sources= lto= own_flags=
 for argument do
     shift
+    case $argument in
+        *-compress-mode* | *-no-compress | *-compress=false*) compress= ;;
+    esac
     case $value in
         keep) value=; case $argument in /dev/*) temporaries= ;; esac; set -- "$@" "$argument"; continue ;;
         drop) value=; continue ;;
@@ -33,6 +36,7 @@ for argument do
     esac
     set -- "$@" "$argument"
 done
+[ -n "$compress" ] && set -- --compress-mode=size "$@"
 # As a variable, the number of threads is no part of the compile cache's key.
 [ -n "$WHEELKIT_NVCC_THREADS" ] && export NVCC_APPEND_FLAGS="--threads=$WHEELKIT_NVCC_THREADS"
 

@@ -15,6 +15,7 @@ from tms_wheelkit.builder.toolchain import compile_cache, job_limit, memory, sta
 from tms_wheelkit.builder.toolchain.places import Places, with_plain_paths
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.cuda.torch import TORCH
+from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.files import clone_tree
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.runtime import conda
@@ -92,7 +93,7 @@ def write_toolchain(
     )
     (attempt.folder / RECORD).touch()
     _write_compilers(toolchain, caching, attempt.inputs.symbols)
-    _write_cuda_home(toolchain, caching, orders_text=bool(attempt.inputs.symbols))
+    _write_cuda_home(toolchain, caching, attempt.job.cuda, orders_text=bool(attempt.inputs.symbols))
     compile_cache.write_launchers(toolchain.bin)
     (toolchain.bin / "pkg-config").symlink_to(tools / "pkgconf")
     for name in ("make", "gmake"):
@@ -117,7 +118,9 @@ def add_to_cuda_home(toolchain: Toolchain, cuda: CudaFolder) -> None:
         clone_tree(cuda.home, toolchain.cuda_home, private=True, without=[cache.MANIFEST], replace=False)
 
 
-def _write_cuda_home(toolchain: Toolchain, caching: compile_cache.Caching, *, orders_text: bool) -> None:
+def _write_cuda_home(
+    toolchain: Toolchain, caching: compile_cache.Caching, cuda: CudaVersion, *, orders_text: bool
+) -> None:
     home, root, places = toolchain.cuda_home, toolchain.root, caching.places
     clone_tree(toolchain.cuda.home, home, private=True, without=[cache.MANIFEST])
     toolchain.driver.mkdir()
@@ -146,6 +149,7 @@ def _write_cuda_home(toolchain: Toolchain, caching: compile_cache.Caching, *, or
     nvcc = nvcc_wrapper(
         [job_limit.in_slot(cached, toolchain.slots, toolchain.jobs)],
         toolchain.gpus,
+        cuda=cuda,
         has_host_compiler=True,
         device_runtime=toolchain.cuda.has_device_runtime,
     )

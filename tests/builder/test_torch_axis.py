@@ -11,6 +11,7 @@ from tests.support.binaries import library
 from tests.support.cli import call_cli
 from tests.support.index_server import IndexServer, isolate
 from tests.support.projects import MODULE, build, tiny_project, wheels_in, write_files
+from tests.support.toolchain_builds import PROJECTS
 from tests.support.wheels import make_wheel
 from tms_wheelkit.builder.startup_hook import write_startup_hook
 from tms_wheelkit.cuda.torch import admits_named
@@ -85,6 +86,18 @@ def test_each_torch_gets_its_own_wheel_which_is_loaded_and_tested_beside_that_ve
     (left_out,) = report["skipped"]
     assert "torch 9.3 is left out: the index has no wheel of torch==9.3.*" in left_out["reason"]
     assert not report["findings"]
+
+
+@pytest.mark.real
+def test_each_cuda_gets_the_published_torch_that_was_built_for_it(tmp_path):
+    target = ("--arch", "x86_64", "--gpu", "9.0", "--cuda", "12.8,13.0", "--torch", "2.10,2.11")
+    report = build(PROJECTS / "torch_extension", *target, "--local-version", output=tmp_path).report
+    assert wheels_in(tmp_path) == [
+        f"wheelkit_torch_demo-1.0+{x}" for x in ("cu128torch2.10", "cu130torch2.11")
+    ]
+    assert [wheel["torch"] for wheel in report["wheels"]] == ["2.10.0", "2.11.0"]
+    reasons = " ".join(each["reason"] for each in report["skipped"])
+    assert "2.10.0 for x86_64 needs CUDA 12.8" in reasons and "2.11.0 for x86_64 needs CUDA 13.0" in reasons
 
 
 def test_a_stable_abi_extension_is_built_once_and_named_for_its_torch(tmp_path, links):

@@ -1,15 +1,23 @@
 """Published sdists, built for aarch64 with no edits and loaded under the emulator."""
 
-import pytest
+import shutil
 
+import pytest
+from packaging.requirements import Requirement
+
+from tests.support import projects
 from tests.support.broken_torch import broken_torch
 from tests.support.cli import run_cli
 from tests.support.downloads import download, torch_memory_saver_sdist
-from tests.support.toolchain_builds import CONFIGS, build, device_code, python_check, required
+from tests.support.toolchain_builds import CONFIGS, build, device_code, python_check, required, seed_cache
 from tms_wheelkit.sdist import unpack
 
 pytestmark = pytest.mark.real
 GH200 = ("--arch", "aarch64", "--gpu", "gh200")
+
+
+def causal_conv1d():
+    return download("causal-conv1d", "3202758494eaa7b597ce1c282dfa188889506bfcb92cad3c407d26736bfcd32b")
 
 
 def test_torch_memory_saver_merged(tmp_path):
@@ -24,10 +32,36 @@ def test_torch_memory_saver_merged(tmp_path):
 
 
 def test_causal_conv1d(tmp_path):
-    sdist = download("causal-conv1d", "3202758494eaa7b597ce1c282dfa188889506bfcb92cad3c407d26736bfcd32b")
-    (wheel,), _ = build(sdist, tmp_path, "--config", CONFIGS / "causal-conv1d.toml", "--gpu", "gh200")
+    config = CONFIGS / "causal-conv1d.toml"
+    (wheel,), _ = build(causal_conv1d(), tmp_path, "--config", config, "--gpu", "gh200")
     assert device_code(wheel) == {"cubin 90"}
     assert "2.12.0" not in required(wheel)["torch"].specifier
+
+
+def test_causal_conv1d_for_two_torches_and_two_pythons_in_shards_with_separate_caches(tmp_path):
+    target = (*GH200, "--torch", "2.11,2.12", "--python", "3.11,3.12", "--objects", tmp_path / "objects")
+
+    def on_new_machine(name, *arguments):
+        cache = seed_cache(tmp_path / name)
+        env = {"TMS_WHEELKIT_CACHE_DIR": cache}
+        result = projects.build(causal_conv1d(), *target, *arguments, output=tmp_path / "out", env=env)
+        shutil.rmtree(cache)
+        return result.report
+
+    compiled = [on_new_machine(f"shard{n}", "--shard", f"{n}/2")["compiles"]["run"] for n in (1, 2)]
+    check = python_check("import torch, causal_conv1d_cuda; assert torch.__version__.startswith('{torch}.')")
+    last = on_new_machine("last", *check)
+
+    # For each torch: three files of kernels once, and the bindings for each Python.
+    assert sum(compiled) == 2 * (3 + 2) and all(compiled)
+    assert last["compiles"] == {"run": 0, "reused": 16}
+    admitted = [
+        list(requirement.specifier.filter(["2.11.0", "2.12.1"]))
+        for wheel in last["wheels"]
+        for requirement in map(Requirement, wheel["requires"])
+        if requirement.name == "torch"
+    ]
+    assert admitted == [["2.11.0"], ["2.11.0"], ["2.12.1"], ["2.12.1"]]
 
 
 def test_torch_memory_saver_is_the_same_bytes_from_two_folders(tmp_path):

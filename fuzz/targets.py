@@ -51,7 +51,7 @@ def elf(data: bytes) -> None:
 def fatbin(data: bytes) -> None:
     with suppress(MalformedError):
         found = list(read_containers(BytesSource(data), 0, len(data)))
-        assert sum(code.size for _, codes in found for code in codes) <= len(data)
+        assert sum(code.size for container in found for code in container.fatbin) <= len(data)
     spotter, step = HeaderSpotter(), 64 + len(data) // 3
     excerpts = [e for at in range(0, len(data), step) for e in spotter.excerpts(at, data[at : at + step])]
     assert excerpts == sorted(excerpts)

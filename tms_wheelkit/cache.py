@@ -5,6 +5,7 @@ written to is made again, and what no run can use is removed.
 """
 
 import errno
+import functools
 import hashlib
 import json
 import os
@@ -43,6 +44,16 @@ def location() -> Path:
 
 def _top() -> Path:
     return location() / f"v{_LAYOUT}"
+
+
+@functools.cache
+def own_code() -> str:
+    """For the key of a result that this package's own code decides."""
+    digest = hashlib.sha256()
+    for file in sorted(Path(__file__).parent.rglob("*")):
+        if file.is_file() and file.suffix != ".pyc":
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
 
 
 def section(name: str) -> Path:

@@ -5,11 +5,13 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from tms_wheelkit import cache, net
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.config import Sources, has_placeholders, read_sources
+from tms_wheelkit.index.model import Row
 from tms_wheelkit.index.store import Once
 from tms_wheelkit.settings.keys import Settings
 
@@ -47,6 +49,16 @@ class Session:
         sources = replace(self.index.sources, only=(*self.index.sources.only, (name, version)))
         return self.index.once(("only", sources), lambda: self._seeing(sources))
 
+    def with_files(self, files: Mapping[str, Sequence[Row]]) -> "Session":
+        """The same, but these projects have these files and no others."""
+        given = tuple((name, tuple(map(tuple, rows))) for name, rows in files.items())
+        return self._seeing(replace(self.index.sources, given=given)) if given else self
+
+    def with_constraints(self, constraints: Mapping[str, SpecifierSet]) -> "Session":
+        """The same, but these projects have only the versions that fit."""
+        limits = tuple((name, str(specifier)) for name, specifier in constraints.items())
+        return self._seeing(replace(self.index.sources, constraints=limits)) if limits else self
+
     def cached_only(self) -> "Session":
         """The same, for going on with what is known once the network has failed."""
         # A copy, so that old pages and gaps do not pass for answers in the rest of the run.
@@ -58,8 +70,11 @@ class Session:
 
 
 @contextmanager
-def open_session(settings: Settings, project: Path | None = None) -> Iterator[Session]:
+def open_session(
+    settings: Settings, project: Path | None = None, trusted: Sequence[str] = ()
+) -> Iterator[Session]:
     """Each command makes one, and passes it down. uv's files are looked for from `project`, or the working folder."""
     sources, known = read_sources(settings, project), Once()
+    sources = replace(sources, trusted_hosts=(*sources.trusted_hosts, *map(str.lower, trusted)))
     with cache.in_use(), closing(net.Client(sources)) as http:
         yield Session(Index(sources, http, known), http, known, settings, project)

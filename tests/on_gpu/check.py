@@ -39,6 +39,14 @@ ctypes.CDLL(glob.glob("nvidia/cu13/lib/libcudart.so.*")[0])
 library = ctypes.CDLL(sys.argv[1])
 print([getattr(library, f"launch_{n}")() for n in range(2) if hasattr(library, f"launch_{n}")])
 """
+NUMBERS = """
+import ctypes, glob, math, sys
+ctypes.CDLL(glob.glob("nvidia/cu13/lib/libcudart.so.*")[0])
+values = (ctypes.c_float * 256)()
+if not (error := ctypes.CDLL(sys.argv[1]).numbers(values)):
+    assert all(abs(value - math.sin(x) * math.exp(-x / 100)) < 1e-5 for x, value in enumerate(values))
+print(f"error {error}" if error else bytes(values).hex())
+"""
 PROGRAMS = {
     "csrc": "import runpy; runpy.run_module('wheelkit_demo', run_name='__main__')",
     "torch extension": "import runpy; runpy.run_module('wheelkit_torch_demo', run_name='__main__')",
@@ -83,6 +91,13 @@ def main(folder, site):
         launched = observed(site, folder / f"{name}.so")
         assert launched == verdict, (name, verdict, launched)
         print(f"{name}: {launched}, as verify says")
+    for whole in sorted(folder.glob("whole-*.so")):
+        shrunk = whole.with_name(whole.name.replace("whole", "shrunk"))
+        before, after = (python(site, NUMBERS, each, CUDA_CACHE_DISABLE="1") for each in (whole, shrunk))
+        assert before == after and "error" not in after, (whole, before, after)
+        without_jit = python(site, NUMBERS, shrunk, CUDA_DISABLE_PTX_JIT="1", CUDA_CACHE_DISABLE="1")
+        assert ("error" in without_jit) == ("jit" in whole.name), (whole, without_jit)
+        print(f"{shrunk.stem}: the same 256 numbers, bit for bit")
     [hook] = site.glob("torch_memory_saver_hook_mode_preload_cu13*.so")
     for name, program in PROGRAMS.items():
         preload = {"LD_PRELOAD": str(hook)} if "LD_PRELOAD" in name else {}

@@ -3,12 +3,13 @@
 import json
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 from tests.support.binaries import module
 from tests.support.downloads import torch_memory_saver_sdist
 from tests.support.gpu_cases import CASES, code, kernel_library
-from tests.support.wheels import X86_64, make_wheel
+from tests.support.wheels import X86_64, make_wheel, members_of
 from tms_wheelkit import Settings, build_wheels, repair_wheel, verify_wheels
 from tms_wheelkit.cuda.versions import CudaVersion
 
@@ -27,7 +28,18 @@ def wheels(folder):
         build_wheels(torch_memory_saver_sdist(), Settings(**settings, env={"TMS_CUDA_MAJOR": "{cuda_major}"}))
     )
     extension = ROOT / "tests" / "projects" / "torch_extension"
-    checked(build_wheels(extension, Settings(**settings, gpu="h100", build_requires="torch==2.11.0")))
+    with tempfile.TemporaryDirectory() as scratch:
+        # In shards, each with a compile cache of its own.
+        for number, shard in enumerate(("1/2", "2/2", None)):
+            apart = {
+                "objects": f"{scratch}/objects",
+                "shard": shard,
+                "env": {"CCACHE_DIR": f"{scratch}/{number}"},
+            }
+            checked(
+                report := build_wheels(extension, Settings(**settings, **apart, gpu="h100", torch="2.11.0"))
+            )
+            assert report.compiles.run == (1 if shard else 0)
 
     needs = ["libcudart.so.13", "libcublas.so.13", "libnvrtc.so.13", "libcuda.so.1"]
     source = Path(__file__).with_name("math.c").read_text()
@@ -37,6 +49,31 @@ def wheels(folder):
     )
     checked(repair_wheel(broken, Settings(output_dir=folder)))
     shutil.rmtree(broken.parent)
+
+
+SHRUNK = {
+    "native": code("sm_80", "sm_90", "sm_120", "compute_80"),
+    "native-compressed": (*code("sm_80", "sm_90a", "sm_120"), "--compress-mode=size"),
+    "native-relocatable": (*code("sm_80", "sm_90", "sm_120", "compute_120"), "-rdc=true"),
+    "jit": code("sm_80", "sm_120", "compute_80", "compute_120"),
+    "jit-relocatable": (*code("sm_80", "sm_120", "compute_80", "compute_120"), "-rdc=true"),
+}
+
+
+def shrunk(folder):
+    """Each library as it was built, and after --keep-gpu and --strip."""
+    source = Path(__file__).with_name("numbers.cu").read_text()
+    for name, flags in SHRUNK.items():
+        library = kernel_library((*flags, "-g"), (*flags, "-g", "-DSECOND"), arch="x86_64", source=source)
+        wheel = make_wheel(library.parent, {"demo/k.so": library}, tag=X86_64)
+        checked(
+            report := repair_wheel(
+                wheel, Settings(keep_gpu="h100", strip=True, output_dir=library.parent / "out")
+            )
+        )
+        assert {"prune", "strip"} <= {change.action for change in report.wheels[0].changes}
+        shutil.copy(library, folder / f"whole-{name}.so")
+        (folder / f"shrunk-{name}.so").write_bytes(members_of(report.wheels[0].path)["demo/k.so"])
 
 
 def kernels(folder):
@@ -58,4 +95,5 @@ if __name__ == "__main__":
     output = Path(sys.argv[1])
     output.mkdir(parents=True, exist_ok=True)
     kernels(output)
+    shrunk(output)
     wheels(output)

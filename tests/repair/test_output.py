@@ -1,6 +1,7 @@
 """Tags, the output folder, and what repair refuses."""
 
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.support.verifying import CUDART, calling, cuda_wheel, defining, found
 from tests.support.wheels import make_wheel, members_of
 from tms_wheelkit import Settings, repair_wheel
 from tms_wheelkit.wheel.contents import ContentPass
+from tms_wheelkit.wheel.kept_libraries import KeptLibraries
 from tms_wheelkit.wheel.read import read_wheel
 
 
@@ -182,14 +184,20 @@ def test_an_older_wheel_of_the_same_name_is_mentioned_and_stays(tmp_path):
     assert report.ok and [each.subject for each in report.findings] == [str(output / "rejected" / good.name)]
 
 
-def test_several_wheels_are_each_read_once_and_not_all_unpacked(tmp_path, monkeypatch):
+def test_several_wheels_are_each_read_once(tmp_path, monkeypatch):
     wheels = [cuda_wheel(tmp_path, name=name, runpath=None) for name in "abc"]
     reads = []
 
     def counted(path, **options):
-        reads.append((path, options["unpacked"] is not None))
+        reads.append(path)
         return read_wheel(path, **options)
 
     monkeypatch.setattr("tms_wheelkit.repair.run.read_wheel", counted)
     assert call_cli("repair", *wheels, "-o", tmp_path / "out").returncode == 0
-    assert reads == list(zip(wheels, [True, False, False], strict=True))
+    assert reads == wheels
+
+
+def test_the_wheels_of_a_call_share_the_room_for_unpacked_libraries(tmp_path):
+    entry = SimpleNamespace(name="libbig.so", size=3 << 30, method=8, flags=0)
+    first = KeptLibraries(tmp_path)
+    assert first.reserve(entry) and not KeptLibraries(tmp_path, first).reserve(entry)

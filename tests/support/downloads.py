@@ -3,6 +3,13 @@
 from tests.support.session import open_index
 from tms_wheelkit.settings.keys import Settings
 
+# Thirty packages that work together on a DGX Spark.
+STACK = (
+    "torch torchvision torchaudio torchcodec transformers accelerate datasets diffusers peft bitsandbytes "
+    "safetensors tokenizers sentencepiece numpy scipy pandas scikit-learn pillow matplotlib pyarrow einops tqdm "
+    "opencv-python-headless pydantic fastapi uvicorn numba soundfile tensorboard psutil"
+)
+
 
 def download(project, sha256):
     """The Path of the project's file with this hash, under its published name. Callers must not change it."""

@@ -42,7 +42,7 @@ CASES = {
 
 
 @functools.cache
-def kernel_library(*flags_by_file, arch="aarch64", cuda=CudaVersion(13, 0)):  # noqa: B008
+def kernel_library(*flags_by_file, arch="aarch64", cuda=CudaVersion(13, 0), source=_SOURCE):  # noqa: B008
     """A library with the functions launch_0, launch_1, ..., one for each set of flags."""
     folder = Path(tempfile.mkdtemp(dir=_OUTPUT.name))
     nvcc = [
@@ -52,7 +52,7 @@ def kernel_library(*flags_by_file, arch="aarch64", cuda=CudaVersion(13, 0)):  # 
         "-Xcompiler=-fPIC",
     ]
     for number, flags in enumerate(flags_by_file):
-        (folder / f"{number}.cu").write_text(_SOURCE.replace("NAME", str(number)))
+        (folder / f"{number}.cu").write_text(source.replace("NAME", str(number)))
         subprocess.run([*nvcc, *flags, "-c", f"{number}.cu"], cwd=folder, check=True)
     objects = sorted(folder.glob("*.o"))
     subprocess.run(

@@ -155,9 +155,9 @@ def test_a_wheel_that_is_named_twice_is_checked_once(tmp_path):
 
 
 @pytest.mark.quick
-def test_a_bare_project_name_is_shown_the_form_of_a_release():
-    result = call_cli("verify", "no-such-project")
-    assert (result.returncode, "name==version" in result.stderr) == (2, True)
+def test_a_name_that_no_index_has():
+    result = call_cli("verify", "no-such-project", "--no-index")
+    assert (result.returncode, "no wheel of no-such-project" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("command", ["verify", "show", "trace"])

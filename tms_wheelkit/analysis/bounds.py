@@ -14,7 +14,6 @@ from tms_wheelkit.analysis.requirements import ResolvedRequirements, name_of
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.index.libraries import library_facts
 from tms_wheelkit.index.model import Distribution
 from tms_wheelkit.index.resolve import resolve
 from tms_wheelkit.index.selection import choices, is_pinned
@@ -55,9 +54,7 @@ class Bound:
             path = next(
                 (path for path in sorted(distribution.libraries) if path.rpartition("/")[2] == library), None
             )
-            elf = path and library_facts(
-                wheel.index, distribution, path, symbols=True, deep=wheel.options.deep
-            )
+            elf = path and wheel.library(distribution, path, symbols=True)
             if path and not elf:
                 return None
             if not path and not catalogue.is_nvidia(library):
@@ -87,7 +84,7 @@ def with_symbols(wheel: WheelAnalysis, file: File) -> Elf | None:
     """A file's facts, symbols included; None if it is too large to read without --deep."""
     if file.distribution is None:
         return file.elf
-    return library_facts(wheel.index, file.distribution, file.path, symbols=True, deep=wheel.options.deep)
+    return wheel.library(file.distribution, file.path, symbols=True)
 
 
 def open_bounds(
@@ -117,7 +114,7 @@ def _uses(
 ) -> Iterator[tuple[str, dict[str, str]]]:
     for path in paths:
         name = path.rpartition("/")[2]
-        library = library_facts(wheel.index, distribution, path, symbols=True, deep=wheel.options.deep)
+        library = wheel.library(distribution, path, symbols=True)
         offered, used = offers(library) if library else frozenset(), {}
         for file, elf in own.items():
             if name in elf.needed:

@@ -20,7 +20,7 @@ _OPENED_FROM_PYTHON = ("libcuda.so.1", "libcuda.so")
 _NUMBERED_AS_CUDA = (TOOLKIT, "nvidia-cuda-runtime", "nvidia-cuda-nvrtc")
 
 
-def _is_cuda_library(name: str) -> bool:
+def is_cuda_library(name: str) -> bool:
     name = catalogue.unmangle(name) or name
     if catalogue.is_driver(name) or (is_torch_library(name) and "_cuda" in name):
         return True
@@ -28,7 +28,7 @@ def _is_cuda_library(name: str) -> bool:
 
 
 def _calls_cuda(elf: Elf) -> bool:
-    return any(map(_is_cuda_library, (*elf.needed, *elf.dlopen_names)))
+    return any(map(is_cuda_library, (*elf.needed, *elf.dlopen_names)))
 
 
 def has_device_code(inventory: Inventory) -> bool:
@@ -36,6 +36,10 @@ def has_device_code(inventory: Inventory) -> bool:
         member.fatbins or member.name.endswith(_DEVICE_CODE) or (member.elf and member.elf.machine == "cuda")
         for member in inventory.members
     )
+
+
+def links_cuda(inventory: Inventory) -> bool:
+    return any(is_cuda_library(name) for _, elf in host_elves(inventory) for name in elf.needed)
 
 
 def holds_cuda(inventory: Inventory) -> bool:

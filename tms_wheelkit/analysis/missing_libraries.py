@@ -122,7 +122,7 @@ def _with_verdict(
 def is_indispensable(wheel: "WheelAnalysis", root: File) -> bool:
     """Whether users run, import or open a file, so that it is no optional plugin."""
     elf = wheel.own[root]
-    if len(wheel.loads) == 1 and wheel.hints.file_naming(root.name, loosely=True):
+    if len(wheel.roots) == 1 and wheel.hints.file_naming(root.name, loosely=True):
         return True  # the wheel's only library, however its Python comes to open it
     if not is_module(root.path, elf):
         return elf.kind == "executable" or bool(wheel.hints.opener_at_import(root.path))

@@ -30,6 +30,8 @@ class WheelOptions:
     lib_dir: tuple[Path, ...]
     link_mode: str
     clear_execstack: bool
+    keep_gpu: tuple[GpuTarget, ...]
+    strip: bool
     # These are no settings.
     is_build: bool = False
     gpu_is_default: bool = False  # the build chose `gpu`, not the user

@@ -1,7 +1,7 @@
 """One wheel with all that is known of it. `verify`, `show`, `trace` and `repair` all start here."""
 
 import posixpath
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache, cached_property, partial
@@ -15,14 +15,15 @@ from tms_wheelkit.analysis.python_hints import PythonHints
 from tms_wheelkit.analysis.requirements import ResolvedRequirements, name_of, resolve_requirements
 from tms_wheelkit.analysis.target import host_elves, platform_of
 from tms_wheelkit.cuda import catalogue
-from tms_wheelkit.cuda.torch import TORCH, is_torch_library
+from tms_wheelkit.cuda.torch import TORCH, TorchAbi, is_torch_library, torch_abi
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.libraries import library_facts
-from tms_wheelkit.index.model import Platform
+from tms_wheelkit.index.model import Distribution, Platform
 from tms_wheelkit.index.selection import choices
 from tms_wheelkit.loader.manylinux import system_libraries
 from tms_wheelkit.loader.model import Load, load
+from tms_wheelkit.loader.plain import PlainFiles
 from tms_wheelkit.loader.tree import File, Tree
 from tms_wheelkit.session import Session
 from tms_wheelkit.wheel.inventory import Inventory, Member
@@ -88,15 +89,15 @@ class WheelAnalysis:
     def tree(self) -> Tree:
         return self.tree_of(self.own, self.resolved)
 
+    def library(self, distribution: Distribution, path: str, *, symbols: bool = False) -> Elf | None:
+        """The facts of a requirement's file. None if they are not to be had."""
+        return library_facts(self.index, distribution, path, symbols=symbols, deep=self.options.deep)
+
     def tree_of(
         self, own: Iterable[File], resolved: ResolvedRequirements, without: Container[str] = ()
     ) -> Tree:
         provided = (
-            File(
-                path,
-                partial(library_facts, self.index, distribution, path, deep=self.options.deep),
-                distribution,
-            )
+            File(path, partial(self.library, distribution, path), distribution)
             for distribution in resolved.distributions
             for path in sorted(distribution.libraries)
         )
@@ -116,7 +117,13 @@ class WheelAnalysis:
         return _is_on_every_machine(name) or self.is_excluded(name)
 
     def load(self, root: File) -> Load:
-        return load(root, self.tree, self.is_system)
+        if root not in self._loads:
+            self._loads[root] = load(root, self.tree, self.is_system)
+        return self._loads[root]
+
+    @cached_property
+    def _loads(self) -> dict[File, Load]:
+        return {}
 
     @cached_property
     def needed_names(self) -> set[str]:
@@ -132,13 +139,15 @@ class WheelAnalysis:
         return files
 
     @cached_property
-    def loads(self) -> list[Load]:
-        """A load from each root: each file that nothing else in the wheel brings in."""
+    def roots(self) -> dict[File, Set[File]]:
+        """Each file that nothing else in the wheel brings in, with all that loading it loads."""
         needed = self.needed_names
-        loads = [
-            self.load(file) for file, elf in self.own.items() if needed.isdisjoint((file.name, elf.soname))
-        ]
-        reached = {file for done in loads for file in done.files}
+        roots = {
+            file: self._reach(file)
+            for file, elf in self.own.items()
+            if needed.isdisjoint((file.name, elf.soname))
+        }
+        reached = set[File]().union(*roots.values())
         # Copies of a library that was reached, which were once symlinks to it, add nothing.
         copies = {
             (file.folder, elf.soname) for file, elf in self.own.items() if file in reached and elf.soname
@@ -146,13 +155,45 @@ class WheelAnalysis:
         # The rest is needed but out of reach, or lies on a cycle: something may load it by its path.
         for file, elf in self.own.items():
             if file not in reached and (file.folder, elf.soname) not in copies:
-                loads.append(self.load(file))
-                reached.update(loads[-1].files)
-        return loads
+                roots[file] = self._reach(file)
+                reached.update(roots[file])
+        return roots
+
+    def _reach(self, root: File) -> Set[File]:
+        return self._plain.reach(root) or self.load(root).loaded_by.keys()
+
+    @cached_property
+    def _plain(self) -> PlainFiles:
+        def is_of_note(file: File) -> bool:
+            """Whether a check needs to know by which way it is loaded, or beside what."""
+            elf, is_runtime = file.elf, file.distribution and file.name.startswith("libcudart.")
+            return bool(
+                not elf
+                or elf.static_tls_size
+                or (elf.dlopen_names and not is_runtime)
+                or (catalogue.is_nvidia(elf.soname or file.name) and not is_runtime)
+                or catalogue.unmangle(file.name)
+                or (len(self.majors) > 1 and cuda_majors(elf.needed))
+            )
+
+        return PlainFiles(self.tree, self.is_system, self.own_by_name, is_of_note)
+
+    def is_plain(self, root: File) -> bool:
+        return self._plain.reach(root) is not None
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        """One from each root. That takes the roots times their libraries, so checks use `loads_of_note`."""
+        return [self.load(root) for root in self.roots]
+
+    @cached_property
+    def loads_of_note(self) -> list[Load]:
+        """Without those of plain roots, where no library is missing, has a rival, or opens another."""
+        return [self.load(root) for root in self.roots if not self.is_plain(root)]
 
     @cached_property
     def missing_libraries(self) -> list[MissingLibrary]:
-        return find_missing_libraries(self, self.loads)
+        return find_missing_libraries(self, self.loads_of_note)
 
     @cached_property
     def unloadable(self) -> dict[str, Member]:
@@ -181,6 +222,10 @@ class WheelAnalysis:
     @cached_property
     def is_torch(self) -> bool:
         return any(is_torch_library(file.name) for file in self.own)
+
+    @cached_property
+    def torch_abi(self) -> TorchAbi | None:
+        return None if self.is_torch else torch_abi(self.own.values())
 
     @cached_property
     def uses_torch(self) -> bool:

@@ -97,7 +97,7 @@ class _Run:
         # All before the first slow test, so that the release has one Requires-Dist even if it is cut short.
         for wheel, survey in surveys.items():
             with noting_failure(self.reports):
-                changes = batch.plan(survey)
+                changes = batch.plan(survey, self._scratch())
                 wheel.inventory = survey.write(changes, self._scratch())
                 repaired.append((wheel, survey, changes, wheel.inventory))
         for wheel, survey, changes, written in repaired:
@@ -213,6 +213,7 @@ def _options(wheel: Unfinished, settings: Settings) -> WheelOptions:
         cuda=tuple(job.cuda for job in wheel.jobs),
         python=(wheel.jobs[0].python,),
         gpu=wheel.raw.gpus,
+        keep_gpu=(),  # --gpu has chosen them
         gpu_is_default=not settings.gpu,
         is_build=True,
         kernel_file=wheel.raw.kernel_file,

@@ -23,7 +23,18 @@ from tms_wheelkit.wheel.inventory import Inventory
 
 # The build's settings that `repair` and `verify` must be given again, as far as each takes them.
 _CARRIED_OVER = (
-    *("link-mode", "exclude", "clear-execstack", "gpu", "cpu", "max-size", "deep", "ignore", "strict"),
+    *(
+        "link-mode",
+        "exclude",
+        "clear-execstack",
+        "strip",
+        "gpu",
+        "cpu",
+        "max-size",
+        "deep",
+        "ignore",
+        "strict",
+    ),
     *("index-url", "extra-index-url", "find-links", "no-index"),
 )
 

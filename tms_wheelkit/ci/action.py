@@ -90,6 +90,8 @@ class Inputs:
             raise SettingsError(f"args: {error}", fix="quote its words as in a shell") from None
 
     def _has_flag(self, name: str) -> bool:
+        if self["command"] == "verify" and name in ("arch", "python"):
+            return False  # as flags, they would leave the other wheels out
         return self["command"] in KEYS[name].commands.split()
 
     def _wheels(self) -> list[str]:

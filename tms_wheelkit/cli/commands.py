@@ -50,19 +50,18 @@ def build(sources: tuple[str, ...], verbose: bool, settings: Settings, output_fo
     examples=[
         "tms-wheelkit repair dist/*.whl -o wheelhouse",
         "tms-wheelkit repair dist --lib-dir /opt/acl/lib --dry-run",
+        "tms-wheelkit repair dist --keep-gpu gh200,gb200 --strip",
     ],
 )
-@click.argument("wheels", metavar="WHEEL...", nargs=-1, required=True, type=click.Path(path_type=Path))
-def repair(wheels: tuple[Path, ...], settings: Settings, output_format: str) -> Report:
+@click.argument("wheels", metavar="WHEEL...", nargs=-1, required=True, type=click.Path())
+def repair(wheels: tuple[str, ...], settings: Settings, output_format: str) -> Report:
     """Make wheels built anywhere load from pip's NVIDIA packages, then verify them.
 
-    A folder stands for its wheels. The inputs are never changed.
+    A folder stands for its wheels, and a requirement for those of a published release. The inputs are never changed.
     """
     from tms_wheelkit.repair.run import repair_wheels
-    from tms_wheelkit.verify.inputs import wheels_in
 
-    found = dict.fromkeys(wheel for path in wheels for wheel in wheels_in(path))
-    return repair_wheels(list(found), settings)
+    return repair_wheels(wheels, settings)
 
 
 @command(
@@ -70,13 +69,17 @@ def repair(wheels: tuple[Path, ...], settings: Settings, output_format: str) -> 
     examples=[
         "tms-wheelkit verify wheelhouse --gpu gh200,gb10",
         "tms-wheelkit verify torch-memory-saver==0.0.10 --format json",
+        "tms-wheelkit verify -r requirements.txt --arch aarch64 --gpu spark",
+        "tms-wheelkit verify --venv .venv --gpu native",
+        "tms-wheelkit verify wheelhouse --baseline demo --format markdown",
     ],
 )
-@click.argument("wheels", metavar="WHEEL...", nargs=-1, required=True, type=click.Path())
+@click.argument("wheels", metavar="[WHEEL]...", nargs=-1, type=click.Path())
 def verify(wheels: tuple[str, ...], settings: Settings, output_format: str) -> Report:
     """Say whether wheels will install, load and run on their target.
 
-    A folder stands for its wheels, and name==version for a published release.
+    A folder stands for its wheels, and a requirement such as torch or 'torch<2.12' for those of the newest
+    release that fits. --arch and --python choose among them, and are the target of -r.
     """
     from tms_wheelkit.verify.run import verify_wheels
 
@@ -88,11 +91,15 @@ def verify(wheels: tuple[str, ...], settings: Settings, output_format: str) -> R
     examples=[
         "tms-wheelkit show wheelhouse/demo-*.whl",
         "tms-wheelkit show wheelhouse/demo-*.whl --format markdown",
+        "tms-wheelkit show torchvision --arch aarch64",
     ],
 )
-@click.argument("wheel", type=click.Path(path_type=Path))
-def show(wheel: Path, settings: Settings, output_format: str) -> None:
-    """Show what a wheel holds and needs: load graph, GPUs and sizes."""
+@click.argument("wheel", type=click.Path())
+def show(wheel: str, settings: Settings, output_format: str) -> None:
+    """Show what a wheel holds and needs: load graph, GPUs and sizes.
+
+    A requirement stands for its newest wheel for --arch and --python.
+    """
     from tms_wheelkit.report import overview
     from tms_wheelkit.verify.views import overview_of
 
@@ -102,7 +109,9 @@ def show(wheel: Path, settings: Settings, output_format: str) -> None:
     elif output_format == "markdown":
         click.echo(overview.render_markdown(found))
     elif output_format == "github":
-        click.echo(annotation("note", overview.render_text(found, lambda text, role: text), title=wheel.name))
+        click.echo(
+            annotation("note", overview.render_text(found, lambda text, role: text), title=Path(wheel).name)
+        )
     else:
         click.echo(overview.render_text(found, paint))
 
@@ -114,9 +123,9 @@ def show(wheel: Path, settings: Settings, output_format: str) -> None:
         "tms-wheelkit trace wheelhouse/demo-*.whl demo/_C.so",
     ],
 )
-@click.argument("wheel", type=click.Path(path_type=Path))
+@click.argument("wheel", type=click.Path())
 @click.argument("file", required=False)
-def trace(wheel: Path, file: str | None, settings: Settings, output_format: str) -> int:
+def trace(wheel: str, file: str | None, settings: Settings, output_format: str) -> int:
     """Print the library search step by step, as LD_DEBUG=libs would.
 
     It starts from FILE, or from each file that nothing else in the wheel needs. Paths count from site-packages.
@@ -130,7 +139,7 @@ def trace(wheel: Path, file: str | None, settings: Settings, output_format: str)
     elif output_format == "markdown":
         click.echo("\n".join(f"    {line}" for line in lines))  # no name can end an indented code block
     elif output_format == "github":
-        click.echo(annotation("note" if found.ok else "error", "\n".join(lines), title=wheel.name))
+        click.echo(annotation("note" if found.ok else "error", "\n".join(lines), title=Path(wheel).name))
     else:
         click.echo("\n".join(lines).rstrip())
     return 0 if found.ok else 1

@@ -70,7 +70,7 @@ class DeviceLibraries:
     def gap(self, name: str, sm: int) -> list[str]:
         """What those kernels of a file that cannot run on a GPU are built for."""
         stuck = [kind for kind in self._files[name] if not self._usable(kind, sm)]
-        general = [kind for kind in stuck if not _is_specific(kind)]
+        general = [kind for kind in stuck if not is_specific(kind)]
         codes = {(code.kind, code.sm, code.suffix) for kind in general or stuck for code in kind}
         return [f"{'PTX ' if kind == 'ptx' else 'sm_'}{sm}{suffix}" for kind, sm, suffix in sorted(codes)]
 
@@ -89,15 +89,13 @@ class DeviceLibraries:
         return [code for code in fatbin if runs_on(code, sm, self._toolkit)]
 
     def _of_file(self, name: str, sm: int) -> Coverage | None:
-        judged = [
-            (_is_specific(kind), _of_fatbin(name, self._usable(kind, sm))) for kind in self._files[name]
-        ]
+        judged = [(is_specific(kind), _of_fatbin(name, self._usable(kind, sm))) for kind in self._files[name]]
         # A fatbin for certain GPUs only is chosen at run time beside others, so no other GPU misses it.
         counted = [c for specific, c in judged if not specific or c.support != "unsupported"]
         return _combined(counted) if counted else None
 
 
-def _is_specific(fatbin: Iterable[DeviceCode]) -> bool:
+def is_specific(fatbin: Iterable[DeviceCode]) -> bool:
     return all(code.suffix for code in fatbin)
 
 

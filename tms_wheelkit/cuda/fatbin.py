@@ -4,7 +4,7 @@ import re
 import struct
 from collections.abc import Iterator
 from itertools import islice
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tms_wheelkit.cuda.gpus import DeviceCode, Fatbin
 from tms_wheelkit.elf.image import SHT_NOBITS, Image, MalformedError, Section, Source, pieces
@@ -17,14 +17,43 @@ _DEVICE_LINK_VERSION = 2
 _EMPTY_CUBIN = 4096  # one without code takes under 2 KiB
 _MAGIC = struct.pack("<I", 0xBA55ED50)
 _CONTAINER = struct.Struct("<6xHQ")  # header size, size of the entries
+_KNOWN_START = _MAGIC + struct.pack("<HH", 1, _CONTAINER.size)  # version, header size
 _ENTRY = struct.Struct("<H2xIQ8xHHI8xQ")  # kind, header and payload sizes, minor, major, architecture, flags
 _UNPACKED_SIZE = struct.Struct("<56xQ")  # zero where the payload is not compressed
 _KINDS: dict[int, Literal["cubin", "ptx", "lto"]] = {1: "ptx", 2: "cubin", 8: "lto"}
-_ONE_GPU, _ONE_FAMILY = 0x100000, 0x200000
+_ONE_GPU, _ONE_FAMILY, _PACKED = 0x100000, 0x200000, 0x2000 | 0x8000
 _STEP = 64  # the most that is read at a time, and enough for either header
 _PADDING_EXCERPT = 1024  # covers what _skip_padding reads between fatbins aligned to 512 bytes
 _MAX_EXCERPTS = 100_000
 _PADDING = re.compile(b"\0*")
+
+
+class Entry(NamedTuple):
+    offset: int
+    length: int  # with its header
+    code: DeviceCode | None  # None for a kind that we do not know, which newer toolkits may add
+    is_bare: bool
+
+
+class Container(NamedTuple):
+    """A fatbin as it lies in a file."""
+
+    offset: int
+    entries: list[Entry]
+    is_understood: bool
+    is_relocatable: bool = False
+
+    @property
+    def fatbin(self) -> Fatbin:
+        is_empty = all(entry.is_bare for entry in self.entries)
+        return () if is_empty else tuple(entry.code for entry in self.entries if entry.code)
+
+
+def containers_of(image: Image) -> Iterator[Container]:
+    for name in (_FINISHED, _RELOCATABLE):
+        if section := _section(image, name):
+            for container in _containers_in(image, section):
+                yield container._replace(is_relocatable=name == _RELOCATABLE)
 
 
 def read_fatbins(image: Image) -> tuple[Fatbin, ...]:
@@ -57,10 +86,14 @@ def _section_fatbins(image: Image, name: str) -> dict[int, Fatbin]:
     """By address."""
     if (section := _section(image, name)) is None:
         return {}
-    if section.offset + section.size > image.source.size:
-        raise MalformedError(f"is cut short: its {name} section ends past the file")
-    found = read_containers(image.source, section.offset, section.offset + section.size)
+    found = ((container.offset, container.fatbin) for container in _containers_in(image, section))
     return {section.address + offset - section.offset: fatbin for offset, fatbin in found if fatbin}
+
+
+def _containers_in(image: Image, section: Section) -> Iterator[Container]:
+    if section.offset + section.size > image.source.size:
+        raise MalformedError(f"is cut short: its {section.name} section ends past the file")
+    return read_containers(image.source, section.offset, section.offset + section.size)
 
 
 def _device_link_addresses(image: Image) -> list[int]:
@@ -82,8 +115,8 @@ def _device_link_addresses(image: Image) -> list[int]:
     return list(dict.fromkeys(pointers.values()))
 
 
-def read_containers(source: Source, at: int, end: int) -> Iterator[tuple[int, Fatbin]]:
-    """The offset and entries of the fatbins that lie back to back, with zeros between, in a range."""
+def read_containers(source: Source, at: int, end: int) -> Iterator[Container]:
+    """The fatbins that lie back to back, with zeros between, in a range."""
     budget = MAX_ENTRIES
     while (at := _skip_padding(source, at, end)) < end:
         header = source.read(at, min(_CONTAINER.size, end - at))
@@ -95,8 +128,7 @@ def read_containers(source: Source, at: int, end: int) -> Iterator[tuple[int, Fa
         entries = list(islice(_entries(source, at + header_size, at + header_size + size), budget + 1))
         if (budget := budget - max(len(entries), 1)) < 0:
             raise MalformedError(f"has fatbin entries beyond the limit of {MAX_ENTRIES:,}")
-        is_empty = all(is_bare for _, is_bare in entries)
-        yield at, () if is_empty else tuple(code for code, _ in entries if code)
+        yield Container(at, entries, header.startswith(_KNOWN_START) and all(entry.code for entry in entries))
         at += header_size + size
 
 
@@ -110,17 +142,21 @@ def _skip_padding(source: Source, at: int, end: int) -> int:
     return end
 
 
-def _entries(source: Source, at: int, end: int) -> Iterator[tuple[DeviceCode | None, bool]]:
-    """Each with whether it is bare. None for a kind that we do not know, which newer toolkits may add."""
+def _entries(source: Source, at: int, end: int) -> Iterator[Entry]:
     while at < end:
         header = source.read(at, min(_STEP, end - at)).ljust(_STEP, b"\0")
         kind, header_size, size, minor, major, sm, flags = _ENTRY.unpack_from(header)
         if header_size < _ENTRY.size or at + header_size + size > end:
             raise MalformedError(f"has a damaged fatbin: the entry at offset {at:#x} does not fit it")
         suffix = "a" if flags & _ONE_GPU else "f" if flags & _ONE_FAMILY else ""
-        code = DeviceCode(_KINDS[kind], sm, suffix, size, (major, minor)) if kind in _KINDS else None
+        is_packed = bool(flags & _PACKED)
+        code = (
+            DeviceCode(_KINDS[kind], sm, suffix, size, (major, minor), is_packed) if kind in _KINDS else None
+        )
         unpacked = _UNPACKED_SIZE.unpack(header)[0] if header_size >= _UNPACKED_SIZE.size else 0
-        yield code, code is not None and (unpacked or size) in _bare_sizes(code)
+        yield Entry(
+            at, header_size + size, code, code is not None and (unpacked or size) in _bare_sizes(code)
+        )
         at += header_size + size
 
 

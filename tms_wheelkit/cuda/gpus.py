@@ -21,6 +21,7 @@ class Gpu(NamedTuple):
     on_request: tuple[str, ...]
     pip_since: tuple[int, ...]
     cuda12_sm: int
+    compiled_since: tuple[int, ...]
 
     def is_served_by(self, cuda: tuple[int, ...]) -> bool:
         """Whether pip's packages of this release run on it. A major alone stands for its newest release."""
@@ -52,6 +53,7 @@ class DeviceCode(NamedTuple):
     suffix: str
     size: int
     isa: tuple[int, int]  # for PTX, its ISA version
+    is_packed: bool = False  # nvcc has compressed it
 
 
 Fatbin = tuple[DeviceCode, ...]
@@ -71,6 +73,7 @@ def known_gpus() -> dict[int, Gpu]:
             tuple(gpu.get("on_request", ())),
             tuple(gpu.get("pip_since", ())),
             gpu.get("cuda12", int(sm)),
+            tuple(gpu["compiled_since"]),
         )
         for sm, gpu in table.items()
     }

@@ -96,6 +96,12 @@ def _cuda_at_start(text: str) -> CudaVersion | None:
     return CudaVersion(int(release[1]), int(release[2])) if release else None
 
 
+def minor_in_label(version: Version) -> tuple[int, int] | None:
+    """The torch that a local version such as +cu130torch2.9 or +pt210cu130 names."""
+    label = re.search(r"(?:torch|pt)(\d)\.?(\d{1,2})", version.local or "")
+    return (int(label[1]), int(label[2])) if label else None
+
+
 def serves(torch_cuda: CudaVersion, build_cuda: CudaVersion) -> bool:
     """torch pins its CUDA libraries, and a wheel needs at least those that it was built with."""
     return torch_cuda.major == build_cuda.major and torch_cuda.minor >= build_cuda.minor

@@ -1,5 +1,6 @@
 """A diagnosis as text, Markdown or JSON. `data/doctor.schema.json` describes the JSON."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -56,6 +57,9 @@ def render_text(machine: Machine, report: Report, paint: render.Paint) -> str:
         for label, described in facts(machine)
         for index, line in enumerate(described)
     ]
+    if package := next(iter(machine.python.cuda_distributions), machine.python.torch):
+        command = shlex.join(["tms-wheelkit", "verify", "--venv", str(package.metadata.parent)])
+        lines += ["", f"For an ImportError, or to check each package's binaries: {one_line(command)}"]
     return "\n".join([*lines, "", render.render_text(report, paint)])
 
 

@@ -128,6 +128,10 @@ def _problems(before: Elf, wanted: Elf, after: Elf) -> Iterator[str]:
     # A linker may store a symbol's name as the end of a search path, so an edit in place would change both.
     if _symbol_names(after) != _symbol_names(before):
         yield "the names of its symbols have changed"
+    yield from changes_in_layout(before, after)
+
+
+def changes_in_layout(before: Elf, after: Elf) -> Iterator[str]:
     if _zero_filled(after) != _zero_filled(before):
         yield "memory that should start as zeros no longer does"
     for page in (1 << 12, _LARGEST_ARM_PAGE) if before.machine == "aarch64" else (1 << 12,):

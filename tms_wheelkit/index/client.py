@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import NormalizedName, canonicalize_name
 
 from tms_wheelkit import cache, net
 from tms_wheelkit.index import contents, selection
 from tms_wheelkit.index.config import Sources
 from tms_wheelkit.index.contents import Layout, Metadata, NoRanges, RemoteFile
-from tms_wheelkit.index.model import IndexFile, Listing, Platform
+from tms_wheelkit.index.model import IndexFile, Listing, Platform, Releases, Row, group_by_version
 from tms_wheelkit.index.pages import Pages
 from tms_wheelkit.index.store import Entry, Files, Once
 from tms_wheelkit.net import NotCached, UnusableFile
@@ -74,6 +75,9 @@ class Index:
     def download(self, file: IndexFile) -> Path:
         """The file on disk, checked against the index's hash. Do not change it."""
         return self._files.fetch(file)
+
+    def is_downloaded(self, file: IndexFile) -> bool:
+        return self._files.on_disk(file) is not None
 
     def identity(self, file: IndexFile) -> str:
         """For cache keys: a hash that changes when the file's bytes do, and not when a token does."""
@@ -139,7 +143,8 @@ class Index:
 
     def is_cached(self, name: str) -> bool:
         """Whether `listing` can answer without the network."""
-        return self._pages.are_cached(canonicalize_name(name))
+        project = canonicalize_name(name)
+        return project in dict(self.sources.given) or self._pages.are_cached(project)
 
     def look_ahead(self, lookup: Callable[[], object]) -> None:
         """Make a lookup in the background, because its answer will probably be wanted.
@@ -160,11 +165,20 @@ class Index:
         return self.once if file.url.startswith("file:") else self._known
 
     def _list(self, name: NormalizedName) -> Listing:
-        pages = self._pages.of(name)
+        given = dict(self.sources.given).get(name)
+        pages: Sequence[Releases | None]
+        pages = [group_by_version(name, map(self._without_login, given))] if given else self._pages.of(name)
         known = [page for page in pages if page is not None]
         if not (is_complete := len(known) == len(pages)):
             known.append(contents.built_in_releases(name))
+        if allowed := SpecifierSet(dict(self.sources.constraints).get(name, ""), prereleases=True):
+            known = [
+                {version: rows for version, rows in page.items() if version in allowed} for page in known
+            ]
         return Listing(name, known, complete=is_complete, only=dict(self.sources.only).get(name))
+
+    def _without_login(self, row: Row) -> Row:
+        return (row[0], self._http.take_credentials(row[1]), *row[2:])
 
     def _built_in(self, file: IndexFile) -> tuple[Metadata, Layout]:
         if known := self.once(("built in", file.filename), lambda: contents.built_in_contents(file)):

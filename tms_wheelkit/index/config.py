@@ -48,6 +48,11 @@ class Sources(net.Options):
     pinned: Mapping[str, tuple[str, ...]] = field(repr=False, default_factory=dict, hash=False)
     flat: frozenset[str] = field(repr=False, default=frozenset())  # indexes in the form of find-links
     only: tuple[tuple[str, Version], ...] = ()  # projects of which one version hides the others
+    constraints: tuple[
+        tuple[str, str], ...
+    ] = ()  # projects with the specifiers that their versions must meet
+    # Projects whose files a lock or a URL names, as rows of a listing. No other source counts for them.
+    given: tuple[tuple[str, tuple[tuple[Any, ...], ...]], ...] = field(repr=False, default=())
     set_by: Mapping[str, Setter] = field(repr=False, default_factory=dict, compare=False)
 
 

@@ -15,6 +15,8 @@ from tms_wheelkit.index.search import Candidates, Clash, Edge, Solution, search
 from tms_wheelkit.net import NotCached, UnusableFile
 from tms_wheelkit.platforms import ARCHES, promised_glibc
 
+OWN_SIDE = "the wheel"  # who has the requirements that are resolved, in a conflict's detail
+
 
 def plain(requirement: Requirement) -> str:
     """Without its marker, which is already judged, or its URL, which may hold a password."""
@@ -167,7 +169,7 @@ def _misnamed(edge: Edge) -> Problem | None:
 def _sides(edge: Edge, clash: Clash, solution: Solution) -> str:
     def side(each: Edge) -> str:
         file = solution.files.get(each.parent) if each.parent else None
-        who = f"{file.name} {file.version}" if file else each.parent or "the wheel"
+        who = f"{file.name} {file.version}" if file else each.parent or OWN_SIDE
         return f"{who} requires {each.requirement.name}{each.requirement.specifier}"
 
     in_force = [each for each in solution.edges if each.name == edge.name and each != edge]

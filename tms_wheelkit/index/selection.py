@@ -119,6 +119,10 @@ def is_pinned(specifier: SpecifierSet) -> bool:
     return any(clause.operator in ("==", "===") and "*" not in clause.version for clause in specifier)
 
 
+def fits(file: IndexFile, platform: Platform) -> bool:
+    return _rank(file, platform) is not None
+
+
 def _rank(file: IndexFile, platform: Platform) -> tuple[int, ...] | None:
     """Higher is better; None where it cannot be installed."""
     if not admits_python(file.requires_python, platform.python):

@@ -44,6 +44,12 @@ class Entry(NamedTuple):
     folder: str | None  # None where it names nothing in the installation
 
 
+def own_entries(file: File, tree: Tree) -> list[Entry]:
+    tag: Tag = "RUNPATH" if file.elf and file.elf.runpath is not None else "RPATH"
+    texts = file.elf.search_path if file.elf else ()
+    return [Entry(file, tag, text, expand(text, file, tree)) for text in texts]
+
+
 class Place(NamedTuple):
     """One search path entry, and the file that it would give."""
 
@@ -152,10 +158,8 @@ class Load:
 
     def _note_search_path(self, file: File, requester: File | None) -> None:
         inherited = self.inherited_rpath.get(requester) or SearchPath(self.tree)
-        tag: Tag = "RUNPATH" if file.elf and file.elf.runpath is not None else "RPATH"
-        texts = file.elf.search_path if file.elf else ()
-        own = [Entry(file, tag, text, expand(text, file, self.tree)) for text in texts]
-        if tag == "RUNPATH":
+        own = own_entries(file, self.tree)
+        if file.elf and file.elf.runpath is not None:
             self._paths[file], self.inherited_rpath[file] = SearchPath(self.tree, own), inherited
         else:
             path = SearchPath(self.tree, [*own, *inherited.entries]) if own else inherited

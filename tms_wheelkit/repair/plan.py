@@ -1,6 +1,8 @@
 """From a wheel's facts to the changes that it needs. Nothing here writes."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.tags import parse_tag
@@ -40,6 +42,7 @@ class RepairPlan:
     changes: WheelChanges
     described: tuple[Change, ...]
     requires: tuple[str, ...]
+    debug_files: Mapping[Path, Path] = field(default_factory=dict)  # by their places in the output folder
 
 
 def plan_contents(wheel: WheelAnalysis) -> tuple[Draft, Requires]:

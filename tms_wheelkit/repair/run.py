@@ -18,11 +18,12 @@ from tms_wheelkit.repair.file_modes import refuse_all_but_links, with_true_modes
 from tms_wheelkit.repair.libraries import check_lib_dirs
 from tms_wheelkit.repair.plan import RepairPlan, finish_plan, plan_contents, plan_without_code, tagged_name
 from tms_wheelkit.repair.release_requirements import WheelList, one_list
+from tms_wheelkit.repair.shrink import shrunk
 from tms_wheelkit.report.model import Finding, Report, merged
 from tms_wheelkit.report.triage import triage
 from tms_wheelkit.session import Session, open_session
 from tms_wheelkit.settings.keys import Settings
-from tms_wheelkit.verify.inputs import REJECTED, session_for, sibling_folders
+from tms_wheelkit.verify.inputs import REJECTED, files_named, session_for, sibling_folders
 from tms_wheelkit.verify.report import wheel_report
 from tms_wheelkit.verify.run import noting_failure, relabelled
 from tms_wheelkit.wheel.inventory import Inventory
@@ -36,18 +37,19 @@ def repair_wheel(wheel: str | os.PathLike[str], settings: Settings | None = None
     return repair_wheels([Path(wheel)], settings or Settings())
 
 
-def repair_wheels(wheels: Sequence[Path], settings: Settings) -> Report:
+def repair_wheels(named: Sequence[str | Path], settings: Settings) -> Report:
     """One that fails does not stop the rest."""
     reports: list[Report] = []
     with noting_failure(reports), open_session(settings) as session, cache.scratch("unpacked") as scratch:
         check_lib_dirs(settings.lib_dir)
         check_output_folder(settings.output_dir)
-        batch, options = Batch(wheels), WheelOptions.of(settings)
-        # Only the first wheel's libraries stay unpacked until it is written, so that the disk holds one wheel's.
-        unpacked: KeptLibraries | None = KeptLibraries(scratch)
+        wheels = list(
+            dict.fromkeys(path for each in named for path in files_named(each, settings, session.index))
+        )
+        batch, options, kept = Batch(wheels), WheelOptions.of(settings), None
         for wheel in wheels:
             with noting_failure(reports):
-                kept, unpacked = unpacked, None
+                kept = KeptLibraries(scratch, kept)
                 inventory = read_wheel(
                     wheel, jobs=options.jobs, hash_file=False, unpacked=kept, refuse=refuse_all_but_links
                 )
@@ -60,8 +62,8 @@ def repair_wheels(wheels: Sequence[Path], settings: Settings) -> Report:
 
 
 def _repair(batch: "Batch", survey: "Survey", settings: Settings) -> Report:
-    plan = batch.plan(survey)
     with cache.scratch("repair") as scratch:
+        plan = batch.plan(survey, scratch)
         written = survey.write(plan, scratch)
         report = triage(
             wheel_report(written, survey.options, survey.session), settings.ignore, settings.strict
@@ -119,11 +121,12 @@ class Batch:
             self._release(survey).append(WheelList(wheel.platform, has_one_python, authors, contents[1]))
         return survey
 
-    def plan(self, survey: Survey) -> RepairPlan:
-        """Once every wheel is surveyed."""
+    def plan(self, survey: Survey, scratch: Path) -> RepairPlan:
+        """Once every wheel is surveyed. `scratch` must last until the wheel is delivered."""
         release, metadata = self._release(survey), survey.inventory.metadata
         if survey.contents:
-            return finish_plan(survey.contents[0], one_list(release))
+            plan = finish_plan(survey.contents[0], one_list(release))
+            return shrunk(plan, survey.inventory, survey.options, survey.session, scratch)
         # A pure fallback wheel shares the release's list if it did before.
         if any(wheel.authors == frozenset(metadata.requires) for wheel in release):
             return plan_without_code(survey.inventory, one_list(release))
@@ -142,8 +145,10 @@ class Batch:
         if dry_run:  # no file will have this hash and size
             report = replace(report, wheels=(replace(report.wheels[0], sha256=None, size=None),))
         else:
-            with whole_file(destination) as hidden:
-                link_or_copy(written, hidden)  # not moved: an interrupt must still find it
+            # Those of a rejected wheel must not replace the debug files of one that passed.
+            for place, file in {**plan.debug_files, Path(written.name): written}.items():
+                with whole_file(destination.parent / place) as hidden:
+                    link_or_copy(file, hidden)  # not moved: an interrupt must still find it
         return _described(report, plan, destination)
 
     def _release(self, survey: Survey) -> list[WheelList]:

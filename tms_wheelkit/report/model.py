@@ -72,6 +72,31 @@ class WheelSummary(_Redacted):
     recipe: str | None = None  # the project whose shipped recipe the build used
 
 
+@dataclass(frozen=True, kw_only=True)
+class Package(_Redacted):
+    """What a report says of one package of an environment."""
+
+    name: str
+    label: str  # the `wheel` of its findings
+    version: str | None
+    target: str
+    read: bool  # False if it has binaries, or may have, and they were not read
+    uses_cuda: bool
+    cuda: tuple[str, ...] = ()
+    gpus: Mapping[str, str] = field(default_factory=dict)  # those that were named
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference(_Redacted):
+    """One thing that has changed since the baseline."""
+
+    baseline: str
+    target: str
+    what: str
+    before: str
+    after: str
+
+
 @dataclass(frozen=True)
 class Compiles:
     """How many source files a build compiled, and how many it took from a cache or from --objects."""
@@ -86,6 +111,8 @@ class Report(_Redacted):
 
     command: str
     wheels: tuple[WheelSummary, ...] = ()
+    packages: tuple[Package, ...] = ()
+    differences: tuple[Difference, ...] = ()
     findings: tuple[Finding, ...] = ()
     ignored: tuple[Finding, ...] = ()
     skipped: tuple[Skipped, ...] = ()
@@ -120,6 +147,8 @@ class Report(_Redacted):
             "skipped": [_plain(skipped) for skipped in self.skipped],
             "plan": list(self.plan),
             **({"compiles": asdict(self.compiles)} if self.compiles else {}),
+            **({"packages": [_plain(each) for each in self.packages]} if self.packages else {}),
+            **({"differences": [_plain(each) for each in self.differences]} if self.differences else {}),
             "error": error_to_dict(self.error) if self.error else None,
         }
 
@@ -132,9 +161,11 @@ def merged(command: str, reports: Sequence[Report]) -> Report:
     return Report(
         command=command,
         wheels=tuple(wheel for report in reports for wheel in report.wheels),
+        packages=tuple(package for report in reports for package in report.packages),
+        differences=tuple(each for report in reports for each in report.differences),
         findings=tuple(dict.fromkeys(finding for report in reports for finding in report.findings)),
         ignored=tuple(finding for report in reports for finding in report.ignored),
-        skipped=tuple(skipped for report in reports for skipped in report.skipped),
+        skipped=tuple(dict.fromkeys(skipped for report in reports for skipped in report.skipped)),
         plan=tuple(line for report in reports for line in report.plan),
         error=errors[0] if errors else None,
         strict=any(report.strict for report in reports),
@@ -152,5 +183,5 @@ def error_to_dict(error: WheelkitError) -> dict[str, Any]:
     return {"message": error.message, "fix": error.fix, "exit_code": error.exit_code}
 
 
-def _plain(record: Finding | Skipped | WheelSummary) -> dict[str, Any]:
+def _plain(record: Finding | Skipped | WheelSummary | Package | Difference) -> dict[str, Any]:
     return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(record).items()}

@@ -55,6 +55,7 @@ class Overview:
     gpus: tuple[GpuRow, ...]
     files: tuple[FileSize, ...]  # largest first
     device_code: Mapping[str, int]  # unpacked bytes by GPU architecture
+    savings: Mapping[str, int]  # about how many bytes of the wheel repair would save, by its flags
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": REPORT_FORMAT, "tool_version": __version__, "command": "show", **asdict(self)}
@@ -96,6 +97,10 @@ def render_text(overview: Overview, paint: Paint) -> str:
         "Size by GPU architecture (unpacked)": [
             f"{human_size(size):>10}  {_bar(size, max(overview.device_code.values()))} {name}"
             for name, size in overview.device_code.items()
+        ],
+        "What repair would save in the wheel (estimated)": [
+            f"{human_size(size):>10}  {_bar(size, overview.size)} {flags}"
+            for flags, size in overview.savings.items()
         ],
     }
     blocks = [f"{paint(one_line(overview.path), 'title')} ({overview.headline})"]
@@ -148,6 +153,9 @@ def render_markdown(overview: Overview) -> str:
         ),
         render.table(
             ["GPU code", "Unpacked"], [[name, human_size(n)] for name, n in overview.device_code.items()]
+        ),
+        render.table(
+            ["Repair with", "Saves about"], [[flags, human_size(n)] for flags, n in overview.savings.items()]
         ),
     ]
     return "\n\n".join(filter(None, parts))

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 
+from tms_wheelkit.report import tables
 from tms_wheelkit.report.model import Finding, Report, WheelSummary
 from tms_wheelkit.report.words import (
     by_cause,
@@ -28,9 +29,17 @@ _CUDA_EXTRA = re.compile(r"cu\d+")
 def render_text(report: Report, paint: Paint = lambda text, role: text) -> str:
     wheels = {wheel.path: wheel for wheel in report.wheels}
     named = [item.wheel for item in report.findings] + [item.wheel for item in report.skipped]
+    releases = tables.releases(report)
+    grouped = {wheel.path for release in releases.values() for wheel in release}
     blocks = [
-        "\n".join(_block(report, path, wheels.get(path or ""), paint))
-        for path in dict.fromkeys([*wheels, *named])
+        *(_table_text(*each, paint) for each in tables.package_tables(report)),
+        *("\n".join(_release_block(report, *release, paint)) for release in releases.items()),
+        *(
+            "\n".join(_block(report, path, wheels.get(path or ""), paint))
+            for path in dict.fromkeys([*wheels, *named])
+            if path not in grouped
+        ),
+        *(_table_text(*each, paint) for each in tables.difference_tables(report)),
     ]
     if report.plan:
         blocks.insert(0, "\n".join(["Would build:", *(f"  {one_line(line)}" for line in report.plan)]))
@@ -39,6 +48,37 @@ def render_text(report: Report, paint: Paint = lambda text, role: text) -> str:
     if blocks or not report.error:
         blocks.append(paint(verdict(report), "ok" if report.ok else "error"))
     return "\n\n".join(blocks)
+
+
+def _table_text(title: str, rows: tables.Rows, paint: Paint) -> str:
+    lines = (line if number else paint(line, "dim") for number, line in enumerate(tables.aligned(rows)))
+    return "\n  ".join([paint(one_line(title), "title"), *lines])
+
+
+def _release_block(report: Report, name: str, wheels: Sequence[WheelSummary], paint: Paint) -> Iterator[str]:
+    """What several wheels share is said once."""
+    yield _table_text(f"{name}: {counted(len(wheels), 'wheel')}", tables.release_rows(report, wheels), paint)
+    paths = {wheel.path for wheel in wheels}
+    notes: dict[str, list[list[Finding]]] = {}
+    for groups in tables.shared_causes(finding for finding in report.findings if finding.wheel in paths):
+        if groups[0][0].severity == "note":
+            notes.setdefault(groups[0][0].check, []).append(groups[0])
+            continue
+        *lines, fix = _finding_lines(groups[0], paint)
+        yield from (
+            f"  {line}" for line in (*lines, f"    in {one_line(tables.extent(groups, wheels))}", fix)
+        )
+    yield from (f"  {_note_line(groups, paint)}" for groups in notes.values())
+    for check, reason in dict.fromkeys(
+        (each.check, each.reason) for each in report.skipped if each.wheel in paths
+    ):
+        yield "  " + paint(one_line(f"skipped [{check}] {reason}"), "dim")
+    for lines_of_gpus in dict.fromkeys(
+        tuple(gpu_lines(wheel.gpus.items())) for wheel in wheels if wheel.gpus
+    ):
+        same = (wheel.path for wheel in wheels if tuple(gpu_lines(wheel.gpus.items())) == lines_of_gpus)
+        yield f"  {paint('runs', 'dim')}      {one_line(tables.which(same, wheels))}:"
+        yield from (f"{'':14}{line}" for line in lines_of_gpus)
 
 
 def _compiles_line(report: Report) -> str:
@@ -160,6 +200,24 @@ def _parts(report: Report) -> Iterator[str]:
         yield f"**Error:** {escape(str(report.error))}"
     yield _compiles_line(report)
     yield table(["Would build"], [[line] for line in report.plan])
+    for title, rows in (*tables.package_tables(report), *tables.difference_tables(report)):
+        yield f"**{escape(title)}**"
+        yield table(rows[0], rows[1:]) if rows else ""
+    releases = tables.releases(report)
+    grouped = {wheel.path: release for release in releases.values() for wheel in release}
+    for name, release in releases.items():
+        headings, *rows = tables.release_rows(report, release)
+        runs = ("\n".join(gpu_lines(wheel.gpus.items())) for wheel in release)
+        yield f"**{escape(name)}**"
+        yield table([*headings, "Runs"], ([*row, text] for row, text in zip(rows, runs, strict=True)))
+    causes = [
+        (group, _name(group[0].wheel))
+        for group in by_cause(f for f in report.findings if f.wheel not in grouped)
+    ]
+    for release in releases.values():
+        own = (finding for finding in report.findings if grouped.get(finding.wheel or "") is release)
+        causes += [(groups[0], tables.extent(groups, release)) for groups in tables.shared_causes(own)]
+    causes.sort(key=lambda cause: list(_LEVELS).index(cause[0][0].severity))
     yield table(
         ["Wheel", "Size", "Requires", "Runs"],
         [
@@ -170,6 +228,7 @@ def _parts(report: Report) -> Iterator[str]:
                 "\n".join(gpu_lines(w.gpus.items())),
             ]
             for w in report.wheels
+            if w.path not in grouped
         ],
     )
     yield table(
@@ -178,11 +237,11 @@ def _parts(report: Report) -> Iterator[str]:
             [
                 f.severity,
                 f.check,
-                "\n".join(filter(None, [_name(f.wheel), some(places(group))])),
+                "\n".join(filter(None, [wheel, some(places(group))])),
                 f.message,
                 f.fix,
             ]
-            for group in by_cause(report.findings)
+            for group, wheel in causes
             for f in group[:1]
         ],
     )

@@ -40,6 +40,7 @@ FAMILIES = {
         "file-conflict",
         "release-inconsistent",
         "release-incomplete",
+        "release-regression",
     ),
     "gpu": ("gpu-unsupported", "ptx-too-new", "no-gpu-code"),
     "run": (

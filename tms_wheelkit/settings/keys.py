@@ -54,7 +54,7 @@ class Settings:
 
     arch = Key(
         many(parse_arch, WORDS),
-        "build env matrix init",
+        "build env matrix init repair verify show trace",
         "ARCH",
         "aarch64 (also arm64, sbsa) or x86_64 (also amd64). Default: this machine's.",
     )
@@ -66,7 +66,7 @@ class Settings:
     )
     python = Key(
         values.versions(PythonVersion.parse),
-        "build matrix init",
+        "build matrix init repair verify show trace",
         "VERSION",
         "Python version: 3.12 (also cp312, 3.14t). Default: the running one.",
     )
@@ -159,6 +159,8 @@ class Settings:
     lib_dir = Key(many(values.path), _WRITERS, "DIR", "Where to find libraries to copy into the wheel.")
     exclude = Key(many(str, WORDS), _JUDGES, "SONAME", "A library that users bring themselves; globs work.")
     clear_execstack = Key(switch(), _WRITERS, "", "Clear the executable-stack flag of libraries that set it.")
+    keep_gpu = Key(values.gpus(), "repair", "GPU", "Remove the device code that none of these GPUs uses.")
+    strip = Key(switch(), _WRITERS, "", "Move debug information to debug/ below the output folder.")
     plat = Key(
         one(values.manylinux_tag), _JUDGES, "TAG", "The manylinux policy to hold, such as manylinux_2_28."
     )
@@ -214,6 +216,28 @@ class Settings:
         "Also install the wheel and load it with the target's real ld.so and Python. This runs its code.",
         in_file=False,
     )
+    requirement = Key(
+        many(values.path),
+        "verify",
+        "FILE",
+        "Judge a requirements file or pylock.toml as installed together, with any wheels named beside it.",
+        flags=("-r", "--requirement"),
+        in_file=False,
+    )
+    venv = Key(
+        one(values.path),
+        "verify",
+        "DIR",
+        "Judge what is installed in this environment. None of its code runs.",
+        in_file=False,
+    )
+    baseline = Key(
+        many(str),
+        "verify",
+        "WHEELS",
+        "The previous release to compare with: wheels, a folder or a requirement.",
+        in_file=False,
+    )
     deep = Key(switch(), _JUDGES, "", "Read the symbols of dependency libraries of any size.")
     driver_cuda = Key(
         one(CudaVersion.parse),
@@ -240,6 +264,7 @@ class Settings:
     def __init__(self, **given: object) -> None:
         self._values: dict[str, Any] = {}
         self._file_was_read = False
+        self._flags: frozenset[str] = frozenset()
         for name, raw in given.items():
             key = key_named(name)
             if raw is not None:
@@ -257,8 +282,19 @@ def changed(settings: Settings, **parsed: object) -> Settings:
     """`settings` with some values replaced; each must have the type that its attribute gives."""
     copy = Settings()
     copy._values = settings._values | {key_named(name).attribute: value for name, value in parsed.items()}
-    copy._file_was_read = settings._file_was_read
+    copy._file_was_read, copy._flags = settings._file_was_read, settings._flags
     return copy
+
+
+def as_flags(**parsed: object) -> Settings:
+    settings = changed(Settings(), **parsed)
+    settings._flags = frozenset(settings._values)
+    return settings
+
+
+def only_flags(settings: Settings) -> Settings:
+    """What was typed for this run, without what a file or a variable says of the project."""
+    return as_flags(**{attribute: settings._values[attribute] for attribute in settings._flags})
 
 
 def layered(*layers: Settings, with_file: bool = False) -> Settings:
@@ -266,6 +302,7 @@ def layered(*layers: Settings, with_file: bool = False) -> Settings:
     result = Settings()
     result._file_was_read = with_file or any(layer._file_was_read for layer in layers)
     for layer in layers:
+        result._flags |= layer._flags
         for attribute, value in layer._values.items():
             below = result._values.get(attribute)
             result._values[attribute] = below | value if isinstance(below, dict) else value

@@ -13,6 +13,7 @@ from tms_wheelkit.settings.keys import (
     KEYS,
     Key,
     Settings,
+    as_flags,
     changed,
     file_was_read,
     key_named,
@@ -34,7 +35,7 @@ def from_flags(flags: Mapping[str, object]) -> Settings:
     parsed = {
         name: read_value(key_named(name), raw, f"--{key_named(name).name}") for name, raw in flags.items()
     }
-    return changed(Settings(), **parsed)
+    return as_flags(**parsed)
 
 
 def from_environment(environ: Mapping[str, str]) -> Settings:

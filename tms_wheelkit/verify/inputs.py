@@ -1,12 +1,12 @@
 """From what the user named (wheels, folders, published releases) to wheel files."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from tms_wheelkit.analysis.requirements import name_of
@@ -16,66 +16,79 @@ from tms_wheelkit.cuda.torch import admits_named
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA, CudaVersion
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.index.client import Index
-from tms_wheelkit.index.model import IndexFile
-from tms_wheelkit.platforms import ARCHES
-from tms_wheelkit.report.words import some
+from tms_wheelkit.index.model import Platform
+from tms_wheelkit.index.selection import fits
+from tms_wheelkit.platforms import PythonVersion, host_arch
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.placeholders import target_values
+from tms_wheelkit.verify.published import announce_download, asked_for, is_asked_for, published
 from tms_wheelkit.wheel.inventory import Inventory
 
 REJECTED = "rejected"
-_RELEASE = re.compile(r"([A-Za-z0-9][\w.-]*)\s*==\s*([\w.!+-]+)")
+NAME_A_WHEEL = "name a wheel, a folder of wheels, or a requirement such as name==version"
+# Where such a folder is missing, a stranger's package of that name must not get its OK.
+_USUAL_FOLDERS = ("artifacts", "build", "dist", "out", "output", REJECTED, "wheelhouse", "wheels")
 
 
-@dataclass
-class Published:
-    """A release on the index: the wheels that we can judge, and those for other systems."""
-
-    ours: list[IndexFile] = field(default_factory=list)
-    others: list[IndexFile] = field(default_factory=list)
-
-
-def is_release(argument: str | Path) -> bool:
-    return isinstance(argument, str) and bool(_RELEASE.fullmatch(argument)) and not Path(argument).exists()
-
-
-def published(argument: str, index: Index) -> Published:
-    name, version = (part.strip() for part in argument.split("=="))
+def requirement_in(argument: str | Path, settings: Settings) -> Requirement | None:
+    """None for a path. One that exists wins."""
+    if not isinstance(argument, str) or os.path.lexists(argument):
+        return None
+    is_path = "/" in argument or argument.endswith((".whl", ".txt", ".toml", ".gz", ".zip"))
+    if is_path or argument in (*_USUAL_FOLDERS, settings.output_dir.name):
+        return None
     try:
-        wanted = SpecifierSet(f"=={version}", prereleases=True)
-    except InvalidSpecifier:
-        raise InputError(f"{version!r} is not a version", fix=f"write one such as {name}==1.0") from None
-    files = index.files(name)
-    release = Published()
-    for file in files:
-        if file.is_wheel and file.version in wanted:
-            systems = [tag.platform for tag in file.tags]
-            is_ours = any(
-                s == "any" or (s.startswith(("manylinux", "linux")) and s.endswith((*ARCHES, "sbsa")))
-                for s in systems
-            )
-            (release.ours if is_ours else release.others).append(file)
-    if not release.ours and not release.others:
-        versions = [
-            str(each) for each in sorted({file.version for file in files if file.is_wheel}, reverse=True)
-        ]
-        fix = f"it has wheels of {some(versions, 5)}" if versions else "check the name and --index-url"
-        raise InputError(f"the index has no wheel of {name} {version}", fix=fix)
-    return release
+        requirement = Requirement(argument)
+    except InvalidRequirement:
+        if re.search("[<=>]", argument):
+            raise InputError(
+                f"{argument!r} is not a requirement", fix="write one such as torch==2.11.0"
+            ) from None
+        return None
+    return None if requirement.url else requirement
+
+
+def local_wheels(path: Path, settings: Settings) -> tuple[list[Path], list[Path]]:
+    """Those that --arch and --python choose, and the rest."""
+    found = wheels_in(path)
+    if not (chosen := [wheel for wheel in found if is_asked_for(wheel.name, settings)]):
+        raise InputError(f"{path} has no wheel for {asked_for(settings)}", fix="check --arch and --python")
+    return chosen, [wheel for wheel in found if wheel not in chosen]
+
+
+def files_named(argument: str | Path, settings: Settings, index: Index) -> list[Path]:
+    if not (requirement := requirement_in(argument, settings)):
+        return local_wheels(Path(argument), settings)[0]
+    if not (files := published(requirement, settings, index).ours):
+        raise InputError(f"{argument} has no wheel for Linux with glibc", fix="name another release")
+    announce_download(files, index)
+    return [index.download(file) for file in files]
+
+
+def one_wheel(argument: str, settings: Settings, index: Index) -> tuple[str, Path]:
+    """What to call it, and its file. A requirement means what pip would take, here or for --arch and --python."""
+    if not (requirement := requirement_in(argument, settings)):
+        return str(Path(argument)), Path(argument)
+    if not (files := published(requirement, settings, index).ours):
+        raise InputError(f"{argument} has no wheel for Linux with glibc", fix="name another release")
+    here = Platform((*settings.arch, host_arch())[0], (*settings.python, PythonVersion.running())[0])
+    file = max(files, key=lambda file: (here.arch in file.filename, fits(file, here), file.version))
+    announce_download([file], index)
+    return file.filename, index.download(file)
 
 
 def wheels_in(path: Path) -> list[Path]:
     """A folder stands for its wheels and those below it, where `build` puts each CUDA and torch version's."""
     if not path.exists() and len(path.parts) == 1 and path.suffix != ".whl":
-        raise InputError(f"{path} does not exist", fix="name a wheel, a folder of wheels, or name==version")
+        raise InputError(f"{path} does not exist", fix=NAME_A_WHEEL)
     if not path.is_dir():
         return [path]
     deeper = (*path.glob("*/*.whl"), *path.glob("cu*/torch*/*.whl"))
     below = (w for w in deeper if w.parent.name != REJECTED and not w.parent.name.startswith("."))
     if found := sorted(path.glob("*.whl")) + sorted(below):
         return found
-    raise InputError(f"there is no wheel in {path}", fix="name a wheel, a folder of wheels, or name==version")
+    raise InputError(f"there is no wheel in {path}", fix=NAME_A_WHEEL)
 
 
 def session_for(inventory: Inventory, settings: Settings, session: Session) -> Session:

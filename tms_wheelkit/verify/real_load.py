@@ -1,9 +1,7 @@
 """--load: install the wheel, import its modules and load its other files, on a model of the target machines."""
 
-import hashlib
 import sys
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 
 from tms_wheelkit import cache, progress
 from tms_wheelkit.analysis.requirements import NO_EXTRA
@@ -84,21 +82,13 @@ def _earlier_pass(wheel: WheelAnalysis, platform: Platform, extra: str, files: l
         return None
     return Entry(
         cache.section("hints"),
-        _own_code(),
+        cache.own_code(),
         (wheel.inventory.path.name, extra, [file.path for file in files]),
         [(member.name, member.sha256) for member in wheel.inventory.members],
         (target.root.name, target.glibc, wheel.options.cpu, wheel.options.exclude, wheel.options.deep),
         sorted((file.filename, wheel.index.identity(file)) for file in files_of(chosen, wheel.index)),
         chosen.problems,
     )
-
-
-def _own_code() -> str:
-    digest = hashlib.sha256()
-    for file in sorted(Path(__file__).parents[1].rglob("*")):
-        if file.is_file() and file.suffix != ".pyc":
-            digest.update(file.read_bytes())
-    return digest.hexdigest()
 
 
 def _platform(wheel: WheelAnalysis, extra: str) -> Platform:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tms_wheelkit.analysis.cuda_use import holds_cuda
 from tms_wheelkit.analysis.options import WheelOptions
@@ -16,12 +17,22 @@ from tms_wheelkit.report.model import Report, Skipped, merged
 from tms_wheelkit.report.triage import triage
 from tms_wheelkit.report.words import counted
 from tms_wheelkit.session import Session, open_session
-from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.settings.keys import Settings, only_flags
 from tms_wheelkit.verify.checks import release
 from tms_wheelkit.verify.checks.release import Sibling
-from tms_wheelkit.verify.inputs import is_release, published, session_for, sibling_folders, wheels_in
+from tms_wheelkit.verify.inputs import (
+    NAME_A_WHEEL,
+    local_wheels,
+    requirement_in,
+    session_for,
+    sibling_folders,
+)
+from tms_wheelkit.verify.published import announce_download, asked_for, published
 from tms_wheelkit.verify.report import wheel_report
 from tms_wheelkit.wheel.read import read_wheel
+
+if TYPE_CHECKING:
+    from tms_wheelkit.verify.baseline import Shipped
 
 Named = str | os.PathLike[str]
 
@@ -29,20 +40,28 @@ Named = str | os.PathLike[str]
 def verify_wheels(wheels: Named | Iterable[Named], settings: Settings | None = None) -> Report:
     """Say whether wheels will install, load and run on their target.
 
-    Each item is a wheel, a folder of wheels, or `name==version`. One that cannot be read sets the report's
+    Each item is a wheel, a folder of wheels, or a requirement. One that cannot be read sets the report's
     `error`, and the others are still checked.
     """
     arguments = [wheels] if isinstance(wheels, str | os.PathLike) else list(wheels)
     run = _Run(settings or Settings())
+    if run.settings.requirement or run.settings.venv:
+        from tms_wheelkit.verify.environment.run import verify_environment
+
+        with noting_failure(run.reports):
+            named = [each if isinstance(each, str) else Path(each) for each in arguments]
+            run.reports.append(verify_environment(named, run.settings))
+        return run.report()
     with noting_failure(run.reports), open_session(run.settings) as session:
         if not arguments:
-            raise InputError("no wheel was named", fix="name a wheel, a folder of wheels, or name==version")
+            raise InputError("no wheel was named", fix=f"{NAME_A_WHEEL}; or pass -r or --venv")
         for argument in arguments:
             with noting_failure(run.reports):
                 run.gather(argument if isinstance(argument, str) else Path(argument), session.index)
         for path, label in run.labels.items():
             with noting_failure(run.reports):
                 run.check(path, label, session)
+        run.compare(session.index)
     return run.report()
 
 
@@ -65,14 +84,23 @@ class _Run:
         self.reports: list[Report] = []
         self.siblings: list[Sibling] = []
         self.published: set[Path] = set()
+        self.shipped: list[Shipped] = []
 
     def gather(self, argument: str | Path, index: Index) -> None:
-        if not is_release(argument):
-            for wheel in wheels_in(Path(argument)):
+        if not (requirement := requirement_in(argument, self.settings)):
+            chosen, others = local_wheels(Path(argument), self.settings)
+            if others:
+                self._skip(
+                    f"{counted(len(others), 'wheel')} in {argument} not for {asked_for(self.settings)}"
+                )
+            for wheel in chosen:
                 if self._first_name.setdefault(wheel.parent.resolve() / wheel.name, wheel) is wheel:
                     self.labels[wheel] = str(wheel)
             return
-        found = published(str(argument), index)
+        found = published(requirement, self.settings, index)
+        if found.passed_over:
+            self._skip(f"{requirement.name} {found.passed_over} is newer, but has no such wheel")
+        announce_download(found.ours, index)
         for file in found.ours:
             self.labels[path := index.download(file)] = file.filename
             self.published.add(path)
@@ -82,13 +110,28 @@ class _Run:
                 Sibling(file.filename, file.name, str(file.version), None, False, requires, True)
             )
         if found.others:
-            reason = f"only Requires-Dist was read of {counted(len(found.others), 'wheel')} for other systems"
-            self.reports.append(
-                Report(command="verify", skipped=(Skipped(check="archive-format", reason=reason),))
+            self._skip(
+                f"only Requires-Dist was read of {counted(len(found.others), 'wheel')} for other systems"
             )
+
+    def _skip(self, reason: str) -> None:
+        self.reports.append(
+            Report(command="verify", skipped=(Skipped(check="archive-format", reason=reason),))
+        )
+
+    def compare(self, index: Index) -> None:
+        """Not after a failure: a wheel that could not be read would count as lost."""
+        if self.settings.baseline and self.shipped and not any(report.error for report in self.reports):
+            from tms_wheelkit.verify.baseline import compare_with_baseline
+
+            self.reports.append(compare_with_baseline(self.shipped, self.settings, index))
 
     def check(self, path: Path, label: str, session: Session) -> None:
         inventory = read_wheel(path, jobs=self.settings.jobs)
+        if self.settings.baseline:
+            from tms_wheelkit.verify.baseline import Shipped
+
+            self.shipped.append(Shipped.of(inventory, label))
         is_pure, requires = platform_tags(inventory) == ["any"], frozenset(inventory.metadata.requires)
         self.siblings.append(
             Sibling(
@@ -116,7 +159,10 @@ class _Run:
     def report(self) -> Report:
         across = [
             *release.inconsistent(sorted(self.siblings, key=lambda wheel: wheel.arch is None)),
-            *release.incomplete([wheel for wheel in self.siblings if wheel.is_published], ARCHES),
+            *release.incomplete(
+                [wheel for wheel in self.siblings if wheel.is_published],
+                only_flags(self.settings).arch or ARCHES,
+            ),
             *release.incomplete(
                 [wheel for wheel in self.siblings if not wheel.is_published], self.settings.arch
             ),

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from tms_wheelkit.analysis.missing_libraries import find_missing_libraries, find_preloader
 from tms_wheelkit.analysis.options import WheelOptions
+from tms_wheelkit.analysis.savings import savings
 from tms_wheelkit.analysis.wheel import WheelAnalysis, analyse
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.gpus import known_gpus
@@ -19,29 +19,32 @@ from tms_wheelkit.session import open_session
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.values import suggest
 from tms_wheelkit.verify.checks.archive import device_code_sizes, largest_members
-from tms_wheelkit.verify.inputs import session_for
+from tms_wheelkit.verify.inputs import one_wheel, session_for
 from tms_wheelkit.verify.report import summarize
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.read import read_wheel
 
 
 @contextmanager
-def _opened(path: Path, settings: Settings) -> Iterator[tuple[Inventory, WheelAnalysis | None]]:
-    inventory = read_wheel(path, jobs=settings.jobs)
+def _opened(named: str, settings: Settings) -> Iterator[tuple[str, Inventory, WheelAnalysis | None]]:
+    """With what to call the wheel."""
     with open_session(settings) as session:
+        label, path = one_wheel(named, settings, session.index)
+        inventory = read_wheel(path, jobs=settings.jobs)
         yield (
+            label,
             inventory,
             analyse(inventory, WheelOptions.of(settings), session_for(inventory, settings, session)),
         )
 
 
-def overview_of(path: Path, settings: Settings) -> Overview:
-    with _opened(path, settings) as (inventory, wheel):
+def overview_of(named: str, settings: Settings) -> Overview:
+    with _opened(named, settings) as (label, inventory, wheel):
         roots, needs = _graph(wheel) if wheel else ((), {})
         summary = summarize(inventory, WheelOptions.of(settings), wheel=wheel)
     labels = {f"sm_{sm}": gpu.label for sm, gpu in known_gpus().items()}
     return Overview(
-        path=summary.path,
+        path=label,
         sha256=inventory.sha256,
         size=inventory.size,
         arch=summary.arch,
@@ -52,6 +55,7 @@ def overview_of(path: Path, settings: Settings) -> Overview:
         gpus=tuple(GpuRow(gpu, labels.get(gpu, ""), support) for gpu, support in summary.gpus.items()),
         files=tuple(FileSize(m.name, m.compressed_size, m.size) for m in largest_members(inventory)),
         device_code=dict(device_code_sizes(inventory)),
+        savings=dict(savings(inventory)),
     )
 
 
@@ -85,13 +89,13 @@ def _provider(file: File | None) -> str | None:
     return f"{file.distribution.name} {file.distribution.version}" if file and file.distribution else None
 
 
-def trace_of(path: Path, file: str | None, settings: Settings) -> Trace:
-    with _opened(path, settings) as (_, wheel):
+def trace_of(named: str, file: str | None, settings: Settings) -> Trace:
+    with _opened(named, settings) as (path, _, wheel):
         if not wheel:
             raise InputError(f"{path} is not for aarch64 or x86_64 with glibc", fix="name a manylinux wheel")
         loads = [wheel.load(_named(wheel, file))] if file else wheel.loads
         ok = all(missing.verdict != "fatal" for missing in find_missing_libraries(wheel, loads))
-        return Trace(str(path), ok, tuple(_traced(wheel, load) for load in loads))
+        return Trace(path, ok, tuple(_traced(wheel, load) for load in loads))
 
 
 def _named(wheel: WheelAnalysis, name: str) -> File:

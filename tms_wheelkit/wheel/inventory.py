@@ -67,6 +67,7 @@ class Inventory:
     members: tuple[Member, ...]
     defects: tuple[Defect, ...]
     archive: Archive = field(compare=False, repr=False)
+    installed_in: Path | None = None  # for a package that was read from site-packages, and has no archive
 
 
 class AddedFile(NamedTuple):

@@ -23,10 +23,11 @@ class Kept(NamedTuple):
 class KeptLibraries:
     """A guess at what will be edited. A wrong one costs time and changes no byte of the result."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, earlier: "KeptLibraries | None" = None) -> None:
+        """It gets the room on the disk that the `earlier` wheel of the call has left."""
         self._folder = folder
         self._kept: dict[str, Kept] = {}
-        self._room = _MOST_KEPT
+        self._room: int = earlier._room if earlier else _MOST_KEPT
 
     def reserve(self, entry: Entry) -> bool:
         """Whether to keep the member. Copies of NVIDIA's libraries are removed, not edited."""

@@ -64,9 +64,9 @@ def read_wheel(
     contents |= taken
     members = tuple(_member(entry, contents[name]) for name, entry in files.items())
     defects += collisions(members)
-    defects += _content_defects(contents)
+    defects += content_defects(contents)
     if any("linux" in tag.platform for tag in info.file_name.tags):
-        defects += _false_modules(members)
+        defects += false_modules(members)
     defects += record_defects(record, files, contents)
     return Inventory(
         path=published_as or path,
@@ -86,6 +86,9 @@ def read_wheel(
 
 def read_members(inventory: Inventory, members: Iterable[Member]) -> Iterator[tuple[Member, bytes]]:
     """Members that could not be unpacked, and are among the defects for it, are left out."""
+    if inventory.installed_in:
+        yield from ((member, b"".join(_member_chunks(inventory, member.name))) for member in members)
+        return
     with _opened(inventory.path) as file:
         for member in members:
             if member.sha256:
@@ -96,7 +99,7 @@ def search_member(inventory: Inventory, name: str, pattern: re.Pattern[bytes]) -
     """The matches of a short pattern, without holding the member whole."""
     found: set[bytes] = set()
     tail = b""
-    for chunk in _chunks(inventory.path, inventory.archive.files[name]):
+    for chunk in _member_chunks(inventory, name):
         found.update(pattern.findall(text := tail + chunk))
         tail = text[-len(pattern.pattern) :]
     return found
@@ -116,6 +119,14 @@ def extract_member(inventory: Inventory, member: Member, destination: Path) -> N
         with unfinished.open("wb") as file:
             file.writelines(_chunks(inventory.path, inventory.archive.files[member.name]))
         unfinished.chmod(0o755 if member.mode & 0o111 else 0o644)
+
+
+def _member_chunks(inventory: Inventory, name: str) -> Iterator[bytes]:
+    if inventory.installed_in:
+        with _opened(inventory.installed_in / name) as file:
+            yield from iter(partial(file.read, 1 << 20), b"")
+    else:
+        yield from _chunks(inventory.path, inventory.archive.files[name])
 
 
 def _chunks(path: Path, entry: Entry) -> Iterator[bytes]:
@@ -161,7 +172,7 @@ def _member(entry: Entry, content: Content) -> Member:
     )
 
 
-def _content_defects(contents: Mapping[str, Content]) -> Iterator[Defect]:
+def content_defects(contents: Mapping[str, Content]) -> Iterator[Defect]:
     for name in sorted(name for name, content in contents.items() if content.damage or content.fatbin_defect):
         if damage := contents[name].damage:
             yield Defect(check="archive-format", file=name, message=damage, fix=FETCH_AGAIN)
@@ -170,7 +181,7 @@ def _content_defects(contents: Mapping[str, Content]) -> Iterator[Defect]:
             yield Defect(check="elf-malformed", file=name, message=problem, fix=fix)
 
 
-def _false_modules(members: Iterable[Member]) -> Iterator[Defect]:
+def false_modules(members: Iterable[Member]) -> Iterator[Defect]:
     """Only modules: a plain `.so` may well be a linker script, and matters only if something needs it."""
     for member in members:
         if (

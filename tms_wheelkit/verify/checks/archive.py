@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from tms_wheelkit.analysis.bundled_libraries import bundled_packages, identical_libraries
 from tms_wheelkit.analysis.options import WheelOptions
+from tms_wheelkit.analysis.savings import savings
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda.coverage import without_cuda_version
 from tms_wheelkit.report.model import Finding
@@ -15,6 +16,7 @@ from tms_wheelkit.verify.findings import RUN_REPAIR, finding, note, warning
 from tms_wheelkit.wheel.inventory import Inventory, Member
 
 PYPI_FILE_LIMIT = 100 * 2**20
+_SAVINGS_SHOWN = 2
 
 
 def defects(inventory: Inventory, options: WheelOptions) -> Iterator[Finding]:
@@ -65,6 +67,9 @@ def wheel_size(inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis
     if code := device_code_sizes(inventory):
         lines.append(f"GPU code, unpacked: {some(f'{name} ({human_size(size)})' for name, size in code)}")
         cures.insert(0, "build for fewer GPUs")
+    if saved := savings(inventory, () if options.gpu_is_default else options.gpu)[:_SAVINGS_SHOWN]:
+        lines += (f"repair {flags} would save about {human_size(size)}" for flags, size in saved)
+        cures.insert(0, f"{RUN_REPAIR} {max(saved, key=lambda saving: saving.size).flags}")
     if wheel and any(way_to_unbundle(bundled) == RUN_REPAIR for bundled in bundled_packages(wheel)):
         cures.insert(0, f"{RUN_REPAIR} to unbundle NVIDIA's libraries")
     yield finding(
@@ -72,7 +77,7 @@ def wheel_size(inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis
         "wheel-size",
         None,
         "\n".join(lines),
-        fix=f"{', '.join(cures[:-1]) or 'strip debug information'}, or {cures[-1]}",
+        fix=", or ".join(filter(None, [", ".join(cures[:-1]), cures[-1]])),
     )
 
 

@@ -30,7 +30,7 @@ def missing_requirements(wheel: WheelAnalysis) -> Iterator[Finding]:
     """These explain a library that is not found, and are errors only when that is."""
     unusable = {problem.name for _, problem in wheel.resolved.problems()}
     supplied = wheel.majors & supplied_majors(wheel.resolved.distributions).keys()
-    majors = {load.root: wheel.majors_of(load) for load in wheel.loads if load.missing}
+    majors = {load.root: wheel.majors_of(load) for load in wheel.loads_of_note if load.missing}
     for missing in wheel.missing_libraries:
         name = missing.step.name
         if missing.verdict != "fatal" and supplied and supplied.isdisjoint(majors[missing.load.root]):
@@ -111,7 +111,7 @@ def _explain(wheel: WheelAnalysis, problem: Problem) -> tuple[str, str, str]:
 def cuda_majors_differ(wheel: WheelAnalysis) -> Iterator[Finding]:
     """Judged per root: a wheel may hold libraries for several majors and pick one at run time."""
     supplied = supplied_majors(wheel.resolved.distributions)
-    for load in wheel.loads:
+    for load in wheel.loads_of_note:
         if len(majors := wheel.majors_of(load)) > 1:
             message = f"mixes libraries of CUDA {some(map(str, sorted(majors)))} in one process"
             yield warning(
@@ -158,9 +158,9 @@ def _of_another_major(
 
 def shared_paths(wheel: WheelAnalysis) -> Iterator[Finding]:
     """The cu12 and cu13 builds of NCCL and cuDNN install the same files, and the last one wins."""
-    in_base = _overlaps(wheel.resolved.base)
+    in_base = overlaps(wheel.resolved.base)
     for extra, resolution in wheel.resolved.by_extra.items():
-        for (first, second), path in _overlaps(resolution).items():
+        for (first, second), path in overlaps(resolution).items():
             if extra == NO_EXTRA or (first, second) not in in_base:
                 when = f" with extra {extra}" if extra else ""
                 yield finding(
@@ -173,16 +173,16 @@ def shared_paths(wheel: WheelAnalysis) -> Iterator[Finding]:
                 )
 
 
-def _overlaps(resolution: Resolution) -> dict[tuple[str, str], str]:
+def overlaps(resolution: Resolution) -> dict[tuple[str, str], str]:
     writer: dict[str, str] = {}
-    overlaps: dict[tuple[str, str], str] = {}
+    found: dict[tuple[str, str], str] = {}
     for distribution in sorted(resolution.installed, key=lambda distribution: distribution.name):
         if not catalogue.package_named(distribution.name):
             continue
         for path in sorted(distribution.libraries):
             if writer.setdefault(path, distribution.name) != distribution.name:
-                overlaps.setdefault((writer[path], distribution.name), path)
-    return overlaps
+                found.setdefault((writer[path], distribution.name), path)
+    return found
 
 
 def driver_too_old(wheel: WheelAnalysis) -> Iterator[Finding]:

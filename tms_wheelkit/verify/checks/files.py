@@ -62,7 +62,7 @@ def debug_info(inventory: Inventory, options: WheelOptions) -> Iterator[Finding]
             None,
             f"debug information is {human_size(debug)} of the {human_size(whole)} that the wheel unpacks to, "
             f"in {some(sorted(sizes, key=sizes.__getitem__, reverse=True), 2)}",
-            fix="compile without -g, or link with -Wl,--strip-debug",
+            fix="compile without -g, or pass --strip to build or repair",
         )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tms_wheelkit.analysis.cuda_use import built_with, holds_cuda, installed_cuda, reaches_cuda
+from tms_wheelkit.analysis.jit_compilers import newest_compilers
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.target import host_elves
 from tms_wheelkit.analysis.wheel import WheelAnalysis
@@ -141,4 +142,33 @@ def ptx_too_new(wheel: WheelAnalysis) -> Iterator[Finding]:
             yield warning("ptx-too-new", None, needs, subject=f"sm_{sm}", fix=fix)
 
 
-CHECKS = (unsupported, unserved, ptx_too_new)
+def compiler_too_old(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """What compiles kernels on the user's machine must know the GPU. Of several, the newest is taken to be used."""
+    gpus = (
+        [known_gpus()[sm] for sm in _gpus_that_matter(wheel) if sm in known_gpus()]
+        if wheel.options.gpu
+        else []
+    )
+    for compiler in newest_compilers(wheel) if gpus else ():
+        for gpu in gpus:
+            if compiler.cuda < gpu.compiled_since:
+                yield error(
+                    "gpu-unsupported",
+                    compiler.file,
+                    f"{compiler.words} of CUDA {_dotted(compiler.cuda)}, which cannot compile for {describe(gpu.sm)}",
+                    subject=f"sm_{gpu.sm}",
+                    fix=f"use that of CUDA {_dotted(gpu.compiled_since)} or later",
+                )
+
+
+def kept_in_vain(wheel: WheelAnalysis) -> Iterator[Finding]:
+    libraries = device_libraries(wheel.inventory) if wheel.options.keep_gpu else None
+    for sm in sorted({gpu.sm for gpu in wheel.options.keep_gpu}):
+        if libraries and libraries.coverage(sm).lacking:
+            message = f"--keep-gpu names {describe(sm)}, but not all kernels were built for it"
+            yield warning(
+                "gpu-unsupported", None, message, subject=f"sm_{sm}", fix="check the list, or build for it"
+            )
+
+
+CHECKS = (unsupported, unserved, ptx_too_new, compiler_too_old, kept_in_vain)

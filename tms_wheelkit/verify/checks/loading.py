@@ -94,7 +94,9 @@ def _cause_and_cure(wheel: WheelAnalysis, missing: MissingLibrary) -> tuple[str,
 
 
 def unread_libraries(wheel: WheelAnalysis) -> Iterator[Skipped]:
-    unread = dict.fromkeys(file.name for load in wheel.loads for file in load.files if file.elf is None)
+    unread = dict.fromkeys(
+        file.name for load in wheel.loads_of_note for file in load.files if file.elf is None
+    )
     if unread:
         hint = "they are not in the cache" if wheel.index.offline else NEEDS_DEEP
         yield Skipped(
@@ -121,7 +123,7 @@ def search_paths(wheel: WheelAnalysis) -> Iterator[Finding]:
 
 
 def second_copies(wheel: WheelAnalysis) -> Iterator[Finding]:
-    for load in wheel.loads:
+    for load in wheel.loads_of_note:
         for step in load.steps:
             is_ours = step.outcome == "found" and step.requester in wheel.own
             if is_ours and wheel.resolved.shipping(step.name) and (rival := _rival(step)):
@@ -151,7 +153,7 @@ def jit_linker_pair(wheel: WheelAnalysis) -> Iterator[Finding]:
     hints = (
         PythonHints(wheel.inventory, only=lambda name: "preload" in name) if wheel.is_torch else wheel.hints
     )
-    for load in wheel.loads:
+    for load in wheel.loads_of_note:
         for file in load.loaded_by:
             is_cusparse = file.distribution and file.name.startswith("libcusparse.")
             name = _exposed_jit_linker(wheel, load, file) if is_cusparse else None

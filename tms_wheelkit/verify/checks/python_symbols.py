@@ -35,14 +35,17 @@ def pythons_of(wheel: WheelAnalysis, root: File) -> list[PythonVersion]:
 def python_functions(wheel: WheelAnalysis) -> Iterator[Finding]:
     floor = _stable_floor(wheel)
     judged: set[File] = set()
-    for load in wheel.loads:
-        pythons = pythons_of(wheel, load.root)
-        tables = {file: elf.symbols for file, elf in wheel.own_files(load) if elf.symbols} if pythons else {}
-        for file in [file for file in tables if file not in judged]:
+    tables = {file: elf.symbols for file, elf in wheel.own.items() if elf.symbols}
+    wanted = {each.name for table in tables.values() for each in table.imports if is_pythons(each.name)}
+    definers = [file for file, table in tables.items() if not wanted.isdisjoint(table.exports)]
+    for root, reach in wheel.roots.items():
+        pythons = pythons_of(wheel, root)
+        for file in sorted(filter(tables.get, reach - judged), key=lambda file: file.path) if pythons else ():
             judged.add(file)
             imported = (each.name for each in tables[file].imports if not each.weak and is_pythons(each.name))
-            used = sorted(name for name in imported if not any(name in t.exports for t in tables.values()))
-            is_stable = floor is not None and ".cpython-" not in load.root.name
+            loaded = [tables[each].exports for each in definers if each in reach]
+            used = sorted(name for name in imported if not any(name in exports for exports in loaded))
+            is_stable = floor is not None and ".cpython-" not in root.name
             yield from _judge(file, used, pythons, floor if is_stable else None)
 
 

@@ -1,0 +1,160 @@
+"""Requirements files and locks, as people and tools write them."""
+
+import hashlib
+
+import pytest
+
+from tests.support.environments import PURE, SPARK, binary, judge, judged, versions
+
+LOCK = 'lock-version = "1.0"\ncreated-by = "tests"\n'
+TEXT = """# caf\u00e9
+one>=1 \\
+    ; platform_machine == "aarch64"  # why
+two[more]\t==1.0
+never; sys_platform == "win32"
+"""
+
+
+@pytest.fixture
+def index(index):
+    for name in ("one", "two", "three"):
+        for version in ("1.0", "2.0", "3.0rc1"):
+            requires = ['three; extra == "more"'] if name == "two" else []
+            index.wheel(name, version, tag=PURE, requires=requires)
+    return index
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_however_it_is_saved(index, encoding, line_end):
+    report = judge(index, TEXT.replace("\n", line_end).encode(encoding))
+    assert versions(report) == {"one": "2.0", "two": "1.0", "three": "2.0"} and not report["skipped"]
+
+
+def test_nested_files_count_from_their_own_folder_and_a_constraint_installs_nothing(index, tmp_path):
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "deep/base.txt").write_text("two[more]\n--constraint=limits.txt\n-r ../requirements.txt")
+    (tmp_path / "deep/limits.txt").write_text("three<2\none<2")
+    assert versions(judge(index, "-r deep/base.txt")) == {"two": "2.0", "three": "1.0"}
+
+
+def test_index_lines_and_variables(index, tmp_path, monkeypatch):
+    monkeypatch.setenv("WHERE", index.url)
+    own = binary(index, "own")
+    del index.files[own.name]
+    (tmp_path / "r.txt").write_text(
+        "-i ${WHERE}\n--find-links index\n--pre\n--trusted-host 127.0.0.1\none\nown"
+    )
+    assert versions(judged("-r", "r.txt", *SPARK)) == {"one": "3.0rc1", "own": "1.0"}
+
+
+def test_a_wheel_by_its_path_or_url(index):
+    text = f"./index/one-1.0-{PURE}.whl\ntwo[more] @ {index.root}/files/two-1.0-{PURE}.whl"
+    assert versions(judge(index, text)) == {"one": "1.0", "two": "1.0", "three": "2.0"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "-e .",
+        "-e git+https://example.invalid/a.git#egg=a",
+        "git+https://user:secret@example.invalid/a.git@v1",
+        "a @ git+ssh://git@example.invalid/a.git",
+        "./folder[dev]",
+        "https://example.invalid/a-1.0.tar.gz",
+        "-r https://example.invalid/more.txt",
+        "--no-binary :all:",
+    ],
+)
+def test_a_line_that_cannot_be_judged_is_named_and_the_rest_go_on(index, line):
+    report = judge(index, f"one\n{line}\ntwo")
+    assert versions(report) == {"one": "2.0", "two": "2.0"} and "secret" not in str(report)
+    assert ["requirements.txt:2 was not judged" in each["reason"] for each in report["skipped"]] == [True]
+
+
+@pytest.mark.parametrize(
+    "line", ["two=1.0", "pip install two", "--no-such-flag", "two\u00a0==1.0", "gone.whl"]
+)
+def test_a_line_that_pip_refuses_is_an_error(index, line):
+    report = judge(index, f"one\n{line}")
+    assert [(f["check"], f["line"]) for f in report["findings"]] == [("metadata-invalid", 2)]
+    assert versions(report) == {"one": "2.0"}
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "cause"),
+    [
+        ("# nothing", "r.txt", "no requirement that can be judged"),
+        ("-e .", "r.txt", "r.txt:1: . is an editable"),
+        ("-r absent.txt", "r.txt", "r.txt:1: pip refuses `-r absent.txt`"),
+        (
+            f"{LOCK}[[packages]]\nname = 'a'\nmarker = \"extra == 'a'\"\ndirectory = {{path = '.'}}",
+            "pylock.toml",
+            "cannot be evaluated",
+        ),
+        (b"one # caf\xe9", "r.txt", "not UTF-8 on line 1"),
+        ("one\n" * 50_001, "r.txt", "over 50,000 lines"),
+        ('[project]\nname = "a"', "pyproject.toml", "is no pylock.toml"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_file_that_gives_nothing_is_refused(index, text, name, cause):
+    assert cause in judge(index, text, name=name, exit_code=2)["error"]["message"]
+
+
+def test_a_line_for_another_platform_hides_nothing(index):
+    other = ' ; sys_platform == "darwin"'
+    report = judge(
+        index, f"one --config-settings=a=b\none @ git+https://example.invalid/a{other}\n./gone.whl{other}"
+    )
+    assert versions(report) == {"one": "2.0"} and report["skipped"] == []
+
+
+@pytest.mark.parametrize("lines", ["one==1.0 --hash=sha256:00", "one==1.0 {}\ntwo==1.0", "one<2 {}"])
+def test_a_hashed_file_that_pip_refuses_though_the_index_lists_no_hash(index, lines):
+    index.hashes = False
+    right = f"--hash=sha256:{sha256(index.files[f'one-1.0-{PURE}.whl'].path).upper()}"
+    assert judge(index, f"one==1.0 {right}")["ok"] and not judge(index, lines.format(right))["ok"]
+
+
+def sha256(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def test_hashes_that_were_locked_on_another_processor(index):
+    arm, intel = binary(index, "demo", requires=["one"]), binary(index, "demo", arch="x86_64")
+    one = f"one==1.0 --hash=sha256:{sha256(index.files[f'one-1.0-{PURE}.whl'].path)}\n"
+    demo = f"demo==1.0 \\\n    --hash=sha256:{sha256(intel)}"
+    assert {name: check for name, (check, _) in judge(index, demo)["errors"].items()} == {
+        "demo": "dependency-unavailable",
+        "one": "dependency-missing",
+    }
+    assert judge(index, f"{one}{demo} --hash sha256:{sha256(arm)}")["ok"]
+
+
+def lock(index, *entries, top=""):
+    text = f'{LOCK}requires-python = "==3.12.3"\n{top}\n'
+    for wheel, marker in entries:
+        name, version = wheel.name.split("-")[:2]
+        file = f'{{url = "{index.root}/files/{wheel.name}", hashes = {{sha256 = "{sha256(wheel)}"}}}}'
+        text += f'[[packages]]\nname = "{name}"\nversion = "{version}"\nwheels = [{file}]\n{marker}\n'
+    return text
+
+
+def test_a_lock_is_judged_by_its_own_files(index):
+    binary(index, "demo", gpus=[120])
+    intel, old = binary(index, "demo", arch="x86_64", gpus=[120]), binary(index, "old", gpus=[90])
+    text = lock(index, (intel, ""), (old, "marker = \"'gpu' in extras\""))
+    report = judge(index, text, name="pylock.toml")
+    assert list(report["errors"]) == ["demo"] and "x86_64 only" in report["findings"][0]["message"]
+    assert "lock again" in report["errors"]["demo"][1]
+    refused = judge(index, text, "--python", "3.11", name="pylock.toml", exit_code=2)
+    assert "is for Python ==3.12.3, not 3.11" in refused["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("top", "entry"),
+    [("environments = [\"platform_machine == 'x86_64'\"]", ""), ("", 'requires-python = ">=3.13"')],
+)
+def test_a_lock_that_rules_the_target_out(index, top, entry):
+    assert not judge(index, lock(index, (binary(index, "demo"), entry), top=top), name="pylock.toml")["ok"]

@@ -1,0 +1,154 @@
+"""Whole releases: naming one, printing it as a table, and comparing it with the one before."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support.binaries import compilers, module
+from tests.support.cli import call_cli
+from tests.support.environments import kernels
+from tests.support.index_server import IndexServer, isolate
+from tests.support.wheels import make_wheel
+
+
+@pytest.fixture
+def index(tmp_path, monkeypatch):
+    for arch in ("aarch64", "x86_64"):
+        compilers(arch)  # from the usual cache, before it is hidden
+    isolate(monkeypatch, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    with IndexServer(tmp_path / "index") as server:
+        monkeypatch.setenv("PIP_INDEX_URL", server.url)
+        yield server
+
+
+def release(
+    folder, version, *, arches=("aarch64", "x86_64"), minors=(11, 12), gpus=(90, 120), glibc=28, **more
+):
+    files, needs = more.pop("files", {}), more.pop("needs", ())
+    return [
+        make_wheel(
+            folder,
+            {"demo/_C.so": module(source=kernels(*gpus), arch=arch, needs=needs)} | files,
+            version=version,
+            tag=f"cp3{minor}-cp3{minor}-manylinux_2_{glibc}_{arch}",
+            **more,
+        )
+        for arch in arches
+        for minor in minors
+    ]
+
+
+def publish(index, version, **options):
+    for wheel in release(index.folder, version, **options):
+        index.add("demo", wheel)
+
+
+def verify(*arguments):
+    return call_cli("verify", *arguments, "--format", "json").json()
+
+
+def regressions(report):
+    return {(f["severity"], f["subject"]) for f in report["findings"] if f["check"] == "release-regression"}
+
+
+def test_a_name_or_a_range_means_the_newest_release_that_fits(index):
+    for version in ("1.0", "2.0", "3.0rc1"):
+        publish(index, version)
+    assert [wheel["path"][:8] for wheel in verify("demo")["wheels"]] == ["demo-2.0"] * 4
+    one, name = (
+        ("demo<2", "--arch", "arm64", "--python", "3.11"),
+        "demo-1.0-cp311-cp311-manylinux_2_28_aarch64.whl",
+    )
+    report = verify(*one)
+    assert [wheel["path"] for wheel in report["wheels"]] == [name] and "release-incomplete" not in str(report)
+    for command in ("show", "trace"):
+        assert name in call_cli(command, *one, "--format", "json").stdout
+    assert call_cli("repair", *one, "-o", "out").returncode == 0 and Path("out", name).exists()
+    assert verify("demo>4")["error"]["fix"] == "it has wheels of 3.0rc1, 2.0 and 1.0"
+
+
+def test_a_missing_folder_is_not_looked_up(index):
+    index.wheel("dist")
+    assert "dist does not exist" in verify("dist")["error"]["message"] and not index.requests
+
+
+def test_only_flags_narrow_the_wheels_that_are_named(index, tmp_path, monkeypatch):
+    release("new", "1.0")
+    (tmp_path / "pyproject.toml").write_text('[tool.tms-wheelkit]\narch = "aarch64"')
+    monkeypatch.setenv("TMS_WHEELKIT_PYTHON", "3.11")
+    assert len(verify("new")["wheels"]) == 4
+    narrowed = verify("new", "--arch", "x86_64")
+    assert len(narrowed["wheels"]) == 2 and "2 wheels in new" in narrowed["skipped"][0]["reason"]
+    assert verify("new", "--python", "3.13")["error"]["exit_code"] == 2
+
+
+@pytest.mark.parametrize("form", ["text", "markdown"])
+def test_what_the_wheels_share_is_said_once_and_what_one_has_is_not_lost(index, form):
+    release("new", "1.0", needs=["libone.so"])
+    release("new", "1.0", needs=["libone.so", "libtwo.so"], arches=["x86_64"], minors=[12])
+    text = call_cli("verify", "new", "--format", form).stdout.replace("\\", "")
+    assert (text.count("needs libone.so"), text.count("needs libtwo.so")) == (1, 1)
+    assert "all 4 wheels" in text and text.count("cp312-cp312-manylinux_2_28_x86_64") == 2
+
+
+def test_the_same_release_again_has_lost_nothing(index):
+    release("old", "1.0")
+    release("new", "1.1")
+    report = verify("new", "--baseline", "old")
+    assert not regressions(report) and {each["what"] for each in report["differences"]} == {"size"}
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"gpus": [120]}, {("error", "sm_90")}),
+        ({"arches": ["x86_64"]}, {("error", "aarch64")}),
+        ({"minors": [12, 13]}, {("error", "3.11")}),
+        ({"glibc": 34}, {("warning", "glibc")}),
+        ({"needs": ["libcudart.so.13"]}, {("warning", "driver")}),
+        ({"requires": ["torch", "six"]}, {("warning", "torch")}),
+        ({"files": {"demo/data": os.urandom(2 << 20)}}, {("warning", "size")}),
+        ({"gpus": [80, 90, 120], "glibc": 17}, set()),
+    ],
+)
+def test_each_regression(index, change, expected):
+    release("old", "1.0")
+    release("new", "2.0", **change)
+    assert regressions(verify("new", "--baseline", "old")) == expected
+
+
+def test_a_name_means_the_release_before_and_markdown_shows_growth_by_file(index):
+    for version in ("0.9", "1.0", "2.0"):
+        publish(index, version, requires=["six"])
+    release("new", "2.0", files={"demo/a|b": os.urandom(10_000)}, requires=["six>=1"])
+    text = call_cli("verify", "new", "--baseline", "demo", "--format", "markdown").stdout
+    assert "**Compared with demo 1.0**" in text and "| requirement | six | six&gt;=1 |" in text
+    assert "| demo/a\\|b | none | 9.8 KiB |" in text
+
+
+def test_a_folder_of_releases_stands_for_the_one_before(index):
+    release("all", "1.0", headers=["Provides-Extra: gpu"])
+    for folder, version in (("all", "2.0"), ("all", "3.0"), ("new", "2.0")):
+        release(folder, version, gpus=[90])
+    assert regressions(verify("new", "--baseline", "all")) == {
+        ("error", "sm_120"),
+        ("error", "sm_121"),
+        ("warning", "gpu"),
+    }
+
+
+def test_a_post_release_and_a_first_release_for_a_processor(index):
+    for version in ("1.0", "2.0"):
+        publish(index, version, arches=["x86_64"])
+    release("new", "2.0.post1")
+    assert {each["baseline"] for each in verify("new", "--baseline", "demo")["differences"]} == {"demo 2.0"}
+    first = verify("new", "--baseline", "demo", "--arch", "aarch64")
+    assert first["ok"] and "no wheel of demo for aarch64" in str(first["skipped"])
+
+
+def test_a_baseline_of_another_project_is_refused(index):
+    release("new", "2.0")
+    release("old", "1.0", name="other")
+    assert "--baseline has no wheel of demo" in verify("new", "--baseline", "old")["error"]["message"]

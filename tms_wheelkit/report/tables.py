@@ -1,0 +1,134 @@
+"""The rows of a report's tables, for text and Markdown alike. The first row of each has the headings."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePath
+
+from tms_wheelkit.report.model import Finding, Package, Report, WheelSummary
+from tms_wheelkit.report.words import by_cause, counted, gpu_lines, human_size, one_line, some
+
+Rows = list[list[str]]
+_CAUSES = {
+    "dependency-unavailable": "no wheel",
+    "dependency-conflict": "version conflict",
+    "no-gpu-code": "CPU only",
+    "cuda-mismatch": "wrong CUDA",
+    "gpu-unsupported": "does not support the GPU",
+    "ptx-too-new": "needs a newer driver",
+    "torch-abi": "built for another torch",
+    "library-not-found": "library missing",
+    "symbol-missing": "symbol missing",
+}
+# What tells one wheel of a release from the next, in the text of a finding.
+_OWN_WORDS = re.compile(r"aarch64|x86.64|[\d.,]+t?( [KMG]i)?")
+
+
+def aligned(rows: Rows) -> Iterator[str]:
+    cells = [list(map(one_line, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def package_tables(report: Report) -> Iterator[tuple[str, Rows]]:
+    """For each target, a title and the packages that have a finding or use CUDA."""
+    for target in dict.fromkeys(package.target for package in report.packages):
+        packages = [package for package in report.packages if package.target == target]
+        rows = [row for package in packages if (row := _package_row(report, package))]
+        title = f"{counted(len(packages), 'package')} for {target}"
+        if not rows:
+            yield f"{title}; none has a fault or uses CUDA", []
+            continue
+        rows.sort(key=lambda row: (not row[-1].startswith("FAILED"), row[-1] == "OK"))
+        yield (
+            f"{title}; these have a fault or use CUDA",
+            [["Package", "Version", "CUDA", "Runs", "Result"], *rows],
+        )
+
+
+def _package_row(report: Report, package: Package) -> list[str] | None:
+    findings = [finding for finding in report.findings if finding.wheel == package.label]
+    if not (findings or package.uses_cuda):
+        return None
+    failing = list(filter(report.fails, findings))
+    causes = ", ".join(dict.fromkeys(_CAUSES.get(each.check, each.check) for each in failing or findings))
+    result = f"FAILED: {causes}" if failing else f"warning: {causes}" if findings else "OK"
+    runs = "; ".join(gpu_lines(package.gpus.items()))
+    return [
+        package.name,
+        package.version or "",
+        ", ".join(package.cuda) or "yes" * package.uses_cuda,
+        runs,
+        result,
+    ]
+
+
+def difference_tables(report: Report) -> Iterator[tuple[str, Rows]]:
+    for baseline in dict.fromkeys(each.baseline for each in report.differences):
+        targets: dict[tuple[str, str, str], list[str]] = {}
+        for each in report.differences:
+            if each.baseline == baseline:
+                targets.setdefault((each.what, each.before, each.after), []).append(each.target)
+        rows = [[some(names), *change] for change, names in targets.items()]
+        yield f"Compared with {baseline}", [["For", "What", "Before", "Now"], *rows]
+
+
+def releases(report: Report) -> dict[str, list[WheelSummary]]:
+    """Those of which verify has judged several wheels, by name and version."""
+    found: dict[str, list[WheelSummary]] = {}
+    for wheel in report.wheels if report.command == "verify" else ():
+        found.setdefault(" ".join(PurePath(wheel.path).name.split("-")[:2]).partition("+")[0], []).append(
+            wheel
+        )
+    return {release: wheels for release, wheels in found.items() if len(wheels) > 1}
+
+
+def short_names(wheels: Sequence[WheelSummary]) -> dict[str, str]:
+    """By path: without the name and version, and without a folder that all share."""
+    paths = [PurePath(wheel.path) for wheel in wheels]
+    is_apart = len({path.parent for path in paths}) > 1
+    return {
+        wheel.path: (f"{path.parent}/" if is_apart else "") + re.sub(r"^[^-]*-[^-+]*[-+]", "", path.stem)
+        for wheel, path in zip(wheels, paths, strict=True)
+    }
+
+
+def release_rows(report: Report, wheels: Sequence[WheelSummary]) -> Rows:
+    rows, names = [["Wheel", "Size", "CUDA", "Result"]], short_names(wheels)
+    for wheel in wheels:
+        failed = any(report.fails(finding) for finding in report.findings if finding.wheel == wheel.path)
+        result = "FAILED" if failed else "OK, loaded" if wheel.loaded else "OK"
+        rows.append([names[wheel.path], human_size(wheel.size or 0), ", ".join(wheel.cuda), result])
+    return rows
+
+
+def shared_causes(findings: Iterable[Finding]) -> list[list[list[Finding]]]:
+    """For each cause, its group of findings in each wheel that has it."""
+    causes: dict[tuple[object, ...], list[list[Finding]]] = {}
+    turns: dict[tuple[object, ...], int] = {}
+    for group in by_cause(findings):
+        first = group[0]
+        subject = first.subject if first.severity == "error" else None
+        key = (first.check, first.severity, subject, _OWN_WORDS.sub("", first.message.partition("\n")[0]))
+        # Two causes in one wheel stay two, however alike they read.
+        turn = turns[first.wheel, key] = turns.get((first.wheel, key), 0) + 1
+        causes.setdefault((*key, turn), []).append(group)
+    return list(causes.values())
+
+
+def which(paths: Iterable[str | None], wheels: Sequence[WheelSummary]) -> str:
+    chosen = set(paths)
+    if len(chosen) == len(wheels):
+        return "both wheels" if len(wheels) == 2 else f"all {len(wheels)} wheels"
+    for arch in {wheel.arch for wheel in wheels if wheel.arch}:
+        if len(chosen) > 1 and chosen == {wheel.path for wheel in wheels if wheel.arch == arch}:
+            return f"the {len(chosen)} {arch} wheels"
+    return some(name for path, name in short_names(wheels).items() if path in chosen)
+
+
+def extent(groups: Sequence[Sequence[Finding]], wheels: Sequence[WheelSummary]) -> str:
+    """The wheels that share a cause. Its text is the first one's, and says so if the others' differs."""
+    text = which((group[0].wheel for group in groups), wheels)
+    if len({group[0].message for group in groups}) > 1:
+        text += f" (details from {which([groups[0][0].wheel], wheels)})"
+    return text

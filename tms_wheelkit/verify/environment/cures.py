@@ -1,0 +1,201 @@
+"""What to do about a package that fails: the nearest version that works, or else the command that builds it."""
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice, zip_longest
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from tms_wheelkit.analysis.cuda_use import holds_cuda
+from tms_wheelkit.analysis.options import WheelOptions
+from tms_wheelkit.analysis.requirements import name_of, supplied_majors
+from tms_wheelkit.cuda.torch import TORCH
+from tms_wheelkit.errors import NetworkError
+from tms_wheelkit.index.model import Distribution, IndexFile
+from tms_wheelkit.index.placeholders import stand_in_kind
+from tms_wheelkit.index.resolve import resolve
+from tms_wheelkit.index.selection import choices
+from tms_wheelkit.report.model import Finding
+from tms_wheelkit.report.words import some
+from tms_wheelkit.session import Session
+from tms_wheelkit.verify.environment.cpu_only import cpu_only, plainly_lacks_cuda
+from tms_wheelkit.verify.environment.faults import faults_of
+from tms_wheelkit.verify.environment.model import Environment, Installed
+from tms_wheelkit.verify.published import announce_download, has_platform_tag
+from tms_wheelkit.wheel.inventory import Inventory
+
+_MOST_RESOLVED, _MOST_READ = 8, 3
+_CUDA_IN_NAME = re.compile(r"(?<=-cu)1\d(?=$|-)|(?<=-cuda)1\d")
+
+
+class Cures:
+    """Each cure is tried beside those before it, so that they can all be applied together."""
+
+    def __init__(self, environment: Environment, options: WheelOptions, session: Session) -> None:
+        """`session` sees every version, whatever a lock or a constraint allows."""
+        self._environment, self._options, self._session = (
+            replace(environment, session=session),
+            options,
+            session,
+        )
+        self._changed: dict[str, Version] = {}
+
+    def of(self, name: str, version: Version | None, *, needs_cuda: bool) -> str:
+        tried: list[Version] = []
+        with suppress(NetworkError):
+            if version and name not in self._environment.packages and (file := self._fitting(name, version)):
+                return (
+                    f"the index has {file.filename}: lock again for this target, or loosen what rules it out"
+                )
+            for file, trial in self._trials(name, version, needs_cuda):
+                new = {
+                    other: package
+                    for other, package in trial.packages.items()
+                    if package.is_judged and not self._is_kept(package)
+                }
+                files = filter(None, (package.file for package in new.values()))
+                announce_download(files, self._session.index, f"to try {file.name} {file.version}")
+                if all(
+                    self._works(trial, each, needs_cuda and each == file.name) for each in (file.name, *new)
+                ):
+                    return self._taken(name, file, trial)
+                tried += [file.version] if file.name == name else []
+        also = f"{some(map(str, sorted(tried)))} fail{'s' * (len(tried) == 1)} too; " if tried else ""
+        return also + self.build_command(name, version)
+
+    def _is_kept(self, package: Installed) -> bool:
+        old = self._environment.packages.get(package.distribution.name)
+        return old is not None and old.distribution.version == package.distribution.version
+
+    def knows(self, name: str) -> bool:
+        return bool(self._session.index.listing(name).versions)
+
+    def _fitting(self, name: str, version: Version) -> IndexFile | None:
+        file = self._session.index.best_wheel(Requirement(f"{name}=={version}"), self._environment.platform)
+        return None if file is None or stand_in_kind(self._session.index, file) else file
+
+    def build_command(self, name: str, version: Version | None) -> str:
+        environment, release = self._environment, Version(version.public) if version else None
+        files: Sequence[IndexFile] = ()
+        with suppress(NetworkError):
+            files = self._session.index.listing(name).files(release) if release else ()
+        flags = ["--arch", environment.platform.arch, "--python", str(environment.platform.python)]
+        if self._options.gpu:
+            flags += ["--gpu", ",".join(map(str, self._options.gpu))]
+        if name != TORCH and TORCH in environment.packages and self._may_use_torch(environment, name):
+            flags += ["--torch", "{}.{}".format(*environment.packages[TORCH].distribution.version.release)]
+        if any(not file.is_wheel for file in files):
+            return "build it: " + shlex.join(["tms-wheelkit", "build", f"{name}=={release}", *flags])
+        return (
+            "it has no sdist, so build it from its repository: tms-wheelkit build git+URL@TAG "
+            + shlex.join(flags)
+        )
+
+    def _may_use_torch(self, environment: Environment, name: str) -> bool:
+        package = environment.packages.get(name)
+        if package and package.is_judged and isinstance(package.inventory, Inventory):
+            return environment.analysis(package.inventory, self._options).torch_abi is not None
+        return not package  # the flag does no harm to a build that has no use for it
+
+    def _trials(
+        self, name: str, version: Version | None, needs_cuda: bool
+    ) -> Iterator[tuple[IndexFile, Environment]]:
+        """Those that leave the other packages as they are come first."""
+        platform, index = self._environment.platform, self._session.index
+        is_compiled = any(map(has_platform_tag, index.listing(name).files(version) if version else ()))
+        files = (
+            file
+            for file in self._candidates(name, version)
+            if not (is_compiled and file.filename.endswith("-any.whl"))  # an early stub, or a fallback
+            and not (needs_cuda and plainly_lacks_cuda(file.name, file.version, platform, index))
+        )
+        trials = [(file, trial) for file in islice(files, _MOST_RESOLVED) if (trial := self._with(file))]
+        trials = [pair for pair in trials if self._is_possible(*pair)]
+        newest = max(trials, key=lambda pair: pair[0].version, default=None)
+        trials.sort(key=lambda pair: TORCH in self._also_changing(*pair))
+        # A fault is often mended long after, so the last to be read is the newest.
+        order = dict([*trials[: _MOST_READ - 1], *filter(None, [newest]), *trials])
+        return islice(order.items(), _MOST_READ)
+
+    def _is_possible(self, file: IndexFile, trial: Environment) -> bool:
+        """Whether it leaves torch's cure in place, and what must change with it has versions that take it."""
+        others = self._also_changing(file, trial)
+        if TORCH in others and TORCH in self._changed:
+            return False
+        together = map(Requirement, [f"{file.name}=={file.version}", *filter(self.knows, others)])
+        problems = resolve(self._session.index, together, trial.platform).problems if others else ()
+        return not any(problem.kind == "conflict" for problem in problems)
+
+    def _candidates(self, name: str, version: Version | None) -> Iterator[IndexFile]:
+        """The package of this name for the environment's CUDA, the newest version, and the others from near to far."""
+        platform, index = self._environment.platform, self._session.index
+        major = max(supplied_majors(list(self._environment.resolution.installed)), default=None)
+        if major and (twin := _CUDA_IN_NAME.sub(str(major), name)) != name:
+            yield from islice(choices(index.listing(twin), SpecifierSet(), platform, wheels_only=True), 1)
+        files = list(choices(index.listing(name), SpecifierSet(), platform, wheels_only=True))
+        newer = [file for file in reversed(files) if version and file.version > version]
+        older = [file for file in files if not version or file.version < version]
+        nearest = [file for pair in zip_longest(newer, older) for file in pair if file]
+        yield from dict.fromkeys([*nearest[: _MOST_RESOLVED - 1], *files[:1], *nearest] if newer else nearest)
+
+    def _with(self, file: IndexFile) -> Environment | None:
+        """As after `pip install name==version`, which keeps what is installed wherever that fits."""
+        environment, index = self._environment, self._session.index
+        alone = resolve(index, [Requirement(f"{file.name}=={file.version}")], environment.platform)
+        offered: dict[str, Distribution] = {each.name: each for each in alone.installed}
+        packages, queue = dict(environment.packages), [str(file.name)]
+        for name in queue:
+            if name not in offered:
+                if any(problem.name == name and problem.kind != "source-only" for problem in alone.problems):
+                    return None
+                continue
+            packages[name] = Installed.from_index(offered[name], index, self._options.jobs)
+            for each in offered[name].requires:
+                there = packages.get(name_of(each))
+                is_met = (
+                    there and not each.extras and each.specifier.contains(there.distribution.version, True)
+                )
+                queue += [name_of(each)] if not is_met and name_of(each) not in queue else []
+        problems = tuple(problem for problem in environment.problems if problem.name not in queue)
+        return replace(environment, packages=packages, problems=problems) if file.name in offered else None
+
+    def _also_changing(self, file: IndexFile, trial: Environment) -> list[str]:
+        """The packages whose versions cannot stay."""
+        before = {
+            name: each.distribution for name, each in self._environment.packages.items() if name != file.name
+        }
+        return [
+            name
+            for name, old in before.items()
+            if trial.packages[name].distribution.version != old.version
+            or any(
+                name_of(r) == file.name and not r.specifier.contains(file.version, True) for r in old.requires
+            )
+        ]
+
+    def _works(self, trial: Environment, name: str, needs_cuda: bool) -> bool:
+        package = trial.packages[name]
+        if not package.is_judged:
+            return not needs_cuda or package.is_nvidias
+        if not isinstance(package.inventory, Inventory) or (needs_cuda and not holds_cuda(package.inventory)):
+            return False
+        analysis = trial.analysis(package.inventory, self._options)
+        found = (each for each in (*faults_of(analysis), *cpu_only(analysis)) if isinstance(each, Finding))
+        return not any(each.severity == "error" or each.check == "torch-abi" for each in found)
+
+    def _taken(self, name: str, file: IndexFile, trial: Environment) -> str:
+        cure = f"use {file.name}=={file.version}" + ("" if file.name == name else f" in place of {name}")
+        listed = self._environment.places or self._environment.packages
+        if others := [each for each in self._also_changing(file, trial) if each in listed and each != name]:
+            cure += f", and let {some(others)} change with it"
+        elif TORCH in self._changed and self._may_use_torch(trial, file.name):
+            cure += f", beside torch=={self._changed[TORCH]}"
+        # Only torch's cure decides those of others, and none of theirs may undo it.
+        if file.name == TORCH:
+            self._environment, self._changed[TORCH] = trial, file.version
+        return cure

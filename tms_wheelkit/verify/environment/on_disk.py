@@ -1,0 +1,331 @@
+"""The environment that is installed in a folder, read from its files alone."""
+
+import csv
+import hashlib
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.tags import Tag, parse_tag
+from packaging.utils import NormalizedName, canonicalize_name
+from packaging.version import Version
+
+from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.cuda import catalogue
+from tms_wheelkit.elf.facts import Elf
+from tms_wheelkit.elf.image import MAGIC, FileSource, Image, MalformedError
+from tms_wheelkit.elf.read import read_elf
+from tms_wheelkit.errors import InputError
+from tms_wheelkit.index.contents import parse_requirement
+from tms_wheelkit.index.model import Distribution, Platform, Problem
+from tms_wheelkit.index.resolve import plain
+from tms_wheelkit.index.selection import applies, python_tags
+from tms_wheelkit.platforms import ARCHES, Arch, PythonVersion, arch_named, host_arch
+from tms_wheelkit.report.model import Finding, Skipped
+from tms_wheelkit.report.words import some
+from tms_wheelkit.session import Session
+from tms_wheelkit.verify.environment.model import Environment, Installed
+from tms_wheelkit.verify.findings import Outcome, error, warning
+from tms_wheelkit.wheel.archive import Archive, Directory
+from tms_wheelkit.wheel.contents import Content, read_binary
+from tms_wheelkit.wheel.inventory import Inventory, Member, Metadata
+from tms_wheelkit.wheel.metadata import Fields
+from tms_wheelkit.wheel.names import LIBRARY_NAME
+from tms_wheelkit.wheel.read import content_defects, false_modules
+
+_PYTHON_FOLDER = re.compile(r"python3\.(\d+)(t?)")
+_NEVER_BINARY = (".py", ".pyc", ".pyi", ".h", ".hpp", ".cuh", ".txt", ".json")
+
+
+@dataclass(frozen=True)
+class _Record:
+    """A .dist-info folder."""
+
+    folder: Path
+
+    def _bytes(self, name: str) -> bytes:
+        return (self.folder / name).read_bytes() if (self.folder / name).is_file() else b""
+
+    @cached_property
+    def fields(self) -> Fields:
+        return Fields(self._bytes("METADATA") or self._bytes("PKG-INFO"))
+
+    @cached_property
+    def name(self) -> NormalizedName:
+        return canonicalize_name(self.fields.value("Name") or "")
+
+    @cached_property
+    def version(self) -> Version:
+        return Version(self.fields.value("Version") or "")
+
+    @cached_property
+    def requires(self) -> tuple[Requirement, ...]:
+        return tuple(filter(None, map(parse_requirement, self.fields.values("Requires-Dist"))))
+
+    @cached_property
+    def tags(self) -> frozenset[Tag]:
+        return frozenset(
+            tag for text in Fields(self._bytes("WHEEL")).values("Tag") for tag in parse_tag(text)
+        )
+
+    @cached_property
+    def paths(self) -> dict[str, int]:
+        """Each with the size that it had."""
+        rows = csv.reader(self._bytes("RECORD").decode(errors="replace").splitlines())
+        return {
+            posixpath.normpath(row[0]): int(row[-1]) if row[-1].isdecimal() else 0
+            for row in rows
+            if row and not row[0].endswith(".pyc")
+        }
+
+    @property
+    def why_unread(self) -> str | None:
+        if b'"editable": true' in self._bytes("direct_url.json").replace(b'":true', b'": true'):
+            return "it is an editable, whose files lie elsewhere"
+        return None if self.paths else "it has no RECORD, so its files are unknown"
+
+
+def read_environment(prefix: Path, session: Session) -> tuple[Environment, list[Outcome]]:
+    """With what could not be read."""
+    site, python = _site_packages(prefix)
+    records, unread, notes = _records(site)
+    platform = Platform(_arch(records, site), python)
+    requires = _in_force(records, platform)
+    askers: dict[str, list[NormalizedName]] = {}
+    for name, requirements in requires.items():
+        for required in dict.fromkeys(map(name_of, requirements)):
+            askers.setdefault(required, []).append(name)
+    packages = {}
+    for name, record in records.items():
+        there = frozenset(
+            path for path in record.paths if LIBRARY_NAME.search(path) and (site / path).is_file()
+        )
+        distribution = Distribution(
+            name,
+            record.version,
+            record.folder.name,
+            tuple(requires[name]),
+            tuple(askers.get(name, ())),
+            there,
+        )
+        is_native = bool(there) or any(tag.platform != "any" for tag in record.tags)
+        packages[str(name)] = Installed(
+            distribution,
+            None if name in unread else is_native,
+            partial(_inventory, record),
+            read_library=cache(partial(_elf, site)),
+            damage=tuple(_damage(record, platform)),
+        )
+    problems = [*_unmet(requires, records, unread), *_placeholders(packages)]
+    reasons = [f"{name} was not read: {why}" for name, why in unread.items()]
+    if _sees_other_packages(prefix):
+        # What seems to be missing may lie there.
+        problems = [p._replace(kind="unknown") if p.kind == "unavailable" else p for p in problems]
+        reasons.append("the system's packages, which the environment includes, were not read")
+    if strays := _stray_libraries(site, packages):
+        reasons.append(f"no RECORD lists {some(strays)}, which may be loaded in place of what was read")
+    lib = site.parent.parent
+    conda = (
+        frozenset(path.name for path in lib.glob("*.so*"))
+        if (lib.parent / "conda-meta").is_dir()
+        else frozenset()
+    )
+    if conda:
+        reasons.append(f"conda's libraries in {lib} were not read")
+    environment = Environment(platform, session, packages, tuple(problems), conda_libraries=conda)
+    return environment, [*notes, *(Skipped(check="library-not-found", reason=reason) for reason in reasons)]
+
+
+def _records(site: Path) -> tuple[dict[NormalizedName, _Record], dict[NormalizedName, str], list[Finding]]:
+    """By name; why each that cannot be judged cannot; and a warning for each that is installed twice."""
+    records: dict[NormalizedName, _Record] = {}
+    unread, twice = {}, []
+    for folder in sorted((*site.glob("*.dist-info"), *site.glob("*.egg-info"), *site.glob("*.egg-link"))):
+        record = _Record(folder)
+        try:
+            _ = record.version, record.tags, record.paths
+        except (ValueError, csv.Error):
+            unread[canonicalize_name(folder.stem.partition("-")[0])] = f"{folder.name} cannot be read"
+            continue
+        if (other := records.get(record.name)) and other.version != record.version:
+            message = f"both {other.folder.name} and {folder.name} are installed, and the newer was judged"
+            fix = f"pip uninstall {record.name} twice, and install it again"
+            twice.append(replace(warning("record-mismatch", None, message, fix=fix), wheel=record.name))
+        records[record.name] = max(record, other or record, key=lambda each: (each.version, bool(each.paths)))
+    return records, unread | {name: why for name, each in records.items() if (why := each.why_unread)}, twice
+
+
+def _in_force(
+    records: Mapping[NormalizedName, _Record], platform: Platform
+) -> dict[NormalizedName, list[Requirement]]:
+    """With the extras that packages ask of each other. Nothing records those that the user asked for."""
+    requires: dict[NormalizedName, list[Requirement]] = {name: [] for name in records}
+    queue = [(name, "") for name in records]
+    for name, extra in queue:
+        for each in records[name].requires if name in records else ():
+            if applies(each, platform, [extra]) and each not in requires[name]:
+                requires[name].append(each)
+                wanted = ((canonicalize_name(each.name), other) for other in sorted(each.extras))
+                queue += [pair for pair in wanted if pair not in queue]
+    return requires
+
+
+def _damage(record: _Record, platform: Platform) -> Iterator[Finding]:
+    site, fix = (
+        record.folder.parent,
+        f"pip install --force-reinstall --no-deps {record.name}=={record.version}",
+    )
+    for path, size in record.paths.items():
+        if LIBRARY_NAME.search(path) and not (site / path).is_file():
+            yield error("record-mismatch", path, "is in its RECORD, but not on the disk", fix=fix)
+        elif LIBRARY_NAME.search(path) and (site / path).stat().st_size < size and not _is_whole(site / path):
+            yield error("record-mismatch", path, "is cut short", fix=fix)
+    compiled = {tag for tag in record.tags if tag.abi.startswith(("cp3", "abi3"))}
+    if compiled and not any((tag.interpreter, tag.abi) in python_tags(platform.python) for tag in compiled):
+        yield error(
+            "python-abi",
+            None,
+            f"it is {min(map(str, compiled))}, and not for Python {platform.python}",
+            fix=fix,
+        )
+    other = next(arch for arch in ARCHES if arch != platform.arch)
+    if record.tags and all(tag.platform.endswith(other) for tag in record.tags):
+        yield error("wrong-architecture", None, f"it is for {other}, and not for {platform.arch}", fix=fix)
+
+
+def _is_whole(path: Path) -> bool:
+    """A library that the user has stripped is smaller than it was, and still ends with its section headers."""
+    with suppress(OSError, MalformedError), path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC and bool(Image(FileSource(file)).sections)
+    return False
+
+
+def _stray_libraries(site: Path, packages: Mapping[str, Installed]) -> list[str]:
+    listed = {path for package in packages.values() for path in package.distribution.libraries}
+    folders = {posixpath.dirname(path) for path in listed if not path.startswith("..")}
+    found = (path.relative_to(site).as_posix() for folder in folders for path in (site / folder).glob("*.so"))
+    return sorted(set(found) - listed)
+
+
+def _site_packages(prefix: Path) -> tuple[Path, PythonVersion]:
+    folders = [prefix.absolute(), *prefix.glob("lib*/python3.*/*-packages")]
+    # conda links python3.1 to python3.12, and venv links lib64 to lib.
+    real = dict.fromkeys(folder.resolve() for folder in folders if folder.name.endswith("-packages"))
+    found = [
+        (site, name)
+        for site in real
+        if site.is_dir() and (name := _PYTHON_FOLDER.fullmatch(site.parent.name))
+    ]
+    if len(found) == 1:
+        return found[0][0], PythonVersion(int(found[0][1][1]), bool(found[0][1][2]))
+    if found:
+        raise InputError(f"{prefix} has several folders of packages", fix=f"name one, such as {found[-1][0]}")
+    trouble = "has no lib/python3.*/site-packages" if prefix.exists() else "does not exist"
+    raise InputError(
+        f"{prefix} is no Python environment: it {trouble}", fix="name the folder that holds bin/ and lib/"
+    )
+
+
+def _sees_other_packages(prefix: Path) -> bool:
+    with suppress(OSError):
+        return bool(
+            re.search(rb"(?im)^include-system-site-packages *= *true", (prefix / "pyvenv.cfg").read_bytes())
+        )
+    return False
+
+
+def _arch(records: Mapping[NormalizedName, _Record], site: Path) -> Arch:
+    """That of its Python or, where that cannot be seen from here, of most of its packages."""
+    python = site.parents[2] / "bin" / "python" if len(site.parents) > 2 else site
+    if not python.is_symlink() and (elf := _elf(site, str(python))) and (arch := arch_named(elf.machine)):
+        return arch
+    platforms = [tag.platform for record in records.values() for tag in record.tags]
+    return max(ARCHES, key=lambda arch: (sum(name.endswith(arch) for name in platforms), arch == host_arch()))
+
+
+def _elf(site: Path, path: str) -> Elf | None:
+    with suppress(OSError):
+        return read_elf(site / path)
+    return None
+
+
+def _unmet(
+    requires: Mapping[NormalizedName, list[Requirement]],
+    records: Mapping[NormalizedName, _Record],
+    unread: Mapping[NormalizedName, str],
+) -> Iterator[Problem]:
+    for asker, requirements in requires.items():
+        for each in requirements:
+            name = canonicalize_name(each.name)
+            problem = partial(Problem, name=name, requirement=plain(each), required_by=asker)
+            if name in records and not each.specifier.contains(records[name].version, prereleases=True):
+                yield problem(kind="conflict", detail=f"{asker} requires {plain(each)}")
+            elif name not in records and name not in unread:
+                yield problem(kind="unavailable", detail="it is not installed")
+
+
+def _placeholders(packages: Mapping[str, Installed]) -> Iterator[Problem]:
+    for each in (package.distribution for package in packages.values()):
+        known = catalogue.package_named(each.name)
+        is_hollow = not each.libraries and each.version < Version("0.0.2")
+        if catalogue.real_name(each.name) or (known and known.sonames and is_hollow):
+            yield Problem(
+                "placeholder", each.name, each.name, None, f"version {each.version} only holds the name"
+            )
+
+
+def _inventory(record: _Record) -> Inventory:
+    site = record.folder.parent
+    try:
+        read = {path: _member(site, path) for path in record.paths if (site / path).is_file()}
+    except OSError as error:
+        raise InputError(
+            f"cannot read {error.filename}: {error.strerror}", fix="check its permissions"
+        ) from None
+    members = tuple(member for member, _ in read.values())
+    extras = tuple(record.fields.values("Provides-Extra"))
+    return Inventory(
+        path=record.folder,
+        size=0,
+        sha256="",
+        name=record.name,
+        version=record.version,
+        tags=record.tags,
+        declared_tags=record.tags,
+        dist_info=record.folder.name,
+        metadata=Metadata(
+            bytes(record.fields), record.requires, extras, record.fields.value("Requires-Python")
+        ),
+        members=members,
+        defects=(*content_defects({path: each[1] for path, each in read.items()}), *false_modules(members)),
+        archive=Archive(record.folder, 0, (), Directory(0, 0, 0, 0, 0, ends_agree=True), ()),
+        installed_in=site,
+    )
+
+
+def _member(site: Path, path: str) -> tuple[Member, Content]:
+    status = (site / path).stat()
+    # RECORD's hash would miss a file that the user has replaced, and hashing gigabytes is slow.
+    state = repr((status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    content = Content()
+    if not path.endswith(_NEVER_BINARY):
+        with (site / path).open("rb") as file:
+            if file.read(len(MAGIC)) == MAGIC:
+                elf, fatbins, defect = read_binary(FileSource(file))
+                content = Content(elf=elf, fatbins=fatbins, fatbin_defect=defect)
+    member = Member(
+        name=path,
+        installed_path=path,
+        size=status.st_size,
+        compressed_size=status.st_size,
+        mode=status.st_mode,
+        sha256=hashlib.sha256(state.encode()).digest(),
+        elf=content.elf,
+        fatbins=content.fatbins,
+    )
+    return member, content

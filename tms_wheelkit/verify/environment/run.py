@@ -1,0 +1,110 @@
+"""`verify -r` and `verify --venv`: every package's faults at once, each with its cure."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import InvalidWheelFilename
+
+from tms_wheelkit.analysis.options import WheelOptions
+from tms_wheelkit.errors import InputError, SettingsError
+from tms_wheelkit.index.model import Platform
+from tms_wheelkit.platforms import PythonVersion, host_arch
+from tms_wheelkit.report.model import Report, Skipped, merged
+from tms_wheelkit.report.words import some
+from tms_wheelkit.session import open_session
+from tms_wheelkit.settings.keys import Settings, only_flags
+from tms_wheelkit.verify.environment.judge import Judge
+from tms_wheelkit.verify.environment.on_disk import read_environment
+from tms_wheelkit.verify.environment.requirement_files import Line, Wanted, read_wanted, wheel_line
+from tms_wheelkit.verify.environment.resolved import lock_faults, resolved_environment
+from tms_wheelkit.verify.findings import Outcome, error
+from tms_wheelkit.verify.inputs import requirement_in, wheels_in
+from tms_wheelkit.verify.published import is_asked_for
+
+_UNAVAILABLE = "dependency-unavailable"
+
+
+def verify_environment(beside: Sequence[str | Path], settings: Settings) -> Report:
+    for name, is_given in (("load", settings.load), ("baseline", settings.baseline)):
+        if is_given:
+            raise SettingsError(f"--{name} is for wheels, and not for -r or --venv", fix="leave it out")
+    if not settings.venv:
+        return _of_files(beside, settings)
+    if beside or settings.requirement:
+        raise SettingsError(
+            "--venv judges only what is installed", fix="verify the rest in a call of its own"
+        )
+    return _of_folder(settings.venv, settings)
+
+
+def _of_files(beside: Sequence[str | Path], settings: Settings) -> Report:
+    wanted = read_wanted(settings.requirement)
+    if not (wanted.lines or beside):
+        why = f": {wanted.unjudged[0].place}: {wanted.unjudged[0].reason}" if wanted.unjudged else ""
+        files = some(map(str, settings.requirement))
+        raise InputError(
+            f"{files} has no requirement that can be judged{why}", fix="name a requirements file"
+        )
+    options, reports = WheelOptions.of(settings), []
+    targets = list(product(settings.arch or [host_arch()], settings.python or [PythonVersion.running()]))
+    with open_session(
+        wanted.with_indexes(settings), trusted=wanted.options.get("trusted_hosts", ())
+    ) as session:
+        for arch, python in targets:
+            platform = Platform(arch, python)
+            own = session.for_target({"arch": arch, "python": str(python)})
+            whole = replace(wanted, lines=[*wanted.lines, *_named_beside(beside, settings)]).for_platform(
+                platform
+            )
+            environment = resolved_environment(whole, platform, own, settings.jobs)
+            judge = Judge(environment, options, own, is_one_of_several=len(targets) > 1)
+            reports.append(judge.report([*_unjudged_lines(whole), *lock_faults(whole, environment)]))
+    return merged("verify", reports)
+
+
+def _unjudged_lines(wanted: Wanted) -> Iterator[Outcome]:
+    for line in wanted.unjudged:
+        if line.is_invalid:
+            file, _, number = line.place.rpartition(":")
+            yield replace(
+                error("metadata-invalid", file, line.reason, fix="correct that line"), line=int(number)
+            )
+        else:
+            yield Skipped(check=_UNAVAILABLE, reason=f"{line.place} was not judged: {line.reason}")
+
+
+def _named_beside(beside: Sequence[str | Path], settings: Settings) -> Iterator[Line]:
+    """Of a folder's wheels for one project, the installer picks."""
+    wheels: dict[str, Line] = {}
+    for argument in beside:
+        if requirement := requirement_in(argument, settings):
+            yield Line("the command line", requirement)
+            continue
+        for path in filter(lambda path: is_asked_for(path.name, settings), wheels_in(Path(argument))):
+            try:
+                line = wheel_line(str(path), path.absolute().as_uri())
+            except InvalidWheelFilename:
+                raise InputError(f"{path} is no wheel", fix="give a requirements file with -r") from None
+            if not path.is_file():
+                raise InputError(f"{path} does not exist", fix="check the path")
+            if first := wheels.get(name := line.requirement.name):
+                line = Line(first.place, Requirement(name), files=first.files + line.files)
+            wheels[name] = line
+    yield from wheels.values()
+
+
+def _of_folder(prefix: Path, settings: Settings) -> Report:
+    with open_session(settings) as session:
+        environment, outcomes = read_environment(prefix, session)
+        platform, flags = environment.platform, only_flags(settings)
+        if platform.arch not in (flags.arch or [platform.arch]) or platform.python not in (
+            flags.python or [platform.python]
+        ):
+            raise SettingsError(
+                f"{prefix} is for {platform.arch} and Python {platform.python}",
+                fix="to judge it for another machine, give its pip freeze to -r",
+            )
+        return Judge(environment, WheelOptions.of(settings), session, is_on_disk=True).report(outcomes)

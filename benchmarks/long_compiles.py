@@ -34,9 +34,14 @@ def pythons(folder: Path) -> dict[str, bool]:
     project, four = ("causal-conv1d==1.7.0", "--gpu", "gh200", "--torch", "2.11"), "3.10,3.11,3.12,3.13"
     no_kernels = ("--env", "CAUSAL_CONV1D_SKIP_CUDA_BUILD=TRUE", "--python", four)
     measure("downloading, with no compile", build(folder, *project, *no_kernels), exit_codes=(0, 1))
-    one, many = (
-        measure(label, build(folder, *project, "--python", versions, *on_new_machine(folder)))
-        for label, versions in (("one Python", "3.11"), ("four Pythons", four))
+    machine = on_new_machine(folder)
+    one = measure("one Python", build(folder, *project, *machine, "--python", "3.11"))
+    rest = measure("the other three", build(folder, *project, *machine, "--python", "3.10,3.12,3.13"))
+    many = Measurement(
+        "four Pythons",
+        one.seconds + rest.seconds,
+        one.cpu_seconds + rest.cpu_seconds,
+        max(one.peak_bytes, rest.peak_bytes),
     )
     print_table("causal-conv1d 1.7.0", [one, many], peer=one)
     ratio = many.seconds / one.seconds

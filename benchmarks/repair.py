@@ -1,6 +1,6 @@
 """`repair` on the broken torch wheel, against the two usual ways.
 
-Run as `python -m benchmarks.repair`. It takes some five minutes and 3 GB of disk.
+Run as `python -m benchmarks.repair`. It takes some five minutes and 6 GB of disk.
 """
 
 import shutil
@@ -11,6 +11,7 @@ from benchmarks.harness import SCRIPTS, WHEELKIT, Command, finish, measure, prin
 from tests.support.broken_torch import BROKEN_RUNPATH, broken_torch
 from tms_wheelkit import cache
 from tms_wheelkit.elf.edit import find_patchelf
+from tms_wheelkit.files import link_or_copy
 from tms_wheelkit.wheel.read import read_wheel
 
 # auditwheel would copy these in, or fail for want of them.
@@ -52,16 +53,28 @@ def main() -> None:
         ours = measure("`tms-wheelkit repair`", repair, runs=5, before=clear, cwd=scratch)
         (repaired,) = out.glob("*.whl")
         grew = growth(broken, repaired)
+        copies = [
+            scratch / str(number) / broken.name.replace("-cp", f"-{number + 1}-cp", 1) for number in range(4)
+        ]
+        for copy in copies:
+            copy.parent.mkdir()
+            link_or_copy(broken, copy)
+        repaired = repaired.rename(scratch / repaired.name)
+        together: Command = [WHEELKIT, "repair", *copies, "--output-dir", out]
+        four = measure("four such wheels in one call", together, runs=3, before=clear, cwd=scratch)
         manual = measure("unpack, patchelf, pack", *by_hand(broken, repaired, out), before=clear)
         excluded = [f"--exclude={pattern}" for pattern in LEFT_TO_PIP]
         audit: Command = [SCRIPTS / "auditwheel", "repair", *excluded, "--wheel-dir", out, broken]
         auditwheel = measure("`auditwheel repair`", audit, before=clear, env={"TMPDIR": str(scratch)})
 
-    print_table(f"Repairing {broken.name}", [ours, manual, auditwheel], peer=manual)
+    print_table(f"Repairing {broken.name}", [ours, four, manual, auditwheel], peer=manual)
     against_manual, against_auditwheel = manual.seconds / ours.seconds, auditwheel.seconds / ours.seconds
     finish(
         {
-            f"at least 6 times as fast as unpack, patchelf, pack ({against_manual:.1f})": against_manual >= 6,
+            f"at least 10 times as fast as unpack, patchelf, pack ({against_manual:.1f})": against_manual
+            >= 10,
+            f"four take at most 4 times as long as one ({four.seconds / ours.seconds:.1f})": four.seconds
+            <= 4 * ours.seconds,
             f"at least 8 times as fast as auditwheel ({against_auditwheel:.1f})": against_auditwheel >= 8,
             f"the wheel grows by at most 0.5% ({grew:+.3%})": grew <= 0.005,
             f"no process over 1 GB ({ours.peak_bytes / 1e6:.0f} MB)": ours.peak_bytes <= 1e9,

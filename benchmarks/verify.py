@@ -1,6 +1,6 @@
 """`verify` on torch against `auditwheel show`, on a small wheel, and on wheels of growing size.
 
-Run as `python -m benchmarks.verify`. It takes some three minutes and 2 GB of disk.
+Run as `python -m benchmarks.verify`. It takes some three minutes and 4 GB of disk.
 """
 
 import random
@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.harness import SCRIPTS, WHEELKIT, Command, Measurement, finish, measure, print_table
 from tests.support.binaries import library, module
 from tests.support.broken_torch import published_torch
+from tests.support.downloads import STACK
 from tests.support.wheels import make_wheel
 from tms_wheelkit import cache
 
@@ -44,6 +45,31 @@ def scaled_wheel(folder: Path, scale: int) -> Path:
     return make_wheel(folder, files)
 
 
+def layered_wheel(folder: Path, libraries: int) -> Path:
+    """Each library needs the eight before it, and ten times as many modules each need three libraries."""
+    rng = random.Random(0)
+
+    def filled(template: Path, own: str, needs: list[int]) -> bytes:
+        """One file is compiled, and its names are changed in place."""
+        data = template.read_bytes().replace(b"XXXXX", own.encode())
+        for place, number in enumerate(needs):
+            data = data.replace(b"libneed%d.so" % place, b"lib%05d.so" % number)
+        return data
+
+    def needs(count: int) -> list[str]:
+        return [f"libneed{place}.so" for place in range(count)]
+
+    files: dict[str, bytes | str] = {"demo/__init__.py": ""}
+    for number in range(libraries):
+        earlier = list(range(max(number - 8, 0), number))
+        template = library("libXXXXX.so", needs=needs(len(earlier)), runpath="$ORIGIN")
+        files[f"demo/lib/lib{number:05}.so"] = filled(template, f"{number:05}", earlier)
+    template = module("_XXXXX", needs=needs(3), runpath="$ORIGIN/lib")
+    for number in range(10 * libraries):
+        files[f"demo/_{number:05}.so"] = filled(template, f"{number:05}", rng.sample(range(libraries), 3))
+    return make_wheel(folder, files)
+
+
 def main() -> None:
     torch = published_torch()
     with cache.scratch("benchmark") as work:
@@ -55,9 +81,26 @@ def main() -> None:
         small = verify("one module that needs cudart", small_wheel(work), work)
         once = verify("5,000 members, 45 MB unpacked", scaled_wheel(work / "1", 1), work)
         tenfold = verify("50,000 members, 450 MB unpacked", scaled_wheel(work / "10", 10), work)
+        many = verify("1,500 modules over 150 libraries", layered_wheel(work / "150", 150), work)
+        more = verify("6,000 modules over 600 libraries", layered_wheel(work / "600", 600), work)
+        (work / "stack.txt").write_text(STACK.replace(" ", "\n"))
+        command: Command = [
+            WHEELKIT,
+            "verify",
+            "-r",
+            "stack.txt",
+            "--arch=aarch64",
+            "--gpu=spark",
+            "--python=3.12",
+        ]
+        measure("filling the cache", command, cwd=work)
+        stack = measure("`verify -r` on thirty packages, again", command, runs=3, cwd=work)
 
     print_table(f"Verifying {torch.name}", [ours, peer], peer=peer)
-    print_table("Verifying smaller wheels, start-up included", [python, small, once, tenfold])
+    print_table(
+        "Verifying smaller wheels, start-up included", [python, small, once, tenfold, many, more, stack]
+    )
+    growth = more.seconds / many.seconds
     speed = peer.seconds / ours.seconds
     time_growth, memory_growth = tenfold.seconds / once.seconds, tenfold.peak_bytes / once.peak_bytes
     finish(
@@ -67,6 +110,8 @@ def main() -> None:
             f"a small wheel in under 0.5 s ({small.seconds:.2f} s)": small.seconds < 0.5,
             f"a tenfold wheel takes at most 10 times the time ({time_growth:.1f})": time_growth <= 10,
             f"and at most 10 times the memory ({memory_growth:.1f})": memory_growth <= 10,
+            f"four times the modules and libraries take at most 4 times as long ({growth:.1f})": growth <= 4,
+            f"a second run on a torch stack in under 5 s ({stack.seconds:.1f} s)": stack.seconds < 5,
         }
     )
 

@@ -71,7 +71,7 @@ def shards(folder: Path) -> dict[str, bool]:
 
 def flash_attn(folder: Path) -> dict[str, bool]:
     """One shard of many is the sample. Its rerun compiles nothing, and shows the wait around the compiler."""
-    shard = ("--objects", folder / "objects", "--shard", "2/18", "--gpu", "gh200", "--torch", "2.11")
+    shard = ("--objects", folder / "objects", "--shard", "2/24", "--gpu", "gh200", "--torch", "2.11")
     command = build(folder, "flash-attn==2.8.3", *shard)
     sample = measure("a few files", command, env=FROM_SCRATCH)
     wait = measure("the same, cached", command)

@@ -88,6 +88,7 @@ def generated_steps(compiler, condition, salt, seed):
     for name in ("source", "header", "system header", "forced header"):
         first |= edits[name]("MARK_first")
     if compiler == "nvcc":
+        flags["plain"] = "--no-compress"  # so that the marks can be seen in the object
         edits |= {
             "host compiler's definition": flag("B", "-Xcompiler=-DB={}"),
             "variable": lambda mark: env.update(NVCC_APPEND_FLAGS=f"-DC={mark}"),

@@ -12,7 +12,7 @@ from tests.support.cli import call_cli
 from tests.support.elf_bytes import fatbin_bytes, with_fatbins
 from tests.support.gpu_cases import code, kernel_library
 from tests.support.projects import build, tiny_project
-from tests.support.verifying import elf_in, repair, repaired_twice
+from tests.support.verifying import elf_in, repair, repaired_twice, verify
 from tests.support.wheels import make_wheel, members_of
 from tms_wheelkit.cuda.coverage import DeviceLibraries
 from tms_wheelkit.cuda.gpus import DeviceCode, GpuTarget, known_gpus, parse_gpu
@@ -97,6 +97,17 @@ def test_nvccs_own_output(tmp_path, flags, left):
 
 def made_up(tmp_path, *containers, name="demo/k.so"):
     return make_wheel(tmp_path, {name: library(source=with_fatbins(b"".join(containers)))})
+
+
+@pytest.mark.parametrize(
+    ("held", "flags"),
+    [((75, 80, 90), "--keep-gpu 80,90,"), ((80, 90), "--keep-gpu with the GPUs that matter,")],
+)
+def test_a_wheel_that_is_too_large_is_never_told_to_keep_one_old_gpu(tmp_path, held, flags):
+    container = fatbin_bytes(*((CUBIN, sm, 0) for sm in held), payload=b"\1" * 8192)
+    report = verify(made_up(tmp_path, container), max_size="1KiB")
+    (fix,) = (each.fix for each in report.findings if each.check == "wheel-size")
+    assert fix.startswith(f"run tms-wheelkit repair {flags}")
 
 
 def test_a_gap_stays_visible(tmp_path):

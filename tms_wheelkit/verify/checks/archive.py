@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tms_wheelkit.analysis.bundled_libraries import bundled_packages, identical_libraries
 from tms_wheelkit.analysis.options import WheelOptions
-from tms_wheelkit.analysis.savings import savings
+from tms_wheelkit.analysis.savings import Saving, savings
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda.coverage import without_cuda_version
 from tms_wheelkit.report.model import Finding
@@ -16,7 +16,6 @@ from tms_wheelkit.verify.findings import RUN_REPAIR, finding, note, warning
 from tms_wheelkit.wheel.inventory import Inventory, Member
 
 PYPI_FILE_LIMIT = 100 * 2**20
-_SAVINGS_SHOWN = 2
 
 
 def defects(inventory: Inventory, options: WheelOptions) -> Iterator[Finding]:
@@ -67,9 +66,12 @@ def wheel_size(inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis
     if code := device_code_sizes(inventory):
         lines.append(f"GPU code, unpacked: {some(f'{name} ({human_size(size)})' for name, size in code)}")
         cures.insert(0, "build for fewer GPUs")
-    if saved := savings(inventory, () if options.gpu_is_default else options.gpu)[:_SAVINGS_SHOWN]:
-        lines += (f"repair {flags} would save about {human_size(size)}" for flags, size in saved)
-        cures.insert(0, f"{RUN_REPAIR} {max(saved, key=lambda saving: saving.size).flags}")
+    named = () if options.gpu_is_default else options.gpu
+    for flags, size in _worth_a_line(savings(inventory, named)):
+        lines.append(f"repair {flags} would save about {human_size(size)}")
+        # Which single GPU to keep is not ours to choose.
+        is_example = flags != "--strip" and "," not in flags and not named
+        cures.insert(0, f"{RUN_REPAIR} {'--keep-gpu with the GPUs that matter' if is_example else flags}")
     if wheel and any(way_to_unbundle(bundled) == RUN_REPAIR for bundled in bundled_packages(wheel)):
         cures.insert(0, f"{RUN_REPAIR} to unbundle NVIDIA's libraries")
     yield finding(
@@ -79,6 +81,13 @@ def wheel_size(inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis
         "\n".join(lines),
         fix=", or ".join(filter(None, [", ".join(cures[:-1]), cures[-1]])),
     )
+
+
+def _worth_a_line(saved: list[Saving]) -> list[Saving]:
+    """--strip, and one --keep-gpu: that for several GPUs, or else that for the newest."""
+    pruned = [each for each in saved if each.flags != "--strip"]
+    several = [each for each in pruned if "," in each.flags]
+    return [*(each for each in saved if each not in pruned), *(several or pruned[-1:])]
 
 
 def duplicate_library(inventory: Inventory, options: WheelOptions) -> Iterator[Finding]:

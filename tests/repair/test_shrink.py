@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.binaries import compilers, library, module
 from tests.support.cli import call_cli
-from tests.support.elf_bytes import fatbin_bytes, with_fatbins
+from tests.support.elf_bytes import fatbin_bytes, fatbin_of, with_fatbins
 from tests.support.gpu_cases import code, kernel_library
 from tests.support.projects import build, tiny_project
 from tests.support.verifying import elf_in, repair, repaired_twice, verify
@@ -22,12 +22,6 @@ from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.wheel.read import read_wheel
 
 PTX, CUBIN = 1, 2
-
-
-def entry(word):
-    kind, number = word.split("_")
-    kinds = {"sm": "cubin", "compute": "ptx", "lto": "lto"}
-    return DeviceCode(kinds[kind], int(number.rstrip("af")), number.lstrip("0123456789"), 1, (9, 0))
 
 
 def words(fatbin):
@@ -51,7 +45,7 @@ def words(fatbin):
     ],
 )
 def test_what_a_gpu_could_choose(held, gpu, kept):
-    fatbin = list(map(entry, held.split()))
+    fatbin = fatbin_of(held)
     assert words(fatbin[place] for place in needed(fatbin, [parse_gpu(gpu)])) == kept
 
 

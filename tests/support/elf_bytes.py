@@ -5,6 +5,8 @@ import struct
 
 from elftools.elf.elffile import ELFFile
 
+from tms_wheelkit.cuda.gpus import DeviceCode
+
 _PROGRAM_FIELDS = ("type", "flags", "offset", "vaddr", "paddr", "filesz", "memsz", "align")
 _PROGRAM_HEADER = struct.Struct("<IIQQQQQQ")
 UNUSED_TAG = 0x6FFFFDF8  # DT_CHECKSUM, which the loader ignores
@@ -61,6 +63,15 @@ class ElfBytes(bytearray):
         path.write_bytes(self)
         path.chmod(0o755)
         return path
+
+
+def fatbin_of(text):
+    """The facts of one, from words such as "sm_90a compute_90"."""
+    kinds = {"sm": "cubin", "compute": "ptx", "lto": "lto"}
+    return tuple(
+        DeviceCode(kinds[kind], int(number.rstrip("af")), number.lstrip("0123456789"), 1, (9, 0))
+        for kind, number in (word.split("_") for word in text.split())
+    )
 
 
 def fatbin_bytes(*entries, payload=b"\1" * 16):

@@ -1,14 +1,23 @@
 """Small packages on a loopback index, and requirements files that are judged against them."""
 
-from tests.support.binaries import library, module
+from tests.support.binaries import compilers, library, module
 from tests.support.cli import call_cli
 from tests.support.elf_bytes import fatbin_bytes, with_fatbins
+from tests.support.index_server import IndexServer, isolate
 from tests.support.verifying import calling, defining
 from tests.support.wheels import AARCH64, X86_64
 
 SPARK = ("--arch", "aarch64", "--python", "3.12", "--gpu", "spark")
 PURE = "py3-none-any"
 OLD_TORCH, NEW_TORCH = "_ZN3c103oldEv", "_ZN3c103newEv"
+
+
+def isolated_index(folder, monkeypatch):
+    for arch in ("aarch64", "x86_64"):
+        compilers(arch)  # from the usual cache, before it is hidden
+    isolate(monkeypatch, folder)
+    monkeypatch.chdir(folder)
+    return IndexServer(folder / "index")
 
 
 def kernels(*numbers):

@@ -3,12 +3,13 @@ import subprocess
 import pytest
 
 from tests.support.binaries import compilers, library, module
+from tests.support.elf_bytes import fatbin_of
 from tests.support.gpu_cases import CASES, code, kernel_library
 from tests.support.session import default_session
 from tests.support.verifying import CUDART, cuda_wheel, found, local_index, opening, provider, verify
 from tests.support.wheels import X86_64, make_wheel
 from tms_wheelkit.cuda.coverage import DeviceLibraries, newest_isa, toolkit_of_isa
-from tms_wheelkit.cuda.gpus import DeviceCode, targets_for_toolkit
+from tms_wheelkit.cuda.gpus import targets_for_toolkit
 from tms_wheelkit.cuda.torch import arch_list
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.runtime.toolkit import provision_cuda
@@ -47,14 +48,6 @@ def test_ptx_needs_a_driver_as_new_as_its_compiler(tmp_path):
     assert not found(judged(tmp_path, code("sm_90"), gpu="90", driver_cuda="12.9"), "ptx-too-new")
 
 
-def fatbin(text):
-    words = (word.split("_") for word in text.split())
-    return tuple(
-        DeviceCode("cubin" if kind == "sm" else "ptx", int(n.rstrip("af")), n.lstrip("0123456789"), 1, (9, 0))
-        for kind, n in words
-    )
-
-
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("files", "gpu", "support"),
@@ -83,7 +76,7 @@ def fatbin(text):
     ],
 )
 def test_which_code_runs_where(files, gpu, support):
-    libraries = DeviceLibraries({name: [fatbin(text) for text in texts] for name, texts in files.items()})
+    libraries = DeviceLibraries({name: [fatbin_of(text) for text in texts] for name, texts in files.items()})
     assert libraries.coverage(gpu).support == support
 
 

@@ -5,20 +5,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.binaries import compilers, module
+from tests.support.binaries import module
 from tests.support.cli import call_cli
-from tests.support.environments import kernels
-from tests.support.index_server import IndexServer, isolate
+from tests.support.environments import isolated_index, kernels
+from tests.support.verifying import opening
 from tests.support.wheels import make_wheel
 
 
 @pytest.fixture
 def index(tmp_path, monkeypatch):
-    for arch in ("aarch64", "x86_64"):
-        compilers(arch)  # from the usual cache, before it is hidden
-    isolate(monkeypatch, tmp_path)
-    monkeypatch.chdir(tmp_path)
-    with IndexServer(tmp_path / "index") as server:
+    with isolated_index(tmp_path, monkeypatch) as server:
         monkeypatch.setenv("PIP_INDEX_URL", server.url)
         yield server
 
@@ -117,6 +113,20 @@ def test_each_regression(index, change, expected):
     release("old", "1.0")
     release("new", "2.0", **change)
     assert regressions(verify("new", "--baseline", "old")) == expected
+
+
+@pytest.mark.parametrize(("source", "lost"), [(opening("libcuda.so.1"), set()), ("", {("error", "cuda")})])
+def test_a_wheel_without_kernels_that_stops_opening_the_driver(index, source, lost):
+    for folder, version, text in (("old", "1.0", opening("libcuda.so.1")), ("new", "2.0", source)):
+        make_wheel(folder, {"demo/_C.so": module(source=text)}, version=version)
+    assert regressions(verify("new", "--baseline", "old")) == lost
+
+
+def test_repair_says_which_wheels_the_flags_left_out(index):
+    release("new", "1.0", minors=[12])
+    report = call_cli("repair", "new", "--arch", "aarch64", "--format", "json").json()
+    assert len(report["wheels"]) == 1
+    assert "1 wheel in new not for aarch64" in [each["reason"] for each in report["skipped"]]
 
 
 def test_a_name_means_the_release_before_and_markdown_shows_growth_by_file(index):

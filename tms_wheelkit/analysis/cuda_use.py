@@ -9,7 +9,7 @@ from tms_wheelkit.analysis.requirements import TOOLKIT, name_of, supplied_majors
 from tms_wheelkit.analysis.target import host_elves
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
-from tms_wheelkit.cuda.coverage import toolkit_of_isa
+from tms_wheelkit.cuda.coverage import DeviceLibraries, toolkit_of_isa
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.wheel.inventory import Inventory
@@ -87,6 +87,11 @@ def built_with(inventory: Inventory) -> tuple[int, int]:
                         version = Version(clause.version.removesuffix(".*"))
                         bounds.append((version.major, version.minor))
     return max([min(bounds, default=(0, 0)), *(toolkit_of_isa(isa).release for isa in isas)])
+
+
+def device_libraries(inventory: Inventory) -> DeviceLibraries:
+    fatbins = {member.name: member.fatbins for member in inventory.members if member.fatbins}
+    return DeviceLibraries(fatbins, built_with(inventory))
 
 
 def installed_cuda(wheel: WheelAnalysis) -> tuple[int, ...] | None:

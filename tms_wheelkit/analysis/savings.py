@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tms_wheelkit.analysis.cuda_use import is_cuda_library
+from tms_wheelkit.analysis.cuda_use import device_libraries, is_cuda_library
 from tms_wheelkit.analysis.target import arch_of, host_elves
 from tms_wheelkit.cuda.coverage import DeviceLibraries
 from tms_wheelkit.cuda.gpus import Fatbin, GpuTarget, known_gpus
@@ -18,8 +18,13 @@ _OLDEST_IN_WIDE_USE = 80
 
 
 class Saving(NamedTuple):
-    flags: str  # for repair
+    gpus: tuple[GpuTarget, ...]  # to keep; none for --strip
     size: int  # bytes of the wheel
+
+    @property
+    def flags(self) -> str:
+        numbers = ",".join(str(gpu).removeprefix("sm_") for gpu in self.gpus)
+        return f"--keep-gpu {numbers}" if numbers else "--strip"
 
 
 def why_not_pruned(name: str, elf: Elf, fatbins: Sequence[Fatbin], gpus: Sequence[GpuTarget]) -> str | None:
@@ -35,8 +40,8 @@ def why_not_pruned(name: str, elf: Elf, fatbins: Sequence[Fatbin], gpus: Sequenc
 
 def savings(inventory: Inventory, named: Sequence[GpuTarget] = ()) -> list[Saving]:
     """For --strip, then for the GPUs that were named, or else for all from sm_80 on and for each alone."""
-    found = [Saving("--strip", sum(_deflated(m, elf.debug_size) for m, elf in host_elves(inventory)))]
-    library = DeviceLibraries({member.name: member.fatbins for member in inventory.members if member.fatbins})
+    found = [Saving((), sum(_deflated(m, elf.debug_size) for m, elf in host_elves(inventory)))]
+    library = device_libraries(inventory)
     served = [
         GpuTarget(gpu.sm)
         for gpu in known_gpus().values()
@@ -51,7 +56,7 @@ def savings(inventory: Inventory, named: Sequence[GpuTarget] = ()) -> list[Savin
             for member, elf in host_elves(inventory)
             if member.fatbins and not why_not_pruned(member.name, elf, member.fatbins, gpus)
         )
-        found.append(Saving(f"--keep-gpu {','.join(str(gpu).removeprefix('sm_') for gpu in gpus)}", size))
+        found.append(Saving(gpus, size))
     return [saving for saving in found if saving.size * 100 >= inventory.size]
 
 

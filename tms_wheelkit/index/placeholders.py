@@ -15,7 +15,7 @@ from tms_wheelkit.index.model import IndexFile
 
 # "name": it holds the name and installs nothing of use. "stub": building it fetches the real wheel elsewhere.
 Kind = Literal["name", "stub"]
-_FIRST_REAL_VERSION = Version("0.0.2")
+FIRST_REAL_VERSION = Version("0.0.2")
 _LARGEST_STAND_IN = 1 << 16
 _CONFESSION = re.compile(r"(?i)\b(?:version placeholder|placeholder (?:package|project|for)|fake package)\b")
 _STUB_BACKEND = re.compile(r"""(?m)^\s*build-backend\s*=\s*["'](?:wheel|nvidia)_stub\b""")
@@ -27,16 +27,16 @@ def stand_in_kind(index: Index, file: IndexFile) -> Kind | None:
         return None if file.is_wheel and not index.layout(file).is_empty else "name"
     if file.is_wheel:
         metadata = index.metadata(file)
-        suspect = file.version < _FIRST_REAL_VERSION or _CONFESSION.search(metadata.summary)
+        suspect = file.version < FIRST_REAL_VERSION or _CONFESSION.search(metadata.summary)
         hollow = not metadata.requires and index.layout(file).is_empty
-        return "name" if hollow and (suspect or _holds_libraries(file.name)) else None
-    if catalogue.package_named(file.name) and file.version < _FIRST_REAL_VERSION:
+        return "name" if hollow and (suspect or holds_libraries(file.name)) else None
+    if catalogue.package_named(file.name) and file.version < FIRST_REAL_VERSION:
         return "name"
     kind: Kind | None = index.remembered(file, "stand-in", lambda: _sdist_kind(index, file))
     return kind
 
 
-def _holds_libraries(name: str) -> bool:
+def holds_libraries(name: str) -> bool:
     package = catalogue.package_named(name)
     return bool(package and package.sonames)
 
@@ -50,7 +50,7 @@ def _sdist_kind(index: Index, file: IndexFile) -> Kind | None:
         return "stub"
     summary = re.search(r"(?m)^Summary:.*", texts.get("PKG-INFO", ""))
     confessed = summary and _CONFESSION.search(summary[0])
-    return "name" if confessed or _holds_libraries(file.name) else None
+    return "name" if confessed or holds_libraries(file.name) else None
 
 
 def _top_files(sdist: Path) -> Iterator[tuple[str, str]]:

@@ -43,9 +43,9 @@ def repair_wheels(named: Sequence[str | Path], settings: Settings) -> Report:
     with noting_failure(reports), open_session(settings) as session, cache.scratch("unpacked") as scratch:
         check_lib_dirs(settings.lib_dir)
         check_output_folder(settings.output_dir)
-        wheels = list(
-            dict.fromkeys(path for each in named for path in files_named(each, settings, session.index))
-        )
+        found = [files_named(each, settings, session.index) for each in named]
+        wheels = list(dict.fromkeys(path for paths, _ in found for path in paths))
+        reports += (Report(command="repair", skipped=skipped) for _, skipped in found if skipped)
         batch, options, kept = Batch(wheels), WheelOptions.of(settings), None
         for wheel in wheels:
             with noting_failure(reports):

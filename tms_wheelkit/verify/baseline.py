@@ -10,6 +10,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from tms_wheelkit.analysis.cuda_use import device_libraries, holds_cuda
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.requirements import is_cuda_requirement, name_of, spelled
 from tms_wheelkit.analysis.target import admitted_pythons, arch_of, host_elves, platform_tags, python_of
@@ -26,7 +27,6 @@ from tms_wheelkit.platforms import ARCHES, Arch, Glibc, PythonVersion, known_pyt
 from tms_wheelkit.report.model import Difference, Finding, Report, Severity, Skipped
 from tms_wheelkit.report.words import human_size, some
 from tms_wheelkit.settings.keys import Settings, only_flags
-from tms_wheelkit.verify.checks.gpu import device_libraries
 from tms_wheelkit.verify.findings import finding
 from tms_wheelkit.verify.inputs import requirement_in, wheels_in
 from tms_wheelkit.verify.published import (
@@ -62,6 +62,7 @@ class Shipped:
     arches: tuple[Arch, ...]
     pythons: tuple[PythonVersion, ...]
     glibc: Glibc | None
+    uses_cuda: bool
     majors: frozenset[int]
     gpus: Mapping[
         int, tuple[str, tuple[int, ...]]
@@ -88,6 +89,7 @@ class Shipped:
             (arch,) if arch else ARCHES if platform_tags(inventory) == ["any"] else (),
             tuple(admitted_pythons(inventory)),
             promised_glibc(platform_tags(inventory)),
+            holds_cuda(inventory),
             frozenset(cuda_majors(name for _, elf in host_elves(inventory) for name in elf.needed)),
             {
                 sm: (c.support, toolkit_of_isa(c.ptx_isa).release if c.ptx_isa else ())
@@ -212,6 +214,11 @@ class _Comparison:
 
     def _gpus(self, arch: Arch, target: str, old: Shipped, new: Shipped) -> Iterator[Outcome]:
         named = {current_number(gpu.sm) for gpu in self._options.gpu}
+        # With no device code it has no GPU to lose: its kernels are NVIDIA's, or made at run time.
+        if old.uses_cuda and not (old.gpus or new.uses_cuda):
+            yield self._row(target, "CUDA", "used", "not used")
+            message = f"the wheel neither links nor opens CUDA, as {self._was} did"
+            yield self._lost("error", "cuda", message, new)
         changes: dict[tuple[str, str], list[int]] = {}
         for sm in (gpu.sm for gpu in known_gpus().values() if arch in gpu.hosts or gpu.sm in named):
             (before, old_driver), (after, driver) = (

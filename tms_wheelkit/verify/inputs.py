@@ -16,9 +16,11 @@ from tms_wheelkit.cuda.torch import admits_named
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA, CudaVersion
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.index.client import Index
-from tms_wheelkit.index.model import Platform
+from tms_wheelkit.index.model import IndexFile, Platform
 from tms_wheelkit.index.selection import fits
 from tms_wheelkit.platforms import PythonVersion, host_arch
+from tms_wheelkit.report.model import Skipped
+from tms_wheelkit.report.words import counted
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.placeholders import target_values
@@ -49,29 +51,35 @@ def requirement_in(argument: str | Path, settings: Settings) -> Requirement | No
     return None if requirement.url else requirement
 
 
-def local_wheels(path: Path, settings: Settings) -> tuple[list[Path], list[Path]]:
-    """Those that --arch and --python choose, and the rest."""
+def local_wheels(path: Path, settings: Settings) -> tuple[list[Path], tuple[Skipped, ...]]:
+    """Those that --arch and --python choose, and a word on the rest."""
     found = wheels_in(path)
     if not (chosen := [wheel for wheel in found if is_asked_for(wheel.name, settings)]):
         raise InputError(f"{path} has no wheel for {asked_for(settings)}", fix="check --arch and --python")
-    return chosen, [wheel for wheel in found if wheel not in chosen]
+    reason = f"{counted(len(found) - len(chosen), 'wheel')} in {path} not for {asked_for(settings)}"
+    return chosen, (Skipped(check="archive-format", reason=reason),) if chosen != found else ()
 
 
-def files_named(argument: str | Path, settings: Settings, index: Index) -> list[Path]:
-    if not (requirement := requirement_in(argument, settings)):
-        return local_wheels(Path(argument), settings)[0]
+def _published_wheels(requirement: Requirement, settings: Settings, index: Index) -> list[IndexFile]:
     if not (files := published(requirement, settings, index).ours):
-        raise InputError(f"{argument} has no wheel for Linux with glibc", fix="name another release")
-    announce_download(files, index)
-    return [index.download(file) for file in files]
+        raise InputError(f"{requirement} has no wheel for Linux with glibc", fix="name another release")
+    return files
+
+
+def files_named(
+    argument: str | Path, settings: Settings, index: Index
+) -> tuple[list[Path], tuple[Skipped, ...]]:
+    if not (requirement := requirement_in(argument, settings)):
+        return local_wheels(Path(argument), settings)
+    announce_download(files := _published_wheels(requirement, settings, index), index)
+    return [index.download(file) for file in files], ()
 
 
 def one_wheel(argument: str, settings: Settings, index: Index) -> tuple[str, Path]:
     """What to call it, and its file. A requirement means what pip would take, here or for --arch and --python."""
     if not (requirement := requirement_in(argument, settings)):
         return str(Path(argument)), Path(argument)
-    if not (files := published(requirement, settings, index).ours):
-        raise InputError(f"{argument} has no wheel for Linux with glibc", fix="name another release")
+    files = _published_wheels(requirement, settings, index)
     here = Platform((*settings.arch, host_arch())[0], (*settings.python, PythonVersion.running())[0])
     file = max(files, key=lambda file: (here.arch in file.filename, fits(file, here), file.version))
     announce_download([file], index)

@@ -27,7 +27,7 @@ from tms_wheelkit.verify.inputs import (
     session_for,
     sibling_folders,
 )
-from tms_wheelkit.verify.published import announce_download, asked_for, published
+from tms_wheelkit.verify.published import announce_download, published
 from tms_wheelkit.verify.report import wheel_report
 from tms_wheelkit.wheel.read import read_wheel
 
@@ -88,11 +88,9 @@ class _Run:
 
     def gather(self, argument: str | Path, index: Index) -> None:
         if not (requirement := requirement_in(argument, self.settings)):
-            chosen, others = local_wheels(Path(argument), self.settings)
-            if others:
-                self._skip(
-                    f"{counted(len(others), 'wheel')} in {argument} not for {asked_for(self.settings)}"
-                )
+            chosen, skipped = local_wheels(Path(argument), self.settings)
+            if skipped:
+                self.reports.append(Report(command="verify", skipped=skipped))
             for wheel in chosen:
                 if self._first_name.setdefault(wheel.parent.resolve() / wheel.name, wheel) is wheel:
                     self.labels[wheel] = str(wheel)

@@ -55,7 +55,7 @@ def overview_of(named: str, settings: Settings) -> Overview:
         gpus=tuple(GpuRow(gpu, labels.get(gpu, ""), support) for gpu, support in summary.gpus.items()),
         files=tuple(FileSize(m.name, m.compressed_size, m.size) for m in largest_members(inventory)),
         device_code=dict(device_code_sizes(inventory)),
-        savings=dict(savings(inventory)),
+        savings={each.flags: each.size for each in savings(inventory)},
     )
 
 

@@ -1,14 +1,9 @@
 import pytest
 
-from tests.support.binaries import compilers
-from tests.support.index_server import IndexServer, isolate
+from tests.support.environments import isolated_index
 
 
 @pytest.fixture
 def index(tmp_path, monkeypatch):
-    for arch in ("aarch64", "x86_64"):
-        compilers(arch)  # from the usual cache, before it is hidden
-    isolate(monkeypatch, tmp_path)
-    monkeypatch.chdir(tmp_path)
-    with IndexServer(tmp_path / "index") as server:
+    with isolated_index(tmp_path, monkeypatch) as server:
         yield server

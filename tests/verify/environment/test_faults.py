@@ -18,6 +18,8 @@ from tests.support.environments import (
     versions,
 )
 from tests.support.verifying import opening
+from tms_wheelkit.index.client import Index
+from tms_wheelkit.net import UnusableFile
 
 
 def cuda_13(index):
@@ -127,6 +129,32 @@ def test_an_extension_needs_the_torch_that_is_there_to_have_its_libraries(index)
     binary(index, "ext", gpus=[120], needs=["libc10.so", "libc10_cuda.so"], files=files)
     assert judge(index, "torch\next")["errors"] == {"ext": ("library-not-found", "use a torch with CUDA")}
     assert judge(index, "ext")["errors"] == {"ext": ("library-not-found", "add torch")}
+
+
+def test_an_sdist_among_the_requirements_excuses_only_what_it_could_bring(index):
+    torch(index, "2.1.0", NEW_TORCH)
+    index.sdist("helper")
+    files = {"ext/__init__.py": "import torch\nfrom . import _C"}
+    binary(index, "ext", gpus=[120], needs=["libc10.so", "libc10_cuda.so"], files=files, requires=["helper"])
+    assert judge(index, "torch\next")["errors"] == {"ext": ("library-not-found", "use a torch with CUDA")}
+
+
+def test_what_a_torch_that_was_not_read_may_bring_is_listed(index):
+    index.sdist("torch")
+    extension(index, "1.0", NEW_TORCH)
+    report = judge(index, "torch\next")
+    assert report["ok"]
+    assert "libc10.so may come from torch, whose files are unknown" in str(report["skipped"])
+
+
+def test_a_file_list_that_cannot_be_read_is_listed(index, monkeypatch):
+    def unusable(*_):
+        raise UnusableFile("one.whl", "is cut short")
+
+    binary(index, "one", gpus=[120])
+    binary(index, "two", gpus=[120], files={"one/__init__.py": "other = 1"})
+    monkeypatch.setattr(Index, "checksums", unusable)
+    assert "the list of one's files could not be read" in str(judge(index, "one\ntwo")["skipped"])
 
 
 def test_the_wrong_cuda_whether_it_is_linked_or_opened(index):

@@ -67,11 +67,12 @@ def wheel_size(inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis
         lines.append(f"GPU code, unpacked: {some(f'{name} ({human_size(size)})' for name, size in code)}")
         cures.insert(0, "build for fewer GPUs")
     named = () if options.gpu_is_default else options.gpu
-    for flags, size in _worth_a_line(savings(inventory, named)):
-        lines.append(f"repair {flags} would save about {human_size(size)}")
+    for saving in _worth_a_line(savings(inventory, named)):
+        lines.append(f"repair {saving.flags} would save about {human_size(saving.size)}")
         # Which single GPU to keep is not ours to choose.
-        is_example = flags != "--strip" and "," not in flags and not named
-        cures.insert(0, f"{RUN_REPAIR} {'--keep-gpu with the GPUs that matter' if is_example else flags}")
+        is_example = len(saving.gpus) == 1 and not named
+        flags = "--keep-gpu with the GPUs that matter" if is_example else saving.flags
+        cures.insert(0, f"{RUN_REPAIR} {flags}")
     if wheel and any(way_to_unbundle(bundled) == RUN_REPAIR for bundled in bundled_packages(wheel)):
         cures.insert(0, f"{RUN_REPAIR} to unbundle NVIDIA's libraries")
     yield finding(
@@ -85,8 +86,8 @@ def wheel_size(inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis
 
 def _worth_a_line(saved: list[Saving]) -> list[Saving]:
     """--strip, and one --keep-gpu: that for several GPUs, or else that for the newest."""
-    pruned = [each for each in saved if each.flags != "--strip"]
-    several = [each for each in pruned if "," in each.flags]
+    pruned = [each for each in saved if each.gpus]
+    several = [each for each in pruned if len(each.gpus) > 1]
     return [*(each for each in saved if each not in pruned), *(several or pruned[-1:])]
 
 

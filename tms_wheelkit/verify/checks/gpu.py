@@ -2,23 +2,23 @@
 
 from collections.abc import Iterator
 
-from tms_wheelkit.analysis.cuda_use import built_with, holds_cuda, installed_cuda, reaches_cuda
+from tms_wheelkit.analysis.cuda_use import (
+    device_libraries,
+    holds_cuda,
+    installed_cuda,
+    reaches_cuda,
+)
 from tms_wheelkit.analysis.jit_compilers import newest_compilers
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.target import host_elves
 from tms_wheelkit.analysis.wheel import WheelAnalysis
-from tms_wheelkit.cuda.coverage import DeviceLibraries, newest_isa, toolkit_of_isa
+from tms_wheelkit.cuda.coverage import newest_isa, toolkit_of_isa
 from tms_wheelkit.cuda.gpus import current_number, describe, known_gpus
 from tms_wheelkit.report.model import Finding, Skipped
 from tms_wheelkit.report.words import counted, some
 from tms_wheelkit.verify.findings import BUILD_WITH_CUDA, Outcome, error, finding, warning
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.names import TESTS_AND_DOCS
-
-
-def device_libraries(inventory: Inventory) -> DeviceLibraries:
-    fatbins = {member.name: member.fatbins for member in inventory.members if member.fatbins}
-    return DeviceLibraries(fatbins, built_with(inventory))
 
 
 def gpu_grid(inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis | None) -> dict[str, str]:

@@ -304,15 +304,18 @@ def _of_libraries(
         else:
             message, fix = f"{needs}, which {library.label} does not define", _rebuild(library)
             # Extensions are often opened by torch.ops.load_library, and are no less needed for that.
-            is_sure = is_entry or (is_torch_library(library.name) and not _has_alternatives(wheel, file))
+            is_sure = is_entry or (
+                is_torch_library(library.name) and len(alternatives(wheel, file.label)) < 2
+            )
         yield finding(
             "error" if is_sure else "warning", "symbol-missing", file, message, subject=names[0], fix=fix
         )
 
 
-def _has_alternatives(wheel: WheelAnalysis, file: File) -> bool:
-    """Files whose paths differ only in numbers are for different versions of something."""
-    return sum(re.sub(r"\d+", "", other.path) == re.sub(r"\d+", "", file.path) for other in wheel.own) > 1
+def alternatives(wheel: WheelAnalysis, label: str) -> list[str]:
+    """Files whose paths differ only in numbers are for different versions of something. It is among them."""
+    stem = re.sub(r"\d+", "", label)
+    return [file.label for file in wheel.own if re.sub(r"\d+", "", file.label) == stem]
 
 
 def _severity_of(cause: _Cause, wheel: WheelAnalysis, scope: _Scope) -> Severity | None:

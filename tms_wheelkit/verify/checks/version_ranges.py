@@ -44,9 +44,9 @@ def lower_bounds(wheel: WheelAnalysis) -> Iterator[Outcome]:
 
 def torch_range(wheel: WheelAnalysis) -> Iterator[Finding]:
     """torch's C++ interface changes with each minor release."""
-    users = [] if wheel.is_torch else [file for file, elf in wheel.own.items() if torch_abi([elf]) == "c++"]
-    if not users or torch_abi(wheel.own.values()) != "c++":
+    if wheel.torch_abi != "c++":
         return
+    users = [file for file, elf in wheel.own.items() if torch_abi([elf]) == "c++"]
     metadata, platform = wheel.inventory.metadata, wheel.platform
     asked = [r for r in metadata.requires if name_of(r) == TORCH and applies(r, platform, metadata.extras)]
     # Without its extras the wheel may not use torch at all, and then each of them has to be narrow.

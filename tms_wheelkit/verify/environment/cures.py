@@ -43,7 +43,7 @@ class Cures:
             options,
             session,
         )
-        self._changed: dict[str, Version] = {}
+        self._cured_torch: Version | None = None
 
     def of(self, name: str, version: Version | None, *, needs_cuda: bool) -> str:
         tried: list[Version] = []
@@ -60,9 +60,8 @@ class Cures:
                 }
                 files = filter(None, (package.file for package in new.values()))
                 announce_download(files, self._session.index, f"to try {file.name} {file.version}")
-                if all(
-                    self._works(trial, each, needs_cuda and each == file.name) for each in (file.name, *new)
-                ):
+                names = dict.fromkeys([file.name, *new])
+                if all(self._works(trial, each, needs_cuda and each == file.name) for each in names):
                     return self._taken(name, file, trial)
                 tried += [file.version] if file.name == name else []
         also = f"{some(map(str, sorted(tried)))} fail{'s' * (len(tried) == 1)} too; " if tried else ""
@@ -125,7 +124,7 @@ class Cures:
     def _is_possible(self, file: IndexFile, trial: Environment) -> bool:
         """Whether it leaves torch's cure in place, and what must change with it has versions that take it."""
         others = self._also_changing(file, trial)
-        if TORCH in others and TORCH in self._changed:
+        if TORCH in others and self._cured_torch:
             return False
         together = map(Requirement, [f"{file.name}=={file.version}", *filter(self.knows, others)])
         problems = resolve(self._session.index, together, trial.platform).problems if others else ()
@@ -193,9 +192,9 @@ class Cures:
         listed = self._environment.places or self._environment.packages
         if others := [each for each in self._also_changing(file, trial) if each in listed and each != name]:
             cure += f", and let {some(others)} change with it"
-        elif TORCH in self._changed and self._may_use_torch(trial, file.name):
-            cure += f", beside torch=={self._changed[TORCH]}"
+        elif self._cured_torch and self._may_use_torch(trial, file.name):
+            cure += f", beside torch=={self._cured_torch}"
         # Only torch's cure decides those of others, and none of theirs may undo it.
         if file.name == TORCH:
-            self._environment, self._changed[TORCH] = trial, file.version
+            self._environment, self._cured_torch = trial, file.version
         return cure

@@ -1,6 +1,5 @@
 """What stops one package from working in its environment. Most of it is verify's checks, for a user's eyes."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -43,7 +42,7 @@ def faults_of(package: PackageAnalysis) -> list[Outcome]:
     skipped = [
         each for each in outcomes if isinstance(each, Skipped) and not each.reason.endswith(NEEDS_DEEP)
     ]
-    return [*dict.fromkeys(found), *skipped]
+    return [*dict.fromkeys(found), *dict.fromkeys(skipped)]
 
 
 def _damaged_files(package: PackageAnalysis) -> Iterator[Finding]:
@@ -60,7 +59,7 @@ def _is_needless(package: PackageAnalysis, found: Finding, others: Sequence[Find
     if found.severity == "warning" and package.own_by_name.get(library):
         return True  # the order in which a package loads its own files is its own affair
     if found.check == "load-order" and (
-        found.message.endswith(".py comes first") or not package.tree.named(library)
+        _is_loaded_by_python(package, found) or not package.tree.named(library)
     ):
         return True  # its own Python sees to it, or _what_nothing_can_load_first has judged it
     is_explained = any(
@@ -68,6 +67,14 @@ def _is_needless(package: PackageAnalysis, found: Finding, others: Sequence[Find
         for each in others
     )
     return is_explained and catalogue.is_nvidia(library)
+
+
+def _is_loaded_by_python(package: PackageAnalysis, found: Finding) -> bool:
+    return any(
+        (missing.file.label, missing.step.name) == (found.file, found.subject)
+        and (missing.preloader or "").endswith(".py")
+        for missing in package.missing_libraries
+    )
 
 
 def _is_all_for_another_cuda(package: PackageAnalysis) -> bool:
@@ -101,8 +108,7 @@ def _for_users(package: PackageAnalysis, found: Finding, others: Sequence[Findin
 
 def _no_alternative_is_spared(package: PackageAnalysis, found: Finding, others: Sequence[Finding]) -> bool:
     hit = {each.file for each in others if each.check == found.check}
-    stem = re.sub(r"\d+", "", found.file or "")
-    alternatives = [file.label for file in package.own if re.sub(r"\d+", "", file.label) == stem]
+    alternatives = symbols.alternatives(package, found.file or "")
     return len(alternatives) > 1 and hit.issuperset(alternatives)
 
 
@@ -116,14 +122,18 @@ def _may_not_matter(package: PackageAnalysis, found: Finding) -> bool:
     return found.check == "executable-stack"
 
 
-def _what_nothing_can_load_first(package: PackageAnalysis) -> Iterator[Finding]:
+def _what_nothing_can_load_first(package: PackageAnalysis) -> Iterator[Outcome]:
     """A wheel alone may count on the torch or the CUDA that its users bring. Here it is known what they bring."""
-    if package.resolved.unmet or package.resolved.unread:
+    if package.resolved.unmet:  # which is an error of its own
         return
     has_its_cuda = not package.majors.isdisjoint(supplied_majors(package.resolved.distributions))
     for missing in package.missing_libraries:
         name = missing.step.name
         if missing.verdict != "preloaded" or package.tree.named(name) or package.own_by_name.get(name):
+            continue
+        if unread := _unread_suppliers(package, name):
+            reason = f"{name} may come from {some(unread)}, whose files are unknown"
+            yield Skipped(check="library-not-found", reason=reason)
             continue
         # Python code that loads a library may find it on the machine, as torch does not.
         is_needed = missing.preloader == TORCH and is_indispensable(package, missing.load.root)
@@ -135,6 +145,16 @@ def _what_nothing_can_load_first(package: PackageAnalysis) -> Iterator[Finding]:
             message = f"needs {name}, which no package of the environment has"
             severity: Severity = "error" if is_needed or is_for_gpu else "warning"
             yield finding(severity, "library-not-found", missing.file, message, subject=name, fix="")
+
+
+def _unread_suppliers(package: PackageAnalysis, library: str) -> list[str]:
+    """An sdist of another project brings neither NVIDIA's libraries nor torch's."""
+    has_known_maker = catalogue.is_nvidia(library) or is_torch_library(library)
+    return [
+        problem.name
+        for problem in package.resolved.unread
+        if not has_known_maker or problem.kind != "source-only" or problem.name == TORCH
+    ]
 
 
 def _label_of_another_torch(package: PackageAnalysis) -> Iterator[Finding]:

@@ -166,9 +166,9 @@ class Judge:
         if not self._is_on_disk:
             # Many such pairs work, as OpenCV's two do.
             outcomes += (
-                replace(each, severity="warning")
+                replace(each, severity="warning") if isinstance(each, Finding) else each
                 for each in file_conflict(package)
-                if isinstance(each, Finding) and each.severity == "error"
+                if isinstance(each, Skipped) or each.severity == "error"
             )
         findings = [each for each in outcomes if isinstance(each, Finding)]
         errors = [each for each in findings if each.severity == "error" and not self._own_fix(package, each)]

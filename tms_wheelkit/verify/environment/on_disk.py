@@ -23,6 +23,7 @@ from tms_wheelkit.elf.read import read_elf
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.index.contents import parse_requirement
 from tms_wheelkit.index.model import Distribution, Platform, Problem
+from tms_wheelkit.index.placeholders import FIRST_REAL_VERSION, holds_libraries
 from tms_wheelkit.index.resolve import plain
 from tms_wheelkit.index.selection import applies, python_tags
 from tms_wheelkit.platforms import ARCHES, Arch, PythonVersion, arch_named, host_arch
@@ -271,9 +272,8 @@ def _unmet(
 
 def _placeholders(packages: Mapping[str, Installed]) -> Iterator[Problem]:
     for each in (package.distribution for package in packages.values()):
-        known = catalogue.package_named(each.name)
-        is_hollow = not each.libraries and each.version < Version("0.0.2")
-        if catalogue.real_name(each.name) or (known and known.sonames and is_hollow):
+        is_hollow = not each.libraries and each.version < FIRST_REAL_VERSION
+        if catalogue.real_name(each.name) or (is_hollow and holds_libraries(each.name)):
             yield Problem(
                 "placeholder", each.name, each.name, None, f"version {each.version} only holds the name"
             )

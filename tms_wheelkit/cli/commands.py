@@ -12,7 +12,7 @@ from tms_wheelkit.cli.command import command
 from tms_wheelkit.cli.output import paint, print_json, print_report
 from tms_wheelkit.report.model import Report
 from tms_wheelkit.report.render import annotation
-from tms_wheelkit.report.words import human_size, one_line
+from tms_wheelkit.report.words import counted, human_size, one_line
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.sources import with_project_settings
 from tms_wheelkit.settings.values import duration
@@ -143,6 +143,45 @@ def trace(wheel: str, file: str | None, settings: Settings, output_format: str) 
     else:
         click.echo("\n".join(lines).rstrip())
     return 0 if found.ok else 1
+
+
+@command(
+    "index",
+    examples=[
+        "tms-wheelkit index wheelhouse -o site",
+        "tms-wheelkit index wheelhouse -o site --base-url https://github.com/OWNER/NAME/releases/download/v1.0",
+    ],
+    formats=(),
+)
+@click.argument("wheels", metavar="WHEEL...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "-o",
+    "--output-dir",
+    "site",
+    metavar="SITE",
+    required=True,
+    type=click.Path(path_type=Path),
+    help="The site's folder. What it holds is kept.",
+)
+@click.option(
+    "--base-url", metavar="URL", help="Where you upload these wheels. Default: they are copied into the site."
+)
+def index(wheels: tuple[Path, ...], site: Path, base_url: str | None, settings: Settings) -> None:
+    """Write or extend a static package index, for pip and uv.
+
+    A folder stands for its wheels. A wheel with a local version goes to the channel of that name, and any other to
+    simple/. A published wheel is never replaced.
+    """
+    from tms_wheelkit.publish.run import index_wheels
+
+    outcomes = index_wheels(wheels, site, base_url)
+    for listed, is_new in outcomes:
+        where = f"{listed.folder}/" + (f", at {listed.url}" if listed.url else "")
+        said = f"Added {listed.file} to {where}" if is_new else f"Skipped {listed.file}: already in {where}"
+        click.echo(one_line(said))
+    added = sum(outcome.is_new for outcome in outcomes)
+    total = f"Added {counted(added, 'wheel')} and skipped {len(outcomes) - added:,}"
+    click.echo(one_line(f"{total}. The front page is {site / 'index.html'}"))
 
 
 @command(

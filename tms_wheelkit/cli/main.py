@@ -27,8 +27,10 @@ from tms_wheelkit.version import __version__
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-COMMANDS = ("build", "repair", "verify", "show", "trace", "scan", "doctor", "env", "matrix", "init", "cache")
-_READING_WHEELS = ("repair", "verify", "show", "trace")
+COMMANDS = (
+    "build", "repair", "verify", "show", "trace", "index", "scan", "doctor", "env", "matrix", "init", "cache",
+)  # fmt: skip
+_READING_WHEELS = ("repair", "verify", "show", "trace", "index")
 _EXAMPLES = """\b
 Examples:
   tms-wheelkit build --arch aarch64 --cuda 13.0

@@ -1,0 +1,1 @@
+"""`index`: a static package index, and its front page."""

@@ -1,0 +1,108 @@
+"""From a wheel to what a site keeps of it. No index is asked, so the answer is the same on any day."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from tms_wheelkit.analysis.cuda_use import built_with
+from tms_wheelkit.analysis.options import WheelOptions
+from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.target import arch_of, host_elves, python_of
+from tms_wheelkit.cuda.torch import (
+    TORCH,
+    TorchAbi,
+    admits_one_minor,
+    cuda_of_release,
+    minor_in_label,
+    torch_abi,
+)
+from tms_wheelkit.errors import InputError
+from tms_wheelkit.index.model import Platform
+from tms_wheelkit.index.selection import applies
+from tms_wheelkit.publish.state import Listed
+from tms_wheelkit.verify.report import summarize
+from tms_wheelkit.wheel.inventory import Inventory
+from tms_wheelkit.wheel.metadata import Fields
+from tms_wheelkit.wheel.read import read_wheel
+
+_PROJECT_NAME = re.compile(r"[a-z0-9](?:[a-z0-9-]*[a-z0-9])?")
+
+
+class Incoming(NamedTuple):
+    path: Path
+    listed: Listed
+    metadata: bytes
+
+
+def read_incoming(path: Path, base_url: str | None, options: WheelOptions) -> Incoming:
+    inventory = read_wheel(path)
+    _check_names(inventory)
+    _check_archive(inventory)
+    summary = summarize(inventory, options)
+    platform = Platform(arch_of(inventory) or "x86_64", python_of(inventory))
+    requires = [each for each in inventory.metadata.requires if applies(each, platform)]
+    abi = None if inventory.name == TORCH else torch_abi(elf for _, elf in host_elves(inventory))
+    listed = Listed(
+        file=path.name,
+        sha256=inventory.sha256,
+        size=inventory.size,
+        url=base_url and base_url + quote(path.name),
+        metadata_sha256=hashlib.sha256(inventory.metadata.raw).hexdigest(),
+        requires_python=inventory.metadata.requires_python,
+        requires=tuple(sorted(set(map(name_of, requires)))),
+        cuda=_cuda(inventory, requires, summary.cuda),
+        torch=_torch(inventory.version, requires, abi),
+        torch_abi=abi,
+        gpus={int(gpu.removeprefix("sm_")): support for gpu, support in summary.gpus.items()},
+    )
+    return Incoming(path, listed, inventory.metadata.raw)
+
+
+def _check_names(inventory: Inventory) -> None:
+    """From an index, pip does not take even a local version that only the file name has."""
+    path, fields = inventory.path, Fields(inventory.metadata.raw)
+    if not path.name.isprintable() or "\\" in path.name or not _PROJECT_NAME.fullmatch(inventory.name):
+        raise InputError(f"{path} has a name that an index cannot list", fix="name it as it was built")
+    name, version = fields.value("Name") or "", fields.value("Version") or ""
+    try:
+        agree = (canonicalize_name(name), Version(version)) == (inventory.name, inventory.version)
+    except InvalidVersion:
+        agree = False
+    if not agree:
+        raise InputError(
+            f"{path} is named as {inventory.name} {inventory.version}, but its METADATA says {name} {version}",
+            fix="give it the name that it was built with, or build it again (--local-version adds a label to both)",
+        )
+
+
+def _check_archive(inventory: Inventory) -> None:
+    """Only what stops every installer. The rest is for verify, where a finding can be set aside."""
+    damaged = {member.name for member in inventory.members if not member.sha256}
+    for defect in inventory.defects:
+        if defect.fatal and defect.file and (defect.file in damaged or defect.file.endswith(".dist-info")):
+            raise InputError(f"{inventory.path}: {defect.file} {defect.message}", fix=defect.fix)
+
+
+def _cuda(inventory: Inventory, requires: Sequence[Requirement], linked: Sequence[str]) -> tuple[str, ...]:
+    """Each major that it links, with its minor where the label, a requirement or the PTX tells that."""
+    named = cuda_of_release(inventory.version, requires)
+    major, minor = named.release if named else built_with(inventory)
+    if not linked:
+        return (f"{major}.{minor}",) if major else ()
+    return tuple(f"{major}.{minor}" if each == str(major) else each for each in linked)
+
+
+def _torch(version: Version, requires: Sequence[Requirement], abi: TorchAbi | None) -> str | None:
+    bounds = [each.specifier for each in requires if name_of(each) == TORCH]
+    releases = SpecifierSet(",".join(map(str, bounds)))
+    if (label := minor_in_label(version)) and abi != "stable" and not admits_one_minor(releases):
+        return f"=={label[0]}.{label[1]}.*"
+    return str(releases) if bounds or abi else None

@@ -1,0 +1,63 @@
+"""The steps of `index`: find the wheels, read them all, and only then change the site."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from urllib.parse import quote, urlsplit
+
+from tms_wheelkit import urls
+from tms_wheelkit.analysis.options import WheelOptions
+from tms_wheelkit.errors import InputError, SettingsError
+from tms_wheelkit.files import check_output_folder
+from tms_wheelkit.publish.facts import read_incoming
+from tms_wheelkit.publish.site import Outcome, add_to_site, refuse
+from tms_wheelkit.repair.shrink import DEBUG_FOLDER
+from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.verify.inputs import REJECTED, wheels_in
+
+_NAME_WHEELS = "name a wheel, or a folder of wheels"
+
+
+def index_wheels(named: Iterable[Path], site: Path, base_url: str | None = None) -> list[Outcome]:
+    """With `base_url` the site links to the wheels there, and does not hold them."""
+    base_url = None if base_url is None else _folder_url(base_url)
+    check_output_folder(site)
+    options = WheelOptions.of(Settings())
+    found = {wheel.parent.resolve() / wheel.name: wheel for path in named for wheel in _wheels(path)}
+    incoming, errors = [], []
+    for path in sorted(found.values(), key=lambda path: (path.name, path)):
+        try:
+            incoming.append(read_incoming(path, base_url, options))
+        except InputError as error:
+            errors.append(error)
+    refuse(errors)
+    return add_to_site(site, incoming)
+
+
+def _wheels(path: Path) -> list[Path]:
+    try:
+        found = wheels_in(path)
+    except InputError as error:
+        raise InputError(error.message, fix=_NAME_WHEELS) from None
+    wheels = [wheel for wheel in found if path in (wheel, wheel.parent) or wheel.parent.name != DEBUG_FOLDER]
+    if not wheels:
+        raise InputError(f"there is no wheel in {path}", fix=_NAME_WHEELS)
+    if rejected := next((wheel for wheel in wheels if wheel.absolute().parent.name == REJECTED), None):
+        raise InputError(
+            f"{rejected} is in {REJECTED}/, so it failed its checks",
+            fix="name the folder above, or move the wheel out to publish it anyway",
+        )
+    return wheels
+
+
+def _folder_url(text: str) -> str:
+    text = text.strip()
+    if not urls.is_http(text) or not text.isprintable():
+        raise SettingsError(f"--base-url {text!r} is not an HTTP URL", fix="start it with https://")
+    parts = urlsplit(text)
+    if "@" in parts.netloc or "?" in text or "#" in text:
+        raise SettingsError(
+            "--base-url has a login, a query or a fragment, and every page would show it",
+            fix="give only the address of the wheels' folder",
+        )
+    # Some hosts read a bare + as a space.
+    return parts._replace(path=quote(parts.path.rstrip("/"), safe="/%:@") + "/").geturl()

@@ -1,0 +1,143 @@
+"""Add wheels to a site.
+
+Files go in whole, and each before any that names it: wheels, the list, projects' pages, channels' pages, the front
+page. So the site works at every moment. Each run makes all pages from the list, which completes a killed run.
+"""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from tms_wheelkit import cache
+from tms_wheelkit.errors import InputError
+from tms_wheelkit.files import remove_tree, sha256_of
+from tms_wheelkit.publish.facts import Incoming
+from tms_wheelkit.publish.front_page import front_page
+from tms_wheelkit.publish.pages import GENERATOR, PAGE, installer_pages
+from tms_wheelkit.publish.state import RESTORE, STATE_FILE, Listed, in_order, read_state, state_bytes
+
+_STAGING = ".tms-wheelkit-staging"
+_MOST_REFUSALS = 20
+
+
+class Outcome(NamedTuple):
+    listed: Listed  # as the site has it
+    is_new: bool
+
+
+def refuse(errors: Sequence[InputError]) -> None:
+    """All at once, so that one rerun is enough."""
+    if len(errors) == 1:
+        raise errors[0]
+    if errors:
+        lines = [f"nothing was added, for {len(errors):,} reasons:", *map(str, errors[:_MOST_REFUSALS])]
+        raise InputError("\n".join([*lines, "..."] if len(errors) > _MOST_REFUSALS else lines))
+
+
+def add_to_site(site: Path, incoming: Sequence[Incoming]) -> list[Outcome]:
+    """Adds all of them, or none."""
+    _check_page(site / PAGE)  # before the lock, which is a file
+    site.mkdir(parents=True, exist_ok=True)
+    with cache.locked(site / STATE_FILE):
+        if (site / PAGE).exists() and not (site / STATE_FILE).exists():
+            raise InputError(f"{site} has lost {STATE_FILE}, which lists its wheels", fix=RESTORE)
+        published = read_state(site)
+        outcomes = _outcomes(published, incoming)
+        wheels = in_order([*published, *(each.listed for each in outcomes if each.is_new)])
+        pages = installer_pages(wheels) | {PAGE: front_page(wheels)}
+        for name in pages:
+            _check_place(site, name)
+        # Also for a wheel that is listed, which puts back a file that was lost.
+        held = {
+            site / listed.folder / listed.file: wheel
+            for wheel, (listed, _) in zip(incoming, outcomes, strict=True)
+            if not listed.url
+        }
+        _check_copies(held)
+        with _staging(site) as staged:
+            for path, wheel in held.items():
+                _copy(wheel, path, staged)
+                _write(path.with_name(f"{path.name}.metadata"), wheel.metadata, staged)
+            _write(site / STATE_FILE, state_bytes(wheels), staged)
+            for name, text in pages.items():
+                _write(site / name, text.encode(), staged)
+    return outcomes
+
+
+def _outcomes(published: Iterable[Listed], incoming: Iterable[Incoming]) -> list[Outcome]:
+    known: dict[object, tuple[Listed, Path | None]] = {wheel.identity: (wheel, None) for wheel in published}
+    outcomes, errors = [], []
+    for path, listed, _ in incoming:
+        first, source = known.setdefault(listed.identity, (listed, path))
+        outcomes.append(Outcome(first, is_new=first is listed))
+        if first.sha256 != listed.sha256 and source:
+            message = f"{source} and {path} are one wheel to an installer, but have different bytes"
+            errors.append(InputError(message, fix="build with --local-version, or name only one"))
+        elif first.sha256 != listed.sha256:
+            message = f"{path} has other bytes than the published {first.file}, which is never replaced"
+            errors.append(InputError(message, fix="give the new wheel another version, or leave it out"))
+    refuse(errors)
+    return outcomes
+
+
+def _check_page(path: Path) -> None:
+    if os.path.lexists(path) and not (path.is_file() and GENERATOR.encode() in path.read_bytes()):
+        raise InputError(
+            f"{path} was not written by tms-wheelkit, and would be replaced",
+            fix="move it away, or name a new subfolder with -o",
+        )
+
+
+def _check_place(site: Path, name: str) -> None:
+    for folder in (site / parent for parent in Path(name).parents):
+        if folder == site / PAGE or (os.path.lexists(folder) and not folder.is_dir()):
+            raise InputError(
+                f"{folder} would have to be both a file and a folder of wheels",
+                fix="move the file away, or give the wheel another local version",
+            )
+    _check_page(site / name)
+
+
+def _check_copies(held: Mapping[Path, Incoming]) -> None:
+    errors = [
+        InputError(f"{path} exists, with other bytes than {wheel.path}", fix="move it away")
+        for path, wheel in held.items()
+        if os.path.lexists(path) and not (path.is_file() and sha256_of(path) == wheel.listed.sha256)
+    ]
+    refuse(errors)
+
+
+@contextmanager
+def _staging(site: Path) -> Iterator[Path]:
+    """Where each file is written first. It has one name, so that the next run finds what a kill left."""
+    folder = site / _STAGING
+    remove_tree(folder)
+    folder.mkdir()
+    try:
+        yield folder / "next"
+    finally:
+        remove_tree(folder)
+
+
+def _copy(wheel: Incoming, path: Path, staged: Path) -> None:
+    """Not a hard link, which a later build could write through."""
+    if not path.exists():
+        shutil.copyfile(wheel.path, staged)
+        if sha256_of(staged) != wheel.listed.sha256:
+            raise InputError(f"{wheel.path} changed while it was read", fix="try again when it is complete")
+        _move(staged, path)
+
+
+def _write(path: Path, data: bytes, staged: Path) -> None:
+    """A file that is right keeps its date, so that a sync does not upload it again."""
+    if not path.exists() or path.read_bytes() != data:
+        staged.write_bytes(data)
+        _move(staged, path)
+
+
+def _move(staged: Path, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staged.replace(path)

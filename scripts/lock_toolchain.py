@@ -1,9 +1,12 @@
-"""Pin the specs of data/toolchain.toml to exact files and hashes: python scripts/lock_toolchain.py"""
+"""Pin the specs of data/toolchain.toml to exact files and hashes: python scripts/lock_toolchain.py
 
+It adds the sets that the lock lacks, and leaves the other pins as they are.
+"""
+
+import argparse
 import json
 from collections.abc import Iterator
 
-from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.platforms import ARCHES, known_pythons
 from tms_wheelkit.runtime import conda
 from tms_wheelkit.runtime.conda import (
@@ -33,16 +36,28 @@ def package_sets() -> Iterator[PackageSet]:
                 yield from (emulator_set(host, target, glibc) for glibc in GLIBC_VERSIONS)
 
 
-def main(session: Session) -> None:
-    lock = {}
-    for packages in package_sets():
+def pins(packages: PackageSet, session: Session, *, update: bool) -> dict[str, list[str]]:
+    """Of the set, or else of its essential part. A mirror may lack what is pinned already, and that stays."""
+    archives = packages.pinned()
+    if update or not archives:
         try:
-            lock[str(packages)] = [" ".join(map(str, archive)) for archive in conda.solve(packages, session)]
-        except SettingsError as error:
-            print(f"left to be solved on first use: {error.message}")
+            archives = conda.solve(packages, session)
+        except conda.NotOnChannel as error:
+            print(f"{'kept as it is' if archives else 'left to be solved on first use'}: {error.message}")
+    if archives:
+        return {str(packages): [" ".join(map(str, archive)) for archive in archives]}
+    return pins(packages.essential.packages, session, update=update) if packages.essential else {}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--update", action="store_true", help="take the newest packages for every set")
+    update, lock = parser.parse_args().update, {}
+    with open_session(Settings()) as session:
+        for packages in package_sets():
+            lock |= pins(packages, session, update=update)
     LOCK_FILE.write_text(json.dumps(lock, indent=1, sort_keys=True) + "\n")
 
 
 if __name__ == "__main__":
-    with open_session(Settings()) as opened:
-        main(opened)
+    main()

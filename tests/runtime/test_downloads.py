@@ -5,6 +5,7 @@ import io
 import json
 import socket
 import ssl
+import subprocess
 import tarfile
 
 import pytest
@@ -23,6 +24,7 @@ from tms_wheelkit.settings.keys import Settings
 pytestmark = pytest.mark.quick
 ARCHIVE = "demo-1-0.tar.bz2"
 LOGIN = ("ci", "s3cret")
+ESSENTIAL = conda.package_set("build-tools", "x86_64", "aarch64").essential
 
 
 @pytest.fixture(autouse=True)
@@ -138,6 +140,38 @@ def test_an_empty_cache_offline_says_what_to_do():
         pytest.raises(NetworkError, match="not in the cache; run once without --offline"),
     ):
         provision_compilers("aarch64", session)
+
+
+def test_a_set_that_cannot_be_had_gives_way_to_its_essential_part(channel, tmp_path):
+    essential = ESSENTIAL._replace(packages=conda.PackageSet("linux-64", ("demo",)))
+    packages = conda.PackageSet("linux-64", ("demo", "absent"), essential=essential)
+    for settings in (Settings(), Settings(offline=True)):
+        with open_session(settings) as session:
+            folder = conda.prefix("tools", packages, session)
+        assert (folder / "hello").read_text() == "1"
+    command = [
+        folder / "bin" / "ccache",
+        "base_dir=/a b",
+        "compiler_check=string:/x",
+        "/bin/echo",
+        "-DA=1",
+        "/b",
+    ]
+    assert subprocess.run(command, capture_output=True, text=True).stdout == "-DA=1 /b\n"
+
+
+def test_a_channel_that_fails_is_not_taken_to_lack_a_package(channel):
+    channel.faults = [(503, {})] * 50
+    with open_session(Settings()) as session, pytest.raises(NetworkError, match="repodata.json"):
+        conda.prefix("build-tools", conda.PackageSet("linux-64", ("demo",), essential=ESSENTIAL), session)
+
+
+@pytest.mark.parametrize("host", ARCHES)
+def test_all_that_a_native_build_needs_is_pinned(host):
+    tools = conda.package_set("build-tools", host, host)
+    sets = [conda.package_set(name, host, host) for name in ("compilers", f"old-libstdcxx-{host}", "simde")]
+    sets.append(tools if tools.pinned() else tools.essential.packages)
+    assert [str(one) for one in sets if not one.pinned()] == []
 
 
 def test_the_lock_pins_what_the_specs_name():

@@ -7,7 +7,8 @@ import os
 import shutil
 import threading
 import tomllib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,12 +16,18 @@ from tms_wheelkit import cache, progress, urls
 from tms_wheelkit.errors import NetworkError, SettingsError, ToolError
 from tms_wheelkit.net import NotCached
 from tms_wheelkit.platforms import Arch, PythonVersion
+from tms_wheelkit.runtime.host import write_script
 from tms_wheelkit.session import Session
 
 _DATA = Path(__file__).parent.parent / "data"
 LOCK_FILE = _DATA / "toolchain-lock.json"
 CONDA_PLATFORMS: dict[Arch, str] = {"aarch64": "linux-aarch64", "x86_64": "linux-64"}
 GLIBC_VERSIONS = ((2, 28), (2, 39))  # what wheels are built for, and what loads any other
+# qemu's major version and its program, by target. These are what the channel is known to have for the other host.
+QEMU: dict[Arch, tuple[str, str]] = {
+    "aarch64": ("10", "qemu-execve-aarch64"),
+    "x86_64": ("11", "qemu-x86_64"),
+}
 _CHANNEL = "conda-forge"
 # conda's own name for the address that stands before a channel's name.
 MIRROR_VARIABLE = "CONDA_CHANNEL_ALIAS"
@@ -42,6 +49,14 @@ class Archive(NamedTuple):
         return self.path.rpartition("/")[2]
 
 
+class Essential(NamedTuple):
+    """The part of a set that a build cannot do without."""
+
+    packages: "PackageSet"
+    scripts: Mapping[str, str]  # by the name of the program that each stands in for
+    note: str
+
+
 @dataclass(frozen=True)
 class PackageSet:
     """Packages that are installed together."""
@@ -49,6 +64,7 @@ class PackageSet:
     platform: str
     specs: tuple[str, ...]
     alone: bool = False  # without their dependencies
+    essential: Essential | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.platform}: {', '.join(self.specs)}"
@@ -64,9 +80,10 @@ def package_set(name: str, host: Arch, target: Arch, **fields: str) -> PackageSe
     entry = tomllib.loads((_DATA / "toolchain.toml").read_text("utf-8"))[name]
     roles = {"host": CONDA_PLATFORMS[host], "target": CONDA_PLATFORMS[target]}
     specs = (spec.format(arch=target, conda=CONDA_PLATFORMS[target], **fields) for spec in entry["specs"])
-    return PackageSet(
-        roles.get(entry["platform"], entry["platform"]), tuple(specs), entry.get("alone", False)
-    )
+    platform, essential = roles.get(entry["platform"], entry["platform"]), None
+    if part := entry.get("essential"):
+        essential = Essential(PackageSet(platform, tuple(part["specs"])), part["scripts"], part["note"])
+    return PackageSet(platform, tuple(specs), entry.get("alone", False), essential)
 
 
 def python_set(arch: Arch, python: PythonVersion) -> PackageSet:
@@ -75,7 +92,7 @@ def python_set(arch: Arch, python: PythonVersion) -> PackageSet:
 
 
 def emulator_set(host: Arch, target: Arch, glibc: tuple[int, int]) -> PackageSet:
-    return package_set("emulator", host, target, glibc=f"{glibc[0]}.{glibc[1]}")
+    return package_set("emulator", host, target, qemu=QEMU[target][0], glibc=f"{glibc[0]}.{glibc[1]}")
 
 
 @functools.cache
@@ -152,13 +169,30 @@ def identity(packages: PackageSet) -> object:
 
 
 def prefix(name: str, packages: PackageSet, session: Session) -> Path:
-    """A folder that holds the packages as they come."""
+    """A folder that holds the packages as they come, or only the essential ones if the rest cannot be had."""
 
     def fill(folder: Path) -> None:
         progress.step(f"Setting up {name}")
         install(packages, folder, session)
 
-    return cache.part("toolchain", name, identity(packages), fill)
+    try:
+        return cache.part("toolchain", name, identity(packages), fill)
+    except (NotOnChannel, NetworkError) as error:
+        is_absent = isinstance(error, NotOnChannel) or session.index.offline
+        if not packages.essential or packages.pinned() or not is_absent:
+            raise
+    root = _essential_prefix(name, packages.essential, session)
+    progress.step(f"Cannot get all of {', '.join(packages.specs)}, so {packages.essential.note}")
+    return root
+
+
+def _essential_prefix(name: str, essential: Essential, session: Session) -> Path:
+    def fill(folder: Path) -> None:
+        install(essential.packages, folder, session)
+        for program, script in essential.scripts.items():
+            write_script(folder / "bin" / program, script)
+
+    return cache.part("toolchain", name, (identity(essential.packages), essential.scripts), fill)
 
 
 def install(packages: PackageSet, folder: Path, session: Session) -> None:

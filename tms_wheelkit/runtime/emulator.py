@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tms_wheelkit.platforms import Arch, Glibc, host_arch
 from tms_wheelkit.runtime import conda
-from tms_wheelkit.runtime.conda import GLIBC_VERSIONS, emulator_set
+from tms_wheelkit.runtime.conda import GLIBC_VERSIONS, QEMU, emulator_set
 from tms_wheelkit.runtime.host import once_in_a_session, require_linux, words
 from tms_wheelkit.session import Session
 
@@ -22,7 +22,7 @@ class Emulator:
 
     @property
     def program(self) -> Path:
-        return self.root / "bin" / f"qemu-execve-{self.arch}"
+        return self.root / "bin" / QEMU[self.arch][1]
 
     @property
     def command(self) -> tuple[str | Path, ...]:

@@ -1,0 +1,296 @@
+"""What `index` writes, keeps and refuses."""
+
+import hashlib
+import itertools
+import json
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+from urllib.parse import unquote
+
+import pytest
+
+from tests.support.cli import COMMAND, call_cli
+from tests.support.projects import snapshot
+from tests.support.sites import contents, elements, publish, wheel
+from tests.support.wheels import AARCH64, X86_64, members_of
+from tms_wheelkit import cache
+
+pytestmark = pytest.mark.quick
+STATE = "tms-wheelkit-index.json"
+RELEASES = "https://example.invalid/releases/download"
+
+
+@pytest.fixture
+def site(tmp_path):
+    return tmp_path / "site"
+
+
+def refused(site, *arguments):
+    """The message, once it is seen that nothing was changed."""
+    before = contents(site)
+    result = call_cli("index", *arguments, "-o", site)
+    assert (result.returncode, result.stdout) == (2, "")
+    after = contents(site)
+    assert after in (before, before | {f"{STATE}.lock": b""})
+    return result.stderr
+
+
+def linked_files(site):
+    """Follows every link from the front page and each channel, and checks each hash."""
+    pages = [site / a["href"] / "index.html" for a in elements(site / "index.html", "a")]
+    for channel in site.glob("*/index.html"):
+        pages += [channel.parent / a["href"] / "index.html" for a in elements(channel, "a")]
+    found = set()
+    for page, anchor in ((page, anchor) for page in pages for anchor in elements(page, "a")):
+        name, _, digest = anchor["href"].partition("#")
+        for suffix, expected in (("", digest), (".metadata", anchor["data-core-metadata"])):
+            data = (page.parent / (unquote(name) + suffix)).read_bytes()
+            assert f"sha256={hashlib.sha256(data).hexdigest()}" == expected
+        found.add(anchor["text"])
+    return found
+
+
+def test_each_local_version_is_a_channel(tmp_path, site):
+    plain = wheel(tmp_path / "in", name="My.Demo", headers=["Requires-Python: >=3.10,<4"])
+    local = wheel(tmp_path / "in", "1.0+CU130torch2.11", tag=AARCH64)
+    before = snapshot(tmp_path / "in")
+    assert "Added 2 wheels and skipped 0" in publish(site, tmp_path / "in")
+    assert linked_files(site) == {plain.name, local.name}
+    [anchor] = elements(site / "simple/my-demo/index.html", "a")
+    assert anchor["data-requires-python"] == ">=3.10,<4"
+    metadata = members_of(plain)["My.Demo-1.0.dist-info/METADATA"]
+    assert (site / f"simple/my-demo/{plain.name}.metadata").read_bytes() == metadata
+    [anchor] = elements(site / "cu130torch2.11/demo/index.html", "a")
+    assert anchor["href"].startswith("demo-1.0%2BCU130torch2.11-")
+    assert (snapshot(tmp_path / "in"), local.stat().st_nlink) == (before, 1)
+
+
+def test_a_folder_stands_for_what_build_passed(tmp_path, site):
+    house = tmp_path / "wheelhouse"
+    places = ("", "cu130", "torch2.11", "cu128/torch2.11")
+    passed = {wheel(house / place, f"1.{number}").name for number, place in enumerate(places)}
+    for place in ("rejected", "debug", "cu130/rejected", "cu130/debug", "cu128/torch2.11/rejected"):
+        wheel(house / place, "9")
+    publish(site, house, *house.glob("*.whl"))
+    assert linked_files(site) == passed
+    for named in (house / "rejected", *house.glob("cu130/rejected/*.whl")):
+        assert "failed its checks" in refused(site, named)
+
+
+def test_the_same_wheels_give_the_same_bytes_in_any_order_and_number_of_calls(tmp_path):
+    wheels = [
+        wheel(tmp_path, "1.10+cu130", tag=AARCH64, requires=["torch>=2.11,<2.12", "other"]),
+        wheel(tmp_path, "1.9+cu130", tag=X86_64),
+        wheel(tmp_path, name="other"),
+    ]
+    subprocess.run([*COMMAND, "index", *wheels, "-o", tmp_path / "once"], check=True, capture_output=True)
+    for number, order in enumerate(itertools.permutations(wheels)):
+        for each in (*order, order[0]):
+            publish(tmp_path / str(number), each)
+        assert contents(tmp_path / str(number)) == contents(tmp_path / "once")
+
+
+def test_the_same_file_again_is_skipped_and_nothing_is_written(tmp_path, site):
+    publish(site, first := wheel(tmp_path))
+    dates = {path: path.stat().st_mtime_ns for path in site.rglob("*.*") if path.suffix != ".lock"}
+    assert f"Skipped {first.name}: already in simple/demo/" in publish(site, first)
+    assert {path: path.stat().st_mtime_ns for path in dates} == dates
+
+
+@pytest.mark.parametrize(
+    "spelling", [{}, {"name": "Demo"}, {"version": "1.0.0"}, {"tag": "py3.py2-none-any"}]
+)
+@pytest.mark.parametrize("hosted", [(), ("--base-url", RELEASES)])
+def test_a_published_wheel_is_never_replaced(tmp_path, site, spelling, hosted):
+    publish(site, wheel(tmp_path / "old", tag="py2.py3-none-any"), *hosted)
+    rebuilt = wheel(tmp_path / "new", **{"tag": "py2.py3-none-any", "origin": "rebuilt", **spelling})
+    assert "never replaced" in refused(site, rebuilt, wheel(tmp_path / "new", "2.0"), *hosted)
+
+
+def test_builds_for_two_cuda_versions_need_local_versions(tmp_path, site):
+    for cuda in ("cu128", "cu130"):
+        wheel(tmp_path / "in" / cuda, origin=cuda)
+    assert "--local-version" in refused(site, tmp_path / "in")
+
+
+@pytest.mark.parametrize("renamed", ["other-1.0", "demo-1.1", "demo-1.0+cu130"])
+def test_a_name_that_disagrees_with_metadata_is_refused(tmp_path, site, renamed):
+    moved = wheel(tmp_path).rename(tmp_path / f"{renamed}-py3-none-any.whl")
+    assert "its METADATA says demo 1.0" in refused(site, moved)
+    assert not site.exists()
+
+
+def test_all_bad_inputs_are_named_at_once(tmp_path, site):
+    wheel(tmp_path / "in")
+    (tmp_path / "in" / "page-1.0-py3-none-any.whl").write_text("<html>Sign in</html>")
+    damaged = wheel(tmp_path / "in", name="damaged", files={"data": "x" * 999})
+    with zipfile.ZipFile(damaged) as archive:
+        start = archive.getinfo("data").header_offset + 30 + len("data")
+    damaged.write_bytes((data := damaged.read_bytes())[:start] + b"\xff\xff\xff" + data[start + 3 :])
+    said = refused(site, tmp_path / "in")
+    assert "for 2 reasons" in said and "is an HTML page" in said and f"{damaged.name}: data " in said
+    assert "does not exist" in refused(site, tmp_path / "absent")
+    (tmp_path / "empty").mkdir()
+    assert "there is no wheel" in refused(site, tmp_path / "empty")
+
+
+def test_hosted_wheels_are_linked_by_release_and_are_not_needed_again(tmp_path, site):
+    old = wheel(tmp_path / "old", "1.0+cu130")
+    publish(site, old, "--base-url", f"{RELEASES}/v1.0+gpu")
+    kept = old.read_bytes()
+    shutil.rmtree(tmp_path / "old")
+    new = wheel(tmp_path / "new", "1.1+cu130")
+    (new.parent / old.name).write_bytes(kept)
+    assert f"at {RELEASES}/v1.0%2Bgpu/" in publish(site, new.parent, "--base-url", f"{RELEASES}/v1.1/")
+    anchors = elements(site / "cu130/demo/index.html", "a")
+    assert [anchor["href"].partition("#")[0] for anchor in anchors] == [
+        f"{RELEASES}/v1.0%2Bgpu/demo-1.0%2Bcu130-py3-none-any.whl",
+        f"{RELEASES}/v1.1/demo-1.1%2Bcu130-py3-none-any.whl",
+    ]
+    assert not [name for anchor in anchors for name in anchor if "metadata" in name]
+    assert not list(site.rglob("*.whl*"))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "",
+        "example.invalid/x",
+        "javascript:alert(1)",
+        "https://me:s3cret@example.invalid",
+        f"{RELEASES}?a=s3cret",
+    ],
+)
+def test_a_base_url_that_no_page_may_hold(tmp_path, site, url):
+    said = refused(site, wheel(tmp_path), "--base-url", url)
+    assert "--base-url" in said and "s3cret" not in said
+
+
+def test_other_files_stay(tmp_path, site):
+    for name in (".git/HEAD", "CNAME", "docs/index.html", "simple/demo/notes.txt"):
+        (site / name).parent.mkdir(parents=True, exist_ok=True)
+        (site / name).write_text(name)
+    before = contents(site)
+    publish(site, wheel(tmp_path))
+    publish(site, wheel(tmp_path, "2.0"))
+    assert before.items() <= contents(site).items()
+
+
+@pytest.mark.parametrize(
+    "name", ["index.html", "cu130", "cu130/demo/index.html", "cu130/demo/demo-1.0+cu130-py3-none-any.whl"]
+)
+def test_a_file_of_somebody_elses_is_not_replaced(tmp_path, site, name):
+    (site / name).parent.mkdir(parents=True)
+    (site / name).write_text("mine")
+    assert str(site / name) in refused(site, wheel(tmp_path, "1.0+cu130"))
+
+
+def test_a_channel_cannot_take_the_front_pages_name(tmp_path, site):
+    assert "another local version" in refused(site, wheel(tmp_path, "1.0+index.html"))
+
+
+def test_a_lost_copy_is_put_back(tmp_path, site):
+    publish(site, first := wheel(tmp_path))
+    (site / "simple/demo" / first.name).unlink()
+    publish(site, first)
+    assert linked_files(site) == {first.name}
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda text: None, "has lost"),
+        (lambda text: "", "is damaged"),
+        (lambda text: text[:-20], "is damaged"),
+        (lambda text: f"<<<<<<< HEAD\n{text}", "is damaged"),
+        (lambda text: text.replace('"file":"', '"file":"../'), "is damaged"),
+        (lambda text: text.replace(".whl", ".zip"), "is damaged"),
+        (lambda text: text.replace('"size"', '"url":"javascript:x","size"'), "is damaged"),
+        (lambda text: '{"format": 2, "wheels": {}}', "upgrade tms-wheelkit"),
+    ],
+)
+def test_a_list_that_cannot_be_trusted_stops_the_run(tmp_path, site, edit, cause):
+    publish(site, wheel(tmp_path))
+    text = edit((site / STATE).read_text())
+    (site / STATE).unlink()
+    if text is not None:
+        (site / STATE).write_text(text)
+    assert cause in refused(site, wheel(tmp_path, "2.0"))
+
+
+@pytest.mark.parametrize("saved", [lambda text: text, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
+def test_a_list_of_format_1_still_opens(tmp_path, site, saved):
+    """The file is as the first release wrote it, and must never be changed."""
+    text = Path(__file__).with_name("format-1.json").read_text()
+    site.mkdir()
+    (site / STATE).write_bytes(saved(text).encode())
+    publish(site, wheel(tmp_path, name="new"))
+    [old] = json.loads(text)["wheels"]
+    [anchor] = elements(site / "cu130torch2.11/demo/index.html", "a")
+    assert anchor["href"] == f"{old['url']}#sha256={old['sha256']}"
+    row = elements(site / "index.html", "tr")[1]
+    assert (row["data-gpu"], row["data-torch"], row["data-cuda"]) == ("90 100", "2.11", "13")
+
+
+def _killed_at_step(step, arguments):
+    steps = itertools.count()
+
+    def hook(event, details):
+        writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
+        if (writes or event in ("os.rename", "os.mkdir", "os.rmdir")) and next(steps) == step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(hook)
+    os._exit(call_cli(*arguments).returncode)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_kill_at_any_step_leaves_a_site_that_works_and_a_rerun_completes_it(tmp_path, site):
+    publish(tmp_path / "before", old := wheel(tmp_path))
+    new = [wheel(tmp_path, "2.0"), wheel(tmp_path, "2.0+cu130")]
+    publish(tmp_path / "whole", old, *new)
+    for step in itertools.count():
+        shutil.copytree(tmp_path / "before", site)
+        run = multiprocessing.get_context("fork").Process(
+            target=_killed_at_step, args=(step, ["index", *new, "-o", site])
+        )
+        run.start()
+        run.join()
+        assert old.name in linked_files(site)
+        publish(site, *new)
+        assert contents(site) == contents(tmp_path / "whole")
+        shutil.rmtree(site)
+        if run.exitcode != -signal.SIGKILL:
+            break
+    assert run.exitcode == 0 and step > 20
+
+
+def test_runs_at_once_lose_no_wheel(tmp_path, site):
+    wheels = [wheel(tmp_path, f"1.{number}") for number in range(3)]
+    site.mkdir()
+    with cache.locked(site / STATE):
+        pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+        runs = [subprocess.Popen([*COMMAND, "index", each, "-o", site], **pipes) for each in wheels]
+        assert all("Waiting for another run" in run.stderr.readline() for run in runs)
+    assert [(run.communicate()[1], run.returncode) for run in runs] == [("", 0)] * 3
+    assert linked_files(site) == {each.name for each in wheels}
+
+
+def test_names_stay_text(tmp_path, site):
+    mark = "\"'><img src=x onerror=alert(1)>&amp;#?%41$(id)"
+    python = "===<img>&amp;\"'"
+    odd = wheel(tmp_path, headers=[f"Requires-Python: {python}"])
+    odd = odd.rename(tmp_path / f"demo-1.0-1{mark}-py3{mark}-none-any{mark}.whl")
+    publish(site, odd)
+    assert linked_files(site) == {odd.name}
+    assert elements(site / "simple/demo/index.html", "a")[0]["data-requires-python"] == python
+    publish(tmp_path / "hosted", odd, "--base-url", f'{RELEASES}/"><img src=x>')
+    for page in tmp_path.rglob("*.html"):
+        assert not [each for each in elements(page) if each["tag"] == "img" or "onerror" in each]
+    assert "cannot list" in refused(site, odd.rename(tmp_path / "demo-1.0-py3-none-any\x1b[2J.whl"))

@@ -11,7 +11,7 @@ from tms_wheelkit.elf.read import read_elf
 
 _TOOL_FOLDERS = frozenset(
     {"__pycache__", ".tox", ".nox", ".eggs", "CMakeFiles", "_skbuild", ".py-build-cmake_cache"}
-)
+) | {".tms-wheelkit"}  # where the reusable workflow checks this tool out
 _TOOL_FILES = frozenset({"CMakeCache.txt", ".ninja_deps", ".ninja_log"})
 # A folder that holds one of these is a Python environment, a cache, or a build tree.
 _MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "CMakeCache.txt", "meson-private")

@@ -159,12 +159,15 @@ class Client:
         *,
         identity: str | None = None,
         cancelled: threading.Event | None = None,
+        to_discard: bool = False,
     ) -> Path:
         """The file in the cache, fetched if it is absent or damaged. Do not change it.
 
         With no `sha256`, it is kept under `identity`. With neither it is a list that changes, and is kept briefly.
+        One that the caller is `to_discard` gets a folder where nothing else looks for it.
         """
         key = sha256 or identity or hashlib.sha256(urls.cache_key(url).encode()).hexdigest()
+        key = f"once-{key}" if to_discard else key
         is_list = not (sha256 or identity)
 
         def usable() -> Path | None:

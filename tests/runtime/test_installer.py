@@ -1,4 +1,4 @@
-"""What is left to uv reaches the network as the rest does."""
+"""A large wheel is kept once, and what is left to uv reaches the network as the rest does."""
 
 import os
 import ssl
@@ -8,9 +8,12 @@ import pytest
 import trustme
 
 from tests.support.index_server import IndexServer, isolate
+from tests.support.session import open_index
+from tms_wheelkit import cache
 from tms_wheelkit.errors import NetworkError
 from tms_wheelkit.index.config import read_sources
-from tms_wheelkit.runtime.installer import install_from_source
+from tms_wheelkit.platforms import PythonVersion
+from tms_wheelkit.runtime.installer import install_from_source, unpacked_wheels
 from tms_wheelkit.settings.keys import Settings
 
 pytestmark = pytest.mark.quick
@@ -37,3 +40,51 @@ def test_uv_trusts_the_companys_authority(tmp_path, monkeypatch, named_in):
         monkeypatch.setenv(named_in, str(tmp_path / "company.pem"))
         install()
     assert list((tmp_path / "env").rglob("demo.py"))
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    isolate(monkeypatch, tmp_path)
+    monkeypatch.setattr("tms_wheelkit.index.store.LARGEST_KEPT_TWICE", 10_000)
+    with IndexServer(tmp_path / "index") as server:
+        server.wheel("small", **PURE)
+        server.data = os.urandom(20_000)
+        server.wheel("large", files={"large/data": server.data}, requires=["small"], **PURE)
+        yield server
+
+
+def unpacked(index, name):
+    return unpacked_wheels(index, index.files(name), PythonVersion.running())[0]
+
+
+def downloads():
+    return [file.name.partition("-")[0] for file in cache.section("downloads").glob("*/*.whl")]
+
+
+@pytest.mark.parametrize("html_only", [False, True])
+def test_a_large_wheel_is_kept_only_unpacked_and_is_read_from_there(server, html_only):
+    server.html_only = html_only
+    with open_index(Settings(index_url=server.url)) as index:
+        unpacked(index, "small")
+        folder = unpacked(index, "large")
+    assert downloads() == ["small"]
+
+    def data(**settings):
+        with open_index(Settings(index_url=server.url, **settings)) as index:
+            (file,) = index.files("large")
+            assert index.metadata(file).requires == ["small"]
+            return index.read_archive(file, lambda archive: archive.read("large/data"))
+
+    assert data(offline=True) == server.data
+    (folder / "site-packages/large/data").write_bytes(bytes(20_000))
+    assert data() == server.data
+    with pytest.raises(NetworkError, match="not in the cache"):
+        data(offline=True)
+
+
+def test_a_large_wheel_that_was_downloaded_for_another_use_stays(server):
+    with open_index(Settings(index_url=server.url)) as index:
+        wheel = index.download(*index.files("large"))
+        server.requests.clear()
+        unpacked(index, "large")
+    assert wheel.is_file() and not server.requests

@@ -76,6 +76,10 @@ class Index:
         """The file on disk, checked against the index's hash. Do not change it."""
         return self._files.fetch(file)
 
+    def unpack(self, file: IndexFile, install: Callable[[Path], Path]) -> None:
+        """In place of `download`, for a wheel that goes into the cache unpacked: see `Files.unpack`."""
+        self._files.unpack(file, install)
+
     def is_downloaded(self, file: IndexFile) -> bool:
         return self._files.on_disk(file) is not None
 
@@ -127,6 +131,10 @@ class Index:
 
         try:
             if not (path := self._files.on_disk(file)):
+                if unpacked := self._files.unpacked(file):
+                    # Its files may have been cleaned away, or written to.
+                    with suppress(zipfile.BadZipFile, EOFError, OSError), unpacked:
+                        return read(unpacked)
                 if self.offline:
                     raise NotCached(file.filename)
                 try:

@@ -7,14 +7,19 @@ import zlib
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from tms_wheelkit import net, urls
-from tms_wheelkit.files import sha256_of, whole_file
+from tms_wheelkit import cache, net, urls
+from tms_wheelkit.files import remove_tree, sha256_of, whole_file
 from tms_wheelkit.index.model import IndexFile
+
+if TYPE_CHECKING:
+    from zipfile import ZipFile
 
 T = TypeVar("T")
 SMALL_FILE = 1 << 20  # up to here, reading the whole costs no more than reading a part
+# Up to here a wheel is kept beside its unpacked files, which can then be made again offline.
+LARGEST_KEPT_TWICE = 100 << 20
 _FORMAT = 2
 
 
@@ -112,6 +117,34 @@ class Files:
     def fetch(self, file: IndexFile) -> Path:
         identity, path = self.identity(file), urls.local_path(file.url)
         return path or self._http.download(file.url, file.filename, file.sha256, identity=identity)
+
+    def unpack(self, file: IndexFile, install: Callable[[Path], Path]) -> None:
+        """Hand the wheel to `install`, which returns the site-packages in the cache that it filled.
+
+        A large one that is downloaded for this is not kept. The caller sees that only one run does this at a time.
+        """
+        if (
+            self._http.offline
+            or self.on_disk(file)
+            or (file.size or self.size(file) or 0) <= LARGEST_KEPT_TWICE
+        ):
+            install(self.fetch(file))
+            return
+        from tms_wheelkit.index.unpacked import members_of
+
+        identity = self.identity(file)
+        wheel = self._http.download(file.url, file.filename, file.sha256, identity=identity, to_discard=True)
+        place = install(wheel).relative_to(cache.location())
+        Entry(self._records, "unpacked", identity).write([str(place), members_of(wheel)])
+        remove_tree(wheel.parent)
+
+    def unpacked(self, file: IndexFile) -> "ZipFile | None":
+        """What stands for a wheel that `unpack` did not keep."""
+        if not (kept := Entry(self._records, "unpacked", self.identity(file)).read()):
+            return None
+        from tms_wheelkit.index.unpacked import UnpackedWheel
+
+        return UnpackedWheel(cache.location() / kept[0], kept[1])
 
     def _stamp(self, file: IndexFile) -> list[str]:
         address = [urls.redacted(file.url), file.filename]

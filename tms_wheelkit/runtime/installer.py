@@ -46,7 +46,7 @@ def unpacked_wheels(index: Index, files: Sequence[IndexFile], python: PythonVers
 
     def unpacked(file: IndexFile) -> Path:
         def fill(folder: Path) -> None:
-            unpack_wheel(index.download(file), folder, python)
+            index.unpack(file, lambda wheel: unpack_wheel(wheel, folder, python))
 
         inputs = (file.filename, index.identity(file))
         return cache.part("packages", f"{file.name}-{file.version}", inputs, fill, movable=True)
@@ -54,8 +54,8 @@ def unpacked_wheels(index: Index, files: Sequence[IndexFile], python: PythonVers
     return process.in_parallel(unpacked, files, _PARALLEL_DOWNLOADS)
 
 
-def unpack_wheel(wheel: Path, folder: Path, python: PythonVersion) -> None:
-    """Install it as into a prefix, but for any Python: modules go to SITE_PACKAGES, and scripts have SCRIPT_START."""
+def unpack_wheel(wheel: Path, folder: Path, python: PythonVersion) -> Path:
+    """Install it as into a prefix, but for any Python: scripts have SCRIPT_START. Return its SITE_PACKAGES."""
     with cache.scratch("uv") as scratch:
         # Its tags were judged for the target, which uv's interpreter is not.
         anywhere = scratch / "-".join([*wheel.name.split("-")[:2], "py3-none-any.whl"])
@@ -88,6 +88,7 @@ def unpack_wheel(wheel: Path, folder: Path, python: PythonVersion) -> None:
         _mark_script(script)
     for name in cache.listing(folder):
         os.utime(f"{folder}/{name}", (FIXED_DATE, FIXED_DATE))
+    return folder / SITE_PACKAGES
 
 
 def _mark_script(script: Path) -> None:

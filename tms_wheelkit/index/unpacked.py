@@ -1,0 +1,34 @@
+"""A wheel that is kept only unpacked, read as if its archive were still there."""
+
+import io
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, Any
+from zipfile import ZipExtFile, ZipFile, ZipInfo
+
+from tms_wheelkit.wheel.names import installed_path
+
+Member = tuple[str, int, int]  # its name, size and CRC
+_EMPTY_ZIP = b"PK\x05\x06" + bytes(18)
+
+
+def members_of(wheel: Path) -> list[Member]:
+    with ZipFile(wheel) as archive:
+        return [(entry.filename, entry.file_size, entry.CRC) for entry in archive.infolist()]
+
+
+class UnpackedWheel(ZipFile):
+    """A file that is no longer the wheel's fails its CRC, as a damaged member would."""
+
+    def __init__(self, site_packages: Path, members: Iterable[Member]) -> None:
+        super().__init__(io.BytesIO(_EMPTY_ZIP))
+        self._site_packages = site_packages
+        for name, size, crc in members:
+            entry = self.NameToInfo[name] = ZipInfo(name)
+            entry.file_size, entry.compress_size, entry.CRC = size, size, crc
+            self.filelist.append(entry)
+
+    def open(self, name: str | ZipInfo, *unused: Any, **unused_options: Any) -> IO[bytes]:
+        entry = name if isinstance(name, ZipInfo) else self.getinfo(name)
+        file = (self._site_packages / installed_path(entry.filename)).open("rb")
+        return ZipExtFile(file, "r", entry, None, True)  # type: ignore[return-value]

@@ -6,13 +6,14 @@ branding:
 
 inputs:
   command:
-    description: build, verify or matrix
+    description: build, verify, matrix, release or publish
     default: build
   source:
     description: The project folder or sdist. verify takes its settings from it.
     default: .
   wheels:
-    description: What verify checks, one per line. A wheel, a glob, a folder or name==version.
+    description: >-
+      What verify checks, one per line. A wheel, a glob, a folder or name==version. release and publish take folders.
     default: wheelhouse
   arch:
     description: As --arch. Several values are split by commas or spaces.
@@ -32,12 +33,14 @@ inputs:
     description: As --shard
   time-limit:
     description: As --time-limit. On GitHub's own runners, 5h30m unless another is given.
+  publishes-to:
+    description: For release, pypi or github. The wheels are verified against the previous release there.
   config:
     description: As --config
   args:
     description: Any other flags, quoted as in a shell. Nothing in them is expanded.
   cache:
-    description: Keep the toolchain, downloads and compile results in GitHub's cache
+    description: Keep the toolchain's downloads and the compile results in GitHub's cache
     default: "true"
 
 outputs:
@@ -54,8 +57,18 @@ outputs:
 runs:
   using: composite
   steps:
+    # setup-python's builds are for the runner's Ubuntu, and do not start in a container with an older glibc.
+    - id: own
+      name: Look for Python 3.12
+      shell: bash
+      run: |
+        if python3.12 -I -c 'import ensurepip, ssl' 2> /dev/null; then
+          echo "python=$(command -v python3.12)" >> "$GITHUB_OUTPUT"
+        fi
+
     - id: python
-      uses: actions/setup-python@v7
+      if: steps.own.outputs.python == ''
+      uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
       with:
         python-version: "3.12"
         update-environment: false
@@ -64,40 +77,49 @@ runs:
       name: Install tms-wheelkit
       shell: bash
       env:
-        PYTHON: ${{ steps.python.outputs.python-path }}
+        OWN: ${{ steps.own.outputs.python }}
+        SET_UP: ${{ steps.python.outputs.python-path }}
       run: |
         venv="$RUNNER_TEMP/tms-wheelkit-$(cksum <<< "$GITHUB_ACTION_PATH" | cut -d ' ' -f 1)"
         if [ ! -x "$venv/bin/tms-wheelkit" ]; then
-          "$PYTHON" -I -m venv --clear "$venv"
+          # setup-python's looks for libpython only where hosted runners keep it, so our copy is told the place.
+          libraries=
+          if [ -n "$SET_UP" ] && [ "$RUNNER_OS" = Linux ]; then
+            libraries="${SET_UP%/bin/*}/lib"
+            export LD_LIBRARY_PATH="$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+          fi
+          "${OWN:-$SET_UP}" -I -m venv --clear ${libraries:+--copies} "$venv"
           # The versions that this commit was tested with; a constraints file cannot hold their hashes.
           sed -n 's/ *\\$//; /^[A-Za-z0-9].*==/p' "$GITHUB_ACTION_PATH/requirements-dev.txt" > "$venv/pins.txt"
           "$venv/bin/python" -I -m pip install --quiet --disable-pip-version-check --no-compile \
             --constraint "$venv/pins.txt" "$GITHUB_ACTION_PATH"
+          if [ -n "$libraries" ]; then
+            "$venv/bin/patchelf" --add-rpath "$libraries" "$venv/bin/python"
+          fi
         fi
         echo "python=$venv/bin/python" >> "$GITHUB_OUTPUT"
 
     - id: cache
-      name: Name the cache
-      if: inputs.cache == 'true' && inputs.command != 'matrix'
+      name: Name the caches
+      if: inputs.cache == 'true' && (inputs.command == 'build' || inputs.command == 'verify')
       shell: bash
       env:
         PYTHON: ${{ steps.install.outputs.python }}
         WHEELKIT_INPUTS: ${{ toJSON(inputs) }}
-      run: exec "$PYTHON" -P -m tms_wheelkit.cli.action cache
+      run: exec "$PYTHON" -P -m tms_wheelkit.cli.action name-caches
 
     - id: restore
-      if: steps.cache.outputs.prefix != ''
-      uses: actions/cache/restore@v6
+      if: steps.cache.outputs.key != ''
+      uses: actions/cache/restore@55cc8345863c7cc4c66a329aec7e433d2d1c52a9 # v6.1.0
       with:
         path: ${{ steps.cache.outputs.paths }}
-        key: ${{ steps.cache.outputs.prefix }}
-        restore-keys: ${{ steps.cache.outputs.prefix }}
+        key: ${{ steps.cache.outputs.key }}
 
     - id: restore-compiled
       if: steps.cache.outputs.compiled-prefix != ''
-      uses: actions/cache/restore@v6
+      uses: actions/cache/restore@55cc8345863c7cc4c66a329aec7e433d2d1c52a9 # v6.1.0
       with:
-        path: ${{ steps.cache.outputs.compiled-path }}
+        path: ${{ steps.cache.outputs.compiled-paths }}
         key: ${{ steps.cache.outputs.compiled-prefix }}
         restore-keys: ${{ steps.cache.outputs.compiled-prefix }}
 
@@ -107,22 +129,31 @@ runs:
       env:
         PYTHON: ${{ steps.install.outputs.python }}
         WHEELKIT_INPUTS: ${{ toJSON(inputs) }}
+        WHEELKIT_HOST_PATHS: >-
+          { "RUNNER_TEMP": ${{ toJSON(runner.temp) }}, "GITHUB_WORKSPACE": ${{ toJSON(github.workspace) }} }
       run: exec "$PYTHON" -P -m tms_wheelkit.cli.action run 2>&1
 
-    # After a failure or the time limit too, so that the next run goes on.
-    - if: >-
-        !cancelled() && steps.cache.outputs.compiled-prefix != '' && steps.run.outputs.compiled-key != ''
-        && steps.run.outputs.compiled-key != steps.restore-compiled.outputs.cache-matched-key
-      uses: actions/cache/save@v6
-      with:
-        path: ${{ steps.cache.outputs.compiled-path }}
-        key: ${{ steps.run.outputs.compiled-key }}
+    # After a failure, the time limit or a cancellation too, so that the next run goes on.
+    - id: contents
+      name: Name what the caches hold
+      if: always() && steps.cache.outputs.key != ''
+      shell: bash
+      env:
+        PYTHON: ${{ steps.install.outputs.python }}
+        WHEELKIT_INPUTS: ${{ toJSON(inputs) }}
+      run: exec "$PYTHON" -P -m tms_wheelkit.cli.action name-contents
 
-    # The key names what the cache holds, so it is saved only when it has gained something.
     - if: >-
-        !cancelled() && steps.cache.outputs.prefix != '' && steps.run.outputs.cache-key != ''
-        && steps.run.outputs.cache-key != steps.restore.outputs.cache-matched-key
-      uses: actions/cache/save@v6
+        always() && steps.restore-compiled.outcome == 'success' && steps.contents.outputs.compiled-key != ''
+        && steps.contents.outputs.compiled-key != steps.restore-compiled.outputs.cache-matched-key
+      uses: actions/cache/save@55cc8345863c7cc4c66a329aec7e433d2d1c52a9 # v6.1.0
+      with:
+        path: ${{ steps.cache.outputs.compiled-paths }}
+        key: ${{ steps.contents.outputs.compiled-key }}
+
+    # Only after a success, since an entry is never added to.
+    - if: steps.contents.outputs.has-toolchain && steps.restore.outputs.cache-matched-key == ''
+      uses: actions/cache/save@55cc8345863c7cc4c66a329aec7e433d2d1c52a9 # v6.1.0
       with:
         path: ${{ steps.cache.outputs.paths }}
-        key: ${{ steps.run.outputs.cache-key }}
+        key: ${{ steps.cache.outputs.key }}

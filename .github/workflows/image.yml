@@ -30,7 +30,7 @@ jobs:
       CUDA: ${{ matrix.cuda }}
       TAG: ${{ vars.IMAGE || 'manylinux-cuda' }}:${{ matrix.cuda }}-${{ matrix.arch }}
     steps:
-      - uses: actions/checkout@v7
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
       - run: docker build --file docker/Dockerfile --build-arg CUDA --tag "$TAG" .

@@ -5,32 +5,69 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
-import yaml
 
 from tests.support import binaries
+from tests.support.cli import call_cli
 from tests.support.github import ROOT, TOOL, Runner
+from tests.support.github_server import GitHubServer
+from tests.support.index_server import IndexServer
 from tests.support.projects import write_files
 from tests.support.wheels import make_wheel
 from tms_wheelkit import cache
-from tms_wheelkit.ci import action
+from tms_wheelkit.ci import action, job_cache
+from tms_wheelkit.platforms import host_arch
+from tms_wheelkit.runtime.host import write_script
+
+RELEASED = Path(__file__).parent / "released"  # what the first release's init wrote
+DEMO = "wheelkit_demo-1.0-cp310-abi3-manylinux_2_28_{}.whl"
 
 
 @pytest.fixture(scope="module")
 def machine(tmp_path_factory):
-    """One runner's disk, so that the tool is installed once."""
-    return tmp_path_factory.mktemp("runner")
+    """One runner's disk, so that the tool is installed once.
+
+    It has no Python 3.12, and setup-python's is as in a container: away from where its library is looked for.
+    """
+    folder = tmp_path_factory.mktemp("runner")
+    write_script(folder / "bin/python3.12", "exit 127")
+    python, libraries = folder / "tools/bin/python", folder / "tools/lib"
+    python.parent.mkdir(parents=True)
+    libraries.mkdir()
+    shutil.copy(Path(sys.executable).resolve(), python)
+    for own in (Path(sysconfig.get_path("stdlib")), *Path(sys.base_prefix).glob("lib/libpython3*")):
+        (libraries / own.name).symlink_to(own)
+    shutil.copy(binaries.library(arch=host_arch()), libraries / "libmoved.so")
+    for edit in (["--remove-rpath"], ["--add-needed", "libmoved.so"]):
+        subprocess.run([Path(sys.executable).with_name("patchelf"), *edit, python], check=True)
+    assert (
+        "cannot open shared object" in subprocess.run([python, "-V"], capture_output=True, text=True).stderr
+    )
+    return folder
 
 
 @pytest.fixture
-def runner(machine, tmp_path):
+def runner(machine, tmp_path, monkeypatch):
     workspace = tmp_path / "work space"
     workspace.mkdir()
     for used in ("artifacts", "runner temp/built", "runner temp/release"):
         shutil.rmtree(machine / used, ignore_errors=True)
-    return Runner(machine, workspace)
+    monkeypatch.setenv("PATH", f"{machine / 'bin'}:{os.environ['PATH']}")
+    return Runner(machine, workspace, python=machine / "tools/bin/python")
+
+
+@pytest.fixture
+def demo(runner, tmp_path):
+    """A repository with one small build."""
+    folder = shutil.copytree(ROOT / "csrc", tmp_path / "demo")
+    settings = (folder / "pyproject.toml").read_text().replace('"aarch64", "x86_64"', '"x86_64"')
+    (folder / "pyproject.toml").write_text(f'{settings}python = "3.12"\ngpu = "sm_90"\n')
+    runner.repositories = {"": folder, TOOL: ROOT}
+    return folder
 
 
 def test_a_build_gives_outputs_a_summary_and_a_cache(runner):
@@ -46,21 +83,29 @@ def test_a_build_gives_outputs_a_summary_and_a_cache(runner):
     for expected in ("KiB", "nvidia-cuda-runtime", "sm\\_90", "```mermaid", "libcudart.so.13"):
         assert expected in runner.summary
 
-    (compiled_key, compiled), (key, patterns) = runner.saved_caches
-    assert key.startswith("tms-wheelkit-") and compiled_key.startswith("tms-wheelkit-compiled-")
-    assert compiled == [str(cache.section("compiled"))]
-    left_out = [Path(pattern).name for pattern in patterns if pattern.startswith("!")]
-    assert left_out == ["logs", "scratch", "compiled"]
+    (_, compiled), (_, toolchain) = runner.saved_caches
+    assert compiled == [str(cache.section("compiled")), str(cache.section("hints"))]
+    archives = {file.name for pattern in toolchain for file in Path("/").glob(pattern[1:])}
+    assert any(name.startswith("nvidia_cuda_nvcc") for name in archives)
+    assert not any(name.startswith(("torch", "setuptools")) for name in archives)
 
 
-def test_a_failed_build_keeps_what_it_compiled(runner):
+def test_a_failed_or_cancelled_build_keeps_what_it_compiled_and_no_half_toolchain(runner):
     fails = "import subprocess; subprocess.run(['gcc', '-c', 'new.c']); raise SystemExit('no')"
     write_files(runner.workspace, {"setup.py": fails, "new.c": f"int salt_{os.urandom(8).hex()};"})
     inputs = action.Inputs({"command": "build", "source": "."})
-    before = action.compiled_key(inputs).rpartition("-")[2]
+    before = job_cache.compiled_key(inputs).rpartition("-")[2]
+    runner.cancel_after = "run"
     runner.action({})
-    (saved,) = [key for key, _ in runner.saved_caches if key.startswith("tms-wheelkit-compiled-")]
-    assert runner.failed and saved.rpartition("-")[2] != before
+    ((saved, _),) = runner.saved_caches
+    assert runner.failed and saved.startswith("tms-wheelkit-compiled-") and saved.rpartition("-")[2] != before
+
+
+def test_a_python_3_12_on_the_path_is_used_in_place_of_setup_pythons(runner, tmp_path, monkeypatch):
+    (tmp_path / "python3.12").symlink_to(sys.executable)
+    monkeypatch.setattr(runner, "actions_setup_python", lambda given: pytest.fail("it may not start here"))
+    runner.variables, runner.installs = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}, False
+    assert json.loads(runner.action({"command": "matrix"})["matrix"])["include"]
 
 
 @pytest.mark.quick
@@ -119,39 +164,52 @@ def test_inputs_stay_text_and_a_bad_one_is_annotated(runner, inputs):
     assert "**Error:**" in runner.summary
 
 
-def test_the_reusable_workflow_builds_each_job_and_gathers_a_release(runner):
-    runner.repositories = {"": ROOT / "csrc", TOOL: ROOT}
-    runner.variables = {"TMS_WHEELKIT_GPU": "sm_90"}
-    runner.workflow(ROOT / ".github/workflows/build-wheels.yml", {"arch": "aarch64", "python": "3.12"})
+@pytest.mark.parametrize("workflow", ["wheels-with-uses.yml", "wheels-with-copy.yml"])
+def test_the_first_releases_workflows_still_build_and_publish(runner, demo, tmp_path, workflow):
+    shutil.copytree(RELEASED, demo / ".github/workflows")
+    runner.event, runner.tag = "release", "v7.0"  # which was never held to the version
+    with IndexServer(tmp_path / "pypi") as runner.pypi:
+        runner.workflow(RELEASED / workflow)
     assert not runner.failed, runner.log
-    gathered = [path.name for path in (runner.folder / "artifacts/wheels").iterdir()]
-    assert gathered == ["wheelkit_demo-1.0-cp310-abi3-manylinux_2_28_aarch64.whl"]
+    assert list(runner.pypi.files) == [DEMO.format("x86_64")]
+    assert {(label, container) for _, label, container in runner.started} == {("ubuntu-24.04", "")}
     assert "```mermaid" in runner.summary.partition("tms-wheelkit verify: OK")[2]
 
 
-def test_the_reusable_workflow_hands_its_shards_objects_to_the_build(runner):
-    runner.repositories = {"": ROOT / "csrc", TOOL: ROOT}
-    runner.variables = {"TMS_WHEELKIT_GPU": "sm_90"}
-    inputs = {"arch": "x86_64", "python": "3.12", "shards": 2}
-    runner.workflow(ROOT / ".github/workflows/build-wheels.yml", inputs)
+def test_a_tag_goes_through_shards_in_a_container_to_a_github_release(runner, demo, tmp_path):
+    assert call_cli("init", demo, "--publish", "github", "--uses", f"{TOOL}@v1").returncode == 0
+    workflow, more = demo / ".github/workflows/wheels.yml", ["shards: 2", "container: image", "runner: big"]
+    workflow.write_text(workflow.read_text().replace("source:", "\n      ".join([*more, "source:"])))
+    runner.event, runner.tag, runner.in_container = "push", "v1.0", True
+    with GitHubServer(tmp_path) as github:
+        runner.variables = github.variables()
+        runner.workflow(workflow)
     assert not runner.failed, runner.log
     shards = sorted((runner.folder / "artifacts").glob("objects-of-wheels--*"))
     assert len(shards) == 2 and all(any(shard.glob("*.compiled")) for shard in shards)
     assert "Shard 2/2 has" in runner.log and "Compiled 0 files" in runner.log.rpartition("Shard 2/2")[2]
-    assert len(list((runner.folder / "artifacts/wheels").iterdir())) == 1
+    assert DEMO.format("x86_64") in github.uploaded and github.deployed
+    assert ("build", "big", "image") in runner.started
+    assert sum(key.startswith("tms-wheelkit-toolchain-") for key, _ in runner.saved_caches) == 1
 
 
-@pytest.mark.quick
-def test_gathering_keeps_cuda_folders_and_the_oldest_pythons_abi3_wheel(runner):
-    for python in ("cp310", "cp312"):
-        for cuda in ("cu128", "cu130"):
-            folder = runner.temp / f"built/aarch64-{cuda}-{python}/{cuda}"
-            folder.mkdir(parents=True)
-            (folder / "abi3.whl").write_text(f"{cuda} {python}")
-    workflow = yaml.safe_load((ROOT / ".github/workflows/build-wheels.yml").read_text())
-    runner.steps([step for step in workflow["jobs"]["release"]["steps"] if "run" in step], {})
-    gathered = {path.parent.name: path.read_text() for path in runner.temp.glob("release/*/*.whl")}
-    assert gathered == {"cu128": "cu128 cp310", "cu130": "cu130 cp310"}
+@pytest.mark.parametrize(
+    ("inputs", "labels"),
+    [
+        ({"arm-runner": "gh200"}, ["gh200", "ubuntu-24.04"]),
+        ({"native-arm": True}, ["ubuntu-24.04-arm", "ubuntu-24.04"]),
+    ],
+)
+def test_the_runner_of_each_architecture(runner, monkeypatch, inputs, labels):
+    runner.repositories, runner.installs = {"": ROOT / "csrc", TOOL: ROOT}, False
+    run_steps = runner.steps
+
+    def only_the_plans(steps, context, *more):
+        return run_steps([] if context.get("needs") else steps, context, *more)
+
+    monkeypatch.setattr(runner, "steps", only_the_plans)
+    runner.workflow(ROOT / ".github/workflows/build-wheels.yml", inputs)
+    assert [label for job, label, _ in runner.started if job == "build"] == labels
 
 
 def test_a_copied_workflow_says_when_it_is_not_told_where_the_tool_is(runner):
@@ -162,37 +220,41 @@ def test_a_copied_workflow_says_when_it_is_not_told_where_the_tool_is(runner):
 
 
 @pytest.mark.quick
-def test_the_cache_key_changes_with_what_is_cached_and_not_with_logs(tmp_path, monkeypatch):
-    monkeypatch.setenv("TMS_WHEELKIT_CACHE_DIR", str(tmp_path))
-    inputs = action.Inputs({"command": "build", "arch": "aarch64"})
-    assert action.cache_key(inputs) == ""
-    (cache.section("toolchain") / "compilers").mkdir()
-    first = action.cache_key(inputs)
-    (cache.section("logs") / "build.log").touch()
-    assert action.cache_key(inputs) == first
-    (cache.section("toolchain") / "python").mkdir()
-    assert action.cache_key(inputs) != first
-    assert first.startswith(action.cache_prefix(inputs))
-    assert not first.startswith(action.cache_prefix(action.Inputs({"command": "build", "arch": "x86_64"})))
+def test_jobs_share_a_toolchain_entry_but_not_their_compile_results():
+    one, other, x86 = (
+        action.Inputs({"command": "build", "arch": "aarch64", "python": "3.11", **more})
+        for more in ({}, {"python": "3.12", "torch": "2.11", "shard": "1/2"}, {"arch": "x86_64"})
+    )
+    assert job_cache.toolchain_key(one) == job_cache.toolchain_key(other) != job_cache.toolchain_key(x86)
+    assert len(set(map(job_cache.compiled_prefix, (one, other, x86)))) == 3
 
 
-@pytest.mark.quick
-def test_a_restored_cache_has_its_key_and_needs_no_part_made_again(tmp_path, monkeypatch):
+def test_results_that_a_build_did_not_use_leave_its_entry(tmp_path, monkeypatch):
+    ccache = next(cache.section("toolchain").glob("build-tools-*/bin/ccache"))
+    compiler = binaries.compilers(host_arch()).cc
     monkeypatch.setenv("TMS_WHEELKIT_CACHE_DIR", str(tmp_path / "cache"))
+    write_files(tmp_path, {"old.c": "int old;", "kept.c": "int kept;"})
     inputs = action.Inputs({"command": "build"})
-    with cache.in_use():
-        assert action.cache_key(inputs) == ""
-        part = cache.part("toolchain", "compilers", (), lambda folder: (folder / "gcc").write_text("gcc"))
-    key, saved = action.cache_key(inputs), tmp_path / "saved.tar"
-    wanted = Path(action.cache_paths().splitlines()[0])
-    subprocess.run(["tar", "--posix", "-cPf", saved, *wanted.parent.glob(wanted.name)], check=True)
-    shutil.rmtree(tmp_path / "cache")
-    subprocess.run(["tar", "-xPf", saved], check=True)
-    with cache.in_use():
-        assert cache.part("toolchain", "compilers", (), lambda folder: pytest.fail("made again")) == part
-    assert action.cache_key(inputs) == key
-    (part / cache.MANIFEST).unlink()
-    assert action.cache_key(inputs) != key
+
+    def key_after_compiling(name):
+        command = [
+            ccache,
+            f"cache_dir={cache.section('compiled')}",
+            "direct_mode=false",
+            compiler,
+            "-c",
+            name,
+        ]
+        subprocess.run(command, cwd=tmp_path, check=True)
+        return job_cache.compiled_key(inputs)
+
+    alone = key_after_compiling("kept.c")
+    assert key_after_compiling("old.c") != alone
+    for restored in cache.section("compiled").rglob("*"):
+        os.utime(restored, (1000, 1000))
+    key_after_compiling("kept.c")
+    job_cache.drop_unused_results(since=2000)
+    assert job_cache.compiled_key(inputs) == alone
 
 
 @pytest.mark.quick

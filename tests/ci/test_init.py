@@ -177,3 +177,44 @@ def test_the_torch_versions_are_saved_and_the_first_is_published(tmp_path):
     )
     assert 'torch = ["2.11", "2.10.0"]' in (tmp_path / "pyproject.toml").read_text()
     assert "dist/torch2.11" in (tmp_path / ".github/workflows/wheels.yml").read_text()
+
+
+def triggers(root):
+    return yaml.safe_load((root / ".github/workflows/wheels.yml").read_text())[True]
+
+
+def test_the_default_branch_is_built_so_that_its_caches_serve_the_others(tmp_path):
+    init(tmp_path / "new")
+    assert triggers(tmp_path / "new")["push"] == {"branches": ["main", "master"]}
+    assert triggers(tmp_path / "new")["release"] == {"types": ["published"]}
+    subprocess.run(["git", "init", "-q", tmp_path / "clone"], check=True)
+    origin = ["refs/remotes/origin/HEAD", "refs/remotes/origin/1.x"]
+    subprocess.run(["git", "-C", tmp_path / "clone", "symbolic-ref", *origin], check=True)
+    init(tmp_path / "clone")
+    assert triggers(tmp_path / "clone")["push"] == {"branches": ["1.x"]}
+
+
+def test_for_github_each_torch_gets_a_local_version_and_only_a_tag_publishes(tmp_path):
+    assert init(tmp_path, PROJECT, "--torch", "2.10,2.11", "--publish", "GitHub", *USES)["local-version"]
+    assert "release" not in triggers(tmp_path) and triggers(tmp_path)["push"]["tags"]
+    assert jobs(tmp_path)["publish"]["if"] == "github.ref_type == 'tag'"
+    assert jobs(tmp_path)["wheels"]["with"]["publishes-to"] == "github"
+    assert "delete it to get one for --publish pypi" not in call_cli("init", tmp_path, *USES).stdout
+    assert (
+        "delete it to get one for --publish github" in call_cli("init", tmp_path, "--publish=github").stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "place", "said"),
+    [
+        ("local-version = true", "pypi", "use --publish github"),
+        ('cuda = ["12.8", "13.0"]', "github", "add local-version = true"),
+        ("", "conda", "'pypi', 'github'"),
+    ],
+)
+def test_what_could_not_be_published_gets_no_workflow(tmp_path, settings, place, said):
+    (tmp_path / "pyproject.toml").write_text(f"[tool.tms-wheelkit]\n{settings}\n")
+    result = call_cli("init", tmp_path, "--publish", place, *USES)
+    assert result.returncode == 2 and said in result.stderr
+    assert not (tmp_path / ".github").exists()

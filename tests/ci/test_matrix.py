@@ -70,6 +70,11 @@ def test_builds_that_merge_share_a_job():
     assert [(job["cuda"], job["folder"]) for job in jobs] == [("12.8,13.0", ".")] * 4
 
 
+def test_containers_have_shards_too(monkeypatch):
+    monkeypatch.setenv("TMS_WHEELKIT_BACKEND", "container")
+    assert {job["arch"] for job in entries("--shards", "2") if job["qemu"]} == {"aarch64"}
+
+
 def test_only_a_foreign_container_needs_qemu(monkeypatch):
     monkeypatch.setenv("TMS_WHEELKIT_BACKEND", "container")
     assert {job["arch"] for job in entries() if job["qemu"]} == {"aarch64"}

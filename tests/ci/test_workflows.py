@@ -1,4 +1,4 @@
-"""actionlint's verdict on every workflow that we hold, write or document."""
+"""actionlint's and zizmor's verdicts on every workflow that we hold, write or document."""
 
 import re
 
@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from tests.support.cli import call_cli
-from tests.support.github import ROOT, actionlint
+from tests.support.github import ROOT, actionlint, zizmor
 
 REUSABLE = ROOT / ".github/workflows/build-wheels.yml"
 
@@ -28,6 +28,11 @@ def test_our_own(repository):
         (repository / place).mkdir(exist_ok=True)
         (repository / place / "action.yml").write_bytes((ROOT / "action.yml").read_bytes())
     assert actionlint(cwd=repository) == ""
+    assert zizmor(*workflows, ROOT / "action.yml") == ""
+    (unpinned := repository / "unpinned.yml").write_text(
+        re.sub("@[0-9a-f]{40}", "@main", REUSABLE.read_text())
+    )
+    assert "unpinned-uses" in zizmor(unpinned)
 
 
 def test_the_steps_of_the_action(repository):
@@ -44,16 +49,20 @@ def test_the_steps_of_the_action(repository):
     assert "misspelt" in actionlint(cwd=repository)
 
 
-@pytest.mark.parametrize("arguments", [["--uses", "some-owner/the-tool@v1"], ["--cuda", "12.8,13.0"]])
-def test_what_init_writes(repository, monkeypatch, arguments):
+@pytest.mark.parametrize("publish", [[], ["--publish", "pypi"], ["--publish", "github"]])
+@pytest.mark.parametrize(
+    "arguments", [["--uses", f"some-owner/the-tool@{'5a' * 20}"], ["--cuda", "12.8,13.0"]]
+)
+def test_what_init_writes(repository, monkeypatch, arguments, publish):
     monkeypatch.setattr("tms_wheelkit.ci.origin.installed_origin", lambda: None)
     project = repository / "it's a ${{ folder }}: #1"
     project.mkdir()
     (project / "setup.py").touch()
-    result = call_cli("init", project, *arguments)
+    result = call_cli("init", project, *arguments, *publish)
     assert result.returncode == 0
     assert ("WHEELKIT_REPOSITORY" in result.stdout) == ("--uses" not in arguments)
     assert actionlint(cwd=repository) == ""
+    assert zizmor(*repository.glob(".github/workflows/*")) == ""
 
 
 def test_the_copy_that_init_hands_out_is_the_reusable_workflow():

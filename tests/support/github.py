@@ -1,4 +1,4 @@
-"""Enough of a GitHub runner to run our action and workflow here, and actionlint to judge them.
+"""Enough of a GitHub runner to run our action and workflow here, and actionlint and zizmor to judge them.
 
 `run` steps go to bash with GitHub's files and variables. GitHub's own actions are played by local folders.
 """
@@ -36,6 +36,22 @@ def actionlint(*files, cwd):
     return done.stdout + done.stderr
 
 
+def zizmor(*files):
+    done = subprocess.run(
+        [
+            Path(sys.executable).with_name("zizmor"),
+            "--offline",
+            "--no-config",
+            "--strict-collection",
+            "-q",
+            *files,
+        ],
+        capture_output=True,
+        text=True,
+    )
+    return done.stdout + done.stderr if done.returncode else ""
+
+
 def evaluate(expression, context):
     def look_up(path):
         value = context
@@ -46,7 +62,9 @@ def evaluate(expression, context):
     functions = {
         "toJSON": json.dumps,
         "fromJSON": json.loads,
-        "cancelled": lambda: False,
+        "cancelled": lambda: context.get("cancelled", False),
+        "always": lambda: True,
+        "endsWith": str.endswith,
         "format": str.format,
     }
 
@@ -83,7 +101,15 @@ class Runner:
     workspace: Path
     repositories: dict = field(default_factory=dict)  # by name; "" is the caller's
     variables: dict = field(default_factory=dict)
+    event: str = "pull_request"
+    tag: str = ""
+    python: Path = Path(sys.executable).resolve()  # what setup-python gives
+    installs: bool = True  # False saves the time, and takes the tool from these tests' environment
+    in_container: bool = False
+    cancel_after: str = ""  # a step's id
+    pypi: object = None  # an IndexServer
     saved_caches: list = field(default_factory=list)
+    started: list = field(default_factory=list)  # each job's name, runner label and container
     log: str = ""
     summary: str = ""
     failed: bool = False
@@ -93,66 +119,106 @@ class Runner:
         (self.folder / "runner temp").mkdir(parents=True, exist_ok=True)
         return self.folder / "runner temp"
 
-    def action(self, inputs, path=ROOT):
+    @property
+    def host_temp(self):
+        """What runner.temp says, which a container's steps cannot see."""
+        return str(self.folder / "host temp" if self.in_container else self.temp)
+
+    def action(self, inputs, path=ROOT, env=None):
         """Run the composite action, and return its outputs."""
         action = yaml.safe_load((path / "action.yml").read_text())
         assert inputs.keys() <= action["inputs"].keys()
         defaults = {name: declared.get("default", "") for name, declared in action["inputs"].items()}
-        context = self.steps(action["runs"]["steps"], {"inputs": defaults | inputs}, path)
+        context = self.steps(action["runs"]["steps"], {"inputs": defaults | inputs, "env": env or {}}, path)
         return {name: expand(output["value"], context) for name, output in action["outputs"].items()}
 
-    def workflow(self, file, inputs):
-        """Run a reusable workflow's jobs in turn, each in a fresh workspace."""
+    def workflow(self, file, inputs=None, *, only=None):
+        """Run a workflow's jobs in turn, each in a fresh workspace."""
         workflow = yaml.safe_load(file.read_text())
-        declared = workflow[True]["workflow_call"]["inputs"]  # YAML 1.1 reads the key `on` as true
+        declared = workflow[True].get("workflow_call", {}).get("inputs", {})  # YAML 1.1 reads `on` as true
+        assert (inputs or {}).keys() <= declared.keys()
         context = {
-            "inputs": {name: each.get("default", "") for name, each in declared.items()} | inputs,
+            "inputs": {name: each.get("default", "") for name, each in declared.items()} | (inputs or {}),
             "job": {"workflow_repository": TOOL, "workflow_sha": "abc123"},
+            "vars": {"WHEELKIT_REPOSITORY": TOOL, "WHEELKIT_REF": "v1"},
+            "github": self._github(),
             "needs": {},
         }
         for name, job in workflow["jobs"].items():
-            if not holds(job.get("if", "'always'"), context):
+            if self.failed or only not in (None, name) or not holds(job.get("if", "'always'"), context):
                 continue
-            matrix = json.loads(expand(job.get("strategy", {}).get("matrix", '{"include": [{}]}'), context))
-            for entry in matrix["include"]:
-                for used in (self.workspace, *(self.temp / each for each in ("built", "release", "objects"))):
-                    shutil.rmtree(used, ignore_errors=True)
-                self.workspace.mkdir()
-                ended = self.steps(job["steps"], context | {"matrix": entry})
-                self.failed = self.failed and not job.get("continue-on-error")
-                if self.failed:
-                    return
-            outputs = {key: expand(value, ended) for key, value in job.get("outputs", {}).items()}
+            outputs = self._call(job, context) if "uses" in job else self._job(name, job, context)
             context["needs"][name] = {"outputs": outputs, "result": "success"}
 
+    def _call(self, job, context):
+        owner, _, path = job["uses"].partition("@")[0].partition("/.github/")
+        file = self.repositories["" if owner == "." else owner] / ".github" / path
+        self.workflow(file, {name: expand(value, context) for name, value in job["with"].items()})
+
+    def _job(self, name, job, context):
+        matrix = json.loads(expand(job.get("strategy", {}).get("matrix", '{"include": [{}]}'), context))
+        for entry in matrix["include"]:
+            for used in (self.workspace, *(self.temp / each for each in ("built", "release", "objects"))):
+                shutil.rmtree(used, ignore_errors=True)
+            self.workspace.mkdir()
+            own = context | {"matrix": entry}
+            self.started.append((name, expand(job["runs-on"], own), expand(job.get("container", ""), own)))
+            ended = self.steps(job["steps"], own)
+            self.failed = self.failed and not job.get("continue-on-error")
+            if self.failed:
+                break
+        return {key: expand(value, ended) for key, value in job.get("outputs", {}).items()}
+
+    def _github(self):
+        return {
+            "event_name": self.event,
+            "ref_type": "tag" if self.tag else "branch",
+            "token": "the-token",
+            "workspace": str(self.workspace),
+        }
+
     def steps(self, steps, context, action_path=None):
-        context = context | {"steps": {}, "runner": {"temp": str(self.temp)}}
+        runner = {"temp": self.host_temp, "environment": "github-hosted"}
+        context = context | {"steps": {}, "runner": runner, "github": self._github()}
         for step in steps:
             condition = step.get("if", "'always'")
-            if (self.failed and "cancelled()" not in condition) or not holds(condition, context):
+            has_stopped = self.failed or context.get("cancelled")
+            if (has_stopped and not re.search(r"(cancelled|always)\(\)", condition)) or not holds(
+                condition, context
+            ):
                 continue
             given = {name: expand(value, context) for name, value in step.get("with", {}).items()}
-            outputs = (
-                self._use(step["uses"], given) if "uses" in step else self._run(step, context, action_path)
-            )
-            context["steps"][step.get("id")] = {"outputs": outputs or {}}
+            env = context.get("env", {}) | {
+                name: expand(value, context) for name, value in step.get("env", {}).items()
+            }
+            if step.get("id") == "install" and not self.installs:
+                outputs = {"python": sys.executable}
+            elif "uses" in step:
+                outputs = self._use(step["uses"], given, env)
+            else:
+                outputs = self._run(step, env, action_path)
+            context["steps"][step.get("id")] = {"outputs": outputs or {}, "outcome": "success"}
+            if step.get("id") == self.cancel_after:  # and killed before it could give outputs
+                context["cancelled"], context["steps"][step["id"]] = True, {"outcome": "cancelled"}
         return context
 
-    def _run(self, step, context, action_path):
+    def _run(self, step, own, action_path):
         assert "${{" not in step["run"], "values must reach the shell through variables only"
         with tempfile.TemporaryDirectory() as folder:
             files = {name: Path(folder, name) for name in ("GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY")}
             for file in files.values():
                 file.touch()
-            own = {name: expand(value, context) for name, value in step.get("env", {}).items()}
             github = {
                 "CI": "true", "GITHUB_ACTIONS": "true", "GITHUB_ACTION_PATH": action_path or "",
                 "GITHUB_WORKSPACE": self.workspace, "RUNNER_TEMP": self.temp, "RUNNER_OS": "Linux",
+                "GITHUB_REF_TYPE": self._github()["ref_type"], "GITHUB_REF_NAME": self.tag or "main",
+                # On a hosted runner, the action would clear other tests' compile results away.
+                "RUNNER_ENVIRONMENT": "self-hosted",
             }  # fmt: skip
             done = subprocess.run(
                 ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]],
                 cwd=self.workspace,
-                env={**os.environ, **self.variables, **github, **files, **own},
+                env={**os.environ, **github, **self.variables, **files, **own},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 text=True,
@@ -162,16 +228,24 @@ class Runner:
             self.failed = self.failed or bool(done.returncode)
             return _read_outputs(files["GITHUB_OUTPUT"])
 
-    def _use(self, name, given):
+    def _use(self, name, given, env):
         if name.startswith("./"):
-            return self.action(given, (self.workspace / name).resolve())
-        return getattr(self, re.sub(r"\W", "_", name.partition("@")[0]))(given)
+            return self.action(given, (self.workspace / name).resolve(), env)
+        if (name := name.partition("@")[0]) in self.repositories:
+            return self.action(given, self.repositories[name], env)
+        # The runner does translate the inputs of an action that is written in JavaScript.
+        given = {
+            key: re.sub(f"^{re.escape(self.host_temp)}", str(self.temp), text) for key, text in given.items()
+        }
+        return getattr(self, re.sub(r"\W", "_", name))(given)
 
     def actions_setup_python(self, given):
-        return {"python-path": sys.executable}
+        return {"python-path": str(self.python)}
 
     def actions_cache_restore(self, given):
-        keys = [key for key, _ in self.saved_caches if key.startswith(given["restore-keys"])]
+        keys = [
+            key for key, _ in self.saved_caches if key.startswith(given.get("restore-keys", given["key"]))
+        ]
         return {"cache-matched-key": keys[-1] if keys else ""}
 
     def actions_cache_save(self, given):
@@ -186,8 +260,20 @@ class Runner:
         return {"commit": "abc123"}
 
     def actions_upload_artifact(self, given):
-        shutil.copytree(self.workspace / given["path"], self.folder / "artifacts" / given["name"])
+        shutil.rmtree(artifact := self.folder / "artifacts" / given["name"], ignore_errors=True)
+        shutil.copytree(self.workspace / given["path"], artifact)
 
     def actions_download_artifact(self, given):
-        for artifact in (self.folder / "artifacts").glob(given["pattern"]):
+        for artifact in (self.folder / "artifacts").glob(given.get("pattern") or given["name"]):
             shutil.copytree(artifact, self.workspace / given["path"], dirs_exist_ok=True)
+
+    def pypa_gh_action_pypi_publish(self, given):
+        """It hands twine all that is in the folder."""
+        for file in (self.workspace / given["packages-dir"]).iterdir():
+            if file.name in self.pypi.files:
+                self.failed = self.failed or given.get("skip-existing") != "true"
+            elif file.suffix != ".whl":
+                self.failed = True
+            else:
+                self.pypi.folder.mkdir(exist_ok=True)
+                self.pypi.add(file.name.partition("-")[0], Path(shutil.copy(file, self.pypi.folder)))

@@ -1,9 +1,9 @@
-"""The GitHub action's inputs, outputs, job summary and cache key."""
+"""The GitHub action's inputs, outputs and job summary."""
 
 import glob
-import hashlib
 import json
 import os
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -11,21 +11,15 @@ from pathlib import Path
 
 import msgspec
 
-from tms_wheelkit import cache
 from tms_wheelkit.errors import SettingsError, WheelkitError
 from tms_wheelkit.report.model import Report
-from tms_wheelkit.runtime.conda import LOCK_FILE
-from tms_wheelkit.settings.keys import KEYS
-from tms_wheelkit.settings.sources import has_settings, variable_of
-from tms_wheelkit.version import __version__
+from tms_wheelkit.settings.keys import KEYS, Settings
+from tms_wheelkit.settings.sources import from_environment, has_settings, variable_of, with_settings_file
 
 INPUTS_VARIABLE = "WHEELKIT_INPUTS"
-_COMMANDS = ("build", "verify", "matrix")
+_HOST_PATHS_VARIABLE = "WHEELKIT_HOST_PATHS"
+_COMMANDS = ("build", "verify", "matrix", "release", "publish")
 _SETTINGS = ("arch", "cuda", "python", "torch", "gpu", "output-dir", "objects", "shard", "time-limit")
-# Compile results change with every edit, so they are cached apart from the gigabytes that do not.
-_COMPILED = "compiled"
-# Logs can hold secrets, and other branches can read a cache.
-_NOT_CACHED = ("logs", "scratch", _COMPILED)
 # GitHub ends a job on its own runners after six hours, and nothing is then saved.
 _HOSTED_TIME_LIMIT = "5h30m"
 # GitHub drops a step's summary whole if it is over 1 MiB.
@@ -39,7 +33,14 @@ class Inputs:
     @classmethod
     def from_environment(cls) -> "Inputs":
         given = json.loads(os.environ[INPUTS_VARIABLE])
-        return cls({name: str(value).strip() for name, value in given.items() if value is not None})
+        inputs = cls(
+            {name: _as_seen_here(str(text).strip()) for name, text in given.items() if text is not None}
+        )
+        if inputs["command"] not in _COMMANDS:
+            raise SettingsError(
+                f"unknown command {inputs['command']!r}", fix=f"use one of {', '.join(_COMMANDS)}"
+            )
+        return inputs
 
     def __getitem__(self, name: str) -> str:
         return self.values.get(name, "")
@@ -47,8 +48,6 @@ class Inputs:
     def arguments(self) -> list[str]:
         """The command line. Each input stays one word, and none can pass for a flag."""
         command, source = self["command"], self["source"] or "."
-        if command not in _COMMANDS:
-            raise SettingsError(f"unknown command {command!r}", fix=f"use one of {', '.join(_COMMANDS)}")
         flags = [f"--{name}={self[name]}" for name in _SETTINGS if self[name] and self._has_flag(name)]
         flags += [*self._config(), *self._args()]
         return [
@@ -56,14 +55,14 @@ class Inputs:
             *flags,
             "--format=json",
             "--",
-            *(self._wheels() if command == "verify" else [source]),
+            *(self.wheels() if command == "verify" else [source]),
         ]
 
     def variables(self) -> dict[str, str]:
         """Settings for which the command has no flag, such as the architectures that verify expects."""
         variables = {variable_of(KEYS[n]): self[n] for n in _SETTINGS if self[n] and not self._has_flag(n)}
         limit = variable_of(KEYS["time-limit"])  # a variable, so that the input and `args` beat it
-        if os.environ.get("RUNNER_ENVIRONMENT") == "github-hosted" and not os.environ.get(limit):
+        if is_hosted() and not os.environ.get(limit):
             variables.setdefault(limit, _HOSTED_TIME_LIMIT)
         return variables
 
@@ -77,11 +76,18 @@ class Inputs:
                 flags += [word] if has_value else [word, next(words, "")]
         return ["show", *flags, "--format=markdown", "--", wheel]
 
+    def settings(self) -> Settings:
+        """Those of the variables and the file, for what is done before a command runs."""
+        settings, file = from_environment(os.environ), self._settings_file()
+        return with_settings_file(settings, file) if file else settings
+
     def _config(self) -> list[str]:
         """verify and show would otherwise read the working folder's settings, and not the source's."""
+        return [f"--config={file}"] if (file := self._settings_file()) else []
+
+    def _settings_file(self) -> Path | None:
         pyproject = Path(self["source"], "pyproject.toml")
-        config = self["config"] or (pyproject if has_settings(pyproject) else None)
-        return [f"--config={config}"] if config else []
+        return Path(self["config"]) if self["config"] else pyproject if has_settings(pyproject) else None
 
     def _args(self) -> list[str]:
         try:
@@ -94,9 +100,21 @@ class Inputs:
             return False  # as flags, they would leave the other wheels out
         return self["command"] in KEYS[name].commands.split()
 
-    def _wheels(self) -> list[str]:
+    def wheels(self) -> list[str]:
         lines = filter(None, map(str.strip, self["wheels"].splitlines()))
         return [wheel for line in lines for wheel in _expanded(line)]
+
+
+def is_hosted() -> bool:
+    return os.environ.get("RUNNER_ENVIRONMENT") == "github-hosted"
+
+
+def _as_seen_here(text: str) -> str:
+    """In a `container:` job, runner.temp and github.workspace are the host's paths, and the variables have ours."""
+    for variable, on_host in json.loads(os.environ.get(_HOST_PATHS_VARIABLE, "{}")).items():
+        if on_host:
+            text = os.environ[variable].join(re.split(rf"(?<![\w./-]){re.escape(on_host)}(?![\w.-])", text))
+    return text
 
 
 def _expanded(pattern: str) -> list[str]:
@@ -138,45 +156,3 @@ def write_summary(parts: Iterable[str]) -> None:
                 file.write(b"The rest is too long for a job summary: see the log and the JSON report.\n")
                 return
             file.write(data)
-
-
-def cache_paths() -> str:
-    """Patterns for actions/cache."""
-    left_out = [cache.section(name) for name in _NOT_CACHED]
-    return "\n".join([str(left_out[0].parent / "*"), *(f"!{folder}" for folder in left_out)])
-
-
-def cache_prefix(inputs: Inputs) -> str:
-    """The same for all runs that need the same toolchain."""
-    chosen = [inputs[name] for name in ("command", "source", "config", "arch", "cuda", "python", "torch")]
-    runner = [os.environ.get(name, "") for name in ("RUNNER_OS", "RUNNER_ARCH")]
-    return f"tms-wheelkit-{_digest([__version__, LOCK_FILE.read_text('utf-8'), *runner, *chosen])}-"
-
-
-def cache_key(inputs: Inputs) -> str:
-    """Changes when a toolchain part or a download is added, and not when a page is fetched again."""
-    top = cache.section(_NOT_CACHED[0]).parent
-    # A part that a cancelled run left unfinished has no manifest, and must not pass for the finished one.
-    found = (*top.glob("[!.]*/[!.]*"), *top.glob(f"*/*/{cache.MANIFEST}"))
-    entries = [path.relative_to(top) for path in found if path.suffix != ".lock"]
-    kept = sorted(path.as_posix() for path in entries if path.parts[0] not in _NOT_CACHED)
-    return cache_prefix(inputs) + _digest(kept) if kept else ""
-
-
-def compiled_path() -> str:
-    return str(cache.section(_COMPILED))
-
-
-def compiled_prefix(inputs: Inputs) -> str:
-    """The same for all runs that compile the same files."""
-    return f"tms-wheelkit-compiled-{_digest([cache_prefix(inputs), inputs['gpu'], inputs['shard']])}-"
-
-
-def compiled_key(inputs: Inputs) -> str:
-    """Changes when a file is compiled. ccache names its results by their keys, and its own files by words."""
-    results = sorted(path.name for path in cache.section(_COMPILED).rglob("?" * 20 + "*"))
-    return compiled_prefix(inputs) + _digest(results) if results else ""
-
-
-def _digest(words: list[str]) -> str:
-    return hashlib.sha256(json.dumps(words).encode()).hexdigest()[:16]

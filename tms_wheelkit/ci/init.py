@@ -2,10 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import tomlkit
@@ -13,7 +14,7 @@ import tomlkit
 from tms_wheelkit.builder.plan import output_folder, plan_jobs
 from tms_wheelkit.ci.origin import Origin
 from tms_wheelkit.ci.survey import Suggestion, survey
-from tms_wheelkit.errors import InputError
+from tms_wheelkit.errors import InputError, SettingsError
 from tms_wheelkit.files import whole_file
 from tms_wheelkit.settings.keys import Settings, changed
 from tms_wheelkit.settings.sources import TABLE, has_settings, read_toml, with_project_settings
@@ -23,6 +24,9 @@ REF_VARIABLE = "WHEELKIT_REF"
 _TEMPLATES = Path(__file__).parent / "templates"
 _REUSABLE = "build-wheels.yml"
 _COPY = "tms-wheelkit.yml"
+_TOOL = {"repository": "${{ vars." + REPOSITORY_VARIABLE + " }}", "ref": "${{ vars." + REF_VARIABLE + " }}"}
+_ON_A_RELEASE = "  release:\n    types: [published]"
+_ON_A_TAG = '    tags: ["v[0-9]*", "[0-9]*"]'
 
 
 @dataclass(frozen=True)
@@ -32,19 +36,46 @@ class Outcome:
     note: str = ""
 
 
-def init_project(project: Path, settings: Settings, origin: Origin | None) -> list[Outcome]:
+def init_project(
+    project: Path, settings: Settings, origin: Origin | None, publish: str | None
+) -> list[Outcome]:
+    """`publish` is pypi or github, for a workflow that publishes there when a version is tagged."""
     if not any((project / name).is_file() for name in ("pyproject.toml", "setup.py")):
         raise InputError(
             f"{project.absolute()} has no pyproject.toml or setup.py", fix="name the project's folder"
         )
     plan_jobs(settings)  # refuses what could never be built
     place = _place_in_repository(project)
-    outcome = _write_settings(project, settings)
+    if has_settings(project / "pyproject.toml"):
+        _check_publishable(with_project_settings(Settings(), project), publish)
+    outcome = _write_settings(project, settings, publish)
     saved = with_project_settings(Settings(), project)
-    return [outcome, *_write_workflows(*place, saved, origin)]
+    return [outcome, *_write_workflows(*place, saved, origin, publish)]
 
 
-def _write_settings(project: Path, settings: Settings) -> Outcome:
+def _check_publishable(saved: Settings, publish: str | None) -> None:
+    if publish == "pypi" and _is_labelled(saved):
+        raise SettingsError(
+            "PyPI refuses the local versions that local-version and local-label give",
+            fix=f"use --publish github, or take the setting out of [tool.{TABLE}]",
+        )
+    if publish == "github" and _shares_names(saved):
+        raise SettingsError(
+            "the wheels for several CUDA or torch versions have the same names, and a release holds one of each",
+            fix=f"add local-version = true to [tool.{TABLE}]",
+        )
+
+
+def _is_labelled(settings: Settings) -> bool:
+    return bool(settings.local_version or settings.local_label)
+
+
+def _shares_names(settings: Settings) -> bool:
+    several = len(settings.torch) > 1 or (len(settings.cuda) > 1 and not settings.merge_cuda)
+    return several and not _is_labelled(settings)
+
+
+def _write_settings(project: Path, settings: Settings, publish: str | None) -> Outcome:
     file = project / "pyproject.toml"
     if has_settings(file):
         saved = _chosen(with_project_settings(Settings(), project))
@@ -54,6 +85,8 @@ def _write_settings(project: Path, settings: Settings) -> Outcome:
     old = file.read_bytes() if file.exists() else b""
     document = read_toml(file) if old else {}
     entries = {each.key: each for each in survey(project, document)} | _chosen(settings)
+    if publish == "github" and max(len(settings.cuda), len(settings.torch)) > 1:
+        entries["local-version"] = Suggestion("local-version", True, "a channel for each CUDA and torch")
     with whole_file(file.resolve()) as partial:
         partial.write_bytes(_with_table(old, entries, file))
         if file.exists():
@@ -100,31 +133,59 @@ def _place_in_repository(project: Path) -> tuple[Path, str]:
 
 
 def _write_workflows(
-    folder: Path, source: str, settings: Settings, origin: Origin | None
+    folder: Path, source: str, settings: Settings, origin: Origin | None, publish: str | None
 ) -> Iterator[Outcome]:
-    workflow = _create(folder / "wheels.yml", _workflow(source, settings, origin))
+    text = _build_job(source, _default_branches(folder.parent.parent), origin, publish)
+    workflow = _create(folder / "wheels.yml", text + _publish_job(settings, origin, publish))
+    if publish and not workflow.written:
+        workflow = replace(workflow, note=f"{workflow.note}; delete it to get one for --publish {publish}")
     yield workflow
     if workflow.written and not origin:
         yield _create(folder / _COPY, _template(_REUSABLE))
 
 
-def _workflow(source: str, settings: Settings, origin: Origin | None) -> str:
+def _default_branches(root: Path) -> list[str]:
+    """A clone knows its origin's. A name that would need quoting in a pattern is left to the user."""
+    head = root / ".git" / "refs" / "remotes" / "origin" / "HEAD"
+    text = head.read_text("ascii", "replace") if head.is_file() else ""
+    found = re.fullmatch(r"ref: refs/remotes/origin/([\w./-]+)\s*", text, re.ASCII)
+    return [found[1]] if found else ["main", "master"]
+
+
+def _build_job(source: str, branches: list[str], origin: Origin | None, publish: str | None) -> str:
     # A JSON string is a YAML string, but GitHub would still read an expression in it.
     inputs = {"source": json.dumps(source.replace("${{", "${{ '${{' }}"), ensure_ascii=False)}
+    if publish:
+        inputs["publishes-to"] = publish
     if origin:
         uses = f"{origin.repository}/.github/workflows/{_REUSABLE}@{origin.ref}"
     else:
         uses = f"./.github/workflows/{_COPY}"
-        inputs["tool-repository"] = "${{ vars." + REPOSITORY_VARIABLE + " }}"
-        inputs["tool-ref"] = "${{ vars." + REF_VARIABLE + " }}"
-    listed = "\n".join(f"      {name}: {value}" for name, value in inputs.items())
-    text = _template("wheels.yml") % {"uses": uses, "inputs": listed}
-    if settings.local_version or settings.local_label:  # PyPI refuses local versions
-        return text
+        inputs |= {f"tool-{name}": value for name, value in _TOOL.items()}
+    return _template("wheels.yml") % {
+        "branches": json.dumps(branches),
+        "trigger": _ON_A_TAG if publish else _ON_A_RELEASE,
+        "uses": uses,
+        "inputs": "\n".join(f"      {name}: {value}" for name, value in inputs.items()),
+    }
+
+
+def _publish_job(settings: Settings, origin: Origin | None, publish: str | None) -> str:
+    condition = "github.ref_type == 'tag'" if publish else "github.event_name == 'release'"
+    if publish == "github":
+        return _template("github-job.yml") % {
+            "condition": condition,
+            "checkout": "" if origin else _template("tool-checkout.yml") % _TOOL,
+            "uses": f"{origin.repository}@{origin.ref}" if origin else "./.tms-wheelkit",
+        }
+    if _is_labelled(settings):  # PyPI refuses local versions
+        return ""
     # Of several CUDA or torch versions' wheels with the same names, an index can hold one: the first.
     first, *_ = plan_jobs(changed(settings, torch=settings.torch[:1]))
     published = output_folder(first, changed(settings, output_dir=Path("dist")))
-    return text + _template("publish-job.yml") % {"folder": published.as_posix()}
+    job = _template("pypi-job.yml") % {"condition": condition, "folder": published.as_posix()}
+    # Safe only where the tag is held to the version: a forgotten bump would skip every file.
+    return job + ("          skip-existing: true\n" if publish else "")
 
 
 def _template(name: str) -> str:

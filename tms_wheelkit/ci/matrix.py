@@ -6,7 +6,7 @@ from typing import NotRequired, TypedDict
 
 from tms_wheelkit import progress
 from tms_wheelkit.builder.job import Job
-from tms_wheelkit.builder.plan import choose_backend, merges, output_folder, plan_jobs, with_a_torch
+from tms_wheelkit.builder.plan import merges, output_folder, plan_jobs, with_a_torch
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.platforms import Arch
 from tms_wheelkit.session import open_session
@@ -39,8 +39,6 @@ def github_matrix(settings: Settings, project: Path | None = None) -> dict[str, 
     if not settings.shards:
         _check_count(len(entries), "name fewer CUDA, torch or Python versions")
         return {"include": list(entries.values())}
-    if choose_backend(settings) == "container":
-        raise SettingsError("shards do not work with the container backend", fix="use the toolchain backend")
     groups = _for_all_pythons(entries.values())
     _check_count(len(groups) * settings.shards, "ask for fewer shards")
     numbers = range(1, settings.shards + 1)

@@ -1,32 +1,82 @@
-"""The steps of action.yml: `python -m tms_wheelkit.cli.action cache|run`. Not a command for users."""
+"""The steps of action.yml: `python -m tms_wheelkit.cli.action name-caches|run|name-contents`. Not a command for users."""
 
 import io
 import os
+import shlex
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 import click
 
-from tms_wheelkit.ci import action
+from tms_wheelkit import cache, progress
+from tms_wheelkit.ci import action, job_cache
 from tms_wheelkit.cli import main
+from tms_wheelkit.cli.output import TerminalListener
 from tms_wheelkit.report.model import Report
 from tms_wheelkit.report.render import escape, render_github, render_markdown, render_text
 
 
-def name_cache(inputs: action.Inputs) -> int:
-    action.set_outputs({"paths": action.cache_paths(), "prefix": action.cache_prefix(inputs)})
+def name_caches(inputs: action.Inputs) -> int:
+    action.set_outputs({"paths": job_cache.toolchain_paths(), "key": job_cache.toolchain_key(inputs)})
     if inputs["command"] == "build":
         action.set_outputs(
-            {"compiled-path": action.compiled_path(), "compiled-prefix": action.compiled_prefix(inputs)}
+            {
+                "compiled-paths": job_cache.compiled_paths(),
+                "compiled-prefix": job_cache.compiled_prefix(inputs),
+            }
         )
     return 0
 
 
+def name_contents(inputs: action.Inputs) -> int:
+    """A step of its own, which still runs when a cancelled job has killed the build."""
+    has_toolchain = "true" if job_cache.has_toolchain() else ""
+    action.set_outputs({"has-toolchain": has_toolchain, "compiled-key": job_cache.compiled_key(inputs)})
+    return 0
+
+
 def run(inputs: action.Inputs) -> int:
+    if inputs["command"] == "release":
+        return _release(inputs)
+    if inputs["command"] == "publish":
+        return _publish(inputs)
+    start = time.time()
+    exit_code = _run_command(inputs)
+    # A hosted runner's disk holds only what this job restored.
+    if not exit_code and inputs["command"] == "build" and inputs["cache"] == "true" and action.is_hosted():
+        job_cache.drop_unused_results(since=start)
+    return exit_code
+
+
+def _release(inputs: action.Inputs) -> int:
+    from tms_wheelkit.ci.release import baseline_for, gather
+
+    folder = Path(inputs["output-dir"] or "dist")
+    with cache.in_use(), cache.scratch("baseline") as downloads:
+        with _commands_stopped(), progress.listening(TerminalListener()):
+            wheels = gather([*map(Path, inputs.wheels())], folder)
+            baseline = baseline_for(wheels, inputs["publishes-to"], inputs.settings(), downloads)
+        args = f"{shlex.join(f'--baseline={each}' for each in baseline)} {inputs['args']}"
+        verify = {"command": "verify", "wheels": str(folder.absolute()), "output-dir": "", "args": args}
+        return _run_command(action.Inputs({**inputs.values, **verify}))
+
+
+def _publish(inputs: action.Inputs) -> int:
+    from tms_wheelkit.ci.publish import publish_on_github
+
+    with _commands_stopped(), progress.listening(TerminalListener()):
+        address = publish_on_github([*map(Path, inputs.wheels())])
+        click.echo(f"The index is at {address}")
+    action.write_summary([f"The index is at <{address}>."])
+    return 0
+
+
+def _run_command(inputs: action.Inputs) -> int:
     os.environ.update(inputs.variables())
     with _commands_stopped():
         exit_code, printed = _call(inputs.arguments())
@@ -40,9 +90,7 @@ def run(inputs: action.Inputs) -> int:
     click.echo(render_github(report))
     saved = Path(tempfile.mkdtemp(prefix="tms-wheelkit-", dir=os.environ["RUNNER_TEMP"]), "report.json")
     saved.write_text(printed, "utf-8")
-    wheels = "\n".join(action.passed_wheels(report))
-    action.set_outputs({"wheels": wheels, "report": str(saved), "cache-key": action.cache_key(inputs)})
-    action.set_outputs({"compiled-key": action.compiled_key(inputs)})
+    action.set_outputs({"wheels": "\n".join(action.passed_wheels(report)), "report": str(saved)})
     return exit_code
 
 
@@ -73,7 +121,8 @@ def _summary(report: Report, inputs: action.Inputs) -> Iterator[str]:
 def _step(name: str) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return {"cache": name_cache, "run": run}[name](action.Inputs.from_environment())
+        steps = {"name-caches": name_caches, "run": run, "name-contents": name_contents}
+        return steps[name](action.Inputs.from_environment())
     except (Exception, KeyboardInterrupt) as raised:
         report = Report(command="action", error=main.explained(raised))
     click.echo(render_github(report))

@@ -235,7 +235,11 @@ def matrix(source: Path, settings: Settings, output_format: str) -> None:
 
 @command(
     "init",
-    examples=["tms-wheelkit init", "tms-wheelkit init --cuda 12.8 --native-arm --uses OWNER/NAME@TAG"],
+    examples=[
+        "tms-wheelkit init",
+        "tms-wheelkit init --cuda 12.8 --native-arm --uses OWNER/NAME@TAG",
+        "tms-wheelkit init --torch 2.10,2.11 --publish github",
+    ],
     formats=(),
 )
 @click.argument("source", default=".", type=click.Path(exists=True, file_okay=False, path_type=Path))
@@ -244,13 +248,18 @@ def matrix(source: Path, settings: Settings, output_format: str) -> None:
     metavar="OWNER/NAME@REF",
     help="tms-wheelkit's repository on GitHub, for the workflow. Default: the one it was installed from.",
 )
-def init(source: Path, uses: str | None, settings: Settings) -> None:
+@click.option(
+    "--publish",
+    type=click.Choice(["pypi", "github"], case_sensitive=False),
+    help="Publish each tagged version on PyPI, or as a GitHub release with an index on Pages.",
+)
+def init(source: Path, uses: str | None, publish: str | None, settings: Settings) -> None:
     """Write settings and a release workflow into a project. Nothing is overwritten."""
     from tms_wheelkit.ci.init import REF_VARIABLE, REPOSITORY_VARIABLE, init_project
     from tms_wheelkit.ci.origin import Origin, installed_origin
 
     origin = Origin.parse(uses) if uses else installed_origin()
-    _, workflow, *_ = outcomes = init_project(source, settings, origin)
+    _, workflow, *_ = outcomes = init_project(source, settings, origin, publish)
     for outcome in outcomes:
         note = f": {outcome.note}" if outcome.note else ""
         click.echo(one_line(f"{'Wrote' if outcome.written else 'Kept'} {outcome.path}{note}"))

@@ -1,5 +1,5 @@
-# A reusable workflow: one job for each build in the project's settings, then one that verifies all the
-# wheels as a release and gathers them into one artifact. With `shards`, jobs that share the compiling come first.
+# A reusable workflow: one job for each build in the project's settings, then one that makes the wheels into a
+# release, verifies it and uploads it as one artifact. With `shards`, jobs that share the compiling come first.
 name: Build wheels
 
 on:
@@ -27,8 +27,21 @@ on:
       native-arm:
         description: Build aarch64 on ARM runners, not by cross-compiling
         type: boolean
+      runner:
+        description: The label of the x86_64 runners
+        type: string
+        default: ubuntu-24.04
+      arm-runner:
+        description: The label of your own ARM runners, on which aarch64 is then built
+        type: string
+      container:
+        description: An image to run the shard and build jobs in
+        type: string
+      publishes-to:
+        description: pypi or github. The wheels are verified against the previous release there.
+        type: string
       shards:
-        description: Spread the compiling for each processor, CUDA and torch over this many jobs
+        description: Spread the compiling for each architecture, CUDA and torch over this many jobs
         type: number
       artifact:
         description: The name of the artifact that gathers the wheels
@@ -46,14 +59,14 @@ permissions:
 
 jobs:
   plan:
-    runs-on: ubuntu-24.04
+    runs-on: ${{ inputs.runner }}
     outputs:
       matrix: ${{ steps.matrix.outputs.matrix }}
       shards: ${{ steps.shards.outputs.matrix }}
       repository: ${{ steps.tool.outputs.repository }}
       commit: ${{ steps.checkout.outputs.commit }}
     steps:
-      - uses: actions/checkout@v7
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
       - id: tool
@@ -64,7 +77,7 @@ jobs:
           REF: ${{ inputs.tool-ref || (!inputs.tool-repository && fromJSON(toJSON(job)).workflow_sha) || '' }}
         run: printf 'repository=%s\nref=%s\n' "$REPOSITORY" "$REF" >> "$GITHUB_OUTPUT"
       - id: checkout
-        uses: actions/checkout@v7
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           repository: ${{ steps.tool.outputs.repository }}
           ref: ${{ steps.tool.outputs.ref }}
@@ -86,7 +99,7 @@ jobs:
           cuda: ${{ inputs.cuda }}
           python: ${{ inputs.python }}
           torch: ${{ inputs.torch }}
-          args: ${{ inputs.native-arm && '--native-arm' || '' }}
+          args: ${{ (inputs.native-arm || inputs.arm-runner) && '--native-arm' || '' }}
       - id: shards
         if: inputs.shards
         uses: ./.tms-wheelkit
@@ -98,29 +111,32 @@ jobs:
           cuda: ${{ inputs.cuda }}
           python: ${{ inputs.python }}
           torch: ${{ inputs.torch }}
-          args: --shards=${{ inputs.shards }} ${{ inputs.native-arm && '--native-arm' || '' }}
+          args: --shards=${{ inputs.shards }} ${{ (inputs.native-arm || inputs.arm-runner) && '--native-arm' || '' }}
 
   shard:
     name: ${{ matrix.name }}
     needs: plan
     if: inputs.shards
-    runs-on: ${{ matrix.runner }}
+    runs-on: ${{ endsWith(matrix.runner, '-arm') && (inputs.arm-runner || matrix.runner) || inputs.runner }}
+    container: ${{ inputs.container }}
     continue-on-error: true # the build compiles what a shard did not, and reports any error in it
     strategy:
       fail-fast: false
       matrix: ${{ fromJSON(needs.plan.outputs.shards) }}
     steps:
-      - uses: actions/checkout@v7
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           submodules: recursive
           fetch-depth: 0
           persist-credentials: false
-      - uses: actions/checkout@v7
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           repository: ${{ needs.plan.outputs.repository }}
           ref: ${{ needs.plan.outputs.commit }}
           path: .tms-wheelkit
           persist-credentials: false
+      - if: matrix.qemu
+        uses: docker/setup-qemu-action@96fe6ef7f33517b61c61be40b68a1882f3264fb8 # v4.2.0
       - uses: ./.tms-wheelkit
         with:
           source: ${{ inputs.source }}
@@ -131,8 +147,9 @@ jobs:
           torch: ${{ matrix.torch }}
           shard: ${{ matrix.shard }}
           objects: ${{ runner.temp }}/objects
+          cache: ${{ runner.environment == 'github-hosted' || inputs.container != '' }} # others keep their disk
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v7
+        uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
         with:
           name: objects-of-${{ inputs.artifact }}--${{ matrix.arch }}-${{ matrix.cuda }}-${{ matrix.torch }}--${{ matrix.name }}
           path: ${{ runner.temp }}/objects
@@ -145,27 +162,28 @@ jobs:
     name: ${{ matrix.name }}
     needs: [plan, shard]
     if: ${{ !cancelled() && needs.plan.result == 'success' }}
-    runs-on: ${{ matrix.runner }}
+    runs-on: ${{ endsWith(matrix.runner, '-arm') && (inputs.arm-runner || matrix.runner) || inputs.runner }}
+    container: ${{ inputs.container }}
     strategy:
       fail-fast: false
       matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
     steps:
-      - uses: actions/checkout@v7
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           submodules: recursive
           fetch-depth: 0 # versions often come from tags
           persist-credentials: false
-      - uses: actions/checkout@v7
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           repository: ${{ needs.plan.outputs.repository }}
           ref: ${{ needs.plan.outputs.commit }}
           path: .tms-wheelkit
           persist-credentials: false
       - if: matrix.qemu
-        uses: docker/setup-qemu-action@v4
+        uses: docker/setup-qemu-action@96fe6ef7f33517b61c61be40b68a1882f3264fb8 # v4.2.0
       - if: inputs.shards
         continue-on-error: true
-        uses: actions/download-artifact@v8
+        uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           pattern: objects-of-${{ inputs.artifact }}--${{ matrix.arch }}-${{ matrix.cuda }}-${{ matrix.torch }}--*
           path: ${{ runner.temp }}/objects
@@ -180,7 +198,8 @@ jobs:
           torch: ${{ matrix.torch }}
           objects: ${{ inputs.shards && format('{0}/objects', runner.temp) || '' }}
           output-dir: ${{ runner.temp }}/built/${{ matrix.name }}/${{ matrix.folder }}
-      - uses: actions/upload-artifact@v7
+          cache: ${{ runner.environment == 'github-hosted' || inputs.container != '' }}
+      - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
         with:
           name: part-of-${{ inputs.artifact }}--${{ matrix.name }}
           path: ${{ runner.temp }}/built
@@ -191,39 +210,36 @@ jobs:
   release:
     needs: [plan, build]
     if: ${{ !cancelled() && needs.build.result == 'success' }} # or a skipped shard job would skip this too
-    runs-on: ubuntu-24.04
+    runs-on: ${{ inputs.runner }}
     steps:
-      - uses: actions/checkout@v7
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
-      - uses: actions/checkout@v7
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           repository: ${{ needs.plan.outputs.repository }}
           ref: ${{ needs.plan.outputs.commit }}
           path: .tms-wheelkit
           persist-credentials: false
-      - uses: actions/download-artifact@v8
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           pattern: part-of-${{ inputs.artifact }}--*
           path: ${{ runner.temp }}/built
           merge-multiple: true
-      - name: Gather the wheels
-        # Each Python's job makes its own copy of an abi3 wheel. The oldest Python's is copied last, and stays.
-        run: |
-          mkdir "$RUNNER_TEMP/release"
-          printf '%s\n' "$RUNNER_TEMP"/built/* | LC_ALL=C sort -r | while read -r build; do
-            cp -R "$build/." "$RUNNER_TEMP/release"
-          done
       - uses: ./.tms-wheelkit
+        env:
+          GH_TOKEN: ${{ inputs.publishes-to == 'github' && github.token || '' }}
         with:
-          command: verify
-          wheels: ${{ runner.temp }}/release
+          command: release
+          wheels: ${{ runner.temp }}/built/*
+          output-dir: ${{ runner.temp }}/release
+          publishes-to: ${{ inputs.publishes-to }}
           source: ${{ inputs.source }}
           config: ${{ inputs.config }}
           arch: ${{ inputs.arch }}
           cuda: ${{ inputs.cuda }}
           torch: ${{ inputs.torch }}
-      - uses: actions/upload-artifact@v7
+      - uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
         with:
           name: ${{ inputs.artifact }}
           path: ${{ runner.temp }}/release

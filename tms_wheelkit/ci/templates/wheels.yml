@@ -4,11 +4,17 @@ name: Wheels
 on:
   pull_request:
   workflow_dispatch:
-  release:
-    types: [published]
+  push:
+    # Pull requests and tags start from the caches of the default branch.
+    branches: %(branches)s
+%(trigger)s
 
 permissions:
   contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
 
 jobs:
   wheels:

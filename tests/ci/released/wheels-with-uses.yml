@@ -1,3 +1,20 @@
+# Builds and verifies the wheels that [tool.tms-wheelkit] in pyproject.toml describes.
+name: Wheels
+
+on:
+  pull_request:
+  workflow_dispatch:
+  release:
+    types: [published]
+
+permissions:
+  contents: read
+
+jobs:
+  wheels:
+    uses: some-owner/the-tool/.github/workflows/build-wheels.yml@v1
+    with:
+      source: "."
 
   # Needs a trusted publisher on PyPI that names this file and the environment "pypi".
   publish:
@@ -14,4 +31,4 @@
           path: dist
       - uses: pypa/gh-action-pypi-publish@release/v1
         with:
-          packages-dir: %(folder)s
+          packages-dir: dist

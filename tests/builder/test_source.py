@@ -33,6 +33,7 @@ LEFTOVERS = [
     "dist/pkg-1.0.tar.gz",
     "out/cu130/pkg-1.0-py3-none-any.whl",
     "env/pyvenv.cfg",
+    ".tms-wheelkit/csrc/native/saxpy.cu",
     "wheelhouse/cu128/pkg-1.0-py3-none-any.whl",
 ]
 

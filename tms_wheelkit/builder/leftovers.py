@@ -9,9 +9,19 @@ from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.elf.image import MAGIC
 from tms_wheelkit.elf.read import read_elf
 
+# The reusable workflow checks this tool out into .tms-wheelkit.
 _TOOL_FOLDERS = frozenset(
-    {"__pycache__", ".tox", ".nox", ".eggs", "CMakeFiles", "_skbuild", ".py-build-cmake_cache"}
-) | {".tms-wheelkit"}  # where the reusable workflow checks this tool out
+    {
+        "__pycache__",
+        ".tox",
+        ".nox",
+        ".eggs",
+        "CMakeFiles",
+        "_skbuild",
+        ".py-build-cmake_cache",
+        ".tms-wheelkit",
+    }
+)
 _TOOL_FILES = frozenset({"CMakeCache.txt", ".ninja_deps", ".ninja_log"})
 # A folder that holds one of these is a Python environment, a cache, or a build tree.
 _MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "CMakeCache.txt", "meson-private")

@@ -103,7 +103,7 @@ class Runner:
     variables: dict = field(default_factory=dict)
     event: str = "pull_request"
     tag: str = ""
-    python: Path = Path(sys.executable).resolve()  # what setup-python gives
+    python: Path = Path(sys.executable)  # what setup-python gives
     installs: bool = True  # False saves the time, and takes the tool from these tests' environment
     in_container: bool = False
     cancel_after: str = ""  # a step's id

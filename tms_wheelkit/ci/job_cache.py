@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from tms_wheelkit import cache
@@ -52,7 +53,8 @@ def drop_unused_results(since: float) -> None:
     """Or each entry would hold all earlier ones. ccache dates a result anew when it uses it."""
     for result in list(_results()):
         if result.stat().st_mtime < since:
-            result.unlink()
+            with suppress(PermissionError):  # a container's root may own it
+                result.unlink()
 
 
 def _results() -> Iterator[Path]:

@@ -1,4 +1,4 @@
-"""The steps of action.yml: `python -m tms_wheelkit.cli.action name-caches|run|name-contents`. Not a command for users."""
+"""The steps of action.yml: `python -m tms_wheelkit.cli.action STEP`. Not a command for users."""
 
 import io
 import os

@@ -405,6 +405,12 @@ def _named_authorities(options: Options) -> set[str]:
     return {*filter(None, [options.cert]), *filter(os.path.exists, variables)}
 
 
+def netrc_login(url: str) -> tuple[str, str] | None:
+    from requests.utils import get_netrc_auth
+
+    return get_netrc_auth(url)
+
+
 def authorities_file(options: Options) -> Path | None:
     """All that we trust in one file, for uv and for a container. None where that is only requests' own list."""
     import ssl

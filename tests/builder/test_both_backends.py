@@ -3,18 +3,22 @@
 import json
 import os
 import re
+import shlex
 import shutil
+import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.support import images
-from tests.support.cli import run_cli
+from tests.support import engine, images
+from tests.support.cli import COMMAND, on_a_terminal, run_cli
 from tests.support.index_server import IndexServer
+from tests.support.long_compiles import many_files, only_wheel, salt
 from tests.support.processes import is_running
-from tests.support.projects import MODULE, snapshot, wheels_in, write_files
+from tests.support.projects import MODULE, snapshot, started_until, wheels_in, write_files
 from tests.support.wheels import make_wheel, members_of
-from tms_wheelkit.files import sha256_of
+from tms_wheelkit.files import remove_tree, sha256_of
 
 SETUP = """
 import os, subprocess
@@ -52,6 +56,16 @@ def backend(request):
     return Backend(
         ["--image", request.getfixturevalue("plain_image")], request.getfixturevalue("podman").variables
     )
+
+
+slow_in_a_container = pytest.mark.parametrize(
+    "backend", ["toolchain", pytest.param("container", marks=pytest.mark.real)], indirect=True
+)
+
+
+def with_no_cache(tmp_path):
+    """As on a machine that has compiled nothing."""
+    return "--env", f"CCACHE_DIR={tmp_path / salt()}"
 
 
 def project_in(folder, code="", *, prelude="", objects=(), requires=()):
@@ -107,9 +121,7 @@ def test_the_same_inputs_give_the_same_bytes_and_the_sbom_names_them(backend, tm
         assert said in sbom
 
 
-@pytest.mark.parametrize(
-    "backend", ["toolchain", pytest.param("container", marks=pytest.mark.real)], indirect=True
-)
+@slow_in_a_container
 def test_a_patch_is_built_and_recorded_and_the_hints_follow_it(backend, tmp_path):
     project = project_in(
         tmp_path / "tiny", "// here\n", prelude=f"# {tmp_path}", requires=["wheelkit_absent @ file:///absent"]
@@ -192,3 +204,127 @@ def test_the_test_command_runs_on_a_pure_wheel_and_its_children_do_not_hold_the_
 def test_a_date_that_is_no_date_is_refused(backend, tmp_path):
     result = backend.build(project_in(tmp_path / "tiny"), env={"SOURCE_DATE_EPOCH": "today"}, exit_code=2)
     assert "SOURCE_DATE_EPOCH is 'today'" in result.report["error"]["message"]
+
+
+BOTH_PASSES = """
+#ifdef __CUDA_ARCH__
+#include "device.h"
+#else
+#include "host.h"
+#endif
+__global__ void kernel(int *out) { *out = VALUE; }
+extern "C" int value(void) { return VALUE; }
+"""
+
+
+def test_a_rebuild_compiles_only_what_changed(backend, tmp_path):
+    compile_it = "subprocess.run('nvcc -c -Xcompiler -fPIC k.cu -o k.o', shell=True, check=True)"
+    objects = ["k.o", "-L/usr/local/cuda/lib64", "-lcudart"]
+    project = project_in(tmp_path / "tiny", f"int {salt()};", prelude=compile_it, objects=objects)
+    kernel = f"{BOTH_PASSES}int {salt()};"
+    write_files(project, {"k.cu": kernel, "device.h": "#define VALUE 1", "host.h": "#define VALUE 1"})
+
+    first, again = backend.build(project), backend.build(project)
+    (project / "host.h").write_text("#define VALUE 2")  # which `nvcc -E` does not show
+    edited = backend.build(project)
+
+    counts = [tuple(each.report["compiles"].values()) for each in (first, again, edited)]
+    assert counts == [(2, 0), (0, 2), (1, 1)]
+    assert only_wheel(first) == only_wheel(again) != only_wheel(edited)
+
+
+@pytest.mark.real
+def test_shards_give_the_wheel_of_one_build(backend, tmp_path):
+    compile_it = "import subprocess; subprocess.run('nvcc -c k.cu -o k.o', shell=True, check=True)"
+    project = write_files(many_files(tmp_path / "project", 3, compile_it), {"k.cu": KERNEL})
+    compiled = []
+    for number in (1, 2):
+        shard = ("--shard", f"{number}/2", "--objects", tmp_path / f"objects/{number}")
+        compiled.append(backend.build(project, *shard, *with_no_cache(tmp_path)).report["compiles"]["run"])
+    last = backend.build(project, "--objects", tmp_path / "objects", *with_no_cache(tmp_path))
+    whole = backend.build(project, *with_no_cache(tmp_path))
+    assert compiled == [1, 4] and last.report["compiles"] == {"run": 0, "reused": 5}
+    assert whole.report["compiles"]["run"] == 5 and only_wheel(last) == only_wheel(whole)
+
+
+@slow_in_a_container
+def test_the_next_run_goes_on_after_the_time_limit(backend, tmp_path):
+    project = many_files(tmp_path / "project", 1)
+    with (project / "setup.py").open("a") as setup:
+        setup.write("import time\nif os.environ.get('WAIT') and glob.glob('build/lib*/*.so'):\n")
+        setup.write("    print('is' 'Waiting', flush=True); time.sleep(600)")
+    limited = (project, *backend.arguments, "--time-limit", "1h", "--env", "WAIT=1", "-o", tmp_path / "out")
+    run, _ = started_until("isWaiting", *limited, env=backend.variables)
+    run.send_signal(signal.SIGALRM)  # as the limit does, so that no machine is too slow for the test
+    run.communicate()
+    assert run.returncode == 4
+    assert backend.build(project).report["compiles"] == {"run": 0, "reused": 2}
+
+
+@pytest.mark.real
+def test_a_recipe_is_used_and_named(backend, tmp_path):
+    project = project_in(tmp_path / "tiny", prelude="assert os.environ['MAMBA_FORCE_BUILD'] == 'TRUE'")
+    (project / "PKG-INFO").write_text("Name: mamba-ssm\nVersion: 2.2.6\n")
+    assert backend.build(project).report["wheels"][0]["recipe"] == "mamba-ssm"
+
+
+@pytest.mark.real
+def test_a_terminal_shows_the_count_of_files(backend, tmp_path, monkeypatch):
+    for name, value in backend.variables.items():
+        monkeypatch.setenv(name, value)
+    project = many_files(tmp_path / "project", 3, "os.environ['MAX_JOBS'] = '2'")
+    shown = on_a_terminal("build", project, *backend.arguments, "-o", tmp_path / "out", "--jobs", "2")
+    assert re.search(rb"[123] of 4 files", shown)
+
+
+@pytest.mark.real
+def test_a_failed_build_can_be_entered(backend, tmp_path):
+    project = project_in(tmp_path / "tiny", "#error broken")
+    result = backend.build(project, "--keep-build", exit_code=3)
+    [script] = map(Path, shlex.split(re.search(r"compilers and Python, run (.*)", result.stderr)[1]))
+    env = os.environ | backend.variables
+    try:
+        log = Path(result.report["error"]["fix"].rpartition("log is ")[2]).read_text()
+        assert "module.c" in log.partition("as the compilers got them")[2]
+        inside = "sed -i /error/d module.c && python setup.py -q build_ext -i && python -c 'import _C'"
+        subprocess.run([script, "sh", "-c", inside], env=env, check=True)
+    finally:
+        remove_tree(script.parents[1])
+        for command in re.findall(r"kept until you run (.*)", result.stderr):
+            subprocess.run(command.split(), env=env, check=True)
+
+
+X86_MODULE = """
+#include <emmintrin.h>
+int twice(int x) { return _mm_cvtsi128_si32(_mm_add_epi32(_mm_set1_epi32(x), _mm_set1_epi32(x))); }
+#ifndef __ARM_FEATURE_DOTPROD
+#error not for that CPU
+#endif
+"""
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("in_container", [False, True])
+def test_x86_code_is_translated_for_the_cpu_that_is_named(request, tmp_path, in_container):
+    project = project_in(tmp_path / "tiny", X86_MODULE, prelude="os.environ['CFLAGS'] = '-msse2'")
+    test = "python -c 'import _C, ctypes; assert ctypes.CDLL(_C.__file__).twice(21) == 42'"
+    command = [
+        *COMMAND,
+        "build",
+        project,
+        "--arch",
+        "aarch64",
+        "--python",
+        images.PYTHON,
+        "-o",
+        tmp_path / "out",
+    ]
+    command += ["--translate-x86", "--cpu", "cortex-a76", "--test-command", test, "--format", "json"]
+    if in_container:
+        podman = request.getfixturevalue("podman")
+        with engine.emulation("aarch64") as prefix:
+            image = images.plain_image(podman, "aarch64", prefix)
+            report = engine.run(*prefix, *command, "--image", image, env=os.environ | podman.variables)
+    else:
+        report = engine.run(*command)
+    assert json.loads(report)["wheels"][0]["loaded"]

@@ -10,7 +10,7 @@ from tests.support.cli import call_cli
 from tests.support.long_compiles import build_elsewhere, copy_of, many_files, only_wheel
 from tests.support.projects import build, snapshot, write_files
 from tms_wheelkit.builder.shards import divide
-from tms_wheelkit.builder.toolchain.stand_ins import SeenFile
+from tms_wheelkit.builder.wrappers.stand_ins import SeenFile
 
 
 def in_shards(project, tmp_path, *arguments, count=2):

@@ -57,12 +57,18 @@ def podman():
     cgroup = own_cgroup()
     with tempfile.TemporaryDirectory(prefix="wheelkit-engine-") as folder:
         try:
-            yield Podman(_configure(Path(folder), cgroup))
+            # The store remembers the second path, which must be short.
+            state = Path(f"/tmp/wheelkit-podman-{os.geteuid()}")
+            yield Podman(configure(Path(folder), cgroup, store=HOME, state=state))
         finally:
-            for left in Path("/sys/fs/cgroup").glob(f"*{cgroup}") if cgroup else ():
-                for empty in [*(path for path in left.iterdir() if path.is_dir()), left]:
-                    with suppress(OSError):
-                        empty.rmdir()
+            remove_cgroup(cgroup)
+
+
+def remove_cgroup(cgroup):
+    for left in Path("/sys/fs/cgroup").glob(f"*{cgroup}") if cgroup else ():
+        for empty in [*(path for path in left.iterdir() if path.is_dir()), left]:
+            with suppress(OSError):
+                empty.rmdir()
 
 
 def own_cgroup():
@@ -74,9 +80,7 @@ def own_cgroup():
     return None
 
 
-def _configure(folder, cgroup):
-    # The store remembers this path, which must be short.
-    state = Path(f"/tmp/wheelkit-podman-{os.geteuid()}")
+def configure(folder, cgroup, *, store, state):
     files = min(20000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] % 2**63)
     texts = {
         "CONTAINERS_CONF": f"""
@@ -89,13 +93,13 @@ def _configure(folder, cgroup):
             events_logger = "none"
             tmp_dir = "{state}/libpod"
             [network]
-            network_config_dir = "{HOME}/networks"
+            network_config_dir = "{store}/networks"
         """,
         "CONTAINERS_STORAGE_CONF": f"""
             [storage]
             driver = "overlay"
-            graphroot = "{HOME}/store"
-            rootless_storage_path = "{HOME}/store"
+            graphroot = "{store}/store"
+            rootless_storage_path = "{store}/store"
             runroot = "{state}/store"
         """,
         "CONTAINERS_REGISTRIES_CONF": "".join(
@@ -143,11 +147,17 @@ def emulation(arch):
 
 
 def _qemu_rule(arch):
-    """Debian's static QEMU, only unpacked: installing would register it for the whole machine."""
-    root = HOME / "qemu"
-    with locked("qemu"), tempfile.TemporaryDirectory(dir=HOME) as folder:
-        if not root.exists():
-            run("apt-get", "download", "qemu-user-static", cwd=folder)
-            run("dpkg-deb", "--extract", *Path(folder).glob("*.deb"), f"{folder}/root")
-            Path(folder, "root").rename(root)
+    root = debian_files("qemu", "qemu-user-static")  # installing would register it for the whole machine
     return (root / f"usr/lib/binfmt.d/qemu-{arch}.conf").read_text().replace(":/usr/", f":{root}/usr/")
+
+
+def debian_files(name, *packages):
+    """A folder with these packages, only unpacked."""
+    root = HOME / name
+    with locked(name), tempfile.TemporaryDirectory(dir=HOME) as folder:
+        if not root.exists():
+            run("apt-get", "download", *packages, cwd=folder)
+            for package in Path(folder).glob("*.deb"):
+                run("dpkg-deb", "--extract", package, f"{folder}/root")
+            Path(folder, "root").rename(root)
+    return root

@@ -13,7 +13,7 @@ from packaging.version import Version
 from tms_wheelkit import progress
 from tms_wheelkit.analysis.target import host_elves
 from tms_wheelkit.builder import build_hints, plan, shards
-from tms_wheelkit.builder.compiles import Outcomes, Tally, read_outcomes
+from tms_wheelkit.builder.compiles import Outcomes, Tally, read_outcomes, recording
 from tms_wheelkit.builder.finish import Built, keep_unfinished
 from tms_wheelkit.builder.gpu_switches import first_kernel_file
 from tms_wheelkit.builder.inputs import Attempt, Backend, BuildInputs, Division, StepFailed
@@ -29,7 +29,7 @@ from tms_wheelkit.builder.source import (
     source_sha256,
 )
 from tms_wheelkit.builder.time_limit import uninterrupted
-from tms_wheelkit.builder.toolchain.stand_ins import check_has_no_stand_in
+from tms_wheelkit.builder.wrappers.stand_ins import check_has_no_stand_in
 from tms_wheelkit.cuda.torch import admits_named, torch_abi
 from tms_wheelkit.errors import BuildError, ToolError, WheelkitError, from_os_error
 from tms_wheelkit.files import remove_tree
@@ -165,7 +165,8 @@ class Attempts:
             division=division,
         )
         try:
-            wheel = self._backend.build(self.latest)
+            with recording(folder, self.latest.log):
+                wheel = self._backend.build(self.latest)
         finally:
             self._count()
         build_hints.save(self._hints_file, hints)

@@ -3,12 +3,16 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tms_wheelkit import net
+from tms_wheelkit.builder.job import COMMANDS_HEADING
 from tms_wheelkit.report.model import Compiles
 
-RECORD = "compiles"  # in the attempt's folder
+RECORD, COMMANDS = "compiles", "commands"  # in the attempt's folder
 OUT_OF_MEMORY = re.compile(
     r"Killed signal terminated program|internal compiler error: Killed|died due to signal 9\b"
     r"|terminated with signal 9\b|virtual memory exhausted|out of memory allocating|: memory exhausted"
@@ -29,8 +33,21 @@ class Outcomes:
     killed: Counter[str] = field(default_factory=Counter)  # and then run again
 
 
+@contextmanager
+def recording(attempt_folder: Path, log: Path) -> Iterator[None]:
+    """The log gets the commands: a build prints the flags that it asks for, and not the GPUs and folders it gets."""
+    for name in (RECORD, COMMANDS):
+        (attempt_folder / name).touch()
+    try:
+        yield
+    finally:
+        with suppress(OSError), log.open("a", encoding="utf-8") as file:
+            if text := (attempt_folder / COMMANDS).read_text("utf-8", "replace"):
+                file.write(f"\n{COMMANDS_HEADING}{net.redacted(text)}")
+
+
 def read_outcomes(attempt_folder: Path) -> Outcomes | None:
-    """None where the backend keeps no record."""
+    """None if the attempt could not even begin a record."""
     if not (record := attempt_folder / RECORD).exists():
         return None
     outcomes, source = Outcomes(), ""

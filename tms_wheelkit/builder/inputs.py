@@ -149,6 +149,7 @@ def default_variables(attempt: Attempt, cuda_home: str) -> dict[str, str]:
         DATE_VARIABLE: str(attempt.date),
         "PYTHONHASHSEED": "0",  # or a setup.py that keeps its sources in a set links them in any order
         "PYTHONUNBUFFERED": "1",
+        "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses projects that ask for less
     }
 
 

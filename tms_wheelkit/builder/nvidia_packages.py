@@ -3,9 +3,11 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from tms_wheelkit.builder.job import Job
+from tms_wheelkit.builder.source import copy_root
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.catalogue import Package
 from tms_wheelkit.cuda.torch import INCLUDED_HEADERS
@@ -28,6 +30,12 @@ def source_files(source: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(source):
         folders[:] = sorted(name for name in folders if not _PASSED_OVER.fullmatch(name))
         yield from filter(Path.is_file, (Path(parent, name) for name in sorted(names)))
+
+
+def has_cmake_lists(source: Path) -> bool:
+    """In the project, or anywhere in the repository that it was copied with."""
+    files = chain(source_files(source), source_files(copy_root(source)))
+    return any(file.name == "CMakeLists.txt" for file in files)
 
 
 def packages_in_source(files: Iterable[Path], job: Job) -> set[str]:

@@ -225,8 +225,7 @@ def _check_settings(source: Source, project: Project, jobs: Sequence[Job], setti
         check_output_folder(settings.output_dir)
     elif not settings.objects:
         raise SettingsError("--shard needs a folder for what it compiles", fix="add --objects DIR")
-    # The container backend refuses it.
-    if settings.objects and plan.choose_backend(settings) == "toolchain":
+    if settings.objects:
         if settings.env.get("CCACHE_DISABLE", os.environ.get("CCACHE_DISABLE")):
             raise SettingsError("--objects needs the compile cache", fix="unset CCACHE_DISABLE")
         check_objects_folder(settings.objects, source.folder, dry_run=settings.dry_run)

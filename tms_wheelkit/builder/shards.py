@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from tms_wheelkit import progress
 from tms_wheelkit.builder.inputs import Division, StepFailed
-from tms_wheelkit.builder.toolchain.stand_ins import SeenFile, marks_needed, seen_files
+from tms_wheelkit.builder.wrappers.stand_ins import SeenFile, marks_needed, seen_files
 from tms_wheelkit.report.words import counted, some
 from tms_wheelkit.settings.values import Shard
 

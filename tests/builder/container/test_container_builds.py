@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,10 +15,14 @@ from packaging.requirements import Requirement
 
 from tests.support import images
 from tests.support.cli import COMMAND
+from tests.support.index_server import IndexServer, isolate
 from tests.support.processes import wait_until
+from tests.support.session import open_index
 from tests.support.wheels import make_wheel, members_of
 from tms_wheelkit import cache
+from tms_wheelkit.builder.container.container_payload import network_variables
 from tms_wheelkit.platforms import host_arch
+from tms_wheelkit.settings.keys import Settings
 
 CSRC = Path(__file__).parents[3] / "csrc"
 AWKWARD = 'it\'s "$HOME" `id` {wheel}; \\n\nsecret-line'
@@ -51,7 +56,7 @@ backend-path = ["."]
 [tool.cibuildwheel]
 manylinux-{arch}-image = "{image}"
 container-engine = {{ name = "podman", create-args = ["--env=FROM_CREATE_ARGS=a b"] }}
-before-all = "echo all >> /steps  # a comment"
+before-all = ["sh */like_published_images.sh", "echo all >> /steps  # a comment"]
 before-build = "cd /; echo project >> /steps"
 environment = {{ FROM_PROJECT = "$(echo computed)", CONTESTED = "project" }}
 environment-pass = ["PASSED"]
@@ -63,8 +68,28 @@ select = "cp311-*"
 inherit.environment = "append"
 environment = {{ FROM_OVERRIDE = "yes" }}
 """
+# manylinux_2_34 has a wrapper that picks the compiler by its own name, and PyTorch's leave CUDA off the loader's path.
+LIKE_PUBLISHED_IMAGES = """
+set -e
+rm /etc/ld.so.conf.d/cuda.conf
+ldconfig
+cd /usr/local/bin
+gcc -w -o manylinux-gcc-wrapper -x c - << END
+#include <stdio.h>
+#include <string.h>
+#include <libgen.h>
+#include <unistd.h>
+int main(int count, char **words) {
+    char path[99];
+    sprintf(path, "/usr/bin/%s", basename(words[0]));
+    words[0] = path;
+    return execv(path, words);
+}
+END
+for name in gcc g++ $(uname -m)-linux-gnu-gcc; do ln -s manylinux-gcc-wrapper $name; done
+"""
 BACKEND = """
-import json, os, pathlib, subprocess
+import ctypes, json, os, pathlib, subprocess
 from setuptools import build_meta
 
 def build_wheel(folder, settings=None, metadata=None):
@@ -72,7 +97,8 @@ def build_wheel(folder, settings=None, metadata=None):
     seen = {
         "variables": dict(os.environ), "settings": settings, "helper": helper.VERSION,
         "steps": open("/steps").read().split(), "host_mount": os.path.exists("/host"),
-        "files": os.listdir("/project"),
+        "files": os.listdir("/project"), "cudart": bool(ctypes.CDLL("libcudart.so.13")),
+        "netrc": open(os.environ["NETRC"]).read(),
     }
     pathlib.Path("busy/seen.json").write_text(json.dumps(seen))
     subprocess.run(
@@ -108,6 +134,7 @@ def busy(build, plain_image, tmp_path_factory):
     source = folder / "repository/python package"
     (source / "busy").mkdir(parents=True)
     files = {"backend.py": BACKEND, "setup.py": SETUP, "kernel.cu": KERNEL, "ordered.c": ORDERED}
+    files |= {"like_published_images.sh": LIKE_PUBLISHED_IMAGES}
     files |= {"pyproject.toml": PYPROJECT.format(arch=host_arch(), image=plain_image), "busy/__init__.py": ""}
     for name, text in files.items():
         (source / name).write_text(text)
@@ -116,13 +143,19 @@ def busy(build, plain_image, tmp_path_factory):
         module = {"helper.py": f"VERSION = {version!r}"}
         make_wheel(folder / "links", module, name="helper", version=version, tag="py3-none-any")
     (folder / "hot.txt").write_text("hot\ncold\n")
-    result = build(
-        source, "--backend", "container", "--gpu", "gh200", "--jobs", "1", "--find-links", folder / "links",
-        "--env", "CONTESTED={arch}", "--env", f"AWKWARD={AWKWARD}", "-C", "contested=it's {cuda_major}",
-        "--before-build", "python -c 'import helper' && test -f setup.py && echo flag-{cuda} >> /steps",
-        "--build-requires", "helper==3.0", "--prioritized-text", folder / "hot.txt",
-        env={"PASSED": "through", "GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": folder / "summary"},
-    )  # fmt: skip
+    (folder / "netrc").write_text(
+        "machine 127.0.0.1 login ci password right\nmachine other login no password no\n"
+    )
+    variables = {"PASSED": "through", "GITHUB_ACTIONS": "true", "GITHUB_STEP_SUMMARY": folder / "summary"}
+    with IndexServer(folder / "index") as server:
+        server.login = ("ci", "right")
+        result = build(
+            source, "--backend", "container", "--gpu", "gh200", "--jobs", "1", "--find-links", folder / "links",
+            "--env", "CONTESTED={arch}", "--env", f"AWKWARD={AWKWARD}", "-C", "contested=it's {cuda_major}",
+            "--before-build", "python -c 'import helper' && test -f setup.py && echo flag-{cuda} >> /steps",
+            "--build-requires", "helper==3.0", "--prioritized-text", folder / "hot.txt",
+            "--extra-index-url", server.url, env=variables | {"NETRC": folder / "netrc"},
+        )  # fmt: skip
     assert result.returncode == 0, result.stdout + result.stderr
     assert not (folder / "summary").exists()
     return result
@@ -172,6 +205,26 @@ def test_build_requires_replaces_the_projects_pin_from_the_hosts_folder(seen):
 def test_the_container_sees_neither_the_host_nor_our_files_in_the_project(seen):
     assert not seen["host_mount"]
     assert sorted(seen["files"]) == [".git", "python package"]
+
+
+def test_cuda_is_on_the_loaders_path_for_cibuildwheels_own_tests(seen):
+    assert seen["cudart"]
+
+
+def test_only_the_indexes_logins_reach_the_container(seen):
+    assert seen["netrc"] == "machine 127.0.0.1 login ci password right\n"
+
+
+@pytest.mark.quick
+def test_a_client_certificate_and_the_proxies_within_reach_go_too(tmp_path, monkeypatch):
+    isolate(monkeypatch, tmp_path)
+    (tmp_path / "client.pem").write_text("key")
+    proxies = {"HTTPS_PROXY": "http://proxy.invalid:3128", "no_proxy": "localhost"}
+    for name, value in (proxies | {"http_proxy": "http://127.0.0.1:3128"}).items():
+        monkeypatch.setenv(name, value)
+    with open_index(Settings()) as index:
+        variables = network_variables(replace(index.sources, client_cert=str(tmp_path / "client.pem")))
+    assert variables.keys() - {"PIP_CERT"} == {*proxies, "PIP_CLIENT_CERT"}
 
 
 def test_gpu_beats_a_hard_coded_gencode(wheel):

@@ -13,8 +13,9 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from tests.support import engine, images
-from tests.support.cli import COMMAND
+from tests.support.cli import COMMAND, call_cli
 from tests.support.downloads import torch_memory_saver_sdist
+from tests.support.long_compiles import many_files
 from tests.support.session import open_index
 from tests.support.wheels import members_of
 from tms_wheelkit.cuda.versions import CudaVersion
@@ -86,6 +87,37 @@ def test_other_build_systems(podman, tmp_path, project, tools):
         podman, source, host_arch(), tmp_path, *arguments, *(f"--build-requires={t}" for t in tools)
     )
     assert {gpu for gpu, support in wheel["gpus"].items() if support != "unsupported"} == {"sm_90"}
+
+
+def test_cmake_comes_from_the_host_and_uv_is_done_without(podman, tmp_path):
+    source = shutil.copytree(ROOT / "tests/projects/cmake_kernels", tmp_path / "project")
+    (lists := source / "CMakeLists.txt").write_text(lists.read_text().replace("FATAL_ERROR", "STATUS"))
+    with (source / "pyproject.toml").open("a") as file:
+        file.write('\n[tool.cibuildwheel]\nbuild-frontend = "build[uv]"\n')
+    assert built(podman, source, host_arch(), tmp_path, "--gpu=h100")["gpus"]["sm_90"] == "native"
+
+
+def test_another_compiler_gets_none_of_the_first_ones_results(build, cuda_image, tmp_path):
+    project = many_files(tmp_path / "project", 1)
+    updated = ("--before-build", "touch -d 2001-01-01 $(gcc -print-prog-name=cc1)")
+    counts = [
+        build(project, "--image", cuda_image, *more).json()["compiles"]["run"] for more in ((), (), updated)
+    ]
+    assert counts == [2, 0, 2]
+
+
+def test_a_wheel_from_the_default_image_is_held_to_its_policy(podman, plain_image, tiny_project, monkeypatch):
+    """Debian's glibc stands for whatever would raise the tag, such as a library that before-all fetched."""
+    with (tiny_project / "tiny.c").open("a") as source:
+        source.write('#include <dlfcn.h>\nvoid *opened(void) { return dlopen("x", 1); }\n')
+    for name, value in podman.variables.items():
+        monkeypatch.setenv(name, value)
+    command = ["build", tiny_project, "--python", images.PYTHON, "-o", tiny_project.parent / "out"]
+    assert "manylinux_2_34" in call_cli(*command, "--image", plain_image).stdout
+    for module in ("image", "backend"):
+        monkeypatch.setattr(f"tms_wheelkit.builder.container.{module}.full_name", lambda *_: plain_image)
+    held = call_cli(*command, "--backend", "container")
+    assert held.returncode and "GLIBC_2.34" in held.stdout + held.stderr
 
 
 def runs_in_image(file):

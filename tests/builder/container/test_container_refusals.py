@@ -31,11 +31,9 @@ def test_a_python_that_cibuildwheel_has_dropped(tiny_project):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("flags", [["--translate-x86"], ["--cpu", "grace"]])
-def test_what_only_the_toolchain_does(tiny_project, tmp_path, flags):
-    result = call_cli("build", tiny_project, "--backend", "container", "-o", tmp_path / "out", *flags)
-    assert result.returncode == 2
-    assert f"{flags[0]} does not work with the container backend" in result.stderr
+def test_conda_packages_are_for_the_toolchain(tiny_project):
+    result = call_cli("build", tiny_project, "--backend", "container", "--conda-packages", "libnuma")
+    assert result.returncode == 2 and "use --before-build" in result.stderr
 
 
 def test_an_image_with_another_cuda(build, cuda_image, tiny_project):
@@ -139,22 +137,19 @@ class TestWithNoEngine:
 
     def test_the_projects_image_beats_the_default_and_the_flag_beats_both(self, tiny_project):
         (tiny_project / "pyproject.toml").write_text(
-            '[tool.cibuildwheel]\nmanylinux-aarch64-image = "manylinux_2_28"\n'
+            '[tool.cibuildwheel]\nmanylinux-aarch64-image = "manylinux_2_34"\n'
         )
         plan = [tiny_project, "--dry-run", "--arch", "aarch64"]
-        assert "manylinux_2_28_aarch64@sha256" in self.build(*plan).stderr
+        assert "manylinux_2_34_aarch64@sha256" in self.build(*plan).stderr
         assert "is mine:aarch64-13" in self.build(*plan, "--image", "mine:{arch}-{cuda_major}").stderr
 
     @pytest.mark.parametrize("arch", ARCHES)
-    @pytest.mark.parametrize("cuda", ["12.8", "12.9", "13.0.2", "13.1", "13.7"])
+    @pytest.mark.parametrize("cuda", ["12.8", "13.0.2", "13.7"])
     def test_a_dry_run_names_a_default_image_for_every_target(self, tiny_project, arch, cuda):
         result = self.build(tiny_project, "--dry-run", "--arch", arch, "--cuda", cuda)
         image = result.stderr.split()[-1]
         assert result.returncode == 0
-        assert ("aarch64" in image) == (arch == "aarch64")
-        assert (
-            f"manylinux_2_28_{arch}@sha256" in image if cuda in ("13.1", "13.7") else image.endswith(cuda[:4])
-        )
+        assert f"manylinux_2_28_{arch}@sha256:" in image
 
 
 @pytest.mark.quick

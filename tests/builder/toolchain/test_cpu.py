@@ -11,7 +11,7 @@ from tests.support.cli import call_cli
 from tests.support.scanning import compilers
 from tests.support.session import default_session
 from tests.support.toolchain_builds import python_check, run_in_build, write_project
-from tms_wheelkit.builder.toolchain.compiler_wrappers import gcc_wrapper
+from tms_wheelkit.builder.wrappers.gcc_wrapper import gcc_wrapper
 from tms_wheelkit.runtime import cpus
 
 SVE = """#include <arm_sve.h>

@@ -6,7 +6,7 @@ from itertools import accumulate
 import pytest
 
 from tests.support.toolchain_builds import run_in_build
-from tms_wheelkit.builder.toolchain.job_limit import in_slot, write_limited
+from tms_wheelkit.builder.wrappers.job_limit import in_slot, write_limited
 from tms_wheelkit.runtime.host import write_script
 
 

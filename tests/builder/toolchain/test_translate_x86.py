@@ -11,7 +11,7 @@ from tests.support.cli import run_cli
 from tests.support.scanning import compilers
 from tests.support.toolchain_builds import PROJECTS, run_in_build, write_project
 from tms_wheelkit.builder.known_causes import known_cause
-from tms_wheelkit.builder.toolchain.compiler_wrappers import gcc_wrapper
+from tms_wheelkit.builder.wrappers.gcc_wrapper import gcc_wrapper
 from tms_wheelkit.scan import x86
 
 NUMBERS = PROJECTS / "x86_intrinsics" / "numbers.c"

@@ -1,25 +1,34 @@
 """The container backend: build through cibuildwheel, and take out what repair needs."""
 
 import json
+import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
 from tms_wheelkit import progress
-from tms_wheelkit.builder.container.container_payload import write_payload
-from tms_wheelkit.builder.container.image import chosen_image
+from tms_wheelkit.builder.container.compile_results import CompileResults
+from tms_wheelkit.builder.container.compiler_wrappers import ATTEMPT, PAYLOAD
+from tms_wheelkit.builder.container.container_payload import PAYLOAD_IN_PROJECT, write_payload
+from tms_wheelkit.builder.container.engine import Engine, last_line
+from tms_wheelkit.builder.container.image import chosen_image, full_name
 from tms_wheelkit.builder.container.invocation import Invocation
 from tms_wheelkit.builder.container.options import read_project_options
 from tms_wheelkit.builder.container.setup import Setup, set_up
-from tms_wheelkit.builder.inputs import Attempt, BuildInputs, StepFailed
-from tms_wheelkit.builder.job import Job, RawWheel
+from tms_wheelkit.builder.inputs import ENTER_SCRIPT, Attempt, BuildInputs, StepFailed
+from tms_wheelkit.builder.job import POLICY, Job, RawWheel
 from tms_wheelkit.builder.nvidia_packages import packages_in_source, source_files
 from tms_wheelkit.builder.requirements import pins
+from tms_wheelkit.builder.source import copy_root
+from tms_wheelkit.builder.time_limit import uninterrupted
 from tms_wheelkit.cuda import catalogue
-from tms_wheelkit.errors import SettingsError
+from tms_wheelkit.errors import SettingsError, ToolError, WheelkitError
+from tms_wheelkit.files import remove_tree
+from tms_wheelkit.runtime.cpus import find_cpu
+from tms_wheelkit.runtime.host import write_script
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
-from tms_wheelkit.settings.values import special_cpu
 
 
 class ContainerBackend:
@@ -31,20 +40,10 @@ class ContainerBackend:
                 "conda-packages are for the toolchain backend",
                 fix="in a container, use --before-build, as in 'dnf install -y numactl-devel'",
             )
-        toolchains = {
-            "--translate-x86": settings.translate_x86,
-            "--cpu": special_cpu(settings.cpu, "aarch64"),
-            "--keep-build": settings.keep_build,
-            "--objects": settings.objects,
-        }
-        for flag in filter(toolchains.get, toolchains):
-            raise SettingsError(
-                f"{flag} does not work with the container backend",
-                fix=f"use --backend toolchain, or leave {flag} out",
-            )
         self._session = session
         self._engine, self._image, self._excluded = settings.engine, settings.image, settings.exclude
         self._with_own_cuda: set[Job] = set()
+        self._kept: str | None = None  # for --keep-build
 
     def check(self, inputs: BuildInputs, *, dry_run: bool) -> None:
         job, folder = inputs.job, inputs.project.folder
@@ -53,6 +52,10 @@ class ContainerBackend:
                 f"The image for {job} is {chosen_image(job, self._image, read_project_options(folder, job))}"
             )
             return
+        if inputs.cpu and sys.platform != "linux":
+            raise SettingsError("--cpu works on Linux only", fix="put -mcpu in the project's own flags")
+        if inputs.cpu:
+            find_cpu(inputs.cpu, self._session)
         setup = set_up(
             inputs, packages_in_source(source_files(folder), job), self._engine, self._image, self._session
         )
@@ -63,19 +66,66 @@ class ContainerBackend:
         return inputs.job in self._with_own_cuda
 
     def build(self, attempt: Attempt) -> RawWheel:
-        index = self._session.index
         setup = set_up(attempt.inputs, attempt.cuda_packages, self._engine, self._image, self._session)
         attempt = attempt.with_cuda_home(str(setup.toolkit.home))
         if setup.project.has_repair_command:
             progress.step(
                 "The repair-wheel-command of [tool.cibuildwheel] is not run: our repair replaces it"
             )
-        write_payload(setup, attempt, index, self._excluded)
-        progress.step(f"Compiling in {setup.facts.image.name}, with {setup.engine.name}")
-        output = attempt.folder.absolute() / "output"
-        if Invocation(setup, attempt, index.sources).run(output):
+        if self._kept:  # as its folder is, now that there is another attempt
+            setup.engine.capture("rm", "--force", "--volumes", self._kept)
+        results, output = CompileResults(attempt), attempt.folder.absolute() / "output"
+        with ExitStack() as ending:
+            label = ending.enter_context(setup.engine.labelled(keep=attempt.is_kept))
+            ending.callback(remove_tree, copy_root(attempt.source) / PAYLOAD_IN_PROJECT)
+            write_payload(setup, attempt, results, self._session, self._excluded)
+            progress.step(f"Compiling in {setup.facts.image.name}, with {setup.engine.name}")
+            try:
+                status = Invocation(setup, attempt, self._session.index.sources).run(output, label)
+            finally:
+                with uninterrupted():
+                    trouble = self._take_results(setup.engine, label, attempt, results)
+        if status:
             raise StepFailed
+        if trouble and attempt.division:
+            raise ToolError(
+                f"cannot copy the shard's objects out of the container: {trouble}", fix="free some space"
+            )
+        if trouble:
+            progress.step(f"The compile results could not be kept: {trouble}")
         return _collected(setup, attempt.job, output)
+
+    def _take_results(
+        self, engine: Engine, label: str, attempt: Attempt, results: CompileResults
+    ) -> str | None:
+        """However the build ended. Returns why not, if they could not be had."""
+        if not (container := engine.stopped(label)):
+            return "the container is gone"
+        if attempt.is_kept:
+            self._kept = container
+            _write_enter_script(attempt.folder / ENTER_SCRIPT, engine, container)
+            progress.step(f"The container is kept until you run {engine.name} rm --force {container}")
+        copy = attempt.folder.absolute() / "returned"
+        try:
+            if (done := engine.capture("cp", f"{container}:{ATTEMPT}", copy)).returncode:
+                return last_line(done.stderr)
+            results.unpack(copy)
+        except (OSError, WheelkitError) as error:
+            return str(error)
+        finally:
+            remove_tree(copy)
+        return None
+
+
+def _write_enter_script(path: Path, engine: Engine, container: str) -> None:
+    write_script(
+        path,
+        "# Starts a shell in the build's container, or runs the command that it is given.",
+        "[ $# = 0 ] && set -- /bin/bash -i",
+        "terminal=; [ -t 0 ] && terminal=--tty",
+        f"{engine.name} start {container} > /dev/null || exit",
+        f'exec {engine.name} exec --interactive $terminal {container} {PAYLOAD / ENTER_SCRIPT} "$@"',
+    )
 
 
 def _collected(setup: Setup, job: Job, output: Path) -> RawWheel:
@@ -98,4 +148,5 @@ def _collected(setup: Setup, job: Job, output: Path) -> RawWheel:
         lib_dirs=(libraries,),
         built_against=pins(setup.requirements.wanted, versions),
         tools=tuple((name, version) for name, version in tools.items() if version),
+        plat=POLICY if setup.base.name == full_name(POLICY, job.arch) else None,
     )

@@ -21,10 +21,11 @@ _ANSWER_SECONDS = 60
 # A program of its own, so that it runs after a kill too. Without `kill`, podman's rm would first wait ten seconds.
 _REMOVE_CONTAINERS = """
 import subprocess, sys
-engine, label = sys.argv[1:]
+engine, label, removes = sys.argv[1:]
 left = subprocess.check_output([engine, "ps", "--all", "--quiet", f"--filter=label={label}"], text=True).split()
 if left:
     subprocess.run([engine, "kill", *left])
+if left and removes:
     subprocess.run([engine, "rm", "--force", "--volumes", *left])
 """
 
@@ -103,11 +104,19 @@ class Engine:
             return last_line((folder / "log").read_text("utf-8"))
 
     @contextmanager
-    def labelled(self) -> Iterator[str]:
-        """Yield an option that marks containers as ours. However the block ends, they are removed."""
+    def labelled(self, *, keep: bool = False) -> Iterator[str]:
+        """Yield an option that marks containers as ours. However the block ends, they are removed, or only stopped."""
         label = f"{LABEL}={os.urandom(8).hex()}"
-        with process.afterwards([sys.executable, "-ISc", _REMOVE_CONTAINERS, self.name, label]):
+        ending = [sys.executable, "-ISc", _REMOVE_CONTAINERS, self.name, label, "" if keep else "remove"]
+        with process.afterwards(ending):
             yield f"--label={label}"
+
+    def stopped(self, label: str) -> str | None:
+        """Stop the container that was made with this option, if there is one, and return its id."""
+        found = self.capture("ps", "--all", "--quiet", f"--filter={label.removeprefix('--')}").stdout.split()
+        if found:
+            self.capture("kill", *found)
+        return next(iter(found), None)
 
 
 def find_engine(candidates: Sequence[str] = ENGINES) -> Engine:

@@ -5,7 +5,6 @@ import hashlib
 import re
 import shutil
 import sys
-import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import resources
@@ -14,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from tms_wheelkit import cache, progress
 from tms_wheelkit.builder.container.engine import Engine, Image, last_line
 from tms_wheelkit.builder.container.options import ProjectOptions
-from tms_wheelkit.builder.job import Job
+from tms_wheelkit.builder.job import POLICY, Job
 from tms_wheelkit.builder.link_order import DEFAULT_SCRIPT_ARGUMENTS
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.errors import SettingsError, ToolError, WheelkitError
@@ -25,10 +24,7 @@ from tms_wheelkit.runtime.toolkit import choose_toolkit, lay_out_cuda
 from tms_wheelkit.session import Session
 from tms_wheelkit.version import __version__
 
-_PLAIN = "manylinux_2_28"
 INSIDE = Path(__file__).parent / "inside"
-# cibuildwheel runs its own small jobs with this one.
-_UTILITY_PYTHON = "cp39-cp39"
 _REPOSITORY = "localhost/tms-wheelkit-cuda"
 # Not /usr/local/cuda-X.Y, where a project's before-all may install NVIDIA's RPMs.
 _HOME = "/opt/cuda"
@@ -36,16 +32,10 @@ _INSTALLER = "install_cuda.sh"
 
 
 def chosen_image(job: Job, image: str | None, project: ProjectOptions) -> str:
-    if named := image or project.image:
-        return _full_name(job.fill(named), job.arch)
-    release = f"{job.cuda.major}.{job.cuda.minor}"
-    defaults = tomllib.loads(resources.files("tms_wheelkit").joinpath("data/images.toml").read_text("utf-8"))
-    if release in defaults["cuda"]:
-        return str(defaults[job.arch]).format(cuda=release)
-    return _full_name(_PLAIN, job.arch)
+    return full_name(job.fill(image or project.image or POLICY), job.arch)
 
 
-def _full_name(image: str, arch: Arch) -> str:
+def full_name(image: str, arch: Arch) -> str:
     """cibuildwheel's short names, such as manylinux_2_28, stand for the images that it pins."""
     pins = configparser.ConfigParser(inline_comment_prefixes=("#",))
     pins.read_string(
@@ -67,6 +57,8 @@ class ImageFacts:
     toolkits: tuple[Toolkit, ...]
     pythons: frozenset[str]  # folder names in /opt/python
     installs_pythons: bool  # manylinux can fetch those that it lacks
+    has_uv: bool
+    cmake: tuple[int, ...]  # its version, if it has one
     glibc: tuple[int, int]
     cores: int  # on macOS these two are the engine's virtual machine's
     memory: int
@@ -86,9 +78,13 @@ class ImageFacts:
         )
 
     def require_python(self, python: PythonVersion) -> None:
-        if _UTILITY_PYTHON not in self.pythons:
+        from cibuildwheel.oci_container import OCIContainer
+
+        # cibuildwheel runs its own small jobs with this one, so the images that it pins have it.
+        utility = PurePosixPath(OCIContainer.UTILITY_PYTHON).parents[1]
+        if utility.name not in self.pythons:
             raise SettingsError(
-                f"the image {self.image.name} has no /opt/python/{_UTILITY_PYTHON}, which cibuildwheel needs",
+                f"the image {self.image.name} has no {utility}, which cibuildwheel needs",
                 fix="name an image that is based on manylinux",
             )
         if f"{python.interpreter_tag}-{python.abi_tag}" not in self.pythons and not self.installs_pythons:
@@ -115,6 +111,8 @@ def probe(engine: Engine, image: Image) -> ImageFacts:
         toolkits=tuple(map(_toolkit, values("toolkit"))),
         pythons=frozenset(PurePosixPath(folder).name for folder in values("python")),
         installs_pythons=bool(values("installs-pythons")),
+        has_uv=bool(values("uv")),
+        cmake=tuple(int(part) for version in values("cmake") for part in version.split(".")),
         glibc=(2, max(map(int, re.findall(r"(?m)^glibc 2\.(\d+)", facts)), default=DEFAULT_GLIBC[1])),
         cores=max([1, *map(int, values("cores"))]),
         memory=max([0, *map(int, values("memory"))]) * 1024,

@@ -8,11 +8,12 @@ from functools import cached_property
 from pathlib import Path
 
 from tms_wheelkit import process
+from tms_wheelkit.builder.container.compile_results import binding_cache_variables, default_cache_variables
+from tms_wheelkit.builder.container.compiler_wrappers import PAYLOAD
 from tms_wheelkit.builder.container.container_payload import (
-    PAYLOAD,
     PAYLOAD_IN_PROJECT,
     config_settings,
-    payload_variables,
+    network_variables,
 )
 from tms_wheelkit.builder.container.options import identifier
 from tms_wheelkit.builder.container.setup import Setup
@@ -42,18 +43,19 @@ class Invocation:
     attempt: Attempt
     sources: Sources
 
-    def run(self, output: Path) -> int:
+    def run(self, output: Path, label: str) -> int:
+        """The container gets the option `label`, and is left for the caller to remove."""
         source = self.attempt.source
         # -P: a folder of the project, such as build/, must not hide one of cibuildwheel's modules.
         command: list[str | Path] = [sys.executable, "-P", "-m", "cibuildwheel", source]
         command += ["--only", identifier(self.attempt.job), "--output-dir", output]
-        with self.setup.engine.labelled() as label:
-            environment = {name: value for name, value in os.environ.items() if name not in _HIDDEN}
-            environment |= self._options(label) | self._carriers
-            environment["CIBW_CACHE_PATH"] = str(output.with_name("cibuildwheel-cache"))
-            return process.stream(
-                command, self.attempt.log, env=environment, cwd=copy_root(source), spare_daemons=True
-            )
+        environment = {name: value for name, value in os.environ.items() if name not in _HIDDEN}
+        environment |= self._options(label) | self._carriers
+        environment["CIBW_CACHE_PATH"] = str(output.with_name("cibuildwheel-cache"))
+        environment["CIBW_DEBUG_KEEP_CONTAINER"] = "1"
+        return process.stream(
+            command, self.attempt.log, env=environment, cwd=copy_root(source), spare_daemons=True
+        )
 
     def _options(self, label: str) -> dict[str, str]:
         setup, project = self.setup, self.setup.project
@@ -76,6 +78,8 @@ class Invocation:
             "REPAIR_WHEEL_COMMAND": f"python {PAYLOAD}/collect.py {{wheel}} {{dest_dir}}",
             "AUDIT_COMMAND": "",  # it would judge a wheel that is not repaired yet
         }
+        if self.attempt.division:  # a shard's wheel is made of stand-ins
+            options["TEST_COMMAND"] = ""
         # The _LINUX form of a variable beats every other source of the option. The frontend has none.
         variables = {f"CIBW_{name}_LINUX": value for name, value in options.items()}
         return variables | {"CIBW_BUILD_FRONTEND": self._frontend()}
@@ -83,32 +87,35 @@ class Invocation:
     def _frontend(self) -> str:
         """The project's frontend, told to use the environment that prepare.py filled."""
         project = self.setup.project
-        arguments = list(project.frontend_arguments)
-        if project.isolated and project.frontend.startswith("build"):
+        frontend, arguments = project.frontend, list(project.frontend_arguments)
+        # PyTorch's x86_64 image has none. A before-all may install it.
+        lacks_uv = not self.setup.facts.has_uv and not project.before_all
+        if lacks_uv and (frontend == "build[uv]" or (frontend == "uv" and not arguments)):
+            frontend = "build"
+        if project.isolated and frontend.startswith("build"):
             arguments += ["--no-isolation", "--skip-dependency-check"]  # --build-requires may break a pin
         elif project.isolated:
             arguments.append("--no-build-isolation")
-        return f"{project.frontend}; args: {shlex.join(arguments)}"
+        return f"{frontend}; args: {shlex.join(arguments)}"
 
     @cached_property
     def _defaults(self) -> dict[str, str]:
         """Variables that the project's own environment may change."""
         gpus = gpu_variables(self.attempt.job, self.setup.gpus)
         ours = default_variables(self.attempt, str(self.setup.toolkit.home)) | gpus | self._jobs()
-        return ours | pip_variables(self.sources, local=False) | payload_variables(self.sources)
+        network = pip_variables(self.sources, local=False) | network_variables(self.sources)
+        return ours | network | default_cache_variables()
 
     @cached_property
     def _overrides(self) -> dict[str, str]:
         """Variables that beat the project's."""
         inputs = self.attempt.inputs
         lists = {name: self._defaults[name] for name in _GPU_LISTS}
-        return lists | (self._jobs() if inputs.compilers_at_once else {}) | inputs.variables
+        jobs = self._jobs() if inputs.compilers_at_once else {}
+        return lists | jobs | inputs.variables | binding_cache_variables(self.attempt)
 
     def _jobs(self) -> dict[str, str]:
-        facts = self.setup.facts
-        cores, memory = facts.cores, facts.memory
-        if sys.platform == "linux":  # a container sees the whole machine, and not our limits
-            cores, memory = min(cores, process.usable_cores()), min(memory, process.usable_memory())
+        cores, memory = self.setup.cores, self.setup.memory
         asked, with_torch = self.attempt.inputs.compilers_at_once, TORCH in self.setup.requirements.names
         each = self.attempt.inputs.project.memory_per_compiler
         return parallelism_variables(*parallelism(asked, cores, memory, with_torch=with_torch, each=each))

@@ -1,14 +1,16 @@
 """Everything that is decided before a container starts: engine, image, CUDA, GPUs and requirements."""
 
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from tms_wheelkit import process
 from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.builder.container.engine import ENGINES, Engine, Image, find_engine
 from tms_wheelkit.builder.container.image import ImageFacts, Toolkit, chosen_image, probe, with_cuda
 from tms_wheelkit.builder.container.options import ProjectOptions, read_project_options
 from tms_wheelkit.builder.inputs import BuildInputs
-from tms_wheelkit.builder.nvidia_packages import packages_for_torch
+from tms_wheelkit.builder.nvidia_packages import has_cmake_lists, packages_for_torch
 from tms_wheelkit.builder.requirements import (
     BuildRequirements,
     choose_requirements,
@@ -20,6 +22,8 @@ from tms_wheelkit.errors import ToolError
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.session import Session
 
+_CMAKE_FOR_CUDA = (3, 24)  # the first that reads CUDAARCHS and knows "native"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
@@ -30,6 +34,21 @@ class Setup:
     toolkit: Toolkit
     gpus: tuple[GpuTarget, ...]
     requirements: BuildRequirements
+
+    # A container sees the whole machine, and not our limits. Elsewhere than on Linux it has a machine of its own.
+    @property
+    def cores(self) -> int:
+        return min(self.facts.cores, process.usable_cores()) if sys.platform == "linux" else self.facts.cores
+
+    @property
+    def memory(self) -> int:
+        return (
+            min(self.facts.memory, process.usable_memory()) if sys.platform == "linux" else self.facts.memory
+        )
+
+    @property
+    def free_memory(self) -> int:
+        return min(self.memory, process.free_memory()) if sys.platform == "linux" else self.memory
 
 
 def set_up(
@@ -48,7 +67,7 @@ def set_up(
     facts = probed(base)
     toolkit = facts.toolkit(job.cuda)
     facts.require_python(job.python)
-    requirements = _requirements(inputs, project, Platform(job.arch, job.python, facts.glibc), session)
+    requirements = _requirements(inputs, project, facts, session)
     if not toolkit:
         packages = {*cuda_packages, *(packages_for_torch(job) if TORCH in requirements.names else ())}
         facts = probed(with_cuda(engine, base, job.cuda, session, packages))
@@ -68,13 +87,18 @@ def set_up(
 
 
 def _requirements(
-    inputs: BuildInputs, project: ProjectOptions, platform: Platform, session: Session
+    inputs: BuildInputs, project: ProjectOptions, facts: ImageFacts, session: Session
 ) -> BuildRequirements:
     """The host chooses and fetches them, so its indexes and cache serve the container."""
     declared = inputs.project.build_requires if project.isolated else ()
+    # A project's own steps may bring the CMake that it wants.
+    brings_tools = project.before_all or project.before_build or not project.isolated
+    if facts.cmake < _CMAKE_FOR_CUDA and not brings_tools and has_cmake_lists(inputs.project.folder):
+        declared = (*declared, "cmake", "ninja")
     wanted = merged_requirements(declared, inputs.build_requires, inputs.job)
     if TORCH in map(name_of, wanted):  # without ninja, torch compiles one file at a time
         wanted = merged_requirements([*declared, "ninja"], inputs.build_requires, inputs.job)
     if project.configures_installer:  # with indexes or constraints that only pip in the container knows
         return BuildRequirements(tuple(wanted), needs_installer=True)
+    platform = Platform(inputs.job.arch, inputs.job.python, facts.glibc)
     return choose_requirements(wanted, inputs.job, platform, session.index)

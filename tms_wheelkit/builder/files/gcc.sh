@@ -1,6 +1,6 @@
-# Keeps the host's headers and libraries from the target's compiler.
-# Set above: cuda_home, foreign (empty for a native build), mcpu (for --cpu), x86_flags (a pattern, for
-# --translate-x86), and the functions compile and link.
+# Mends gcc's flags, and keeps the host's headers and libraries from the target's compiler.
+# Set above: cuda_home (empty in a container), foreign (empty for a native build), mcpu (for --cpu), x86_flags (a
+# pattern, for --translate-x86), and the functions compile and link.
 
 linking=1 output= held= shared= own_runtime= cpu=${mcpu:+-mcpu=$mcpu}
 # An x86 compiler fuses a multiplication and an addition only if it may use FMA; aarch64's always does.
@@ -34,11 +34,11 @@ for argument do
     esac
     held=
     # repair would take this search path out, but its length would stay in the file. CMake edits one with a colon.
-    case ${argument#-Wl,--enable-new-dtags,} in
+    case ${cuda_home:+${argument#-Wl,--enable-new-dtags,}} in
         *:* | *"$cuda_home"*,*) ;;
         -Wl,-rpath[,=]"$cuda_home"/* | -rpath[,=]"$cuda_home"/* | -Wl,-R,"$cuda_home"/* | -Wl,-R"$cuda_home"/*) continue ;;
     esac
-    case $option:$path in
+    case ${cuda_home:+$option:$path} in
         *:/usr/local/cuda*/*) path=$cuda_home/${path#/usr/local/cuda*/} ;;
         -*:/usr/include | -*:/usr/include/ | -*:/usr/local/include | -*:/usr/local/include/) continue ;;
         -*:/usr/include/*-linux-gnu | -L:/usr/lib/*-linux-gnu | -L:/lib/*-linux-gnu) continue ;;

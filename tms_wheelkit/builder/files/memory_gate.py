@@ -1,6 +1,6 @@
 """Runs a compiler once there is memory for it, and again alone if it is killed. It is never imported.
 
-Arguments: a file of settings, which `toolchain/memory.py` writes, and the command. WHEELKIT_FILE names the source.
+Arguments: a file of settings, which `wrappers/memory.py` writes, and the command. WHEELKIT_FILE names the source.
 A reservation is a locked file with its size in its name, so the kernel frees it however its holder ends.
 """
 # ruff: noqa: PTH108, PTH118, PTH119, PTH122, PTH123, PTH208 (pathlib is slow to import)

@@ -1,6 +1,6 @@
 """In a shard: writes a stand-in for what is left to other shards. It is never imported.
 
-Arguments: the file that `toolchain/stand_ins.py` writes, and the compiler's. WHEELKIT_FILE names any source.
+Arguments: the file that `wrappers/stand_ins.py` writes, and the compiler's. WHEELKIT_FILE names any source.
 Its exit status tells cached.sh what is left to do.
 
 A stand-in is a real ELF file with no code of the project's, and it never passes through the compile cache. It holds a

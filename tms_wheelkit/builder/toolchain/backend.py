@@ -1,20 +1,18 @@
 """The toolchain backend: the target's Python under an emulator, and compilers at native speed."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from tms_wheelkit import cache, net, progress
+from tms_wheelkit import cache, progress
 from tms_wheelkit.builder.inputs import Attempt, BuildInputs, StepFailed, for_pep517, pip_variables
-from tms_wheelkit.builder.job import COMMANDS_HEADING, RawWheel
-from tms_wheelkit.builder.nvidia_packages import source_files
+from tms_wheelkit.builder.job import POLICY, RawWheel
+from tms_wheelkit.builder.nvidia_packages import has_cmake_lists
 from tms_wheelkit.builder.requirements import merged_requirements, pins, with_fitting_torch
-from tms_wheelkit.builder.source import copy_root
 from tms_wheelkit.builder.toolchain.compiler_wrappers import Toolchain, add_to_cuda_home, write_toolchain
 from tms_wheelkit.builder.toolchain.environment import BuildEnvironment
 from tms_wheelkit.builder.toolchain.pep517 import Hooks
@@ -29,7 +27,6 @@ from tms_wheelkit.runtime.host import require_linux
 from tms_wheelkit.runtime.toolkit import CudaFolder, choose_toolkit, provision_cuda
 from tms_wheelkit.session import Session
 
-_POLICY = "manylinux_2_28"
 _SETUPTOOLS_WITHOUT_WHEEL = Version("70.1")  # earlier ones also ask for the package `wheel`
 
 
@@ -69,7 +66,7 @@ class ToolchainBackend:
         attempt = attempt.with_cuda_home(with_plain_paths(str(toolchain.cuda_home)))
         inputs = attempt.inputs
         # A server that the before-build command starts lives until the wheel is built.
-        with _logging_commands(attempt), ExitStack() as background:
+        with ExitStack() as background:
             hooks = self._hooks(attempt, toolchain, environment, background)
             if inputs.before_build:
                 progress.step("Running the before-build command")
@@ -131,18 +128,6 @@ def _built_without_asking(attempt: Attempt, environment: BuildEnvironment, hooks
     return None
 
 
-@contextmanager
-def _logging_commands(attempt: Attempt) -> Iterator[None]:
-    """A build prints the flags that it asks for, which are not the GPUs and folders that it gets."""
-    (commands := attempt.folder / "commands").touch()  # cached.sh adds to it
-    try:
-        yield
-    finally:
-        with suppress(OSError), attempt.log.open("a", encoding="utf-8") as log:
-            if text := commands.read_text("utf-8", "replace"):
-                log.write(f"\n{COMMANDS_HEADING}{net.redacted(text)}")
-
-
 def _gpus(inputs: BuildInputs, cuda: CudaFolder) -> tuple[GpuTarget, ...]:
     return targets_for_toolkit(inputs.gpus, inputs.job.arch, cuda.gpu_codes, inputs.job.cuda)
 
@@ -150,8 +135,7 @@ def _gpus(inputs: BuildInputs, cuda: CudaFolder) -> tuple[GpuTarget, ...]:
 def _expected_tools(attempt: Attempt) -> Iterator[str]:
     """What projects expect a build machine to have. Without ninja, torch compiles one file at a time."""
     yield "ninja"
-    files = chain(source_files(attempt.source), source_files(copy_root(attempt.source)))
-    if any(file.name == "CMakeLists.txt" for file in files):
+    if has_cmake_lists(attempt.source):
         yield "cmake"
     if attempt.inputs.before_build:
         yield "pip"
@@ -172,5 +156,5 @@ def _described(
             ("cuda", str(cuda.version)),
             ("python", str(environment.venv.target.version)),
         ),
-        plat=_POLICY,
+        plat=POLICY,
     )

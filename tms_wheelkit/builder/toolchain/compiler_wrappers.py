@@ -1,24 +1,22 @@
 """The compilers and CUDA_HOME as a project's build sees them. Each attempt gets its own, and may write to them."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from tms_wheelkit import cache, process
 from tms_wheelkit.builder import link_order
-from tms_wheelkit.builder.compiles import RECORD
 from tms_wheelkit.builder.inputs import Attempt
 from tms_wheelkit.builder.nvcc_wrapper import Words, nvcc_wrapper, packaged_text
 from tms_wheelkit.builder.source import copy_root
-from tms_wheelkit.builder.toolchain import compile_cache, job_limit, memory, stand_ins, translate_x86
-from tms_wheelkit.builder.toolchain.places import Places, with_plain_paths
+from tms_wheelkit.builder.toolchain.places import Places, with_plain_paths, write_nvcc_host, write_nvlink
+from tms_wheelkit.builder.wrappers import compile_cache, job_limit, memory, stand_ins, translate_x86
+from tms_wheelkit.builder.wrappers.gcc_wrapper import gcc_wrapper
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.files import clone_tree
 from tms_wheelkit.platforms import host_arch
-from tms_wheelkit.runtime import conda
 from tms_wheelkit.runtime.compilers import DRIVERS, Compilers, provision_compilers
 from tms_wheelkit.runtime.cpus import Cpu, find_cpu
 from tms_wheelkit.runtime.host import words, write_executable, write_script
@@ -70,10 +68,7 @@ def write_toolchain(
     venv: Venv,
 ) -> Toolchain:
     compilers = provision_compilers(attempt.job.arch, session)
-    tools = (
-        conda.prefix("build-tools", conda.package_set("build-tools", host_arch(), host_arch()), session)
-        / "bin"
-    )
+    tools = compile_cache.provision_build_tools(host_arch(), session) / "bin"
     inputs = attempt.inputs
     toolchain = Toolchain(
         attempt.folder / "toolchain",
@@ -85,16 +80,22 @@ def write_toolchain(
         x86_headers=translate_x86.provision_headers(session) if inputs.translate_x86 else None,
         jobs=inputs.compilers_at_once,
     )
+    places = Places.of(attempt.folder, copy_root(attempt.source), venv.site_packages)
+    with_torch = TORCH in venv.versions()
     caching = compile_cache.Caching(
-        tools / "ccache",
-        Places.of(attempt.folder, copy_root(attempt.source), venv.site_packages),
-        memory.write_gate(attempt, len(gpus), with_torch=TORCH in venv.versions()),
-        stand_ins.stand_in_command(attempt, compilers.cc),
+        ccache=tools / "ccache",
+        attempt=places.attempt,
+        temporary=places.plain_attempt / "tmp",
+        places=places.shell_code,
+        moving_folders=places.cache_spellings,
+        memory_gate=memory.write_gate(attempt, len(gpus), process.free_memory(), with_torch=with_torch),
+        stand_in=stand_ins.stand_in_command(attempt, compilers.cc, places.source, places.attempt / "tmp"),
     )
-    (attempt.folder / RECORD).touch()
-    _write_compilers(toolchain, caching, attempt.inputs.symbols)
-    _write_cuda_home(toolchain, caching, attempt.job.cuda, orders_text=bool(attempt.inputs.symbols))
-    compile_cache.write_launchers(toolchain.bin)
+    _write_compilers(toolchain, caching, places, inputs.symbols)
+    _write_cuda_home(toolchain, caching, places, attempt.job.cuda, orders_text=bool(inputs.symbols))
+    # Many projects put a cache of their own before the compilers, which would key nvcc on one pass.
+    for name in ("ccache", "sccache"):
+        write_script(toolchain.bin / name, packaged_text("no_cache.sh"))
     (toolchain.bin / "pkg-config").symlink_to(tools / "pkgconf")
     for name in ("make", "gmake"):
         if toolchain.jobs:
@@ -119,9 +120,14 @@ def add_to_cuda_home(toolchain: Toolchain, cuda: CudaFolder) -> None:
 
 
 def _write_cuda_home(
-    toolchain: Toolchain, caching: compile_cache.Caching, cuda: CudaVersion, *, orders_text: bool
+    toolchain: Toolchain,
+    caching: compile_cache.Caching,
+    places: Places,
+    cuda: CudaVersion,
+    *,
+    orders_text: bool,
 ) -> None:
-    home, root, places = toolchain.cuda_home, toolchain.root, caching.places
+    home, root = toolchain.cuda_home, toolchain.root
     clone_tree(toolchain.cuda.home, home, private=True, without=[cache.MANIFEST])
     toolchain.driver.mkdir()
     for stub in (home / "lib" / "stubs").glob("*.so"):
@@ -131,20 +137,20 @@ def _write_cuda_home(
         part.rename(f"{part}-real")
         os.utime(write_executable(part, packaged_text("nvcc_part.sh")), (FIXED_DATE, FIXED_DATE))
     (home / "bin" / "nvlink").rename(home / "bin" / "nvlink-real")
-    compile_cache.write_nvlink(home / "bin" / "nvlink", places)
+    write_nvlink(home / "bin" / "nvlink", places)
     real = Path(with_plain_paths(str((home / "bin" / "nvcc").rename(home / "bin" / "nvcc-real"))))
-    host = compile_cache.write_nvcc_host(root / "nvcc-host" / "g++", root / "uncached" / "g++", places)
+    host = write_nvcc_host(root / "nvcc-host" / "g++", root / "uncached" / "g++", places)
     passes = compile_cache.write_nvcc_passes(
-        root / "passes" / "nvcc", real, Path(with_plain_paths(str(host)))
+        root / "passes" / "nvcc",
+        words(real.parent.parent),
+        words(real, "-ccbin", with_plain_paths(str(host))),
     )
-    identity = f"{toolchain.compilers.root.name} {toolchain.cuda.nvcc_version} {orders_text}"
-    # These change the flags of nvcc's parts, which are not among nvcc's.
-    scripts = "".join(map(packaged_text, ("gcc.sh", "nvcc_host.sh", "nvcc_part.sh")))
-    identity += f" {hashlib.sha256(scripts.encode()).hexdigest()}"
-    if toolchain.cpu:
-        identity += f" {toolchain.cpu.mcpu}"
-    if toolchain.x86_headers:
-        identity += f" {toolchain.x86_headers.name}"
+    identity = compile_cache.nvcc_identity(
+        f"{toolchain.compilers.root.name} {toolchain.cuda.nvcc_version}",
+        toolchain.cpu,
+        toolchain.x86_headers,
+        orders_text=orders_text,
+    )
     cached = compile_cache.write_cached(root / "cached" / "nvcc", passes, identity, caching)
     nvcc = nvcc_wrapper(
         [job_limit.in_slot(cached, toolchain.slots, toolchain.jobs)],
@@ -156,16 +162,18 @@ def _write_cuda_home(
     write_executable(home / "bin" / "nvcc", nvcc)
 
 
-def _write_compilers(toolchain: Toolchain, caching: compile_cache.Caching, symbols: tuple[str, ...]) -> None:
+def _write_compilers(
+    toolchain: Toolchain, caching: compile_cache.Caching, places: Places, symbols: tuple[str, ...]
+) -> None:
     compile_flags, link_flags = _flags(toolchain, symbols)
     compilers, root = toolchain.compilers, toolchain.root
     for name in DRIVERS:
         # Ours go first, so that a project's own prefix maps win.
         real = write_script(
-            root / "real" / name, f'exec {words(compilers.tools / name, *caching.places.prefix_maps)} "$@"'
+            root / "real" / name, f'exec {words(compilers.tools / name, *places.prefix_maps)} "$@"'
         )
         cached = compile_cache.write_cached(
-            root / "cached" / name, real, f"{compilers.root.name} {name}", caching
+            root / "cached" / name, real, words(f"{compilers.root.name} {name}"), caching
         )
         limited = job_limit.in_slot(cached, toolchain.slots, toolchain.jobs)
         # nvcc's whole run is cached and has a slot, so its host compiler needs neither.
@@ -212,27 +220,3 @@ def _flags(toolchain: Toolchain, symbols: tuple[str, ...]) -> tuple[Words, Words
         compile_flags += order.compile_flags
         link_flags += order.link_flags
     return compile_flags, link_flags
-
-
-def gcc_wrapper(
-    gcc: Words,
-    cuda_home: Path,
-    *,
-    foreign: bool,
-    compile_flags: Words,
-    link_flags: Words,
-    mcpu: str = "",
-    drops_x86_flags: bool = False,
-) -> str:
-    """The flags go last, so that the project's own folders are searched first."""
-    lines = (
-        "#!/bin/sh",
-        f"cuda_home={words(cuda_home)}",
-        f"foreign={'1' if foreign else ''}",
-        f"mcpu={words(mcpu)}",
-        f"x86_flags={words(translate_x86.flag_pattern() if drops_x86_flags else '')}",
-        f'compile() {{ exec {words(*gcc)} "$@" {words(*compile_flags)}; }}',
-        f'link() {{ exec {words(*gcc)} "$@" {words(*compile_flags, *link_flags)}; }}',
-        packaged_text("gcc.sh"),
-    )
-    return "\n".join(lines)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tms_wheelkit import cache
 from tms_wheelkit.builder.nvcc_wrapper import packaged_text
-from tms_wheelkit.runtime.host import words
+from tms_wheelkit.runtime.host import words, write_script
 
 _PLAIN = re.compile(r"[\w./+@-]+")
 
@@ -80,6 +80,39 @@ class Places:
                 packaged_text("relative.sh"),
             ]
         )
+
+
+def write_nvcc_host(path: Path, gcc: Path, places: Places) -> Path:
+    """Line markers name each header, and cicc copies them into -lineinfo. sed makes them relative."""
+    edits = [
+        rf's:^\(# [0-9]* "\){_as_pattern(name)}/:\1@UP@{relative}/:'
+        for folder, relative in places.from_attempt.items()
+        for name in places.spellings(folder)
+    ]
+    script = '"$to_attempt"'.join(map(words, ";".join(edits).split("@UP@")))
+    return write_script(
+        path,
+        places.shell_code,
+        f'run_gcc() {{ {words(gcc)} "$@"; }}',
+        f'make_relative() {{ LC_ALL=C sed -i "/^# /{{"{script}";}}" "$1"; }}',
+        packaged_text("nvcc_host.sh"),
+    )
+
+
+def write_nvlink(path: Path, places: Places) -> Path:
+    """nvlink writes its -L folders into a note in its output."""
+    return write_script(
+        path,
+        places.shell_code,
+        "for argument do shift; case $argument in -L/*) path=${argument#-L}; relative; argument=-L$path ;; esac",
+        '    set -- "$@" "$argument"',
+        "done",
+        'exec "$0-real" "$@"',
+    )
+
+
+def _as_pattern(text: str) -> str:
+    return re.sub(r"([][.*^])", r"\\\1", text)
 
 
 def with_plain_paths(text: str) -> str:

@@ -17,11 +17,11 @@ from tms_wheelkit.builder.inputs import (
     parallelism_variables,
 )
 from tms_wheelkit.builder.nvcc_wrapper import packaged_text
-from tms_wheelkit.builder.toolchain.compile_cache import cache_variables, with_objects, without_other_caches
 from tms_wheelkit.builder.toolchain.compiler_wrappers import Toolchain
-from tms_wheelkit.builder.toolchain.job_limit import write_limited
-from tms_wheelkit.builder.toolchain.memory import MEMORY_PER_JOB
 from tms_wheelkit.builder.toolchain.places import with_plain_paths
+from tms_wheelkit.builder.wrappers.compile_cache import cache_variables, with_objects, without_other_caches
+from tms_wheelkit.builder.wrappers.job_limit import write_limited
+from tms_wheelkit.builder.wrappers.memory import MEMORY_PER_JOB
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.elf.edit import find_patchelf
 from tms_wheelkit.platforms import ARCHES
@@ -61,8 +61,6 @@ def cmake_variables(toolchain: Toolchain, venv: Venv, programs: Path) -> dict[st
     file.write_text(with_plain_paths(_toolchain_file(toolchain, venv)) + searched, "utf-8", "surrogateescape")
     variables = {
         "CMAKE_TOOLCHAIN_FILE": str(file),
-        # CMake 4 refuses projects that ask for less.
-        "CMAKE_POLICY_VERSION_MINIMUM": "3.5",
         "CMAKE_PREFIX_PATH": ":".join(map(str, filter(None, (venv.site_packages, toolchain.libraries)))),
     }
     real = venv.site_packages / "cmake" / "data" / "bin"
@@ -168,10 +166,12 @@ def build_variables(attempt: Attempt, toolchain: Toolchain, venv: Venv) -> dict[
     if toolchain.cpu:
         ours[CPU_VARIABLE] = toolchain.cpu.qemu
     variables = clean_environment() | {name: with_plain_paths(value) for name, value in ours.items()}
-    variables = with_additions(variables | cache_variables(temporary), attempt.inputs.variables)
+    variables |= cache_variables(cache.section("compiled"), temporary)
+    variables = with_additions(variables, attempt.inputs.variables)
     if attempt.hints.runs_foreign_programs:
         variables = with_additions(variables, preload_variables(toolchain.compilers, venv.session))
-    return without_other_caches(with_objects(variables, attempt.objects))
+    storage = with_plain_paths(str(attempt.objects)) if attempt.objects else None
+    return without_other_caches(with_objects(variables, storage))
 
 
 def write_enter_script(attempt: Attempt, variables: dict[str, str]) -> None:

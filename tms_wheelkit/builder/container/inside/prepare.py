@@ -3,6 +3,7 @@
 Usage: prepare.py tools|requirements. Only the standard library of Python 3.10 is at hand.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -17,6 +18,7 @@ from typing import Any
 
 HERE = Path(__file__).parent
 USUAL_HOME = Path("/usr/local/cuda")
+LOADER_PATHS = Path("/etc/ld.so.conf.d")
 Plan = dict[str, Any]
 # Nothing that the image configures may add to those wheels. The host knows only the Python's minor version.
 _AS_THE_HOST_CHOSE = ["--isolated", "--no-index", "--no-deps", "--ignore-requires-python"]
@@ -31,6 +33,7 @@ def rename(folder="/tmp/cibuildwheel/built_wheel"):
             os.rename(f"{folder}/{name}", f"{folder}/{name[:-len('any.whl')]}pure.whl")
 """
 _LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
+_GCC = re.compile(r"(.+-)?(gcc|g\+\+|cc|c\+\+)(-[\d.]+)?")
 
 
 class SetupError(Exception):
@@ -44,7 +47,7 @@ def programs(names: Iterable[str]) -> list[Path]:
     return [file for file in files if file.name not in _LAUNCHERS]
 
 
-def wrap(program: Path, before: str, after: str) -> None:
+def wrap(program: Path, before: str, after: str) -> Path:
     """Put a script in the program's own place, so that no build system can get round it.
 
     The real program's path goes between the script's two parts. It stays in its folder, to find its parts.
@@ -52,33 +55,91 @@ def wrap(program: Path, before: str, after: str) -> None:
     real = program.rename(program.with_name(f"{program.name}-real"))
     program.write_text(before + shlex.quote(str(real)) + after, "utf-8")
     program.chmod(0o755)
+    return real
 
 
-def prepare_nvcc(plan: Plan) -> None:
+def prepare_nvcc(plan: Plan, switch: str) -> None:
     home = Path(os.environ["CUDA_HOME"]).resolve()
     for nvcc in programs([f"{home}/bin/nvcc", os.environ.get("CUDACXX", ""), shutil.which("nvcc") or ""]):
         # The project's environment or before-all may have put another toolkit in front.
-        said = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout
-        release = re.search(r"release (\d+\.\d+)", said)
+        release = re.search(r"release (\d+\.\d+)", output_of(nvcc, "--version"))
         if release and release[1] != plan["cuda"]:
             raise SetupError(f"the build's environment selects {nvcc}: CUDA {release[1]}, not {plan['cuda']}")
-        wrap(nvcc, *plan["nvcc_wrapper"])
+        after = (
+            f' WHEELKIT_NVCC_IDENTITY={version_hash(nvcc, "--version")}\nexec {plan["wrappers"]}/nvcc "$@"\n'
+        )
+        wrap(nvcc, f"#!/bin/sh\n{switch}export WHEELKIT_NVCC=", after)
     # Many a build looks only here, and an image with several toolkits has it at any one of them.
     if home.is_dir() and (USUAL_HOME.is_symlink() or not USUAL_HOME.exists()):
         USUAL_HOME.unlink(missing_ok=True)
         USUAL_HOME.symlink_to(home)
+    # PyTorch's images leave CUDA off the loader's path, and cibuildwheel's tests run before our repair.
+    if LOADER_PATHS.is_dir():
+        (LOADER_PATHS / "wheelkit-cuda.conf").write_text(f"{home}/lib64\n", "utf-8")
+        output_of("/sbin/ldconfig")
+
+
+def output_of(*command: str | Path) -> str:
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False)
+    return os.fsdecode(done.stdout).strip()
+
+
+def version_hash(*command: str | Path) -> str:
+    return hashlib.sha256(os.fsencode(output_of(*command))).hexdigest()
+
+
+def gcc_drivers() -> list[Path]:
+    """The real ones. What stands before them, such as manylinux_2_34's wrapper, may go by its own name."""
+    variables = ("CC", "CXX", "CUDAHOSTCXX", "NVCC_CCBIN")
+    chosen = (os.environ.get(name) or sysconfig.get_config_var(name) or "" for name in variables)
+    words = (word for command in chosen for word in command.split() if not word.startswith("-"))
+    found = programs(["gcc", "g++", "cc", "c++", *words])
+    return [file for file in found if _GCC.fullmatch(file.name) and file.read_bytes()[:4] == b"\x7fELF"]
+
+
+def prepare_gcc(plan: Plan, switch: str) -> None:
+    wrappers = plan["wrappers"]
+    for gcc in gcc_drivers():
+        parts = (
+            shutil.which(output_of(gcc, f"-print-prog-name={part}")) for part in ("cc1", "cc1plus", "as")
+        )
+        # A later step may still update a part, so those are looked at for each compile.
+        sizes = shlex.join(["stat", "-Lc", "%n %s %Y", *filter(None, parts)])
+        identity = f'WHEELKIT_GCC_IDENTITY="{version_hash(gcc, "-v")} $({sizes} "$WHEELKIT_GCC")"'
+        calls = f'[ -n "$WHEELKIT_IN_NVCC" ] && exec {wrappers}/nvcc-host "$@"\nexec {wrappers}/gcc "$@"\n'
+        real = wrap(gcc, f"#!/bin/sh\n{switch}export WHEELKIT_GCC=", f"\nexport {identity}\n{calls}")
+        if not (HERE / "gcc").exists():  # for a shard's stand-ins
+            (HERE / "gcc").symlink_to(real)
+
+
+def cache_switch(plan: Plan) -> str:
+    """Shell code that turns the compile cache off where ccache cannot run, as on a glibc before 2.28."""
+    ccache = HERE / "ccache" / "bin" / "ccache"
+    if ccache.exists() and output_of(ccache, "--version").startswith("ccache version"):
+        return ""
+    if plan["needs_cache"]:
+        raise SetupError(
+            "--objects needs ccache, which does not run in this image: use one with glibc 2.28 or later"
+        )
+    return "export WHEELKIT_NO_COMPILE_CACHE=1\n"
 
 
 def prepare_tools(plan: Plan) -> None:
-    prepare_nvcc(plan)
-    if plan["compiler_flags"]:
-        chosen = (os.environ.get(name) or sysconfig.get_config_var(name) or "" for name in ("CC", "CXX"))
-        words = (word for command in chosen for word in command.split() if not word.startswith("-"))
-        flags = shlex.join(plan["compiler_flags"])
-        for compiler in programs(["gcc", "g++", "cc", "c++", *words]):
-            # Linker flags would turn a question such as `gcc -v` into a link.
-            adding = f'case " $* " in *" -o"* | *" -c "*) set -- "$@" {flags};; esac'
-            wrap(compiler, f"#!/bin/sh\n{adding}\nexec ", ' "$@"\n')
+    switch = cache_switch(plan)
+    (HERE / "packages").symlink_to(sysconfig.get_path("purelib"))
+    prepare_nvcc(plan, switch)
+    prepare_gcc(plan, switch)
+    # A shard's stand-ins must not reach the project's own cache. CCACHE_DISABLE sees to ccache.
+    if plan["no_cache"] and (sccache := shutil.which("sccache")):
+        wrap(Path(sccache), f"#!/bin/sh\n{plan['no_cache']}# In place of ", "\n")
+    for began in HERE.glob("attempt/*/began"):  # what is newer, the build has written
+        began.touch()
+    # For --keep-build. This file stays in the container.
+    variables = shlex.join(f"{name}={value}" for name, value in os.environ.items())
+    folder = shlex.quote(str(Path(plan["package"]).absolute()))
+    script = f'#!/bin/sh\ncd {folder} && exec env {variables} "$@"\n'
+    (HERE / "enter").write_text(script, "utf-8", "surrogateescape")
+    (HERE / "enter").chmod(0o700)
 
 
 def install(requirements: Iterable[str], *, from_host: bool = False) -> None:
@@ -116,6 +177,7 @@ def backend_requirements(plan: Plan) -> list[str]:
 
 def prepare_requirements(plan: Plan) -> None:
     install(map(str, sorted(HERE.glob("wheels/*.whl"))), from_host=True)
+    shutil.rmtree(HERE / "wheels")  # with torch, gigabytes
     install(plan["requirements"])
     site_packages = Path(sysconfig.get_path("purelib"))
     shutil.copytree(HERE / "site", site_packages, dirs_exist_ok=True)

@@ -6,6 +6,8 @@ for python in /opt/python/*/bin/python; do
     [ -x "$python" ] && echo "python ${python%/bin/python}"
 done
 command -v manylinux-interpreters > /dev/null && echo "installs-pythons yes"
+command -v uv > /dev/null && echo "uv yes"
+cmake --version 2> /dev/null | sed -n '1s/.* version \([0-9]*\.[0-9]*\).*/cmake \1/p'
 
 seen=:
 for nvcc in "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc" "$(command -v nvcc)" /usr/local/cuda*/bin/nvcc; do

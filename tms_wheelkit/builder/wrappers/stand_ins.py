@@ -2,19 +2,18 @@
 
 import json
 import re
-import sys
 import zlib
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
 from zipfile import BadZipFile, ZipFile
 
 from tms_wheelkit.builder.inputs import Attempt
-from tms_wheelkit.builder.nvcc_wrapper import Words, packaged_file
-from tms_wheelkit.builder.source import copy_root
+from tms_wheelkit.builder.nvcc_wrapper import Words
+from tms_wheelkit.builder.wrappers.view import AS_HERE, View
 from tms_wheelkit.errors import BuildError
 
-_FOLDER = "shard"
+FOLDER = "shard"
 _MARK = re.compile(rb"WHEELKIT_STAND_IN_[0-9a-f]{16}")
 
 
@@ -25,27 +24,31 @@ class SeenFile(NamedTuple):
     size: int
 
 
-def stand_in_command(attempt: Attempt, gcc: Path) -> Words:
-    """It takes a compiler's arguments, and succeeds if the compiler need not run. Empty outside a shard."""
+def stand_in_command(
+    attempt: Attempt, gcc: PurePath, source: PurePath, temporary: PurePath, view: View = AS_HERE
+) -> Words:
+    """It takes a compiler's arguments, and succeeds if the compiler need not run. Empty outside a shard.
+
+    The paths are real ones, as the build sees them. `gcc` is behind none of our wrappers.
+    """
     if not (division := attempt.division):
         return ()
-    (folder := attempt.folder / _FOLDER).mkdir()
-    source = str(copy_root(attempt.source).resolve())
+    (folder := attempt.folder / FOLDER).mkdir()
     settings = {
         "is_survey": division.is_survey,
         "compiled": sorted(division.compiled),
         "others": sorted(division.others),
         "gcc": str(gcc),
-        "source": source,
-        "build_folders": [source, str(attempt.folder.resolve() / "tmp")],
+        "source": str(source),
+        "build_folders": [str(source), str(temporary)],
         "random_part": f"/{attempt.folder.name}/",
-        "record": str(folder / "seen"),
-        "needed": str(folder / "needed"),
+        "record": str(view.path(folder / "seen")),
+        "needed": str(view.path(folder / "needed")),
     }
     (folder / "settings.json").write_text(json.dumps(settings))
     for name in ("began", "seen", "needed"):
         (folder / name).touch()
-    return sys.executable, "-IS", packaged_file("stand_in.py"), folder / "settings.json"
+    return *view.program("stand_in.py", folder), folder / "settings.json"
 
 
 def check_has_no_stand_in(wheel: Path) -> None:
@@ -64,10 +67,10 @@ def check_has_no_stand_in(wheel: Path) -> None:
 
 
 def seen_files(attempt: Attempt) -> list[SeenFile]:
-    lines = (attempt.folder / _FOLDER / "seen").read_text().splitlines()
+    lines = (attempt.folder / FOLDER / "seen").read_text().splitlines()
     return [SeenFile(**json.loads(line)) for line in lines]
 
 
 def marks_needed(attempt: Attempt) -> set[str]:
     """Of the objects in what the build tried to run, or to link outside its own folders."""
-    return {line.rpartition("_")[2] for line in (attempt.folder / _FOLDER / "needed").read_text().split()}
+    return {line.rpartition("_")[2] for line in (attempt.folder / FOLDER / "needed").read_text().split()}

@@ -1,0 +1,91 @@
+"""Compile results and their records, which are copied into the container and out again. Nothing is mounted."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from tms_wheelkit import cache
+from tms_wheelkit.builder.compiles import COMMANDS, RECORD
+from tms_wheelkit.builder.container.compiler_wrappers import ATTEMPT, TEMPORARY, WRAPPERS
+from tms_wheelkit.builder.inputs import Attempt
+from tms_wheelkit.builder.wrappers import compile_cache, memory, stand_ins
+from tms_wheelkit.files import link_or_copy, whole_file
+
+_CACHE, _OBJECTS = "cache", "objects"
+_USERS_OWN = ("CCACHE_DISABLE", "CCACHE_RECACHE", "CCACHE_MAXSIZE", "CCACHE_REMOTE_STORAGE")
+
+
+def default_cache_variables() -> dict[str, str]:
+    """A project that mounts a volume for its own ccache keeps our results there."""
+    return compile_cache.cache_variables(ATTEMPT / _CACHE, TEMPORARY)
+
+
+def binding_cache_variables(attempt: Attempt) -> dict[str, str]:
+    given = os.environ | attempt.inputs.variables
+    variables = {name: given[name] for name in _USERS_OWN if name in given}
+    storage = str(ATTEMPT / _OBJECTS) if attempt.objects else None
+    return compile_cache.without_other_caches(compile_cache.with_objects(variables, storage))
+
+
+class CompileResults:
+    """Each project and target has a cache of its own, since all of it travels with every build."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        job, self._attempt = attempt.job, attempt
+        name = attempt.inputs.project.name or attempt.source.name
+        key = ascii((name, job.arch, str(job.cuda), job.torch)).encode()
+        self._cache = cache.section("compiled") / "containers" / hashlib.sha256(key).hexdigest()[:32]
+        self._sent: set[Path] = set()
+
+    def pack(self, folder: Path) -> None:
+        attempt = self._attempt
+        for name in (RECORD, COMMANDS):
+            _link(attempt.folder / name, folder / name)
+        for name in (WRAPPERS, memory.FOLDER, stand_ins.FOLDER):
+            for path in (attempt.folder / name).rglob("*"):
+                _link(path, folder / path.relative_to(attempt.folder))
+        for name in (_CACHE, _OBJECTS):
+            (folder / name).mkdir()
+        for entry in attempt.objects.iterdir() if attempt.objects else ():
+            _link(entry, folder / _OBJECTS / entry.name)
+        self._sent = set(_files(self._cache))
+        for file in self._sent:
+            with suppress(FileNotFoundError):  # another build has just removed it
+                _link(self._cache / file, folder / _CACHE / file)
+
+    def unpack(self, folder: Path) -> None:
+        """`folder` is the container's copy, as the build left it."""
+        attempt = self._attempt
+        for file in _files(folder):
+            top, below = file.parts[0], Path(*file.parts[1:])
+            if top == _OBJECTS and attempt.objects and not (attempt.objects / below).exists():
+                _replace(attempt.objects / below, folder / file)
+            elif top == _CACHE:
+                self._sent.discard(below)
+                _replace(self._cache / below, folder / file)
+            elif file == Path(memory.FOLDER, memory.HISTORY):
+                _replace(memory.history_file(attempt), folder / file)
+            elif top in (RECORD, COMMANDS, stand_ins.FOLDER):
+                _replace(attempt.folder / file, folder / file)
+        for evicted in self._sent:
+            (self._cache / evicted).unlink(missing_ok=True)
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    """No links: one from a container could lead anywhere on this machine."""
+    for parent, _, names in os.walk(folder):
+        paths = (Path(parent, name) for name in names)
+        yield from (path.relative_to(folder) for path in paths if path.is_file() and not path.is_symlink())
+
+
+def _link(path: Path, copy: Path) -> None:
+    (copy if path.is_dir() else copy.parent).mkdir(parents=True, exist_ok=True)
+    if not path.is_dir():
+        link_or_copy(path, copy)
+
+
+def _replace(old: Path, new: Path) -> None:
+    with whole_file(old) as partial:
+        link_or_copy(new, partial)

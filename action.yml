@@ -9,11 +9,11 @@ inputs:
     description: build, verify, matrix, release or publish
     default: build
   source:
-    description: The project folder or sdist. verify takes its settings from it.
+    description: The project directory or sdist. verify takes its settings from it.
     default: .
   wheels:
     description: >-
-      What verify checks, one per line. A wheel, a glob, a folder or name==version. release and publish take folders.
+      What verify checks, one per line. A wheel, a glob, a directory or name==version. release and publish take directories.
     default: wheelhouse
   arch:
     description: As --arch. Several values are split by commas or spaces.

@@ -28,7 +28,7 @@ def main(folder: Path) -> None:
         ["--no-build-isolation", "--editable", ROOT],
     ):
         if subprocess.run([*install, *arguments]).returncode:
-            sys.exit("pip failed, as it says above: mend that, then run make again")
+            sys.exit("pip failed, as it says above: fix that, then run make again")
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ def test_a_cache_that_cannot_be_made_is_named(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv(cache.CACHE_VARIABLE, str(tmp_path / "file" / "cache"))
     result = call_cli("verify", "any.whl")
-    assert (result.returncode, "set TMS_WHEELKIT_CACHE_DIR to a writable folder" in result.stderr) == (
+    assert (result.returncode, "set TMS_WHEELKIT_CACHE_DIR to a writable directory" in result.stderr) == (
         3,
         True,
     )

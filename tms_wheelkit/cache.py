@@ -70,7 +70,7 @@ def check_fit_for_programs() -> None:
         if found := _UNUSABLE_IN_A_PATH.search(path):
             raise SettingsError(
                 f"the cache's path {path} has {found[0]!r} in it, which compilers and the loader cannot take",
-                fix=f"set {CACHE_VARIABLE} to a folder without it",
+                fix=f"set {CACHE_VARIABLE} to a directory without it",
             )
 
 
@@ -83,7 +83,7 @@ def _naming_the_cache() -> Iterator[None]:
             raise
         raise ToolError(
             f"cannot use the cache {location()}: {error.strerror}",
-            fix=f"set {CACHE_VARIABLE} to a writable folder",
+            fix=f"set {CACHE_VARIABLE} to a writable directory",
         ) from None
 
 

@@ -103,6 +103,6 @@ def check_output_folder(folder: Path) -> None:
     existing = next(each for each in (absolute, *absolute.parents) if os.path.lexists(each))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise SettingsError(
-            f"cannot write to {folder}: {existing} is not a writable folder",
+            f"cannot write to {folder}: {existing} is not a writable directory",
             fix="name another with --output-dir",
         )

@@ -72,7 +72,7 @@ def _checked(archive: Path, members: Iterator[Member]) -> Iterator[Member]:
     for count, member in enumerate(members, 1):
         path = PurePosixPath(member.name)
         if path.is_absolute() or ".." in path.parts or "\0" in member.name:
-            raise _unsafe(archive, member.name, "lies outside the archive's folder")
+            raise _unsafe(archive, member.name, "lies outside the archive's directory")
         if member.kind == "special":
             raise _unsafe(archive, member.name, "is a device or a pipe")
         if member.kind in ("file", "hardlink"):
@@ -123,7 +123,7 @@ def _extract(archive: Path, members: Iterator[Member], root: Path) -> None:
 
 def _require_inside(archive: Path, link: Member, path: Path, root: Path) -> None:
     if "\0" in link.target or not Path(os.path.realpath(path)).is_relative_to(root):
-        raise _unsafe(archive, link.name, "is a link that leaves the archive's folder")
+        raise _unsafe(archive, link.name, "is a link that leaves the archive's directory")
 
 
 def _write(member: Member, path: Path) -> None:
@@ -151,7 +151,7 @@ def _members(archive: Path) -> Generator[Member, None, None]:
         raise InputError(
             f"{archive} is {'a web page' if start else 'empty'}, not an sdist", fix=_DOWNLOAD_AGAIN
         )
-    raise InputError(f"{archive} is not an sdist", fix="name a project folder, or a .tar.gz or .zip sdist")
+    raise InputError(f"{archive} is not an sdist", fix="name a project directory, or a .tar.gz or .zip sdist")
 
 
 def _tar_members(archive: Path) -> Generator[Member, None, None]:
@@ -178,7 +178,7 @@ def _zip_members(archive: Path) -> Generator[Member, None, None]:
     with zipfile.ZipFile(archive) as file:
         for member in file.infolist():
             if member.flag_bits & 1:
-                raise InputError(f"{archive} is encrypted", fix="unpack it yourself, and name the folder")
+                raise InputError(f"{archive} is encrypted", fix="unpack it yourself, and name the directory")
             # A ZIP names no time zone, and may hold month 0. UTC gives every machine the same date.
             year, month, *rest = member.date_time
             mode, mtime = member.external_attr >> 16, calendar.timegm((year, min(max(month, 1), 12), *rest))
@@ -196,7 +196,7 @@ def _zip_members(archive: Path) -> Generator[Member, None, None]:
 def _unsafe(archive: Path, name: str, fault: str) -> InputError:
     return InputError(
         f"{archive} is not safe to unpack: {name!r} {fault}",
-        fix="get a sound copy, or unpack it yourself and name the folder",
+        fix="get a sound copy, or unpack it yourself and name the directory",
     )
 
 
@@ -204,5 +204,5 @@ def _too_large(archive: Path) -> InputError:
     return InputError(
         f"{archive} is past the limits for an sdist ({MAX_MEMBERS:,} members; {MAX_UNPACKED_BYTES >> 30} GiB "
         f"or {MAX_RATIO} times its own size, unpacked)",
-        fix="if you trust it, unpack it yourself and name the folder",
+        fix="if you trust it, unpack it yourself and name the directory",
     )

@@ -129,8 +129,8 @@ def test_a_dry_run_prints_the_plan_and_changes_nothing(tmp_path):
         (["--cuda", "13.0,13.99"], "12.9, 13.0"),
         (["--cuda", "13.0", "--gpu", "sm_70"], "cannot compile for sm_70"),
         (["--prioritized-text", "missing.txt"], "missing.txt"),
-        (["--lib-dir", "no-such-folder"], "is not a folder"),
-        (["-o", f"{__file__}/out"], "not a writable folder"),
+        (["--lib-dir", "no-such-folder"], "is not a directory"),
+        (["-o", f"{__file__}/out"], "not a writable directory"),
     ],
 )
 def test_bad_settings_are_refused_before_any_build(tmp_path, arguments, said):

@@ -86,7 +86,7 @@ def test_a_path_is_never_looked_up(server, tmp_path):
     server.sdist(NAME)
     for typed in (f"./{NAME}", f"{NAME}/", f"src/{NAME}", f"{NAME}.tar.gz", f"{NAME}.zip", f"{NAME}-1.0"):
         result = call_cli("build", typed, "--index-url", server.url)
-        assert result.returncode == 2 and "does not exist; name a project folder" in result.stderr
+        assert result.returncode == 2 and "does not exist; name a project directory" in result.stderr
     assert "does not exist" in build_wheels(Path(NAME), Settings(index_url=server.url)).error.message
     folder = write_files(tmp_path / NAME, {"setup.py": ""})
     assert fetched(NAME, server) == str(folder)
@@ -156,7 +156,7 @@ def test_a_git_url_gives_its_ref_with_tags_and_submodules(origin, ref, which):
         ("git+{url}@--help", "not a branch, tag or commit"),
         ("git+--help", "not a URL"),
         ("git+{url}-absent", "git cannot fetch"),
-        ("git+{url}#subdirectory=..", "has no folder"),
+        ("git+{url}#subdirectory=..", "has no directory"),
         ("{url}", "not a git+ one"),
         ("git+{root}/demo.git", "--offline forbids"),
         ("git+http://ci:S3CRET/S3CRET@127.0.0.1/demo", "percent-encode"),

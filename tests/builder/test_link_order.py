@@ -36,7 +36,7 @@ def arch(request):
 @pytest.fixture(scope="module")
 def flags(arch, tmp_path_factory):
     default = subprocess.check_output([compilers(arch).ld, *DEFAULT_SCRIPT_ARGUMENTS], text=True)
-    order = write_link_order(LISTED, default, tmp_path_factory.mktemp("a folder, 100% #1"))
+    order = write_link_order(LISTED, default, tmp_path_factory.mktemp("a directory, 100% #1"))
     return (*order.compile_flags, *order.link_flags, *order.link_flags)
 
 

@@ -57,7 +57,7 @@ def test_a_folder_that_fails_later_costs_a_shard_but_no_wheel(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
-        ("--objects setup.py", "cannot write to --objects setup.py: it is not a folder"),
+        ("--objects setup.py", "cannot write to --objects setup.py: it is not a directory"),
         ("--objects /proc/objects", "cannot write to --objects /proc/objects"),
         ("--objects loop", "cannot write to --objects loop"),
         ("--objects .", "holds the project"),

@@ -142,7 +142,7 @@ def test_a_stand_in_that_outlives_its_shard_never_reaches_a_wheel(tmp_path):
     env = {"KEPT": kept, "MAKE_IT": f"{link} a.so && cp a.so $KEPT"}
     build(project, *shard, output=tmp_path / "out", env=env)
     error = build(project, output=tmp_path / "out", env=env, exit_code=3).report["error"]
-    assert error["message"].startswith("kept/libkept.so holds a shard's stand-in")
+    assert error["message"].startswith("kept/libkept.so holds a shard's stub")
     assert not (tmp_path / "out").exists()
 
 

@@ -163,7 +163,7 @@ def test_a_folder_that_no_workflow_can_name_is_refused_before_anything_is_writte
     (project / "setup.py").touch()
     (tmp_path / ".git").mkdir()
     result = run_cli("init", project)
-    assert (result.returncode, "rename the folder" in result.stderr) == (2, True)
+    assert (result.returncode, "rename the directory" in result.stderr) == (2, True)
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["setup.py"]
     (project / ".git").mkdir()
     assert run_cli("init", project).returncode == 0

@@ -99,7 +99,7 @@ def test_an_sdist_gives_its_own_settings(project, tmp_path, monkeypatch):
     [
         (["--cuda", "11.8"], "12.8"),
         (["--arch", "riscv"], "aarch64"),
-        (["no such folder"], "does not exist"),
+        (["no such directory"], "does not exist"),
         (["--cuda", ",".join(f"13.{minor}" for minor in range(70))], "GitHub allows 256"),
     ],
 )

@@ -23,7 +23,7 @@ ON_LOAD = (
 
 @pytest.fixture(scope="module", params=ARCHES)
 def installation(request, tmp_path_factory):
-    arch, folder = request.param, tmp_path_factory.mktemp("a folder [1]")
+    arch, folder = request.param, tmp_path_factory.mktemp("a directory [1]")
 
     def lib(soname=None, **options):
         return library(soname, arch=arch, **options)

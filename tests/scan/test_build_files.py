@@ -116,7 +116,7 @@ SETUP = {
         CUDAExtension("b", [], extra_compile_args={"cxx": ["-m64"]})  # !x86-flag
         CUDAExtension("c", [], extra_compile_args={"nvcc": ["-Xcompiler=-O3,-mavx"]})  # !x86-flag
     """,
-    "CUDA folders": """
+    "CUDA directories": """
         include = "/usr/local/cuda/include"  # ?hard-coded-cuda-path
         setup(include_dirs=[include + "/crt"])
         home = os.environ.get("CUDA_HOME", "/usr/local/cuda")

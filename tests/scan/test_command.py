@@ -99,7 +99,7 @@ def _archive(size):
 @pytest.mark.parametrize(
     ("name", "content", "said"),
     [
-        ("missing", None, "no folder or file"),
+        ("missing", None, "no directory or file"),
         ("a-1.tar.gz", b"", "is empty"),
         ("a-1.tar.gz", b"<html>404</html>", "a web page"),
         ("a-1.tar.gz", _archive(50_000)[:20_000], "cut short or corrupt"),

@@ -71,7 +71,7 @@ def docker():
             subprocess.Popen([*apart, *daemon], env=env, stderr=log) as process,
         ):
             try:
-                wait_until(answers)
+                assert wait_until(answers), (folder / "log").read_text()
                 (folder / "work").mkdir()
                 yield OtherEngine("docker", variables, folder / "work")
             finally:

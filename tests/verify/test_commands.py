@@ -133,7 +133,7 @@ def test_trace(layered):
     assert (
         "  find library=libcudart.so.13 [0]; searching\t\t(needed by demo/libinner.so)\n"
         f"   search path=/opt/x:$ORIGIN:{TO_CU13}\t\t(RPATH from file demo/_C.so)\n"
-        "    passing over /opt/x: not a folder of the installation\n"
+        "    passing over /opt/x: not a directory of the installation\n"
         "    trying file=demo/libcudart.so.13\n"
         "    trying file=nvidia/cu13/lib/libcudart.so.13\n"
     ) in result.stdout

@@ -200,7 +200,7 @@ def test_a_requirement_that_cannot_be_installed_is_named_as_the_cause(tmp_path):
     provider(tmp_path)
     wheel = cuda_wheel(tmp_path, needs=["libdep.so.1"], runpath="$ORIGIN/../dep/lib", requires=["dep>=2"])
     [fix] = (f.fix for f in verify(wheel, **local_index(tmp_path)).findings if f.check == "library-not-found")
-    assert fix == "mend the requirement on dep first"
+    assert fix == "fix the requirement on dep first"
 
 
 def test_an_sdist_among_the_requirements_does_not_excuse_a_missing_cudart(tmp_path):

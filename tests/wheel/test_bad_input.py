@@ -51,7 +51,7 @@ CASES = {
     "'a' is not where": lambda m: raw_zip(m, change={"a": {"offset": 3}}),
     "ZIP64 field of 'a'": lambda m: raw_zip(m, change={"a": {"size": FULL}}),
     "more bytes than the file has": lambda m: raw_zip(m, change={"a": {"compressed": 1 << 30}}),
-    "no .dist-info folder": lambda _: raw_zip({}),
+    "no .dist-info directory": lambda _: raw_zip({}),
     "holds wheels": lambda m: raw_zip({"demo-1.0-py3-none-any.whl": raw_zip(m)}, method=0),
     "sdist or egg": lambda _: raw_zip({"demo-1.0/PKG-INFO": b""}),
     f"has no {METADATA}": lambda m: without(m, METADATA),
@@ -89,7 +89,7 @@ def test_the_cause_is_named(words, wheel):
 def test_paths_that_are_not_wheels(wheel, tmp_path):
     os.mkfifo(tmp_path / "pipe.whl")
     assert_refused(tmp_path / "pipe.whl", "a pipe")
-    assert_refused(tmp_path, "a folder")
+    assert_refused(tmp_path, "a directory")
     assert_refused(tmp_path / "absent.whl", "does not exist")
     for name in ("demo.whl", "demo-one-py3-none-any.whl", "demo-1.0-py3-none-any.zip"):
         wheel = wheel.rename(tmp_path / name)

@@ -49,9 +49,9 @@ def test_a_member_that_fails_its_hash_never_gets_a_fresh_one(tmp_path, changes):
 @quick
 @pytest.mark.parametrize("name", ["../outside", "/etc/absolute", "demo/../../outside"])
 def test_a_name_that_escapes_is_refused(wheel, name):
-    with pytest.raises(InputError, match="escapes the folder"):
+    with pytest.raises(InputError, match="escapes the directory"):
         rewritten(make_wheel(wheel.parent / "other", {name: "x"}))
-    with pytest.raises(InputError, match="escapes the folder"):
+    with pytest.raises(InputError, match="escapes the directory"):
         rewritten(wheel, rename={"demo/a": name})
     assert not leftovers(wheel)
 

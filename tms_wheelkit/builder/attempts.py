@@ -55,7 +55,7 @@ class Builder:
         for number, inputs in enumerate(wanted, 1):
             job = inputs.job
             if earlier := next((done for done in built if _serves(done, job)), None):
-                progress.step(f"No build is needed for {job}: {earlier.wheel.path.name} serves it")
+                progress.step(f"No build is needed for {job}: {earlier.wheel.path.name} covers it")
                 continue
             _announce(job, number, len(wanted))
             try:

@@ -158,7 +158,7 @@ class _Repository:
 def _clone(repository: _Repository, scratch: Path, *, offline: bool) -> Source:
     if offline and not repository.is_local:
         raise NetworkError(
-            f"--offline forbids fetching {repository}", fix="clone it yourself, and name the folder"
+            f"--offline forbids fetching {repository}", fix="clone it yourself, and name the directory"
         )
     progress.step(f"Fetching {repository}")
     name = urlsplit(repository.url).path.removesuffix("/.git").rstrip("/").rpartition("/")[2]
@@ -198,7 +198,7 @@ def _clone(repository: _Repository, scratch: Path, *, offline: bool) -> Source:
     run(f"the submodules of {repository}", "submodule", "--quiet", "update", "--init", "--recursive")
     folder = (top / repository.subdirectory).resolve()
     if not folder.is_relative_to(top) or not folder.is_dir():
-        raise InputError(f"{repository} has no folder {repository.subdirectory}", fix="check #subdirectory=")
+        raise InputError(f"{repository} has no directory {repository.subdirectory}", fix="check #subdirectory=")
     return Source(folder, fetched=f"{urls.shown(repository.url)}@{commit[:12]}", commit=commit)
 
 

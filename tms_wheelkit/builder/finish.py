@@ -155,7 +155,7 @@ class _Run:
                     results.append(self._merge_group(group))
                 except BuildError as refusal:
                     results += group
-                    apart = f"the unmerged wheels go to subfolders of {self.settings.output_dir}"
+                    apart = f"the unmerged wheels go to subdirectories of {self.settings.output_dir}"
                     raise BuildError(refusal.message, fix=f"{refusal.fix}; {apart}") from None
         return results
 

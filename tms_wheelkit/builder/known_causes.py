@@ -96,7 +96,7 @@ def _target(name: str) -> _X86Code:
 
 def _cuda_file(name: str) -> str:
     return (
-        f"the compiler cannot find CUDA's {name}: have the build take its CUDA folder from CUDA_HOME; "
+        f"the compiler cannot find CUDA's {name}: have the build take its CUDA directory from CUDA_HOME; "
         "`tms-wheelkit doctor` says what an install lacks, "
         'and `eval "$(tms-wheelkit env)"` provides a whole one'
     )
@@ -114,7 +114,7 @@ _CAUSES: tuple[tuple[str, Callable[[str], str | _X86Code]], ...] = (
     (r"error: '(-fcf-protection=\w+)' is not supported", _flag),
     (
         r"error: unknown value '(native)' for '-m\w+'",
-        _fixed("-march={} asks for the build machine's processor, which is not the target's: drop the flag"),
+        _fixed("-march={} asks for the build machine's CPU, which is not the target's: drop the flag"),
     ),
     (
         rf"error.*(?:'({x86.INTRINSIC})' (?:was not declared|undeclared|does not name|has not been|is undefined)"
@@ -161,7 +161,7 @@ _CAUSES: tuple[tuple[str, Callable[[str], str | _X86Code]], ...] = (
     (
         r"ld: (\S+): error adding symbols: file in wrong format"
         r"|skipping incompatible (\S+) when .*\n.*cannot find",
-        _fixed("{} was built for another processor: build it from source, or take it out of the source tree"),
+        _fixed("{} was built for another architecture: build it from source, or take it out of the source tree"),
     ),
 )
 

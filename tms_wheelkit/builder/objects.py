@@ -25,7 +25,7 @@ _LEAST_ROOM = 16 << 20
 def check_objects_folder(folder: Path, project: Path, *, dry_run: bool) -> None:
     if project.resolve().is_relative_to(os.path.realpath(folder)):
         raise SettingsError(
-            f"--objects {folder} holds the project", fix="name a folder of its own, such as objects"
+            f"--objects {folder} holds the project", fix="name a directory of its own, such as objects"
         )
     if dry_run:
         return
@@ -38,13 +38,13 @@ def check_objects_folder(folder: Path, project: Path, *, dry_run: bool) -> None:
 
 
 def _cannot_write(folder: Path, error: OSError) -> str:
-    reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+    reason = "it is not a directory" if isinstance(error, FileExistsError) else error.strerror
     return f"cannot write to --objects {folder}: {reason}"
 
 
 def _fix(error: OSError) -> str:
     is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return f"{'free some space there' if is_full else 'make it a writable folder'}, or name another"
+    return f"{'free some space there' if is_full else 'make it a writable directory'}, or name another"
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ def _refusal(patch: Patch, file: Path, folder: Path) -> InputError:
     if not _git_apply(file, folder, "--check", "--reverse").returncode:
         fix = "the source has this change already, so leave the patch out"
     elif not hunks:
-        fix = "write its paths as a/PATH and b/PATH, from the project's folder"
+        fix = "write its paths as a/PATH and b/PATH, from the project's directory"
     elif not _git_apply(file, folder, "--check", "--ignore-whitespace").returncode:
         fix = "only spaces, tabs or line ends (CRLF) differ, so give it those of the source"
     else:

@@ -34,7 +34,7 @@ def plan_jobs(settings: Settings) -> list[Job]:
     for arch in arches:
         if settings.plat and settings.plat.endswith(ARCHES) and not settings.plat.endswith(arch):
             raise SettingsError(
-                f"--plat {settings.plat} is not a tag for {arch}", fix="leave the processor out of the tag"
+                f"--plat {settings.plat} is not a tag for {arch}", fix="leave the architecture out of the tag"
             )
     torches: Sequence[str | None] = sorted(settings.torch, key=Version) or [None]
     jobs = [
@@ -110,7 +110,7 @@ def _check_cuda_versions(cudas: Sequence[CudaVersion], settings: Settings) -> No
         if settings.merge_cuda and one.major == other.major:
             raise SettingsError(
                 f"CUDA {one} and {other} would collide in a merged wheel, which has one cu{one.major} extra",
-                fix="merge one version of each major; the older serves the newer's users too",
+                fix="merge one version of each major; the older works for the newer's users too",
             )
 
 

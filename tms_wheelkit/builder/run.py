@@ -224,7 +224,7 @@ def _check_settings(source: Source, project: Project, jobs: Sequence[Job], setti
     if not settings.shard:
         check_output_folder(settings.output_dir)
     elif not settings.objects:
-        raise SettingsError("--shard needs a folder for what it compiles", fix="add --objects DIR")
+        raise SettingsError("--shard needs a directory for what it compiles", fix="add --objects DIR")
     if settings.objects:
         if settings.env.get("CCACHE_DISABLE", os.environ.get("CCACHE_DISABLE")):
             raise SettingsError("--objects needs the compile cache", fix="unset CCACHE_DISABLE")

@@ -75,7 +75,7 @@ def _run(attempts: "Attempts", division: Division) -> tuple[frozenset[str], list
             if not _may_be_for_a_stand_in(files, division, attempts.outcomes.failed):
                 raise attempts.error()
             progress.step(
-                "The build stopped, perhaps at a stand-in. The last build compiles any files that it did not "
+                "The build stopped, perhaps at a stub. The last build compiles any files that it did not "
                 f"reach; the log is {attempts.latest.log}"
             )
             return division.compiled, files

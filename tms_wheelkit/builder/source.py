@@ -47,7 +47,7 @@ class Source:
 @contextmanager
 def open_source(path: Path) -> Iterator[Source]:
     if not path.exists():
-        raise InputError(f"{path} does not exist", fix="name a project folder, or a .tar.gz or .zip sdist")
+        raise InputError(f"{path} does not exist", fix="name a project directory, or a .tar.gz or .zip sdist")
     if path.is_dir():
         yield Source(path.resolve())
     elif path.suffix == ".whl":
@@ -64,7 +64,7 @@ def check_is_project(source: Source, folder: Path) -> None:
     if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
         raise InputError(
             f"{source} has no pyproject.toml or setup.py",
-            fix="name the folder that holds one, or an sdist",
+            fix="name the directory that holds one, or an sdist",
         )
 
 
@@ -100,7 +100,7 @@ def private_copy(source: Source, job: Job, settings: Settings, parent: Path) -> 
     if stale := copier.stale_binaries:
         others = f" and {len(stale) - 1} more" if len(stale) > 1 else ""
         keep = (
-            "" if source.is_temporary else " (to keep one, track it in git or name its folder in --lib-dir)"
+            "" if source.is_temporary else " (to keep one, track it in git or name its directory in --lib-dir)"
         )
         progress.step(f"Leaving out compiled files: {os.path.relpath(stale[0], source.folder)}{others}{keep}")
     if source.patches:
@@ -200,7 +200,7 @@ class _Copier:
         elif not os.path.exists(link):  # noqa: PTH110 (Path.exists raises on some broken links)
             destination.symlink_to(written)
         elif any(folder.is_relative_to(target) for folder in self._entered):
-            progress.step(f"Leaving out {link}, a link to a folder that holds it")
+            progress.step(f"Leaving out {link}, a link to a directory that holds it")
         elif _is_large(target):
             destination.symlink_to(target)
         else:

@@ -96,7 +96,7 @@ def deploy_pages() -> str:
     site = {} if "HTTP 404" in asked.stderr else json.loads(_gh("api", path))
     if site.get("build_type") == "workflow" or site.get("source") != {"branch": PAGES_BRANCH, "path": "/"}:
         raise SettingsError(
-            f"the wheels are released and the index is on the branch {PAGES_BRANCH}, but Pages does not serve it",
+            f"the wheels are released and the index is on the branch {PAGES_BRANCH}, but Pages does not publish it",
             fix=f"in the repository's settings, have Pages deploy from the root of {PAGES_BRANCH}; "
             "then run this job again",
         )

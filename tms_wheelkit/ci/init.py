@@ -42,7 +42,7 @@ def init_project(
     """`publish` is pypi or github, for a workflow that publishes there when a version is tagged."""
     if not any((project / name).is_file() for name in ("pyproject.toml", "setup.py")):
         raise InputError(
-            f"{project.absolute()} has no pyproject.toml or setup.py", fix="name the project's folder"
+            f"{project.absolute()} has no pyproject.toml or setup.py", fix="name the project's directory"
         )
     plan_jobs(settings)  # refuses what could never be built
     place = _place_in_repository(project)
@@ -128,7 +128,7 @@ def _place_in_repository(project: Path) -> tuple[Path, str]:
         return folder, os.fsencode(source).decode()
     except UnicodeError:
         raise InputError(
-            f"the folder name {source} is not UTF-8, so no workflow can name it", fix="rename the folder"
+            f"the directory name {source} is not UTF-8, so no workflow can name it", fix="rename the directory"
         ) from None
 
 

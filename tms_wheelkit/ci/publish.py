@@ -25,7 +25,7 @@ def publish_on_github(named: Sequence[Path]) -> str:
     if not (tag := github.pushed_tag()):
         raise SettingsError("publish needs a tag", fix="give its job the condition github.ref_type == 'tag'")
     if not (wheels := [wheel for path in named for wheel in wheels_in(path)]):
-        raise InputError("no wheel was named", fix="name their folder in wheels")
+        raise InputError("no wheel was named", fix="name their directory in wheels")
     check_fit_for_assets(wheels)
     release = github.release_of(tag)
     with cache.in_use(), cache.scratch("publish") as scratch:

@@ -30,9 +30,9 @@ def gather(parts: Sequence[Path], folder: Path) -> list[Inventory]:
     Each Python's job makes its own copy of an abi3 wheel. The first part's stays, which is the oldest Python's.
     """
     if folder.exists():
-        raise SettingsError(f"{folder} exists already", fix="name a new folder in output-dir")
+        raise SettingsError(f"{folder} exists already", fix="name a new directory in output-dir")
     if not parts or not all(map(Path.is_dir, parts)):
-        raise InputError("wheels must name folders", fix="name the output folder of each build")
+        raise InputError("wheels must name directories", fix="name the output directory of each build")
     try:
         for part in parts:
             clone_tree(part, folder, private=False, replace=False)

@@ -71,7 +71,7 @@ def _pythons(pyproject: Mapping[str, Any], setup: str) -> Suggestion:
             fix="widen requires-python",
         )
     if _STABLE_ABI.search(setup + _flat(pyproject, "tool")):
-        return Suggestion("python", versions[:1], "an abi3 wheel serves the later ones too")
+        return Suggestion("python", versions[:1], "an abi3 wheel covers the later ones too")
     return Suggestion("python", versions)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from tms_wheelkit.cli.help import GroupedCommand
 from tms_wheelkit.cli.output import FORMATS, print_report
 from tms_wheelkit.report.model import Report
 from tms_wheelkit.settings import sources
@@ -40,7 +41,7 @@ def command(
                 return result.exit_code
             return result or 0
 
-        declared = click.command(name)(body)
+        declared = click.command(name, cls=GroupedCommand)(body)
         declared.callback = callback
         declared.short_help = (declared.help or "").partition("\n")[0]  # whole, where click would cut it
         declared.epilog = "\b\nExamples:\n" + "\n".join(f"  {example}" for example in examples)

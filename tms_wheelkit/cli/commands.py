@@ -35,7 +35,7 @@ from tms_wheelkit.settings.values import duration
 def build(sources: tuple[str, ...], verbose: bool, settings: Settings, output_format: str) -> Report:
     """Build, repair and verify wheels.
 
-    SOURCE is a project folder (default: this one), an sdist, a requirement whose sdist is on the index, or
+    SOURCE is a project directory (default: this one), an sdist, a requirement whose sdist is on the index, or
     git+URL@REF. It is never changed.
     """
     from tms_wheelkit.builder.run import build_sources
@@ -57,7 +57,7 @@ def build(sources: tuple[str, ...], verbose: bool, settings: Settings, output_fo
 def repair(wheels: tuple[str, ...], settings: Settings, output_format: str) -> Report:
     """Make wheels built anywhere load from pip's NVIDIA packages, then verify them.
 
-    A folder stands for its wheels, and a requirement for those of a published release. The inputs are never changed.
+    A directory stands for its wheels, and a requirement for those of a published release. The inputs are never changed.
     """
     from tms_wheelkit.repair.run import repair_wheels
 
@@ -78,7 +78,7 @@ def repair(wheels: tuple[str, ...], settings: Settings, output_format: str) -> R
 def verify(wheels: tuple[str, ...], settings: Settings, output_format: str) -> Report:
     """Say whether wheels will install, load and run on their target.
 
-    A folder stands for its wheels, and a requirement such as torch or 'torch<2.12' for those of the newest
+    A directory stands for its wheels, and a requirement such as torch or 'torch<2.12' for those of the newest
     release that fits. --arch and --python choose among them, and are the target of -r.
     """
     from tms_wheelkit.verify.run import verify_wheels
@@ -161,7 +161,7 @@ def trace(wheel: str, file: str | None, settings: Settings, output_format: str) 
     metavar="SITE",
     required=True,
     type=click.Path(path_type=Path),
-    help="The site's folder. What it holds is kept.",
+    help="The site's directory. What it holds is kept.",
 )
 @click.option(
     "--base-url", metavar="URL", help="Where you upload these wheels. Default: they are copied into the site."
@@ -169,7 +169,7 @@ def trace(wheel: str, file: str | None, settings: Settings, output_format: str) 
 def index(wheels: tuple[Path, ...], site: Path, base_url: str | None, settings: Settings) -> None:
     """Write or extend a static package index, for pip and uv.
 
-    A folder stands for its wheels. A wheel with a local version goes to the channel of that name, and any other to
+    A directory stands for its wheels. A wheel with a local version goes to the channel of that name, and any other to
     simple/. A published wheel is never replaced.
     """
     from tms_wheelkit.publish.run import index_wheels
@@ -196,7 +196,7 @@ def index(wheels: tuple[Path, ...], site: Path, base_url: str | None, settings: 
 def scan(settings: Settings, output_format: str, source: Path) -> Report:
     """Find what will break on aarch64, before compiling.
 
-    SOURCE is a project folder, an sdist or one file. Nothing in it is run.
+    SOURCE is a project directory, an sdist or one file. Nothing in it is run.
     """
     from tms_wheelkit.scan.run import scan_source
 
@@ -213,12 +213,12 @@ def scan(settings: Settings, output_format: str, source: Path) -> Report:
 @click.option(
     "--interpreter",
     type=click.Path(),
-    help="The Python, or the environment's folder, to look at. Default: the active one, else python on PATH.",
+    help="The Python, or the environment's directory, to look at. Default: the active one, else python on PATH.",
 )
 def doctor(settings: Settings, output_format: str, interpreter: str | None) -> int:
     """Diagnose this machine's CUDA, compiler, driver and Python packages.
 
-    Each problem comes with the command that cures it. Nothing is changed or downloaded.
+    Each problem comes with the command that fixes it. Nothing is changed or downloaded.
     """
     from tms_wheelkit.doctor import render
     from tms_wheelkit.doctor.checks import diagnosis
@@ -242,8 +242,8 @@ def doctor(settings: Settings, output_format: str, interpreter: str | None) -> i
 def env(settings: Settings) -> None:
     """Print export lines for a working CUDA build environment.
 
-    The toolkit is put together in the cache, with the libraries that the project in this folder uses. The same
-    lines serve bash, zsh and fish.
+    The toolkit is put together in the cache, with the libraries that the project in this directory uses. The same
+    lines work in bash, zsh and fish.
     """
     from tms_wheelkit.doctor.build_environment import export_lines
 

@@ -97,7 +97,7 @@ def find_environment(host: Host, named: str | None) -> PythonEnvironment:
         if environment := python and _probe(host, python, "--interpreter"):
             return environment
         raise SettingsError(
-            f"--interpreter: {named} is no working Python", fix="name a python or a venv's folder"
+            f"--interpreter: {named} is no working Python", fix="name a python or a venv's directory"
         )
     own = _probe(host, Path(sys.executable), "the tool's own")
     own = own or PythonEnvironment(Path(sys.executable), "", "the tool's own", ())

@@ -68,7 +68,7 @@ def render_markdown(machine: Machine, report: Report) -> str:
         f"## tms-wheelkit doctor: {verdict(report)}",
         render.table(["Part", "Found"], [[label, "\n".join(lines)] for label, lines in facts(machine)]),
         render.table(
-            ["Severity", "Check", "Problem", "Cure"],
+            ["Severity", "Check", "Problem", "Fix"],
             [[f.severity, f.check, f.message, f.fix] for f in report.findings],
         ),
     ]

@@ -53,7 +53,7 @@ def picked_home(host: Host) -> tuple[Path, str]:
             return Path(value), variable
     if nvcc := host.which(NVCC):
         return nvcc.parent.parent, _ON_PATH
-    return host.root / "usr/local/cuda", "the default folder"
+    return host.root / "usr/local/cuda", "the default directory"
 
 
 def find_toolkits(host: Host, site_folders: Sequence[Path]) -> list[Toolkit]:
@@ -72,8 +72,8 @@ def _candidates(host: Host, site_folders: Sequence[Path]) -> Iterator[tuple[Path
             yield nvcc.parent.parent, _ON_PATH
             yield real(nvcc).parent.parent, _ON_PATH
     for pattern in _USUAL_PLACES:
-        yield from ((home, "a usual folder") for home in matching(host.root, pattern))
-    yield host.root / "usr", "a usual folder"
+        yield from ((home, "a usual directory") for home in matching(host.root, pattern))
+    yield host.root / "usr", "a usual directory"
     yield from ((prefix, "CONDA_PREFIX") for prefix in host.folders("CONDA_PREFIX"))
     for site in site_folders:
         for pattern in ("nvidia/cu[0-9][0-9]", "nvidia/cuda_runtime"):

@@ -164,7 +164,7 @@ def _flagged(flag: str, texts: Sequence[str]) -> list[_Source]:
     locations = [_location(text) for text in texts]
     for location in filter(_is_absent, locations):
         raise SettingsError(
-            f"{flag}: {urls.shown(location)} does not exist", fix="give a folder, or a full URL"
+            f"{flag}: {urls.shown(location)} does not exist", fix="give a directory, or a full URL"
         )
     return [_Source(location, setter) for location in locations]
 
@@ -180,7 +180,7 @@ def _location(text: str, folder: Path = Path()) -> str:
         path = folder / Path(text).expanduser()
         if "@" in text and not path.exists():
             raise SettingsError(
-                "an index location is neither a folder nor a URL", fix="start it with https://"
+                "an index location is neither a directory nor a URL", fix="start it with https://"
             )
         return path.absolute().as_uri()
     with suppress(ValueError):

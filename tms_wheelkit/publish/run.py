@@ -14,7 +14,7 @@ from tms_wheelkit.repair.shrink import DEBUG_FOLDER
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.verify.inputs import REJECTED, wheels_in
 
-_NAME_WHEELS = "name a wheel, or a folder of wheels"
+_NAME_WHEELS = "name a wheel, or a directory of wheels"
 
 
 def index_wheels(named: Iterable[Path], site: Path, base_url: str | None = None) -> list[Outcome]:
@@ -44,7 +44,7 @@ def _wheels(path: Path) -> list[Path]:
     if rejected := next((wheel for wheel in wheels if wheel.absolute().parent.name == REJECTED), None):
         raise InputError(
             f"{rejected} is in {REJECTED}/, so it failed its checks",
-            fix="name the folder above, or move the wheel out to publish it anyway",
+            fix="name the directory above, or move the wheel out to publish it anyway",
         )
     return wheels
 
@@ -57,7 +57,7 @@ def _folder_url(text: str) -> str:
     if "@" in parts.netloc or "?" in text or "#" in text:
         raise SettingsError(
             "--base-url has a login, a query or a fragment, and every page would show it",
-            fix="give only the address of the wheels' folder",
+            fix="give only the address of the wheels' directory",
         )
     # Some hosts read a bare + as a space.
     return parts._replace(path=quote(parts.path.rstrip("/"), safe="/%:@") + "/").geturl()

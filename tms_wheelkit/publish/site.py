@@ -87,7 +87,7 @@ def _check_page(path: Path) -> None:
     if os.path.lexists(path) and not (path.is_file() and GENERATOR.encode() in path.read_bytes()):
         raise InputError(
             f"{path} was not written by tms-wheelkit, and would be replaced",
-            fix="move it away, or name a new subfolder with -o",
+            fix="move it away, or name a new subdirectory with -o",
         )
 
 
@@ -95,7 +95,7 @@ def _check_place(site: Path, name: str) -> None:
     for folder in (site / parent for parent in Path(name).parents):
         if folder == site / PAGE or (os.path.lexists(folder) and not folder.is_dir()):
             raise InputError(
-                f"{folder} would have to be both a file and a folder of wheels",
+                f"{folder} would have to be both a file and a directory of wheels",
                 fix="move the file away, or give the wheel another local version",
             )
     _check_page(site / name)

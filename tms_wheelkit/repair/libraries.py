@@ -230,5 +230,5 @@ def check_lib_dirs(folders: tuple[Path, ...]) -> None:
     for folder in folders:
         if not folder.is_dir():
             raise SettingsError(
-                f"--lib-dir {folder} is not a folder", fix="name the folder that holds the libraries"
+                f"--lib-dir {folder} is not a directory", fix="name the directory that holds the libraries"
             )

@@ -121,7 +121,7 @@ def plan_without_code(inventory: Inventory, requires: Requires) -> RepairPlan:
 def _mended(inventory: Inventory) -> list[Change]:
     cured = (defect for defect in inventory.defects if defect.cured_by_rewrite)
     return [
-        Change(action="archive", file=defect.file, message=f"mended: {defect.message}") for defect in cured
+        Change(action="archive", file=defect.file, message=f"fixed: {defect.message}") for defect in cured
     ]
 
 

@@ -157,9 +157,9 @@ class Batch:
     def _claim(self, destination: Path, source: Path) -> None:
         fix = "choose another --output-dir"
         if destination.is_dir():
-            raise SettingsError(f"cannot write {destination}: a folder has that name", fix=fix)
+            raise SettingsError(f"cannot write {destination}: a directory has that name", fix=fix)
         if file := next(filter(Path.is_file, destination.parents), None):
-            raise SettingsError(f"cannot write {destination}: {file} is not a folder", fix=fix)
+            raise SettingsError(f"cannot write {destination}: {file} is not a directory", fix=fix)
         if destination.exists() and any(
             wheel.exists() and destination.samefile(wheel) for wheel in self._inputs
         ):
@@ -194,7 +194,7 @@ def _refuse_what_cannot_be_repaired(
         )
     asked = split_tag(plat or "")
     if platform and asked and asked[1] not in ("", platform.arch):
-        raise SettingsError(f"--plat {plat} is not for {name}", fix="leave the processor out of the tag")
+        raise SettingsError(f"--plat {plat} is not for {name}", fix="leave the architecture out of the tag")
 
 
 def _described(report: Report, plan: RepairPlan, destination: Path) -> Report:

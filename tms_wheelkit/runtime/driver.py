@@ -28,7 +28,7 @@ _PER_THREAD = re.compile(r"__CUDA_API_(PT\w\w)\((cu\w+)\)")
 _CUDA_ERROR_STUB_LIBRARY = 34
 _NVML_ERROR_DRIVER_NOT_LOADED = 9
 # Callers print what these give without checking it.
-_TEXT = '"this is a stand-in for the NVIDIA driver"'
+_TEXT = '"this is a stub of the NVIDIA driver"'
 _NAME = '"CUDA_ERROR_STUB_LIBRARY"'
 _EXPLAINERS = {
     "cuGetErrorString": f"int cuGetErrorString(int code, const char **text) {{ *text = {_TEXT}; return 0; }}",

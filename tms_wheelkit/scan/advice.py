@@ -72,7 +72,7 @@ def for_intrinsic(name: str) -> str:
 
 @cache
 def for_assembly(mnemonic: str) -> str:
-    return _replacement(mnemonic) or f"put it under {_GUARD}, with plain C for other processors"
+    return _replacement(mnemonic) or f"put it under {_GUARD}, with plain C for other architectures"
 
 
 def _replacement(name: str) -> str | None:

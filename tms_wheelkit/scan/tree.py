@@ -26,7 +26,7 @@ _BOMS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_GIVE_SOURCE = "give a project folder, or an sdist (.tar.gz or .zip)"
+_GIVE_SOURCE = "give a project directory, or an sdist (.tar.gz or .zip)"
 
 _Entry = tuple[str, int, Callable[[], bytes]]  # path, size, and how to read it
 _Ignores = tuple[tuple[str, "GitIgnoreSpec"], ...]  # each with its folder, the innermost first
@@ -48,7 +48,7 @@ def read_tree(source: Path) -> Tree:
     if source.is_dir():
         _fill(tree, _folder_entries(tree, source, "", ()), source)
     elif not source.is_file():
-        raise InputError(f"{source} is no folder or file", fix=_GIVE_SOURCE)
+        raise InputError(f"{source} is no directory or file", fix=_GIVE_SOURCE)
     elif (source.suffix and kind_of(source.name)) or kind_of(source.name) == "recipe":
         _fill(tree, iter([(source.name, source.stat().st_size, source.read_bytes)]), source)
     else:

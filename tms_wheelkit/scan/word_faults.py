@@ -111,7 +111,7 @@ def name_faults(word: Word, neighbours: Collection[str]) -> Iterator[Fault]:
                 word.file,
                 word.line,
                 name,
-                f"has the processor written into {name}",
+                f"has the architecture written into {name}",
                 _platform_fix(name, word.file),
                 fatal=False,
             )
@@ -153,10 +153,10 @@ def _platform_fix(name: str, file: str) -> str:
     if file.endswith(".py"):
         if "cpython-" in name or re.search(r"linux-gnu\.so", name):
             return 'take a module\'s suffix from `sysconfig.get_config_var("EXT_SUFFIX")`'
-        return "take the processor from `platform.machine()`"
+        return "take the architecture from `platform.machine()`"
     if kind_of(file) == "cmake":
         return "use `${CMAKE_SYSTEM_PROCESSOR}`, or `${CMAKE_LIBRARY_ARCHITECTURE}` for x86_64-linux-gnu"
-    return "have the build supply the processor's name, or add the aarch64 name beside it"
+    return "have the build supply the architecture's name, or add the aarch64 name beside it"
 
 
 def _cuda_fix(file: str) -> str:
@@ -164,4 +164,4 @@ def _cuda_fix(file: str) -> str:
         return 'use `os.environ.get("CUDA_HOME", "/usr/local/cuda")`'
     if kind_of(file) == "cmake":
         return "use `find_package(CUDAToolkit REQUIRED)` and its targets, such as CUDA::cudart"
-    return "take the folder from CUDA_HOME, and name headers and libraries without it"
+    return "take the directory from CUDA_HOME, and name headers and libraries without it"

@@ -81,13 +81,14 @@ class Settings:
         "build verify",
         "GPU",
         "sm_90, 9.0, 90a, 12.0+PTX, native, or a name such as gh200, gb10 or thor. Build's default: the "
-        "usual GPUs of the processor, and PTX for the newest.",
+        "usual GPUs of the architecture, and PTX for the newest.",
     )
     backend = Key(
         choice("auto", "toolchain", "container"),
         "build",
         "",
-        "auto is a container when an image is named or the host is not Linux.",
+        "Where to compile: with a downloaded toolchain, or in a container. auto is a container when an image is "
+        "named or the host is not Linux.",
     )
     image = Key(one(str), "build", "IMAGE", "Container image. Placeholders such as {arch} are filled in.")
     engine = Key(
@@ -103,7 +104,7 @@ class Settings:
         values.multi_table(),
         "build",
         "KEY=VALUE",
-        "PEP 517 setting, filled in likewise.",
+        "Setting for the project's build backend, such as cmake.define.USE_CUDA=ON. Placeholders are filled in.",
         flags=("-C", "--config-settings"),
     )
     build_requires = Key(
@@ -118,7 +119,7 @@ class Settings:
     patch = Key(
         many(values.path), "build", "FILE", "A patch to apply to the copy of the source, as git apply would."
     )
-    no_recipe = Key(switch(), "build", "", "Do not use the settings that ship for this project.")
+    no_recipe = Key(switch(), "build", "", "Do not use the built-in settings for this published project.")
     translate_x86 = Key(
         switch(), "build", "", "For aarch64: translate x86 intrinsics with SIMDe, and drop x86 -m flags."
     )
@@ -154,15 +155,15 @@ class Settings:
     )
     native_arm = Key(switch(), "matrix init", "", "Build aarch64 on ARM runners, not by cross-compiling.")
     link_mode = Key(
-        choice("auto", "runpath", "rpath", "preload"), _WRITERS, "", "How libraries find their dependencies."
+        choice("auto", "runpath", "rpath", "preload"), _WRITERS, "", "How libraries find their dependencies: by RUNPATH, by RPATH, or by a module that loads them first."
     )
     lib_dir = Key(many(values.path), _WRITERS, "DIR", "Where to find libraries to copy into the wheel.")
     exclude = Key(many(str, WORDS), _JUDGES, "SONAME", "A library that users bring themselves; globs work.")
     clear_execstack = Key(switch(), _WRITERS, "", "Clear the executable-stack flag of libraries that set it.")
     keep_gpu = Key(values.gpus(), "repair", "GPU", "Remove the device code that none of these GPUs uses.")
-    strip = Key(switch(), _WRITERS, "", "Move debug information to debug/ below the output folder.")
+    strip = Key(switch(), _WRITERS, "", "Move debug information to debug/ below the output directory.")
     plat = Key(
-        one(values.manylinux_tag), _JUDGES, "TAG", "The manylinux policy to hold, such as manylinux_2_28."
+        one(values.manylinux_tag), _JUDGES, "TAG", "The manylinux policy that the wheel must meet, such as manylinux_2_28."
     )
     max_size = Key(
         one(values.size),
@@ -179,7 +180,7 @@ class Settings:
     )
     dry_run = Key(switch(), _WRITERS, "", "Print the plan and change nothing.", in_file=False)
     keep_build = Key(
-        switch(), "build", "", "Keep the build folder, and print how to enter its environment.", in_file=False
+        switch(), "build", "", "Keep the build directory, and print how to enter its environment.", in_file=False
     )
     objects = Key(
         one(values.path),
@@ -220,7 +221,7 @@ class Settings:
         many(values.path),
         "verify",
         "FILE",
-        "Judge a requirements file or pylock.toml as installed together, with any wheels named beside it.",
+        "Check a requirements file or pylock.toml as installed together, with any wheels named beside it.",
         flags=("-r", "--requirement"),
         in_file=False,
     )
@@ -228,14 +229,14 @@ class Settings:
         one(values.path),
         "verify",
         "DIR",
-        "Judge what is installed in this environment. None of its code runs.",
+        "Check what is installed in this environment. None of its code runs.",
         in_file=False,
     )
     baseline = Key(
         many(str),
         "verify",
         "WHEELS",
-        "The previous release to compare with: wheels, a folder or a requirement.",
+        "The previous release to compare with: wheels, a directory or a requirement.",
         in_file=False,
     )
     deep = Key(switch(), _JUDGES, "", "Read the symbols of dependency libraries of any size.")
@@ -249,16 +250,16 @@ class Settings:
         many(str, r"[,\r\n]+"),
         "build repair verify scan",
         "CHECK[:GLOB]",
-        "Set a check's findings aside, for all files or those that match.",
+        "Ignore a check's findings, for all files or those that match.",
     )
     strict = Key(switch(), "build repair verify scan", "", "Make warnings fail.")
     jobs = Key(
         one(values.positive), _JUDGES, "N", "Parallel jobs. Default: as many as the cores and memory allow."
     )
-    index_url = Key(one(str), _INDEX_USERS, "URL", "As in pip, whose settings are the default.")
-    extra_index_url = Key(many(str, r"\s+"), _INDEX_USERS, "URL", "As in pip.")
-    find_links = Key(many(str), _INDEX_USERS, "DIR|URL", "As in pip.")
-    no_index = Key(switch(), _INDEX_USERS, "", "As in pip.")
+    index_url = Key(one(str), _INDEX_USERS, "URL", "The main package index. Default: the one in pip's or uv's settings.")
+    extra_index_url = Key(many(str, r"\s+"), _INDEX_USERS, "URL", "Another package index to search, as in pip.")
+    find_links = Key(many(str), _INDEX_USERS, "DIR|URL", "A directory or page of wheels to search, as in pip.")
+    no_index = Key(switch(), _INDEX_USERS, "", "Search only --find-links.")
     offline = Key(switch(), _INDEX_USERS, "", "Use only the cache and the built-in catalogue.")
 
     def __init__(self, **given: object) -> None:

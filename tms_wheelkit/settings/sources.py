@@ -107,7 +107,7 @@ def _toml_fix(text: str, complaint: str) -> str:
             return f"replace the {unicodedata.name(character, 'character').lower()} there with a plain one"
         if line.lstrip().startswith("```"):
             return "remove the Markdown fence"
-    return 'mend that line; text needs quotes, as in arch = "aarch64"'
+    return 'correct that line; text needs quotes, as in arch = "aarch64"'
 
 
 def _plain(name: str) -> str:

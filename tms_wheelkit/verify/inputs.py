@@ -28,7 +28,7 @@ from tms_wheelkit.verify.published import announce_download, asked_for, is_asked
 from tms_wheelkit.wheel.inventory import Inventory
 
 REJECTED = "rejected"
-NAME_A_WHEEL = "name a wheel, a folder of wheels, or a requirement such as name==version"
+NAME_A_WHEEL = "name a wheel, a directory of wheels, or a requirement such as name==version"
 # Where such a folder is missing, a stranger's package of that name must not get its OK.
 _USUAL_FOLDERS = ("artifacts", "build", "dist", "out", "output", REJECTED, "wheelhouse", "wheels")
 

@@ -53,7 +53,7 @@ def check_is_file(path: Path) -> int:
     except OSError as error:
         raise unreadable(path, error) from None
     if not stat.S_ISREG(status.st_mode):
-        kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or device"
+        kind = "a directory" if stat.S_ISDIR(status.st_mode) else "a pipe or device"
         raise InputError(f"{path} is {kind}, not a wheel", fix="name a .whl file")
     return status.st_size
 

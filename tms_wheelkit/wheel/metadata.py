@@ -148,9 +148,9 @@ def _dist_info_folders(path: Path, names: Collection[str]) -> list[str]:
         raise InputError(f"{path} is a ZIP archive that holds wheels, not a wheel", fix="unzip it first")
     if any(posixpath.basename(name) == "PKG-INFO" for name in names):
         raise InputError(
-            f"{path} is an sdist or egg, not a wheel: it has no {_SUFFIX} folder", fix=BUILD_A_WHEEL
+            f"{path} is an sdist or egg, not a wheel: it has no {_SUFFIX} directory", fix=BUILD_A_WHEEL
         )
-    raise InputError(f"{path} has no {_SUFFIX} folder at its top, so it is not a wheel", fix=_REBUILD)
+    raise InputError(f"{path} has no {_SUFFIX} directory at its top, so it is not a wheel", fix=_REBUILD)
 
 
 def _choose_folder(folders: list[str], file_name: FileName) -> str:
@@ -162,7 +162,7 @@ def _folder_defects(folders: list[str], chosen: str, file_name: FileName) -> Ite
     for folder in folders:
         if folder != chosen:
             yield _defect(
-                folder, f"is a second {_SUFFIX} folder, so installers refuse the wheel", "leave it out"
+                folder, f"is a second {_SUFFIX} directory, so installers refuse the wheel", "leave it out"
             )
     if mismatch := _mismatch(chosen, *_split(chosen), file_name):
         yield mismatch

@@ -56,7 +56,7 @@ def _name_problem(entry: Entry) -> tuple[str, str] | None:
     name = entry.name
     if _ABSOLUTE.match(name) or (".." in name and ".." in re.split(r"[/\\]", name)):
         return (
-            "has a name that escapes the folder it is installed in",
+            "has a name that escapes the directory it is installed in",
             "do not install this wheel; build it again with relative names that have no '..'",
         )
     if not name.isprintable() and _CONTROL.search(name):
@@ -73,7 +73,7 @@ def _name_problem(entry: Entry) -> tuple[str, str] | None:
         return "is a file with no name", _RENAME
     if name.partition("/")[0].endswith(".data") and installed_path(name) == posixpath.normpath(name):
         return (
-            "is not in a folder of .data that installers know, so they refuse the wheel",
+            "is not in a directory of .data that installers know, so they refuse the wheel",
             f"move it below one of {', '.join(_SCHEMES)}",
         )
     return None
@@ -97,7 +97,7 @@ def collisions(members: Iterable[Member]) -> Iterator[Defect]:
             folders.add(path)
     for path in sorted(folders & owners.keys()):
         yield Defect(
-            check="archive-format", file=owners[path].name, message="is both a file and a folder", fix=_RENAME
+            check="archive-format", file=owners[path].name, message="is both a file and a directory", fix=_RENAME
         )
 
 

@@ -84,7 +84,7 @@ def record_defects(
 
 def _absent(row: Row) -> Defect:
     if row.name.endswith("/"):
-        return _curable(row.name, "is a folder, but RECORD lists it", fatal=False)
+        return _curable(row.name, "is a directory, but RECORD lists it", fatal=False)
     message = "is listed in RECORD but missing from the wheel"
     if row.name.endswith(".pyc") or not row.digest:
         return _curable(row.name, message, fatal=False)

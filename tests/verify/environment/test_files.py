@@ -69,7 +69,7 @@ def test_a_wheel_by_its_path_or_url(index):
 def test_a_line_that_cannot_be_judged_is_named_and_the_rest_go_on(index, line):
     report = judge(index, f"one\n{line}\ntwo")
     assert versions(report) == {"one": "2.0", "two": "2.0"} and "secret" not in str(report)
-    assert ["requirements.txt:2 was not judged" in each["reason"] for each in report["skipped"]] == [True]
+    assert ["requirements.txt:2 was not checked" in each["reason"] for each in report["skipped"]] == [True]
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_a_line_that_pip_refuses_is_an_error(index, line):
 @pytest.mark.parametrize(
     ("text", "name", "cause"),
     [
-        ("# nothing", "r.txt", "no requirement that can be judged"),
+        ("# nothing", "r.txt", "no requirement that can be checked"),
         ("-e .", "r.txt", "r.txt:1: . is an editable"),
         ("-r absent.txt", "r.txt", "r.txt:1: pip refuses `-r absent.txt`"),
         (

@@ -64,7 +64,7 @@ def read_project_options(source: Path, job: Job) -> ProjectOptions:
     except (errors.FatalError, ValueError) as error:
         raise SettingsError(
             f"cibuildwheel refuses the project's options: {' '.join(str(error).split()).rstrip('.')}",
-            fix="mend [tool.cibuildwheel], or the CIBW_ variable",
+            fix="correct [tool.cibuildwheel], or the CIBW_ variable",
         ) from None
     default = options.Options("linux", arguments, {}, defaults=True).build_options(identifier(job))
     engine = own.container_engine

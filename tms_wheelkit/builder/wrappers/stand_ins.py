@@ -61,7 +61,7 @@ def check_has_no_stand_in(wheel: Path) -> None:
                 while piece := file.read(1 << 20):
                     if _MARK.search(text := text[-64:] + piece):
                         raise BuildError(
-                            f"{member.filename} holds a shard's stand-in, and not the project's code",
+                            f"{member.filename} holds a shard's stub, and not the project's code",
                             fix="remove what the shard's build wrote outside the project, and build again",
                         )
 

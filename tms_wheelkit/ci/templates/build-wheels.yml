@@ -6,7 +6,7 @@ on:
   workflow_call:
     inputs:
       source:
-        description: The project's folder in the repository
+        description: The project's directory in the repository
         type: string
         default: .
       config:

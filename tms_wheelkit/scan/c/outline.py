@@ -159,8 +159,8 @@ class _Builder:
                 certain_only=True,
             )
         elif x86.is_mentioned(guards):
-            message = "stops with #error on processors other than x86"
-            fix = "add a branch under `#if defined(__aarch64__)`, or plain C for every other processor"
+            message = "stops with #error on architectures other than x86"
+            fix = "add a branch under `#if defined(__aarch64__)`, or plain C for every other architecture"
             yield Site(
                 Fault("hard-coded-platform", self._source.path, line, "#error", message, fix),
                 certain_only=True,

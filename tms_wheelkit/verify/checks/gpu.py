@@ -134,7 +134,7 @@ def ptx_too_new(wheel: WheelAnalysis) -> Iterator[Finding]:
     for sm in _gpus_that_matter(wheel):
         if not (isa := libraries.coverage(sm).ptx_isa):
             continue
-        needs = f"{describe(sm)} is served only by PTX that needs a driver for CUDA {toolkit_of_isa(isa)}"
+        needs = f"{describe(sm)} has only PTX that needs a driver for CUDA {toolkit_of_isa(isa)}"
         fix = f"build with --gpu sm_{sm}, or with an older --cuda"
         if driver and isa > newest_isa(driver):
             yield finding("error", "ptx-too-new", None, f"{needs}, not {driver}", subject=f"sm_{sm}", fix=fix)

@@ -82,7 +82,7 @@ def _cause_and_cure(wheel: WheelAnalysis, missing: MissingLibrary) -> tuple[str,
     cause = "neither the wheel nor its requirements have that"
     if wheel.resolved.unmet:
         unmet = some(problem.name for problem in wheel.resolved.unmet)
-        return f"{cause}, since {unmet} cannot be installed", f"mend the requirement on {unmet} first"
+        return f"{cause}, since {unmet} cannot be installed", f"fix the requirement on {unmet} first"
     if is_torch_library(base_name) or packages_with(wheel, catalogue.unmangle(base_name) or base_name):
         return cause, RUN_REPAIR
     if base_name.startswith("libgomp.so") and not wheel.uses_torch:
@@ -114,11 +114,11 @@ def search_paths(wheel: WheelAnalysis) -> Iterator[Finding]:
                 if _ON_USERS_MACHINES.match(posixpath.normpath(entry)):
                     yield warning("search-path", file, message, subject=entry, fix=RUN_REPAIR)
                 else:
-                    message = f"has {entry} in its {tag}, a folder of the machine that built it"
+                    message = f"has {entry} in its {tag}, a directory of the machine that built it"
                     yield note("search-path", file, message, subject=entry, fix=RUN_REPAIR)
             elif kind != "origin":
                 what = f"the relative {tag} entry {entry}" if entry else f"an empty {tag} entry"
-                message = f"has {what}, which loads code from the working folder"
+                message = f"has {what}, which loads code from the working directory"
                 yield error("search-path", file, message, subject=entry, fix=RUN_REPAIR)
 
 

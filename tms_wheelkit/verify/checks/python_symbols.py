@@ -64,7 +64,7 @@ def _judge(file: File, used: list[str], pythons: list[PythonVersion], floor: int
     absent = [name for name in used if any(name not in defined for defined in known.values())]
     fix = "compile it with the headers of the Python that the wheel is tagged for"
     if floor is not None:
-        fix = f"compile with -DPy_LIMITED_API=0x03{floor:02X}0000, or tag the wheel for the Pythons that it serves"
+        fix = f"compile with -DPy_LIMITED_API=0x03{floor:02X}0000, or tag the wheel for the Pythons that it works with"
     if absent:
         lacking = (str(python) for python, defined in known.items() if not defined.issuperset(absent))
         message = f"needs {some(absent, 2)}, which Python {some(lacking, 5)} does not define"

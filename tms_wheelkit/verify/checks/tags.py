@@ -93,7 +93,7 @@ def unserved_processors(inventory: Inventory, options: WheelOptions) -> Iterator
         named = re.fullmatch(rf"\w*linux\w*?_({_MACHINES})", tag)
         if named and named[1] not in {*machines, arch_of(inventory)}:
             message = f"the tag {tag} admits {named[1]}, but the binaries are for {some(sorted(machines))}"
-            fix = "tag it for their processor, with wheel tags --platform-tag"
+            fix = "tag it for their architecture, with wheel tags --platform-tag"
             yield error("wrong-architecture", None, message, subject=named[1], fix=fix)
 
 
@@ -176,8 +176,8 @@ def python_abi(wheel: WheelAnalysis) -> Iterator[Finding]:
                 f"cannot be imported by Python {some(map(str, left_out), 5)} on {wheel.platform.arch}, "
                 "which the wheel's tags admit",
                 subject=next(iter(files)),
-                fix="build it for the wheel's Python and processor (for abi3, with the limited API), "
-                "or tag the wheel for the one Python that it serves",
+                fix="build it for the wheel's Python and architecture (for abi3, with the limited API), "
+                "or tag the wheel for the one Python that it works with",
             )
 
 

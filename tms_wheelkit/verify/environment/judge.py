@@ -93,7 +93,7 @@ class Judge:
         outcomes = [*known, *self._shared_paths(), *self._not_read()]
         kernels = [name for name, each in analyses.items() if has_device_code(each.inventory)]
         if kernels and not self._gpus:
-            reason = f"the GPU code of {some(kernels)} was not judged: name your GPU with --gpu"
+            reason = f"the GPU code of {some(kernels)} was not checked: name your GPU with --gpu"
             outcomes.append(Skipped(check="gpu-unsupported", reason=reason))
         problems: dict[str, list[Problem]] = {}
         for problem in self._environment.problems:
@@ -128,7 +128,7 @@ class Judge:
     def _not_read(self) -> Iterator[Outcome]:
         packages = self._environment.packages
         if not (packages or self._environment.problems):
-            yield Skipped(check=_UNAVAILABLE, reason=f"there is no package to judge for {self._where}")
+            yield Skipped(check=_UNAVAILABLE, reason=f"there is no package to check for {self._where}")
         if nvidia := [
             name for name, package in packages.items() if package.is_nvidias and package.has_binaries
         ]:

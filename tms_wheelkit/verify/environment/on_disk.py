@@ -154,7 +154,7 @@ def _records(site: Path) -> tuple[dict[NormalizedName, _Record], dict[Normalized
             unread[canonicalize_name(folder.stem.partition("-")[0])] = f"{folder.name} cannot be read"
             continue
         if (other := records.get(record.name)) and other.version != record.version:
-            message = f"both {other.folder.name} and {folder.name} are installed, and the newer was judged"
+            message = f"both {other.folder.name} and {folder.name} are installed, and the newer was checked"
             fix = f"pip uninstall {record.name} twice, and install it again"
             twice.append(replace(warning("record-mismatch", None, message, fix=fix), wheel=record.name))
         records[record.name] = max(record, other or record, key=lambda each: (each.version, bool(each.paths)))
@@ -225,10 +225,10 @@ def _site_packages(prefix: Path) -> tuple[Path, PythonVersion]:
     if len(found) == 1:
         return found[0][0], PythonVersion(int(found[0][1][1]), bool(found[0][1][2]))
     if found:
-        raise InputError(f"{prefix} has several folders of packages", fix=f"name one, such as {found[-1][0]}")
+        raise InputError(f"{prefix} has several directories of packages", fix=f"name one, such as {found[-1][0]}")
     trouble = "has no lib/python3.*/site-packages" if prefix.exists() else "does not exist"
     raise InputError(
-        f"{prefix} is no Python environment: it {trouble}", fix="name the folder that holds bin/ and lib/"
+        f"{prefix} is no Python environment: it {trouble}", fix="name the directory that holds bin/ and lib/"
     )
 
 

@@ -35,7 +35,7 @@ def verify_environment(beside: Sequence[str | Path], settings: Settings) -> Repo
         return _of_files(beside, settings)
     if beside or settings.requirement:
         raise SettingsError(
-            "--venv judges only what is installed", fix="verify the rest in a call of its own"
+            "--venv checks only what is installed", fix="verify the rest in a call of its own"
         )
     return _of_folder(settings.venv, settings)
 
@@ -46,7 +46,7 @@ def _of_files(beside: Sequence[str | Path], settings: Settings) -> Report:
         why = f": {wanted.unjudged[0].place}: {wanted.unjudged[0].reason}" if wanted.unjudged else ""
         files = some(map(str, settings.requirement))
         raise InputError(
-            f"{files} has no requirement that can be judged{why}", fix="name a requirements file"
+            f"{files} has no requirement that can be checked{why}", fix="name a requirements file"
         )
     options, reports = WheelOptions.of(settings), []
     targets = list(product(settings.arch or [host_arch()], settings.python or [PythonVersion.running()]))
@@ -73,7 +73,7 @@ def _unjudged_lines(wanted: Wanted) -> Iterator[Outcome]:
                 error("metadata-invalid", file, line.reason, fix="correct that line"), line=int(number)
             )
         else:
-            yield Skipped(check=_UNAVAILABLE, reason=f"{line.place} was not judged: {line.reason}")
+            yield Skipped(check=_UNAVAILABLE, reason=f"{line.place} was not checked: {line.reason}")
 
 
 def _named_beside(beside: Sequence[str | Path], settings: Settings) -> Iterator[Line]:
@@ -105,6 +105,6 @@ def _of_folder(prefix: Path, settings: Settings) -> Report:
         ):
             raise SettingsError(
                 f"{prefix} is for {platform.arch} and Python {platform.python}",
-                fix="to judge it for another machine, give its pip freeze to -r",
+                fix="to check it for another machine, give its pip freeze to -r",
             )
         return Judge(environment, WheelOptions.of(settings), session, is_on_disk=True).report(outcomes)

@@ -24,7 +24,16 @@ from tms_wheelkit.settings.keys import Settings
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
-PAGES = sorted([*ROOT.glob("*.md"), *DOCS.glob("*.md"), *ROOT.glob("[a-z]*/README.md")])
+REFERENCE = DOCS / "reference"
+PAGES = sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md"), *ROOT.glob("[a-z]*/README.md")])
+WITH_LARGE_DOWNLOADS = {"requirements", "smaller-wheels", "someone-elses-package", "torch-extension"}
+GUIDES = [
+    pytest.param(page, id=page.stem, marks=[pytest.mark.real] if page.stem in WITH_LARGE_DOWNLOADS else [])
+    for page in sorted(DOCS.glob("guides/*.md"))
+]
+UNUSUAL_WORDS = re.compile(
+    r"\b(processors?|folders?|cure[sd]?|mend(s|ed|ing)?|twins?|stand-ins?|serve[sd]?|judge[sd]?|floors?)\b", re.I
+)
 ON_PATH = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -39,23 +48,45 @@ def shell_lines(page):
 
 @pytest.fixture
 def workspace(tmp_path):
-    """What the guides assume: the demo project, and in dist/ a wheel that cannot find cudart."""
-    shutil.copytree(CSRC, tmp_path / "csrc")
+    """What the guides assume: the demo projects, and in dist/ a wheel that cannot find cudart."""
+    for project in (CSRC, ROOT / "tests/projects/torch_extension"):
+        shutil.copytree(project, tmp_path / project.relative_to(ROOT))
     cuda_wheel(tmp_path / "dist", runpath="$ORIGIN:/usr/local/cuda/lib64")
     return tmp_path
 
 
-@pytest.mark.parametrize("guide", ["first-wheel.md", "repair.md", "debugging.md"])
-def test_a_guides_commands_run_as_written(workspace, guide):
-    printed = ""
-    for line in shell_lines(DOCS / guide):
+def transcript(page):
+    """Each command of its console blocks, with the lines of output that are shown."""
+    for block in blocks(page, "console"):
+        for entry in re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]:
+            command, *shown = entry.splitlines()
+            yield command, [line for line in shown if line not in ("", "...")]
+
+
+def without_figures(line):
+    """Sizes, counts and the newest release's version are not the same on every day and machine."""
+    return re.sub(r"\d[\d.,]*( files?)?", "0", " ".join(line.split()))
+
+
+@pytest.mark.parametrize("guide", GUIDES)
+def test_a_guides_commands_print_what_it_shows(workspace, guide):
+    commands = list(transcript(guide))
+    assert any(shown for _, shown in commands)
+    for command, shown in commands:
         done = subprocess.run(
-            ["bash", "-c", line], cwd=workspace, env=ON_PATH, capture_output=True, text=True
+            ["bash", "-c", f"exec 2>&1; {command}"], cwd=workspace, env=ON_PATH, capture_output=True, text=True
         )
-        assert done.returncode == line.endswith("# exits with 1"), f"{line}\n{done.stdout}{done.stderr}"
-        printed += done.stdout
-    assert "OK" in printed
-    assert all(sample in printed for sample in blocks(DOCS / guide, "text") if sample.startswith("loading"))
+        assert done.returncode == int(command.partition("# exits with ")[2] or 0), f"{command}\n{done.stdout}"
+        printed = map(without_figures, done.stdout.splitlines())
+        for line in shown:
+            start = without_figures(line.removesuffix("..."))
+            assert any(each.startswith(start) for each in printed), f"{line}\n\n{done.stdout}"
+
+
+def test_the_examples_of_repair_run(workspace):
+    for line in shell_lines(REFERENCE / "repair.md"):
+        done = subprocess.run(shlex.split(line), cwd=workspace, env=ON_PATH, capture_output=True, text=True)
+        assert done.returncode == 0 and "OK" in done.stdout, f"{line}\n{done.stdout}{done.stderr}"
 
 
 def test_the_readmes_sample_is_what_the_demo_prints(workspace):
@@ -69,7 +100,7 @@ def test_the_readmes_sample_is_what_the_demo_prints(workspace):
 
 
 def test_the_api_example_runs(workspace):
-    [example] = blocks(DOCS / "report.md", "python")
+    [example] = blocks(REFERENCE / "report.md", "python")
     done = subprocess.run([sys.executable, "-c", example], cwd=workspace, capture_output=True, text=True)
     assert (done.returncode, done.stdout + done.stderr) == (0, "")
 
@@ -103,7 +134,7 @@ def test_the_generated_reference_is_current():
 
 @pytest.mark.quick
 def test_every_check_has_an_entry():
-    text = (DOCS / "checks.md").read_text() + (DOCS / "source-checks.md").read_text()
+    text = (REFERENCE / "checks.md").read_text() + (REFERENCE / "source-checks.md").read_text()
     assert sorted(re.findall(r"^### `?([a-z0-9-]+)`?$", text, re.MULTILINE)) == sorted(CHECKS)
 
 
@@ -112,7 +143,7 @@ def test_every_field_and_public_name_is_described():
     schema = json.loads((ROOT / "tms_wheelkit" / "data" / "report.schema.json").read_text())
     fields = [name for part in (schema, *schema["$defs"].values()) for name in part.get("properties", ())]
     names = [name for name in tms_wheelkit.__all__ if getattr(tms_wheelkit, name) and name != "__version__"]
-    text = (DOCS / "report.md").read_text()
+    text = (REFERENCE / "report.md").read_text()
     assert [name for name in (*fields, *names) if not re.search(rf"`{name}[`(]", text)] == []
 
 
@@ -120,8 +151,8 @@ def test_every_field_and_public_name_is_described():
 def test_the_readme_lists_every_page():
     assert [
         page.name
-        for page in DOCS.glob("*.md")
-        if f"(docs/{page.name})" not in (ROOT / "README.md").read_text()
+        for page in DOCS.rglob("*.md")
+        if f"({page.relative_to(ROOT)})" not in (ROOT / "README.md").read_text()
     ] == []
 
 
@@ -129,6 +160,21 @@ def test_the_readme_lists_every_page():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_an_example(command):
     assert f"tms-wheelkit {command}" in call_cli(command, "--help").stdout.partition("Examples:")[2]
+
+
+@pytest.mark.quick
+def test_builds_help_starts_with_the_common_flags():
+    shown = call_cli("build", "--help").stdout
+    assert shown.partition("Common options:")[2].split()[0] == "--arch"
+    assert shown.index("--gpu GPU") < shown.index("Containers:") < shown.index("--image")
+
+
+@pytest.mark.quick
+@each_page
+def test_a_page_uses_the_words_that_people_search_for(page):
+    """The reference of commands is made from --help, so this covers that too."""
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+    assert UNUSUAL_WORDS.findall(prose) == []
 
 
 @pytest.mark.quick

@@ -45,7 +45,7 @@ def test_the_shipped_recipes_are_those_in_configs_and_can_be_found():
     assert (CONFIGS / "recipes.toml").read_bytes() == recipes.FILE.read_bytes()
     names = [recipe.name for recipe in read_recipes()]
     assert names and names == sorted(map(canonicalize_name, names))
-    manual = (Path(CONFIGS).parent / "docs" / "projects.md").read_text()
+    manual = (Path(CONFIGS).parent / "docs/reference/projects.md").read_text()
     assert [name for name in names if f"| {name} " not in manual] == []
 
 

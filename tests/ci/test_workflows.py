@@ -70,7 +70,7 @@ def test_the_copy_that_init_hands_out_is_the_reusable_workflow():
 
 
 def test_those_in_the_docs(repository):
-    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/reference/ci.md").read_text(), re.DOTALL)
     workflows = [block for block in blocks if "jobs" in yaml.safe_load(block)]
     assert len(workflows) >= 2
     for number, text in enumerate(workflows):

@@ -1,4 +1,4 @@
-"""The name of every check, and applying --ignore and --strict. docs/checks.md and source-checks.md describe each."""
+"""The name of every check, and applying --ignore and --strict. docs/reference/ has an entry for each."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The largest input that is read (docs/limits.md), and errors that say what a file is when it is no wheel."""
+"""The largest input that is read (docs/reference/limits.md), and errors that say what a file is when it is no wheel."""
 
 import stat
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Write a wheel from another and a list of changes. docs/splicing.md says how, and what is guaranteed."""
+"""Write a wheel from another and a list of changes. docs/internals/splicing.md says how, and what is guaranteed."""
 
 import base64
 import csv

@@ -32,7 +32,8 @@ GUIDES = [
     for page in sorted(DOCS.glob("guides/*.md"))
 ]
 UNUSUAL_WORDS = re.compile(
-    r"\b(processors?|folders?|cure[sd]?|mend(s|ed|ing)?|twins?|stand-ins?|serve[sd]?|judge[sd]?|floors?)\b", re.I
+    r"\b(processors?|folders?|cure[sd]?|mend(s|ed|ing)?|twins?|stand-ins?|serve[sd]?|judge[sd]?|floors?)\b",
+    re.I,
 )
 ON_PATH = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -74,7 +75,11 @@ def test_a_guides_commands_print_what_it_shows(workspace, guide):
     assert any(shown for _, shown in commands)
     for command, shown in commands:
         done = subprocess.run(
-            ["bash", "-c", f"exec 2>&1; {command}"], cwd=workspace, env=ON_PATH, capture_output=True, text=True
+            ["bash", "-c", f"exec 2>&1; {command}"],
+            cwd=workspace,
+            env=ON_PATH,
+            capture_output=True,
+            text=True,
         )
         assert done.returncode == int(command.partition("# exits with ")[2] or 0), f"{command}\n{done.stdout}"
         printed = map(without_figures, done.stdout.splitlines())

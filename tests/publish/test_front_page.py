@@ -20,7 +20,8 @@ onload = () => {
   const page = frames[0].document, form = page.querySelector("form");
   const seen = CHOICES.map(choice => {
     form.reset();
-    for (const [name, value] of Object.entries(choice)) form.elements[name][name == "all" ? "checked" : "value"] = value;
+    for (const [name, value] of Object.entries(choice))
+      form.elements[name][name == "all" ? "checked" : "value"] = value;
     form.dispatchEvent(new Event("change"));
     const shown = [...page.querySelectorAll("[data-installer=uv] pre")].filter(each => each.checkVisibility());
     return [...shown, page.getElementById("status")].map(each => each.textContent);

@@ -47,7 +47,7 @@ def linked_files(site):
     for channel in site.glob("*/index.html"):
         pages += [channel.parent / a["href"] / "index.html" for a in elements(channel, "a")]
     found = set()
-    for page, anchor in ((page, anchor) for page in pages for anchor in elements(page, "a")):
+    for page, anchor in [(each, a) for each in pages for a in elements(each, "a")]:
         name, _, digest = anchor["href"].partition("#")
         for suffix, expected in (("", digest), (".metadata", anchor["data-core-metadata"])):
             data = (page.parent / (unquote(name) + suffix)).read_bytes()

@@ -162,7 +162,7 @@ def test_a_set_that_cannot_be_had_gives_way_to_its_essential_part(channel, tmp_p
 
 def test_a_channel_that_fails_is_not_taken_to_lack_a_package(channel):
     channel.faults = [(503, {})] * 50
-    with open_session(Settings()) as session, pytest.raises(NetworkError, match="repodata.json"):
+    with open_session(Settings()) as session, pytest.raises(NetworkError, match=r"repodata\.json"):
         conda.prefix("build-tools", conda.PackageSet("linux-64", ("demo",), essential=ESSENTIAL), session)
 
 

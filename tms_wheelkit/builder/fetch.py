@@ -198,7 +198,9 @@ def _clone(repository: _Repository, scratch: Path, *, offline: bool) -> Source:
     run(f"the submodules of {repository}", "submodule", "--quiet", "update", "--init", "--recursive")
     folder = (top / repository.subdirectory).resolve()
     if not folder.is_relative_to(top) or not folder.is_dir():
-        raise InputError(f"{repository} has no directory {repository.subdirectory}", fix="check #subdirectory=")
+        raise InputError(
+            f"{repository} has no directory {repository.subdirectory}", fix="check #subdirectory="
+        )
     return Source(folder, fetched=f"{urls.shown(repository.url)}@{commit[:12]}", commit=commit)
 
 

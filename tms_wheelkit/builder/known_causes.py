@@ -161,7 +161,9 @@ _CAUSES: tuple[tuple[str, Callable[[str], str | _X86Code]], ...] = (
     (
         r"ld: (\S+): error adding symbols: file in wrong format"
         r"|skipping incompatible (\S+) when .*\n.*cannot find",
-        _fixed("{} was built for another architecture: build it from source, or take it out of the source tree"),
+        _fixed(
+            "{} was built for another architecture: build it from source, or take it out of the source tree"
+        ),
     ),
 )
 

@@ -100,7 +100,9 @@ def private_copy(source: Source, job: Job, settings: Settings, parent: Path) -> 
     if stale := copier.stale_binaries:
         others = f" and {len(stale) - 1} more" if len(stale) > 1 else ""
         keep = (
-            "" if source.is_temporary else " (to keep one, track it in git or name its directory in --lib-dir)"
+            ""
+            if source.is_temporary
+            else " (to keep one, track it in git or name its directory in --lib-dir)"
         )
         progress.step(f"Leaving out compiled files: {os.path.relpath(stale[0], source.folder)}{others}{keep}")
     if source.patches:

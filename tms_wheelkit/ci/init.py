@@ -128,7 +128,8 @@ def _place_in_repository(project: Path) -> tuple[Path, str]:
         return folder, os.fsencode(source).decode()
     except UnicodeError:
         raise InputError(
-            f"the directory name {source} is not UTF-8, so no workflow can name it", fix="rename the directory"
+            f"the directory name {source} is not UTF-8, so no workflow can name it",
+            fix="rename the directory",
         ) from None
 
 

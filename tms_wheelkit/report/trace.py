@@ -64,7 +64,9 @@ def _search_lines(search: Search) -> Iterator[str]:
         attempts = list(group)
         yield f" search path={':'.join(attempt.entry for attempt in attempts)}\t\t({tag} from file {owner})"
         for attempt in attempts:
-            outside = f"  passing over {attempt.entry or 'an empty entry'}: not a directory of the installation"
+            outside = (
+                f"  passing over {attempt.entry or 'an empty entry'}: not a directory of the installation"
+            )
             yield outside if attempt.path is None else f"  trying file={attempt.path}"
     results = {"found": f"found {search.file}", "system": "left to the machine", "missing": "not found"}
     details = filter(None, [search.provider, search.remark])

@@ -155,7 +155,10 @@ class Settings:
     )
     native_arm = Key(switch(), "matrix init", "", "Build aarch64 on ARM runners, not by cross-compiling.")
     link_mode = Key(
-        choice("auto", "runpath", "rpath", "preload"), _WRITERS, "", "How libraries find their dependencies: by RUNPATH, by RPATH, or by a module that loads them first."
+        choice("auto", "runpath", "rpath", "preload"),
+        _WRITERS,
+        "",
+        "How libraries find their dependencies: by RUNPATH, by RPATH, or by a module that loads them first.",
     )
     lib_dir = Key(many(values.path), _WRITERS, "DIR", "Where to find libraries to copy into the wheel.")
     exclude = Key(many(str, WORDS), _JUDGES, "SONAME", "A library that users bring themselves; globs work.")
@@ -163,7 +166,10 @@ class Settings:
     keep_gpu = Key(values.gpus(), "repair", "GPU", "Remove the device code that none of these GPUs uses.")
     strip = Key(switch(), _WRITERS, "", "Move debug information to debug/ below the output directory.")
     plat = Key(
-        one(values.manylinux_tag), _JUDGES, "TAG", "The manylinux policy that the wheel must meet, such as manylinux_2_28."
+        one(values.manylinux_tag),
+        _JUDGES,
+        "TAG",
+        "The manylinux policy that the wheel must meet, such as manylinux_2_28.",
     )
     max_size = Key(
         one(values.size),
@@ -180,7 +186,11 @@ class Settings:
     )
     dry_run = Key(switch(), _WRITERS, "", "Print the plan and change nothing.", in_file=False)
     keep_build = Key(
-        switch(), "build", "", "Keep the build directory, and print how to enter its environment.", in_file=False
+        switch(),
+        "build",
+        "",
+        "Keep the build directory, and print how to enter its environment.",
+        in_file=False,
     )
     objects = Key(
         one(values.path),
@@ -256,9 +266,15 @@ class Settings:
     jobs = Key(
         one(values.positive), _JUDGES, "N", "Parallel jobs. Default: as many as the cores and memory allow."
     )
-    index_url = Key(one(str), _INDEX_USERS, "URL", "The main package index. Default: the one in pip's or uv's settings.")
-    extra_index_url = Key(many(str, r"\s+"), _INDEX_USERS, "URL", "Another package index to search, as in pip.")
-    find_links = Key(many(str), _INDEX_USERS, "DIR|URL", "A directory or page of wheels to search, as in pip.")
+    index_url = Key(
+        one(str), _INDEX_USERS, "URL", "The main package index. Default: the one in pip's or uv's settings."
+    )
+    extra_index_url = Key(
+        many(str, r"\s+"), _INDEX_USERS, "URL", "Another package index to search, as in pip."
+    )
+    find_links = Key(
+        many(str), _INDEX_USERS, "DIR|URL", "A directory or page of wheels to search, as in pip."
+    )
     no_index = Key(switch(), _INDEX_USERS, "", "Search only --find-links.")
     offline = Key(switch(), _INDEX_USERS, "", "Use only the cache and the built-in catalogue.")
 

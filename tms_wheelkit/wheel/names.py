@@ -97,7 +97,10 @@ def collisions(members: Iterable[Member]) -> Iterator[Defect]:
             folders.add(path)
     for path in sorted(folders & owners.keys()):
         yield Defect(
-            check="archive-format", file=owners[path].name, message="is both a file and a directory", fix=_RENAME
+            check="archive-format",
+            file=owners[path].name,
+            message="is both a file and a directory",
+            fix=_RENAME,
         )
 
 

@@ -225,7 +225,9 @@ def _site_packages(prefix: Path) -> tuple[Path, PythonVersion]:
     if len(found) == 1:
         return found[0][0], PythonVersion(int(found[0][1][1]), bool(found[0][1][2]))
     if found:
-        raise InputError(f"{prefix} has several directories of packages", fix=f"name one, such as {found[-1][0]}")
+        raise InputError(
+            f"{prefix} has several directories of packages", fix=f"name one, such as {found[-1][0]}"
+        )
     trouble = "has no lib/python3.*/site-packages" if prefix.exists() else "does not exist"
     raise InputError(
         f"{prefix} is no Python environment: it {trouble}", fix="name the directory that holds bin/ and lib/"

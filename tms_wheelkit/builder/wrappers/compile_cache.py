@@ -77,7 +77,7 @@ def write_cached(path: Path, compiler: Path, identity: str, caching: Caching) ->
 def nvcc_identity(tools: str, cpu: Cpu | None, x86_headers: Path | None, *, orders_text: bool) -> str:
     """With all that changes the flags of nvcc's parts, which are not among nvcc's."""
     scripts = "".join(map(packaged_text, ("gcc.sh", "nvcc_host.sh", "nvcc_part.sh")))
-    more = filter(None, (cpu and cpu.mcpu, x86_headers and x86_headers.name))
+    more = [*([cpu.mcpu] if cpu else []), *([x86_headers.name] if x86_headers else [])]
     return words(" ".join([tools, str(orders_text), hashlib.sha256(scripts.encode()).hexdigest(), *more]))
 
 

@@ -126,7 +126,11 @@ def test_a_cut_or_damaged_archive_is_refused(unpack, pack):
     whole = pack(*(entry(f"p/{n}", data=random.Random(n).randbytes(3000)) for n in range(4)))
     middle = len(whole) // 2
     damaged = whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :]
-    for content in (damaged, *(whole[:size] for size in (20, middle, len(whole) - 4))):
+    for content in (
+        damaged,
+        whole[:middle] + whole[middle + 9 :],
+        *(whole[:size] for size in (20, middle, len(whole) - 4)),
+    ):
         with pytest.raises(InputError, match="cut short or corrupt"):
             unpack(content)
 

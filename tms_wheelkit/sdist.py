@@ -1,6 +1,7 @@
 """Reading and unpacking an sdist, whoever made it."""
 
 import calendar
+import errno
 import io
 import lzma
 import os
@@ -60,8 +61,8 @@ def open_sdist(archive: Path) -> Iterator[Iterator[Member]]:
         with closing(_members(archive)) as members:
             yield _checked(archive, members)
     except (*_DAMAGE, NotImplementedError, OSError) as error:
-        # gzip and bz2 report damage as an OSError without a number.
-        if isinstance(error, OSError) and error.errno:
+        # gzip and bz2 report damage as an OSError without a number. zipfile seeks to a negative offset.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
         raise InputError(f"{archive} is cut short or corrupt ({error})", fix=_DOWNLOAD_AGAIN) from None
 

@@ -1,8 +1,11 @@
 """Sound inputs for each fuzzer to start from."""
 
+import io
 import struct
+import tarfile
 import tempfile
 import zipfile
+from pathlib import Path
 
 from fuzz.targets import SEPARATOR
 from tests.support.binaries import library, program
@@ -19,7 +22,22 @@ _SMALL = ("-s", "-Wl,-z,max-page-size=4096,-z,noseparate-code,-z,norelro", "-ldl
 
 
 def seeds(target: str) -> list[bytes]:
-    return {"zip": _zips, "dist-info": _dist_infos, "elf": _elves, "fatbin": _fatbins}[target]()
+    makers = {"zip": _zips, "dist-info": _dist_infos, "elf": _elves, "fatbin": _fatbins, "sdist": _sdists}
+    if target in makers:
+        return makers[target]()
+    return [file.read_bytes() for file in sorted(Path(__file__).with_name("texts").glob(f"{target}.*"))]
+
+
+def _sdists() -> list[bytes]:
+    archives = []
+    for form in (tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
+        with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w", format=form) as archive:
+            for name, kind in (("a", tarfile.REGTYPE), ("é", tarfile.LNKTYPE), ("c" * 110, tarfile.SYMTYPE)):
+                member = tarfile.TarInfo(f"demo/{name}")
+                member.type, member.linkname = kind, "demo/a"
+                archive.addfile(member)
+        archives.append(buffer.getvalue().rstrip(b"\0") + bytes(1536))
+    return [*archives, *_zips()]
 
 
 def _members() -> dict[str, bytes]:

@@ -1,4 +1,4 @@
-"""What each fuzzer runs. A target may return or meet an InputError; any other exception is a bug."""
+"""What each fuzzer runs. A target may return or meet one of our own errors; any other exception is a bug."""
 
 import atexit
 import io
@@ -8,15 +8,44 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
+from tms_wheelkit.builder.diagnose import first_error
+from tms_wheelkit.builder.gpu_switches import likely_switches
+from tms_wheelkit.builder.project import read_project
+from tms_wheelkit.ci.survey import survey
 from tms_wheelkit.cuda.fatbin import HeaderSpotter, read_containers
+from tms_wheelkit.cuda.prune import prune
 from tms_wheelkit.elf.image import BytesSource, MalformedError
-from tms_wheelkit.errors import InputError
+from tms_wheelkit.errors import InputError, NetworkError, SettingsError
+from tms_wheelkit.index.model import Platform, group_by_version
+from tms_wheelkit.index.pages import parse_page
+from tms_wheelkit.platforms import PythonVersion
+from tms_wheelkit.publish.front_page import front_page
+from tms_wheelkit.publish.pages import installer_pages
+from tms_wheelkit.publish.state import STATE_FILE, in_order, read_state, state_bytes
+from tms_wheelkit.scan.run import scan_source
+from tms_wheelkit.sdist import open_sdist
+from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.settings.sources import read_toml, with_project_settings
+from tms_wheelkit.verify.environment.requirement_files import read_wanted
 from tms_wheelkit.wheel.contents import read_binary
 from tms_wheelkit.wheel.read import read_members, read_wheel
 
 SEPARATOR = b"\n--\n"
 _FOLDER = Path(tempfile.mkdtemp(prefix="wheelkit-fuzz-"))
 atexit.register(shutil.rmtree, _FOLDER, ignore_errors=True)
+_SPARK = Platform("aarch64", PythonVersion(12))
+_H100 = Settings(keep_gpu="h100").keep_gpu
+
+
+def _saved(target: str, data: bytes, *names: str) -> Path:
+    """A folder in which each name has its part of the data."""
+    (folder := _FOLDER / target).mkdir(exist_ok=True)
+    parts = data.split(SEPARATOR, len(names) - 1) + [b""] * len(names)
+    for name, part in zip(names, parts, strict=False):
+        (folder / name).write_bytes(part)
+    return folder
 
 
 def zip_file(data: bytes) -> None:
@@ -46,6 +75,10 @@ def elf(data: bytes) -> None:
     assert (facts is not None) == data.startswith(b"\x7fELF")
     if facts and facts.is_dynamic and not facts.defects:
         assert facts.segments
+        file = _saved("elf", data, "k.so") / "k.so"
+        with suppress(MalformedError):
+            prune(file, _H100)
+        assert file.stat().st_size == len(data)
 
 
 def fatbin(data: bytes) -> None:
@@ -58,4 +91,80 @@ def fatbin(data: bytes) -> None:
     assert all(data.startswith(excerpt, offset) for offset, excerpt in excerpts)
 
 
-TARGETS = {"zip": zip_file, "dist-info": dist_info, "elf": elf, "fatbin": fatbin}
+def sdist(data: bytes) -> None:
+    with suppress(InputError), open_sdist(_saved("sdist", data, "demo.tar") / "demo.tar") as members:
+        for member in members:
+            assert not member.name.startswith("/") and ".." not in member.name.split("/")
+            if member.kind == "file":
+                with member.open() as content:
+                    content.read(1 << 20)
+
+
+def c_source(data: bytes) -> None:
+    report = scan_source(_saved("c", data, "kernel.cu", "simd.h"), Settings())
+    assert all(finding.fix for finding in report.findings)
+
+
+def build_files(data: bytes) -> None:
+    folder = _saved("build", data, "setup.py", "CMakeLists.txt", "Makefile", "meson.options")
+    scan_source(folder, Settings())
+    likely_switches(folder)
+    read_project(folder)
+    with suppress(SettingsError):
+        list(survey(folder, {}))
+
+
+def settings(data: bytes) -> None:
+    folder = _saved("settings", data, "pyproject.toml")
+    for read in (
+        lambda: with_project_settings(Settings(), folder),
+        lambda: read_project(folder),
+        lambda: list(survey(folder, read_toml(folder / "pyproject.toml"))),
+    ):
+        with suppress(InputError, SettingsError):
+            read()
+
+
+def requirements(data: bytes) -> None:
+    for name in ("requirements.txt", "pylock.toml"):
+        with suppress(InputError, SettingsError):
+            read_wanted([_saved("requirements", data, name) / name]).for_platform(_SPARK)
+
+
+def index_page(data: bytes) -> None:
+    for content_type in ("text/html", "application/json"):
+        with suppress(NetworkError):
+            rows = parse_page(data, "https://example.invalid/simple/demo/", content_type)
+            assert all(row[1].startswith(("https://", "http://")) for row in rows)
+            group_by_version(canonicalize_name("demo"), rows)
+
+
+def site(data: bytes) -> None:
+    try:
+        wheels = in_order(read_state(_saved("site", data, STATE_FILE)))
+    except (InputError, SettingsError):
+        return
+    assert read_state(_saved("site", state_bytes(wheels), STATE_FILE)) == wheels
+    for page in (front_page(wheels), *installer_pages(wheels).values()):
+        assert "<injected" not in page
+
+
+def build_log(data: bytes) -> None:
+    line, _ = first_error(_saved("log", data, "build.log") / "build.log")
+    assert len(line) < 1000
+
+
+TARGETS = {
+    "zip": zip_file,
+    "dist-info": dist_info,
+    "elf": elf,
+    "fatbin": fatbin,
+    "sdist": sdist,
+    "c": c_source,
+    "build-files": build_files,
+    "settings": settings,
+    "requirements": requirements,
+    "index-page": index_page,
+    "site": site,
+    "build-log": build_log,
+}

@@ -102,7 +102,7 @@ class Pages:
     def _file_rows(self, path: Path) -> list[Row]:
         if path.suffix not in (".html", ".htm"):
             return [[path.name, path.as_uri()]]
-        return self._without_credentials(_parse(path.read_bytes(), path.as_uri(), "text/html"))
+        return self._without_credentials(parse_page(path.read_bytes(), path.as_uri(), "text/html"))
 
     def _without_credentials(self, rows: list[Row]) -> list[Row]:
         return [[row[0], self._http.take_credentials(row[1]), *row[2:]] for row in rows]
@@ -143,7 +143,7 @@ class Pages:
             return kept["files"]
         if not reply.ok and not (name and self._means_absent(reply, base)):
             raise reply.refusal()
-        linked = _parse(reply.body, reply.url, reply.headers.get("Content-Type", "")) if reply.ok else []
+        linked = parse_page(reply.body, reply.url, reply.headers.get("Content-Type", "")) if reply.ok else []
 
         def files(rows: list[Row]) -> object:
             return group_by_version(name, rows) if name else rows
@@ -176,7 +176,7 @@ def _validators(reply: net.Reply) -> dict[str, str]:
     return {ask: reply.headers[told] for ask, told in pairs if reply.ok and told in reply.headers}
 
 
-def _parse(body: bytes | None, url: str, content_type: str) -> list[Row]:
+def parse_page(body: bytes | None, url: str, content_type: str) -> list[Row]:
     if body is None:
         raise NetworkError(f"{urls.shown(url)} is larger than {_LARGEST_PAGE >> 20} MiB", fix="check the URL")
     try:

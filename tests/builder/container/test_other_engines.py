@@ -10,6 +10,7 @@ from tests.support.cli import COMMAND
 from tests.support.long_compiles import salt
 from tests.support.projects import CSRC
 from tests.support.toolchain_builds import PROJECTS
+from tms_wheelkit.platforms import host_arch
 
 pytestmark = pytest.mark.real
 
@@ -28,17 +29,8 @@ def built_twice(engine, image, source, *arguments):
     project = shutil.copytree(source, engine.folder / "project")
     for file in (*project.rglob("*.c"), *project.rglob("*.cpp"), *project.rglob("*.cu")):
         file.write_text(f"{file.read_text()}\nint {salt()};\n")  # so that no earlier run has compiled it
-    command = [
-        *COMMAND,
-        "build",
-        project,
-        "--engine",
-        engine.name,
-        "--image",
-        image,
-        "--python",
-        images.PYTHON,
-    ]
+    command = [*COMMAND, "build", project, "--engine", engine.name, "--image", image]
+    command += ["--arch", host_arch(), "--python", images.PYTHON]
     first, again = (
         json.loads(engine.run(*command, "--gpu=h100", "--format=json", *arguments)) for _ in range(2)
     )

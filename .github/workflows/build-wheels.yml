@@ -118,7 +118,7 @@ jobs:
     needs: plan
     if: inputs.shards
     runs-on: ${{ endsWith(matrix.runner, '-arm') && (inputs.arm-runner || matrix.runner) || inputs.runner }}
-    container: ${{ inputs.container }}
+    container: ${{ inputs.container }} # zizmor: ignore[unpinned-images] The caller names it.
     continue-on-error: true # the build compiles what a shard did not, and reports any error in it
     strategy:
       fail-fast: false
@@ -163,7 +163,7 @@ jobs:
     needs: [plan, shard]
     if: ${{ !cancelled() && needs.plan.result == 'success' }}
     runs-on: ${{ endsWith(matrix.runner, '-arm') && (inputs.arm-runner || matrix.runner) || inputs.runner }}
-    container: ${{ inputs.container }}
+    container: ${{ inputs.container }} # zizmor: ignore[unpinned-images] The caller names it.
     strategy:
       fail-fast: false
       matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}

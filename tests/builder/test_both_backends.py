@@ -218,7 +218,9 @@ extern "C" int value(void) { return VALUE; }
 
 
 def test_a_rebuild_compiles_only_what_changed(backend, tmp_path):
-    compile_it = "subprocess.run('nvcc -c -Xcompiler -fPIC k.cu -o k.o', shell=True, check=True)"
+    # A frontend may also run setup.py to ask for its requirements.
+    compile_it = "import sys\nif 'bdist_wheel' in sys.argv:\n"
+    compile_it += "    subprocess.run('nvcc -c -Xcompiler -fPIC k.cu -o k.o', shell=True, check=True)"
     objects = ["k.o", "-L/usr/local/cuda/lib64", "-lcudart"]
     project = project_in(tmp_path / "tiny", f"int {salt()};", prelude=compile_it, objects=objects)
     kernel = f"{BOTH_PASSES}int {salt()};"

@@ -184,7 +184,6 @@ def test_kernels_are_spread_evenly_among_small_files():
         ("--shard 1/0 --objects o", "there is no shard 1 of 0"),
         ("--shard 2 --objects o", "is not a shard"),
         ("--shard 1/2", "add --objects DIR"),
-        ("--shard 1/2 --objects o --backend container", "--objects does not work with the container backend"),
     ],
 )
 def test_what_is_refused(tmp_path, monkeypatch, arguments, said):

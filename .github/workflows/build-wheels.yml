@@ -1,5 +1,6 @@
 # A reusable workflow: one job for each build in the project's settings, then one that makes the wheels into a
 # release, verifies it and uploads it as one artifact. With `shards`, jobs that share the compiling come first.
+# The action is used from a checkout, not as `$/`, so that a copy of this file works in another repository too.
 name: Build wheels
 
 on:
@@ -90,7 +91,7 @@ jobs:
             exit 1
           fi
       - id: matrix
-        uses: ./.tms-wheelkit
+        uses: ./.tms-wheelkit # zizmor: ignore[self-repository]
         with:
           command: matrix
           source: ${{ inputs.source }}
@@ -102,7 +103,7 @@ jobs:
           args: ${{ (inputs.native-arm || inputs.arm-runner) && '--native-arm' || '' }}
       - id: shards
         if: inputs.shards
-        uses: ./.tms-wheelkit
+        uses: ./.tms-wheelkit # zizmor: ignore[self-repository]
         with:
           command: matrix
           source: ${{ inputs.source }}
@@ -137,7 +138,7 @@ jobs:
           persist-credentials: false
       - if: matrix.qemu
         uses: docker/setup-qemu-action@96fe6ef7f33517b61c61be40b68a1882f3264fb8 # v4.2.0
-      - uses: ./.tms-wheelkit
+      - uses: ./.tms-wheelkit # zizmor: ignore[self-repository]
         with:
           source: ${{ inputs.source }}
           config: ${{ inputs.config }}
@@ -188,7 +189,7 @@ jobs:
           pattern: objects-of-${{ inputs.artifact }}--${{ matrix.arch }}-${{ matrix.cuda }}-${{ matrix.torch }}--*
           path: ${{ runner.temp }}/objects
           merge-multiple: true
-      - uses: ./.tms-wheelkit
+      - uses: ./.tms-wheelkit # zizmor: ignore[self-repository]
         with:
           source: ${{ inputs.source }}
           config: ${{ inputs.config }}
@@ -226,7 +227,7 @@ jobs:
           pattern: part-of-${{ inputs.artifact }}--*
           path: ${{ runner.temp }}/built
           merge-multiple: true
-      - uses: ./.tms-wheelkit
+      - uses: ./.tms-wheelkit # zizmor: ignore[self-repository]
         env:
           GH_TOKEN: ${{ inputs.publishes-to == 'github' && github.token || '' }}
         with:

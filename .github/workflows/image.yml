@@ -34,7 +34,7 @@ jobs:
         with:
           persist-credentials: false
       - run: docker build --file docker/Dockerfile --build-arg CUDA --tag "$TAG" .
-      - uses: ./
+      - uses: ./ # zizmor: ignore[self-repository]
         env:
           TMS_WHEELKIT_IMAGE: ${{ env.TAG }}
         with:

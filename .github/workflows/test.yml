@@ -27,13 +27,13 @@ jobs:
       - run: make test
 
   cross-built-demo:
-    uses: ./.github/workflows/build-wheels.yml
+    uses: ./.github/workflows/build-wheels.yml # zizmor: ignore[self-repository]
     with:
       source: csrc
       artifact: cross-built-demo
 
   native-demo:
-    uses: ./.github/workflows/build-wheels.yml
+    uses: ./.github/workflows/build-wheels.yml # zizmor: ignore[self-repository]
     with:
       source: csrc
       native-arm: true
@@ -51,7 +51,7 @@ jobs:
         with:
           name: cross-built-demo
           path: wheelhouse
-      - uses: ./
+      - uses: ./ # zizmor: ignore[self-repository]
         with:
           command: verify
           wheels: wheelhouse/*_aarch64.whl

@@ -24,6 +24,8 @@ REF_VARIABLE = "WHEELKIT_REF"
 _TEMPLATES = Path(__file__).parent / "templates"
 _REUSABLE = "build-wheels.yml"
 _COPY = "tms-wheelkit.yml"
+# zizmor suggests `$/`, which cannot name another repository's checkout, and which actionlint does not know.
+_BY_PATH = "# zizmor: ignore[self-repository]"
 _TOOL = {"repository": "${{ vars." + REPOSITORY_VARIABLE + " }}", "ref": "${{ vars." + REF_VARIABLE + " }}"}
 _ON_A_RELEASE = "  release:\n    types: [published]"
 _ON_A_TAG = '    tags: ["v[0-9]*", "[0-9]*"]'
@@ -161,7 +163,7 @@ def _build_job(source: str, branches: list[str], origin: Origin | None, publish:
     if origin:
         uses = f"{origin.repository}/.github/workflows/{_REUSABLE}@{origin.ref}"
     else:
-        uses = f"./.github/workflows/{_COPY}"
+        uses = f"./.github/workflows/{_COPY} {_BY_PATH}"
         inputs |= {f"tool-{name}": value for name, value in _TOOL.items()}
     return _template("wheels.yml") % {
         "branches": json.dumps(branches),
@@ -177,7 +179,7 @@ def _publish_job(settings: Settings, origin: Origin | None, publish: str | None)
         return _template("github-job.yml") % {
             "condition": condition,
             "checkout": "" if origin else _template("tool-checkout.yml") % _TOOL,
-            "uses": f"{origin.repository}@{origin.ref}" if origin else "./.tms-wheelkit",
+            "uses": f"{origin.repository}@{origin.ref}" if origin else f"./.tms-wheelkit {_BY_PATH}",
         }
     if _is_labelled(settings):  # PyPI refuses local versions
         return ""

@@ -27,6 +27,12 @@ from setuptools import Extension, setup
 module = Extension("_C", ["module.c"], [os.environ["CUDA_HOME"] + "/include"], extra_objects={objects})
 setup(name="tiny", version="1.0", ext_modules=[module])
 """
+# In a container, setup.py also runs to be asked for its requirements.
+COMPILE_KERNEL = """
+import subprocess, sys
+if "bdist_wheel" in sys.argv:
+    subprocess.run("nvcc -c -Xcompiler -fPIC k.cu -o k.o", shell=True, check=True)
+"""
 KERNEL = """
 namespace { __global__ void kernel(const char **out) { *out = __FILE__; } }
 extern "C" void launch(const char **out) { kernel<<<1, 1>>>(out); }
@@ -218,11 +224,8 @@ extern "C" int value(void) { return VALUE; }
 
 
 def test_a_rebuild_compiles_only_what_changed(backend, tmp_path):
-    # A frontend may also run setup.py to ask for its requirements.
-    compile_it = "import sys\nif 'bdist_wheel' in sys.argv:\n"
-    compile_it += "    subprocess.run('nvcc -c -Xcompiler -fPIC k.cu -o k.o', shell=True, check=True)"
     objects = ["k.o", "-L/usr/local/cuda/lib64", "-lcudart"]
-    project = project_in(tmp_path / "tiny", f"int {salt()};", prelude=compile_it, objects=objects)
+    project = project_in(tmp_path / "tiny", f"int {salt()};", prelude=COMPILE_KERNEL, objects=objects)
     kernel = f"{BOTH_PASSES}int {salt()};"
     write_files(project, {"k.cu": kernel, "device.h": "#define VALUE 1", "host.h": "#define VALUE 1"})
 
@@ -237,8 +240,7 @@ def test_a_rebuild_compiles_only_what_changed(backend, tmp_path):
 
 @pytest.mark.real
 def test_shards_give_the_wheel_of_one_build(backend, tmp_path):
-    compile_it = "import subprocess; subprocess.run('nvcc -c k.cu -o k.o', shell=True, check=True)"
-    project = write_files(many_files(tmp_path / "project", 3, compile_it), {"k.cu": KERNEL})
+    project = write_files(many_files(tmp_path / "project", 3, COMPILE_KERNEL), {"k.cu": KERNEL})
     compiled = []
     for number in (1, 2):
         shard = ("--shard", f"{number}/2", "--objects", tmp_path / f"objects/{number}")

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -11,6 +10,7 @@ import pytest
 from tests.support.binaries import module
 from tests.support.gpu_cases import code, kernel_library
 from tests.support.sites import elements, publish, served, wheel
+from tests.support.system import install_missing
 from tests.support.verifying import RUNTIME, calling
 from tests.support.wheels import AARCH64, X86_64
 
@@ -120,7 +120,7 @@ def test_a_browser_shows_the_newest_wheel_that_fits_and_loads_nothing_else(tmp_p
     ]
     visitor = tmp_path / "www" / "visit.html"
     visitor.write_text(_VISITOR.replace("CHOICES", json.dumps([choices for choices, _ in cases])))
-    assert shutil.which("chromium"), "this test needs chromium on PATH"
+    install_missing({"chromium": "/usr/bin/chromium"})
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
     flags += ["--disable-background-networking", "--disable-component-update", "--dump-dom"]
     flags += [f"--user-data-dir={tmp_path}/profile", *(["--no-sandbox"] if os.geteuid() == 0 else [])]

@@ -20,15 +20,15 @@ _NEEDED = {
 }
 
 
-def missing_packages():
+def missing_packages(needed=_NEEDED):
     return [
-        name for name, file in _NEEDED.items() if not (Path(file).exists() or shutil.which(Path(file).name))
+        name for name, file in needed.items() if not (Path(file).exists() or shutil.which(Path(file).name))
     ]
 
 
-def install_missing():
+def install_missing(needed=_NEEDED):
     with filelock.FileLock(Path(tempfile.gettempdir(), f"wheelkit-install-{os.geteuid()}.lock")):
-        if not (missing := missing_packages()):
+        if not (missing := missing_packages(needed)):
             return
         if not shutil.which("apt-get") or not (_IS_ROOT or shutil.which("sudo")):
             raise RuntimeError(

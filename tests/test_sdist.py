@@ -135,6 +135,11 @@ def test_a_cut_or_damaged_archive_is_refused(unpack, pack):
             unpack(content)
 
 
+def test_a_zip_member_without_a_name_is_refused(unpack):
+    with pytest.raises(InputError, match="a member has no name"):
+        unpack(zipped(entry("p/name")).replace(b"p/name", b"\0/name"))
+
+
 @pytest.mark.parametrize(
     ("content", "said"),
     [

@@ -180,6 +180,8 @@ def _zip_members(archive: Path) -> Generator[Member, None, None]:
         for member in file.infolist():
             if member.flag_bits & 1:
                 raise InputError(f"{archive} is encrypted", fix="unpack it yourself, and name the directory")
+            if not member.filename:
+                raise zipfile.BadZipFile("a member has no name")
             # A ZIP names no time zone, and may hold month 0. UTC gives every machine the same date.
             year, month, *rest = member.date_time
             mode, mtime = member.external_attr >> 16, calendar.timegm((year, min(max(month, 1), 12), *rest))

@@ -19,6 +19,7 @@ from tests.support.processes import is_running
 from tests.support.projects import MODULE, snapshot, started_until, wheels_in, write_files
 from tests.support.wheels import make_wheel, members_of
 from tms_wheelkit.files import remove_tree, sha256_of
+from tms_wheelkit.runtime.installer import FIXED_DATE
 
 SETUP = """
 import os, subprocess
@@ -155,9 +156,11 @@ def test_a_patch_is_built_and_recorded_and_the_hints_follow_it(backend, tmp_path
     )
 
 
-def test_a_rebuilt_requirement_in_find_links_is_the_one_that_is_used(backend, tmp_path):
+def test_a_rebuilt_requirement_in_find_links_is_the_one_that_is_used_and_has_a_fixed_date(backend, tmp_path):
     prelude = (
-        "import wheelkit_helper; open('said.h', 'w').write(f'const char *said = \"{wheelkit_helper.SAYS}\";')"
+        "import wheelkit_helper; open('said.h', 'w').write(f'const char *said = \"{wheelkit_helper.SAYS}\";')\n"
+        # Which of two equal headers `#pragma once` skips goes by their dates, and so would the compile cache's key.
+        f"assert os.stat(wheelkit_helper.__file__[:-2] + 'h').st_mtime == {FIXED_DATE}"
     )
     project = project_in(
         tmp_path / "tiny", '#include "said.h"', prelude=prelude, requires=["wheelkit_helper"]
@@ -165,7 +168,7 @@ def test_a_rebuilt_requirement_in_find_links_is_the_one_that_is_used(backend, tm
     for word in ("WAS_OLD", "NOW_NEW"):
         wheelkit_helper = make_wheel(
             tmp_path / "links",
-            {"wheelkit_helper.py": f"SAYS = {word!r}"},
+            {"wheelkit_helper.py": f"SAYS = {word!r}", "wheelkit_helper.h": ""},
             name="wheelkit_helper",
             tag="py3-none-any",
         )

@@ -21,6 +21,7 @@ from tms_wheelkit.files import link_or_copy, remove_tree
 from tms_wheelkit.index.config import Sources, index_address
 from tms_wheelkit.loader import manylinux
 from tms_wheelkit.net import authorities_file, netrc_login
+from tms_wheelkit.runtime.installer import FIXED_DATE
 from tms_wheelkit.session import Session
 
 # It travels inside the project, which cibuildwheel copies: unlike a mount, that reaches a remote engine.
@@ -53,6 +54,7 @@ def write_payload(
         "no_cache": packaged_text("no_cache.sh") if attempt.division else "",
         "requirements": [*map(str, requirements.wanted)] if requirements.needs_installer else [],
         "before_build": inputs.before_build,
+        "date": FIXED_DATE,
         "ask_backend": setup.project.isolated,
         "config_settings": for_pep517(config_settings(setup, attempt)),
         "never_collect": sorted({*_provided_elsewhere(), *excluded}),

@@ -175,6 +175,17 @@ def backend_requirements(plan: Plan) -> list[str]:
     return sorted(line for line in wanted if any(build.check_dependency(line)))
 
 
+def fix_dates(site_packages: Path, date: int) -> None:
+    """For `#pragma once`, gcc takes equal headers for one only if their dates agree, and pip's are the clock's.
+
+    The image's own files stay, since the engine would copy each; and so do modules, whose bytecode names their date.
+    """
+    began = (HERE / "packages").lstat().st_mtime
+    for file in site_packages.rglob("*"):
+        if file.suffix != ".py" and file.lstat().st_mtime >= began:
+            os.utime(file, (date, date), follow_symlinks=False)
+
+
 def prepare_requirements(plan: Plan) -> None:
     install(map(str, sorted(HERE.glob("wheels/*.whl"))), from_host=True)
     shutil.rmtree(HERE / "wheels")  # with torch, gigabytes
@@ -190,6 +201,7 @@ def prepare_requirements(plan: Plan) -> None:
             raise SetupError(f"--before-build ended with exit status {status}")
     if plan["ask_backend"]:
         install(backend_requirements(plan))
+    fix_dates(site_packages, plan["date"])
     for ninja in programs(["ninja"]):  # meson calls it with no -j
         wrap(ninja, "#!/bin/sh\nexec ", ' ${MAX_JOBS:+-j "$MAX_JOBS"} "$@"\n')
 

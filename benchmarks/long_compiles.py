@@ -3,9 +3,7 @@
 Name the parts to run: pythons, shards, flash-attn. Each takes ten minutes or more.
 """
 
-import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -31,9 +29,11 @@ def on_new_machine(folder: Path) -> tuple[str, str]:
 
 
 def pythons(folder: Path) -> dict[str, bool]:
-    project, four = ("causal-conv1d==1.7.0", "--gpu", "gh200", "--torch", "2.11"), "3.10,3.11,3.12,3.13"
-    no_kernels = ("--env", "CAUSAL_CONV1D_SKIP_CUDA_BUILD=TRUE", "--python", four)
-    measure("downloading, with no compile", build(folder, *project, *no_kernels), exit_codes=(0, 1))
+    project = ("causal-conv1d==1.7.0", "--gpu", "gh200", "--torch", "2.11")
+    # One at a time: a wheel with no kernels covers the later Pythons, which would then not be fetched.
+    for python in ("3.10", "3.11", "3.12", "3.13"):
+        no_kernels = ("--env", "CAUSAL_CONV1D_SKIP_CUDA_BUILD=TRUE", "--python", python)
+        measure("downloading, with no compile", build(folder, *project, *no_kernels), exit_codes=(0, 1))
     machine = on_new_machine(folder)
     one = measure("one Python", build(folder, *project, *machine, "--python", "3.11"))
     rest = measure("the other three", build(folder, *project, *machine, "--python", "3.10,3.12,3.13"))
@@ -75,8 +75,7 @@ def flash_attn(folder: Path) -> dict[str, bool]:
     command = build(folder, "flash-attn==2.8.3", *shard)
     sample = measure("a few files", command, env=FROM_SCRATCH)
     wait = measure("the same, cached", command)
-    report = subprocess.run([*command, "--format", "json"], capture_output=True, check=True).stdout
-    files = json.loads(report)["compiles"]["reused"]
+    files = len(list((folder / "objects").glob("*.compiled")))
     scale = FLASH_ATTN_FILES / files
     estimate = Measurement(
         f"estimate for all {FLASH_ATTN_FILES}",

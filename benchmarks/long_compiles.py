@@ -51,7 +51,10 @@ def pythons(folder: Path) -> dict[str, bool]:
 
 
 def shards(folder: Path) -> dict[str, bool]:
-    project, objects = ("gsplat==1.5.3", "--gpu", "spark"), ("--objects", folder / "objects")
+    project, objects = (
+        ("gsplat==1.5.3", "--gpu", "spark", "--torch", "2.11"),
+        ("--objects", folder / "objects"),
+    )
     measure(
         "downloading, with no compile", build(folder, *project, "--env", "BUILD_NO_CUDA=1"), exit_codes=(0, 1)
     )

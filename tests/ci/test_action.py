@@ -17,8 +17,10 @@ from tests.support.github import ROOT, TOOL, Runner
 from tests.support.github_server import GitHubServer
 from tests.support.index_server import IndexServer
 from tests.support.projects import write_files
+from tests.support.session import default_session
 from tests.support.wheels import make_wheel
 from tms_wheelkit import cache
+from tms_wheelkit.builder.wrappers.compile_cache import provision_build_tools
 from tms_wheelkit.ci import action, job_cache
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.runtime.host import write_script
@@ -230,7 +232,7 @@ def test_jobs_share_a_toolchain_entry_but_not_their_compile_results():
 
 
 def test_results_that_a_build_did_not_use_leave_its_entry(tmp_path, monkeypatch):
-    ccache = next(cache.section("toolchain").glob("build-tools-*/bin/ccache"))
+    ccache = provision_build_tools(host_arch(), default_session()) / "bin" / "ccache"
     compiler = binaries.compilers(host_arch()).cc
     monkeypatch.setenv("TMS_WHEELKIT_CACHE_DIR", str(tmp_path / "cache"))
     write_files(tmp_path, {"old.c": "int old;", "kept.c": "int kept;"})

@@ -1,5 +1,6 @@
 """Sound sdists unpack whole; unsafe, cut and oversized ones are refused."""
 
+import errno
 import gzip
 import io
 import os
@@ -133,6 +134,12 @@ def test_a_cut_or_damaged_archive_is_refused(unpack, pack):
     ):
         with pytest.raises(InputError, match="cut short or corrupt"):
             unpack(content)
+
+
+def test_a_fault_of_the_disk_is_not_blamed_on_the_archive(tmp_path):
+    (tmp_path / "sdist").write_bytes(zipped(entry("p/name")))
+    with pytest.raises(OSError, match="refused"), sdist.open_sdist(tmp_path / "sdist"):
+        raise OSError(errno.EINVAL, "refused")
 
 
 def test_a_zip_member_without_a_name_is_refused(unpack):

@@ -1,7 +1,6 @@
 """Reading and unpacking an sdist, whoever made it."""
 
 import calendar
-import errno
 import io
 import lzma
 import os
@@ -61,8 +60,8 @@ def open_sdist(archive: Path) -> Iterator[Iterator[Member]]:
         with closing(_members(archive)) as members:
             yield _checked(archive, members)
     except (*_DAMAGE, NotImplementedError, OSError) as error:
-        # gzip and bz2 report damage as an OSError without a number. zipfile seeks to a negative offset.
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+        # gzip and bz2 report damage as an OSError without a number.
+        if isinstance(error, OSError) and error.errno is not None:
             raise
         raise InputError(f"{archive} is cut short or corrupt ({error})", fix=_DOWNLOAD_AGAIN) from None
 
@@ -176,8 +175,11 @@ def _tar_members(archive: Path) -> Generator[Member, None, None]:
 
 
 def _zip_members(archive: Path) -> Generator[Member, None, None]:
+    size = archive.stat().st_size
     with zipfile.ZipFile(archive) as file:
         for member in file.infolist():
+            if not 0 <= member.header_offset < size:  # zipfile would seek there, and fail as a disk does
+                raise zipfile.BadZipFile("a member lies outside the file")
             if member.flag_bits & 1:
                 raise InputError(f"{archive} is encrypted", fix="unpack it yourself, and name the directory")
             if not member.filename:

@@ -38,6 +38,8 @@ def _text(raw: object) -> str:
     if isinstance(raw, bool) or not isinstance(raw, str | int | float | Path):
         kind = {bool: "true or false", dict: "a table", list: "a list"}.get(type(raw), type(raw).__name__)
         raise SettingsError(f"expected text, not {kind}", fix='write one value in quotes, as "..."')
+    if "\0" in str(raw):
+        raise SettingsError(f"{str(raw)!r} holds a null character", fix="remove it")
     return raw.strip() if type(raw) is str else raw if isinstance(raw, Number) else str(raw)
 
 
@@ -207,10 +209,10 @@ def manylinux_tag(text: str) -> str:
 
 
 def size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*((?:[kmg]i?)?)b?", text.lower())
-    if not match or not float(match[1]):
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*((?:[kmg]i?)?)b?", text.lower())
+    if not match or not (count := round(float(match[1]) * _SIZE_UNITS[match[2]])):
         raise SettingsError(f"{text!r} is not a size", fix="write one such as 100MiB or 1.5GB")
-    return round(float(match[1]) * _SIZE_UNITS[match[2]])
+    return count
 
 
 def duration(text: str, examples: str = "30d, 2w or 12h") -> float:

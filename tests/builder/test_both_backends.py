@@ -160,8 +160,7 @@ def test_a_rebuilt_requirement_in_find_links_is_the_one_that_is_used_and_has_a_f
     prelude = (
         "import wheelkit_helper; open('said.h', 'w').write(f'const char *said = \"{wheelkit_helper.SAYS}\";')\n"
         # Which of two equal headers `#pragma once` skips goes by their dates, and so would the compile cache's key.
-        "import sys\nif 'bdist_wheel' in sys.argv:\n"
-        f"    assert os.stat(wheelkit_helper.__file__[:-2] + 'h').st_mtime == {FIXED_DATE}"
+        f"assert os.stat(wheelkit_helper.__file__[:-2] + 'h').st_mtime == {FIXED_DATE}"
     )
     project = project_in(
         tmp_path / "tiny", '#include "said.h"', prelude=prelude, requires=["wheelkit_helper"]

@@ -108,7 +108,7 @@ def prepare_gcc(plan: Plan, switch: str) -> None:
         identity = f'WHEELKIT_GCC_IDENTITY="{version_hash(gcc, "-v")} $({sizes} "$WHEELKIT_GCC")"'
         calls = f'[ -n "$WHEELKIT_IN_NVCC" ] && exec {wrappers}/nvcc-host "$@"\nexec {wrappers}/gcc "$@"\n'
         real = wrap(gcc, f"#!/bin/sh\n{switch}export WHEELKIT_GCC=", f"\nexport {identity}\n{calls}")
-        if not (HERE / "gcc").exists():  # for a shard's stand-ins
+        if not (HERE / "gcc").exists():  # for a shard's stubs
             (HERE / "gcc").symlink_to(real)
 
 
@@ -129,7 +129,7 @@ def prepare_tools(plan: Plan) -> None:
     (HERE / "packages").symlink_to(sysconfig.get_path("purelib"))
     prepare_nvcc(plan, switch)
     prepare_gcc(plan, switch)
-    # A shard's stand-ins must not reach the project's own cache. CCACHE_DISABLE sees to ccache.
+    # A shard's stubs must not reach the project's own cache. CCACHE_DISABLE sees to ccache.
     if plan["no_cache"] and (sccache := shutil.which("sccache")):
         wrap(Path(sccache), f"#!/bin/sh\n{plan['no_cache']}# In place of ", "\n")
     for began in HERE.glob("attempt/*/began"):  # what is newer, the build has written
@@ -194,14 +194,16 @@ def prepare_requirements(plan: Plan) -> None:
     shutil.copytree(HERE / "site", site_packages, dirs_exist_ok=True)
     (site_packages / "_wheelkit_pure.py").write_text(_HIDE_PURE_WHEEL)
     (site_packages / "_wheelkit_pure.pth").write_text("import _wheelkit_pure\n")
+    fix_dates(site_packages, plan["date"])  # each step from here on may compile
     os.chdir(plan["package"])
     if plan["before_build"]:
         status = subprocess.run(["sh", "-c", plan["before_build"]], check=False).returncode
         if status:
             raise SetupError(f"--before-build ended with exit status {status}")
-    if plan["ask_backend"]:
-        install(backend_requirements(plan))
-    fix_dates(site_packages, plan["date"])
+        fix_dates(site_packages, plan["date"])
+    if plan["ask_backend"] and (asked := backend_requirements(plan)):
+        install(asked)
+        fix_dates(site_packages, plan["date"])
     for ninja in programs(["ninja"]):  # meson calls it with no -j
         wrap(ninja, "#!/bin/sh\nexec ", ' ${MAX_JOBS:+-j "$MAX_JOBS"} "$@"\n')
 

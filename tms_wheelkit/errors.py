@@ -4,6 +4,8 @@ import errno
 
 from tms_wheelkit.urls import redacted
 
+FREE_SPACE = "free some space (tms-wheelkit cache clean), or move TMS_WHEELKIT_CACHE_DIR and TMPDIR"
+
 
 class WheelkitError(Exception):
     """A failure with a known cause (`message`) and a next step (`fix`)."""
@@ -53,8 +55,5 @@ def from_os_error(error: OSError) -> ToolError:
     """Say what the operating system refused, and what to do about it."""
     where = f" ({error.filename})" if error.filename else ""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return ToolError(
-            f"the disk is full{where}",
-            fix="free some space (tms-wheelkit cache clean), or move TMS_WHEELKIT_CACHE_DIR and TMPDIR",
-        )
+        return ToolError(f"the disk is full{where}", fix=FREE_SPACE)
     return ToolError(f"{error.strerror or error}{where}", fix="check the path and its permissions")

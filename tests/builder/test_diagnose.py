@@ -72,7 +72,11 @@ def test_a_python_error_that_was_survived_is_passed_over(error_for):
 
 def test_a_known_cause_stands_beside_the_error(error_for):
     error = error_for("a.cc:2:10: fatal error: x86intrin.h: No such file or directory" + AFTER)
-    assert "x86intrin.h" in error.message and not error.fix.startswith("the full log")
+    assert "x86intrin.h" in error.message and "exists only on x86" in error.fix
+
+
+def test_an_unknown_cause_still_has_a_next_step(error_for):
+    assert error_for("RuntimeError: no luck" + AFTER).fix.startswith("run it again with --keep-build")
 
 
 @pytest.mark.parametrize(

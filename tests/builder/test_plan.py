@@ -96,9 +96,9 @@ def test_backend_choice(monkeypatch, system, given, backend):
         ("cp313-cp313t", ["3.13t"]),
     ],
 )
-def test_which_pythons_a_wheel_serves(tag, served):
+def test_which_pythons_a_wheel_covers(tag, served):
     name, pythons = f"a-1-{tag}-linux_aarch64.whl", ["3.10", "3.11", "3.13", "3.13t"]
-    assert [python for python in pythons if plan.serves(name, PythonVersion.parse(python))] == served
+    assert [python for python in pythons if plan.covers(name, PythonVersion.parse(python))] == served
 
 
 @pytest.mark.parametrize(

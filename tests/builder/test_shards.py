@@ -10,7 +10,7 @@ from tests.support.cli import call_cli
 from tests.support.long_compiles import build_elsewhere, copy_of, many_files, only_wheel
 from tests.support.projects import build, snapshot, write_files
 from tms_wheelkit.builder.shards import divide
-from tms_wheelkit.builder.wrappers.stand_ins import SeenFile
+from tms_wheelkit.builder.wrappers.stubs import SeenFile
 
 
 def in_shards(project, tmp_path, *arguments, count=2):
@@ -48,7 +48,7 @@ CMAKE_FILES = {
         include(CheckIncludeFile)
         check_include_file(no_such_header.h WRONG)
         if(WRONG)
-          message(FATAL_ERROR "a probe got a stand-in")
+          message(FATAL_ERROR "a probe got a stub")
         endif()
         add_library(words STATIC words.c)
         set(CMAKE_C_ARCHIVE_CREATE "<CMAKE_AR> qcT <TARGET> <OBJECTS>")  # thin, as meson's are
@@ -129,7 +129,7 @@ setup(name="kept", version="1", packages=["kept"], package_dir={"": "lib"}, pack
 """
 
 
-def test_a_stand_in_that_outlives_its_shard_never_reaches_a_wheel(tmp_path):
+def test_a_stub_that_outlives_its_shard_never_reaches_a_wheel(tmp_path):
     project = many_files(tmp_path / "project", 1, prelude=KEEPS_A_LIBRARY)
     (project / "setup.py").write_text((project / "setup.py").read_text().rpartition("setup(")[0])
     shard, kept = ("--shard", "2/2", "--objects", tmp_path / "objects"), tmp_path / "libkept.so"
@@ -146,7 +146,7 @@ def test_a_stand_in_that_outlives_its_shard_never_reaches_a_wheel(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_failure_before_any_stand_in_fails_the_shard(tmp_path):
+def test_a_failure_before_any_stub_fails_the_shard(tmp_path):
     project = many_files(tmp_path / "project", prelude="raise ValueError('no good')")
     shard = ("--shard", "1/2", "--objects", tmp_path / "objects")
     assert "no good" in build(project, *shard, output=tmp_path, exit_code=3).report["error"]["message"]

@@ -29,7 +29,7 @@ from tms_wheelkit.builder.source import (
     source_sha256,
 )
 from tms_wheelkit.builder.time_limit import uninterrupted
-from tms_wheelkit.builder.wrappers.stand_ins import check_has_no_stand_in
+from tms_wheelkit.builder.wrappers.stubs import check_has_no_stub
 from tms_wheelkit.cuda.torch import admits_named, torch_abi
 from tms_wheelkit.errors import BuildError, ToolError, WheelkitError, from_os_error
 from tms_wheelkit.files import remove_tree
@@ -54,7 +54,7 @@ class Builder:
         built: list[Built] = []
         for number, inputs in enumerate(wanted, 1):
             job = inputs.job
-            if earlier := next((done for done in built if _serves(done, job)), None):
+            if earlier := next((done for done in built if _covers(done, job)), None):
                 progress.step(f"No build is needed for {job}: {earlier.wheel.path.name} covers it")
                 continue
             _announce(job, number, len(wanted))
@@ -96,10 +96,10 @@ class Builder:
             while True:
                 try:
                     wheel = attempts.run()
-                    check_has_no_stand_in(wheel.path)
+                    check_has_no_stub(wheel.path)
                     return wheel
                 except StepFailed:
-                    if not attempts.cure():
+                    if not attempts.add_what_it_lacked():
                         raise attempts.error() from None
 
     @contextmanager
@@ -172,11 +172,11 @@ class Attempts:
         build_hints.save(self._hints_file, hints)
         return self._described(wheel)
 
-    def cure(self) -> bool:
-        """Whether another attempt would get something that the latest lacked."""
+    def add_what_it_lacked(self) -> bool:
+        """Returns whether another attempt would get something that the latest lacked."""
         from tms_wheelkit.builder import diagnose
 
-        if added := diagnose.cure(self.latest, self._backend):
+        if added := diagnose.add_what_it_lacked(self.latest, self._backend):
             progress.step(f"Building again, with {added}; the failed attempt's log is {self.latest.log}")
         return bool(added)
 
@@ -215,23 +215,23 @@ class Attempts:
         return folder, private_copy(builder.source, self._inputs.job, builder.settings, folder)
 
 
-def _serves(done: Built, job: Job) -> bool:
-    """An abi3 or py3-none wheel serves other Pythons, and one without binaries other processors too."""
+def _covers(done: Built, job: Job) -> bool:
+    """An abi3 or py3-none wheel covers other Pythons, and one without binaries other processors too."""
     wheel = done.wheel.path
-    if done.job.cuda != job.cuda or not plan.serves(wheel.name, job.python):
+    if done.job.cuda != job.cuda or not plan.covers(wheel.name, job.python):
         return False
     with ZipFile(wheel) as archive:
         abis = {found[1] for name in archive.namelist() if (found := _MODULE_ABI.search(name))}
     if abis and job.python.abi_tag.removeprefix("cp") not in abis:
         return False
-    if done.job.torch != job.torch and not _serves_later_torch(done, job):
+    if done.job.torch != job.torch and not _covers_later_torch(done, job):
         return False
     if done.job.arch == job.arch:
         return True
     return wheel.stem.endswith("-any") and not any(member.elf for member in read_wheel(wheel).members)
 
 
-def _serves_later_torch(done: Built, job: Job) -> bool:
+def _covers_later_torch(done: Built, job: Job) -> bool:
     """It does if it keeps to torch's stable ABI, and its author's requirement admits that torch."""
     if not done.job.torch or not job.torch or Version(done.job.torch) > Version(job.torch):
         return False

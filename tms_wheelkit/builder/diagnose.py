@@ -14,7 +14,7 @@ from tms_wheelkit.builder.known_causes import COLOUR, known_cause, missing_compi
 from tms_wheelkit.builder.nvidia_packages import packages_in_failure
 from tms_wheelkit.builder.source import COPY_FOLDER
 from tms_wheelkit.builder.undeclared_imports import missing_module
-from tms_wheelkit.errors import BuildError
+from tms_wheelkit.errors import FREE_SPACE, BuildError
 from tms_wheelkit.platforms import host_arch
 
 _LONGEST_LINE = 1000
@@ -38,7 +38,7 @@ _CMAKE_PLACE = re.compile(r"CMake Error (at .*?)(?: \(\w+\))?:")
 _BOILERPLATE = re.compile(r"^(?:TIP |ERROR Backend |\* |\W*$)")
 
 
-def cure(attempt: Attempt, backend: Backend) -> str | None:
+def add_what_it_lacked(attempt: Attempt, backend: Backend) -> str | None:
     """Note in the hints what the next attempt needs, and say what that is, if anything would help."""
     job, log, hints = attempt.job, attempt.log, attempt.hints
     lacking = packages_in_failure("\n".join(_lines(log)), job)
@@ -76,7 +76,7 @@ def failure_of(attempt: Attempt, backend: Backend) -> BuildError:
 def build_error(
     job: Job,
     log: Path,
-    cure: str | None = None,
+    fix: str | None = None,
     *,
     source: Path | None = None,
     translated: bool = False,
@@ -86,10 +86,7 @@ def build_error(
 
     failed, see_log = f"the build for {job} failed", f"the full log is {log}"
     if any(map(_DISK_FULL.search, _lines(log))):
-        return BuildError(
-            f"{failed}: the disk is full",
-            fix=f"free some space (tms-wheelkit cache clean), or move TMS_WHEELKIT_CACHE_DIR; {see_log}",
-        )
+        return BuildError(f"{failed}: the disk is full", fix=f"{FREE_SPACE}; {see_log}")
     if alone := next((line for line in _lines(log) if line.startswith(KILLED_ALONE)), None):
         return BuildError(
             f"{failed}: the compiler ran out of memory on {alone.removeprefix(KILLED_ALONE)}, even alone",
@@ -102,16 +99,15 @@ def build_error(
         )
     error, context = first_error(log)
     cause = (
-        cure
+        fix
         or (None if in_container else missing_compiler(error, context))
         or known_cause(context, translated=translated)
         or what_it_lacks(error, context, in_container=in_container)
+        or "run it again with --keep-build, for a shell in which to try the failing step"
     )
     if source and job.arch == "aarch64":
         error += x86_lines(source, error)
-    return BuildError(
-        f"{failed}: {error.removesuffix('.')}", fix=f"{cause.rstrip('.')}; {see_log}" if cause else see_log
-    )
+    return BuildError(f"{failed}: {error.removesuffix('.')}", fix=f"{cause.rstrip('.')}; {see_log}")
 
 
 def first_error(log: Path) -> tuple[str, str]:

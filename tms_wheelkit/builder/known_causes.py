@@ -169,7 +169,7 @@ _CAUSES: tuple[tuple[str, Callable[[str], str | _X86Code]], ...] = (
 
 
 def known_cause(compiler_output: str, *, translated: bool = False) -> str | None:
-    """One sentence on the earliest failure in a build's log that has a known cause, with its cure."""
+    """One sentence on the earliest failure in a build's log that has a known cause, with its fix."""
     log = COLOUR.sub("", compiler_output).translate(_QUOTES)
     # Command lines can be many kilobytes long, and hold no diagnosis.
     lines = (line[:1000] for line in log.splitlines())

@@ -25,11 +25,6 @@ class LinkOrder:
     compile_flags: tuple[str, ...]
     link_flags: tuple[str, ...]
 
-    @property
-    def nvcc_flags(self) -> tuple[str, ...]:
-        """For an nvcc whose host compiler does not get `compile_flags` some other way."""
-        return tuple(f"-Xcompiler={flag}" for flag in self.compile_flags)
-
 
 def write_link_order(
     symbols: Sequence[str], linker_output: str, folder: Path, seen_as: PurePath | None = None

@@ -26,7 +26,7 @@ _LOCAL_VERSION = re.compile(r"[a-z0-9]+(?:[._-][a-z0-9]+)*")
 
 
 def plan_jobs(settings: Settings) -> list[Job]:
-    """Oldest torch and Python first: if their wheel turns out to use a stable ABI, it serves the later ones."""
+    """Oldest torch and Python first: if their wheel turns out to use a stable ABI, it covers the later ones."""
     arches = settings.arch or (host_arch(),)
     cudas = settings.cuda or (DEFAULT_CUDA,)
     pythons = sorted(settings.python or (PythonVersion.running(),))
@@ -146,7 +146,7 @@ def describe_plan(jobs: Sequence[Job], backend: BackendName, settings: Settings)
     return tuple(map(line, jobs))
 
 
-def serves(wheel_name: str, python: PythonVersion) -> bool:
+def covers(wheel_name: str, python: PythonVersion) -> bool:
     """Whether an installer would take this wheel for `python`, platform aside."""
     return any(
         (tag.interpreter, tag.abi) in python_tags(python) for tag in parse_wheel_filename(wheel_name)[3]

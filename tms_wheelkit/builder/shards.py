@@ -1,7 +1,7 @@
 """--shard: which files are one shard's, and the attempts that compile them.
 
-The project's build runs twice. In the survey every object is a stand-in, which shows the files that it compiles. All
-shards divide that list by one rule, so they need not talk. In the second run only other shards' objects are stand-ins.
+The project's build runs twice. In the survey every object is a stub, which shows the files that it compiles. All
+shards divide that list by one rule, so they need not talk. In the second run only other shards' objects are stubs.
 """
 
 from collections.abc import Collection, Iterable
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from tms_wheelkit import progress
 from tms_wheelkit.builder.inputs import Division, StepFailed
-from tms_wheelkit.builder.wrappers.stand_ins import SeenFile, marks_needed, seen_files
+from tms_wheelkit.builder.wrappers.stubs import SeenFile, marks_needed, seen_files
 from tms_wheelkit.report.words import counted, some
 from tms_wheelkit.settings.values import Shard
 
@@ -71,8 +71,8 @@ def _run(attempts: "Attempts", division: Division) -> tuple[frozenset[str], list
                 f"Building again, with the {counted(len(needed), 'file')} that it cannot do without"
             )
             division = replace(division, compiled=division.compiled | needed)
-        elif not attempts.cure():
-            if not _may_be_for_a_stand_in(files, division, attempts.outcomes.failed):
+        elif not attempts.add_what_it_lacked():
+            if not _may_be_for_a_stub(files, division, attempts.outcomes.failed):
                 raise attempts.error()
             progress.step(
                 "The build stopped, perhaps at a stub. The last build compiles any files that it did not "
@@ -81,6 +81,6 @@ def _run(attempts: "Attempts", division: Division) -> tuple[frozenset[str], list
             return division.compiled, files
 
 
-def _may_be_for_a_stand_in(files: list[SeenFile], division: Division, failed: Collection[str]) -> bool:
+def _may_be_for_a_stub(files: list[SeenFile], division: Division, failed: Collection[str]) -> bool:
     compiled = [file for file in files if file.mark in division.compiled]
     return len(compiled) < len(files) and not any(file.source in failed for file in compiled)

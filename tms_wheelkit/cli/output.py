@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tms_wheelkit.cli.compile_count import CompileCount
-from tms_wheelkit.errors import WheelkitError
+from tms_wheelkit.errors import BuildError, WheelkitError
 from tms_wheelkit.progress import Advance, Listener
 from tms_wheelkit.report.model import Report
 from tms_wheelkit.report.render import render_github, render_markdown, render_text
@@ -43,7 +43,8 @@ def print_json(document: object) -> None:
 
 def print_error(error: WheelkitError) -> None:
     lines = [one_line(line) for line in error.message.split("\n")]
-    if error.fix and len(lines) == 1:
+    # A compiler's words fill a line by themselves, and the fix would be lost behind them.
+    if error.fix and len(lines) == 1 and not isinstance(error, BuildError):
         lines[0] += f"; {one_line(error.fix)}"
     elif error.fix:
         lines.append(f"{paint('fix:', 'title')} {one_line(error.fix)}")

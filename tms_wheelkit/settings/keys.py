@@ -12,7 +12,7 @@ from tms_wheelkit.settings.values import WORDS, Reader, choice, many, one, switc
 
 T = TypeVar("T")
 _WRITERS = "build repair"
-_JUDGES = "build repair verify"
+_CHECKERS = "build repair verify"
 _INDEX_USERS = "build repair verify show trace env matrix"
 
 
@@ -161,19 +161,19 @@ class Settings:
         "How libraries find their dependencies: by RUNPATH, by RPATH, or by a module that loads them first.",
     )
     lib_dir = Key(many(values.path), _WRITERS, "DIR", "Where to find libraries to copy into the wheel.")
-    exclude = Key(many(str, WORDS), _JUDGES, "SONAME", "A library that users bring themselves; globs work.")
+    exclude = Key(many(str, WORDS), _CHECKERS, "SONAME", "A library that users bring themselves; globs work.")
     clear_execstack = Key(switch(), _WRITERS, "", "Clear the executable-stack flag of libraries that set it.")
     keep_gpu = Key(values.gpus(), "repair", "GPU", "Remove the device code that none of these GPUs uses.")
     strip = Key(switch(), _WRITERS, "", "Move debug information to debug/ below the output directory.")
     plat = Key(
         one(values.manylinux_tag),
-        _JUDGES,
+        _CHECKERS,
         "TAG",
         "The manylinux policy that the wheel must meet, such as manylinux_2_28.",
     )
     max_size = Key(
         one(values.size),
-        _JUDGES,
+        _CHECKERS,
         "SIZE",
         "The index's file limit, such as 500MiB. Default: warn above PyPI's 100 MiB.",
     )
@@ -249,7 +249,7 @@ class Settings:
         "The previous release to compare with: wheels, a directory or a requirement.",
         in_file=False,
     )
-    deep = Key(switch(), _JUDGES, "", "Read the symbols of dependency libraries of any size.")
+    deep = Key(switch(), _CHECKERS, "", "Read the symbols of dependency libraries of any size.")
     driver_cuda = Key(
         one(CudaVersion.parse),
         "verify",
@@ -264,7 +264,7 @@ class Settings:
     )
     strict = Key(switch(), "build repair verify scan", "", "Make warnings fail.")
     jobs = Key(
-        one(values.positive), _JUDGES, "N", "Parallel jobs. Default: as many as the cores and memory allow."
+        one(values.positive), _CHECKERS, "N", "Parallel jobs. Default: as many as the cores and memory allow."
     )
     index_url = Key(
         one(str), _INDEX_USERS, "URL", "The main package index. Default: the one in pip's or uv's settings."

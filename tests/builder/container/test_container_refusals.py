@@ -117,18 +117,18 @@ class TestWithNoEngine:
         assert "docker is not installed; podman is not installed; install docker or podman" in said
 
     @pytest.mark.parametrize(
-        ("complaint", "cure"),
+        ("complaint", "fix"),
         [
             ("Is the docker daemon running?", "start docker"),
             ("connect: permission denied", "the docker group"),
         ],
     )
-    def test_one_does_not_answer(self, tiny_project, programs, complaint, cure):
+    def test_one_does_not_answer(self, tiny_project, programs, complaint, fix):
         (programs / "docker").write_text(f"#!/bin/sh\necho '{complaint}' >&2; exit 1\n")
         (programs / "docker").chmod(0o755)
         said = refusal(self.build(tiny_project, "--engine", "docker"), 3)
         assert complaint in said
-        assert cure in said
+        assert fix in said
         assert "podman is not installed" not in said
 
     def test_bad_cibuildwheel_options(self, tiny_project):

@@ -10,7 +10,7 @@ from tms_wheelkit import cache
 from tms_wheelkit.builder.compiles import COMMANDS, RECORD
 from tms_wheelkit.builder.container.compiler_wrappers import ATTEMPT, TEMPORARY, WRAPPERS
 from tms_wheelkit.builder.inputs import Attempt
-from tms_wheelkit.builder.wrappers import compile_cache, memory, stand_ins
+from tms_wheelkit.builder.wrappers import compile_cache, memory, stubs
 from tms_wheelkit.files import link_or_copy, whole_file
 
 _CACHE, _OBJECTS = "cache", "objects"
@@ -43,7 +43,7 @@ class CompileResults:
         attempt = self._attempt
         for name in (RECORD, COMMANDS):
             _link(attempt.folder / name, folder / name)
-        for name in (WRAPPERS, memory.FOLDER, stand_ins.FOLDER):
+        for name in (WRAPPERS, memory.FOLDER, stubs.FOLDER):
             for path in (attempt.folder / name).rglob("*"):
                 _link(path, folder / path.relative_to(attempt.folder))
         for name in (_CACHE, _OBJECTS):
@@ -67,7 +67,7 @@ class CompileResults:
                 _replace(self._cache / below, folder / file)
             elif file == Path(memory.FOLDER, memory.HISTORY):
                 _replace(memory.history_file(attempt), folder / file)
-            elif top in (RECORD, COMMANDS, stand_ins.FOLDER):
+            elif top in (RECORD, COMMANDS, stubs.FOLDER):
                 _replace(attempt.folder / file, folder / file)
         for evicted in self._sent:
             (self._cache / evicted).unlink(missing_ok=True)

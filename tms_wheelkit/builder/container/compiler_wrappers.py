@@ -12,7 +12,7 @@ from tms_wheelkit.builder.container.setup import Setup
 from tms_wheelkit.builder.inputs import Attempt
 from tms_wheelkit.builder.link_order import write_link_order
 from tms_wheelkit.builder.nvcc_wrapper import Words, nvcc_wrapper, packaged_text
-from tms_wheelkit.builder.wrappers import compile_cache, job_limit, memory, stand_ins, translate_x86
+from tms_wheelkit.builder.wrappers import compile_cache, job_limit, memory, stubs, translate_x86
 from tms_wheelkit.builder.wrappers.gcc_wrapper import gcc_wrapper
 from tms_wheelkit.builder.wrappers.view import View
 from tms_wheelkit.cuda.torch import TORCH
@@ -47,7 +47,7 @@ def write_wrappers(setup: Setup, attempt: Attempt, payload: Path, session: Sessi
             with_torch=TORCH in setup.requirements.names,
             view=view,
         ),
-        stand_in=stand_ins.stand_in_command(attempt, PAYLOAD / "gcc", PROJECT, TEMPORARY, view),
+        stub=stubs.stub_command(attempt, PAYLOAD / "gcc", PROJECT, TEMPORARY, view),
         view=view,
     )
     cpu = find_cpu(inputs.cpu, session) if inputs.cpu else None

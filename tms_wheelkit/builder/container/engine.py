@@ -128,13 +128,13 @@ def find_engine(candidates: Sequence[str] = ENGINES) -> Engine:
             return Engine(name)
         troubles[name] = trouble
     if any("permission denied" in trouble.lower() for trouble in troubles.values()):
-        cure = "add your user to the docker group, or use podman"
+        fix = "add your user to the docker group, or use podman"
     elif installed := [name for name in troubles if shutil.which(name)]:
-        cure = f"start {' or '.join(installed)}"
+        fix = f"start {' or '.join(installed)}"
     else:
-        cure = f"install {' or '.join(troubles)}"
+        fix = f"install {' or '.join(troubles)}"
     said = "; ".join(f"{name} {trouble}" for name, trouble in troubles.items())
-    raise ToolError(f"no container engine: {said}", fix=cure + _or_toolchain())
+    raise ToolError(f"no container engine: {said}", fix=fix + _or_toolchain())
 
 
 def engine_trouble(name: str) -> str | None:

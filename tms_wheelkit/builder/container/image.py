@@ -136,13 +136,13 @@ def _cannot_start(engine: Engine, image: Image, output: str) -> WheelkitError:
             fix=f"the image needs /bin/bash; check that `{engine.name} run --rm {image.name} true` works",
         )
     if sys.platform == "linux":
-        cure = (
+        fix = (
             "use --backend toolchain, which needs no set-up and is several times faster, or install "
             "qemu-user-static (on GitHub: docker/setup-qemu-action)"
         )
     else:
-        cure = "turn on QEMU or Rosetta emulation in the engine's virtual machine"
-    return ToolError(f"{engine.name} cannot run {image.arch} containers here: it has no emulation", fix=cure)
+        fix = "turn on QEMU or Rosetta emulation in the engine's virtual machine"
+    return ToolError(f"{engine.name} cannot run {image.arch} containers here: it has no emulation", fix=fix)
 
 
 def write_toolkit(

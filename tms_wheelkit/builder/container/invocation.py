@@ -78,7 +78,7 @@ class Invocation:
             "REPAIR_WHEEL_COMMAND": f"python {PAYLOAD}/collect.py {{wheel}} {{dest_dir}}",
             "AUDIT_COMMAND": "",  # it would judge a wheel that is not repaired yet
         }
-        if self.attempt.division:  # a shard's wheel is made of stand-ins
+        if self.attempt.division:  # a shard's wheel is made of stubs
             options["TEST_COMMAND"] = ""
         # The _LINUX form of a variable beats every other source of the option. The frontend has none.
         variables = {f"CIBW_{name}_LINUX": value for name, value in options.items()}

@@ -1,6 +1,6 @@
 # Runs a compiler with no path of this run among its sources and include folders, through the cache if that is safe.
 # Set above: cached ("no" to go without), identity, record, temporary,
-# and the functions relative, stand_in, run and run_cached.
+# and the functions relative, stub, run and run_cached.
 
 # A question, such as CMake's for the include folders, must get absolute answers.
 asking= previous=
@@ -55,7 +55,7 @@ esac
 # One that another compiler has started is part of that, and would wait for the memory that it holds.
 if [ -z "$probe$WHEELKIT_IN_COMPILER" ]; then
     export WHEELKIT_FILE="$file" CCACHE_STATSLOG="${CCACHE_STATSLOG:-$record}"
-    stand_in "$@"
+    stub "$@"
     case $? in 0) exit ;; 3) exit 1 ;; esac
 fi
 [ -w "$attempt/commands" ] && printf '%s\n' "${0##*/} $*" >> "$attempt/commands"

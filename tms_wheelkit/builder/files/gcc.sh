@@ -1,4 +1,4 @@
-# Mends gcc's flags, and keeps the host's headers and libraries from the target's compiler.
+# Fixes gcc's flags, and keeps the host's headers and libraries from the target's compiler.
 # Set above: cuda_home (empty in a container), foreign (empty for a native build), mcpu (for --cpu), x86_flags (a
 # pattern, for --translate-x86), and the functions compile and link.
 

@@ -10,7 +10,7 @@ from tms_wheelkit.builder.inputs import Attempt
 from tms_wheelkit.builder.nvcc_wrapper import Words, nvcc_wrapper, packaged_text
 from tms_wheelkit.builder.source import copy_root
 from tms_wheelkit.builder.toolchain.places import Places, with_plain_paths, write_nvcc_host, write_nvlink
-from tms_wheelkit.builder.wrappers import compile_cache, job_limit, memory, stand_ins, translate_x86
+from tms_wheelkit.builder.wrappers import compile_cache, job_limit, memory, stubs, translate_x86
 from tms_wheelkit.builder.wrappers.gcc_wrapper import gcc_wrapper
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.cuda.torch import TORCH
@@ -89,7 +89,7 @@ def write_toolchain(
         places=places.shell_code,
         moving_folders=places.cache_spellings,
         memory_gate=memory.write_gate(attempt, len(gpus), process.free_memory(), with_torch=with_torch),
-        stand_in=stand_ins.stand_in_command(attempt, compilers.cc, places.source, places.attempt / "tmp"),
+        stub=stubs.stub_command(attempt, compilers.cc, places.source, places.attempt / "tmp"),
     )
     _write_compilers(toolchain, caching, places, inputs.symbols)
     _write_cuda_home(toolchain, caching, places, attempt.job.cuda, orders_text=bool(inputs.symbols))

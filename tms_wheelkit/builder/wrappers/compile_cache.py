@@ -35,7 +35,7 @@ class Caching:
     places: str  # shell code that sets `attempt`, `source` and `here`, and defines `relative`
     moving_folders: tuple[str, ...] = ()  # gcc's own headers lie below these, which differ between machines
     memory_gate: Words
-    stand_in: Words  # in a shard
+    stub: Words  # in a shard
     view: View = AS_HERE
 
 
@@ -67,7 +67,7 @@ def write_cached(path: Path, compiler: Path, identity: str, caching: Caching) ->
         caching.places,
         f"cached=${{{SWITCH}:+no}} identity={identity}",
         f"record={view.words(caching.attempt / RECORD)} temporary={words(caching.temporary)}",
-        f'stand_in() {{ {view.words(*caching.stand_in or ["false"])} "$@"; }}',
+        f'stub() {{ {view.words(*caching.stub or ["false"])} "$@"; }}',
         f'run() {{ exec {run} "$@"; }}',
         f'run_cached() {{ exec {ccache} "compiler_check=string:$identity" {run} "$@"; }}',
         packaged_text("cached.sh"),

@@ -1,4 +1,4 @@
-"""The script that mends gcc's flags."""
+"""The script that fixes gcc's flags."""
 
 from pathlib import Path
 

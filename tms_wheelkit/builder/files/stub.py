@@ -1,9 +1,9 @@
-"""In a shard: writes a stand-in for what is left to other shards. It is never imported.
+"""In a shard: writes a stub for what is left to other shards. It is never imported.
 
-Arguments: the file that `wrappers/stand_ins.py` writes, and the compiler's. WHEELKIT_FILE names any source.
+Arguments: the file that `wrappers/stubs.py` writes, and the compiler's. WHEELKIT_FILE names any source.
 Its exit status tells cached.sh what is left to do.
 
-A stand-in is a real ELF file with no code of the project's, and it never passes through the compile cache. It holds a
+A stub is a real ELF file with no code of the project's, and it never passes through the compile cache. It holds a
 mark for each object that it stands for, and so does whatever is linked from it. A program notes its marks if it is run.
 """
 
@@ -22,7 +22,7 @@ Settings = dict[str, Any]
 WRITTEN, RUN_THE_COMPILER, FAIL = 0, 1, 3
 COMPILES = {"-c", "--compile", "-dc", "--device-c"}
 MAKES_NO_PROGRAM = {"-shared", "--shared", "-dlink", "--device-link", "-lib", "--lib", "-r"}
-MARK = re.compile(rb"WHEELKIT_STAND_IN_([0-9a-f]{16})")
+MARK = re.compile(rb"WHEELKIT_STUB_([0-9a-f]{16})")
 # Below this, a C or C++ file that the build has written may be a question to the compiler.
 LARGEST_PROBE = 4096
 PROGRAM = """
@@ -42,7 +42,7 @@ def is_in_build(file: Path, settings: Settings) -> bool:
 
 
 def may_be_a_probe(source: Path, output: Path, settings: Settings) -> bool:
-    """A stand-in would answer it wrongly. CMake and meson keep their own apart, in folders that cached.sh knows."""
+    """A stub would answer it wrongly. CMake and meson keep their own apart, in folders that cached.sh knows."""
     if not is_in_build(output, settings):
         return True
     if any(folder.suffix in (".dir", ".p") for folder in output.absolute().parents):
@@ -74,7 +74,7 @@ def with_listed(arguments: list[str]) -> list[str]:
 
 
 def write(output: Path, marks: set[str], flags: list[str], settings: Settings) -> None:
-    text = "".join(f"WHEELKIT_STAND_IN_{mark}\n" for mark in sorted(marks))
+    text = "".join(f"WHEELKIT_STUB_{mark}\n" for mark in sorted(marks))
     code = f"__attribute__((used)) static const char marks[] = {json.dumps(text)};{'' if flags else PROGRAM}"
     notes = f"-DNOTES={json.dumps(settings['needed'], ensure_ascii=False)}"
     command = [settings["gcc"], "-w", "-fPIC", notes, *flags, "-x", "c", "-", "-o", output]

@@ -1,4 +1,4 @@
-"""Setting a shard's attempt up for `stand_in.py`, and reading what that noted."""
+"""Setting a shard's attempt up for `stub.py`, and reading what that noted."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from tms_wheelkit.builder.wrappers.view import AS_HERE, View
 from tms_wheelkit.errors import BuildError
 
 FOLDER = "shard"
-_MARK = re.compile(rb"WHEELKIT_STAND_IN_[0-9a-f]{16}")
+_MARK = re.compile(rb"WHEELKIT_STUB_[0-9a-f]{16}")
 
 
 class SeenFile(NamedTuple):
@@ -24,7 +24,7 @@ class SeenFile(NamedTuple):
     size: int
 
 
-def stand_in_command(
+def stub_command(
     attempt: Attempt, gcc: PurePath, source: PurePath, temporary: PurePath, view: View = AS_HERE
 ) -> Words:
     """It takes a compiler's arguments, and succeeds if the compiler need not run. Empty outside a shard.
@@ -48,10 +48,10 @@ def stand_in_command(
     (folder / "settings.json").write_text(json.dumps(settings))
     for name in ("began", "seen", "needed"):
         (folder / name).touch()
-    return *view.program("stand_in.py", folder), folder / "settings.json"
+    return *view.program("stub.py", folder), folder / "settings.json"
 
 
-def check_has_no_stand_in(wheel: Path) -> None:
+def check_has_no_stub(wheel: Path) -> None:
     """A shard's build may have installed one outside its copy, where this build took it for the real thing."""
     # A wheel that cannot be read is reported when it is repaired.
     with suppress(BadZipFile, zlib.error, NotImplementedError), ZipFile(wheel) as archive:

@@ -63,6 +63,7 @@ def test_architecture_and_python(tmp_path, tag, requires_python, fits, words):
     [
         ("1", ["torch>=2.11.0,<2.12"], "2.11", " 2.11 "),
         ("1", ["torch==2.9.1"], "2.9", " 2.9.1 "),
+        ("1", ["torch===2.9.1"], "2.9", " 2.9.1 "),
         ("1", ["torch>=2.9"], "2.9 2.10", " &gt;=2.9 "),
         ("1+cu130torch2.11", ["torch"], "2.11", " 13.0 2.11 "),
         ("1", ["torch"], None, " not named any "),

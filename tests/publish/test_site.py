@@ -212,6 +212,8 @@ def test_a_lost_copy_is_put_back(tmp_path, site):
         (lambda text: text.replace('"file":"', '"file":"../'), "is damaged"),
         (lambda text: text.replace(".whl", ".zip"), "is damaged"),
         (lambda text: text.replace('"size"', '"url":"javascript:x","size"'), "is damaged"),
+        (lambda text: text.replace('"size"', '"torch":"[a]>=2","size"'), "is damaged"),
+        (lambda text: text.replace('"size"', f'"torch":">={"1" * 5000}","size"'), "is damaged"),
         (lambda text: '{"format": 2, "wheels": {}}', "upgrade tms-wheelkit"),
     ],
 )
@@ -236,6 +238,18 @@ def test_a_list_of_format_1_still_opens(tmp_path, site, saved):
     assert anchor["href"] == f"{old['url']}#sha256={old['sha256']}"
     row = elements(site / "index.html", "tr")[1]
     assert (row["data-gpu"], row["data-torch"], row["data-cuda"]) == ("90 100", "2.11", "13")
+
+
+@pytest.mark.parametrize(
+    ("releases", "shown"), [(",<4.1r,>=2.10.0A", ">=2.10.0A,<4.1r"), (">=2.9\n", ">=2.9"), (" ", "any")]
+)
+def test_a_torch_range_that_passes_the_lists_check_is_shown(tmp_path, site, releases, shown):
+    publish(site, wheel(tmp_path))
+    state = json.loads((site / STATE).read_text())
+    state["wheels"][0]["torch"] = releases
+    (site / STATE).write_text(json.dumps(state))
+    publish(site, wheel(tmp_path, name="new"))
+    assert shown in [cell["text"] for cell in elements(site / "index.html", "div")]
 
 
 def _killed_at_step(step, arguments):

@@ -7,7 +7,6 @@ from functools import cache
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag
 
 from tms_wheelkit.analysis.requirements import is_cuda_requirement, spelled
@@ -15,7 +14,7 @@ from tms_wheelkit.cuda.gpus import Gpu, known_gpus
 from tms_wheelkit.cuda.torch import TORCH, admits_named, admits_one_minor
 from tms_wheelkit.index.selection import admits_python, python_tags
 from tms_wheelkit.platforms import ARCHES, PythonVersion, known_pythons, promised_glibc
-from tms_wheelkit.publish.state import PLAIN_CHANNEL, Listed
+from tms_wheelkit.publish.state import PLAIN_CHANNEL, Listed, torch_requirement
 
 # Stands for the site's address, which only the reader's browser knows.
 SITE_URL = "SITE_URL"
@@ -83,7 +82,8 @@ def _brings_cuda(name: str) -> bool:
 @cache
 def _minors_named(releases: str) -> tuple[Minor, ...]:
     """By the bounds that are admitted themselves."""
-    bounds = (each.version for each in SpecifierSet(releases) if each.operator in ("==", "===", ">=", "~="))
+    clauses = torch_requirement(releases).specifier
+    bounds = (each.version for each in clauses if each.operator in ("==", "===", ">=", "~="))
     named = filter(None, (re.match(r"([0-9])\.([0-9]{1,2})\b", bound) for bound in bounds))
     return tuple(sorted({(int(match[1]), int(match[2])) for match in named}))
 
@@ -101,7 +101,7 @@ def torch_choices(wheels: Iterable[Listed]) -> list[Minor]:
 @cache
 def admits_torch(releases: str, minor: Minor) -> bool:
     is_named = minor in _minors_named(releases)[-1:]  # as by ==2.9.1, which admits neither end of 2.9
-    return is_named or admits_named([Requirement(TORCH + releases)], f"{minor[0]}.{minor[1]}")
+    return is_named or admits_named([torch_requirement(releases)], f"{minor[0]}.{minor[1]}")
 
 
 @cache
@@ -109,12 +109,13 @@ def torch_words(releases: str | None, abi: str | None) -> tuple[str, str]:
     """What to say of the torch that it needs, and a remark."""
     if releases is None:
         return "not needed", ""
-    spelt = spelled(Requirement(TORCH + releases)).removeprefix(TORCH)
-    if not admits_one_minor(SpecifierSet(releases)):
+    requirement = torch_requirement(releases)
+    spelt = spelled(requirement).removeprefix(TORCH)
+    if not admits_one_minor(requirement.specifier):
         return spelt or "any", "built for one release, which it does not name" if abi == "c++" else ""
     if first := re.match(r"(?:==|>=|~=)(\d+\.\d+)(?:\.[0*])?(?:,|$)", spelt):
         return first[1], ""
-    return spelt.removeprefix("=="), ""
+    return spelt.lstrip("="), ""
 
 
 def install_commands(wheel: Listed, requires: Iterable[str], in_plain: Container[str]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What a site keeps of its wheels. Every page is made from this, so the wheels are never needed again."""
 
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -7,12 +8,14 @@ from typing import Annotated, Literal
 from urllib.parse import quote
 
 import msgspec
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag
 from packaging.utils import BuildTag, NormalizedName, parse_wheel_filename
 from packaging.version import Version
 
 from tms_wheelkit import urls
+from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.settings.text_files import read_text_file
 
@@ -40,9 +43,7 @@ class Listed(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
     requires_python: str | None = None
     requires: tuple[_Name, ...] = ()  # the names of those that no extra is needed for
     cuda: tuple[_Cuda, ...] = ()
-    torch: str | None = (
-        None  # the releases that it admits; empty for all, and None if it has no use for torch
-    )
+    torch: str | None = None  # the releases that it admits: empty for all, None if it needs no torch
     torch_abi: Literal["c++", "stable"] | None = None
     gpus: dict[int, str] = {}  # by sm number; one that is absent was not known then
 
@@ -86,6 +87,15 @@ class _State(_Header, forbid_unknown_fields=True):
     wheels: list[Listed]
 
 
+def torch_requirement(releases: str) -> Requirement:
+    """The one parser of `Listed.torch`, so that what passed the check can be used. Raises ValueError."""
+    if re.search(r"\d{100}", releases):  # packaging takes any length, and int() later does not
+        raise ValueError("a version of torch has too many digits")
+    requirement = Requirement(TORCH)
+    requirement.specifier = SpecifierSet(releases)
+    return requirement
+
+
 def read_state(site: Path) -> list[Listed]:
     if not (file := site / STATE_FILE).exists():
         return []
@@ -106,7 +116,7 @@ def read_state(site: Path) -> list[Listed]:
 def _check(wheels: Iterable[Listed]) -> None:
     seen = set()
     for wheel in wheels:
-        SpecifierSet(wheel.torch or "")
+        torch_requirement(wheel.torch or "")
         if wheel.url is not None and not urls.is_http(wheel.url):
             raise ValueError(f"the URL of {wheel.file} is not HTTP")
         if wheel.identity in seen:

@@ -300,11 +300,18 @@ def test_names_stay_text(tmp_path, site):
     mark = "\"'><img src=x onerror=alert(1)>&amp;#?%41$(id)"
     python = "===<img>&amp\"'"
     odd = wheel(tmp_path, headers=[f"Requires-Python: {python}"])
-    odd = odd.rename(tmp_path / f"demo-1.0-1{mark}-py3-none-any.whl")
+    odd = odd.rename(tmp_path / f"demo-1.0-1{mark}-py3-none{mark}-any{mark}.whl")
     publish(site, odd)
     assert linked_files(site) == {odd.name}
     assert elements(site / "simple/demo/index.html", "a")[0]["data-requires-python"] == python
+    cells = [cell["text"] for cell in elements(site / "index.html", "div")]
+    assert cells[:2] == [f"any{mark}", f"py3-none{mark}"]
+    assert elements(site / "index.html", "tr")[1]["data-architecture"] == f"any{mark}"
+    options = [(each["value"], each["text"]) for each in elements(site / "index.html", "option")]
+    assert (f"any{mark}", f"any{mark}") in options
     publish(tmp_path / "hosted", odd, "--base-url", f'{RELEASES}/"><img src=x>')
     for page in tmp_path.rglob("*.html"):
         assert not [each for each in elements(page) if each["tag"] == "img" or "onerror" in each]
+    odd = odd.rename(tmp_path / f"demo-1.0-py3{mark}-none-any.whl")
+    assert "does not have a wheel's file name" in refused(site, odd)
     assert "cannot list" in refused(site, odd.rename(tmp_path / "demo-1.0-py3-none-any\x1b[2J.whl"))

@@ -126,6 +126,11 @@ def test_a_name_that_disagrees_with_metadata_is_refused(tmp_path, site, renamed)
     assert not site.exists()
 
 
+@pytest.mark.parametrize("line", ["nvidia-cuda-runtime>=2024.1", f"torch>=2.{'1' * 100}"])
+def test_no_wheel_makes_a_list_that_the_next_run_would_refuse(tmp_path, site, line):
+    assert "correct its Requires-Dist" in refused(site, wheel(tmp_path, requires=[line]))
+
+
 def test_all_bad_inputs_are_named_at_once(tmp_path, site):
     wheel(tmp_path / "in")
     (tmp_path / "in" / "page-1.0-py3-none-any.whl").write_text("<html>Sign in</html>")

@@ -27,7 +27,7 @@ from tms_wheelkit.cuda.torch import (
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.index.selection import applies
-from tms_wheelkit.publish.state import Listed
+from tms_wheelkit.publish.state import Listed, check_readable
 from tms_wheelkit.verify.report import summarize
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.metadata import Fields
@@ -63,6 +63,13 @@ def read_incoming(path: Path, base_url: str | None, options: WheelOptions) -> In
         torch_abi=abi,
         gpus={int(gpu.removeprefix("sm_")): support for gpu, support in summary.gpus.items()},
     )
+    try:
+        check_readable(listed)
+    except ValueError as error:
+        raise InputError(
+            f"{path} names a version of CUDA or torch that an index cannot list: {error}",
+            fix="correct its Requires-Dist, and build it again",
+        ) from None
     return Incoming(path, listed, inventory.metadata.raw)
 
 

@@ -113,6 +113,14 @@ def read_state(site: Path) -> list[Listed]:
     return wheels
 
 
+def check_readable(wheel: Listed) -> None:
+    """Raises ValueError for an entry that `read_state` would refuse, and the whole list with it."""
+    try:
+        _check([msgspec.json.decode(msgspec.json.encode(wheel), type=Listed)])
+    except msgspec.DecodeError as error:
+        raise ValueError(error) from None
+
+
 def _check(wheels: Iterable[Listed]) -> None:
     seen = set()
     for wheel in wheels:

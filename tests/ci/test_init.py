@@ -78,10 +78,18 @@ def test_a_torch_extension_with_only_a_setup_py(tmp_path):
         (PROJECT + '[tool.scikit-build]\nwheel.py-api = "cp312"\n', None, 1),
         (PROJECT, "Extension(py_limited_api=True)", 1),
         (PROJECT, "Extension(py_limited_api = False)", 3),
+        (PROJECT, "Extension(\n  # py_limited_api=True,\n)", 3),
+        (PROJECT + "[[tool.setuptools.ext-modules]]\npy-limited-api = true\n", None, 1),
+        (PROJECT + "[[tool.setuptools.ext-modules]]\npy-limited-api = false\n", None, 3),
     ],
 )
 def test_an_abi3_project_gets_one_python(tmp_path, pyproject, setup, count):
     assert len(init(tmp_path, pyproject, setup=setup)["python"]) == count
+
+
+def test_only_pythons_that_build_takes_are_chosen(tmp_path):
+    """As pip has it, <=3.12 leaves out 3.12.1 and later."""
+    assert init(tmp_path, '[project]\nrequires-python = ">=3.10,<=3.12"\n')["python"] == ["3.10", "3.11"]
 
 
 def test_an_optional_import_of_torch_is_no_build_requirement(tmp_path):

@@ -3,20 +3,18 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, TORCH_LIBRARY_PREFIXES
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA, CudaVersion
 from tms_wheelkit.errors import SettingsError
-from tms_wheelkit.platforms import ARCHES, LOCKED_MINORS
+from tms_wheelkit.index.selection import admits_python
+from tms_wheelkit.platforms import ARCHES, LOCKED_MINORS, PythonVersion
 
 _STABLE_ABI = re.compile(
-    r"""py[_-]limited[_-]api["']?\s*[=:]\s*(?!\s|False|None)|"py-api": "cp3|"limited-api": true"""
+    r"""py[_-]limited[_-]api["']?\s*[=:]\s*(?!\s|[Ff]alse|None|0\b|""|'')|"py-api": "cp3|"limited-api": true"""
 )
 _CUDA_IN_NAME = re.compile(r"cuda[-_:/]?(1[2-9])[._-](\d)\b|cuda(1[2-9])_(\d)|(?:-cu|-cuda)(1[2-9])x?\b")
 
@@ -59,11 +57,8 @@ def _cuda(images: str, requirements: str) -> Suggestion:
 
 def _pythons(pyproject: Mapping[str, Any], setup: str) -> Suggestion:
     stated = re.search(r"""python_requires\s*=\s*["']?([<>=!~][^"'\n]*)""", setup)
-    text = json.loads(_flat(pyproject, "project", "requires-python")) or (stated[1] if stated else "")
-    allowed = SpecifierSet()
-    with suppress(InvalidSpecifier):
-        allowed = SpecifierSet(str(text))
-    versions = [f"3.{m}" for m in LOCKED_MINORS if f"3.{m}.0" in allowed or f"3.{m}.99" in allowed]
+    allowed = json.loads(_flat(pyproject, "project", "requires-python")) or (stated[1] if stated else "")
+    versions = [str(each) for each in map(PythonVersion, LOCKED_MINORS) if admits_python(str(allowed), each)]
     if not versions:
         raise SettingsError(
             f"the project requires Python {allowed}, and wheels can be built for "
@@ -89,4 +84,5 @@ def _flat(document: object, *keys: str) -> str:
 
 
 def _text(path: Path) -> str:
-    return path.read_text("utf-8-sig", "replace") if path.is_file() else ""
+    """Without the lines that are comments."""
+    return re.sub(r"(?m)^[ \t]*#.*", "", path.read_text("utf-8-sig", "replace")) if path.is_file() else ""

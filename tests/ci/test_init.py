@@ -117,6 +117,13 @@ def test_the_workflow_goes_to_the_repository_root_and_a_folder_name_stays_text(t
     assert jobs(tmp_path)["wheels"]["with"] == {"source": "py: #\"x\" ${{ '${{' }} secrets.A }}"}
 
 
+@pytest.mark.parametrize("name", ["a\x7fb", "a\x85b", "a\u2028 b", "caf\xe9 \U0001f600"])
+def test_any_character_of_a_directory_name_reaches_the_workflow(tmp_path, name):
+    (tmp_path / ".git").mkdir()
+    init(tmp_path / name)
+    assert jobs(tmp_path)["wheels"]["with"] == {"source": name}
+
+
 @pytest.mark.parametrize(
     ("pyproject", "arguments", "said"),
     [

@@ -155,9 +155,15 @@ def _default_branches(root: Path) -> list[str]:
     return [found[1]] if found else ["main", "master"]
 
 
+def _quoted(text: str) -> str:
+    """As a YAML string in which GitHub finds no expression."""
+    quoted = json.dumps(text.replace("${{", "${{ '${{' }}"), ensure_ascii=False)
+    # JSON leaves these as they are, but YAML refuses them or takes them for line breaks.
+    return re.sub(r"[\x7f-\x9f\u2028\u2029\ufffe\uffff]", lambda match: f"\\u{ord(match[0]):04x}", quoted)
+
+
 def _build_job(source: str, branches: list[str], origin: Origin | None, publish: str | None) -> str:
-    # A JSON string is a YAML string, but GitHub would still read an expression in it.
-    inputs = {"source": json.dumps(source.replace("${{", "${{ '${{' }}"), ensure_ascii=False)}
+    inputs = {"source": _quoted(source)}
     if publish:
         inputs["publishes-to"] = publish
     if origin:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,9 @@ from tests.support.wheels import make_wheel
 from tms_wheelkit import cache
 from tms_wheelkit.builder.wrappers.compile_cache import provision_build_tools
 from tms_wheelkit.ci import action, job_cache
+from tms_wheelkit.errors import InputError
 from tms_wheelkit.platforms import host_arch
+from tms_wheelkit.report.model import Finding
 from tms_wheelkit.runtime.host import write_script
 
 RELEASED = Path(__file__).parent / "released"  # what the first release's init wrote
@@ -136,6 +139,18 @@ def test_verify_annotates_a_fault_and_fails_the_step(runner):
     assert "libmissing.so.1" in runner.summary
     assert outputs["wheels"] == f"dist/{good.name}"
     assert runner.saved_caches == []
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("strict", "error"), [(False, None), (True, None), (True, InputError("another wheel"))]
+)
+def test_a_wheel_that_strict_failed_is_no_output(tmp_path, strict, error):
+    wheel = str(make_wheel(tmp_path, {"demo.py": ""}, tag="py3-none-any"))
+    report = action.parse_report(call_cli("verify", wheel, "--format=json").stdout)
+    warning = Finding(check="any", severity="warning", wheel=wheel, message="a warning", fix="a fix")
+    printed = json.dumps(replace(report, findings=(warning,), strict=strict, error=error).to_dict())
+    assert action.passed_wheels(action.parse_report(printed)) == ([] if strict else [wheel])
 
 
 def test_verify_takes_its_settings_from_the_source(runner):

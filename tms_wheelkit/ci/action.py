@@ -125,9 +125,10 @@ def _expanded(pattern: str) -> list[str]:
 def parse_report(text: str) -> Report:
     document = json.loads(text)
     failure = document.pop("error")
-    report = msgspec.convert(document, Report)
+    # The JSON does not say whether --strict was on. After any failure, no wheel with a warning is called OK.
+    report = replace(msgspec.convert(document, Report), strict=not document["ok"])
     if not failure:
-        return replace(report, strict=not document["ok"])
+        return report
     error = WheelkitError(failure["message"], fix=failure["fix"])
     error.exit_code = failure["exit_code"]
     return replace(report, error=error)

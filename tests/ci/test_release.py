@@ -13,6 +13,8 @@ from tests.support.github_server import GitHubServer
 from tests.support.index_server import IndexServer
 from tests.support.projects import write_files
 from tests.support.wheels import make_wheel, members_of
+from tms_wheelkit.ci.release import gather
+from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.platforms import ARCHES
 
 TOKEN = {"GH_TOKEN": "the-token"}
@@ -126,6 +128,13 @@ def test_what_could_not_be_published_is_refused_before_it_is(runner, tag, place,
     runner.tag = tag
     release(runner, place)
     assert runner.failed and said in runner.log.rpartition("::error")[2]
+
+
+@pytest.mark.quick
+def test_the_release_is_not_gathered_inside_one_of_its_parts(tmp_path):
+    with pytest.raises(SettingsError, match="is inside"):
+        gather([tmp_path], tmp_path / "dist")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_rerun_skips_what_pypi_has(runner, pypi, tmp_path):

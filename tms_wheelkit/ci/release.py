@@ -33,6 +33,11 @@ def gather(parts: Sequence[Path], folder: Path) -> list[Inventory]:
         raise SettingsError(f"{folder} exists already", fix="name a new directory in output-dir")
     if not parts or not all(map(Path.is_dir, parts)):
         raise InputError("wheels must name directories", fix="name the output directory of each build")
+    if around := next((part for part in parts if folder.resolve().is_relative_to(part.resolve())), None):
+        raise SettingsError(
+            f"{folder} is inside {around}, which would be copied into it",
+            fix="name a directory elsewhere in output-dir",
+        )
     try:
         for part in parts:
             clone_tree(part, folder, private=False, replace=False)

@@ -169,6 +169,7 @@ def test_hosted_wheels_are_linked_by_release_and_are_not_needed_again(tmp_path, 
         "example.invalid/x",
         "javascript:alert(1)",
         "https://me:s3cret@example.invalid",
+        "me:s3cret@example.invalid",
         f"{RELEASES}?a=s3cret",
     ],
 )

@@ -52,7 +52,8 @@ def _wheels(path: Path) -> list[Path]:
 def _folder_url(text: str) -> str:
     text = text.strip()
     if not urls.is_http(text) or not text.isprintable():
-        raise SettingsError(f"--base-url {text!r} is not an HTTP URL", fix="start it with https://")
+        # Not shown, since a login in it can be taken out only after a scheme.
+        raise SettingsError("--base-url is not an HTTP URL", fix="start it with https://")
     parts = urlsplit(text)
     if "@" in parts.netloc or "?" in text or "#" in text:
         raise SettingsError(

@@ -62,6 +62,27 @@ def test_one_file(tmp_path):
 
 
 @quick
+def test_a_setup_py_alone_lacks_no_source(tmp_path):
+    assert not found(write(tmp_path, {"setup.py": "Extension('a', ['a.c'])", "a.c": ""}) / "setup.py")
+
+
+@quick
+def test_only_setuptools_own_directories_in_build_are_output(tmp_path):
+    write(tmp_path, {"build/lib/a.c": FAULT, "build/libfoo/a.c": FAULT})
+    assert {file for file, *_ in found(tmp_path)} == {"build/libfoo/a.c"}
+
+
+@quick
+def test_a_link_to_sources_outside_the_project_is_said_to_be_skipped(tmp_path):
+    write(tmp_path, {"csrc/a.c": FAULT, "py/setup.py": "Extension('a', ['src/csrc/a.c'])", "py/src/b.c": ""})
+    (tmp_path / "py/src/csrc").symlink_to("../../csrc")
+    (tmp_path / "py/inside").symlink_to("src")
+    report = call_cli("scan", tmp_path / "py", "--format", "json").json()
+    (skipped,) = report["skipped"]
+    assert skipped["reason"].startswith("src/csrc/ was not scanned: it is a link") and not report["findings"]
+
+
+@quick
 def test_exit_codes_follow_strict_and_ignore(tmp_path):
     write(tmp_path, {"a.c": f"#ifdef FAST\n{FAULT}#endif", "b.c": FAULT})
     shown = call_cli("scan", tmp_path)

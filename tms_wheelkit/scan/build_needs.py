@@ -68,10 +68,15 @@ def build_needs(
 
 def _missing_sources(tree: Tree, build: BuildFiles) -> Iterator[Finding]:
     """Not where the name occurs again, or a file has its stem: the build may write the source itself."""
+    if tree.is_one_file:
+        return
+    unread_directories = tuple(path for path in tree.unread if path.endswith("/"))
     stems = {posixpath.basename(path).partition(".")[0] for path in (*tree.texts, *tree.unread)}
     named = [word for word in build.words if kind_of(word.text) in COMPILED and not is_pattern(word.text)]
     lines = Counter(name for name, _ in {(posixpath.basename(each.text), each.line) for each in named})
     for word in named:
+        if posixpath.normpath(word.text).startswith(unread_directories):
+            continue
         name = posixpath.basename(word.text)
         is_compiled = word.file == "setup.py" and re.search("Extension|sources", word.context)
         if is_compiled and word.reach.possible and lines[name] == 1 and name.partition(".")[0] not in stems:

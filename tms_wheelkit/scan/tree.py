@@ -37,7 +37,8 @@ class Tree:
     """Paths are relative to the project, with forward slashes."""
 
     texts: dict[str, str] = field(default_factory=dict)
-    unread: dict[str, str] = field(default_factory=dict)  # path: why
+    unread: dict[str, str] = field(default_factory=dict)  # path: why. A directory's ends in a slash.
+    is_one_file: bool = False
 
     def of_kind(self, *kinds: Kind) -> list[str]:
         return [path for path in self.texts if kind_of(path) in kinds]
@@ -50,6 +51,7 @@ def read_tree(source: Path) -> Tree:
     elif not source.is_file():
         raise InputError(f"{source} is no directory or file", fix=_GIVE_SOURCE)
     elif (source.suffix and kind_of(source.name)) or kind_of(source.name) == "recipe":
+        tree.is_one_file = True
         _fill(tree, iter([(source.name, source.stat().st_size, source.read_bytes)]), source)
     else:
         _read_archive(tree, source)
@@ -119,13 +121,23 @@ def _folder_entries(
         if entry.is_dir(follow_symlinks=False):
             if not _is_skipped_folder(path) and not _is_ignored(f"{path}/", ignores):
                 yield from _folder_entries(tree, folder / name, f"{path}/", ignores, follows_git)
+        elif os.path.isdir(entry):  # noqa: PTH112
+            is_wanted = not _is_skipped_folder(path) and not _is_ignored(path, ignores)
+            if is_wanted and _leaves_project(folder / name, path):
+                tree.unread[f"{path}/"] = "it is a link to a directory outside the project; scan that too"
         elif kind_of(name) and os.path.isfile(entry) and not _is_ignored(path, ignores):  # noqa: PTH113
             yield path, entry.stat().st_size, (folder / name).read_bytes
 
 
+def _leaves_project(link: Path, path: str) -> bool:
+    """`path` is the link's, from the project's top."""
+    return not link.resolve().is_relative_to(link.parents[path.count("/")].resolve())
+
+
 def _is_skipped_folder(path: str) -> bool:
     name = posixpath.basename(path)
-    return name.startswith(".") or name in _SKIPPED_FOLDERS or path.startswith(("build/lib", "build/temp."))
+    is_output = path == "build/lib" or path.startswith(("build/lib.", "build/temp."))
+    return name.startswith(".") or name in _SKIPPED_FOLDERS or is_output
 
 
 def _read_gitignore(path: Path) -> "GitIgnoreSpec":

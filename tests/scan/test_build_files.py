@@ -111,6 +111,13 @@ SETUP = {
         if __name__ == "__main__":
             setup(args=[*some, f"-O2 {simd() if is_x86() else ''}", "-mbmi"])  # !x86-flag
     """,
+    "a generator": """
+        def flags():
+            yield "-mavx2"  # !x86-flag
+            if platform.machine() == "x86_64":
+                yield from ["-mfma"]
+        setup(extra_compile_args=list(flags()))
+    """,
     "nvcc has -m64": """
         CUDAExtension("a", [], extra_compile_args={"nvcc": ["-m64"], "cxx": []})
         CUDAExtension("b", [], extra_compile_args={"cxx": ["-m64"]})  # !x86-flag
@@ -299,6 +306,15 @@ PROJECTS = {
         "simd/util.c": X86,
         "lib/CMakeLists.txt": "add_library(lib util.c)",
         "lib/util.c": ERROR,
+    },
+    "a toolchain file, and a project that sets the system's name itself": {
+        "CMakeLists.txt": """
+            if(IOS)
+              set(CMAKE_SYSTEM_NAME iOS)
+            endif()
+            add_compile_options(-mavx2)  # !x86-flag
+        """,
+        "cmake/cross.cmake": "set(CMAKE_SYSTEM_NAME Linux)\nadd_compile_options(-m32)",
     },
     "flags of one source": {
         "CMakeLists.txt": """

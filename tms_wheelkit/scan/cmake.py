@@ -37,6 +37,7 @@ _RULE = re.compile(
     r"add_(?:library|executable|compile_\w+|definitions|link_options)|target_\w+|(?:include|link)_directories"
     r"|link_libraries|set_(?:\w+_)?propert(?:y|ies)|\w+_add_(?:module|library|executable)"
 )
+_SETS_SYSTEM = re.compile(r"(?i)set\s*\(\s*CMAKE_SYSTEM_NAME\b")
 _PIECE = re.compile(r'(?:\$\w*\{(?:[^{}]|\{[^{}]*\})*\}|[^\s;"\\<>$]|\\(?!["\n]))+')
 _SURE_EXPRESSION = re.compile(r"\$<(?=\$<|COMPILE_LANGUAGE:|BUILD_INTERFACE:|CONFIG:Release|\w+_ID:GNU)")
 
@@ -74,7 +75,8 @@ class _CMake:
 
     def read(self) -> list[Word]:
         for path in sorted(self._texts, key=lambda path: (path.lower().endswith(".cmake"), path.count("/"))):
-            if path in self._visited or re.search(r"(?i)set\s*\(\s*CMAKE_SYSTEM_NAME\b", self._texts[path]):
+            is_toolchain_file = path.lower().endswith(".cmake") and _SETS_SYSTEM.search(self._texts[path])
+            if path in self._visited or is_toolchain_file:
                 continue
             self._reader.reach = ALWAYS
             if is_aside(path) or self._visited:

@@ -118,7 +118,7 @@ class _Python:
                     self._thin_out(target)
             case ast.Expr(ast.Call(ast.Attribute(target, "pop" | "clear"))):
                 self._thin_out(target)
-            case ast.Expr(ast.Call() as value):
+            case ast.Expr(ast.Call() | ast.Yield() | ast.YieldFrom() as value):
                 self._expression(value, place)
             case ast.Return() | ast.Continue() | ast.Break():
                 self._parts(node, place)

@@ -404,6 +404,34 @@ PROJECTS = {
             endif
         """
     },
+    "Make's statements": {
+        "Makefile": """
+            X86_FLAGS = -O2 \\
+                -mavx2  # ?x86-flag
+            CFLAGS += $(if $(FAST),-mfma)  # ?x86-flag
+            CFLAGS += $(if $(DEBUG),-g) -mbmi  # !x86-flag
+            a.o:
+            \tif [ -d out ]; then rm -r out; fi
+            \t@if [ `uname -m` = x86_64 ]; then \\
+            \t  cc -c a.c \\
+            \t  -mavx; fi  # ?x86-flag
+            \techo compiling; \\
+            \tcc -msse3 -c a.c  # !x86-flag
+        """
+    },
+    "Meson's statements": {
+        "meson.build": """
+            flags = cc.get_supported_arguments([
+              '-mavx2', '-DA=(',
+            ])
+            avx_flags = [
+              '-mavx',  # ?x86-flag
+            ]
+            flags += host_machine.cpu_family() == 'x86_64' ? ['-mfma'] : []  # ?x86-flag
+            add_project_arguments(cc.get_supported_arguments('-mbmi'),
+              '-msse3', language: 'c')  # !x86-flag
+        """
+    },
     "Meson": {
         "meson.build": """
             add_project_arguments('-msse4.2', language: 'c')  # !x86-flag

@@ -11,7 +11,7 @@ from tms_wheelkit.scan.c.macros import UNDEFINED, UNKNOWN, Meanings, defined_as
 from tms_wheelkit.scan.cmake import read_cmake
 from tms_wheelkit.scan.paths import COMPILED, Globber, is_aside, is_pattern, kind_of, names_other_system
 from tms_wheelkit.scan.python import read_python
-from tms_wheelkit.scan.reach import ALWAYS, GAP, NEVER, Reach, Truth, Word, maybe
+from tms_wheelkit.scan.reach import ALWAYS, GAP, NEVER, Reach, Truth, Word, maybe, undecided
 from tms_wheelkit.scan.reader import Place, Reader, matches
 from tms_wheelkit.scan.tree import Tree
 from tms_wheelkit.scan.word_faults import may_name_platform
@@ -101,15 +101,12 @@ class BuildFiles:
             return []
 
     def _recipe_words(self) -> Iterator[Word]:
-        texts = self._tree.texts
-
         for path in self._tree.of_kind("recipe"):
-            is_make = not path.endswith(("meson.build", ".toml", ".cfg"))
-            is_main = "/" not in path and not (is_make and self._has_main_build)
+            is_main = "/" not in path and not (_is_makefile(path) and self._has_main_build)
             if is_main or not (is_aside(path) or x86.is_mentioned(path)):
                 reach = ALWAYS if is_main else maybe(f"the build may not use {path}")
                 try:
-                    yield from _read_recipe(path, texts[path], reach)
+                    yield from _read_recipe(path, self._tree.texts[path], reach)
                 except RecursionError:
                     self.unread[path] = "its conditions are too deeply nested to follow"
 
@@ -222,20 +219,27 @@ _CONDITIONAL = re.compile(r"\s*(?:(else\s+|el)?(if(?:n?eq|n?def)?)\b(.*)|(else)\
 _COMMENT = re.compile(r"""(?:[^#"']|"[^"]*"|'[^']*'|["'])*""")
 _MAKE_REFERENCE = re.compile(r"\$\([^()]*\)|\$\{[^{}]*\}")
 _ONLY_TRIED = re.compile(r"(?:has|supported)_(?:multi_)?argument|\.compiles\(|cc-option|\$\(filter|\becho\b")
+_SHELL_TEST = re.compile(r"(?:^|[;&|@])\s*(?:if|case)\s")
+_CHOICE = re.compile(r"(\$\(if\s[^()]*\)|\s\?\s.*)")  # Make's $(if a,b,c), and Meson's a ? b : c
 _BUILD_TABLE = re.compile(r"tool\.(?:setuptools|scikit-build|meson-python|py-build-cmake)|build_ext|bdist")
 _BUILD_KEY = re.compile(r"(?i)sources|args|flags|define|[-_]dirs|plat[-_]name|architectures")
 
 
+def _is_makefile(path: str) -> bool:
+    return not path.endswith(("meson.build", ".toml", ".cfg"))
+
+
 def _read_recipe(path: str, text: str, reach: Reach) -> Iterator[Word]:
     """A Makefile, meson.build, pyproject.toml or setup.cfg, line by line."""
-    is_settings = path.endswith((".toml", ".cfg"))
+    is_settings, is_make = path.endswith((".toml", ".cfg")), _is_makefile(path)
     reader = Reader(reach, {})
     table = key = ""
+    truth: Truth = True
+    unfinished = 0  # above 0 while the statement that `truth` is about goes on in the next line
     for number, whole in enumerate(text.split("\n"), 1):
         line = code[0] if "#" in whole and (code := _COMMENT.match(whole)) else whole
         assigned = re.match(r"\s*(?:export\s+)?([\w.-]+)\s*([?:+]?)=", line)
         branch = _CONDITIONAL.match(line)
-        truth: Truth = True
         if is_settings:  # only the tables that configure a build
             if heading := re.fullmatch(r"\s*\[+([\w.\"' -]+)\]+\s*", line):
                 table = heading[1]
@@ -244,23 +248,44 @@ def _read_recipe(path: str, text: str, reach: Reach) -> Iterator[Word]:
             if not builds:
                 continue
             truth = None if "overrides" in table else True
-        elif branch and not line.rstrip().endswith(("then", "\\")):  # the shell's own `if`
+        elif unfinished > 0 and not (branch and not is_make):
+            unfinished = line.endswith("\\") if is_make else unfinished + _brackets_opened(line)
+        elif branch and not (is_make and branch[2] == "if") and not line.rstrip().endswith("\\"):
+            unfinished = 0
             condition = _recipe_condition(branch[2], branch[3]) if branch[2] else "1"
             if branch[2] and not branch[1]:
                 reader.open(reader.holds(condition), line)
             elif reader.blocks:
                 reader.close() if branch[5] else reader.otherwise(condition, line)
             continue
-        elif _ONLY_TRIED.search(line):
-            truth = False
-        elif x86.is_mentioned(assigned[1] if assigned else "".join(re.findall(r"^[^=\t:]*:", line))):
-            truth = None
+        else:
+            truth, unfinished = _statement_counts(line, assigned[1] if assigned else "", is_make=is_make)
         context = f"{assigned[1] if assigned else ''}{' nvcc' if 'nvcc' in line.lower() else ''}"
         place = Place(context=context, fallback=bool(assigned and assigned[2] == "?"))
-        for word in re.findall(r"""[^\s"'\[\]();]+""", _MAKE_REFERENCE.sub(GAP, line)):
-            word = re.sub(r"^[A-Z_]+[+:?]?=(?=.)", "", word.strip(","))
-            reader.add(Word(word, path, number), place.given(truth, "it depends on how this setting is used"))
+        place = place.given(truth, "it depends on how this setting is used")
+        if not is_settings and _ONLY_TRIED.search(line):
+            place = place.given(False, "")
+        for index, part in enumerate(_CHOICE.split(_MAKE_REFERENCE.sub(GAP, line))):
+            own = place.given(None, undecided(line)) if index % 2 else place
+            for word in re.findall(r"""[^\s"'\[\]();]+""", part):
+                word = re.sub(r"^[A-Z_]+[+:?]?=(?=.)", "", word.strip(","))
+                reader.add(Word(word, path, number), own)
     return reader.words()
+
+
+def _statement_counts(line: str, variable: str, *, is_make: bool) -> tuple[Truth, int]:
+    """Whether the words of a statement that starts here count, and above 0 if that holds for the next line too."""
+    if not is_make and (tried := _ONLY_TRIED.search(line)):
+        return False, _brackets_opened(line[tried.start() :])
+    is_for_x86 = x86.is_mentioned(variable or "".join(re.findall(r"^[^=\t:]*:", line)))
+    if is_for_x86 or (is_make and _SHELL_TEST.search(line)):
+        return None, line.endswith("\\") if is_make else _brackets_opened(line)
+    return True, 0
+
+
+def _brackets_opened(code: str) -> int:
+    code = re.sub("'[^']*'", "", code)
+    return sum(map(code.count, "([{")) - sum(map(code.count, ")]}"))
 
 
 def _recipe_condition(keyword: str, text: str) -> str:

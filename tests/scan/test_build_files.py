@@ -424,6 +424,9 @@ PROJECTS = {
             flags = cc.get_supported_arguments([
               '-mavx2', '-DA=(',
             ])
+            works = cc.compiles('''int main() {
+              }''', args: ['-mavx2'], name: 'a (test')
+            flags += '-mf16c'  # !x86-flag
             avx_flags = [
               '-mavx',  # ?x86-flag
             ]

@@ -284,7 +284,7 @@ def _statement_counts(line: str, variable: str, *, is_make: bool) -> tuple[Truth
 
 
 def _brackets_opened(code: str) -> int:
-    code = re.sub("'[^']*'", "", code)
+    code = re.sub("'''|'[^']*'", "", code)
     return sum(map(code.count, "([{")) - sum(map(code.count, ")]}"))
 
 

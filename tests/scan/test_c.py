@@ -215,6 +215,28 @@ CASES = {
         #endif
     """,
     "narrowing in C++": "const char table[] = {\n1,\n-1,  // !char-signedness\n};",
+    "narrowing in containers": """
+        #include <array>
+        #include <vector>
+        std::array<char, 2> a{1, -1};  // !char-signedness
+        std::vector<char> b = {int(1), -1};  // !char-signedness
+        char c[2][2] = {{1, 2}, {-3, 4}};  // !char-signedness
+    """,
+    "negative numbers near chars": """
+        #include <map>
+        #include <vector>
+        std::map<int, char> a = {{-1, 'a'}};
+        std::pair<char, int> b{'a', -1};
+        template <class T> struct Traits;
+        template <> struct Traits<char> { static constexpr int steps[2] = {0, -1}; };
+        char pick(int, int, int), join(std::vector<char>, int, int);
+        char c[] = {pick(1, -1, 2)}, d = join(std::vector<char>{1}, -1, 2);
+        auto e = []() -> char { return pick(1, -1, 2); };
+    """,
+    "an intrinsic after an operator that is a word": """
+        bool f() { return not __builtin_cpu_supports("avx"); }  // !x86-intrinsic
+        bool g(bool a) { return a and __rdtsc(); }  // !x86-intrinsic
+    """,
     "narrowing in C": {"main.c": "const char table[] = {1, -1};  // ?char-signedness"},
     "an asserted sign": 'static_assert((char)-1 < 0, "");  // !char-signedness',
     "char misused": """

@@ -13,7 +13,7 @@ _INTRINSIC = re.compile(x86.INTRINSIC)
 _TYPE = re.compile(x86.TYPE)
 _CALL = re.compile(r"\s*\(")
 _TYPE_BEFORE = re.compile(
-    r"(?<!\w)(?!(?:return|else|do|case|throw|co_return|sizeof)$)\w+$|\b(?:void|char) *\*$"
+    r"(?<!\w)(?!(?:return|else|do|case|throw|co_\w+|sizeof|and|or|not|xor)$)\w+$|\b(?:void|char) *\*$"
 )
 _KEYWORD_BEFORE = re.compile(r"\b(?:struct|union|class|using)$")
 _ENDS_TYPEDEF = re.compile(r"\s*(?:;|__attribute__[^;=]*\)\s*;)")
@@ -156,9 +156,11 @@ _DECLARATION = re.compile(
     rf"{_CHAR}(?:\s+const)?\s*&?(\*?)\s*(?:const\s+|\w*restrict\w*\s+)?(\w+)\s*(?=(\[)|[=;,){{])"
 )
 _BRACES = re.compile(
-    rf"{_CHAR}(?:(?:\s*,\s*\w+)?\s*>|\s+const)?\s*(?:\w+\s*)?(?:\[[^\]]*\]\s*)*(?:=\s*)?\{{([^;]*)"
+    rf"{_CHAR}(?:((?:\s*,\s*\w+)?\s*>)|\s+const)?\s*(?:\w+\s*)?(?:\[[^\]]*\]\s*)*(?:=\s*)?\{{"
 )
-_NEGATIVE_ELEMENT = re.compile(rf"(?:^|[{{,])\s*({_NEGATIVE})\s*(?=[,}}])")
+# In a map or a pair, or in the body of a template's class, the numbers are of other types.
+_SEQUENCE = re.compile(r"(?i:vector|array|deque|list|set|span|string)\s*<(?:\s*const)?$")
+_IN_BRACES = re.compile(rf"[(){{}};]|(?<=[{{,])\s*({_NEGATIVE})\s*(?=[,}}])")
 _CAST_TEST = re.compile(
     rf"{_CHAR}\s*(?:\)\s*[\w.\[\]]+|>\s*\([^()]*\))\s*(?:<\s*0\b(?!\.)|[=!]=\s*{_NEGATIVE})"
 )
@@ -197,11 +199,9 @@ def char_faults(source: CText) -> Iterator[tuple[int, Fault]]:
         )
     if "char" not in source.words:
         return
-    for match in _plain(source, _BRACES):
-        if element := _NEGATIVE_ELEMENT.search(match[1]):
-            offset = match.start(1) + element.start(1)
-            # C converts silently. C++ refuses to narrow between braces.
-            yield offset, _char_fault(source, offset, "char", _STORES)._replace(fatal_in=("c++", "cuda"))
+    for offset in _negative_elements(source):
+        # C converts silently. C++ refuses to narrow between braces.
+        yield offset, _char_fault(source, offset, "char", _STORES)._replace(fatal_in=("c++", "cuda"))
     for offset in _narrowed_into_vectors(source):
         fault = _char_fault(source, offset, "char", "narrows a char to the signed char of a CUDA vector type")
         yield offset, fault._replace(fatal_in=("cuda",), fix=advice.FOR_NARROWED_CHAR)
@@ -210,6 +210,24 @@ def char_faults(source: CText) -> Iterator[tuple[int, Fault]]:
         yield match.start(), fault._replace(fix=advice.FOR_NARROWED_CHAR)
     for offset, subject, message in _silent_faults(source):
         yield offset, _char_fault(source, offset, subject, message)
+
+
+def _negative_elements(source: CText) -> Iterator[int]:
+    """The first in each list of chars. A call's arguments are no elements."""
+    read_to = 0
+    for opening in _plain(source, _BRACES):
+        if opening.end() <= read_to or (opening[1] and not _SEQUENCE.search(source.before(opening.start()))):
+            continue
+        braces = parentheses = 0
+        for mark in _IN_BRACES.finditer(source.code, opening.end()):
+            read_to = mark.end()
+            if mark[1] and not parentheses:
+                yield mark.start(1)
+                break
+            braces += (mark[0] == "{") - (mark[0] == "}")
+            parentheses += (mark[0] == "(") - (mark[0] == ")")
+            if braces < 0 or mark[0] == ";":
+                break
 
 
 def _char_fault(source: CText, offset: int, subject: str, message: str) -> Fault:

@@ -1,4 +1,4 @@
-# Builds docker/Dockerfile for both processors, and the demo in each image. If the repository variable IMAGE
+# Builds docker/Dockerfile for both architectures, and the demo in each image. If the repository variable IMAGE
 # is set to REGISTRY/NAME, a manual run also pushes IMAGE:CUDA-ARCH.
 name: Images
 

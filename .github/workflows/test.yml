@@ -40,7 +40,7 @@ jobs:
       artifact: native-demo
 
   load-on-arm:
-    name: The cross-built wheel loads on a real ARM processor
+    name: The cross-built wheel loads on a real aarch64 machine
     needs: cross-built-demo
     runs-on: ubuntu-24.04-arm
     steps:

@@ -198,7 +198,7 @@ def triggers(root):
     return yaml.safe_load((root / ".github/workflows/wheels.yml").read_text())[True]
 
 
-def test_the_default_branch_is_built_so_that_its_caches_serve_the_others(tmp_path):
+def test_the_default_branch_is_built_so_that_the_others_start_from_its_caches(tmp_path):
     init(tmp_path / "new")
     assert triggers(tmp_path / "new")["push"] == {"branches": ["main", "master"]}
     assert triggers(tmp_path / "new")["release"] == {"types": ["published"]}

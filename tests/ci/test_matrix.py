@@ -26,7 +26,7 @@ def project(tmp_path, monkeypatch):
     return folder
 
 
-def test_each_shard_job_serves_all_pythons():
+def test_each_shard_job_has_all_pythons():
     jobs = entries("--shards", "3")
     assert len({job["name"] for job in jobs}) == len(jobs) == 12
     assert [(job["name"], job["python"], job["shard"]) for job in jobs[:3]] == [

@@ -147,7 +147,7 @@ _FILES = st.lists(st.recursive(_SIMPLE, _blocks, max_leaves=8), min_size=1, max_
 
 @settings(max_examples=80)
 @given(main=_FILES, header=_FILES)
-def test_generated_guards_are_judged_as_the_preprocessor_judges_them(main, header, tmp_path_factory):
+def test_generated_guards_are_evaluated_as_by_the_preprocessor(main, header, tmp_path_factory):
     def numbered(name, text):
         lines = text.split("\n")
         return "\n".join(line.replace("();", f"(); AT {name} {n}") for n, line in enumerate(lines, 1))

@@ -88,7 +88,7 @@ SETUP = {
         Build.options["msvc"].remove("-O2")
         setup(extra_compile_args=flags() + Build.options["unix"])
     """,
-    "a processor under another name": """
+    "an architecture under another name": """
         arch = {"aarch64": "arm64"}.get(platform.machine(), "other")
         if arch != "arm64":
             flags.append("-mavx")  # ?x86-flag
@@ -361,7 +361,7 @@ PROJECTS = {
         "CMakeLists.txt": "add_compile_options(-fsigned-char)\nadd_library(a a.cpp)",
         "a.cpp": "char a[] = {-1};",
     },
-    "a macro whose value depends on the processor": {
+    "a macro whose value depends on the architecture": {
         "setup.py": """
             def settings():
                 macros = [("USE_AVX", "1" if is_x86() else "0")]

@@ -207,7 +207,7 @@ CASES = {
     "target attribute": '__attribute__((target("avx2,fma"))) void f() {}  // !x86-flag',
     "target pragma": '#pragma GCC target("sse4.2")  // !x86-flag\nvoid f() {}',
     "ARM target": '__attribute__((target("+crc"))) void f() {}\nint target(const char *); int x = target("avx");',
-    "no branch for other processors": """
+    "no branch for other architectures": """
         #if defined(__x86_64__)
         #elif defined(__i386__)
         #else

@@ -82,7 +82,7 @@ class Inputs:
         return with_settings_file(settings, file) if file else settings
 
     def _config(self) -> list[str]:
-        """verify and show would otherwise read the working folder's settings, and not the source's."""
+        """verify and show would otherwise read the working directory's settings, and not the source's."""
         return [f"--config={file}"] if (file := self._settings_file()) else []
 
     def _settings_file(self) -> Path | None:

@@ -121,7 +121,7 @@ def _with_table(old: bytes, entries: Mapping[str, Suggestion], file: Path) -> by
 
 
 def _place_in_repository(project: Path) -> tuple[Path, str]:
-    """The folder of the repository's workflows, and the project's path as a workflow names it."""
+    """The directory of the repository's workflows, and the project's path as a workflow names it."""
     inside = project.resolve()
     root = next((folder for folder in (inside, *inside.parents) if (folder / ".git").exists()), inside)
     folder = (project if root == inside else root) / ".github" / "workflows"

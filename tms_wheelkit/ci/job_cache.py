@@ -13,7 +13,7 @@ from tms_wheelkit.runtime.conda import LOCK_FILE
 from tms_wheelkit.version import __version__
 
 # Only what is public, since a fork's pull request can read a cache. Unpacked it is eight times the size, and
-# torch is gigabytes that an index serves as fast.
+# torch is gigabytes that come as fast from an index.
 _ARCHIVES = ("*/*.conda", "*/*.tar.bz2", "*/nvidia_cuda_nvcc*.whl", "*/nvidia_nvvm*.whl")
 _COMPILED = ("compiled", "hints")
 

@@ -17,14 +17,14 @@ _MOST_JOBS = 256
 
 
 class Entry(TypedDict):
-    name: str  # unique, and fit for an artifact or a folder
+    name: str  # unique, and fit for an artifact or a directory
     runner: str
     arch: str
     cuda: str
     python: str
     torch: NotRequired[str]
     shard: NotRequired[str]
-    folder: str  # where its wheel belongs, from the release's output folder
+    folder: str  # where its wheel belongs, from the release's output directory
     qemu: bool  # the runner needs binfmt emulation
 
 
@@ -57,7 +57,7 @@ def _check_count(jobs: int, fix: str) -> None:
 
 
 def _for_all_pythons(builds: Iterable[Entry]) -> list[Entry]:
-    """One shard job serves them all, since they share their kernels."""
+    """One shard job compiles for them all, since they share their kernels."""
     groups: dict[str, Entry] = {}
     for build in builds:
         name = build["name"].rpartition("-")[0]

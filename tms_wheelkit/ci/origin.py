@@ -40,7 +40,7 @@ def installed_origin() -> Origin | None:
 
 
 def origin_of(direct_url: str) -> Origin | None:
-    """From an installer's direct_url.json: a git URL, or a folder that is a clone."""
+    """From an installer's direct_url.json: a git URL, or a directory that is a clone."""
     record = json.loads(direct_url)
     url = record["url"]
     if "vcs_info" in record:

@@ -25,7 +25,7 @@ _ASSET_LIMIT = 2 << 30
 
 
 def gather(parts: Sequence[Path], folder: Path) -> list[Inventory]:
-    """Make `folder` from the jobs' output folders, and return its wheels as the jobs made them.
+    """Make `folder` from the jobs' output directories, and return its wheels as the jobs made them.
 
     Each Python's job makes its own copy of an abi3 wheel. The first part's stays, which is the oldest Python's.
     """

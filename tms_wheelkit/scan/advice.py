@@ -50,7 +50,7 @@ FOR_FLAG_IN_CMAKE = 'pass it only under `if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_
 
 
 def or_translate(fix: str, subject: str) -> str:
-    """`fix`, after --translate-x86 where that serves for this header, intrinsic or flag."""
+    """`fix`, after --translate-x86 where that works for this header, intrinsic or flag."""
     if subject in x86.TRANSLATED_HEADERS or re.fullmatch(f"{x86.TRANSLATED_INTRINSIC}|{x86.FLAG}", subject):
         return f"build with --translate-x86, or {fix}"
     return fix

@@ -21,7 +21,7 @@ _COMPILES = re.compile(
     r"""|["'](?:g\+\+|gcc|nvcc)["' ]"""
 )
 _DEFINE = re.compile(r"[-/]D(\w+)(?:=(.*))?", re.DOTALL)
-_LOOKS_AT_PROCESSOR = re.compile(
+_LOOKS_AT_ARCHITECTURE = re.compile(
     r"machine|uname|SYSTEM_PROCESSOR|cpu_family|cpuinfo|get_platform|aarch64|arm64"
 )
 
@@ -161,11 +161,11 @@ class BuildFiles:
         return named
 
     @cached_property
-    def _looks_at_processor(self) -> bool:
-        return any(_LOOKS_AT_PROCESSOR.search(self._tree.texts[path]) for path in self._drivers)
+    def _looks_at_architecture(self) -> bool:
+        return any(_LOOKS_AT_ARCHITECTURE.search(self._tree.texts[path]) for path in self._drivers)
 
     def _may_be_picked_out(self, path: str) -> bool:
-        return names_other_system(path) or (self._looks_at_processor and x86.is_mentioned(path))
+        return names_other_system(path) or (self._looks_at_architecture and x86.is_mentioned(path))
 
     def names_source(self, path: str) -> bool:
         return path in self._named
@@ -203,7 +203,7 @@ def _meant_by(word: Word, globber: Globber) -> tuple[list[str], bool]:
     """The files that a word may mean, and whether it surely means all of them."""
     text = word.text.replace("\\", "/")
     if GAP not in text:
-        # A name starts at its file's folder or at the project's top, for which a leading slash stands.
+        # A name starts at its file's directory or at the project's top, for which a leading slash stands.
         for folder in ("",) if text.startswith("/") else (posixpath.dirname(word.file), ""):
             if found := globber.matching(posixpath.normpath(posixpath.join(folder, text.lstrip("/")))):
                 return found, True

@@ -61,7 +61,7 @@ class _CMake:
     def __init__(self, tree: Tree, set_outside: Collection[str]) -> None:
         self._texts = {path: tree.texts[path] for path in tree.of_kind("cmake")}
         self._globber = Globber(self._texts)
-        self._named = set(set_outside)  # with the folders that commands which are not followed may build
+        self._named = set(set_outside)  # with the directories that commands which are not followed may build
         own = re.findall(
             r"(?i:\b(?:set|option)\s*\()\s*(?!CMAKE_|CUDA)(\w+)", "\n".join(self._texts.values())
         )
@@ -104,7 +104,7 @@ class _CMake:
                 if not name.startswith(("else", "end")) or len(reader.blocks) > depth:
                     self._command(name, arguments, functions)
             (reader.function, reader.holders), reader.reach = functions[0], reach
-            # At a folder's end, so that flags which were set for a probe and then restored do not count.
+            # At a directory's end, so that flags which were set for a probe and then restored do not count.
             for name in filter(_READ_BY_CMAKE.fullmatch, reader.holders.maps[0]):
                 reader.use(reader.holders[name], Place(ALWAYS.given(is_folder, "")))
         if is_folder:

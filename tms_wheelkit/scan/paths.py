@@ -91,7 +91,7 @@ class Globber:
         self._known: dict[tuple[str, bool], list[str]] = {}
 
     def matching(self, pattern: str, *, anywhere: bool = False) -> list[str]:
-        """Paths that match from the project's top, or with `anywhere` from any folder."""
+        """Paths that match from the project's top, or with `anywhere` from any directory."""
         if not is_pattern(pattern) and anywhere:
             return self._by_tail.get(pattern, [])
         if (pattern, anywhere) not in self._known:

@@ -1,8 +1,8 @@
 """The words of a build file, each with the conditions around it.
 
-Nothing is run. A condition is judged by the processor or system that it names and by variables that hold a
-plain value, and a word that is stored in a variable counts where the variable is used. What cannot be told
-that way is undecided. `python`, `cmake` and `build_files` feed the reader from each language's syntax.
+Nothing is run. A condition is evaluated from the architecture or system that it names and from variables that
+hold a plain value, and a word that is stored in a variable counts where the variable is used. What cannot be
+told that way is undecided. `python`, `cmake` and `build_files` feed the reader from each language's syntax.
 """
 
 import itertools
@@ -155,7 +155,7 @@ class Reader:
         return spellings
 
     def spell_word(self, template: str) -> list[str]:
-        """Only sources, macros and GPUs are spelt out. Any other fault is judged where it is written."""
+        """Only sources, macros and GPUs are spelt out. Any other fault is reported where it is written."""
         if kind_of(template) in COMPILED or re.search(r"^-D|(?:sm|compute)_\$", template):
             return self.spell(template)
         return [REFERENCE.sub(GAP, template)]
@@ -309,7 +309,7 @@ def _compare(left: Sequence[_Term], test: str, right: Sequence[_Term], values: M
 
 
 def _names_target(texts: Sequence[str], *, is_part: bool) -> Truth:
-    """Whatever is compared with a processor's or system's name is taken to hold the target's."""
+    """Whatever is compared with an architecture's or system's name is taken to hold the target's."""
     for text, name in itertools.product(texts, _TARGET):
         if text.lower() == name or (
             is_part and len(text) > 3 and name[:4] in text.lower() and matches(text, name)

@@ -1,4 +1,4 @@
-"""`scan`: from a folder or an sdist to a report."""
+"""`scan`: from a directory or an sdist to a report."""
 
 import tempfile
 from collections import Counter
@@ -43,7 +43,7 @@ def scan_source(source: Path, settings: Settings) -> Report:
 
 
 def _with_own_settings(settings: Settings, pyproject: str) -> Settings:
-    """An sdist's settings hold, as a folder's do."""
+    """An sdist's settings hold, as a directory's do."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "pyproject.toml").write_text(pyproject, "utf-8")
         return with_project_settings(settings, Path(folder), temporary=True)

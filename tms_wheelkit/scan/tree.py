@@ -1,4 +1,4 @@
-"""The text of a project's source and build files, from a folder or straight from an sdist."""
+"""The text of a project's source and build files, from a directory or straight from an sdist."""
 
 import codecs
 import os
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 MAX_FILE_BYTES = 128 << 20
 MAX_TOTAL_BYTES = 2 << 30
 _SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages", "CMakeFiles", "_skbuild", "__MACOSX"}
-# A folder that holds one of these was made by a tool.
+# A directory that holds one of these was made by a tool.
 _MADE_BY_A_TOOL = {"pyvenv.cfg", "conda-meta", "CMakeCache.txt", "CACHEDIR.TAG", "meson-private"}
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -29,7 +29,7 @@ _BOMS = (
 _GIVE_SOURCE = "give a project directory, or an sdist (.tar.gz or .zip)"
 
 _Entry = tuple[str, int, Callable[[], bytes]]  # path, size, and how to read it
-_Ignores = tuple[tuple[str, "GitIgnoreSpec"], ...]  # each with its folder, the innermost first
+_Ignores = tuple[tuple[str, "GitIgnoreSpec"], ...]  # each with its directory, the innermost first
 
 
 @dataclass

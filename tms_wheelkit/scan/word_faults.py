@@ -1,4 +1,4 @@
-"""Faults in words and strings: x86 flags, GPU lists without ARM's GPUs, and fixed processors and folders."""
+"""Faults in words and strings: x86 flags, GPU lists without ARM's GPUs, and hard-coded names and paths."""
 
 import posixpath
 import re
@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator, Sequence
 from tms_wheelkit.scan import advice, x86
 from tms_wheelkit.scan.paths import PREPROCESSED, kind_of, names_other_system
 from tms_wheelkit.scan.reach import GAP, Fault, Reach, Word
-from tms_wheelkit.scan.x86 import arm_is_mentioned
 
 _FLAG = re.compile(rf"(?:^|(?<=[=,:]))({x86.FLAG}|-march=native)(?=$|[,;\\])")
 _GPU_CONTEXT = re.compile(r"(?i)cuda_?arch|compute_?capabilit")
@@ -91,11 +90,11 @@ def _gpus(word: Word) -> Iterator[int | None]:
                 yield None
 
 
-_PROCESSOR = re.compile(r"x86_64|amd64|x86-64(?=\.so|-linux)|(?<=linux[-_])x64")
+_X86_NAME = re.compile(r"x86_64|amd64|x86-64(?=\.so|-linux)|(?<=linux[-_])x64")
 _FILE_LIKE = re.compile(r"/|linux|\.(?:so|a|o|whl|tar|tgz|zip|deb|rpm|bin)\b", re.IGNORECASE)
 _CUDA_FOLDER = re.compile(r"(?:/usr/local|/opt)/cuda(?:-[\d.]+)?(?![\w-])")
 _HINTS = ("x86_64", "x86-64", "amd64", "-x64", "_x64", "/local/cuda", "/opt/cuda")
-_TWINS = ("aarch64", "arm64", "sbsa")
+_ARM_NAMES = ("aarch64", "arm64", "sbsa")
 
 
 def may_name_platform(text: str) -> bool:
@@ -128,22 +127,22 @@ def name_faults(word: Word, neighbours: Collection[str]) -> Iterator[Fault]:
 
 
 def _is_for_x86_only(name: str, neighbours: Collection[str]) -> bool:
-    if not (_PROCESSOR.search(name) and _FILE_LIKE.search(name)) or _is_source(name):
+    if not (_X86_NAME.search(name) and _FILE_LIKE.search(name)) or _is_source(name):
         return False
-    if arm_is_mentioned(name) or names_other_system(name) or re.search(r"apple|macosx|android", name):
+    if x86.arm_is_mentioned(name) or names_other_system(name) or re.search(r"apple|macosx|android", name):
         return False
-    twins = [_PROCESSOR.sub(twin, name).split("...")[-1] or twin for twin in _TWINS]
+    equivalents = [_X86_NAME.sub(arm, name).split("...")[-1] or arm for arm in _ARM_NAMES]
     return not any(
-        twin in text
+        arm in text
         for text in neighbours
-        if arm_is_mentioned(text)
-        for twin in twins
-        if arm_is_mentioned(twin)
+        if x86.arm_is_mentioned(text)
+        for arm in equivalents
+        if x86.arm_is_mentioned(arm)
     )
 
 
 def _is_source(name: str) -> bool:
-    """A source may well be named for the processor that it is written for."""
+    """A source may well be named for the architecture that it is written for."""
     return bool(posixpath.splitext(name)[1]) and kind_of(name) in PREPROCESSED
 
 

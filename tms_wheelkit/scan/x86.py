@@ -25,6 +25,7 @@ _EXTENSION = (
     r"|vpclmulqdq|sha|gfni|xop|cx16|movbe|rdrnd|rdseed|rtm|xsave\w*|prfchw|fsgsbase|crc32|clflushopt|clwb"
     r"|waitpkg|fxsr|sahf|hle|tbm|lwp|pku|sgx|rdpid|mwaitx?|clzero|movdiri|movdir64b|serialize|cldemote|sha512)"
 )
+# The CPU models that -march and -mtune take.
 PROCESSOR = (
     r"(?:x86-64(?:-v\d)?|i[3-6]86|pentium[\w-]*|prescott|nocona|core2|corei7[\w-]*|core-avx[\w-]+|nehalem|westmere"
     r"|(?:sandy|ivy)bridge|haswell|broadwell|\w+lake(?:-\w+)?|\w+rapids|knl|atom|silvermont|goldmont|intel"
@@ -82,7 +83,7 @@ def is_header(name: str) -> bool:
 
 
 def is_target(name: str) -> bool:
-    """Whether `name`, in `__attribute__((target(...)))`, is a feature or processor of x86."""
+    """Whether `name`, in `__attribute__((target(...)))`, is a feature or CPU model of x86."""
     return bool(_TARGET.fullmatch(name))
 
 
@@ -95,7 +96,7 @@ def arm_is_mentioned(text: str) -> bool:
 
 
 def names_only_x86(text: str) -> bool:
-    """Whether `text` is the name of an x86 processor, or a pattern for several, and of no ARM one."""
+    """Whether `text` is the name of an x86 architecture, or a pattern for several, and of no ARM one."""
     return bool(re.search(r"(?i)x86|amd64|x64|i[3-6.]86", text)) and not arm_is_mentioned(text)
 
 

@@ -149,7 +149,7 @@ class _Builder:
         )
 
     def _refusal(self, directive: Directive) -> Iterator[Site]:
-        """An `#error` for processors other than x86, or for an unsigned char."""
+        """An `#error` for architectures other than x86, or for an unsigned char."""
         guards = " ".join(branch.guard for branch in self._open[-1]) if self._open else ""
         line = self._source.line(directive.start)
         if re.search(r"CHAR_(?:MIN|MAX|UNSIGNED)", guards):

@@ -52,7 +52,7 @@ _BY_LANGUAGE: dict[Kind, dict[str, str | None]] = {
     "cuda": _CPP | _CUDA,
     "assembly": {"__ASSEMBLER__": "1"},
 }
-# Defined by some languages only. A .cu file is judged by its host pass, which has no __CUDA_ARCH__.
+# Defined by some languages only. A .cu file is read as in its host pass, which has no __CUDA_ARCH__.
 LANGUAGE_MACROS = {name for macros in _BY_LANGUAGE.values() for name in macros} | {"__CUDA_ARCH__"}
 
 _X86 = (
@@ -61,7 +61,7 @@ _X86 = (
     r"|XOP|RDRND|RDSEED|RTM|XSAVE\w*|PRFCHW|MOVBE|CRC32|FXSR|WAITPKG|CET|SIZEOF_FLOAT(?:80|128)|znver\d|haswell|corei7\w*)__"
     r"|_+[A-Z]?(?:MM|X86)INTRIN_H(?:_INCLUDED)?"
 )
-_OTHER_PROCESSORS = (
+_OTHER_ARCHITECTURES = (
     r"_M_\w+|_ARCH_(?:PPC|PWR)\w*|__ARM_ARCH_[2-7]\w*|__ARM_NEON__|__IWMMXT__"
     r"|__ARM_BIG_ENDIAN|__BIG_ENDIAN__|_?_ILP32_*"
     r"|__?(?:arm|arm64e?|ARM|ARM64|ARMEL|ARMEB|AARCH64EB|thumb2?|ia64|IA64|(?i:powerpc|ppc|mips|sparc)\w*|s390x?"
@@ -77,7 +77,7 @@ _OTHER_COMPILERS = (
     r"|SUNPRO_CC?|IBMC(?:PP)?|xlC|ibmxl|PGI|NVCOMPILER|TINYC|DMC|MWERKS|CC_ARM|ARMCC_VERSION|ICCARM|ghs|HIP\w*"
     r"|CUDACC_RTC|SYCL_DEVICE_ONLY|OPENCL_VERSION|INTELLISENSE)(?:__)?"
 )
-_FOREIGN = re.compile("|".join((_X86, _OTHER_PROCESSORS, _OTHER_SYSTEMS, _OTHER_COMPILERS)))
+_FOREIGN = re.compile("|".join((_X86, _OTHER_ARCHITECTURES, _OTHER_SYSTEMS, _OTHER_COMPILERS)))
 # Names that system headers or flags define, even where a project has a fallback for them.
 _SYSTEM = re.compile(
     r"__(?:ARM_|has_|cpp_|GLIBC|STDC|NR_)\w*|_(?:POSIX|GLIBCXX|OPENMP)\w*|NDEBUG|CUDA(?:RT)?_VERSION"
@@ -95,7 +95,7 @@ def predefined(language: Kind) -> dict[str, str | None]:
 
 
 def is_foreign(name: str) -> bool:
-    """Whether only another processor, system or compiler defines this macro."""
+    """Whether only another architecture, system or compiler defines this macro."""
     if probed := re.fullmatch(r"(?:\w+_)?HAVE_(\w+)_H", name):  # as configure scripts name them
         return x86.is_header(f"{probed[1].lower()}.h")
     return name.startswith(("_", "WIN", "TARGET_", "i386")) and bool(_FOREIGN.fullmatch(name))

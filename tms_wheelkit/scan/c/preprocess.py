@@ -26,7 +26,7 @@ from tms_wheelkit.scan.c.text import Included
 from tms_wheelkit.scan.paths import Kind, is_aside
 from tms_wheelkit.scan.reach import ALWAYS, NEVER, Fault, Reach, Truth, any_of, negated, undecided
 
-# Libraries that give x86's intrinsics to other processors.
+# Libraries that give x86's intrinsics to other architectures.
 _SSE_SHIM, _FULL_SHIM = declared("SSE"), declared("every intrinsic")
 _SSE_NAME = re.compile(r"_mm_|_m_|_MM_|__m64|__m128|_rdtsc")
 _SIMPLE_TEST = re.compile(r"(!?)\s*defined\s*(?:\(\s*(\w+)\s*\)|\s(\w+))")

@@ -141,7 +141,7 @@ def closure(start: Iterable[str], edges: Mapping[str, set[str]]) -> set[str]:
 
 
 def _name_faults(source: CText) -> Iterator[tuple[int, Fault]]:
-    """File names and folders in strings and includes."""
+    """File names and directories in strings and includes."""
     if not may_name_platform(source.text):
         return
     literals = list(source.strings(0, len(source.code)))

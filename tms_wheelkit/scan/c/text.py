@@ -102,7 +102,7 @@ _NAME = re.compile(r'\s*(?:/\*.*?\*/\s*)?(?:"([^"\n]+)"|<([^>\n]+)>)')
 class Included(NamedTuple):
     name: str
     files: tuple[str, ...]  # several when it could be any of them
-    beside: bool  # found from the including file's own folder, which no search path can change
+    beside: bool  # found from the including file's own directory, which no search path can change
     group: str = ""  # stands for all the files, where there are several
 
 
@@ -146,7 +146,7 @@ class Includes:
         return self.groups.setdefault(group, Included(name, files, False, group))
 
     def _files_by_folder(self, tail: str) -> dict[str, tuple[str, ...]]:
-        """The files that end in `tail`, under each folder above them."""
+        """The files that end in `tail`, under each directory above them."""
         found = defaultdict(list)
         for path in self._by_tail.get(tail, ()):
             parts = path.split("/")

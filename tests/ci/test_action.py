@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -23,9 +22,7 @@ from tests.support.wheels import make_wheel
 from tms_wheelkit import cache
 from tms_wheelkit.builder.wrappers.compile_cache import provision_build_tools
 from tms_wheelkit.ci import action, job_cache
-from tms_wheelkit.errors import InputError
 from tms_wheelkit.platforms import host_arch
-from tms_wheelkit.report.model import Finding
 from tms_wheelkit.runtime.host import write_script
 
 RELEASED = Path(__file__).parent / "released"  # what the first release's init wrote
@@ -141,16 +138,16 @@ def test_verify_annotates_a_fault_and_fails_the_step(runner):
     assert runner.saved_caches == []
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize(
-    ("strict", "error"), [(False, None), (True, None), (True, InputError("another wheel"))]
-)
-def test_a_wheel_that_strict_failed_is_no_output(tmp_path, strict, error):
-    wheel = str(make_wheel(tmp_path, {"demo.py": ""}, tag="py3-none-any"))
-    report = action.parse_report(call_cli("verify", wheel, "--format=json").stdout)
-    warning = Finding(check="any", severity="warning", wheel=wheel, message="a warning", fix="a fix")
-    printed = json.dumps(replace(report, findings=(warning,), strict=strict, error=error).to_dict())
-    assert action.passed_wheels(action.parse_report(printed)) == ([] if strict else [wheel])
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_warning_fails_a_wheel_only_with_strict_whatever_else_fails(runner, strict):
+    module = binaries.module(runpath="/opt/mine/lib")
+    warned = make_wheel(runner.workspace / "dist", {"warned/_C.so": module}, name="warned")
+    wheels = f"dist/{warned.name}\ndist/absent-1.0-py3-none-any.whl"
+    outputs = runner.action(
+        {"command": "verify", "wheels": wheels, "cache": "false", "args": "--strict" if strict else ""}
+    )
+    assert runner.failed and "/opt/mine/lib" in runner.summary
+    assert outputs["wheels"] == ("" if strict else f"dist/{warned.name}")
 
 
 def test_verify_takes_its_settings_from_the_source(runner):

@@ -86,7 +86,7 @@ def _flag(flag: str) -> _X86Code:
     return _X86Code(flag, f"{flag} is an option of x86 compilers only", advice.FOR_FLAG_ANYWHERE)
 
 
-def _processor(name: str) -> _X86Code:
+def _cpu(name: str) -> _X86Code:
     return _flag(f"-march={name}")
 
 
@@ -110,7 +110,7 @@ def _fixed(text: str) -> Callable[[str], str]:
 _CAUSES: tuple[tuple[str, Callable[[str], str | _X86Code]], ...] = (
     (_missing(x86.HEADER), _header),
     (rf"(?:error|fatal).*(?:unrecognized|unsupported|[Uu]nknown).* option '({x86.FLAG})'", _flag),
-    (rf"error: unknown value '({x86.PROCESSOR})' for '-m\w+'", _processor),
+    (rf"error: unknown value '({x86.CPU})' for '-m\w+'", _cpu),
     (r"error: '(-fcf-protection=\w+)' is not supported", _flag),
     (
         r"error: unknown value '(native)' for '-m\w+'",

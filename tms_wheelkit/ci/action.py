@@ -6,12 +6,10 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
-from tms_wheelkit.errors import SettingsError, WheelkitError
+from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.report.model import Report
 from tms_wheelkit.settings.keys import KEYS, Settings
 from tms_wheelkit.settings.sources import from_environment, has_settings, variable_of, with_settings_file
@@ -120,18 +118,6 @@ def _as_seen_here(text: str) -> str:
 def _expanded(pattern: str) -> list[str]:
     matches = [] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
     return sorted(matches) or [pattern]
-
-
-def parse_report(text: str) -> Report:
-    document = json.loads(text)
-    failure = document.pop("error")
-    # The JSON does not say whether --strict was on. After any failure, no wheel with a warning is called OK.
-    report = replace(msgspec.convert(document, Report), strict=not document["ok"])
-    if not failure:
-        return report
-    error = WheelkitError(failure["message"], fix=failure["fix"])
-    error.exit_code = failure["exit_code"]
-    return replace(report, error=error)
 
 
 def passed_wheels(report: Report) -> list[str]:

@@ -79,24 +79,24 @@ def _publish(inputs: action.Inputs) -> int:
 def _run_command(inputs: action.Inputs) -> int:
     os.environ.update(inputs.variables())
     with _commands_stopped():
-        exit_code, printed = _call(inputs.arguments())
-        if inputs["command"] == "matrix" and not exit_code:
+        report, printed = _call(inputs.arguments())
+        if not isinstance(report, Report):
             click.echo(printed)
-            action.set_outputs({"matrix": printed.strip()})
-            return 0
-        report = action.parse_report(printed)
+            if inputs["command"] == "matrix":
+                action.set_outputs({"matrix": printed.strip()})
+            return report
         click.echo(render_text(report, lambda text, role: text))
         action.write_summary(_summary(report, inputs))
     click.echo(render_github(report))
     saved = Path(tempfile.mkdtemp(prefix="tms-wheelkit-", dir=os.environ["RUNNER_TEMP"]), "report.json")
     saved.write_text(printed, "utf-8")
     action.set_outputs({"wheels": "\n".join(action.passed_wheels(report)), "report": str(saved)})
-    return exit_code
+    return report.exit_code
 
 
-def _call(arguments: Sequence[str]) -> tuple[int, str]:
+def _call(arguments: Sequence[str]) -> tuple[Report | int, str]:
     with redirect_stdout(io.StringIO()) as printed:
-        return main.run(arguments), printed.getvalue()
+        return main.result_of(arguments), printed.getvalue()
 
 
 @contextmanager
@@ -114,8 +114,8 @@ def _summary(report: Report, inputs: action.Inputs) -> Iterator[str]:
     yield render_markdown(report)
     wheels = [Path(wheel.path) for wheel in report.wheels if Path(wheel.path).is_file()]
     for wheel in wheels:
-        exit_code, details = _call(inputs.show_arguments(str(wheel)))
-        yield f"{escape(wheel.name)} could not be shown." if exit_code else details
+        failure, details = _call(inputs.show_arguments(str(wheel)))
+        yield f"{escape(wheel.name)} could not be shown." if failure else details
 
 
 def _step(name: str) -> int:

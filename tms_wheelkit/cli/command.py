@@ -32,13 +32,12 @@ def command(
     def declare(body: Body) -> click.Command:
         keys = [key for key in KEYS.values() if name in key.commands.split()]
 
-        def callback(config: Path | None, **parameters: Any) -> int:
+        def callback(config: Path | None, **parameters: Any) -> Report | int:
             given = {key.attribute: parameters.pop(key.attribute) for key in keys}
             flags = {name: raw for name, raw in given.items() if raw not in (None, (), False)}
             result = body(settings=_settings(flags, config, parameters), **parameters)
             if isinstance(result, Report):
                 print_report(result, parameters["output_format"])
-                return result.exit_code
             return result or 0
 
         declared = click.command(name, cls=GroupedCommand)(body)

@@ -78,6 +78,12 @@ def cli() -> None:
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command line and return its exit code."""
+    result = result_of(arguments)
+    return result.exit_code if isinstance(result, Report) else result
+
+
+def result_of(arguments: Sequence[str]) -> Report | int:
+    """Run a command line. Returns the report that it printed, or the exit code if it printed none."""
     listener = TerminalListener()
     try:
         with progress.listening(listener):
@@ -94,11 +100,12 @@ def run(arguments: Sequence[str]) -> int:
     if hasattr(cause, "report"):  # a build that was cut short says what became of its wheels
         report, advice = cause.report, cause.__notes__[-1]
         error.fix = advice if isinstance(error, Interrupted) else f"{error.fix}; {advice}"
+    report = replace(report, error=error)
     try:
-        print_report(replace(report, error=error), _format_asked_for(arguments))
+        print_report(report, _format_asked_for(arguments))
     except OSError:  # stdout is on a full disk
         print_error(error)
-    return error.exit_code
+    return report
 
 
 def _command_in(arguments: Sequence[str]) -> str:

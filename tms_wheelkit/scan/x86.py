@@ -26,13 +26,13 @@ _EXTENSION = (
     r"|waitpkg|fxsr|sahf|hle|tbm|lwp|pku|sgx|rdpid|mwaitx?|clzero|movdiri|movdir64b|serialize|cldemote|sha512)"
 )
 # The CPU models that -march and -mtune take.
-PROCESSOR = (
+CPU = (
     r"(?:x86-64(?:-v\d)?|i[3-6]86|pentium[\w-]*|prescott|nocona|core2|corei7[\w-]*|core-avx[\w-]+|nehalem|westmere"
     r"|(?:sandy|ivy)bridge|haswell|broadwell|\w+lake(?:-\w+)?|\w+rapids|knl|atom|silvermont|goldmont|intel"
     r"|k8|opteron|athlon[\w-]*|amdfam10|barcelona|(?:bd|bt|zn)ver\d)"
 )
 FLAG = (
-    rf"(?:-m(?:no-)?{_EXTENSION}|-m(?:arch|tune|cpu)={PROCESSOR}|-m(?:32|64|x32)|-mfpmath=[\w,+]+|-masm=\w+"
+    rf"(?:-m(?:no-)?{_EXTENSION}|-m(?:arch|tune|cpu)={CPU}|-m(?:32|64|x32)|-mfpmath=[\w,+]+|-masm=\w+"
     r"|-m(?:no-)?(?:red-zone|vzeroupper)|-mstackrealign|-mprefer-vector-width=\w+|-mcmodel=medium"
     r"|-fcf-protection(?:=(?:full|branch|return))?(?!=))"
 )
@@ -68,7 +68,7 @@ TRANSLATED_HEADERS: dict[str, tuple[str, ...]] = {
 TRANSLATED_INTRINSIC = rf"(?:_mm\w+|_m_\w+|_MM_\w+|__?rdtsc|_[lt]zcnt_u(?:32|64)|(?!__float80){TYPE})"
 
 _HEADER = re.compile(HEADER)
-_TARGET = re.compile(rf"(?:no-)?{_EXTENSION}|(?:arch|tune)={PROCESSOR}")
+_TARGET = re.compile(rf"(?:no-)?{_EXTENSION}|(?:arch|tune)={CPU}")
 # An x86 word inside a longer name: kernels_avx2.c, HAVE_SSE41, arch/x86/.
 _MENTION = re.compile(
     r"(?<![a-z])(?:x86|x64|amd64|i[3-6]86|ia32|intel|s?sse(?![a-z])|avx|mmx|amx|fma3|bmi2|aesni|p?clmul"

@@ -113,12 +113,12 @@ def test_plat_holds_a_stricter_policy_than_the_tag(tmp_path):
     assert found(verify(wheel, plat="manylinux2014")) == {("error", "platform-tag")}
 
 
-def test_a_library_for_another_processor(tmp_path):
+def test_a_library_for_another_architecture(tmp_path):
     wheel = make_wheel(tmp_path, {"demo/_C.so": module(), "demo/libx.so": library(arch="x86_64")})
     assert found(verify(wheel), "wrong-architecture") == {("error", "demo/libx.so", "x86_64")}
 
 
-def test_libraries_to_choose_from_by_processor_are_no_error(tmp_path):
+def test_libraries_to_choose_from_by_architecture_are_no_error(tmp_path):
     files = {"demo/x86_64/libx.so": library(arch="x86_64"), "demo/aarch64/libx.so": library()}
     assert verify(make_wheel(tmp_path, files)).ok
     assert verify(make_wheel(tmp_path, files, tag=X86_64)).ok
@@ -164,7 +164,7 @@ def test_equal_builds_for_two_cuda_versions_are_no_copies(tmp_path, folders, war
     assert all("repair" not in finding.fix for finding in report.findings)
 
 
-def test_the_tag_that_a_fix_names_serves_the_whole_wheel(tmp_path):
+def test_the_tag_that_a_fix_names_fits_the_whole_wheel(tmp_path):
     files = {f"demo/{v}/_C.so": needing(tmp_path, "libm.so.6", f"GLIBC_2.{v}")[0] for v in (29, 35)}
     assert {f.fix.split()[-1] for f in verify(make_wheel(tmp_path, files)).findings} == {
         "manylinux_2_35_aarch64"
@@ -180,7 +180,7 @@ def test_the_tag_that_a_fix_names_serves_the_whole_wheel(tmp_path):
         ("musllinux_1_2_aarch64", None),
     ],
 )
-def test_a_tag_for_a_processor_that_no_binary_is_for(tmp_path, platform, unserved):
+def test_a_tag_for_an_architecture_that_no_binary_is_for(tmp_path, platform, unserved):
     report = verify(make_wheel(tmp_path, {"demo/_C.so": module()}, tag=f"py3-none-{platform}"))
     assert found(report, "wrong-architecture") == ({("error", None, unserved)} if unserved else set())
 

@@ -125,6 +125,6 @@ def test_the_fix_names_code_that_repair_cannot_redirect(tmp_path, python, opened
 
 
 @pytest.mark.parametrize(("arch", "tag", "warns"), [("aarch64", AARCH64, False), ("x86_64", X86_64, True)])
-def test_a_library_that_pip_has_for_one_processor_only(tmp_path, arch, tag, warns):
+def test_a_library_that_pip_has_for_one_architecture_only(tmp_path, arch, tag, warns):
     wheel = make_wheel(tmp_path, {"demo/libcudnn.so.8": library("libcudnn.so.8", arch=arch)}, tag=tag)
     assert bool(found(verify(wheel), "bundled-cuda")) == warns

@@ -224,7 +224,7 @@ def test_an_sdist_among_the_requirements_does_not_excuse_a_missing_cudart(tmp_pa
         ('dep; platform_machine == "x86_64"', {}, set()),
     ],
 )
-def test_a_pure_wheels_requirements_are_judged_for_each_processor(
+def test_a_pure_wheels_requirements_are_checked_for_each_architecture(
     tmp_path, requirement, settings, severities
 ):
     provider(tmp_path, tag=X86_64)

@@ -111,7 +111,7 @@ def test_orin_runs_the_code_of_other_gpus_from_cuda_13_2(tmp_path, lowest, runs)
         (None, {"sm_87", "sm_110"}),  # JetPack's own
     ],
 )
-def test_the_jetsons_that_pips_cuda_serves(tmp_path, requirement, served):
+def test_the_jetsons_that_pips_cuda_runs_on(tmp_path, requirement, served):
     files = {"demo/k.so": kernel_library(code("sm_87", "sm_110"))}
     wheel = cuda_wheel(tmp_path, files, requires=[requirement] if requirement else [])
     report = verify(wheel, gpu="orin,thor", exclude="libcudart*")

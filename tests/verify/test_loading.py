@@ -33,7 +33,7 @@ def test_the_hosts_cuda_plays_no_part(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("tag", "loads"), [("rpath", True), ("runpath", False)])
-def test_only_an_rpath_serves_the_second_hop(tmp_path, tag, loads):
+def test_only_an_rpath_reaches_the_second_hop(tmp_path, tag, loads):
     inner = library("libinner.so", needs=[CUDART])
     files = {"demo/_C.so": module(needs=[inner], **{tag: f"$ORIGIN:{TO_CU13}"}), "demo/libinner.so": inner}
     expected = set() if loads else {("error", "demo/libinner.so", CUDART)}

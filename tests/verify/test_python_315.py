@@ -1,4 +1,4 @@
-"""Python 3.15's wheels are judged everywhere, and built and loaded where the channel has its interpreter."""
+"""Python 3.15's wheels are checked everywhere, and built and loaded where the channel has its interpreter."""
 
 import pytest
 

@@ -149,7 +149,7 @@ def test_a_folder_of_releases_stands_for_the_one_before(index):
     }
 
 
-def test_a_post_release_and_a_first_release_for_a_processor(index):
+def test_a_post_release_and_a_first_release_for_an_architecture(index):
     for version in ("1.0", "2.0"):
         publish(index, version, arches=["x86_64"])
     release("new", "2.0.post1")

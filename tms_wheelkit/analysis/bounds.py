@@ -58,7 +58,7 @@ class Bound:
             if path and not elf:
                 return None
             if not path and not catalogue.is_nvidia(library):
-                continue  # it may have had another name then, and the machine's copy may serve
+                continue  # it may have had another name then, and the machine's copy may be used
             offered = offers(elf) if elf else frozenset()
             lacking += [(library, symbol, user) for symbol, user in symbols.items() if symbol not in offered]
         return lacking

@@ -56,7 +56,7 @@ def bundled_from_the_machine(wheel: WheelAnalysis) -> dict[File, str]:
 
 
 def replaceable_gomps(wheel: WheelAnalysis, resolved: ResolvedRequirements) -> list[File]:
-    """Copies of libgomp for which torch's can stand in, whichever admitted torch is installed."""
+    """Copies of libgomp that torch's can replace, whichever admitted torch is installed."""
     copies = [file for file, elf in wheel.own.items() if without_hash(elf.soname or "").startswith(GOMP)]
     shipped = [each for each, _ in resolved.shipping(GOMP, NO_EXTRA) if each.name == TORCH] if copies else []
     if not shipped or wheel.is_torch or any(wheel.hints.file_naming(file.name) for file in copies):
@@ -129,17 +129,17 @@ class BundledPackage:
 
     @cached_property
     def conflict(self) -> str | None:
-        """Why pip's package would not install, or not serve, beside what the wheel installs with today."""
+        """Why pip's package would not install, or not work, beside what the wheel installs with today."""
         wheel, package = self.wheel, self.package
         if wheel.is_torch or all(map(wheel.is_excluded, self.copies.values())):
             return None
         brought = [each for each in self.resolved.base.installed if catalogue.package_named(each.name)]
         for each in brought:
-            twin = catalogue.packages()[each.name]
-            if twin == package and (trouble := self._trouble_with(each.version)):
+            installed = catalogue.packages()[each.name]
+            if installed == package and (trouble := self._trouble_with(each.version)):
                 return f"the wheel's requirements install {package.name} {each.version}, which {trouble}"
-            is_rival = twin != package and twin.component == package.component and each.required_by
-            if is_rival and set(twin.folders) & set(package.folders):
+            is_rival = installed != package and installed.component == package.component and each.required_by
+            if is_rival and set(installed.folders) & set(package.folders):
                 return f"{package.name} would overwrite the files of {each.name}, which {each.required_by[0]} brings"
         pin = oldest_pin(package.name)
         if not pin or not (reason := self._against_torch(pin)):
@@ -207,7 +207,7 @@ class BundledPackage:
 
     @property
     def floor(self) -> Version | None:
-        """The copies' own version, where the symbols that should set the floor cannot be compared."""
+        """The copies' own version, where the symbols that should set the lower bound cannot be compared."""
         if not self.version:
             return None
         versions = self.package.version_range(next(iter(self._used or self.copies.values())))
@@ -225,7 +225,7 @@ class BundledPackage:
             for file, elf in self.users.items():
                 if copy.name in elf.dlopen_names and soname not in elf.dlopen_names:
                     return file.label
-            # Python that also looks into pip's `nvidia` folder names the library in order to find it there.
+            # Python that also looks into pip's `nvidia` directory names the library in order to find it there.
             naming = hints.file_naming(copy.name)
             if naming and not (copy.name == soname and hints.file_searching_nvidia):
                 return naming
@@ -233,7 +233,7 @@ class BundledPackage:
 
     @cached_property
     def is_beyond_pip(self) -> bool:
-        """NVIDIA published some versions for one processor only, such as cuDNN 8."""
+        """NVIDIA published some versions for one architecture only, such as cuDNN 8."""
         sonames, package = list(self._used or self.copies.values()), self.package
         arches = {arch for arch in package.arches for soname in sonames if package.known_facts(soname, arch)}
         if arches:
@@ -247,7 +247,7 @@ class BundledPackage:
 def bundled_packages(
     wheel: WheelAnalysis, resolved: ResolvedRequirements | None = None
 ) -> list[BundledPackage]:
-    """`resolved` stands in for the wheel's own requirements."""
+    """`resolved` replaces the wheel's own requirements."""
     if catalogue.package_named(wheel.inventory.name):
         return []
     copies: dict[catalogue.Package, dict[File, str]] = {}

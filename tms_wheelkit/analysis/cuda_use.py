@@ -24,7 +24,7 @@ def is_cuda_library(name: str) -> bool:
     name = catalogue.unmangle(name) or name
     if catalogue.is_driver(name) or (is_torch_library(name) and "_cuda" in name):
         return True
-    return catalogue.is_nvidia(name) and not name.startswith("libnvpl")  # NVPL runs on the processor
+    return catalogue.is_nvidia(name) and not name.startswith("libnvpl")  # NVPL runs on the CPU
 
 
 def _calls_cuda(elf: Elf) -> bool:

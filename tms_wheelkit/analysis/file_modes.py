@@ -13,7 +13,7 @@ _MOST_HOPS = 40  # as the kernel
 
 
 def symlinks(inventory: Inventory) -> list[tuple[Member, Member | None]]:
-    """Each link with the file that it leads to in the end. None for a folder, a loop, or what the wheel lacks."""
+    """Each link with the file that it leads to in the end. None for a directory, a loop, or what the wheel lacks."""
     links = (m for m in inventory.members if stat.S_ISLNK(m.mode) and m.size <= _LONGEST_LINK)
     targets = {
         link.name: posixpath.normpath(

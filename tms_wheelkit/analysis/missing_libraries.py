@@ -150,7 +150,7 @@ def _comes_first(wheel: "WheelAnalysis", package: str | None, root: File) -> boo
 
 
 def _sibling_loading(wheel: "WheelAnalysis", load: Load, name: str) -> File | None:
-    """A plugin that needs another of its folder, with no path to it, is loaded after that and its libraries."""
+    """A plugin that needs another of its directory, with no path to it, is loaded after that and its libraries."""
     wanted = (file for step in load.missing for file in wheel.own_by_name.get(step.name, ()))
     siblings = {file for file in wanted if file.folder == load.root.folder}
     loads = (other for other in wheel.loads if other.root in siblings)
@@ -158,7 +158,7 @@ def _sibling_loading(wheel: "WheelAnalysis", load: Load, name: str) -> File | No
 
 
 def _is_preload_hook(wheel: "WheelAnalysis", elf: Elf) -> bool:
-    """A library that stands in for cudart's functions through LD_PRELOAD loads before Python can help."""
+    """A library that replaces cudart's functions through LD_PRELOAD loads before Python can help."""
     wraps = (
         elf.symbols and _HOOKED & elf.symbols.exports and any(n.startswith("libcudart") for n in elf.needed)
     )

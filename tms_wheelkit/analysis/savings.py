@@ -42,14 +42,14 @@ def savings(inventory: Inventory, named: Sequence[GpuTarget] = ()) -> list[Savin
     """For --strip, then for the GPUs that were named, or else for all from sm_80 on and for each alone."""
     found = [Saving((), sum(_deflated(m, elf.debug_size) for m, elf in host_elves(inventory)))]
     library = device_libraries(inventory)
-    served = [
+    supported = [
         GpuTarget(gpu.sm)
         for gpu in known_gpus().values()
         if library and arch_of(inventory) in gpu.hosts and library.coverage(gpu.sm).support != "unsupported"
     ]
-    recent = tuple(gpu for gpu in served if gpu.sm >= _OLDEST_IN_WIDE_USE)
+    recent = tuple(gpu for gpu in supported if gpu.sm >= _OLDEST_IN_WIDE_USE)
     for gpus in filter(
-        None, dict.fromkeys([tuple(named)] if named else [recent, *((gpu,) for gpu in served)])
+        None, dict.fromkeys([tuple(named)] if named else [recent, *((gpu,) for gpu in supported)])
     ):
         size = sum(
             _pruned_size(member, gpus)

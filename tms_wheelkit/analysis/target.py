@@ -1,4 +1,4 @@
-"""The machine that a wheel is meant for, judged from the wheel."""
+"""The machine that a wheel is meant for, as the wheel tells it."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,13 +11,13 @@ from tms_wheelkit.wheel.inventory import Inventory, Member
 
 # For a wheel that fits many Pythons. A fixed choice keeps the answer the same on every host.
 _USUAL_MINOR = 12
-_NOT_PROCESSORS = ("cuda", "amdgpu", "bpf")
+_NOT_CPUS = ("cuda", "amdgpu", "bpf")
 
 
 def host_elves(inventory: Inventory) -> Iterator[tuple[Member, Elf]]:
-    """The members that a processor runs: no object files and no GPU code."""
+    """The members that a CPU runs: no object files and no GPU code."""
     for member in inventory.members:
-        if member.elf and member.elf.kind != "object" and member.elf.machine not in _NOT_PROCESSORS:
+        if member.elf and member.elf.kind != "object" and member.elf.machine not in _NOT_CPUS:
             yield member, member.elf
 
 
@@ -26,7 +26,7 @@ def platform_tags(inventory: Inventory) -> list[str]:
 
 
 def arch_of(inventory: Inventory) -> Arch | None:
-    """None for a wheel that is not for glibc on a processor that we know."""
+    """None for a wheel that is not for glibc on an architecture that we know."""
     tags = [tag for tag in platform_tags(inventory) if tag.startswith(("manylinux", "linux", "any"))]
     if named := [arch for arch in ARCHES if any(tag.endswith(f"_{arch}") for tag in tags)]:
         return named[0]

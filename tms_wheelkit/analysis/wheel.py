@@ -101,7 +101,7 @@ class WheelAnalysis:
             for distribution in resolved.distributions
             for path in sorted(distribution.libraries)
         )
-        # Some repair scripts bundle ld.so itself. Nothing in it is ours to judge, but it is found.
+        # Some repair scripts bundle ld.so itself. Nothing in it is ours to check, but it is found.
         loaders = (
             File.own(member.installed_path, member.name, elf)
             for member, elf in host_elves(self.inventory)
@@ -237,6 +237,6 @@ class WheelAnalysis:
 
 
 def analyse(inventory: Inventory, options: WheelOptions, session: Session) -> WheelAnalysis | None:
-    """None for a wheel that is not for glibc on a processor that we know."""
+    """None for a wheel that is not for glibc on an architecture that we know."""
     platform = platform_of(inventory, options.python)
     return WheelAnalysis(inventory, platform, options, session) if platform else None

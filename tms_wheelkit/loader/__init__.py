@@ -1,1 +1,1 @@
-"""A model of glibc's ld.so, and the real one under the target's Python."""
+"""A model of glibc's ld.so, and what it may expect of the machine."""

@@ -32,7 +32,7 @@ def expand(entry: str, owner: File, tree: Tree) -> str | None:
     rest = _TOKEN.sub(lambda match: values[match[1] or match[2]], entry.lstrip("/")[token.end() :])
     if rest[:1] in ("", "/"):
         return tree.walk(owner.folder, rest)
-    # `$ORIGIN.libs` lengthens the folder's own name.
+    # `$ORIGIN.libs` lengthens the directory's own name.
     suffix, _, steps = rest.partition("/")
     return tree.walk(owner.folder + suffix, steps) if owner.folder else None
 
@@ -61,7 +61,7 @@ class Place(NamedTuple):
 
 
 class SearchPath:
-    """The entries that a requester's libraries are looked for in, each folder once."""
+    """The entries that a requester's libraries are looked for in, each directory once."""
 
     def __init__(self, tree: Tree, entries: Iterable[Entry] = ()) -> None:
         self._tree = tree
@@ -73,14 +73,14 @@ class SearchPath:
 
     @cached_property
     def leaves_the_known(self) -> bool:
-        """Whether it names a folder that no known file would make."""
+        """Whether it names a directory that no known file would make."""
         return not all(map(self._tree.has_folder, self._rank))
 
     def places(self, name: str) -> tuple[Place, ...]:
         return tuple(self._place(entry, name) for entry in self.entries)
 
     def first(self, name: str) -> Place | None:
-        """Goes through the folders or through the files of that name, whichever are fewer."""
+        """Goes through the directories or through the files of that name, whichever are fewer."""
         copies = self._tree.named(name)
         ranks: Iterable[int] = self._rank.values()
         if len(copies) < len(self._rank):
@@ -94,7 +94,7 @@ class SearchPath:
 
 
 def _usable(tree: Tree, path: str | None) -> File | None:
-    """A library for another processor is passed over, and the search goes on."""
+    """A library for another architecture is passed over, and the search goes on."""
     file = None if path is None else tree.at(path)
     return file if file and (file.elf is None or file.elf.machine == tree.arch) else None
 
@@ -178,11 +178,11 @@ class Load:
 
 
 def load(
-    root: File, tree: Tree, is_system: Callable[[str], bool], stand_ins: Mapping[str, File] | None = None
+    root: File, tree: Tree, is_system: Callable[[str], bool], preloaded: Mapping[str, File] | None = None
 ) -> Load:
     """Load `root` and, breadth first, all that it needs.
 
-    `stand_ins` are taken for names that the search misses, as if something had loaded them beforehand.
+    `preloaded` are taken for names that the search misses, as if something had loaded them beforehand.
     """
     result = Load(tree, is_system, root)
     result.admit(root, f"/{root.path}", None)
@@ -192,8 +192,8 @@ def load(
             continue
         for name in requester.elf.needed:
             step = result.search(requester, name)
-            if step.outcome == "missing" and stand_ins and name in stand_ins:
-                step = Step(requester, name, "found", stand_ins[name])
+            if step.outcome == "missing" and preloaded and name in preloaded:
+                step = Step(requester, name, "found", preloaded[name])
             result.steps.append(step)
             if step.outcome == "missing":
                 result.missing.append(step)

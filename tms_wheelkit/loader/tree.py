@@ -9,7 +9,7 @@ from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.index.model import Distribution
 from tms_wheelkit.platforms import Arch, PythonVersion
 
-# Stands for the environment's folder, whose name no search path can know.
+# Stands for the environment's directory, whose name no search path can know.
 _PREFIX = "/<environment>"
 
 
@@ -47,7 +47,7 @@ class Tree:
     def __init__(
         self, files: Iterable[File], other_paths: Iterable[str], arch: Arch, python: PythonVersion
     ) -> None:
-        """Where two files share a path the first counts. `other_paths` only make their folders exist."""
+        """Where two files share a path the first counts. `other_paths` only make their directories exist."""
         self.arch = arch
         self._site = f"{_PREFIX}/lib/python{python}/site-packages"
         self._files: dict[str, File] = {}
@@ -78,7 +78,7 @@ class Tree:
         return self._full(folder) in self._folders
 
     def walk(self, start: str, steps: str) -> str | None:
-        """Follow a relative path as the kernel does: `..` leads nowhere from a folder that does not exist."""
+        """Follow a relative path as the kernel does: `..` leads nowhere from a directory that does not exist."""
         if (start, steps) not in self._walks:
             self._walks[start, steps] = self._walk(start, steps)
         return self._walks[start, steps]

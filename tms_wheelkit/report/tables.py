@@ -74,7 +74,7 @@ def difference_tables(report: Report) -> Iterator[tuple[str, Rows]]:
 
 
 def releases(report: Report) -> dict[str, list[WheelSummary]]:
-    """Those of which verify has judged several wheels, by name and version."""
+    """Those of which verify has checked several wheels, by name and version."""
     found: dict[str, list[WheelSummary]] = {}
     for wheel in report.wheels if report.command == "verify" else ():
         found.setdefault(" ".join(PurePath(wheel.path).name.split("-")[:2]).partition("+")[0], []).append(
@@ -84,7 +84,7 @@ def releases(report: Report) -> dict[str, list[WheelSummary]]:
 
 
 def short_names(wheels: Sequence[WheelSummary]) -> dict[str, str]:
-    """By path: without the name and version, and without a folder that all share."""
+    """By path: without the name and version, and without a directory that all share."""
     paths = [PurePath(wheel.path) for wheel in wheels]
     is_apart = len({path.parent for path in paths}) > 1
     return {

@@ -1,1 +1,1 @@
-"""Judge a wheel from its facts."""
+"""Check a wheel from its facts."""

@@ -116,7 +116,7 @@ def compare_with_baseline(new: Sequence[Shipped], settings: Settings, index: Ind
     skipped = []
     for name in names:
         if before := [wheel for wheel in old if wheel.name == name]:
-            # A folder of many releases stands for the last before this one, which it may hold too.
+            # A directory of many releases stands for the last before this one, which it may hold too.
             now = min(Version(wheel.version.public) for wheel in new if wheel.name == name)
             last = max((Version(wheel.version.public) for wheel in before), key=lambda old: (old < now, old))
             before = [wheel for wheel in before if Version(wheel.version.public) == last]
@@ -206,7 +206,7 @@ class _Comparison:
                 if likeness[after.label] == max(likeness.values()):
                     target = f"{arch}, +{before.version.local}" if before.version.local else arch
                     yield from self._gpus(arch, target, before, after)
-                    yield from self._floors(target, before, after)
+                    yield from self._oldest_systems(target, before, after)
                     yield from self._requirements(arch, target, before, after)
                     if (kind := (target, before.majors)) not in sized:
                         sized.add(kind)
@@ -239,7 +239,7 @@ class _Comparison:
         for (before, after), gpus in changes.items():
             yield self._row(target, ", ".join(f"sm_{sm}" for sm in gpus), before, after)
 
-    def _floors(self, target: str, old: Shipped, new: Shipped) -> Iterator[Outcome]:
+    def _oldest_systems(self, target: str, old: Shipped, new: Shipped) -> Iterator[Outcome]:
         def driver(wheel: Shipped) -> tuple[int, ...] | None:
             major = min(wheel.majors, default=0)
             return (LOWEST_DRIVER[major],) if major in LOWEST_DRIVER else None

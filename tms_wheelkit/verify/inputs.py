@@ -1,4 +1,4 @@
-"""From what the user named (wheels, folders, published releases) to wheel files."""
+"""From what the user named (wheels, directories, published releases) to wheel files."""
 
 import os
 import re
@@ -29,7 +29,7 @@ from tms_wheelkit.wheel.inventory import Inventory
 
 REJECTED = "rejected"
 NAME_A_WHEEL = "name a wheel, a directory of wheels, or a requirement such as name==version"
-# Where such a folder is missing, a stranger's package of that name must not get its OK.
+# Where such a directory is missing, a stranger's package of that name must not get its OK.
 _USUAL_FOLDERS = ("artifacts", "build", "dist", "out", "output", REJECTED, "wheelhouse", "wheels")
 
 
@@ -87,7 +87,7 @@ def one_wheel(argument: str, settings: Settings, index: Index) -> tuple[str, Pat
 
 
 def wheels_in(path: Path) -> list[Path]:
-    """A folder stands for its wheels and those below it, where `build` puts each CUDA and torch version's."""
+    """A directory stands for its wheels and those below it, where `build` puts each CUDA and torch version's."""
     if not path.exists() and len(path.parts) == 1 and path.suffix != ".whl":
         raise InputError(f"{path} does not exist", fix=NAME_A_WHEEL)
     if not path.is_dir():

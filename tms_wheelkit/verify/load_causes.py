@@ -52,7 +52,7 @@ _WANTS_GPU = re.compile(
 _ASKS_FOR_ORDER = re.compile(r"\w+: .*\b(be imported|(?<!to )[Ii]mport \S+) (before|first)\b.*")
 _NAMES_A_CPU = re.compile(r"(?<![a-z])(s[vm]e|avx|amx|armv[89]|bf16|i8mm|neoverse)", re.IGNORECASE)
 _NOT_FOUND = re.compile(r"([^\s:/]+): cannot open shared object file")
-_LOADER_CURES = {
+_LOADER_FIXES = {
     "cannot open shared object file": RUN_REPAIR,
     "undefined symbol: Py": "set Py_LIMITED_API to the oldest Python that the tag names, or raise the tag",
     "undefined symbol": "link the library that defines the symbol, or require a version of it that does",
@@ -68,22 +68,22 @@ def missing_library(result: LoadResult) -> str | None:
     return found[1] if found else None
 
 
-def loader_cure(result: LoadResult) -> str | None:
+def loader_fix(result: LoadResult) -> str | None:
     """None unless the loader refused a file."""
-    return next((cure for sign, cure in _LOADER_CURES.items() if sign in (result.error or "")), None)
+    return next((fix for sign, fix in _LOADER_FIXES.items() if sign in (result.error or "")), None)
 
 
-def cure(result: LoadResult) -> str:
+def fix_for(result: LoadResult) -> str:
     if result.died == -signal.SIGILL:
         return f"compile without -march=native or -mcpu=native, above all {_AT_LOAD}"
     if result.died == -signal.SIGALRM:
         return f"look for a wait on a lock, a device or the network in {_AT_LOAD}"
     if result.died is not None:
-        return loader_cure(result) or f"look at {_AT_LOAD}"
+        return loader_fix(result) or f"look at {_AT_LOAD}"
     if result.step.startswith("/"):
-        return loader_cure(result) or "run tms-wheelkit trace to see the search"
+        return loader_fix(result) or "run tms-wheelkit trace to see the search"
     return (
-        loader_cure(result) or "install the wheel in a fresh environment and import it, to see the traceback"
+        loader_fix(result) or "install the wheel in a fresh environment and import it, to see the traceback"
     )
 
 
@@ -91,7 +91,7 @@ def wants_gpu(result: LoadResult) -> bool:
     said = result.error or ""
     if result.died == -signal.SIGILL:
         return False
-    if loader_cure(result):  # but the stand-in has only the functions that some file links
+    if loader_fix(result):  # but the driver's stub has only the functions that some file links
         return (
             re.search(r"(libcuda|libnvidia-[\w-]+)\.so[.\d]*: (undefined symbol|cannot open)", said)
             is not None
@@ -128,16 +128,16 @@ def modelled_cause(
 ) -> Cause | None:
     """What the model has, without which the step no longer fails in this way."""
 
-    def is_cured_on(other: Machine) -> bool:
+    def passes_on(other: Machine) -> bool:
         second = again(other)
         return second.ok or (result.died is not None and second.died != result.died and wants_gpu(second))
 
     if result.died == -signal.SIGILL and is_emulated and machine.large_pages:
         # Its next fault may be the pages, which would hide this one.
-        if is_cured_on(replace(machine, cpu=EVERY_FEATURE, large_pages=False)):
-            if is_cured_on(replace(machine, large_pages=False)):
+        if passes_on(replace(machine, cpu=EVERY_FEATURE, large_pages=False)):
+            if passes_on(replace(machine, large_pages=False)):
                 return _SMALL_PAGES
-            return _NEWER_CPU if is_cured_on(replace(machine, cpu=ALL_BUT_SVE, large_pages=False)) else _SVE
-    elif machine.large_pages and not loader_cure(result) and is_cured_on(replace(machine, large_pages=False)):
+            return _NEWER_CPU if passes_on(replace(machine, cpu=ALL_BUT_SVE, large_pages=False)) else _SVE
+    elif machine.large_pages and not loader_fix(result) and passes_on(replace(machine, large_pages=False)):
         return _SMALL_PAGES
     return None

@@ -1,4 +1,4 @@
-"""Try one installation's files: import what Python imports, load the rest alone, and judge each failure."""
+"""Try one installation's files: import what Python imports, load the rest alone, and explain each failure."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -54,11 +54,11 @@ class Trial:
         for file, result in zip(rest, process.in_parallel(self._load, rest, self.site.jobs), strict=True):
             if result.ok:
                 self.loaded.add(file)
-                self._judge_effects(result)
+                self._note_effects(result)
         noted = {each.file for each in self._outcomes if isinstance(each, Finding)}
         for file in rest:
             if file not in self.loaded:
-                outcome = self._judge_load(file)
+                outcome = self._load_outcome(file)
                 if not (
                     isinstance(outcome, Finding) and outcome.severity == "note" and outcome.file in noted
                 ):
@@ -192,7 +192,7 @@ class Trial:
             return False
         if library := causes.missing_library(result):
             return bool(self.site.requirements.with_libraries([library]))
-        if causes.loader_cure(result):
+        if causes.loader_fix(result):
             return self.wheel.hints.shares_symbols
         return not self._harmless(result)
 
@@ -205,14 +205,14 @@ class Trial:
 
     def _accept(self, results: Sequence[LoadResult]) -> None:
         for result in results:
-            self._judge_effects(result)
+            self._note_effects(result)
         if last := next((result for result in reversed(results) if result.mapped), None):
             paths = (str(path) for path in last.mapped if str(path) in self._by_path)
             self.loaded |= {self._by_path[path] for path in paths if not self.site.borrowed(path, last)}
 
-    # Judging.
+    # From results to findings.
 
-    def _judge_effects(self, result: LoadResult) -> None:
+    def _note_effects(self, result: LoadResult) -> None:
         for name in self.site.opened_outside(result):
             reason = f"the load does not show that the wheel works without {name}, which it opened from this machine"
             self._outcomes.append(Skipped(check="load-failed", reason=reason))
@@ -256,7 +256,7 @@ class Trial:
             return _not_here(library)
         if library:
             return self._excuse_library(result, library, name)
-        if causes.loader_cure(result):
+        if causes.loader_fix(result):
             is_late = self._may_get_symbol(self._named.get(name), result) and not self._is_main(result)
             return noted("another library may have to come first") if is_late else None
         if causes.wants_another_import(result):
@@ -333,7 +333,7 @@ class Trial:
         cause = self._cause(result, again)
         if not cause and causes.wants_gpu(result):
             return self._wanting_gpu(result)
-        return self._blame_requirement(result) or self._judge_import(result, cause)
+        return self._blame_requirement(result) or self._import_outcome(result, cause)
 
     def _cause(self, result: LoadResult, again: Callable[[Machine], LoadResult]) -> Cause | None:
         is_emulated = self.site.target.system is not None
@@ -360,9 +360,9 @@ class Trial:
             severity, "import-failed", self._member(culprit), message, fix=fix, subject=result.failed_at
         )
 
-    def _judge_import(self, result: LoadResult, cause: Cause | None) -> Outcome:
+    def _import_outcome(self, result: LoadResult, cause: Cause | None) -> Outcome:
         name = self._culprit(result)
-        file, is_refused = self._named.get(name), causes.loader_cure(result) is not None
+        file, is_refused = self._named.get(name), causes.loader_fix(result) is not None
         severity: Severity = "error"
         if causes.is_for_another_cpu(result, name) and not self._is_main(result):
             severity = "note"
@@ -375,17 +375,17 @@ class Trial:
             # The fault is then the file's own, whatever imports it.
             if not cause and (is_refused or result.died is not None) and not self._load(file).ok:
                 return error(
-                    "load-failed", file, f"does not load: {_reason(result)}", fix=causes.cure(result)
+                    "load-failed", file, f"does not load: {_reason(result)}", fix=causes.fix_for(result)
                 )
-        fix = cause.fix if cause else causes.cure(result)
+        fix = cause.fix if cause else causes.fix_for(result)
         message = f"does not import: {_reason(result, cause)}"
         return finding(
             severity, "import-failed", self._member(name), message, fix=fix, subject=result.failed_at
         )
 
-    def _judge_load(self, file: File) -> Outcome:
+    def _load_outcome(self, file: File) -> Outcome:
         result = self._alone[file]
-        library, fix = causes.missing_library(result), causes.cure(result)
+        library, fix = causes.missing_library(result), causes.fix_for(result)
         if library and self.wheel.is_system(library):
             return _not_here(library)
         if causes.is_for_another_cpu(result, file.path):

@@ -24,7 +24,7 @@ _WORTH_A_WORD = 20 << 20
 
 @dataclass
 class Published:
-    """A release on the index: the wheels that we can judge, and those for other systems."""
+    """A release on the index: the wheels that we can check, and those for other systems."""
 
     ours: list[IndexFile] = field(default_factory=list)
     others: list[IndexFile] = field(default_factory=list)

@@ -94,7 +94,7 @@ def _is_pure(inventory: Inventory) -> bool:
 
 
 def _of_a_pure_wheel(inventory: Inventory, options: WheelOptions, session: Session) -> Iterator[Outcome]:
-    """Its requirements are judged for each processor. To fail on one that nobody named is a warning."""
+    """Its requirements are checked for each architecture. To fail on one that nobody named is a warning."""
     python = python_of(inventory, options.python)
     wheels = [
         WheelAnalysis(inventory, Platform(arch, python), options, session) for arch in options.arch or ARCHES

@@ -1,4 +1,4 @@
-"""`show` and `trace`: two more views of the resolution that `verify` judges."""
+"""`show` and `trace`: two more views of the resolution that `verify` checks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

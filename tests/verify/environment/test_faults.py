@@ -1,4 +1,4 @@
-"""Each cause that stops a package on its target, with its cure."""
+"""Each cause that stops a package on its target, with its fix."""
 
 import pytest
 
@@ -55,24 +55,24 @@ def test_all_faults_come_at_once_and_healthy_packages_get_none(index):
     assert rows == ["absent", "cpu", "hopper", "intel", "nvidia-cublas-cu13", "good"]
 
 
-@pytest.mark.parametrize(("working", "cure"), [({1, 4, 9}, 4), ({2, 9}, 2), ({9}, 9)])
-def test_the_cure_is_the_nearest_version_that_was_seen_to_work(index, working, cure):
+@pytest.mark.parametrize(("working", "fix"), [({1, 4, 9}, 4), ({2, 9}, 2), ({9}, 9)])
+def test_the_fix_is_the_nearest_version_that_was_seen_to_work(index, working, fix):
     for number in range(1, 10):
         binary(index, "demo", f"{number}.0", gpus=[120 if number in working else 90])
-    assert judge(index, "demo==3.0")["errors"] == {"demo": ("gpu-unsupported", f"use demo=={cure}.0")}
+    assert judge(index, "demo==3.0")["errors"] == {"demo": ("gpu-unsupported", f"use demo=={fix}.0")}
 
 
-def test_a_cure_names_what_holds_the_old_version(index):
+def test_a_fix_names_what_holds_the_old_version(index):
     binary(index, "demo", "1.0", gpus=[90])
     binary(index, "demo", "2.0", gpus=[120])
     index.wheel("holder", tag=PURE, requires=["demo<2"])
     assert "tms-wheelkit build" in judge(index, "holder")["errors"]["demo"][1]
     index.wheel("holder", "0.9", tag=PURE, requires=["demo"])
-    cure = judge(index, "holder==1.0", *SPARK, "--find-links", index.folder)["errors"]["demo"][1]
-    assert cure == "use demo==2.0, and let holder change with it"
+    fix = judge(index, "holder==1.0", *SPARK, "--find-links", index.folder)["errors"]["demo"][1]
+    assert fix == "use demo==2.0, and let holder change with it"
 
 
-def test_a_cure_brings_no_new_fault_and_is_no_early_stub(index):
+def test_a_fix_brings_no_new_fault_and_is_no_early_stub(index):
     binary(index, "dep", gpus=[90])
     index.wheel("demo", "0.1", tag=PURE)
     binary(index, "demo", "1.0", arch="x86_64")
@@ -80,7 +80,7 @@ def test_a_cure_brings_no_new_fault_and_is_no_early_stub(index):
     assert judge(index, "demo==1.0")["errors"]["demo"][1].startswith("2.0 fails too; it has no sdist")
 
 
-def test_the_package_for_the_environments_cuda_is_the_cure(index):
+def test_the_package_for_the_environments_cuda_is_the_fix(index):
     cuda_13(index)
     loader = {"loader.py": "from cuda import pathfinder\npathfinder.load_nvidia_dynamic_lib('cudart')"}
     for major in (12, 13):
@@ -95,7 +95,7 @@ def test_a_damaged_module_is_an_error(index):
     assert judge(index, "demo")["errors"]["demo"][0] == "elf-malformed"
 
 
-def test_with_no_gpu_named_device_code_is_listed_as_not_judged(index):
+def test_with_no_gpu_named_device_code_is_listed_as_not_checked(index):
     binary(index, "demo", gpus=[80])
     assert "name your GPU" in judge(index, "demo", *SPARK[:4])["skipped"][0]["reason"]
 
@@ -245,7 +245,7 @@ def test_a_large_download_is_announced_first(index, monkeypatch):
     assert said.startswith("==> Downloading ") and "KiB in 1 wheel" in said
 
 
-def test_each_target_is_judged_and_a_package_can_be_ignored_by_name(index):
+def test_each_target_is_checked_and_a_package_can_be_ignored_by_name(index):
     binary(index, "demo", arch="x86_64")
     both = ("--arch", "aarch64,x86_64", "--python", "3.12")
     assert list(judge(index, "demo", *both)["errors"]) == ["aarch64-3.12/demo"]

@@ -66,7 +66,7 @@ def test_a_wheel_by_its_path_or_url(index):
         "--no-binary :all:",
     ],
 )
-def test_a_line_that_cannot_be_judged_is_named_and_the_rest_go_on(index, line):
+def test_a_line_that_cannot_be_checked_is_named_and_the_rest_go_on(index, line):
     report = judge(index, f"one\n{line}\ntwo")
     assert versions(report) == {"one": "2.0", "two": "2.0"} and "secret" not in str(report)
     assert ["requirements.txt:2 was not checked" in each["reason"] for each in report["skipped"]] == [True]
@@ -121,7 +121,7 @@ def sha256(path):
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
-def test_hashes_that_were_locked_on_another_processor(index):
+def test_hashes_that_were_locked_on_another_architecture(index):
     arm, intel = binary(index, "demo", requires=["one"]), binary(index, "demo", arch="x86_64")
     one = f"one==1.0 --hash=sha256:{sha256(index.files[f'one-1.0-{PURE}.whl'].path)}\n"
     demo = f"demo==1.0 \\\n    --hash=sha256:{sha256(intel)}"
@@ -141,7 +141,7 @@ def lock(index, *entries, top=""):
     return text
 
 
-def test_a_lock_is_judged_by_its_own_files(index):
+def test_a_lock_is_checked_by_its_own_files(index):
     binary(index, "demo", gpus=[120])
     intel, old = binary(index, "demo", arch="x86_64", gpus=[120]), binary(index, "old", gpus=[90])
     text = lock(index, (intel, ""), (old, "marker = \"'gpu' in extras\""))

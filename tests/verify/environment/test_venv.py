@@ -1,4 +1,4 @@
-"""Environments that uv really installs, for a processor that need not be this one."""
+"""Environments that uv really installs, for an architecture that need not be this one."""
 
 import os
 import subprocess

@@ -62,25 +62,25 @@ def wheel_size(inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis
         f"{'the' if options.max_size else 'the default PyPI'} limit of {human_size(limit)}",
         f"largest members: {some(largest)}",
     ]
-    cures = ["pass your index's limit as --max-size" if not options.max_size else "split the wheel"]
+    fixes = ["pass your index's limit as --max-size" if not options.max_size else "split the wheel"]
     if code := device_code_sizes(inventory):
         lines.append(f"GPU code, unpacked: {some(f'{name} ({human_size(size)})' for name, size in code)}")
-        cures.insert(0, "build for fewer GPUs")
+        fixes.insert(0, "build for fewer GPUs")
     named = () if options.gpu_is_default else options.gpu
     for saving in _worth_a_line(savings(inventory, named)):
         lines.append(f"repair {saving.flags} would save about {human_size(saving.size)}")
         # Which single GPU to keep is not ours to choose.
         is_example = len(saving.gpus) == 1 and not named
         flags = "--keep-gpu with the GPUs that matter" if is_example else saving.flags
-        cures.insert(0, f"{RUN_REPAIR} {flags}")
+        fixes.insert(0, f"{RUN_REPAIR} {flags}")
     if wheel and any(way_to_unbundle(bundled) == RUN_REPAIR for bundled in bundled_packages(wheel)):
-        cures.insert(0, f"{RUN_REPAIR} to unbundle NVIDIA's libraries")
+        fixes.insert(0, f"{RUN_REPAIR} to unbundle NVIDIA's libraries")
     yield finding(
         "error" if options.max_size else "warning",
         "wheel-size",
         None,
         "\n".join(lines),
-        fix=", or ".join(filter(None, [", ".join(cures[:-1]), cures[-1]])),
+        fix=", or ".join(filter(None, [", ".join(fixes[:-1]), fixes[-1]])),
     )
 
 

@@ -109,7 +109,7 @@ def _explain(wheel: WheelAnalysis, problem: Problem) -> tuple[str, str, str]:
 
 
 def cuda_majors_differ(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """Judged per root: a wheel may hold libraries for several majors and pick one at run time."""
+    """Checked per root: a wheel may hold libraries for several majors and pick one at run time."""
     supplied = supplied_majors(wheel.resolved.distributions)
     for load in wheel.loads_of_note:
         if len(majors := wheel.majors_of(load)) > 1:
@@ -127,32 +127,32 @@ def cuda_majors_differ(wheel: WheelAnalysis) -> Iterator[Finding]:
             is_chosen = any(is_cuda_requirement(r) or is_pinned(r.specifier) for r in asking)
             through = next((name_of(r) for r in asking if not is_cuda_requirement(r)), None)
             source = through or distribution.name
-            cure = f"require a {through} that is built for CUDA {needed}" if through else RUN_REPAIR
+            first = f"require a {through} that is built for CUDA {needed}" if through else RUN_REPAIR
             yield finding(
                 "error" if missing.verdict == "fatal" or is_chosen else "warning",
                 "cuda-mismatch",
                 missing.file,
                 f"is built for CUDA {needed}, but the requirements install CUDA {major}, through {source}",
                 subject=source,
-                fix=f"{cure}, or build with --cuda {major}",
+                fix=f"{first}, or build with --cuda {major}",
             )
 
 
 def _of_another_major(
     wheel: WheelAnalysis, name: str, supplied: dict[int, Distribution]
 ) -> tuple[int, Distribution] | None:
-    """What the requirements install in place of a library: its package's twin, or a whole other CUDA."""
+    """What the requirements install in place of a library: its package for another major, or a whole other CUDA."""
     components = {package.component for package in catalogue.packages_for(name)}
     if not wheel.tree.named(name):
         for distribution in wheel.resolved.base.installed:
-            twin = catalogue.package_named(distribution.name)
+            installed = catalogue.package_named(distribution.name)
             if (
-                twin
-                and twin.component in components
-                and twin.cuda_major
-                and twin.cuda_major not in wheel.majors
+                installed
+                and installed.component in components
+                and installed.cuda_major
+                and installed.cuda_major not in wheel.majors
             ):
-                return twin.cuda_major, distribution
+                return installed.cuda_major, distribution
     return min(supplied.items()) if supplied and wheel.majors.isdisjoint(supplied) else None
 
 

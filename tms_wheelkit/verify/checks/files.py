@@ -48,8 +48,8 @@ def _how_grave(program: Member, sources: dict[str, bytes]) -> tuple[Severity, st
     named = re.compile(rb"""["'/]%b["'{]""" % name)
     users = [file for file, text in sources.items() if named.search(text)]
     # The name may be put together at run time, so with no known user any file may be the one.
-    if mender := next((file for file in users or sources if b"chmod" in sources[file]), None):
-        return "note" if users else "warning", f"; {mender} may set it, where the user can write there"
+    if setter := next((file for file in users or sources if b"chmod" in sources[file]), None):
+        return "note" if users else "warning", f"; {setter} may set it, where the user can write there"
     return ("error", f", and {users[0]} names it") if users else ("warning", "")
 
 
@@ -111,12 +111,12 @@ def _overwritten(wheel: WheelAnalysis, other: Distribution, by_top: dict[str, li
 
 
 def _both_declare(wheel: WheelAnalysis, member: Member, file: IndexFile, their_size: int) -> bool:
-    """Whether both are the __init__.py of a namespace package, of which any copy serves."""
+    """Whether both are the __init__.py of a namespace package, of which any copy will do."""
     path = member.installed_path
     if not path.endswith("/__init__.py") or max(member.size, their_size) > _LARGEST_NAMESPACE_INIT:
         return False
 
-    def judge_theirs() -> bool:
+    def theirs_declares_it() -> bool:
         return wheel.index.read_archive(
             file,
             lambda archive: all(
@@ -127,7 +127,7 @@ def _both_declare(wheel: WheelAnalysis, member: Member, file: IndexFile, their_s
         )
 
     return all(_declares_namespace(text) for _, text in read_members(wheel.inventory, [member])) and (
-        not their_size or bool(wheel.index.remembered(file, f"namespace {path}", judge_theirs))
+        not their_size or bool(wheel.index.remembered(file, f"namespace {path}", theirs_declares_it))
     )
 
 

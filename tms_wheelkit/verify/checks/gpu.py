@@ -24,11 +24,13 @@ from tms_wheelkit.wheel.names import TESTS_AND_DOCS
 def gpu_grid(inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis | None) -> dict[str, str]:
     libraries = device_libraries(inventory)
     numbers = sorted({*known_gpus(), *(current_number(gpu.sm) for gpu in options.gpu)}) if libraries else []
-    unserved = _unserved(wheel) if wheel and libraries else {}
-    return {f"sm_{sm}": "unsupported" if sm in unserved else libraries.coverage(sm).support for sm in numbers}
+    ruled_out = _beyond_pips_cuda(wheel) if wheel and libraries else {}
+    return {
+        f"sm_{sm}": "unsupported" if sm in ruled_out else libraries.coverage(sm).support for sm in numbers
+    }
 
 
-def _unserved(wheel: WheelAnalysis) -> dict[int, str]:
+def _beyond_pips_cuda(wheel: WheelAnalysis) -> dict[int, str]:
     """The Jetsons that the CUDA which pip installs for the wheel does not run on, each with the reason."""
     if wheel.platform.arch != "aarch64" or not (cuda := installed_cuda(wheel)):
         return {}
@@ -45,7 +47,7 @@ def _dotted(release: tuple[int, ...]) -> str:
 
 
 def _gpus_that_matter(wheel: WheelAnalysis) -> list[int]:
-    """Those that the user named, or else those sold with the wheel's processor."""
+    """Those that the user named, or else those sold with the wheel's architecture."""
     named = sorted({current_number(gpu.sm) for gpu in wheel.options.gpu})
     return named or [gpu.sm for gpu in known_gpus().values() if wheel.platform.arch in gpu.hosts]
 
@@ -73,12 +75,12 @@ def unsupported(wheel: WheelAnalysis) -> Iterator[Finding]:
         )
 
 
-def unserved(wheel: WheelAnalysis) -> Iterator[Finding]:
+def cuda_too_old(wheel: WheelAnalysis) -> Iterator[Finding]:
     """With none named, only a GPU that the wheel has code for is worth a word."""
     libraries = device_libraries(wheel.inventory)
     if not (wheel.options.gpu or libraries):
         return
-    if not (reasons := _unserved(wheel)) or not holds_cuda(wheel.inventory):
+    if not (reasons := _beyond_pips_cuda(wheel)) or not holds_cuda(wheel.inventory):
         return
     for sm in filter(reasons.get, _gpus_that_matter(wheel)):
         if wheel.options.gpu or (libraries and libraries.coverage(sm).support == "native"):
@@ -95,7 +97,7 @@ def unserved(wheel: WheelAnalysis) -> Iterator[Finding]:
 def no_gpu_code(
     inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis | None
 ) -> Iterator[Outcome]:
-    """A build that finds no nvcc often falls back on the processor, without a word."""
+    """A build that finds no nvcc often falls back on the CPU, without a word."""
     is_named = bool(options.gpu) and not options.gpu_is_default
     is_wanted = is_named or options.kernel_file is not None
     has_binaries = next(host_elves(inventory), None) is not None
@@ -171,4 +173,4 @@ def kept_in_vain(wheel: WheelAnalysis) -> Iterator[Finding]:
             )
 
 
-CHECKS = (unsupported, unserved, ptx_too_new, compiler_too_old, kept_in_vain)
+CHECKS = (unsupported, cuda_too_old, ptx_too_new, compiler_too_old, kept_in_vain)

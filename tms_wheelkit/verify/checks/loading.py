@@ -23,7 +23,7 @@ from tms_wheelkit.report.words import NEEDS_DEEP, some
 from tms_wheelkit.verify.checks.bundling import way_to_unbundle
 from tms_wheelkit.verify.findings import RUN_REPAIR, Outcome, error, note, warning
 
-# Only root can make any other folder at the top.
+# Only root can make any other directory at the top.
 _ON_USERS_MACHINES = re.compile(
     r"/+($|\$|(bin|data|dev|etc|home|lib\w*|media|mnt|nix|opt|proc|root|run|scratch|srv|tmp|usr|var|workspace)(/|$))"
 )
@@ -39,7 +39,7 @@ def missing_libraries(wheel: WheelAnalysis) -> Iterator[Outcome]:
                 check="library-not-found", reason=f"{name} may come from {unread}, whose files are unknown"
             )
             continue
-        cause, cure = _cause_and_cure(wheel, missing)
+        cause, fix = _cause_and_fix(wheel, missing)
         if missing.verdict == "preloaded":
             message = f"{needs}, and so loads only if {missing.preloader} comes first"
             if missing.is_intended:
@@ -48,22 +48,22 @@ def missing_libraries(wheel: WheelAnalysis) -> Iterator[Outcome]:
                     missing.file,
                     f"{needs}, and counts on {missing.preloader} to come first",
                     subject=name,
-                    fix=cure,
+                    fix=fix,
                 )
             else:
-                yield warning("load-order", missing.file, message, subject=name, fix=cure)
+                yield warning("load-order", missing.file, message, subject=name, fix=fix)
         elif belongs_to_the_machine(name) and not wheel.own_by_name.get(name):
             message = f"{needs}, which belongs to the machine, so it loads only where that is installed"
             fix = "tell users to install it and pass --exclude NAME, or open it with dlopen when it is needed"
             yield warning("library-not-found", missing.file, message, subject=name, fix=fix)
         elif missing.verdict == "optional":
             message = f"{needs}; {cause}. It may be an optional plugin"
-            yield warning("library-not-found", missing.file, message, subject=name, fix=cure)
+            yield warning("library-not-found", missing.file, message, subject=name, fix=fix)
         else:
-            yield error("library-not-found", missing.file, f"{needs}; {cause}", subject=name, fix=cure)
+            yield error("library-not-found", missing.file, f"{needs}; {cause}", subject=name, fix=fix)
 
 
-def _cause_and_cure(wheel: WheelAnalysis, missing: MissingLibrary) -> tuple[str, str]:
+def _cause_and_fix(wheel: WheelAnalysis, missing: MissingLibrary) -> tuple[str, str]:
     """Warnings leave the library's name out of both, so that those of one cause read as one."""
     name, is_fatal = missing.step.name, missing.verdict == "fatal"
     base_name = posixpath.basename(name)
@@ -182,7 +182,7 @@ def _exposed_jit_linker(wheel: WheelAnalysis, load: Load, cusparse: File) -> str
 
 
 def _oldest_admitted(wheel: WheelAnalysis, file: File) -> Elf | None:
-    """The facts of one of NVIDIA's libraries at the floor of the requirements on its package."""
+    """The facts of one of NVIDIA's libraries at the lower bound of the requirements on its package."""
     package = catalogue.package_named(file.distribution.name) if file.distribution else None
     if not package:
         return None
@@ -191,8 +191,8 @@ def _oldest_admitted(wheel: WheelAnalysis, file: File) -> Elf | None:
         *(r for distribution in wheel.resolved.distributions for r in distribution.requires),
     ]
     clauses = (clause for r in asked if name_of(r) == package.name for clause in r.specifier)
-    floors = [Version(c.version.removesuffix(".*")) for c in clauses if c.operator in (">", ">=", "==", "~=")]
-    return package.known_facts(file.name, wheel.platform.arch, max(floors, default=None))
+    bounds = [Version(c.version.removesuffix(".*")) for c in clauses if c.operator in (">", ">=", "==", "~=")]
+    return package.known_facts(file.name, wheel.platform.arch, max(bounds, default=None))
 
 
 CHECKS = (missing_libraries, unread_libraries, search_paths, second_copies, jit_linker_pair)

@@ -24,8 +24,8 @@ _CHECK = "metadata-invalid"
 _CORRECT = "correct it in the project's metadata and build the wheel again"
 _LONGEST_SUMMARY, _LONGEST_LABEL = 512, 32
 _LARGEST_ENTRY_POINTS = 4 << 20
-# Installers need these, so reading the wheel has judged them.
-_JUDGED_ALREADY = ("name", "version", "requires-dist", "requires-python")
+# Installers need these, so reading the wheel has checked them.
+_CHECKED_ALREADY = ("name", "version", "requires-dist", "requires-python")
 _SCRIPT_NAME = re.compile(r"[\w.-]+")
 _CALLABLE = re.compile(r"[\w.-]+\s*:\s*[\w.-]+\s*(\[.*\])?")
 Refusal = tuple[str, str]  # the field, and what is wrong with it
@@ -68,7 +68,7 @@ def _refusals(text: bytes) -> Iterator[Refusal]:
         Metadata.from_raw(cast("RawMetadata", raw))
     except ExceptionGroup as group:
         for each in group.exceptions:
-            if isinstance(each, InvalidMetadata) and each.field not in _JUDGED_ALREADY:
+            if isinstance(each, InvalidMetadata) and each.field not in _CHECKED_ALREADY:
                 yield each.field, str(each)
     if len(raw.get("summary", "")) > _LONGEST_SUMMARY:
         yield "summary", f"the Summary is over {_LONGEST_SUMMARY} characters"

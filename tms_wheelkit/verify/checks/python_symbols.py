@@ -1,4 +1,4 @@
-"""Whether each Python that the tags admit can import the wheel's modules, judged by their symbols."""
+"""Whether each Python that the tags admit can import the wheel's modules, going by their symbols."""
 
 import re
 from collections.abc import Iterator
@@ -34,19 +34,21 @@ def pythons_of(wheel: WheelAnalysis, root: File) -> list[PythonVersion]:
 
 def python_functions(wheel: WheelAnalysis) -> Iterator[Finding]:
     floor = _stable_floor(wheel)
-    judged: set[File] = set()
+    checked: set[File] = set()
     tables = {file: elf.symbols for file, elf in wheel.own.items() if elf.symbols}
     wanted = {each.name for table in tables.values() for each in table.imports if is_pythons(each.name)}
     definers = [file for file, table in tables.items() if not wanted.isdisjoint(table.exports)]
     for root, reach in wheel.roots.items():
         pythons = pythons_of(wheel, root)
-        for file in sorted(filter(tables.get, reach - judged), key=lambda file: file.path) if pythons else ():
-            judged.add(file)
+        for file in (
+            sorted(filter(tables.get, reach - checked), key=lambda file: file.path) if pythons else ()
+        ):
+            checked.add(file)
             imported = (each.name for each in tables[file].imports if not each.weak and is_pythons(each.name))
             loaded = [tables[each].exports for each in definers if each in reach]
             used = sorted(name for name in imported if not any(name in exports for exports in loaded))
             is_stable = floor is not None and ".cpython-" not in root.name
-            yield from _judge(file, used, pythons, floor if is_stable else None)
+            yield from _abi_findings(file, used, pythons, floor if is_stable else None)
 
 
 def _stable_floor(wheel: WheelAnalysis) -> int | None:
@@ -59,7 +61,9 @@ def _stable_floor(wheel: WheelAnalysis) -> int | None:
     return next((minor for minor in later if admits_python(required, PythonVersion(minor))), min(minors))
 
 
-def _judge(file: File, used: list[str], pythons: list[PythonVersion], floor: int | None) -> Iterator[Finding]:
+def _abi_findings(
+    file: File, used: list[str], pythons: list[PythonVersion], floor: int | None
+) -> Iterator[Finding]:
     known = {python: defined for python in pythons if (defined := python_symbols(python))}
     absent = [name for name in used if any(name not in defined for defined in known.values())]
     fix = "compile it with the headers of the Python that the wheel is tagged for"

@@ -14,7 +14,7 @@ from tms_wheelkit.verify.findings import BUILD_WITH_CUDA, warning
 
 
 class Sibling(NamedTuple):
-    """The little that is kept of each wheel once it has been judged."""
+    """The little that is kept of each wheel once it has been checked."""
 
     path: str
     name: str
@@ -27,7 +27,7 @@ class Sibling(NamedTuple):
 
 
 def _releases(wheels: Sequence[Sibling]) -> Iterator[list[Sibling]]:
-    """Wheels of one file name cannot be one release: their folders, such as cu128/ and cu130/, part them."""
+    """Wheels of one file name cannot be one release: their directories, such as cu128/ and cu130/, part them."""
     groups: dict[tuple[str, str], list[Sibling]] = {}
     for wheel in wheels:
         groups.setdefault((wheel.name, wheel.version), []).append(wheel)

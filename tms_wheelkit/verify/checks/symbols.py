@@ -153,25 +153,25 @@ class _Scope:
 
 
 def undefined_symbols(wheel: WheelAnalysis) -> Iterator[Outcome]:
-    # A library that something else loads first serves as well as one that is found.
+    # A library that something else loads first is as good as one that is found.
     names = {missing.step.name for missing in wheel.missing_libraries}
-    stand_ins = {name: copies[0] for name in names if (copies := wheel.tree.named(name))}
+    preloaded = {name: copies[0] for name in names if (copies := wheel.tree.named(name))}
     definers = _Definers(wheel)
-    judged: set[File] = set()
+    checked: set[File] = set()
     unread: set[str] = set()
     for root, reach in wheel.roots.items():
-        new = [file for file in reach - judged if file in wheel.own]
-        if wheel.is_plain(root) and all(_is_plainly_served(wheel, file, reach, definers) for file in new):
-            judged.update(new)
+        new = [file for file in reach - checked if file in wheel.own]
+        if wheel.is_plain(root) and all(_is_plainly_defined(wheel, file, reach, definers) for file in new):
+            checked.update(new)
             continue
         done = wheel.load(root)
-        if any(step.name in stand_ins for step in done.missing):
-            done = load(root, wheel.tree, wheel.is_system, stand_ins)
+        if any(step.name in preloaded for step in done.missing):
+            done = load(root, wheel.tree, wheel.is_system, preloaded)
         scope = _Scope(wheel, done, definers)
         for file, elf in wheel.own_files(done):
-            if file in judged:
+            if file in checked:
                 continue
-            judged.add(file)
+            checked.add(file)
             yield from _missing_versions(done, file, elf)
             if not (unknown := _unresolved(scope, elf, definers)):
                 continue
@@ -190,7 +190,7 @@ def undefined_symbols(wheel: WheelAnalysis) -> Iterator[Outcome]:
         )
 
 
-def _is_plainly_served(wheel: WheelAnalysis, file: File, reach: Set[File], definers: _Definers) -> bool:
+def _is_plainly_defined(wheel: WheelAnalysis, file: File, reach: Set[File], definers: _Definers) -> bool:
     """For a file of a plain root, where each name means one library. False leaves it to the whole check."""
     elf = wheel.own[file]
     linked = {name: copy for name in elf.needed for copy in wheel.tree.named(name)}
@@ -200,7 +200,7 @@ def _is_plainly_served(wheel: WheelAnalysis, file: File, reach: Set[File], defin
         if not (library.elf and library.elf.versions.issuperset(elf.version_needs.get(name, ()))):
             return False
 
-    def is_served(symbol: Import) -> bool:
+    def is_defined(symbol: Import) -> bool:
         if symbol.weak or symbol.library in outside or not definers.of(symbol.name).isdisjoint(reach):
             return True
         return not symbol.library and (
@@ -209,7 +209,7 @@ def _is_plainly_served(wheel: WheelAnalysis, file: File, reach: Set[File], defin
         )
 
     return elf.version_needs.keys() <= {*outside, *linked} and all(
-        map(is_served, elf.symbols.imports if elf.symbols else ())
+        map(is_defined, elf.symbols.imports if elf.symbols else ())
     )
 
 
@@ -254,8 +254,8 @@ def _symbol_findings(
         if symbol.library:
             if (library := done.known_as(symbol.library)) in scope.read:
                 blamed.setdefault((library, False), []).append(name)
-        elif twin := _other_abi(name, linked):
-            blamed.setdefault((twin, True), []).append(name)
+        elif other := _other_abi(name, linked):
+            blamed.setdefault((other, True), []).append(name)
         elif (not (cause := _cause_of(name)) and not scope.rules_out(name)) or (
             definers.of(name) and (not scope.is_entry or wheel.hints.shares_symbols)
         ):

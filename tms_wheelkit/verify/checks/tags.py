@@ -37,7 +37,7 @@ _RETAG = f"{RUN_REPAIR}, which writes the true tag"
 
 def tag_names(inventory: Inventory, options: WheelOptions) -> Iterator[Finding]:
     retag = _RETAG if arch_of(inventory) else "name the platform with wheel tags --platform-tag"
-    is_installable = not all(map(_predates_its_processor, platform_tags(inventory)))
+    is_installable = not all(map(_predates_its_architecture, platform_tags(inventory)))
     for tag in platform_tags(inventory):
         if not _KNOWN_TAG.fullmatch(tag) or not is_installable:
             yield error("platform-tag", None, f"no installer knows the tag {tag}", subject=tag, fix=retag)
@@ -56,7 +56,7 @@ def tag_names(inventory: Inventory, options: WheelOptions) -> Iterator[Finding]:
         yield finding("note" if is_harmless else "warning", "platform-tag", file, message, fix=retag)
 
 
-def _predates_its_processor(tag: str) -> bool:
+def _predates_its_architecture(tag: str) -> bool:
     """Installers know manylinux before 2014 for x86 alone."""
     parts = split_tag(tag)
     return parts is not None and parts[0] < _OLDEST_BEYOND_X86 and parts[1] not in ("x86_64", "i686")
@@ -76,7 +76,9 @@ def _declared_tags_fit(inventory: Inventory) -> bool:
         promise, need = split_tag(named.platform), split_tag(declared.platform)
         if promise and need:
             return (
-                need[1] == promise[1] and need <= promise and not _predates_its_processor(declared.platform)
+                need[1] == promise[1]
+                and need <= promise
+                and not _predates_its_architecture(declared.platform)
             )
         return promise is not None and declared.platform == f"linux_{promise[1]}"
 
@@ -84,8 +86,8 @@ def _declared_tags_fit(inventory: Inventory) -> bool:
     return all(named in declared or any(covers(tag, named) for tag in declared) for named in inventory.tags)
 
 
-def unserved_processors(inventory: Inventory, options: WheelOptions) -> Iterator[Finding]:
-    """Tags for a processor that no binary is for. Those of the wheel's own are judged file by file."""
+def tags_without_binaries(inventory: Inventory, options: WheelOptions) -> Iterator[Finding]:
+    """Tags for an architecture that no binary is for. Those of the wheel's own are checked file by file."""
     machines = {elf.machine for _, elf in host_elves(inventory)}
     if not machines or not machines <= set(ARCHES):
         return
@@ -136,13 +138,13 @@ def symbol_versions(wheel: WheelAnalysis) -> Iterator[Finding]:
 
 
 def wrong_architecture(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """A file with a twin for the right processor is one of a set to choose from at run time."""
+    """A file with a counterpart for the right architecture is one of a set to choose from at run time."""
     arch, elves = wheel.platform.arch, list(host_elves(wheel.inventory))
-    twins = {_MACHINE_WORDS.sub("*", member.name) for member, elf in elves if elf.machine == arch}
+    native = {_MACHINE_WORDS.sub("*", member.name) for member, elf in elves if elf.machine == arch}
     for member, elf in elves:
         if elf.machine != arch and not elf.defects:
             yield finding(
-                "warning" if _MACHINE_WORDS.sub("*", member.name) in twins else "error",
+                "warning" if _MACHINE_WORDS.sub("*", member.name) in native else "error",
                 "wrong-architecture",
                 member.name,
                 f"is built for {elf.machine}, but the wheel is for {arch}",
@@ -202,5 +204,5 @@ def needs_cpu(wheel: WheelAnalysis) -> Iterator[Finding]:
         )
 
 
-OF_ANY_WHEEL = (tag_names, unserved_processors, no_python)
+OF_ANY_WHEEL = (tag_names, tags_without_binaries, no_python)
 CHECKS = (symbol_versions, wrong_architecture, python_abi, needs_cpu)

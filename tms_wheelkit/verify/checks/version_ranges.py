@@ -16,7 +16,7 @@ from tms_wheelkit.verify.findings import RUN_REPAIR, Outcome, finding, warning
 
 
 def lower_bounds(wheel: WheelAnalysis) -> Iterator[Outcome]:
-    """pip keeps an old version that is installed already, so the oldest that is admitted has to serve."""
+    """pip keeps an old version that is installed already, so the oldest that is admitted has to work."""
     preloaded = {missing.step.name for missing in wheel.missing_libraries}
     for bound in open_bounds(wheel, wheel.resolved, wheel.own):
         if len(bound.versions) < 2:

@@ -1,1 +1,1 @@
-"""Judging packages that are installed together: those of a requirements file, or of a virtual environment."""
+"""Checking packages that are installed together: those of a requirements file, or of a virtual environment."""

@@ -1,4 +1,4 @@
-"""Telling a CPU build of a CUDA project from a package that never uses CUDA, by its wheel for the other processor."""
+"""Telling a CPU build of a CUDA project from a package that never uses CUDA, by the other architecture's wheel."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -44,7 +44,7 @@ def _sibling(name: str, version: Version, platform: Platform, index: Index) -> I
 
 
 def plainly_lacks_cuda(name: str, version: Version, platform: Platform, index: Index) -> bool:
-    """With no download: the release requires NVIDIA's packages on the other processor alone."""
+    """With no download: the release requires NVIDIA's packages on the other architecture alone."""
     sibling = _sibling(name, version, platform, index)
     own = next(
         (file for file in index.listing(name).files(version) if file.is_wheel and fits(file, platform)), None

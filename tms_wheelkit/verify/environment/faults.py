@@ -61,7 +61,7 @@ def _is_needless(package: PackageAnalysis, found: Finding, others: Sequence[Find
     if found.check == "load-order" and (
         _is_loaded_by_python(package, found) or not package.tree.named(library)
     ):
-        return True  # its own Python sees to it, or _what_nothing_can_load_first has judged it
+        return True  # its own Python sees to it, or _what_nothing_can_load_first has checked it
     is_explained = any(
         each.check == "cuda-mismatch" and (each.file == found.file or _is_all_for_another_cuda(package))
         for each in others
@@ -113,7 +113,7 @@ def _no_alternative_is_spared(package: PackageAnalysis, found: Finding, others: 
 
 
 def _may_not_matter(package: PackageAnalysis, found: Finding) -> bool:
-    """Faults that a maker must mend for all machines and uses, and that this user may never meet."""
+    """Faults that a maker must fix for all machines and uses, and that this user may never meet."""
     if found.check == "page-size":
         return not any(each.sm in _GRACE_GPUS for each in package.options.gpu)
     if found.check == "wrong-architecture":

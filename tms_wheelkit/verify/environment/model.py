@@ -28,7 +28,7 @@ class Installed:
     read: Callable[[], Inventory]
     file: IndexFile | None = None
     read_library: Callable[[str], Elf | None] | None = None  # for one on the disk
-    damage: tuple[Finding, ...] = ()  # what installing it again would mend
+    damage: tuple[Finding, ...] = ()  # what installing it again would fix
 
     @classmethod
     def from_index(cls, distribution: Distribution, index: Index, jobs: int | None) -> "Installed":
@@ -43,7 +43,7 @@ class Installed:
         return self.distribution.name == TOOLKIT or bool(catalogue.package_named(self.distribution.name))
 
     @property
-    def is_judged(self) -> bool:
+    def is_checked(self) -> bool:
         return bool(self.has_binaries) and not self.is_nvidias
 
     @cached_property
@@ -112,7 +112,7 @@ class PackageAnalysis(WheelAnalysis):
 
     def library(self, distribution: Distribution, path: str, *, symbols: bool = False) -> Elf | None:
         package = self.environment.packages[distribution.name]
-        if package.is_judged:
+        if package.is_checked:
             return package.elves.get(path)
         if package.read_library:
             return package.read_library(path)

@@ -1,4 +1,4 @@
-"""The environment that is installed in a folder, read from its files alone."""
+"""The environment that is installed in a directory, read from its files alone."""
 
 import csv
 import hashlib
@@ -45,7 +45,7 @@ _NEVER_BINARY = (".py", ".pyc", ".pyi", ".h", ".hpp", ".cuh", ".txt", ".json")
 
 @dataclass(frozen=True)
 class _Record:
-    """A .dist-info folder."""
+    """A .dist-info directory."""
 
     folder: Path
 
@@ -143,7 +143,7 @@ def read_environment(prefix: Path, session: Session) -> tuple[Environment, list[
 
 
 def _records(site: Path) -> tuple[dict[NormalizedName, _Record], dict[NormalizedName, str], list[Finding]]:
-    """By name; why each that cannot be judged cannot; and a warning for each that is installed twice."""
+    """By name; why each that cannot be checked cannot; and a warning for each that is installed twice."""
     records: dict[NormalizedName, _Record] = {}
     unread, twice = {}, []
     for folder in sorted((*site.glob("*.dist-info"), *site.glob("*.egg-info"), *site.glob("*.egg-link"))):

@@ -61,7 +61,7 @@ class Line(NamedTuple):
     files: tuple[Row, ...] = ()  # where it names them itself, and no index counts
 
 
-class Unjudged(NamedTuple):
+class Unchecked(NamedTuple):
     place: str
     reason: str
     name: str | None = None  # of the package that it gives
@@ -79,7 +79,7 @@ class Lock(NamedTuple):
 class Wanted:
     lines: list[Line] = field(default_factory=list)
     constraints: list[Line] = field(default_factory=list)
-    unjudged: list[Unjudged] = field(default_factory=list)
+    unchecked: list[Unchecked] = field(default_factory=list)
     options: dict[str, list[str]] = field(default_factory=dict)  # pip's, by their names with underscores
     locks: list[Lock] = field(default_factory=list)
     is_hashed: bool = False  # pip then wants a pin and a hash of every package
@@ -96,7 +96,7 @@ class Wanted:
             self,
             lines=[line for line in self.lines if line.condition.holds(platform)],
             constraints=[line for line in self.constraints if line.condition.holds(platform)],
-            unjudged=[line for line in self.unjudged if line.condition.holds(platform)],
+            unchecked=[line for line in self.unchecked if line.condition.holds(platform)],
         )
 
     def with_indexes(self, settings: Settings) -> Settings:
@@ -167,22 +167,22 @@ class _Reader:
     def _invalid(self, place: str, line: str, why: str) -> None:
         strange = next((f"; it has the character {c!a}" for c in line if not c.isascii()), "")
         reason = f"pip refuses `{line[:100]}`: {why.strip().splitlines()[0]}{strange}"
-        self._wanted.unjudged.append(Unjudged(place, reason, is_invalid=True))
+        self._wanted.unchecked.append(Unchecked(place, reason, is_invalid=True))
 
     def _options(self, place: str, line: str, file: Path, options: Mapping[str, Any]) -> None:
         wanted = self._wanted
         for location in options["e"]:
-            wanted.unjudged.append(Unjudged(place, f"{location} is an editable", _egg_name(location)))
+            wanted.unchecked.append(Unchecked(place, f"{location} is an editable", _egg_name(location)))
         for kind in ("requirements", "constraints"):
             for location in options.get(kind, ()):
                 if "://" in location:
-                    wanted.unjudged.append(Unjudged(place, f"{location} is not on this disk: download it"))
+                    wanted.unchecked.append(Unchecked(place, f"{location} is not on this disk: download it"))
                 elif not (file.parent / location).exists():
                     self._invalid(place, line, f"there is no {file.parent / location}")
                 else:
                     self.read(file.parent / location, is_constraint=kind == "constraints")
         if line.startswith(_NOT_FOLLOWED):
-            wanted.unjudged.append(Unjudged(place, f"`{line}` is not followed"))
+            wanted.unchecked.append(Unchecked(place, f"`{line}` is not followed"))
         for name in ("index_url", "extra_index_urls", "find_links", "no_index", "trusted_hosts", "pre"):
             for value in filter(None, each if isinstance(each := options.get(name), list) else [each]):
                 is_near = name == "find_links" and "://" not in value and (file.parent / value).exists()
@@ -195,16 +195,16 @@ class _Reader:
         except ValueError as error:
             self._invalid(place, text, str(error))
             return
-        if isinstance(line, Unjudged):
+        if isinstance(line, Unchecked):
             # A constraint installs nothing, so it does not stand for its package.
-            self._wanted.unjudged.append(line._replace(name=None) if is_constraint else line)
+            self._wanted.unchecked.append(line._replace(name=None) if is_constraint else line)
         else:
             line = line._replace(hashes=frozenset(map(str.lower, hashes)))
             (self._wanted.constraints if is_constraint else self._wanted.lines).append(line)
             self._wanted.is_hashed |= bool(hashes)
 
 
-def _line(place: str, text: str) -> Line | Unjudged:
+def _line(place: str, text: str) -> Line | Unchecked:
     # As for pip, a path or a URL may stand alone. Giving it a name lets one parser read its extras and marker.
     location, extras, marker = re.fullmatch(r"(.*?)(\[[\w\s,.-]*\])?\s*(;\s.*)?", text, re.DOTALL).groups("")  # type: ignore[union-attr]
     has_name = re.match(r"[\w.-]+\s*(\[.*?\])?\s*(@|[<>=!~(;])", text)
@@ -219,14 +219,14 @@ def _line(place: str, text: str) -> Line | Unjudged:
     path, name = urls.local_path(url_named), None if is_nameless else canonicalize_name(requirement.name)
     if (path or urls.is_http(url_named)) and urllib.parse.urlsplit(url_named).path.endswith(".whl"):
         if path and not path.is_file():
-            return Unjudged(place, f"pip cannot find {path}", condition=condition, is_invalid=True)
+            return Unchecked(place, f"pip cannot find {path}", condition=condition, is_invalid=True)
         line = wheel_line(place, url_named)
         if name not in (None, line.requirement.name):
             raise ValueError(f"that is a wheel of {line.requirement.name}")
         line.requirement.extras = requirement.extras
         return line._replace(condition=condition)
     reason = f"{location if is_nameless else url_named} is source, which pip would build"
-    return Unjudged(place, reason, name or _egg_name(url_named), condition)
+    return Unchecked(place, reason, name or _egg_name(url_named), condition)
 
 
 def _egg_name(location: str) -> str | None:
@@ -249,13 +249,13 @@ def _read_lock(file: Path, wanted: Wanted) -> None:
         ) from None
     wanted.locks.append(Lock(file, lock.requires_python or SpecifierSet(), environments))
     wanted.lines += (line for line in lines if isinstance(line, Line))
-    wanted.unjudged += (line for line in lines if isinstance(line, Unjudged))
+    wanted.unchecked += (line for line in lines if isinstance(line, Unchecked))
 
 
-def _locked(file: Path, package: Any, condition: Condition) -> Line | Unjudged:
+def _locked(file: Path, package: Any, condition: Condition) -> Line | Unchecked:
     place = f"{file} ({package.name})"
     if not (rows := tuple(_rows(file, package))):
-        return Unjudged(place, "it is source, which pip would build", package.name, condition)
+        return Unchecked(place, "it is source, which pip would build", package.name, condition)
     pin = f"=={package.version}" if package.version else ""
     requirement = (
         wheel_line(place, rows[0][1]).requirement if package.archive else Requirement(package.name + pin)

@@ -39,7 +39,7 @@ def resolved_environment(
     roots = [_root(line, constraints, with_prereleases="pre" in wanted.options) for line in lines]
     resolution = resolve(held.index, roots, platform)
     # Another line gives these, so the index's release of the same name says nothing.
-    elsewhere = {each.name for each in wanted.unjudged}
+    elsewhere = {each.name for each in wanted.unchecked}
     places = {name_of(line.requirement): line.place for line in reversed(lines)}
     return Environment(
         platform,
@@ -77,7 +77,7 @@ def _reworded(problem: Problem, places: dict[str, str], limits: list[Line], *, i
 
 
 def lock_faults(wanted: Wanted, environment: Environment) -> Iterator[Finding]:
-    """A lock that was made on x86_64 can lack the hashes, and the packages, that another processor needs."""
+    """A lock that was made on x86_64 can lack the hashes, and the packages, that another architecture needs."""
     platform = environment.platform
     for lock in wanted.locks:
         if lock.environments and not any(each.holds(platform) for each in lock.environments):

@@ -1,4 +1,4 @@
-"""`verify -r` and `verify --venv`: every package's faults at once, each with its cure."""
+"""`verify -r` and `verify --venv`: every package's faults at once, each with its fix."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,8 +16,8 @@ from tms_wheelkit.report.model import Report, Skipped, merged
 from tms_wheelkit.report.words import some
 from tms_wheelkit.session import open_session
 from tms_wheelkit.settings.keys import Settings, only_flags
-from tms_wheelkit.verify.environment.judge import Judge
 from tms_wheelkit.verify.environment.on_disk import read_environment
+from tms_wheelkit.verify.environment.report import Reporter
 from tms_wheelkit.verify.environment.requirement_files import Line, Wanted, read_wanted, wheel_line
 from tms_wheelkit.verify.environment.resolved import lock_faults, resolved_environment
 from tms_wheelkit.verify.findings import Outcome, error
@@ -43,7 +43,7 @@ def verify_environment(beside: Sequence[str | Path], settings: Settings) -> Repo
 def _of_files(beside: Sequence[str | Path], settings: Settings) -> Report:
     wanted = read_wanted(settings.requirement)
     if not (wanted.lines or beside):
-        why = f": {wanted.unjudged[0].place}: {wanted.unjudged[0].reason}" if wanted.unjudged else ""
+        why = f": {wanted.unchecked[0].place}: {wanted.unchecked[0].reason}" if wanted.unchecked else ""
         files = some(map(str, settings.requirement))
         raise InputError(
             f"{files} has no requirement that can be checked{why}", fix="name a requirements file"
@@ -60,13 +60,13 @@ def _of_files(beside: Sequence[str | Path], settings: Settings) -> Report:
                 platform
             )
             environment = resolved_environment(whole, platform, own, settings.jobs)
-            judge = Judge(environment, options, own, is_one_of_several=len(targets) > 1)
-            reports.append(judge.report([*_unjudged_lines(whole), *lock_faults(whole, environment)]))
+            reporter = Reporter(environment, options, own, is_one_of_several=len(targets) > 1)
+            reports.append(reporter.report([*_unchecked_lines(whole), *lock_faults(whole, environment)]))
     return merged("verify", reports)
 
 
-def _unjudged_lines(wanted: Wanted) -> Iterator[Outcome]:
-    for line in wanted.unjudged:
+def _unchecked_lines(wanted: Wanted) -> Iterator[Outcome]:
+    for line in wanted.unchecked:
         if line.is_invalid:
             file, _, number = line.place.rpartition(":")
             yield replace(
@@ -77,7 +77,7 @@ def _unjudged_lines(wanted: Wanted) -> Iterator[Outcome]:
 
 
 def _named_beside(beside: Sequence[str | Path], settings: Settings) -> Iterator[Line]:
-    """Of a folder's wheels for one project, the installer picks."""
+    """Of a directory's wheels for one project, the installer picks."""
     wheels: dict[str, Line] = {}
     for argument in beside:
         if requirement := requirement_in(argument, settings):
@@ -107,4 +107,4 @@ def _of_folder(prefix: Path, settings: Settings) -> Report:
                 f"{prefix} is for {platform.arch} and Python {platform.python}",
                 fix="to check it for another machine, give its pip freeze to -r",
             )
-        return Judge(environment, WheelOptions.of(settings), session, is_on_disk=True).report(outcomes)
+        return Reporter(environment, WheelOptions.of(settings), session, is_on_disk=True).report(outcomes)

@@ -24,8 +24,8 @@ from tms_wheelkit.verify.checks.dependencies import overlaps
 from tms_wheelkit.verify.checks.files import file_conflict
 from tms_wheelkit.verify.checks.gpu import gpu_grid
 from tms_wheelkit.verify.environment.cpu_only import cpu_only, sibling_to_read
-from tms_wheelkit.verify.environment.cures import Cures
 from tms_wheelkit.verify.environment.faults import faults_of
+from tms_wheelkit.verify.environment.fixes import Fixes
 from tms_wheelkit.verify.environment.model import Environment, Installed, PackageAnalysis
 from tms_wheelkit.verify.findings import Outcome, error, finding
 from tms_wheelkit.verify.published import announce_download, has_platform_tag, is_for_glibc
@@ -69,7 +69,7 @@ def _cuda_extras(package: PackageAnalysis) -> list[str]:
     )
 
 
-class Judge:
+class Reporter:
     def __init__(
         self,
         environment: Environment,
@@ -81,9 +81,9 @@ class Judge:
     ) -> None:
         self._environment, self._options, self._index = environment, options, environment.session.index
         self._platform, self._is_on_disk = environment.platform, is_on_disk
-        self._cures = Cures(environment, options, session)
+        self._fixes = Fixes(environment, options, session)
         self._where = f"{self._platform.arch} and Python {self._platform.python}"
-        # As a folder, so that the package's name alone still matches in --ignore.
+        # As a directory, so that the package's name alone still matches in --ignore.
         self._prefix = f"{self._platform.arch}-{self._platform.python}/" if is_one_of_several else ""
         self._gpus = sorted({current_number(gpu.sm) for gpu in options.gpu})
 
@@ -98,7 +98,7 @@ class Judge:
         problems: dict[str, list[Problem]] = {}
         for problem in self._environment.problems:
             problems.setdefault(problem.name, []).append(problem)
-        # The cure for torch decides those of its extensions.
+        # The fix for torch decides those of its extensions.
         names = sorted({*packages, *problems}, key=lambda name: (name != TORCH, name))
         for name in names:
             own = [*self._of_problems(problems[name])] if name in problems else []
@@ -111,12 +111,14 @@ class Judge:
         )
 
     def _analyses(self) -> dict[str, PackageAnalysis]:
-        judged = {name: package for name, package in self._environment.packages.items() if package.is_judged}
+        checked = {
+            name: package for name, package in self._environment.packages.items() if package.is_checked
+        }
         announce_download(
-            filter(None, (package.file for package in judged.values())), self._index, "to read them"
+            filter(None, (package.file for package in checked.values())), self._index, "to read them"
         )
         inventories = {
-            name: each.inventory for name, each in judged.items() if isinstance(each.inventory, Inventory)
+            name: each.inventory for name, each in checked.items() if isinstance(each.inventory, Inventory)
         }
         with suppress(NetworkError):  # each package's own check says so
             siblings = [sibling_to_read(each, self._platform, self._index) for each in inventories.values()]
@@ -136,16 +138,16 @@ class Judge:
             yield Skipped(check="gpu-unsupported", reason=reason)
         for name, package in packages.items():
             if (
-                package.is_judged
+                package.is_checked
                 and isinstance(failure := package.inventory, NetworkError)
                 and self._index.offline
             ):
                 yield Skipped(
                     check="library-not-found", wheel=name, reason=f"it was not read: {failure.message}"
                 )
-            elif package.is_judged and isinstance(failure := package.inventory, NetworkError):
+            elif package.is_checked and isinstance(failure := package.inventory, NetworkError):
                 raise failure
-            elif package.is_judged and isinstance(failure := package.inventory, InputError):
+            elif package.is_checked and isinstance(failure := package.inventory, InputError):
                 found = error(
                     "archive-format", None, failure.message, subject=name, fix="use another version"
                 )
@@ -172,15 +174,19 @@ class Judge:
             )
         findings = [each for each in outcomes if isinstance(each, Finding)]
         errors = [each for each in findings if each.severity == "error" and not self._own_fix(package, each)]
-        cure = ""
+        other_version = ""
         if errors:
             needs_cuda = holds_cuda(package.inventory) or any(each.check == "no-gpu-code" for each in errors)
-            cure = self._cures.of(package.inventory.name, package.inventory.version, needs_cuda=needs_cuda)
+            other_version = self._fixes.of(
+                package.inventory.name, package.inventory.version, needs_cuda=needs_cuda
+            )
         usual = "it matters only if you use that part of the package"
         return [
             replace(
                 each,
-                fix=cure if each in errors else self._own_fix(package, each) or _FIXES.get(each.check, usual),
+                fix=other_version
+                if each in errors
+                else self._own_fix(package, each) or _FIXES.get(each.check, usual),
             )
             if isinstance(each, Finding)
             else each
@@ -242,7 +248,7 @@ class Judge:
         files: Sequence[IndexFile] = self._index.listing(name).files(version) if version else ()
         is_compiled = any(is_for_glibc(file) and has_platform_tag(file) for file in files)
         if problem.installs or (problem.kind == "source-only" and not is_compiled):
-            fix = "if it has GPU code, " + self._cures.build_command(name, version)
+            fix = "if it has GPU code, " + self._fixes.build_command(name, version)
             fix = "add its maker's index with --extra-index-url" if problem.installs else fix
             yield finding(
                 "warning",
@@ -255,8 +261,8 @@ class Judge:
             return
         trouble = "is a placeholder" if problem.kind == "placeholder" else f"has no wheel for {self._where}"
         fix = "check its name, or add the index that has it with --extra-index-url"
-        if self._index.listing(name).versions or self._cures.knows(name):
-            fix = self._cures.of(name, version, needs_cuda=False)
+        if self._index.listing(name).versions or self._fixes.knows(name):
+            fix = self._fixes.of(name, version, needs_cuda=False)
         yield error(_UNAVAILABLE, place, f"{what} {trouble}: {problem.detail}", subject=name, fix=fix)
 
     def _version_meant(self, problem: Problem) -> Version | None:

@@ -33,8 +33,8 @@ _MOST_RESOLVED, _MOST_READ = 8, 3
 _CUDA_IN_NAME = re.compile(r"(?<=-cu)1\d(?=$|-)|(?<=-cuda)1\d")
 
 
-class Cures:
-    """Each cure is tried beside those before it, so that they can all be applied together."""
+class Fixes:
+    """Each fix is tried beside those before it, so that they can all be applied together."""
 
     def __init__(self, environment: Environment, options: WheelOptions, session: Session) -> None:
         """`session` sees every version, whatever a lock or a constraint allows."""
@@ -43,7 +43,7 @@ class Cures:
             options,
             session,
         )
-        self._cured_torch: Version | None = None
+        self._chosen_torch: Version | None = None
 
     def of(self, name: str, version: Version | None, *, needs_cuda: bool) -> str:
         tried: list[Version] = []
@@ -56,7 +56,7 @@ class Cures:
                 new = {
                     other: package
                     for other, package in trial.packages.items()
-                    if package.is_judged and not self._is_kept(package)
+                    if package.is_checked and not self._is_kept(package)
                 }
                 files = filter(None, (package.file for package in new.values()))
                 announce_download(files, self._session.index, f"to try {file.name} {file.version}")
@@ -97,7 +97,7 @@ class Cures:
 
     def _may_use_torch(self, environment: Environment, name: str) -> bool:
         package = environment.packages.get(name)
-        if package and package.is_judged and isinstance(package.inventory, Inventory):
+        if package and package.is_checked and isinstance(package.inventory, Inventory):
             return environment.analysis(package.inventory, self._options).torch_abi is not None
         return not package  # the flag does no harm to a build that has no use for it
 
@@ -117,14 +117,14 @@ class Cures:
         trials = [pair for pair in trials if self._is_possible(*pair)]
         newest = max(trials, key=lambda pair: pair[0].version, default=None)
         trials.sort(key=lambda pair: TORCH in self._also_changing(*pair))
-        # A fault is often mended long after, so the last to be read is the newest.
+        # A fault is often fixed long after, so the last to be read is the newest.
         order = dict([*trials[: _MOST_READ - 1], *filter(None, [newest]), *trials])
         return islice(order.items(), _MOST_READ)
 
     def _is_possible(self, file: IndexFile, trial: Environment) -> bool:
-        """Whether it leaves torch's cure in place, and what must change with it has versions that take it."""
+        """Whether it leaves torch's fix in place, and what must change with it has versions that take it."""
         others = self._also_changing(file, trial)
-        if TORCH in others and self._cured_torch:
+        if TORCH in others and self._chosen_torch:
             return False
         together = map(Requirement, [f"{file.name}=={file.version}", *filter(self.knows, others)])
         problems = resolve(self._session.index, together, trial.platform).problems if others else ()
@@ -134,8 +134,8 @@ class Cures:
         """The package of this name for the environment's CUDA, the newest version, and the others from near to far."""
         platform, index = self._environment.platform, self._session.index
         major = max(supplied_majors(list(self._environment.resolution.installed)), default=None)
-        if major and (twin := _CUDA_IN_NAME.sub(str(major), name)) != name:
-            yield from islice(choices(index.listing(twin), SpecifierSet(), platform, wheels_only=True), 1)
+        if major and (renamed := _CUDA_IN_NAME.sub(str(major), name)) != name:
+            yield from islice(choices(index.listing(renamed), SpecifierSet(), platform, wheels_only=True), 1)
         files = list(choices(index.listing(name), SpecifierSet(), platform, wheels_only=True))
         newer = [file for file in reversed(files) if version and file.version > version]
         older = [file for file in files if not version or file.version < version]
@@ -179,7 +179,7 @@ class Cures:
 
     def _works(self, trial: Environment, name: str, needs_cuda: bool) -> bool:
         package = trial.packages[name]
-        if not package.is_judged:
+        if not package.is_checked:
             return not needs_cuda or package.is_nvidias
         if not isinstance(package.inventory, Inventory) or (needs_cuda and not holds_cuda(package.inventory)):
             return False
@@ -188,13 +188,13 @@ class Cures:
         return not any(each.severity == "error" or each.check == "torch-abi" for each in found)
 
     def _taken(self, name: str, file: IndexFile, trial: Environment) -> str:
-        cure = f"use {file.name}=={file.version}" + ("" if file.name == name else f" in place of {name}")
+        fix = f"use {file.name}=={file.version}" + ("" if file.name == name else f" in place of {name}")
         listed = self._environment.places or self._environment.packages
         if others := [each for each in self._also_changing(file, trial) if each in listed and each != name]:
-            cure += f", and let {some(others)} change with it"
-        elif self._cured_torch and self._may_use_torch(trial, file.name):
-            cure += f", beside torch=={self._cured_torch}"
-        # Only torch's cure decides those of others, and none of theirs may undo it.
+            fix += f", and let {some(others)} change with it"
+        elif self._chosen_torch and self._may_use_torch(trial, file.name):
+            fix += f", beside torch=={self._chosen_torch}"
+        # Only torch's fix decides those of others, and none of theirs may undo it.
         if file.name == TORCH:
-            self._environment, self._cured_torch = trial, file.version
-        return cure
+            self._environment, self._chosen_torch = trial, file.version
+        return fix

@@ -15,6 +15,7 @@ from tms_wheelkit.analysis.python_syntax import (
     last_name,
     parsed,
     run_with,
+    source_of,
     top_level_imports,
     unguarded,
 )
@@ -253,15 +254,17 @@ def _file_names(source: bytes) -> Iterator[str]:
 
 
 def _import_statements(node: ast.AST, place: ModuleImport) -> Iterator[tuple[ast.stmt, ModuleImport]]:
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        yield node, place
-    elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-        place = place._replace(is_in_function=True)
-    elif goes_on(node) or (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)):
-        place = place._replace(may_fail=True)
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.expr):
-            yield from _import_statements(child, place)
+    pending = [(node, place)]
+    while pending:
+        node, place = pending.pop()
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield node, place
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            place = place._replace(is_in_function=True)
+        elif goes_on(node) or (isinstance(node, ast.If) and "TYPE_CHECKING" in source_of(node.test)):
+            place = place._replace(may_fail=True)
+        children = [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)]
+        pending += ((child, place) for child in reversed(children))
 
 
 def _opened_at_import(tree: ast.Module) -> set[str]:

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator
 from itertools import takewhile
 
 _ASKS_FOR_THE_SYSTEM = re.compile(r"(?i)\A(?!.* and ).*'(linux|posix|win32|windows|nt|darwin)'")
+_NOT_RUN_IN_PLACE = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ExceptHandler)
 
 
 def goes_on(node: ast.AST) -> bool:
     """Whether it is a statement that swallows a failure in its body."""
     if isinstance(node, ast.With):
-        return "suppress" in ast.unparse(node.items[0])
+        return "suppress" in source_of(node.items[0])
     return isinstance(node, ast.Try) and not all(_gives_up(handler.body[-1]) for handler in node.handlers)
 
 
@@ -23,15 +24,15 @@ def _gives_up(statement: ast.stmt) -> bool:
 
 def unguarded(node: ast.AST) -> Iterator[ast.AST]:
     """The nodes that run whenever this one does on Linux, and whose failure nothing handles."""
-    yield node
-    children = list(ast.iter_child_nodes(node))
-    if goes_on(node):
-        children = []
-    elif isinstance(node, ast.If | ast.IfExp) and not _ASKS_FOR_THE_SYSTEM.search(ast.unparse(node.test)):
-        children = [node.test]
-    for child in children:
-        if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ExceptHandler):
-            yield from unguarded(child)
+    pending = [node]  # generated code nests more deeply than recursion can follow
+    while pending:
+        yield (node := pending.pop())
+        children = list(ast.iter_child_nodes(node))
+        if goes_on(node):
+            children = []
+        elif isinstance(node, ast.If | ast.IfExp) and not _ASKS_FOR_THE_SYSTEM.search(source_of(node.test)):
+            children = [node.test]
+        pending += (child for child in reversed(children) if not isinstance(child, _NOT_RUN_IN_PLACE))
 
 
 def top_level_imports(statements: list[ast.stmt], path: str) -> Iterator[str]:
@@ -54,6 +55,14 @@ def parsed(source: bytes) -> ast.Module | None:
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
+
+
+def source_of(node: ast.AST) -> str:
+    """Empty where it is nested too deeply to write out."""
+    try:
+        return ast.unparse(node)
+    except RecursionError:
+        return ""
 
 
 def last_name(function: ast.expr) -> str:

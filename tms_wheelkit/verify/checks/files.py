@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from tms_wheelkit.analysis.file_modes import is_on_path, unmarked_programs
 from tms_wheelkit.analysis.options import WheelOptions
+from tms_wheelkit.analysis.python_syntax import parsed, source_of
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.index.model import Distribution, IndexFile
 from tms_wheelkit.net import NotCached, UnusableFile
@@ -133,16 +134,14 @@ def _both_declare(wheel: WheelAnalysis, member: Member, file: IndexFile, their_s
 
 def _declares_namespace(source: bytes) -> bool:
     """It does nothing, or only extends the package's path."""
-    try:
-        statements = ast.parse(source).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    if not (tree := parsed(source)):
         return False
     harmless = re.compile(r"pkgutil|extend_path|pkg_resources|declare_namespace|__future__")
     return all(
         isinstance(each, ast.Pass)
         or (isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant))
-        or harmless.search(ast.unparse(each))
-        for each in statements
+        or harmless.search(source_of(each))
+        for each in tree.body
     )
 
 

@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from tests.support.binaries import compilers, library, module
-from tests.support.elf_bytes import fatbin_of
+from tests.support.elf_bytes import fatbin_bytes, fatbin_of, with_fatbins
 from tests.support.gpu_cases import CASES, code, kernel_library
 from tests.support.session import default_session
 from tests.support.verifying import CUDART, cuda_wheel, found, local_index, opening, provider, verify
@@ -181,3 +181,40 @@ def test_a_wheel_without_cuda_beside_one_with_it(tmp_path, needs):
     findings = verify(arm, intel, exclude="libcudart*").findings
     expected = [] if needs else [("warning", "no-gpu-code", str(arm))]
     assert [(each.severity, each.check, each.wheel) for each in findings] == expected
+
+
+def embedding(*kinds, isa=9):
+    """A module with code for sm_90 that links no CUDA library, as with nvcc's static runtime."""
+    fatbin = fatbin_bytes(*(({"ptx": 1, "cubin": 2}[kind], 90, 0) for kind in kinds))
+    return module(source=with_fatbins(fatbin.replace(b"\x09\0\x5a", bytes([isa, 0, 90]))))
+
+
+@pytest.mark.parametrize(
+    ("isas", "driver", "fails"),
+    [([9], "12.8", True), ([9], "13.0", False), ([8], "12.8", False), ([8, 9], "12.8", False)],
+)
+def test_the_driver_that_a_static_runtime_needs(tmp_path, isas, driver, fails):
+    files = {f"demo/cu{isa + 4}/_C.so": embedding("cubin", "ptx", isa=isa) for isa in isas}
+    report = verify(make_wheel(tmp_path, files), gpu="gh200", driver_cuda=driver)
+    assert found(report, "cuda-mismatch") == ({("error", None, "driver")} if fails else set())
+    assert not report.skipped
+
+
+@pytest.mark.parametrize(("driver", "skipped"), [("12.8", ["cuda-mismatch"]), ("13.0", [])])
+def test_a_static_runtime_of_unknown_age_is_not_passed(tmp_path, driver, skipped):
+    report = verify(make_wheel(tmp_path, {"demo/_C.so": embedding("cubin")}), driver_cuda=driver)
+    assert report.ok and [each.check for each in report.skipped] == skipped
+
+
+@pytest.mark.parametrize(
+    ("path", "gpu", "skipped"),
+    [
+        ("demo/kernel.cubin", ["gh200"], ["gpu-unsupported"]),
+        ("demo/kernel.ptx", ["gh200"], ["gpu-unsupported"]),
+        ("demo/kernel.cubin", [], []),
+        ("demo/tests/kernel.cubin", ["gh200"], []),
+    ],
+)
+def test_device_code_that_was_not_read_is_not_passed(tmp_path, path, gpu, skipped):
+    report = verify(make_wheel(tmp_path, {"demo/_C.so": module(), path: "for sm_120"}), gpu=gpu)
+    assert report.ok and [each.check for each in report.skipped] == skipped

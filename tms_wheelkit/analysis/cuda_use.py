@@ -12,7 +12,7 @@ from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.coverage import DeviceLibraries, toolkit_of_isa
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.wheel.inventory import Inventory
+from tms_wheelkit.wheel.inventory import Inventory, Member
 
 _DEVICE_CODE = (".cubin", ".fatbin", ".ptx", ".ltoir")
 _OPENED_FROM_PYTHON = ("libcuda.so.1", "libcuda.so")
@@ -31,11 +31,13 @@ def _calls_cuda(elf: Elf) -> bool:
     return any(map(is_cuda_library, (*elf.needed, *elf.dlopen_names)))
 
 
+def is_device_code_file(member: Member) -> bool:
+    """Device code outside any library, which the wheel's own code hands to the driver."""
+    return member.name.endswith(_DEVICE_CODE) or bool(member.elf and member.elf.machine == "cuda")
+
+
 def has_device_code(inventory: Inventory) -> bool:
-    return any(
-        member.fatbins or member.name.endswith(_DEVICE_CODE) or (member.elf and member.elf.machine == "cuda")
-        for member in inventory.members
-    )
+    return any(member.fatbins or is_device_code_file(member) for member in inventory.members)
 
 
 def links_cuda(inventory: Inventory) -> bool:
@@ -87,6 +89,16 @@ def built_with(inventory: Inventory) -> tuple[int, int]:
                         version = Version(clause.version.removesuffix(".*"))
                         bounds.append((version.major, version.minor))
     return max([min(bounds, default=(0, 0)), *(toolkit_of_isa(isa).release for isa in isas)])
+
+
+def majors_by_ptx(inventory: Inventory) -> set[int | None]:
+    """The CUDA major that each file with fatbins was built with. None stands for those with no PTX to tell it."""
+    majors: set[int | None] = set()
+    for member in inventory.members:
+        if member.fatbins:
+            isas = [code.isa for fatbin in member.fatbins for code in fatbin if code.kind == "ptx"]
+            majors.add(toolkit_of_isa(max(isas)).major if isas else None)
+    return majors
 
 
 def device_libraries(inventory: Inventory) -> DeviceLibraries:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from packaging.requirements import Requirement
 
 from tms_wheelkit.analysis.bundled_libraries import packages_with
+from tms_wheelkit.analysis.cuda_use import majors_by_ptx
 from tms_wheelkit.analysis.requirements import (
     NO_EXTRA,
     can_supply,
@@ -185,11 +186,20 @@ def overlaps(resolution: Resolution) -> dict[tuple[str, str], str]:
     return found
 
 
-def driver_too_old(wheel: WheelAnalysis) -> Iterator[Finding]:
-    driver = wheel.options.driver_cuda
-    if driver and wheel.majors and (major := min(wheel.majors)) > driver.major:
+def driver_too_old(wheel: WheelAnalysis) -> Iterator[Outcome]:
+    """nvcc links the runtime statically by default, and then no library's name tells the major."""
+    if not (driver := wheel.options.driver_cuda):
+        return
+    majors = wheel.majors or majors_by_ptx(wheel.inventory)
+    if None in majors:
+        if driver.major < max(LOWEST_DRIVER):
+            reason = "neither a linked library nor PTX tells which CUDA major the wheel needs of the driver"
+            yield Skipped(check="cuda-mismatch", reason=reason)
+    elif (major := min(filter(None, majors), default=0)) > driver.major:
         branch = f" ({LOWEST_DRIVER[major]} or later)" if major in LOWEST_DRIVER else ""
-        message = f"the wheel needs a driver for CUDA {major}{branch}, and the users' supports {driver}"
+        message = (
+            f"the wheel needs a driver for CUDA {major}{branch}, and the users' driver supports {driver}"
+        )
         yield error("cuda-mismatch", None, message, subject="driver", fix=f"build with --cuda {driver.major}")
 
 

@@ -6,6 +6,7 @@ from tms_wheelkit.analysis.cuda_use import (
     device_libraries,
     holds_cuda,
     installed_cuda,
+    is_device_code_file,
     reaches_cuda,
 )
 from tms_wheelkit.analysis.jit_compilers import newest_compilers
@@ -73,6 +74,16 @@ def unsupported(wheel: WheelAnalysis) -> Iterator[Finding]:
         yield warning(
             "gpu-unsupported", None, message, subject="PTX", fix="build with a --gpu that ends in +PTX"
         )
+
+
+def unread_device_code(wheel: WheelAnalysis) -> Iterator[Skipped]:
+    """Beside fatbins, such files are taken to be chosen at run time. Alone, they are all that could run."""
+    if not wheel.options.gpu or wheel.options.gpu_is_default or device_libraries(wheel.inventory):
+        return
+    files = (member.name for member in wheel.inventory.members if is_device_code_file(member))
+    if unread := [name for name in files if not TESTS_AND_DOCS.search(name)]:
+        reason = f"device code outside libraries is not read: try {some(unread, 2)} on the GPU"
+        yield Skipped(check="gpu-unsupported", reason=reason)
 
 
 def cuda_too_old(wheel: WheelAnalysis) -> Iterator[Finding]:
@@ -173,4 +184,4 @@ def kept_in_vain(wheel: WheelAnalysis) -> Iterator[Finding]:
             )
 
 
-CHECKS = (unsupported, cuda_too_old, ptx_too_new, compiler_too_old, kept_in_vain)
+CHECKS = (unsupported, unread_device_code, cuda_too_old, ptx_too_new, compiler_too_old, kept_in_vain)

@@ -162,3 +162,9 @@ def test_a_baseline_of_another_project_is_refused(index):
     release("new", "2.0")
     release("old", "1.0", name="other")
     assert "--baseline has no wheel of demo" in verify("new", "--baseline", "old")["error"]["message"]
+
+
+def test_an_empty_argument_is_not_the_working_directory(index):
+    """As from a shell variable that is not set."""
+    release("old", "1.0", arches=["aarch64"], minors=[12])
+    assert verify("")["error"]["exit_code"] == 2

@@ -35,6 +35,8 @@ _USUAL_FOLDERS = ("artifacts", "build", "dist", "out", "output", REJECTED, "whee
 
 def requirement_in(argument: str | Path, settings: Settings) -> Requirement | None:
     """None for a path. One that exists wins."""
+    if argument == "":  # as a path, it would mean the working directory
+        raise InputError("an argument is empty", fix=NAME_A_WHEEL)
     if not isinstance(argument, str) or os.path.lexists(argument):
         return None
     is_path = "/" in argument or argument.endswith((".whl", ".txt", ".toml", ".gz", ".zip"))

@@ -37,7 +37,8 @@ def package_tables(report: Report) -> Iterator[tuple[str, Rows]]:
         rows = [row for package in packages if (row := _package_row(report, package))]
         title = f"{counted(len(packages), 'package')} for {target}"
         if not rows:
-            yield f"{title}; none has a fault or uses CUDA", []
+            none = "none" if all(package.read for package in packages) else "none that was read"
+            yield f"{title}; {none} has a fault or uses CUDA", []
             continue
         rows.sort(key=lambda row: (not row[-1].startswith("FAILED"), row[-1] == "OK"))
         yield (

@@ -92,7 +92,8 @@ class _Run:
             if skipped:
                 self.reports.append(Report(command="verify", skipped=skipped))
             for wheel in chosen:
-                if self._first_name.setdefault(wheel.parent.resolve() / wheel.name, wheel) is wheel:
+                real = Path(os.path.realpath(wheel.parent), wheel.name)  # resolve() raises on a loop of links
+                if self._first_name.setdefault(real, wheel) is wheel:
                     self.labels[wheel] = str(wheel)
             return
         found = published(requirement, self.settings, index)

@@ -282,3 +282,34 @@ def test_a_working_stack_gets_no_error(tmp_path):
     assert report["ok"] and set(STACK.split()) <= {
         each["name"] for each in report["packages"] if each["read"]
     }
+
+
+def test_a_wheel_beside_the_file_that_is_not_for_the_target_is_not_dropped(index):
+    index.wheel("pure", tag=PURE)
+    intel = binary(index, "demo", arch="x86_64")
+    arm = binary(index, "demo")
+    assert judge(index, "pure", *SPARK, intel)["errors"]["demo"][0] == "dependency-unavailable"
+    assert versions(judge(index, "pure", *SPARK, intel, arm)) == {"demo": "1.0", "pure": "1.0"}
+
+
+def test_the_marker_of_a_requirement_beside_the_file_counts(index):
+    index.wheel("pure", tag=PURE)
+    assert versions(judge(index, "pure", *SPARK, 'absent; sys_platform == "win32"')) == {"pure": "1.0"}
+    assert list(judge(index, "pure", *SPARK, 'absent; sys_platform == "linux"')["errors"]) == ["absent"]
+    refused = judge(index, "pure", *SPARK, 'absent; os_name ~= "a"', exit_code=2)
+    assert "cannot be evaluated" in refused["error"]["message"]
+
+
+def test_a_torch_from_source_is_not_called_absent(index):
+    extension(index, "1.0", NEW_TORCH)
+    binary(index, "plain", needs=["libabsent.so.1"], gpus=[120])
+    report = judge(index, "torch @ git+https://example.invalid/torch.git\next\nplain")
+    assert list(report["errors"]) == ["plain"]
+    assert "libc10.so may come from torch" in str(report["skipped"])
+
+
+def test_the_table_says_nothing_of_what_was_not_read(index):
+    binary(index, "demo", gpus=[90])
+    (index.folder.parent / "r.txt").write_text("demo")
+    text = call_cli("verify", "-r", "r.txt", "--index-url", index.url, *SPARK, "--offline").stdout
+    assert "none that was read has a fault" in text

@@ -158,3 +158,11 @@ def test_a_lock_is_checked_by_its_own_files(index):
 )
 def test_a_lock_that_rules_the_target_out(index, top, entry):
     assert not judge(index, lock(index, (binary(index, "demo"), entry), top=top), name="pylock.toml")["ok"]
+
+
+@pytest.mark.parametrize("arguments", [("-r", "loop"), ("loop/a-1.0-py3-none-any.whl",), ("--venv", "env")])
+def test_a_link_that_leads_to_itself(index, tmp_path, arguments):
+    (tmp_path / "env/lib/python3.12").mkdir(parents=True)
+    for link in (tmp_path / "loop", tmp_path / "env/lib/python3.12/site-packages"):
+        link.symlink_to(link.name)
+    assert arguments[-1] in judged(*arguments, exit_code=2)["error"]["message"]

@@ -141,3 +141,28 @@ def test_another_target_than_its_own_is_refused(index):
     assert (
         "is for aarch64 and Python 3.12" in check(index, "--arch", "x86_64", exit_code=2)["error"]["message"]
     )
+
+
+def test_an_editable_torch_is_not_said_to_lack_its_libraries(index):
+    site = install(index.wheel("torch", "2.1.0", tag=PURE), extension(index, "1.0", NEW_TORCH))
+    assert list(check(index)["errors"]) == ["ext"]
+    (site / "torch-2.1.0.dist-info/direct_url.json").write_text('{"dir_info": {"editable": true}}')
+    report = check(index)
+    assert report["ok"] and "libc10.so may come from torch" in str(report["skipped"])
+
+
+@pytest.mark.parametrize("named", ["env", "env/lib/python3.12/site-packages"])
+@pytest.mark.parametrize(("includes", "failing"), [("true", set()), ("false", {"ext", "absent"})])
+def test_what_seems_to_be_missing_may_be_among_the_systems_packages(index, named, includes, failing):
+    install(extension(index, "1.0", NEW_TORCH), index.wheel("top", tag=PURE, requires=["absent"]))
+    Path("env/pyvenv.cfg").write_text(f"include-system-site-packages = {includes}\n")
+    assert set(judged("--venv", named, "--index-url", index.url)["errors"]) == failing
+
+
+def test_a_file_that_cannot_be_opened_is_not_blamed_on_the_version(index, monkeypatch):
+    def refuse(site, path):
+        raise PermissionError(13, "Permission denied", path)
+
+    install(binary(index, "demo"))
+    monkeypatch.setattr("tms_wheelkit.verify.environment.on_disk._member", refuse)
+    assert check(index)["errors"]["demo"][1] == "check its permissions"

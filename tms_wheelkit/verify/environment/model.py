@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from packaging.utils import canonicalize_name
+
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.requirements import NO_EXTRA, TOOLKIT, ResolvedRequirements, name_of
 from tms_wheelkit.analysis.wheel import WheelAnalysis
@@ -67,6 +69,7 @@ class Environment:
     problems: tuple[Problem, ...] = ()
     places: Mapping[str, str] = field(default_factory=dict)  # by name: the file and line that ask for it
     conda_libraries: frozenset[str] = frozenset()  # by name
+    unread: frozenset[str] = frozenset()  # packages that are there or may be, and whose files are unknown
 
     @cached_property
     def resolution(self) -> Resolution:
@@ -95,10 +98,11 @@ class PackageAnalysis(WheelAnalysis):
         name, whole = self.inventory.name, self.environment.resolution
         # Another line's fault must neither excuse nor explain this package's. Extensions often leave torch unsaid.
         own = self.environment.required_by([name, TORCH])
-        resolution = Resolution(
-            tuple(each for each in whole.installed if each.name != name),
-            tuple(problem for problem in whole.problems if problem.name in own - {name}),
-        )
+        problems = [problem for problem in whole.problems if problem.name in own - {name}]
+        used = self.environment.required_by([name, TORCH] if self.uses_torch else [name])
+        for each in sorted(self.environment.unread & used - {name, *(problem.name for problem in problems)}):
+            problems.append(Problem("source-only", canonicalize_name(each), each, None, "it was not read"))
+        resolution = Resolution(tuple(each for each in whole.installed if each.name != name), tuple(problems))
         return ResolvedRequirements(self.platform, self.inventory.metadata.requires, {NO_EXTRA: resolution})
 
     @cached_property

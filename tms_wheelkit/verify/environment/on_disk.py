@@ -17,6 +17,7 @@ from packaging.version import Version
 
 from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.cuda import catalogue
+from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.elf.image import MAGIC, FileSource, Image, MalformedError
 from tms_wheelkit.elf.read import read_elf
@@ -124,9 +125,11 @@ def read_environment(prefix: Path, session: Session) -> tuple[Environment, list[
         )
     problems = [*_unmet(requires, records, unread), *_placeholders(packages)]
     reasons = [f"{name} was not read: {why}" for name, why in unread.items()]
-    if _sees_other_packages(prefix):
+    unknown = set[str](unread)
+    if _sees_other_packages(site):
         # What seems to be missing may lie there.
         problems = [p._replace(kind="unknown") if p.kind == "unavailable" else p for p in problems]
+        unknown |= {TORCH} - packages.keys()  # extensions often leave it unsaid
         reasons.append("the system's packages, which the environment includes, were not read")
     if strays := _stray_libraries(site, packages):
         reasons.append(f"no RECORD lists {some(strays)}, which may be loaded in place of what was read")
@@ -138,7 +141,9 @@ def read_environment(prefix: Path, session: Session) -> tuple[Environment, list[
     )
     if conda:
         reasons.append(f"conda's libraries in {lib} were not read")
-    environment = Environment(platform, session, packages, tuple(problems), conda_libraries=conda)
+    environment = Environment(
+        platform, session, packages, tuple(problems), conda_libraries=conda, unread=frozenset(unknown)
+    )
     return environment, [*notes, *(Skipped(check="library-not-found", reason=reason) for reason in reasons)]
 
 
@@ -216,12 +221,10 @@ def _stray_libraries(site: Path, packages: Mapping[str, Installed]) -> list[str]
 def _site_packages(prefix: Path) -> tuple[Path, PythonVersion]:
     folders = [prefix.absolute(), *prefix.glob("lib*/python3.*/*-packages")]
     # conda links python3.1 to python3.12, and venv links lib64 to lib.
-    real = dict.fromkeys(folder.resolve() for folder in folders if folder.name.endswith("-packages"))
-    found = [
-        (site, name)
-        for site in real
-        if site.is_dir() and (name := _PYTHON_FOLDER.fullmatch(site.parent.name))
-    ]
+    real = dict.fromkeys(
+        each.resolve() for each in folders if each.name.endswith("-packages") and each.is_dir()
+    )
+    found = [(site, name) for site in real if (name := _PYTHON_FOLDER.fullmatch(site.parent.name))]
     if len(found) == 1:
         return found[0][0], PythonVersion(int(found[0][1][1]), bool(found[0][1][2]))
     if found:
@@ -234,11 +237,10 @@ def _site_packages(prefix: Path) -> tuple[Path, PythonVersion]:
     )
 
 
-def _sees_other_packages(prefix: Path) -> bool:
+def _sees_other_packages(site: Path) -> bool:
     with suppress(OSError):
-        return bool(
-            re.search(rb"(?im)^include-system-site-packages *= *true", (prefix / "pyvenv.cfg").read_bytes())
-        )
+        config = (site.parent.parent.parent / "pyvenv.cfg").read_bytes()
+        return bool(re.search(rb"(?im)^include-system-site-packages *= *true", config))
     return False
 
 

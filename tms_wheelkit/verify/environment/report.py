@@ -137,21 +137,17 @@ class Reporter:
             reason = f"the GPU code of NVIDIA's own packages was not read: {some(nvidia, 2)}"
             yield Skipped(check="gpu-unsupported", reason=reason)
         for name, package in packages.items():
-            if (
-                package.is_checked
-                and isinstance(failure := package.inventory, NetworkError)
-                and self._index.offline
-            ):
-                yield Skipped(
-                    check="library-not-found", wheel=name, reason=f"it was not read: {failure.message}"
+            failure = package.inventory if package.is_checked else None
+            if isinstance(failure, NetworkError):
+                if not self._index.offline:
+                    raise failure
+                reason = f"it was not read: {failure.message}"
+                yield Skipped(check="library-not-found", wheel=name, reason=reason)
+            elif isinstance(failure, InputError):
+                fix = failure.fix if self._is_on_disk and failure.fix else "use another version"
+                yield replace(
+                    error("archive-format", None, failure.message, subject=name, fix=fix), wheel=name
                 )
-            elif package.is_checked and isinstance(failure := package.inventory, NetworkError):
-                raise failure
-            elif package.is_checked and isinstance(failure := package.inventory, InputError):
-                found = error(
-                    "archive-format", None, failure.message, subject=name, fix="use another version"
-                )
-                yield replace(found, wheel=name)
 
     def _shared_paths(self) -> Iterator[Finding]:
         for (first, second), path in overlaps(self._environment.resolution).items():

@@ -134,12 +134,12 @@ def wheel_line(place: str, url: str) -> Line:
 class _Reader:
     def __init__(self, wanted: Wanted) -> None:
         self._wanted = wanted
-        self._seen: set[tuple[Path, bool]] = set()
+        self._seen: set[tuple[str, bool]] = set()
 
     def read(self, file: Path, *, is_constraint: bool) -> None:
         import pip_requirements_parser as pip  # type: ignore[import-untyped]
 
-        if (key := (file.resolve(), is_constraint)) in self._seen:
+        if (key := (os.path.realpath(file), is_constraint)) in self._seen:
             return
         self._seen.add(key)
         text = read_text_file(file, "the requirements file")

@@ -39,7 +39,7 @@ def resolved_environment(
     roots = [_root(line, constraints, with_prereleases="pre" in wanted.options) for line in lines]
     resolution = resolve(held.index, roots, platform)
     # Another line gives these, so the index's release of the same name says nothing.
-    elsewhere = {each.name for each in wanted.unchecked}
+    elsewhere = frozenset(each.name for each in wanted.unchecked if each.name)
     places = {name_of(line.requirement): line.place for line in reversed(lines)}
     return Environment(
         platform,
@@ -55,6 +55,7 @@ def resolved_environment(
             if problem.name not in elsewhere
         ),
         places,
+        unread=elsewhere,
     )
 
 

@@ -18,11 +18,10 @@ from tms_wheelkit.session import open_session
 from tms_wheelkit.settings.keys import Settings, only_flags
 from tms_wheelkit.verify.environment.on_disk import read_environment
 from tms_wheelkit.verify.environment.report import Reporter
-from tms_wheelkit.verify.environment.requirement_files import Line, Wanted, read_wanted, wheel_line
+from tms_wheelkit.verify.environment.requirement_files import Condition, Line, Wanted, read_wanted, wheel_line
 from tms_wheelkit.verify.environment.resolved import lock_faults, resolved_environment
 from tms_wheelkit.verify.findings import Outcome, error
 from tms_wheelkit.verify.inputs import requirement_in, wheels_in
-from tms_wheelkit.verify.published import is_asked_for
 
 _UNAVAILABLE = "dependency-unavailable"
 
@@ -48,6 +47,7 @@ def _of_files(beside: Sequence[str | Path], settings: Settings) -> Report:
         raise InputError(
             f"{files} has no requirement that can be checked{why}", fix="name a requirements file"
         )
+    wanted.lines += _named_beside(beside, settings)
     options, reports = WheelOptions.of(settings), []
     targets = list(product(settings.arch or [host_arch()], settings.python or [PythonVersion.running()]))
     with open_session(
@@ -56,9 +56,7 @@ def _of_files(beside: Sequence[str | Path], settings: Settings) -> Report:
         for arch, python in targets:
             platform = Platform(arch, python)
             own = session.for_target({"arch": arch, "python": str(python)})
-            whole = replace(wanted, lines=[*wanted.lines, *_named_beside(beside, settings)]).for_platform(
-                platform
-            )
+            whole = wanted.for_platform(platform)
             environment = resolved_environment(whole, platform, own, settings.jobs)
             reporter = Reporter(environment, options, own, is_one_of_several=len(targets) > 1)
             reports.append(reporter.report([*_unchecked_lines(whole), *lock_faults(whole, environment)]))
@@ -77,13 +75,17 @@ def _unchecked_lines(wanted: Wanted) -> Iterator[Outcome]:
 
 
 def _named_beside(beside: Sequence[str | Path], settings: Settings) -> Iterator[Line]:
-    """Of a directory's wheels for one project, the installer picks."""
+    """Of the wheels for one project, the installer picks. That none fits the target is a finding."""
     wheels: dict[str, Line] = {}
     for argument in beside:
         if requirement := requirement_in(argument, settings):
-            yield Line("the command line", requirement)
+            try:
+                condition = Condition(requirement.marker).checked()
+            except ValueError as problem:
+                raise InputError(f"{argument}: {problem}", fix="correct the marker") from None
+            yield Line("the command line", requirement, condition)
             continue
-        for path in filter(lambda path: is_asked_for(path.name, settings), wheels_in(Path(argument))):
+        for path in wheels_in(Path(argument)):
             try:
                 line = wheel_line(str(path), path.absolute().as_uri())
             except InvalidWheelFilename:

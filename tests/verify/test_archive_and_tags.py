@@ -207,3 +207,14 @@ def test_a_wheel_that_no_python_installs(tmp_path, tag, required, installs):
 def test_a_local_version_is_a_note(tmp_path):
     [finding] = verify(make_wheel(tmp_path, {}, version="1.0+cu130")).findings
     assert (finding.check, finding.severity) == ("archive-format", "note")
+
+
+@pytest.mark.parametrize(
+    ("directory", "python", "warns"),
+    [("demo", "", False), ("demo/lib", "", True), ("demo/lib", "CDLL(here + '/lib/libstdc++.so.6')", False)],
+)
+def test_a_bundled_libstdcxx_counts_only_where_it_is_found(tmp_path, directory, python, warns):
+    user, copy = needing(tmp_path, "libstdc++.so.6", "GLIBCXX_3.4.32")
+    files = {"demo/__init__.py": python, "demo/_C.so": user, f"{directory}/libstdc++.so.6": copy}
+    expected = {("warning", "demo/_C.so", "GLIBCXX_3.4.32")} if warns else set()
+    assert found(verify(make_wheel(tmp_path, files)), "platform-tag") == expected

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.binaries import module
+from tests.support.binaries import library, module
 from tests.support.cli import call_cli
 from tests.support.projects import build, tiny_project
 from tests.support.verifying import found, local_index, verify
@@ -71,3 +71,10 @@ def test_it_is_built_loaded_and_tested_for_x86_64(tmp_path):
     target = ("--arch", "x86_64", "--python", "3.15", "--test-command", check)
     (wheel,) = build(tiny_project(tmp_path / "tiny"), *target, output=tmp_path / "out").report["wheels"]
     assert "-cp315-cp315-" in wheel["path"] and wheel["loaded"]
+
+
+@pytest.mark.parametrize("suffix", ["abi3", "abi3-aarch64-linux-gnu", "abi3t-aarch64-linux-gnu"])
+def test_the_init_function_is_checked_under_each_suffix(tmp_path, suffix):
+    files = {"demo/__init__.py": "from . import _C", f"demo/_C.{suffix}.so": library()}
+    report = verify(make_wheel(tmp_path, files, tag=f"cp315-abi3-{PLATFORM}"))
+    assert found(report, "python-abi") == {("error", f"demo/_C.{suffix}.so", "PyInit__C")}

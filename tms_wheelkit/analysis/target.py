@@ -59,6 +59,15 @@ def admitted_pythons(inventory: Inventory) -> list[PythonVersion]:
     ] or fitting
 
 
+def module_suffixes(python: PythonVersion, arch: Arch) -> set[str]:
+    """What may follow the first dot in the name of a module that this Python imports."""
+    own = f"cpython-{python.abi_tag[2:]}{'m' if python.minor < 8 else ''}-{arch}-linux-gnu.so"
+    stable = [] if python.free_threaded else ["abi3"]
+    if python.minor >= 15:
+        stable += ["abi3t", *(f"{abi}-{arch}-linux-gnu" for abi in (*stable, "abi3t"))]
+    return {own, "so", *(f"{abi}.so" for abi in stable)}
+
+
 def python_of(inventory: Inventory, preferred: Sequence[PythonVersion] = ()) -> PythonVersion:
     admitted = admitted_pythons(inventory) or [PythonVersion(_USUAL_MINOR)]
     nearest = min(admitted, key=lambda python: (python.free_threaded, abs(python.minor - _USUAL_MINOR)))

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from tms_wheelkit import process
 from tms_wheelkit.analysis.missing_libraries import MissingLibrary
+from tms_wheelkit.analysis.target import module_suffixes
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library, torch_abi
 from tms_wheelkit.elf.facts import is_module
@@ -70,9 +71,9 @@ class Trial:
     def _dotted(self, file: File) -> str | None:
         """The name under which this Python would find the file."""
         stem, _, suffix = file.name.partition(".")
-        tag = f"cpython-{str(self.site.target.version).replace('.', '')}-{self.wheel.platform.arch}-linux-gnu"
+        suffixes = module_suffixes(self.site.target.version, self.wheel.platform.arch)
         parts = [*filter(None, file.folder.split("/")), *([] if stem == "__init__" else [stem])]
-        is_found = suffix in ("so", "abi3.so", f"{tag}.so") and all(map(str.isidentifier, parts))
+        is_found = suffix in suffixes and all(map(str.isidentifier, parts))
         return ".".join(parts) if is_found else None
 
     @cached_property

@@ -16,7 +16,9 @@ from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.findings import error, finding, warning
 
-_MODULE_NAME = re.compile(r"([A-Za-z_]\w*)(?:\.abi3t?|\.cpython-3(\d+)(t?)[\w-]*)?\.so", re.ASCII)
+_MODULE_NAME = re.compile(
+    r"([A-Za-z_]\w*)(?:\.abi3t?(?:-\w+-linux-gnu)?|\.cpython-3(\d+)(t?)[\w-]*)?\.so", re.ASCII
+)
 
 
 def pythons_of(wheel: WheelAnalysis, root: File) -> list[PythonVersion]:

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from packaging.tags import Tag
 
 from tms_wheelkit.analysis.options import WheelOptions
-from tms_wheelkit.analysis.target import admitted_pythons, arch_of, host_elves, platform_tags
+from tms_wheelkit.analysis.target import admitted_pythons, arch_of, host_elves, module_suffixes, platform_tags
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.elf.facts import is_module
 from tms_wheelkit.index.selection import admits_python, python_tags
 from tms_wheelkit.loader import manylinux
 from tms_wheelkit.loader.manylinux import newest_system_need
-from tms_wheelkit.platforms import ARCHES, Arch, PythonVersion, promised_glibc, split_tag
+from tms_wheelkit.platforms import ARCHES, promised_glibc, split_tag
 from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.words import some
 from tms_wheelkit.settings.values import special_cpu
@@ -137,6 +137,26 @@ def symbol_versions(wheel: WheelAnalysis) -> Iterator[Finding]:
             )
 
 
+def unreached_system_copy(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """A bundled libstdc++ excuses newer symbols only in the files that get it in place of the machine's."""
+    bundled = {file.name for file in wheel.own} & manylinux.system_libraries()
+    if not bundled or not (promised := promised_glibc(platform_tags(wheel.inventory))):
+        return
+    for step in (step for load in wheel.loads for step in load.steps):
+        if step.outcome != "system" or step.name not in bundled or step.requester not in wheel.own:
+            continue
+        others = manylinux.system_libraries() - {step.name}
+        need = newest_system_need(wheel.own[step.requester], wheel.platform.arch, others)
+        if need and need[0] > promised and not wheel.hints.file_naming(step.name, loosely=True):
+            yield warning(
+                "platform-tag",
+                step.requester,
+                f"needs {need[1]}, which the tag does not promise, and does not find the bundled {step.name}",
+                subject=need[1],
+                fix="add that copy's directory to its RUNPATH, or build on an older system",
+            )
+
+
 def wrong_architecture(wheel: WheelAnalysis) -> Iterator[Finding]:
     """A file with a counterpart for the right architecture is one of a set to choose from at run time."""
     arch, elves = wheel.platform.arch, list(host_elves(wheel.inventory))
@@ -167,7 +187,9 @@ def python_abi(wheel: WheelAnalysis) -> Iterator[Finding]:
         pythons = [python for python in pythons if not python.free_threaded] or pythons
     for files in variants.values():
         left_out = [
-            python for python in pythons if files.keys().isdisjoint(_suffixes(python, wheel.platform.arch))
+            python
+            for python in pythons
+            if files.keys().isdisjoint(module_suffixes(python, wheel.platform.arch))
         ]
         if left_out:
             is_a_choice = len(files) > 1 and len(left_out) < len(pythons)
@@ -181,14 +203,6 @@ def python_abi(wheel: WheelAnalysis) -> Iterator[Finding]:
                 fix="build it for the wheel's Python and architecture (for abi3, with the limited API), "
                 "or tag the wheel for the one Python that it works with",
             )
-
-
-def _suffixes(python: PythonVersion, arch: Arch) -> set[str]:
-    own = f"cpython-{python.abi_tag[2:]}{'m' if python.minor < 8 else ''}-{arch}-linux-gnu.so"
-    stable = [] if python.free_threaded else ["abi3"]
-    if python.minor >= 15:
-        stable += ["abi3t", *(f"{abi}-{arch}-linux-gnu" for abi in (*stable, "abi3t"))]
-    return {own, "so", *(f"{abi}.so" for abi in stable)}
 
 
 def needs_cpu(wheel: WheelAnalysis) -> Iterator[Finding]:
@@ -205,4 +219,4 @@ def needs_cpu(wheel: WheelAnalysis) -> Iterator[Finding]:
 
 
 OF_ANY_WHEEL = (tag_names, tags_without_binaries, no_python)
-CHECKS = (symbol_versions, wrong_architecture, python_abi, needs_cpu)
+CHECKS = (symbol_versions, unreached_system_copy, wrong_architecture, python_abi, needs_cpu)

@@ -44,6 +44,11 @@ def cuda_majors(names: Iterable[str]) -> set[int]:
     return {major for name in names if (major := _major_of(name))}
 
 
+def linked_majors(inventory: Inventory) -> set[int]:
+    """As `WheelAnalysis.majors`, but over the files of every architecture."""
+    return cuda_majors({name for _, elf in host_elves(inventory) for name in elf.needed})
+
+
 @dataclass
 class WheelAnalysis:
     """What is known of a wheel on one platform. Each answer is worked out when it is first asked for."""

@@ -129,9 +129,7 @@ class Load:
     missing: list[Step] = field(default_factory=list)
     _names: dict[str, File] = field(default_factory=dict)
     _paths: dict[File, SearchPath] = field(default_factory=dict)
-    inherited_rpath: dict[File | None, SearchPath] = field(
-        default_factory=dict
-    )  # the RPATH that each passes on
+    inherited_rpath: dict[File | None, SearchPath] = field(default_factory=dict)  # what each passes on
 
     @property
     def files(self) -> list[File]:

@@ -177,8 +177,10 @@ def _mermaid(overview: Overview) -> str:
         lines.append(
             f"{node[file]} {'-.-x' if edge.source == 'missing' else '-->'} {node[edge.file or f'/{edge.name}']}"
         )
-    left_out = f"\n\n{counted(len(edges) - len(kept), 'more link is', 'more links are')} not drawn."
-    return "```mermaid\nflowchart LR\n  " + "\n  ".join(lines) + "\n```" + left_out * (len(kept) < len(edges))
+    graph = "```mermaid\nflowchart LR\n  " + "\n  ".join(lines) + "\n```"
+    if left_out := len(edges) - len(kept):
+        graph += f"\n\n{counted(left_out, 'more link is', 'more links are')} not drawn."
+    return graph
 
 
 def _entities(text: str) -> str:

@@ -58,7 +58,7 @@ def _package_row(report: Report, package: Package) -> list[str] | None:
     return [
         package.name,
         package.version or "",
-        ", ".join(package.cuda) or "yes" * package.uses_cuda,
+        ", ".join(package.cuda) or ("yes" if package.uses_cuda else ""),
         runs,
         result,
     ]

@@ -13,8 +13,8 @@ from packaging.version import Version
 from tms_wheelkit.analysis.cuda_use import device_libraries, holds_cuda
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.requirements import is_cuda_requirement, name_of, spelled
-from tms_wheelkit.analysis.target import admitted_pythons, arch_of, host_elves, platform_tags, python_of
-from tms_wheelkit.analysis.wheel import cuda_majors
+from tms_wheelkit.analysis.target import admitted_pythons, arch_of, platform_tags, python_of
+from tms_wheelkit.analysis.wheel import linked_majors
 from tms_wheelkit.cuda.coverage import toolkit_of_isa
 from tms_wheelkit.cuda.gpus import current_number, describe, known_gpus
 from tms_wheelkit.cuda.torch import TORCH
@@ -90,7 +90,7 @@ class Shipped:
             tuple(admitted_pythons(inventory)),
             promised_glibc(platform_tags(inventory)),
             holds_cuda(inventory),
-            frozenset(cuda_majors(name for _, elf in host_elves(inventory) for name in elf.needed)),
+            frozenset(linked_majors(inventory)),
             {
                 sm: (c.support, toolkit_of_isa(c.ptx_isa).release if c.ptx_isa else ())
                 for sm, c in coverage.items()

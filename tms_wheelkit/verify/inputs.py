@@ -10,8 +10,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from tms_wheelkit.analysis.requirements import name_of
-from tms_wheelkit.analysis.target import host_elves, platform_of
-from tms_wheelkit.analysis.wheel import cuda_majors
+from tms_wheelkit.analysis.target import platform_of
+from tms_wheelkit.analysis.wheel import linked_majors
 from tms_wheelkit.cuda.torch import admits_named
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA, CudaVersion
 from tms_wheelkit.errors import InputError
@@ -106,7 +106,7 @@ def session_for(inventory: Inventory, settings: Settings, session: Session) -> S
     if not session.depends_on_target or not (platform := platform_of(inventory, settings.python)):
         return session
     place = f"{inventory.version.local} {inventory.path.parent.as_posix()}"
-    majors = cuda_majors(name for _, elf in host_elves(inventory) for name in elf.needed)
+    majors = linked_majors(inventory)
     fitting = (cuda for cuda in settings.cuda if cuda.major in majors or not majors)
     cudas = (
         *sorted(fitting, key=lambda cuda: cuda.tag not in place),

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.requirements import spelled
 from tms_wheelkit.analysis.target import arch_of, host_elves, platform_tags, python_of
-from tms_wheelkit.analysis.wheel import WheelAnalysis, analyse, cuda_majors
+from tms_wheelkit.analysis.wheel import WheelAnalysis, analyse, linked_majors
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.report.model import Finding, Report, Skipped, WheelSummary
@@ -76,13 +76,12 @@ def summarize(
     loaded: Iterable[str] = (),
     wheel: WheelAnalysis | None = None,
 ) -> WheelSummary:
-    needed = (name for _, facts in host_elves(inventory) for name in facts.needed)
     return WheelSummary(
         path=str(inventory.path),
         sha256=inventory.sha256,
         size=inventory.size,
         arch=arch_of(inventory),
-        cuda=tuple(map(str, sorted(cuda_majors(set(needed))))),
+        cuda=tuple(map(str, sorted(linked_majors(inventory)))),
         requires=tuple(map(spelled, inventory.metadata.requires)),
         gpus=gpu.gpu_grid(inventory, options, wheel),
         loaded=tuple(loaded),

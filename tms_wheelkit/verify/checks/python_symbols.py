@@ -41,10 +41,9 @@ def python_functions(wheel: WheelAnalysis) -> Iterator[Finding]:
     wanted = {each.name for table in tables.values() for each in table.imports if is_pythons(each.name)}
     definers = [file for file, table in tables.items() if not wanted.isdisjoint(table.exports)]
     for root, reach in wheel.roots.items():
-        pythons = pythons_of(wheel, root)
-        for file in (
-            sorted(filter(tables.get, reach - checked), key=lambda file: file.path) if pythons else ()
-        ):
+        if not (pythons := pythons_of(wheel, root)):
+            continue
+        for file in sorted(filter(tables.get, reach - checked), key=lambda file: file.path):
             checked.add(file)
             imported = (each.name for each in tables[file].imports if not each.weak and is_pythons(each.name))
             loaded = [tables[each].exports for each in definers if each in reach]

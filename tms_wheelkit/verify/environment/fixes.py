@@ -87,7 +87,8 @@ class Fixes:
         if self._options.gpu:
             flags += ["--gpu", ",".join(map(str, self._options.gpu))]
         if name != TORCH and TORCH in environment.packages and self._may_use_torch(environment, name):
-            flags += ["--torch", "{}.{}".format(*environment.packages[TORCH].distribution.version.release)]
+            torch = environment.packages[TORCH].distribution.version
+            flags += ["--torch", f"{torch.major}.{torch.minor}"]
         if any(not file.is_wheel for file in files):
             return "build it: " + shlex.join(["tms-wheelkit", "build", f"{name}=={release}", *flags])
         return (

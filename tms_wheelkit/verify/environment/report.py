@@ -170,17 +170,17 @@ class Reporter:
             )
         findings = [each for each in outcomes if isinstance(each, Finding)]
         errors = [each for each in findings if each.severity == "error" and not self._own_fix(package, each)]
-        other_version = ""
+        replacement = ""
         if errors:
             needs_cuda = holds_cuda(package.inventory) or any(each.check == "no-gpu-code" for each in errors)
-            other_version = self._fixes.of(
+            replacement = self._fixes.of(
                 package.inventory.name, package.inventory.version, needs_cuda=needs_cuda
             )
         usual = "it matters only if you use that part of the package"
         return [
             replace(
                 each,
-                fix=other_version
+                fix=replacement
                 if each in errors
                 else self._own_fix(package, each) or _FIXES.get(each.check, usual),
             )

@@ -168,3 +168,11 @@ def test_an_empty_argument_is_not_the_working_directory(index):
     """As from a shell variable that is not set."""
     release("old", "1.0", arches=["aarch64"], minors=[12])
     assert verify("")["error"]["exit_code"] == 2
+
+
+def test_a_project_with_only_sdists_is_not_taken_for_a_misspelling(index):
+    index.sdist("demo")
+    release("new", "2.0", arches=["aarch64"], minors=[12])
+    assert verify("demo")["error"]["fix"] == "make one with tms-wheelkit build demo"
+    assert verify("absent")["error"]["fix"] == "check the name and --index-url"
+    assert verify("new", "--baseline", "demo")["error"]["fix"].endswith("leave --baseline out")

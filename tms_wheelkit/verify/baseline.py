@@ -148,7 +148,13 @@ def _read(argument: str, new: Sequence[Shipped], settings: Settings, index: Inde
     if versions and not is_pinned(requirement.specifier):
         # The new release may be published already. With <, 2.0.post1 would rule out 2.0.
         requirement.specifier &= "<={0},!={0}".format(min(versions).public)
-    files = [f for f in published(requirement, Settings(), index).ours if is_asked_for(f.filename, settings)]
+    try:
+        release = published(requirement, Settings(), index)
+    except InputError as error:
+        raise InputError(
+            f"--baseline: {error.message}", fix=f"{error.fix}; for a first release, leave --baseline out"
+        ) from None
+    files = [file for file in release.ours if is_asked_for(file.filename, settings)]
     announce_download(files, index, "of the baseline")
     for file in files:
         yield Shipped.of(read_published(file, index, settings.jobs), file.filename)

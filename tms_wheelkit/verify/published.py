@@ -59,12 +59,14 @@ def published(requirement: Requirement, settings: Settings, index: Index) -> Pub
     if not wheels:
         usable = {file.version for file in listed if file.is_wheel and is_asked_for(file.filename, settings)}
         wanted = f"{requirement.name} {str(requirement.specifier).removeprefix('==')}".strip()
-        raise InputError(
-            " for ".join(filter(None, [f"the index has no wheel of {wanted}", asked_for(settings)])),
-            fix=f"it has wheels of {some(map(str, sorted(usable, reverse=True)), 5)}"
-            if usable
-            else "check the name and --index-url",
-        )
+        if usable:
+            fix = f"it has wheels of {some(map(str, sorted(usable, reverse=True)), 5)}"
+        elif listed:
+            fix = f"make one with tms-wheelkit build {requirement.name}"
+        else:
+            fix = "check the name and --index-url"
+        message = " for ".join(filter(None, [f"the index has no wheel of {wanted}", asked_for(settings)]))
+        raise InputError(message, fix=fix)
     newest = max(file.version for file in wheels)
     release = Published(passed_over=None if is_exact or newest == max(versions) else str(max(versions)))
     for file in wheels:

@@ -62,7 +62,11 @@ def unsupported(wheel: WheelAnalysis) -> Iterator[Finding]:
             for file in files:
                 built = some(libraries.gap(file, sm), 10)
                 message = f"has kernels that cannot run on {describe(sm)}: they are built for {built}"
-                fix = f"build every CUDA source, and any static library that it links, for sm_{sm}"
+                fix = (
+                    f"build every CUDA source, and any static library that it links, for sm_{sm}"
+                    if wheel.options.is_build
+                    else f"build it with --gpu sm_{sm}, and any static library that it links too"
+                )
                 yield finding("error", "gpu-unsupported", file, message, subject=f"sm_{sm}", fix=fix)
     elif lacking:
         where = some(dict.fromkeys(file for files in lacking.values() for file in files), 2)

@@ -16,6 +16,7 @@ CALLS_DRIVER = """
 int cuInit(int);
 int start(void) { return cuInit(0); }
 """
+CALLS_ANSWER = "int answer(void); int main(void) { return answer(); }"
 ON_LOAD = (
     "#include <stdlib.h>\n#include <unistd.h>\n__attribute__((constructor)) static void init(void) { %s }"
 )
@@ -28,8 +29,13 @@ def installation(request, tmp_path_factory):
     def lib(soname=None, **options):
         return library(soname, arch=arch, **options)
 
+    def versioned(version):
+        (script := folder / version).write_text(f"{version} {{ global: *; }};")
+        return lib("libversioned.so", flags=(f"-Wl,--version-script={script}",))
+
     tag = f"py3-none-manylinux_2_28_{arch}"
     provided, sibling = lib("libprovided.so.1"), lib("libsibling.so")
+    caller = program(source=CALLS_ANSWER, needs=[versioned("V2")], runpath="$ORIGIN", arch=arch)
     index = folder / "index"
     make_wheel(index, {"provider/lib/libprovided.so.1": provided}, name="provider", tag=tag)
     make_wheel(index, {"optional.py": ""}, name="optional", tag="py3-none-any")
@@ -46,6 +52,10 @@ def installation(request, tmp_path_factory):
         "demo/libhang.so": lib(source=ON_LOAD % "sleep(600);"),
         "demo/tool": program(needs=[sibling], runpath="$ORIGIN", arch=arch),
         "demo/lost-tool": program(needs=[sibling], arch=arch),
+        "demo/right/tool": caller,
+        "demo/right/libversioned.so": versioned("V2"),
+        "demo/wrong/tool": caller,
+        "demo/wrong/libversioned.so": versioned("V1"),
         "demo-1.0.dist-info/entry_points.txt": "[console_scripts]\ndemo-script = demo:main\n",
     }  # fmt: skip
     requires = ["provider", "absent", 'optional; extra == "more"', 'windows; sys_platform == "win32"']
@@ -108,6 +118,13 @@ def test_a_program_is_resolved(installation):
     result = installation.load_program("demo/tool")
     assert result.ok and result.loaded["libsibling.so"] == installation.site_packages / "demo/libsibling.so"
     assert "libsibling.so" in installation.load_program("demo/lost-tool").error
+
+
+def test_a_program_needs_its_symbol_versions(installation):
+    assert installation.load_program("demo/right/tool").ok
+    assert installation.load_program("demo/wrong/tool").error == (
+        "demo/wrong/libversioned.so: version `V2' not found (required by demo/wrong/tool)"
+    )
 
 
 def test_only_requirements_in_force_are_installed(installation):

@@ -34,6 +34,8 @@ from tms_wheelkit.settings.values import special_cpu
 
 LOAD_TIMEOUT_SECONDS = 120.0
 _LISTED = re.compile(r"^\t(\S+) => (.+?)(?: \(0x[0-9a-f]+\))?$", re.MULTILINE)
+# ld.so refuses to start a program for this, but with --list it only says so, and succeeds.
+_LACKS_VERSION = re.compile(r"^.+?: (.+: version `.+' not found .*)$", re.MULTILINE)
 # The loader's and the emulator's, which are ours. The caller's own variables are no part of a user's machine.
 _KEPT = re.compile(r"LD_\w+|QEMU_\w+")
 # Neither Python's modules, nor glibc's plugins.
@@ -149,6 +151,7 @@ class Installation:
         missing = [
             f"{name}: cannot open shared object file" for name, at in listed.items() if at == "not found"
         ]
+        missing += _LACKS_VERSION.findall(done.stderr)
         error = ending(done.returncode, done.stderr) if done.returncode else next(iter(missing), None)
         paths = [Path(os.path.normpath(at)) for at in listed.values() if "/" in at]
         loaded = {path.name: path for path in paths}

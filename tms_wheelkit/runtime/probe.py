@@ -130,7 +130,9 @@ def _read_journal(folder: Path, plan: Plan, status: int, said: str) -> list[Load
                 current.error, current.importing, current.absent = failure or (None, (), None)
                 current.output, is_done = printed(start, end), True
                 results.append(current)
-    if not is_done:
+    if is_done and status:  # between two steps, so of a thread or timer that an earlier one started
+        results.pop()
+    if status or not is_done:
         current.died, current.importing, current.loaded = status, ast.literal_eval(importing)[1], {}
         current.output = said + printed(start, (folder / "output").stat().st_size)
         current.error = ending(status, current.output)

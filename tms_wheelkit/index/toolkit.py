@@ -25,22 +25,24 @@ _OLDEST_MAJOR = 11  # below it lie only placeholders
 
 class ToolkitRelease(NamedTuple):
     version: Version
-    pins: Mapping[str, Version]  # the components that the index has for the processor
+    pins: Mapping[str, Version]  # the components that the index has for the architecture
+    named: Mapping[NormalizedName, Version]  # all of its components
 
 
 def toolkit_release(index: Index, cuda: CudaVersion, arch: Arch) -> ToolkitRelease:
     """The release named, or else the minor's newest of which no component is yanked or missing."""
     releases = _releases(index)
     fitting = [version for version in _of_minor(releases, cuda) if cuda.patch in (None, version.micro)]
-    judged: list[tuple[int, ToolkitRelease]] = []
+    found: list[tuple[int, ToolkitRelease]] = []
     for version in reversed(fitting):
-        pins, flaws = _available(index, read_pins(index.metadata(releases[version]).requires), arch)
+        named = read_pins(index.metadata(releases[version]).requires)
+        pins, flaws = _available(index, named, arch)
         if any(name.startswith("nvidia-cuda-runtime") for name in pins):
-            judged.append((flaws, ToolkitRelease(version, pins)))
+            found.append((flaws, ToolkitRelease(version, pins, named)))
             if not flaws:
                 break
-    if judged:
-        return min(judged, key=lambda pair: pair[0])[1]
+    if found:
+        return min(found, key=lambda pair: pair[0])[1]
     raise _unknown(cuda, arch, releases, exists=bool(fitting))
 
 

@@ -94,8 +94,8 @@ def choose_toolkit(
     """From the index alone: nothing is downloaded."""
     check_buildable(cuda)
     release = index.once(("toolkit", cuda, arch), lambda: toolkit_release(index, cuda, arch))
-    borrowed = _borrowable(borrow_from)
-    nvcc = str(release.pins[CUDA_12_COMPILER]) if cuda.major == 12 else None
+    borrowed = _borrowable(borrow_from, cuda)
+    nvcc = str(wheel_of(index, release, CUDA_12_COMPILER, arch).version) if cuda.major == 12 else None
     return ToolkitChoice(
         ".".join(map(str, release.version.release[:3])),
         nvcc,
@@ -123,8 +123,10 @@ def target_wheels(
 
 
 def wheel_of(index: Index, release: ToolkitRelease, name: str, arch: Arch) -> IndexFile:
-    """The toolkit's own version, or the newest of a package that is released apart from it."""
-    requirement = Requirement(f"{name}=={release.pins[name]}" if name in release.pins else name)
+    """The release's own version. Of a library that has none on the index, or is released apart, the newest."""
+    is_compiler = name in (*HOST_PACKAGES, CUDA_12_COMPILER)
+    version = release.named.get(canonicalize_name(name)) if is_compiler else release.pins.get(name)
+    requirement = Requirement(f"{name}=={version}" if version else name)
     if file := index.best_wheel(requirement, Platform(arch, PythonVersion.running())):
         return file
     raise SettingsError(
@@ -137,14 +139,17 @@ def files_below(folder: Path) -> Iterator[tuple[Path, PurePosixPath]]:
     return ((path, PurePosixPath(path.relative_to(folder))) for path in folder.rglob("*") if path.is_file())
 
 
-def _borrowable(site_packages: Sequence[Path]) -> dict[str, Path]:
-    """The .dist-info of each of NVIDIA's libraries there, less the parts that must match the compiler."""
+def _borrowable(site_packages: Sequence[Path], cuda: CudaVersion) -> dict[str, Path]:
+    """The .dist-info of NVIDIA's libraries for this CUDA major, less the parts that must match the compiler."""
     folders = (folder for site in site_packages for folder in sorted(site.glob("nv*.dist-info")))
     named = {canonicalize_name(folder.name.partition("-")[0]): folder for folder in folders}
     return {
         name: folder
         for name, folder in named.items()
-        if catalogue.package_named(name) and not is_always_there(name) and name not in HOST_PACKAGES
+        if (package := catalogue.package_named(name))
+        and package.cuda_major in (None, cuda.major)
+        and not is_always_there(name)
+        and name not in HOST_PACKAGES
     }
 
 

@@ -127,6 +127,23 @@ def test_a_file_without_a_hash_is_read_again_when_it_changes(server, stale):
     assert read_demo(server) == ((), {"libnew.so"})
 
 
+def test_files_without_a_hash_are_told_apart_by_their_query(server, other_server):
+    """As where a repository's address names a commit."""
+    server.hashes = False
+    for commit in ("a" * 40, "b" * 40):
+        server.link_query = f"?ref={commit}"
+        server.wheel("demo", files={f"lib{commit[0]}.so": b"x"})
+        options = {"index_url": other_server.url, "find_links": f"{server.root}/links/?ref={commit}"}
+        assert read_demo(server, **options) == ((), {f"lib{commit[0]}.so"})
+        assert read_demo(server, offline=True, **options) == ((), {f"lib{commit[0]}.so"})
+
+
+def test_a_local_file_that_cannot_be_read_is_named(server, tmp_path):
+    (tmp_path / "links/demo-1.0-py3-none-any.whl").mkdir(parents=True)
+    with pytest.raises(UnusableFile, match=r"demo-1\.0-py3-none-any\.whl is listed, but cannot be read"):
+        read_demo(server, find_links=str(tmp_path / "links"))
+
+
 @pytest.mark.parametrize(
     "damage", [lambda data: b"", lambda data: data[:-3], lambda data: data.replace(b"er", b"re")]
 )

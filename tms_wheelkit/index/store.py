@@ -4,8 +4,8 @@ import hashlib
 import json
 import threading
 import zlib
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -94,7 +94,8 @@ class Files:
             entry, state = Entry(self._records, "hash", str(path)), _state(path, file)
             kept: list[Any] | None = entry.read()
             if not kept or kept[1:] != state:
-                entry.write(kept := [sha256_of(path), *state])
+                with _reading(file):
+                    entry.write(kept := [sha256_of(path), *state])
             if file.sha256 not in (None, kept[0]):
                 raise net.WrongHash(file.filename)
             return str(kept[0])
@@ -105,7 +106,7 @@ class Files:
 
     def size(self, file: IndexFile) -> int | None:
         if path := urls.local_path(file.url):
-            return path.stat().st_size
+            return _state(path, file)[0]
         length = self._stamp(file)[-1]
         return int(length) if length.isdecimal() else None
 
@@ -148,24 +149,34 @@ class Files:
 
     def _stamp(self, file: IndexFile) -> list[str]:
         address = [urls.redacted(file.url), file.filename]
+        # A long value in the query is redacted, but may be a commit that chooses the file, and no token.
+        key = ("stamp", urls.cache_key(file.url), file.filename)
 
         def ask() -> list[str]:
-            entry = Entry(self._records, "stamp", *address)
-            stamp: list[str] | None = entry.read()
+            # Offline, links come from kept pages, which are redacted.
+            entry, latest = Entry(self._records, *key), Entry(self._records, "latest stamp", *address)
+            stamp: list[str] | None = entry.read() or (latest.read() if self._http.offline else None)
             if not stamp or not (self._http.offline or entry.is_fresh()):
                 reply = self._http.read(file.url, net.AS_STORED, limit=0)
                 reply.require_file(file.filename)
                 stamp = [reply.headers.get(name, "") for name in ("ETag", "Last-Modified", "Content-Length")]
                 entry.write(stamp)
+                latest.write(stamp)
             return stamp
 
-        return [*address, *self._known(("stamp", *address), ask)]
+        return [*address, *self._known(key, ask)]
 
 
 def _state(path: Path, file: IndexFile) -> list[int]:
     """Any write changes the ctime, which no program can set back."""
-    try:
+    with _reading(file):
         status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+@contextmanager
+def _reading(file: IndexFile) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise net.UnusableFile(file.filename, f"is listed, but cannot be read: {error.strerror}") from None
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

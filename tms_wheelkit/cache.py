@@ -18,7 +18,7 @@ from pathlib import Path
 
 from tms_wheelkit import progress
 from tms_wheelkit.errors import SettingsError, ToolError
-from tms_wheelkit.files import remove_tree, whole_file
+from tms_wheelkit.files import remove_tree, whole_file, with_home
 
 CACHE_VARIABLE = "TMS_WHEELKIT_CACHE_DIR"
 # Everything that we store lies below this folder, so `clean` is safe in a folder that holds other things.
@@ -36,7 +36,7 @@ Listing = dict[str, list[int | str]]
 
 def location() -> Path:
     if chosen := os.environ.get(CACHE_VARIABLE):
-        return Path(chosen).expanduser().absolute()
+        return with_home(chosen).absolute()
     import platformdirs
 
     return platformdirs.user_cache_path("tms-wheelkit", appauthor=False)

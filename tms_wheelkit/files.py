@@ -106,3 +106,8 @@ def check_output_folder(folder: Path) -> None:
             f"cannot write to {folder}: {existing} is not a writable directory",
             fix="name another with --output-dir",
         )
+
+
+def with_home(text: str) -> Path:
+    """As a shell does, this leaves an unknown `~user` as it is, where Path.expanduser raises."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111

@@ -27,7 +27,7 @@ def local_path(url: str) -> Path | None:
         return None
     parts = urlsplit(url)
     host = "" if parts.netloc in ("", "localhost") else f"//{parts.netloc}"
-    path = unquote(parts.path)
+    path = unquote(parts.path, errors="surrogateescape")
     return Path(host + (path.removeprefix("/") if os.name == "nt" and not host else path))
 
 

@@ -1,3 +1,4 @@
+import os
 import ssl
 from contextlib import nullcontext
 
@@ -123,3 +124,30 @@ def test_a_broken_configuration_is_named_but_not_quoted(server, tmp_path, monkey
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
     with pytest.raises(SettingsError, match=r"pip\.conf cannot be parsed; correct it$"):
         read_sources(Settings())
+
+
+@pytest.mark.parametrize(
+    ("location", "message"),
+    [
+        ("~no-such-user/links", "does not exist"),
+        ("a" * 300, "cannot look for packages in .*: File name too long"),
+        ("https://me:se[cret@packages.example.org/{torch}", "is malformed"),
+    ],
+    ids=["home", "long", "password"],
+)
+def test_an_impossible_location_is_a_settings_error(server, location, message):
+    with pytest.raises(SettingsError, match=message):
+        versions(no_index=True, find_links=location)
+
+
+@pytest.mark.parametrize("variable", ["PIP_FIND_LINKS", "PIP_CERT", "TMS_WHEELKIT_CACHE_DIR"])
+def test_an_unknown_users_home_is_a_plain_path(server, tmp_path, monkeypatch, variable):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv(variable, "~no-such-user/x")
+    assert versions(no_index=True) == []
+
+
+def test_a_directorys_name_need_not_be_utf_8(server, tmp_path):
+    links = tmp_path / os.fsdecode(b"caf\xe9")
+    make_wheel(links, {})
+    assert versions(no_index=True, find_links=str(links)) == ["1.0"]

@@ -17,6 +17,7 @@ from packaging.version import Version
 from tms_wheelkit import net, urls
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA
 from tms_wheelkit.errors import SettingsError
+from tms_wheelkit.files import with_home
 from tms_wheelkit.platforms import ARCHES, PythonVersion, host_arch
 from tms_wheelkit.settings.keys import Settings, changed
 from tms_wheelkit.settings.placeholders import PLACEHOLDER, filled, target_values
@@ -146,7 +147,7 @@ def _with_addresses_for(target: Mapping[str, str], settings: Settings) -> Settin
     def address(text: str) -> str:
         if left := PLACEHOLDER.search(text := filled(text, target)):
             raise SettingsError(
-                f"{left[0]} in {urls.shown(text)} has no value here",
+                f"{left[0]} in {urls.shown(_location(text))} has no value here",
                 fix="write it out" + (", or set torch" if left[2] == "torch" else ""),
             )
         return text
@@ -162,9 +163,9 @@ def _with_addresses_for(target: Mapping[str, str], settings: Settings) -> Settin
 def _flagged(flag: str, texts: Sequence[str]) -> list[_Source]:
     setter = Setter(flag, "" if flag == "--index-url" else f"take it out of {flag} or its setting")
     locations = [_location(text) for text in texts]
-    for location in filter(_is_absent, locations):
+    if absent := next(filter(_is_absent, locations), None):
         raise SettingsError(
-            f"{flag}: {urls.shown(location)} does not exist", fix="give a directory, or a full URL"
+            f"{flag}: {urls.shown(absent)} does not exist", fix="give a directory, or a full URL"
         )
     return [_Source(location, setter) for location in locations]
 
@@ -177,8 +178,8 @@ def _location(text: str, folder: Path = Path()) -> str:
     """A URL for what may be a path."""
     text = text.strip()
     if "://" not in text and not text.startswith("file:"):
-        path = folder / Path(text).expanduser()
-        if "@" in text and not path.exists():
+        path = folder / with_home(text)
+        if "@" in text and not os.path.exists(path):  # noqa: PTH110 (Path.exists may raise)
             raise SettingsError(
                 "an index location is neither a directory nor a URL", fix="start it with https://"
             )
@@ -195,11 +196,16 @@ def _location(text: str, folder: Path = Path()) -> str:
 
 def _is_absent(location: str) -> bool:
     path = urls.local_path(location)
-    return path is not None and not path.exists()
+    try:
+        return path is not None and not path.exists()
+    except OSError as error:
+        raise SettingsError(
+            f"cannot look for packages in {path}: {error.strerror}", fix="check the path and its permissions"
+        ) from None
 
 
 def _expanded(path: str | None) -> str | None:
-    return str(Path(path).expanduser()) if path else None
+    return str(with_home(path)) if path else None
 
 
 def _number(pip: dict[str, str], name: str, default: float) -> float:
@@ -251,7 +257,7 @@ def _config_files() -> Iterator[Path]:
 
 
 def _config_folders() -> tuple[list[Path], list[Path]]:
-    home = Path(os.path.expanduser("~"))  # noqa: PTH111 (Path.home raises where there is none)
+    home = with_home("~")
     if os.name == "nt":
         shared = Path(os.environ.get("PROGRAMDATA", "C:/ProgramData"))
         return [shared / "pip"], [home / "pip", Path(os.environ.get("APPDATA", home)) / "pip"]
@@ -368,7 +374,7 @@ def _uv_files(project: Path) -> list[Path]:
     if os.name == "nt":
         user, system = os.environ.get("APPDATA", ""), [os.environ.get("PROGRAMDATA", "C:/ProgramData")]
     else:
-        user = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")  # noqa: PTH111
+        user = os.environ.get("XDG_CONFIG_HOME") or str(with_home("~/.config"))
         system = [*(os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"), "/etc"]
     groups = (
         [folder / name for folder in (project, *project.parents) for name in ("uv.toml", "pyproject.toml")],

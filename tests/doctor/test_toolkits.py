@@ -139,6 +139,16 @@ def test_a_compiler_too_new_for_nvcc(machine, banner, refused):
     assert machine.problems() == []
 
 
+@pytest.mark.parametrize("variable", ["NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"])
+@pytest.mark.parametrize("dashes", ["-", "--"])
+def test_nvcc_may_be_told_to_accept_any_compiler(machine, variable, dashes):
+    machine.environ["CUDA_HOME"] = str(machine.add_nvidia_layout())
+    machine.script("gcc", "echo 'gcc (GCC) 99.1.0'")
+    assert [problem.check for problem in machine.problems()] == ["compiler"]
+    machine.environ[variable] = f"-O2 {dashes}allow-unsupported-compiler"
+    assert machine.problems() == []
+
+
 @pytest.mark.parametrize(
     ("cuda", "gpu", "expected"),
     [

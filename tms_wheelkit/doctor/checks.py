@@ -10,7 +10,7 @@ from tms_wheelkit.cuda.gpus import current_number
 from tms_wheelkit.cuda.torch import INCLUDED_HEADERS, TORCH
 from tms_wheelkit.cuda.versions import LOWEST_DRIVER, OLDEST_BUILDABLE, CudaVersion
 from tms_wheelkit.doctor import cures
-from tms_wheelkit.doctor.compiler import identify, is_accepted, newest_accepted
+from tms_wheelkit.doctor.compiler import identify, is_accepted, newest_accepted, nvcc_takes_any_compiler
 from tms_wheelkit.doctor.cures import problem
 from tms_wheelkit.doctor.host import exists, load_needs, real, text_of
 from tms_wheelkit.doctor.machine import Machine
@@ -137,6 +137,8 @@ def compiler(machine: Machine) -> Iterator[Finding]:
         message = "nvcc finds no host compiler: it runs NVCC_CCBIN, or else gcc"
         yield problem("compiler", "error", "gcc", message, cures.export("NVCC_CCBIN", machine.compiler.path))
     elif toolkit and toolkit.nvcc and used and not is_accepted(used, toolkit.host_config):
+        if nvcc_takes_any_compiler(machine.host):
+            return
         newest = newest_accepted(toolkit.host_config, used.family)
         message = f"nvcc {toolkit.nvcc_version} refuses {used}: it accepts {used.family} up to {newest}"
         yield problem("compiler", "error", used.path, message, _older_gcc(machine, toolkit) or provided)

@@ -46,10 +46,17 @@ def cpp_compiler(host: Host) -> Compiler | None:
 
 def nvcc_host_compiler(host: Host) -> Compiler | None:
     """The one that nvcc runs. It never reads CXX."""
-    flags = " ".join(host.environ.get(f"NVCC_{side}_FLAGS", "") for side in ("PREPEND", "APPEND"))
-    flagged = re.search(r"(?:-ccbin|--compiler-bindir)[= ](\S+)", flags)
+    flagged = re.search(r"(?:-ccbin|--compiler-bindir)[= ](\S+)", _nvcc_flags(host))
     chosen = flagged[1] if flagged else host.environ.get("NVCC_CCBIN") or "gcc"
     return identify(host, chosen) or identify(host, f"{chosen}/gcc")
+
+
+def nvcc_takes_any_compiler(host: Host) -> bool:
+    return "-allow-unsupported-compiler" in _nvcc_flags(host)
+
+
+def _nvcc_flags(host: Host) -> str:
+    return " ".join(host.environ.get(f"NVCC_{side}_FLAGS", "") for side in ("PREPEND", "APPEND"))
 
 
 def newest_accepted(host_config: Path | None, family: str) -> int | None:

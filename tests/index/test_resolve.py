@@ -195,6 +195,13 @@ def test_placeholders_are_told_from_their_look_alikes(server):
     assert any(problem.detail.endswith("is nvidia-cuda-runtime") for problem in found.problems)
 
 
+def test_what_is_kept_of_an_sdist_follows_the_catalogue(server, monkeypatch):
+    server.sdist("newcomer", "1")
+    assert problems(solve(server, "newcomer")) == [("source-only", "newcomer", None)]
+    monkeypatch.setattr("tms_wheelkit.index.placeholders.holds_libraries", lambda name: True)
+    assert problems(solve(server, "newcomer")) == [("placeholder", "newcomer", None)]
+
+
 def test_a_placeholder_that_pip_falls_back_on_says_why(server):
     server.wheel("demo", "0.0.0a0", files={}, tag=PURE)
     server.wheel("demo", "13.0", tag=X86_64)

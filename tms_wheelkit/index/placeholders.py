@@ -16,7 +16,7 @@ from tms_wheelkit.index.model import IndexFile
 # "name": it holds the name and installs nothing of use. "stub": building it fetches the real wheel elsewhere.
 Kind = Literal["name", "stub"]
 FIRST_REAL_VERSION = Version("0.0.2")
-_LARGEST_STAND_IN = 1 << 16
+_LARGEST_PLACEHOLDER = 1 << 16
 _CONFESSION = re.compile(r"(?i)\b(?:version placeholder|placeholder (?:package|project|for)|fake package)\b")
 _STUB_BACKEND = re.compile(r"""(?m)^\s*build-backend\s*=\s*["'](?:wheel|nvidia)_stub\b""")
 
@@ -32,7 +32,9 @@ def stand_in_kind(index: Index, file: IndexFile) -> Kind | None:
         return "name" if hollow and (suspect or holds_libraries(file.name)) else None
     if catalogue.package_named(file.name) and file.version < FIRST_REAL_VERSION:
         return "name"
-    kind: Kind | None = index.remembered(file, "stand-in", lambda: _sdist_kind(index, file))
+    # The catalogue has a say, and changes with our releases.
+    topic = f"placeholder {holds_libraries(file.name)}"
+    kind: Kind | None = index.remembered(file, topic, lambda: _sdist_kind(index, file))
     return kind
 
 
@@ -43,7 +45,7 @@ def holds_libraries(name: str) -> bool:
 
 def _sdist_kind(index: Index, file: IndexFile) -> Kind | None:
     size = index.size(file)
-    if size is None or size > _LARGEST_STAND_IN:
+    if size is None or size > _LARGEST_PLACEHOLDER:
         return None
     texts = dict(_top_files(index.download(file)))
     if _STUB_BACKEND.search(texts.get("pyproject.toml", "")):
@@ -56,8 +58,8 @@ def _sdist_kind(index: Index, file: IndexFile) -> Kind | None:
 def _top_files(sdist: Path) -> Iterator[tuple[str, str]]:
     from tms_wheelkit.sdist import open_sdist
 
-    with suppress(InputError), open_sdist(sdist) as members:  # no stand-in is damaged
+    with suppress(InputError), open_sdist(sdist) as members:  # a damaged sdist is no placeholder
         for member in members:
             name = member.path.partition("/")[2]
             if name in ("PKG-INFO", "pyproject.toml") and member.kind == "file":
-                yield name, member.read(_LARGEST_STAND_IN).decode("utf-8", "replace")
+                yield name, member.read(_LARGEST_PLACEHOLDER).decode("utf-8", "replace")

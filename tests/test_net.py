@@ -181,7 +181,7 @@ def test_a_local_index_with_the_wrong_hash_is_never_ok(server, tmp_path):
 
 @pytest.mark.parametrize("form", ["json", "html"])
 @pytest.mark.parametrize("is_right", [True, False])
-def test_served_metadata_is_checked_against_its_hash(server, form, is_right):
+def test_separate_metadata_is_checked_against_its_hash(server, form, is_right):
     name, body = "demo-1-py3-none-any.whl", b"Metadata-Version: 2.1\nRequires-Dist: other\n"
     digest = hashlib.sha256(body if is_right else b"").hexdigest()
     entry = {

@@ -73,7 +73,7 @@ class WrongHash(NetworkError):
 
 
 class _BrokenTransfer(NetworkError):
-    """A body that stopped short, which asking again may cure."""
+    """A body that stopped short, which asking again may fix."""
 
 
 class Reply(NamedTuple):
@@ -106,9 +106,9 @@ class Reply(NamedTuple):
 
 
 class _Errand(threading.local):
-    """What the calling thread is about."""
+    """How the calling thread's requests are treated."""
 
-    is_guess = False  # its answer may never be wanted, so a failure is neither retried nor remembered
+    is_guess = False  # a look-ahead may never be wanted, so its failure is neither retried nor remembered
     cancelled = threading.Event()
 
 
@@ -129,9 +129,9 @@ class Client:
             session.close()
 
     def cached_only(self) -> "Client":
-        twin = copy.copy(self)
-        twin.offline = True
-        return twin
+        other = copy.copy(self)
+        other.offline = True
+        return other
 
     def take_credentials(self, url: str) -> str:
         """Keep the URL's credentials for its origin, and return it without them."""

@@ -1,4 +1,4 @@
-"""The processors, glibcs and Pythons that wheels are made for."""
+"""The architectures, glibcs and Pythons that wheels are made for."""
 
 import platform
 import re
@@ -23,7 +23,7 @@ LOADERS: dict[Arch, str] = {"aarch64": "ld-linux-aarch64.so.1", "x86_64": "ld-li
 Glibc = tuple[int, int]
 _LEGACY_TAGS = {"manylinux1": (2, 5), "manylinux2010": (2, 12), "manylinux2014": (2, 17)}
 PYTHON_MINORS = range(10, 16)
-LOCKED_MINORS = range(10, 15)  # those that the toolchain is sure to have for both processors
+LOCKED_MINORS = range(10, 15)  # those that the toolchain's lock has for both architectures
 _FIRST_FREE_THREADED_MINOR = 13
 
 
@@ -44,7 +44,7 @@ def host_arch() -> Arch:
 
 
 def split_tag(tag: str) -> tuple[Glibc, str] | None:
-    """A manylinux tag's glibc version and processor; the processor is empty if the tag has none."""
+    """A manylinux tag's glibc version and architecture; the architecture is empty if the tag has none."""
     match = re.fullmatch(r"manylinux_(\d+)_(\d+)(?:_(\w+))?", tag)
     if match:
         return (int(match[1]), int(match[2])), match[3] or ""
@@ -86,10 +86,10 @@ class PythonVersion:
 
     @property
     def abi_tag(self) -> str:
-        return self.interpreter_tag + "t" * self.free_threaded
+        return f"{self.interpreter_tag}t" if self.free_threaded else self.interpreter_tag
 
     def __str__(self) -> str:
-        return self.release + "t" * self.free_threaded
+        return f"{self.release}t" if self.free_threaded else self.release
 
 
 def known_pythons() -> list[PythonVersion]:

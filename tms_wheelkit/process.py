@@ -12,8 +12,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tms_wheelkit import net, progress
+from tms_wheelkit import progress
 from tms_wheelkit.errors import ToolError
+from tms_wheelkit.urls import redacted
 
 Command = Sequence[str | Path]
 T = TypeVar("T")
@@ -124,7 +125,7 @@ def stream(
             )
         else:
             child = own.enter_context(_started(command, env, cwd, subprocess.STDOUT))
-        for line in map(net.redacted, child.stdout or ()):
+        for line in map(redacted, child.stdout or ()):
             file.write(line)
             file.flush()
             progress.output(line.rstrip("\n"))
@@ -163,7 +164,7 @@ def afterwards(command: Command) -> Iterator[None]:
 
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T], jobs: int) -> list[R]:
-    """A failure or an interruption ends the programs that the other threads run, and does not wait for them."""
+    """The first failure in the order of `items`, or an interruption, ends the other threads' programs at once."""
     from concurrent.futures import Future
 
     results: list[Future[R]] = [Future() for _ in items]

@@ -31,7 +31,7 @@ class Session:
         return has_placeholders(self._settings)
 
     def for_target(self, values: Mapping[str, str]) -> "Session":
-        """The run's own, with these values for the placeholders in the addresses of its indexes."""
+        """With these values for the placeholders in the indexes' addresses. Call it before any `with_` method."""
         if not self.depends_on_target:
             return self
         sources = read_sources(self._settings, self._project, values)

@@ -104,7 +104,7 @@ def test_doctor_is_content_afterwards(tmp_path):
     assert json.loads(done.stdout)["findings"] == []
 
 
-def test_nvcc_compiles_for_the_other_processor(tmp_path):
+def test_nvcc_compiles_for_the_other_architecture(tmp_path):
     other = next(arch for arch in ARCHES if arch != host_arch())
     (tmp_path / "a.cu").write_text("__global__ void kernel() {}")
     build = 'nvcc -Xcompiler -fPIC -c a.cu && eval "$CXX $LDFLAGS -shared -o a.so a.o -lcudart"'

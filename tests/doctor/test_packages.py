@@ -45,7 +45,7 @@ def test_pips_folder_is_no_toolkit(machine):
     assert "there is only libcudart.so.13" in problem.message
 
 
-def test_mixed_majors_are_cured_in_torchs_favour(machine):
+def test_mixed_majors_are_fixed_in_torchs_favour(machine):
     machine.install(wheel(RUNTIME_13))
     machine.install(wheel(RUNTIME_12))
     add_torch(machine, "12.8")
@@ -58,7 +58,7 @@ def test_mixed_majors_are_cured_in_torchs_favour(machine):
     assert "nvidia-cuda-runtime-cu12" in machine.examine().python.distributions
 
 
-def test_twins_that_write_one_file(machine):
+def test_two_majors_that_write_one_file(machine):
     files = {"nvidia/nccl/lib/libnccl.so.2": b""}
     machine.add_package("nvidia-nccl-cu12", "2.27.5", files)
     machine.add_package("nvidia-nccl-cu13", "2.28.9", files)

@@ -1,4 +1,4 @@
-"""CUDA installs, the compiler and the driver. The real compiler judges, and cures are run."""
+"""CUDA installs, the compiler and the driver. The real compiler decides, and fixes are run."""
 
 import pytest
 
@@ -31,7 +31,7 @@ def test_a_whole_install_has_no_problem(machine):
     assert machine.problems() == []
 
 
-def test_headers_that_are_only_under_targets_are_found_and_the_cure_works(machine):
+def test_headers_that_are_only_under_targets_are_found_and_the_fix_works(machine):
     machine.environ["CUDA_HOME"] = str(machine.add_nvidia_layout(links=False))
     (problem,) = machine.problems()
     assert (problem.check, problem.severity) == ("cuda-incomplete", "error")
@@ -60,14 +60,14 @@ def test_a_missing_file_is_named(machine, without, severity, said):
     assert said in problem.message
 
 
-def test_libraries_for_the_other_processor_do_not_count(machine):
+def test_libraries_for_the_other_architecture_do_not_count(machine):
     other = next(arch for arch in ARCHES if arch != host_arch())
     machine.environ["CUDA_HOME"] = str(place(toolkit(arch=other), machine.root / "cuda", without=["targets"]))
     assert not builds(machine)
     assert f"libcudart.so (the one there is for {other})" in machine.problems()[0].message
 
 
-def test_a_linked_nvcc_misleads_builds_and_the_cure_picks_the_real_folder(machine):
+def test_a_linked_nvcc_misleads_builds_and_the_fix_picks_the_real_folder(machine):
     home = machine.add_nvidia_layout()
     (machine.root / "usr/local/bin").mkdir()
     (machine.root / "usr/local/bin/nvcc").symlink_to(home / "bin/nvcc")

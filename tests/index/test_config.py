@@ -1,4 +1,4 @@
-"""uv's settings, with uv as the judge, and the way out of a source that fails."""
+"""uv's settings, compared with uv itself, and the way out of a source that fails."""
 
 import re
 import socket

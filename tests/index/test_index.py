@@ -86,7 +86,7 @@ def test_plain_servers_give_the_same_answer_online_and_then_offline(server, habi
     assert not server.requests
 
 
-def test_served_metadata_spares_the_wheel(server):
+def test_separate_metadata_spares_the_wheel(server):
     server.metadata, server.ranges = True, False
     big_wheel(server)
     with opened(server) as index:
@@ -160,7 +160,7 @@ def download_demo(server, **settings):
         return index.download(index.files("demo")[0])
 
 
-def test_a_download_keeps_its_name_and_serves_offline(server):
+def test_a_download_keeps_its_name_and_works_offline(server):
     wheel = big_wheel(server)
     path = download_demo(server)
     assert (path.name, path.read_bytes()) == (wheel.name, wheel.read_bytes())

@@ -33,7 +33,7 @@ def problems(providers):
     return [(problem.kind, problem.name, problem.required_by) for problem in providers.problems]
 
 
-def test_requirements_are_followed_with_markers_and_extras_judged_for_the_target(server):
+def test_requirements_are_followed_with_markers_and_extras_evaluated_for_the_target(server):
     needs = [
         "arm; platform_machine == 'aarch64' and python_version == '3.12'",
         "absent; platform_machine == 'x86_64' or sys_platform == 'darwin'",

@@ -55,7 +55,7 @@ def test_an_unknown_release_lists_the_known(index, cuda, arch, message):
 
 
 @pytest.mark.quick
-def test_floors_of_known_minors_need_no_index(server):
+def test_lower_bounds_of_known_minors_need_no_index(server):
     with open_index(Settings(index_url=server.url)) as index:
         assert lowest_version(index, RUNTIME, CudaVersion(13, 0, 2)) == Version("13.0.48")
         assert lowest_version(index, "nvidia-cufft-cu12", CudaVersion(12, 8)) == Version("11.3.3.41")

@@ -97,9 +97,9 @@ def test_the_callers_library_path_masks_nothing(installation, monkeypatch):
     assert not installation.load("demo/liblost.so").ok
 
 
-def test_a_stand_in_serves_for_the_driver_and_for_nothing_else(installation):
+def test_a_stub_replaces_the_driver_and_nothing_else(installation):
     result = installation.load("demo/libdriver.so")
-    assert result.ok and result.loaded["libcuda.so.1"].parent == installation.stand_in
+    assert result.ok and result.loaded["libcuda.so.1"].parent == installation.stubs
     assert not result.outside
     assert installation.load("demo/libunbound.so").error == "demo/libunbound.so: undefined symbol: cudaFree"
     assert installation.load("demo/libunbound.so", lazy=True).ok

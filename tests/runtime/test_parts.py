@@ -1,4 +1,4 @@
-"""The target's Python, the CUDA folder and the driver's stand-in."""
+"""The target's Python, the CUDA folder and the driver's stubs."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from tests.support.session import PINNED_PYTHONS, default_session, open_index
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.platforms import ARCHES, PythonVersion
 from tms_wheelkit.runtime.compilers import provision_compilers
-from tms_wheelkit.runtime.driver import driver_stand_in
+from tms_wheelkit.runtime.driver import driver_stubs
 from tms_wheelkit.runtime.python import provision_python
 from tms_wheelkit.runtime.toolkit import provision_cuda
 from tms_wheelkit.runtime.venv import create_venv
@@ -64,10 +64,10 @@ def test_a_newer_wheel_gets_a_newer_glibc():
         assert output(python.executable, "-c", code, env=python.environment()) == f"glibc {given}\n"
 
 
-def test_the_stand_in_reports_that_there_is_no_driver():
+def test_a_stub_reports_that_there_is_no_driver():
     python = provision_python("aarch64", PythonVersion.running(), default_session())
     wanted = {"libcuda.so.1": ["cuInit", "not C; at all"], "libnvidia-ml.so.1": ["nvmlInit_v2"]}
-    folder = driver_stand_in("aarch64", wanted, default_session())
+    folder = driver_stubs("aarch64", wanted, default_session())
     code = "from ctypes import CDLL; print(CDLL('libcuda.so.1').cuInit(0), CDLL('libnvidia-ml.so.1').nvmlInit_v2())"
     environment = python.environment({"LD_LIBRARY_PATH": str(folder)})
     assert output(python.executable, "-c", code, env=environment) == "34 9\n"

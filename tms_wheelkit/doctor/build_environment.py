@@ -10,7 +10,7 @@ from tms_wheelkit import cache, progress
 from tms_wheelkit.builder import nvidia_packages
 from tms_wheelkit.builder.job import Job
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA
-from tms_wheelkit.doctor import cures
+from tms_wheelkit.doctor import fixes
 from tms_wheelkit.doctor.compiler import cpp_compiler, is_accepted, nvcc_host_compiler
 from tms_wheelkit.doctor.host import Host, exists, text_of
 from tms_wheelkit.doctor.python_environment import find_environment
@@ -38,10 +38,10 @@ def export_lines(settings: Settings, project: Path) -> list[str]:
         programs, compilers = _compilers(job, session, cuda, host)
     variables = dict(_cuda_variables(job, cuda, host)) | compilers
     variables |= dict.fromkeys(_ASKS_FOR_MAJOR.findall(text_of(project / "setup.py")), str(job.cuda.major))
-    lines = [cures.export(name, value) for name, value in variables.items()]
-    lines.append(cures.first_on_path(cuda.home / "bin", *programs))
+    lines = [fixes.export(name, value) for name, value in variables.items()]
+    lines.append(fixes.first_on_path(cuda.home / "bin", *programs))
     values = job.placeholders | {"cuda_home": str(cuda.home)}
-    lines += [cures.export(name, filled(value, values)) for name, value in settings.env.items()]
+    lines += [fixes.export(name, filled(value, values)) for name, value in settings.env.items()]
     # With semicolons the lines may also be joined by spaces, as an unquoted $(...) does.
     return [f"{line};" for line in lines]
 
@@ -78,7 +78,7 @@ def _cuda_variables(job: Job, cuda: CudaFolder, host: Host) -> Iterator[tuple[st
     libraries = cuda.home / "lib64"
     yield from ((name, str(cuda.home)) for name in _HOME_NAMES)
     yield "CUDACXX", str(cuda.nvcc)
-    # These two serve projects that have /usr/local/cuda written into them.
+    # These two are for projects that have /usr/local/cuda written into them.
     yield ahead("CPATH", cuda.home / "include", *filter(exists, [cuda.home / "include/cccl"]))
     yield ahead("LIBRARY_PATH", libraries, cuda.stubs)
     # What is built finds its libraries by itself: LD_LIBRARY_PATH would shadow pip's for every program.
@@ -96,7 +96,7 @@ def _is_ours(text: str) -> bool:
 def _compilers(job: Job, session: Session, cuda: CudaFolder, host: Host) -> tuple[list[Path], dict[str, str]]:
     """Folders for PATH, and variables. Nothing, where the machine's own compiler will do."""
     if job.arch == host_arch():
-        foreign = str(cache.section("toolchain"))  # left by an earlier `env` for the other processor
+        foreign = str(cache.section("toolchain"))  # left by an earlier `env` for the other architecture
         own, for_nvcc = cpp_compiler(host), nvcc_host_compiler(host)
         config = cuda.home / "include/crt/host_config.h"
         if own and for_nvcc and is_accepted(for_nvcc, config) and not str(own.path).startswith(foreign):
@@ -107,7 +107,7 @@ def _compilers(job: Job, session: Session, cuda: CudaFolder, host: Host) -> tupl
         )
     compilers = provision_compilers(job.arch, session)
     # Build systems split CC at spaces, so there the programs go by their names on PATH.
-    is_plain = cures.quote(compilers.tools) == str(compilers.tools)
+    is_plain = fixes.quote(compilers.tools) == str(compilers.tools)
     cc, cxx = (str(path) if is_plain else path.name for path in (compilers.cc, compilers.cxx))
     variables = {"CC": cc, "CXX": cxx, "NVCC_CCBIN": str(compilers.cxx), "CUDAHOSTCXX": str(compilers.cxx)}
     return [] if is_plain else [compilers.tools], variables

@@ -9,9 +9,9 @@ from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.gpus import current_number
 from tms_wheelkit.cuda.torch import INCLUDED_HEADERS, TORCH
 from tms_wheelkit.cuda.versions import LOWEST_DRIVER, OLDEST_BUILDABLE, CudaVersion
-from tms_wheelkit.doctor import cures
+from tms_wheelkit.doctor import fixes
 from tms_wheelkit.doctor.compiler import identify, is_accepted, newest_accepted, nvcc_takes_any_compiler
-from tms_wheelkit.doctor.cures import problem
+from tms_wheelkit.doctor.fixes import problem
 from tms_wheelkit.doctor.host import exists, load_needs, real, text_of
 from tms_wheelkit.doctor.machine import Machine
 from tms_wheelkit.doctor.python_environment import Distribution, PythonEnvironment
@@ -33,7 +33,7 @@ _SMALLEST_PAGE = 4096
 _LARGEST_STUB = 1 << 20  # the driver's own library is tens of megabytes
 
 
-def toolkit_cure(machine: Machine, version: CudaVersion | None) -> str:
+def toolkit_fix(machine: Machine, version: CudaVersion | None) -> str:
     """Switch to a whole toolkit of that major: one that is here already, or one from `env`."""
     version = version or machine.python.torch_cuda
     if not version and (major := machine.driver.cuda_major):
@@ -46,47 +46,47 @@ def toolkit_cure(machine: Machine, version: CudaVersion | None) -> str:
             and toolkit is not machine.picked
             and toolkit.version == toolkit.nvcc_version
         ):
-            return cures.use_toolkit(toolkit.home)
-    return cures.provide_toolkit(version)
+            return fixes.use_toolkit(toolkit.home)
+    return fixes.provide_toolkit(version)
 
 
 def cuda_missing(machine: Machine) -> Iterator[Finding]:
     if machine.picked:
         return
-    home, cure = machine.picked_home, toolkit_cure(machine, None)
+    home, fix = machine.picked_home, toolkit_fix(machine, None)
     if machine.picked_by in HOME_VARIABLES:
         yield problem(
-            "cuda-missing", "error", home, f"{machine.picked_by} is {home}, which does not exist", cure
+            "cuda-missing", "error", home, f"{machine.picked_by} is {home}, which does not exist", fix
         )
     else:
         message = f"a plain `pip install .` finds no CUDA: CUDA_HOME is not set, nor is there nvcc on PATH or {home}"
-        yield problem("cuda-missing", "warning", home, message, cure)
+        yield problem("cuda-missing", "warning", home, message, fix)
 
 
 def cuda_incomplete(machine: Machine) -> Iterator[Finding]:
     if not (toolkit := machine.picked):
         return
-    cure = toolkit_cure(machine, toolkit.version)
+    fix = toolkit_fix(machine, toolkit.version)
     if toolkit.nvcc_trouble:
         message = f"{toolkit.nvcc} does not run: {toolkit.nvcc_trouble}"
-        yield problem("cuda-incomplete", "error", NVCC, message, cure)
+        yield problem("cuda-incomplete", "error", NVCC, message, fix)
     absent = [gap for gap in toolkit.gaps if not gap.nearby and gap.name not in INCLUDED_HEADERS]
     if absent:
         names = (f"{gap.name} ({gap.detail})" if gap.detail else gap.name for gap in absent)
         message = f"{toolkit.home}, which a build picks by {machine.picked_by}, lacks {some(names, 8)}"
-        yield problem("cuda-incomplete", _severity(absent), absent[0].name, message, cure)
+        yield problem("cuda-incomplete", _severity(absent), absent[0].name, message, fix)
     if misplaced := [gap for gap in toolkit.gaps if gap.nearby]:
         folders = some(dict.fromkeys(str(gap.nearby) for gap in misplaced))
         message = (
             f"builds look in include and lib64 of {toolkit.home}, so they miss "
             f"{some((gap.name for gap in misplaced), 8)} in {folders}"
         )
-        cure = cure if absent else _search_cure(machine, misplaced)
-        yield problem("cuda-incomplete", _severity(misplaced), misplaced[0].name, message, cure)
+        fix = fix if absent else _search_fix(machine, misplaced)
+        yield problem("cuda-incomplete", _severity(misplaced), misplaced[0].name, message, fix)
     math = [gap.name for gap in toolkit.gaps if gap.name in INCLUDED_HEADERS and not gap.nearby]
     if math and not absent and machine.python.torch_cuda:
         message = f"{toolkit.home} lacks {some(math)}, which torch's CUDA headers include"
-        yield problem("cuda-incomplete", "warning", math[0], message, cures.provide_toolkit(toolkit.version))
+        yield problem("cuda-incomplete", "warning", math[0], message, fixes.provide_toolkit(toolkit.version))
 
 
 def _severity(gaps: Sequence[Gap]) -> Severity:
@@ -94,11 +94,11 @@ def _severity(gaps: Sequence[Gap]) -> Severity:
     return "error" if any(gap.name in (*RUNTIME_HEADERS, CUDART, CICC) for gap in gaps) else "warning"
 
 
-def _search_cure(machine: Machine, gaps: Sequence[Gap]) -> str:
+def _search_fix(machine: Machine, gaps: Sequence[Gap]) -> str:
     commands = []
     for variable, is_library in (("CPATH", False), ("LIBRARY_PATH", True)):
         if folders := [gap.nearby for gap in gaps if gap.nearby and gap.name.endswith(".so") == is_library]:
-            commands.append(cures.export_list(variable, [*folders, *machine.host.folders(variable)]))
+            commands.append(fixes.export_list(variable, [*folders, *machine.host.folders(variable)]))
     return "; ".join(commands)
 
 
@@ -110,15 +110,15 @@ def cuda_mixed(machine: Machine) -> Iterator[Finding]:
     if own and headers and own != headers:
         message = f"{toolkit.home} has nvcc {own} and the headers of CUDA {headers}"
         severity: Severity = "warning" if own.major == headers.major else "error"
-        yield problem("cuda-mixed", severity, toolkit.home, message, toolkit_cure(machine, own))
+        yield problem("cuda-mixed", severity, toolkit.home, message, toolkit_fix(machine, own))
     other = _toolkit_on_path(machine)
     if other and headers and other.nvcc_version and other is not toolkit and other.nvcc_version != headers:
         message = (
             f"{machine.picked_by} is CUDA {headers}, but the nvcc on PATH, which CMake takes, "
             f"is {other.nvcc_version} ({other.nvcc})"
         )
-        cure = cures.first_on_path(toolkit.home / "bin") if toolkit.nvcc else toolkit_cure(machine, headers)
-        yield problem("cuda-mixed", "warning", other.nvcc, message, cure)
+        fix = fixes.first_on_path(toolkit.home / "bin") if toolkit.nvcc else toolkit_fix(machine, headers)
+        yield problem("cuda-mixed", "warning", other.nvcc, message, fix)
 
 
 def _toolkit_on_path(machine: Machine) -> Toolkit | None:
@@ -128,14 +128,14 @@ def _toolkit_on_path(machine: Machine) -> Toolkit | None:
 
 def compiler(machine: Machine) -> Iterator[Finding]:
     toolkit, used = machine.picked, machine.nvcc_compiler
-    provided = cures.provide_toolkit(toolkit.version if toolkit else None)
+    provided = fixes.provide_toolkit(toolkit.version if toolkit else None)
     if not machine.compiler:
         chosen = machine.host.environ.get("CXX")
         message = f"CXX is {chosen}, which does not run" if chosen else "there is no C++ compiler on PATH"
         yield problem("compiler", "error" if chosen else "warning", chosen or "g++", message, provided)
     elif toolkit and toolkit.nvcc and not used:
         message = "nvcc finds no host compiler: it runs NVCC_CCBIN, or else gcc"
-        yield problem("compiler", "error", "gcc", message, cures.export("NVCC_CCBIN", machine.compiler.path))
+        yield problem("compiler", "error", "gcc", message, fixes.export("NVCC_CCBIN", machine.compiler.path))
     elif toolkit and toolkit.nvcc and used and not is_accepted(used, toolkit.host_config):
         if nvcc_takes_any_compiler(machine.host):
             return
@@ -148,7 +148,7 @@ def _older_gcc(machine: Machine, toolkit: Toolkit) -> str | None:
     for major in range(newest_accepted(toolkit.host_config, "gcc") or 0, _OLDEST_GCC - 1, -1):
         if found := identify(machine.host, f"g++-{major}"):
             chosen = {"NVCC_CCBIN": found.path, "CUDAHOSTCXX": found.path, "CXX": Path(found.path.name)}
-            return "; ".join(cures.export(name, path) for name, path in chosen.items())
+            return "; ".join(fixes.export(name, path) for name, path in chosen.items())
     return None
 
 
@@ -158,17 +158,17 @@ def container_engine(machine: Machine) -> Iterator[Finding]:
         return
     for name, trouble in machine.engines.items():
         if name == "podman":
-            cure = "podman system migrate" if machine.system.startswith("Linux") else "podman machine start"
+            fix = "podman system migrate" if machine.system.startswith("Linux") else "podman machine start"
         elif "permission denied" in (trouble or "").lower():
-            cure = 'sudo usermod -aG docker "$USER" && newgrp docker'
+            fix = 'sudo usermod -aG docker "$USER" && newgrp docker'
         else:
-            cure = (
+            fix = (
                 "sudo systemctl start docker"
                 if machine.system.startswith("Linux")
                 else "docker desktop start"
             )
         yield problem(
-            "container-engine", "note", name, f"{name} {trouble}; only --backend container needs it", cure
+            "container-engine", "note", name, f"{name} {trouble}; only --backend container needs it", fix
         )
 
 
@@ -185,16 +185,16 @@ def _install_driver(machine: Machine) -> str:
 def driver(machine: Machine) -> Iterator[Finding]:
     found = machine.driver
     in_container = any(exists(machine.host.root / mark) for mark in (".dockerenv", "run/.containerenv"))
-    cure = "docker run --gpus all IMAGE" if in_container else _install_driver(machine)
+    fix = "docker run --gpus all IMAGE" if in_container else _install_driver(machine)
     if found.trouble and "version mismatch" in found.trouble:
         message = f"the driver's libraries are not those of the running kernel module ({found.trouble})"
         yield problem("driver", "error", "nvidia-smi", message, "sudo reboot")
     elif found.trouble:
         severity: Severity = "error" if found.has_hardware else "warning"
-        yield problem("driver", severity, "nvidia-smi", f"nvidia-smi fails: {found.trouble}", cure)
+        yield problem("driver", severity, "nvidia-smi", f"nvidia-smi fails: {found.trouble}", fix)
     elif found.has_hardware and not found.version:
         yield problem(
-            "driver", "warning", "nvidia-smi", "there is an NVIDIA GPU, but no driver in reach", cure
+            "driver", "warning", "nvidia-smi", "there is an NVIDIA GPU, but no driver in reach", fix
         )
 
 
@@ -215,16 +215,16 @@ def driver_too_old(machine: Machine) -> Iterator[Finding]:
     version = toolkit and (toolkit.nvcc_version or toolkit.version)
     if toolkit and version and version.major > major:
         message = f"{has}, and what CUDA {version} builds {needs(version.major)}"
-        cure = toolkit_cure(machine, CudaVersion(major, 0)) if major >= 12 else _install_driver(machine)
-        yield problem("driver-too-old", "error", toolkit.home, message, cure)
+        fix = toolkit_fix(machine, CudaVersion(major, 0)) if major >= 12 else _install_driver(machine)
+        yield problem("driver-too-old", "error", toolkit.home, message, fix)
     elif toolkit and version and found.cuda and version.release > found.cuda.release:
         message = f"{has}, so it cannot compile the PTX of CUDA {version}; code built for this very GPU runs"
-        cure = (
-            cures.provide_toolkit(found.cuda)
+        fix = (
+            fixes.provide_toolkit(found.cuda)
             if found.cuda.release >= OLDEST_BUILDABLE.release
             else _install_driver(machine)
         )
-        yield problem("driver-too-old", "warning", toolkit.home, message, cure)
+        yield problem("driver-too-old", "warning", toolkit.home, message, fix)
     if newer := [
         one for one in python.cuda_distributions if (one.cuda_major or 0) > major and not one.is_placeholder
     ]:
@@ -244,11 +244,11 @@ def gpu_unsupported(machine: Machine) -> Iterator[Finding]:
             message = f"nvcc {toolkit.nvcc_version} cannot compile for {gpu.name} (sm_{gpu.sm})"
             if gpu.sm < toolkit.gpu_codes[0]:
                 yield problem(
-                    "gpu-unsupported", "error", gpu.name, message, cures.provide_toolkit(OLDEST_BUILDABLE)
+                    "gpu-unsupported", "error", gpu.name, message, fixes.provide_toolkit(OLDEST_BUILDABLE)
                 )
             else:
-                cure = cures.provide_toolkit(machine.driver.cuda)
-                yield problem("gpu-unsupported", "warning", gpu.name, f"{message}, only for older ones", cure)
+                fix = fixes.provide_toolkit(machine.driver.cuda)
+                yield problem("gpu-unsupported", "warning", gpu.name, f"{message}, only for older ones", fix)
 
 
 def driver_stub(machine: Machine) -> Iterator[Finding]:
@@ -265,10 +265,8 @@ def driver_stub(machine: Machine) -> Iterator[Finding]:
         message = (
             f"LD_LIBRARY_PATH has {stubs[0]}, whose stub of libcuda.so.1 is loaded in place of the driver"
         )
-        cure = cures.export_list("LD_LIBRARY_PATH", (folder for folder in folders if folder not in stubs))
-        yield problem(
-            "driver-stub", "error" if machine.driver.version else "warning", stubs[0], message, cure
-        )
+        fix = fixes.export_list("LD_LIBRARY_PATH", (folder for folder in folders if folder not in stubs))
+        yield problem("driver-stub", "error" if machine.driver.version else "warning", stubs[0], message, fix)
 
 
 def page_size(machine: Machine) -> Iterator[Finding]:
@@ -299,7 +297,7 @@ def mixed_majors(machine: Machine) -> Iterator[Finding]:
     torch_major = python.torch_cuda.major if python.torch_cuda else None
     if len({*counts, torch_major} - {None}) < 2:
         return
-    # torch decides; then what was built for a CUDA, ahead of NVIDIA's libraries, which only serve it.
+    # torch decides; then what was built for a CUDA, ahead of NVIDIA's libraries, which it only requires.
     users = {one.cuda_major for one in known if not one.is_nvidia}
     kept = torch_major or max(counts, key=lambda major: (major in users, counts[major], major))
     staying = [one for one in known if one.cuda_major == kept]
@@ -310,11 +308,11 @@ def mixed_majors(machine: Machine) -> Iterator[Finding]:
     if torch_major:
         names.insert(0, TORCH)
     message = f"packages for CUDA {kept} ({some(names)}) are mixed with {some(one.name for one in leaving)}"
-    cure = python.pip("uninstall", *(one.name for one in leaving))
+    fix = python.pip("uninstall", *(one.name for one in leaving))
     if overwritten:  # uninstalling either one removes the files that they share
         message += f", which write the same files as {some(one.name for one in overwritten)}"
-        cure += f" && {_reinstall(python, overwritten)}"
-    yield problem("mixed-cuda-majors", "error" if overwritten else "warning", leaving[0].name, message, cure)
+        fix += f" && {_reinstall(python, overwritten)}"
+    yield problem("mixed-cuda-majors", "error" if overwritten else "warning", leaving[0].name, message, fix)
 
 
 def placeholders(machine: Machine) -> Iterator[Finding]:
@@ -322,12 +320,12 @@ def placeholders(machine: Machine) -> Iterator[Finding]:
     for one in (one for one in python.cuda_distributions if one.is_placeholder):
         meant = catalogue.real_name(one.name) or one.name
         message = f"{one} is a placeholder that holds no library; the real package is {meant}"
-        cure = python.pip("uninstall", one.name)
-        is_served = meant != one.name and meant in python.distributions
-        if not is_served:
-            cure += f" && {python.pip('install', f'{meant}>=0.1' if meant == one.name else meant)}"
-        severity: Severity = "warning" if is_served else "error"
-        yield problem("placeholder-package", severity, one.name, message, cure)
+        fix = python.pip("uninstall", one.name)
+        has_real_one = meant != one.name and meant in python.distributions
+        if not has_real_one:
+            fix += f" && {python.pip('install', f'{meant}>=0.1' if meant == one.name else meant)}"
+        severity: Severity = "warning" if has_real_one else "error"
+        yield problem("placeholder-package", severity, one.name, message, fix)
 
 
 def damaged(machine: Machine) -> Iterator[Finding]:
@@ -347,10 +345,10 @@ def shadowed(machine: Machine) -> Iterator[Finding]:
                 if real(folder / library.name) == real(library):
                     break
                 shadows[folder].append(library.name)
-    cure = cures.export_list("LD_LIBRARY_PATH", (folder for folder in folders if folder not in shadows))
+    fix = fixes.export_list("LD_LIBRARY_PATH", (folder for folder in folders if folder not in shadows))
     for folder, names in shadows.items():
         message = f"LD_LIBRARY_PATH has {folder}, whose {some(dict.fromkeys(names))} can be loaded in place of pip's"
-        yield problem("library-shadowed", "warning", folder, message, cure)
+        yield problem("library-shadowed", "warning", folder, message, fix)
 
 
 def torch_mismatch(machine: Machine) -> Iterator[Finding]:
@@ -360,11 +358,11 @@ def torch_mismatch(machine: Machine) -> Iterator[Finding]:
     wanted = python.torch_cuda
     if wanted and toolkit and toolkit.version and toolkit.version.major != wanted.major:
         message = f"{torch} is for CUDA {wanted}, and refuses to build extensions with CUDA {toolkit.version}"
-        yield problem("torch-mismatch", "warning", TORCH, message, toolkit_cure(machine, wanted))
+        yield problem("torch-mismatch", "warning", TORCH, message, toolkit_fix(machine, wanted))
     elif not wanted and machine.driver.gpus:
         message = f"{torch} was built without CUDA, so it cannot use the GPU"
-        cure = python.pip("install", "--upgrade", "--force-reinstall", TORCH)
-        yield problem("torch-mismatch", "warning", TORCH, message, cure)
+        fix = python.pip("install", "--upgrade", "--force-reinstall", TORCH)
+        yield problem("torch-mismatch", "warning", TORCH, message, fix)
 
 
 _CHECKS = (

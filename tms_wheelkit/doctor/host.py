@@ -75,7 +75,7 @@ def text_of(path: Path) -> str:
 
 
 def load_needs(path: Path) -> tuple[str, int] | None:
-    """A library's processor, and the largest page size that its segments allow. None if it is no ELF."""
+    """A library's architecture, and the largest page size that its segments allow. None if it is no ELF."""
     with suppress(OSError, MalformedError), path.open("rb") as file:
         if file.read(len(MAGIC)) == MAGIC:
             image = Image(FileSource(file))

@@ -1,4 +1,4 @@
-"""All the facts that the checks judge: the driver and its GPUs, with those of the other modules."""
+"""All the facts that the checks read: the driver and its GPUs, with those of the other modules."""
 
 import platform
 import re

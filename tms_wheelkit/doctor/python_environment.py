@@ -14,11 +14,11 @@ from packaging.utils import canonicalize_name
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, installed_torch
 from tms_wheelkit.cuda.versions import CudaVersion
-from tms_wheelkit.doctor import cures
+from tms_wheelkit.doctor import fixes
 from tms_wheelkit.doctor.host import Host, exists, matching, real, text_of
 from tms_wheelkit.errors import SettingsError
 
-# It imports nothing, so no file in the working folder can stand in for a module. Its escapes carry any name.
+# It imports nothing, so no file in the working directory can pass for a module. Its escapes carry any name.
 _PROBE = (
     "import sys; words = [sys.version.split()[0]] + sys.path; "
     "print('\\0'.join([''] + [word.encode('unicode_escape').decode() for word in words] + ['']))"
@@ -87,7 +87,7 @@ class PythonEnvironment:
         return installed.cuda if installed else None
 
     def pip(self, action: str, *arguments: str) -> str:
-        return cures.pip(self.executable, action, *arguments, with_uv="pip" not in self.distributions)
+        return fixes.pip(self.executable, action, *arguments, with_uv="pip" not in self.distributions)
 
 
 def find_environment(host: Host, named: str | None) -> PythonEnvironment:

@@ -165,7 +165,7 @@ def _examine(home: Path, found_by: tuple[str, ...], host: Host) -> Toolkit:
 
 
 def _library_gap(name: str, searched: Sequence[Path], own: Sequence[Path], host: Host) -> Gap | None:
-    """The linker passes over a library for another processor."""
+    """The linker passes over a library for another architecture."""
     machines = {
         folder: (load_needs(folder / name) or (host.arch,))[0]
         for folder in (*searched, *own)

@@ -93,7 +93,7 @@ class Index:
 
     def metadata(self, file: IndexFile) -> Metadata:
         def read() -> Metadata:
-            return self._served_metadata(file) or self._contents(file)[0]
+            return self._separate_metadata(file) or self._contents(file)[0]
 
         try:
             return Metadata(*self.remembered(file, "metadata", read))
@@ -193,7 +193,7 @@ class Index:
             return known
         raise NotCached(file.filename)
 
-    def _served_metadata(self, file: IndexFile) -> Metadata | None:
+    def _separate_metadata(self, file: IndexFile) -> Metadata | None:
         if not file.has_metadata or self.offline or self._files.on_disk(file):
             return None
         parts = urlsplit(file.url)

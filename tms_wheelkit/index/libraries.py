@@ -1,4 +1,4 @@
-"""The ELF facts of a library that a provider installs."""
+"""The ELF facts of a library that a requirement installs."""
 
 from collections.abc import Iterator
 from contextlib import suppress

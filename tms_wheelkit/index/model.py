@@ -31,7 +31,7 @@ class IndexFile:
     size: int | None = None
     requires_python: str | None = None
     yanked: bool = False
-    has_metadata: bool = False  # the index serves its METADATA beside it (PEP 658)
+    has_metadata: bool = False  # the index has its METADATA beside it (PEP 658)
     metadata_sha256: str | None = None
 
     @property
@@ -102,7 +102,7 @@ def _is_version(text: str) -> bool:
 
 @dataclass(frozen=True)
 class Platform:
-    """The machine that an installer would run on. Markers and tags are judged for it, never for the host."""
+    """The machine that an installer would run on. Markers and tags are evaluated for it, never for the host."""
 
     arch: Arch
     python: PythonVersion
@@ -115,15 +115,15 @@ class Distribution(NamedTuple):
     name: NormalizedName
     version: Version
     filename: str
-    requires: tuple[Requirement, ...]  # those in force: markers and extras already judged
+    requires: tuple[Requirement, ...]  # those in force: markers and extras already evaluated
     required_by: tuple[NormalizedName, ...]  # empty where only the wheel itself asks for it
     libraries: frozenset[str]  # installed paths, from site-packages, of its files named *.so or *.so.*
 
 
 class Problem(NamedTuple):
-    """Why a requirement gave no provider.
+    """Why a requirement gave no distribution.
 
-    unavailable: the index has nothing for this platform that fits. placeholder: it has only a stand-in
+    unavailable: the index has nothing for this platform that fits. placeholder: it has only a package
     that holds no library. source-only: only an sdist fits, so its files are unknown. conflict: no set of
     versions satisfies all. unknown: it could not be looked up (offline, or a URL requirement).
     """

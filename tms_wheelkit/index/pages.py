@@ -158,7 +158,7 @@ class Pages:
     def _means_absent(self, reply: net.Reply, index: str) -> bool:
         if reply.status != 403:
             return reply.status in (404, 410)
-        # An index on an object store says 403 for a project that it lacks, but serves its root.
+        # An index on an object store says 403 for a project that it lacks, but shows its root.
         return self._known(("root", index), lambda: self._http.read(_project_url(index, ""), {}, limit=0).ok)
 
 

@@ -19,7 +19,7 @@ OWN_SIDE = "the wheel"  # who has the requirements that are resolved, in a confl
 
 
 def plain(requirement: Requirement) -> str:
-    """Without its marker, which is already judged, or its URL, which may hold a password."""
+    """Without its marker, which is already evaluated, or its URL, which may hold a password."""
     extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
     return f"{requirement.name}{extras}{requirement.specifier}"
 
@@ -42,7 +42,7 @@ def why_nothing_fits(candidates: Candidates, requirement: Requirement) -> str:
 
 
 def why_no_wheel(candidates: Candidates, files: Iterable[IndexFile]) -> str:
-    """Names the first of processor, Python and glibc that rules out all the files."""
+    """Names the first of architecture, Python and glibc that rules out all the files."""
     platform = candidates.platform
     files = list(files)
     wheels = [file for file in files if file.is_wheel]
@@ -135,7 +135,7 @@ def _unmet(candidates: Candidates, solution: Solution, set_aside: dict[Edge, Cla
         problem = _problem(edge)
         if edge.requirement.url:
             yield problem(kind="unknown", detail="it names a URL, which is not followed")
-        elif not candidates.can_judge(edge.requirement):
+        elif not candidates.can_look_up(edge.requirement):
             yield _misnamed(edge) or problem(kind="unknown", detail=candidates.index.why_not_cached)
         elif not (clash := set_aside.get(edge) if set_aside else None):
             continue
@@ -185,7 +185,7 @@ def _outcome(candidates: Candidates, solution: Solution, file: IndexFile) -> Dis
     problem = _problem(edges[0])
     try:
         if kind := stand_in_kind(index, file):
-            return _stand_in(candidates, edges[0], file, is_stub=kind == "stub")
+            return _placeholder(candidates, edges[0], file, is_stub=kind == "stub")
         if not file.is_wheel:
             reason = why_no_wheel(candidates, index.listing(file.name).files(file.version))
             return problem(kind="source-only", detail=f"pip would build {file.filename}: {reason}")
@@ -207,7 +207,7 @@ def _outcome(candidates: Candidates, solution: Solution, file: IndexFile) -> Dis
     )
 
 
-def _stand_in(candidates: Candidates, edge: Edge, file: IndexFile, *, is_stub: bool) -> Problem:
+def _placeholder(candidates: Candidates, edge: Edge, file: IndexFile, *, is_stub: bool) -> Problem:
     if is_stub:
         detail = f"{file.filename} is a stub that fetches the real wheel from its maker's own index"
         return _problem(edge)(kind="placeholder", detail=detail, installs=True)

@@ -48,7 +48,7 @@ class Candidates:
     def best(self, requirement: Requirement) -> IndexFile | None:
         return next(self.files(canonicalize_name(requirement.name), requirement.specifier), None)
 
-    def can_judge(self, requirement: Requirement) -> bool:
+    def can_look_up(self, requirement: Requirement) -> bool:
         """False for a URL, and offline for what is not cached: neither may count as unavailable."""
         if requirement.url:
             return False
@@ -67,7 +67,7 @@ class Candidates:
         return self._requirements[file.filename, extra]
 
     def suits_python(self, file: IndexFile) -> bool:
-        """Judges by METADATA. A file that fails is not offered again."""
+        """Goes by METADATA. A file that fails is not offered again."""
         requires_python = self._metadata(file).requires_python
         if requires_python and not selection.admits_python(requires_python, self.platform.python):
             self._wrong_python[file.filename] = requires_python
@@ -236,7 +236,7 @@ class _Provider(resolvelib.AbstractProvider[Want, Pick, Key]):
             Want((edge.name, extra), edge.requirement.specifier, edge)
             for edge in edges
             if not (self._set_aside and edge in self._set_aside)
-            and self._candidates.can_judge(edge.requirement)
+            and self._candidates.can_look_up(edge.requirement)
             for extra in ("", *sorted(map(canonicalize_name, edge.requirement.extras)))
         ]
 

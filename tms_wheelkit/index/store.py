@@ -69,9 +69,9 @@ class Once:
         return cast(T, self._values[key])
 
     def copy(self) -> "Once":
-        twin = Once()
-        twin._values = self._values.copy()
-        return twin
+        other = Once()
+        other._values = self._values.copy()
+        return other
 
 
 class Files:
@@ -101,7 +101,7 @@ class Files:
             return str(kept[0])
         if not file.url:
             raise net.NotCached(file.filename)
-        # Without a hash, what the server says of the file has to serve.
+        # Without a hash, what the server says of the file has to do.
         return file.sha256 or hashlib.sha256(repr(self._stamp(file)).encode()).hexdigest()
 
     def size(self, file: IndexFile) -> int | None:
@@ -140,7 +140,7 @@ class Files:
         remove_tree(wheel.parent)
 
     def unpacked(self, file: IndexFile) -> "ZipFile | None":
-        """What stands for a wheel that `unpack` did not keep."""
+        """A wheel that `unpack` did not keep, read from its unpacked files."""
         if not (kept := Entry(self._records, "unpacked", self.identity(file)).read()):
             return None
         from tms_wheelkit.index.unpacked import UnpackedWheel

@@ -10,7 +10,7 @@ from packaging.utils import NormalizedName, canonicalize_name
 from packaging.version import Version
 
 from tms_wheelkit.cuda import catalogue
-from tms_wheelkit.cuda.versions import CudaVersion
+from tms_wheelkit.cuda.versions import OLDEST_BUILDABLE, CudaVersion
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.index import selection
 from tms_wheelkit.index.client import Index
@@ -18,7 +18,7 @@ from tms_wheelkit.index.contents import TOOLKIT, toolkit_requirements
 from tms_wheelkit.index.model import IndexFile, Platform
 from tms_wheelkit.platforms import Arch, PythonVersion
 
-# nvJitLink's pin is a floor, since any later one of the same major serves.
+# nvJitLink's pin is a lower bound, since any later one of the same major works.
 _PIN = re.compile(r"([\w.-]+)[^;]*?[=>]=(\d\w*(?:\.\w+)*)")
 _OLDEST_MAJOR = 11  # below it lie only placeholders
 
@@ -66,7 +66,7 @@ def _of_minor(versions: Iterable[Version], cuda: CudaVersion) -> list[Version]:
 
 
 def read_pins(requires: Iterable[str]) -> dict[NormalizedName, Version]:
-    """Markers are passed over: older releases name no processor in them, so the files have to tell."""
+    """Markers are passed over: older releases name no architecture in them, so the files have to tell."""
     return {canonicalize_name(pin[1]): Version(pin[2]) for line in requires if (pin := _PIN.match(line))}
 
 
@@ -113,5 +113,5 @@ def _unknown(cuda: CudaVersion, arch: Arch, releases: Iterable[Version], *, exis
             f"the index has no CUDA {cuda} packages for {arch}", fix="choose a later --cuda, or another index"
         )
     patches = [f"{v.major}.{v.minor}.{v.micro}" for v in versions if v.release[:2] == cuda.release]
-    known = patches or [f"{v.major}.{v.minor}" for v in versions if v.release[:2] >= (12, 8)]
+    known = patches or [f"{v.major}.{v.minor}" for v in versions if v.release[:2] >= OLDEST_BUILDABLE.release]
     return SettingsError(f"unknown CUDA version {cuda}", fix=f"use one of {', '.join(dict.fromkeys(known))}")

@@ -53,7 +53,7 @@ class Essential(NamedTuple):
     """The part of a set that a build cannot do without."""
 
     packages: "PackageSet"
-    scripts: Mapping[str, str]  # by the name of the program that each stands in for
+    scripts: Mapping[str, str]  # by the name of the program that each replaces
     note: str
 
 

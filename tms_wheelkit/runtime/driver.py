@@ -1,4 +1,4 @@
-"""Stand-ins for the driver's libraries: stubs to link against, and to load where there is no GPU."""
+"""Stubs of the driver's libraries: to link against, and to load where there is no GPU."""
 
 import os
 import re
@@ -38,7 +38,7 @@ _EXPLAINERS = {
 DRIVER = "libcuda.so.1"
 
 
-def driver_stand_in(arch: Arch, wanted: Mapping[str, Iterable[str]], session: Session) -> Path:
+def driver_stubs(arch: Arch, wanted: Mapping[str, Iterable[str]], session: Session) -> Path:
     """A folder with a library for each soname, whose functions report that there is no driver."""
     sources = {soname: stub_source(soname, symbols) for soname, symbols in sorted(wanted.items())}
 

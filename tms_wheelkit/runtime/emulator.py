@@ -1,4 +1,4 @@
-"""qemu in user mode, which runs another processor's programs with no root and no binfmt entry."""
+"""qemu in user mode, which runs another architecture's programs with no root and no binfmt entry."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Running programs on this machine: its own compilers and flags kept out, and the scripts that stand in."""
+"""Running programs on this machine: its own compilers and flags kept out, and writing launcher scripts."""
 
 import functools
 import os

@@ -23,7 +23,7 @@ from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.runtime.host import clean_environment, words, write_script
 
 SITE_PACKAGES = "site-packages"
-# Stands in a script for the Python of the environment that it is put in, as in a wheel.
+# As in a wheel, this marks a script that gets the Python of the environment that it is put in.
 SCRIPT_START = b"#!python\n"
 # Files have one date in every cache, so their bytecode stays valid, and any write to one shows.
 FIXED_DATE = 1_000_000_000
@@ -57,7 +57,7 @@ def unpacked_wheels(index: Index, files: Sequence[IndexFile], python: PythonVers
 def unpack_wheel(wheel: Path, folder: Path, python: PythonVersion) -> Path:
     """Install it as into a prefix, but for any Python: scripts have SCRIPT_START. Return its SITE_PACKAGES."""
     with cache.scratch("uv") as scratch:
-        # Its tags were judged for the target, which uv's interpreter is not.
+        # Its tags were checked for the target, which uv's interpreter is not.
         anywhere = scratch / "-".join([*wheel.name.split("-")[:2], "py3-none-any.whl"])
         link_or_copy(wheel, anywhere)
         options = [

@@ -53,7 +53,7 @@ class Installation:
     requirements: Requirements
     promised: Glibc | None  # the newest glibc that the tag of the wheel or of a requirement names
     is_system: Callable[[str], bool]  # whether users' machines have a library of this name
-    stand_in: Path | None = None
+    stubs: Path | None = None  # the directory of the driver's stubs
     _needed: dict[Path, list[str]] = field(default_factory=dict)
 
     @property
@@ -67,14 +67,12 @@ class Installation:
     def add(self, projects: Iterable[str]) -> bool:
         """Install requirements that were left waiting. Return whether there were any."""
         if added := self.requirements.install(projects):
-            self.renew_stand_in()
+            self.renew_stubs()
         return added
 
-    def renew_stand_in(self) -> None:
+    def renew_stubs(self) -> None:
         wanted = driver.driver_imports(self.venv.root)
-        self.stand_in = (
-            driver.driver_stand_in(self.target.arch, wanted, self.venv.session) if wanted else None
-        )
+        self.stubs = driver.driver_stubs(self.target.arch, wanted, self.venv.session) if wanted else None
 
     def path_of(self, installed_path: str | Path) -> str:
         return os.path.normpath(self.site_packages / installed_path)
@@ -204,7 +202,7 @@ class Installation:
             return "y" if self.is_system(Path(name).name) else "n"
 
         def read_at_start() -> object:
-            return self.stand_in, set(self.site_packages.glob("*.pth"))
+            return self.stubs, set(self.site_packages.glob("*.pth"))
 
         if not (projects := self.requirements.with_module(name) if kind == "module" else [name]):
             return "n"
@@ -214,7 +212,7 @@ class Installation:
         return "y" if read_at_start() == before else "r"
 
     def _is_ours(self, path: Path) -> bool:
-        return path.parent == self.stand_in or str(path).startswith(self._roots)
+        return path.parent == self.stubs or str(path).startswith(self._roots)
 
     @cached_property
     def _roots(self) -> tuple[str, ...]:
@@ -231,7 +229,7 @@ class Installation:
     ) -> dict[str, str]:
         folders = [
             extra.get("LD_LIBRARY_PATH"),
-            *([self.stand_in] if driver_folders is None else driver_folders),
+            *([self.stubs] if driver_folders is None else driver_folders),
         ]
         search = ":".join(str(folder) for folder in folders if folder)
         return self.target.environment({**extra, **({"LD_LIBRARY_PATH": search} if search else {})})
@@ -241,7 +239,7 @@ class Installation:
 
     @cached_property
     def _real_driver(self) -> list[str] | None:
-        """The folders to add for this machine's driver, or None where the stand-in must serve."""
+        """The folders to add for this machine's driver, or None where the stubs are used."""
         if self.target.system:
             return None
         folders = driver.driver_folders_on_path()
@@ -285,7 +283,7 @@ def installed(
         venv.add_unpublished(wheel)
         newest = promised and max([promised, *filter(None, promises)])
         site = Installation(venv, jobs or process.usable_cores(), chosen.problems, waiting, newest, is_system)
-        site.renew_stand_in()
+        site.renew_stubs()
         yield site
 
 

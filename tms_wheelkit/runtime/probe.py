@@ -31,7 +31,7 @@ class LoadResult:
     mapped: list[Path] = field(default_factory=list)  # all that the process had afterwards
     # By the name that it was asked for under: each file that this step mapped.
     loaded: dict[str, Path] = field(default_factory=dict)
-    # Those of `loaded` that came from this machine or its Python, not from a wheel or the stand-in.
+    # Those of `loaded` that came from this machine or its Python, not from a wheel or the driver's stubs.
     outside: dict[str, Path] = field(default_factory=dict)
 
     @property
@@ -80,7 +80,7 @@ def run_probe(
     # -S: a .pth file could load something before a library that is to load alone.
     options = "-IS" if all(step.startswith("/") for step in plan.steps) else "-I"
 
-    def serve() -> tuple[int, str]:
+    def reply() -> tuple[int, str]:
         while line := questions.readline().strip():
             answers.write(answer(*ast.literal_eval(line.decode())).encode())
         return 0, ""
@@ -97,7 +97,7 @@ def run_probe(
 
     # Open both ways, a pipe neither waits for the other end nor ends with it.
     with (folder / "questions").open("r+b", 0) as questions, (folder / "answers").open("r+b", 0) as answers:
-        _, (status, said) = process.in_parallel(lambda work: work(), [serve, run], 2)
+        _, (status, said) = process.in_parallel(lambda work: work(), [reply, run], 2)
     return _read_journal(folder, plan, status, said)
 
 

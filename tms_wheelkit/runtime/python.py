@@ -32,7 +32,7 @@ _BUILD_VARIABLES = {
 
 
 class NoInterpreter(SettingsError):
-    """The channel has yet to get this Python for this processor."""
+    """The channel has yet to get this Python for this architecture."""
 
 
 @dataclass(frozen=True)

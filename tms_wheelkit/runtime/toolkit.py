@@ -171,7 +171,7 @@ def lay_out_cuda(
 ) -> str:
     """Fill `home` with a toolkit that can be moved, all but its driver stubs. Return the release's version.
 
-    `host` is the processor that nvcc will run on. `borrow_from` are site-packages folders whose NVIDIA
+    `host` is the architecture that nvcc will run on. `borrow_from` are site-packages folders whose NVIDIA
     libraries are used as they are, which saves downloading again what torch brought.
     """
     host = host or host_arch()
@@ -231,7 +231,7 @@ def _complete(home: Path, arch: Arch) -> None:
     for name in ("libcudadevrt.a", "libculibos.a"):
         if not (libraries / name).exists():
             (libraries / name).write_bytes(EMPTY_ARCHIVE)
-    # pip's packages have few static libraries. The shared one serves, and becomes a requirement of the wheel.
+    # pip's packages have few static libraries. The shared one is linked, and becomes a requirement of the wheel.
     for library in sorted(libraries.glob("*.so")):
         if not (static := libraries / f"{library.stem}_static.a").exists():
             static.write_text(f"INPUT ( {library.name} )\n")

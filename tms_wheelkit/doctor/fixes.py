@@ -1,4 +1,4 @@
-"""Problems, and the commands that cure them. Each command runs as it is in bash, zsh and fish."""
+"""Problems, and the commands that fix them. Each command runs as it is in bash, zsh and fish."""
 
 import re
 from collections.abc import Iterable
@@ -8,8 +8,8 @@ from tms_wheelkit.cuda.versions import OLDEST_BUILDABLE, CudaVersion
 from tms_wheelkit.report.model import Finding, Severity
 
 
-def problem(check: str, severity: Severity, subject: object, message: str, cure: str) -> Finding:
-    return Finding(check=check, severity=severity, subject=str(subject), message=message, fix=cure)
+def problem(check: str, severity: Severity, subject: object, message: str, fix: str) -> Finding:
+    return Finding(check=check, severity=severity, subject=str(subject), message=message, fix=fix)
 
 
 def quote(text: str | Path) -> str:

@@ -21,7 +21,7 @@ _CONFESSION = re.compile(r"(?i)\b(?:version placeholder|placeholder (?:package|p
 _STUB_BACKEND = re.compile(r"""(?m)^\s*build-backend\s*=\s*["'](?:wheel|nvidia)_stub\b""")
 
 
-def stand_in_kind(index: Index, file: IndexFile) -> Kind | None:
+def placeholder_kind(index: Index, file: IndexFile) -> Kind | None:
     if catalogue.real_name(file.name):
         # Should NVIDIA ever publish under such a name, its files will show it.
         return None if file.is_wheel and not index.layout(file).is_empty else "name"

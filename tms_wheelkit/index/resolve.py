@@ -10,7 +10,7 @@ from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.index import selection
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import Distribution, IndexFile, Platform, Problem, Resolution
-from tms_wheelkit.index.placeholders import stand_in_kind
+from tms_wheelkit.index.placeholders import placeholder_kind
 from tms_wheelkit.index.search import Candidates, Clash, Edge, Solution, search
 from tms_wheelkit.net import NotCached, UnusableFile
 from tms_wheelkit.platforms import ARCHES, promised_glibc
@@ -184,7 +184,7 @@ def _outcome(candidates: Candidates, solution: Solution, file: IndexFile) -> Dis
     edges = [edge for edge in solution.edges if edge.name == file.name]
     problem = _problem(edges[0])
     try:
-        if kind := stand_in_kind(index, file):
+        if kind := placeholder_kind(index, file):
             return _placeholder(candidates, edges[0], file, is_stub=kind == "stub")
         if not file.is_wheel:
             reason = why_no_wheel(candidates, index.listing(file.name).files(file.version))

@@ -17,7 +17,7 @@ from tms_wheelkit.analysis.requirements import name_of, supplied_majors
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import NetworkError
 from tms_wheelkit.index.model import Distribution, IndexFile
-from tms_wheelkit.index.placeholders import stand_in_kind
+from tms_wheelkit.index.placeholders import placeholder_kind
 from tms_wheelkit.index.resolve import resolve
 from tms_wheelkit.index.selection import choices
 from tms_wheelkit.report.model import Finding
@@ -76,7 +76,7 @@ class Fixes:
 
     def _fitting(self, name: str, version: Version) -> IndexFile | None:
         file = self._session.index.best_wheel(Requirement(f"{name}=={version}"), self._environment.platform)
-        return None if file is None or stand_in_kind(self._session.index, file) else file
+        return None if file is None or placeholder_kind(self._session.index, file) else file
 
     def build_command(self, name: str, version: Version | None) -> str:
         environment, release = self._environment, Version(version.public) if version else None

@@ -40,3 +40,25 @@ def test_the_cuda_of_a_release(version, requires, cuda):
 def test_gpus_as_torch_spells_them():
     gpus = [GpuTarget(90, "a"), GpuTarget(100, "f"), GpuTarget(100), GpuTarget(120, ptx=True)]
     assert torch.arch_list(gpus) == "9.0a;10.0;12.0+PTX"
+
+
+@pytest.mark.parametrize(
+    ("label", "minor"),
+    [
+        ("cu130torch2.11", (2, 11)),
+        ("torch2.9.1cxx11abiTRUE", (2, 9)),
+        ("torch_2.9", (2, 9)),
+        ("torch29.cu128", (2, 9)),
+        ("pt29cu128", (2, 9)),
+        ("pt210cu130", (2, 10)),
+        ("pt2.7.0cu128", (2, 7)),
+        ("torch270cu128", None),
+        ("torch211cu121", None),
+        ("torch2100cu130", None),
+        ("pt251cu124", None),
+        ("opt12", None),
+        ("cu130", None),
+    ],
+)
+def test_a_label_names_a_torch_only_where_it_has_one_reading(label, minor):
+    assert torch.minor_in_label(Version(f"1.0+{label}")) == minor

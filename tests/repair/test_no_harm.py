@@ -135,6 +135,7 @@ def test_torch_in_an_extra_is_bounded_there(tmp_path, torches):
         (CXX, "1.0+pt210cu128", False, "torch", "torch>=2.10,<2.11"),
         (CXX, "1.0+torch2.9", False, "torch>=2.9.1", "torch>=2.9.1,<2.10"),
         (CXX, "1.0+torch2.9", False, "torch==2.9.*", "torch==2.9.*"),
+        (CXX, "1.0+pt291cu128", False, "torch", "torch"),
         (CXX, "1.0+cu128", False, "torch", "torch"),
         (STABLE, "1.0+torch2.10", False, "torch>=2.0,<3", "torch>=2.10,<3"),
         (STABLE, "1.0", True, "torch", "torch>=2.10"),

@@ -31,6 +31,10 @@ _CXX_SYMBOL = re.compile(
     r"_Z(?:T[VISHW]|GV)?Z?N[KRO]*(?:2at|3c10|4c10d|5torch|6caffe2)\d"
     r"|(?:_Z\d+)?THP[A-Z]|_ZN8pybind116detail11type_casterIN(?:2at|3c10)\d"
 )
+# As in +cu130torch2.11, +torch2.9.1cxx11abiTRUE, +pt29cu128 and +pt210. Not +torch211, which may mean 2.1.1.
+_LABEL = re.compile(
+    r"torch\.?(\d)\.(\d+)|torch([12])(\d)(?!\.?\d)|(?<![a-z])pt([12])(?:\.(\d+)|(1?\d)(?!\.?\d))"
+)
 TorchAbi = Literal["c++", "stable"]
 
 
@@ -98,8 +102,10 @@ def _cuda_at_start(text: str) -> CudaVersion | None:
 
 def minor_in_label(version: Version) -> tuple[int, int] | None:
     """The torch that a local version such as +cu130torch2.9 or +pt210cu130 names."""
-    label = re.search(r"(?:torch|pt)(\d)\.?(\d{1,2})", version.local or "")
-    return (int(label[1]), int(label[2])) if label else None
+    if not (label := _LABEL.search(version.local or "")):
+        return None
+    major, minor = map(int, filter(None, label.groups()))
+    return major, minor
 
 
 def serves(torch_cuda: CudaVersion, build_cuda: CudaVersion) -> bool:

@@ -1,7 +1,6 @@
 """Whether a wheel that links torch must require it, and which releases."""
 
 import posixpath
-import re
 from collections.abc import Iterator, Sequence
 
 from packaging.requirements import Requirement
@@ -11,17 +10,13 @@ from packaging.version import Version
 from tms_wheelkit.analysis.bundled_libraries import release_of
 from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.analysis.wheel import WheelAnalysis
-from tms_wheelkit.cuda.torch import TORCH, abi_range, is_cxx_symbol, is_torch_library, torch_abi
+from tms_wheelkit.cuda.torch import TORCH, abi_range, is_cxx_symbol, is_torch_library, minor_in_label, torch_abi
 from tms_wheelkit.index.libraries import library_facts
 from tms_wheelkit.index.selection import applies, choices, is_pinned
 from tms_wheelkit.repair import sbom
 from tms_wheelkit.repair.draft import Requires, reworded
 from tms_wheelkit.repair.main_path import is_optional
 
-# As in +cu130torch2.11, +torch2.9.1cxx11abiTRUE and +pt29cu128.
-_LABEL = re.compile(
-    r"torch\.?([12])\.(\d+)|(?:torch|(?<![a-z])pt)([12])(\d)(?![\d.])|(?<![a-z])pt([12])(\d\d)(?!\d)"
-)
 _PATCHES = range(10)
 
 
@@ -72,13 +67,13 @@ def _recorded(wheel: WheelAnalysis) -> list[Version]:
 
 
 def _labelled(wheel: WheelAnalysis, authors: SpecifierSet) -> list[Version]:
-    label = _LABEL.search(wheel.inventory.version.local or "")
-    return _start_of(Version(".".join(filter(None, label.groups()))), authors) if label else []
+    minor = minor_in_label(wheel.inventory.version)
+    return _start_of(minor, authors) if minor else []
 
 
-def _start_of(minor: Version, authors: SpecifierSet) -> list[Version]:
+def _start_of(minor: tuple[int, ...], authors: SpecifierSet) -> list[Version]:
     """The minor's first release that the author admits; nothing if there is no other minor to shut out."""
-    major, number = minor.release[:2]
+    major, number = minor
     around = (
         f"{major}.{n}.{patch}" for n in (max(number - 1, 0), number + 1) if n != number for patch in _PATCHES
     )
@@ -108,7 +103,7 @@ def _by_symbols(wheel: WheelAnalysis, authors: SpecifierSet, *, is_stable: bool)
             fitting = [version]
         elif fitting:
             break
-    return _start_of(fitting[0], authors) if fitting else []
+    return _start_of(fitting[0].release[:2], authors) if fitting else []
 
 
 def _torch_symbols(wheel: WheelAnalysis) -> set[str]:

@@ -62,3 +62,16 @@ def test_gpus_as_torch_spells_them():
 )
 def test_a_label_names_a_torch_only_where_it_has_one_reading(label, minor):
     assert torch.minor_in_label(Version(f"1.0+{label}")) == minor
+
+
+@pytest.mark.parametrize(
+    ("line", "named", "is_admitted"),
+    [
+        ("torch==2.9.1", "2.9", True),
+        ("torch>=2.9.1,<2.9.2", "2.9", True),
+        ("torch==2.9.1", "2.9.0", False),
+        ("torch==2.9.1", "2.10", False),
+    ],
+)
+def test_a_minor_release_means_any_of_its_patches(line, named, is_admitted):
+    assert torch.admits_named([Requirement(line)], named) == is_admitted

@@ -151,8 +151,8 @@ def build_variables(cuda: CudaVersion, gpus: Sequence[GpuTarget]) -> dict[str, s
 
 
 def admits_named(requires: Iterable[Requirement], version: str) -> bool:
-    """Whether a wheel with these requirements takes a --torch. For 2.11, its first patch or a late one will do."""
-    releases = [version, f"{version}.99"] if version.count(".") == 1 else [version]
+    """Whether a wheel with these requirements takes a --torch. For 2.11, any patch will do."""
+    releases = [f"{version}.{patch}" for patch in range(100)] if version.count(".") == 1 else [version]
     bounds = (each.specifier for each in requires if canonicalize_name(each.name) == TORCH)
     return all(any(bound.filter(releases)) for bound in bounds)
 

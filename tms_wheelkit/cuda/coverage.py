@@ -9,8 +9,8 @@ from tms_wheelkit.cuda.versions import CudaVersion
 
 Support = Literal["native", "jit", "partial", "unsupported"]
 _BEST_FIRST: tuple[Support, ...] = ("native", "jit", "partial", "unsupported")
-# A PTX ISA's major is its toolkit's less four, and so is its minor, but for these toolkits.
-_ISA_MINOR = {(12, 6): 5, (12, 8): 7, (12, 9): 8}
+# A PTX ISA's major is its toolkit's less four, and so is its minor, but for these. 12.7 is a driver only.
+_ISA_MINOR = {(12, 6): 5, (12, 7): 6, (12, 8): 7, (12, 9): 8}
 
 # Their machine code runs on no other GPU, and before this CUDA they run no other GPU's.
 _TEGRA, _TEGRA_UNIFIED = (53, 62, 72, 87, 110), (13, 2)

@@ -10,7 +10,14 @@ from packaging.version import Version
 from tms_wheelkit.analysis.bundled_libraries import release_of
 from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.analysis.wheel import WheelAnalysis
-from tms_wheelkit.cuda.torch import TORCH, abi_range, is_cxx_symbol, is_torch_library, minor_in_label, torch_abi
+from tms_wheelkit.cuda.torch import (
+    TORCH,
+    abi_range,
+    is_cxx_symbol,
+    is_torch_library,
+    minor_in_label,
+    torch_abi,
+)
 from tms_wheelkit.index.libraries import library_facts
 from tms_wheelkit.index.selection import applies, choices, is_pinned
 from tms_wheelkit.repair import sbom

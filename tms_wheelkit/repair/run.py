@@ -126,7 +126,7 @@ class Batch:
         release, metadata = self._release(survey), survey.inventory.metadata
         if survey.contents:
             plan = finish_plan(survey.contents[0], one_list(release))
-            return shrunk(plan, survey.inventory, survey.options, survey.session, scratch)
+            return shrunk(plan, survey.inventory, survey.options, survey.session, scratch, survey.unpacked)
         # A pure fallback wheel shares the release's list if it did before.
         if any(wheel.authors == frozenset(metadata.requires) for wheel in release):
             return plan_without_code(survey.inventory, one_list(release))

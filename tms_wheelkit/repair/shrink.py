@@ -22,6 +22,7 @@ from tms_wheelkit.report.words import counted, human_size, some
 from tms_wheelkit.session import Session
 from tms_wheelkit.wheel.contents import read_binary
 from tms_wheelkit.wheel.inventory import AddedFile, Inventory
+from tms_wheelkit.wheel.kept_libraries import KeptLibraries
 from tms_wheelkit.wheel.read import extract_member
 
 DEBUG_FOLDER = "debug"
@@ -29,13 +30,18 @@ _UNLINKED = (".a", ".o", ".cubin", ".fatbin", ".ptx")
 
 
 def shrunk(
-    plan: RepairPlan, inventory: Inventory, options: WheelOptions, session: Session, scratch: Path
+    plan: RepairPlan,
+    inventory: Inventory,
+    options: WheelOptions,
+    session: Session,
+    scratch: Path,
+    unpacked: KeptLibraries | None,
 ) -> RepairPlan:
     if not (options.keep_gpu or options.strip):
         return plan
     added, debug_files = dict(plan.changes.add), {}
     described = [*plan.described, *_unlinked(inventory, options)]
-    for name, copy in _copies(plan, inventory, options, scratch):
+    for name, copy in _copies(plan, inventory, options, scratch, unpacked):
         changes = [*_pruned(name, copy.source, options.keep_gpu)] if options.keep_gpu else []
         if options.strip and (elf := _read(copy.source)[0]) and elf.debug_size:
             # The folder keeps the name apart from the copy's. gdb looks for this name.
@@ -52,7 +58,11 @@ def shrunk(
 
 
 def _copies(
-    plan: RepairPlan, inventory: Inventory, options: WheelOptions, scratch: Path
+    plan: RepairPlan,
+    inventory: Inventory,
+    options: WheelOptions,
+    scratch: Path,
+    unpacked: KeptLibraries | None,
 ) -> Iterator[tuple[str, AddedFile]]:
     def place() -> Path:
         return Path(tempfile.mkdtemp(dir=scratch), "library")
@@ -60,7 +70,11 @@ def _copies(
     for member, elf in host_elves(inventory):
         has_excess = (options.keep_gpu and member.fatbins) or (options.strip and elf.debug_size)
         if has_excess and member.name not in plan.changes.remove and member.name not in plan.changes.add:
-            extract_member(inventory, member, path := place())
+            path = place()
+            if unpacked and (kept := unpacked.path_of(member.name)):
+                shutil.copyfile(kept, path)
+            else:
+                extract_member(inventory, member, path)
             yield member.name, AddedFile(path, mode=member.mode or 0o755)
     for name, file in plan.changes.add.items():
         yield name, file._replace(source=shutil.copyfile(file.source, place()))

@@ -58,6 +58,10 @@ class KeptLibraries:
         self._kept[entry.name] = kept = Kept(path, digest.digest(), inflated.runs)
         return kept
 
+    def path_of(self, name: str) -> Path | None:
+        """To read only: the writer still needs the file."""
+        return kept.path if (kept := self._kept.get(name)) else None
+
     def take(self, name: str) -> Kept | None:
         """The file is then the caller's to change."""
         return self._kept.pop(name, None)

@@ -69,26 +69,32 @@ def use_torchs_openmp(draft: Draft, resolved: ResolvedRequirements) -> None:
 
 def unlink_libpython(draft: Draft) -> None:
     """A module gets Python's symbols from the interpreter, which often has no libpython. Programs need theirs."""
-    wheel = draft.wheel
-    if not any(map(_LIBPYTHON.fullmatch, wheel.needed_names)):
+    own = draft.own
+    if not any(_is_libpython(name) for elf in own.values() for name in elf.needed):
         return
-    imported = _linked_from(wheel, [file for file, elf in wheel.own.items() if is_module(file.path, elf)])
-    embedding = _linked_from(wheel, [file for file, elf in wheel.own.items() if elf.kind == "executable"])
-    for file, elf in wheel.own.items():
-        is_for_import = is_module(file.path, elf) or (file in imported and file not in embedding)
-        if (library := draft.libraries.get(file.label)) and is_for_import and elf.kind == "library":
-            names = (name for name in elf.needed if _LIBPYTHON.fullmatch(posixpath.basename(name)))
-            if dropped := tuple(name for name in names if name not in elf.version_needs):
-                library.edit = replace(library.edit, remove_needed=dropped)
+    modules = [file for file, elf in own.items() if is_module(file.path, elf)]
+    programs = [file for file, elf in own.items() if elf.kind == "executable"]
+    for_import = (_linked_from(own, modules) - _linked_from(own, programs)).union(modules)
+    for file in for_import:
+        library = draft.libraries[file.label]
+        elf, edit = library.before, library.edit
+        dropped = tuple(name for name in elf.needed if _is_libpython(name) and name not in elf.version_needs)
+        if dropped and elf.kind == "library":
+            renamed = {old: new for old, new in edit.replace_needed.items() if old not in dropped}
+            library.edit = replace(edit, remove_needed=dropped, replace_needed=renamed)
 
 
-def _linked_from(wheel: WheelAnalysis, files: list[File]) -> set[File]:
-    """By name, since the search paths are yet to be mended."""
-    found = set(files)
-    for file in files:
-        names = map(posixpath.basename, wheel.own[file].needed)
-        files += (new := {each for name in names for each in wheel.own_by_name.get(name, ())} - found)
-        found |= new
+def _is_libpython(needed: str) -> bool:
+    return bool(_LIBPYTHON.fullmatch(posixpath.basename(needed)))
+
+
+def _linked_from(own: dict[File, Elf], roots: list[File]) -> set[File]:
+    """By name, since the search paths are yet to be fixed."""
+    found = new = set(roots)
+    while new:
+        names = {posixpath.basename(name) for file in new for name in own[file].needed}
+        new = {file for file, elf in own.items() if file.name in names or elf.soname in names} - found
+        found = found | new
     return found
 
 
@@ -99,7 +105,7 @@ def _take_out(draft: Draft, file: File, soname: str, reason: str) -> None:
         draft.relink(name, soname)
 
 
-def mend_needed_names(draft: Draft) -> None:
+def fix_needed_names(draft: Draft) -> None:
     """Point each DT_NEEDED at a file name that exists, where the linker or an earlier tool left another."""
     wheel = draft.wheel
     own, held = draft.own, draft.held
@@ -180,6 +186,8 @@ def copy_in(draft: Draft, resolved: ResolvedRequirements) -> None:
                 if source not in by_source:
                     by_source[source] = _add(draft, name, source, elf)
                 copied[name] = by_source[source]
+        if copied:
+            fix_needed_names(draft)  # those of the new copies
         for name, hashed in copied.items():
             draft.relink(name, hashed)
 

@@ -20,7 +20,7 @@ from tms_wheelkit.repair.draft import Draft, Library, Requires
 from tms_wheelkit.repair.libraries import (
     copy_in,
     drop_duplicates,
-    mend_needed_names,
+    fix_needed_names,
     unbundle,
     unlink_libpython,
     use_torchs_openmp,
@@ -58,13 +58,13 @@ def plan_contents(wheel: WheelAnalysis) -> tuple[Draft, Requires]:
     # Which torch it will require decides what can be unbundled.
     with_torch = Requires(list(wheel.inventory.metadata.requires), list(wheel.inventory.metadata.extras))
     require_torch(wheel, with_torch)
-    unlink_libpython(draft)
     unbundle(draft, with_torch.resolved(wheel))
     drop_duplicates(draft)
-    mend_needed_names(draft)
+    fix_needed_names(draft)
     requires = corrected(draft)
     use_torchs_openmp(draft, requires.resolved(wheel))
     copy_in(draft, requires.resolved(wheel))
+    unlink_libpython(draft)
     complete(draft, requires)
     return draft, requires
 

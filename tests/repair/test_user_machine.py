@@ -92,6 +92,16 @@ def test_libpython_is_dropped_from_modules_and_their_libraries_only(tmp_path):
     assert python in elf_in(repair(embedding)[1], "demo/run").needed
 
 
+@pytest.mark.parametrize("needed", ["libpython3.9.so.1.0", "/build/libdeep.so"])
+def test_a_library_that_is_copied_in_is_fixed_like_the_wheels_own(tmp_path, needed):
+    (libs := tmp_path / "libs").mkdir()
+    shutil.copy(library("libdeep.so", arch=ARCH), libs / "libdeep.so")
+    shutil.copy(library("libcore.so", needs=[needed], arch=ARCH), libs / "libcore.so")
+    wheel = make_wheel(tmp_path, {"demo/_C.so": module(needs=["libcore.so"], arch=ARCH)}, tag=TAG)
+    report, repaired = repaired_twice(wheel, lib_dir=libs)
+    assert report.ok and "demo.libs/libcore" in mapped(repaired, tmp_path)
+
+
 NUMPY_1 = ["numpy.core._multiarray_umath", "module compiled against ABI version 0x%x"]
 NUMPY_2 = ["numpy._core._multiarray_umath", *NUMPY_1]
 

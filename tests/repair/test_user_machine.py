@@ -102,6 +102,20 @@ def test_a_library_that_is_copied_in_is_fixed_like_the_wheels_own(tmp_path, need
     assert report.ok and "demo.libs/libcore" in mapped(repaired, tmp_path)
 
 
+@pytest.mark.parametrize(("line", "is_imported"), [("torch", True), ('torch; extra == "gpu"', False)])
+def test_preload_imports_torch_only_if_it_is_always_installed(tmp_path, line, is_imported):
+    torch = {"torch/__init__.py": "", "torch/lib/libc10.so": library("libc10.so", arch=ARCH)}
+    make_wheel(tmp_path / "index", torch, name="torch", tag=TAG)
+    files = {"demo/__init__.py": "", "demo/_C.so": module(needs=["libc10.so"], arch=ARCH)}
+    wheel = make_wheel(tmp_path, files, tag=TAG, requires=[line], headers=["Provides-Extra: gpu"])
+    report, repaired = repaired_twice(wheel, link_mode="preload", **local_index(tmp_path))
+    assert report.ok
+    site = install(repaired, tmp_path / "site", links=tmp_path / "index")
+    command = [sys.executable, "-S", "-c", "import demo, sys; print('torch' in sys.modules)"]
+    done = subprocess.run(command, cwd=site, capture_output=True, text=True)
+    assert done.stdout.strip() == str(is_imported), done.stderr
+
+
 NUMPY_1 = ["numpy.core._multiarray_umath", "module compiled against ABI version 0x%x"]
 NUMPY_2 = ["numpy._core._multiarray_umath", *NUMPY_1]
 

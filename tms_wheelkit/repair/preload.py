@@ -70,7 +70,8 @@ def _module(libraries: list[Library], sources: Sources) -> bytes:
     def add(library: Library, file: File, seen: set[File]) -> None:
         seen.add(file)
         if file.distribution and file.distribution.name == TORCH:
-            packages.add(TORCH)
+            if sources.is_always_installed(TORCH):
+                packages.add(TORCH)
             return
         for name in (*sources.needs_of(file), *companions(file)):
             if (other := sources.file_for(library, name)) and other.distribution and other not in seen:

@@ -32,6 +32,10 @@ class Sources:
     def was_found(self, library: Library, name: str) -> bool:
         return (library.path, name) in self._found_before
 
+    def is_always_installed(self, package: str) -> bool:
+        """False for one that only an extra brings."""
+        return any(distribution.name == package for distribution in self._resolved.base.installed)
+
     def file_for(self, library: Library, name: str) -> File | None:
         """Of several: the one that answered before, else the wheel's nearest, else that of the library's CUDA."""
         copies = self.tree.named(name)

@@ -148,11 +148,11 @@ def _describe_edit(draft: Draft, library: Library) -> None:
 
 
 def tagged_name(draft: Draft) -> str:
-    """A true manylinux tag stays. Otherwise it is 2_28, or later if the symbols ask for that."""
+    """--plat decides. Without it a true manylinux tag stays, and any other becomes 2_28 or what the symbols need."""
     wheel, inventory = draft.wheel, draft.wheel.inventory
     arch, tags = wheel.platform.arch, platform_tags(inventory)
-    own = draft.own
-    needs = (newest_system_need(elf, arch, {file.name for file in own}) for elf in own.values())
+    held = draft.held
+    needs = (newest_system_need(library.elf, arch, held) for library in draft.libraries.values())
     needed = max((need[0] for need in needs if need), default=(2, 0))
     promised = promised_glibc(tags)
     is_true = (

@@ -129,7 +129,7 @@ def test_every_library_of_cuda_12_and_later_has_facts():
 
 
 def check_against_the_wheel(line, arch):
-    """pyelftools reads the published libraries, so that our reader is not its own judge."""
+    """pyelftools reads the published libraries, so that our reader is not its own reference."""
     requirement = Requirement(line)
     package = catalogue.package_named(requirement.name)
     with open_index(Settings()) as index:

@@ -1,4 +1,4 @@
-"""Fatbins from nvcc, with cuobjdump as the judge; and damaged ones."""
+"""Fatbins from nvcc, with cuobjdump as the reference; and damaged ones."""
 
 import functools
 import re

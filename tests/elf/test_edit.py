@@ -1,4 +1,4 @@
-"""Edited files, judged by the real loader and by binutils."""
+"""Edited files, checked by the real loader and by binutils."""
 
 import shutil
 import subprocess

@@ -1,4 +1,4 @@
-"""ELF facts, with pyelftools as the judge."""
+"""ELF facts, with pyelftools as the reference."""
 
 import subprocess
 import sys
@@ -13,7 +13,7 @@ from tms_wheelkit.elf.facts import Import, Segment
 from tms_wheelkit.elf.image import PIECE_SIZE
 from tms_wheelkit.elf.read import read_elf, read_elf_stream
 
-both_processors = pytest.mark.parametrize("arch", ["aarch64", "x86_64"])
+both_architectures = pytest.mark.parametrize("arch", ["aarch64", "x86_64"])
 RICH = """
 #include <math.h>
 #include <stdio.h>
@@ -27,7 +27,7 @@ def system_library(arch, name):
     return compilers(arch).sysroot / "lib64" / name
 
 
-def judged(path):
+def expected_facts(path):
     """The same facts by way of the section headers, which the reader does not use for them."""
     with path.open("rb") as file:
         elf = ELFFile(file)
@@ -75,11 +75,11 @@ def assert_agrees(path):
         "exports": elf.symbols.exports,
         "versions": elf.versions,
         "version_needs": {(name, file) for file, names in elf.version_needs.items() for name in names},
-    } == judged(path)
+    } == expected_facts(path)
     return elf
 
 
-@both_processors
+@both_architectures
 @pytest.mark.parametrize("hash_style", ["gnu", "sysv"])
 def test_facts_agree_with_pyelftools_and_survive_stripping(arch, hash_style, tmp_path):
     path = library("libx.so.1", source=RICH, flags=["-lm", f"-Wl,--hash-style={hash_style}"], arch=arch)
@@ -90,7 +90,7 @@ def test_facts_agree_with_pyelftools_and_survive_stripping(arch, hash_style, tmp
     assert read_elf(ElfBytes(path).without_sections().saved(tmp_path / "bare")) == elf
 
 
-@both_processors
+@both_architectures
 def test_a_system_library_agrees_with_pyelftools(arch):
     assert "GLIBC_2.27" in assert_agrees(system_library(arch, "libm.so.6")).versions
 
@@ -129,7 +129,7 @@ def test_an_empty_runpath_string_has_no_entries(tmp_path):
     assert read_elf(path).runpath == ()
 
 
-@both_processors
+@both_architectures
 def test_kinds(arch, tmp_path):
     pie = program(flags=["-pie"], arch=arch)
     with_interpreter = 'const char i[] __attribute__((section(".interp"))) = "/lib/ld.so";'
@@ -168,7 +168,7 @@ def test_a_big_endian_library():
     assert "answer" in elf.symbols.exports
 
 
-@both_processors
+@both_architectures
 def test_executable_stack(arch, tmp_path):
     assert read_elf(library(flags=["-Wl,-z,execstack"], arch=arch)).stack_is_executable
     assert not read_elf(library(arch=arch)).stack_is_executable
@@ -176,7 +176,7 @@ def test_executable_stack(arch, tmp_path):
     assert read_elf(unmarked).stack_is_executable == (arch == "x86_64")
 
 
-@both_processors
+@both_architectures
 @pytest.mark.parametrize(
     ("declarations", "size"),
     [

@@ -97,7 +97,7 @@ def test_a_copy_that_is_opened_by_its_own_name_stays_with_its_package(tmp_path, 
     assert report.wheels[0].requires == (() if stays else (RUNTIME.replace("runtime", "nvrtc"),))
 
 
-def test_a_copy_that_pip_has_only_for_the_other_processor_stays(tmp_path):
+def test_a_copy_that_pip_has_only_for_the_other_architecture_stays(tmp_path):
     files = {"demo/_C.so": module(needs=["libcudnn.so.8"]), "demo/libcudnn.so.8": library("libcudnn.so.8")}
     report, repaired = repair(make_wheel(tmp_path, files), cuda="12.4")
     assert (report.ok, report.wheels[0].requires, "demo/libcudnn.so.8" in members_of(repaired)) == (

@@ -63,7 +63,7 @@ def test_what_a_requirements_library_links_is_required_too(tmp_path, before, aft
         ("libcudart.so.12", "nvidia-cuda-runtime-cu12==12.1.105", "nvidia-cuda-runtime-cu12>=12.0,<13"),
     ],
 )
-def test_a_line_that_fits_only_the_other_processor_stays_its_own(tmp_path, needs, line, added):
+def test_a_line_that_fits_only_the_other_architecture_stays_its_own(tmp_path, needs, line, added):
     wheel = cuda_wheel(tmp_path, needs=[needs], requires=[f"{line}; {X86}"])
     assert lines_after(wheel) == [f"{line}; {X86}", f"{added}; {LINUX} and {ARM}"]
 
@@ -131,7 +131,7 @@ def test_each_wheel_keeps_exactly_its_own_lines(having):
     assert [applies(shared, platform) for platform in platforms] == list(map(bool, lists))
 
 
-def test_a_hidden_placeholder_becomes_one_line_for_both_processors(tmp_path):
+def test_a_hidden_placeholder_becomes_one_line_for_both_architectures(tmp_path):
     requires = [f"nvidia-cuda-runtime-cu13; {X86}"]
     cuda_wheel(tmp_path, requires=requires)
     make_wheel(tmp_path, {"demo/_C.so": module(needs=[CUDART], arch="x86_64")}, tag=X86_64, requires=requires)

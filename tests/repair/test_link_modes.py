@@ -49,7 +49,7 @@ def test_nvrtc_compiles_a_kernel(tmp_path, mode, compiles):
             "print([l.split()[-1] for l in open('/proc/self/maps') if 'builtins' in l][:1])"
         )
         status, builtins = answer.stdout.splitlines()
-    # A CUDA install on this machine could stand in for pip's builtins, so the file is what counts.
+    # A CUDA install on this machine could replace pip's builtins, so the file is what counts.
     assert (status == "0" and "site-packages/nvidia/" in builtins) == compiles, answer
 
 

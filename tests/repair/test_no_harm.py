@@ -39,7 +39,9 @@ def bundling(folder, symbol, name="libcudart-1a2b3c4d.so.13.3.29", **options):
 @pytest.mark.parametrize(
     ("symbol", "floor"), [("cudaOld", "13.0"), ("cudaNewer", "13.0.96"), ("cudaNewest", None)]
 )
-def test_the_floor_comes_from_the_symbols_and_never_shuts_torch_out(tmp_path, index, symbol, floor, cuda):
+def test_the_lower_bound_comes_from_the_symbols_and_never_shuts_torch_out(
+    tmp_path, index, symbol, floor, cuda
+):
     wheel = bundling(tmp_path, symbol)
     report, repaired = repaired_twice(wheel, cuda=cuda, **index)
     assert report.wheels[0].requires == ((f"nvidia-cuda-runtime>={floor},<14; {LINUX}",) if floor else ())
@@ -147,7 +149,7 @@ def test_the_releases_of_torch_that_are_admitted(tmp_path, torches, symbol, vers
     assert (report.ok, report.wheels[0].requires) == (True, (after,))
 
 
-def test_a_stable_extension_that_was_built_here_gets_a_floor(tmp_path, torches):
+def test_a_stable_extension_that_was_built_here_gets_a_lower_bound(tmp_path, torches):
     report, _ = repaired_twice(
         marked(extension(tmp_path, STABLE), built_against=("torch==2.10.0",)).path, **torches
     )

@@ -1,4 +1,4 @@
-"""Repair's promises on generated graphs of libraries, with the real loader as the judge."""
+"""Repair's promises on generated graphs of libraries, with the real loader as the reference."""
 
 import os
 import posixpath
@@ -45,9 +45,9 @@ def built(node):
 def graphs(draw):
     """Cycles occur, and so does a second library of one name."""
     names = [f"lib{letter}.so" for letter in "abde"[: draw(st.integers(2, 4))]]
-    twins = draw(st.lists(st.sampled_from([*names, "libdeeper.so"]), max_size=1))
+    doubled = draw(st.lists(st.sampled_from([*names, "libdeeper.so"]), max_size=1))
     nodes = {}
-    for name in names + twins:
+    for name in names + doubled:
         folder = draw(st.sampled_from(FOLDERS))
         others = [other for other in (*names, "libdep.so", COPIED_IN) if other != name]
         needs = draw(st.lists(st.sampled_from(others), max_size=3, unique=True)) if name in names else []

@@ -26,7 +26,7 @@ print(platform.machine(), *mapped)
 
 def test_broken_torch_imports_and_multiplies_with_only_its_own_requirements(tmp_path):
     report, repaired = repair(broken_torch(), output_dir=tmp_path / "once", max_size="1GiB")
-    # The range admits a cuSPARSE that a stale LD_LIBRARY_PATH can break, which only --link-mode rpath cures.
+    # The range admits a cuSPARSE that a stale LD_LIBRARY_PATH can break, which only --link-mode rpath fixes.
     assert {f.subject for f in report.findings if f.severity != "note"} == {"libnvJitLink.so.13"}
     assert report.ok
     assert repaired.stat().st_size <= 1.005 * broken_torch().stat().st_size

@@ -69,7 +69,7 @@ def test_the_line_for_cudart(tmp_path, before, after):
         ("12.9", ["libcurand.so.10"], ["nvidia-curand-cu12>=10.3.10.19,<11"]),
     ],
 )
-def test_floors_come_from_the_toolkit_that_was_built_with(tmp_path, cuda, needs, lines):
+def test_lower_bounds_come_from_the_toolkit_that_was_built_with(tmp_path, cuda, needs, lines):
     _, repaired = repair(cuda_wheel(tmp_path, needs=needs, requires=()), cuda=cuda)
     assert header_values(repaired) == [f"{line}; {LINUX}" for line in lines]
 

@@ -37,7 +37,7 @@ def test_every_file_loads_first_and_alone_afterwards(tmp_path):
     }
 
 
-def test_entries_that_may_serve_stay_and_those_for_another_cuda_go(tmp_path):
+def test_entries_that_may_be_used_stay_and_those_for_another_cuda_go(tmp_path):
     wheel = cuda_wheel(tmp_path, runpath="${ORIGIN}:$ORIGIN/../plugins:$ORIGIN/../nvidia/cuda_runtime/lib")
     assert elf_in(repair(wheel)[1], "demo/_C.so").runpath == ("${ORIGIN}", "$ORIGIN/../plugins", TO_CU13)
 
@@ -79,10 +79,10 @@ def test_every_folder_that_a_range_admits_is_written(tmp_path):
 
 def test_a_new_folder_does_not_hide_the_copy_that_was_in_use(tmp_path):
     files = {
-        "demo/_C.so": module(needs=["libmiddle.so", "libtwin.so"], rpath="$ORIGIN/lib"),
-        "demo/lib/libmiddle.so": library("libmiddle.so", needs=["libfar.so", "libtwin.so"]),
-        "demo/lib/libtwin.so": library("libtwin.so"),
-        "far/libtwin.so": library("libtwin.so", source=""),
+        "demo/_C.so": module(needs=["libmiddle.so", "libdouble.so"], rpath="$ORIGIN/lib"),
+        "demo/lib/libmiddle.so": library("libmiddle.so", needs=["libfar.so", "libdouble.so"]),
+        "demo/lib/libdouble.so": library("libdouble.so"),
+        "far/libdouble.so": library("libdouble.so", source=""),
         "far/libfar.so": library("libfar.so"),
     }
     _, repaired = repair(make_wheel(tmp_path, files))

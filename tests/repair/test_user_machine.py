@@ -1,4 +1,4 @@
-"""Faults that show only on the user's machine, judged by uv, the loader and the interpreter."""
+"""Faults that show only on the user's machine, checked by uv, the loader and the interpreter."""
 
 import shutil
 import subprocess

@@ -23,8 +23,8 @@ PACKED = compress(TEXT, 8)
 INFO = "demo-1.0.dist-info"
 METADATA = "Metadata-Version: 2.4\nName: demo\nVersion: 1.0\n"
 WHEEL = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-# What becomes of the wheel: an error that repair cures, one that it cannot cure, or a warning.
-CURED, LASTING, WARNING = "cured", "lasting", "warning"
+# What becomes of the wheel: an error that repair fixes, one that it cannot fix, or a warning.
+FIXED, LASTING, WARNING = "fixed", "lasting", "warning"
 
 
 def hashed(data, algorithm="sha256"):
@@ -86,33 +86,33 @@ ORDINARY = {
     "one member at 1000 to 1": packed({"demo/zeros": bytes(1 << 20)}),
 }
 ARCHIVE_FAULTS = {
-    "trailing": (packed() + b"junk", "4 bytes of trailing data", CURED),
-    "leading": (b"#!/bin/sh\n" + packed(), "10 bytes of leading data", CURED),
-    "two archives": (packed() + packed(), "leading data", CURED),
-    "gap": (changed(after=b"hidden"), "followed by 6 bytes", CURED),
-    "descriptor": (changed(flags=8, local_crc=0, local_size=0, after=DESCRIPTOR), "data descriptor", CURED),
-    "same twice": (raw_zip([(A, TEXT), *members().items()]), "duplicate name", CURED),
+    "trailing": (packed() + b"junk", "4 bytes of trailing data", FIXED),
+    "leading": (b"#!/bin/sh\n" + packed(), "10 bytes of leading data", FIXED),
+    "two archives": (packed() + packed(), "leading data", FIXED),
+    "gap": (changed(after=b"hidden"), "followed by 6 bytes", FIXED),
+    "descriptor": (changed(flags=8, local_crc=0, local_size=0, after=DESCRIPTOR), "data descriptor", FIXED),
+    "same twice": (raw_zip([(A, TEXT), *members().items()]), "duplicate name", FIXED),
     "different twice": (raw_zip([(A, b"old"), *members().items()]), "different contents", LASTING),
-    "local name": (changed(local_name=b"demo/b.py"), "on its name", CURED),
-    "local size": (changed(local_size=1), "on its sizes", CURED),
-    "local method": (changed(local_method=0), "on its compression method", CURED),
-    "local CRC": (changed(local_crc=1), "on its CRC", CURED),
-    "count": (raw_zip(members(), end={"count": 9}), "states 9 members", CURED),
-    "locator": (raw_zip(members(), zip64=True, end={"locator": 1}), "end records that disagree", CURED),
-    "offset in a local ZIP64 field": (changed(local_extra=zip64_field(1 << 31)), "wrong ZIP64 field", CURED),
-    "stale directory ZIP64 field": (changed(central_extra=zip64_field(7)), "does not call for", CURED),
-    "needless directory ZIP64 field": (changed(central_extra=SIZES), "does not call for", CURED),
-    "spare local ZIP64 value": (changed(local_size=FULL, local_extra=SIZES), "wrong ZIP64 field", CURED),
-    "ZIP64 twice": (changed(local_extra=SIZES * 2), "twice", CURED),
-    "broken extra": (changed(local_extra=b"UT\x09\0a"), "malformed extra", CURED),
-    "second name": (changed(extra=b"up\6\0\1\0\0\0\0b"), "second name", CURED),
-    "member comment": (changed(comment=b"hello"), "comment", CURED),
-    "bzip2": (changed(method=zipfile.ZIP_BZIP2), "bzip2", CURED),
-    "LZMA": (changed(method=zipfile.ZIP_LZMA), "LZMA", CURED),
-    "unmarked UTF-8": (with_file("é", flags=0), "not marked", CURED),
-    "unmarked local UTF-8": (with_file("é", local_flags=0), "not marked", CURED),
-    "strong encryption flag": (changed(flags=0x40), "ZIP features", CURED),
-    "future ZIP version": (changed(version=99), "ZIP features", CURED),
+    "local name": (changed(local_name=b"demo/b.py"), "on its name", FIXED),
+    "local size": (changed(local_size=1), "on its sizes", FIXED),
+    "local method": (changed(local_method=0), "on its compression method", FIXED),
+    "local CRC": (changed(local_crc=1), "on its CRC", FIXED),
+    "count": (raw_zip(members(), end={"count": 9}), "states 9 members", FIXED),
+    "locator": (raw_zip(members(), zip64=True, end={"locator": 1}), "end records that disagree", FIXED),
+    "offset in a local ZIP64 field": (changed(local_extra=zip64_field(1 << 31)), "wrong ZIP64 field", FIXED),
+    "stale directory ZIP64 field": (changed(central_extra=zip64_field(7)), "does not call for", FIXED),
+    "needless directory ZIP64 field": (changed(central_extra=SIZES), "does not call for", FIXED),
+    "spare local ZIP64 value": (changed(local_size=FULL, local_extra=SIZES), "wrong ZIP64 field", FIXED),
+    "ZIP64 twice": (changed(local_extra=SIZES * 2), "twice", FIXED),
+    "broken extra": (changed(local_extra=b"UT\x09\0a"), "malformed extra", FIXED),
+    "second name": (changed(extra=b"up\6\0\1\0\0\0\0b"), "second name", FIXED),
+    "member comment": (changed(comment=b"hello"), "comment", FIXED),
+    "bzip2": (changed(method=zipfile.ZIP_BZIP2), "bzip2", FIXED),
+    "LZMA": (changed(method=zipfile.ZIP_LZMA), "LZMA", FIXED),
+    "unmarked UTF-8": (with_file("é", flags=0), "not marked", FIXED),
+    "unmarked local UTF-8": (with_file("é", local_flags=0), "not marked", FIXED),
+    "strong encryption flag": (changed(flags=0x40), "ZIP features", FIXED),
+    "future ZIP version": (changed(version=99), "ZIP features", FIXED),
     "zstd": (changed(method=93), "method 93", LASTING),
     "encrypted": (changed(flags=1), "encrypted", LASTING),
     "CRC": (changed(crc=1), "CRC check", LASTING),
@@ -157,16 +157,16 @@ RECORD_FAULTS = {
     "stale": (raw_zip(members() | {A: b"patched"}), "does not match its hash", LASTING),
     "stale sha512": (packed(rows={A: f"{hashed(b'', 'sha512')},"}), "does not match its hash", LASTING),
     "stale md5": (packed(rows={A: f"{hashed(b'', 'md5')},"}), "does not match its hash", LASTING),
-    "md5": (packed(rows={A: f"{hashed(TEXT, 'md5')},"}), "sha256 or better", CURED),
+    "md5": (packed(rows={A: f"{hashed(TEXT, 'md5')},"}), "sha256 or better", FIXED),
     "unknown algorithm": (packed(rows={A: "rot13=abc,"}), "unknown algorithm", LASTING),
     "hexadecimal": (packed(rows={A: f"sha256={hashlib.sha256(TEXT).hexdigest()},"}), "base64", WARNING),
-    "size": (packed(rows={A: f"{hashed(TEXT)},1"}), "size in RECORD is 1", CURED),
-    "no hash": (packed(rows={A: ","}), "no hash", CURED),
-    "two fields": (packed(rows={A: hashed(TEXT)}), "2 fields on line 1", CURED),
-    "unlisted": (packed(rows={A: None}), "not listed", CURED),
+    "size": (packed(rows={A: f"{hashed(TEXT)},1"}), "size in RECORD is 1", FIXED),
+    "no hash": (packed(rows={A: ","}), "no hash", FIXED),
+    "two fields": (packed(rows={A: hashed(TEXT)}), "2 fields on line 1", FIXED),
+    "unlisted": (packed(rows={A: None}), "not listed", FIXED),
     "lost": (packed(rows={"demo/b.so": f"{hashed(b'')},0"}), "missing from the wheel", LASTING),
     "listed directory": (packed(rows={"demo/": ","}), "is a directory", WARNING),
-    "no RECORD": (raw_zip(list(members().items())[:-1]), "is missing", CURED),
+    "no RECORD": (raw_zip(list(members().items())[:-1]), "is missing", FIXED),
     "binary RECORD": (raw_zip(members() | {f"{INFO}/RECORD": b"\xff"}), "UTF-8", LASTING),
 }
 
@@ -174,7 +174,7 @@ RECORD_FAULTS = {
 def only_defect(path):
     (defect,) = read_wheel(path).defects
     assert defect.fix
-    outcome = WARNING if not defect.fatal else CURED if defect.cured_by_rewrite else LASTING
+    outcome = WARNING if not defect.fatal else FIXED if defect.cured_by_rewrite else LASTING
     return defect, outcome
 
 

@@ -1,4 +1,4 @@
-"""What a rewritten wheel holds, judged by zipfile, `wheel`, pip and uv."""
+"""What a rewritten wheel holds, checked by zipfile, `wheel`, pip and uv."""
 
 import hashlib
 import os

@@ -1,4 +1,4 @@
-"""The splicer, judged by the standard library's zlib."""
+"""The splicer, checked by the standard library's zlib."""
 
 import io
 import random
@@ -52,9 +52,9 @@ def spliced(stream, old, new, *, shortest_run=1 << 15, chunk=MIB, workers=2):
     with ThreadPoolExecutor(workers) as pool:
         parts = list(splice(inflated.runs, io.BytesIO(new), Deflater(pool, workers)))
     result = b"".join(stream[p.start : p.end] if isinstance(p, Copy) else p for p in parts)
-    judge = zlib.decompressobj(-15)
-    assert judge.decompress(result) == new
-    assert judge.eof and not judge.unused_data
+    inflater = zlib.decompressobj(-15)
+    assert inflater.decompress(result) == new
+    assert inflater.eof and not inflater.unused_data
     return result, sum(p.end - p.start for p in parts if isinstance(p, Copy)) / len(stream)
 
 

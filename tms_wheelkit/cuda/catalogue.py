@@ -34,8 +34,8 @@ class Package:
     """One of NVIDIA's packages for pip."""
 
     name: NormalizedName
-    component: str  # the same for the twins of each CUDA major
-    cuda_major: int | None  # None for libraries that run on the processor
+    component: str  # its name without nvidia- and -cu12, so the same for each CUDA major
+    cuda_major: int | None  # None for libraries that run on the CPU
     in_toolkit: bool
     arches: tuple[Arch, ...]
     folders: tuple[str, ...]  # from site-packages: every one that any version uses, the newest's first
@@ -154,7 +154,7 @@ def is_nvidia(soname: str) -> bool:
 
 
 def real_name(placeholder_name: str) -> str | None:
-    """The package that is meant by a name under which NVIDIA publishes only a stand-in."""
+    """The package that is meant by a name under which NVIDIA publishes only a placeholder."""
     name = canonicalize_name(placeholder_name)
     parts = re.fullmatch(r"(.+?)(?:-cu(\d\d)\d?)?", name)
     if name in packages() or not parts or not parts[2]:

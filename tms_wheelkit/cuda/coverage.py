@@ -46,7 +46,7 @@ def toolkit_of_isa(isa: tuple[int, int]) -> CudaVersion:
 
 
 class DeviceLibraries:
-    """A wheel's fatbins, by file. Coverage is judged per fatbin: one kernel without code fails its launch."""
+    """A wheel's fatbins, by file. Coverage is decided per fatbin: one kernel without code fails its launch."""
 
     def __init__(self, fatbins: Mapping[str, Sequence[Fatbin]], toolkit: tuple[int, int] = (0, 0)) -> None:
         """`toolkit` is the oldest CUDA release that they can have been built with."""
@@ -77,8 +77,8 @@ class DeviceLibraries:
     def coverage(self, sm: int) -> Coverage:
         alternatives: dict[str, list[Coverage]] = {}
         for name in self._files:
-            if judged := self._of_file(name, sm):
-                alternatives.setdefault(without_cuda_version(name), []).append(judged)
+            if of_file := self._of_file(name, sm):
+                alternatives.setdefault(without_cuda_version(name), []).append(of_file)
         best = [
             min(group, key=lambda c: (_BEST_FIRST.index(c.support), c.ptx_isa or ()))
             for group in alternatives.values()
@@ -89,9 +89,9 @@ class DeviceLibraries:
         return [code for code in fatbin if runs_on(code, sm, self._toolkit)]
 
     def _of_file(self, name: str, sm: int) -> Coverage | None:
-        judged = [(is_specific(kind), _of_fatbin(name, self._usable(kind, sm))) for kind in self._files[name]]
+        parts = [(is_specific(kind), _of_fatbin(name, self._usable(kind, sm))) for kind in self._files[name]]
         # A fatbin for certain GPUs only is chosen at run time beside others, so no other GPU misses it.
-        counted = [c for specific, c in judged if not specific or c.support != "unsupported"]
+        counted = [c for specific, c in parts if not specific or c.support != "unsupported"]
         return _combined(counted) if counted else None
 
 

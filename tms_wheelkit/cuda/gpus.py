@@ -110,7 +110,7 @@ def targets_for_toolkit(
 ) -> tuple[GpuTarget, ...]:
     """What to compile for, given the numbers in the toolkit's `nvcc --list-gpu-code`.
 
-    With nothing wanted: the processor's usual GPUs that the toolkit serves, and PTX for the newest.
+    With nothing wanted: the architecture's usual GPUs that the toolkit supports, and PTX for the newest.
     """
 
     def number(sm: int) -> int | None:

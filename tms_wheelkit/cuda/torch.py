@@ -72,7 +72,7 @@ class InstalledTorch(NamedTuple):
 
 
 def installed_torch(site_packages: Path) -> InstalledTorch | None:
-    """From its version.py, since importing it takes seconds and it may be for another processor."""
+    """From its version.py, since importing it takes seconds and it may be for another architecture."""
     try:
         text = (site_packages / TORCH / "version.py").read_text("utf-8", errors="replace")
     except OSError:

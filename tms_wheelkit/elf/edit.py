@@ -51,7 +51,7 @@ def apply_edit(path: Path, edit: ElfEdit, *, name: str | None = None, facts: Elf
 
 def _editable(elf: Elf | None, name: str) -> Elf:
     if elf is not None and elf.defects:
-        raise InputError(f"cannot edit {name}: {elf.defects[0]}", fix="rebuild it from source")
+        raise InputError(f"cannot edit {name}: it {elf.defects[0]}", fix="rebuild it from source")
     if elf is None or not elf.is_dynamic:
         raise InputError(
             f"cannot edit {name}: it is not a shared library or a dynamically linked program",
@@ -119,7 +119,7 @@ def find_patchelf() -> Path:
 
 
 def _problems(before: Elf, wanted: Elf, after: Elf) -> Iterator[str]:
-    yield from after.defects
+    yield from (f"it {defect}" for defect in after.defects)
     for fact in ("kind", "soname", "needed", "rpath", "runpath", "stack_is_executable", "versions"):
         if getattr(after, fact) != getattr(wanted, fact):
             yield f"its {fact.replace('_', ' ')} is {getattr(after, fact)}, not {getattr(wanted, fact)}"

@@ -21,8 +21,8 @@ _MAX_SECTION_NAME = 64  # longer than any that we look for
 _EXTENDED_INDEX = 0xFFFF
 # Code for these is loaded by a driver or the kernel, never by ld.so.
 ACCELERATORS = {0: "none", 164: "hexagon", 190: "cuda", 205: "intelgt", 224: "amdgpu", 247: "bpf"}
-_PROCESSORS = {3: "i686", 8: "mips", 20: "ppc", 40: "armv7l", 43: "sparc64", 258: "loongarch64"}
-_PROCESSORS_BY_FORM = {
+_ARCHITECTURES = {3: "i686", 8: "mips", 20: "ppc", 40: "armv7l", 43: "sparc64", 258: "loongarch64"}
+_ARCHITECTURES_BY_FORM = {
     (21, 64, "<"): "ppc64le",
     (21, 64, ">"): "ppc64",
     (22, 64, ">"): "s390x",
@@ -129,8 +129,8 @@ class Image:
     def machine(self) -> str:
         number = self.header.machine
         return (
-            _PROCESSORS_BY_FORM.get((number, self.bits, self.order))
-            or _PROCESSORS.get(number)
+            _ARCHITECTURES_BY_FORM.get((number, self.bits, self.order))
+            or _ARCHITECTURES.get(number)
             or ACCELERATORS.get(number, f"machine {number}")
         )
 

@@ -160,7 +160,7 @@ def read_elf_source(source: Source) -> Elf | None:
 
 
 def open_elf(source: Source) -> tuple[Elf | None, Image | None]:
-    """The facts and, for a host processor's file, the image from which more can be read."""
+    """The facts and, for host code, the image from which more can be read."""
     if source.read(0, len(MAGIC)) != MAGIC:
         return None, None
     try:

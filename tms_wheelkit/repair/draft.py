@@ -43,8 +43,8 @@ class Draft:
     libraries: dict[str, Library]  # by member name
     removed: set[str] = field(default_factory=set)
     unbundled: set[str] = field(default_factory=set)  # the sonames that pip must now provide
-    # For the packages that were unbundled: the floor, where symbols cannot set it.
-    floors: dict[str, Version | None] = field(default_factory=dict)
+    # For the packages that were unbundled: the lower bound, where symbols cannot set it.
+    lower_bounds: dict[str, Version | None] = field(default_factory=dict)
     kept: dict[str, str] = field(default_factory=dict)  # why each of these members stays bundled
     changes: list[Change] = field(default_factory=list)
 

@@ -61,9 +61,9 @@ def _with_execute_bits(inventory: Inventory) -> Inventory:
         entry._replace(made_by=_MADE_ON_UNIX, external_attributes=mode << 16) if name in names else entry
         for name, entry in inventory.archive.files.items()
     )
-    mended = (
+    fixed = (
         Defect(check="not-executable", file=name, message="had no execute bit", fix="", cured_by_rewrite=True)
         for name in sorted(names)
     )
     archive = replace(inventory.archive, entries=entries)
-    return replace(inventory, members=members, defects=(*inventory.defects, *mended), archive=archive)
+    return replace(inventory, members=members, defects=(*inventory.defects, *fixed), archive=archive)

@@ -53,7 +53,7 @@ def unbundle(draft: Draft, resolved: ResolvedRequirements) -> None:
             if not bundled.is_beyond_pip and bundled.conflict:
                 draft.kept |= {file.label: bundled.conflict for file in bundled.copies}
             continue
-        draft.floors[bundled.package.name] = bundled.floor
+        draft.lower_bounds[bundled.package.name] = bundled.floor
         for file, soname in bundled.copies.items():
             if wheel.is_excluded(soname):
                 _take_out(draft, file, soname, "--exclude leaves it to the user")
@@ -173,7 +173,7 @@ def _mentioned(draft: Draft, copies: list[Member]) -> set[str]:
 
 
 def copy_in(draft: Draft, resolved: ResolvedRequirements) -> None:
-    """Copies get hashed sonames, so that another wheel's copy of another version cannot stand in for them."""
+    """Copies get hashed sonames, so that another wheel's copy of another version is never loaded in their place."""
     wheel = draft.wheel
     tried: set[str] = set()
     copied: dict[str, str] = {}

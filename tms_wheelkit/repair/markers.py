@@ -39,14 +39,14 @@ def none_of(variable: str, values: Collection[str]) -> str:
     return " and ".join(f'{variable} != "{value}"' for value in sorted(values))
 
 
-def is_for_other_processor(requirement: Requirement, platform: Platform, extras: Collection[str]) -> bool:
+def is_for_other_arch(requirement: Requirement, platform: Platform, extras: Collection[str]) -> bool:
     return not applies(requirement, platform, extras) and any(
         applies(requirement, Platform(arch, platform.python), extras) for arch in ARCHES
     )
 
 
 def widened(requirement: Requirement, platform: Platform) -> Requirement:
-    """The requirement with the tests that admit only the other processor turned into one of the system."""
+    """The requirement with the tests that admit only the other architecture turned into a test for Linux."""
 
     def for_linux(test: re.Match[str]) -> str:
         machines = (*ARCHES, _WINDOWS_MACHINE)

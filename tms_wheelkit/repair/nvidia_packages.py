@@ -44,8 +44,8 @@ def nvidia_needs(draft: Draft, resolved: ResolvedRequirements) -> list[Need]:
 
 def _breadth(need: Need) -> tuple[int, Version]:
     """Least for the library that the most versions of its package ship: to the end of a major, from early on."""
-    floor, cap = _ends(need.package.version_range(need.soname))
-    return len(cap.release), floor
+    lower, upper = _ends(need.package.version_range(need.soname))
+    return len(upper.release), lower
 
 
 def unsupplied(draft: Draft, resolved: ResolvedRequirements) -> set[str]:
@@ -98,37 +98,37 @@ def package_for(
 def version_range(draft: Draft, package: Package, sonames: Sequence[str]) -> SpecifierSet:
     """From the first release of the toolkit minor that the user names, so that it installs beside torch's pins.
 
-    What was bundled worked beside any CUDA, so only the symbols used raise its floor, which `complete` does.
+    What was bundled worked beside any CUDA, so only the symbols used raise its lower bound, in `complete`.
     """
     wheel = draft.wheel
     if not (ends := _shipping_versions(package, sonames)):
         return SpecifierSet()
-    floor, cap = ends
+    lower, upper = ends
     built_with = [cuda for cuda in wheel.options.cuda if cuda.major == package.cuda_major]
-    if package.name in draft.floors:
-        floor = max(floor, draft.floors[package.name] or floor)
+    if package.name in draft.lower_bounds:
+        lower = max(lower, draft.lower_bounds[package.name] or lower)
     elif built_with and package.in_toolkit:
         first = lowest_version(wheel.index, package.name, min(built_with, key=lambda cuda: cuda.release))
-        floor = first if first and floor < first < cap else floor
+        lower = first if first and lower < first < upper else lower
     # Where a package is numbered as the toolkit is, 13.0 says the same as 13.0.48.
-    if floor.major == package.cuda_major and _follows_toolkit(package):
-        floor = Version(f"{floor.major}.{floor.minor}")
-    return SpecifierSet(f">={floor},<{cap}")
+    if lower.major == package.cuda_major and _follows_toolkit(package):
+        lower = Version(f"{lower.major}.{lower.minor}")
+    return SpecifierSet(f">={lower},<{upper}")
 
 
 def _shipping_versions(package: Package, sonames: Sequence[str]) -> tuple[Version, Version] | None:
-    """The floor and cap of the versions that have these libraries or, with none named, any library."""
+    """The lower and upper bound of the versions that have these libraries or, with none named, any library."""
     ranges = [_ends(package.version_range(soname)) for soname in sonames or package.sonames]
     if not ranges:
         major = package.cuda_major
         return (
             (Version(f"{major}.0"), Version(f"{major + 1}")) if major and _follows_toolkit(package) else None
         )
-    floors, caps = zip(*ranges, strict=True)
+    lowers, uppers = zip(*ranges, strict=True)
     if not sonames:
-        return min(floors), max(caps)
+        return min(lowers), max(uppers)
     # Of alternatives that no one version has, such as cuDNN 8 and 9, the newest counts.
-    return max(floors), min(cap for cap in caps if cap > max(floors))
+    return max(lowers), min(upper for upper in uppers if upper > max(lowers))
 
 
 def _ends(versions: SpecifierSet) -> tuple[Version, Version]:

@@ -95,7 +95,7 @@ def finish_plan(draft: Draft, requires: Requires) -> RepairPlan:
             None,
             f"removals save {human_size(saved)} of {human_size(inventory.size)} ({saved:,} bytes)",
         )
-    draft.changes += _mended(inventory)
+    draft.changes += _archive_fixes(inventory)
     # A run that changes nothing lists nothing; the bundled-cuda note has the reason too.
     if draft.changes:
         for member, reason in draft.kept.items():
@@ -114,14 +114,14 @@ def finish_plan(draft: Draft, requires: Requires) -> RepairPlan:
 def plan_without_code(inventory: Inventory, requires: Requires) -> RepairPlan:
     """For a wheel that holds no host code: only its requirements can change."""
     changes = WheelChanges(write=_new_metadata(inventory, requires))
-    described = (*_requirement_changes(inventory, requires), *_mended(inventory))
+    described = (*_requirement_changes(inventory, requires), *_archive_fixes(inventory))
     return RepairPlan(inventory.path.name, changes, described, tuple(map(spelled, requires.lines)))
 
 
-def _mended(inventory: Inventory) -> list[Change]:
-    cured = (defect for defect in inventory.defects if defect.cured_by_rewrite)
+def _archive_fixes(inventory: Inventory) -> list[Change]:
+    fixed = (defect for defect in inventory.defects if defect.cured_by_rewrite)
     return [
-        Change(action="archive", file=defect.file, message=f"fixed: {defect.message}") for defect in cured
+        Change(action="archive", file=defect.file, message=f"fixed: {defect.message}") for defect in fixed
     ]
 
 

@@ -21,7 +21,7 @@ _TEMPLATE = Path(__file__).parent.parent / "data" / "preload.py.in"
 
 
 def preload_files(draft: Draft, sources: Sources) -> dict[str, bytes]:
-    """The members to write. A file outside any package is served by each of the wheel's packages."""
+    """The members to write. Each of the wheel's packages preloads for a file that is outside any package."""
     inventory = draft.wheel.inventory
     users = [library for library in draft.libraries.values() if sources.provided_files(library)]
     inits = _outermost_packages(inventory.members)
@@ -33,9 +33,9 @@ def preload_files(draft: Draft, sources: Sources) -> dict[str, bytes]:
     written: dict[str, bytes] = {}
     for init, source in read_members(inventory, inits.values()):
         folder = posixpath.dirname(init.installed_path)
-        served = [each for each in users if _package_of(each, inits) in (folder, None)]
-        if served:
-            written[f"{posixpath.dirname(init.name)}/{MODULE}.py"] = _module(served, sources)
+        own_users = [each for each in users if _package_of(each, inits) in (folder, None)]
+        if own_users:
+            written[f"{posixpath.dirname(init.name)}/{MODULE}.py"] = _module(own_users, sources)
             written[init.name] = _importing_first(init.name, source)
     present = dict(
         read_members(inventory, [member for member in inventory.members if member.name in written])

@@ -41,15 +41,15 @@ def one_list(wheels: Sequence[WheelList]) -> Requires:
     )
     for line in list(shared.lines):
         having = [wheel for wheel, lines in lists if line in lines]
-        served = {wheel.platform for wheel in having}
-        lacking = [w for w in wheels if w.platform not in served and applies(line, w.platform, extras)]
+        platforms = {wheel.platform for wheel in having}
+        lacking = [w for w in wheels if w.platform not in platforms and applies(line, w.platform, extras)]
         if lacking:
             shared.replace(line, markers.narrowed(line, _telling_apart(having, lacking)))
     return shared
 
 
 def _telling_apart(having: Sequence[WheelList], lacking: Sequence[WheelList]) -> str:
-    """By the processor alone, or by Python alone, or else by both."""
+    """By the architecture alone, or by Python alone, or else by both."""
     machines = {wheel.platform.arch for wheel in having}
     if machines.isdisjoint(wheel.platform.arch for wheel in lacking):
         return markers.any_of("platform_machine", machines)

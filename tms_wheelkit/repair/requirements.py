@@ -1,4 +1,4 @@
-"""The wheel's Requires-Dist: mend the author's lines that cannot work, and add what its files link."""
+"""The wheel's Requires-Dist: fix the author's lines that cannot work, and add what its files link."""
 
 from collections.abc import Collection, Sequence
 
@@ -33,7 +33,7 @@ from tms_wheelkit.repair.torch_requirement import require_torch
 
 
 def corrected(draft: Draft) -> Requires:
-    """The author's lines, mended, and torch's if it is linked: torch decides what else is needed."""
+    """The author's lines, fixed, and torch's if it is linked: torch decides what else is needed."""
     metadata = draft.wheel.inventory.metadata
     requires = Requires(list(metadata.requires), list(metadata.extras))
     needs = nvidia_needs(draft, draft.wheel.resolved)
@@ -57,7 +57,7 @@ def _without_placeholder(draft: Draft, line: Requirement) -> Requirement:
         # A placeholder's own versions start with 0, and say nothing about the real package's.
         is_meant = line.specifier and not any(clause.version.startswith("0") for clause in line.specifier)
         return reworded(line, line.specifier if is_meant else version_range(draft, package, ()), real)
-    # The name is right, but the versions admit only the stand-in that once held it.
+    # The name is right, but the versions admit only the placeholder that once held it.
     problems = (problem for _, problem in draft.wheel.resolved.problems() if problem.kind == "placeholder")
     package = catalogue.package_named(line.name)
     if package and any(problem.name == package.name and not problem.required_by for problem in problems):
@@ -73,16 +73,16 @@ def _with_right_major(draft: Draft, line: Requirement, needs: Sequence[Need]) ->
     [major] = majors
     if not (package := catalogue.package_named(line.name)):
         return reworded(line, SpecifierSet(f"=={major}.*"))
-    twins = (
+    counterparts = (
         p for p in catalogue.packages().values() if (p.component, p.cuda_major) == (package.component, major)
     )
-    if not (twin := next(twins, None)):
+    if not (right := next(counterparts, None)):
         return line
-    specifier = version_range(draft, twin, [need.soname for need in needs if need.package == twin])
+    specifier = version_range(draft, right, [need.soname for need in needs if need.package == right])
     # cuDNN, NCCL and the like are numbered alike for each CUDA, so the author's choice carries over.
-    if line.specifier and not twin.in_toolkit and wheel.is_offered(twin.name, line.specifier & specifier):
+    if line.specifier and not right.in_toolkit and wheel.is_offered(right.name, line.specifier & specifier):
         specifier = line.specifier
-    return reworded(line, specifier, twin.name)
+    return reworded(line, specifier, right.name)
 
 
 def _fits(wheel: WheelAnalysis, line: Requirement, majors: Collection[int]) -> bool:
@@ -95,7 +95,7 @@ def _fits(wheel: WheelAnalysis, line: Requirement, majors: Collection[int]) -> b
 
 
 def _wrongly_hidden(draft: Draft, requires: Requires, majors: Collection[int]) -> list[Requirement]:
-    """The lines for the other processor that would bring a missing library, and NVIDIA's of the same marker.
+    """The lines for the other architecture that would bring a missing library, and NVIDIA's of the same marker.
 
     Such a block is one mistake: its other packages are opened at run time, or pin what the linked ones bring.
     """
@@ -104,7 +104,7 @@ def _wrongly_hidden(draft: Draft, requires: Requires, majors: Collection[int]) -
     hidden = [
         line
         for line in requires.lines
-        if markers.is_for_other_processor(line, wheel.platform, requires.extras)
+        if markers.is_for_other_arch(line, wheel.platform, requires.extras)
         and applies(markers.widened(line, wheel.platform), wheel.platform, requires.extras)
         and name_of(line) not in in_force
         and (not majors or _fits(wheel, line, majors))
@@ -136,7 +136,7 @@ def _brings(wheel: WheelAnalysis, line: Requirement, libraries: Collection[str])
 
 
 def complete(draft: Draft, requires: Requires) -> None:
-    """Require each of NVIDIA's packages that nothing brings yet, and mend bounds that admit what cannot load."""
+    """Require each of NVIDIA's packages that nothing brings yet, and fix bounds that admit what cannot load."""
     wheel = draft.wheel
     needs = nvidia_needs(draft, requires.resolved(wheel))
     several = len({need.package.cuda_major for need in needs} - {None}) > 1
@@ -179,13 +179,13 @@ def _lines_that_miss(
 
 
 def _machines(resolved: ResolvedRequirements, package: Package) -> str:
-    """The condition on the processor. The other one keeps a line of its own, such as for another CUDA."""
+    """The condition on the architecture. The other one keeps a line of its own, such as for another CUDA."""
     for line in resolved.requires:
         named = catalogue.package_named(line.name)
         is_rival = (
             named.component == package.component if named else name_of(line) == TOOLKIT and package.in_toolkit
         )
-        if is_rival and markers.is_for_other_processor(line, resolved.platform, ()):
+        if is_rival and markers.is_for_other_arch(line, resolved.platform, ()):
             return markers.any_of("platform_machine", [resolved.platform.arch])
     return markers.any_of("platform_machine", package.arches) if set(package.arches) != set(ARCHES) else ""
 

@@ -33,7 +33,7 @@ from tms_wheelkit.wheel.rewrite import check_rewritable, rewrite_wheel
 
 
 def repair_wheel(wheel: str | os.PathLike[str], settings: Settings | None = None) -> Report:
-    """Make a wheel load from pip's NVIDIA packages, verify the result, and write it to the output folder."""
+    """Make a wheel load from pip's NVIDIA packages, verify the result, and write it to the output directory."""
     return repair_wheels([Path(wheel)], settings or Settings())
 
 

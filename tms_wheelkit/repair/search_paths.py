@@ -133,7 +133,7 @@ class _Planner:
         tag = self._tag(library, old_tag, lends=bool(lent))
         names = [*direct, *companions(file), *opened, *linked, *(lent if tag == "rpath" else ())]
 
-        entries = [entry for entry in dict.fromkeys(elf.search_path) if self._serves(entry, file)]
+        entries = [entry for entry in dict.fromkeys(elf.search_path) if self._stays(entry, file)]
         has_dropped = len(entries) < len(set(elf.search_path))
         reached = {expand(entry, file, self._tree) for entry in entries}
         is_short = not all(
@@ -188,7 +188,7 @@ class _Planner:
         return old or "runpath"
 
     def _help_for_providers(self, library: Library, opened: list[str]) -> tuple[list[str], list[str]]:
-        """What the libraries from pip cannot find alone: those that our RPATH serves, and those we must link."""
+        """What the libraries from pip cannot find alone: those that our RPATH leads to, and those we must link."""
         lent: list[str] = []
         linked: list[str] = []
         for file in self._sources.provided_files(library, opened):
@@ -202,7 +202,7 @@ class _Planner:
                 linked += [name for name in self._sources.needs_of(file) if name.startswith(JIT_LINKER)]
         return _not_linked_yet(library, lent), _not_linked_yet(library, linked)
 
-    def _serves(self, entry: str, file: File) -> bool:
+    def _stays(self, entry: str, file: File) -> bool:
         """An entry into the installation stays, since a dlopen may use it, unless it is for another CUDA."""
         if entry_kind(entry) != "origin":
             return False

@@ -26,7 +26,8 @@ from tms_wheelkit.wheel.kept_libraries import KeptLibraries
 from tms_wheelkit.wheel.read import extract_member
 
 DEBUG_FOLDER = "debug"
-_UNLINKED = (".a", ".o", ".cubin", ".fatbin", ".ptx")
+_UNLINKED = (".a", ".o")
+_DEVICE_CODE = (".cubin", ".fatbin", ".ptx")
 
 
 def shrunk(
@@ -44,7 +45,7 @@ def shrunk(
     for name, copy in _copies(plan, inventory, options, scratch, unpacked):
         changes = [*_pruned(name, copy.source, options.keep_gpu)] if options.keep_gpu else []
         if options.strip and (elf := _read(copy.source)[0]) and elf.debug_size:
-            # The folder keeps the name apart from the copy's. gdb looks for this name.
+            # objcopy writes this file's name into the library, and gdb looks for it.
             debug_file = copy.source.parent / DEBUG_FOLDER / f"{Path(name).name}.debug"
             changes.append(change := _stripped(name, copy.source, elf, debug_file, session))
             if change.action == "strip":
@@ -86,10 +87,11 @@ def _read(path: Path) -> tuple[Elf | None, tuple[Fatbin, ...], str | None]:
 
 
 def _unlinked(inventory: Inventory, options: WheelOptions) -> Iterator[Change]:
+    suffixes = _UNLINKED + _DEVICE_CODE if options.keep_gpu else _UNLINKED
     for member in inventory.members:
         is_linked = member.elf and member.elf.is_dynamic
-        if not is_linked and member.name.endswith(_UNLINKED if options.keep_gpu else _UNLINKED[:2]):
-            yield Change(action="keep", file=member.name, message="left as it is: it is no linked library")
+        if not is_linked and member.name.endswith(suffixes):
+            yield Change(action="keep", file=member.name, message="left as it is: it is not a linked library")
 
 
 def _pruned(name: str, path: Path, gpus: Sequence[GpuTarget]) -> Iterator[Change]:

@@ -42,14 +42,14 @@ class Record(NamedTuple):
 
 def parse_record(name: str, data: bytes | None) -> Record:
     if data is None:
-        return Record(name, None, [_curable(name, "is missing, so PyPI and installers refuse the wheel")])
+        return Record(name, None, [_fixable(name, "is missing, so PyPI and installers refuse the wheel")])
     rows: list[Row] = []
     defects: list[Defect] = []
     try:
         reader = csv.reader(io.StringIO(data.decode(), newline=""))
         for fields in filter(None, reader):
             if len(fields) != 3 and not defects:
-                defects.append(_curable(name, f"has {len(fields)} fields on line {reader.line_num}, not 3"))
+                defects.append(_fixable(name, f"has {len(fields)} fields on line {reader.line_num}, not 3"))
             member, digest, size = (*fields, "", "")[:3]
             algorithm, _, digest = digest.partition("=")
             rows.append(Row(member, algorithm.lower(), digest, size))
@@ -79,21 +79,21 @@ def record_defects(
     listed.update(f"{folder}/{name}" for name in _UNLISTED)
     for name in files:
         if name not in listed:
-            yield _curable(name, "is not listed in RECORD", fatal=name != record.name)
+            yield _fixable(name, "is not listed in RECORD", fatal=name != record.name)
 
 
 def _absent(row: Row) -> Defect:
     if row.name.endswith("/"):
-        return _curable(row.name, "is a directory, but RECORD lists it", fatal=False)
+        return _fixable(row.name, "is a directory, but RECORD lists it", fatal=False)
     message = "is listed in RECORD but missing from the wheel"
     if row.name.endswith(".pyc") or not row.digest:
-        return _curable(row.name, message, fatal=False)
+        return _fixable(row.name, message, fatal=False)
     return _lasting(row.name, message)
 
 
 def _row_defects(row: Row, entry: Entry, content: Content) -> Iterator[Defect]:
     if not row.algorithm:
-        yield _curable(entry.name, "has no hash in RECORD")
+        yield _fixable(entry.name, "has no hash in RECORD")
     elif row.algorithm not in _ALGORITHMS:
         yield _lasting(entry.name, f"has a hash in RECORD by the unknown algorithm {row.algorithm[:20]!r}")
     else:
@@ -106,18 +106,18 @@ def _row_defects(row: Row, entry: Entry, content: Content) -> Iterator[Defect]:
                     entry.name, "does not match its hash in RECORD: it changed after the wheel was built"
                 )
                 return
-            yield _curable(
+            yield _fixable(
                 entry.name, "has a hash in RECORD that is not in unpadded URL-safe base64", fatal=False
             )
         if row.algorithm in _TOO_WEAK:
-            yield _curable(
+            yield _fixable(
                 entry.name, f"is hashed with {row.algorithm} in RECORD; wheels need sha256 or better"
             )
     if row.size and row.size.strip() != str(entry.size):
-        yield _curable(entry.name, f"has {entry.size} bytes, but its size in RECORD is {row.size[:20]}")
+        yield _fixable(entry.name, f"has {entry.size} bytes, but its size in RECORD is {row.size[:20]}")
 
 
-def _curable(file: str, message: str, *, fatal: bool = True) -> Defect:
+def _fixable(file: str, message: str, *, fatal: bool = True) -> Defect:
     return Defect(
         check="record-mismatch", file=file, message=message, fix=_REWRITE, fatal=fatal, cured_by_rewrite=True
     )

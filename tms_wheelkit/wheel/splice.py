@@ -57,7 +57,7 @@ class Deflater:
             yield piece.result()
 
 
-# This takes zlib's Z_BLOCK mode, which no Python module exposes: zlib-ng is called through ctypes.
+# Finding runs takes zlib's Z_BLOCK mode, which no Python module exposes: zlib-ng is called through ctypes.
 
 
 class Run(NamedTuple):

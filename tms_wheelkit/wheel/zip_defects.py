@@ -33,7 +33,7 @@ def zip_defects(archive: Archive) -> Iterator[Defect]:
     yield from _duplicates(archive)
     for entry in archive.entries:
         for message in _entry_problems(entry):
-            yield _curable(entry.name, message)
+            yield _fixable(entry.name, message)
     unpacked = sum(entry.size for entry in archive.entries)
     if unpacked > max(_PYPI_RATIO_APPLIES_ABOVE, _PYPI_RATIO * archive.size):
         yield Defect(
@@ -45,30 +45,30 @@ def zip_defects(archive: Archive) -> Iterator[Defect]:
         )
 
 
-def _curable(file: str | None, message: str) -> Defect:
+def _fixable(file: str | None, message: str) -> Defect:
     return Defect(check="archive-format", file=file, message=message, fix=REWRITE, cured_by_rewrite=True)
 
 
 def _end_defects(archive: Archive) -> Iterator[Defect]:
     directory = archive.directory
     if directory.trailing > 0:
-        yield _curable(None, f"has {directory.trailing:,} bytes of trailing data, which PyPI refuses")
+        yield _fixable(None, f"has {directory.trailing:,} bytes of trailing data, which PyPI refuses")
     if directory.trailing < 0:
-        yield _curable(None, "ends in the middle of its ZIP comment")
+        yield _fixable(None, "ends in the middle of its ZIP comment")
     if directory.stated_count != len(archive.entries):
         stated, held = directory.stated_count, len(archive.entries)
-        yield _curable(
+        yield _fixable(
             None, f"states {stated:,} members but its directory holds {held:,}, which PyPI refuses"
         )
     if not directory.ends_agree:
-        yield _curable(None, "has ZIP and ZIP64 end records that disagree, which installers read differently")
+        yield _fixable(None, "has ZIP and ZIP64 end records that disagree, which installers read differently")
 
 
 def _placement_defects(archive: Archive) -> Iterator[Defect]:
     """Members must follow one another from the first byte to the directory."""
     ordered = sorted(archive.entries, key=attrgetter("header_offset"))
     if ordered and (leading := ordered[0].header_offset):
-        yield _curable(None, f"has {leading:,} bytes of leading data before the archive, which PyPI refuses")
+        yield _fixable(None, f"has {leading:,} bytes of leading data before the archive, which PyPI refuses")
     starts = [*(entry.header_offset for entry in ordered), archive.directory.offset]
     for entry, following in zip(ordered, starts[1:], strict=True):
         gap = following - entry.data_offset - entry.compressed_size
@@ -76,7 +76,7 @@ def _placement_defects(archive: Archive) -> Iterator[Defect]:
             message = "overlaps what follows it in the archive"
             yield Defect(check="archive-format", file=entry.name, message=message, fix=REBUILD)
         elif gap and not (entry.local.flags & DESCRIPTOR_FLAG and gap in _DESCRIPTOR_SIZES):
-            yield _curable(
+            yield _fixable(
                 entry.name,
                 f"is followed by {gap:,} bytes that the directory does not list, which PyPI refuses",
             )
@@ -93,7 +93,7 @@ def _duplicates(archive: Archive) -> Iterator[Defect]:
             )
     for name, is_alike in alike.items():
         if is_alike:
-            yield _curable(name, "is a duplicate name in the archive, which PyPI refuses")
+            yield _fixable(name, "is a duplicate name in the archive, which PyPI refuses")
         else:
             yield Defect(
                 check="archive-format",

@@ -102,6 +102,11 @@ def test_runpath_lets_users_override_and_rpath_does_not(tmp_path):
     [
         (b"", b"@\n"),
         (b"x = 1", b"@\nx = 1"),
+        (b"(  # no docstring\n x)", b"@\n(  # no docstring\n x)"),
+        (
+            b'("Docs.")\nfrom __future__ import annotations\n',
+            b'("Docs.")\nfrom __future__ import annotations\n@\n',
+        ),
         (b'"""Docs."""', b'"""Docs."""\n@\n'),
         (
             b'\xef\xbb\xbf# coding: utf-8\r\n"""A\r\nB"""\r\nimport os\r\n',

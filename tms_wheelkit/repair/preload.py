@@ -117,7 +117,8 @@ def _end_of_preamble(source: bytes) -> int:
             end = max(end, token.start[0])  # a shebang or an encoding
         elif token.type not in (tokenize.ENCODING, tokenize.NL, tokenize.COMMENT):
             statement.append(token)
-            words = [each.string for each in statement[:2]]
-            if statement[0].type != tokenize.STRING and words != ["from", "__future__"][: len(words)]:
+            start = [each for each in statement if each.string != "("][:2]  # a docstring may be in brackets
+            words = [each.string for each in start]
+            if words != ["from", "__future__"][: len(words)] and start[0].type != tokenize.STRING:
                 break
     return end

@@ -67,6 +67,8 @@ def _ends(totals, zip64):
     ends = b""
     if zip64:
         ends = struct.pack("<4sQHH8xQQQQ", b"PK\6\6", 44, 45, 45, count, count, size, offset)
-        ends += struct.pack("<4s4xQI", b"PK\6\7", totals["locator"], 1)
+        ends += struct.pack(
+            "<4sIQI", b"PK\6\7", totals.get("disk", 0), totals["locator"], totals.get("disks", 1)
+        )
     count = min(count, 0xFFFF)
     return ends + struct.pack("<4s4xHHIIH", b"PK\5\6", count, count, size, offset, len(comment)) + comment

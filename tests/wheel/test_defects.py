@@ -99,6 +99,8 @@ ARCHIVE_FAULTS = {
     "local CRC": (changed(local_crc=1), "on its CRC", FIXED),
     "count": (raw_zip(members(), end={"count": 9}), "states 9 members", FIXED),
     "locator": (raw_zip(members(), zip64=True, end={"locator": 1}), "end records that disagree", FIXED),
+    "locator's disk": (raw_zip(members(), zip64=True, end={"disk": 1}), "end records that disagree", FIXED),
+    "locator's disks": (raw_zip(members(), zip64=True, end={"disks": 2}), "end records that disagree", FIXED),
     "offset in a local ZIP64 field": (changed(local_extra=zip64_field(1 << 31)), "wrong ZIP64 field", FIXED),
     "stale directory ZIP64 field": (changed(central_extra=zip64_field(7)), "does not call for", FIXED),
     "needless directory ZIP64 field": (changed(central_extra=SIZES), "does not call for", FIXED),

@@ -157,14 +157,19 @@ def _find_directory(path: Path, file: BinaryIO, file_size: int) -> Directory:
     trailing = file_size - end - END.size - comment_size
     agree = count_here == count
     ends64 = _read_at(file, end - LOCATOR.size - END64.size, END64.size + LOCATOR.size)
-    if ends64.startswith(LOCATOR_SIGNATURE, END64.size) and ends64.startswith(END64_SIGNATURE):
+    has_locator = ends64.startswith(LOCATOR_SIGNATURE, END64.size)
+    if has_locator and not ends64.startswith(END64_SIGNATURE):
+        agree = False  # the directory only ends like one, but zipfile takes it for one
+    elif has_locator:
         end -= len(ends64)
+        _, located_disk, located_offset, disks = LOCATOR.unpack_from(ends64, END64.size)
         short = ((count, 0xFFFF), (size, IN_ZIP64), (offset, IN_ZIP64))
         _, record_size, _, _, disk, _, count_here, count, size, offset = END64.unpack_from(ends64)
         agree = (
             agree
             and (count_here, record_size) == (count, END64.size - 12)
-            and LOCATOR.unpack_from(ends64, END64.size)[2] == offset + size
+            and (located_disk, located_offset) == (0, offset + size)
+            and disks <= 1
             and all(old in (new, full) for (old, full), new in zip(short, (count, size, offset), strict=True))
         )
     if count > limits.MAX_ENTRIES:

@@ -108,7 +108,7 @@ def hardware() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return (
-        f"Measured on {usable_cores()} cores of {models[0] if models else 'an unnamed processor'}"
+        f"Measured on {usable_cores()} cores of {models[0] if models else 'an unnamed CPU'}"
         f" ({platform.machine()}) with {usable_memory() / 2**30:.0f} GiB of memory,"
         f" Python {platform.python_version()}."
     )

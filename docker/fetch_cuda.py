@@ -1,4 +1,4 @@
-"""Lay out a CUDA toolkit for this processor. Usage: fetch_cuda.py FOLDER VERSION all|none|"PACKAGE ..." """
+"""Lay out a CUDA toolkit for this architecture. Usage: fetch_cuda.py FOLDER VERSION all|none|"PACKAGE ..." """
 
 import sys
 from pathlib import Path

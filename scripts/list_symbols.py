@@ -49,7 +49,7 @@ def exports(folder: Path, *patterns: str) -> set[str]:
 
 
 def system(session: Session) -> dict[str, set[str]]:
-    """Of both processors, and of the oldest and the newest glibc."""
+    """Of both architectures, and of the oldest and the newest glibc."""
     found: dict[str, set[str]] = {name: set() for name in ("libc.so.6", *OF_GLIBC, *BESIDE_PYTHON)}
     for arch, host in zip(ARCHES, reversed(ARCHES), strict=True):
         newest = conda.emulator_set(host, arch, conda.GLIBC_VERSIONS[-1])

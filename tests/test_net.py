@@ -13,7 +13,7 @@ from tests.support.cli import run_cli
 from tests.support.index_server import IndexServer, isolate
 from tests.support.session import open_index
 from tests.support.wheels import make_wheel
-from tms_wheelkit import cache, net, progress
+from tms_wheelkit import cache, net, progress, urls
 from tms_wheelkit.cli.main import explained
 from tms_wheelkit.errors import NetworkError
 from tms_wheelkit.session import open_session
@@ -58,7 +58,7 @@ def cached_bytes():
     ],
 )
 def test_secrets_are_taken_out(text, expected):
-    assert net.redacted(text) == expected == net.redacted(expected)
+    assert urls.redacted(text) == expected == urls.redacted(expected)
 
 
 @pytest.mark.parametrize(
@@ -74,14 +74,14 @@ def test_secrets_are_taken_out(text, expected):
     ],
 )
 def test_other_text_is_unharmed(text):
-    assert net.redacted(text) == text
+    assert urls.redacted(text) == text
 
 
 @pytest.mark.parametrize("piece", ["://", "a", "a:", "@", "a.", "a@", "?", "&", "1", "/t/", "http:/"])
 def test_a_huge_line_is_redacted_too(piece):
     """At this size, anything worse than linear would never end."""
     line = f"http://a:{piece * 200_000}!@{piece * 200_000} http://me:s3cret@host.test/"
-    assert net.redacted(line).endswith(" http://host.test/")
+    assert urls.redacted(line).endswith(" http://host.test/")
 
 
 @pytest.mark.parametrize("output_format", ["text", "json", "github", "markdown"])

@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tms_wheelkit import cache, progress, urls
 from tms_wheelkit.errors import NetworkError, SettingsError, from_os_error
 from tms_wheelkit.files import sha256_of
-from tms_wheelkit.urls import redacted as redacted
 from tms_wheelkit.version import __version__
 
 if TYPE_CHECKING:

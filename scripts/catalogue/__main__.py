@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("--lists-only", action="store_true", help="read no library; keep libraries.json")
     parser.add_argument(
         "--budget", type=float, default=0.95, metavar="GB",
-        help="how much to read of each package and processor, in search of versions that differ",
+        help="how much to read of each package and architecture, in search of versions that differ",
     )  # fmt: skip
     parser.add_argument("--jobs", type=int, default=4, help="libraries to read at once")
     options = parser.parse_args()

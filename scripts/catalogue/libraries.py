@@ -18,7 +18,7 @@ Readings = dict[int, dict[str, dict[str, Any]]]
 def read_versions(
     index: Index, wheels: list[Wheel], budget: int, pinned: Collection[Version]
 ) -> list[tuple[Wheel, dict[str, dict[str, Any]]]]:
-    """Of one package's wheels for one processor, read the newest, the `pinned`, and one with each other soname.
+    """Of one package's wheels for one architecture, read the newest, the `pinned`, and one with each other soname.
 
     Then, while `budget` bytes last, read the oldest, and bisect wherever two neighbours load differently.
     """

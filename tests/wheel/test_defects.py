@@ -176,7 +176,7 @@ RECORD_FAULTS = {
 def only_defect(path):
     (defect,) = read_wheel(path).defects
     assert defect.fix
-    outcome = WARNING if not defect.fatal else FIXED if defect.cured_by_rewrite else LASTING
+    outcome = WARNING if not defect.fatal else FIXED if defect.fixed_by_rewrite else LASTING
     return defect, outcome
 
 
@@ -220,7 +220,7 @@ def test_uv_refuses_what_we_say_it_does(case, tmp_path):
 def test_overlapping_members(tmp_path):
     data = raw_zip(members({"demo/b.py": TEXT}), change={"demo/b.py": {"central_offset": 0}})
     overlaps = [d for d in read_wheel(saved(tmp_path, data)).defects if "overlaps" in d.message]
-    assert [(d.fatal, d.cured_by_rewrite) for d in overlaps] == [(True, False)]
+    assert [(d.fatal, d.fixed_by_rewrite) for d in overlaps] == [(True, False)]
 
 
 def test_pypis_ratio_is_for_the_whole_file(tmp_path, monkeypatch):

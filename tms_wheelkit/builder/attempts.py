@@ -216,7 +216,7 @@ class Attempts:
 
 
 def _covers(done: Built, job: Job) -> bool:
-    """An abi3 or py3-none wheel covers other Pythons, and one without binaries other processors too."""
+    """An abi3 or py3-none wheel covers other Pythons, and one without binaries other architectures too."""
     wheel = done.wheel.path
     if done.job.cuda != job.cuda or not plan.covers(wheel.name, job.python):
         return False

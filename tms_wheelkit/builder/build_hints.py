@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from tms_wheelkit import cache, net
+from tms_wheelkit import cache, urls
 from tms_wheelkit.builder.nvidia_packages import COMPILED_SUFFIX
 from tms_wheelkit.builder.source import copy_root
 from tms_wheelkit.files import whole_file
@@ -38,7 +38,7 @@ class BuildHints:
         digest = "" if environment is None else hashlib.sha256(repr(environment).encode()).hexdigest()
         if not digest or digest != self.requirements_asked_in:
             answer = ask()
-            if any(net.redacted(line) != line for line in answer):
+            if any(urls.redacted(line) != line for line in answer):
                 return answer
             self.requirements, self.requirements_asked_in = answer, digest
         return self.requirements
@@ -47,7 +47,7 @@ class BuildHints:
 def hints_file(copy: Path, contents: Mapping[Path, str], given: object) -> Path:
     """Named after the settings, the inherited variables and the source. Editing a kernel's body changes nothing."""
     inherited = sorted(
-        (name, net.redacted(value))
+        (name, urls.redacted(value))
         for name, value in os.environ.items()
         if not _DECIDES_NOTHING.fullmatch(name)
     )

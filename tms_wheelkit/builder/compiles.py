@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tms_wheelkit import net
+from tms_wheelkit import urls
 from tms_wheelkit.builder.job import COMMANDS_HEADING
 from tms_wheelkit.report.model import Compiles
 
@@ -43,7 +43,7 @@ def recording(attempt_folder: Path, log: Path) -> Iterator[None]:
     finally:
         with suppress(OSError), log.open("a", encoding="utf-8") as file:
             if text := (attempt_folder / COMMANDS).read_text("utf-8", "replace"):
-                file.write(f"\n{COMMANDS_HEADING}{net.redacted(text)}")
+                file.write(f"\n{COMMANDS_HEADING}{urls.redacted(text)}")
 
 
 def read_outcomes(attempt_folder: Path) -> Outcomes | None:

@@ -27,7 +27,7 @@ _DOWNLOAD = re.compile(
 _LANGUAGE = re.compile(
     r"(?P<Rust>(?i:\b(?:rustc|rustup|cargo|rust compiler|puccinialin)\b))|(?P<Fortran>gfortran|CMAKE_Fortran_COMPILER)"
 )
-# This machine's cargo hands its own processor's objects to the target's linker.
+# This machine's cargo hands its own architecture's objects to the target's linker.
 _NO_CARGO = re.compile(
     r"error: linking with '\S+' failed(?s:.*)(?:option '-m64'|file in wrong format|incompatible with)"
     r"|Cargo, the Rust package manager, is not installed"

@@ -18,15 +18,15 @@ from tms_wheelkit.index import selection
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import IndexFile, Platform, Problem
 from tms_wheelkit.index.resolve import resolve
-from tms_wheelkit.net import redacted
 from tms_wheelkit.runtime.venv import files_of
+from tms_wheelkit.urls import redacted
 
 _TORCHES_TRIED = 16  # back to well before the oldest CUDA that we build with
 PIN_ANOTHER = "use --build-requires to pin a version that has such a wheel, or add an index that has one"
 
 
 class NoFittingTorch(SettingsError):
-    """The indexes have none for a job's processor, CUDA and Python."""
+    """The indexes have none for a job's architecture, CUDA and Python."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def lack_of_torch(job: Job, bounds: str, index: Index) -> str | None:
 def check_installed_torch(site_packages: Path, job: Job) -> None:
     """For a torch that came by a URL or through another requirement, or whose metadata names no CUDA."""
     if (found := torch.installed_torch(site_packages)) and not (
-        found.cuda and torch.serves(found.cuda, job.cuda)
+        found.cuda and torch.fits_cuda(found.cuda, job.cuda)
     ):
         raise _mismatch(found.version, found.cuda, job)
 
@@ -135,7 +135,7 @@ def _choose_torch(specifier: SpecifierSet, job: Job, platform: Platform, index: 
             f"the index has no wheel of torch{specifier} for {job.arch} and Python {job.python}",
             fix="pick another torch with --build-requires, or another --python",
         )
-    if later_minor := next((file for file, cuda in seen if cuda and torch.serves(cuda, job.cuda)), None):
+    if later_minor := next((file for file, cuda in seen if cuda and torch.fits_cuda(cuda, job.cuda)), None):
         return later_minor
     file, cuda = seen[0]
     # Among a --torch's jobs, one that fails so late would stop the rest.

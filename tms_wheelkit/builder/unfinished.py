@@ -14,10 +14,10 @@ from tms_wheelkit.builder import plan
 from tms_wheelkit.builder.job import Job, RawWheel
 from tms_wheelkit.errors import WheelkitError
 from tms_wheelkit.files import link_or_copy, remove_tree, sha256_of, whole_file
-from tms_wheelkit.net import redacted
 from tms_wheelkit.repair.run import left_in_place
 from tms_wheelkit.report.model import Finding, Report, WheelSummary
 from tms_wheelkit.settings.keys import KEYS, Settings
+from tms_wheelkit.urls import redacted
 from tms_wheelkit.verify.inputs import REJECTED
 from tms_wheelkit.wheel.inventory import Inventory
 

@@ -23,7 +23,7 @@ class Gpu(NamedTuple):
     cuda12_sm: int
     compiled_since: tuple[int, ...]
 
-    def is_served_by(self, cuda: tuple[int, ...]) -> bool:
+    def works_with(self, cuda: tuple[int, ...]) -> bool:
         """Whether pip's packages of this release run on it. A major alone stands for its newest release."""
         return cuda >= self.pip_since[: len(cuda)]
 
@@ -131,7 +131,7 @@ def targets_for_toolkit(
     sold = (
         number(gpu.sm)
         for gpu in known_gpus().values()
-        if arch in gpu.hosts and arch not in gpu.on_request and gpu.is_served_by(toolkit.release)
+        if arch in gpu.hosts and arch not in gpu.on_request and gpu.works_with(toolkit.release)
     )
     *older, newest = (GpuTarget(sm) for sm in sorted(filter(None, sold)))
     return (*older, replace(newest, ptx=True))

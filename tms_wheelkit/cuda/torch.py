@@ -108,7 +108,7 @@ def minor_in_label(version: Version) -> tuple[int, int] | None:
     return major, minor
 
 
-def serves(torch_cuda: CudaVersion, build_cuda: CudaVersion) -> bool:
+def fits_cuda(torch_cuda: CudaVersion, build_cuda: CudaVersion) -> bool:
     """torch pins its CUDA libraries, and a wheel needs at least those that it was built with."""
     return torch_cuda.major == build_cuda.major and torch_cuda.minor >= build_cuda.minor
 

@@ -66,9 +66,9 @@ def gpus(wheel: Listed, system: System) -> tuple[GpuFit, ...] | None:
         if not is_possible or (support := wheel.gpus.get(gpu.sm)) not in ("native", "jit"):
             continue
         remarks = ["JIT"] if support == "jit" else []
-        if has_pips_cuda and not gpu.is_served_by(cuda[:1]):
+        if has_pips_cuda and not gpu.works_with(cuda[:1]):
             continue
-        if has_pips_cuda and not gpu.is_served_by((*cuda, 0)):
+        if has_pips_cuda and not gpu.works_with((*cuda, 0)):
             remarks.append(f"only with CUDA {'.'.join(map(str, gpu.pip_since))}+")
         fits.append(GpuFit(gpu, ", ".join(remarks)))
     return tuple(fits)
@@ -100,7 +100,7 @@ def torch_choices(wheels: Iterable[Listed]) -> list[Minor]:
 
 @cache
 def admits_torch(releases: str, minor: Minor) -> bool:
-    is_named = minor in _minors_named(releases)[-1:]  # as by ==2.9.1, which admits neither end of 2.9
+    is_named = minor in _minors_named(releases)[-1:]  # as by ==2.9.1+cu130, which admits no plain release
     return is_named or admits_named([torch_requirement(releases)], f"{minor[0]}.{minor[1]}")
 
 

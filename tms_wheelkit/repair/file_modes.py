@@ -40,7 +40,7 @@ def _with_files_for_links(inventory: Inventory) -> Inventory:
     defects = tuple(
         d._replace(
             message=f"was a symbolic link, and is now a copy of {targets[d.file].name}",
-            cured_by_rewrite=True,
+            fixed_by_rewrite=True,
         )
         if d.is_link and d.file in targets
         else d
@@ -62,7 +62,7 @@ def _with_execute_bits(inventory: Inventory) -> Inventory:
         for name, entry in inventory.archive.files.items()
     )
     fixed = (
-        Defect(check="not-executable", file=name, message="had no execute bit", fix="", cured_by_rewrite=True)
+        Defect(check="not-executable", file=name, message="had no execute bit", fix="", fixed_by_rewrite=True)
         for name in sorted(names)
     )
     archive = replace(inventory.archive, entries=entries)

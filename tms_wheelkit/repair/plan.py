@@ -119,7 +119,7 @@ def plan_without_code(inventory: Inventory, requires: Requires) -> RepairPlan:
 
 
 def _archive_fixes(inventory: Inventory) -> list[Change]:
-    fixed = (defect for defect in inventory.defects if defect.cured_by_rewrite)
+    fixed = (defect for defect in inventory.defects if defect.fixed_by_rewrite)
     return [
         Change(action="archive", file=defect.file, message=f"fixed: {defect.message}") for defect in fixed
     ]

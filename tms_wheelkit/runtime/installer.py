@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tms_wheelkit import cache, net, process
+from tms_wheelkit import cache, net, process, urls
 from tms_wheelkit.errors import NetworkError, ToolError, WheelkitError
 from tms_wheelkit.files import clone_tree, link_or_copy, remove_tree
 from tms_wheelkit.index.client import Index
@@ -150,7 +150,7 @@ def _install(
 def _cache_options(sources: Sources, requirements: Sequence[str]) -> list[str]:
     """uv keeps logins out of its cache, but not the rest of a URL."""
     tokens = any("?" in url for url in (*sources.indexes, *sources.find_links, *_private_indexes(sources)))
-    if tokens or any(net.redacted(line) != line for line in requirements):
+    if tokens or any(urls.redacted(line) != line for line in requirements):
         return ["--no-cache"]
     folder = cache.section("uv") / "cache"
     cache.mark_used(folder)
@@ -191,7 +191,7 @@ def source_variables(sources: Sources) -> dict[str, str]:
 
 
 def _failure(output: str, what: str, fix: str) -> WheelkitError | OSError:
-    said = " ".join(re.sub(r"(?m)^Using C?Python .*|[×╰─▶├│]", "", net.redacted(output)).split())  # noqa: RUF001
+    said = " ".join(re.sub(r"(?m)^Using C?Python .*|[×╰─▶├│]", "", urls.redacted(output)).split())  # noqa: RUF001
     # uv's hints are about its own flags.
     reason = said.partition(" hint:")[0].removeprefix("error: ")[:_LONGEST_EXPLANATION]
     if "No space left on device" in said:

@@ -112,7 +112,7 @@ def _obstacle(wheel: WheelAnalysis) -> str | None:
 
     if sys.platform != "linux":
         return "the real loader runs only on a Linux machine"
-    if any(defect.fatal and not defect.cured_by_rewrite for defect in wheel.inventory.defects):
+    if any(defect.fatal and not defect.fixed_by_rewrite for defect in wheel.inventory.defects):
         return "a damaged wheel is not installed"
     if not any(
         tag.platform == "any" or tag.platform.endswith(wheel.platform.arch) for tag in wheel.inventory.tags

@@ -47,7 +47,7 @@ class Defect(NamedTuple):
     message: str
     fix: str
     fatal: bool = True  # False where indexes and installers bear with it
-    cured_by_rewrite: bool = False  # False where repair must refuse the wheel
+    fixed_by_rewrite: bool = False  # False where repair must refuse the wheel
     is_link: bool = False  # repair stores the file in its place, if the wheel has that
 
 

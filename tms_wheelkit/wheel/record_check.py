@@ -119,7 +119,7 @@ def _row_defects(row: Row, entry: Entry, content: Content) -> Iterator[Defect]:
 
 def _fixable(file: str, message: str, *, fatal: bool = True) -> Defect:
     return Defect(
-        check="record-mismatch", file=file, message=message, fix=_REWRITE, fatal=fatal, cured_by_rewrite=True
+        check="record-mismatch", file=file, message=message, fix=_REWRITE, fatal=fatal, fixed_by_rewrite=True
     )
 
 

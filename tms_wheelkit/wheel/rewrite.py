@@ -67,7 +67,7 @@ def check_rewritable(inventory: Inventory) -> None:
 
 
 def refuse_lasting(path: Path, defects: Iterable[Defect]) -> None:
-    if lasting := [defect for defect in defects if defect.fatal and not defect.cured_by_rewrite]:
+    if lasting := [defect for defect in defects if defect.fatal and not defect.fixed_by_rewrite]:
         first = lasting[0]
         others = f" (and {len(lasting) - 1} more faults)" if len(lasting) > 1 else ""
         raise InputError(f"cannot repair {path}: {first.file or 'it'} {first.message}{others}", fix=first.fix)

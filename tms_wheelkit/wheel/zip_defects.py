@@ -46,7 +46,7 @@ def zip_defects(archive: Archive) -> Iterator[Defect]:
 
 
 def _fixable(file: str | None, message: str) -> Defect:
-    return Defect(check="archive-format", file=file, message=message, fix=REWRITE, cured_by_rewrite=True)
+    return Defect(check="archive-format", file=file, message=message, fix=REWRITE, fixed_by_rewrite=True)
 
 
 def _end_defects(archive: Archive) -> Iterator[Defect]:

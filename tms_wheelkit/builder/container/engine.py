@@ -86,7 +86,7 @@ class Engine:
         )
 
     def _inspect(self, name: str, *options: str) -> tuple[str, str]:
-        """A local image's id and processor, or two empty strings."""
+        """A local image's id and architecture, or two empty strings."""
         words = self.capture(
             "image", "inspect", *options, "--format={{.Id}} {{.Architecture}}", name
         ).stdout.split()

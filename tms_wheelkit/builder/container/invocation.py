@@ -76,7 +76,7 @@ class Invocation:
                 for value in values
             ),
             "REPAIR_WHEEL_COMMAND": f"python {PAYLOAD}/collect.py {{wheel}} {{dest_dir}}",
-            "AUDIT_COMMAND": "",  # it would judge a wheel that is not repaired yet
+            "AUDIT_COMMAND": "",  # it would check a wheel that is not repaired yet
         }
         if self.attempt.division:  # a shard's wheel is made of stubs
             options["TEST_COMMAND"] = ""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from tms_wheelkit import net, progress
+from tms_wheelkit import progress, urls
 from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.builder.inputs import Attempt
 from tms_wheelkit.builder.requirements import PIN_ANOTHER, check_installed_torch, choose_requirements
@@ -48,7 +48,7 @@ class BuildEnvironment:
         lacking = [one for one in wanted if one not in self._wanted and not self._has(one)]
         if not lacking:
             return False
-        progress.step(f"Installing the build requirements: {net.redacted(', '.join(map(str, lacking)))}")
+        progress.step(f"Installing the build requirements: {urls.redacted(', '.join(map(str, lacking)))}")
         self._wanted.update(lacking)
         asked = sorted(self._wanted, key=str)
         programs = [one for one in asked if self._target.system and name_of(one) in _HOST_PROGRAMS]

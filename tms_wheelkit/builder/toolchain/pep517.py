@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tms_wheelkit import net, process
+from tms_wheelkit import process, urls
 from tms_wheelkit.builder.inputs import StepFailed
 from tms_wheelkit.errors import InputError, WheelkitError
 
@@ -51,7 +51,7 @@ class Hooks:
 
     def _note(self, text: str) -> None:
         with self.log.open("a", encoding="utf-8") as file:
-            file.write(f"{net.redacted(text)}\n")
+            file.write(f"{urls.redacted(text)}\n")
 
     @contextmanager
     def _builder(self) -> Iterator["ProjectBuilder"]:

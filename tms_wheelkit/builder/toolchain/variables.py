@@ -6,7 +6,7 @@ import re
 from functools import partial
 from pathlib import Path
 
-from tms_wheelkit import cache, net, process
+from tms_wheelkit import cache, process, urls
 from tms_wheelkit.builder.inputs import (
     ENTER_SCRIPT,
     Attempt,
@@ -89,7 +89,7 @@ def _write_cmake(path: Path, real: Path, toolchain: Toolchain) -> Path:
 def _toolchain_file(toolchain: Toolchain, venv: Venv) -> str:
     home = toolchain.cuda_home
     values: dict[str, object] = {
-        # The host's libraries are for another glibc, or another processor.
+        # The host's libraries are for another glibc, or another architecture.
         "CMAKE_SYSTEM_IGNORE_PREFIX_PATH": "/;/usr;/usr/local;/usr/X11R6;/usr/pkg;/opt;/usr/local/cuda",
         "CMAKE_SYSTEM_IGNORE_PATH": "/usr/include;/usr/local/include;/usr/lib;/usr/lib64;/usr/local/lib",
         "CMAKE_SYSTEM_PREFIX_PATH": toolchain.compilers.sysroot / "usr",
@@ -178,7 +178,7 @@ def write_enter_script(attempt: Attempt, variables: dict[str, str]) -> None:
     """What is inherited is left to the shell that runs it, so that no token of the user's is stored."""
     own = {name: value for name, value in variables.items() if os.environ.get(name) != value}
     removed = [word for name in os.environ.keys() - variables.keys() for word in ("-u", name)]
-    settings = (net.redacted(f"{name}={value}") for name, value in own.items())
+    settings = (urls.redacted(f"{name}={value}") for name, value in own.items())
     script = write_script(
         attempt.folder / ENTER_SCRIPT,
         "# Starts a shell in the build's environment, or runs the command that it is given.",

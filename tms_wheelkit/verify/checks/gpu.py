@@ -39,7 +39,7 @@ def _beyond_pips_cuda(wheel: WheelAnalysis) -> dict[int, str]:
         gpu.sm: f"pip's CUDA libraries run on it from {_dotted(gpu.pip_since)}, "
         f"and the requirements install {_dotted(cuda)}"
         for gpu in known_gpus().values()
-        if not gpu.is_served_by(cuda)
+        if not gpu.works_with(cuda)
     }
 
 

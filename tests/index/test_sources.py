@@ -124,6 +124,9 @@ def test_a_broken_configuration_is_named_but_not_quoted(server, tmp_path, monkey
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
     with pytest.raises(SettingsError, match=r"pip\.conf cannot be parsed; correct it$"):
         read_sources(Settings())
+    (tmp_path / "pip.conf").write_text("[global]\ncert = ~\0\0")
+    with pytest.raises(SettingsError, match=r"pip\.conf holds a null character"):
+        read_sources(Settings())
 
 
 @pytest.mark.parametrize(

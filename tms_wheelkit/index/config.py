@@ -233,6 +233,8 @@ def _pip_options() -> tuple[dict[str, str], dict[str, str]]:
     variables = [(name[4:], value, name) for name, value in os.environ.items() if name[:4] == "PIP_"]
     # As in pip, an empty value counts for nothing, but one of spaces empties a list.
     given = [each for each in (*sections["global"], *sections["install"], *variables) if each[1]]
+    if damaged := next((setter for _, value, setter in given if "\0" in value), None):
+        raise SettingsError(f"pip's configuration {damaged} holds a null character", fix="save it as UTF-8")
     return (
         {_option_name(name): value.strip() for name, value, _ in given},
         {_option_name(name): setter for name, _, setter in given},

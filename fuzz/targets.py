@@ -2,14 +2,19 @@
 
 import atexit
 import io
+import os
 import shutil
 import tempfile
 import zipfile
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from unittest import mock
 
 from packaging.utils import canonicalize_name
 
+from tests.support.binaries import module
+from tests.support.wheels import make_wheel
 from tms_wheelkit.builder.diagnose import first_error
 from tms_wheelkit.builder.gpu_switches import likely_switches
 from tms_wheelkit.builder.project import read_project
@@ -18,17 +23,21 @@ from tms_wheelkit.cuda.fatbin import HeaderSpotter, read_containers
 from tms_wheelkit.cuda.prune import prune
 from tms_wheelkit.elf.image import BytesSource, MalformedError
 from tms_wheelkit.errors import InputError, NetworkError, SettingsError
+from tms_wheelkit.index.config import read_sources
 from tms_wheelkit.index.model import Platform, group_by_version
 from tms_wheelkit.index.pages import parse_page
 from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.publish.front_page import front_page
 from tms_wheelkit.publish.pages import installer_pages
 from tms_wheelkit.publish.state import STATE_FILE, in_order, read_state, state_bytes
+from tms_wheelkit.repair import sbom
+from tms_wheelkit.repair.run import repair_wheels
 from tms_wheelkit.scan.run import scan_source
 from tms_wheelkit.sdist import open_sdist
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.sources import read_toml, with_project_settings
 from tms_wheelkit.verify.environment.requirement_files import read_wanted
+from tms_wheelkit.verify.run import verify_wheels
 from tms_wheelkit.wheel.contents import read_binary
 from tms_wheelkit.wheel.read import read_members, read_wheel
 
@@ -70,6 +79,26 @@ def dist_info(data: bytes) -> None:
     zip_file(buffer.getvalue())
 
 
+def package(data: bytes) -> None:
+    """What the checks and repair's plan read in a sound wheel, beyond what `read_wheel` does."""
+    init, headers, entry_points, provenance = (*data.split(SEPARATOR, 3), b"", b"", b"")[:4]
+    files = {
+        "demo/__init__.py": init,
+        "demo/_C.so": _module(),
+        "demo-1.0.dist-info/entry_points.txt": entry_points,
+        f"demo-1.0.dist-info/{sbom.FILE}": provenance,
+    }
+    wheel = make_wheel(_FOLDER, files, headers=headers.decode(errors="replace").splitlines(), standard="2.4")
+    plan = Settings(offline=True, no_index=True, jobs=1, dry_run=True, link_mode="preload")
+    for report in (verify_wheels(wheel, plan), repair_wheels([wheel], plan)):
+        assert all(finding.fix for finding in report.findings if finding.severity == "error")
+
+
+@cache
+def _module() -> bytes:
+    return module(needs=["libcudart.so.13", "libc10.so", "libother.so.1"]).read_bytes()
+
+
 def elf(data: bytes) -> None:
     facts, _, _ = read_binary(BytesSource(data))
     assert (facts is not None) == data.startswith(b"\x7fELF")
@@ -106,7 +135,7 @@ def c_source(data: bytes) -> None:
 
 
 def build_files(data: bytes) -> None:
-    folder = _saved("build", data, "setup.py", "CMakeLists.txt", "Makefile", "meson.options")
+    folder = _saved("build", data, "setup.py", "CMakeLists.txt", "Makefile", "meson.options", "meson.build")
     scan_source(folder, Settings())
     likely_switches(folder)
     read_project(folder)
@@ -129,6 +158,13 @@ def requirements(data: bytes) -> None:
     for name in ("requirements.txt", "pylock.toml"):
         with suppress(InputError, SettingsError):
             read_wanted([_saved("requirements", data, name) / name]).for_platform(_SPARK)
+
+
+def installer_config(data: bytes) -> None:
+    folder = _saved("config", data, "pip.conf", "uv.toml", "pyproject.toml")
+    variables = {"PIP_CONFIG_FILE": str(folder / "pip.conf")}
+    with mock.patch.dict(os.environ, variables, clear=True), suppress(SettingsError):
+        read_sources(Settings(), folder)
 
 
 def index_page(data: bytes) -> None:
@@ -157,6 +193,7 @@ def build_log(data: bytes) -> None:
 TARGETS = {
     "zip": zip_file,
     "dist-info": dist_info,
+    "package": package,
     "elf": elf,
     "fatbin": fatbin,
     "sdist": sdist,
@@ -164,6 +201,7 @@ TARGETS = {
     "build-files": build_files,
     "settings": settings,
     "requirements": requirements,
+    "installer-config": installer_config,
     "index-page": index_page,
     "site": site,
     "build-log": build_log,

@@ -145,6 +145,21 @@ def test_a_search_path_into_our_cuda_is_dropped_unless_cmake_will_edit_it():
     assert gcc(*ours, *others) == [*others, "-C"]
 
 
+def test_a_word_for_another_tool_stays_or_goes_with_its_option():
+    dropped = [
+        "-Xlinker",
+        "-rpath=/my cuda/lib64",
+        "-Xlinker",
+        "-L/usr/lib",
+        "-Xpreprocessor",
+        "-I/usr/include",
+    ]
+    kept = ["-Xlinker", "-E", "-Xlinker", "-L", "-Xlinker", "own", "-Xassembler", "-march=native"]
+    moved = ["-Xlinker", "-L/usr/local/cuda/lib64"]
+    expected = [*kept, "-Xlinker", "-L/my cuda/lib64", "-o", "a", "-C", "-Wl,x"]
+    assert gcc(*dropped, *kept, *moved, "-o", "a") == expected
+
+
 def test_native_tuning_is_dropped_only_for_another_processor():
     assert gcc("-march=native") == ["-C"]
     assert gcc("-march=native", foreign=False) == ["-march=native", "-C"]

@@ -2,16 +2,20 @@
 # Set above: cuda_home (empty in a container), foreign (empty for a native build), mcpu (for --cpu), x86_flags (a
 # pattern, for --translate-x86), and the functions compile and link.
 
-linking=1 output= held= shared= own_runtime= cpu=${mcpu:+-mcpu=$mcpu}
+linking=1 output= held= tool= shared= own_runtime= cpu=${mcpu:+-mcpu=$mcpu}
 # An x86 compiler fuses a multiplication and an addition only if it may use FMA; aarch64's always does.
 rounding=${x86_flags:+-ffp-contract=off}
 for argument do
     shift
-    case $argument in
+    # The word after -Xlinker and its kin is no option of gcc's, and the two stay or go together.
+    before=$tool tool=
+    case $before$argument in
+        -Xlinker | -Xassembler | -Xpreprocessor) tool=$argument; continue ;;
         -I | -L | -isystem) held=$argument; continue ;;
     esac
     option= path=$argument
-    case $held$argument in
+    case $before$held$argument in
+        -Xlinker-L?* | -Xpreprocessor-I?*) option=${path%"${path#??}"}; path=${path#??} ;;
         -I* | -L*) path=$held$argument; option=${path%"${path#??}"}; path=${path#??} ;;
         -isystem*) path=$held$argument; option=-isystem; path=${path#-isystem} ;;
         -c | -E | -S | -M | -MM | -fsyntax-only) linking= ;;
@@ -46,7 +50,7 @@ for argument do
     esac
     case $option in
         -isystem) set -- "$@" -isystem "$path" ;;
-        *) set -- "$@" "$option$path" ;;
+        *) set -- "$@" $before "$option$path" ;;
     esac
 done
 set -- $cpu $rounding "$@"

@@ -146,6 +146,16 @@ def test_a_flag_for_another_tool_does_not_turn_the_cache_off(tmp_path):
     assert any("registers" in line for line in first)
 
 
+def test_nvccs_key_says_which_cpu_native_stands_for(tmp_path):
+    script = """
+    key() { WHEELKIT_KEYING=1 "$CUDA_HOME/../passes/nvcc" -E "$@" k.cu | grep -E '^ +-m(arch|cpu)=' || true; }
+    key -Xcompiler -O2,-mtune=native,-march=native | sort -u > in_key
+    gcc -mtune=native -march=native -Q --help=target | grep -E '^ +-m(arch|cpu)=' | sort | cmp - in_key
+    key -Xcompiler -O2
+    """
+    assert run_in_build(tmp_path, script, files={"k.cu": ""}, arch=()) == []
+
+
 KERNELS = """
 import os, subprocess, sysconfig
 from setuptools import Extension, setup

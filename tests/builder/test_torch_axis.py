@@ -134,6 +134,18 @@ def test_a_gpu_that_torch_does_not_know_is_left_to_our_nvcc(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "[]\n"
 
 
+@pytest.mark.quick
+def test_setup_may_name_a_gpu_in_any_of_torchs_ways(tmp_path):
+    torch = "import types; cuda = types.SimpleNamespace()\nclass device:\n  __str__ = lambda self: 'cuda:1'"
+    write_startup_hook(write_files(tmp_path, {"torch/__init__.py": torch}))
+    script = (
+        "import site; site.addsitedir('.'); import torch; devices = None, 'cuda', 1, 'cuda:1', torch.device()"
+    )
+    script += "; print(*(torch.cuda.get_device_properties(each).major for each in devices))"
+    command, env = [sys.executable, "-Sc", script], {"WHEELKIT_GPUS": "90 100"}
+    assert subprocess.check_output(command, cwd=tmp_path, env=env, text=True) == "9 9 10 10 10\n"
+
+
 def test_a_label_of_ones_own_and_the_toolkits_folder(tmp_path):
     arguments = ("--local-label", "CU{cuda_major}-py{python}", "--env", "HEADER={cuda_home}/include/cuda.h")
     command = 'python=shell; test -f "$HEADER" && test -x {cuda_home}/bin/nvcc && test ${python} = shell'

@@ -1,3 +1,4 @@
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,24 @@ def test_values_as_people_type_them(key, typed, meant):
 )
 def test_sizes(typed, size):
     assert Settings(max_size=typed).max_size == size
+
+
+@pytest.mark.parametrize(
+    ("commands", "status", "said"),
+    [
+        (["false", "echo a; echo b"], 1, ""),
+        (["false", "echo a || true"], 1, ""),
+        (["false", "echo a\necho b"], 1, ""),
+        (["echo a # a comment", "false"], 1, "a\n"),
+        (["# a comment", "false"], 1, ""),
+        (["cd /; word=a", "", "true &", "echo $word $PWD"], 0, "a /\n"),
+    ],
+)
+def test_a_list_of_commands_stops_at_the_first_that_fails(commands, status, said):
+    done = subprocess.run(
+        Settings(test_command=commands).test_command, shell=True, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (status, said)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

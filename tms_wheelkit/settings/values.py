@@ -67,9 +67,14 @@ def many(parse: Callable[[str], T], separator: str = _LINES) -> Reader[tuple[T, 
 
 def command() -> Reader[str | None]:
     """A shell command, or a list of them to run in turn."""
-    return Reader(
-        lambda raw: (" && ".join(map(_text, raw)) if isinstance(raw, list) else _text(raw)) or None, None
-    )
+
+    def read(raw: object) -> str | None:
+        lines = [line for line in map(_text, raw if isinstance(raw, list) else [raw]) if line]
+        if len(lines) > 1:  # in `a && b; c` and `a && b || c`, c would hide that a failed
+            lines = [f"{{ :\n{line}\n}}" if re.search(r"[;&|#\n]", line) else line for line in lines]
+        return " && ".join(lines) or None
+
+    return Reader(read, None)
 
 
 def switch() -> Reader[bool]:

@@ -10,6 +10,7 @@ from tests.support.cli import COMMAND, call_cli
 from tests.support.long_compiles import build_elsewhere, many_files, only_wheel
 from tests.support.projects import build
 from tests.support.session import default_session
+from tms_wheelkit.builder.objects import check_objects_folder
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.runtime import conda
 
@@ -80,6 +81,13 @@ def test_a_folder_with_no_room_is_refused(tmp_path):
         text=True,
     )
     assert result.returncode == 2 and "free some space there" in result.stderr
+    assert not any((tmp_path / "objects").iterdir())
+
+
+@pytest.mark.quick
+def test_the_folder_is_checked_where_there_is_no_fallocate(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.posix_fallocate")  # as on macOS
+    check_objects_folder(tmp_path / "objects", tmp_path / "project", dry_run=False)
     assert not any((tmp_path / "objects").iterdir())
 
 

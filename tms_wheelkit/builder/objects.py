@@ -32,7 +32,10 @@ def check_objects_folder(folder: Path, project: Path, *, dry_run: bool) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as probe:
-            os.posix_fallocate(probe.fileno(), 0, _LEAST_ROOM)
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(probe.fileno(), 0, _LEAST_ROOM)
+            else:  # macOS
+                probe.write(bytes(_LEAST_ROOM))
     except OSError as error:
         raise SettingsError(_cannot_write(folder, error), fix=_fix(error)) from None
 

@@ -177,6 +177,40 @@ def test_a_rebuilt_requirement_in_find_links_is_the_one_that_is_used_and_has_a_f
         assert any(word.encode() in content for content in members_of(wheel).values())
 
 
+def test_a_projects_own_sccache_is_bypassed(backend, tmp_path):
+    project = project_in(tmp_path / "tiny", prelude="subprocess.run(['sccache', 'gcc', '-v'], check=True)")
+    install = 'cd "$(dirname "$(command -v python)")" && echo "exit 9" > sccache && chmod +x sccache'
+    backend.build(project, "--before-build", install)
+
+
+def test_the_users_pin_beats_what_the_backend_asks_for(backend, tmp_path):
+    own_backend = (
+        "from setuptools.build_meta import build_wheel\n"
+        "def get_requires_for_build_wheel(config_settings=None): return ['Wheelkit.Helper >=2']"
+    )
+    prelude = "import wheelkit_helper; assert wheelkit_helper.VERSION == 1"
+    project = project_in(tmp_path / "tiny", prelude=prelude)
+    pyproject = (project / "pyproject.toml").read_text() + 'build-backend = "own"\nbackend-path = ["."]\n'
+    write_files(project, {"own.py": own_backend, "pyproject.toml": pyproject})
+    files = {"wheelkit_helper.py": "VERSION = 1"}
+    make_wheel(tmp_path / "links", files, name="wheelkit_helper", tag="py3-none-any")
+    backend.build(project, "--find-links", tmp_path / "links", "--build-requires", "wheelkit_helper<2")
+
+
+def test_the_wheel_gets_the_libraries_that_the_build_made_in_a_lib_dir(backend, tmp_path):
+    def library(name, word):
+        code = f'const char *{name} = "{word}";'
+        return f"echo '{code}' | gcc -shared -fPIC -x c - -Wl,-soname,lib{name}.so -o made/lib{name}.so"
+
+    objects = ["-Wl,--no-as-needed", "made/libagain.so", "made/libfirst.so"]
+    project = project_in(tmp_path / "tiny", objects=objects)
+    subprocess.run(f"mkdir made && {library('again', 'WAS_OLD')}", shell=True, cwd=project, check=True)
+    command = f"{library('again', 'NOW_NEW')} && {library('first', 'FIRST_TIME')}"
+    wheel = backend.build(project, "--lib-dir", project / "made", "--before-build", command).wheel
+    found = re.findall(rb"WAS_OLD|NOW_NEW|FIRST_TIME", b"".join(members_of(wheel).values()))
+    assert set(found) == {b"NOW_NEW", b"FIRST_TIME"}
+
+
 @pytest.mark.parametrize("flag", ["--index-url", "--extra-index-url"])
 def test_a_refused_login_is_never_passed_over_or_shown(backend, tmp_path, flag):
     with IndexServer(tmp_path / "index") as server:

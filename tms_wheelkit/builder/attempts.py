@@ -160,6 +160,7 @@ class Attempts:
             date=self._date,
             cuda_packages=frozenset({*self._packages, *hints.cuda_packages}),
             hints=hints,
+            lib_dirs=tuple(lib_dirs_within(builder.source, builder.settings, copy).values()),
             is_kept=builder.settings.keep_build,
             objects=builder.objects.storage if builder.objects else None,
             division=division,

@@ -98,6 +98,7 @@ class Attempt:
     date: int
     cuda_packages: frozenset[str]  # NVIDIA's, beyond the compiler and the runtime
     hints: BuildHints
+    lib_dirs: tuple[Path, ...] = ()  # each --lib-dir that lies in `source`
     is_kept: bool = False  # the backend then writes ENTER_SCRIPT into `folder`
     objects: Path | None = None  # ccache's storage for --objects
     division: Division | None = None  # in a shard, whose wheel is worthless

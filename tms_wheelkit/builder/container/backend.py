@@ -1,7 +1,9 @@
 """The container backend: build through cibuildwheel, and take out what repair needs."""
 
+import filecmp
 import json
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -24,7 +26,7 @@ from tms_wheelkit.builder.source import copy_root
 from tms_wheelkit.builder.time_limit import uninterrupted
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.errors import SettingsError, ToolError, WheelkitError
-from tms_wheelkit.files import remove_tree
+from tms_wheelkit.files import link_or_copy, remove_tree
 from tms_wheelkit.runtime.cpus import find_cpu
 from tms_wheelkit.runtime.host import write_script
 from tms_wheelkit.session import Session
@@ -93,6 +95,7 @@ class ContainerBackend:
             )
         if trouble:
             progress.step(f"The compile results could not be kept: {trouble}")
+        _renew_libraries(attempt.lib_dirs, output / "libraries")
         return _collected(setup, attempt.job, output)
 
     def _take_results(
@@ -126,6 +129,15 @@ def _write_enter_script(path: Path, engine: Engine, container: str) -> None:
         f"{engine.name} start {container} > /dev/null || exit",
         f'exec {engine.name} exec --interactive $terminal {container} {PAYLOAD / ENTER_SCRIPT} "$@"',
     )
+
+
+def _renew_libraries(lib_dirs: Sequence[Path], collected: Path) -> None:
+    """The build may have changed these folders in the container, and repair looks first in our copies."""
+    for library in collected.iterdir():
+        for old in (folder / library.name for folder in lib_dirs):
+            if old.is_file() and not filecmp.cmp(old, library, shallow=False):
+                old.unlink()
+                link_or_copy(library, old)
 
 
 def _collected(setup: Setup, job: Job, output: Path) -> RawWheel:

@@ -8,12 +8,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tms_wheelkit import urls
+from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.builder.container.compile_results import CompileResults
-from tms_wheelkit.builder.container.compiler_wrappers import ATTEMPT, PAYLOAD, WRAPPERS, write_wrappers
+from tms_wheelkit.builder.container.compiler_wrappers import (
+    ATTEMPT,
+    PAYLOAD,
+    PROJECT,
+    WRAPPERS,
+    write_wrappers,
+)
 from tms_wheelkit.builder.container.image import INSIDE
 from tms_wheelkit.builder.container.setup import Setup
 from tms_wheelkit.builder.inputs import Attempt, for_pep517
 from tms_wheelkit.builder.nvcc_wrapper import packaged_text
+from tms_wheelkit.builder.requirements import merged_requirements
 from tms_wheelkit.builder.source import copy_root
 from tms_wheelkit.builder.startup_hook import write_startup_hook
 from tms_wheelkit.cuda import catalogue
@@ -51,12 +59,14 @@ def write_payload(
         "cuda": f"{job.cuda.major}.{job.cuda.minor}",
         "wrappers": str(ATTEMPT / WRAPPERS),
         "needs_cache": bool(attempt.objects),
-        "no_cache": packaged_text("no_cache.sh") if attempt.division else "",
+        "no_cache": packaged_text("no_cache.sh"),
         "requirements": [*map(str, requirements.wanted)] if requirements.needs_installer else [],
+        "users_choice": [*map(name_of, merged_requirements((), inputs.build_requires, job))],
         "before_build": inputs.before_build,
         "date": FIXED_DATE,
         "ask_backend": setup.project.isolated,
         "config_settings": for_pep517(config_settings(setup, attempt)),
+        "lib_dirs": [str(PROJECT / each.relative_to(top)) for each in attempt.lib_dirs],
         "never_collect": sorted({*_provided_elsewhere(), *excluded}),
     }
     (folder / "plan.json").write_text(json.dumps(plan), "utf-8")

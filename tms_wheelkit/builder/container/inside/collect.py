@@ -30,20 +30,26 @@ def unpack_binaries(wheel: Path, folder: Path) -> Iterator[Path]:
                 yield Path(archive.extract(member, folder))
 
 
-def dependencies(binary: Path) -> dict[str, Path]:
+def dependencies(binary: Path, lib_dirs: list[str]) -> dict[str, Path]:
     """Every library that the container's loader finds for `binary`, also where only the linker looked."""
     folders = filter(None, (os.environ.get(name) for name in ("LD_LIBRARY_PATH", "LIBRARY_PATH")))
-    environment = {**os.environ, "LD_LIBRARY_PATH": ":".join(folders)}
+    environment = {**os.environ, "LD_LIBRARY_PATH": ":".join([*lib_dirs, *folders])}
     listed = subprocess.run(["ldd", binary], env=environment, capture_output=True, check=False).stdout
     found = re.findall(r"^\s*([^\s/]+) => (/.*) \(0x[0-9a-f]+\)$", os.fsdecode(listed), re.MULTILINE)
-    return {soname: Path(path) for soname, path in found}
+    # As in repair, a --lib-dir beats the binary's own RPATH.
+    return {
+        soname: next(filter(Path.is_file, (Path(folder, soname) for folder in lib_dirs)), Path(path))
+        for soname, path in found
+    }
 
 
-def system_libraries(wheel: Path, never: list[str]) -> dict[str, Path]:
+def system_libraries(wheel: Path, lib_dirs: list[str], never: list[str]) -> dict[str, Path]:
     """Those that belong to neither the wheel nor a Python package, and match no pattern in `never`."""
     with tempfile.TemporaryDirectory() as folder:
         binaries = list(unpack_binaries(wheel, Path(folder)))
-        found = {soname: path for binary in binaries for soname, path in dependencies(binary).items()}
+        found = {
+            soname: path for binary in binaries for soname, path in dependencies(binary, lib_dirs).items()
+        }
     own = {binary.name for binary in binaries}
     return {
         soname: path
@@ -64,7 +70,7 @@ def said(pattern: str, *command: str) -> str | None:
 def main(wheel: str, destination: str) -> None:
     plan = json.loads(Path(__file__).with_name("plan.json").read_text("utf-8"))
     (OUTPUT / "libraries").mkdir(parents=True, exist_ok=True)
-    for soname, path in system_libraries(Path(wheel), plan["never_collect"]).items():
+    for soname, path in system_libraries(Path(wheel), plan["lib_dirs"], plan["never_collect"]).items():
         sys.stdout.write(f"Collecting {path}\n")
         shutil.copyfile(path, OUTPUT / "libraries" / soname)
     installed = {each.name: each.version for each in metadata.distributions() if each.name}

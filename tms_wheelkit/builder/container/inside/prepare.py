@@ -124,14 +124,18 @@ def cache_switch(plan: Plan) -> str:
     return "export WHEELKIT_NO_COMPILE_CACHE=1\n"
 
 
+def bypass_sccache(plan: Plan) -> None:
+    """Its key lacks the flags that our wrappers add, and it would store stubs. CCACHE_DISABLE sees to ccache."""
+    if (sccache := shutil.which("sccache")) and not os.path.lexists(f"{sccache}-real"):
+        wrap(Path(sccache), f"#!/bin/sh\n{plan['no_cache']}# In place of ", "\n")
+
+
 def prepare_tools(plan: Plan) -> None:
     switch = cache_switch(plan)
     (HERE / "packages").symlink_to(sysconfig.get_path("purelib"))
     prepare_nvcc(plan, switch)
     prepare_gcc(plan, switch)
-    # A shard's stubs must not reach the project's own cache. CCACHE_DISABLE sees to ccache.
-    if plan["no_cache"] and (sccache := shutil.which("sccache")):
-        wrap(Path(sccache), f"#!/bin/sh\n{plan['no_cache']}# In place of ", "\n")
+    bypass_sccache(plan)
     for began in HERE.glob("attempt/*/began"):  # what is newer, the build has written
         began.touch()
     # For --keep-build. This file stays in the container.
@@ -172,7 +176,13 @@ def backend_requirements(plan: Plan) -> list[str]:
         raise SetupError(str(error)) from None
     except build.BuildBackendException as error:
         sys.exit(f"{getattr(error.exception, 'traceback', '')}{error}")  # the backend has said why
-    return sorted(line for line in wanted if any(build.check_dependency(line)))
+    # --build-requires and --torch replace these too.
+    others = (line for line in wanted if project_named(line) not in plan["users_choice"])
+    return sorted(line for line in others if any(build.check_dependency(line)))
+
+
+def project_named(requirement: str) -> str:
+    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement.strip())[0]).lower()
 
 
 def fix_dates(site_packages: Path, date: int) -> None:
@@ -194,16 +204,22 @@ def prepare_requirements(plan: Plan) -> None:
     shutil.copytree(HERE / "site", site_packages, dirs_exist_ok=True)
     (site_packages / "_wheelkit_pure.py").write_text(_HIDE_PURE_WHEEL)
     (site_packages / "_wheelkit_pure.pth").write_text("import _wheelkit_pure\n")
-    fix_dates(site_packages, plan["date"])  # each step from here on may compile
+
+    def after_installing() -> None:
+        """Each step from here on may compile."""
+        fix_dates(site_packages, plan["date"])
+        bypass_sccache(plan)
+
+    after_installing()
     os.chdir(plan["package"])
     if plan["before_build"]:
         status = subprocess.run(["sh", "-c", plan["before_build"]], check=False).returncode
         if status:
             raise SetupError(f"--before-build ended with exit status {status}")
-        fix_dates(site_packages, plan["date"])
+        after_installing()
     if plan["ask_backend"] and (asked := backend_requirements(plan)):
         install(asked)
-        fix_dates(site_packages, plan["date"])
+        after_installing()
     for ninja in programs(["ninja"]):  # meson calls it with no -j
         wrap(ninja, "#!/bin/sh\nexec ", ' ${MAX_JOBS:+-j "$MAX_JOBS"} "$@"\n')
 

@@ -1,1 +1,1 @@
-"""The command line: one file per command, which parses, calls and prints."""
+"""The command line: each command parses, calls and prints."""

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 FORMATS = ("text", "json", "github", "markdown")
+_FULL_LINE = 100
 _STYLES: dict[str, dict[str, Any]] = {
     "error": {"fg": "red", "bold": True},
     "warning": {"fg": "yellow", "bold": True},
@@ -43,8 +44,9 @@ def print_json(document: object) -> None:
 
 def print_error(error: WheelkitError) -> None:
     lines = [one_line(line) for line in error.message.split("\n")]
-    # A compiler's words fill a line by themselves, and the fix would be lost behind them.
-    if error.fix and len(lines) == 1 and not isinstance(error, BuildError):
+    # A compiler's words can fill a line by themselves, and the fix would be lost behind them.
+    is_full = isinstance(error, BuildError) and len(error.message) > _FULL_LINE
+    if error.fix and len(lines) == 1 and not is_full:
         lines[0] += f"; {one_line(error.fix)}"
     elif error.fix:
         lines.append(f"{paint('fix:', 'title')} {one_line(error.fix)}")

@@ -80,6 +80,10 @@ class ResolvedRequirements:
         """Requirements that stop the installation, whose libraries are then absent too."""
         return [problem for problem in self.base.problems if problem.kind in ("unavailable", "conflict")]
 
+    def always_installs(self, name: str) -> bool:
+        """False for a package that only an extra brings."""
+        return any(distribution.name == name for distribution in self.base.installed)
+
     def requirers(self, distribution: Distribution) -> list[Distribution]:
         """The distribution and all that bring it in, nearest first."""
         by_name = {each.name: each for each in self.distributions}

@@ -39,7 +39,7 @@ def bound_numpy(wheel: WheelAnalysis, requires: Requires) -> None:
         requires.replace(line, reworded(line, SpecifierSet("<2") & ",".join(wider)))
     if any(applies(line, wheel.platform) for line in lines):
         return
-    is_brought = any(distribution.name == NUMPY for distribution in wheel.resolved.base.installed)
+    is_brought = wheel.resolved.always_installs(NUMPY)
     if is_brought or not (lines or is_optional(wheel, NUMPY, users)):
         requires.lines.append(Requirement(f"{NUMPY}<2"))
 

@@ -70,7 +70,7 @@ def _module(libraries: list[Library], sources: Sources) -> bytes:
     def add(library: Library, file: File, seen: set[File]) -> None:
         seen.add(file)
         if file.distribution and file.distribution.name == TORCH:
-            if sources.is_always_installed(TORCH):
+            if sources.resolved.always_installs(TORCH):
                 packages.add(TORCH)
             return
         for name in (*sources.needs_of(file), *companions(file)):

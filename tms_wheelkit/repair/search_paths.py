@@ -22,7 +22,7 @@ Tag = Literal["rpath", "runpath"]
 
 class Sources:
     def __init__(self, draft: Draft, resolved: ResolvedRequirements) -> None:
-        self._draft, self._resolved, wheel = draft, resolved, draft.wheel
+        self._draft, self.resolved, wheel = draft, resolved, draft.wheel
         gone = {member.installed_path for member in wheel.inventory.members if member.name in draft.removed}
         self.tree = wheel.tree_of(draft.own, resolved, without=gone)
         self._newly_required = set(map(name_of, set(resolved.requires) - set(wheel.resolved.requires)))
@@ -31,10 +31,6 @@ class Sources:
 
     def was_found(self, library: Library, name: str) -> bool:
         return (library.path, name) in self._found_before
-
-    def is_always_installed(self, package: str) -> bool:
-        """False for one that only an extra brings."""
-        return any(distribution.name == package for distribution in self._resolved.base.installed)
 
     def file_for(self, library: Library, name: str) -> File | None:
         """Of several: the one that answered before, else the wheel's nearest, else that of the library's CUDA."""
@@ -51,7 +47,7 @@ class Sources:
             return max(
                 own, key=lambda copy: len(posixpath.commonpath([f"x/{copy.path}", f"x/{library.path}"]))
             )
-        package = package_for(self._draft, self._resolved, name, library.elf.needed)
+        package = package_for(self._draft, self.resolved, name, library.elf.needed)
         return next(
             (c for c in copies if package and c.distribution and c.distribution.name == package.name),
             copies[0],
@@ -65,7 +61,7 @@ class Sources:
         # The index could not tell, or does not have the package.
         if is_torch_library(name):
             return [TORCH_LIBRARY_FOLDER]
-        package = package_for(self._draft, self._resolved, name, library.elf.needed)
+        package = package_for(self._draft, self.resolved, name, library.elf.needed)
         return list(package.folders) if package else []
 
     def required_folders(self, library: Library, name: str) -> list[str]:

@@ -46,7 +46,7 @@ def require_torch(wheel: WheelAnalysis, requires: Requires) -> None:
             requires.replace(line, reworded(line, _releases(wheel, line.specifier)))
     if any(applies(line, wheel.platform) for line in lines):
         return
-    if any(distribution.name == TORCH for distribution in wheel.resolved.base.installed):
+    if wheel.resolved.always_installs(TORCH):
         if releases := _releases(wheel, SpecifierSet()):
             requires.lines.append(Requirement(f"{TORCH}{releases}"))
     elif not lines and not is_optional(wheel, TORCH, users):

@@ -15,7 +15,7 @@ def test_every_file_of_a_healthy_wheel_loads(tmp_path):
     assert sorted(report.wheels[0].loaded) == ["demo/_C.so", "demo/libdriver_user.so", "demo/tool"]
 
 
-def test_failures_are_explained_and_checked_as_the_static_checks_weigh_them(tmp_path):
+def test_failures_are_explained_and_weighed_as_by_the_static_checks(tmp_path):
     files = {
         "demo/crash.so": module(
             "crash", source="void abort(void); __attribute__((constructor)) void f(void) { abort(); }"

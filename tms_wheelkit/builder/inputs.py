@@ -116,9 +116,7 @@ class StepFailed(Exception):
 
 
 class Backend(Protocol):
-    in_container: (
-        bool  # otherwise its shells and make run on this machine's architecture, whatever the target
-    )
+    in_container: bool  # otherwise its shells and make run on this machine's CPU, whatever the target
 
     def check(self, inputs: BuildInputs, *, dry_run: bool) -> None:
         """Refuse a job that cannot work. Called for all jobs before any compile. A dry run downloads nothing large."""

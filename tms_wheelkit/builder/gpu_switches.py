@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tms_wheelkit.analysis.python_syntax import last_name
+from tms_wheelkit.analysis.python_syntax import last_name, source_of
 from tms_wheelkit.builder.nvidia_packages import source_files
 from tms_wheelkit.builder.undeclared_imports import setup_modules
 
@@ -50,7 +50,7 @@ def _variables(source: Path) -> Iterator[tuple[str, str]]:
 
 def _variable_read_by(node: ast.AST) -> str | None:
     match node:
-        case ast.Call(function, [ast.Constant(str(name)), *_]) if "env" in ast.unparse(function).lower():
+        case ast.Call(function, [ast.Constant(str(name)), *_]) if "env" in source_of(function).lower():
             return name
         case ast.Subscript(table, ast.Constant(str(name))) if last_name(table) == "environ":
             return name

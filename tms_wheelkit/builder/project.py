@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from tms_wheelkit.analysis.python_syntax import last_name, parsed
+from tms_wheelkit.analysis.python_syntax import last_name, parsed, source_of
 from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.builder.undeclared_imports import imported_by_setup, setup_modules
 from tms_wheelkit.cuda.torch import TORCH
@@ -95,7 +95,7 @@ def read_project(folder: Path) -> Project:
 
 
 def _names_setup_requires(folder: Path) -> bool:
-    texts = [ast.unparse(module.tree) for module in setup_modules(folder)]
+    texts = [source_of(module.tree) for module in setup_modules(folder)]
     if (settings := folder / "setup.cfg").is_file():
         texts.append(settings.read_text("utf-8", "replace"))
     return any(map(_SETUP_REQUIRES.search, texts))

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from tms_wheelkit.analysis.python_syntax import parsed, run_with, top_level_imports, unguarded
+from tms_wheelkit.analysis.python_syntax import parsed, run_with, source_of, top_level_imports, unguarded
 
 _SETUP = "setup.py"
 _NO_MODULE = re.compile(r"No module named '(\w+)'")
@@ -42,7 +42,7 @@ def _sure_imports(name: str, tree: ast.Module) -> Iterator[str]:
     """Not those that are merely tried, or made under a condition: installing one could change what is built."""
     nodes: Iterable[ast.AST] = unguarded(tree)
     if name == _SETUP:  # whose functions are there to be called by this run
-        mains = (n for n in ast.walk(tree) if isinstance(n, ast.If) and "__main__" in ast.unparse(n.test))
+        mains = (n for n in ast.walk(tree) if isinstance(n, ast.If) and "__main__" in source_of(n.test))
         nodes = run_with(tree, [tree, *(statement for main in mains for statement in main.body)])
     return top_level_imports([node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)], name)
 

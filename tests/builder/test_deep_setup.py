@@ -1,0 +1,18 @@
+"""A setup.py that is nested more deeply than Python can write out again."""
+
+import pytest
+
+from tms_wheelkit.builder.gpu_switches import likely_switches
+from tms_wheelkit.builder.project import read_project
+
+pytestmark = pytest.mark.quick
+SUM = "+".join("1" * 1200)
+
+
+@pytest.mark.parametrize(
+    "code", [f"x = {SUM}", f"if {SUM}: pass", f"({SUM}).f('NAME')"], ids=["sum", "if", "call"]
+)
+def test_what_follows_it_is_still_read(tmp_path, code):
+    (tmp_path / "setup.py").write_text(f"{code}\nimport numpy, os\nos.getenv('USE_CUDA')\n")
+    assert read_project(tmp_path).setup_imports == ("numpy",)
+    assert likely_switches(tmp_path) == ["--env USE_CUDA=1"]

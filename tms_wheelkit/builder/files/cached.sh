@@ -9,8 +9,12 @@ for argument do
     case $previous:$argument in
         -X*:-v | -X*:--verbose | --*-options:-v | --*-options:--verbose) previous=; continue ;;
     esac
-    case $argument in -X*=*) previous= ;; *) previous=$argument ;; esac
+    # ccache leaves the word after these out of its key.
+    case $previous in -X* | --*-options) identity="$identity $previous $argument" ;; esac
+    case $argument in -X*=* | --*-options=*) previous= ;; *) previous=$argument ;; esac
     case $argument in
+        # Nothing puts the contents of an options file in the key.
+        @* | *[=,]@* | *options-file* | *-optf*) cached=no ;;
         -E | --preprocess | -M | -MM | -v | --verbose | --dryrun | -dryrun | '-###') asking=1 ;;
         # The assembler reads files that no preprocessor sees.
         *.s | *.S) cached=no ;;
@@ -64,4 +68,13 @@ fi
 export WHEELKIT_ATTEMPT="$attempt" WHEELKIT_SOURCE="$source"
 [ "$cached" = no ] && run "$@"
 export WHEELKIT_KEYING=1
+# The assembler reads these files, and they are in no preprocessed text.
+(
+    for argument do
+        shift
+        case $previous:$argument in -o:* | *:-o | *:-c) ;; *) set -- "$@" "$argument" ;; esac
+        previous=$argument
+    done
+    WHEELKIT_FILE= run "$@" -E
+) 2> /dev/null | grep -Eqi '(["; ]|\\[nt])\.(incbin|include)\b' && run "$@"
 run_cached "$@"

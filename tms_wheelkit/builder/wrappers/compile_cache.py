@@ -21,7 +21,7 @@ from tms_wheelkit.runtime.host import words, write_script
 from tms_wheelkit.session import Session
 
 # Keys of another form must never be looked up, in this cache or a remote one.
-_KEY_FORM = "every-pass-1"
+_KEY_FORM = "every-pass-2"
 SWITCH = "WHEELKIT_NO_COMPILE_CACHE"
 
 

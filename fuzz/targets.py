@@ -15,9 +15,9 @@ from packaging.utils import canonicalize_name
 
 from tests.support.binaries import module
 from tests.support.wheels import make_wheel
-from tms_wheelkit.builder.diagnose import first_error
-from tms_wheelkit.builder.gpu_switches import likely_switches
-from tms_wheelkit.builder.project import read_project
+from tms_wheelkit.builder.diagnose.log import first_error
+from tms_wheelkit.builder.source.gpu_switches import likely_switches
+from tms_wheelkit.builder.source.project import read_project
 from tms_wheelkit.ci.survey import survey
 from tms_wheelkit.cuda.fatbin import HeaderSpotter, read_containers
 from tms_wheelkit.cuda.prune import prune

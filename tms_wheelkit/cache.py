@@ -21,13 +21,15 @@ from tms_wheelkit.errors import SettingsError, ToolError
 from tms_wheelkit.files import remove_tree, whole_file, with_home
 
 CACHE_VARIABLE = "TMS_WHEELKIT_CACHE_DIR"
-# Everything that we store lies below this folder, so `clean` is safe in a folder that holds other things.
-# Raise it when a kind of part changes its form: the earlier folders are then removed.
-_LAYOUT = 2
+# Everything that we store lies below this folder, so `clean` is safe in a directory that holds other things.
+_TOP = "wheelkit-store"
+_UNDELIVERED = "rejected"  # the section for compiled wheels that the output directory could not take
 MANIFEST = ".manifest"
 _LAST_PLACE = ".place"
 # These hold single files, or folders of them, that are used one by one. Others hold folders that count whole.
 _SECTIONS_OF_FILES = ("compiled", "hints", "index", "logs")
+_SECTIONS_OF_FOLDERS = ("bytecode", "cuda", "downloads", "kept", "packages", "scratch", "toolchain", "uv")
+_SECTIONS = (*_SECTIONS_OF_FILES, *_SECTIONS_OF_FOLDERS, _UNDELIVERED)
 _ABANDONED_AFTER_SECONDS = 60
 # Search paths end at a colon, and nvcc hands its own path to a shell in double quotes.
 _UNUSABLE_IN_A_PATH = re.compile(r'[:;$`"\\\n]')
@@ -43,21 +45,23 @@ def location() -> Path:
 
 
 def _top() -> Path:
-    return location() / f"v{_LAYOUT}"
+    return location() / _TOP
 
 
 @functools.cache
-def own_code() -> str:
-    """For the key of a result that this package's own code decides."""
+def hash_of_code(*parts: str) -> str:
+    """Return a hash of these files and folders of the package, for the key of a result that they decide."""
     digest = hashlib.sha256()
-    for file in sorted(Path(__file__).parent.rglob("*")):
-        if file.is_file() and file.suffix != ".pyc":
-            digest.update(file.read_bytes())
+    for part in (Path(__file__).parent / name for name in parts):
+        for file in sorted([part, *part.rglob("*")]):
+            if file.suffix != ".pyc" and file.is_file():
+                digest.update(file.read_bytes())
     return digest.hexdigest()
 
 
 def section(name: str) -> Path:
     """A top-level folder of the cache, which `cache info` lists by this name."""
+    assert name in _SECTIONS
     path = _top() / name
     with _naming_the_cache():
         path.mkdir(parents=True, exist_ok=True)
@@ -249,15 +253,7 @@ def _held(path: Path, *, exclusive: bool) -> Iterator[bool]:
 
 
 def _remove_unusable() -> None:
-    """Earlier layouts, what killed runs left, and the parts that were made for another place."""
-    for number in range(1, _LAYOUT):
-        earlier = location() / f"v{number}"
-        # Its lock file tells our folder from another program's of the same name.
-        if earlier.with_suffix(".lock").is_file():
-            with _held(earlier.with_suffix(".lock"), exclusive=True) as is_free:
-                if is_free:
-                    _remove_whole(earlier)
-                    earlier.with_suffix(".lock").unlink()
+    """Remove what killed runs left, and the parts that were made for another place."""
     _remove_abandoned(section("scratch"))
     last_place = _top() / _LAST_PLACE
     here = os.fsencode(location())
@@ -277,17 +273,18 @@ def _remove_entry(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _remove_whole(top: Path) -> None:
-    with suppress(FileNotFoundError):
-        top.rename(top.with_name(f"{top.name}.removed-{os.urandom(4).hex()}"))
-    for removed in top.parent.glob(f"{top.name}.removed-*"):
-        remove_tree(removed)
-
-
 def sizes() -> dict[str, int]:
     """Bytes in each section. A file with several hard links counts once."""
     seen: set[int] = set()
-    return {top.name: _size(top, seen) for top in sorted(_top().glob("[!.]*"))}
+    return {top.name: _size(top, seen) for top in sorted(_sections())}
+
+
+def _sections() -> list[Path]:
+    return [_top() / name for name in _SECTIONS if (_top() / name).exists()]
+
+
+def kept_wheels() -> list[Path]:
+    return sorted(_top().glob(f"{_UNDELIVERED}/*/*.whl"))
 
 
 def _size(top: Path, seen: set[int]) -> int:
@@ -302,34 +299,25 @@ def _size(top: Path, seen: set[int]) -> int:
 
 
 def clean(older_than: float | None = None) -> int:
-    """Remove everything, or what no run has used for so many seconds. Return the bytes freed."""
+    """Remove all but undelivered wheels, or only what no run has used for so many seconds. Return the bytes freed."""
     with _naming_the_cache(), ExitStack() as lock:
         _top().mkdir(parents=True, exist_ok=True)
         if not lock.enter_context(_held(_top().with_suffix(".lock"), exclusive=True)):
             raise ToolError("another run is using the cache", fix="try again when it has ended")
-        before = _size_of_all_layouts()
+        before = sum(sizes().values())
         _remove_unusable()
-        if older_than is None:
-            _remove_whole(_top())
-        else:
-            for entry in _unused_since(time.time() - older_than):
+        for top in _sections():
+            if top.name == _UNDELIVERED:
+                continue
+            entries = [*top.iterdir(), top] if older_than is None else _unused_for(top, older_than)
+            for entry in entries:
                 _remove_entry(entry)
-        return before - _size_of_all_layouts()
+        return before - sum(sizes().values())
 
 
-def _size_of_all_layouts() -> int:
-    seen: set[int] = set()
-    return sum(
-        _size(top, seen) for number in range(1, _LAYOUT + 1) for top in location().glob(f"v{number}/[!.]*")
-    )
-
-
-def _unused_since(moment: float) -> list[Path]:
-    unused = []
-    for top in _top().glob("[!.]*"):
-        if top.name in _SECTIONS_OF_FILES:
-            files = ((path, path.lstat()) for path in top.rglob("*") if not path.is_dir())
-            unused += [path for path, status in files if max(status.st_mtime, status.st_atime) < moment]
-        elif top.name not in ("scratch", "rejected"):  # in use, and compiled wheels that nobody has fetched
-            unused += [entry for entry in top.iterdir() if entry.lstat().st_mtime < moment]
-    return unused
+def _unused_for(top: Path, seconds: float) -> list[Path]:
+    moment = time.time() - seconds
+    if top.name in _SECTIONS_OF_FILES:
+        files = ((path, path.lstat()) for path in top.rglob("*") if not path.is_dir())
+        return [path for path, status in files if max(status.st_mtime, status.st_atime) < moment]
+    return [entry for entry in top.iterdir() if entry.lstat().st_mtime < moment]

@@ -1,10 +1,6 @@
 """Every failure that a user can meet, each with its exit code."""
 
-import errno
-
 from tms_wheelkit.urls import redacted
-
-FREE_SPACE = "free some space (tms-wheelkit cache clean), or move TMS_WHEELKIT_CACHE_DIR and TMPDIR"
 
 
 class WheelkitError(Exception):
@@ -51,9 +47,7 @@ class TimeLimitError(WheelkitError):
     exit_code = 4
 
 
-def from_os_error(error: OSError) -> ToolError:
-    """Say what the operating system refused, and what to do about it."""
-    where = f" ({error.filename})" if error.filename else ""
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return ToolError(f"the disk is full{where}", fix=FREE_SPACE)
-    return ToolError(f"{error.strerror or error}{where}", fix="check the path and its permissions")
+class Interrupted(WheelkitError):
+    """The user pressed Ctrl-C, or a CI runner cancelled the job."""
+
+    exit_code = 130

@@ -1,5 +1,6 @@
 """Writing, sharing and removing files."""
 
+import errno
 import hashlib
 import os
 from collections.abc import Collection, Iterator
@@ -20,6 +21,10 @@ def whole_file(path: Path) -> Iterator[Path]:
     try:
         yield partial
         partial.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # a failed write names no file, or the hidden one
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tms_wheelkit import cache, progress, urls
-from tms_wheelkit.errors import NetworkError, SettingsError, from_os_error
+from tms_wheelkit.errors import NetworkError, SettingsError
+from tms_wheelkit.failures import from_os_error
 from tms_wheelkit.files import sha256_of
 from tms_wheelkit.version import __version__
 

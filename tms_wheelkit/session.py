@@ -1,9 +1,10 @@
 """What one run shares: its hold on the cache, its HTTP client and its view of the indexes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -15,6 +16,8 @@ from tms_wheelkit.index.model import Row
 from tms_wheelkit.index.store import Once
 from tms_wheelkit.settings.keys import Settings
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Session:
@@ -22,13 +25,17 @@ class Session:
 
     index: Index
     http: net.Client
-    _known: Once  # what servers have said in this run
+    _known: Once  # what servers have said, and what has been set up, in this run
     _settings: Settings
     _project: Path | None
 
     @property
     def depends_on_target(self) -> bool:
         return has_placeholders(self._settings)
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Compute a value once in a run. It must not depend on the indexes, which differ between a run's sessions."""
+        return self._known(key, compute)
 
     def for_target(self, values: Mapping[str, str]) -> "Session":
         """With these values for the placeholders in the indexes' addresses. Call it before any `with_` method."""

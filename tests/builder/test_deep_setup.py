@@ -2,8 +2,8 @@
 
 import pytest
 
-from tms_wheelkit.builder.gpu_switches import likely_switches
-from tms_wheelkit.builder.project import read_project
+from tms_wheelkit.builder.source.gpu_switches import likely_switches
+from tms_wheelkit.builder.source.project import read_project
 
 pytestmark = pytest.mark.quick
 SUM = "+".join("1" * 1200)

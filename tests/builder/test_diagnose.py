@@ -6,9 +6,9 @@ import pytest
 
 from tms_wheelkit import cache
 from tms_wheelkit.builder.build_hints import BuildHints
-from tms_wheelkit.builder.diagnose import add_what_it_lacked, build_error
+from tms_wheelkit.builder.diagnose.log import add_what_it_lacked, build_error
 from tms_wheelkit.builder.job import Job
-from tms_wheelkit.builder.project import Project
+from tms_wheelkit.builder.source.project import Project
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.platforms import PythonVersion
 

@@ -11,7 +11,7 @@ from tests.support.projects import build, git, wheels_in, write_files
 from tests.support.wheels import members_of
 from tms_wheelkit import build_wheels
 from tms_wheelkit.builder import attempts
-from tms_wheelkit.builder.fetch import open_named
+from tms_wheelkit.builder.source.fetch import open_named
 from tms_wheelkit.errors import InputError, NetworkError
 from tms_wheelkit.settings.keys import Settings
 

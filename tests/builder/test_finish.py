@@ -23,7 +23,7 @@ from tests.support.wheels import make_wheel, members_of
 from tms_wheelkit import cache
 from tms_wheelkit.builder.finish import Built, finish, keep_unfinished
 from tms_wheelkit.builder.job import RawWheel
-from tms_wheelkit.builder.source import Source
+from tms_wheelkit.builder.source.copy import Source
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.errors import NetworkError
 from tms_wheelkit.platforms import host_arch

@@ -7,10 +7,10 @@ import textwrap
 import pytest
 
 from tests.support.projects import build, wheels_in, write_files
-from tms_wheelkit.builder.gpu_switches import first_kernel_file, likely_switches
-from tms_wheelkit.builder.nvidia_packages import source_files
-from tms_wheelkit.builder.project import read_project
-from tms_wheelkit.builder.startup_hook import write_startup_hook
+from tms_wheelkit.builder.hooks import write_startup_hook
+from tms_wheelkit.builder.source.gpu_switches import first_kernel_file, likely_switches
+from tms_wheelkit.builder.source.nvidia_packages import source_files
+from tms_wheelkit.builder.source.project import read_project
 
 SETUP = 'from setuptools import setup\nsetup(name="wheelkit_demo", version="1", py_modules=[])\n'
 KERNEL = "__global__ void twice(float *x) { *x *= 2; }"

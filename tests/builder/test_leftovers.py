@@ -6,7 +6,7 @@ import subprocess
 from tests.support.binaries import compilers, library, module
 from tests.support.projects import write_files
 from tms_wheelkit.builder.plan import plan_jobs
-from tms_wheelkit.builder.source import Source, private_copy
+from tms_wheelkit.builder.source.copy import Source, private_copy
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.settings.keys import Settings
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.binaries import compilers, library, program
 from tests.support.wheels import make_wheel
-from tms_wheelkit.builder.link_order import DEFAULT_SCRIPT_ARGUMENTS, linker_script, write_link_order
+from tms_wheelkit.builder.compile.link_order import DEFAULT_SCRIPT_ARGUMENTS, linker_script, write_link_order
 from tms_wheelkit.errors import ToolError
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.wheel.read import read_wheel

@@ -10,7 +10,7 @@ from tests.support.cli import COMMAND, call_cli
 from tests.support.long_compiles import build_elsewhere, many_files, only_wheel
 from tests.support.projects import build
 from tests.support.session import default_session
-from tms_wheelkit.builder.objects import check_objects_folder
+from tms_wheelkit.builder.compile.objects import check_objects_folder
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.runtime import conda
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support.projects import write_files
-from tms_wheelkit.builder.startup_hook import write_startup_hook
+from tms_wheelkit.builder.hooks import write_startup_hook
 
 pytestmark = pytest.mark.quick
 

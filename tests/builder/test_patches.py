@@ -8,9 +8,9 @@ import pytest
 
 from tests.support.cli import call_cli
 from tests.support.projects import git, snapshot, write_files
-from tms_wheelkit.builder.patches import read_patch
 from tms_wheelkit.builder.plan import plan_jobs
-from tms_wheelkit.builder.source import copy_root, open_source, private_copy
+from tms_wheelkit.builder.source.copy import copy_root, open_source, private_copy
+from tms_wheelkit.builder.source.patches import read_patch
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.settings.keys import Settings
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tms_wheelkit.builder import plan
-from tms_wheelkit.builder.project import read_project
+from tms_wheelkit.builder.source.project import read_project
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.platforms import PythonVersion, host_arch
 from tms_wheelkit.settings.keys import Settings

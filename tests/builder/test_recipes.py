@@ -9,11 +9,11 @@ from tests.support.cli import call_cli
 from tests.support.long_compiles import salt
 from tests.support.projects import write_files
 from tests.support.toolchain_builds import CONFIGS
-from tms_wheelkit.builder import recipes
 from tms_wheelkit.builder.plan import plan_jobs
-from tms_wheelkit.builder.project import read_project
-from tms_wheelkit.builder.recipes import find_recipe, read_recipes
 from tms_wheelkit.builder.requirements import merged_requirements
+from tms_wheelkit.builder.source import recipes
+from tms_wheelkit.builder.source.project import read_project
+from tms_wheelkit.builder.source.recipes import find_recipe, read_recipes
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.report.model import Report, WheelSummary
 from tms_wheelkit.report.render import render_markdown, render_text

@@ -2,10 +2,10 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.support.wheels import make_wheel
-from tms_wheelkit.builder import nvidia_packages
 from tms_wheelkit.builder.job import Job
-from tms_wheelkit.builder.project import read_project
 from tms_wheelkit.builder.requirements import check_installed_torch, choose_requirements, merged_requirements
+from tms_wheelkit.builder.source import nvidia_packages
+from tms_wheelkit.builder.source.project import read_project
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.errors import SettingsError, WheelkitError
 from tms_wheelkit.index.model import Platform

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tests.support.cli import call_cli
 from tests.support.long_compiles import build_elsewhere, copy_of, many_files, only_wheel
 from tests.support.projects import build, snapshot, write_files
-from tms_wheelkit.builder.shards import divide
-from tms_wheelkit.builder.wrappers.stubs import SeenFile
+from tms_wheelkit.builder.compile.records import SeenFile
+from tms_wheelkit.builder.compile.shards import divide
 
 
 def in_shards(project, tmp_path, *arguments, count=2):

@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 from tests.support.projects import git, snapshot, write_files
-from tms_wheelkit.builder import source as source_module
 from tms_wheelkit.builder.plan import plan_jobs
-from tms_wheelkit.builder.source import check_is_project, copy_root, open_source, private_copy
+from tms_wheelkit.builder.source import copy as source_module
+from tms_wheelkit.builder.source.copy import check_is_project, copy_root, open_source, private_copy
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.settings.keys import Settings
 

@@ -13,7 +13,7 @@ from tests.support.index_server import IndexServer, isolate
 from tests.support.projects import MODULE, build, tiny_project, wheels_in, write_files
 from tests.support.toolchain_builds import PROJECTS
 from tests.support.wheels import make_wheel
-from tms_wheelkit.builder.startup_hook import write_startup_hook
+from tms_wheelkit.builder.hooks import write_startup_hook
 from tms_wheelkit.cuda.torch import admits_named
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.settings.placeholders import filled

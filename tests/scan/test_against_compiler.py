@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.scanning import compile_file, compilers, found, write
-from tms_wheelkit.builder.known_causes import known_cause
+from tms_wheelkit.builder.diagnose.known_causes import known_cause
 from tms_wheelkit.scan import advice, x86
 from tms_wheelkit.scan.c import predefined
 

@@ -7,7 +7,7 @@ import pytest
 from tests.support.cli import call_cli
 from tests.support.scanning import assert_scans_as_marked, compile_file, compilers
 from tests.support.session import default_session
-from tms_wheelkit.builder.known_causes import known_cause
+from tms_wheelkit.builder.diagnose.known_causes import known_cause
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.runtime.toolkit import provision_cuda
 

@@ -42,7 +42,7 @@ def _bundled(wheel: WheelAnalysis, kind: str) -> Iterator[Compiler]:
 
 
 def _release(inventory: Inventory, member: Member) -> tuple[int, int] | None:
-    entry = Entry(cache.section("index") / "facts", _BANNER.pattern, member.sha256)
+    entry = Entry(cache.section("index") / "facts", ["analysis/jit_compilers.py"], member.sha256)
     if (banners := entry.read()) is None:
         entry.write(banners := [found.decode() for found in search_member(inventory, member.name, _BANNER)])
     numbers = (re.findall(r"\d+", banner) for banner in banners)

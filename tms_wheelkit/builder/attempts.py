@@ -12,15 +12,15 @@ from packaging.version import Version
 
 from tms_wheelkit import progress
 from tms_wheelkit.analysis.target import host_elves
-from tms_wheelkit.builder import build_hints, plan, shards
-from tms_wheelkit.builder.compiles import Outcomes, Tally, read_outcomes, recording
+from tms_wheelkit.builder import build_hints, plan
+from tms_wheelkit.builder.compile import shards
+from tms_wheelkit.builder.compile.objects import Objects
+from tms_wheelkit.builder.compile.records import Outcomes, Tally, check_has_no_stub, read_outcomes, recording
+from tms_wheelkit.builder.diagnose import log as diagnose
 from tms_wheelkit.builder.finish import Built, keep_unfinished
-from tms_wheelkit.builder.gpu_switches import first_kernel_file
 from tms_wheelkit.builder.inputs import Attempt, Backend, BuildInputs, Division, StepFailed
 from tms_wheelkit.builder.job import Job, RawWheel, new_log
-from tms_wheelkit.builder.nvidia_packages import packages_in_source, source_files
-from tms_wheelkit.builder.objects import Objects
-from tms_wheelkit.builder.source import (
+from tms_wheelkit.builder.source.copy import (
     Source,
     contents_of,
     lib_dirs_within,
@@ -28,10 +28,11 @@ from tms_wheelkit.builder.source import (
     source_date,
     source_sha256,
 )
+from tms_wheelkit.builder.source.gpu_switches import first_kernel_file
+from tms_wheelkit.builder.source.nvidia_packages import packages_in_source, source_files
 from tms_wheelkit.builder.time_limit import uninterrupted
-from tms_wheelkit.builder.wrappers.stubs import check_has_no_stub
 from tms_wheelkit.cuda.torch import admits_named, torch_abi
-from tms_wheelkit.errors import BuildError, ToolError, WheelkitError, from_os_error
+from tms_wheelkit.errors import BuildError, ToolError, WheelkitError
 from tms_wheelkit.files import remove_tree
 from tms_wheelkit.report.words import some
 from tms_wheelkit.settings.keys import Settings, changed
@@ -50,7 +51,8 @@ class Builder:
     objects: Objects | None
     tally: Tally
 
-    def build_until_failure(self, wanted: Sequence[BuildInputs]) -> tuple[list[Built], WheelkitError | None]:
+    def build_each(self, wanted: Sequence[BuildInputs]) -> Iterator[Built]:
+        """Yield each wheel as soon as it is built, until a build fails."""
         built: list[Built] = []
         for number, inputs in enumerate(wanted, 1):
             job = inputs.job
@@ -59,18 +61,14 @@ class Builder:
                 continue
             _announce(job, number, len(wanted))
             try:
-                new = Built((job,), self._build(inputs))
+                new = Built(job, self._build(inputs))
                 self._check_own_name(new, built)
-                built.append(new)
-            except (WheelkitError, OSError) as error:
-                if not built:
-                    raise
-                progress.step("That build failed, so the wheels built so far are the last")
-                return built, error if isinstance(error, WheelkitError) else from_os_error(error)
-            except BaseException as raised:
-                keep_unfinished(built, self.settings, raised)
+            except (WheelkitError, OSError):
+                if built:
+                    progress.step("That build failed, so the wheels built so far are the last")
                 raise
-        return built, None
+            built.append(new)
+            yield new
 
     def _check_own_name(self, new: Built, built: Sequence[Built]) -> None:
         """A project's tags are known only once it is built, so this collision cannot be refused sooner."""
@@ -78,7 +76,7 @@ class Builder:
         for done in built:
             if replace(done.job, python=new.job.python) == new.job and done.wheel.path.name == name:
                 apart = self.settings.output_dir / new.job.python.abi_tag
-                kept = keep_unfinished([new], changed(self.settings, output_dir=apart))
+                kept = keep_unfinished(new, changed(self.settings, output_dir=apart))
                 raise BuildError(
                     f"Python {done.job.python} and {new.job.python} both gave {name}",
                     fix=f"tag each wheel for the Python that its modules need, or name one --python; {kept}",
@@ -166,7 +164,7 @@ class Attempts:
             division=division,
         )
         try:
-            with recording(folder, self.latest.log):
+            with recording(self.latest):
                 wheel = self._backend.build(self.latest)
         finally:
             self._count()
@@ -175,23 +173,23 @@ class Attempts:
 
     def add_what_it_lacked(self) -> bool:
         """Returns whether another attempt would get something that the latest lacked."""
-        from tms_wheelkit.builder import diagnose
-
         if added := diagnose.add_what_it_lacked(self.latest, self._backend):
             progress.step(f"Building again, with {added}; the failed attempt's log is {self.latest.log}")
         return bool(added)
 
     def error(self) -> BuildError:
-        from tms_wheelkit.builder import diagnose
-
         return diagnose.failure_of(self.latest, self._backend)
 
     def _count(self) -> None:
-        if outcomes := read_outcomes(self.latest.folder):
-            self._builder.tally.add((self._builder.source.folder, self._inputs.job), outcomes)
-            self.outcomes = outcomes
-            if killed := [Path(source).name for source in outcomes.killed]:
-                progress.step(f"Killed for memory, and started again alone: {some(killed)}")
+        self.outcomes = outcomes = read_outcomes(self.latest)
+        self._builder.tally.add((self._builder.source.folder, self._inputs.job), outcomes)
+        if outcomes.killed:
+            names = [Path(source).name for source in outcomes.killed]
+            progress.step(f"Killed for memory, and started again alone: {some(names)}")
+        if outcomes.native and not self._inputs.cpu:
+            progress.step(
+                "Left -march=native out, since the wheel must run on other CPUs than this machine's"
+            )
 
     def _described(self, wheel: RawWheel) -> RawWheel:
         source, settings, project = self._builder.source, self._builder.settings, self.latest.inputs.project

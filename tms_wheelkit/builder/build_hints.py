@@ -13,8 +13,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from tms_wheelkit import cache, urls
-from tms_wheelkit.builder.nvidia_packages import COMPILED_SUFFIX
-from tms_wheelkit.builder.source import copy_root
+from tms_wheelkit.builder.source.copy import copy_root
+from tms_wheelkit.builder.source.nvidia_packages import COMPILED_SUFFIX
 from tms_wheelkit.files import whole_file
 
 # The shell's own bookkeeping, and the compile cache's switches.

@@ -3,10 +3,11 @@
 import shlex
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.version import Version
 
@@ -14,24 +15,24 @@ from tms_wheelkit import cache, progress
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.target import host_elves
 from tms_wheelkit.builder import plan
-from tms_wheelkit.builder.gpu_switches import likely_switches
 from tms_wheelkit.builder.job import Job, RawWheel, new_log
 from tms_wheelkit.builder.merge import mark_wheel, merge_wheels
-from tms_wheelkit.builder.source import Source, private_copy
+from tms_wheelkit.builder.source.copy import Source, private_copy
+from tms_wheelkit.builder.source.gpu_switches import likely_switches
 from tms_wheelkit.builder.time_limit import uninterrupted
 from tms_wheelkit.builder.unfinished import Unfinished, save_unfinished
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library
-from tms_wheelkit.errors import BuildError, WheelkitError
+from tms_wheelkit.errors import BuildError, Interrupted, WheelkitError
+from tms_wheelkit.failures import explained
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.platforms import promised_glibc
-from tms_wheelkit.repair.run import Batch
+from tms_wheelkit.repair.run import Batch, Survey
 from tms_wheelkit.report.model import Finding, Report, Skipped, merged
 from tms_wheelkit.report.triage import triage
 from tms_wheelkit.report.words import some
 from tms_wheelkit.runtime.load import installed
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
-from tms_wheelkit.verify.report import wheel_report
 from tms_wheelkit.verify.run import noting_failure
 from tms_wheelkit.wheel.inventory import Inventory
 
@@ -39,79 +40,79 @@ _LINES_SHOWN = 5
 _SWITCHES_SHOWN = 5
 
 
-@dataclass(frozen=True)
-class Built:
-    jobs: tuple[Job, ...]  # one, or one for each CUDA major of a merged wheel
+class Built(NamedTuple):
+    job: Job
     wheel: RawWheel
-
-    @property
-    def job(self) -> Job:
-        return self.jobs[0]
 
 
 def finish(
-    built: Sequence[Built],
+    builds: Iterable[Built],
     source: Source,
     settings: Settings,
     session: Session,
     work: Path,
     earlier: Sequence[Path] = (),
+    explain: Callable[[BaseException], WheelkitError] = explained,
 ) -> Report:
-    """A wheel that a failure stops does not stop the rest. However this ends, none is lost.
+    """Take the wheels as they are built, and then finish them. However this ends, it reports, and no wheel is lost.
 
     The `earlier` wheels, of the call's other sources, may meet requirements and are never overwritten.
     """
-    run = _Run(built, settings, work)
+    run = _Finisher(settings, work)
     try:
+        with noting_failure(run.reports):
+            for built in builds:
+                run.undelivered.append(Unfinished((built.job,), built.wheel))
         run.finish(source, session, earlier)
-    except BaseException as raised:
-        run.keep(raised)
-        raise
+    except (Exception, KeyboardInterrupt) as raised:
+        run.reports.append(Report(command="build", error=explain(raised)))
     advice = run.keep()
     report = merged("build", run.reports)
     if report.error and advice:
-        report.error.fix = "; ".join(filter(None, [report.error.fix, advice]))
+        # Running the command again is no way to finish a wheel that is compiled.
+        own = None if isinstance(report.error, Interrupted) else report.error.fix
+        report.error.fix = f"{own}; {advice}" if own else advice
     return report
 
 
-def keep_unfinished(built: Sequence[Built], settings: Settings, raised: BaseException | None = None) -> str:
-    """Save wheels that `finish` will never get, and say how to finish them. `raised` is made to say so too."""
-    # No new scratch folder: a full disk may be why the build stopped.
-    return _Run(built, settings, built[0].wheel.path.parent).keep(raised) if built else ""
+def keep_unfinished(built: Built, settings: Settings) -> str:
+    """Save a wheel that `finish` will never get, and return how to finish it."""
+    run = _Finisher(settings, built.wheel.path.parent)
+    run.undelivered.append(Unfinished((built.job,), built.wheel))
+    return run.keep()
 
 
-class _Run:
-    def __init__(self, built: Sequence[Built], settings: Settings, work: Path) -> None:
+class _Finisher:
+    def __init__(self, settings: Settings, work: Path) -> None:
         self.settings, self._work = settings, work
-        self.undelivered = [Unfinished(done.jobs, done.wheel) for done in built]
+        self.undelivered: list[Unfinished] = []
         self.reports: list[Report] = []
 
     def finish(self, source: Source, session: Session, earlier: Sequence[Path]) -> None:
-        settings, batch = self.settings, Batch(earlier)
-        surveys, repaired = {}, []
+        settings, batch = self.settings, Batch(earlier, self.reports)
+        surveyed: dict[Survey, Unfinished] = {}
+
+        def check_as_built(survey: Survey, written: Inventory, report: Report) -> Report:
+            wheel = surveyed[survey]
+            report = _with_advice(report, wheel.raw)
+            if settings.test_command:
+                report = _tested(report, written, wheel.jobs, source, settings, survey.session)
+            return replace(report, wheels=(replace(report.wheels[0], torch=wheel.raw.torch),))
+
         for wheel in self._merge(self._mark()):
             with noting_failure(self.reports):
                 assert wheel.inventory
                 options, own = _options(wheel, settings), _session_of(wheel, wheel.inventory, session)
-                surveys[wheel] = batch.survey(wheel.inventory, options, own, wheel.folder(settings))
-        # All before the first slow test, so that the release has one Requires-Dist even if it is cut short.
-        for wheel, survey in surveys.items():
-            with noting_failure(self.reports):
-                changes = batch.plan(survey, self._scratch())
-                wheel.inventory = survey.write(changes, self._scratch())
-                repaired.append((wheel, survey, changes, wheel.inventory))
-        for wheel, survey, changes, written in repaired:
-            with noting_failure(self.reports):
-                report = wheel_report(written, survey.options, survey.session)
-                report = _with_advice(report, wheel.raw)
-                report = triage(report, settings.ignore, settings.strict)
-                if settings.test_command:
-                    report = _tested(report, written, wheel.jobs, source, settings, survey.session)
-                report = replace(report, wheels=(replace(report.wheels[0], torch=wheel.raw.torch),))
-                self.reports.append(batch.deliver(survey, changes, written.path, report))
-                self.undelivered.remove(wheel)
+                surveyed[batch.survey(wheel.inventory, options, own, wheel.folder(settings))] = wheel
+        try:
+            batch.repair(settings, self._work, check_as_built)
+        finally:
+            for survey, wheel in surveyed.items():
+                wheel.inventory = survey.written or wheel.inventory
+                if survey.is_delivered:
+                    self.undelivered.remove(wheel)
 
-    def keep(self, raised: BaseException | None = None) -> str:
+    def keep(self) -> str:
         """Put what was not delivered in rejected/, and return how to finish it."""
         if not self.undelivered:
             return ""
@@ -122,9 +123,6 @@ class _Run:
                 self._merge(self._mark())
             saved, advice = save_unfinished(self.undelivered, self.settings)
             self.reports = [*reports, saved]
-            if raised:
-                raised.add_note(advice)
-                vars(raised)["report"] = merged("build", self.reports)  # for the command line to print
         return advice
 
     def _mark(self) -> list[Unfinished]:
@@ -271,8 +269,7 @@ def _tested(
             outcomes.append(Skipped(check="test-failed", reason=error.message))
     findings = (replace(each, wheel=str(wheel.path)) for each in outcomes if isinstance(each, Finding))
     skipped = (each for each in outcomes if isinstance(each, Skipped))
-    report = replace(report, findings=(*report.findings, *findings), skipped=(*report.skipped, *skipped))
-    return triage(report, settings.ignore, settings.strict)
+    return replace(report, findings=(*report.findings, *findings), skipped=(*report.skipped, *skipped))
 
 
 def _run_test(

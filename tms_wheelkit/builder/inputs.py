@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.builder.build_hints import BuildHints
 from tms_wheelkit.builder.job import Job, RawWheel
-from tms_wheelkit.builder.project import Project
+from tms_wheelkit.builder.source.project import Project
 from tms_wheelkit.cuda import torch
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.errors import SettingsError
@@ -25,6 +25,8 @@ DATE_VARIABLE = "SOURCE_DATE_EPOCH"
 ENTER_SCRIPT = "enter"
 _CUDA_HOMES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_ROOT", "CUDAToolkit_ROOT")
 _MEMORY_PER_COMPILER = 2 << 30
+# What a file takes while it is looked up in the compile cache, and while it waits for room.
+_MEMORY_PER_JOB = 1 << 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,10 @@ class BuildInputs:
     cpu: str | None  # none stands for the baseline
     compilers_at_once: int | None
     date: int | None  # if the user names one
+
+    @property
+    def uses_compile_cache(self) -> bool:
+        return not self.variables.get("CCACHE_DISABLE", os.environ.get("CCACHE_DISABLE"))
 
     @property
     def identity(self) -> object:
@@ -168,31 +174,28 @@ def cmake_architectures(gpus: tuple[GpuTarget, ...]) -> str:
     return ";".join(dict.fromkeys(entries))
 
 
-def parallelism(
-    asked: int | None, cores: int, memory: int, *, with_torch: bool, each: int | None = None
-) -> tuple[int, int]:
-    """How many files to compile at once, and for how many GPUs each nvcc compiles at once.
+@dataclass(frozen=True)
+class Capacity:
+    """How much a machine can compile at once."""
 
-    `each` is the memory that one compiler takes, where a recipe knows it.
-    """
-    if asked:
-        return asked, 1
-    room = max(1, memory // (each or usual_memory(with_torch=with_torch)))
-    jobs = min(cores, room)
-    return jobs, min(cores, room // jobs)
+    jobs: int  # the files that the build system may start; the driver holds back those that find no memory
+    nvcc_threads: int  # for how many GPUs each nvcc compiles at once
+    per_compiler: int  # the bytes that one compiler is expected to take, where nothing else is known
+    free_memory: int
 
+    @classmethod
+    def of(cls, inputs: BuildInputs, cores: int, memory: int, free: int, *, with_torch: bool) -> "Capacity":
+        usual = torch.MEMORY_PER_COMPILER if with_torch else _MEMORY_PER_COMPILER
+        each = inputs.project.memory_per_compiler or usual
+        if inputs.compilers_at_once:
+            return cls(inputs.compilers_at_once, 1, each, free)
+        room = max(1, memory // each)
+        threads = min(cores, room // min(cores, room))
+        return cls(max(1, min(cores, memory // _MEMORY_PER_JOB)), threads, each, free)
 
-def usual_memory(*, with_torch: bool) -> int:
-    """What one compiler is expected to take, where nothing else is known."""
-    return torch.MEMORY_PER_COMPILER if with_torch else _MEMORY_PER_COMPILER
-
-
-def parallelism_variables(jobs: int, threads: int) -> dict[str, str]:
-    return {
-        "MAX_JOBS": str(jobs),
-        "CMAKE_BUILD_PARALLEL_LEVEL": str(jobs),
-        "WHEELKIT_NVCC_THREADS": str(threads),
-    }
+    @property
+    def variables(self) -> dict[str, str]:
+        return {"MAX_JOBS": str(self.jobs), "CMAKE_BUILD_PARALLEL_LEVEL": str(self.jobs)}
 
 
 def pip_variables(sources: Sources, *, local: bool) -> dict[str, str]:

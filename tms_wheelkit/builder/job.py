@@ -17,7 +17,7 @@ from tms_wheelkit.settings.placeholders import filled, target_values
 POLICY = "manylinux_2_28"  # of the toolchain, and of the default image
 _LOGS_KEPT = 200
 # The last part of a build's log, which its diagnosis does not read.
-COMMANDS_HEADING = "The commands as the compilers got them, from our wrappers:\n"
+COMMANDS_HEADING = "The commands as the compilers got them, from our driver:\n"
 
 
 @dataclass(frozen=True)

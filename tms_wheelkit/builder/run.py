@@ -12,24 +12,25 @@ from pathlib import Path
 from tms_wheelkit import cache, progress
 from tms_wheelkit.builder import plan
 from tms_wheelkit.builder.attempts import Builder
-from tms_wheelkit.builder.compiles import Tally
-from tms_wheelkit.builder.fetch import Named, open_named
+from tms_wheelkit.builder.compile.objects import Objects, check_objects_folder
+from tms_wheelkit.builder.compile.records import Tally
 from tms_wheelkit.builder.finish import finish
 from tms_wheelkit.builder.inputs import ENTER_SCRIPT, Backend, BuildInputs
 from tms_wheelkit.builder.job import Job
-from tms_wheelkit.builder.objects import Objects, check_objects_folder
-from tms_wheelkit.builder.patches import read_patch
-from tms_wheelkit.builder.project import Project, read_project
-from tms_wheelkit.builder.recipes import find_recipe
-from tms_wheelkit.builder.source import (
+from tms_wheelkit.builder.source.copy import (
     Source,
     check_is_project,
     lib_dirs_within,
     private_copy,
 )
+from tms_wheelkit.builder.source.fetch import Named, open_named
+from tms_wheelkit.builder.source.patches import read_patch
+from tms_wheelkit.builder.source.project import Project, read_project
+from tms_wheelkit.builder.source.recipes import find_recipe
 from tms_wheelkit.builder.time_limit import TimeIsUp, within
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA
-from tms_wheelkit.errors import SettingsError, TimeLimitError
+from tms_wheelkit.errors import Interrupted, SettingsError, TimeLimitError, WheelkitError
+from tms_wheelkit.failures import explained
 from tms_wheelkit.files import check_output_folder
 from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.repair.libraries import check_lib_dirs
@@ -41,8 +42,6 @@ from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.sources import with_project_settings
 from tms_wheelkit.verify.run import noting_failure
 
-_NOTHING = Report(command="build")
-
 
 def build_wheels(source: str | os.PathLike[str] = ".", settings: Settings | None = None) -> Report:
     """Build, repair and verify the wheels of a project folder, an sdist, a requirement or a git+ URL.
@@ -50,69 +49,80 @@ def build_wheels(source: str | os.PathLike[str] = ".", settings: Settings | None
     `settings` win over the project's own. A failure is the report's `error`; wheels that were built before
     it are still finished.
     """
-    return build_sources([source], settings or Settings())
+    report = build_sources([source], settings or Settings())
+    if isinstance(report.error, Interrupted):  # the caller's program is to stop too
+        raise KeyboardInterrupt(str(report.error))
+    return report
 
 
 def build_sources(sources: Sequence[Named], settings: Settings) -> Report:
-    """All are fetched and checked before the first compile. One that fails does not stop the others."""
-    tally = Tally()
+    """Fetch and check all sources, and then build each. One that fails does not stop the others.
+
+    Ctrl-C and the time limit stop them all, and are the report's `error` too.
+    """
+    run = _Run(settings, several=len(set(sources)) > 1)
     try:
-        report = _build_all(list(dict.fromkeys(sources)), settings, tally)
-    except TimeIsUp as raised:
-        error = _out_of_time(settings, tally.total, getattr(raised, "__notes__", []))
-        report = merged("build", [Report(command="build", error=error), vars(raised).get("report", _NOTHING)])
-    return replace(report, compiles=tally.total)
+        with cache.in_use(), ExitStack() as stack, within(settings.time_limit):
+            run.build_all(list(dict.fromkeys(sources)), stack)
+    except (Exception, KeyboardInterrupt) as raised:
+        run.reports.append(Report(command="build", error=run.explain(raised)))
+    return replace(merged("build", run.reports), compiles=run.tally.total)
 
 
-def _out_of_time(settings: Settings, compiles: Compiles | None, advice: Sequence[str]) -> TimeLimitError:
-    kept = f"with --objects {settings.objects}" if settings.objects else "with the same cache"
-    if compiles and compiles.run:
-        message = f"stopped at the time limit, after compiling {counted(compiles.run, 'file')}"
-        fix = f"run the command again {kept}, and it goes on from there"
-    else:
-        message = "stopped at the time limit" + (", with no new file compiled" if compiles else "")
-        fix = "allow more time"
-    return TimeLimitError(message, fix="; ".join([fix, *advice]))
+class _Run:
+    def __init__(self, settings: Settings, *, several: bool) -> None:
+        self.reports: list[Report] = []
+        self.tally = Tally()
+        self._settings, self._several = settings, several
+        self._is_stopped = False
 
+    def build_all(self, sources: Sequence[Named], stack: ExitStack) -> None:
+        ready = []
+        for named in sources:
+            with self._noting_failure_of(named):
+                ready.append((named, _prepare(named, self._settings, stack)))
+        for named, prepared in ready:
+            earlier = [Path(wheel.path) for report in self.reports for wheel in report.wheels]
+            with self._noting_failure_of(named):
+                if prepared.settings.dry_run:
+                    self.reports.append(prepared.describe(with_name=self._several))
+                elif not self._is_stopped:
+                    self.reports.append(prepared.build(earlier, self))
 
-def _build_all(named: Sequence[Named], settings: Settings, tally: Tally) -> Report:
-    several = len(named) > 1
-    reports: list[Report] = []
-    try:
-        with noting_failure(reports), cache.in_use(), ExitStack() as stack, within(settings.time_limit):
-            ready = []
-            for each in named:
-                with _noting_failure_of(each, reports, several=several):
-                    ready.append((each, _prepare(each, settings, stack)))
-            for each, prepared in ready:
-                earlier = [Path(wheel.path) for report in reports for wheel in report.wheels]
-                with _noting_failure_of(each, reports, several=several):
-                    if prepared.settings.dry_run:
-                        reports.append(prepared.describe(with_name=several))
-                    else:
-                        reports.append(prepared.build(earlier, tally))
-    except BaseException as raised:
-        if any(report.wheels for report in reports):  # for the command line to print
-            if "report" not in vars(raised):
-                raised.add_note(
-                    "the wheels listed are finished, so run the command again for the other sources"
+    def explain(self, raised: BaseException) -> WheelkitError:
+        """Return the error for what ended a build. After Ctrl-C or the time limit, no other build starts."""
+        self._is_stopped = isinstance(raised, KeyboardInterrupt)
+        if isinstance(raised, TimeIsUp):
+            return _out_of_time(self._settings, self.tally.total)
+        if self._is_stopped and any(report.wheels for report in self.reports):
+            fix = "the wheels listed are finished, so run the command again for the other sources"
+            return Interrupted("interrupted", fix=fix)
+        return explained(raised)
+
+    @contextmanager
+    def _noting_failure_of(self, named: Named) -> Iterator[None]:
+        """Among several sources, an error says whose it is, and is told at once: the others may take hours."""
+        start = len(self.reports)
+        with noting_failure(self.reports):
+            yield
+        for place, report in enumerate(self.reports[start:], start):
+            if self._several and report.error and not self._is_stopped:
+                error = reworded(
+                    report.error, f"{os.fspath(named)}: {report.error.message}", report.error.fix
                 )
-            vars(raised)["report"] = merged("build", [*reports, vars(raised).get("report", _NOTHING)])
-        raise
-    return merged("build", reports)
+                self.reports[place] = replace(report, error=error)
+                progress.step(f"Giving up on {error.message.splitlines()[0]}")
 
 
-@contextmanager
-def _noting_failure_of(named: Named, reports: list[Report], *, several: bool) -> Iterator[None]:
-    """Among several sources, an error says whose it is, and is told at once: the others may take hours."""
-    start = len(reports)
-    with noting_failure(reports):
-        yield
-    for place, report in enumerate(reports[start:], start):
-        if several and (error := report.error):
-            error = reworded(error, f"{os.fspath(named)}: {error.message}", error.fix)
-            reports[place] = replace(report, error=error)
-            progress.step(f"Giving up on {error.message.splitlines()[0]}")
+def _out_of_time(settings: Settings, compiles: Compiles | None) -> TimeLimitError:
+    if compiles and compiles.run:
+        kept = f"with --objects {settings.objects}" if settings.objects else "with the same cache"
+        return TimeLimitError(
+            f"stopped at the time limit, after compiling {counted(compiles.run, 'file')}",
+            fix=f"run the command again {kept}, and it goes on from there",
+        )
+    message = "stopped at the time limit" + (", with no new file compiled" if compiles else "")
+    return TimeLimitError(message, fix="allow more time")
 
 
 @dataclass(frozen=True)
@@ -143,7 +153,7 @@ class _Prepared:
         described = tuple("".join([name, line, *extras]) for line in lines)
         return Report(command="build", plan=described, skipped=self._skipped)
 
-    def build(self, earlier: Sequence[Path], tally: Tally) -> Report:
+    def build(self, earlier: Sequence[Path], run: _Run) -> Report:
         source, settings = self.source, self.settings
         for reason in self.left_out:
             progress.step(reason)
@@ -151,18 +161,17 @@ class _Prepared:
             progress.step(f"Using the recipe for {self.recipe}")
         with _kept_folder() if settings.keep_build else cache.scratch("build") as work:
             objects = Objects.taken_from(settings.objects, work / "objects") if settings.objects else None
-            builder = Builder(source, self.backends, settings, work, objects, tally)
+            builder = Builder(source, self.backends, settings, work, objects, run.tally)
             if settings.shard:
                 builder.compile_shares(self.wanted, settings.shard)
                 progress.step(
                     f"Shard {settings.shard} is in {settings.objects}. A build without --shard makes the wheel"
                 )
                 return Report(command="build", skipped=self._skipped)
-            built, error = builder.build_until_failure(self.wanted)
-            report = finish(built, source, settings, self.session, work, earlier)
+            builds = builder.build_each(self.wanted)
+            report = finish(builds, source, settings, self.session, work, earlier, run.explain)
         wheels = tuple(replace(wheel, recipe=self.recipe) for wheel in report.wheels)
-        own = Report(command="build", error=error, skipped=self._skipped)
-        return merged("build", [own, replace(report, wheels=wheels)])
+        return replace(report, wheels=wheels, skipped=(*self._skipped, *report.skipped))
 
 
 @contextmanager

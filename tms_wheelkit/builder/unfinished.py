@@ -97,10 +97,9 @@ def _save_in(folder: Path, wheel: Unfinished) -> _Saved:
     with whole_file(path) as hidden:
         link_or_copy(wheel.path, hidden)
     remove_tree(libraries := path.with_suffix(".libs"))
-    scratch = cache.section("scratch").resolve()
     lib_dirs = []
     for number, lib_dir in enumerate(filter(Path.is_dir, wheel.raw.lib_dirs)):
-        if lib_dir.parent.resolve().is_relative_to(scratch):
+        if lib_dir.parent.resolve().is_relative_to(cache.location().resolve()):  # which may be cleaned
             lib_dirs.append(_save_libraries(lib_dir, libraries / str(number)))
         else:
             lib_dirs.append(lib_dir)

@@ -10,6 +10,7 @@ import click
 from tms_wheelkit import cache as store
 from tms_wheelkit.cli.command import command
 from tms_wheelkit.cli.output import paint, print_json, print_report
+from tms_wheelkit.errors import Interrupted
 from tms_wheelkit.report.model import Report
 from tms_wheelkit.report.render import annotation
 from tms_wheelkit.report.words import counted, human_size, one_line
@@ -40,9 +41,16 @@ def build(sources: tuple[str, ...], verbose: bool, settings: Settings, output_fo
     """
     from tms_wheelkit.builder.run import build_sources
 
+    listener = click.get_current_context().obj
     if verbose:
-        click.get_current_context().obj.shows_log = True
-    return build_sources(sources or ["."], settings)
+        listener.shows_log = True
+    report = build_sources(sources or ["."], settings)
+    if isinstance(report.error, Interrupted) and listener.count.is_under_way:
+        message = report.error.message.replace(
+            "interrupted", f"interrupted after compiling {listener.count}", 1
+        )
+        return replace(report, error=Interrupted(message, fix=report.error.fix))
+    return report
 
 
 @command(
@@ -262,7 +270,7 @@ def env(settings: Settings) -> None:
 @click.argument("source", default=".", type=click.Path(exists=True, path_type=Path))
 def matrix(source: Path, settings: Settings, output_format: str) -> None:
     """Print the configured builds as a GitHub Actions matrix, on one line."""
-    from tms_wheelkit.builder.source import check_is_project, open_source
+    from tms_wheelkit.builder.source.copy import check_is_project, open_source
     from tms_wheelkit.ci.matrix import github_matrix
 
     if source.is_file():
@@ -347,3 +355,7 @@ def clean(settings: Settings, older_than: str | None) -> None:
     """Delete what is in the cache. Later runs download what they need again."""
     freed = store.clean(None if older_than is None else duration(older_than))
     click.echo(f"Freed {human_size(freed)} in {store.location()}")
+    for wheel in store.kept_wheels():
+        click.echo(
+            f"Kept {wheel}, which a build could not deliver. Delete its directory when you no longer need it."
+        )

@@ -6,22 +6,18 @@ import io
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 import click
 
-from tms_wheelkit import cache, progress
+from tms_wheelkit import failures, progress
 from tms_wheelkit.cli.output import FORMATS, TerminalListener, print_error, print_report
-from tms_wheelkit.errors import SettingsError, ToolError, WheelkitError, from_os_error
+from tms_wheelkit.errors import SettingsError, WheelkitError
 from tms_wheelkit.report.model import Report
 from tms_wheelkit.settings.values import suggest
-from tms_wheelkit.urls import redacted
 from tms_wheelkit.version import __version__
 
 if TYPE_CHECKING:
@@ -40,10 +36,6 @@ Examples:
 Shell completion (or zsh_source, fish_source):
   eval "$(_TMS_WHEELKIT_COMPLETE=bash_source tms-wheelkit)"
 """
-
-
-class Interrupted(WheelkitError):
-    exit_code = 130
 
 
 class _LazyGroup(click.Group):
@@ -94,13 +86,7 @@ def result_of(arguments: Sequence[str]) -> Report | int:
     except (Exception, KeyboardInterrupt) as raised:
         cause = raised.__cause__ or raised if isinstance(raised, click.Abort) else raised
     error = explained(cause)
-    if isinstance(error, Interrupted) and listener.count.is_under_way:
-        error = Interrupted(f"interrupted after compiling {listener.count}", fix=error.fix)
-    report = Report(command=_command_in(arguments))
-    if hasattr(cause, "report"):  # a build that was cut short says what became of its wheels
-        report, advice = cause.report, cause.__notes__[-1]
-        error.fix = advice if isinstance(error, Interrupted) else f"{error.fix}; {advice}"
-    report = replace(report, error=error)
+    report = Report(command=_command_in(arguments), error=error)
     try:
         print_report(report, _format_asked_for(arguments))
     except OSError:  # stdout is on a full disk
@@ -113,28 +99,12 @@ def _command_in(arguments: Sequence[str]) -> str:
 
 
 def explained(raised: BaseException) -> WheelkitError:
-    """Any exception as an error with a cause and a next step."""
-    if isinstance(raised, WheelkitError):
-        return raised
-    if isinstance(raised, KeyboardInterrupt | click.Abort):
-        return Interrupted("interrupted", fix="run the command again to carry on from the cache")
+    """Return any exception, click's too, as an error with a cause and a next step."""
     if isinstance(raised, click.ClickException):
         context = getattr(raised, "ctx", None)
         where = context.command_path if context else "tms-wheelkit"
         return SettingsError(raised.format_message().rstrip("."), fix=f"see {where} --help")
-    if isinstance(raised, OSError):
-        return from_os_error(raised)
-    if isinstance(raised, MemoryError):
-        return ToolError("out of memory", fix="try again with a lower --jobs")
-    return ToolError(f"internal error: {raised!r}", fix=f"please report this bug{_saved_traceback(raised)}")
-
-
-def _saved_traceback(error: BaseException) -> str:
-    with suppress(OSError):
-        log = Path(cache.section("logs"), f"crash-{os.getpid()}.log")
-        log.write_text(redacted("".join(traceback.format_exception(error))), "utf-8", "backslashreplace")
-        return f", with {log}"
-    return ""
+    return failures.explained(KeyboardInterrupt() if isinstance(raised, click.Abort) else raised)
 
 
 def _format_asked_for(arguments: Sequence[str]) -> str:
@@ -160,7 +130,9 @@ class _Pipe(io.FileIO):
         except OSError as error:
             self._has_failed = True
             if not isinstance(error, BrokenPipeError):  # a full disk is told of, once
-                raise
+                raise OSError(
+                    error.errno, error.strerror, os.path.realpath(f"/dev/fd/{self.fileno()}")
+                ) from None
         return memoryview(data).nbytes
 
 

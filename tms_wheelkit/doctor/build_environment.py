@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tms_wheelkit import cache, progress
-from tms_wheelkit.builder import nvidia_packages
 from tms_wheelkit.builder.job import Job
+from tms_wheelkit.builder.source import nvidia_packages
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA
 from tms_wheelkit.doctor import fixes
 from tms_wheelkit.doctor.compiler import cpp_compiler, is_accepted, nvcc_host_compiler

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from zipfile import ZipFile
 
 T = TypeVar("T")
+_READING_CODE = ("index/contents.py", "index/libraries.py", "index/model.py", "elf", "wheel")
 
 
 class Index:
@@ -102,7 +103,7 @@ class Index:
 
     def layout(self, file: IndexFile) -> Layout:
         try:
-            return Layout(*self.remembered(file, "layout 2", lambda: self._contents(file)[1]))
+            return Layout(*self.remembered(file, "layout", lambda: self._contents(file)[1]))
         except NotCached:
             return self._built_in(file)[1]
 
@@ -118,7 +119,7 @@ class Index:
         """A fact about a file's bytes, in JSON's types, computed once for ever."""
 
         def recall() -> object:
-            entry = Entry(self._facts, self._files.key(file), topic)
+            entry = Entry(self._facts, _READING_CODE, self._files.key(file), topic)
             if (kept := entry.read()) is None:
                 entry.write(kept := [compute()])
             return kept[0]

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tms_wheelkit import progress
 from tms_wheelkit.cuda import catalogue
-from tms_wheelkit.elf.facts import Elf, Import, Segment, Symbols
+from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import Distribution, IndexFile
 from tms_wheelkit.net import NotCached, UnusableFile
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 SMALL_LIBRARY = 32 << 20
 _LARGEST_LIBRARY = 8 << 30
 _PIECE = 1 << 20
-_READER = 1  # raise it when the ELF reader learns something that cached facts lack
 
 
 def library_facts(
@@ -57,15 +56,22 @@ def read_library(index: Index, file: IndexFile, path: str, *, symbols: bool) -> 
             read.append(index.read_archive(file, lambda archive: _read_member(archive, path)))
         return read[0]
 
-    plain = index.remembered(file, f"elf {_READER} {path}", lambda: _encode(elf()))
+    # msgspec is slow to import, and a wheel with no requirements never comes here.
+    from msgspec import convert, to_builtins
+
+    def without_symbols() -> object:
+        found = elf()
+        return found and to_builtins(replace(found, symbols=None, debug_size=0))
+
+    def only_symbols() -> object:
+        found = elf()
+        return found and to_builtins(found.symbols)
+
+    plain = index.remembered(file, f"elf {path}", without_symbols)
     if plain is None:
         return None
-    if not symbols and not read:
-        return _decode(plain)
-    table = index.remembered(file, f"symbols {_READER} {path}", lambda: _encode_symbols(elf()))
-    if not symbols or table is None:
-        return _decode(plain)
-    return replace(_decode(plain), symbols=Symbols(tuple(map(Import._make, table[0])), frozenset(table[1])))
+    table = index.remembered(file, f"symbols {path}", only_symbols) if symbols or read else None
+    return convert(plain | {"symbols": table if symbols else None}, Elf)
 
 
 def _read_member(archive: "ZipFile", path: str) -> Elf | None:
@@ -104,27 +110,3 @@ def _as_stored(archive: "ZipFile", entry: "ZipInfo") -> Iterator[bytes]:
         while piece := member.read(_PIECE):
             advance(len(piece))
             yield piece
-
-
-def _encode(elf: Elf | None) -> dict[str, Any] | None:
-    if elf is None:
-        return None
-    fields = vars(elf) | {"symbols": None, "version_needs": dict(elf.version_needs)}
-    del fields["debug_size"]
-    return {name: sorted(value) if isinstance(value, frozenset) else value for name, value in fields.items()}
-
-
-def _decode(fields: dict[str, Any]) -> Elf:
-    values: dict[str, Any] = {
-        name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()
-    }
-    values["segments"] = tuple(map(Segment._make, fields["segments"]))
-    values["version_needs"] = {name: tuple(needs) for name, needs in fields["version_needs"].items()}
-    for name, default in vars(Elf(machine="", kind="object")).items():
-        if isinstance(default, frozenset):
-            values[name] = frozenset(fields.get(name, ()))
-    return Elf(**values)
-
-
-def _encode_symbols(elf: Elf | None) -> object:
-    return elf and elf.symbols and [elf.symbols.imports, sorted(elf.symbols.exports)]

@@ -12,7 +12,8 @@ from urllib.parse import unquote, urlsplit
 from packaging.utils import NormalizedName, canonicalize_name
 
 from tms_wheelkit import net, urls
-from tms_wheelkit.errors import NetworkError, from_os_error
+from tms_wheelkit.errors import NetworkError
+from tms_wheelkit.failures import from_os_error
 from tms_wheelkit.index.config import DEFAULT_INDEX, Sources, index_address
 from tms_wheelkit.index.model import Releases, Row, group_by_version
 from tms_wheelkit.index.store import Entry, Once
@@ -110,7 +111,7 @@ class Pages:
     def _entry(self, source: str, name: NormalizedName | None) -> Entry:
         # An index may show a visitor less than it shows a member.
         member = source != DEFAULT_INDEX and urls.redacted(source) != source
-        return Entry(self._folder, urls.cache_key(source), member, name)
+        return Entry(self._folder, ("index/pages.py", "index/model.py"), urls.cache_key(source), member, name)
 
     def _remote(self, source: str, name: NormalizedName | None) -> Any:
         """An index's Releases for a name, or with no name the rows of a find-links page."""

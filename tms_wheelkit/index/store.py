@@ -4,7 +4,7 @@ import hashlib
 import json
 import threading
 import zlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -20,14 +20,18 @@ T = TypeVar("T")
 SMALL_FILE = 1 << 20  # up to here, reading the whole costs no more than reading a part
 # Up to here a wheel is kept beside its unpacked files, which can then be made again offline.
 LARGEST_KEPT_TWICE = 100 << 20
-_FORMAT = 2
+UNPACKING_CODE = ("index/unpacked.py",)
+_OWN_CODE = ("index/store.py",)
 
 
 class Entry:
-    """A JSON value in the cache. One that is damaged, or of another format, reads as absent."""
+    """A JSON value in the cache. One that is damaged reads as absent."""
 
-    def __init__(self, folder: Path, *key: object) -> None:
-        self._path = folder / hashlib.sha256(repr((_FORMAT, *key)).encode()).hexdigest()[:40]
+    def __init__(self, folder: Path, code: Sequence[str], *key: object) -> None:
+        """`code` names the parts of this package that decide the value. When they change, it is found out anew."""
+        self._path = (
+            folder / hashlib.sha256(repr((cache.hash_of_code(*code), *key)).encode()).hexdigest()[:40]
+        )
 
     def read(self) -> Any:
         try:
@@ -51,7 +55,7 @@ class Entry:
 
 
 def _header(body: bytes) -> bytes:
-    return b"%d %08x" % (_FORMAT, zlib.crc32(body))
+    return b"%08x" % zlib.crc32(body)
 
 
 class Once:
@@ -91,7 +95,7 @@ class Files:
 
     def identity(self, file: IndexFile) -> str:
         if path := urls.local_path(file.url):
-            entry, state = Entry(self._records, "hash", str(path)), _state(path, file)
+            entry, state = Entry(self._records, _OWN_CODE, "hash", str(path)), _state(path, file)
             kept: list[Any] | None = entry.read()
             if not kept or kept[1:] != state:
                 with _reading(file):
@@ -136,12 +140,12 @@ class Files:
         identity = self.identity(file)
         wheel = self._http.download(file.url, file.filename, file.sha256, identity=identity, to_discard=True)
         place = install(wheel).relative_to(cache.location())
-        Entry(self._records, "unpacked", identity).write([str(place), members_of(wheel)])
+        Entry(self._records, UNPACKING_CODE, "unpacked", identity).write([str(place), members_of(wheel)])
         remove_tree(wheel.parent)
 
     def unpacked(self, file: IndexFile) -> "ZipFile | None":
         """A wheel that `unpack` did not keep, read from its unpacked files."""
-        if not (kept := Entry(self._records, "unpacked", self.identity(file)).read()):
+        if not (kept := Entry(self._records, UNPACKING_CODE, "unpacked", self.identity(file)).read()):
             return None
         from tms_wheelkit.index.unpacked import UnpackedWheel
 
@@ -154,7 +158,7 @@ class Files:
 
         def ask() -> list[str]:
             # Offline, links come from kept pages, which are redacted.
-            entry, latest = Entry(self._records, *key), Entry(self._records, "latest stamp", *address)
+            entry, latest = (Entry(self._records, _OWN_CODE, *each) for each in (key, ("latest", *address)))
             stamp: list[str] | None = entry.read() or (latest.read() if self._http.offline else None)
             if not stamp or not (self._http.offline or entry.is_fresh()):
                 reply = self._http.read(file.url, net.AS_STORED, limit=0)

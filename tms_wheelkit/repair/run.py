@@ -1,7 +1,8 @@
 """Repair wheels: survey them all, then plan, write and verify each, and only then deliver it."""
 
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -40,13 +41,13 @@ def repair_wheel(wheel: str | os.PathLike[str], settings: Settings | None = None
 def repair_wheels(named: Sequence[str | Path], settings: Settings) -> Report:
     """One that fails does not stop the rest."""
     reports: list[Report] = []
-    with noting_failure(reports), open_session(settings) as session, cache.scratch("unpacked") as scratch:
+    with noting_failure(reports), open_session(settings) as session, cache.scratch("repair") as scratch:
         check_lib_dirs(settings.lib_dir)
         check_output_folder(settings.output_dir)
         found = [files_named(each, settings, session.index) for each in named]
         wheels = list(dict.fromkeys(path for paths, _ in found for path in paths))
         reports += (Report(command="repair", skipped=skipped) for _, skipped in found if skipped)
-        batch, options, kept = Batch(wheels), WheelOptions.of(settings), None
+        batch, options, kept = Batch(wheels, reports), WheelOptions.of(settings), None
         for wheel in wheels:
             with noting_failure(reports):
                 kept = KeptLibraries(scratch, kept)
@@ -55,25 +56,13 @@ def repair_wheels(named: Sequence[str | Path], settings: Settings) -> Report:
                 )
                 own = session_for(inventory, settings, session)
                 batch.survey(inventory, options, own, settings.output_dir, kept)
-        for survey in batch.surveys:
-            with noting_failure(reports):
-                reports.append(_repair(batch, survey, settings))
+        batch.repair(settings, scratch)
     return merged("repair", reports)
 
 
-def _repair(batch: "Batch", survey: "Survey", settings: Settings) -> Report:
-    with cache.scratch("repair") as scratch:
-        plan = batch.plan(survey, scratch)
-        written = survey.write(plan, scratch)
-        report = triage(
-            wheel_report(written, survey.options, survey.session), settings.ignore, settings.strict
-        )
-        return batch.deliver(survey, plan, written.path, report, dry_run=settings.dry_run)
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Survey:
-    """One wheel, and what it would hold and require if it were alone."""
+    """One wheel, what it would hold and require if it were alone, and how far its repair has come."""
 
     inventory: Inventory
     options: WheelOptions
@@ -81,6 +70,8 @@ class Survey:
     folder: Path  # where it goes
     contents: tuple[Draft, Requires] | None  # None for a wheel without host code
     unpacked: KeptLibraries | None
+    written: Inventory | None = None
+    is_delivered: bool = False
 
     def write(self, plan: RepairPlan, scratch: Path) -> Inventory:
         progress.step(f"Repairing {self.inventory.path.name}")
@@ -90,11 +81,17 @@ class Survey:
         )
 
 
+# Given a repaired wheel and the report on it, it returns a fuller report.
+MoreChecks = Callable[[Survey, Inventory, Report], Report]
+
+
 class Batch:
     """The wheels of one call. Those of one release that go to one folder get one Requires-Dist."""
 
-    def __init__(self, inputs: Sequence[Path]) -> None:
-        self.surveys: list[Survey] = []
+    def __init__(self, inputs: Sequence[Path], reports: list[Report]) -> None:
+        """`reports` gets one for each wheel, as soon as that is delivered or has failed."""
+        self._surveys: list[Survey] = []
+        self._reports = reports
         self._inputs = inputs
         self._releases: dict[object, list[WheelList]] = {}
         self._claimed: dict[Path, Path] = {}
@@ -114,15 +111,36 @@ class Batch:
         _refuse_what_cannot_be_repaired(inventory, wheel.platform if wheel else None, options.plat)
         contents = plan_contents(wheel) if wheel else None
         self._claim(folder / (tagged_name(contents[0]) if contents else inventory.path.name), inventory.path)
-        self.surveys.append(survey := Survey(inventory, options, session, folder, contents, unpacked))
+        self._surveys.append(survey := Survey(inventory, options, session, folder, contents, unpacked))
         if wheel and contents:
             has_one_python = is_for_one_python(inventory)
             authors = frozenset(inventory.metadata.requires)
             self._release(survey).append(WheelList(wheel.platform, has_one_python, authors, contents[1]))
         return survey
 
-    def plan(self, survey: Survey, scratch: Path) -> RepairPlan:
-        """Once every wheel is surveyed. `scratch` must last until the wheel is delivered."""
+    def repair(self, settings: Settings, scratch: Path, check_more: MoreChecks | None = None) -> None:
+        """Plan, write, verify and deliver each wheel that was surveyed. One that fails does not stop the rest."""
+        written = []
+        # All are written before the first slow check, so that a release that is cut short has one Requires-Dist.
+        for survey in self._surveys:
+            with noting_failure(self._reports):
+                folder = Path(tempfile.mkdtemp(dir=scratch))
+                plan = self._plan(survey, folder)
+                survey.written = survey.write(plan, folder)
+                written.append((survey, plan, survey.written))
+        for survey, plan, wheel in written:
+            with noting_failure(self._reports):
+                report = triage(
+                    wheel_report(wheel, survey.options, survey.session), settings.ignore, settings.strict
+                )
+                if check_more:
+                    report = triage(check_more(survey, wheel, report), settings.ignore, settings.strict)
+                self._reports.append(
+                    self._deliver(survey, plan, wheel.path, report, dry_run=settings.dry_run)
+                )
+                survey.is_delivered = True
+
+    def _plan(self, survey: Survey, scratch: Path) -> RepairPlan:
         release, metadata = self._release(survey), survey.inventory.metadata
         if survey.contents:
             plan = finish_plan(survey.contents[0], one_list(release))
@@ -132,8 +150,8 @@ class Batch:
             return plan_without_code(survey.inventory, one_list(release))
         return plan_without_code(survey.inventory, Requires(list(metadata.requires), list(metadata.extras)))
 
-    def deliver(
-        self, survey: Survey, plan: RepairPlan, written: Path, report: Report, *, dry_run: bool = False
+    def _deliver(
+        self, survey: Survey, plan: RepairPlan, written: Path, report: Report, *, dry_run: bool
     ) -> Report:
         """Put the wheel in its folder or, if the report on it fails, in rejected/ below that."""
         passing, rejected = survey.folder / written.name, survey.folder / REJECTED / written.name

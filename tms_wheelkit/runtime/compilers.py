@@ -12,7 +12,6 @@ from tms_wheelkit.runtime.emulator import Emulator, provision_emulator
 from tms_wheelkit.runtime.host import once_in_a_session, words, write_launcher, write_script
 from tms_wheelkit.session import Session
 
-_RECIPE = 4  # raise it when the folder's layout changes
 DRIVERS = {"gcc": "gcc", "cc": "gcc", "g++": "g++", "c++": "g++", "cpp": "cpp"}
 _BUNDLED_RUNTIMES = ("libgomp.so.1", "libatomic.so.1", "libquadmath.so.0")
 
@@ -38,10 +37,6 @@ class Compilers:
     @property
     def cxx(self) -> Path:
         return self.tools / "g++"
-
-    @property
-    def ar(self) -> Path:
-        return self.tools / "ar"
 
     @property
     def ld(self) -> Path:
@@ -94,7 +89,7 @@ def provision_compilers(arch: Arch, session: Session) -> Compilers:
         _write_runner(compilers, emulator)
 
     inputs = (
-        _RECIPE,
+        cache.hash_of_code("runtime/compilers.py", "runtime/old_runtime.py"),
         conda.identity(packages),
         conda.identity(old_packages),
         str(emulator and emulator.program),

@@ -74,6 +74,6 @@ def once_in_a_session(provision: Callable[P, T]) -> Callable[P, T]:
     def remembered(*arguments: P.args, **options: P.kwargs) -> T:
         session = next(each for each in arguments if isinstance(each, Session))
         key = (provision, *(each for each in arguments if each is not session), *options.items())
-        return session.index.once(key, lambda: provision(*arguments, **options))
+        return session.once(key, lambda: provision(*arguments, **options))
 
     return remembered

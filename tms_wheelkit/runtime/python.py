@@ -13,7 +13,6 @@ from tms_wheelkit.runtime.emulator import CPU_VARIABLE, Emulator, provision_emul
 from tms_wheelkit.runtime.host import clean_environment, host_glibc, once_in_a_session, words, write_script
 from tms_wheelkit.session import Session
 
-_RECIPE = 4  # raise it when the folder's layout changes
 # What manylinux lets a wheel take from the system, beyond glibc.
 _SYSTEM_LIBRARIES = ("libstdc++.so.6", "libgcc_s.so.1", "libz.so.1", "libexpat.so.1", "libatomic.so.1")
 # conda's values put its own headers and an RPATH into every extension. These are a manylinux Python's.
@@ -112,7 +111,7 @@ def _provision_interpreter(arch: Arch, python: PythonVersion, session: Session) 
             _link_system(folder / "system", emulator, folder)
             _put_behind_emulator(folder, python, emulator)
 
-    inputs = (_RECIPE, conda.identity(packages), emulator)
+    inputs = (cache.hash_of_code("runtime/python.py"), conda.identity(packages), emulator)
     return cache.part("toolchain", f"python-{python}-{arch}", inputs, fill)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.platforms import Arch, PythonVersion
 
-# After a $, those of the second kind are taken for the shell's own variables.
-PLACEHOLDER = re.compile(r"\{(arch|cuda|cuda_major)\}|(?<!\$)\{(cuda_minor|cuda_home|python|torch)\}")
+# After a $, it is the shell's own variable.
+PLACEHOLDER = re.compile(r"(?<!\$)\{(arch|cuda|cuda_major|cuda_minor|cuda_home|python|torch)\}")
 
 
 def target_values(arch: Arch, cuda: CudaVersion, python: PythonVersion, torch: str | None) -> dict[str, str]:
@@ -23,4 +23,4 @@ def target_values(arch: Arch, cuda: CudaVersion, python: PythonVersion, torch: s
 
 def filled(text: str, values: Mapping[str, str]) -> str:
     """Other braces are the user's own, and stay, as do placeholders that have no value."""
-    return PLACEHOLDER.sub(lambda found: values.get(found[1] or found[2], found[0]), text)
+    return PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), text)

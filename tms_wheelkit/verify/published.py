@@ -106,9 +106,7 @@ def read_published(file: IndexFile, index: Index, jobs: int | None) -> Inventory
     import msgspec
 
     path = index.download(file)
-    entry = Entry(
-        cache.section("index") / "facts", "members", cache.own_code(), index.identity(file), path.name
-    )
+    entry = Entry(cache.section("index") / "facts", ["."], "members", index.identity(file), path.name)
     if (kept := entry.read()) is None:
         inventory = read_wheel(path, jobs=jobs, hash_file=False)
         entry.write(msgspec.to_builtins((inventory.members, inventory.defects)))

@@ -82,7 +82,7 @@ def _earlier_pass(wheel: WheelAnalysis, platform: Platform, extra: str, files: l
         return None
     return Entry(
         cache.section("hints"),
-        cache.own_code(),
+        ["."],
         (wheel.inventory.path.name, extra, [file.path for file in files]),
         [(member.name, member.sha256) for member in wheel.inventory.members],
         (target.root.name, target.glibc, wheel.options.cpu, wheel.options.exclude, wheel.options.deep),

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from tms_wheelkit.analysis.cuda_use import holds_cuda
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.target import arch_of, host_elves, platform_tags
-from tms_wheelkit.errors import InputError, NetworkError, WheelkitError, from_os_error
+from tms_wheelkit.errors import InputError, NetworkError, WheelkitError
+from tms_wheelkit.failures import from_os_error
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.report.model import Report, Skipped, merged

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tms_wheelkit import cache
-from tms_wheelkit.errors import InputError, SettingsError, ToolError, from_os_error
+from tms_wheelkit.errors import InputError, SettingsError, ToolError
+from tms_wheelkit.failures import from_os_error
 from tms_wheelkit.files import whole_file
 from tms_wheelkit.process import usable_cores
 from tms_wheelkit.wheel.archive import Archive, stamp_of

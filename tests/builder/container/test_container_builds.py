@@ -20,7 +20,7 @@ from tests.support.processes import wait_until
 from tests.support.session import open_index
 from tests.support.wheels import make_wheel, members_of
 from tms_wheelkit import cache
-from tms_wheelkit.builder.container.container_payload import network_variables
+from tms_wheelkit.builder.container.payload import network_variables
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.settings.keys import Settings
 

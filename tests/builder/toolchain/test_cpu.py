@@ -5,13 +5,13 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from tms_wheelkit.builder.wrappers.gcc_wrapper import gcc_wrapper
 
 from tests.builder.toolchain.test_wrappers import PRINT, passed_on
 from tests.support.cli import call_cli
 from tests.support.scanning import compilers
 from tests.support.session import default_session
 from tests.support.toolchain_builds import python_check, run_in_build, write_project
-from tms_wheelkit.builder.wrappers.gcc_wrapper import gcc_wrapper
 from tms_wheelkit.runtime import cpus
 
 SVE = """#include <arm_sve.h>

@@ -4,9 +4,9 @@ import subprocess
 from itertools import accumulate
 
 import pytest
+from tms_wheelkit.builder.wrappers.job_limit import in_slot, write_limited
 
 from tests.support.toolchain_builds import run_in_build
-from tms_wheelkit.builder.wrappers.job_limit import in_slot, write_limited
 from tms_wheelkit.runtime.host import write_script
 
 

@@ -5,13 +5,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from tms_wheelkit.builder.wrappers.gcc_wrapper import gcc_wrapper
 
 from tests.builder.toolchain.test_wrappers import PRINT, passed_on
 from tests.support.cli import run_cli
 from tests.support.scanning import compilers
 from tests.support.toolchain_builds import PROJECTS, run_in_build, write_project
-from tms_wheelkit.builder.known_causes import known_cause
-from tms_wheelkit.builder.wrappers.gcc_wrapper import gcc_wrapper
+from tms_wheelkit.builder.diagnose.known_causes import known_cause
 from tms_wheelkit.scan import x86
 
 NUMBERS = PROJECTS / "x86_intrinsics" / "numbers.c"

@@ -4,10 +4,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-
-from tms_wheelkit.builder.inputs import cmake_architectures, parallelism
 from tms_wheelkit.builder.nvcc_wrapper import nvcc_wrapper
 from tms_wheelkit.builder.wrappers.gcc_wrapper import gcc_wrapper
+
+from tms_wheelkit.builder.inputs import cmake_architectures, parallelism
 from tms_wheelkit.cuda.gpus import parse_gpu
 from tms_wheelkit.cuda.torch import arch_list
 from tms_wheelkit.cuda.versions import CudaVersion

@@ -11,18 +11,18 @@ from packaging.utils import canonicalize_name
 
 from tms_wheelkit import progress
 from tms_wheelkit.builder.container.compile_results import CompileResults
-from tms_wheelkit.builder.container.compiler_wrappers import ATTEMPT, PAYLOAD
-from tms_wheelkit.builder.container.container_payload import PAYLOAD_IN_PROJECT, write_payload
+from tms_wheelkit.builder.container.compilers import ATTEMPT, PAYLOAD
 from tms_wheelkit.builder.container.engine import Engine, last_line
 from tms_wheelkit.builder.container.image import chosen_image, full_name
 from tms_wheelkit.builder.container.invocation import Invocation
 from tms_wheelkit.builder.container.options import read_project_options
+from tms_wheelkit.builder.container.payload import PAYLOAD_IN_PROJECT, write_payload
 from tms_wheelkit.builder.container.setup import Setup, set_up
 from tms_wheelkit.builder.inputs import ENTER_SCRIPT, Attempt, BuildInputs, StepFailed
 from tms_wheelkit.builder.job import POLICY, Job, RawWheel
-from tms_wheelkit.builder.nvidia_packages import packages_in_source, source_files
 from tms_wheelkit.builder.requirements import pins
-from tms_wheelkit.builder.source import copy_root
+from tms_wheelkit.builder.source.copy import copy_root
+from tms_wheelkit.builder.source.nvidia_packages import packages_in_source, source_files
 from tms_wheelkit.builder.time_limit import uninterrupted
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.errors import SettingsError, ToolError, WheelkitError

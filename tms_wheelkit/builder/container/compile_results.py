@@ -7,26 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from tms_wheelkit import cache
-from tms_wheelkit.builder.compiles import COMMANDS, RECORD
-from tms_wheelkit.builder.container.compiler_wrappers import ATTEMPT, TEMPORARY, WRAPPERS
+from tms_wheelkit.builder.compile.driver.settings import RECORDS
+from tms_wheelkit.builder.compile.install import DRIVER
+from tms_wheelkit.builder.container.compilers import CACHE, OBJECTS
 from tms_wheelkit.builder.inputs import Attempt
-from tms_wheelkit.builder.wrappers import compile_cache, memory, stubs
 from tms_wheelkit.files import link_or_copy, whole_file
 
-_CACHE, _OBJECTS = "cache", "objects"
-_USERS_OWN = ("CCACHE_DISABLE", "CCACHE_RECACHE", "CCACHE_MAXSIZE", "CCACHE_REMOTE_STORAGE")
-
-
-def default_cache_variables() -> dict[str, str]:
-    """A project that mounts a volume for its own ccache keeps our results there."""
-    return compile_cache.cache_variables(ATTEMPT / _CACHE, TEMPORARY)
-
-
-def binding_cache_variables(attempt: Attempt) -> dict[str, str]:
-    given = os.environ | attempt.inputs.variables
-    variables = {name: given[name] for name in _USERS_OWN if name in given}
-    storage = str(ATTEMPT / _OBJECTS) if attempt.objects else None
-    return compile_cache.without_other_caches(compile_cache.with_objects(variables, storage))
+_CACHE, _OBJECTS = CACHE.name, OBJECTS.name
 
 
 class CompileResults:
@@ -41,10 +28,8 @@ class CompileResults:
 
     def pack(self, folder: Path) -> None:
         attempt = self._attempt
-        for name in (RECORD, COMMANDS):
-            _link(attempt.folder / name, folder / name)
-        for name in (WRAPPERS, memory.FOLDER, stubs.FOLDER):
-            for path in (attempt.folder / name).rglob("*"):
+        for name in (DRIVER, RECORDS):
+            for path in (attempt.folder / name).iterdir():
                 _link(path, folder / path.relative_to(attempt.folder))
         for name in (_CACHE, _OBJECTS):
             (folder / name).mkdir()
@@ -65,9 +50,7 @@ class CompileResults:
             elif top == _CACHE:
                 self._sent.discard(below)
                 _replace(self._cache / below, folder / file)
-            elif file == Path(memory.FOLDER, memory.HISTORY):
-                _replace(memory.history_file(attempt), folder / file)
-            elif top in (RECORD, COMMANDS, stubs.FOLDER):
+            elif top == RECORDS:
                 _replace(attempt.folder / file, folder / file)
         for evicted in self._sent:
             (self._cache / evicted).unlink(missing_ok=True)
@@ -81,9 +64,8 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _link(path: Path, copy: Path) -> None:
-    (copy if path.is_dir() else copy.parent).mkdir(parents=True, exist_ok=True)
-    if not path.is_dir():
-        link_or_copy(path, copy)
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    link_or_copy(path, copy)
 
 
 def _replace(old: Path, new: Path) -> None:

@@ -11,10 +11,10 @@ from importlib import resources
 from pathlib import Path, PurePosixPath
 
 from tms_wheelkit import cache, progress
+from tms_wheelkit.builder.compile.link_order import DEFAULT_SCRIPT_ARGUMENTS
 from tms_wheelkit.builder.container.engine import Engine, Image, last_line
 from tms_wheelkit.builder.container.options import ProjectOptions
 from tms_wheelkit.builder.job import POLICY, Job
-from tms_wheelkit.builder.link_order import DEFAULT_SCRIPT_ARGUMENTS
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.errors import SettingsError, ToolError, WheelkitError
 from tms_wheelkit.loader.manylinux import DEFAULT_GLIBC

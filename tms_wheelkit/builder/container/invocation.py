@@ -8,25 +8,21 @@ from functools import cached_property
 from pathlib import Path
 
 from tms_wheelkit import process
-from tms_wheelkit.builder.container.compile_results import binding_cache_variables, default_cache_variables
-from tms_wheelkit.builder.container.compiler_wrappers import PAYLOAD
-from tms_wheelkit.builder.container.container_payload import (
+from tms_wheelkit.builder.container.compilers import CACHE, PAYLOAD
+from tms_wheelkit.builder.container.options import identifier
+from tms_wheelkit.builder.container.payload import (
     PAYLOAD_IN_PROJECT,
     config_settings,
     network_variables,
 )
-from tms_wheelkit.builder.container.options import identifier
 from tms_wheelkit.builder.container.setup import Setup
 from tms_wheelkit.builder.inputs import (
     Attempt,
     default_variables,
     gpu_variables,
-    parallelism,
-    parallelism_variables,
     pip_variables,
 )
-from tms_wheelkit.builder.source import copy_root
-from tms_wheelkit.cuda.torch import TORCH
+from tms_wheelkit.builder.source.copy import copy_root
 from tms_wheelkit.index.config import Sources
 
 _CARRIER = "WHEELKIT_VALUE_"
@@ -34,6 +30,7 @@ _CARRIER = "WHEELKIT_VALUE_"
 _HIDDEN = ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY")
 # Set with --env, these add to the image's: without those, no compiler would be found.
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH")
+_CACHE_VARIABLES = ("CCACHE_RECACHE", "CCACHE_MAXSIZE", "CCACHE_REMOTE_STORAGE")
 _GPU_LISTS = ("TORCH_CUDA_ARCH_LIST", "CUDAARCHS", "WHEELKIT_GPUS")
 
 
@@ -102,23 +99,20 @@ class Invocation:
     def _defaults(self) -> dict[str, str]:
         """Variables that the project's own environment may change."""
         gpus = gpu_variables(self.attempt.job, self.setup.gpus)
-        ours = default_variables(self.attempt, str(self.setup.toolkit.home)) | gpus | self._jobs()
+        ours = default_variables(self.attempt, str(self.setup.toolkit.home)) | gpus
         network = pip_variables(self.sources, local=False) | network_variables(self.sources)
-        return ours | network | default_cache_variables()
+        # A project that mounts a volume for its own ccache keeps our results there.
+        return ours | self.setup.capacity.variables | network | {"CCACHE_DIR": str(CACHE)}
 
     @cached_property
     def _overrides(self) -> dict[str, str]:
         """Variables that beat the project's."""
         inputs = self.attempt.inputs
         lists = {name: self._defaults[name] for name in _GPU_LISTS}
-        jobs = self._jobs() if inputs.compilers_at_once else {}
-        return lists | jobs | inputs.variables | binding_cache_variables(self.attempt)
-
-    def _jobs(self) -> dict[str, str]:
-        cores, memory = self.setup.cores, self.setup.memory
-        asked, with_torch = self.attempt.inputs.compilers_at_once, TORCH in self.setup.requirements.names
-        each = self.attempt.inputs.project.memory_per_compiler
-        return parallelism_variables(*parallelism(asked, cores, memory, with_torch=with_torch, each=each))
+        jobs = self.setup.capacity.variables if inputs.compilers_at_once else {}
+        for_cache = {name: os.environ[name] for name in _CACHE_VARIABLES if name in os.environ}
+        # The last is for a ccache of the project's own.
+        return lists | jobs | for_cache | inputs.variables | {"CCACHE_DISABLE": "1"}
 
     @cached_property
     def _carriers(self) -> dict[str, str]:

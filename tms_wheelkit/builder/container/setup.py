@@ -9,13 +9,13 @@ from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.builder.container.engine import ENGINES, Engine, Image, find_engine
 from tms_wheelkit.builder.container.image import ImageFacts, Toolkit, chosen_image, probe, with_cuda
 from tms_wheelkit.builder.container.options import ProjectOptions, read_project_options
-from tms_wheelkit.builder.inputs import BuildInputs
-from tms_wheelkit.builder.nvidia_packages import has_cmake_lists, packages_for_torch
+from tms_wheelkit.builder.inputs import BuildInputs, Capacity
 from tms_wheelkit.builder.requirements import (
     BuildRequirements,
     choose_requirements,
     merged_requirements,
 )
+from tms_wheelkit.builder.source.nvidia_packages import has_cmake_lists, packages_for_torch
 from tms_wheelkit.cuda.gpus import GpuTarget, targets_for_toolkit
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import ToolError
@@ -34,36 +34,22 @@ class Setup:
     toolkit: Toolkit
     gpus: tuple[GpuTarget, ...]
     requirements: BuildRequirements
-
-    # A container sees the whole machine, and not our limits. Elsewhere than on Linux it has a machine of its own.
-    @property
-    def cores(self) -> int:
-        return min(self.facts.cores, process.usable_cores()) if sys.platform == "linux" else self.facts.cores
-
-    @property
-    def memory(self) -> int:
-        return (
-            min(self.facts.memory, process.usable_memory()) if sys.platform == "linux" else self.facts.memory
-        )
-
-    @property
-    def free_memory(self) -> int:
-        return min(self.memory, process.free_memory()) if sys.platform == "linux" else self.memory
+    capacity: Capacity
 
 
 def set_up(
     inputs: BuildInputs, cuda_packages: Collection[str], engine_name: str, image: str | None, session: Session
 ) -> Setup:
     """`cuda_packages` go into an image that has no CUDA."""
-    job, index = inputs.job, session.index
+    job = inputs.job
     project = read_project_options(inputs.project.folder, job)
     preferred = [project.engine] if project.engine else []
     engine = find_engine([*preferred, *ENGINES] if engine_name == "auto" else [engine_name])
 
     def probed(image: Image) -> ImageFacts:
-        return index.once((engine, image), lambda: probe(engine, image))
+        return session.once((engine, image), lambda: probe(engine, image))
 
-    base = engine.image(chosen_image(job, image, project), job.arch, offline=index.offline)
+    base = engine.image(chosen_image(job, image, project), job.arch, offline=session.index.offline)
     facts = probed(base)
     toolkit = facts.toolkit(job.cuda)
     facts.require_python(job.python)
@@ -83,7 +69,17 @@ def set_up(
         toolkit=toolkit,
         gpus=gpus,
         requirements=requirements,
+        capacity=_capacity(inputs, facts, with_torch=TORCH in requirements.names),
     )
+
+
+def _capacity(inputs: BuildInputs, facts: ImageFacts, *, with_torch: bool) -> Capacity:
+    cores, memory, free = facts.cores, facts.memory, facts.memory
+    # A container sees the whole machine, and not our limits. Elsewhere than on Linux it has a machine of its own.
+    if sys.platform == "linux":
+        cores, memory = min(cores, process.usable_cores()), min(memory, process.usable_memory())
+        free = min(memory, process.free_memory())
+    return Capacity.of(inputs, cores, memory, free, with_torch=with_torch)
 
 
 def _requirements(

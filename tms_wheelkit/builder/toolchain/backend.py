@@ -11,9 +11,9 @@ from packaging.version import Version
 from tms_wheelkit import cache, progress
 from tms_wheelkit.builder.inputs import Attempt, BuildInputs, StepFailed, for_pep517, pip_variables
 from tms_wheelkit.builder.job import POLICY, RawWheel
-from tms_wheelkit.builder.nvidia_packages import has_cmake_lists
 from tms_wheelkit.builder.requirements import merged_requirements, pins, with_fitting_torch
-from tms_wheelkit.builder.toolchain.compiler_wrappers import Toolchain, add_to_cuda_home, write_toolchain
+from tms_wheelkit.builder.source.nvidia_packages import has_cmake_lists
+from tms_wheelkit.builder.toolchain.compilers import Toolchain, add_to_cuda_home, write_toolchain
 from tms_wheelkit.builder.toolchain.environment import BuildEnvironment
 from tms_wheelkit.builder.toolchain.pep517 import Hooks
 from tms_wheelkit.builder.toolchain.places import with_plain_paths
@@ -63,7 +63,7 @@ class ToolchainBackend:
         toolchain = write_toolchain(
             attempt, self._session, cuda, _gpus(inputs, cuda), self._libraries(job.arch), environment.venv
         )
-        attempt = attempt.with_cuda_home(with_plain_paths(str(toolchain.cuda_home)))
+        attempt = attempt.with_cuda_home(str(toolchain.cuda_home))
         inputs = attempt.inputs
         # A server that the before-build command starts lives until the wheel is built.
         with ExitStack() as background:

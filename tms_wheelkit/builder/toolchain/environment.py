@@ -7,9 +7,9 @@ from packaging.requirements import Requirement
 
 from tms_wheelkit import progress, urls
 from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.builder.hooks import write_startup_hook
 from tms_wheelkit.builder.inputs import Attempt
 from tms_wheelkit.builder.requirements import PIN_ANOTHER, check_installed_torch, choose_requirements
-from tms_wheelkit.builder.startup_hook import write_startup_hook
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.index.model import IndexFile, Platform
 from tms_wheelkit.platforms import host_arch

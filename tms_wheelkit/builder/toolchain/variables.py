@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from functools import partial
 from pathlib import Path
 
 from tms_wheelkit import cache, process, urls
@@ -13,19 +12,13 @@ from tms_wheelkit.builder.inputs import (
     cmake_architectures,
     default_variables,
     gpu_variables,
-    parallelism,
-    parallelism_variables,
 )
-from tms_wheelkit.builder.nvcc_wrapper import packaged_text
-from tms_wheelkit.builder.toolchain.compiler_wrappers import Toolchain
+from tms_wheelkit.builder.toolchain.compilers import Toolchain
 from tms_wheelkit.builder.toolchain.places import with_plain_paths
-from tms_wheelkit.builder.wrappers.compile_cache import cache_variables, with_objects, without_other_caches
-from tms_wheelkit.builder.wrappers.job_limit import write_limited
-from tms_wheelkit.builder.wrappers.memory import MEMORY_PER_JOB
-from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.elf.edit import find_patchelf
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.runtime.compilers import Compilers, provision_compilers
+from tms_wheelkit.runtime.cpus import find_cpu
 from tms_wheelkit.runtime.emulator import CPU_VARIABLE
 from tms_wheelkit.runtime.host import clean_environment, words, write_launcher, write_script
 from tms_wheelkit.runtime.venv import Venv
@@ -43,11 +36,9 @@ variable_watch(CMAKE_CUDA_ARCHITECTURES_NATIVE wheelkit_native_gpus)
 _LIBRARY = "libwheelkit-run-foreign.so"
 # Set by the user, these add to the backend's: without those, no compiler or library would be found.
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "CMAKE_PREFIX_PATH")
-# By name, not by path: build systems split these at spaces.
-_PROGRAMS = {
-    "CC": "gcc", "CXX": "g++", "AR": "ar", "RANLIB": "ranlib", "STRIP": "strip", "CUDACXX": "nvcc",
-    "NVCC": "nvcc", "PYTORCH_NVCC": "nvcc", "PKG_CONFIG": "pkg-config", "NINJA": "ninja",
-}  # fmt: skip
+# By name, not by path: build systems split these at spaces. Any other name would beat a Makefile's own, as in
+# `NVCC ?= nvcc -O3`. make has values of its own for the first three, so no Makefile sets them in that way.
+_PROGRAMS = {"CC": "gcc", "CXX": "g++", "AR": "ar", "PYTORCH_NVCC": "nvcc"}
 
 
 def cmake_variables(toolchain: Toolchain, venv: Venv, programs: Path) -> dict[str, str]:
@@ -116,7 +107,7 @@ def _quoted(value: object) -> str:
 
 def preload_variables(target: Compilers, session: Session) -> dict[str, str]:
     """The library is named without a path, so that the host's loader and the target's each find their own."""
-    source = packaged_text("run_foreign.c")
+    source = Path(__file__).with_name("run_foreign.c").read_text("utf-8")
 
     def fill(folder: Path) -> None:
         (folder / "run_foreign.c").write_text(source)
@@ -142,17 +133,13 @@ def build_variables(attempt: Attempt, toolchain: Toolchain, venv: Venv) -> dict[
     programs, temporary = attempt.folder / "bin", attempt.folder / "tmp"
     for folder in (programs, temporary):
         folder.mkdir(exist_ok=True)
-    inputs, machine = attempt.inputs, (process.usable_cores(), process.usable_memory())
-    at_once = partial(parallelism, inputs.compilers_at_once, *machine, with_torch=TORCH in venv.versions())
-    # The memory gate holds back the files for which there is no room, but cannot lower their threads.
-    jobs, threads = at_once(each=MEMORY_PER_JOB)[0], at_once(each=inputs.project.memory_per_compiler)[1]
-    _write_programs(programs, venv, jobs, is_limit=bool(toolchain.jobs))
+    _write_programs(programs, venv, toolchain.capacity.jobs)
     home, libraries = toolchain.cuda_home, toolchain.libraries
     ours = {
         **_PROGRAMS,
         **default_variables(attempt, str(home)),
         **gpu_variables(attempt.job, toolchain.gpus),
-        **parallelism_variables(jobs, threads),
+        **toolchain.capacity.variables,
         **cmake_variables(toolchain, venv, programs),
         "PATH": _joined(programs, toolchain.bin, home / "bin", venv.bin, os.environ.get("PATH", os.defpath)),
         "VIRTUAL_ENV": str(venv.root),
@@ -163,15 +150,14 @@ def build_variables(attempt: Attempt, toolchain: Toolchain, venv: Venv) -> dict[
         ),
         "WHEELKIT_RUNNER": toolchain.compilers.run_prefix[0] if toolchain.foreign else "",
     }
-    if toolchain.cpu:
-        ours[CPU_VARIABLE] = toolchain.cpu.qemu
+    if attempt.inputs.cpu:
+        ours[CPU_VARIABLE] = find_cpu(attempt.inputs.cpu, venv.session).qemu
     variables = clean_environment() | {name: with_plain_paths(value) for name, value in ours.items()}
-    variables |= cache_variables(cache.section("compiled"), temporary)
+    variables["CCACHE_DIR"] = str(cache.section("compiled"))
     variables = with_additions(variables, attempt.inputs.variables)
     if attempt.hints.runs_foreign_programs:
         variables = with_additions(variables, preload_variables(toolchain.compilers, venv.session))
-    storage = with_plain_paths(str(attempt.objects)) if attempt.objects else None
-    return without_other_caches(with_objects(variables, storage))
+    return variables | {"CCACHE_DISABLE": "1"}  # for a ccache that the project calls by its path
 
 
 def write_enter_script(attempt: Attempt, variables: dict[str, str]) -> None:
@@ -196,12 +182,8 @@ def with_additions(variables: dict[str, str], additions: dict[str, str]) -> dict
     return variables | additions | joined
 
 
-def _write_programs(folder: Path, venv: Venv, jobs: int, *, is_limit: bool) -> None:
-    ninja = (_ninja(venv), "-j", str(jobs))
-    if is_limit:
-        write_limited(folder / "ninja", jobs, *ninja)
-    else:
-        write_launcher(folder / "ninja", *ninja)
+def _write_programs(folder: Path, venv: Venv, jobs: int) -> None:
+    write_launcher(folder / "ninja", _ninja(venv), "-j", str(jobs))
     write_launcher(folder / "patchelf", find_patchelf())
     if not (venv.bin / "pip").exists():  # the next pip on PATH would install into the host's Python
         for name in ("pip", "pip3"):
@@ -212,7 +194,7 @@ def _write_programs(folder: Path, venv: Venv, jobs: int, *, is_limit: bool) -> N
 
 def _run_time_folders(toolchain: Toolchain) -> list[Path]:
     """For a build that loads what it has linked, as generators of type stubs do."""
-    folders = [toolchain.cuda_home / "lib64", toolchain.driver, *toolchain.compilers.library_dirs]
+    folders = [toolchain.cuda_home / "lib64", toolchain.driver_stubs, *toolchain.compilers.library_dirs]
     # In a native build, conda's libraries would take the place of the host's under its own programs.
     return [*folders, toolchain.libraries / "lib"] if toolchain.libraries and toolchain.foreign else folders
 

@@ -89,7 +89,7 @@ def _compared(package: PackageAnalysis) -> Iterator[Outcome]:
     elif sibling := sibling_to_read(inventory, platform, index):
         theirs = index.remembered(
             sibling,
-            f"use of cuda {cache.own_code()}",
+            f"use of cuda {cache.hash_of_code('.')}",
             lambda: _use_of_cuda(read_published(sibling, index, package.options.jobs)),
         )
         is_sure = theirs == _HAS_KERNELS or (theirs == _LINKS and not holds_cuda(inventory))

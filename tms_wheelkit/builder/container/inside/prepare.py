@@ -3,7 +3,6 @@
 Usage: prepare.py tools|requirements. Only the standard library of Python 3.10 is at hand.
 """
 
-import hashlib
 import json
 import os
 import re
@@ -17,21 +16,12 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
+ATTEMPT = HERE / "attempt"
 USUAL_HOME = Path("/usr/local/cuda")
 LOADER_PATHS = Path("/etc/ld.so.conf.d")
 Plan = dict[str, Any]
 # Nothing that the image configures may add to those wheels. The host knows only the Python's minor version.
 _AS_THE_HOST_CHOSE = ["--isolated", "--no-index", "--no-deps", "--ignore-requires-python"]
-# cibuildwheel refuses a pure wheel by its name, so it has another until collect.py gets it.
-_HIDE_PURE_WHEEL = """
-import atexit, os
-
-@atexit.register
-def rename(folder="/tmp/cibuildwheel/built_wheel"):
-    for name in os.listdir(folder) if os.path.isdir(folder) else []:
-        if name.endswith("-none-any.whl"):
-            os.rename(f"{folder}/{name}", f"{folder}/{name[:-len('any.whl')]}pure.whl")
-"""
 _LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
 _GCC = re.compile(r"(.+-)?(gcc|g\+\+|cc|c\+\+)(-[\d.]+)?")
 
@@ -48,27 +38,28 @@ def programs(names: Iterable[str]) -> list[Path]:
 
 
 def wrap(program: Path, before: str, after: str) -> Path:
-    """Put a script in the program's own place, so that no build system can get round it.
+    """Put a one-line script in the program's own place, so that no build system can get round it.
 
-    The real program's path goes between the script's two parts. It stays in its folder, to find its parts.
+    The real program's path goes between the line's two parts. It stays in its folder, to find its own parts.
     """
     real = program.rename(program.with_name(f"{program.name}-real"))
-    program.write_text(before + shlex.quote(str(real)) + after, "utf-8")
+    program.write_text(f"#!/bin/sh\n{before} {shlex.quote(str(real))} {after}\n", "utf-8")
     program.chmod(0o755)
     return real
 
 
-def prepare_nvcc(plan: Plan, switch: str) -> None:
+def put_behind_driver(program: Path, role: str, plan: Plan) -> Path:
+    return wrap(program, f"exec {plan['driver']} {role}", '"$0" "$@"')
+
+
+def prepare_nvcc(plan: Plan) -> None:
     home = Path(os.environ["CUDA_HOME"]).resolve()
     for nvcc in programs([f"{home}/bin/nvcc", os.environ.get("CUDACXX", ""), shutil.which("nvcc") or ""]):
         # The project's environment or before-all may have put another toolkit in front.
         release = re.search(r"release (\d+\.\d+)", output_of(nvcc, "--version"))
         if release and release[1] != plan["cuda"]:
             raise SetupError(f"the build's environment selects {nvcc}: CUDA {release[1]}, not {plan['cuda']}")
-        after = (
-            f' WHEELKIT_NVCC_IDENTITY={version_hash(nvcc, "--version")}\nexec {plan["wrappers"]}/nvcc "$@"\n'
-        )
-        wrap(nvcc, f"#!/bin/sh\n{switch}export WHEELKIT_NVCC=", after)
+        put_behind_driver(nvcc, "nvcc", plan)
     # Many a build looks only here, and an image with several toolkits has it at any one of them.
     if home.is_dir() and (USUAL_HOME.is_symlink() or not USUAL_HOME.exists()):
         USUAL_HOME.unlink(missing_ok=True)
@@ -84,10 +75,6 @@ def output_of(*command: str | Path) -> str:
     return os.fsdecode(done.stdout).strip()
 
 
-def version_hash(*command: str | Path) -> str:
-    return hashlib.sha256(os.fsencode(output_of(*command))).hexdigest()
-
-
 def gcc_drivers() -> list[Path]:
     """The real ones. What stands before them, such as manylinux_2_34's wrapper, may go by its own name."""
     variables = ("CC", "CXX", "CUDAHOSTCXX", "NVCC_CCBIN")
@@ -97,47 +84,39 @@ def gcc_drivers() -> list[Path]:
     return [file for file in found if _GCC.fullmatch(file.name) and file.read_bytes()[:4] == b"\x7fELF"]
 
 
-def prepare_gcc(plan: Plan, switch: str) -> None:
-    wrappers = plan["wrappers"]
+def prepare_gcc(plan: Plan) -> None:
     for gcc in gcc_drivers():
-        parts = (
-            shutil.which(output_of(gcc, f"-print-prog-name={part}")) for part in ("cc1", "cc1plus", "as")
-        )
-        # A later step may still update a part, so those are looked at for each compile.
-        sizes = shlex.join(["stat", "-Lc", "%n %s %Y", *filter(None, parts)])
-        identity = f'WHEELKIT_GCC_IDENTITY="{version_hash(gcc, "-v")} $({sizes} "$WHEELKIT_GCC")"'
-        calls = f'[ -n "$WHEELKIT_IN_NVCC" ] && exec {wrappers}/nvcc-host "$@"\nexec {wrappers}/gcc "$@"\n'
-        real = wrap(gcc, f"#!/bin/sh\n{switch}export WHEELKIT_GCC=", f"\nexport {identity}\n{calls}")
+        real = put_behind_driver(gcc, "gcc", plan)
         if not (HERE / "gcc").exists():  # for a shard's stubs
             (HERE / "gcc").symlink_to(real)
 
 
-def cache_switch(plan: Plan) -> str:
-    """Shell code that turns the compile cache off where ccache cannot run, as on a glibc before 2.28."""
+def check_ccache(plan: Plan) -> None:
+    """Turn the compile cache off where ccache cannot run, as on a glibc before 2.28."""
     ccache = HERE / "ccache" / "bin" / "ccache"
     if ccache.exists() and output_of(ccache, "--version").startswith("ccache version"):
-        return ""
+        return
     if plan["needs_cache"]:
         raise SetupError(
             "--objects needs ccache, which does not run in this image: use one with glibc 2.28 or later"
         )
-    return "export WHEELKIT_NO_COMPILE_CACHE=1\n"
+    settings = ATTEMPT / "driver" / "settings.json"
+    settings.write_text(json.dumps(json.loads(settings.read_bytes()) | {"ccache": ""}))
 
 
 def bypass_sccache(plan: Plan) -> None:
-    """Its key lacks the flags that our wrappers add, and it would store stubs. CCACHE_DISABLE sees to ccache."""
+    """Its key lacks the flags that the driver adds, and it would store stubs. CCACHE_DISABLE sees to ccache."""
     if (sccache := shutil.which("sccache")) and not os.path.lexists(f"{sccache}-real"):
-        wrap(Path(sccache), f"#!/bin/sh\n{plan['no_cache']}# In place of ", "\n")
+        wrap(Path(sccache), f"{plan['no_cache']} #", "is not used")
 
 
 def prepare_tools(plan: Plan) -> None:
-    switch = cache_switch(plan)
-    (HERE / "packages").symlink_to(sysconfig.get_path("purelib"))
-    prepare_nvcc(plan, switch)
-    prepare_gcc(plan, switch)
+    check_ccache(plan)
+    (ATTEMPT / "packages").symlink_to(sysconfig.get_path("purelib"))
+    prepare_nvcc(plan)
+    prepare_gcc(plan)
     bypass_sccache(plan)
-    for began in HERE.glob("attempt/*/began"):  # what is newer, the build has written
-        began.touch()
+    (ATTEMPT / "records" / "began").touch()  # what is newer, the build has written
     # For --keep-build. This file stays in the container.
     variables = shlex.join(f"{name}={value}" for name, value in os.environ.items())
     folder = shlex.quote(str(Path(plan["package"]).absolute()))
@@ -190,7 +169,7 @@ def fix_dates(site_packages: Path, date: int) -> None:
 
     The image's own files stay, since the engine would copy each; and so do modules, whose bytecode names their date.
     """
-    began = (HERE / "packages").lstat().st_mtime
+    began = (ATTEMPT / "packages").lstat().st_mtime
     for file in site_packages.rglob("*"):
         if file.suffix != ".py" and file.lstat().st_mtime >= began:
             os.utime(file, (date, date), follow_symlinks=False)
@@ -202,8 +181,6 @@ def prepare_requirements(plan: Plan) -> None:
     install(plan["requirements"])
     site_packages = Path(sysconfig.get_path("purelib"))
     shutil.copytree(HERE / "site", site_packages, dirs_exist_ok=True)
-    (site_packages / "_wheelkit_pure.py").write_text(_HIDE_PURE_WHEEL)
-    (site_packages / "_wheelkit_pure.pth").write_text("import _wheelkit_pure\n")
 
     def after_installing() -> None:
         """Each step from here on may compile."""
@@ -221,7 +198,7 @@ def prepare_requirements(plan: Plan) -> None:
         install(asked)
         after_installing()
     for ninja in programs(["ninja"]):  # meson calls it with no -j
-        wrap(ninja, "#!/bin/sh\nexec ", ' ${MAX_JOBS:+-j "$MAX_JOBS"} "$@"\n')
+        wrap(ninja, "exec", '${MAX_JOBS:+-j "$MAX_JOBS"} "$@"')
 
 
 def main(stage: str) -> None:

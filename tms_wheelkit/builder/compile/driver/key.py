@@ -1,0 +1,294 @@
+"""The compile cache's key. The compilers are asked what they will run and read; we do not go by their flags.
+
+The key is a hash of:
+
+- the command, less the folders that it searches and the folder that it writes to;
+- the plan: the programs that the compiler will run, with their arguments, as `gcc -###` or `nvcc --dryrun` prints them;
+- each file that the plan names, such as a program or an options file, and each that those name;
+- the preprocessed text of each pass, and the contents of each file that went into it.
+
+After a compile, `Key.covers_the_compile` checks that it read and wrote nothing else.
+"""
+
+import hashlib
+import json
+import os
+import re
+import stat
+from typing import NamedTuple
+
+from .arguments import GCC, INPUT, Command, split_words
+from .compiler import NOTES, NVCC_ANSWERS, NVCC_LISTS_INPUTS, PARENT, Compiler
+from .paths import LINE_MARKER, SEARCH_OPTIONS, is_below, without_run_folders
+from .settings import FOLDER, Settings
+
+_DEPENDENCY_OPTIONS = ("-MD", "-MMD", "-MP", "-MF", "-MT", "-MQ")
+# With these, a compiler uses files that nothing names. The tests find them by tracing each option that it lists.
+_GCC_USES_UNNAMED_FILES = re.compile(
+    r"-f(auto-profile|branch-probabilities|profile|\w+-coverage|plugin|module|directives-only|dump|deps)"
+    r"|--?(save-temps|time\b|dumpdir|wrapper)"
+)
+_NVCC_USES_UNNAMED_FILES = ("-keep", "-clean", "-odir", "-time", "-fdevice-time-trace", "-ldir", "-noprof")
+# The compilers' parts read these, and what they do shows in no plan.
+_HIDDEN_VARIABLES = re.compile(
+    r"(SUNPRO_)?DEPENDENCIES(_OUTPUT)?|AS_SECURE_LOG_FILE|CICC_PATH|USR_INCLUDE|LLVM_OVERRIDE_PRODUCER"
+    r"|(EDG_|DUMP_KNOBS|LIBNVVM|NV_NVVM|NVVM)\w+"
+)
+# What the code that nvcc generates for the host includes.
+_NVCC_LATE_INCLUDES = b'#include "crt/host_runtime.h"\n#include "fatbinary_section.h"\n'
+_NVCC_PARTS = ("bin", "nvvm/bin", "nvvm/lib64", "nvvm/libdevice")
+_LARGEST_NAMED_FILE_READ = 1 << 20
+_PASSES = "passes"
+FileState = tuple[int, int, int] | None  # the inode, size and date; None where there is no file
+
+
+class Uncacheable(Exception):
+    """It cannot be shown that a key covers this compile."""
+
+
+class Pass(NamedTuple):
+    """One run of gcc's preprocessor. nvcc has one for the host and one for each GPU."""
+
+    plan: list[str]
+    text_hash: str
+    files: list[str]
+
+
+class Key:
+    """Making a key runs the preprocessor, which also writes the dependency file if the command asks for one."""
+
+    def __init__(self, compiler: Compiler, command: Command, settings: Settings, notes: str) -> None:
+        _refuse_unusual(command, compiler.environment)
+        self._command, self._settings, self._notes = command, settings, notes
+        self._hash = hashlib.sha256(settings.identity.encode())
+        self._files: dict[str, FileState] = {}
+        self._old_output = _state(command.output)
+        self._began = os.stat(notes).st_mtime_ns
+        if command.syntax is GCC:
+            passes, plan = [_preprocess(compiler, _writing_dependencies(command), settings)[0]], []
+        else:
+            passes, plan = _nvcc_passes(compiler, command, notes), _nvcc_plan(compiler, command)
+            self._add_nvcc_parts(os.path.dirname(os.path.dirname(compiler.program)))
+        self._add_words(_without_places(command).words)
+        for each in passes:
+            self._add_words([each.text_hash])
+            for file in each.files:
+                self._add_file(file)
+            plan += each.plan
+        self._add_words(plan)
+        self._add_named_files(plan)
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()
+
+    def covers_the_compile(self) -> bool:
+        """Return whether the compile that has just ended read only what is in the key, and wrote only its object."""
+        if _state(self._command.output) in (None, self._old_output):
+            return False
+        if any(_state(path) != state for path, state in self._files.items()):
+            return False
+        lists = [name for name in os.listdir(self._notes) if name.startswith("read-by-")]
+        return (
+            "read-by-assembler" in lists and all(map(self._covers_list, lists)) and not self._wrote_beside()
+        )
+
+    def _covers_list(self, name: str) -> bool:
+        """Check a list in make's syntax. Temporary files are gone by now, and the assembler lists the source too."""
+        with open(f"{self._notes}/{name}", "rb") as file:
+            text = os.fsdecode(file.read()).partition(": ")[2].replace("\\\n", " ").replace("$$", "$")
+        read = [path for path in split_words(text, quotes="") if os.path.exists(path)]
+        if name == "read-by-assembler":
+            return set(read) <= {os.path.basename(self._command.source)}
+        return set(map(_state, read)) <= set(self._files.values())
+
+    def _wrote_beside(self) -> bool:
+        """Look for a new file that is named after the object, such as k.dwo for k.o."""
+        folder, name = os.path.split(self._command.output)
+        stem = os.path.splitext(name)[0]
+        for other in os.listdir(folder or "."):
+            # Another compile that runs now may be making k.cuda.o, with its k.cuda.o.d.
+            is_for_another = not other.startswith(f"{name}.") and ".o." in f"{other}."
+            if (
+                other.startswith(f"{stem}.")
+                and other != name
+                and not other.endswith(".d")
+                and not is_for_another
+            ):
+                state = _state(os.path.join(folder, other))
+                if state and state[2] >= self._began and state not in self._files.values():
+                    return True
+        return False
+
+    def _add_words(self, words: list[str]) -> None:
+        self._add_content(b"\0".join(map(os.fsencode, words)))
+
+    def _add_content(self, content: bytes) -> None:
+        self._hash.update(hashlib.sha256(without_run_folders(content, self._settings)).digest())
+
+    def _add_file(self, path: str) -> None:
+        if path not in self._files:
+            self._files[path] = _state(path)
+            self._add_content(_read(path) if os.path.isfile(path) else b"")
+
+    def _add_named_files(self, words: list[str]) -> None:
+        """Add each file that a word or a part of one names, as in -Wa,@FILE. We need not know the option."""
+        outputs = {self._command.output, os.path.basename(self._command.output), self._command.value("-MF")}
+        names = {name for word in words for name in (word, *re.split(r"[=,@]", word), *word.split("=", 1))}
+        for name in sorted(
+            names - outputs, key=lambda name: without_run_folders(os.fsencode(name), self._settings)
+        ):
+            if name not in self._files and not is_below(name, self._settings.pinned_compilers):
+                content = self._add_named_file(name)
+                if b"\0" not in content:
+                    self._add_named_files([*split_words(os.fsdecode(content), GCC.quotes)])
+
+    def _add_named_file(self, path: str) -> bytes:
+        """Return its contents. A large file, which is mostly a program, counts by its size and date."""
+        state = _state(path)
+        is_new = state and state not in self._files.values()
+        self._files[path] = state
+        if not state or not is_new:
+            return b""
+        content = _read(path) if state[1] <= _LARGEST_NAMED_FILE_READ else b""
+        self._add_words([path, "" if content else f"{state[1]} {state[2] // 10**9}"])
+        self._add_content(content)
+        return content
+
+    def _add_nvcc_parts(self, cuda_home: str) -> None:
+        for folder in (f"{cuda_home}/{part}" for part in _NVCC_PARTS):
+            names = os.listdir(folder) if os.path.isdir(folder) else []
+            for name in sorted(names):
+                if f"{name}-real" not in names:  # otherwise it is one of our launchers
+                    self._add_named_file(f"{folder}/{name}")
+
+
+def _preprocess(gcc: Compiler, command: Command, settings: Settings) -> tuple[Pass, bytes]:
+    """Ask gcc for the plan and the preprocessed text of a compile."""
+    planned = _answer(gcc, _without_places(command).without("-E").plus("-c", "-pipe", "-###"), "stderr")
+    plan: list[str] = []
+    for line in planned.splitlines():
+        if line.startswith(b" "):  # a program to run
+            program, *arguments = split_words(os.fsdecode(line), quotes='"')
+            plan += [_on_path(program, gcc.environment), *arguments]
+    if any(map(_GCC_USES_UNNAMED_FILES.match, plan + command.words)):
+        raise Uncacheable
+    # The preprocessor would use up a pipe that the compile has to read.
+    if any(re.search(r"/dev/(stdin|fd/)|/proc/self/fd/", word) for word in plan):
+        raise Uncacheable
+    text = _answer(gcc, command.without("-c", "-o", "-E").plus("-E", "-fpch-preprocess"))
+    return _pass_of(plan, text, settings, *command.values(INPUT)), text
+
+
+def note_pass(gcc: Compiler, command: Command, settings: Settings) -> None:
+    """For a pass that nvcc asks its host compiler for, write the text for nvcc and leave a note for the key."""
+    if command.has(*_DEPENDENCY_OPTIONS):
+        raise Uncacheable
+    notes = f"{gcc.environment[NOTES]}/{_PASSES}"
+    own, text = _preprocess(gcc, command, settings)
+    with open(command.output, "wb") as output:
+        output.write(text)
+    passes = [own]
+    if not os.path.exists(notes):
+        late = command.without(INPUT, "-o", "-include").plus("-U__CUDACC__", "-")
+        passes.append(_pass_of([], _answer(gcc, late, stdin=_NVCC_LATE_INCLUDES), settings))
+    with open(notes, "a") as file:
+        file.writelines(f"{json.dumps(each)}\n" for each in passes)
+
+
+def noting_what_is_read(command: Command, notes: str, *, lists_headers: bool) -> Command:
+    """Return a gcc command that also leaves the lists which `Key.covers_the_compile` reads."""
+    command = command.plus(f"-specs={FOLDER}/assembler.specs")
+    return command.plus("-MD", "-MF", f"{notes}/read-by-{os.getpid()}") if lists_headers else command
+
+
+def _pass_of(plan: list[str], text: bytes, settings: Settings, *sources: str) -> Pass:
+    entered: dict[bytes, None] = {}
+    names: dict[bytes, bytes] = {}
+
+    def without_folders(marker: re.Match[bytes]) -> bytes:
+        if marker[2] not in names:
+            names[marker[2]] = without_run_folders(marker[2], settings)
+        if marker[3]:
+            entered[marker[2]] = None
+        return marker[0].replace(marker[2], names[marker[2]])
+
+    text = LINE_MARKER.sub(without_folders, b"\n" + text)
+    # With -P the text names no files. A precompiled header takes the place of its text.
+    if not names or b"#pragma GCC pch_preprocess" in text:
+        raise Uncacheable
+    files = [os.fsdecode(re.sub(rb"\\(.)", rb"\1", name)) for name in entered]
+    return Pass(plan, hashlib.sha256(text).hexdigest(), [*sources, *files])
+
+
+def _nvcc_passes(nvcc: Compiler, command: Command, notes: str) -> list[Pass]:
+    """`nvcc -E` shows only the first GPU's pass, but `nvcc -M` runs them all, and our host compiler notes each."""
+    command = _writing_dependencies(command)
+    question = command.without("-c", "-o", "-MD", "-MMD", "-objtemp").plus(
+        "-MM" if command.has("-MMD") else "-M"
+    )
+    _answer(nvcc.with_variables({PARENT: NVCC_LISTS_INPUTS, NOTES: notes}), question)
+    if not os.path.exists(
+        f"{notes}/{_PASSES}"
+    ):  # the project has chosen a host compiler that is not behind us
+        raise Uncacheable
+    return [Pass(*json.loads(line)) for line in _read(f"{notes}/{_PASSES}").splitlines()]
+
+
+def _nvcc_plan(nvcc: Compiler, command: Command) -> list[str]:
+    question = _without_places(command).plus("--dryrun")
+    lines = _answer(nvcc.with_variables({PARENT: NVCC_ANSWERS}), question, "stderr").splitlines()
+    steps = [line for line in lines if not line.startswith((b"#$ PATH=", b"#$ LD_LIBRARY_PATH="))]
+    return [word for line in steps for word in split_words(os.fsdecode(line), quotes='"')]
+
+
+def _refuse_unusual(command: Command, environment: dict[str, str]) -> None:
+    is_one_object = command.makes_object and len(command.values(INPUT)) == 1 and len(command.values("-o")) < 2
+    if not is_one_object or not set(command.values("-x")) <= {"c", "c++", "cu"}:
+        raise Uncacheable
+    if any(name == "-" or name.startswith("/dev/") for name in command.values("-o", "-MF")):
+        raise Uncacheable
+    if command.syntax is not GCC and command.has(*_NVCC_USES_UNNAMED_FILES):
+        raise Uncacheable
+    if any(map(_HIDDEN_VARIABLES.fullmatch, environment)):
+        raise Uncacheable
+
+
+def _without_places(command: Command) -> Command:
+    """Leave out the folders that are often named for one Python. The preprocessed text shows what they held."""
+    output = "k.ii" if command.has("-E") else os.path.basename(command.output)
+    return command.without("-o", "-L", *SEARCH_OPTIONS, *_DEPENDENCY_OPTIONS).plus("-o", output)
+
+
+def _writing_dependencies(command: Command) -> Command:
+    """Name the dependency file and its target, which a compiler would take from -o."""
+    if command.has("-MD", "-MMD"):
+        if not command.has("-MF"):
+            command = command.plus("-MF", f"{os.path.splitext(command.output)[0]}.d")
+        if not command.has("-MT", "-MQ"):
+            command = command.plus("-MQ" if command.syntax is GCC else "-MT", command.output)
+    return command
+
+
+def _answer(compiler: Compiler, question: Command, stream: str = "stdout", stdin: bytes = b"") -> bytes:
+    done = compiler.run(question, stdin=stdin)
+    if done.returncode:
+        raise Uncacheable
+    return done.stdout if stream == "stdout" else done.stderr
+
+
+def _on_path(program: str, environment: dict[str, str]) -> str:
+    paths = (os.path.join(folder, program) for folder in os.get_exec_path(environment))
+    return next(filter(os.path.isfile, paths), program)
+
+
+def _state(path: str) -> FileState:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return (status.st_ino, status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()

@@ -1,0 +1,63 @@
+"""Keep compile results under our own keys, with ccache as the store: local, remote, and limited in size.
+
+ccache is shown a compile whose source is the key, whose compiler does nothing, and whose object is the whole result.
+"""
+
+import os
+import subprocess
+from contextlib import suppress
+from typing import NamedTuple
+
+from .settings import FOLDER, Settings
+
+IDLE_COMPILER = "idle"  # in the driver's folder
+# The other CCACHE_ variables are meant for a project's own ccache.
+_OWN_VARIABLES = ("CCACHE_DIR", "CCACHE_MAXSIZE", "CCACHE_RECACHE", "CCACHE_REMOTE_STORAGE")
+
+
+class Result(NamedTuple):
+    stdout: bytes
+    stderr: bytes
+    object_file: bytes
+
+
+class Store:
+    def __init__(self, key: str, settings: Settings, folder: str) -> None:
+        self._settings, self._folder = settings, folder
+        with open(f"{folder}/key.i", "w") as file:
+            file.write(key)
+
+    def get(self) -> Result | None:
+        self._run_ccache()
+        with suppress(FileNotFoundError), open(f"{self._folder}/result.o", "rb") as file:
+            stdout_size, stderr_size = map(int, file.readline().split())
+            return Result(file.read(stdout_size), file.read(stderr_size), file.read())
+        return None
+
+    def put(self, result: Result) -> None:
+        with open(f"{self._folder}/result.o", "wb") as file:
+            file.write(b"%d %d\n" % (len(result.stdout), len(result.stderr)))
+            file.writelines(result)
+        self._run_ccache()
+
+    def _run_ccache(self) -> None:
+        variables = {
+            name: value
+            for name, value in os.environ.items()
+            if name in _OWN_VARIABLES or not name.startswith("CCACHE_")
+        }
+        variables |= {"CCACHE_CONFIGPATH": "/dev/null", "CCACHE_TEMPDIR": self._folder}
+        if "CCACHE_DIR" in variables:
+            variables["CCACHE_DIR"] = os.path.abspath(variables["CCACHE_DIR"])
+        if (
+            self._settings.objects
+        ):  # it comes before the user's own storage, and gets what the local cache has
+            remote = f"{self._settings.objects} {variables.get('CCACHE_REMOTE_STORAGE', '')}"
+            variables |= {"CCACHE_REMOTE_STORAGE": remote.strip(), "CCACHE_RESHARE": "1"}
+        options = ["compiler_check=none", "compiler_type=other", "direct_mode=false", "sloppiness=locale"]
+        compile_command = [f"{FOLDER}/{IDLE_COMPILER}", "-c", "key.i", "-o", "result.o"]
+        done = subprocess.run(
+            [self._settings.ccache, *options, *compile_command], cwd=self._folder, env=variables
+        )
+        if done.returncode:
+            raise OSError(f"ccache ended with exit status {done.returncode}")

@@ -1,0 +1,1 @@
+"""From the log of a failed build to a cause and a fix."""

@@ -1,4 +1,3 @@
-import fcntl
 import os
 import subprocess
 import sys
@@ -19,7 +18,7 @@ def fill(folder):
     sys.stdin.read()
     (folder / "whole").write_text("x")
 with cache.in_use(), cache.scratch("work"):
-    cache.part("parts", "one", (), fill)
+    cache.part("toolchain", "one", (), fill)
 """
 
 
@@ -41,7 +40,7 @@ def test_a_killed_run_leaves_nothing_that_counts(monkeypatch):
         with cache.scratch("other"):
             assert len(list(cache.section("scratch").iterdir())) == 2
         child.kill()
-    folder = cache.part("parts", "one", (), lambda folder: (folder / "fresh").touch())
+    folder = cache.part("toolchain", "one", (), lambda folder: (folder / "fresh").touch())
     assert {path.name for path in folder.glob("[!.]*")} == {"fresh"}
     with cache.scratch("other") as only:
         assert list(cache.section("scratch").iterdir()) == [only]
@@ -62,7 +61,7 @@ def test_clean_waits_for_no_run_and_spares_what_is_not_ours():
         assert "another run is using the cache" in call_cli("cache", "clean").stderr
         child.communicate("")
     (cache.location() / "notes.txt").write_text("mine")
-    assert "parts" in call_cli("cache", "info").stdout
+    assert "toolchain" in call_cli("cache", "info").stdout
     assert "Freed 1" in call_cli("cache", "clean").stdout
     assert (cache.sizes(), (cache.location() / "notes.txt").read_text()) == ({}, "mine")
 
@@ -90,7 +89,7 @@ def part(name="one", inputs=(), **options):
         (folder / "link").symlink_to("bin/tool")
 
     with cache.in_use():
-        return cache.part("parts", name, inputs, fill, **options), bool(made)
+        return cache.part("toolchain", name, inputs, fill, **options), bool(made)
 
 
 @pytest.mark.parametrize(
@@ -124,21 +123,21 @@ def test_a_move_drops_only_the_parts_that_record_their_place(tmp_path, monkeypat
     cache.location().rename(tmp_path / "moved")
     monkeypatch.setenv(cache.CACHE_VARIABLE, str(tmp_path / "moved"))
     assert (part("bound")[1], part("free", movable=True)[1]) == (True, False)
-    assert {path.name for path in cache.section("parts").iterdir() if path.is_dir()} == {names[0], names[2]}
+    assert {path.name for path in cache.section("toolchain").iterdir() if path.is_dir()} == {
+        names[0],
+        names[2],
+    }
 
 
-def test_an_earlier_layout_is_removed_unless_it_is_in_use_or_not_ours():
-    stale = cache.location() / "v1/compiled/stale"
-    stale.parent.mkdir(parents=True)
-    stale.touch()
+def test_clean_removes_only_what_the_tool_made_and_no_undelivered_wheel():
     part()
-    assert stale.exists()
-    with (cache.location() / "v1.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_SH)
-        part()
-        assert stale.exists()
-    part()
-    assert not list(cache.location().glob("v1*"))
+    foreign = [cache.location() / "v2/logs/mine.log", cache.section("logs").parent / "mine/data.csv"]
+    kept = cache.section("rejected") / "tmp1" / "demo-1.0-py3-none-any.whl"
+    for file in (*foreign, kept):
+        file.parent.mkdir(parents=True)
+        file.write_text("x")
+    assert f"Kept {kept}" in call_cli("cache", "clean").stdout
+    assert all(file.exists() for file in (*foreign, kept)) and cache.sizes() == {"rejected": 1}
 
 
 def test_clean_older_than_frees_only_what_was_not_used():

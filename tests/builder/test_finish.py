@@ -44,7 +44,7 @@ def work():
 
 def compiled(folder, files=None, cuda="13.0", tag="py3-none-any", requires=(), **facts):
     path = make_wheel(folder / cuda, files or {"demo/__init__.py": ""}, tag=tag, requires=requires)
-    return Built((job(cuda, ARCH),), RawWheel(path=path, **({"gpus": (), "date": DATE} | facts)))
+    return Built(job(cuda, ARCH), RawWheel(path=path, **({"gpus": (), "date": DATE} | facts)))
 
 
 def with_own_library(work):
@@ -214,7 +214,7 @@ def test_the_sbom_records_each_build(tmp_path, work):
         ("repair.run.plan_contents", NetworkError("the index is down", fix="wait"), "linux"),
         ("repair.run.rewrite_wheel", OSError(errno.ENOSPC, "No space left on device"), "linux"),
         ("repair.run.rewrite_wheel", KeyboardInterrupt(), "linux"),
-        ("builder.finish.wheel_report", ZeroDivisionError(), "manylinux_2_31"),
+        ("repair.run.wheel_report", ZeroDivisionError(), "manylinux_2_31"),
     ],
 )
 def test_the_advice_finishes_the_wheel_that_the_build_would_have_made(
@@ -226,11 +226,8 @@ def test_the_advice_finishes_the_wheel_that_the_build_would_have_made(
         whole = Path(finished(built, work, output, link_mode="rpath").wheels[0].path)
         expected = whole.read_bytes()
         failing(monkeypatch, step, error)
-        try:
-            report = finished(built, work, output, link_mode="rpath")
-            advice = report.error.fix
-        except (KeyboardInterrupt, ZeroDivisionError) as raised:
-            report, [advice] = raised.report, raised.__notes__
+        report = finished(built, work, output, link_mode="rpath")
+    advice = report.error.fix
     kept = output / "rejected" / f"demo-1.0-cp312-cp312-{platform}_{ARCH}.whl"
     assert [wheel.path for wheel in report.wheels] == [str(kept)] and f"kept in {kept}" in advice
     assert not report.ok and str(whole) in report.findings[-1].message
@@ -241,7 +238,7 @@ def test_the_advice_finishes_the_wheel_that_the_build_would_have_made(
 def test_a_wheel_that_is_finished_later_keeps_its_torch_range(tmp_path, work):
     files = {"demo/_C.so": module(needs=["libc10.so", CUDART], arch=ARCH)}
     built = compiled(work, files, tag=RAW, requires=["torch"], built_against=("torch==2.11.0+cu130",))
-    advice = keep_unfinished([built], Settings(output_dir=tmp_path))
+    advice = keep_unfinished(built, Settings(output_dir=tmp_path))
     follow(advice.partition(" && ")[0])  # the load would fetch torch
     assert header_values(next(tmp_path.glob("*.whl"))) == ["torch>=2.11.0,<2.12"]
 
@@ -252,7 +249,7 @@ def test_a_wheel_that_is_finished_later_keeps_its_torch_range(tmp_path, work):
     [
         ("builder.finish.mark_wheel", {"local_version": True}),
         ("builder.finish.merge_wheels", {"merge_cuda": True}),
-        ("builder.finish.wheel_report", {}),
+        ("repair.run.wheel_report", {}),
     ],
 )
 def test_wheels_of_one_name_are_all_kept(tmp_path, work, monkeypatch, step, given):
@@ -283,13 +280,13 @@ def test_the_advice_shows_no_secret(tmp_path, work):
     settings = Settings(
         output_dir=tmp_path, index_url="https://me:hunter2@example.invalid/simple", strict=True
     )
-    advice = keep_unfinished([compiled(work)], settings)
+    advice = keep_unfinished(compiled(work), settings)
     assert "hunter2" not in advice and "give --index-url again" in advice and "--strict" in advice
 
 
 @pytest.mark.quick
 def test_the_advice_loads_the_wheel_on_the_cpu_that_it_is_for(tmp_path, work):
-    advice = keep_unfinished([compiled(work)], Settings(output_dir=tmp_path, cpu="grace"))
+    advice = keep_unfinished(compiled(work), Settings(output_dir=tmp_path, cpu="grace"))
     repair, verify = advice.split(" && ")
     assert "--cpu=grace" in verify and "--cpu" not in repair
 
@@ -300,8 +297,7 @@ def test_a_second_interrupt_does_not_lose_the_wheel(tmp_path, work, monkeypatch)
     monkeypatch.setattr(
         "tms_wheelkit.builder.finish.mark_wheel", lambda *_, **__: signal.raise_signal(signal.SIGINT)
     )
-    with pytest.raises(KeyboardInterrupt):
-        finished([compiled(work)], work, tmp_path)
+    assert finished([compiled(work)], work, tmp_path).exit_code == 130
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert wheels_in(tmp_path) == ["rejected/demo-1.0"]
 

@@ -10,7 +10,6 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from tms_wheelkit.builder.wrappers.compile_cache import provision_build_tools
 
 from tests.support import binaries
 from tests.support.cli import call_cli
@@ -21,6 +20,7 @@ from tests.support.projects import write_files
 from tests.support.session import default_session
 from tests.support.wheels import make_wheel
 from tms_wheelkit import cache
+from tms_wheelkit.builder.compile.install import provision_build_tools
 from tms_wheelkit.ci import action, job_cache
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.runtime.host import write_script

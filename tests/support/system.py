@@ -12,6 +12,7 @@ import filelock
 _IS_ROOT = os.geteuid() == 0
 _NEEDED = {
     "git": "/usr/bin/git",
+    "strace": "/usr/bin/strace",
     "podman": "/usr/bin/podman",
     "runc": "/usr/sbin/runc",
     "mmdebstrap": "/usr/bin/mmdebstrap",

@@ -12,7 +12,7 @@ from .settings import FOLDER
 INPUT = ""  # the `option` of an input file
 _MOST_NESTED_FILES = 20
 _SOURCE_SUFFIXES = (".c", ".cc", ".cp", ".cpp", ".CPP", ".cxx", ".c++", ".C", ".cu")
-_OBJECT_PHASES = ("-c", "-dc", "-dw")
+OBJECT_PHASES = ("-c", "-dc", "-dw")
 _QUESTIONS = ("-E", "-M", "-MM", "-v", "-###", "-dryrun")
 
 
@@ -137,7 +137,7 @@ class Command(NamedTuple):
 
     @property
     def makes_object(self) -> bool:
-        return self.has(*_OBJECT_PHASES) and not self.has("-S", *_QUESTIONS)
+        return self.has(*OBJECT_PHASES) and not self.has("-S", *_QUESTIONS)
 
     @property
     def source(self) -> str:

@@ -26,16 +26,31 @@ _DEPENDENCY_OPTIONS = ("-MD", "-MMD", "-MP", "-MF", "-MT", "-MQ")
 # With these, a compiler uses files that nothing names. The tests find them by tracing each option that it lists.
 _GCC_USES_UNNAMED_FILES = re.compile(
     r"-f(auto-profile|branch-probabilities|profile|\w+-coverage|plugin|module|directives-only|dump|deps)"
-    r"|--?(save-temps|time\b|dumpdir|wrapper)"
+    r"|--?(save-temps|time\b|wrapper)"
 )
-_NVCC_USES_UNNAMED_FILES = ("-keep", "-clean", "-odir", "-time", "-fdevice-time-trace", "-ldir", "-noprof")
+_USES_UNNAMED_FILES = (
+    "-dumpbase",
+    "-dumpdir",
+    "-keep",
+    "-clean",
+    "-odir",
+    "-time",
+    "-fdevice-time-trace",
+    "-ldir",
+    "-noprof",
+)
 # The compilers' parts read these, and what they do shows in no plan.
 _HIDDEN_VARIABLES = re.compile(
     r"(SUNPRO_)?DEPENDENCIES(_OUTPUT)?|AS_SECURE_LOG_FILE|CICC_PATH|USR_INCLUDE|LLVM_OVERRIDE_PRODUCER"
     r"|(EDG_|DUMP_KNOBS|LIBNVVM|NV_NVVM|NVVM)\w+"
 )
 # What the code that nvcc generates for the host includes.
-_NVCC_LATE_INCLUDES = b'#include "crt/host_runtime.h"\n#include "fatbinary_section.h"\n'
+_NVCC_LATE_INCLUDES = b"""
+#define __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__
+#include "crt/host_runtime.h"
+#include "crt/host_runtime.h"
+#include "fatbinary_section.h"
+"""
 _NVCC_PARTS = ("bin", "nvvm/bin", "nvvm/lib64", "nvvm/libdevice")
 _LARGEST_NAMED_FILE_READ = 1 << 20
 _PASSES = "passes"
@@ -247,7 +262,7 @@ def _refuse_unusual(command: Command, environment: dict[str, str]) -> None:
         raise Uncacheable
     if any(name == "-" or name.startswith("/dev/") for name in command.values("-o", "-MF")):
         raise Uncacheable
-    if command.syntax is not GCC and command.has(*_NVCC_USES_UNNAMED_FILES):
+    if command.has(*_USES_UNNAMED_FILES):
         raise Uncacheable
     if any(map(_HIDDEN_VARIABLES.fullmatch, environment)):
         raise Uncacheable

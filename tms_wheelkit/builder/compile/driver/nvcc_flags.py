@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from .arguments import Command
+from .arguments import OBJECT_PHASES, Command
 from .gcc_flags import with_target_folders
 from .settings import Settings
 
@@ -84,7 +84,7 @@ def _with_kinds_of_code(command: Command, named: set[str], settings: Settings) -
     """Return the command, and what to make for each GPU: machine code ("sm"), code for the linker ("lto"), or both."""
     if not command.has("-dlto") and "lto" not in named:
         return command, ["sm"]
-    is_link = not command.makes_object and not command.has("-fatbin", "-lib")
+    is_link = not command.has(*OBJECT_PHASES, "-fatbin", "-lib")
     # Link-time optimization needs the device runtime. nvcc also refuses -dlto with a list of GPUs where it compiles,
     # so a command that both compiles and links must do without.
     lacks_runtime = not settings.has_device_runtime and not command.has("-fatbin")

@@ -2,13 +2,11 @@
 
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
-from tms_wheelkit.builder.wrappers.gcc_wrapper import gcc_wrapper
 
-from tests.builder.toolchain.test_wrappers import PRINT, passed_on
 from tests.support.cli import run_cli
+from tests.support.driver import for_gcc
 from tests.support.scanning import compilers
 from tests.support.toolchain_builds import PROJECTS, run_in_build, write_project
 from tms_wheelkit.builder.diagnose.known_causes import known_cause
@@ -50,16 +48,13 @@ def test_an_x86_job_is_left_alone(tmp_path):
 
 
 @pytest.mark.quick
-def test_the_wrapper_drops_the_flags_that_scan_finds():
+def test_the_driver_drops_the_flags_that_scan_finds():
     listed = """-msse4.2 -mavx512vl -mno-avx -march=x86-64-v3 -mtune=skylake-avx512 -m64 -mfpmath=sse,387 -mamx-tile
         -fcf-protection -fcf-protection=full -fcf-protection=none -march=armv8.2-a+fp16 -mtune=generic
         -moutline-atomics -mcmodel=small -march=znver3 -DFLAG=-mavx"""
     flags = listed.split()
-    script = gcc_wrapper(
-        PRINT, Path("/c"), foreign=True, compile_flags=[], link_flags=[], drops_x86_flags=True
-    )
     kept = [flag for flag in flags if not re.fullmatch(x86.FLAG, flag)]
-    assert passed_on(script, *flags) == kept
+    assert for_gcc(*flags, x86_flags=x86.FLAG) == kept
     assert len(kept) == 6
 
 

@@ -2,13 +2,11 @@
 
 import subprocess
 import tomllib
-from pathlib import Path
 
 import pytest
-from tms_wheelkit.builder.wrappers.gcc_wrapper import gcc_wrapper
 
-from tests.builder.toolchain.test_wrappers import PRINT, passed_on
 from tests.support.cli import call_cli
+from tests.support.driver import for_gcc
 from tests.support.scanning import compilers
 from tests.support.session import default_session
 from tests.support.toolchain_builds import python_check, run_in_build, write_project
@@ -71,6 +69,26 @@ def test_an_unknown_cpu_is_refused_before_any_compile(tmp_path, name, said):
 
 @pytest.mark.quick
 def test_it_replaces_native_and_the_baseline_but_not_a_files_own_instructions():
-    script = gcc_wrapper(PRINT, Path("/c"), foreign=False, compile_flags=[], link_flags=[], mcpu="grace")
-    assert passed_on(script, "-march=native", "-mcpu=native+sve", "-march=armv8-a") == ["-mcpu=grace"]
-    assert passed_on(script, "-march=armv9-a+sme") == ["-march=armv9-a+sme"]
+    assert for_gcc("-march=native", "-mcpu=native+sve", "-march=armv8-a", mcpu="grace") == ["-mcpu=grace"]
+    assert for_gcc("-march=armv9-a+sme", mcpu="grace") == ["-march=armv9-a+sme"]
+
+
+def test_a_native_build_is_not_for_this_machines_cpu(tmp_path):
+    source = (
+        "#if defined __AVX__ || defined __ARM_FEATURE_ATOMICS\n#error\n#endif\nint answer(void) { return 1; }"
+    )
+    project = write_project(
+        tmp_path / "tiny", source, preamble="import os; os.environ['CFLAGS'] = '-march=native'"
+    )
+    result = call_cli("build", project, "-o", tmp_path / "out")
+    assert result.returncode == 0 and "Left -march=native out" in result.stderr
+
+
+def test_code_that_needs_more_than_the_baseline_is_told_how_to_name_a_cpu(tmp_path):
+    source = "#include <immintrin.h>\nint answer(void) { return _mm_popcnt_u32(3); }"
+    project = write_project(
+        tmp_path / "tiny", source, preamble="import os; os.environ['CPPFLAGS'] = '-march=native'"
+    )
+    command = ("build", project, "--arch", "x86_64", "-o", tmp_path / "out")
+    assert "--env CFLAGS=-march=x86-64-v3" in call_cli(*command).stderr
+    assert call_cli(*command, "--env", "CFLAGS=-march=x86-64-v3").returncode == 0

@@ -36,8 +36,8 @@ def arch(request):
 @pytest.fixture(scope="module")
 def flags(arch, tmp_path_factory):
     default = subprocess.check_output([compilers(arch).ld, *DEFAULT_SCRIPT_ARGUMENTS], text=True)
-    order = write_link_order(LISTED, default, tmp_path_factory.mktemp("a directory, 100% #1"))
-    return (*order.compile_flags, *order.link_flags, *order.link_flags)
+    flags = write_link_order(LISTED, default, tmp_path_factory.mktemp("a directory, 100% #1"))
+    return (*flags, *flags)
 
 
 @pytest.fixture

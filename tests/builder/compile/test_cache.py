@@ -1,0 +1,66 @@
+"""What the compile cache reuses. test_cache_key.py holds it to never reuse too much."""
+
+import pytest
+
+from tests.support.long_compiles import salt
+from tests.support.projects import MODULE, build, write_files
+from tests.support.toolchain_builds import seed_cache
+
+
+def test_a_flag_for_another_tool_does_not_turn_the_cache_off(cached):
+    command = ["sh", "-c", "nvcc -Xptxas -v -Xcompiler=-fPIC -I$PWD/include -c $PWD/k.cu -o k.o"]
+    files = {"k.cu": f'#include "k.h"\n__global__ void {salt()}() {{}}', "include/k.h": ""}
+    first, second = (cached.run(files, command) for _ in range(2))
+    assert cached.take_outcomes() == ["compiled", "stored", "reused"]
+    assert first == second and b"registers" in second.stderr
+
+
+def test_flags_from_nvccs_variables_are_held_to_the_gpus(cached):
+    done = cached.run({}, ["nvcc", "--dryrun", "-c", "k.cu"], {"NVCC_APPEND_FLAGS": '-arch=sm_80 -DA="b c"'})
+    assert b"sm_80" not in done.stderr and b'-D "A=\\"b c\\""' in done.stderr
+
+
+KERNELS = """
+import os, subprocess, sysconfig
+from setuptools import Extension, setup
+# As torch's are, this header is in site-packages, and puts its own name in the object.
+folder = sysconfig.get_path("platlib") + "/library/include"
+os.makedirs(folder)
+open(folder + "/library.h", "w").write("#include <vector>\\ninline const char *where() { return __FILE__; }")
+flags = ["-I" + folder, "-I" + sysconfig.get_path("include"), "-g", "-c"]
+out = os.path.abspath("temp-" + sysconfig.get_python_version())
+os.mkdir(out)
+subprocess.run(["nvcc", "-G", "-Xcompiler", "-fPIC", *flags, "k.cu", "-o", out + "/k.o"], check=True)
+subprocess.run(["g++", "-fPIC", *flags, "host.cpp", "-o", out + "/host.o"], check=True)
+objects = [out + "/k.o", out + "/host.o"]
+setup(name="k", version="1", ext_modules=[Extension("_C", ["m.c"], extra_objects=objects, libraries=["cudart"])])
+"""
+
+
+def kernels(folder):
+    uses = "#include <library.h>\nconst char *{}() {{ return where(); }}\n"
+    files = {"k.cu": uses.format(salt()) + "__global__ void kernel() {}", "host.cpp": uses.format(salt())}
+    return write_files(folder, files | {"m.c": f"int {salt()};{MODULE}", "setup.py": KERNELS})
+
+
+def test_only_what_includes_pythons_headers_is_compiled_for_the_next_python(tmp_path):
+    project, target = kernels(tmp_path / "project"), ("--gpu", "9.0", "--python")
+    both = build(project, *target, "3.11,3.12", output=tmp_path / "both").report
+    assert both["compiles"] == {"run": 4, "reused": 2}
+    alone = build(project, *target, "3.12", output=tmp_path / "alone", env={"CCACHE_DISABLE": "1"}).report
+    assert alone["wheels"][0]["sha256"] == both["wheels"][1]["sha256"]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("cuda", ["12.8", "13.0"])
+def test_results_serve_under_another_cache_path_and_project_name(tmp_path, cuda):
+    project, arguments = (
+        kernels(tmp_path / "project"),
+        ("--gpu=9.0", "--cuda", cuda, "--objects", tmp_path / "o"),
+    )
+    first = build(project, *arguments, output=tmp_path / "first").report
+    moved = project.rename(tmp_path / "another name")
+    env = {"TMS_WHEELKIT_CACHE_DIR": seed_cache(tmp_path / "some where" / "else")}
+    second = build(moved, *arguments, output=tmp_path / "second", env=env).report
+    assert second["compiles"] == {"run": 0, "reused": 3}
+    assert first["wheels"][0]["sha256"] == second["wheels"][0]["sha256"]

@@ -1,19 +1,19 @@
-"""The wait around the compiler: a small torch extension for aarch64, in turn with the first release.
-
-The release is taken from this clone's history, and gets a cache of its own, of about 10 GB.
-"""
+"""The wait around the compiler: a small torch extension for aarch64, against its compile commands run bare."""
 
 import os
+import re
 import subprocess
-import sys
 from pathlib import Path
 
-from benchmarks.harness import SCRIPTS, WHEELKIT, Measurement, finish, measure, print_table
+from benchmarks.harness import WHEELKIT, finish, measure, print_table
 from tests.support.projects import write_files
+from tests.support.session import default_session
 from tms_wheelkit import cache
+from tms_wheelkit.cuda.versions import DEFAULT_CUDA
+from tms_wheelkit.files import remove_tree
+from tms_wheelkit.runtime.compilers import provision_compilers
+from tms_wheelkit.runtime.toolkit import provision_cuda
 
-RELEASE = "f8c949e"
-MOST_SHARE = 0.5
 _SETUP = """
 from glob import glob
 from setuptools import setup
@@ -50,36 +50,40 @@ def write_project(folder: Path) -> Path:
     return write_files(folder, files)
 
 
-def install_release(folder: Path) -> Path:
-    root, archive = Path(__file__).parents[1], folder / "release.tar.gz"
-    subprocess.run(["git", "archive", "--prefix=release/", "-o", archive, RELEASE], cwd=root, check=True)
-    subprocess.run([SCRIPTS / "uv", "venv", "-q", "--python", sys.executable, folder / "venv"], check=True)
-    pip = [sys.executable, "-m", "pip", "--python", folder / "venv" / "bin" / "python"]
-    subprocess.run([*pip, "install", "-q", archive], check=True)
-    return folder / "venv" / "bin" / "tms-wheelkit"
+def bare_commands(kept: Path) -> list[list[str]]:
+    """The commands of a kept build as its compilers got them, for the compilers with nothing before them."""
+    [attempt] = (file.parent for file in kept.glob("*/enter"))
+    [project] = attempt.glob("private-copy/*")
+    compilers = provision_compilers("aarch64", default_session())
+    nvcc = [provision_cuda("aarch64", DEFAULT_CUDA, default_session()).nvcc, "-ccbin", compilers.cxx]
+    lines = (attempt / "records" / "commands").read_text().splitlines()
+    commands = []
+    for name, *words in map(str.split, lines):
+        if "-o" in words:
+            # ninja runs the compiles in the object's directory, and setuptools runs the link in the project's.
+            folder = Path(words[words.index("-o") + 1]).parent if "-c" in words else project
+            program = nvcc if name == "nvcc" else [compilers.tools / name]
+            commands.append(["env", "-C", folder, *program, *words])
+    return commands
 
 
 def main() -> None:
+    command = [WHEELKIT, "build", "small", "--arch", "aarch64", "--gpu", "gh200"]
     with cache.scratch("benchmark") as folder:
-        sides = {
-            f"release {RELEASE}": (install_release(folder), {cache.CACHE_VARIABLE: str(folder / "cache")}),
-            "now": (WHEELKIT, {}),
-        }
-        results: dict[str, list[Measurement]] = {}
-        for stage in ("downloading", "first build", "unchanged rebuild"):
-            if stage != "unchanged rebuild":
-                write_project(folder / "small")
-            for label, (program, env) in sides.items():
-                command = [program, "build", "small", "--arch", "aarch64", "--gpu", "gh200"]
-                results.setdefault(stage, []).append(measure(label, command, cwd=folder, env=env))
-
-    targets = {}
-    for stage in ("first build", "unchanged rebuild"):
-        release, now = results[stage]
-        print_table(f"A small torch extension: {stage}", [release, now], peer=release)
-        share = now.seconds / release.seconds
-        targets[f"{stage}: at most {MOST_SHARE} of the release's time ({share:.2f})"] = share <= MOST_SHARE
-    finish(targets)
+        write_project(folder / "small")
+        said = subprocess.run([*command, "--keep-build"], cwd=folder, capture_output=True, text=True).stderr
+        kept = Path(re.findall(r"The build is kept in (.*)", said)[0])
+        try:
+            bare = measure("the compilers alone, one at a time", *bare_commands(kept))
+        finally:
+            remove_tree(kept)
+        project = write_project(folder / "small")
+        first = measure("first build", command, cwd=folder)
+        (project / "k0.cu").write_text((project / "k0.cu").read_text().replace("+=", "-="))
+        edited = measure("one kernel edited", command, cwd=folder)
+        unchanged = measure("nothing changed", command, cwd=folder)
+    print_table("A small torch extension", [bare, first, edited, unchanged], peer=bare)
+    finish({})
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from tms_wheelkit.errors import SettingsError
 
 # Headers and modules are below this, and are what projects patch. The gigabytes are above it.
 LARGEST_COPIED = 4 << 20
+DATA = Path(__file__).parent / "data"  # the tables, C sources and scripts that come with the package
 
 
 @contextmanager

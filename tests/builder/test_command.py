@@ -1,16 +1,19 @@
 """The build command, from a project to a wheel that loads."""
 
 import errno
+import re
 import shutil
 import socket
+import subprocess
 import tarfile
 from pathlib import Path
 
 import pytest
 
-from tests.support.cli import call_cli, run_cli
+from tests.support.cli import COMMAND, call_cli, run_cli
 from tests.support.projects import CSRC, MODULE, build, snapshot, tiny_project, wheels_in, write_files
 from tests.support.wheels import members_of
+from tms_wheelkit import cache
 from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.wheel.read import read_wheel
 from tms_wheelkit.wheel.text_order import text_order
@@ -151,10 +154,23 @@ def test_no_network_is_one_line(tmp_path):
             assert ("offline" if len(arguments) == 1 else "127.0.0.1") in result.stderr.splitlines()[-1]
 
 
-def test_a_full_disk_is_one_line(tmp_path, monkeypatch):
+def test_a_full_output_disk_is_not_blamed_on_the_cache(tmp_path):
+    (output := tmp_path / "small").mkdir()
+    script = 'mount -t tmpfs -o size=4k none "$0" && echo > "$0/full" && exec "$@" -o "$0"'
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, output, *COMMAND]
+    done = subprocess.run(
+        [*command, "build", tiny_project(tmp_path / "tiny")], capture_output=True, text=True
+    )
+    kept = re.search(r"is kept in (\S+);", done.stderr)[1]
+    shutil.rmtree(Path(kept).parent)
+    assert done.returncode == 3 and f"which is on {output}; free some space there, or write" in done.stderr
+    assert "cache clean" not in done.stderr
+
+
+def test_a_full_disk_is_named(tmp_path, monkeypatch):
     writes = "with open('/dev/full', 'w') as file: file.write('x')"
     result = call_cli("build", tiny_project(tmp_path, prelude=writes), "-o", tmp_path / "out")
-    assert result.returncode == 3 and "the disk is full" in result.stderr.splitlines()[-1]
+    assert result.returncode == 3 and f"the disk is full at {cache.location()}" in result.stderr
 
     def full(*arguments, **options):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -27,7 +27,8 @@ def test_only_libraries_for_the_target_with_no_sign_of_a_build_are_kept(tmp_path
         shutil.copy(binary, project / name)
     for arch in ARCHES:
         subprocess.run(
-            [compilers(arch).ar, "rc", project / f"vendor/lib{arch}.a", library(arch=arch)], check=True
+            [compilers(arch).tools / "ar", "rc", project / f"vendor/lib{arch}.a", library(arch=arch)],
+            check=True,
         )
 
     (job,) = plan_jobs(Settings(arch="aarch64", cuda="13.0"))

@@ -5,8 +5,8 @@ import pytest
 from tests.support.binaries import library
 from tests.support.built import marked
 from tests.support.wheels import AARCH64, make_wheel, members_of
-from tms_wheelkit.builder.merge import merge_wheels
 from tms_wheelkit.errors import BuildError
+from tms_wheelkit.repair.merge import merge_wheels
 from tms_wheelkit.wheel.read import read_wheel
 
 

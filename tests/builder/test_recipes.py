@@ -120,9 +120,9 @@ def test_a_build_runs_only_as_many_compilers_as_the_recipe_leaves_memory_for(mad
     source = f"{salt()}.cu"  # of a file that was measured before, more is known than the recipe says
     write_files(project, {source: "", "pass.sh": 'echo in >> log; sleep 0.3; "$@"; echo out >> log'})
     compiles = f"gcc -wrapper sh,pass.sh -S -x c {source} -o"
-    command = f"export WHEELKIT_NO_COMPILE_CACHE=1; {compiles} a.s & {compiles} b.s; wait; "
-    command += f"echo $(cat log) $WHEELKIT_NVCC_THREADS $AGE > {said}"
+    command = f"{compiles} a.s & {compiles} b.s; wait; "
+    command += f"echo $(cat log) $AGE > {said}"
     result = call_cli(
         "build", project, "-o", tmp_path / "out", "--before-build", command, "--ignore", "no-gpu-code"
     )
-    assert result.returncode == 0 and said.read_text() == "in out in out 1 old\n", result.stderr
+    assert result.returncode == 0 and said.read_text() == "in out in out old\n", result.stderr

@@ -232,5 +232,5 @@ def test_an_index_that_needs_a_torch_says_so(index):
 @pytest.mark.quick
 def test_only_our_placeholders_are_filled_in():
     values = {"cuda": "13.0", "python": "{cuda}"}
-    text = "{cuda} {python} {torch} {other} ${python} {{cuda}}"
-    assert filled(text, values) == "13.0 {cuda} {torch} {other} ${python} {13.0}"
+    text = "{cuda} {python} {torch} {other} ${python} ${cuda} {{cuda}}"
+    assert filled(text, values) == "13.0 {cuda} {torch} {other} ${python} ${cuda} {13.0}"

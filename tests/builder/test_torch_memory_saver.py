@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.downloads import torch_memory_saver_sdist
+from tests.support.installing import load
 from tests.support.projects import build
 from tests.support.session import default_session
 from tests.support.wheels import members_of
@@ -45,7 +46,7 @@ def test_it_builds_and_takes_cudart_from_pip(tmp_path, arch, cuda):
 
     with installed(wheel, Platform(arch, PythonVersion.running()), default_session()) as installation:
         hooks = [f"torch_memory_saver_hook_mode_{mode}_cu{cuda[:2]}.abi3.so" for mode in ("preload", "torch")]
-        for result in installation.load_each(hooks):
+        for result in (load(installation, hook) for hook in hooks):
             assert result.ok and result.loaded[Path(cudart).name] == installation.site_packages / cudart
 
     shown = subprocess.run(

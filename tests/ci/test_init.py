@@ -56,13 +56,28 @@ def test_a_second_run_changes_nothing_and_says_so(tmp_path):
 
 
 def test_flags_become_settings(tmp_path):
-    table = init(tmp_path, PROJECT, "--arch", "arm64", "--cuda", "12,13", "--python", "3.13t", "--native-arm")
+    table = init(
+        tmp_path,
+        PROJECT,
+        "--arch",
+        "arm64",
+        "--cuda",
+        "12,13",
+        "--python",
+        "3.13t",
+        "--native-arm",
+        "--publish",
+        "pypi",
+    )
     assert table == {"arch": ["aarch64"], "cuda": ["12.8", "13.0"], "python": ["3.13t"], "native-arm": True}
-    assert jobs(tmp_path)["publish"]["steps"][-1]["with"] == {"packages-dir": "dist/cu128"}
+    assert jobs(tmp_path)["publish"]["steps"][-1]["with"] == {
+        "packages-dir": "dist/cu128",
+        "skip-existing": True,
+    }
 
 
-def test_local_versions_are_not_sent_to_pypi(tmp_path):
-    init(tmp_path, "[tool.tms-wheelkit]\nlocal-version = true\n")
+def test_nothing_is_published_unless_a_place_is_named(tmp_path):
+    init(tmp_path)
     assert list(jobs(tmp_path)) == ["wheels"]
 
 
@@ -187,7 +202,9 @@ def test_a_folder_that_no_workflow_can_name_is_refused_before_anything_is_writte
 def test_the_torch_versions_are_saved_and_the_first_is_published(tmp_path):
     (tmp_path / "setup.py").touch()
     assert (
-        call_cli("init", tmp_path, "--torch", "2.11,2.10.0", "--uses", "some-owner/the-tool@v1").returncode
+        call_cli(
+            "init", tmp_path, "--torch", "2.11,2.10.0", "--publish=pypi", "--uses", "some-owner/the-tool@v1"
+        ).returncode
         == 0
     )
     assert 'torch = ["2.11", "2.10.0"]' in (tmp_path / "pyproject.toml").read_text()
@@ -200,13 +217,12 @@ def triggers(root):
 
 def test_the_default_branch_is_built_so_that_the_others_start_from_its_caches(tmp_path):
     init(tmp_path / "new")
-    assert triggers(tmp_path / "new")["push"] == {"branches": ["main", "master"]}
-    assert triggers(tmp_path / "new")["release"] == {"types": ["published"]}
+    assert triggers(tmp_path / "new")["push"]["branches"] == ["main", "master"]
     subprocess.run(["git", "init", "-q", tmp_path / "clone"], check=True)
     origin = ["refs/remotes/origin/HEAD", "refs/remotes/origin/1.x"]
     subprocess.run(["git", "-C", tmp_path / "clone", "symbolic-ref", *origin], check=True)
     init(tmp_path / "clone")
-    assert triggers(tmp_path / "clone")["push"] == {"branches": ["1.x"]}
+    assert triggers(tmp_path / "clone")["push"]["branches"] == ["1.x"]
 
 
 def test_for_github_each_torch_gets_a_local_version_and_only_a_tag_publishes(tmp_path):

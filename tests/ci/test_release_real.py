@@ -11,6 +11,7 @@ import pytest
 from tests.support.cli import call_cli
 from tests.support.github import ROOT, TOOL, Runner
 from tests.support.github_server import GitHubServer
+from tests.support.installing import run_python
 from tests.support.projects import write_files
 from tests.support.session import default_session
 from tms_wheelkit.index.model import Platform
@@ -102,6 +103,6 @@ def installed_from(github, channel, tmp_path):
             "small",
         ]
         subprocess.run(command, env=site.target.environment(), check=True)
-        done = site.python(SAY)
+        done = run_python(site, SAY)
     assert not done.returncode, done.stderr
     return done.stdout.split()

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support.binaries import library, module
+from tests.support.installing import run_python
 from tests.support.session import default_session
 from tests.support.verifying import CUDART, cuda_wheel, elf_in, found, repair
 from tests.support.wheels import make_wheel, members_of
@@ -44,9 +45,10 @@ def test_nvrtc_compiles_a_kernel(tmp_path, mode, compiles):
     report, repaired = repair(native_wheel(tmp_path, built, ["nvidia-cuda-nvrtc==13.0.88"]), link_mode=mode)
     assert found(report) == (set() if compiles else {("error", "dlopen-name")})
     with installing(repaired) as site:
-        answer = site.python(
+        answer = run_python(
+            site,
             "import ctypes, demo; print(ctypes.CDLL(demo.__path__[0] + '/_C.so').compile());"
-            "print([l.split()[-1] for l in open('/proc/self/maps') if 'builtins' in l][:1])"
+            "print([l.split()[-1] for l in open('/proc/self/maps') if 'builtins' in l][:1])",
         )
         status, builtins = answer.stdout.splitlines()
     # A CUDA install on this machine could replace pip's builtins, so the file is what counts.
@@ -63,7 +65,8 @@ def test_an_old_nvjitlink_on_ld_library_path_loses(tmp_path, mode, pips_wins):
     report, repaired = repair(wheel, link_mode=mode)
     assert found(report) == (set() if pips_wins else {("warning", "library-shadowed")})
     with installing(repaired) as site:
-        answer = site.python(
+        answer = run_python(
+            site,
             "import ctypes, demo; ctypes.CDLL(demo.__path__[0] + '/_C.so');"
             "print({l.split()[-1] for l in open('/proc/self/maps') if 'nvJitLink' in l})",
             env={"LD_LIBRARY_PATH": str(old.parent)},
@@ -81,7 +84,7 @@ def test_packages_in_different_site_folders(tmp_path, mode, loads):
     with installed(repaired, Platform("aarch64", PythonVersion(12)), default_session()) as site:
         (tmp_path / "lib64").mkdir()
         shutil.move(site.site_packages / "nvidia", tmp_path / "lib64")
-        answer = site.python(f"import sys; sys.path.append({str(tmp_path / 'lib64')!r}); {FROM_PIP}")
+        answer = run_python(site, f"import sys; sys.path.append({str(tmp_path / 'lib64')!r}); {FROM_PIP}")
     assert answer.stdout.startswith(str(tmp_path / "lib64")) == loads, answer
 
 
@@ -93,8 +96,12 @@ def test_runpath_lets_users_override_and_rpath_does_not(tmp_path):
         _, repaired = repair(wheel, link_mode=mode)
         assert getattr(elf_in(repaired, "demo/_C.so"), mode)
         with installed(repaired, Platform("aarch64", PythonVersion(12)), default_session()) as site:
-            result = site.load("demo/_C.so", env={"LD_LIBRARY_PATH": str(tmp_path / "mine")})
-        assert result.loaded[CUDART].parent.name == folder
+            code = (
+                "import ctypes, demo; ctypes.CDLL(demo.__path__[0] + '/_C.so');"
+                "print(*{l.split('/')[-2] for l in open('/proc/self/maps') if 'libcudart' in l})"
+            )
+            result = run_python(site, code, env={"LD_LIBRARY_PATH": str(tmp_path / "mine")})
+        assert result.stdout == f"{folder}\n"
 
 
 @pytest.mark.parametrize(

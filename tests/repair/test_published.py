@@ -5,7 +5,7 @@ from packaging.requirements import Requirement
 
 from tests.support.broken_torch import broken_torch
 from tests.support.downloads import download
-from tests.support.installing import resolves
+from tests.support.installing import resolves, run_python
 from tests.support.session import default_session
 from tests.support.verifying import elf_in, header_values, repair, repaired_twice
 from tms_wheelkit.analysis.torch_pins import PINS
@@ -33,7 +33,7 @@ def test_broken_torch_imports_and_multiplies_with_only_its_own_requirements(tmp_
     again, _ = repair(repaired, output_dir=tmp_path / "twice", max_size="1GiB")
     assert (again.wheels[0].changes, again.wheels[0].sha256) == ((), report.wheels[0].sha256)
     with installed(repaired, Platform("aarch64", PythonVersion(11)), default_session(), private=True) as site:
-        answer = site.python(MULTIPLIES)
+        answer = run_python(site, MULTIPLIES)
     assert answer.stdout == "aarch64 nvidia/cu13/lib/libcudart.so.13\n", answer.stderr
 
 

@@ -12,7 +12,6 @@ from tests.support.session import open_index
 from tms_wheelkit import cache
 from tms_wheelkit.errors import NetworkError
 from tms_wheelkit.index.config import read_sources
-from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.runtime.installer import install_from_source, unpacked_wheels
 from tms_wheelkit.settings.keys import Settings
 
@@ -54,7 +53,7 @@ def server(tmp_path, monkeypatch):
 
 
 def unpacked(index, name):
-    return unpacked_wheels(index, index.files(name), PythonVersion.running())[0]
+    return unpacked_wheels(index, index.files(name))[0]
 
 
 def downloads():

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.binaries import library, program
+from tests.support.installing import load, run_python
 from tests.support.wheels import make_wheel
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.platforms import ARCHES, PythonVersion
@@ -70,7 +71,7 @@ def installation(request, tmp_path_factory):
 
 
 def test_says_which_file_each_soname_came_from(installation):
-    result = installation.load("demo/libgood.so")
+    result = load(installation, "demo/libgood.so")
     assert result.ok, result.error
     assert result.loaded["libprovided.so.1"] == installation.site_packages / "provider/lib/libprovided.so.1"
     assert result.loaded["libsibling.so"] == installation.site_packages / "demo/libsibling.so"
@@ -78,39 +79,38 @@ def test_says_which_file_each_soname_came_from(installation):
 
 
 def test_each_library_loads_first_and_alone(installation):
-    good, lost = installation.load_each(["demo/libgood.so", "demo/liblost.so"])
+    good, lost = load(installation, "demo/libgood.so"), load(installation, "demo/liblost.so")
     assert good.ok and not lost.ok
     assert lost.error.startswith("libsibling.so: cannot open shared object file")
-    assert installation.load("demo/liblost.so", first=["demo/libgood.so"]).ok
+    assert load(installation, "demo/libgood.so", "demo/liblost.so").ok
 
 
 def test_a_library_from_the_machine_is_told_apart(installation, tmp_path):
     copy = tmp_path / "libsibling.so"
     copy.write_bytes((installation.site_packages / "demo/libsibling.so").read_bytes())
-    result = installation.load("demo/liblost.so", env={"LD_LIBRARY_PATH": str(tmp_path), "LD_DEBUG": "libs"})
-    assert result.ok and result.outside == {"libsibling.so": copy}
-    assert f"trying file={copy}" in result.output
+    result = load(installation, copy, "demo/liblost.so")
+    assert result.ok and load(installation, copy).outside == {"libsibling.so": copy}
 
 
 def test_the_callers_library_path_masks_nothing(installation, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(installation.site_packages / "demo"))
-    assert not installation.load("demo/liblost.so").ok
+    assert not load(installation, "demo/liblost.so").ok
 
 
 def test_a_stub_replaces_the_driver_and_nothing_else(installation):
-    result = installation.load("demo/libdriver.so")
+    result = load(installation, "demo/libdriver.so")
     assert result.ok and result.loaded["libcuda.so.1"].parent == installation.stubs
     assert not result.outside
-    assert installation.load("demo/libunbound.so").error == "demo/libunbound.so: undefined symbol: cudaFree"
-    assert installation.load("demo/libunbound.so", lazy=True).ok
+    assert load(installation, "demo/libunbound.so").error == "demo/libunbound.so: undefined symbol: cudaFree"
 
 
 @pytest.mark.parametrize(
     ("name", "timeout", "said"),
     [("crash", 120, "Aborted"), ("exit", 120, "exit 0"), ("hang", 1, "did not end")],
 )
-def test_a_crash_or_a_hang_is_a_failed_load(installation, name, timeout, said):
-    result = installation.load(f"demo/lib{name}.so", timeout=timeout)
+def test_a_crash_or_a_hang_is_a_failed_load(installation, monkeypatch, name, timeout, said):
+    monkeypatch.setattr("tms_wheelkit.runtime.load.LOAD_TIMEOUT_SECONDS", timeout)
+    result = load(installation, f"demo/lib{name}.so")
     assert not result.ok and said in result.error
 
 
@@ -129,7 +129,7 @@ def test_a_program_needs_its_symbol_versions(installation):
 
 def test_only_requirements_in_force_are_installed(installation):
     assert [problem.name for problem in installation.not_installed] == ["absent"]
-    assert installation.python("import provider, demo").returncode == 0
+    assert run_python(installation, "import provider, demo").returncode == 0
 
 
 def test_a_command_gets_the_targets_python_scripts_and_pip(installation, tmp_path):

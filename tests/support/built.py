@@ -1,7 +1,7 @@
 """Wheels as if a build had just made them."""
 
+from tms_wheelkit.builder.finish import mark_wheel
 from tms_wheelkit.builder.job import Job, RawWheel
-from tms_wheelkit.builder.merge import mark_wheel
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.platforms import PythonVersion
 

@@ -26,10 +26,14 @@ _TOKEN = re.compile(r"'(?:[^']|'')*'|[A-Za-z_][\w.-]*|\)\.\w+|&&|\|\||!=|!")
 _OPERATORS = {"&&": " and ", "||": " or ", "!=": "!=", "!": " not "}
 
 
+def linters():
+    packages = PackageSet(CONDA_PLATFORMS[host_arch()], ("actionlint 1.7.*", "shellcheck"))
+    return conda.prefix("actionlint", packages, default_session()) / "bin"
+
+
 def actionlint(*files, cwd):
     """What it finds, with shellcheck's help."""
-    packages = PackageSet(CONDA_PLATFORMS[host_arch()], ("actionlint 1.7.*", "shellcheck"))
-    programs = conda.prefix("actionlint", packages, default_session()) / "bin"
+    programs = linters()
     command = [programs / "actionlint", f"-shellcheck={programs / 'shellcheck'}", "-pyflakes=", *files]
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     assert bool(done.returncode) == bool(done.stdout + done.stderr)

@@ -1,13 +1,17 @@
 """pip and uv as the judges of what resolves and installs."""
 
 import os
+import shlex
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import uv
 
 from tests.support.session import default_session
 from tms_wheelkit.runtime.installer import source_options, source_variables
+from tms_wheelkit.runtime.machine import Machine
 
 INSTALLERS = {
     "pip": [sys.executable, "-m", "pip", "--isolated"],
@@ -44,3 +48,15 @@ def installs(installer, target, wheel):
     own = ["--python", sys.executable] if installer == "uv" else ["--no-compile"]
     command = [*INSTALLERS[installer], "install", *own, "--no-index", "--no-deps", "--target", target, wheel]
     return subprocess.run(command).returncode == 0
+
+
+def run_python(installation, code, env=None):
+    """Run Python code as a --test-command would be. What it prints to either stream is the `stdout`."""
+    log = Path(tempfile.mkdtemp(dir=installation.venv.root.parent), "log")
+    status = installation.run(shlex.join(["python", "-c", code]), log, env=env or {})
+    return subprocess.CompletedProcess(code, status, log.read_text(), log.read_text())
+
+
+def load(installation, *paths):
+    """dlopen these files in one fresh process, and return what came of the last."""
+    return installation.attempt([*map(installation.path_of, paths)], Machine())[-1]

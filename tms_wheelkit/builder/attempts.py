@@ -178,7 +178,11 @@ class Attempts:
         return bool(added)
 
     def error(self) -> BuildError:
-        return diagnose.failure_of(self.latest, self._backend)
+        latest, in_container = self.latest, self._backend.in_container
+        translated = latest.inputs.translate_x86
+        return diagnose.build_error(
+            latest.job, latest.log, source=latest.source, translated=translated, in_container=in_container
+        )
 
     def _count(self) -> None:
         self.outcomes = outcomes = read_outcomes(self.latest)

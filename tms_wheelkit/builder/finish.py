@@ -1,5 +1,6 @@
 """From the backends' raw wheels to the output folder: mark, merge, repair, verify and load, test, deliver."""
 
+import re
 import shlex
 import sys
 import tempfile
@@ -16,7 +17,6 @@ from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.target import host_elves
 from tms_wheelkit.builder import plan
 from tms_wheelkit.builder.job import Job, RawWheel, new_log
-from tms_wheelkit.builder.merge import mark_wheel, merge_wheels
 from tms_wheelkit.builder.source.copy import Source, private_copy
 from tms_wheelkit.builder.source.gpu_switches import likely_switches
 from tms_wheelkit.builder.time_limit import uninterrupted
@@ -26,6 +26,8 @@ from tms_wheelkit.errors import BuildError, Interrupted, WheelkitError
 from tms_wheelkit.failures import explained
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.platforms import promised_glibc
+from tms_wheelkit.repair import sbom
+from tms_wheelkit.repair.merge import merge_wheels
 from tms_wheelkit.repair.run import Batch, Survey
 from tms_wheelkit.report.model import Finding, Report, Skipped, merged
 from tms_wheelkit.report.triage import triage
@@ -34,7 +36,10 @@ from tms_wheelkit.runtime.load import installed
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.verify.run import noting_failure
-from tms_wheelkit.wheel.inventory import Inventory
+from tms_wheelkit.wheel.inventory import Inventory, WheelChanges
+from tms_wheelkit.wheel.metadata import Fields
+from tms_wheelkit.wheel.read import read_wheel
+from tms_wheelkit.wheel.rewrite import rewrite_wheel
 
 _LINES_SHOWN = 5
 _SWITCHES_SHOWN = 5
@@ -182,6 +187,50 @@ class _Finisher:
 
     def _scratch(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._work))
+
+
+def mark_wheel(
+    raw: RawWheel, job: Job, folder: Path, *, label: str | None = None, jobs: int | None = None
+) -> Inventory:
+    """Write it into `folder` with its provenance, and with nothing of the clock, the umask or the backend's order.
+
+    From here on the wheel itself says what it was built against, so any later repair gives the same result.
+    """
+    inventory = read_wheel(raw.path, jobs=jobs, hash_file=False)
+    provenance = sbom.Provenance(
+        target={"arch": job.arch, "cuda": str(job.cuda), "python": str(job.python)},
+        source_sha256=raw.source_sha256,
+        commit=raw.commit,
+        patches=raw.patches,
+        gpus=[str(gpu) for gpu in raw.gpus],
+        tools=raw.tools,
+        built_against=raw.built_against,
+    )
+    version = _labelled(inventory.version, label) if label else inventory.version
+    written = sbom.with_builds(inventory, version, [provenance.formula()])
+    file_name, renamed = raw.path.name, {}
+    if version != inventory.version:
+        fields = Fields(inventory.metadata.raw)
+        fields.edit("Version", lambda _: str(version))
+        written[f"{inventory.dist_info}/METADATA"] = bytes(fields)
+        old_stem = inventory.dist_info.removesuffix(".dist-info")
+        new_stem = f"{old_stem.rpartition('-')[0]}-{version}"
+        renamed = {
+            name: new_stem + name.removeprefix(old_stem)
+            for name in (*(member.name for member in inventory.members), *written)
+            if name.startswith((f"{old_stem}.dist-info/", f"{old_stem}.data/"))
+        }
+        project, _, tags = file_name.split("-", 2)
+        file_name = f"{project}-{version}-{tags}"
+    changes = WheelChanges(write=written, rename=renamed, sort=True, date=raw.date)
+    return rewrite_wheel(inventory, changes, folder / file_name, jobs=jobs)
+
+
+def _labelled(version: Version, label: str) -> Version:
+    """1.0+cu130. The project's own local version stays: 1.0+g1a2b.cu130."""
+    if re.search(rf"(?<![a-z0-9]){re.escape(label)}(?!\d)", version.local or ""):
+        return version
+    return Version(f"{version}{'.' if version.local else '+'}{label}")
 
 
 def _picked(member: str, major: int, wheel_name: str) -> Finding:

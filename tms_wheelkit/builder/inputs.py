@@ -1,6 +1,7 @@
 """All that one attempt at a build is given, the same for both backends, and what a backend does with it."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -45,10 +46,6 @@ class BuildInputs:
     cpu: str | None  # none stands for the baseline
     compilers_at_once: int | None
     date: int | None  # if the user names one
-
-    @property
-    def uses_compile_cache(self) -> bool:
-        return not self.variables.get("CCACHE_DISABLE", os.environ.get("CCACHE_DISABLE"))
 
     @property
     def identity(self) -> object:
@@ -139,6 +136,10 @@ def _with_its_torch(requirements: tuple[str, ...], job: Job, project: Project) -
         return requirements
     others = (line for line in requirements if name_of(Requirement(line)) != torch.TORCH)
     return (*others, f"{torch.TORCH}{torch.releases_named(job.torch) & project.torch_bounds}")
+
+
+def uses_compile_cache(variables: Mapping[str, str]) -> bool:
+    return not variables.get("CCACHE_DISABLE", os.environ.get("CCACHE_DISABLE"))
 
 
 def _date(text: str) -> int | None:

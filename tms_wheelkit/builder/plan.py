@@ -40,7 +40,7 @@ def plan_jobs(settings: Settings) -> list[Job]:
     jobs = [
         Job(a, cuda, python, torch) for a, cuda, torch, python in product(arches, cudas, torches, pythons)
     ]
-    if settings.local_label:
+    if label_template(settings):
         _check_labels(jobs, settings)
     return jobs
 
@@ -67,19 +67,22 @@ def with_a_torch(
     return [job for job in jobs if job not in lacking], left_out
 
 
-def local_label(job: Job, settings: Settings) -> str | None:
-    """What is added to the wheel's version after a +."""
-    if settings.local_label:
-        return job.fill(settings.local_label).lower()
-    if settings.local_version:
-        return job.cuda.tag + (f"torch{job.torch}" if job.torch else "")
-    return None
+def label_template(settings: Settings) -> str:
+    """Return --local-label, of which --local-version is only the default value."""
+    if settings.local_label or not settings.local_version:
+        return settings.local_label or ""
+    return "cu{cuda_major}{cuda_minor}" + ("torch{torch}" if settings.torch else "")
+
+
+def local_label(job: Job, settings: Settings) -> str:
+    """Return what is added to the wheel's version after a +, if anything is."""
+    return job.fill(label_template(settings)).lower()
 
 
 def _check_labels(jobs: Sequence[Job], settings: Settings) -> None:
     first: dict[object, Job] = {}
     for job in jobs:
-        label = local_label(job, settings) or ""
+        label = local_label(job, settings)
         if not _LOCAL_VERSION.fullmatch(label):
             raise SettingsError(
                 f"--local-label gives {label!r}, which is no valid local version",
@@ -94,7 +97,7 @@ def _check_labels(jobs: Sequence[Job], settings: Settings) -> None:
 
 
 def _check_cuda_versions(cudas: Sequence[CudaVersion], settings: Settings) -> None:
-    if settings.merge_cuda and (settings.local_version or settings.local_label):
+    if settings.merge_cuda and label_template(settings):
         raise SettingsError(
             "--merge-cuda makes one wheel for all CUDA versions, and a local version one for each",
             fix="choose one of the two",

@@ -15,7 +15,7 @@ from tms_wheelkit.builder.attempts import Builder
 from tms_wheelkit.builder.compile.objects import Objects, check_objects_folder
 from tms_wheelkit.builder.compile.records import Tally
 from tms_wheelkit.builder.finish import finish
-from tms_wheelkit.builder.inputs import ENTER_SCRIPT, Backend, BuildInputs
+from tms_wheelkit.builder.inputs import ENTER_SCRIPT, Backend, BuildInputs, uses_compile_cache
 from tms_wheelkit.builder.job import Job
 from tms_wheelkit.builder.source.copy import (
     Source,
@@ -235,7 +235,7 @@ def _check_settings(source: Source, project: Project, jobs: Sequence[Job], setti
     elif not settings.objects:
         raise SettingsError("--shard needs a directory for what it compiles", fix="add --objects DIR")
     if settings.objects:
-        if settings.env.get("CCACHE_DISABLE", os.environ.get("CCACHE_DISABLE")):
+        if not uses_compile_cache(settings.env):
             raise SettingsError("--objects needs the compile cache", fix="unset CCACHE_DISABLE")
         check_objects_folder(settings.objects, source.folder, dry_run=settings.dry_run)
 

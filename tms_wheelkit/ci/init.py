@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tomlkit
 
-from tms_wheelkit.builder.plan import output_folder, plan_jobs
+from tms_wheelkit.builder.plan import label_template, output_folder, plan_jobs
 from tms_wheelkit.ci.origin import Origin
 from tms_wheelkit.ci.survey import Suggestion, survey
 from tms_wheelkit.errors import InputError, SettingsError
@@ -27,8 +27,6 @@ _COPY = "tms-wheelkit.yml"
 # zizmor suggests `$/`, which cannot name another repository's checkout, and which actionlint does not know.
 _BY_PATH = "# zizmor: ignore[self-repository]"
 _TOOL = {"repository": "${{ vars." + REPOSITORY_VARIABLE + " }}", "ref": "${{ vars." + REF_VARIABLE + " }}"}
-_ON_A_RELEASE = "  release:\n    types: [published]"
-_ON_A_TAG = '    tags: ["v[0-9]*", "[0-9]*"]'
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ def init_project(
 
 
 def _check_publishable(saved: Settings, publish: str | None) -> None:
-    if publish == "pypi" and _is_labelled(saved):
+    if publish == "pypi" and label_template(saved):
         raise SettingsError(
             "PyPI refuses the local versions that local-version and local-label give",
             fix=f"use --publish github, or take the setting out of [tool.{TABLE}]",
@@ -68,13 +66,9 @@ def _check_publishable(saved: Settings, publish: str | None) -> None:
         )
 
 
-def _is_labelled(settings: Settings) -> bool:
-    return bool(settings.local_version or settings.local_label)
-
-
 def _shares_names(settings: Settings) -> bool:
     several = len(settings.torch) > 1 or (len(settings.cuda) > 1 and not settings.merge_cuda)
-    return several and not _is_labelled(settings)
+    return several and not label_template(settings)
 
 
 def _write_settings(project: Path, settings: Settings, publish: str | None) -> Outcome:
@@ -173,28 +167,23 @@ def _build_job(source: str, branches: list[str], origin: Origin | None, publish:
         inputs |= {f"tool-{name}": value for name, value in _TOOL.items()}
     return _template("wheels.yml") % {
         "branches": json.dumps(branches),
-        "trigger": _ON_A_TAG if publish else _ON_A_RELEASE,
         "uses": uses,
         "inputs": "\n".join(f"      {name}: {value}" for name, value in inputs.items()),
     }
 
 
 def _publish_job(settings: Settings, origin: Origin | None, publish: str | None) -> str:
-    condition = "github.ref_type == 'tag'" if publish else "github.event_name == 'release'"
+    if not publish:
+        return ""
     if publish == "github":
         return _template("github-job.yml") % {
-            "condition": condition,
             "checkout": "" if origin else _template("tool-checkout.yml") % _TOOL,
             "uses": f"{origin.repository}@{origin.ref}" if origin else f"./.tms-wheelkit {_BY_PATH}",
         }
-    if _is_labelled(settings):  # PyPI refuses local versions
-        return ""
     # Of several CUDA or torch versions' wheels with the same names, an index can hold one: the first.
     first, *_ = plan_jobs(changed(settings, torch=settings.torch[:1]))
     published = output_folder(first, changed(settings, output_dir=Path("dist")))
-    job = _template("pypi-job.yml") % {"condition": condition, "folder": published.as_posix()}
-    # Safe only where the tag is held to the version: a forgotten bump would skip every file.
-    return job + ("          skip-existing: true\n" if publish else "")
+    return _template("pypi-job.yml") % {"folder": published.as_posix()}
 
 
 def _template(name: str) -> str:

@@ -310,6 +310,10 @@ def init(source: Path, uses: str | None, publish: str | None, settings: Settings
     for outcome in outcomes:
         note = f": {outcome.note}" if outcome.note else ""
         click.echo(one_line(f"{'Wrote' if outcome.written else 'Kept'} {outcome.path}{note}"))
+    if workflow.written and not publish:
+        click.echo(
+            "The workflow builds, and publishes nothing. For one that does, delete it and add --publish."
+        )
     if workflow.written and origin:
         click.echo(f"The workflow takes tms-wheelkit from {origin.repository} at {origin.ref}.")
     elif workflow.written:

@@ -148,7 +148,7 @@ def _with_addresses_for(target: Mapping[str, str], settings: Settings) -> Settin
         if left := PLACEHOLDER.search(text := filled(text, target)):
             raise SettingsError(
                 f"{left[0]} in {urls.shown(_location(text))} has no value here",
-                fix="write it out" + (", or set torch" if left[2] == "torch" else ""),
+                fix="write it out" + (", or set torch" if left[1] == "torch" else ""),
             )
         return text
 

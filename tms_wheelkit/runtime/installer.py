@@ -1,33 +1,48 @@
-"""The one caller of uv.
+"""Installing wheels, and the one caller of uv.
 
-Wheels are chosen and downloaded by `index`, so uv needs no network for them: it unpacks each into the cache once,
-and environments are put together from those folders. Only sdists and URLs are left to uv to fetch.
+Wheels are chosen and downloaded by `index`. Each is unpacked into the cache once, and environments are put together
+from those folders. Only sdists and URLs are left to uv.
 """
 
 import errno
 import os
 import re
-import sys
-import sysconfig
+import warnings
+import zlib
 from collections.abc import Mapping, Sequence
+from configparser import Error as ConfigError
 from contextlib import suppress
 from pathlib import Path
+from zipfile import BadZipFile
+
+import installer
+from installer.destinations import SchemeDictionaryDestination
+from installer.exceptions import InstallerError
+from installer.records import InvalidRecordEntry
+from installer.sources import WheelFile
 
 from tms_wheelkit import cache, net, process, urls
 from tms_wheelkit.errors import NetworkError, ToolError, WheelkitError
-from tms_wheelkit.files import clone_tree, link_or_copy, remove_tree
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.config import DEFAULT_INDEX, Sources
 from tms_wheelkit.index.model import IndexFile
-from tms_wheelkit.platforms import PythonVersion
-from tms_wheelkit.runtime.host import clean_environment, words, write_script
+from tms_wheelkit.index.store import UNPACKING_CODE
+from tms_wheelkit.runtime.host import words, write_script
 
 SITE_PACKAGES = "site-packages"
 # As in a wheel, this marks a script that gets the Python of the environment that it is put in.
 SCRIPT_START = b"#!python\n"
 # Files have one date in every cache, so their bytecode stays valid, and any write to one shows.
 FIXED_DATE = 1_000_000_000
-_OUR_PYTHON = re.compile(rb"\A(?:#!/bin/sh\n'''exec' .*\n' '''|#!.*)\n")
+_UNSOUND_WHEEL = (
+    InstallerError,
+    InvalidRecordEntry,
+    BadZipFile,
+    zlib.error,
+    ConfigError,
+    ValueError,
+    LookupError,
+)
 _PARALLEL_DOWNLOADS = 4
 _OFFLINE = re.compile(r"network was disabled|Network connectivity is disabled")
 _NETWORK = re.compile(
@@ -41,62 +56,46 @@ class Unavailable(ToolError):
     """The index has nothing that satisfies the requirements on the target."""
 
 
-def unpacked_wheels(index: Index, files: Sequence[IndexFile], python: PythonVersion) -> list[Path]:
+def unpacked_wheels(index: Index, files: Sequence[IndexFile]) -> list[Path]:
     """For each wheel, the folder in the cache that `unpack_wheel` filled. Do not change them."""
 
     def unpacked(file: IndexFile) -> Path:
         def fill(folder: Path) -> None:
-            index.unpack(file, lambda wheel: unpack_wheel(wheel, folder, python))
+            index.unpack(file, lambda wheel: unpack_wheel(wheel, folder))
 
-        inputs = (file.filename, index.identity(file))
+        inputs = (file.filename, index.identity(file), cache.hash_of_code(*UNPACKING_CODE))
         return cache.part("packages", f"{file.name}-{file.version}", inputs, fill, movable=True)
 
     return process.in_parallel(unpacked, files, _PARALLEL_DOWNLOADS)
 
 
-def unpack_wheel(wheel: Path, folder: Path, python: PythonVersion) -> Path:
+def unpack_wheel(wheel: Path, folder: Path) -> Path:
     """Install it as into a prefix, but for any Python: scripts have SCRIPT_START. Return its SITE_PACKAGES."""
-    with cache.scratch("uv") as scratch:
-        # Its tags were checked for the target, which uv's interpreter is not.
-        anywhere = scratch / "-".join([*wheel.name.split("-")[:2], "py3-none-any.whl"])
-        link_or_copy(wheel, anywhere)
-        options = [
-            "--offline",
-            "--no-index",
-            "--no-deps",
-            "--no-installer-metadata",
-            "--link-mode",
-            "hardlink",
-        ]
-        places = ["--python", sys.executable, "--prefix", str(folder), "--cache-dir", str(scratch / "cache")]
-        said = _install(
-            [*options, *places, "--python-version", f"{python.release}.99", anywhere.as_uri()],
-            clean_environment(),
-        )
-    if said:
-        raise _failure(
-            said, f"cannot install {wheel.name}", "run tms-wheelkit verify on the wheel to see why"
-        )
-    scheme = sysconfig.get_paths("venv", {"base": str(folder), "platbase": str(folder)})
-    for modules in filter(Path.is_dir, {Path(scheme["purelib"]), Path(scheme["platlib"])}):
-        clone_tree(modules, folder / SITE_PACKAGES, private=False)
-        remove_tree(modules)
-        with suppress(OSError):  # unless the wheel has data of its own there
-            os.removedirs(modules.parent)
-    (folder / ".lock").unlink(missing_ok=True)
-    for script in folder.glob("bin/*"):
-        _mark_script(script)
+    # As deep as in an environment, since RECORD names scripts by the way to them from here.
+    modules = folder / "lib" / "python" / SITE_PACKAGES
+    headers = folder / "include" / wheel.name.partition("-")[0]
+    scheme = {
+        "purelib": modules,
+        "platlib": modules,
+        "scripts": folder / "bin",
+        "data": folder,
+        "headers": headers,
+    }
+    places = {name: str(path) for name, path in scheme.items()}
+    destination = SchemeDictionaryDestination(places, "python", "posix", overwrite_existing=True)
+    try:
+        with WheelFile.open(wheel) as source, warnings.catch_warnings(action="ignore"):
+            installer.install(source, destination, additional_metadata={})
+    except _UNSOUND_WHEEL as error:
+        raise ToolError(
+            f"cannot install {wheel.name}: {error}", fix="run tms-wheelkit verify on the wheel to see why"
+        ) from None
+    modules.rename(folder / SITE_PACKAGES)
+    with suppress(OSError):  # unless the wheel has data of its own there
+        os.removedirs(modules.parent)
     for name in cache.listing(folder):
         os.utime(f"{folder}/{name}", (FIXED_DATE, FIXED_DATE))
     return folder / SITE_PACKAGES
-
-
-def _mark_script(script: Path) -> None:
-    if script.is_file():
-        with script.open("rb") as file:
-            start = _OUR_PYTHON.match(file.read(8192))
-        if start and os.fsencode(sys.executable) in start[0].replace(b"'\"'\"'", b"'"):
-            script.write_bytes(SCRIPT_START + script.read_bytes()[start.end() :])
 
 
 def install_from_source(

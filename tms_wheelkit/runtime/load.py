@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -116,27 +115,7 @@ class Installation:
             self._needed[file] = [*map(os.path.basename, driver.needed_by(file))]
         return self._needed[file]
 
-    def load(
-        self,
-        installed_path: str,
-        *,
-        env: Mapping[str, str] = _NO_VARIABLES,
-        lazy: bool = False,
-        first: Sequence[str | Path] = (),
-        timeout: float = LOAD_TIMEOUT_SECONDS,
-    ) -> LoadResult:
-        """dlopen one library in a fresh process, after the `first` ones. Paths count from site-packages."""
-        files = list(map(self.path_of, (*first, installed_path)))
-        plan = Plan(steps=files, shared=files[:-1], lazy=lazy, timeout=timeout, root=self.venv.root.parent)
-        results = self._probe(plan, Machine(), env)
-        last = next((result for result in results if not result.ok), results[-1])
-        return replace(last, loaded={name: path for each in results for name, path in each.loaded.items()})
-
-    def load_each(self, installed_paths: Iterable[str], *, lazy: bool = False) -> list[LoadResult]:
-        """Load every library first and alone, several at a time."""
-        return process.in_parallel(lambda path: self.load(path, lazy=lazy), list(installed_paths), self.jobs)
-
-    def load_program(self, installed_path: str, *, env: Mapping[str, str] = _NO_VARIABLES) -> LoadResult:
+    def load_program(self, installed_path: str) -> LoadResult:
         """Have ld.so find an executable's libraries, as ldd does. The program is not started."""
         system = self.target.system
         emulator = provision_emulator(self.target.arch, self.venv.session)
@@ -144,7 +123,7 @@ class Installation:
         loaders = (Path(system or "/", folder, LOADERS[self.target.arch]) for folder in ("lib64", "lib"))
         loader = next(filter(Path.exists, loaders), Path(LOADERS[self.target.arch]))
         program = self.path_of(installed_path)
-        done = process.capture([*prefix, loader, "--list", program], env=self._environment(env))
+        done = process.capture([*prefix, loader, "--list", program], env=self._environment({}))
         listed = dict(_LISTED.findall(done.stdout))
         missing = [
             f"{name}: cannot open shared object file" for name, at in listed.items() if at == "not found"
@@ -155,27 +134,17 @@ class Installation:
         loaded = {path.name: path for path in paths}
         return self._finished(LoadResult(program, error, output=done.stderr, mapped=paths, loaded=loaded))
 
-    def python(
-        self, code: str, *, env: Mapping[str, str] = _NO_VARIABLES, timeout: float | None = None
-    ) -> "subprocess.CompletedProcess[str]":
-        """Run Python code in the environment, with the machine's own driver if it has one."""
-        environment = self._test_environment(env)
-        return process.capture(
-            [self.venv.python, "-c", code], env=environment, cwd=self._empty(), timeout=timeout
-        )
-
     def run(self, shell_command: str, log: Path, *, env: Mapping[str, str] = _NO_VARIABLES) -> int:
-        """Run a shell command likewise, with the environment's `python` and `pip` first on PATH."""
+        """Run a shell command with the environment's `python` and `pip`, and this machine's driver if it has one."""
         sources = self.venv.session.index.sources
         installer.write_pip(self.venv.bin, self.venv.python, sources)
-        environment = self._test_environment({**installer.source_variables(sources), **env})
+        environment = self._environment({**installer.source_variables(sources), **env}, self._real_driver)
         environment["PATH"] = f"{self.venv.bin}:{environment.get('PATH', os.defpath)}"
         environment["VIRTUAL_ENV"] = str(self.venv.root)
         return process.stream(["/bin/sh", "-c", shell_command], log, env=environment, cwd=self._empty())
 
-    def _probe(
-        self, plan: Plan, machine: Machine, env: Mapping[str, str] = _NO_VARIABLES
-    ) -> list[LoadResult]:
+    def _probe(self, plan: Plan, machine: Machine) -> list[LoadResult]:
+        env: dict[str, str] = {}
         arch, session = self.target.arch, self.venv.session
         python: process.Command = [self.venv.python]
         if machine.cpu and self.target.system and (emulator := provision_emulator(arch, session)):
@@ -184,15 +153,13 @@ class Installation:
         if machine.large_pages:
             # By its bare name, since LD_PRELOAD cannot hold a path with a space.
             library = large_pages_library(arch, session)
-            env = {**env, "LD_PRELOAD": library.name, "LD_LIBRARY_PATH": str(library.parent)}
+            env = {"LD_PRELOAD": library.name, "LD_LIBRARY_PATH": str(library.parent)}
         if machine.old_cxx_runtime:
             plan = replace(plan, cxx_runtime=old_cxx_runtime(arch, session))
         results = None
         while results is None:
             variables = {
-                name: value
-                for name, value in self._environment(env).items()
-                if name in env or _KEPT.fullmatch(name)
+                name: value for name, value in self._environment(env).items() if _KEPT.fullmatch(name)
             }
             results = run_probe(python, plan, variables, self._empty(), self._answer)
         return list(map(self._finished, results))
@@ -233,9 +200,6 @@ class Installation:
         ]
         search = ":".join(str(folder) for folder in folders if folder)
         return self.target.environment({**extra, **({"LD_LIBRARY_PATH": search} if search else {})})
-
-    def _test_environment(self, extra: Mapping[str, str]) -> dict[str, str]:
-        return self._environment(extra, self._real_driver)
 
     @cached_property
     def _real_driver(self) -> list[str] | None:

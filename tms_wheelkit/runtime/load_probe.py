@@ -15,7 +15,7 @@ from importlib.machinery import PathFinder
 
 FOLDER = sys.argv[1]
 with open(f"{FOLDER}/plan", encoding="ascii") as plan:
-    STEPS, FLAGS, TIMEOUT, CXX_RUNTIME, ROOT = eval(plan.read())
+    STEPS, TIMEOUT, CXX_RUNTIME, ROOT = eval(plan.read())
 JOURNAL = os.open(f"{FOLDER}/journal", os.O_WRONLY | os.O_APPEND)
 OUTPUT = os.open(f"{FOLDER}/output", os.O_WRONLY | os.O_APPEND)
 MAIN = (os.getpid(), _thread.get_ident())
@@ -152,8 +152,8 @@ def try_import(name: str) -> "tuple[str, list[str], str | None] | None":
     return None
 
 
-def try_open(path: str, flags: int) -> "tuple[str, list[str], str | None] | None":
-    if not dlopen(os.fsencode(path), flags):
+def try_open(path: str) -> "tuple[str, list[str], str | None] | None":
+    if not dlopen(os.fsencode(path), os.RTLD_NOW):
         return os.fsdecode(dlerror() or b"dlopen failed"), [], None
     check_float_mode(path)
     return None
@@ -173,13 +173,13 @@ def main() -> None:
     seen = mapped()
     write("mapped", seen)
     broken: list[str] = []
-    for step, is_global in STEPS:
+    for step in STEPS:
         if any(f"{step}.".startswith(f"{package}.") for package in broken):
             continue
         write("step", step, os.fstat(OUTPUT).st_size)
         signal.alarm(TIMEOUT)
         if step.startswith("/"):
-            failure = try_open(step, FLAGS | (os.RTLD_GLOBAL if is_global else 0))
+            failure = try_open(step)
         elif failure := try_import(step):
             broken += [name for name in failure[1] if f"{step}.".startswith(f"{name}.")]
         known, seen = set(seen), mapped()

@@ -4,7 +4,7 @@ import ast
 import math
 import os
 import signal
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -52,8 +52,6 @@ def is_within(module: str, package: str) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     steps: Sequence[str]  # dotted names to import, and absolute paths to open
-    shared: Collection[str] = ()  # the paths to open with RTLD_GLOBAL
-    lazy: bool = False
     timeout: float  # for each import or dlopen
     cxx_runtime: Path | None = None
     root: Path  # ctypes may open what lies below it
@@ -67,9 +65,7 @@ def run_probe(
     answer: Callable[[str, str], Answer],
 ) -> list[LoadResult] | None:
     """A result for each step that was tried, or None after the answer to restart. `folder` is empty."""
-    steps = [(step, step in plan.shared) for step in plan.steps]
-    flags = os.RTLD_LAZY if plan.lazy else os.RTLD_NOW
-    fields = (steps, flags, math.ceil(plan.timeout), str(plan.cxx_runtime or ""), f"{plan.root.resolve()}/")
+    fields = ([*plan.steps], math.ceil(plan.timeout), str(plan.cxx_runtime or ""), f"{plan.root.resolve()}/")
     (folder / "plan").write_text(ascii(fields), "ascii")
     for name in ("journal", "output"):
         (folder / name).touch()

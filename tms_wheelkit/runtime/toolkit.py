@@ -177,7 +177,7 @@ def lay_out_cuda(
     host = host or host_arch()
     chosen = choose_toolkit(session.index, arch, cuda, packages, host=host, borrow_from=borrow_from)
     compiler, libraries = (
-        [folder / SITE_PACKAGES for folder in unpacked_wheels(session.index, wheels, PythonVersion.running())]
+        [folder / SITE_PACKAGES for folder in unpacked_wheels(session.index, wheels)]
         for wheels in (chosen.compiler, chosen.libraries)
     )
     if chosen.conda_nvcc:

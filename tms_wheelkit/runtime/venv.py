@@ -12,7 +12,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from tms_wheelkit import cache, process, progress
-from tms_wheelkit.files import clone_tree, remove_tree
+from tms_wheelkit.files import DATA, clone_tree, remove_tree
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import IndexFile, Resolution
 from tms_wheelkit.platforms import PythonVersion, host_arch
@@ -22,16 +22,6 @@ from tms_wheelkit.runtime.python import TargetPython, provision_python
 from tms_wheelkit.session import Session
 
 _RARELY_IMPORTED = re.compile(r"/(tests?|testing|benchmarks)/")
-# Arguments: where the modules are, where their bytecode goes, and a file of their names.
-_COMPILE = """
-import importlib.util, py_compile, sys
-source, output, names = sys.argv[1:]
-for name in open(names, encoding="utf-8").read().splitlines():
-    py_compile.compile(
-        f"{source}/{name}", f"{output}/{importlib.util.cache_from_source(name)}", name,
-        invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP, quiet=2,
-    )
-"""
 
 
 @dataclass(frozen=True)
@@ -65,7 +55,7 @@ class Venv:
 
     def add(self, files: Sequence[IndexFile]) -> list[Path]:
         """Install these wheels, in place of any other versions. Return the site-packages that each came from."""
-        folders = unpacked_wheels(self.session.index, files, self.target.version)
+        folders = unpacked_wheels(self.session.index, files)
         for file in files:
             self._remove(file.name)
         for folder in folders:
@@ -79,7 +69,7 @@ class Venv:
     def add_unpublished(self, wheel: Path) -> None:
         """Install a wheel that is seen once, and so stays out of the cache."""
         with cache.scratch("wheel") as folder:
-            unpack_wheel(wheel, folder, self.target.version)
+            unpack_wheel(wheel, folder)
             self._clone(folder, private=False)
             if self.private and self.target.system:
                 self._compile(folder / SITE_PACKAGES, self.site_packages)
@@ -117,7 +107,7 @@ class Venv:
         if len(modules) > 1000:
             progress.step(f"Compiling the Python modules of {next(source.glob('*.dist-info')).stem}")
         jobs = min(process.usable_cores(), 1 + len(modules) // 50)
-        command = [self._native_python(), "-ISc", _COMPILE, source, output]
+        command = [self._native_python(), "-IS", DATA / "compile_modules.py", source, output]
         with cache.scratch("bytecode") as lists:
             for job in range(jobs):
                 (lists / str(job)).write_text("\n".join(modules[job::jobs]), "utf-8")

@@ -145,11 +145,11 @@ def traced(build, files, command):
 ASSEMBLY = '__asm__(".section .rodata\\n\\t.incbin\\t\\"blob.txt\\"\\n\\t.include \\"more.inc\\"\\n.text");'
 READERS = {
     "headers": (
-        GCC + ["-include", "forced.h", "-imacros", "macros.h", "-g"],
+        [*GCC, "-include", "forced.h", "-imacros", "macros.h", "-g"],
         {"forced.h": "", "macros.h": ""},
     ),
     "options": (
-        GCC + ["@outer.rsp", "-Wa,@as.rsp", "-Wp,@cpp.rsp", "-specs=own.specs", "-Btools"],
+        [*GCC, "@outer.rsp", "-Wa,@as.rsp", "-Wp,@cpp.rsp", "-specs=own.specs", "-Btools"],
         {
             "outer.rsp": "@'in ner.rsp'",
             "in ner.rsp": "-g",
@@ -162,7 +162,7 @@ READERS = {
     "assembly": (GCC, {"src/quoted.h": f"#define QUOTED 1\n{ASSEMBLY}", "blob.txt": "", "more.inc": ""}),
     "profile": ([*GCC, "-fprofile-use", "-w"], {}),
     "nvcc": (
-        NVCC + ["-optf", "nvcc.rsp", "-Xptxas", "-optf,ptxas.rsp", "-Xcompiler", "@gcc.rsp"],
+        [*NVCC, "-optf", "nvcc.rsp", "-Xptxas", "-optf,ptxas.rsp", "-Xcompiler", "@gcc.rsp"],
         {"nvcc.rsp": "-O1", "ptxas.rsp": "-O1", "gcc.rsp": "-fPIC"},
     ),
 }

@@ -19,7 +19,6 @@ from tests.support.driver import (
     gcc_options,
     nvcc_options,
 )
-from tests.support.scanning import compilers
 from tms_wheelkit.builder.compile.driver.arguments import GCC, INPUT, NVCC, parse, split_words
 
 GPUS = ["-gencode=arch=compute_90,code=sm_90", "-gencode=arch=compute_100,code=sm_100"]
@@ -101,9 +100,9 @@ def test_the_parser_knows_which_options_take_the_next_word():
 @given(st.text("ab \t\n\\'\"", max_size=12))
 def test_an_options_file_is_split_as_gcc_splits_it(tmp_path_factory, text):
     (file := tmp_path_factory.mktemp("options") / "flags").write_text(f"x{text}x")
-    # c++filt reads such files with gcc's own code, and prints each word on a line.
-    printed = subprocess.check_output([compilers().tools / "c++filt", f"@{file}"], text=True)
-    assert printed == "".join(f"{word}\n" for word in split_words(f"x{text}x", GCC.quotes))
+    said = subprocess.run([*bare_gcc(), "-c", f"@{file}"], capture_output=True, text=True).stderr
+    words = re.findall(r"(?s)gcc: warning: (.*?): linker input file unused", said)
+    assert words == split_words(f"x{text}x", GCC.quotes)
 
 
 SMALL = {

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.support import projects
 from tests.support.cli import run_cli
 from tests.support.long_compiles import salt
 from tests.support.projects import build as run_build
@@ -79,24 +80,15 @@ def test_an_empty_cache_with_spaces_then_a_cached_rebuild_offline(tmp_path):
     seed_cache(own_cache)
     project = shutil.copytree(PROJECTS / "setuptools_rdc", tmp_path / "my project")
     arguments = ("--arch", "x86_64", "--gpu", "h100", *python_check("import setuptools_rdc"))
-    results = tmp_path / "ccache.log"
     env = {cache.CACHE_VARIABLE: own_cache}
     try:
         (first,), _ = build(project, tmp_path / "first", *arguments, env=env)
-        (second,), _ = build(
-            project,
-            tmp_path / "second",
-            *arguments,
-            "--offline",
-            "--env",
-            f"CCACHE_STATSLOG={results}",
-            env=env,
-        )
+        second = projects.build(project, *arguments, "--offline", output=tmp_path / "second", env=env).report
     finally:
         remove_tree(own_cache)
-    assert results.read_text().split().count("preprocessed_cache_hit") == 2  # nvcc's two
-    assert "cache_miss" not in results.read_text().split()
-    assert first.sha256 == second.sha256
+    # The one is the generator, which is compiled and linked in one command.
+    assert second["compiles"] == {"run": 1, "reused": 3}
+    assert first.sha256 == second["wheels"][0]["sha256"]
 
 
 def test_a_module_gets_libstdcxx_only_if_it_uses_it(tmp_path):

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from tms_wheelkit import cache
 from tms_wheelkit.builder.compile.driver.settings import SETTINGS_FILE, Settings
 from tms_wheelkit.builder.compile.driver.store import IDLE_COMPILER
-from tms_wheelkit.builder.inputs import Attempt, Capacity, Division
+from tms_wheelkit.builder.inputs import Attempt, Capacity, Division, uses_compile_cache
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.platforms import Arch
 from tms_wheelkit.runtime import conda
@@ -74,7 +74,7 @@ def write_driver(
     (folder / "assembler.specs").write_text(_ASSEMBLER_SPECS)
     (folder / "link.specs").write_bytes(os.fsencode(f"{_LINK_SPECS}*link:\n+ {' '.join(linker_flags)}\n\n"))
     settings = settings._replace(gcc_flags=[*settings.gcc_flags, f"-specs={seen_as / DRIVER}/link.specs"])
-    if not attempt.inputs.uses_compile_cache:
+    if not uses_compile_cache(attempt.inputs.variables):
         settings = settings._replace(ccache="")
     if not attempt.division:
         settings = settings._replace(stub_compiler="")

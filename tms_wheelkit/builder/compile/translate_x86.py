@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tms_wheelkit import cache
+from tms_wheelkit.files import DATA
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.runtime import conda
 from tms_wheelkit.runtime.host import once_in_a_session
@@ -28,8 +29,8 @@ _ROUNDING = {
 def provision_headers(session: Session) -> Path:
     packages = conda.package_set("simde", host_arch(), "aarch64")
     texts = {name: _header(parts) for name, parts in x86.TRANSLATED_HEADERS.items()}
-    texts["wheelkit/prelude.h"] = Path(__file__).with_name("x86_prelude.h").read_text("utf-8")
-    texts["wheelkit/corrections.h"] = Path(__file__).with_name("x86_corrections.h").read_text("utf-8")
+    texts["wheelkit/prelude.h"] = (DATA / "x86_prelude.h").read_text("utf-8")
+    texts["wheelkit/corrections.h"] = (DATA / "x86_corrections.h").read_text("utf-8")
     texts["wheelkit/negated.h"] = "\n".join(_negated_comparisons())
     texts["wheelkit/fused.h"] = "\n".join(_fused_intrinsics())
 

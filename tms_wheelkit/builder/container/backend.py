@@ -10,8 +10,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from tms_wheelkit import progress
-from tms_wheelkit.builder.container.compile_results import CompileResults
-from tms_wheelkit.builder.container.compilers import ATTEMPT, PAYLOAD
+from tms_wheelkit.builder.container.compilers import ATTEMPT, PAYLOAD, CompileResults
 from tms_wheelkit.builder.container.engine import Engine, last_line
 from tms_wheelkit.builder.container.image import chosen_image, full_name
 from tms_wheelkit.builder.container.invocation import Invocation

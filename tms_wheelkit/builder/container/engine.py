@@ -12,22 +12,13 @@ from pathlib import Path
 
 from tms_wheelkit import cache, process, progress
 from tms_wheelkit.errors import NetworkError, SettingsError, ToolError
+from tms_wheelkit.files import DATA
 from tms_wheelkit.platforms import Arch, arch_named
 
 ENGINES = ("docker", "podman")
 LABEL = "tms-wheelkit.run"
 _PLATFORMS: dict[Arch, str] = {"aarch64": "linux/arm64", "x86_64": "linux/amd64"}
 _ANSWER_SECONDS = 60
-# A program of its own, so that it runs after a kill too. Without `kill`, podman's rm would first wait ten seconds.
-_REMOVE_CONTAINERS = """
-import subprocess, sys
-engine, label, removes = sys.argv[1:]
-left = subprocess.check_output([engine, "ps", "--all", "--quiet", f"--filter=label={label}"], text=True).split()
-if left:
-    subprocess.run([engine, "kill", *left])
-if left and removes:
-    subprocess.run([engine, "rm", "--force", "--volumes", *left])
-"""
 
 
 @dataclass(frozen=True)
@@ -107,7 +98,14 @@ class Engine:
     def labelled(self, *, keep: bool = False) -> Iterator[str]:
         """Yield an option that marks containers as ours. However the block ends, they are removed, or only stopped."""
         label = f"{LABEL}={os.urandom(8).hex()}"
-        ending = [sys.executable, "-ISc", _REMOVE_CONTAINERS, self.name, label, "" if keep else "remove"]
+        ending = [
+            sys.executable,
+            "-IS",
+            str(DATA / "remove_containers.py"),
+            self.name,
+            label,
+            "" if keep else "remove",
+        ]
         with process.afterwards(ending):
             yield f"--label={label}"
 

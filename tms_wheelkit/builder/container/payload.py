@@ -10,11 +10,11 @@ from pathlib import Path
 from tms_wheelkit import urls
 from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.builder.compile.install import NO_CACHE
-from tms_wheelkit.builder.container.compile_results import CompileResults
 from tms_wheelkit.builder.container.compilers import (
     ATTEMPT,
     PAYLOAD,
     PROJECT,
+    CompileResults,
     write_driver,
 )
 from tms_wheelkit.builder.container.image import INSIDE

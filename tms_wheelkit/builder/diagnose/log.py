@@ -74,13 +74,6 @@ def add_what_it_lacked(attempt: Attempt, backend: Backend) -> str | None:
     return None
 
 
-def failure_of(attempt: Attempt, backend: Backend) -> BuildError:
-    translated, in_container = attempt.inputs.translate_x86, backend.in_container
-    return build_error(
-        attempt.job, attempt.log, source=attempt.source, translated=translated, in_container=in_container
-    )
-
-
 def build_error(
     job: Job,
     log: Path,

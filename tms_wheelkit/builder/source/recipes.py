@@ -2,17 +2,17 @@
 
 import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
 from tms_wheelkit.builder.source.project import Project
 from tms_wheelkit.errors import SettingsError
+from tms_wheelkit.files import DATA
 from tms_wheelkit.settings.keys import Settings, changed, layered
 from tms_wheelkit.settings.sources import read_toml
 from tms_wheelkit.settings.values import conda_name, size
 
-FILE = Path(__file__).parents[2] / "data" / "recipes.toml"
+FILE = DATA / "recipes.toml"
 # Nothing that picks a target or runs a command.
 _KEYS = ("env", "build-requires", "config-settings", "conda-packages")
 

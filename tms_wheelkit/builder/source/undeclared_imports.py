@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tms_wheelkit.analysis.python_syntax import parsed, run_with, source_of, top_level_imports, unguarded
+from tms_wheelkit.files import DATA
 
 _SETUP = "setup.py"
 _NO_MODULE = re.compile(r"No module named '(\w+)'")
@@ -18,7 +19,7 @@ _NO_CMAKE_PACKAGE = re.compile(r"package configuration file provided by ['\"](To
 
 @cache
 def _known() -> dict[str, str]:
-    return tomllib.loads((Path(__file__).parents[2] / "data" / "build_imports.toml").read_text("utf-8"))
+    return tomllib.loads((DATA / "build_imports.toml").read_text("utf-8"))
 
 
 class SetupModule(NamedTuple):

@@ -19,12 +19,7 @@ from tms_wheelkit.runtime.toolkit import CudaFolder
 from tms_wheelkit.runtime.venv import Venv
 from tms_wheelkit.session import Session
 
-_NVCC_ROLES = {
-    "bin/nvcc": "nvcc",
-    "bin/cudafe++": "nvcc-part",
-    "bin/nvlink": "nvcc-part",
-    "nvvm/bin/cicc": "nvcc-part",
-}
+_NVCC_PARTS = ("bin/cudafe++", "bin/nvlink", "nvvm/bin/cicc")
 
 
 @dataclass(frozen=True)
@@ -142,11 +137,11 @@ def _write_cuda_home(toolchain: Toolchain, driver: str) -> None:
     toolchain.driver_stubs.mkdir()
     for stub in (home / "lib" / "stubs").glob("*.so"):
         (toolchain.driver_stubs / f"{stub.name}.1").symlink_to(stub)
-    for name, role in _NVCC_ROLES.items():
+    for name in ("bin/nvcc", *_NVCC_PARTS):
         real = (home / name).rename(
             home / f"{name}-real"
         )  # it stays in its folder, by which it finds the rest
-        _write_launcher(home / name, driver, role, real)
+        _write_launcher(home / name, driver, "nvcc-part" if name in _NVCC_PARTS else "nvcc", real)
 
 
 def _write_programs(toolchain: Toolchain, driver: str, build_tools: Path) -> None:

@@ -5,14 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import build
 
 from tms_wheelkit import process, urls
 from tms_wheelkit.builder.inputs import StepFailed
 from tms_wheelkit.errors import InputError, WheelkitError
-
-if TYPE_CHECKING:
-    from build import ProjectBuilder
 
 
 @dataclass(frozen=True)
@@ -54,9 +52,7 @@ class Hooks:
             file.write(f"{urls.redacted(text)}\n")
 
     @contextmanager
-    def _builder(self) -> Iterator["ProjectBuilder"]:
-        import build
-
+    def _builder(self) -> Iterator[build.ProjectBuilder]:
         try:
             # The backend's warnings are raised again in this process.
             with warnings.catch_warnings(record=True) as caught:

@@ -16,6 +16,7 @@ from tms_wheelkit.builder.inputs import (
 from tms_wheelkit.builder.toolchain.compilers import Toolchain
 from tms_wheelkit.builder.toolchain.places import with_plain_paths
 from tms_wheelkit.elf.edit import find_patchelf
+from tms_wheelkit.files import DATA
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.runtime.compilers import Compilers, provision_compilers
 from tms_wheelkit.runtime.cpus import find_cpu
@@ -107,7 +108,7 @@ def _quoted(value: object) -> str:
 
 def preload_variables(target: Compilers, session: Session) -> dict[str, str]:
     """The library is named without a path, so that the host's loader and the target's each find their own."""
-    source = Path(__file__).with_name("run_foreign.c").read_text("utf-8")
+    source = (DATA / "run_foreign.c").read_text("utf-8")
 
     def fill(folder: Path) -> None:
         (folder / "run_foreign.c").write_text(source)

@@ -1,7 +1,7 @@
 
   # The wheels become the release's assets, and their index goes to whl/ on the branch gh-pages.
   publish:
-    if: %(condition)s
+    if: github.ref_type == 'tag'
     needs: wheels
     runs-on: ubuntu-24.04
     permissions:

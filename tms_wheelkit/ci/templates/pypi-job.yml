@@ -1,7 +1,7 @@
 
   # Needs a trusted publisher on PyPI that names this file and the environment "pypi".
   publish:
-    if: %(condition)s
+    if: github.ref_type == 'tag'
     needs: wheels
     runs-on: ubuntu-24.04
     environment: pypi
@@ -17,3 +17,4 @@
       - uses: pypa/gh-action-pypi-publish@dc37677b2e1c63e2034f94d8a5b11f265b73ba33 # v1.14.2
         with:
           packages-dir: %(folder)s
+          skip-existing: true

@@ -7,7 +7,7 @@ on:
   push:
     # Pull requests and tags start from the caches of the default branch.
     branches: %(branches)s
-%(trigger)s
+    tags: ["v[0-9]*", "[0-9]*"]
 
 permissions:
   contents: read

@@ -6,12 +6,13 @@ import posixpath
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from dataclasses import replace
+from functools import cache, partial
+from importlib.metadata import PathDistribution
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.tags import Tag, parse_tag
+from packaging.tags import parse_tag
 from packaging.utils import NormalizedName, canonicalize_name
 from packaging.version import Version
 
@@ -44,50 +45,33 @@ _PYTHON_FOLDER = re.compile(r"python3\.(\d+)(t?)")
 _NEVER_BINARY = (".py", ".pyc", ".pyi", ".h", ".hpp", ".cuh", ".txt", ".json")
 
 
-@dataclass(frozen=True)
 class _Record:
-    """A .dist-info directory."""
+    """A .dist-info directory. Raises ValueError or csv.Error if it cannot be read."""
 
-    folder: Path
-
-    def _bytes(self, name: str) -> bytes:
-        return (self.folder / name).read_bytes() if (self.folder / name).is_file() else b""
-
-    @cached_property
-    def fields(self) -> Fields:
-        return Fields(self._bytes("METADATA") or self._bytes("PKG-INFO"))
-
-    @cached_property
-    def name(self) -> NormalizedName:
-        return canonicalize_name(self.fields.value("Name") or "")
-
-    @cached_property
-    def version(self) -> Version:
-        return Version(self.fields.value("Version") or "")
-
-    @cached_property
-    def requires(self) -> tuple[Requirement, ...]:
-        return tuple(filter(None, map(parse_requirement, self.fields.values("Requires-Dist"))))
-
-    @cached_property
-    def tags(self) -> frozenset[Tag]:
-        return frozenset(
-            tag for text in Fields(self._bytes("WHEEL")).values("Tag") for tag in parse_tag(text)
-        )
-
-    @cached_property
-    def paths(self) -> dict[str, int]:
-        """Each with the size that it had."""
-        rows = csv.reader(self._bytes("RECORD").decode(errors="replace").splitlines())
-        return {
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._found = found = PathDistribution(folder)
+        if not (found.read_text("METADATA") or found.read_text("PKG-INFO")):
+            raise ValueError("it has no metadata")
+        self.fields = found.metadata
+        self.name = canonicalize_name(self.fields.get_all("Name", [""])[0])
+        self.version = Version(self.fields.get_all("Version", [""])[0])
+        self.requires = tuple(filter(None, map(parse_requirement, self.fields.get_all("Requires-Dist", []))))
+        tags = Fields(self._text("WHEEL").encode()).values("Tag")
+        self.tags = frozenset(tag for text in tags for tag in parse_tag(text))
+        # Each with the size that it had. PathDistribution.files would leave out those that are gone.
+        self.paths = {
             posixpath.normpath(row[0]): int(row[-1]) if row[-1].isdecimal() else 0
-            for row in rows
+            for row in csv.reader(self._text("RECORD").splitlines())
             if row and not row[0].endswith(".pyc")
         }
 
+    def _text(self, name: str) -> str:
+        return self._found.read_text(name) or ""
+
     @property
     def why_unread(self) -> str | None:
-        if b'"editable": true' in self._bytes("direct_url.json").replace(b'":true', b'": true'):
+        if re.search(r'"editable": *true', self._text("direct_url.json")):
             return "it is an editable, whose files lie elsewhere"
         return None if self.paths else "it has no RECORD, so its files are unknown"
 
@@ -152,9 +136,8 @@ def _records(site: Path) -> tuple[dict[NormalizedName, _Record], dict[Normalized
     records: dict[NormalizedName, _Record] = {}
     unread, twice = {}, []
     for folder in sorted((*site.glob("*.dist-info"), *site.glob("*.egg-info"), *site.glob("*.egg-link"))):
-        record = _Record(folder)
         try:
-            _ = record.version, record.tags, record.paths
+            record = _Record(folder)
         except (ValueError, csv.Error):
             unread[canonicalize_name(folder.stem.partition("-")[0])] = f"{folder.name} cannot be read"
             continue
@@ -292,7 +275,7 @@ def _inventory(record: _Record) -> Inventory:
             f"cannot read {error.filename}: {error.strerror}", fix="check its permissions"
         ) from None
     members = tuple(member for member, _ in read.values())
-    extras = tuple(record.fields.values("Provides-Extra"))
+    extras = tuple(record.fields.get_all("Provides-Extra", []))
     return Inventory(
         path=record.folder,
         size=0,
@@ -303,7 +286,7 @@ def _inventory(record: _Record) -> Inventory:
         declared_tags=record.tags,
         dist_info=record.folder.name,
         metadata=Metadata(
-            bytes(record.fields), record.requires, extras, record.fields.value("Requires-Python")
+            b"", record.requires, extras, next(iter(record.fields.get_all("Requires-Python", [])), None)
         ),
         members=members,
         defects=(*content_defects({path: each[1] for path, each in read.items()}), *false_modules(members)),

@@ -6,9 +6,10 @@ import urllib.parse
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from packaging.markers import Marker
+from packaging.pylock import Pylock, PylockSelectError, PylockValidationError
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
@@ -31,18 +32,12 @@ _NOT_FOLLOWED = ("--no-binary", "--only-binary", "--prefer-binary")
 
 
 class Condition(NamedTuple):
-    """A marker that can be evaluated, with the dependency groups that count if it is a lock's."""
+    """A marker that can be evaluated."""
 
     marker: Marker | None = None
-    groups: frozenset[str] | None = None
 
     def holds(self, platform: Platform) -> bool:
-        if not self.marker:
-            return True
-        if self.groups is None:
-            return self.marker.evaluate({**marker_environment(platform), "extra": ""})
-        chosen = {"extras": frozenset[str](), "dependency_groups": self.groups}
-        return self.marker.evaluate({**marker_environment(platform), **chosen}, context="lock_file")
+        return not self.marker or self.marker.evaluate({**marker_environment(platform), "extra": ""})
 
     def checked(self) -> "Condition":
         """Raises ValueError. Every part of a marker is evaluated, so one platform shows it for all."""
@@ -71,8 +66,25 @@ class Unchecked(NamedTuple):
 
 class Lock(NamedTuple):
     file: Path
-    requires_python: SpecifierSet
+    content: Pylock
     environments: tuple[Condition, ...]
+
+    def lines_for(self, platform: Platform) -> list[Line | Unchecked]:
+        """Return the packages that an installer would select."""
+        allowed = self.content.requires_python or SpecifierSet()
+        if not any(f"{platform.python.release}.{patch}" in allowed for patch in range(100)):
+            raise SettingsError(
+                f"{self.file} is for Python {allowed}, not {platform.python}", fix="name one with --python"
+            )
+        # select() would stop at the first package with no wheel for the target. All are reported later.
+        wheels = [wheel for each in self.content.packages for wheel in each.wheels or ()]
+        tags = [tag for wheel in wheels for tag in parse_wheel_filename(wheel.filename)[3]]
+        anywhere = replace(self.content, requires_python=None, environments=None)
+        try:
+            selected = anywhere.select(environment=cast(Any, marker_environment(platform)), tags=tags)
+            return [_locked(self.file, package) for package, _ in selected]
+        except (PylockSelectError, KeyError, ValueError) as error:
+            raise _unreadable_lock(self.file, error) from None
 
 
 @dataclass
@@ -86,17 +98,14 @@ class Wanted:
 
     def for_platform(self, platform: Platform) -> "Wanted":
         """Without what its markers leave out."""
-        for lock in self.locks:
-            if not any(f"{platform.python.release}.{patch}" in lock.requires_python for patch in range(100)):
-                raise SettingsError(
-                    f"{lock.file} is for Python {lock.requires_python}, not {platform.python}",
-                    fix="name one with --python",
-                )
+        locked = [line for lock in self.locks for line in lock.lines_for(platform)]
+        lines = [*self.lines, *(line for line in locked if isinstance(line, Line))]
+        unchecked = [*self.unchecked, *(line for line in locked if isinstance(line, Unchecked))]
         return replace(
             self,
-            lines=[line for line in self.lines if line.condition.holds(platform)],
+            lines=[line for line in lines if line.condition.holds(platform)],
             constraints=[line for line in self.constraints if line.condition.holds(platform)],
-            unchecked=[line for line in self.unchecked if line.condition.holds(platform)],
+            unchecked=[line for line in unchecked if line.condition.holds(platform)],
         )
 
     def with_indexes(self, settings: Settings) -> Settings:
@@ -115,7 +124,7 @@ def read_wanted(files: Sequence[Path]) -> Wanted:
     wanted = Wanted()
     for file in files:
         if file.suffix == ".toml":
-            _read_lock(file, wanted)
+            wanted.locks.append(_read_lock(file))
         else:
             _Reader(wanted).read(file, is_constraint=False)
     return wanted
@@ -234,33 +243,30 @@ def _egg_name(location: str) -> str | None:
     return canonicalize_name(match[1]) if match else None
 
 
-def _read_lock(file: Path, wanted: Wanted) -> None:
-    from packaging.pylock import Pylock, PylockValidationError
-
+def _read_lock(file: Path) -> Lock:
     try:
         lock = Pylock.from_dict(read_toml(file))
-        groups = frozenset(lock.default_groups or ())
-        environments = tuple(Condition(marker, groups).checked() for marker in lock.environments or ())
-        lines = [_locked(file, each, Condition(each.marker, groups).checked()) for each in lock.packages]
+        return Lock(file, lock, tuple(Condition(marker).checked() for marker in lock.environments or ()))
     except (PylockValidationError, ValueError) as error:
-        raise InputError(
-            f"{file} is no pylock.toml that can be read: {error}",
-            fix="make one with uv export --format pylock.toml, or pip lock",
-        ) from None
-    wanted.locks.append(Lock(file, lock.requires_python or SpecifierSet(), environments))
-    wanted.lines += (line for line in lines if isinstance(line, Line))
-    wanted.unchecked += (line for line in lines if isinstance(line, Unchecked))
+        raise _unreadable_lock(file, error) from None
 
 
-def _locked(file: Path, package: Any, condition: Condition) -> Line | Unchecked:
+def _unreadable_lock(file: Path, error: Exception) -> InputError:
+    return InputError(
+        f"{file} is no pylock.toml that can be read: {error}",
+        fix="make one with uv export --format pylock.toml, or pip lock",
+    )
+
+
+def _locked(file: Path, package: Any) -> Line | Unchecked:
     place = f"{file} ({package.name})"
     if not (rows := tuple(_rows(file, package))):
-        return Unchecked(place, "it is source, which pip would build", package.name, condition)
+        return Unchecked(place, "it is source, which pip would build", package.name)
     pin = f"=={package.version}" if package.version else ""
     requirement = (
         wheel_line(place, rows[0][1]).requirement if package.archive else Requirement(package.name + pin)
     )
-    return Line(place, requirement, condition, files=rows)
+    return Line(place, requirement, files=rows)
 
 
 def _rows(lock: Path, package: Any) -> Iterator[Row]:
@@ -268,5 +274,4 @@ def _rows(lock: Path, package: Any) -> Iterator[Row]:
         url = (lock.parent / each.path).absolute().as_uri() if each.path else each.url
         last = urllib.parse.unquote(urllib.parse.urlsplit(url).path.rpartition("/")[2])
         if each is not package.archive or last.endswith(".whl"):
-            name, python = getattr(each, "name", None) or last, str(package.requires_python or "") or None
-            yield (name, url, each.hashes.get("sha256"), each.size, python)
+            yield (getattr(each, "name", None) or last, url, each.hashes.get("sha256"), each.size)

@@ -41,7 +41,7 @@ def verify_environment(beside: Sequence[str | Path], settings: Settings) -> Repo
 
 def _of_files(beside: Sequence[str | Path], settings: Settings) -> Report:
     wanted = read_wanted(settings.requirement)
-    if not (wanted.lines or beside):
+    if not (wanted.lines or beside or any(lock.content.packages for lock in wanted.locks)):
         why = f": {wanted.unchecked[0].place}: {wanted.unchecked[0].reason}" if wanted.unchecked else ""
         files = some(map(str, settings.requirement))
         raise InputError(

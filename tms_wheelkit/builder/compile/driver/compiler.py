@@ -6,11 +6,17 @@ from typing import NamedTuple, NoReturn
 
 from .arguments import GCC, Command
 
-# Set for all that a compiler starts, to one of the four values below.
+# Set for all that a compiler starts, to a value of `Parent`.
 PARENT = "WHEELKIT_PARENT"
-GCC_RUNS, NVCC_RUNS, NVCC_ANSWERS, NVCC_LISTS_INPUTS = "gcc", "nvcc", "nvcc-answers", "nvcc-lists-inputs"
 # The folder in which the parts of a compile that is to be cached note what they read.
 NOTES = "WHEELKIT_NOTES"
+
+
+class Parent:
+    GCC = "gcc"
+    NVCC = "nvcc"
+    NVCC_ANSWERS = "nvcc-answers"  # a question, such as -E or --dryrun
+    NVCC_LISTS_INPUTS = "nvcc-lists-inputs"  # for the cache's key
 
 
 class Compiler(NamedTuple):
@@ -42,7 +48,7 @@ class Compiler(NamedTuple):
         return [self.name, *self.first_flags, *command.to_run()]
 
     def _variables(self, command: Command) -> dict[str, str]:
-        return self.environment | {PARENT: GCC_RUNS} if command.syntax is GCC else self.environment
+        return self.environment | {PARENT: Parent.GCC} if command.syntax is GCC else self.environment
 
 
 def exit_status(done: "subprocess.CompletedProcess[bytes]") -> int:

@@ -18,27 +18,17 @@ import stat
 from typing import NamedTuple
 
 from .arguments import GCC, INPUT, Command, split_words
-from .compiler import NOTES, NVCC_ANSWERS, NVCC_LISTS_INPUTS, PARENT, Compiler
+from .compiler import NOTES, PARENT, Compiler, Parent
 from .paths import LINE_MARKER, SEARCH_OPTIONS, is_below, without_run_folders
 from .settings import FOLDER, Settings
 
 _DEPENDENCY_OPTIONS = ("-MD", "-MMD", "-MP", "-MF", "-MT", "-MQ")
-# With these, a compiler uses files that nothing names. The tests find them by tracing each option that it lists.
-_GCC_USES_UNNAMED_FILES = re.compile(
+# With these, gcc or nvcc uses files that nothing names. The tests find them by trying each option that they list.
+_USES_UNNAMED_FILES = re.compile(
     r"-f(auto-profile|branch-probabilities|profile|\w+-coverage|plugin|module|directives-only|dump|deps)"
-    r"|--?(save-temps|time\b|wrapper)"
+    r"|--?(save-temps|time\b|wrapper)|.*/(dev/stdin|dev/fd/|proc/self/fd/)"
 )
-_USES_UNNAMED_FILES = (
-    "-dumpbase",
-    "-dumpdir",
-    "-keep",
-    "-clean",
-    "-odir",
-    "-time",
-    "-fdevice-time-trace",
-    "-ldir",
-    "-noprof",
-)
+_OPTIONS_WITH_UNNAMED_FILES = "-dumpbase -dumpdir -keep -clean -odir -time -fdevice-time-trace -ldir -noprof"
 # The compilers' parts read these, and what they do shows in no plan.
 _HIDDEN_VARIABLES = re.compile(
     r"(SUNPRO_)?DEPENDENCIES(_OUTPUT)?|AS_SECURE_LOG_FILE|CICC_PATH|USR_INCLUDE|LLVM_OVERRIDE_PRODUCER"
@@ -52,7 +42,6 @@ _NVCC_LATE_INCLUDES = b"""
 #include "fatbinary_section.h"
 """
 _NVCC_PARTS = ("bin", "nvvm/bin", "nvvm/lib64", "nvvm/libdevice")
-_LARGEST_NAMED_FILE_READ = 1 << 20
 _PASSES = "passes"
 FileState = tuple[int, int, int] | None  # the inode, size and date; None where there is no file
 
@@ -77,13 +66,14 @@ class Key:
         self._command, self._settings, self._notes = command, settings, notes
         self._hash = hashlib.sha256(settings.identity.encode())
         self._files: dict[str, FileState] = {}
+        self._named: list[bytes] = []  # the hashes of the files that the plan names
         self._old_output = _state(command.output)
         self._began = os.stat(notes).st_mtime_ns
         if command.syntax is GCC:
             passes, plan = [_preprocess(compiler, _writing_dependencies(command), settings)[0]], []
         else:
             passes, plan = _nvcc_passes(compiler, command, notes), _nvcc_plan(compiler, command)
-            self._add_nvcc_parts(os.path.dirname(os.path.dirname(compiler.program)))
+            plan += _nvcc_parts(os.path.dirname(os.path.dirname(compiler.program)))
         self._add_words(_without_places(command).words)
         for each in passes:
             self._add_words([each.text_hash])
@@ -91,7 +81,9 @@ class Key:
                 self._add_file(file)
             plan += each.plan
         self._add_words(plan)
+        self._preprocessed = set(self._files.values())
         self._add_named_files(plan)
+        self._hash.update(b"".join(sorted(self._named)))
 
     def __str__(self) -> str:
         return self._hash.hexdigest()
@@ -103,9 +95,9 @@ class Key:
         if any(_state(path) != state for path, state in self._files.items()):
             return False
         lists = [name for name in os.listdir(self._notes) if name.startswith("read-by-")]
-        return (
-            "read-by-assembler" in lists and all(map(self._covers_list, lists)) and not self._wrote_beside()
-        )
+        if "read-by-assembler" not in lists or not all(map(self._covers_list, lists)):
+            return False
+        return not self._wrote_beside()
 
     def _covers_list(self, name: str) -> bool:
         """Check a list in make's syntax. Temporary files are gone by now, and the assembler lists the source too."""
@@ -119,26 +111,25 @@ class Key:
     def _wrote_beside(self) -> bool:
         """Look for a new file that is named after the object, such as k.dwo for k.o."""
         folder, name = os.path.split(self._command.output)
-        stem = os.path.splitext(name)[0]
         for other in os.listdir(folder or "."):
-            # Another compile that runs now may be making k.cuda.o, with its k.cuda.o.d.
-            is_for_another = not other.startswith(f"{name}.") and ".o." in f"{other}."
-            if (
-                other.startswith(f"{stem}.")
-                and other != name
-                and not other.endswith(".d")
-                and not is_for_another
-            ):
-                state = _state(os.path.join(folder, other))
-                if state and state[2] >= self._began and state not in self._files.values():
-                    return True
+            if not other.startswith(os.path.splitext(name)[0] + ".") or other == name or other.endswith(".d"):
+                continue
+            # Another compile that runs now may be making k.cuda.o.
+            if not other.startswith(f"{name}.") and ".o." in f"{other}.":
+                continue
+            state = _state(os.path.join(folder, other))
+            if state and state[2] >= self._began and state not in self._files.values():
+                return True
         return False
 
     def _add_words(self, words: list[str]) -> None:
         self._add_content(b"\0".join(map(os.fsencode, words)))
 
     def _add_content(self, content: bytes) -> None:
-        self._hash.update(hashlib.sha256(without_run_folders(content, self._settings)).digest())
+        self._hash.update(self._digest(content))
+
+    def _digest(self, content: bytes) -> bytes:
+        return hashlib.sha256(without_run_folders(content, self._settings)).digest()
 
     def _add_file(self, path: str) -> None:
         if path not in self._files:
@@ -149,32 +140,28 @@ class Key:
         """Add each file that a word or a part of one names, as in -Wa,@FILE. We need not know the option."""
         outputs = {self._command.output, os.path.basename(self._command.output), self._command.value("-MF")}
         names = {name for word in words for name in (word, *re.split(r"[=,@]", word), *word.split("=", 1))}
-        for name in sorted(
-            names - outputs, key=lambda name: without_run_folders(os.fsencode(name), self._settings)
-        ):
+        for name in names - outputs:
             if name not in self._files and not is_below(name, self._settings.pinned_compilers):
-                content = self._add_named_file(name)
-                if b"\0" not in content:
-                    self._add_named_files([*split_words(os.fsdecode(content), GCC.quotes)])
+                self._add_named_file(name)
 
-    def _add_named_file(self, path: str) -> bytes:
-        """Return its contents. A large file, which is mostly a program, counts by its size and date."""
+    def _add_named_file(self, path: str) -> None:
         state = _state(path)
-        is_new = state and state not in self._files.values()
         self._files[path] = state
-        if not state or not is_new:
-            return b""
-        content = _read(path) if state[1] <= _LARGEST_NAMED_FILE_READ else b""
-        self._add_words([path, "" if content else f"{state[1]} {state[2] // 10**9}"])
-        self._add_content(content)
-        return content
+        if not state or state in self._preprocessed:
+            return
+        with open(path, "rb") as file:
+            is_program = file.read(4) == b"\x7fELF"
+        # A program counts by its size and date, since some are very large.
+        content = b"%d %d" % (state[1], state[2] // 10**9) if is_program else _read(path)
+        self._named.append(self._digest(os.fsencode(path) + b"\0" + content))
+        if not is_program and b"\0" not in content:
+            self._add_named_files([*split_words(os.fsdecode(content), GCC.quotes)])
 
-    def _add_nvcc_parts(self, cuda_home: str) -> None:
-        for folder in (f"{cuda_home}/{part}" for part in _NVCC_PARTS):
-            names = os.listdir(folder) if os.path.isdir(folder) else []
-            for name in sorted(names):
-                if f"{name}-real" not in names:  # otherwise it is one of our launchers
-                    self._add_named_file(f"{folder}/{name}")
+
+def _nvcc_parts(cuda_home: str) -> list[str]:
+    folders = filter(os.path.isdir, (f"{cuda_home}/{part}" for part in _NVCC_PARTS))
+    files = [f"{folder}/{name}" for folder in folders for name in sorted(os.listdir(folder))]
+    return [file for file in files if f"{file}-real" not in files]  # the others are our launchers
 
 
 def _preprocess(gcc: Compiler, command: Command, settings: Settings) -> tuple[Pass, bytes]:
@@ -185,10 +172,7 @@ def _preprocess(gcc: Compiler, command: Command, settings: Settings) -> tuple[Pa
         if line.startswith(b" "):  # a program to run
             program, *arguments = split_words(os.fsdecode(line), quotes='"')
             plan += [_on_path(program, gcc.environment), *arguments]
-    if any(map(_GCC_USES_UNNAMED_FILES.match, plan + command.words)):
-        raise Uncacheable
-    # The preprocessor would use up a pipe that the compile has to read.
-    if any(re.search(r"/dev/(stdin|fd/)|/proc/self/fd/", word) for word in plan):
+    if any(map(_USES_UNNAMED_FILES.match, plan + command.words)):
         raise Uncacheable
     text = _answer(gcc, command.without("-c", "-o", "-E").plus("-E", "-fpch-preprocess"))
     return _pass_of(plan, text, settings, *command.values(INPUT)), text
@@ -238,20 +222,17 @@ def _pass_of(plan: list[str], text: bytes, settings: Settings, *sources: str) ->
 def _nvcc_passes(nvcc: Compiler, command: Command, notes: str) -> list[Pass]:
     """`nvcc -E` shows only the first GPU's pass, but `nvcc -M` runs them all, and our host compiler notes each."""
     command = _writing_dependencies(command)
-    question = command.without("-c", "-o", "-MD", "-MMD", "-objtemp").plus(
-        "-MM" if command.has("-MMD") else "-M"
-    )
-    _answer(nvcc.with_variables({PARENT: NVCC_LISTS_INPUTS, NOTES: notes}), question)
-    if not os.path.exists(
-        f"{notes}/{_PASSES}"
-    ):  # the project has chosen a host compiler that is not behind us
+    phase = "-MM" if command.has("-MMD") else "-M"
+    question = command.without("-c", "-o", "-MD", "-MMD", "-objtemp").plus(phase)
+    _answer(nvcc.with_variables({PARENT: Parent.NVCC_LISTS_INPUTS, NOTES: notes}), question)
+    if not os.path.exists(f"{notes}/{_PASSES}"):  # the project's host compiler is not behind the driver
         raise Uncacheable
     return [Pass(*json.loads(line)) for line in _read(f"{notes}/{_PASSES}").splitlines()]
 
 
 def _nvcc_plan(nvcc: Compiler, command: Command) -> list[str]:
     question = _without_places(command).plus("--dryrun")
-    lines = _answer(nvcc.with_variables({PARENT: NVCC_ANSWERS}), question, "stderr").splitlines()
+    lines = _answer(nvcc.with_variables({PARENT: Parent.NVCC_ANSWERS}), question, "stderr").splitlines()
     steps = [line for line in lines if not line.startswith((b"#$ PATH=", b"#$ LD_LIBRARY_PATH="))]
     return [word for line in steps for word in split_words(os.fsdecode(line), quotes='"')]
 
@@ -262,7 +243,7 @@ def _refuse_unusual(command: Command, environment: dict[str, str]) -> None:
         raise Uncacheable
     if any(name == "-" or name.startswith("/dev/") for name in command.values("-o", "-MF")):
         raise Uncacheable
-    if command.has(*_USES_UNNAMED_FILES):
+    if command.has(*_OPTIONS_WITH_UNNAMED_FILES.split()):
         raise Uncacheable
     if any(map(_HIDDEN_VARIABLES.fullmatch, environment)):
         raise Uncacheable

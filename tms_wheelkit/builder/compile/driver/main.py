@@ -16,16 +16,7 @@ from typing import NoReturn
 from . import paths
 from .admission import KILLED_ALONE, OUT_OF_MEMORY, admitted, expected_memory
 from .arguments import GCC, INPUT, NVCC, Command, Unreadable, parse_with_options_files, split_words
-from .compiler import (
-    GCC_RUNS,
-    NOTES,
-    NVCC_ANSWERS,
-    NVCC_LISTS_INPUTS,
-    NVCC_RUNS,
-    PARENT,
-    Compiler,
-    exit_status,
-)
+from .compiler import NOTES, PARENT, Compiler, Parent, exit_status
 from .gcc_flags import names_this_cpu, rewrite_for_gcc
 from .key import Key, Uncacheable, note_pass, noting_what_is_read
 from .nvcc_flags import rewrite_for_nvcc
@@ -57,8 +48,8 @@ def _given_environment() -> dict[str, str]:
 def _handle(role: str, compiler: Compiler, words: list[str], settings: Settings) -> int:
     parent = compiler.environment.get(PARENT)
     if role == "nvcc-part":
-        _run_unchanged(compiler, _for_nvcc_part(words, settings) if parent == NVCC_RUNS else words)
-    if parent == GCC_RUNS:  # link-time optimization calls gcc again, with flags that are already ours
+        _run_unchanged(compiler, _for_nvcc_part(words, settings) if parent == Parent.NVCC else words)
+    if parent == Parent.GCC:  # link-time optimization calls gcc again, with flags that are already ours
         _run_unchanged(compiler, words)
     try:
         if role == "nvcc":
@@ -108,7 +99,7 @@ def _as_nvcc(nvcc: Compiler, words: list[str], settings: Settings) -> tuple[Comp
         for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
     )
     command = rewrite_for_nvcc(parse_with_options_files([*before, *words, *after], NVCC), settings)
-    variables[PARENT] = NVCC_ANSWERS if command.is_question else NVCC_RUNS
+    variables[PARENT] = Parent.NVCC_ANSWERS if command.is_question else Parent.NVCC
     # nvcc looks for its parts beside its name, and would not follow a link.
     return nvcc._replace(name=nvcc.program.removesuffix("-real"), environment=variables), command
 
@@ -117,7 +108,7 @@ def _serve_nvcc(gcc: Compiler, command: Command, settings: Settings) -> int:
     """Be nvcc's host compiler. nvcc's whole run is cached and admitted, so this needs neither."""
     parent, notes, output = gcc.environment[PARENT], gcc.environment.get(NOTES), command.output
     is_pass = command.has("-E") and output.endswith((".ii", ".i"))
-    if parent == NVCC_LISTS_INPUTS and is_pass:
+    if parent == Parent.NVCC_LISTS_INPUTS and is_pass:
         try:
             note_pass(gcc, command, settings)
         except Uncacheable:
@@ -128,9 +119,9 @@ def _serve_nvcc(gcc: Compiler, command: Command, settings: Settings) -> int:
         # nvcc's temporary files lie beside the object, often in a folder that is named for one Python.
         name = os.path.basename(output)
         command = command.plus(*(f"-fdebug-prefix-map={each}.=/nvcc/{name}." for each in (output, name)))
-    if parent == NVCC_RUNS and notes and (is_pass or command.makes_object):
+    if parent == Parent.NVCC and notes and (is_pass or command.makes_object):
         command = noting_what_is_read(command, notes, lists_headers=True)
-    if parent != NVCC_RUNS or not is_pass:
+    if parent != Parent.NVCC or not is_pass:
         gcc.replace_process(command)
     done = gcc.run(command, keeps_stdout=False)
     sys.stderr.buffer.write(done.stderr)

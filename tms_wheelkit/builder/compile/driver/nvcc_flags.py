@@ -21,7 +21,8 @@ def rewrite_for_nvcc(command: Command, settings: Settings) -> Command:
     # The number of threads is ours to choose, and is added when the compiler starts.
     arguments = [each for each in command.arguments if not re.fullmatch(r"-t\d*", each.option)]
     command = _with_target_gpus(command.with_arguments(arguments), settings)
-    if settings.compresses and not _chooses_compression(command):
+    for_fatbinary = re.search("compress(-mode|=false)", ",".join(command.values("-Xfatbin")))
+    if settings.compresses and not for_fatbinary and not command.has("-compress-mode", "-no-compress"):
         command = command.plus("--compress-mode=size")
     if not settings.has_device_runtime and not command.has("-cudadevrt"):
         command = command.plus("--cudadevrt=none")
@@ -29,13 +30,6 @@ def rewrite_for_nvcc(command: Command, settings: Settings) -> Command:
     if not command.has("-E", "-M", "-MM", "-keep", "-objtemp") and not command.output.startswith("/dev/"):
         command = command.plus("--objdir-as-tempdir")
     return command
-
-
-def _chooses_compression(command: Command) -> bool:
-    for_fatbinary = ",".join(command.values("-Xfatbin"))
-    return command.has("-compress-mode", "-no-compress") or bool(
-        re.search("compress(-mode|=false)", for_fatbinary)
-    )
 
 
 def _with_target_gpus(command: Command, settings: Settings) -> Command:

@@ -1,4 +1,4 @@
-"""Before repair: mark each raw wheel as its build's, and merge the builds for several CUDA majors into one wheel.
+"""Before repair: merge the builds for several CUDA majors into one wheel.
 
 A member that one build has, or that all have alike, goes in. One that differs under one name is refused,
 unless it is a binary that has nothing to do with CUDA: then the oldest CUDA's copy goes in, and is reported.
@@ -11,16 +11,14 @@ from pathlib import Path
 
 from packaging.markers import Marker
 from packaging.requirements import Requirement
-from packaging.version import Version
 
-from tms_wheelkit.builder.job import Job, RawWheel
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.errors import BuildError
 from tms_wheelkit.repair import sbom
 from tms_wheelkit.report.words import some
 from tms_wheelkit.wheel.inventory import AddedFile, Inventory, Member, WheelChanges
 from tms_wheelkit.wheel.metadata import REQUIREMENT_FIELDS, Fields
-from tms_wheelkit.wheel.read import extract_member, read_members, read_wheel
+from tms_wheelkit.wheel.read import extract_member, read_members
 from tms_wheelkit.wheel.rewrite import rewrite_wheel
 
 _CUDA_FUNCTION = re.compile(r"_*(?:cu(?:da)?[A-Z]|cu(?:blas|dnn|fft|rand|solver|sparse)|nccl|nvrtc|nvml)")
@@ -31,50 +29,6 @@ _APART = "or leave --merge-cuda out"
 class Merged:
     inventory: Inventory
     picked: Mapping[str, int]  # the members that differed, and the CUDA major whose copy was taken
-
-
-def mark_wheel(
-    raw: RawWheel, job: Job, folder: Path, *, label: str | None = None, jobs: int | None = None
-) -> Inventory:
-    """Write it into `folder` with its provenance, and with nothing of the clock, the umask or the backend's order.
-
-    From here on the wheel itself says what it was built against, so any later repair gives the same result.
-    """
-    inventory = read_wheel(raw.path, jobs=jobs, hash_file=False)
-    provenance = sbom.Provenance(
-        target={"arch": job.arch, "cuda": str(job.cuda), "python": str(job.python)},
-        source_sha256=raw.source_sha256,
-        commit=raw.commit,
-        patches=raw.patches,
-        gpus=[str(gpu) for gpu in raw.gpus],
-        tools=raw.tools,
-        built_against=raw.built_against,
-    )
-    version = _labelled(inventory.version, label) if label else inventory.version
-    written = sbom.with_builds(inventory, version, [provenance.formula()])
-    file_name, renamed = raw.path.name, {}
-    if version != inventory.version:
-        fields = Fields(inventory.metadata.raw)
-        fields.edit("Version", lambda _: str(version))
-        written[f"{inventory.dist_info}/METADATA"] = bytes(fields)
-        old_stem = inventory.dist_info.removesuffix(".dist-info")
-        new_stem = f"{old_stem.rpartition('-')[0]}-{version}"
-        renamed = {
-            name: new_stem + name.removeprefix(old_stem)
-            for name in (*(member.name for member in inventory.members), *written)
-            if name.startswith((f"{old_stem}.dist-info/", f"{old_stem}.data/"))
-        }
-        project, _, tags = file_name.split("-", 2)
-        file_name = f"{project}-{version}-{tags}"
-    changes = WheelChanges(write=written, rename=renamed, sort=True, date=raw.date)
-    return rewrite_wheel(inventory, changes, folder / file_name, jobs=jobs)
-
-
-def _labelled(version: Version, label: str) -> Version:
-    """1.0+cu130. The project's own local version stays: 1.0+g1a2b.cu130."""
-    if re.search(rf"(?<![a-z0-9]){re.escape(label)}(?!\d)", version.local or ""):
-        return version
-    return Version(f"{version}{'.' if version.local else '+'}{label}")
 
 
 def merge_wheels(wheels: Mapping[int, Inventory], folder: Path, *, jobs: int | None = None) -> Merged:

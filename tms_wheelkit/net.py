@@ -5,6 +5,7 @@ requests is imported late, because it takes longer to load than a warm run takes
 
 import copy
 import hashlib
+import netrc
 import os
 import sys
 import threading
@@ -18,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tms_wheelkit import cache, progress, urls
 from tms_wheelkit.errors import NetworkError, SettingsError
 from tms_wheelkit.failures import from_os_error
-from tms_wheelkit.files import sha256_of
+from tms_wheelkit.files import sha256_of, with_home
 from tms_wheelkit.version import __version__
 
 if TYPE_CHECKING:
@@ -123,6 +124,8 @@ class Client:
         self._sessions: list[Session] = []
         self._unreachable: dict[urls.Origin, NetworkError] = {}
         self._logins: dict[str, tuple[str, str]] = {}
+        proxies = [value for name, value in os.environ.items() if name.lower().endswith("_proxy")]
+        urls.remember_secrets_in(" ".join([options.proxy or "", *proxies]))
 
     def close(self) -> None:
         for session in self._sessions:
@@ -138,7 +141,13 @@ class Client:
         plain = urls.without_credentials(url)
         if plain != url and (login := urls.credentials(url)):
             self._logins[plain] = login
+            urls.remember_login(*login)
         return plain
+
+    def login_key(self, url: str) -> str:
+        """Return a hash of who asks for the URL, for cache keys: a server may show each user something else."""
+        login = self._login_for(self.take_credentials(url))
+        return hashlib.sha256(ascii((login, self.options.client_cert)).encode()).hexdigest()
 
     def read(self, url: str, headers: Mapping[str, str], limit: int) -> Reply:
         """A small body, whole. What a 4xx means is the caller's to say."""
@@ -166,7 +175,7 @@ class Client:
         With no `sha256`, it is kept under `identity`. With neither it is a list that changes, and is kept briefly.
         One that the caller is `to_discard` gets a folder where nothing else looks for it.
         """
-        key = sha256 or identity or hashlib.sha256(urls.cache_key(url).encode()).hexdigest()
+        key = sha256 or identity or hashlib.sha256((url + self.login_key(url)).encode()).hexdigest()
         key = f"once-{key}" if to_discard else key
         is_list = not (sha256 or identity)
 
@@ -269,7 +278,7 @@ class Client:
             return self._sessions[0].get(
                 url,
                 headers=dict(headers),
-                # requests encodes a login as Latin-1, and servers expect UTF-8. With none, it reads netrc.
+                # requests encodes a login as Latin-1, and servers expect UTF-8.
                 auth=login and (login[0].encode().decode("latin-1"), login[1].encode().decode("latin-1")),
                 stream=True,
                 allow_redirects=False,
@@ -285,14 +294,14 @@ class Client:
         raise failure
 
     def _login_for(self, url: str) -> tuple[str, str] | None:
-        """Of several logins for one origin, that of the index which holds the URL."""
+        """Return the login of the index that holds the URL, or else another of its origin, or else netrc's."""
         scheme, host, port = urls.origin(url)
         origins = {(scheme, host, port)}
         if (scheme, port) == ("https", 443):
             origins.add(("http", host, 80))
         fitting = [base for base in list(self._logins) if urls.origin(base) in origins]
         best = max(fitting, key=lambda base: len(base) if url.startswith(base) else 0, default=None)
-        return self._logins[best] if best else None
+        return self._logins[best] if best else netrc_login(url)
 
 
 def kept_download(key: str, filename: str, sha256: str | None) -> Path | None:
@@ -409,9 +418,16 @@ def _named_authorities(options: Options) -> set[str]:
 
 
 def netrc_login(url: str) -> tuple[str, str] | None:
-    from requests.utils import get_netrc_auth
-
-    return get_netrc_auth(url)
+    """Return the login that requests would find, without the time that importing it takes."""
+    names = [os.environ["NETRC"]] if "NETRC" in os.environ else ["~/.netrc", "~/_netrc"]
+    for path in filter(os.path.exists, map(with_home, names)):
+        try:
+            user, account, password = netrc.netrc(path).authenticators(urls.origin(url)[1]) or ("", "", "")
+        except (netrc.NetrcParseError, OSError, ValueError):
+            return None
+        urls.remember_login(user, password)
+        return (user or account, password) if user or account or password else None
+    return None
 
 
 def authorities_file(options: Options) -> Path | None:

@@ -14,7 +14,7 @@ from packaging.utils import NormalizedName, canonicalize_name
 from tms_wheelkit import net, urls
 from tms_wheelkit.errors import NetworkError
 from tms_wheelkit.failures import from_os_error
-from tms_wheelkit.index.config import DEFAULT_INDEX, Sources, index_address
+from tms_wheelkit.index.config import Sources, index_address
 from tms_wheelkit.index.model import Releases, Row, group_by_version
 from tms_wheelkit.index.store import Entry, Once
 
@@ -49,6 +49,8 @@ class Pages:
         self._once = Once()
         for source in sources.set_by:
             http.take_credentials(source)
+            urls.remember_secrets_in(source)
+        self._logins = {source: http.login_key(source) for source in sources.set_by if urls.is_http(source)}
 
     def of(self, name: NormalizedName) -> list[Releases | None]:
         """One item per source, find-links first; None where it is offline and not cached."""
@@ -109,9 +111,9 @@ class Pages:
         return [[row[0], self._http.take_credentials(row[1]), *row[2:]] for row in rows]
 
     def _entry(self, source: str, name: NormalizedName | None) -> Entry:
-        # An index may show a visitor less than it shows a member.
-        member = source != DEFAULT_INDEX and urls.redacted(source) != source
-        return Entry(self._folder, ("index/pages.py", "index/model.py"), urls.cache_key(source), member, name)
+        """Return where a page is kept. Each login and token has its own, as an index may show each another."""
+        code = ("index/pages.py", "index/model.py")
+        return Entry(self._folder, code, source.rstrip("/"), self._logins.get(source), name)
 
     def _remote(self, source: str, name: NormalizedName | None) -> Any:
         """An index's Releases for a name, or with no name the rows of a find-links page."""
@@ -129,6 +131,8 @@ class Pages:
     def _kept_or_fetched(self, source: str, name: NormalizedName | None) -> Any:
         entry = self._entry(source, name)
         kept = entry.read()
+        if kept and any(self._http.login_key(host) != key for host, key in kept["redirects"].items()):
+            kept = None
         if self._http.offline:
             return kept and kept["files"]
         if kept and kept["stripped"]:
@@ -149,11 +153,18 @@ class Pages:
         def files(rows: list[Row]) -> object:
             return group_by_version(name, rows) if name else rows
 
-        safe = [
-            [row[0], urls.redacted(row[1]), *row[2:]] if _may_hold_secret(row[1]) else row for row in linked
-        ]
+        safe = [[row[0], urls.redacted(row[1]), *row[2:]] for row in linked]
         storable = files(safe)
-        entry.write({"files": storable, "validators": _validators(reply), "stripped": safe != linked})
+        # The host that a redirect led to may have a login of its own.
+        hosts = {urls.absolute(reply.url, "/")} - {urls.absolute(url, "/")}
+        entry.write(
+            {
+                "files": storable,
+                "validators": _validators(reply),
+                "stripped": safe != linked,
+                "redirects": {host: self._http.login_key(host) for host in hosts},
+            }
+        )
         return storable if safe == linked else files(self._without_credentials(linked))
 
     def _means_absent(self, reply: net.Reply, index: str) -> bool:
@@ -161,10 +172,6 @@ class Pages:
             return reply.status in (404, 410)
         # An index on an object store says 403 for a project that it lacks, but shows its root.
         return self._known(("root", index), lambda: self._http.read(_project_url(index, ""), {}, limit=0).ok)
-
-
-def _may_hold_secret(url: str) -> bool:
-    return "?" in url or "@" in url
 
 
 def _project_url(index: str, name: str) -> str:

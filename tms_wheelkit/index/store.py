@@ -153,8 +153,8 @@ class Files:
 
     def _stamp(self, file: IndexFile) -> list[str]:
         address = [urls.redacted(file.url), file.filename]
-        # A long value in the query is redacted, but may be a commit that chooses the file, and no token.
-        key = ("stamp", urls.cache_key(file.url), file.filename)
+        # A value that is redacted may be a commit that chooses the file, and no token.
+        key = ("stamp", urls.cache_key(file.url), file.filename, self._http.login_key(file.url))
 
         def ask() -> list[str]:
             # Offline, links come from kept pages, which are redacted.
@@ -163,7 +163,8 @@ class Files:
             if not stamp or not (self._http.offline or entry.is_fresh()):
                 reply = self._http.read(file.url, net.AS_STORED, limit=0)
                 reply.require_file(file.filename)
-                stamp = [reply.headers.get(name, "") for name in ("ETag", "Last-Modified", "Content-Length")]
+                stamp = [hashlib.sha256(urls.cache_key(file.url).partition("?")[0].encode()).hexdigest()]
+                stamp += [reply.headers.get(name, "") for name in ("ETag", "Last-Modified", "Content-Length")]
                 entry.write(stamp)
                 latest.write(stamp)
             return stamp

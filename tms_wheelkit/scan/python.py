@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from tms_wheelkit.scan import x86
 from tms_wheelkit.scan.reach import ALWAYS, GAP, NEVER, Reach, Truth, Word, maybe, negated, undecided
 from tms_wheelkit.scan.reader import NOT_USED, REFERENCE, Holder, Place, Reader, is_foreign
+from tms_wheelkit.urls import redacted
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _NOT_BUILT = re.compile(r"help|\w*description|classifiers|keywords|depends|\w*package_data|exclude\w*")
@@ -273,7 +274,7 @@ class _Python:
         elif name == "filter" or is_lookup or (is_own and re.search(r"(?i)flag|option|simd", name)):
             inner = inner.given(None, doubt)
         if name in ("get", "getenv", "setdefault", "add_argument", "which"):
-            inner = inner._replace(fallback=True).inside(ast.unparse(node)[:80])
+            inner = inner._replace(fallback=True).inside(redacted(ast.unparse(node))[:80])
         for argument in node.args:
             self._expression(argument, inner)
         for keyword in node.keywords:

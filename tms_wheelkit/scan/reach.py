@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from tms_wheelkit.report.model import Finding
+from tms_wheelkit.urls import redacted
 
 Truth = bool | None  # None: it cannot be decided
 _LONGEST_QUOTE = 70
@@ -56,7 +57,7 @@ def maybe(doubt: str) -> Reach:
 
 def undecided(guard: str) -> str:
     """The doubt that a condition leaves."""
-    text = " ".join(guard.split())
+    text = " ".join(redacted(guard).split())
     return f"it depends on `{text[:_LONGEST_QUOTE]}{'...' if len(text) > _LONGEST_QUOTE else ''}`"
 
 

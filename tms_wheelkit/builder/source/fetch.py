@@ -120,6 +120,7 @@ class _Repository:
     @classmethod
     def parse(cls, text: str) -> "_Repository":
         """As pip does. The text is never shown, since a malformed login cannot be told from the rest."""
+        urls.remember_secrets_in(text)
         try:
             parts = urlsplit(text)
             is_sound = parts.scheme in _SCHEMES and parts.port != 0 and text.isprintable()

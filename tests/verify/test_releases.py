@@ -122,6 +122,60 @@ def test_a_wheel_without_kernels_that_stops_opening_the_driver(index, source, lo
     assert regressions(verify("new", "--baseline", "old")) == lost
 
 
+OPENS = "import ctypes\nctypes.CDLL('libcuda.so.1')"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_lost"),
+    [
+        ((OPENS, ""), ("", ""), True),
+        (("from cuda.bindings import driver", ""), ("# ctypes.CDLL('libcuda.so.1')", ""), True),
+        ((OPENS, opening("libcuda.so.1")), (OPENS, ""), True),
+        ((OPENS, ""), (OPENS, ""), False),
+        ((OPENS, ""), ("", opening("libcuda.so.1")), False),
+        (("", opening("libcuda.so.1")), (OPENS, ""), False),
+    ],
+)
+def test_python_that_stops_opening_the_driver(index, before, after, is_lost):
+    def built(folder, version, python, source):
+        return make_wheel(
+            folder, {"demo/__init__.py": python, "demo/_C.so": module(source=source)}, version=version
+        )
+
+    index.add("demo", built(index.folder, "1.0", *before))
+    built("new", "2.0", *after)
+    assert regressions(verify("new", "--baseline", "demo")) == ({("error", "cuda")} if is_lost else set())
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        (["+torch2.10", "+torch2.11"], ["+torch2.11", "+torch2.12"], {("error", "torch2.10")}),
+        (["+pt210cu130"], ["+pt211cu130"], {("error", "torch2.10")}),
+        (["==2.9.1+cu130", ">=2.10,<2.11"], ["==2.10.*"], {("error", "torch2.9")}),
+        (["==2.10.0"], ["==2.11.0"], {("warning", "torch2.10")}),
+        ([">=2.8"], [">=2.11"], {("warning", f"torch2.{minor}") for minor in (8, 9, 10)}),
+        (["+torch2.10", "+torch2.11"], [">=2.10"], set()),
+        (["==2.10.0"], ["==2.10.1+cu130"], set()),
+        (["+torch2.10"], ["+torch2.10", "+torch2.11"], set()),
+    ],
+)
+def test_a_lost_torch_version(index, before, after, expected):
+    for folder, version, builds in (("old", "1.0", before), ("new", "2.0", after)):
+        for number, build in enumerate(builds):
+            label, bounds = (build, "") if build.startswith("+") else ("", build)
+            release(f"{folder}/{number}", version + label, minors=[12], requires=[f"torch{bounds}"])
+    assert regressions(verify("new", "--baseline", "old")) == expected
+
+
+def test_a_torch_version_that_one_python_has_lost(index):
+    for folder, version, minors in (("old", "1.0", [11, 12]), ("new", "2.0", [12])):
+        release(folder, f"{version}+torch2.10", minors=minors)
+        release(folder, f"{version}+torch2.11")
+    assert regressions(verify("new", "--baseline", "old")) == {("error", "torch2.10")}
+    assert not regressions(verify("new", "--baseline", "old", "--python", "3.12"))
+
+
 def test_repair_says_which_wheels_the_flags_left_out(index):
     release("new", "1.0", minors=[12])
     report = call_cli("repair", "new", "--arch", "aarch64", "--format", "json").json()

@@ -1,16 +1,20 @@
-"""Whether a wheel uses CUDA at all, and which release of it."""
+"""Whether a wheel uses CUDA at all, and which releases of it and of torch."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal
 
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from tms_wheelkit.analysis.python_hints import PythonHints
 from tms_wheelkit.analysis.requirements import TOOLKIT, name_of, supplied_majors
 from tms_wheelkit.analysis.target import host_elves
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.coverage import DeviceLibraries, toolkit_of_isa
-from tms_wheelkit.cuda.torch import TORCH, is_torch_library
+from tms_wheelkit.cuda.torch import TORCH, TorchAbi, admits_one_minor, is_torch_library, minor_in_label
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.wheel.inventory import Inventory, Member
 
@@ -49,6 +53,11 @@ def holds_cuda(inventory: Inventory) -> bool:
     return has_device_code(inventory) or any(_calls_cuda(elf) for _, elf in host_elves(inventory))
 
 
+def python_uses_cuda(hints: PythonHints) -> bool:
+    """Return whether a wheel's Python opens the driver, or reaches CUDA through NVIDIA's `cuda` package."""
+    return hints.imports("cuda") or hints.calls_pathfinder or any(map(hints.file_naming, _OPENED_FROM_PYTHON))
+
+
 def reaches_cuda(wheel: WheelAnalysis) -> Literal["yes", "no", "unknown"]:
     """Through a library of its requirements, or from Python. Even a CPU build links torch, so that is no sign."""
     unknown = False
@@ -67,10 +76,7 @@ def reaches_cuda(wheel: WheelAnalysis) -> Literal["yes", "no", "unknown"]:
                 step.outcome == "missing" and bool(wheel.resolved.unread)
             )
     # torch's Python is the same in its CPU builds.
-    hints = wheel.hints
-    if not wheel.is_torch and (
-        hints.imports("cuda") or hints.calls_pathfinder or any(map(hints.file_naming, _OPENED_FROM_PYTHON))
-    ):
+    if not wheel.is_torch and python_uses_cuda(wheel.hints):
         return "yes"
     return "unknown" if unknown else "no"
 
@@ -89,6 +95,15 @@ def built_with(inventory: Inventory) -> tuple[int, int]:
                         version = Version(clause.version.removesuffix(".*"))
                         bounds.append((version.major, version.minor))
     return max([min(bounds, default=(0, 0)), *(toolkit_of_isa(isa).release for isa in isas)])
+
+
+def admitted_torches(version: Version, requires: Sequence[Requirement], abi: TorchAbi | None) -> str | None:
+    """Return the torch releases that a wheel's requirements and label admit: empty for all, None for no torch."""
+    bounds = [each.specifier for each in requires if name_of(each) == TORCH]
+    releases = SpecifierSet(",".join(map(str, bounds)))
+    if (label := minor_in_label(version)) and abi != "stable" and not admits_one_minor(releases):
+        return f"=={label[0]}.{label[1]}.*"
+    return str(releases) if bounds or abi else None
 
 
 def majors_by_ptx(inventory: Inventory) -> set[int | None]:

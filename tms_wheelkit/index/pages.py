@@ -153,7 +153,7 @@ class Pages:
         def files(rows: list[Row]) -> object:
             return group_by_version(name, rows) if name else rows
 
-        safe = [[row[0], urls.redacted(row[1]), *row[2:]] for row in linked]
+        safe: list[Row] = [[row[0], urls.redacted(row[1]), *row[2:]] for row in linked]
         storable = files(safe)
         # The host that a redirect led to may have a login of its own.
         hosts = {urls.absolute(reply.url, "/")} - {urls.absolute(url, "/")}

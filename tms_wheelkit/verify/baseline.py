@@ -10,14 +10,15 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from tms_wheelkit.analysis.cuda_use import device_libraries, holds_cuda
+from tms_wheelkit.analysis.cuda_use import admitted_torches, device_libraries, holds_cuda, python_uses_cuda
 from tms_wheelkit.analysis.options import WheelOptions
+from tms_wheelkit.analysis.python_hints import PythonHints
 from tms_wheelkit.analysis.requirements import is_cuda_requirement, name_of, spelled
-from tms_wheelkit.analysis.target import admitted_pythons, arch_of, platform_tags, python_of
+from tms_wheelkit.analysis.target import admitted_pythons, arch_of, host_elves, platform_tags, python_of
 from tms_wheelkit.analysis.wheel import linked_majors
 from tms_wheelkit.cuda.coverage import toolkit_of_isa
 from tms_wheelkit.cuda.gpus import current_number, describe, known_gpus
-from tms_wheelkit.cuda.torch import TORCH
+from tms_wheelkit.cuda.torch import TORCH, admits_named, minor_in_label, torch_abi
 from tms_wheelkit.cuda.versions import LOWEST_DRIVER
 from tms_wheelkit.errors import InputError, NetworkError
 from tms_wheelkit.index.client import Index
@@ -62,7 +63,9 @@ class Shipped:
     arches: tuple[Arch, ...]
     pythons: tuple[PythonVersion, ...]
     glibc: Glibc | None
-    uses_cuda: bool
+    holds_cuda: bool
+    python_uses_cuda: bool
+    torch: str | None  # the releases that it admits: empty for all, None if it needs no torch
     majors: frozenset[int]
     gpus: Mapping[
         int, tuple[str, tuple[int, ...]]
@@ -82,6 +85,9 @@ class Shipped:
         for member in inventory.members:
             name = _VARYING.sub("*", member.name)
             files[name] = files.get(name, 0) + member.compressed_size
+        platform = Platform(arch or "x86_64", python_of(inventory))
+        requires = [each for each in inventory.metadata.requires if applies(each, platform)]
+        abi = None if inventory.name == TORCH else torch_abi(elf for _, elf in host_elves(inventory))
         return cls(
             label,
             inventory.name,
@@ -90,6 +96,8 @@ class Shipped:
             tuple(admitted_pythons(inventory)),
             promised_glibc(platform_tags(inventory)),
             holds_cuda(inventory),
+            python_uses_cuda(PythonHints(inventory)),
+            admitted_torches(inventory.version, requires, abi),
             frozenset(linked_majors(inventory)),
             {
                 sm: (c.support, toolkit_of_isa(c.ptx_isa).release if c.ptx_isa else ())
@@ -102,6 +110,11 @@ class Shipped:
             frozenset(map(canonicalize_name, inventory.metadata.extras)),
             inventory.metadata.requires_python,
         )
+
+    def takes_torch(self, minor: str) -> bool:
+        """Return whether some release of a minor version will do, be it a pinned nightly or local one."""
+        is_pinned_to_it = re.search(rf"=={re.escape(minor)}\b", self.torch or "")
+        return bool(is_pinned_to_it) or admits_named([Requirement(f"{TORCH}{self.torch or ''}")], minor)
 
 
 def compare_with_baseline(new: Sequence[Shipped], settings: Settings, index: Index) -> Report:
@@ -160,6 +173,16 @@ def _read(argument: str, new: Sequence[Shipped], settings: Settings, index: Inde
         yield Shipped.of(read_published(file, index, settings.jobs), file.filename)
 
 
+def _torch_minors(wheels: Sequence[Shipped]) -> set[str]:
+    """Return each version up to the wheels' newest bound, from the one before their oldest."""
+    bounds = re.findall(r"[<=>](\d{1,2})\.(\d{1,2})", " ".join(wheel.torch or "" for wheel in wheels))
+    minors: set[str] = set()
+    for major in {major for major, _ in bounds}:
+        named = [int(minor) for each, minor in bounds if each == major]
+        minors.update(f"{major}.{minor}" for minor in range(max(min(named) - 1, 0), max(named) + 1))
+    return minors
+
+
 class _Comparison:
     """Of two releases of one project."""
 
@@ -175,6 +198,7 @@ class _Comparison:
             old, new = ([wheel for wheel in each if arch in wheel.arches] for each in (self._old, self._new))
             if old and new:
                 yield from self._pythons(arch, old, new)
+                yield from self._torches(arch, old, new)
                 yield from self._wheels(arch, old, new)
             elif old or new:
                 yield self._row(arch, "wheels", str(len(old)), str(len(new)))
@@ -200,6 +224,25 @@ class _Comparison:
                 message = f"{self._was} has an {arch} wheel for Python {python}, and this release has none"
                 yield self._lost("error" if python in known_pythons() else "warning", str(python), message)
 
+    def _torches(self, arch: Arch, old: Sequence[Shipped], new: Sequence[Shipped]) -> Iterator[Outcome]:
+        minors = _torch_minors([*old, *new])
+        lost = set()
+        for before in (wheel for wheel in old if wheel.torch is not None):
+            for python in set(before.pythons).intersection(self._flags.python or before.pythons):
+                heirs = [wheel for wheel in new if python in wheel.pythons]
+                heirs = [wheel for wheel in heirs if wheel.majors == before.majors] or heirs
+                for minor in filter(before.takes_torch, minors):
+                    if heirs and not any(wheel.takes_torch(minor) for wheel in heirs):
+                        lost.add(minor)
+        # A project that has one build at a time moves on with torch, as its users expect.
+        has_builds = len({wheel.torch for wheel in old}) > 1 or any(minor_in_label(w.version) for w in old)
+        for minor in sorted(lost, key=Version):
+            yield self._row(arch, f"torch {minor}", "supported", "lost")
+            message = (
+                f"{self._was} has an {arch} wheel for torch {minor} that nothing in this release replaces"
+            )
+            yield self._lost("error" if has_builds else "warning", f"torch{minor}", message)
+
     def _wheels(self, arch: Arch, old: Sequence[Shipped], new: Sequence[Shipped]) -> Iterator[Outcome]:
         """Each old wheel against those that its users get now. One pair of each kind stands for the sizes."""
         sized = set()
@@ -221,7 +264,11 @@ class _Comparison:
     def _gpus(self, arch: Arch, target: str, old: Shipped, new: Shipped) -> Iterator[Outcome]:
         named = {current_number(gpu.sm) for gpu in self._options.gpu}
         # With no device code it has no GPU to lose: its kernels are NVIDIA's, or made at run time.
-        if old.uses_cuda and not (old.gpus or new.uses_cuda):
+        if old.holds_cuda:  # Python that was there before does not make up for the binaries
+            is_lost = old.python_uses_cuda or not new.python_uses_cuda
+        else:
+            is_lost = old.python_uses_cuda and not new.python_uses_cuda
+        if is_lost and not (old.gpus or new.holds_cuda):
             yield self._row(target, "CUDA", "used", "not used")
             message = f"the wheel neither links nor opens CUDA, as {self._was} did"
             yield self._lost("error", "cuda", message, new)

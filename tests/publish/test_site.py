@@ -321,3 +321,41 @@ def test_names_stay_text(tmp_path, site):
     odd = odd.rename(tmp_path / f"demo-1.0-py3{mark}-none-any.whl")
     assert "does not have a wheel's file name" in refused(site, odd)
     assert "cannot list" in refused(site, odd.rename(tmp_path / "demo-1.0-py3-none-any\x1b[2J.whl"))
+
+
+@pytest.mark.parametrize("place", ["private", "old", "cu130-old", "cuda", "torch", "custom/torch2.11"])
+def test_a_directory_that_no_build_writes_is_published_only_by_name(tmp_path, site, place):
+    public = wheel(tmp_path / "in/cu130/torch2.11.1")
+    private = wheel(tmp_path / "in" / place, name="internal")
+    assert f"Leaving out {private}" in call_cli("index", tmp_path / "in", "-o", site).stderr
+    assert linked_files(site) == {public.name}
+    publish(site, private.parent)
+    assert linked_files(site) == {public.name, private.name}
+
+
+@pytest.mark.parametrize("lost", [{"version": "2.0"}, {"version": "2.0+cu130"}, {"name": "other"}])
+@pytest.mark.parametrize("hosted", [(), ("--base-url", RELEASES)])
+def test_an_older_list_takes_no_wheel_off_a_page(tmp_path, site, lost, hosted):
+    publish(site, wheel(tmp_path), *hosted)
+    older = (site / STATE).read_bytes()
+    publish(site, second := wheel(tmp_path, **lost), *hosted)
+    whole = contents(site)
+    (site / STATE).write_bytes(older)
+    assert second.name in refused(site, wheel(tmp_path, "3.0"), *hosted)
+    assert second.name in refused(site, wheel(tmp_path / "again", origin="rebuilt", **lost), *hosted)
+    publish(site, second, *hosted)
+    assert contents(site) == whole
+
+
+def test_pages_outlast_the_loss_of_both_the_list_and_the_front_page(tmp_path, site):
+    publish(site, first := wheel(tmp_path))
+    (site / STATE).unlink()
+    (site / "index.html").unlink()
+    assert first.name in refused(site, wheel(tmp_path, "2.0"))
+
+
+def test_another_site_or_page_inside_the_site_is_not_taken_for_its_own(tmp_path, site):
+    publish(site / "nightly", wheel(tmp_path, "0.1"))
+    (site / "docs/old").mkdir(parents=True)
+    (site / "docs/old/index.html").write_text('<a href="demo-0.2-py3-none-any.whl">old</a>')
+    publish(site, wheel(tmp_path))

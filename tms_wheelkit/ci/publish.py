@@ -13,8 +13,7 @@ from tms_wheelkit.ci import github
 from tms_wheelkit.ci.release import check_fit_for_assets
 from tms_wheelkit.errors import InputError, SettingsError
 from tms_wheelkit.files import sha256_of
-from tms_wheelkit.publish.run import index_wheels
-from tms_wheelkit.verify.inputs import wheels_in
+from tms_wheelkit.publish.run import index_wheels, wheels_to_publish
 
 # Below the top, which may have the project's manual.
 _SITE_FOLDER = "whl"
@@ -24,7 +23,7 @@ def publish_on_github(named: Sequence[Path]) -> str:
     """For the tag that the job runs on. Return the address of the index."""
     if not (tag := github.pushed_tag()):
         raise SettingsError("publish needs a tag", fix="give its job the condition github.ref_type == 'tag'")
-    if not (wheels := [wheel for path in named for wheel in wheels_in(path)]):
+    if not (wheels := [wheel for path in named for wheel in wheels_to_publish(path)]):
         raise InputError("no wheel was named", fix="name their directory in wheels")
     check_fit_for_assets(wheels)
     release = github.release_of(tag)

@@ -8,25 +8,18 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from tms_wheelkit.analysis.cuda_use import built_with
+from tms_wheelkit.analysis.cuda_use import admitted_torches, built_with
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.analysis.target import arch_of, host_elves, python_of
-from tms_wheelkit.cuda.torch import (
-    TORCH,
-    TorchAbi,
-    admits_one_minor,
-    cuda_of_release,
-    minor_in_label,
-    torch_abi,
-)
+from tms_wheelkit.cuda.torch import TORCH, cuda_of_release, torch_abi
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.index.selection import applies
+from tms_wheelkit.publish.installable import check_installable
 from tms_wheelkit.publish.state import Listed, check_readable
 from tms_wheelkit.verify.report import summarize
 from tms_wheelkit.wheel.inventory import Inventory
@@ -45,7 +38,7 @@ class Incoming(NamedTuple):
 def read_incoming(path: Path, base_url: str | None, options: WheelOptions) -> Incoming:
     inventory = read_wheel(path)
     _check_names(inventory)
-    _check_archive(inventory)
+    check_installable(inventory)
     summary = summarize(inventory, options)
     platform = Platform(arch_of(inventory) or "x86_64", python_of(inventory))
     requires = [each for each in inventory.metadata.requires if applies(each, platform)]
@@ -59,7 +52,7 @@ def read_incoming(path: Path, base_url: str | None, options: WheelOptions) -> In
         requires_python=inventory.metadata.requires_python,
         requires=tuple(sorted(set(map(name_of, requires)))),
         cuda=_cuda(inventory, requires, summary.cuda),
-        torch=_torch(inventory.version, requires, abi),
+        torch=admitted_torches(inventory.version, requires, abi),
         torch_abi=abi,
         gpus={int(gpu.removeprefix("sm_")): support for gpu, support in summary.gpus.items()},
     )
@@ -90,14 +83,6 @@ def _check_names(inventory: Inventory) -> None:
         )
 
 
-def _check_archive(inventory: Inventory) -> None:
-    """Only what stops every installer. The rest is for verify, where a finding can be set aside."""
-    damaged = {member.name for member in inventory.members if not member.sha256}
-    for defect in inventory.defects:
-        if defect.fatal and defect.file and (defect.file in damaged or defect.file.endswith(".dist-info")):
-            raise InputError(f"{inventory.path}: {defect.file} {defect.message}", fix=defect.fix)
-
-
 def _cuda(inventory: Inventory, requires: Sequence[Requirement], linked: Sequence[str]) -> tuple[str, ...]:
     """Each major that it links, with its minor where the label, a requirement or the PTX tells that."""
     named = cuda_of_release(inventory.version, requires)
@@ -105,11 +90,3 @@ def _cuda(inventory: Inventory, requires: Sequence[Requirement], linked: Sequenc
     if not linked:
         return (f"{major}.{minor}",) if major else ()
     return tuple(f"{major}.{minor}" if each == str(major) else each for each in linked)
-
-
-def _torch(version: Version, requires: Sequence[Requirement], abi: TorchAbi | None) -> str | None:
-    bounds = [each.specifier for each in requires if name_of(each) == TORCH]
-    releases = SpecifierSet(",".join(map(str, bounds)))
-    if (label := minor_in_label(version)) and abi != "stable" and not admits_one_minor(releases):
-        return f"=={label[0]}.{label[1]}.*"
-    return str(releases) if bounds or abi else None

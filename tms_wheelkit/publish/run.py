@@ -1,10 +1,11 @@
 """The steps of `index`: find the wheels, read them all, and only then change the site."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
-from tms_wheelkit import urls
+from tms_wheelkit import progress, urls
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.errors import InputError, SettingsError
 from tms_wheelkit.files import check_output_folder
@@ -15,6 +16,8 @@ from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.verify.inputs import REJECTED, wheels_in
 
 _NAME_WHEELS = "name a wheel, or a directory of wheels"
+# Where a build for several CUDA or torch versions puts its wheels, from its output directory.
+_BUILT_FOLDER = re.compile(r"\.|cu\d{3,4}|(cu\d{3,4}/)?torch\d+(\.\d+){1,2}")
 
 
 def index_wheels(named: Iterable[Path], site: Path, base_url: str | None = None) -> list[Outcome]:
@@ -22,7 +25,9 @@ def index_wheels(named: Iterable[Path], site: Path, base_url: str | None = None)
     base_url = None if base_url is None else _folder_url(base_url)
     check_output_folder(site)
     options = WheelOptions.of(Settings())
-    found = {wheel.parent.resolve() / wheel.name: wheel for path in named for wheel in _wheels(path)}
+    found = {
+        wheel.parent.resolve() / wheel.name: wheel for path in named for wheel in wheels_to_publish(path)
+    }
     incoming, errors = [], []
     for path in sorted(found.values(), key=lambda path: (path.name, path)):
         try:
@@ -33,12 +38,18 @@ def index_wheels(named: Iterable[Path], site: Path, base_url: str | None = None)
     return add_to_site(site, incoming)
 
 
-def _wheels(path: Path) -> list[Path]:
+def wheels_to_publish(path: Path) -> list[Path]:
+    """Return the wheel that is named, or those of a directory and of the subdirectories that a build writes."""
     try:
         found = wheels_in(path)
     except InputError as error:
         raise InputError(error.message, fix=_NAME_WHEELS) from None
-    wheels = [wheel for wheel in found if path in (wheel, wheel.parent) or wheel.parent.name != DEBUG_FOLDER]
+    wheels = []
+    for wheel in found:
+        if wheel == path or _BUILT_FOLDER.fullmatch(wheel.parent.relative_to(path).as_posix()):
+            wheels.append(wheel)
+        elif wheel.parent.name != DEBUG_FOLDER:
+            progress.step(f"Leaving out {wheel}: no build writes that directory, so name it to publish it")
     if not wheels:
         raise InputError(f"there is no wheel in {path}", fix=_NAME_WHEELS)
     if rejected := next((wheel for wheel in wheels if wheel.absolute().parent.name == REJECTED), None):

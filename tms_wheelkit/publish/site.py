@@ -14,6 +14,7 @@ from typing import NamedTuple
 from tms_wheelkit import cache
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.files import remove_tree, sha256_of
+from tms_wheelkit.index.pages import parse_page
 from tms_wheelkit.publish.facts import Incoming
 from tms_wheelkit.publish.front_page import front_page
 from tms_wheelkit.publish.pages import GENERATOR, PAGE, installer_pages
@@ -47,6 +48,7 @@ def add_to_site(site: Path, incoming: Sequence[Incoming]) -> list[Outcome]:
         published = read_state(site)
         outcomes = _outcomes(published, incoming)
         wheels = in_order([*published, *(each.listed for each in outcomes if each.is_new)])
+        _check_none_is_dropped(site, wheels)
         pages = installer_pages(wheels) | {PAGE: front_page(wheels)}
         for name in pages:
             _check_place(site, name)
@@ -81,6 +83,23 @@ def _outcomes(published: Iterable[Listed], incoming: Iterable[Incoming]) -> list
             errors.append(InputError(message, fix="give the new wheel another version, or leave it out"))
     refuse(errors)
     return outcomes
+
+
+def _check_none_is_dropped(site: Path, wheels: Iterable[Listed]) -> None:
+    """Refuse a list that lacks a wheel which a page has, as after a merge or a restore from an older copy."""
+    hashes = {wheel.file: wheel.sha256 for wheel in wheels}
+    errors = []
+    for page in sorted(site.glob(f"*/*/{PAGE}")):
+        text = page.read_bytes() if page.is_file() else b""
+        if GENERATOR.encode() not in text:
+            continue
+        for file, _, sha256, *_ in parse_page(text, page.absolute().as_uri(), "text/html"):
+            if file.endswith(".whl") and hashes.get(file) != sha256:
+                message = f"{page} has {file}, which {STATE_FILE} lacks or lists with other bytes"
+                errors.append(
+                    InputError(message, fix="name the published wheel too, or restore the newest list")
+                )
+    refuse(errors)
 
 
 def _check_page(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Faults that show only on the user's machine, checked by uv, the loader and the interpreter."""
 
+import itertools
 import shutil
 import subprocess
 import sys
@@ -7,11 +8,13 @@ import sys
 import pytest
 
 from tests.support.binaries import library, module, program
+from tests.support.cli import call_cli
 from tests.support.installing import install, resolves
 from tests.support.verifying import calling, defining, elf_in, local_index, repair, repaired_twice, verify
 from tests.support.wheels import make_wheel, members_of, with_modes
 from tms_wheelkit import Settings, repair_wheel
 from tms_wheelkit.platforms import host_arch
+from tms_wheelkit.wheel.read import read_wheel
 
 ARCH = host_arch()
 TAG = f"py3-none-manylinux_2_28_{ARCH}"
@@ -78,6 +81,81 @@ def test_libgomp_is_copied_in_unless_torch_brings_it(tmp_path, line, is_copied):
     wheel = make_wheel(tmp_path, files, tag=TAG, requires=[line], headers=["Provides-Extra: gpu"])
     loaded = mapped(repaired_twice(wheel, **local_index(tmp_path))[1], tmp_path)
     assert ("demo.libs/libgomp" in loaded, f"torch/lib/{GOMP}" in loaded) == (is_copied, not is_copied)
+
+
+def with_torch(tmp_path, init, needs, libraries=(), **options):
+    """A wheel, and the settings that give it a torch with libgomp and a --lib-dir."""
+    torch = {f"torch/lib/{name}": library(name, arch=ARCH) for name in (GOMP, "libc10.so")}
+    torch["torch/lib/libtorch.so"] = library("libtorch.so", needs=[GOMP], runpath="$ORIGIN", arch=ARCH)
+    torch["torch/__init__.py"] = "import ctypes\nctypes.CDLL(__path__[0] + '/lib/libtorch.so')"
+    make_wheel(tmp_path / "index", torch, name="torch", version="2.11.0", tag=TAG)
+    (libs := tmp_path / "libs").mkdir()
+    for name, wanted in {GOMP: [], **dict(libraries)}.items():
+        shutil.copy(library(name, needs=wanted, arch=ARCH), libs / name)
+    files = {"demo/__init__.py": init, "demo/other.py": "", "demo/_C.so": module(needs=needs, arch=ARCH)}
+    return make_wheel(tmp_path, files, tag=TAG, **options), {"lib_dir": libs, **local_index(tmp_path)}
+
+
+def torch_lines(wheel):
+    return [str(line) for line in read_wheel(wheel).metadata.requires if not line.marker]
+
+
+@pytest.mark.parametrize(
+    ("init", "requires", "is_required"),
+    [
+        ("import torch", [], True),
+        ("from torch.nn import Module", ['torch; extra == "all"'], True),
+        ("try:\n    import torch\nexcept ImportError:\n    pass", [], False),
+        ("def to_torch():\n    import torch", ['torch; extra == "gpu"'], False),
+    ],
+)
+@pytest.mark.parametrize("needed", [GOMP, "libhelper.so"])
+def test_a_wheel_that_imports_torch_gets_no_second_openmp(tmp_path, init, requires, is_required, needed):
+    extras = ["Provides-Extra: gpu", "Provides-Extra: all"]
+    wheel, settings = with_torch(
+        tmp_path, init, [needed], {"libhelper.so": [GOMP]}, requires=requires, headers=extras
+    )
+    report, repaired = repaired_twice(wheel, **settings)
+    assert report.ok and torch_lines(repaired) == ["torch"] * is_required
+    assert mapped(repaired, tmp_path)
+    site = install(next((tmp_path / "index").iterdir()), tmp_path / "site", links=tmp_path / "index")
+    for steps in itertools.permutations(["import torch", "ctypes.CDLL('demo/_C.so')"]):
+        code = "; ".join(["import ctypes", *steps, "print(open('/proc/self/maps').read())"])
+        maps = subprocess.check_output([sys.executable, "-S", "-c", code], cwd=site, text=True)
+        assert len({word for word in maps.split() if "libgomp" in word}) == 1
+
+
+def test_without_torch_a_copy_of_openmp_is_private(tmp_path):
+    wheel, settings = with_torch(tmp_path, "import torchless", [GOMP])
+    repaired = repaired_twice(wheel, **settings)[1]
+    assert not torch_lines(repaired) and "demo.libs/libgomp-" in mapped(repaired, tmp_path)
+
+
+@pytest.mark.parametrize(("init", "is_refused"), [("import torch", True), ("", False)])
+def test_another_make_of_openmp_is_not_copied_in_beside_torch(tmp_path, init, is_refused):
+    wheel, settings = with_torch(tmp_path, init, ["libomp.so"], {"libomp.so": []})
+    result = call_cli(
+        "repair", wheel, "--lib-dir", settings["lib_dir"], "--no-index", "--find-links", tmp_path / "index",
+        "-o", tmp_path / "out",
+    )  # fmt: skip
+    assert ("second OpenMP" in result.stderr, result.returncode) == (is_refused, 2 * is_refused)
+
+
+@pytest.mark.parametrize(
+    ("init", "version", "expected"),
+    [
+        ("from . import _C", "1.0", ["torch"]),
+        ("from . import _C", "1.0+torch2.11", ["torch<2.12,>=2.11"]),
+        ("from . import other", "1.0", []),
+    ],
+)
+def test_torch_that_only_a_copied_library_links_is_required(tmp_path, init, version, expected):
+    libraries = {"libhelper.so": ["libdeep.so"], "libdeep.so": ["libc10.so"]}
+    wheel, settings = with_torch(tmp_path, init, [GOMP, "libhelper.so"], libraries, version=version)
+    repaired = repair(wheel, **settings)[1]
+    assert torch_lines(repaired) == expected
+    if expected:
+        assert f"torch/lib/{GOMP}" in mapped(repaired_twice(wheel, **settings)[1], tmp_path)
 
 
 def test_libpython_is_dropped_from_modules_and_their_libraries_only(tmp_path):

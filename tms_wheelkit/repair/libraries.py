@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 from tms_wheelkit.analysis.bundled_libraries import (
     GOMP,
     bundled_drivers,
@@ -22,14 +24,14 @@ from tms_wheelkit.analysis.bundled_libraries import (
 from tms_wheelkit.analysis.requirements import NO_EXTRA, ResolvedRequirements
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
-from tms_wheelkit.cuda.torch import is_torch_library
+from tms_wheelkit.cuda.torch import TORCH, is_torch_library
 from tms_wheelkit.elf.facts import Elf, ElfEdit, is_module
 from tms_wheelkit.elf.read import read_elf
-from tms_wheelkit.errors import SettingsError
+from tms_wheelkit.errors import InputError, SettingsError
 from tms_wheelkit.files import sha256_of
 from tms_wheelkit.loader.manylinux import system_libraries
 from tms_wheelkit.loader.model import expand
-from tms_wheelkit.loader.runtimes import belongs_to_the_machine
+from tms_wheelkit.loader.runtimes import belongs_to_the_machine, is_openmp
 from tms_wheelkit.loader.tree import File
 from tms_wheelkit.repair.draft import Draft, Library
 from tms_wheelkit.report.words import human_size
@@ -172,7 +174,16 @@ def _mentioned(draft: Draft, copies: list[Member]) -> set[str]:
     return mentioned
 
 
-def copy_in(draft: Draft, resolved: ResolvedRequirements) -> None:
+def files_with_copies(wheel: WheelAnalysis) -> dict[File, Elf]:
+    """Return the wheel's files and those that they take from --lib-dir, but for OpenMP, which torch may bring."""
+    trial = Draft.of(wheel)
+    fix_needed_names(trial)
+    if wheel.options.lib_dir:
+        copy_in(trial, wheel.resolved, with_openmp=False)
+    return trial.own
+
+
+def copy_in(draft: Draft, resolved: ResolvedRequirements, *, with_openmp: bool = True) -> None:
     """Copies get hashed sonames, so that another wheel's copy of another version is never loaded in their place."""
     wheel = draft.wheel
     tried: set[str] = set()
@@ -181,10 +192,13 @@ def copy_in(draft: Draft, resolved: ResolvedRequirements) -> None:
     while names := sorted(draft.outside_needs.keys() - tried):
         for name in names:
             tried.add(name)
+            if is_openmp(name) and not with_openmp:
+                continue
             if _is_ours_to_copy(draft, name, resolved) and (found := _find(wheel, name)):
                 source, elf = found
                 if source not in by_source:
-                    by_source[source] = _add(draft, name, source, elf)
+                    is_shared = is_openmp(name) and _shares_openmp(draft, name, resolved)
+                    by_source[source] = _add(draft, name, source, elf, keep_name=is_shared)
                 copied[name] = by_source[source]
         if copied:
             fix_needed_names(draft)  # those of the new copies
@@ -192,16 +206,38 @@ def copy_in(draft: Draft, resolved: ResolvedRequirements) -> None:
             draft.relink(name, hashed)
 
 
-def _add(draft: Draft, name: str, source: Path, elf: Elf) -> str:
+def _shares_openmp(draft: Draft, name: str, resolved: ResolvedRequirements) -> bool:
+    """Return whether a copy must keep its soname, so that the loader takes either it or torch's, and never both.
+
+    Raises InputError for a runtime of another make than that of a torch which is always there.
+    """
+    wheel = draft.wheel
+    if name != GOMP:
+        if any(each.name == TORCH for each, _ in resolved.shipping(GOMP, NO_EXTRA)):
+            raise InputError(
+                f"{wheel.inventory.path.name} needs {name}, which would be a second OpenMP beside torch's",
+                fix=f"build it with gcc's -fopenmp, or pass --exclude {name} if users bring it",
+            )
+        return False
+    if wheel.is_torch or not (wheel.uses_torch or wheel.hints.imports(TORCH)):
+        return False
+    # torch's may be loaded first, and must then do for the wheel's files too.
+    versions = {each for user in draft.outside_needs[name] for each in user.elf.version_needs.get(name, ())}
+    shipped = resolved.shipping(name) or wheel.resolve([Requirement(TORCH)], ()).shipping(name)
+    theirs = (wheel.library(distribution, path) for distribution, path in shipped)
+    return all(versions <= elf.versions for elf in theirs if elf)
+
+
+def _add(draft: Draft, name: str, source: Path, elf: Elf, *, keep_name: bool) -> str:
     """Returns the copy's name."""
     stem, _, version = name.partition(".so")
-    hashed = f"{stem}-{sha256_of(source)[:8]}.so{version}"
-    member = f"{draft.wheel.inventory.name.replace('-', '_')}.libs/{hashed}"
+    soname = name if keep_name else f"{stem}-{sha256_of(source)[:8]}.so{version}"
+    member = f"{draft.wheel.inventory.name.replace('-', '_')}.libs/{soname}"
     # Its search path speaks of the place that it came from.
-    edit = ElfEdit(soname=hashed, search_path=() if elf.search_path else None)
+    edit = ElfEdit(soname=soname, search_path=() if elf.search_path else None)
     draft.libraries[member] = Library(member, member, elf, source, edit)
     draft.note("add", member, f"copied in for {name} ({human_size(source.stat().st_size)})")
-    return hashed
+    return soname
 
 
 def _is_ours_to_copy(draft: Draft, name: str, resolved: ResolvedRequirements) -> bool:

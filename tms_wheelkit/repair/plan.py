@@ -20,6 +20,7 @@ from tms_wheelkit.repair.draft import Draft, Library, Requires
 from tms_wheelkit.repair.libraries import (
     copy_in,
     drop_duplicates,
+    files_with_copies,
     fix_needed_names,
     unbundle,
     unlink_libpython,
@@ -57,11 +58,12 @@ def plan_contents(wheel: WheelAnalysis) -> tuple[Draft, Requires]:
     draft = Draft.of(wheel)
     # Which torch it will require decides what can be unbundled.
     with_torch = Requires(list(wheel.inventory.metadata.requires), list(wheel.inventory.metadata.extras))
-    require_torch(wheel, with_torch)
+    files = files_with_copies(wheel)
+    require_torch(wheel, with_torch, files)
     unbundle(draft, with_torch.resolved(wheel))
     drop_duplicates(draft)
     fix_needed_names(draft)
-    requires = corrected(draft)
+    requires = corrected(draft, files)
     use_torchs_openmp(draft, requires.resolved(wheel))
     copy_in(draft, requires.resolved(wheel))
     unlink_libpython(draft)

@@ -1,6 +1,6 @@
 """The wheel's Requires-Dist: fix the author's lines that cannot work, and add what its files link."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -17,7 +17,9 @@ from tms_wheelkit.analysis.requirements import (
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.catalogue import Package
+from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.index.selection import applies
+from tms_wheelkit.loader.tree import File
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.repair import markers
 from tms_wheelkit.repair.draft import Draft, Requires, reworded
@@ -32,7 +34,7 @@ from tms_wheelkit.repair.nvidia_packages import (
 from tms_wheelkit.repair.torch_requirement import require_torch
 
 
-def corrected(draft: Draft) -> Requires:
+def corrected(draft: Draft, files: Mapping[File, Elf]) -> Requires:
     """The author's lines, fixed, and torch's if it is linked: torch decides what else is needed."""
     metadata = draft.wheel.inventory.metadata
     requires = Requires(list(metadata.requires), list(metadata.extras))
@@ -43,7 +45,7 @@ def corrected(draft: Draft) -> Requires:
     while hidden := _wrongly_hidden(draft, requires, _majors(needs)):
         for line in hidden:
             requires.replace(line, markers.widened(line, draft.wheel.platform))
-    require_torch(draft.wheel, requires)
+    require_torch(draft.wheel, requires, files)
     bound_numpy(draft.wheel, requires)
     return requires
 

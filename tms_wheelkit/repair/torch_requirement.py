@@ -1,13 +1,13 @@
 """Whether a wheel that links torch must require it, and which releases."""
 
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from tms_wheelkit.analysis.bundled_libraries import release_of
+from tms_wheelkit.analysis.bundled_libraries import GOMP, release_of
 from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda.torch import (
@@ -18,45 +18,76 @@ from tms_wheelkit.cuda.torch import (
     minor_in_label,
     torch_abi,
 )
+from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.index.libraries import library_facts
 from tms_wheelkit.index.selection import applies, choices, is_pinned
+from tms_wheelkit.loader.runtimes import is_openmp
+from tms_wheelkit.loader.tree import File
 from tms_wheelkit.repair import sbom
 from tms_wheelkit.repair.draft import Requires, reworded
-from tms_wheelkit.repair.main_path import is_optional
+from tms_wheelkit.repair.main_path import imported_with, is_optional
 
 _PATCHES = range(10)
 
 
-def require_torch(wheel: WheelAnalysis, requires: Requires) -> None:
-    """Bound the lines that there are, also in extras. Add one only if the wheel is of no use without torch."""
-    users = [
-        file
-        for file, elf in wheel.own.items()
-        if any(is_torch_library(posixpath.basename(name)) for name in elf.needed)
-    ]
-    if (
-        not users
-        or wheel.is_torch
-        or all(map(wheel.is_excluded, filter(is_torch_library, wheel.needed_names)))
-    ):
+def require_torch(wheel: WheelAnalysis, requires: Requires, files: Mapping[File, Elf]) -> None:
+    """Bound the lines that there are, also in extras. Add one only if the wheel is of no use without torch.
+
+    `files` are the wheel's own, and those that will be copied in.
+    """
+    if wheel.is_torch:
         return
+    needed = {posixpath.basename(name) for elf in files.values() for name in elf.needed}
+    if not all(map(wheel.is_excluded, filter(is_torch_library, needed))):
+        _require_for_linking(wheel, requires, files)
+    lacked = [name for name in needed if name not in wheel.own_by_name and not wheel.is_excluded(name)]
+    if any(map(is_openmp, lacked)):
+        _require_for_openmp(wheel, requires, _users(wheel, files, is_openmp))
+
+
+def _require_for_openmp(wheel: WheelAnalysis, requires: Requires, users: list[File]) -> None:
+    """Declare the torch that the wheel imports anyway, so that its OpenMP can serve."""
+    is_named = any(name_of(line) == TORCH and applies(line, wheel.platform) for line in requires.lines)
+    if is_named or wheel.resolved.always_installs(TORCH):
+        return
+    imported = {module.partition("/")[0] for module in imported_with(wheel, users)}
+    if TORCH in imported and wheel.resolve([Requirement(TORCH)], ()).shipping(GOMP):
+        requires.lines.append(Requirement(TORCH))
+
+
+def _users(wheel: WheelAnalysis, files: Mapping[File, Elf], is_meant: Callable[[str], bool]) -> list[File]:
+    """Return the wheel's own files that link such a library, themselves or through others."""
+    found = new = {file for file, elf in files.items() if any(map(is_meant, elf.needed))}
+    while new:
+        names = {file.name for file in new}
+        new = {file for file, elf in files.items() if not names.isdisjoint(elf.needed)} - found
+        found = found | new
+    labels = {file.label for file in found}
+    return [file for file in wheel.own if file.label in labels]
+
+
+def _require_for_linking(wheel: WheelAnalysis, requires: Requires, files: Mapping[File, Elf]) -> None:
     lines = [r for r in requires.lines if name_of(r) == TORCH and applies(r, wheel.platform, requires.extras)]
     for line in lines:
         if not line.url:
-            requires.replace(line, reworded(line, _releases(wheel, line.specifier)))
+            requires.replace(line, reworded(line, _releases(wheel, files, line.specifier)))
     if any(applies(line, wheel.platform) for line in lines):
         return
     if wheel.resolved.always_installs(TORCH):
-        if releases := _releases(wheel, SpecifierSet()):
+        if releases := _releases(wheel, files, SpecifierSet()):
             requires.lines.append(Requirement(f"{TORCH}{releases}"))
-    elif not lines and not is_optional(wheel, TORCH, users):
-        requires.lines.append(Requirement(f"{TORCH}{_releases(wheel, SpecifierSet())}"))
+    elif not lines and not is_optional(wheel, TORCH, _users(wheel, files, is_torch_library)):
+        requires.lines.append(Requirement(f"{TORCH}{_releases(wheel, files, SpecifierSet())}"))
 
 
-def _releases(wheel: WheelAnalysis, authors: SpecifierSet) -> SpecifierSet:
+def _releases(wheel: WheelAnalysis, files: Mapping[File, Elf], authors: SpecifierSet) -> SpecifierSet:
     """The author's, unless something tells which torch the wheel was built against."""
-    is_stable = torch_abi(wheel.own.values()) == "stable"
-    built = _recorded(wheel) or _labelled(wheel, authors) or _by_symbols(wheel, authors, is_stable=is_stable)
+    is_stable = torch_abi(files.values()) == "stable"
+    built = (
+        _recorded(wheel)
+        or _labelled(wheel, authors)
+        or _by_symbols(wheel, files, authors, is_stable=is_stable)
+    )
     if not built:
         return authors
     oldest, newest = built[0], built[-1]
@@ -90,14 +121,16 @@ def _start_of(minor: tuple[int, ...], authors: SpecifierSet) -> list[Version]:
     return list(authors.filter(releases))[:1]
 
 
-def _by_symbols(wheel: WheelAnalysis, authors: SpecifierSet, *, is_stable: bool) -> list[Version]:
+def _by_symbols(
+    wheel: WheelAnalysis, files: Mapping[File, Elf], authors: SpecifierSet, *, is_stable: bool
+) -> list[Version]:
     """With --deep: the one minor release that has its C++ symbols, or the first that has its stable ones."""
-    wanted = _torch_symbols(wheel) if wheel.options.deep else set()
+    wanted = _torch_symbols(files) if wheel.options.deep else set()
     if not wanted:
         return []
-    files = choices(wheel.index.listing(TORCH), authors, wheel.platform, wheels_only=True)
+    offered = choices(wheel.index.listing(TORCH), authors, wheel.platform, wheels_only=True)
     minors = {
-        file.version.release[:2]: file.version for file in reversed(list(files)) if not file.version.local
+        file.version.release[:2]: file.version for file in reversed(list(offered)) if not file.version.local
     }
     if len(minors) < 2:
         return []
@@ -113,8 +146,8 @@ def _by_symbols(wheel: WheelAnalysis, authors: SpecifierSet, *, is_stable: bool)
     return _start_of(fitting[0].release[:2], authors) if fitting else []
 
 
-def _torch_symbols(wheel: WheelAnalysis) -> set[str]:
-    tables = [elf.symbols for elf in wheel.own.values() if elf.symbols]
+def _torch_symbols(files: Mapping[File, Elf]) -> set[str]:
+    tables = [elf.symbols for elf in files.values() if elf.symbols]
     names = {each.name for table in tables for each in table.imports if not each.weak}
     torchs = {name for name in names if is_cxx_symbol(name) or name.startswith(("aoti_torch_", "torch_"))}
     return torchs.difference(*(table.exports for table in tables))

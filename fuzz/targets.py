@@ -19,7 +19,7 @@ from tms_wheelkit.builder.diagnose.log import first_error
 from tms_wheelkit.builder.source.gpu_switches import likely_switches
 from tms_wheelkit.builder.source.project import read_project
 from tms_wheelkit.ci.survey import survey
-from tms_wheelkit.cuda.fatbin import HeaderSpotter, read_containers
+from tms_wheelkit.cuda.fatbin import HeaderSpotter, containers_of, read_containers
 from tms_wheelkit.cuda.prune import prune
 from tms_wheelkit.elf.image import BytesSource, MalformedError
 from tms_wheelkit.errors import InputError, NetworkError, SettingsError
@@ -115,8 +115,10 @@ def fatbin(data: bytes) -> None:
         found = list(read_containers(BytesSource(data), 0, len(data)))
         assert sum(code.size for container in found for code in container.fatbin) <= len(data)
     spotter, step = HeaderSpotter(), 64 + len(data) // 3
-    excerpts = [e for at in range(0, len(data), step) for e in spotter.excerpts(at, data[at : at + step])]
+    excerpts = [e for at in range(0, len(data), step) for e in spotter.excerpts(data[at : at + step])]
     assert excerpts == sorted(excerpts)
+    with suppress(MalformedError):
+        assert containers_of(BytesSource(data), spotter.starts) == containers_of(BytesSource(data))
     assert all(data.startswith(excerpt, offset) for offset, excerpt in excerpts)
 
 

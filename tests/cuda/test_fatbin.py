@@ -1,6 +1,7 @@
 """Fatbins from nvcc, with cuobjdump as the reference; and damaged ones."""
 
 import functools
+import random
 import re
 import subprocess
 import zipfile
@@ -118,11 +119,65 @@ def test_a_device_link_is_found_through_a_relocation(tmp_path):
     assert targets(elf.saved(tmp_path / "lld.so")) == [{"cubin 80", "ptx 80"}]
 
 
-def test_padding_unknown_kinds_and_magic_elsewhere_are_ordinary():
+def test_padding_and_unknown_kinds_are_ordinary():
     first, second = fatbin_bytes((CUBIN, 90, 0), (64, 90, 0)), fatbin_bytes((PTX, 120, 0))
-    stray = ",".join(map(str, fatbin_bytes((CUBIN, 50, 0))))
-    source = with_fatbins(first + bytes(5001) + second + bytes(3)) + f"const char stray[] = {{{stray}}};"
+    source = with_fatbins(first + bytes(5001) + second + bytes(3))
     assert targets(library(source=source)) == [{"cubin 90"}, {"ptx 120"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("two.so", ["a.cu", "b.cu", WITH_PTX]),
+        ("rdc.so", ["-rdc=true", "a.cu", "b.cu", WITH_PTX]),
+    ],
+)
+def test_section_headers_change_nothing(nvcc, name, flags, tmp_path):
+    path = nvcc(name, "-shared", *flags)
+    stripped = ElfBytes(path).without_sections().saved(tmp_path / name)
+    assert fatbins(stripped) == fatbins(path)
+    roles = [{c.offset: c.role for c in fatbin.containers_in_file(each)} for each in (path, stripped)]
+    assert roles[0] == roles[1]
+
+
+@pytest.mark.parametrize("cuda", ["12.8", "13.0"])
+@pytest.mark.parametrize("target", ["90", "90a", "120", "120a"])
+def test_a_cubin_or_ptx_file_is_read_as_cuobjdump_reads_it(cuobjdump, cuda, target, tmp_path):
+    (tmp_path / "a.ptx").write_text(
+        f"//\n// A comment\n\n.version 8.7\n.target sm_{target}\n.address_size 64\n.visible .entry k() {{ ret; }}"
+    )
+    ptxas = provision_cuda(host_arch(), CudaVersion.parse(cuda), default_session()).nvcc.with_name("ptxas")
+    subprocess.run([ptxas, f"-arch=sm_{target}", "a.ptx", "-o", "a.cubin"], cwd=tmp_path, check=True)
+    assert targets(tmp_path / "a.ptx") == [{f"ptx {target}"}]
+    assert targets(tmp_path / "a.cubin") == [{f"cubin {target}"}]
+    assert counted(tmp_path / "a.cubin") == listed(cuobjdump, tmp_path / "a.cubin")
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_fatbins_are_found_among_look_alikes_in_any_file(nvcc, cuobjdump, seed, tmp_path, monkeypatch):
+    real = [
+        nvcc("a.fatbin", "-fatbin", "a.cu", WITH_PTX),
+        nvcc("b.fatbin", "-fatbin", "b.cu", "-arch=sm_90a", "-Xfatbin=-compress-all"),
+    ]
+    rng = random.Random(seed)
+    chosen, data = rng.choices(real, k=rng.randrange(5)), b""
+    for path in (*chosen, None):
+        start = rng.choice(real).read_bytes()[: rng.choice([4, 8, 16, 20])]
+        data += rng.randbytes(rng.randrange(3000)) + start + rng.randbytes(rng.randrange(64, 3000))
+        data += path.read_bytes() if path else b""
+    file = tmp_path / "data"
+    file.write_bytes(data)
+    if seed % 3:
+        elf = ElfBytes(library(source=f'asm(".pushsection .rodata; .incbin \\"{file}\\"; .popsection");'))
+        (elf if seed % 3 == 1 else elf.without_sections()).saved(file)
+    found = list(fatbin.containers_in_file(file))
+    assert [file.read_bytes()[c.offset :][: c.size] for c in found] == [path.read_bytes() for path in chosen]
+    assert {container.role for container in found} <= {"loose"}
+    assert counted(file) == sum((listed(cuobjdump, path) for path in chosen), Counter())
+    # Chunks of a few bytes cut through the headers.
+    monkeypatch.setattr("tms_wheelkit.wheel.contents._HELD_WHOLE", 0)
+    monkeypatch.setattr("tms_wheelkit.wheel.unpack._INPUT_SIZE", rng.choice([5, 13, 4096]))
+    assert read_wheel(make_wheel(tmp_path, {"demo/data": file})).members[0].fatbins == fatbins(file)
 
 
 SOUND = fatbin_bytes((CUBIN, 90, 0))

@@ -1,13 +1,14 @@
 import subprocess
+import zipfile
 
 import pytest
 
 from tests.support.binaries import compilers, library, module
-from tests.support.elf_bytes import fatbin_bytes, fatbin_of, with_fatbins
+from tests.support.elf_bytes import ElfBytes, fatbin_bytes, fatbin_of, with_fatbins
 from tests.support.gpu_cases import CASES, code, kernel_library
 from tests.support.session import default_session
-from tests.support.verifying import CUDART, cuda_wheel, found, local_index, opening, provider, verify
-from tests.support.wheels import X86_64, make_wheel
+from tests.support.verifying import CUDART, cuda_wheel, found, local_index, opening, provider, repair, verify
+from tests.support.wheels import AARCH64, X86_64, make_wheel
 from tms_wheelkit.cuda.coverage import DeviceLibraries, newest_isa, toolkit_of_isa
 from tms_wheelkit.cuda.gpus import targets_for_toolkit
 from tms_wheelkit.cuda.torch import arch_list
@@ -73,6 +74,8 @@ def test_ptx_needs_a_driver_as_new_as_its_compiler(tmp_path):
         ({"a.so": ["sm_100"], "b.so": ["sm_90"]}, 100, "partial"),
         ({"libx_cuda118.so": ["sm_90"], "libx_cuda130.so": ["sm_100"]}, 100, "native"),
         ({"cu12/libx.so": ["sm_90"], "cu13/libx.so": ["sm_100"]}, 100, "native"),
+        ({"sm90/ops.so": ["sm_90"], "sm100/ops.so": ["sm_100"]}, 100, "native"),
+        ({"a_sm90.so": ["sm_90"], "b_sm100.so": ["sm_100"]}, 100, "partial"),
     ],
 )
 def test_which_code_runs_where(files, gpu, support):
@@ -204,6 +207,69 @@ def test_the_driver_that_a_static_runtime_needs(tmp_path, isas, driver, fails):
 def test_a_static_runtime_of_unknown_age_is_not_passed(tmp_path, driver, skipped):
     report = verify(make_wheel(tmp_path, {"demo/_C.so": embedding("cubin")}), driver_cuda=driver)
     assert report.ok and [each.check for each in report.skipped] == skipped
+
+
+def loose(*numbers):
+    return fatbin_bytes(*((2, sm, 0) for sm in numbers))
+
+
+def in_rodata(*fatbins):
+    return f"const unsigned char held[] = {{{','.join(map(str, b''.join(fatbins)))}}};"
+
+
+@pytest.mark.parametrize("tag", ["py3-none-any", AARCH64])
+@pytest.mark.parametrize(
+    ("files", "severity"),
+    [
+        ({"k.fatbin": loose(80, 90)}, None),
+        ({"k.fatbin": loose(80, 100)}, "error"),
+        ({"k.dat": b"a header" + loose(80)}, "error"),
+        ({"ampere.bin": loose(80), "hopper.bin": loose(90)}, None),
+        ({"a80.bin": loose(80), "a90.bin": loose(90), "b80.bin": loose(80)}, "warning"),
+        ({"a.fatbin": loose(80, 90), "b.fatbin": loose(80)}, "warning"),
+        ({"a.fatbin": loose(80, 90), "tests/b.fatbin": loose(80)}, None),
+        ({"a.fatbin": loose(80), "a.ptx": ".version 8.0\n.target sm_80\n"}, None),
+        ({"a.ptx": ".version 8.0\n.target sm_100\n"}, "error"),
+        ({"a.fatbin": loose(80), "a.ltoir": "not read"}, "warning"),
+    ],
+)
+def test_code_in_data_files_is_judged_together(tmp_path, tag, files, severity):
+    wheel = make_wheel(tmp_path, {f"demo/{name}": data for name, data in files.items()}, tag=tag)
+    report = verify(wheel, gpu="gh200")
+    assert found(report) == ({(severity, "gpu-unsupported")} if severity else set())
+    assert not report.skipped
+
+
+@pytest.mark.parametrize(
+    ("source", "severity"),
+    [
+        (in_rodata(loose(80), loose(90)), None),
+        (in_rodata(loose(80), loose(100)), "error"),
+        (in_rodata(loose(80)) + opening("libnvrtc.so"), "warning"),
+        (in_rodata(loose(80)) + with_fatbins(loose(90)), "warning"),
+        (in_rodata(loose(90)) + with_fatbins(loose(80)), "error"),
+    ],
+    ids=["one each", "none", "compiles", "loose lacks", "registered lacks"],
+)
+@pytest.mark.parametrize("has_sections", [True, False])
+def test_code_among_a_librarys_data(tmp_path, source, severity, has_sections):
+    elf = ElfBytes(module(source=source))
+    wheel = make_wheel(tmp_path, {"demo/_C.so": bytes(elf if has_sections else elf.without_sections())})
+    report = verify(wheel, gpu="gh200")
+    assert {each[0] for each in found(report, "gpu-unsupported")} == {severity} - {None}
+    assert not found(report, "no-gpu-code")
+
+
+def test_keep_gpu_leaves_loose_code_alone(tmp_path):
+    held = loose(80, 90, 100)
+    files = {
+        "demo/_C.so": module(source=in_rodata(held) + with_fatbins(loose(75, 90))),
+        "demo/k.fatbin": held,
+    }
+    _, repaired = repair(make_wheel(tmp_path, files), keep_gpu="90")
+    with zipfile.ZipFile(repaired) as archive:
+        assert all(held in archive.read(name) for name in files)
+        assert loose(75, 90) not in archive.read("demo/_C.so")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Which GPUs a wheel's device code runs on."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -14,12 +15,16 @@ _ISA_MINOR = {(12, 6): 5, (12, 7): 6, (12, 8): 7, (12, 9): 8}
 
 # Their machine code runs on no other GPU, and before this CUDA they run no other GPU's.
 _TEGRA, _TEGRA_UNIFIED = (53, 62, 72, 87, 110), (13, 2)
+# Libraries such as libx_sm90.so and libx_sm100.so are alternatives: one is picked at run time.
+_GPU_IN_NAME = re.compile(r"(?i)(?<![a-z])(?:sm|compute)[_-]?\d{2,3}[af]?(?!\d)")
+_Kind = frozenset[DeviceCode]  # sizes aside, a library's hundreds of fatbins come in a few kinds
 
 
 class Coverage(NamedTuple):
     support: Support
     lacking: tuple[str, ...] = ()  # the files with kernels that cannot run
     ptx_isa: tuple[int, int] | None = None  # the newest PTX that the driver must compile
+    in_doubt: tuple[str, ...] = ()  # the files with loose code that cannot run, and may not be wanted there
 
 
 def runs_on(code: DeviceCode, sm: int, toolkit: tuple[int, int]) -> bool:
@@ -46,30 +51,40 @@ def toolkit_of_isa(isa: tuple[int, int]) -> CudaVersion:
 
 
 class DeviceLibraries:
-    """A wheel's fatbins, by file. Coverage is decided per fatbin: one kernel without code fails its launch."""
+    """A wheel's fatbins, by file. Coverage is decided per fatbin: one kernel without code fails its launch.
+
+    Loose fatbins are judged together, since the program may choose among them.
+    """
 
     def __init__(self, fatbins: Mapping[str, Sequence[Fatbin]], toolkit: tuple[int, int] = (0, 0)) -> None:
         """`toolkit` is the oldest CUDA release that they can have been built with."""
         self._toolkit = toolkit
-        self._files: dict[str, set[frozenset[DeviceCode]]] = {}
+        self._files: dict[str, set[_Kind]] = {}
+        self._loose: dict[_Kind, list[str]] = {}  # with a file's name for each fatbin of that kind
         for name, listed in fatbins.items():
-            # Sizes aside, a library's hundreds of fatbins come in a few kinds.
-            kinds = {
-                frozenset(code._replace(size=0) for code in fatbin if code.kind != "lto") for fatbin in listed
-            }
-            if kinds := kinds - {frozenset()}:
-                self._files[name] = kinds
+            for fatbin in listed:
+                kind = frozenset(code._replace(size=0) for code in fatbin if code.kind != "lto")
+                if kind and fatbin[0].is_loose:
+                    self._loose.setdefault(kind, []).append(name)
+                elif kind:
+                    self._files.setdefault(name, set()).add(kind)
 
     def __bool__(self) -> bool:
-        return bool(self._files)
+        return bool(self._files or self._loose)
+
+    @property
+    def is_all_loose(self) -> bool:
+        return not self._files
 
     @property
     def has_ptx(self) -> bool:
-        return any(code.kind == "ptx" for kinds in self._files.values() for kind in kinds for code in kind)
+        kinds = set(self._loose).union(*self._files.values())
+        return any(code.kind == "ptx" for kind in kinds for code in kind)
 
     def gap(self, name: str, sm: int) -> list[str]:
         """What those kernels of a file that cannot run on a GPU are built for."""
-        stuck = [kind for kind in self._files[name] if not self._usable(kind, sm)]
+        kinds = self._files.get(name) or [kind for kind, names in self._loose.items() if name in names]
+        stuck = [kind for kind in kinds if not self._usable(kind, sm)]
         general = [kind for kind in stuck if not is_specific(kind)]
         codes = {(code.kind, code.sm, code.suffix) for kind in general or stuck for code in kind}
         return [f"{'PTX ' if kind == 'ptx' else 'sm_'}{sm}{suffix}" for kind, sm, suffix in sorted(codes)]
@@ -78,12 +93,31 @@ class DeviceLibraries:
         alternatives: dict[str, list[Coverage]] = {}
         for name in self._files:
             if of_file := self._of_file(name, sm):
-                alternatives.setdefault(without_cuda_version(name), []).append(of_file)
-        best = [
-            min(group, key=lambda c: (_BEST_FIRST.index(c.support), c.ptx_isa or ()))
-            for group in alternatives.values()
-        ]
-        return _combined(best) if best else Coverage("unsupported", tuple(self._files))
+                alternatives.setdefault(_GPU_IN_NAME.sub("sm", without_cuda_version(name)), []).append(
+                    of_file
+                )
+        parts = [_best(group) for group in alternatives.values()]
+        usable = (self._usable(kind, sm) for kind in self._loose)
+        if loose := [_of_fatbin("", codes) for codes in usable if codes]:
+            parts.append(_best(loose))
+        if not parts:
+            loose_files = (name for names in self._loose.values() for name in names)
+            return Coverage("unsupported", tuple(dict.fromkeys([*self._files, *loose_files])))
+        return _combined(parts)._replace(in_doubt=self._in_doubt(sm))
+
+    def _in_doubt(self, sm: int) -> tuple[str, ...]:
+        """Return the files with loose code that cannot run on a GPU, if another GPU gets more such code.
+
+        A program that holds each kernel once for each GPU gives them all the same number of fatbins.
+        """
+        running = sum(len(names) for kind, names in self._loose.items() if self._usable(kind, sm))
+        built_for: Counter[tuple[str, int]] = Counter()
+        stuck: list[str] = []
+        for kind, names in self._loose.items():
+            if not is_specific(kind):
+                built_for.update(dict.fromkeys({(code.kind, code.sm) for code in kind}, len(names)))
+                stuck += [] if self._usable(kind, sm) else names
+        return tuple(dict.fromkeys(stuck)) if running < max(built_for.values(), default=0) else ()
 
     def _usable(self, fatbin: Iterable[DeviceCode], sm: int) -> list[DeviceCode]:
         return [code for code in fatbin if runs_on(code, sm, self._toolkit)]
@@ -107,6 +141,10 @@ def _of_fatbin(name: str, usable: Sequence[DeviceCode]) -> Coverage:
         if usable
         else Coverage("unsupported", (name,))
     )
+
+
+def _best(alternatives: Iterable[Coverage]) -> Coverage:
+    return min(alternatives, key=lambda each: (_BEST_FIRST.index(each.support), each.ptx_isa or ()))
 
 
 def _combined(parts: Sequence[Coverage]) -> Coverage:

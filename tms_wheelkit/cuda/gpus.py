@@ -54,6 +54,7 @@ class DeviceCode(NamedTuple):
     size: int
     isa: tuple[int, int]  # for PTX, its ISA version
     is_packed: bool = False  # nvcc has compressed it
+    is_loose: bool = False  # CUDA's runtime does not register it: the program loads it, if it chooses to
 
 
 Fatbin = tuple[DeviceCode, ...]

@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 from tms_wheelkit.cuda.coverage import is_specific, runs_on
 from tms_wheelkit.cuda.fatbin import Container, containers_of
 from tms_wheelkit.cuda.gpus import DeviceCode, GpuTarget, current_number
-from tms_wheelkit.elf.image import PIECE_SIZE, FileSource, Image
+from tms_wheelkit.elf.image import PIECE_SIZE, FileSource
 
 # Whether a Jetson runs another GPU's machine code depends on the toolkit, so both answers must be safe.
 _OLDEST_TOOLKIT, _NEWEST_TOOLKIT = (0, 0), (99, 0)
@@ -21,7 +21,7 @@ _SIZE_FIELD = 8  # its offset in a fatbin's header
 
 class Pruned(NamedTuple):
     removed: int  # bytes
-    left_alone: int  # fatbins of a form that we do not know
+    left_alone: int  # fatbins of a form that we do not know, or that the program loads itself
 
 
 def needed(fatbin: Sequence[DeviceCode], gpus: Sequence[GpuTarget], *, all_ptx: bool = False) -> set[int]:
@@ -47,8 +47,9 @@ def prune(path: Path, gpus: Sequence[GpuTarget]) -> Pruned:
     """Edit a scratch copy in place. Raises MalformedError, before any change, if a fatbin is damaged."""
     removed = left_alone = 0
     with path.open("r+b") as file:
-        for container in list(containers_of(Image(FileSource(file)))):
-            if container.is_understood:
+        for container in containers_of(FileSource(file)):
+            # A program may hold a loose fatbin's size or checksum, or read its entries itself.
+            if container.is_understood and container.role != "loose":
                 removed += _keep_only(file, container, _staying(container, gpus))
             else:
                 left_alone += 1
@@ -58,7 +59,7 @@ def prune(path: Path, gpus: Sequence[GpuTarget]) -> Pruned:
 def _staying(container: Container, gpus: Sequence[GpuTarget]) -> set[int]:
     codes = [entry.code for entry in container.entries if entry.code]
     # Where one relocatable part lacks machine code, the driver links them all anew, and may take PTX for it.
-    places = needed(codes, gpus, all_ptx=container.is_relocatable)
+    places = needed(codes, gpus, all_ptx=container.role == "relocatable")
     runnable = [place for place, code in enumerate(codes) if code.kind != "lto"]
     if runnable and places.isdisjoint(runnable):
         # An empty fatbin does not load, and the one entry must still show that these GPUs lack kernels.

@@ -173,8 +173,8 @@ class Dynamic:
         if Tag.INIT_ARRAY in self.tags and (size := self.tags.get(Tag.INIT_ARRAYSZ)):
             self.image.locate(self.tags[Tag.INIT_ARRAY], "list of constructors", size)
 
-    def _relocation_tables(self) -> Iterator[tuple[int, int, str]]:
-        """The file offset, size and record layout of each, less the leading relative relocations."""
+    def _relocation_tables(self, *, relative: bool = False) -> Iterator[tuple[int, int, str]]:
+        """Yield the file offset, size and record layout of each. `relative` keeps the leading relative ones."""
         tags = self.tags
         with_addend, without = "WWW", "WW"
         record_size = self.image.layout(with_addend).size
@@ -183,7 +183,7 @@ class Dynamic:
         if tags.get(Tag.PLTREL, Tag.RELA) not in (Tag.RELA, Tag.REL):
             raise MalformedError("has PLT relocations of an unknown form")
         for start, size_tag, fields, skip in (
-            (Tag.RELA, Tag.RELASZ, with_addend, tags.get(Tag.RELACOUNT, 0) * record_size),
+            (Tag.RELA, Tag.RELASZ, with_addend, 0 if relative else tags.get(Tag.RELACOUNT, 0) * record_size),
             (Tag.REL, Tag.RELSZ, without, 0),
             (Tag.JMPREL, Tag.PLTRELSZ, without if tags.get(Tag.PLTREL) == Tag.REL else with_addend, 0),
         ):
@@ -191,15 +191,19 @@ class Dynamic:
                 offset, _ = self.image.locate(tags[start], "relocations", size)
                 yield offset + skip, max(size - skip, 0), fields
 
-    def relocated_symbols(self, kinds: Collection[int] | None = None) -> Iterator[int]:
-        """The index of the symbol of each relocation, or of those of these types. Most repeats are dropped."""
-        shift = 32 if self.image.bits == 64 else 8
-        mask = (1 << shift) - 1
-        for offset, size, fields in self._relocation_tables():
+    def relocations(self, *, relative: bool = True) -> Iterator[tuple[int, ...]]:
+        """Yield the place of each, its symbol and type in one word, and its addend if it has one."""
+        for offset, size, fields in self._relocation_tables(relative=relative):
             layout = self.image.layout(fields)
             for piece in pieces(self.image.source, offset, size - size % layout.size):
-                infos = map(itemgetter(1), layout.iter_unpack(piece))
-                yield from {info >> shift for info in infos if kinds is None or info & mask in kinds}
+                yield from layout.iter_unpack(piece)
+
+    def relocated_symbols(self, kinds: Collection[int] | None = None) -> Iterator[int]:
+        """Yield the index of the symbol of each relocation, or of those of these types."""
+        shift = 32 if self.image.bits == 64 else 8
+        mask = (1 << shift) - 1
+        infos = map(itemgetter(1), self.relocations(relative=False))
+        return (info >> shift for info in infos if kinds is None or info & mask in kinds)
 
 
 def _entries(image: Image, address: int) -> Iterator[tuple[int, int]]:

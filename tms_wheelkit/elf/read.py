@@ -156,25 +156,18 @@ def read_elf_stream(chunks: Iterable[bytes]) -> Elf | None:
 
 
 def read_elf_source(source: Source) -> Elf | None:
-    return open_elf(source)[0]
-
-
-def open_elf(source: Source) -> tuple[Elf | None, Image | None]:
-    """The facts and, for host code, the image from which more can be read."""
     if source.read(0, len(MAGIC)) != MAGIC:
-        return None, None
+        return None
     try:
         image = Image(source)
     except MalformedError as error:
-        return Elf(machine=UNKNOWN_MACHINE, kind="object", defects=(str(error),)), None
-    if image.header.machine in ACCELERATORS:
-        return Elf(machine=image.machine, kind="object"), None
-    if image.header.type in (ET_REL, ET_CORE):
-        return Elf(machine=image.machine, kind="object"), image
+        return Elf(machine=UNKNOWN_MACHINE, kind="object", defects=(str(error),))
+    if image.header.machine in ACCELERATORS or image.header.type in (ET_REL, ET_CORE):
+        return Elf(machine=image.machine, kind="object")
     if image.header.type not in (ET_EXEC, ET_DYN):
         defect = f"has the unknown ELF type {image.header.type:#x}"
-        return Elf(machine=image.machine, kind="library", defects=(defect,)), None
-    return _read_loadable(image), image
+        return Elf(machine=image.machine, kind="library", defects=(defect,))
+    return _read_loadable(image)
 
 
 def _read_loadable(image: Image) -> Elf:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self, TypeVar
 from tms_wheelkit.cuda.fatbin import HeaderSpotter, read_fatbins
 from tms_wheelkit.cuda.gpus import Fatbin
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.elf.image import MAGIC, BytesSource, FileSource, MalformedError, Source
-from tms_wheelkit.elf.read import open_elf
+from tms_wheelkit.elf.image import BytesSource, FileSource, MalformedError, Source
+from tms_wheelkit.elf.read import read_elf_source
 from tms_wheelkit.process import usable_cores
 from tms_wheelkit.wheel.archive import Entry
 from tms_wheelkit.wheel.inventory import Member
@@ -99,11 +99,13 @@ class ContentPass:
         return digest.hexdigest()
 
 
-def read_binary(source: Source) -> tuple[Elf | None, tuple[Fatbin, ...], str | None]:
-    """A file's ELF facts, its fatbins, and why these could not be read."""
-    elf, image = open_elf(source)
+def read_binary(
+    source: Source, starts: Iterable[int] | None = None
+) -> tuple[Elf | None, tuple[Fatbin, ...], str | None]:
+    """Return any file's ELF facts, its fatbins, and why these could not be read."""
+    elf = read_elf_source(source)
     try:
-        return elf, read_fatbins(image) if image else (), None
+        return elf, read_fatbins(source, starts), None
     except MalformedError as error:
         return elf, (), str(error)
 
@@ -142,39 +144,34 @@ class _Reader(NamedTuple):
         if not keeper or not (kept := keeper.keep(entry, _until(self.stop, raw_chunks(file, entry, 0)))):
             return None
         with kept.path.open("rb") as plain:
-            content = Content(kept.sha256)
-            return self._with_facts(content, entry, FileSource(plain)) if plain.read(4) == MAGIC else content
+            return self._with_facts(Content(kept.sha256), entry, FileSource(plain))
 
     def _held(self, file: BinaryIO, entry: Entry) -> Content:
         data = member_bytes(file, entry)
         algorithm = self.algorithms.get(entry.name)
         other = hashlib.new(algorithm, data).digest() if algorithm else b""
         content = Content(hashlib.sha256(data).digest(), other)
-        return self._with_facts(content, entry, BytesSource(data)) if data.startswith(MAGIC) else content
+        return self._with_facts(content, entry, BytesSource(data))
 
     def _streamed(self, file: BinaryIO, entry: Entry) -> Content:
         algorithm = self.algorithms.get(entry.name)
         digest, other = hashlib.sha256(), hashlib.new(algorithm) if algorithm else None
         source, spotter = MemberSource(file, entry), HeaderSpotter()
-        offset, is_elf = 0, False
         for chunk in _until(self.stop, member_chunks(file, entry, source.bookmarks)):
             digest.update(chunk)
             if other:
                 other.update(chunk)
-            if offset == 0 and chunk:
+            if chunk and not source.excerpts:
                 source.excerpts.append((0, chunk[:_HEAD_SIZE]))
-                is_elf = chunk.startswith(MAGIC)
-            if not is_elf:
-                source.bookmarks.clear()
-            elif entry.name not in self.known:
-                source.excerpts.extend(spotter.excerpts(offset, chunk))
-            offset += len(chunk)
+            source.excerpts.extend(spotter.excerpts(chunk))
         content = Content(digest.digest(), other.digest() if other else b"")
-        return self._with_facts(content, entry, source) if is_elf else content
+        return self._with_facts(content, entry, source, spotter.starts)
 
-    def _with_facts(self, content: Content, entry: Entry, source: Source) -> Content:
+    def _with_facts(
+        self, content: Content, entry: Entry, source: Source, starts: Iterable[int] | None = None
+    ) -> Content:
         known = self.known.get(entry.name)
         if known and known.sha256 == content.sha256:
             return content._replace(elf=known.elf, fatbins=known.fatbins)
-        elf, fatbins, defect = read_binary(source)
+        elf, fatbins, defect = read_binary(source, starts)
         return content._replace(elf=elf, fatbins=fatbins, fatbin_defect=defect)

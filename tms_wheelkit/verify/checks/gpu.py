@@ -15,11 +15,13 @@ from tms_wheelkit.analysis.target import host_elves
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda.coverage import newest_isa, toolkit_of_isa
 from tms_wheelkit.cuda.gpus import current_number, describe, known_gpus
-from tms_wheelkit.report.model import Finding, Skipped
+from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.words import counted, some
 from tms_wheelkit.verify.findings import BUILD_WITH_CUDA, Outcome, error, finding, warning
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.names import TESTS_AND_DOCS
+
+_MOST_LOOSE_FILES = 10
 
 
 def gpu_grid(inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis | None) -> dict[str, str]:
@@ -58,8 +60,10 @@ def unsupported(wheel: WheelAnalysis) -> Iterator[Finding]:
         return
     lacking = {sm: files for sm in _gpus_that_matter(wheel) if (files := libraries.coverage(sm).lacking)}
     if wheel.options.gpu:
+        is_sure = not (libraries.is_all_loose and _may_have_more_code(wheel))
         for sm, files in lacking.items():
-            for file in files:
+            # Loose code can come in thousands of files, which all lack the GPU for one reason.
+            for file in files[: _MOST_LOOSE_FILES if libraries.is_all_loose else None]:
                 built = some(libraries.gap(file, sm), 10)
                 message = f"has kernels that cannot run on {describe(sm)}: they are built for {built}"
                 fix = (
@@ -67,7 +71,8 @@ def unsupported(wheel: WheelAnalysis) -> Iterator[Finding]:
                     if wheel.options.is_build
                     else f"build it with --gpu sm_{sm}, and any static library that it links too"
                 )
-                yield finding("error", "gpu-unsupported", file, message, subject=f"sm_{sm}", fix=fix)
+                severity: Severity = "error" if is_sure else "warning"
+                yield finding(severity, "gpu-unsupported", file, message, subject=f"sm_{sm}", fix=fix)
     elif lacking:
         where = some(dict.fromkeys(file for files in lacking.values() for file in files), 2)
         message = f"kernels in {where} cannot run on {some(map(describe, lacking), 8)}"
@@ -80,13 +85,39 @@ def unsupported(wheel: WheelAnalysis) -> Iterator[Finding]:
         )
 
 
+def _may_have_more_code(wheel: WheelAnalysis) -> bool:
+    """Tell whether the wheel has device code that could not be read, or can compile some when it runs."""
+    names = (name for elf in wheel.own.values() for name in (*elf.needed, *elf.dlopen_names))
+    has_compiler = any(name.startswith("libnvrtc") for name in names) or any(newest_compilers(wheel))
+    return has_compiler or bool(_unread_files(wheel))
+
+
+def _unread_files(wheel: WheelAnalysis) -> list[str]:
+    files = (m.name for m in wheel.inventory.members if is_device_code_file(m) and not m.fatbins)
+    return [name for name in files if not TESTS_AND_DOCS.search(name)]
+
+
+def loose_code_in_doubt(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Warn where a named GPU gets less of the code that the program loads itself than another GPU does."""
+    if not wheel.options.gpu:
+        return
+    libraries = device_libraries(wheel.inventory)
+    for sm in _gpus_that_matter(wheel):
+        if files := libraries.coverage(sm).in_doubt:
+            message = (
+                f"some device code in {some(files, 2)} cannot run on {describe(sm)}, "
+                "which matters if the package loads it there"
+            )
+            fix = f"build it for sm_{sm} too, or try the package on that GPU"
+            yield warning("gpu-unsupported", None, message, subject=f"sm_{sm}", fix=fix)
+
+
 def unread_device_code(wheel: WheelAnalysis) -> Iterator[Skipped]:
-    """Beside fatbins, such files are taken to be chosen at run time. Alone, they are all that could run."""
+    """Name the files of device code that could not be read, where they are all that could run."""
     if not wheel.options.gpu or wheel.options.gpu_is_default or device_libraries(wheel.inventory):
         return
-    files = (member.name for member in wheel.inventory.members if is_device_code_file(member))
-    if unread := [name for name in files if not TESTS_AND_DOCS.search(name)]:
-        reason = f"device code outside libraries is not read: try {some(unread, 2)} on the GPU"
+    if unread := _unread_files(wheel):
+        reason = f"the device code in {some(unread, 2)} is of a form that is not read: try it on the GPU"
         yield Skipped(check="gpu-unsupported", reason=reason)
 
 
@@ -188,4 +219,10 @@ def kept_in_vain(wheel: WheelAnalysis) -> Iterator[Finding]:
             )
 
 
-CHECKS = (unsupported, unread_device_code, cuda_too_old, ptx_too_new, compiler_too_old, kept_in_vain)
+OF_DEVICE_CODE = (
+    unsupported,
+    loose_code_in_doubt,
+    unread_device_code,
+    ptx_too_new,
+)  # pure wheels have it too
+CHECKS = (*OF_DEVICE_CODE, cuda_too_old, compiler_too_old, kept_in_vain)

@@ -14,9 +14,11 @@ from tms_wheelkit.analysis.target import host_elves
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.coverage import DeviceLibraries, toolkit_of_isa
+from tms_wheelkit.cuda.gpus import Fatbin
 from tms_wheelkit.cuda.torch import TORCH, TorchAbi, admits_one_minor, is_torch_library, minor_in_label
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.wheel.inventory import Inventory, Member
+from tms_wheelkit.wheel.names import TESTS_AND_DOCS
 
 _DEVICE_CODE = (".cubin", ".fatbin", ".ptx", ".ltoir")
 _OPENED_FROM_PYTHON = ("libcuda.so.1", "libcuda.so")
@@ -41,7 +43,7 @@ def is_device_code_file(member: Member) -> bool:
 
 
 def has_device_code(inventory: Inventory) -> bool:
-    return any(member.fatbins or is_device_code_file(member) for member in inventory.members)
+    return bool(_fatbins(inventory)) or any(map(is_device_code_file, inventory.members))
 
 
 def links_cuda(inventory: Inventory) -> bool:
@@ -83,9 +85,8 @@ def reaches_cuda(wheel: WheelAnalysis) -> Literal["yes", "no", "unknown"]:
 
 def built_with(inventory: Inventory) -> tuple[int, int]:
     """The oldest CUDA release that it can have been built with, by its PTX and its lower bounds."""
-    isas = {
-        code.isa for m in inventory.members for fatbin in m.fatbins for code in fatbin if code.kind == "ptx"
-    }
+    codes = (code for member in inventory.members for fatbin in member.fatbins for code in fatbin)
+    isas = {code.isa for code in codes if code.kind == "ptx" and not code.is_loose}
     bounds = []
     for requirement in inventory.metadata.requires:
         if name_of(requirement) in _NUMBERED_AS_CUDA:
@@ -109,7 +110,7 @@ def admitted_torches(version: Version, requires: Sequence[Requirement], abi: Tor
 def majors_by_ptx(inventory: Inventory) -> set[int | None]:
     """The CUDA major that each file with fatbins was built with. None stands for those with no PTX to tell it."""
     majors: set[int | None] = set()
-    for member in inventory.members:
+    for member, _ in host_elves(inventory):
         if member.fatbins:
             isas = [code.isa for fatbin in member.fatbins for code in fatbin if code.kind == "ptx"]
             majors.add(toolkit_of_isa(max(isas)).major if isas else None)
@@ -117,8 +118,16 @@ def majors_by_ptx(inventory: Inventory) -> set[int | None]:
 
 
 def device_libraries(inventory: Inventory) -> DeviceLibraries:
-    fatbins = {member.name: member.fatbins for member in inventory.members if member.fatbins}
-    return DeviceLibraries(fatbins, built_with(inventory))
+    return DeviceLibraries(_fatbins(inventory), built_with(inventory))
+
+
+def _fatbins(inventory: Inventory) -> dict[str, tuple[Fatbin, ...]]:
+    """Return each file's fatbins, but for the loose ones of tests and examples."""
+    return {
+        member.name: member.fatbins
+        for member in inventory.members
+        if member.fatbins and not (member.fatbins[0][0].is_loose and TESTS_AND_DOCS.search(member.name))
+    }
 
 
 def installed_cuda(wheel: WheelAnalysis) -> tuple[int, ...] | None:

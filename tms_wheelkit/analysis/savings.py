@@ -67,7 +67,7 @@ def _pruned_size(member: Member, gpus: Sequence[GpuTarget]) -> int:
         if (kind := tuple(code[:3] for code in fatbin)) not in places:
             places[kind] = needed(fatbin, gpus) or {0}
         for place, code in enumerate(fatbin):
-            removed[code.is_packed] += 0 if place in places[kind] else code.size
+            removed[code.is_packed] += 0 if place in places[kind] or code.is_loose else code.size
     return round(removed[True] * _packed_share(member)) + _deflated(member, removed[False])
 
 

@@ -111,7 +111,9 @@ def _pruned(name: str, path: Path, gpus: Sequence[GpuTarget]) -> Iterator[Change
         return
     trial.replace(path)
     if result.left_alone:
-        yield kept(f"{counted(result.left_alone, 'fatbin')} of an unknown form")
+        yield kept(
+            f"{counted(result.left_alone, 'fatbin')} of an unknown form, or loaded by the program itself"
+        )
     if result.removed:
         message = (
             f"removed {human_size(result.removed)} of device code that {some(map(str, gpus), 12)} cannot use"

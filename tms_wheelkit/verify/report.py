@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from tms_wheelkit.analysis.cuda_use import has_device_code
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.requirements import spelled
 from tms_wheelkit.analysis.target import arch_of, host_elves, platform_tags, python_of
@@ -98,7 +99,7 @@ def _of_a_pure_wheel(inventory: Inventory, options: WheelOptions, session: Sessi
     wheels = [
         WheelAnalysis(inventory, Platform(arch, python), options, session) for arch in options.arch or ARCHES
     ]
-    checks = (*dependencies.OF_REQUIREMENTS_ALONE, files.file_conflict)
+    checks = (*dependencies.OF_REQUIREMENTS_ALONE, files.file_conflict, *gpu.OF_DEVICE_CODE)
     each = [[found for check in checks for found in check(wheel)] for wheel in wheels]
     failing = [{f.subject for f in outcomes if isinstance(f, Finding)} for outcomes in each]
     for found in (found for outcomes in each for found in outcomes):
@@ -115,7 +116,7 @@ def _not_applicable(inventory: Inventory, options: WheelOptions) -> Iterator[Ski
     left_out = {
         "library-not-found": not is_pure,
         "dependency-unavailable": not is_pure and inventory.metadata.requires,
-        "gpu-unsupported": options.gpu,
+        "gpu-unsupported": options.gpu and not (is_pure and has_device_code(inventory)),
         "load-failed": options.load,
     }
     for check in filter(left_out.get, left_out):

@@ -302,9 +302,8 @@ def _member(site: Path, path: str) -> tuple[Member, Content]:
     content = Content()
     if not path.endswith(_NEVER_BINARY):
         with (site / path).open("rb") as file:
-            if file.read(len(MAGIC)) == MAGIC:
-                elf, fatbins, defect = read_binary(FileSource(file))
-                content = Content(elf=elf, fatbins=fatbins, fatbin_defect=defect)
+            elf, fatbins, defect = read_binary(FileSource(file))
+        content = Content(elf=elf, fatbins=fatbins, fatbin_defect=defect)
     member = Member(
         name=path,
         installed_path=path,

@@ -1,3 +1,4 @@
+import random
 from dataclasses import replace
 
 import pytest
@@ -5,7 +6,9 @@ from packaging.requirements import Requirement
 
 from tests.support.binaries import library
 from tests.support.session import open_index
-from tms_wheelkit.elf.read import read_elf
+from tests.support.verifying import calling, defining
+from tms_wheelkit.elf.leading_exports import leading_exports
+from tms_wheelkit.elf.read import read_elf, read_elf_stream
 from tms_wheelkit.index.libraries import library_facts
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.index.resolve import resolve
@@ -37,13 +40,38 @@ def test_facts_from_the_index_and_from_the_cache_are_those_of_the_file(binary, s
     assert facts(server, path="demo/libscript.so") is None
 
 
-def test_a_large_library_waits_for_deep_whatever_is_cached(binary, server, monkeypatch):
-    monkeypatch.setattr("tms_wheelkit.index.libraries.SMALL_LIBRARY", 1000)
-    server.wheel("demo", files={PATH: binary})
-    assert facts(server) is None
-    assert facts(server, deep=True, offline=True) is None
-    assert "f" in facts(server, symbols=True, deep=True).symbols.exports
-    assert facts(server) is None
+def test_what_follows_the_last_segment_is_not_inflated(binary):
+    chunks = iter([binary.read_bytes(), *[bytes(1 << 20)] * 20])
+    assert read_elf_stream(chunks) == read_elf(binary)
+    assert len(list(chunks)) > 10
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_leading_exports_are_right_or_absent(seed, tmp_path):
+    rng = random.Random(seed)
+    names = [f"f{rng.getrandbits(rng.randrange(20, 200)):x}" for _ in range(rng.randrange(1, 300))]
+    style, arch = rng.choice(["gnu", "both"]), rng.choice(["aarch64", "x86_64"])
+    source = defining(*names) + calling("puts")
+    path = library("libx.so", source=source, flags=[f"-Wl,--build-id,--hash-style={style}"], arch=arch)
+    data, exports = path.read_bytes(), read_elf(path).symbols.exports
+    assert leading_exports(data) == exports >= set(names)
+    assert leading_exports(data.replace(names[0].encode(), b"g" + names[0][1:].encode())) is None
+    for _ in range(30):
+        at = rng.randrange(4000)
+        assert leading_exports(data[:at] + rng.randbytes(8) + data[at + 8 :]) in (None, exports)
+        assert leading_exports(data[:at]) in (None, exports)
+
+
+def test_only_the_start_of_a_large_library_of_nvidias_is_read(server):
+    path = "nvidia/cu13/lib/libcublas.so.13"
+    source = defining("cublasCreate_v2") + "char pad[3000000] = {1};"
+    whole = library("libcublas.so.13", source=source, flags=["-Wl,--build-id,--hash-style=gnu"]).read_bytes()
+    server.wheel(
+        "nvidia-cublas", "13.0.0.19", {path: whole[:2_000_000]}, tag="py3-none-manylinux_2_28_aarch64"
+    )
+    for offline in (False, True):
+        elf = facts(server, "nvidia-cublas", path, symbols=True, offline=offline)
+        assert "cublasCreate_v2" in elf.symbols.exports and "libcublasLt.so.13" in elf.needed
 
 
 def test_a_damaged_member_gives_no_facts(binary, server):

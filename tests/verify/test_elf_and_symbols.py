@@ -147,14 +147,21 @@ def test_a_symbol_version_that_a_bundled_library_lacks(tmp_path):
     assert not found(verify(make_wheel(tmp_path, {"demo/_C.so": user, "demo/libx.so": versioned("X_2")})))
 
 
-def test_large_libraries_are_listed_as_skipped_until_deep(tmp_path, monkeypatch):
-    monkeypatch.setattr("tms_wheelkit.index.libraries.SMALL_LIBRARY", 100)
-    provider(tmp_path)
-    report = using_dep(tmp_path, "dep_new")
-    assert not report.findings
-    assert {skipped.check for skipped in report.skipped} == {"library-not-found", "symbol-missing"}
-    deep = verify(report.wheels[0].path, deep=True, **local_index(tmp_path))
-    assert (found(deep), deep.skipped) == ({("error", "symbol-missing")}, ())
+@pytest.mark.parametrize(
+    ("symbol", "needs", "expected"),
+    [
+        ("dep_old", [], set()),
+        ("dep_new", [], {("error", "symbol-missing")}),
+        ("dep_old", ["libcudart.so.13"], {("error", "library-not-found"), ("error", "dependency-missing")}),
+    ],
+)
+def test_a_large_library_of_a_requirement_is_read(tmp_path, symbol, needs, expected):
+    padding = 'asm(".pushsection .rodata; .zero 34000000; .popsection");'
+    large = library("libdep.so.1", source=padding + defining("dep_old"), needs=needs)
+    provider(tmp_path, files={"dep/lib/libdep.so.1": large})
+    report = using_dep(tmp_path, symbol)
+    assert {each for each in found(report) if each[0] == "error"} == expected
+    assert not report.skipped
 
 
 @pytest.mark.parametrize(

@@ -233,7 +233,7 @@ def test_onnxruntimes_hopper_only_kernels_are_not_missed_elsewhere():
 
 def test_torch_harmonics_lacks_symbols_of_the_torch_that_it_gets():
     wheel = report_on("torch_harmonics-0.9.1-x86_64").wheels[0].path
-    assert checks(verify(wheel, deep=True), "error") == {"symbol-missing"}
+    assert checks(verify(wheel), "error") == {"symbol-missing"}
 
 
 def test_torch():

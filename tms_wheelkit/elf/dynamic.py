@@ -105,9 +105,10 @@ class Strings:
 
 
 class Dynamic:
-    def __init__(self, image: Image, address: int) -> None:
+    def __init__(self, image: Image, place: int | list[tuple[int, int]]) -> None:
+        """`place` is the section's address, or else its tags with their values."""
         self.image = image
-        self._entries = list(_entries(image, address))
+        self._entries = list(_entries(image, place)) if isinstance(place, int) else place
         self.tags = dict(self._entries)  # of a repeated tag, glibc keeps the last
         for tag, what in ((Tag.STRTAB, "string table"), (Tag.SYMTAB, "symbol table")):
             if tag not in self.tags:
@@ -207,6 +208,7 @@ class Dynamic:
 
 
 def _entries(image: Image, address: int) -> Iterator[tuple[int, int]]:
+    """Yield each tag of the dynamic section at an address, with its value."""
     layout = image.layout("WW")
     table = image.window(address, _MAX_DYNAMIC_SIZE, "dynamic section")
     for tag, value in layout.iter_unpack(table[: len(table) - len(table) % layout.size]):
@@ -274,8 +276,9 @@ def _symbol_count(dynamic: Dynamic) -> int:
     """The dynamic section does not state it: the loader only follows hash chains and relocations."""
     image, tags = dynamic.image, dynamic.tags
     if Tag.GNU_HASH in tags:
-        if count := _count_by_gnu_hash(dynamic):
-            return count
+        first, hashes, _ = gnu_hash_chain(image, tags[Tag.GNU_HASH])
+        if hashes:  # where nothing is exported, the table says nothing of the imports
+            return first + len(hashes)
     elif Tag.HASH in tags:
         layout = image.layout("QQ" if image.machine == "s390x" else "II")
         return int(layout.unpack(image.table(tags[Tag.HASH], layout.size, "hash table"))[1])
@@ -285,19 +288,20 @@ def _symbol_count(dynamic: Dynamic) -> int:
     return 1 + max(dynamic.relocated_symbols(), default=0)
 
 
-def _count_by_gnu_hash(dynamic: Dynamic) -> int:
-    """Zero where nothing is exported: the table then says nothing of the imports."""
-    image, address = dynamic.image, dynamic.tags[Tag.GNU_HASH]
+def gnu_hash_chain(image: Image, address: int) -> tuple[int, Sequence[int], int]:
+    """Return the index of the first symbol in a GNU hash table, the hashes from there on, and where they end."""
     buckets, first, filter_words, _ = image.layout("IIII").unpack(image.table(address, 16, "hash table"))
     if filter_words & (filter_words - 1):
         raise MalformedError("has a hash table whose filter size is not a power of two")
     address += 16 + filter_words * image.bits // 8
     word = image.layout("I")
     (last,) = max(word.iter_unpack(image.table(address, 4 * buckets, "hash table")), default=(0,))
+    address += 4 * buckets
     if last < max(first, 1):
-        return 0
-    chain = image.window(address + 4 * (buckets + last - first), _CHAIN_WINDOW, "hash table")
-    for count, (value,) in enumerate(word.iter_unpack(chain[: len(chain) & ~3]), last + 1):
+        return first, (), address
+    chain = image.window(address + 4 * (last - first), _CHAIN_WINDOW, "hash table")
+    for count, (value,) in enumerate(word.iter_unpack(chain[: len(chain) & ~3]), last - first + 1):
         if value & 1:
-            return count
+            hashes = image.table(address, 4 * count, "hash table")
+            return first, memoryview(hashes).cast("I"), address + len(hashes)
     raise MalformedError("has a hash chain with no end")

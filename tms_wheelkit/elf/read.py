@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from tms_wheelkit.elf.image import (
     PT_INTERP,
     PT_LOAD,
     SHT_NOBITS,
+    BytesSource,
     FileSource,
     Image,
     MalformedError,
@@ -40,7 +42,8 @@ _NAME = re.compile(
 _OVERLAP = 256  # more than the longest match
 UNKNOWN_MACHINE = "unknown"  # of a file whose ELF header cannot be read
 _DF_1_PIE = 0x08000000
-_SPOOL_SIZE = 64 << 20
+_SPOOL_SIZE = 16 << 20
+_LONGEST_TAIL = 8 << 20  # of a stream, past its last segment
 _EXECUTABLE_STACK_BY_DEFAULT = ("x86_64", "x32", "i686", "armv7l", "s390x")
 
 
@@ -146,13 +149,28 @@ def read_elf(path: Path) -> Elf | None:
 
 
 def read_elf_stream(chunks: Iterable[bytes]) -> Elf | None:
-    """Read a file that can be had only once and in order. A large one passes through a temporary file."""
+    """Read a file that can be had only once and in order. A large one passes through a temporary file.
+
+    A long tail that the loader does not map, such as debug information, is left unread.
+    """
     import tempfile
 
     with tempfile.SpooledTemporaryFile(_SPOOL_SIZE) as file:
+        mapped = None
         for chunk in chunks:
+            mapped = mapped or _mapped_size(chunk)
             file.write(chunk)
+            if file.tell() > mapped + _LONGEST_TAIL:
+                break
         return read_elf_source(FileSource(file))
+
+
+def _mapped_size(head: bytes) -> int:
+    """Return where the last segment ends in a file, or a huge size if its first bytes do not tell."""
+    with suppress(MalformedError):
+        loads = Image(BytesSource(head)).loads
+        return max((load.offset + load.file_size for load in loads), default=0) or _ADDRESS_SPACE
+    return _ADDRESS_SPACE
 
 
 def read_elf_source(source: Source) -> Elf | None:

@@ -1,14 +1,14 @@
 """The ELF facts of a library that a requirement installs."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
 from copy import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tms_wheelkit import progress
 from tms_wheelkit.cuda import catalogue
-from tms_wheelkit.elf.facts import Elf
+from tms_wheelkit.elf.facts import Elf, Symbols
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import Distribution, IndexFile
 from tms_wheelkit.net import NotCached, UnusableFile
@@ -18,15 +18,12 @@ from tms_wheelkit.wheel.names import installed_path
 if TYPE_CHECKING:
     from zipfile import ZipFile, ZipInfo
 
-SMALL_LIBRARY = 32 << 20
 _LARGEST_LIBRARY = 8 << 30
 _PIECE = 1 << 20
 
 
-def library_facts(
-    index: Index, provider: Distribution, path: str, *, symbols: bool = False, deep: bool = False
-) -> Elf | None:
-    """None if the library is large and `deep` is not set, is offline and not cached, or is no ELF.
+def library_facts(index: Index, provider: Distribution, path: str, *, symbols: bool = False) -> Elf | None:
+    """Return a library's facts. None if it is offline and not cached, is damaged, or is no ELF.
 
     The facts have their symbols only if `symbols` asks for them.
     """
@@ -40,7 +37,10 @@ def library_facts(
     file = next((file for file in files if file.filename == provider.filename), None)
     try:
         size = index.layout(file).libraries.get(path) if file else None
-        if file and size is not None and size <= (_LARGEST_LIBRARY if deep else SMALL_LIBRARY):
+        if file and size is not None and size <= _LARGEST_LIBRARY:
+            # The catalogue has all but the exports, and those of a large library are often at its start.
+            if known and size > _PIECE and (exports := _leading_exports(index, file, path)):
+                return replace(known, symbols=Symbols((), frozenset(exports)))
             return read_library(index, file, path, symbols=symbols)
     except (NotCached, UnusableFile):
         pass
@@ -74,14 +74,32 @@ def read_library(index: Index, file: IndexFile, path: str, *, symbols: bool) -> 
     return convert(plain | {"symbols": table if symbols else None}, Elf)
 
 
+def _leading_exports(index: Index, file: IndexFile, path: str) -> list[str]:
+    def read(archive: "ZipFile") -> list[str]:
+        from tms_wheelkit.elf.leading_exports import leading_exports
+
+        with archive.open(_entry(archive, path)) as member:
+            return sorted(leading_exports(member.read(_PIECE)) or ())
+
+    return list(index.remembered(file, f"exports {path}", lambda: index.read_archive(file, read)))
+
+
+def _entry(archive: "ZipFile", path: str) -> "ZipInfo":
+    return next(entry for entry in archive.infolist() if installed_path(entry.filename) == path)
+
+
 def _read_member(archive: "ZipFile", path: str) -> Elf | None:
-    from tms_wheelkit.elf.read import read_elf_stream
+    from tms_wheelkit.elf.read import read_elf, read_elf_stream
+    from tms_wheelkit.index.unpacked import UnpackedWheel
 
-    entry = next(entry for entry in archive.infolist() if installed_path(entry.filename) == path)
-    return read_elf_stream(_pieces(archive, entry))
+    entry = _entry(archive, path)
+    if isinstance(archive, UnpackedWheel):
+        return read_elf(archive.checked_path(entry))
+    with closing(_pieces(archive, entry)) as pieces:
+        return read_elf_stream(pieces)
 
 
-def _pieces(archive: "ZipFile", entry: "ZipInfo") -> Iterator[bytes]:
+def _pieces(archive: "ZipFile", entry: "ZipInfo") -> Generator[bytes, None, None]:
     """The member's bytes. zlib-ng inflates them, which is much faster than zipfile's zlib."""
     from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile
 

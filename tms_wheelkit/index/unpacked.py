@@ -4,7 +4,9 @@ import io
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
-from zipfile import ZipExtFile, ZipFile, ZipInfo
+from zipfile import BadZipFile, ZipExtFile, ZipFile, ZipInfo
+
+from zlib_ng import zlib_ng
 
 from tms_wheelkit.wheel.names import installed_path
 
@@ -27,6 +29,16 @@ class UnpackedWheel(ZipFile):
             entry = self.NameToInfo[name] = ZipInfo(name)
             entry.file_size, entry.compress_size, entry.CRC = size, size, crc
             self.filelist.append(entry)
+
+    def checked_path(self, entry: ZipInfo) -> Path:
+        """Return a member's file, so that it can be read at any offset."""
+        path, crc = self._site_packages / installed_path(entry.filename), 0
+        with path.open("rb") as file:
+            while piece := file.read(1 << 20):
+                crc = zlib_ng.crc32(piece, crc)
+        if crc != entry.CRC:
+            raise BadZipFile(f"{entry.filename} has changed")
+        return path
 
     def open(self, name: str | ZipInfo, *unused: Any, **unused_options: Any) -> IO[bytes]:
         entry = name if isinstance(name, ZipInfo) else self.getinfo(name)

@@ -17,7 +17,7 @@ from tms_wheelkit.loader.known_symbols import LIBC, LIBCUDA, LIBGCC, LIBSTDCXX, 
 from tms_wheelkit.loader.model import Load, load
 from tms_wheelkit.loader.tree import File
 from tms_wheelkit.report.model import Finding, Severity, Skipped
-from tms_wheelkit.report.words import NEEDS_DEEP, some
+from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.checks.python_symbols import pythons_of
 from tms_wheelkit.verify.findings import Outcome, finding
 
@@ -184,7 +184,7 @@ def undefined_symbols(wheel: WheelAnalysis) -> Iterator[Outcome]:
             yield from _symbol_findings(wheel, scope, file, unknown, definers)
             unread.update(other.name for other in linked if unknown)
     if unread:
-        hint = "they are not in the cache" if wheel.index.offline else NEEDS_DEEP
+        hint = "they are not in the cache" if wheel.index.offline else "they are damaged, or no ELF files"
         yield Skipped(
             check="symbol-missing", reason=f"the symbols of {some(sorted(unread))} were not read: {hint}"
         )

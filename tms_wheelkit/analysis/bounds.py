@@ -81,7 +81,7 @@ def offers(elf: Elf) -> frozenset[str]:
 
 
 def with_symbols(wheel: WheelAnalysis, file: File) -> Elf | None:
-    """A file's facts, symbols included; None if it is too large to read without --deep."""
+    """A file's facts, symbols included; None if they cannot be read."""
     if file.distribution is None:
         return file.elf
     return wheel.library(file.distribution, file.path, symbols=True)
@@ -92,6 +92,9 @@ def open_bounds(
 ) -> Iterator[Bound]:
     """The direct requirements that admit several versions of a library that `own` files link."""
     linked = {name for elf in own.values() for name in elf.needed} - {file.name for file in own}
+    if wheel.torch_abi == "c++" and not wheel.options.deep:
+        # It fits one minor release, which is a check of its own, and each other torch is a large download.
+        linked -= {"libtorch_cpu.so", "libtorch_cuda.so"}
     seen: set[Requirement] = set()
     own_exports = cache(lambda: frozenset().union(*(e.symbols.exports for e in own.values() if e.symbols)))
     for extra, resolution in resolved.by_extra.items():

@@ -104,7 +104,7 @@ def _lacking(wheel: WheelAnalysis, provider: Distribution, used: Mapping[str, se
     lacking, is_known = [soname for soname in used if soname not in paths], True
     for soname, symbols in used.items():
         if symbols and soname in paths:
-            elf = library_facts(wheel.index, provider, paths[soname], symbols=True, deep=wheel.options.deep)
+            elf = library_facts(wheel.index, provider, paths[soname], symbols=True)
             lacking += sorted(symbols - offers(elf)) if elf else []
             is_known &= elf is not None
     return lacking if lacking or is_known else None
@@ -165,10 +165,8 @@ class BundledPackage:
             return None
         lacking = self._lacking_in(version)
         if lacking is None and self.version:
-            hint = (
-                "offline, its symbols are unknown" if self.wheel.index.offline else "--deep reads its symbols"
-            )
-            return f"is older than the bundled {self.version}" + (f" ({hint})" if self._used else "")
+            hint = " (its symbols could not be read)" if self._used else ""
+            return f"is older than the bundled {self.version}{hint}"
         return f"lacks {lacking[0]}" if lacking else None
 
     def _lacking_in(self, version: Version) -> list[str] | None:

@@ -96,7 +96,7 @@ class WheelAnalysis:
 
     def library(self, distribution: Distribution, path: str, *, symbols: bool = False) -> Elf | None:
         """The facts of a requirement's file. None if they are not to be had."""
-        return library_facts(self.index, distribution, path, symbols=symbols, deep=self.options.deep)
+        return library_facts(self.index, distribution, path, symbols=symbols)
 
     def tree_of(
         self, own: Iterable[File], resolved: ResolvedRequirements, without: Container[str] = ()

@@ -54,7 +54,7 @@ def unsupplied(draft: Draft, resolved: ResolvedRequirements) -> set[str]:
     names = list(dict.fromkeys([*draft.outside_needs, *sorted(draft.unbundled)]))
     for name in names:
         for distribution, path in resolved.shipping(name, NO_EXTRA):
-            if elf := library_facts(wheel.index, distribution, path, deep=wheel.options.deep):
+            if elf := library_facts(wheel.index, distribution, path):
                 names += [each for each in elf.needed if each not in names]
     return {
         name for name in names if not (resolved.shipping(name) or wheel.is_system(name) or name in draft.held)

@@ -158,7 +158,7 @@ def _defines(wheel: WheelAnalysis, version: Version, wanted: set[str]) -> bool |
     if not (torch := release_of(wheel, TORCH, version)):
         return None
     for path in _libraries(sorted(torch.libraries)):
-        elf = library_facts(wheel.index, torch, path, symbols=True, deep=True)
+        elf = library_facts(wheel.index, torch, path, symbols=True)
         if not elf or not elf.symbols:
             return None
         if not (wanted := wanted - elf.symbols.exports):

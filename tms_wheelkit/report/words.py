@@ -8,7 +8,6 @@ from tms_wheelkit.report.model import Finding, Report
 
 # Control characters and direction overrides: a file name must not be able to redraw the terminal.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-NEEDS_DEEP = "pass --deep to read large libraries"
 
 
 def one_line(text: str) -> str:
@@ -65,12 +64,12 @@ def places(group: Sequence[Finding]) -> list[str]:
 
 
 def verdict(report: Report) -> str:
-    """Notes do not count, nor what only --deep would read: a healthy wheel has both."""
+    """Return a report's last line. Notes do not count, since a healthy wheel has them."""
     causes = [group[0].severity for group in by_cause(report.findings)]
     counts = [counted(causes.count(s), s) for s in ("error", "warning") if s in causes]
     if report.ignored:
         counts.append(f"{len(by_cause(report.ignored))} ignored")
-    if unmade := {skipped.check for skipped in report.skipped if not skipped.reason.endswith(NEEDS_DEEP)}:
+    if unmade := {skipped.check for skipped in report.skipped}:
         counts.append(f"{counted(len(unmade), 'check')} not made in full")
     return ("OK" if report.ok else "FAILED") + (": " + ", ".join(counts) if counts else "")
 

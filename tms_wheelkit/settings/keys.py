@@ -249,7 +249,7 @@ class Settings:
         "The previous release to compare with: wheels, a directory or a requirement.",
         in_file=False,
     )
-    deep = Key(switch(), _CHECKERS, "", "Read the symbols of dependency libraries of any size.")
+    deep = Key(switch(), _CHECKERS, "", "Also read other releases of torch, to find those that fit.")
     driver_cuda = Key(
         one(CudaVersion.parse),
         "verify",

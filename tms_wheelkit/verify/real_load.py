@@ -85,7 +85,7 @@ def _earlier_pass(wheel: WheelAnalysis, platform: Platform, extra: str, files: l
         ["."],
         (wheel.inventory.path.name, extra, [file.path for file in files]),
         [(member.name, member.sha256) for member in wheel.inventory.members],
-        (target.root.name, target.glibc, wheel.options.cpu, wheel.options.exclude, wheel.options.deep),
+        (target.root.name, target.glibc, wheel.options.cpu, wheel.options.exclude),
         sorted((file.filename, wheel.index.identity(file)) for file in files_of(chosen, wheel.index)),
         chosen.problems,
     )

@@ -19,7 +19,7 @@ from tms_wheelkit.loader.model import Load, Step, entry_kind
 from tms_wheelkit.loader.runtimes import belongs_to_the_machine
 from tms_wheelkit.loader.tree import File
 from tms_wheelkit.report.model import Finding, Skipped
-from tms_wheelkit.report.words import NEEDS_DEEP, some
+from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.checks.bundling import way_to_unbundle
 from tms_wheelkit.verify.findings import RUN_REPAIR, Outcome, error, note, warning
 
@@ -98,7 +98,7 @@ def unread_libraries(wheel: WheelAnalysis) -> Iterator[Skipped]:
         file.name for load in wheel.loads_of_note for file in load.files if file.elf is None
     )
     if unread:
-        hint = "they are not in the cache" if wheel.index.offline else NEEDS_DEEP
+        hint = "they are not in the cache" if wheel.index.offline else "they are damaged, or no ELF files"
         yield Skipped(
             check="library-not-found", reason=f"the needs of {some(unread)} were not followed: {hint}"
         )

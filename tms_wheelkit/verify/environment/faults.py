@@ -10,7 +10,7 @@ from tms_wheelkit.analysis.wheel import cuda_majors
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library, minor_in_label
 from tms_wheelkit.report.model import Finding, Severity, Skipped
-from tms_wheelkit.report.words import NEEDS_DEEP, some
+from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.checks import dependencies, elf, gpu, loading, python_symbols, symbols, tags
 from tms_wheelkit.verify.environment.model import PackageAnalysis
 from tms_wheelkit.verify.findings import Outcome, error, finding
@@ -39,9 +39,7 @@ def faults_of(package: PackageAnalysis) -> list[Outcome]:
     outcomes += [*_what_nothing_can_load_first(package), *_damaged_files(package)]
     found = [each for each in outcomes if isinstance(each, Finding) and each.severity != "note"]
     found = [_for_users(package, each, found) for each in found if not _is_needless(package, each, found)]
-    skipped = [
-        each for each in outcomes if isinstance(each, Skipped) and not each.reason.endswith(NEEDS_DEEP)
-    ]
+    skipped = [each for each in outcomes if isinstance(each, Skipped)]
     return [*dict.fromkeys(found), *dict.fromkeys(skipped)]
 
 

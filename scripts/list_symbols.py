@@ -3,6 +3,7 @@
 import gzip
 import json
 import re
+import struct
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 import abi3info
+from elftools.elf.elffile import ELFFile
 
 from tms_wheelkit.elf.read import read_elf
 from tms_wheelkit.loader.known_symbols import DATA, PYTHON_NAME
@@ -28,6 +30,8 @@ IN_EVERY_PROCESS = (
     "librt.so.1",
     "libutil.so.1",
 )
+LATER_IN_LIBC = ("libanl.so.1", "libresolv.so.2", "librt.so.1")  # no Python need link these
+OLDEST_MINOR, MERGED_MINOR = 18, 34  # manylinux2014 promises 2.18 on aarch64
 OF_GLIBC = ("libanl.so.1", "libmvec.so.1", "libresolv.so.2")
 BESIDE_PYTHON = ("libatomic.so.1", "libexpat.so.1", "libgcc_s.so.1", "libstdc++.so.6", "libz.so.1")
 WITH_DRIVER_HEADERS = ("nvidia-cuda-runtime-cu12", "nvidia-cuda-runtime", "nvidia-nvml-dev")
@@ -63,6 +67,52 @@ def system(session: Session) -> dict[str, set[str]]:
         with unpacked(packages, "libexpat|libgcc|libstdcxx|libzlib", session) as folder:
             for name in BESIDE_PYTHON:
                 found[name] |= exports(folder, f"lib/{name}")
+    return found
+
+
+def symbol_versions(folder: Path, *patterns: str) -> dict[str, set[int]]:
+    """Return the minor number of each GLIBC_2 version under which these libraries define a symbol."""
+    found: dict[str, set[int]] = {}
+    for path in (path for pattern in patterns for path in folder.glob(f"*/sysroot/lib64/{pattern}")):
+        with path.open("rb") as file:
+            elf = ELFFile(file)
+            definitions = elf.get_section_by_name(".gnu.version_d").iter_versions()
+            names = {version["vd_ndx"]: next(own).name for version, own in definitions}
+            numbers = struct.iter_unpack("<H", elf.get_section_by_name(".gnu.version").data())
+            for symbol, (number,) in zip(
+                elf.get_section_by_name(".dynsym").iter_symbols(), numbers, strict=True
+            ):
+                if version := re.match(r"GLIBC_2\.(\d+)", names.get(number & 0x7FFF, "")):
+                    found.setdefault(symbol.name, set()).add(int(version[1]))
+    return found
+
+
+def late_symbols(session: Session) -> dict[str, set[str]]:
+    """Return the symbols that a Python process lacks on some glibc since 2.18.
+
+    A key is the minor version from which it has them and, if there was one, the library that had them before.
+    """
+    since: dict[str, int] = {}
+    homes: dict[str, str] = {}
+    always = [name for name in IN_EVERY_PROCESS if name not in LATER_IN_LIBC]
+    for arch, host in zip(ARCHES, reversed(ARCHES), strict=True):
+        with unpacked(conda.package_set("compilers", "x86_64", arch), r"sysroot_[\w-]+?", session) as folder:
+            old = symbol_versions(folder, *always)
+            for name in LATER_IN_LIBC:
+                homes |= dict.fromkeys(symbol_versions(folder, name).keys() - old.keys(), name)
+        new = {}
+        if (packages := conda.emulator_set(host, arch, conda.GLIBC_VERSIONS[-1])).pinned():
+            with unpacked(packages, r"sysroot_[\w-]+?", session) as folder:
+                new = symbol_versions(folder, *always)
+        # A symbol that moved into libc keeps its old versions beside the one of the move.
+        later = {name: {n for n in minors if n > conda.GLIBC_VERSIONS[0][1]} for name, minors in new.items()}
+        for name, minors in (later | old).items():
+            first = min(minors, default=MERGED_MINOR)
+            since[name] = min(first, since.get(name, first))
+    found: dict[str, set[str]] = {}
+    for name, minor in since.items():
+        if minor > OLDEST_MINOR and not name.startswith("GLIBC_"):
+            found.setdefault(f"{minor} {homes.get(name, '')}".strip(), set()).add(name)
     return found
 
 
@@ -108,5 +158,6 @@ def write(name: str, sets: Mapping[str, set[str]]) -> None:
 if __name__ == "__main__":
     with open_session(Settings()) as opened:
         write("libraries", system(opened) | driver(opened))
+        write("late-in-glibc", late_symbols(opened))
         write("pythons", pythons(opened))
         write("stable-abi", stable_abi())

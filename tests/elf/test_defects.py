@@ -1,11 +1,14 @@
 """Elf.defects against glibc 2.28's loader: what it cannot load has a defect, and what it can has none."""
 
+import random
 import subprocess
 
 import pytest
 
 from tests.support.binaries import compilers, library, program
 from tests.support.elf_bytes import ElfBytes
+from tests.support.verifying import found, verify
+from tests.support.wheels import make_wheel
 from tms_wheelkit.elf.read import read_elf, read_elf_stream
 
 FAR = 0x7000_0000_0000
@@ -76,9 +79,12 @@ def subject(arch):
 
 
 def loads(path, arch):
-    caller = program(source=CALLER, flags=["-ldl"], arch=arch)
-    command = ["sh", "-c", 'ulimit -c 0; exec "$@"', "sh", *compilers(arch).run_prefix, caller, path]
-    return subprocess.run(command, capture_output=True, cwd=path.parent, timeout=60).returncode == 0
+    return runs(arch, program(source=CALLER, flags=["-ldl"], arch=arch), path)
+
+
+def runs(arch, *words):
+    command = ["sh", "-c", 'ulimit -c 0; exec "$@"', "sh", *compilers(arch).run_prefix, *words]
+    return subprocess.run(command, capture_output=True, cwd=words[-1].parent, timeout=60).returncode == 0
 
 
 @pytest.mark.parametrize("arch", ["aarch64", "x86_64"])
@@ -97,6 +103,70 @@ def test_what_the_loader_bears_with_has_none(case, arch, tmp_path):
     assert loads(path, arch)
     elf = read_elf(path)
     assert (elf.defects, elf.soname, elf.needed[0]) == ((), "libx.so", "libc.so.6")
+
+
+def split_data(elf, cut, flags, *, first_is_later=False):
+    """Cut the writable segment in two, and give `flags` to the part that is mapped last."""
+    data = list(elf.parsed.iter_segments("PT_LOAD"))[-1]
+    size, start = data["p_filesz"], data["p_vaddr"]
+    parts = [
+        {"offset": data["p_offset"], "vaddr": start, "filesz": cut, "memsz": cut},
+        {"offset": data["p_offset"] + cut, "vaddr": start + cut, "filesz": size - cut, "memsz": size - cut},
+    ]
+    early, late = parts[::-1] if first_is_later else parts
+    elf.segment("PT_LOAD", **early)
+    return elf.segment("PT_GNU_EH_FRAME", type=1, flags=flags, align=data["p_align"], **late)
+
+
+def without_bss(arch, kind):
+    """A file that writes nothing when it runs, so that only the loader can crash."""
+    source = "#include <stdlib.h>\nchar filled[9000] = {1}; void *pointers[] = {filled, exit};"
+    flags = ["-nostartfiles", "-Wl,-z,now,-z,norelro,--eh-frame-hdr"]
+    if kind == "library":
+        return ElfBytes(library(source=source + "int answer(void) { return 42; }", flags=flags, arch=arch))
+    source += "void _start(void) { _Exit(0); }"
+    return ElfBytes(program(source=source, flags=[*flags, kind], arch=arch))
+
+
+@pytest.mark.parametrize("arch", ["aarch64", "x86_64"])
+@pytest.mark.parametrize("kind", ["library", "-pie", "-no-pie"])
+@pytest.mark.parametrize("count", [16, pytest.param(300, marks=pytest.mark.real)])
+def test_segments_are_mapped_by_page_and_in_order(arch, kind, count, tmp_path):
+    rng, verdicts = random.Random(f"{arch} {kind}"), set()
+    for _ in range(count):
+        elf = without_bss(arch, kind)
+        size = list(elf.parsed.iter_segments("PT_LOAD"))[-1]["p_filesz"]
+        cut, flags = 8 * rng.randrange(1, rng.choice([80, size // 8])), rng.choice([4, 6])
+        first_is_later = kind == "-no-pie" and rng.random() < 0.3
+        path = split_data(elf, cut, flags, first_is_later=first_is_later).saved(tmp_path / "libx.so")
+        works = loads(path, arch) if kind == "library" else runs(arch, path)
+        assert bool(read_elf(path).defects) is not works, (cut, flags, first_is_later)
+        verdicts.add(works)
+    assert verdicts == {True, False}
+
+
+@pytest.mark.parametrize("arch", ["aarch64", "x86_64"])
+@pytest.mark.parametrize("is_cleared", [False, True])
+def test_the_tail_of_a_page_is_mapped_unless_it_is_cleared(arch, is_cleared, tmp_path):
+    elf = ElfBytes(program(source="int main(void) { return 0; }", flags=["-no-pie"], arch=arch))
+    data = list(elf.parsed.iter_segments("PT_LOAD"))[-1]
+    # The dynamic section ends up past the first part, in a page that only this part maps.
+    cut, page = elf.section(".dynamic") - data["p_offset"], -data["p_vaddr"] % 4096
+    rest = {name: data[f"p_{name}"] + page for name in ("offset", "vaddr")}
+    rest |= {name: data[f"p_{name}"] - page for name in ("filesz", "memsz")}
+    elf.segment("PT_LOAD", filesz=cut, memsz=cut + 8 * is_cleared)
+    path = elf.segment("PT_GNU_EH_FRAME", type=1, flags=6, align=4096, **rest).saved(tmp_path / "x")
+    assert runs(arch, path) is not is_cleared
+    assert bool(read_elf(path).defects) is is_cleared
+
+
+@pytest.mark.parametrize(("flags", "expected"), [(6, set()), (4, {("error", "page-size")})])
+def test_segments_that_share_only_a_large_page(flags, expected, tmp_path):
+    source = "char filled[9000] = {1}; int answer(void) { return 42; }"
+    elf = ElfBytes(library(source=source, flags=["-nostartfiles", "-Wl,-z,norelro,--eh-frame-hdr"]))
+    path = split_data(elf, 8192, flags).saved(tmp_path / "libx.so")
+    assert loads(path, "aarch64")
+    assert found(verify(make_wheel(tmp_path, {"demo/libx.so": path}))) == expected
 
 
 def test_facts_read_before_a_defect_are_kept():

@@ -26,6 +26,7 @@ _INITIAL_EXEC_RELOCATIONS = {"x86_64": (18, 23), "aarch64": (1030,), "i686": (14
 class Tag(IntEnum):
     NEEDED = 1
     PLTRELSZ = 2
+    PLTGOT = 3
     HASH = 4
     STRTAB = 5
     SYMTAB = 6
@@ -34,16 +35,19 @@ class Tag(IntEnum):
     RELAENT = 9
     STRSZ = 10
     INIT = 12
+    FINI = 13
     SONAME = 14
     RPATH = 15
     REL = 17
     RELSZ = 18
     PLTREL = 20
     DEBUG = 21
+    TEXTREL = 22
     JMPREL = 23
     INIT_ARRAY = 25
     INIT_ARRAYSZ = 27
     RUNPATH = 29
+    FLAGS = 30
     GNU_HASH = 0x6FFFFEF5
     VERSYM = 0x6FFFFFF0
     RELACOUNT = 0x6FFFFFF9
@@ -108,8 +112,8 @@ class Dynamic:
     def __init__(self, image: Image, place: int | list[tuple[int, int]]) -> None:
         """`place` is the section's address, or else its tags with their values."""
         self.image = image
-        self._entries = list(_entries(image, place)) if isinstance(place, int) else place
-        self.tags = dict(self._entries)  # of a repeated tag, glibc keeps the last
+        self.entries = list(_entries(image, place)) if isinstance(place, int) else place
+        self.tags = dict(self.entries)  # of a repeated tag, glibc keeps the last
         for tag, what in ((Tag.STRTAB, "string table"), (Tag.SYMTAB, "symbol table")):
             if tag not in self.tags:
                 raise MalformedError(f"has a dynamic section with no {what}")
@@ -126,7 +130,7 @@ class Dynamic:
         return tuple(text.split(":")) if text else ()
 
     def needed(self) -> tuple[str, ...]:
-        return tuple(self.strings.at(value) for tag, value in self._entries if tag == Tag.NEEDED)
+        return tuple(self.strings.at(value) for tag, value in self.entries if tag == Tag.NEEDED)
 
     def version_needs(self) -> list[VersionNeed]:
         if Tag.VERNEED not in self.tags:

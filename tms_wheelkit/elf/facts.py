@@ -57,6 +57,8 @@ class Elf:
     # If it imports dlopen: the NVIDIA library names among its read-only strings.
     dlopen_names: frozenset[str] = frozenset()
     debug_size: int = field(default=0, compare=False)  # bytes of DWARF; not kept for requirements
+    # Why the loader would crash on a kernel with 64 KiB pages, where segments come to share one.
+    large_page_defect: str | None = field(default=None, compare=False)
     defects: tuple[str, ...] = ()  # why the loader would reject it; the other facts may then be partial
 
     @property

@@ -2,8 +2,11 @@
 
 import os
 import struct
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import takewhile
+from operator import attrgetter
 from typing import IO, NamedTuple, Protocol
 
 from tms_wheelkit.elf.facts import Segment
@@ -15,6 +18,7 @@ ET_REL, ET_EXEC, ET_DYN, ET_CORE = 1, 2, 3, 4
 PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_TLS, PT_GNU_STACK = 1, 2, 3, 4, 7, 0x6474E551
 PF_X, PF_W = 1, 2
 SHT_NOBITS = 8
+SMALL_PAGE, LARGE_PAGE = 0x1000, 0x10000
 MAX_TABLE_SIZE = 256 << 20
 _MAX_SECTIONS = 1 << 20
 _MAX_SECTION_NAME = 64  # longer than any that we look for
@@ -108,6 +112,57 @@ class Section(NamedTuple):
     size: int
 
 
+class Mapping(NamedTuple):
+    """A range of addresses with one protection and one origin."""
+
+    start: int
+    end: int
+    shift: int | None  # from an address to its offset in the file; None for zeros
+    flags: int
+
+
+def page_up(address: int, page: int = SMALL_PAGE) -> int:
+    return address + -address % page
+
+
+class Memory:
+    """What the segments leave at each address. They are mapped in whole pages, each over those before it."""
+
+    def __init__(self, image: "Image", page: int) -> None:
+        self.mappings: list[Mapping] = []
+        is_program = image.find(PT_INTERP) is not None
+        for kind, flags, load in image.program_headers:
+            if kind != PT_LOAD:
+                continue
+            start = load.address - load.address % page
+            data_end, end = load.address + load.file_size, load.address + load.memory_size
+            self._map(Mapping(start, page_up(data_end, page), load.offset - load.address, flags))
+            if end > data_end:
+                # The kernel clears the rest of the last page, and ld.so only as much as the segment takes.
+                is_cleared = is_program or end > page_up(data_end, page)
+                self._map(Mapping(data_end, page_up(end, page) if is_cleared else end, None, flags))
+
+    def _map(self, new: Mapping) -> None:
+        first = bisect_right(self.mappings, new.start, key=attrgetter("end"))
+        last = bisect_left(self.mappings, new.end, key=attrgetter("start"))
+        parts = [new]
+        if covered := self.mappings[first:last]:
+            parts = [covered[0]._replace(end=new.start), new, covered[-1]._replace(start=new.end)]
+        self.mappings[first:last] = [part for part in parts if part.start < part.end]
+
+    def following(self, address: int) -> Iterator[Mapping]:
+        """Yield the mapping that holds an address, and those that follow it without a gap."""
+        first = bisect_right(self.mappings, address, key=attrgetter("end"))
+        for index in range(first, len(self.mappings)):
+            if self.mappings[index].start > address:
+                return
+            yield self.mappings[index]
+            address = self.mappings[index].end
+
+    def at(self, address: int) -> Mapping | None:
+        return next(self.following(address), None)
+
+
 class Image:
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -160,14 +215,18 @@ class Image:
         """The last program header of a kind, which is the one that glibc keeps."""
         return next((entry for entry in reversed(self.program_headers) if entry.type == kind), None)
 
+    @cached_property
+    def memory(self) -> Memory:
+        return Memory(self, SMALL_PAGE)
+
     def locate(self, address: int, what: str, size: int = 1) -> tuple[int, int]:
-        """The file offset of `size` bytes at an address, and how many its segment holds from there."""
-        for load in reversed(self.loads):  # a later mapping covers an earlier one
-            into = address - load.address
-            if 0 <= into < load.file_size:
-                room = min(load.file_size, self.source.size - load.offset) - into
-                if room >= size:
-                    return load.offset + into, room
+        """Return the file offset of `size` bytes at an address, and how many are mapped in a row from there."""
+        mapping = self.memory.at(address)
+        if mapping and (shift := mapping.shift) is not None and address + shift >= 0:
+            *_, last = takewhile(lambda each: each.shift == shift, self.memory.following(address))
+            room = min(last.end + shift, self.source.size) - (address + shift)
+            if room >= size:
+                return address + shift, room
         raise MalformedError(f"has its {what} outside the segments that are loaded")
 
     def table(self, address: int, size: int, what: str) -> bytes:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from tms_wheelkit.elf.access import access_defect
 from tms_wheelkit.elf.dynamic import Dynamic, SymbolTable, Tag
 from tms_wheelkit.elf.facts import Elf, ElfKind, Segment
 from tms_wheelkit.elf.image import (
@@ -14,6 +15,7 @@ from tms_wheelkit.elf.image import (
     ET_DYN,
     ET_EXEC,
     ET_REL,
+    LARGE_PAGE,
     MAGIC,
     PF_W,
     PF_X,
@@ -22,15 +24,16 @@ from tms_wheelkit.elf.image import (
     PT_INTERP,
     PT_LOAD,
     SHT_NOBITS,
+    SMALL_PAGE,
     BytesSource,
     FileSource,
     Image,
     MalformedError,
     Source,
+    page_up,
     pieces,
 )
 
-_SMALLEST_PAGE = 0x1000
 _ADDRESS_SPACE = 1 << 48
 _SYSTEM_V, _GNU, _ARM_EABI = 0, 3, 64
 _NEWEST_GNU_ABI = 3
@@ -60,7 +63,8 @@ def header_defects(image: Image, *, is_library: bool) -> Iterator[str]:
             yield defect
             break
     # The span from the first to the last is reserved, and the others are mapped over it in any order.
-    if loads[0].address > min(load.address for load in loads) or _end(loads[-1]) < max(map(_end, loads)):
+    is_in_span = _start(loads[0]) == min(map(_start, loads)) and _end(loads[-1]) == max(map(_end, loads))
+    if image.header.type == ET_DYN and not is_in_span:
         yield "has PT_LOAD segments that are not in order of address"
 
 
@@ -84,9 +88,9 @@ def _segment_defect(load: Segment, file_size: int, is_library: bool) -> str | No
         return f"has {where} that is larger than the address space"
     if not is_library and load.file_size > load.memory_size:
         return f"has {where} that is larger in the file than in memory"
-    if (load.address - load.offset) % _SMALLEST_PAGE and (is_library or load.file_size):
+    if (load.address - load.offset) % SMALL_PAGE and (is_library or load.file_size):
         return f"has {where} whose offset and address differ by a fraction of a page"
-    if is_library and load.align % _SMALLEST_PAGE:
+    if is_library and load.align % SMALL_PAGE:
         return f"has {where} aligned to {load.align:#x}, not to pages, which glibc before 2.35 rejects"
     if is_library and (load.address - load.offset) & (load.align - 1):
         return (
@@ -95,8 +99,12 @@ def _segment_defect(load: Segment, file_size: int, is_library: bool) -> str | No
     return None
 
 
+def _start(load: Segment) -> int:
+    return load.address - load.address % SMALL_PAGE
+
+
 def _end(load: Segment) -> int:
-    return load.address + load.memory_size
+    return page_up(load.address + load.memory_size)
 
 
 def dlopen_names(dynamic: Dynamic) -> frozenset[str]:
@@ -207,6 +215,12 @@ def _read_loadable(image: Image) -> Elf:
             elf = replace(elf, kind=_kind(image, dynamic.tags))
             elf = _with_names(elf, dynamic)
             elf = _with_symbols(elf, dynamic)
+            if defect := access_defect(dynamic, table.segment.address, SMALL_PAGE):
+                raise MalformedError(defect)
+            if image.machine == "aarch64":
+                elf = replace(
+                    elf, large_page_defect=access_defect(dynamic, table.segment.address, LARGE_PAGE)
+                )
     except MalformedError as error:
         # A table out of reach is mostly the result of a bad segment, so that is named first.
         causes = header_defects(image, is_library=elf.kind == "library") if elf.segments else ()
@@ -257,8 +271,9 @@ def _with_symbols(elf: Elf, dynamic: Dynamic) -> Elf:
     needs = dynamic.version_needs()
     by_library: dict[str, list[str]] = {}
     for need in needs:
+        versions = by_library.setdefault(need.library, [])
         if not need.weak:  # the loader only remarks on a missing weak version
-            by_library.setdefault(need.library, []).append(need.version)
+            versions.append(need.version)
     table = SymbolTable(dynamic)
     symbols = table.symbols(needs)
     # ld.so has a library's form, but is a program that needs no interpreter.

@@ -6,7 +6,7 @@ import zlib
 from functools import cache
 from pathlib import Path
 
-from tms_wheelkit.platforms import PythonVersion
+from tms_wheelkit.platforms import Glibc, PythonVersion
 
 DATA = Path(__file__).parent.parent / "data" / "symbols"
 PYTHON_NAME = re.compile(r"_?P[yY]")
@@ -14,6 +14,10 @@ LIBC, LIBSTDCXX, LIBGCC = "libc.so.6", "libstdc++.so.6", "libgcc_s.so.1"
 LIBCUDA, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
 # The table has these under libc, since every Python process has them.
 _PARTS_OF_LIBC = re.compile(r"ld-linux|linux-vdso|lib(m|dl|rt|util|pthread)\.so")
+# Each is in every Python process, where glibc still has it apart.
+IN_EVERY_PYTHON = re.compile(r"ld-linux|linux-vdso|lib(c|m|dl|util|pthread)\.so")
+_LINKED_BY = {LIBSTDCXX: (LIBGCC, "libm.so.6"), "librt.so.1": ("libpthread.so.0",)}
+_OFTEN_LINKED = re.compile(r"lib(m|dl|rt|pthread|resolv|gcc_s|stdc\+\+|z)\.so")
 # A driver may be newer than the headers that were read. No table is kept of the desktop's libraries.
 _OWN_PREFIXES = (
     (re.compile(r"libcuda\.so"), re.compile(r"cu[A-Z]")),
@@ -51,6 +55,29 @@ def defines(soname: str, symbol: str) -> bool | None:
         if names.match(soname):
             return bool(prefix.match(symbol))
     return False if soname in libraries else None
+
+
+@cache
+def late_in_glibc() -> dict[str, tuple[Glibc, str]]:
+    """Map each symbol that some glibc's Python process lacks to the first glibc where it does not.
+
+    With that comes the library that had the symbol before, such as librt.so.1, or else an empty name.
+    """
+    late = {}
+    for key, names in _rows("late-in-glibc").items():
+        minor, _, library = key.partition(" ")
+        late.update(dict.fromkeys(names.split(), ((2, int(minor)), library)))
+    return late
+
+
+def may_bring(soname: str, other: str) -> bool:
+    """Tell whether loading one of the machine's libraries, or one that is not known, may load another."""
+    if soname == other or other in _LINKED_BY.get(soname, ()):
+        return True
+    is_known = _PARTS_OF_LIBC.match(soname) or (
+        soname in _table("libraries") and soname not in (LIBCUDA, NVML)
+    )
+    return not is_known and bool(_OFTEN_LINKED.match(other))
 
 
 @cache

@@ -6,12 +6,12 @@ from pathlib import PurePosixPath
 from tms_wheelkit.analysis.target import host_elves
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.elf.facts import is_module
+from tms_wheelkit.elf.image import LARGE_PAGE
 from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.words import counted, some
 from tms_wheelkit.settings.text_files import read_symbol_list
 from tms_wheelkit.verify.findings import error, finding, warning
 
-LARGE_PAGE = 0x10000
 # The room that glibc leaves for initial-exec TLS of all libraries loaded after start-up, and the part of
 # it that one wheel can take before others that users import beside it run short.
 _STATIC_TLS_ROOM = 1664
@@ -40,11 +40,12 @@ def page_size(wheel: WheelAnalysis) -> Iterator[Finding]:
         fits = all(
             s.align % LARGE_PAGE == 0 and (s.address - s.offset) % LARGE_PAGE == 0 for s in elf.segments
         )
-        if elf.machine == "aarch64" and not fits and not elf.defects:
+        fault = elf.large_page_defect if fits else "has segments that are not aligned to 64 KiB"
+        if elf.machine == "aarch64" and fault and not elf.defects:
             yield error(
                 "page-size",
                 member.name,
-                "has segments that are not aligned to 64 KiB, so it cannot load on the kernels usual on Grace",
+                f"{fault}, so it cannot load on the kernels with 64 KiB pages that are usual on Grace",
                 fix="link with -Wl,-z,max-page-size=0x10000, and give patchelf --page-size 65536",
             )
 

@@ -7,7 +7,8 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from tms_wheelkit.analysis.bounds import with_symbols
-from tms_wheelkit.analysis.missing_libraries import is_indispensable
+from tms_wheelkit.analysis.missing_libraries import find_preloader, is_indispensable
+from tms_wheelkit.analysis.target import platform_tags
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, is_cxx_symbol, is_torch_library
@@ -15,7 +16,9 @@ from tms_wheelkit.elf.facts import Elf, Import
 from tms_wheelkit.loader import known_symbols
 from tms_wheelkit.loader.known_symbols import LIBC, LIBCUDA, LIBGCC, LIBSTDCXX, NVML, PYTHON_NAME
 from tms_wheelkit.loader.model import Load, load
+from tms_wheelkit.loader.runtimes import without_hash
 from tms_wheelkit.loader.tree import File
+from tms_wheelkit.platforms import Glibc, promised_glibc
 from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.checks.python_symbols import pythons_of
@@ -173,6 +176,7 @@ def undefined_symbols(wheel: WheelAnalysis) -> Iterator[Outcome]:
                 continue
             checked.add(file)
             yield from _missing_versions(done, file, elf)
+            yield from _stale_version_needs(wheel, done, file, elf)
             if not (unknown := _unresolved(scope, elf, definers)):
                 continue
             linked = [other for other in map(done.known_as, elf.needed) if other and other not in scope.files]
@@ -237,6 +241,88 @@ def _missing_versions(done: Load, file: File, elf: Elf) -> Iterator[Finding]:
         if library and defined and (lacking := [version for version in versions if version not in defined]):
             message = f"needs version {some(lacking)} of {name}, which {library.label} does not define"
             yield finding("error", "symbol-missing", file, message, subject=lacking[0], fix=_rebuild(library))
+
+
+def _is_brought(done: Load, name: str) -> bool:
+    """Tell whether a load brings in a library of this name, or may through one of the machine's."""
+    return any(
+        step.name == name or (not step.file and known_symbols.may_bring(step.name, name))
+        for step in done.steps
+    )
+
+
+def _stale_version_needs(wheel: WheelAnalysis, done: Load, file: File, elf: Elf) -> Iterator[Finding]:
+    """ld.so looks for the library of a version need among those that are loaded, and aborts if it is not."""
+    is_program = wheel.own[done.root].kind == "executable"
+    for name in elf.version_needs:
+        if _is_brought(done, name) or name == LIBC or name.startswith("ld-linux"):
+            continue
+        if not is_program and known_symbols.IN_EVERY_PYTHON.match(name):
+            continue
+        is_in_doubt = any(each.elf is None for each in done.files)
+        yield finding(
+            "warning" if is_in_doubt or (not is_program and _may_be_loaded(wheel, name)) else "error",
+            "elf-malformed",
+            file,
+            f"needs symbol versions of {name} but does not link it, so ld.so aborts unless that is loaded first",
+            subject=name,
+            fix="link it again; to rename a library, use patchelf --replace-needed, which renames both",
+        )
+
+
+def _may_be_loaded(wheel: WheelAnalysis, name: str) -> bool:
+    """Tell whether something else in the process may have loaded a library."""
+    if name in wheel.needed_names or (wheel.is_system(name) and _may_get_global_symbols(wheel)):
+        return True
+    may_exist = without_hash(name) == name or wheel.tree.named(name)
+    return bool(may_exist and find_preloader(wheel, name))
+
+
+def late_glibc_symbols(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Find the symbols without a version that the glibc of the tag has in another library, or in none."""
+    if not (
+        promised := promised_glibc([*platform_tags(wheel.inventory), *filter(None, [wheel.options.plat])])
+    ):
+        return
+    late = {name: fact for name, fact in known_symbols.late_in_glibc().items() if fact[0] > promised}
+    checked: set[File] = set()
+    for root, reach in wheel.roots.items():
+        for file in sorted((reach - checked) & wheel.own.keys(), key=lambda each: each.path):
+            checked.add(file)
+            symbols = wheel.own[file].symbols
+            imports = (each for each in (symbols.imports if symbols else ()) if each.name in late)
+            lacking: dict[tuple[Glibc, str], list[str]] = {}
+            for name in sorted(each.name for each in imports if not (each.weak or each.library)):
+                if not _is_brought(wheel.load(root), late[name][1]) and not _may_define(wheel, reach, name):
+                    lacking.setdefault(late[name], []).append(name)
+            for (glibc, library), names in lacking.items():
+                yield _late_symbols(wheel, root, file, names, glibc, library)
+
+
+def _late_symbols(
+    wheel: WheelAnalysis, root: File, file: File, names: list[str], glibc: Glibc, library: str
+) -> Finding:
+    message = (
+        f"needs {some(names, 2)}, which libc has only from glibc 2.{glibc[1]}, later than the tag promises"
+    )
+    fix = "compile it, and any static library that it links, against the glibc of the tag"
+    if library:
+        message, fix = (
+            f"{message}, and {library} is not linked",
+            f"link with -l{library[3:].partition('.')[0]}",
+        )
+    is_sure = is_indispensable(wheel, root) and not wheel.hints.shares_symbols
+    if library and any(map(wheel.hints.imports, _GLOBAL_LOADERS)):
+        is_sure = False
+    return finding(
+        "error" if is_sure else "warning", "symbol-missing", file, message, subject=names[0], fix=fix
+    )
+
+
+def _may_define(wheel: WheelAnalysis, files: Iterable[File], symbol: str) -> bool:
+    """Tell whether any of these defines a symbol that is none of NVIDIA's, or cannot be read."""
+    facts = (with_symbols(wheel, file) for file in files if not catalogue.is_nvidia(file.name))
+    return any(not elf or not elf.symbols or symbol in elf.symbols.exports for elf in facts)
 
 
 def _symbol_findings(
@@ -392,4 +478,4 @@ def _other_abi(symbol: str, libraries: Mapping[File, Elf]) -> File | None:
     return None if same else _exporter(symbol[:end], libraries, new_abi=not is_new)
 
 
-CHECKS = (undefined_symbols,)
+CHECKS = (undefined_symbols, late_glibc_symbols)

@@ -1,5 +1,9 @@
 """Small packages on a loopback index, and requirements files that are judged against them."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 from tests.support.binaries import compilers, library, module
 from tests.support.cli import call_cli
 from tests.support.elf_bytes import fatbin_bytes, with_fatbins
@@ -38,6 +42,33 @@ def torch(index, version, symbol):
 def extension(index, version, symbol, name="ext"):
     files = {f"{name}/__init__.py": "import torch\nfrom . import _C"}
     return binary(index, name, version, gpus=[120], needs=["libc10.so"], source=calling(symbol), files=files)
+
+
+def install(*wheels, arch="aarch64"):
+    """Have uv install these into env/, for an architecture that need not be this one."""
+    site = Path("env/lib/python3.12/site-packages")
+    target = [
+        "--python-platform",
+        f"{arch}-manylinux_2_28",
+        "--python-version",
+        "3.12",
+        "--python",
+        sys.executable,
+    ]
+    command = [
+        sys.executable,
+        "-m",
+        "uv",
+        "pip",
+        "install",
+        "-q",
+        "--no-deps",
+        "--no-cache",
+        "--target",
+        site,
+    ]
+    subprocess.run([*command, *target, *wheels], check=True)
+    return site
 
 
 def judge(index, text, *arguments, name="requirements.txt", exit_code=None):

@@ -273,7 +273,7 @@ def test_keep_gpu_leaves_loose_code_alone(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("path", "gpu", "skipped"),
+    ("path", "gpu", "failing"),
     [
         ("demo/kernel.cubin", ["gh200"], ["gpu-unsupported"]),
         ("demo/kernel.ptx", ["gh200"], ["gpu-unsupported"]),
@@ -281,6 +281,6 @@ def test_keep_gpu_leaves_loose_code_alone(tmp_path):
         ("demo/tests/kernel.cubin", ["gh200"], []),
     ],
 )
-def test_device_code_that_was_not_read_is_not_passed(tmp_path, path, gpu, skipped):
+def test_device_code_that_was_not_read_is_not_passed(tmp_path, path, gpu, failing):
     report = verify(make_wheel(tmp_path, {"demo/_C.so": module(), path: "for sm_120"}), gpu=gpu)
-    assert report.ok and [each.check for each in report.skipped] == skipped
+    assert [each.check for each in report.findings if each.severity == "error"] == failing

@@ -134,15 +134,16 @@ def test_a_stable_abi_module_is_tried_on_its_oldest_python(tmp_path):
         ("import time; time.sleep(600)", "error", "did not end"),
         ("from . import forgotten", "error", "forgotten"),
         ("import demo.gpu", "error", "demo.gpu"),
-        ("raise RuntimeError('set DEMO_LICENCE')", "warning", "DEMO_LICENCE"),
+        ("raise RuntimeError('set DEMO_LICENCE')", "error", "DEMO_LICENCE"),
         ("raise ImportError('no CUDA-capable device is detected')", "note", "GPU"),
         ("import ctypes; ctypes.CDLL('libcuda.so.1').cuNothing", "note", "GPU"),
         ("raise ImportError('host should be imported before demo')", "note", "another import"),
         ("raise ImportError('please import host first')", "note", "another import"),
         ("raise ImportError('failed to import _C: build it first')", "error", "build it"),
-        ("import wheelkit_undeclared", "note", "wheelkit_undeclared"),
-        ("import os; os.mkdir(__path__[0] + '/../space'); from space import theirs", "note", "space.theirs"),
-        ("import importlib.metadata as m; m.version('wheelkit-undeclared')", "note", "wheelkit-undeclared"),
+        ("import wheelkit_undeclared", "error", "wheelkit_undeclared"),
+        ("import torch", "warning", "torch"),
+        ("import os; os.mkdir(__path__[0] + '/../space'); from space import theirs", "error", "space.theirs"),
+        ("import importlib.metadata as m; m.version('wheelkit-undeclared')", "error", "wheelkit-undeclared"),
     ],
 )
 def test_a_package_that_does_not_import(tmp_path, monkeypatch, init, severity, words):
@@ -150,6 +151,31 @@ def test_a_package_that_does_not_import(tmp_path, monkeypatch, init, severity, w
         monkeypatch.setattr(load, "LOAD_TIMEOUT_SECONDS", 5)
     finding = only(demo(tmp_path, init=init), severity)
     assert finding.file == "demo/__init__.py" and words in finding.message
+
+
+def test_a_pure_wheel_is_imported(tmp_path):
+    files = {"demo/__init__.py": "from . import jit", "demo/jit.py": "open(__file__[:-6] + 'twice.cu')"}
+    assert "twice.cu" in only(make_wheel(tmp_path, files, tag=PURE), "error").message
+    whole = make_wheel(tmp_path, files | {"demo/twice.cu": "", "tests/__init__.py": "1 / 0"}, tag=PURE)
+    report = verify(whole, load=True)
+    assert (report.findings, report.skipped, report.wheels[0].loaded) == ((), (), ("demo/__init__.py",))
+
+
+def test_a_file_that_the_code_opens_by_a_wrong_name_is_not_left_to_repair(tmp_path):
+    files = {"demo/libops_aarch64.so": library()}
+    wheel = demo(tmp_path, init="import ctypes; ctypes.CDLL(__path__[0] + '/libops_x86_64.so')", files=files)
+    assert only(wheel, "error").fix.endswith("the file is demo/libops_aarch64.so")
+
+
+def test_a_library_that_c_code_opens_first_is_no_error_and_the_load_drops_the_warning(tmp_path):
+    provider(tmp_path)
+    start = module("_start", source=at_load('void *dlopen(const char *, int); dlopen(getenv("FIRST"), 2);'))
+    init = (
+        "import os; os.environ['FIRST'] = __path__[0] + '/../dep/lib/libdep.so.1'\nfrom . import _start, _C"
+    )
+    wheel = demo(tmp_path, module(needs=["libdep.so.1"]), init, {"demo/_start.so": start}, requires=["dep"])
+    assert found(verify(wheel, **local_index(tmp_path))) == {("warning", "load-order")}
+    assert not verify(wheel, load=True, **local_index(tmp_path)).findings
 
 
 def test_modules_that_are_not_for_everyone_are_no_fault(tmp_path):
@@ -173,10 +199,10 @@ def test_a_module_that_its_package_loads_by_other_means(tmp_path):
     assert only(demo(tmp_path, files=files), "error", "load-failed").file == "demo/_late.so"
 
 
-def test_a_requirement_that_fails_by_itself_is_not_this_wheels_error(tmp_path):
+def test_a_requirement_that_fails_by_itself_is_named(tmp_path):
     pure(tmp_path, "wheelkit-broken", {"broken.py": "import os; os.abort()"})
     wheel = demo(tmp_path, init="import broken", requires=["wheelkit-broken"])
-    assert "broken does not import even by itself" in only(wheel, "warning", **local_index(tmp_path)).message
+    assert "broken does not import even by itself" in only(wheel, "error", **local_index(tmp_path)).message
 
 
 def test_the_order_that_the_project_arranges_is_proved(tmp_path):
@@ -287,7 +313,7 @@ def test_the_wheels_python_writes_neither_to_the_cache_nor_to_the_users_folders(
 def test_an_emulated_pass_is_remembered_until_something_changes(tmp_path):
     arch = next(arch for arch in ARCHES if arch != host_arch())
     runs = tmp_path / "runs"
-    init = f"open({str(runs)!r}, 'a').write('x'); import helper; import wheelkit_undeclared"
+    init = f"open({str(runs)!r}, 'a').write('x'); import helper; raise ImportError('no GPU')"
 
     def runs_so_far(comment="", **settings):
         wheel = demo(

@@ -43,7 +43,7 @@ def is_device_code_file(member: Member) -> bool:
 
 
 def has_device_code(inventory: Inventory) -> bool:
-    return bool(_fatbins(inventory)) or any(map(is_device_code_file, inventory.members))
+    return bool(fatbins_by_file(inventory)) or any(map(is_device_code_file, inventory.members))
 
 
 def links_cuda(inventory: Inventory) -> bool:
@@ -118,10 +118,10 @@ def majors_by_ptx(inventory: Inventory) -> set[int | None]:
 
 
 def device_libraries(inventory: Inventory) -> DeviceLibraries:
-    return DeviceLibraries(_fatbins(inventory), built_with(inventory))
+    return DeviceLibraries(fatbins_by_file(inventory), built_with(inventory))
 
 
-def _fatbins(inventory: Inventory) -> dict[str, tuple[Fatbin, ...]]:
+def fatbins_by_file(inventory: Inventory) -> dict[str, tuple[Fatbin, ...]]:
     """Return each file's fatbins, but for the loose ones of tests and examples."""
     return {
         member.name: member.fatbins

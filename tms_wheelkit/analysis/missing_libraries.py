@@ -90,6 +90,17 @@ class _EarlierModules:
         loads = (self._modules[module] for module in imported if module in self._modules)
         return next((load.root.label for load in loads if load.known_as(name)), None)
 
+    def opening(self, name: str, before: File) -> str | None:
+        """Return one whose C code calls dlopen, on this name or on one that it does not hold."""
+        for module in self._wheel.hints.imported_before(before.path):
+            if module in self._modules:
+                root = self._modules[module].root
+                elf = self._wheel.own[root]
+                calls = elf.symbols and any(each.name == "dlopen" for each in elf.symbols.imports)
+                if calls and (name in elf.dlopen_names or not elf.dlopen_names):
+                    return root.label
+        return None
+
 
 def _with_verdict(
     wheel: "WheelAnalysis",
@@ -115,8 +126,22 @@ def _with_verdict(
         return MissingLibrary(load, step, file, "preloaded", evidence.preloader)
     if not is_main(load.root) and (sibling := _sibling_loading(wheel, load, step.name)):
         return MissingLibrary(load, step, file, "preloaded", sibling.label)
+    if opener := _possible_opener(wheel, step.name, load.root, earlier):
+        return MissingLibrary(load, step, file, "preloaded", opener)
     matters = catalogue.is_nvidia(step.name) or (is_main(load.root) and not step.requester.distribution)
     return MissingLibrary(load, step, file, "fatal" if matters else "optional")
+
+
+def _possible_opener(wheel: "WheelAnalysis", name: str, root: File, earlier: _EarlierModules) -> str | None:
+    """Return code that runs first and opens libraries that we cannot name, if this one is there to be opened."""
+    # To open another package's file, the code has to name that package's folder.
+    folders = (path.partition("/")[0] for _, path in wheel.resolved.shipping(name))
+    is_in_reach = wheel.is_brought_by_requirement(name) and any(map(wheel.hints.mentions, folders))
+    if not (wheel.own_by_name.get(name) or is_in_reach):
+        return None
+    if _comes_first(wheel, None, root) and wheel.hints.file_opening_unknown_name:
+        return wheel.hints.file_opening_unknown_name
+    return earlier.opening(name, root)
 
 
 def is_indispensable(wheel: "WheelAnalysis", root: File) -> bool:

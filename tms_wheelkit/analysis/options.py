@@ -6,7 +6,7 @@ from pathlib import Path
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.platforms import Arch, PythonVersion
-from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.settings.keys import Settings, named_arches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,4 +41,5 @@ class WheelOptions:
     def of(cls, settings: Settings) -> "WheelOptions":
         names = (field.name for field in fields(cls) if field.default is MISSING)
         options = cls(**{name: getattr(settings, name) for name in names})
-        return replace(options, local_version=True) if settings.local_label else options
+        is_labelled = settings.local_version or bool(settings.local_label)
+        return replace(options, arch=named_arches(settings), local_version=is_labelled)

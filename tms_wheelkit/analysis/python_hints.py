@@ -3,7 +3,7 @@
 import ast
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -24,11 +24,13 @@ from tms_wheelkit.wheel.names import module_path
 from tms_wheelkit.wheel.read import read_members
 
 _LOADERS = {"CDLL", "PyDLL", "LoadLibrary", "load_library", "dlopen"}
+_IMPORTERS = {"import_module", "__import__"}
 _WORTH_PARSING = (b"DLL", b"LoadLibrary", b"load_library", b"dlopen", b"pathfinder", b"LD_PRELOAD")
 _LOADING = "<loading>"  # among imports, where code that may load libraries stands
 _LARGEST_PARSED = 2 * 2**20
 _TABLES = (".json", ".toml", ".yaml", ".yml", ".txt", ".cfg", ".ini")
 _LIBRARY_NAME = re.compile(rb"lib[\w+.-]{1,200}?\.so(?:\.\d+)*")
+_NAMES_A_LIBRARY = re.compile(r"[\w+]\.(so|dll|dylib)\b")
 _PLACEHOLDER = re.compile(r"\{\w*\}|%[sd]")
 
 
@@ -46,6 +48,8 @@ class _Loading:
     calls_load_library: bool = False
     sets_ld_preload: bool = False
     shares_symbols: bool = False
+    binds_lazily: bool = False
+    opens_unknown_name: str | None = None
     names: dict[str, str] = field(default_factory=dict)
     patterns: dict[str, str] = field(default_factory=dict)  # globs for the names that are put together
     words: dict[str, str] = field(default_factory=dict)  # the other short strings
@@ -79,9 +83,18 @@ class PythonHints:
         return self._loading.shares_symbols
 
     @property
+    def binds_lazily(self) -> bool:
+        return self._loading.binds_lazily
+
+    @property
     def file_searching_nvidia(self) -> str | None:
         """A file that loads libraries and looks into the `nvidia` package."""
         return self._loading.words.get("nvidia")
+
+    @property
+    def file_opening_unknown_name(self) -> str | None:
+        """A file that opens a library whose name it is given, or finds only when it runs."""
+        return self._loading.opens_unknown_name
 
     def file_naming(self, library: str, *, loosely: bool = False) -> str | None:
         """A file that loads libraries and has this one's name or, `loosely`, builds such a name."""
@@ -97,10 +110,18 @@ class PythonHints:
         """Searching bytes is a hundred times as fast as parsing them."""
         return any(library.encode() in text for text in (*self._loaders.values(), *self._tables.values()))
 
+    def mentions(self, word: str) -> bool:
+        return any(word.encode() in source for source in self._sources.values())
+
+    def completes_name(self, start: str) -> bool:
+        """Whether a string goes on from this text with something computed, as f"libx_ffmpeg{version}" does."""
+        computed = re.compile(re.escape(start.encode()) + rb"""[._-]?(\{|%[sd(]|["']\s*\+)""")
+        return bool(start) and any(map(computed.search, self._sources.values()))
+
     def imports(self, package: str) -> bool:
         if package not in self._is_imported:
             name = package.encode()
-            statement = re.compile(rb"(?m)^[ \t]*(?:import|from) +%s\b" % re.escape(name))
+            statement = re.compile(rb"(?m)^[ \t]*(?:from +|import +(?:[\w. ]+, *)*)%s\b" % re.escape(name))
             sources = (source for source in self._sources.values() if name in source)
             self._is_imported[package] = any(map(statement.search, sources))
         return self._is_imported[package]
@@ -143,13 +164,48 @@ class PythonHints:
         """A file that opens this library whenever its package is imported, and cannot go on without it."""
         name = posixpath.basename(path)
         for file, source in self._loaders.items():
-            if name.encode() in source and (tree := self._tree(file)) and name in _opened_at_import(tree):
+            if (
+                name.encode() in source
+                and (tree := self._tree(file))
+                and name in _opened_at_import(tree, _LOADERS)
+            ):
                 package = file.partition("/")[0]
                 if file == package or file.removesuffix(".py").removesuffix("/__init__") in self._imports_of(
                     package
                 ):
                     return file
         return None
+
+    def is_asked_for_by_name(self, path: str) -> bool:
+        """Whether Python spells out this very file, in an import statement or as a library that it always opens."""
+        return bool(self.imports_of_module(path) or self.opener_at_import(path))
+
+    def imported_in_place_of(self, path: str) -> set[str]:
+        """The modules that stand in the other branches of an `if` or a `try` which imports this one."""
+        module, others = module_path(path), set[str]()
+        for file in dict.fromkeys(each.file for each in self.imports_of_module(path)):
+            for branches in _branches(self._tree(file)):
+                imported = [set(_all_imports(branch, file)) for branch in branches]
+                if any(module in each for each in imported) and not all(module in each for each in imported):
+                    others.update(*(each for each in imported if module not in each))
+        return set() if others and module in self.surely_imported(path.partition("/")[0]) else others
+
+    def needs_one_of(self, paths: Sequence[str]) -> bool:
+        """Whether importing the package always goes on to open or import one of these files."""
+        package, modules = paths[0].partition("/")[0], set(map(module_path, paths))
+        names = {posixpath.basename(each) for each in (*paths, *modules)}
+        for module in (package, *self.surely_imported(package)):
+            for file in (f"{module}.py", f"{module}/__init__.py"):
+                if not (tree := self._tree(file)):
+                    continue
+                opened = _opened_at_import(tree, _LOADERS | _IMPORTERS)
+                globs = [each.lstrip(".") for each in opened if len(each.strip("*.").removesuffix(".so")) > 2]
+                if any(fnmatchcase(name, glob) for name in names for glob in globs):
+                    return True
+                for branches in _branches(tree, at_top=True):
+                    if all(not modules.isdisjoint(_all_imports(branch, file)) for branch in branches):
+                        return True
+        return False
 
     def _imported_around(self, path: str) -> Iterator[str]:
         folders = path.split("/")[:-1]
@@ -267,18 +323,45 @@ def _import_statements(node: ast.AST, place: ModuleImport) -> Iterator[tuple[ast
         pending += ((child, place) for child in reversed(children))
 
 
-def _opened_at_import(tree: ast.Module) -> set[str]:
-    """The file names in the arguments of a module's sure calls to a loader, and in the variables that those use."""
+def _branches(tree: ast.Module | None, *, at_top: bool = False) -> Iterator[list[list[ast.stmt]]]:
+    """For each `if` and `try`, its blocks of which only one runs to its end."""
+    for node in (tree.body if at_top else ast.walk(tree)) if tree else ():
+        if isinstance(node, ast.If):
+            yield [node.body, node.orelse]
+        elif isinstance(node, ast.Try):
+            yield [node.body, *(handler.body for handler in node.handlers)]
+
+
+def _all_imports(block: list[ast.stmt], file: str) -> Iterator[str]:
+    statements = [each for node in block for each, _ in _import_statements(node, ModuleImport(file))]
+    return top_level_imports(statements, file)
+
+
+def _opened_at_import(tree: ast.Module, functions: set[str]) -> set[str]:
+    """The file names, or globs for them, that a module's sure calls to these functions are given."""
     nodes = run_with(tree, [tree])
+    calls = (node for node in nodes if isinstance(node, ast.Call) and last_name(node.func) in functions)
+    return set(_texts_behind([argument for call in calls for argument in call.args[:1]], nodes))
+
+
+def _texts_behind(arguments: Iterable[ast.AST], nodes: Sequence[ast.AST]) -> Iterator[str]:
+    """Yield the base names in these expressions and in the variables that they use, with * for a computed part."""
     assignments = [node for node in nodes if isinstance(node, ast.Assign)]
-    calls = (node for node in nodes if isinstance(node, ast.Call) and last_name(node.func) in _LOADERS)
-    used = [part for call in calls for argument in call.args[:1] for part in ast.walk(argument)]
+    used = [part for argument in arguments for part in ast.walk(argument)]
     for part in used:
         if isinstance(part, ast.Name):
             for assignment in [each for each in assignments if last_name(each.targets[0]) == part.id]:
                 assignments.remove(assignment)
                 used += ast.walk(assignment.value)
-    return {posixpath.basename(str(part.value)) for part in used if isinstance(part, ast.Constant)}
+        elif isinstance(part, ast.Constant):
+            yield _PLACEHOLDER.sub("*", posixpath.basename(str(part.value)))
+        elif isinstance(part, ast.JoinedStr):
+            yield _glob_of(part)
+
+
+def _glob_of(text: ast.JoinedStr) -> str:
+    parts = (str(part.value) if isinstance(part, ast.Constant) else "*" for part in text.values)
+    return posixpath.basename("".join(parts))
 
 
 def _nodes(source: bytes) -> list[ast.AST]:
@@ -298,9 +381,14 @@ def _study(file: str, nodes: list[ast.AST], loading: _Loading) -> None:
     loading.calls_load_library |= any(name == "load_library" and not call.args for name, call in calls)
     loading.sets_ld_preload |= "LD_PRELOAD" in texts.values()
     loading.shares_symbols |= not flags.isdisjoint(("RTLD_GLOBAL", "RTLD_LAZY", "setdlopenflags"))
+    loading.binds_lazily |= "RTLD_LAZY" in flags
     if called.isdisjoint(_LOADERS):
         return
     opened_as_written = {call.args[0] for name, call in calls if name in _LOADERS and call.args}
+    for argument in opened_as_written:
+        is_computed = not isinstance(argument, ast.Constant) and "find_library" not in called
+        if is_computed and not any(map(_NAMES_A_LIBRARY.search, _texts_behind([argument], nodes))):
+            loading.opens_unknown_name = loading.opens_unknown_name or file
     for node, text in texts.items():
         name = posixpath.basename(text)
         if ".so" in name:
@@ -312,8 +400,7 @@ def _study(file: str, nodes: list[ast.AST], loading: _Loading) -> None:
             loading.words.setdefault("nvidia" if re.match(r"nvidia($|[./]\S*$)", text) else name, file)
     for each in nodes:
         if isinstance(each, ast.JoinedStr):
-            parts = (str(part.value) if isinstance(part, ast.Constant) else "*" for part in each.values)
-            _note_pattern(posixpath.basename("".join(parts)), file, loading)
+            _note_pattern(_glob_of(each), file, loading)
         elif isinstance(each, ast.Import | ast.ImportFrom):
             module = getattr(each, "module", None) or each.names[0].name
             if module.partition(".")[0] == "nvidia":

@@ -84,6 +84,9 @@ class ResolvedRequirements:
         """False for a package that only an extra brings."""
         return any(distribution.name == name for distribution in self.base.installed)
 
+    def is_only_in_an_extra(self, distribution: Distribution) -> bool:
+        return distribution in self.distributions and distribution not in self.base.installed
+
     def requirers(self, distribution: Distribution) -> list[Distribution]:
         """The distribution and all that bring it in, nearest first."""
         by_name = {each.name: each for each in self.distributions}

@@ -2,15 +2,20 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+
+from packaging.utils import canonicalize_name
 
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.index.selection import admits_python, python_tags
 from tms_wheelkit.platforms import ARCHES, PYTHON_MINORS, Arch, PythonVersion, known_pythons
 from tms_wheelkit.wheel.inventory import Inventory, Member
+from tms_wheelkit.wheel.names import TESTS_AND_DOCS
 
 # For a wheel that fits many Pythons. A fixed choice keeps the answer the same on every host.
 _USUAL_MINOR = 12
+_MOST_MAIN_MODULES = 3  # more are plugins in a namespace, or folders that were packed by mistake
 _NOT_CPUS = ("cuda", "amdgpu", "bpf")
 
 
@@ -33,6 +38,16 @@ def arch_of(inventory: Inventory) -> Arch | None:
     # `any`, or a tag that no installer knows, such as manylinux2014_sbsa: go by the contents.
     machines = {elf.machine for _, elf in host_elves(inventory)}
     return next((arch for arch in ARCHES if tags and machines == {arch}), None)
+
+
+def arches_of(inventory: Inventory) -> list[Arch]:
+    """Return `arch_of`, and any other architecture that both the tags and the binaries are for."""
+    if not (first := arch_of(inventory)):
+        return []
+    machines = {elf.machine for _, elf in host_elves(inventory)}
+    tags = [tag for tag in platform_tags(inventory) if tag.startswith(("manylinux", "linux"))]
+    named = (arch for arch in ARCHES if any(tag.endswith(f"_{arch}") for tag in tags))
+    return list(dict.fromkeys([first, *(arch for arch in named if arch in machines or not machines)]))
 
 
 def _named_pythons(inventory: Inventory) -> list[PythonVersion]:
@@ -66,6 +81,23 @@ def module_suffixes(python: PythonVersion, arch: Arch) -> set[str]:
     if python.minor >= 15:
         stable += ["abi3t", *(f"{abi}-{arch}-linux-gnu" for abi in (*stable, "abi3t"))]
     return {own, "so", *(f"{abi}.so" for abi in stable)}
+
+
+def main_modules(inventory: Inventory) -> list[str]:
+    """Return the dotted names that users import: the one that is named as the project, or else all at the top."""
+    sources = [member.installed_path for member in inventory.members if member.installed_path.endswith(".py")]
+    packages = {path.removesuffix("/__init__.py") for path in sources if path.endswith("/__init__.py")}
+    outermost = [path for path in packages if packages.isdisjoint(map(str, PurePosixPath(path).parents))]
+    modules = [path.removesuffix(".py") for path in sources if "/" not in path]
+
+    def names(paths: list[str]) -> list[str]:
+        usable = (path for path in paths if all(map(str.isidentifier, path.split("/"))))
+        return sorted(path.replace("/", ".") for path in usable if not TESTS_AND_DOCS.search(f"{path}/"))
+
+    named = [name for name in names(outermost + modules) if canonicalize_name(name) == inventory.name]
+    # A module beside a package is often a script, which an import would run.
+    others = [name for name in names(outermost) or names(modules) if not name.startswith("_")]
+    return named or (others if len(others) <= _MOST_MAIN_MODULES else [])
 
 
 def python_of(inventory: Inventory, preferred: Sequence[PythonVersion] = ()) -> PythonVersion:

@@ -8,7 +8,9 @@ from functools import cache, cached_property, partial
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 
+from tms_wheelkit.analysis.alternatives import Alternatives, alternatives_of, numbered_alike
 from tms_wheelkit.analysis.missing_libraries import MissingLibrary, find_missing_libraries
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.python_hints import PythonHints
@@ -120,6 +122,36 @@ class WheelAnalysis:
 
     def is_system(self, name: str) -> bool:
         return _is_on_every_machine(name) or self.is_excluded(name)
+
+    def is_left_to_the_machine(self, name: str) -> bool:
+        """Whether the users' machines have a library or will be given it, though the one that loads may not."""
+        return self.is_system(name)
+
+    def leaves_to_its_user(self, module: str) -> bool:
+        """Whether users are meant to install a module themselves: torch, by custom, or what an extra may have."""
+        optional = (name_of(each) for each in self.inventory.metadata.requires if each.marker)
+        return module == TORCH or any(canonicalize_name(module) in name for name in optional)
+
+    @property
+    def may_have_large_pages(self) -> bool:
+        return self.platform.arch == "aarch64"
+
+    def is_brought_by_requirement(self, name: str) -> bool:
+        return bool(self.resolved.shipping(name))
+
+    def alternatives(self, file: File) -> Alternatives | None:
+        if file not in self._alternatives:
+            group = self._alternatives[file] = alternatives_of(self, file)
+            self._alternatives.update(dict.fromkeys(group.files if group else (), group))
+        return self._alternatives[file]
+
+    @cached_property
+    def _alternatives(self) -> dict[File, Alternatives | None]:
+        return {}
+
+    @cached_property
+    def numbered_alike(self) -> dict[File, tuple[File, ...]]:
+        return numbered_alike(self)
 
     def load(self, root: File) -> Load:
         if root not in self._loads:

@@ -19,7 +19,7 @@ from tms_wheelkit.index.selection import admits_python, python_tags
 from tms_wheelkit.platforms import ARCHES, PythonVersion, host_arch
 from tms_wheelkit.report.words import some
 from tms_wheelkit.session import Session
-from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.settings.keys import Settings, named_arches, refuse_flags
 
 BackendName = Literal["toolchain", "container"]
 _LOCAL_VERSION = re.compile(r"[a-z0-9]+(?:[._-][a-z0-9]+)*")
@@ -27,7 +27,7 @@ _LOCAL_VERSION = re.compile(r"[a-z0-9]+(?:[._-][a-z0-9]+)*")
 
 def plan_jobs(settings: Settings) -> list[Job]:
     """Oldest torch and Python first: if their wheel turns out to use a stable ABI, it covers the later ones."""
-    arches = settings.arch or (host_arch(),)
+    arches = named_arches(settings) or (host_arch(),)
     cudas = settings.cuda or (DEFAULT_CUDA,)
     pythons = sorted(settings.python or (PythonVersion.running(),))
     _check_cuda_versions(cudas, settings)
@@ -134,6 +134,7 @@ def choose_backend(settings: Settings) -> BackendName:
     if settings.backend == "toolchain" and not on_linux:
         raise SettingsError("the toolchain backend runs on Linux only", fix="use --backend container")
     if settings.backend == "toolchain" or (settings.backend == "auto" and on_linux and not settings.image):
+        refuse_flags(settings, "image engine", "is for --backend container")
         return "toolchain"
     return "container"
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -17,6 +17,7 @@ class Gpu(NamedTuple):
     sm: int
     label: str
     names: tuple[str, ...]
+    arm_names: tuple[str, ...]
     hosts: tuple[str, ...]
     on_request: tuple[str, ...]
     pip_since: tuple[int, ...]
@@ -35,6 +36,7 @@ class GpuTarget:
     sm: int
     suffix: str = ""  # "a": this GPU only; "f": its family
     ptx: bool = False
+    names_arm_machine: bool = field(default=False, compare=False)
 
     @property
     def code(self) -> str:
@@ -70,6 +72,7 @@ def known_gpus() -> dict[int, Gpu]:
             int(sm),
             gpu["label"],
             tuple(gpu["names"]),
+            tuple(gpu.get("arm_names", ())),
             tuple(gpu["hosts"]),
             tuple(gpu.get("on_request", ())),
             tuple(gpu.get("pip_since", ())),
@@ -94,9 +97,10 @@ def parse_gpu(text: str) -> GpuTarget:
     word = text.strip().lower()
     ptx = word.endswith("+ptx")
     word = word.removesuffix("+ptx")
+    name = re.sub(r"[-_ ]", "", word)
     for gpu in known_gpus().values():
-        if re.sub(r"[-_ ]", "", word) in gpu.names:
-            return GpuTarget(gpu.sm, ptx=ptx)
+        if name in gpu.names:
+            return GpuTarget(gpu.sm, ptx=ptx, names_arm_machine=name in gpu.arm_names)
     match = re.fullmatch(r"(?:sm_?|compute_)?([5-9]|1\d)\.?(\d)([af]?)", word)
     if not match:
         names = ", ".join(name for gpu in known_gpus().values() for name in gpu.names)

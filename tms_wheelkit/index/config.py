@@ -19,7 +19,7 @@ from tms_wheelkit.cuda.versions import DEFAULT_CUDA
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.files import with_home
 from tms_wheelkit.platforms import ARCHES, PythonVersion, host_arch
-from tms_wheelkit.settings.keys import Settings, changed
+from tms_wheelkit.settings.keys import Settings, changed, named_arches
 from tms_wheelkit.settings.placeholders import PLACEHOLDER, filled, target_values
 from tms_wheelkit.settings.sources import read_toml
 
@@ -136,7 +136,7 @@ def read_sources(
 
 def _first_target(settings: Settings) -> dict[str, str]:
     return target_values(
-        settings.arch[0] if settings.arch else host_arch(),
+        (*named_arches(settings), host_arch())[0],
         settings.cuda[0] if settings.cuda else DEFAULT_CUDA,
         settings.python[0] if settings.python else PythonVersion.running(),
         settings.torch[0] if settings.torch else None,

@@ -1,12 +1,16 @@
 """What a run found. `data/report.schema.json` describes its JSON form."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal
 
 from tms_wheelkit.errors import WheelkitError
+from tms_wheelkit.report.causes import Cause
 from tms_wheelkit.urls import redacted
 from tms_wheelkit.version import __version__
+
+if TYPE_CHECKING:
+    from tms_wheelkit.report.remedies import Remedy
 
 Severity = Literal["error", "warning", "note"]
 REPORT_FORMAT = 1
@@ -35,6 +39,9 @@ class Finding(_Redacted):
     subject: str | None = None
     message: str
     fix: str
+    # What the message and the fix say, as data. These are for the tool itself, and are in no report.
+    cause: Cause | None = field(default=None, compare=False, repr=False)
+    remedy: "Remedy | None" = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +75,7 @@ class WheelSummary(_Redacted):
     changes: tuple[Change, ...] = ()
     gpus: Mapping[str, str] = field(default_factory=dict)
     loaded: tuple[str, ...] = ()  # files that the target's real loader loaded
+    loaded_on: tuple[str, ...] = ()  # the GPUs of this machine whose driver loaded the device code
     torch: str | None = None  # the version that the build compiled against
     recipe: str | None = None  # the project whose shipped recipe the build used
 
@@ -84,6 +92,8 @@ class Package(_Redacted):
     uses_cuda: bool
     cuda: tuple[str, ...] = ()
     gpus: Mapping[str, str] = field(default_factory=dict)  # those that were named
+    loaded: bool = False  # the target's real Python imported or loaded some of it
+    loaded_on: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +122,7 @@ class Report(_Redacted):
     command: str
     wheels: tuple[WheelSummary, ...] = ()
     packages: tuple[Package, ...] = ()
+    system_packages: tuple[str, ...] = ()  # what the target must supply, by Debian's and Ubuntu's names
     differences: tuple[Difference, ...] = ()
     findings: tuple[Finding, ...] = ()
     ignored: tuple[Finding, ...] = ()
@@ -141,14 +152,15 @@ class Report(_Redacted):
             "tool_version": __version__,
             "command": self.command,
             "ok": self.ok,
-            "wheels": [_plain(wheel) for wheel in self.wheels],
-            "findings": [_plain(finding) for finding in self.findings],
-            "ignored": [_plain(finding) for finding in self.ignored],
-            "skipped": [_plain(skipped) for skipped in self.skipped],
+            "wheels": [plain(wheel) for wheel in self.wheels],
+            "findings": [plain(finding) for finding in self.findings],
+            "ignored": [plain(finding) for finding in self.ignored],
+            "skipped": [plain(skipped) for skipped in self.skipped],
             "plan": list(self.plan),
             **({"compiles": asdict(self.compiles)} if self.compiles else {}),
-            **({"packages": [_plain(each) for each in self.packages]} if self.packages else {}),
-            **({"differences": [_plain(each) for each in self.differences]} if self.differences else {}),
+            **({"packages": [plain(each) for each in self.packages]} if self.packages else {}),
+            **({"system_packages": list(self.system_packages)} if self.packages else {}),
+            **({"differences": [plain(each) for each in self.differences]} if self.differences else {}),
             "error": error_to_dict(self.error) if self.error else None,
         }
 
@@ -162,6 +174,7 @@ def merged(command: str, reports: Sequence[Report]) -> Report:
         command=command,
         wheels=tuple(wheel for report in reports for wheel in report.wheels),
         packages=tuple(package for report in reports for package in report.packages),
+        system_packages=tuple(sorted({name for report in reports for name in report.system_packages})),
         differences=tuple(each for report in reports for each in report.differences),
         findings=tuple(dict.fromkeys(finding for report in reports for finding in report.findings)),
         ignored=tuple(finding for report in reports for finding in report.ignored),
@@ -183,5 +196,7 @@ def error_to_dict(error: WheelkitError) -> dict[str, Any]:
     return {"message": error.message, "fix": error.fix, "exit_code": error.exit_code}
 
 
-def _plain(record: Finding | Skipped | WheelSummary | Package | Difference) -> dict[str, Any]:
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(record).items()}
+def plain(record: Finding | Skipped | WheelSummary | Package | Difference) -> dict[str, Any]:
+    """Return the fields that a report shows, as JSON has them."""
+    shown = {each.name: getattr(record, each.name) for each in fields(record) if each.repr}
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in shown.items()}

@@ -41,6 +41,8 @@ def render_text(report: Report, paint: Paint = lambda text, role: text) -> str:
         ),
         *(_table_text(*each, paint) for each in tables.difference_tables(report)),
     ]
+    if lines := "\n".join(map(one_line, tables.environment_lines(report))):
+        blocks.append(lines)
     if report.plan:
         blocks.insert(0, "\n".join(["Would build:", *(f"  {one_line(line)}" for line in report.plan)]))
     if (blocks or not report.error) and (line := _compiles_line(report)):
@@ -79,6 +81,11 @@ def _release_block(report: Report, name: str, wheels: Sequence[WheelSummary], pa
         same = (wheel.path for wheel in wheels if tuple(gpu_lines(wheel.gpus.items())) == lines_of_gpus)
         yield f"  {paint('runs', 'dim')}      {one_line(tables.which(same, wheels))}:"
         yield from (f"{'':14}{line}" for line in lines_of_gpus)
+    for gpu in dict.fromkeys(gpu for wheel in wheels for gpu in wheel.loaded_on):
+        which = tables.which((wheel.path for wheel in wheels if gpu in wheel.loaded_on), wheels)
+        yield f"  {paint('loaded', 'dim')}    " + one_line(
+            f"the device code of {which} on this machine's {gpu}"
+        )
 
 
 def _compiles_line(report: Report) -> str:
@@ -153,14 +160,21 @@ def _summary(report: Report, wheel: WheelSummary, failed: bool) -> Iterator[tupl
     if wheel.recipe:
         yield "recipe", [f"{wheel.recipe} (--no-recipe builds without it)"]
     yield "runs", gpu_lines(wheel.gpus.items())
-    if wheel.loaded:
-        yield (
-            "loaded",
-            [f"{counted(len(wheel.loaded), 'library', 'libraries')} with the real {wheel.arch} loader"],
-        )
+    yield "loaded", _load_lines(wheel)
     if written and wheel.sha256 and not failed:
         extras = [f"[cu{major}]" for major in wheel.cuda if any(f'"cu{major}"' in r for r in wheel.requires)]
         yield "install", [f"pip install {shlex.quote(wheel.path + extra)}" for extra in extras or [""]]
+
+
+def _load_lines(wheel: WheelSummary) -> list[str]:
+    lines = [f"its device code on this machine's {gpu}" for gpu in wheel.loaded_on]
+    if wheel.loaded and wheel.arch:
+        lines.insert(
+            0, f"{counted(len(wheel.loaded), 'library', 'libraries')} with the real {wheel.arch} loader"
+        )
+    elif wheel.loaded:
+        lines.insert(0, f"{some(wheel.loaded)}, with the real Python")
+    return lines
 
 
 def _requirement_lines(requires: Sequence[str]) -> list[str]:
@@ -203,6 +217,7 @@ def _parts(report: Report) -> Iterator[str]:
     for title, rows in (*tables.package_tables(report), *tables.difference_tables(report)):
         yield f"**{escape(title)}**"
         yield table(rows[0], rows[1:]) if rows else ""
+    yield from map(escape, tables.environment_lines(report))
     releases = tables.releases(report)
     grouped = {wheel.path: release for release in releases.values() for wheel in release}
     for name, release in releases.items():

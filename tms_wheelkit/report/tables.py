@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 
 from tms_wheelkit.report.model import Finding, Package, Report, WheelSummary
+from tms_wheelkit.report.remedies import InstallSystemPackages, in_words
 from tms_wheelkit.report.words import by_cause, counted, gpu_lines, human_size, one_line, some
 
 Rows = list[list[str]]
@@ -18,6 +19,9 @@ _CAUSES = {
     "torch-abi": "built for another torch",
     "library-not-found": "library missing",
     "symbol-missing": "symbol missing",
+    "system-library": "needs a system library",
+    "import-failed": "does not import",
+    "load-failed": "does not load",
 }
 # What tells one wheel of a release from the next, in the text of a finding.
 _OWN_WORDS = re.compile(r"aarch64|x86.64|[\d.,]+t?( [KMG]i)?")
@@ -32,28 +36,35 @@ def aligned(rows: Rows) -> Iterator[str]:
 
 def package_tables(report: Report) -> Iterator[tuple[str, Rows]]:
     """For each target, a title and the packages that have a finding or use CUDA."""
+    findings: dict[str | None, list[Finding]] = {}
+    for finding in report.findings:
+        if finding.severity != "note":
+            findings.setdefault(finding.wheel, []).append(finding)
     for target in dict.fromkeys(package.target for package in report.packages):
         packages = [package for package in report.packages if package.target == target]
-        rows = [row for package in packages if (row := _package_row(report, package))]
+        rows = [
+            _package_row(report, each, findings.get(each.label, []))
+            for each in packages
+            if each.uses_cuda or each.label in findings
+        ]
         title = f"{counted(len(packages), 'package')} for {target}"
         if not rows:
             none = "none" if all(package.read for package in packages) else "none that was read"
             yield f"{title}; {none} has a fault or uses CUDA", []
             continue
-        rows.sort(key=lambda row: (not row[-1].startswith("FAILED"), row[-1] == "OK"))
+        rows.sort(key=lambda row: (not row[-1].startswith("FAILED"), row[-1].startswith("OK")))
         yield (
             f"{title}; these have a fault or use CUDA",
             [["Package", "Version", "CUDA", "Runs", "Result"], *rows],
         )
 
 
-def _package_row(report: Report, package: Package) -> list[str] | None:
-    findings = [finding for finding in report.findings if finding.wheel == package.label]
-    if not (findings or package.uses_cuda):
-        return None
+def _package_row(report: Report, package: Package, findings: Sequence[Finding]) -> list[str]:
     failing = list(filter(report.fails, findings))
     causes = ", ".join(dict.fromkeys(_CAUSES.get(each.check, each.check) for each in failing or findings))
-    result = f"FAILED: {causes}" if failing else f"warning: {causes}" if findings else "OK"
+    result = "OK, loaded" if package.loaded else "OK"
+    if findings:
+        result = f"FAILED: {causes}" if failing else f"warning: {causes}"
     runs = "; ".join(gpu_lines(package.gpus.items()))
     return [
         package.name,
@@ -62,6 +73,17 @@ def _package_row(report: Report, package: Package) -> list[str] | None:
         runs,
         result,
     ]
+
+
+def environment_lines(report: Report) -> Iterator[str]:
+    """Say what the load covered, and what the target must have besides its Python packages."""
+    if loaded := sum(package.loaded for package in report.packages):
+        yield f"Loaded {counted(loaded, 'package')} with the target's real Python and loader."
+    for gpu in dict.fromkeys(gpu for package in report.packages for gpu in package.loaded_on):
+        names = dict.fromkeys(package.name for package in report.packages if gpu in package.loaded_on)
+        yield f"This machine's {gpu} loaded the device code of {some(names)}."
+    if report.system_packages:
+        yield f"On the target, run: {in_words(InstallSystemPackages(report.system_packages))}"
 
 
 def difference_tables(report: Report) -> Iterator[tuple[str, Rows]]:

@@ -11,6 +11,7 @@ FAMILIES = {
     "archive": (
         "archive-format",
         "record-mismatch",
+        "file-missing",
         "wheel-size",
         "duplicate-library",
         "metadata-invalid",
@@ -20,6 +21,7 @@ FAMILIES = {
     "tags": ("wrong-architecture", "platform-tag", "python-abi"),
     "loading": (
         "library-not-found",
+        "system-library",
         "load-order",
         "search-path",
         "library-shadowed",

@@ -153,7 +153,7 @@ def solve(packages: PackageSet, session: Session) -> list[Archive]:
         records = asyncio.run(rattler.solve_with_sparse_repodata(specs, repodata, virtual_packages=system))
     except (exceptions.InvalidMatchSpecError, exceptions.SolverError) as error:
         raise NotOnChannel(
-            f"{_CHANNEL} has nothing that fits {packages} ({' '.join(str(error).split())[:300]})",
+            f"{_CHANNEL} has nothing that fits {packages} ({' '.join(urls.redacted(str(error)).split())[:300]})",
             fix=f"check the names and versions on {_CHANNEL}",
         ) from None
     named = {spec.split()[0] for spec in packages.specs}

@@ -148,8 +148,12 @@ def _install(
 
 def _cache_options(sources: Sources, requirements: Sequence[str]) -> list[str]:
     """uv keeps logins out of its cache, but not the rest of a URL."""
-    tokens = any("?" in url for url in (*sources.indexes, *sources.find_links, *_private_indexes(sources)))
-    if tokens or any(urls.redacted(line) != line for line in requirements):
+    places = [
+        *map(urls.without_credentials, (*sources.indexes, *sources.find_links, *_private_indexes(sources)))
+    ]
+    if any("?" in url for url in places) or any(
+        urls.redacted(text) != text for text in (*places, *requirements)
+    ):
         return ["--no-cache"]
     folder = cache.section("uv") / "cache"
     cache.mark_used(folder)

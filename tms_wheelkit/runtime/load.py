@@ -14,6 +14,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from tms_wheelkit import cache, process
+from tms_wheelkit.files import clone_tree, link_or_copy
 from tms_wheelkit.index.contents import parse_requirement, read_metadata
 from tms_wheelkit.index.model import Platform, Problem, Resolution
 from tms_wheelkit.index.resolve import resolve
@@ -27,7 +28,7 @@ from tms_wheelkit.runtime.machine import Machine, large_pages_library, old_cxx_r
 from tms_wheelkit.runtime.on_demand import Requirements
 from tms_wheelkit.runtime.probe import Answer, LoadResult, Plan, ending, run_probe
 from tms_wheelkit.runtime.python import TargetPython, provision_python
-from tms_wheelkit.runtime.venv import Venv, create_venv
+from tms_wheelkit.runtime.venv import Venv, create_venv, files_of
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.values import special_cpu
 
@@ -44,7 +45,7 @@ _NO_VARIABLES: Mapping[str, str] = {}
 
 @dataclass
 class Installation:
-    """A fresh environment that holds one wheel and its requirements."""
+    """A fresh environment that holds one wheel and its requirements, or a whole set of packages."""
 
     venv: Venv
     jobs: int
@@ -237,8 +238,7 @@ def installed(
     name, _, _, tags = parse_wheel_filename(wheel.name)
     promised = promised_glibc(tag.platform for tag in tags)
     target, chosen = choose(wheel, platform, session, extras)
-    if special := special_cpu(cpu, platform.arch):
-        target = replace(target, cpu=find_cpu(special, session).qemu)
+    target = _on_cpu(target, cpu, session)
     with cache.scratch("load") as folder:
         venv = create_venv(folder / "env", target, session, private=private)
         waiting = Requirements(chosen, venv, name)
@@ -249,6 +249,57 @@ def installed(
         site = Installation(venv, jobs or process.usable_cores(), chosen.problems, waiting, newest, is_system)
         site.renew_stubs()
         yield site
+
+
+@contextmanager
+def installed_together(
+    chosen: Resolution, platform: Platform, session: Session, *, jobs: int | None, cpu: str | None
+) -> Iterator[Installation]:
+    """Install a whole set of wheels, on the oldest glibc that all of their tags admit."""
+    files = files_of(chosen, session.index)
+    promises = [promised_glibc(tag.platform for tag in file.tags) for file in files]
+    with _empty_installation(platform, max(filter(None, promises), default=None), session, jobs, cpu) as site:
+        site.venv.add(files)
+        site.renew_stubs()
+        yield site
+
+
+@contextmanager
+def copied(
+    site_packages: Path,
+    outside: Iterable[str],
+    platform: Platform,
+    session: Session,
+    *,
+    jobs: int | None,
+    cpu: str | None,
+) -> Iterator[Installation]:
+    """Copy a user's environment, so that its code cannot change it. `outside` are its files above site-packages."""
+    with _empty_installation(platform, GLIBC_VERSIONS[-1], session, jobs, cpu) as site:
+        clone_tree(site_packages, site.site_packages, private=True)
+        for path in outside:
+            copy = Path(site.path_of(path))
+            if copy.is_relative_to(site.venv.root) and not copy.exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                link_or_copy(site_packages / path, copy)
+        site.renew_stubs()
+        yield site
+
+
+@contextmanager
+def _empty_installation(
+    platform: Platform, glibc: Glibc | None, session: Session, jobs: int | None, cpu: str | None
+) -> Iterator[Installation]:
+    target = _on_cpu(provision_python(platform.arch, platform.python, session, glibc), cpu, session)
+    with cache.scratch("load") as folder:
+        venv = create_venv(folder / "env", target, session, private=True)
+        nothing = Requirements(Resolution((), ()), venv, own_name="")
+        yield Installation(venv, jobs or process.usable_cores(), (), nothing, None, lambda name: True)
+
+
+def _on_cpu(target: TargetPython, cpu: str | None, session: Session) -> TargetPython:
+    special = special_cpu(cpu, target.arch)
+    return replace(target, cpu=find_cpu(special, session).qemu) if special else target
 
 
 def choose(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from tms_wheelkit import process
+from tms_wheelkit.urls import redacted
 
 _PROBE = Path(__file__).with_name("load_probe.py")
 _LONGEST_OUTPUT = 1 << 20
@@ -139,7 +140,11 @@ def _read_journal(folder: Path, plan: Plan, status: int, said: str) -> list[Load
 
 
 def ending(status: int, output: str) -> str:
-    lines = (line.strip() for line in reversed(output.splitlines()) if not line.startswith("qemu: uncaught"))
+    lines = (
+        line.strip()
+        for line in reversed(redacted(output).splitlines())
+        if not line.startswith("qemu: uncaught")
+    )
     said = " ".join(reversed([line for line in lines if line][:3]))[-400:]
     if status < 0:
         how = f"the process was killed while loading ({signal.strsignal(-status)})"

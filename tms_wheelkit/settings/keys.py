@@ -6,7 +6,7 @@ from typing import Any, Generic, Self, TypeVar, overload
 
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.errors import SettingsError
-from tms_wheelkit.platforms import PythonVersion, parse_arch
+from tms_wheelkit.platforms import Arch, PythonVersion, parse_arch
 from tms_wheelkit.settings import values
 from tms_wheelkit.settings.values import WORDS, Reader, choice, many, one, switch
 
@@ -56,7 +56,8 @@ class Settings:
         many(parse_arch, WORDS),
         "build env matrix init repair verify show trace",
         "ARCH",
-        "aarch64 (also arm64, sbsa) or x86_64 (also amd64). Default: this machine's.",
+        "aarch64 (also arm64, sbsa) or x86_64 (also amd64). Default: aarch64 if --gpu names ARM machines, or else "
+        "this machine's.",
     )
     cuda = Key(
         values.versions(CudaVersion.parse),
@@ -224,7 +225,7 @@ class Settings:
         switch(),
         "verify",
         "",
-        "Also install the wheel and load it with the target's real ld.so and Python. This runs its code.",
+        "Also install and load with the target's real ld.so and Python, and on this machine's GPU. This runs the code.",
         in_file=False,
     )
     requirement = Key(
@@ -239,7 +240,7 @@ class Settings:
         one(values.path),
         "verify",
         "DIR",
-        "Check what is installed in this environment. None of its code runs.",
+        "Check what is installed in this environment. Its code runs only with --load.",
         in_file=False,
     )
     baseline = Key(
@@ -312,6 +313,22 @@ def as_flags(**parsed: object) -> Settings:
 def only_flags(settings: Settings) -> Settings:
     """What was typed for this run, without what a file or a variable says of the project."""
     return as_flags(**{attribute: settings._values[attribute] for attribute in settings._flags})
+
+
+def named_arches(settings: Settings) -> tuple[Arch, ...]:
+    """Return the architectures that were set, or aarch64 if every GPU is named by an ARM machine's name."""
+    # As written, since `gpu` makes one GPU of gh200 and h100.
+    gpus = settings._values.get("gpu", ())
+    if not settings.arch and gpus and all(gpu and gpu.names_arm_machine for gpu in gpus):
+        return ("aarch64",)
+    return settings.arch
+
+
+def refuse_flags(settings: Settings, names: str, why: str) -> None:
+    """Refuse flags that this run would ignore. A file's or a variable's settings may be meant for other runs."""
+    for name in names.split():
+        if KEYS[name].attribute in settings._flags:
+            raise SettingsError(f"--{name} {why}", fix="leave it out")
 
 
 def layered(*layers: Settings, with_file: bool = False) -> Settings:

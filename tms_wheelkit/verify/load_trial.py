@@ -1,22 +1,26 @@
 """Try one installation's files: import what Python imports, load the rest alone, and explain each failure."""
 
+import difflib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 
 from tms_wheelkit import process
 from tms_wheelkit.analysis.missing_libraries import MissingLibrary
-from tms_wheelkit.analysis.target import module_suffixes
+from tms_wheelkit.analysis.target import main_modules, module_suffixes
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library, torch_abi
 from tms_wheelkit.elf.facts import is_module
 from tms_wheelkit.loader.manylinux import DEFAULT_GLIBC
 from tms_wheelkit.loader.tree import File
+from tms_wheelkit.report.causes import BrokenImport
 from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.runtime.load import Installation
 from tms_wheelkit.runtime.machine import CXX_RUNTIME, Machine
 from tms_wheelkit.runtime.probe import LoadResult, is_within
+from tms_wheelkit.urls import redacted
 from tms_wheelkit.verify import load_causes as causes
 from tms_wheelkit.verify.findings import Outcome, error, finding, note, warning
 from tms_wheelkit.verify.load_causes import Cause
@@ -24,8 +28,6 @@ from tms_wheelkit.verify.load_causes import Cause
 # Each failed import is tried again in several processes, which may all import torch.
 _MOST_EXAMINED = 8
 _LONGEST_REASON = 500
-# What a fault raises. With any other exception a project may be asking for something of its user.
-_FAULTS = re.compile(r"(Import|ModuleNotFound|Attribute|Name|Syntax|Indentation|System|Type)Error")
 _TOO_OLD = re.compile(rf"{re.escape(CXX_RUNTIME)}: version .* not found \(required by (.+?)\)")
 _NO_FIX = "nothing, if this is intended"
 
@@ -34,8 +36,10 @@ class Trial:
     def __init__(self, wheel: WheelAnalysis, site: Installation, files: Sequence[File], extra: str) -> None:
         self.wheel, self.site, self.files, self.extra = wheel, site, files, extra
         self.loaded: set[File] = set()
+        self.proved: set[File] = set()  # those that load with no help from any other step
+        self.imported: list[str] = []  # the members that hold the packages which did import
         self.machine = Machine(
-            large_pages=wheel.platform.arch == "aarch64",
+            large_pages=wheel.may_have_large_pages,
             old_cxx_runtime=bool(site.promised and site.promised <= DEFAULT_GLIBC)
             and CXX_RUNTIME in wheel.needed_names
             and CXX_RUNTIME not in wheel.own_by_name,
@@ -45,16 +49,20 @@ class Trial:
         self._outcomes: list[Outcome] = []
         self._reported: set[File] = set()
         self._alone: dict[File, LoadResult] = {}
+        self._imported_alone: set[str] = set()
 
     def run(self) -> list[Outcome]:
         self._import_all()
         # Another module may have brought in a library that a file cannot find for itself.
         doubted = {file for file in self.files if any(m.verdict == "fatal" for m in self._missing(file))}
-        rest = [f for f in self.files if f not in self._reported and (f in doubted or f not in self.loaded)]
-        self.loaded -= doubted
+        self.loaded -= doubted - self.proved
+        for file in doubted - self.proved - self._reported:
+            self._import_for(file)
+        rest = [file for file in self.files if file not in self._reported and file not in self.loaded]
         for file, result in zip(rest, process.in_parallel(self._load, rest, self.site.jobs), strict=True):
             if result.ok:
                 self.loaded.add(file)
+                self.proved.add(file)
                 self._note_effects(result)
         noted = {each.file for each in self._outcomes if isinstance(each, Finding)}
         for file in rest:
@@ -89,13 +97,13 @@ class Trial:
 
     @cached_property
     def _packages(self) -> list[str]:
-        """The outermost package around each file: what a user imports, and what may open its libraries."""
-        found = set()
-        for file in self.files:
-            parts = file.folder.split("/")
-            names = (".".join(parts[: depth + 1]) for depth in range(len(parts)))
-            found.add(next(filter(self._is_own_package, names), ""))
-        return sorted(name for name in found if all(map(str.isidentifier, name.split("."))))
+        """What a user imports: the wheel's main packages, and the outermost one around each file."""
+        return sorted({*main_modules(self.wheel.inventory), *filter(None, map(self._package_of, self.files))})
+
+    def _package_of(self, file: File) -> str | None:
+        parts = list(takewhile(str.isidentifier, file.folder.split("/")))
+        names = (".".join(parts[: depth + 1]) for depth in range(len(parts)))
+        return next(filter(self._is_own_package, names), None)
 
     def _is_own_package(self, name: str) -> bool:
         return f"{name.replace('.', '/')}/__init__.py" in self._paths
@@ -149,6 +157,23 @@ class Trial:
                 self._alone[file] = self._without_borrowing(self.site.load_program(file.path))
         return self._alone[file]
 
+    def _import_for(self, file: File) -> None:
+        """Import a module, or a library's package, in a process of its own, as a user would."""
+        name = self._dotted(file) if is_module(file.path, self.wheel.own[file]) else self._package_of(file)
+        if name and name not in self._imported_alone:
+            self._prove(self._attempt([name])[-1])
+
+    def _prove(self, result: LoadResult) -> None:
+        """Take in the result of a process's first step."""
+        self._imported_alone.add(result.step)
+        if result.ok:
+            self.proved |= self._files_mapped_by(result)
+            self.loaded |= self.proved
+
+    def _files_mapped_by(self, result: LoadResult) -> set[File]:
+        paths = (str(path) for path in result.mapped if str(path) in self._by_path)
+        return {self._by_path[path] for path in paths if not self.site.borrowed(path, result)}
+
     def _import_all(self) -> None:
         """In one process, and in a new one only after a crash."""
         # These are meant to load after something else, which the imports should have brought in by then.
@@ -167,6 +192,7 @@ class Trial:
         failures: list[LoadResult] = []
         while steps and sum(result.died is not None for result in failures) < _MOST_EXAMINED:
             results = self._attempt(steps)
+            self._prove(results[0])
             self._accept(results)
             failures += [each for each in results if not each.ok and self._member(each.step)]
             last = results[-1]
@@ -207,9 +233,10 @@ class Trial:
     def _accept(self, results: Sequence[LoadResult]) -> None:
         for result in results:
             self._note_effects(result)
+            if result.ok and result.step in self._packages and (member := self._member(result.step)):
+                self.imported.append(member)
         if last := next((result for result in reversed(results) if result.mapped), None):
-            paths = (str(path) for path in last.mapped if str(path) in self._by_path)
-            self.loaded |= {self._by_path[path] for path in paths if not self.site.borrowed(path, last)}
+            self.loaded |= self._files_mapped_by(last)
 
     # From results to findings.
 
@@ -245,16 +272,18 @@ class Trial:
         library, absent = causes.missing_library(result), result.absent
         member, name = self._member(self._culprit(result)), self._culprit(result)
 
-        def noted(why: str, fix: str = _NO_FIX) -> Outcome:
+        def noted(why: str) -> Outcome:
             message = f"was not imported, since {why}: {_reason(result)}"
-            return note("import-failed", member, message, fix=fix, subject=result.failed_at)
+            return note("import-failed", member, message, fix=_NO_FIX, subject=result.failed_at)
 
         if result.died is not None or causes.stated_cause(result):
             return None
         if causes.wants_gpu(result):
             return self._wanting_gpu(result)
-        if library and self.wheel.is_system(library):
+        if library and self.wheel.is_left_to_the_machine(library):
             return _not_here(library)
+        if self._is_spare(self._named.get(result.step)) and result.failed_at == result.step:
+            return noted("it is one of several among which its package chooses")
         if library:
             return self._excuse_library(result, library, name)
         if causes.loader_fix(result):
@@ -267,11 +296,28 @@ class Trial:
         if absent and not self._member(absent) and not self._is_own_package(absent.rpartition(".")[0]):
             top = absent.partition(".")[0]
             if top == absent or not (self.site.site_packages / top / "__init__.py").exists():
-                return noted(
-                    f"no requirement that was installed has {absent}", "require it, unless it is optional"
-                )
+                return self._lacking_module(result, absent)
         is_circular = "circular import" in (result.error or "") and result.failed_at not in self._packages
         return noted("it is not meant to be imported alone") if is_circular else None
+
+    def _is_spare(self, file: File | None) -> bool:
+        """Whether its package can do with another in its place. If none will do, the package's own import fails."""
+        return file is not None and self.wheel.alternatives(file) is not None
+
+    def _lacking_module(self, result: LoadResult, absent: str) -> Outcome:
+        severity: Severity = "note"
+        if self._is_main(result) and not (self.site.not_installed or self.wheel.options.is_build):
+            severity = "warning" if self.wheel.leaves_to_its_user(absent.partition(".")[0]) else "error"
+        return finding(
+            severity,
+            "import-failed",
+            self._member(self._culprit(result)),
+            f"was not imported, since nothing that was installed has {absent}: {_reason(result)}",
+            fix=f"require the package that has {absent}"
+            + (", unless it is optional" if severity == "note" else ""),
+            subject=result.failed_at,
+            cause=BrokenImport(absent),
+        )
 
     def _was_mapped_by_package(self, file: File, result: LoadResult) -> bool:
         is_mapped = self.site.path_of(file.path) in map(str, result.mapped)
@@ -356,38 +402,52 @@ class Trial:
             f"was not imported, since {inner[0]} does not import even by itself: {_reason(alone, cause)}"
         )
         fix = f"report it to the makers of {inner[0].partition('.')[0]}, or require a version that imports"
-        severity: Severity = "warning" if self._is_main(result) else "note"
+        severity: Severity = "note"
+        if self._is_main(result):
+            # Building it again would not help, so a build keeps its wheel.
+            severity = "warning" if self.wheel.options.is_build else "error"
+        member, broken = self._member(culprit), BrokenImport(inner[0])
         return finding(
-            severity, "import-failed", self._member(culprit), message, fix=fix, subject=result.failed_at
+            severity, "import-failed", member, message, fix=fix, subject=result.failed_at, cause=broken
         )
 
     def _import_outcome(self, result: LoadResult, cause: Cause | None) -> Outcome:
         name = self._culprit(result)
         file, is_refused = self._named.get(name), causes.loader_fix(result) is not None
         severity: Severity = "error"
-        if causes.is_for_another_cpu(result, name) and not self._is_main(result):
+        if (causes.is_for_another_cpu(result, name) and not self._is_main(result)) or (
+            not cause and result.died is None and not is_refused and not self._is_main(result)
+        ):
             severity = "note"
-        elif not cause and result.died is None and not is_refused:
-            is_fault = file or _FAULTS.match(result.error or "")
-            severity = "note" if not self._is_main(result) else "error" if is_fault else "warning"
         if file and severity == "error":
             self._reported.add(file)
             self.loaded.discard(file)
+            self.proved.discard(file)
             # The fault is then the file's own, whatever imports it.
             if not cause and (is_refused or result.died is not None) and not self._load(file).ok:
                 return error(
-                    "load-failed", file, f"does not load: {_reason(result)}", fix=causes.fix_for(result)
+                    "load-failed", file, f"does not load: {_reason(result)}", fix=self._fix_for(result)
                 )
-        fix = cause.fix if cause else causes.fix_for(result)
+        fix = cause.fix if cause else self._fix_for(result)
         message = f"does not import: {_reason(result, cause)}"
         return finding(
             severity, "import-failed", self._member(name), message, fix=fix, subject=result.failed_at
         )
 
+    def _fix_for(self, result: LoadResult) -> str:
+        """repair mends what files link, and not a name in the wheel's code."""
+        library = causes.missing_library(result)
+        linked = {*self.wheel.needed_names, *(each.step.name for each in self.wheel.missing_libraries)}
+        if not library or library in linked:
+            return causes.fix_for(result)
+        if similar := difflib.get_close_matches(library, self.wheel.own_by_name, n=1):
+            return f"correct the code that opens {library}: the file is {self.wheel.own_by_name[similar[0]][0].label}"
+        return f"pack or require {library}, and have the code that opens it give its path"
+
     def _load_outcome(self, file: File) -> Outcome:
         result = self._alone[file]
-        library, fix = causes.missing_library(result), causes.fix_for(result)
-        if library and self.wheel.is_system(library):
+        library, fix = causes.missing_library(result), self._fix_for(result)
+        if library and self.wheel.is_left_to_the_machine(library):
             return _not_here(library)
         if causes.is_for_another_cpu(result, file.path):
             return note("load-failed", file, f"seems to be for another CPU: {result.error}", fix=_NO_FIX)
@@ -403,6 +463,8 @@ class Trial:
 
     def _excuse(self, file: File, result: LoadResult) -> str | None:
         """Why a failure to load first and alone need not be one for users. The static checks weigh these."""
+        if self._is_spare(file):
+            return "it is one of several among which its package chooses"
         loads = [load for load in self.wheel.loads if file in load.loaded_by]
         if parent := next((load.root for load in loads if load.root in self.loaded), None):
             return f"it loads through {parent.name}"
@@ -434,6 +496,6 @@ def _not_here(library: str) -> Skipped:
 
 def _reason(result: LoadResult, cause: Cause | None = None) -> str:
     """The exception that began it, since the later ones are a project's advice."""
-    lines = (result.error or "").splitlines()
+    lines = redacted(result.error or "").splitlines()
     said = next((line for line in lines if "shared object" in line or "undefined symbol" in line), lines[0])
     return f"{cause.text} ({said[:_LONGEST_REASON]})" if cause else said[:_LONGEST_REASON]

@@ -15,7 +15,7 @@ from tms_wheelkit.index.selection import is_pinned, python_tags
 from tms_wheelkit.index.store import Entry
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.report.words import counted, human_size, some
-from tms_wheelkit.settings.keys import Settings, only_flags
+from tms_wheelkit.settings.keys import Settings, as_flags, layered, named_arches, only_flags
 from tms_wheelkit.wheel.inventory import Defect, Inventory, Member
 from tms_wheelkit.wheel.read import read_wheel
 
@@ -29,6 +29,11 @@ class Published:
     ours: list[IndexFile] = field(default_factory=list)
     others: list[IndexFile] = field(default_factory=list)
     passed_over: str | None = None  # a newer version that fits, but has no such wheel
+
+
+def with_arch_of_machine(settings: Settings) -> Settings:
+    """Where an ARM machine is named and no architecture is set, choose among published wheels as --arch would."""
+    return settings if settings.arch else layered(settings, as_flags(arch=named_arches(settings)))
 
 
 def asked_for(settings: Settings) -> str:

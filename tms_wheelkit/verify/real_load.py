@@ -1,7 +1,9 @@
 """--load: install the wheel, import its modules and load its other files, on a model of the target machines."""
 
 import sys
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from tms_wheelkit import cache, progress
 from tms_wheelkit.analysis.requirements import NO_EXTRA
@@ -12,44 +14,83 @@ from tms_wheelkit.index.model import Platform
 from tms_wheelkit.index.resolve import resolve
 from tms_wheelkit.index.store import Entry
 from tms_wheelkit.loader.tree import File
-from tms_wheelkit.report.model import Finding, Skipped
+from tms_wheelkit.report.causes import LacksGpuCode, LacksSymbols, LoadFault
+from tms_wheelkit.report.model import Finding, Skipped, plain
 from tms_wheelkit.report.words import counted
-from tms_wheelkit.verify.findings import Outcome
+from tms_wheelkit.session import Session
+from tms_wheelkit.verify.device_load import DeviceLoad, load_device_code
+from tms_wheelkit.verify.findings import Outcome, error
+
+if TYPE_CHECKING:
+    from tms_wheelkit.runtime.load import Installation
 
 
 @dataclass
 class RealLoad:
+    """What came of loading one wheel. Files go by their members' names."""
+
     loaded: list[str] = field(default_factory=list)
+    proved: list[str] = field(default_factory=list)  # those that load as a user comes to them
     outcomes: list[Outcome] = field(default_factory=list)
+    device: DeviceLoad = field(default_factory=DeviceLoad)
+
+    def last_word(self, wheel: WheelAnalysis, static: Sequence[Outcome]) -> list[Outcome]:
+        """Return the static checks' outcomes without those that the load disproved, and then the load's own."""
+        kept = [each for each in static if isinstance(each, Skipped) or not self._disproves(wheel, each)]
+        return [*kept, *self.outcomes, *self.device.outcomes]
+
+    def _disproves(self, wheel: WheelAnalysis, found: Finding) -> bool:
+        if isinstance(found.cause, LacksGpuCode):
+            return (found.file, found.cause.sm) in self.device.proved
+        if not isinstance(found.cause, LoadFault) or found.file not in self.proved:
+            return False
+        # Code that opens a library may bind lazily, and then a missing function fails only when it is called.
+        if isinstance(found.cause, LacksSymbols):
+            file = next(file for file in wheel.own if file.label == found.file)
+            return is_module(file.path, wheel.own[file]) and not wheel.hints.binds_lazily
+        return True
 
 
 def load_for_real(wheel: WheelAnalysis) -> RealLoad:
-    result = RealLoad()
+    result = RealLoad(device=load_device_code(wheel))
     if obstacle := _obstacle(wheel):
-        result.outcomes.append(Skipped(check="load-failed", reason=obstacle))
+        result.outcomes.append(obstacle)
         return result
-    for extra, files in _files_by_extra(wheel, result).items():
+    for extra, files in files_by_extra(wheel, result).items():
         platform = _platform(wheel, extra)
         entry = _earlier_pass(wheel, platform, extra, files)
         if entry and (kept := entry.read()):
             progress.step(f"The same files passed on {platform.arch} before, with the same requirements")
+            loaded, proved, outcomes = kept
             part = RealLoad(
-                kept[0], [Finding(**each) if "fix" in each else Skipped(**each) for each in kept[1]]
+                loaded, proved, [Finding(**each) if "fix" in each else Skipped(**each) for each in outcomes]
             )
         else:
             part = _tried(wheel, platform, extra, files)
             if entry and all(isinstance(each, Skipped) or each.severity == "note" for each in part.outcomes):
-                entry.write([part.loaded, list(map(asdict, part.outcomes))])
+                entry.write([part.loaded, part.proved, list(map(plain, part.outcomes))])
         result.loaded += part.loaded
+        result.proved += part.proved
         result.outcomes += part.outcomes
     return result
 
 
-def _tried(wheel: WheelAnalysis, platform: Platform, extra: str, files: list[File]) -> RealLoad:
-    from tms_wheelkit.runtime.load import installed
+def try_files(wheel: WheelAnalysis, site: "Installation", files: Sequence[File], extra: str) -> RealLoad:
+    """Import the wheel's packages and load these files of it, where it is installed."""
     from tms_wheelkit.verify.load_trial import Trial
 
-    what = counted(len(files), "file") + (f" with extra {extra}" if extra else "")
+    trial = Trial(wheel, site, files, extra)
+    outcomes = trial.run()
+    loaded = [file.label for file in files if file in trial.loaded] if wheel.own else trial.imported
+    return RealLoad(
+        list(dict.fromkeys(loaded)), [file.label for file in files if file in trial.proved], outcomes
+    )
+
+
+def _tried(wheel: WheelAnalysis, platform: Platform, extra: str, files: list[File]) -> RealLoad:
+    from tms_wheelkit.runtime.load import installed
+
+    what = (counted(len(files), "file") if files else "it") + (f" with extra {extra}" if extra else "")
     progress.step(f"Installing the wheel and loading {what} on {platform.arch}")
     steps = (step for file in files for step in wheel.load(file).steps)
     with installed(
@@ -63,13 +104,11 @@ def _tried(wheel: WheelAnalysis, platform: Platform, extra: str, files: list[Fil
         linked={step.name for step in steps if step.file not in wheel.own and not wheel.is_system(step.name)},
         is_system=wheel.is_system,
     ) as site:
-        outcomes: list[Outcome] = [
-            Skipped(check="load-failed", reason=f"loaded without `{problem.requirement}`: {problem.detail}")
-            for problem in site.not_installed
-        ]
-        trial = Trial(wheel, site, files, extra)
-        outcomes += trial.run()
-    return RealLoad([file.label for file in files if file in trial.loaded], outcomes)
+        result = try_files(wheel, site, files, extra)
+    for problem in site.not_installed:
+        reason = f"loaded without `{problem.requirement}`: {problem.detail}"
+        result.outcomes.append(Skipped(check="load-failed", reason=reason))
+    return result
 
 
 def _earlier_pass(wheel: WheelAnalysis, platform: Platform, extra: str, files: list[File]) -> Entry | None:
@@ -85,7 +124,7 @@ def _earlier_pass(wheel: WheelAnalysis, platform: Platform, extra: str, files: l
         ["."],
         (wheel.inventory.path.name, extra, [file.path for file in files]),
         [(member.name, member.sha256) for member in wheel.inventory.members],
-        (target.root.name, target.glibc, wheel.options.cpu, wheel.options.exclude),
+        (target.root.name, target.glibc, wheel.options.cpu, wheel.options.exclude, wheel.options.is_build),
         sorted((file.filename, wheel.index.identity(file)) for file in files_of(chosen, wheel.index)),
         chosen.problems,
     )
@@ -107,27 +146,37 @@ def _platform(wheel: WheelAnalysis, extra: str) -> Platform:
     return next((each for each in platforms if problems(each) <= problems(wheel.platform)), wheel.platform)
 
 
-def _obstacle(wheel: WheelAnalysis) -> str | None:
+def _obstacle(wheel: WheelAnalysis) -> Outcome | None:
+    """Say why the wheel cannot be loaded. A fault of its own has an error already."""
+    arch, reason = wheel.platform.arch, None
+    if any(defect.fatal and not defect.fixed_by_rewrite for defect in wheel.inventory.defects):
+        reason = "a damaged wheel is not installed"
+    elif not any(tag.platform == "any" or tag.platform.endswith(arch) for tag in wheel.inventory.tags):
+        reason = "no installer takes a wheel with this tag"
+    elif any(problem.kind == "conflict" for problem in wheel.resolved.base.problems):
+        reason = "its requirements cannot be installed together"
+    elif (reason := why_not_here(wheel.platform, wheel.session)) and not wheel.options.is_build:
+        return not_loaded(reason)
+    return Skipped(check="load-failed", reason=reason) if reason else None
+
+
+def why_not_here(platform: Platform, session: Session) -> str | None:
     from tms_wheelkit.runtime.python import NoInterpreter, check_interpreter
 
     if sys.platform != "linux":
         return "the real loader runs only on a Linux machine"
-    if any(defect.fatal and not defect.fixed_by_rewrite for defect in wheel.inventory.defects):
-        return "a damaged wheel is not installed"
-    if not any(
-        tag.platform == "any" or tag.platform.endswith(wheel.platform.arch) for tag in wheel.inventory.tags
-    ):
-        return "no installer takes a wheel with this tag"
-    if any(problem.kind == "conflict" for problem in wheel.resolved.base.problems):
-        return "its requirements cannot be installed together"
     try:
-        check_interpreter(wheel.platform.arch, wheel.platform.python, wheel.session)
+        check_interpreter(platform.arch, platform.python, session)
     except NoInterpreter as lack:
         return lack.message
     return None
 
 
-def _files_by_extra(wheel: WheelAnalysis, result: RealLoad) -> dict[str, list[File]]:
+def not_loaded(reason: str) -> Finding:
+    return error("load-failed", None, f"nothing was loaded, since {reason}", fix="leave --load out")
+
+
+def files_by_extra(wheel: WheelAnalysis, result: RealLoad) -> dict[str, list[File]]:
     """Each file is loaded under the first extra that brings all that it needs."""
     groups: dict[str, list[File]] = {}
     for file in wheel.own:

@@ -1,81 +1,75 @@
 """Run every check on one wheel."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from tms_wheelkit.analysis.cuda_use import has_device_code
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.requirements import spelled
-from tms_wheelkit.analysis.target import arch_of, host_elves, platform_tags, python_of
-from tms_wheelkit.analysis.wheel import WheelAnalysis, analyse, linked_majors
+from tms_wheelkit.analysis.target import arch_of, arches_of, host_elves, platform_tags, python_of
+from tms_wheelkit.analysis.wheel import WheelAnalysis, linked_majors
 from tms_wheelkit.index.model import Platform
-from tms_wheelkit.platforms import ARCHES
+from tms_wheelkit.platforms import ARCHES, Arch, host_arch
 from tms_wheelkit.report.model import Finding, Report, Skipped, WheelSummary
 from tms_wheelkit.report.words import some
 from tms_wheelkit.session import Session
-from tms_wheelkit.verify.checks import (
-    archive,
-    bundling,
-    dependencies,
-    elf,
-    files,
-    gpu,
-    loading,
-    metadata,
-    python_symbols,
-    symbols,
-    tags,
-    version_ranges,
-)
+from tms_wheelkit.verify.checks import archive, dependencies, files, gpu
+from tms_wheelkit.verify.checks.alternatives import weighed_as_groups
+from tms_wheelkit.verify.checks.registry import check_archive, check_binaries
 from tms_wheelkit.verify.findings import Outcome
 from tms_wheelkit.wheel.inventory import Inventory
-
-_ON_ANY_WHEEL = (*archive.CHECKS, *metadata.CHECKS, *files.OF_ANY_WHEEL, *tags.OF_ANY_WHEEL)
-_ON_THE_WHEEL_ALONE = (*tags.CHECKS, *elf.CHECKS, *gpu.CHECKS)
-_WITH_REQUIREMENTS = (
-    *loading.CHECKS,
-    *bundling.CHECKS,
-    *dependencies.CHECKS,
-    *symbols.CHECKS,
-    files.file_conflict,
-    *version_ranges.CHECKS,
-    *python_symbols.CHECKS,
-)
 
 
 def wheel_report(inventory: Inventory, options: WheelOptions, session: Session) -> Report:
     """A report on one wheel, before --ignore and --strict are applied."""
-    outcomes: list[Outcome] = [found for check in _ON_ANY_WHEEL for found in check(inventory, options)]
-    wheel = analyse(inventory, options, session)
-    outcomes += archive.wheel_size(inventory, options, wheel)
-    if wheel or _is_pure(inventory):
-        outcomes += gpu.no_gpu_code(inventory, options, wheel)
+
+    def on(arches: Iterable[Arch]) -> list[WheelAnalysis]:
+        python = python_of(inventory, options.python)
+        return [WheelAnalysis(inventory, Platform(arch, python), options, session) for arch in arches]
+
+    wheels = on(arches_of(inventory))
+    first = wheels[0] if wheels else None
+    outcomes = [
+        *check_archive(inventory, options, for_maker=True),
+        *archive.wheel_size(inventory, options, first),
+    ]
+    if first or _is_pure(inventory):
+        outcomes += gpu.no_gpu_code(inventory, options, first)
+    else:
+        outcomes += _not_applicable(inventory, options)
+    checked = [
+        (wheel, weighed_as_groups(wheel, [*check_binaries(wheel, for_maker=True)])) for wheel in wheels
+    ]
+    if _is_pure(inventory):
+        outcomes += _of_a_pure_wheel(on(options.arch or ARCHES), options)
+        checked = [(wheel, []) for wheel in on(options.arch or [host_arch()])]
     loaded: list[str] = []
-    if wheel:
-        outcomes += [found for check in (*_ON_THE_WHEEL_ALONE, *_WITH_REQUIREMENTS) for found in check(wheel)]
+    loaded_on: list[str] = []
+    for wheel, static in checked:
         if options.load:
             from tms_wheelkit.verify.real_load import load_for_real
 
             real = load_for_real(wheel)
-            loaded, outcomes = real.loaded, outcomes + real.outcomes
-    else:
-        outcomes += _not_applicable(inventory, options)
-        outcomes += _of_a_pure_wheel(inventory, options, session) if _is_pure(inventory) else []
-    path = str(inventory.path)
-    outcomes = [replace(outcome, wheel=path) for outcome in dict.fromkeys(outcomes)]
+            outcomes += real.last_word(wheel, static)
+            loaded += real.loaded
+            loaded_on += real.device.gpus
+        else:
+            outcomes += static
+    summary = replace(
+        summarize(inventory, options, first),
+        loaded=tuple(dict.fromkeys(loaded)),
+        loaded_on=tuple(dict.fromkeys(loaded_on)),
+    )
+    outcomes = [replace(outcome, wheel=summary.path) for outcome in dict.fromkeys(outcomes)]
     return Report(
         command="verify",
-        wheels=(summarize(inventory, options, loaded, wheel),),
+        wheels=(summary,),
         findings=tuple(outcome for outcome in outcomes if isinstance(outcome, Finding)),
         skipped=tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped)),
     )
 
 
 def summarize(
-    inventory: Inventory,
-    options: WheelOptions,
-    loaded: Iterable[str] = (),
-    wheel: WheelAnalysis | None = None,
+    inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis | None = None
 ) -> WheelSummary:
     return WheelSummary(
         path=str(inventory.path),
@@ -85,7 +79,6 @@ def summarize(
         cuda=tuple(map(str, sorted(linked_majors(inventory)))),
         requires=tuple(map(spelled, inventory.metadata.requires)),
         gpus=gpu.gpu_grid(inventory, options, wheel),
-        loaded=tuple(loaded),
     )
 
 
@@ -93,12 +86,8 @@ def _is_pure(inventory: Inventory) -> bool:
     return platform_tags(inventory) == ["any"] and not next(host_elves(inventory), None)
 
 
-def _of_a_pure_wheel(inventory: Inventory, options: WheelOptions, session: Session) -> Iterator[Outcome]:
-    """Its requirements are checked for each architecture. To fail on one that nobody named is a warning."""
-    python = python_of(inventory, options.python)
-    wheels = [
-        WheelAnalysis(inventory, Platform(arch, python), options, session) for arch in options.arch or ARCHES
-    ]
+def _of_a_pure_wheel(wheels: Sequence[WheelAnalysis], options: WheelOptions) -> Iterator[Outcome]:
+    """Check it for each architecture. To fail on one that nobody named is a warning."""
     checks = (*dependencies.OF_REQUIREMENTS_ALONE, files.file_conflict, *gpu.OF_DEVICE_CODE)
     each = [[found for check in checks for found in check(wheel)] for wheel in wheels]
     failing = [{f.subject for f in outcomes if isinstance(f, Finding)} for outcomes in each]
@@ -111,13 +100,11 @@ def _of_a_pure_wheel(inventory: Inventory, options: WheelOptions, session: Sessi
 
 def _not_applicable(inventory: Inventory, options: WheelOptions) -> Iterator[Skipped]:
     reason = f"the tag {some(platform_tags(inventory))} is not for aarch64 or x86_64 with glibc"
-    if is_pure := _is_pure(inventory):
-        reason = "the wheel has no binaries"
     left_out = {
-        "library-not-found": not is_pure,
-        "dependency-unavailable": not is_pure and inventory.metadata.requires,
-        "gpu-unsupported": options.gpu and not (is_pure and has_device_code(inventory)),
+        "library-not-found": True,
+        "dependency-unavailable": inventory.metadata.requires,
+        "gpu-unsupported": options.gpu,
         "load-failed": options.load,
     }
     for check in filter(left_out.get, left_out):
-        yield Skipped(check=check, reason=reason if is_pure else f"{reason}, so only the archive was checked")
+        yield Skipped(check=check, reason=f"{reason}, so only the archive was checked")

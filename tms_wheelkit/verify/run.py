@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING
 
 from tms_wheelkit.analysis.cuda_use import holds_cuda
 from tms_wheelkit.analysis.options import WheelOptions
-from tms_wheelkit.analysis.target import arch_of, host_elves, platform_tags
+from tms_wheelkit.analysis.target import arch_of, arches_of, host_elves, platform_tags
 from tms_wheelkit.errors import InputError, NetworkError, WheelkitError
 from tms_wheelkit.failures import from_os_error
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.report.model import Report, Skipped, merged
 from tms_wheelkit.report.triage import triage
-from tms_wheelkit.report.words import counted
 from tms_wheelkit.session import Session, open_session
 from tms_wheelkit.settings.keys import Settings, only_flags
 from tms_wheelkit.verify.checks import release
@@ -28,7 +27,7 @@ from tms_wheelkit.verify.inputs import (
     session_for,
     sibling_folders,
 )
-from tms_wheelkit.verify.published import announce_download, published
+from tms_wheelkit.verify.published import announce_download, published, with_arch_of_machine
 from tms_wheelkit.verify.report import wheel_report
 from tms_wheelkit.wheel.read import read_wheel
 
@@ -97,7 +96,7 @@ class _Run:
                 if self._first_name.setdefault(real, wheel) is wheel:
                     self.labels[wheel] = str(wheel)
             return
-        found = published(requirement, self.settings, index)
+        found = published(requirement, with_arch_of_machine(self.settings), index)
         if found.passed_over:
             self._skip(f"{requirement.name} {found.passed_over} is newer, but has no such wheel")
         announce_download(found.ours, index)
@@ -107,11 +106,7 @@ class _Run:
         for file in found.others:
             requires = frozenset(index.requires(file))
             self.siblings.append(
-                Sibling(file.filename, file.name, str(file.version), None, False, requires, True)
-            )
-        if found.others:
-            self._skip(
-                f"only Requires-Dist was read of {counted(len(found.others), 'wheel')} for other systems"
+                Sibling(file.filename, file.name, str(file.version), (), False, requires, True)
             )
 
     def _skip(self, reason: str) -> None:
@@ -138,7 +133,7 @@ class _Run:
                 label,
                 inventory.name,
                 str(inventory.version),
-                arch_of(inventory),
+                arches_of(inventory),
                 is_pure,
                 requires,
                 path in self.published,
@@ -157,15 +152,15 @@ class _Run:
             raise
 
     def report(self) -> Report:
+        settings, asked = self.settings, only_flags(with_arch_of_machine(self.settings)).arch
+        local = [wheel for wheel in self.siblings if not wheel.is_published]
         across = [
-            *release.inconsistent(sorted(self.siblings, key=lambda wheel: wheel.arch is None)),
+            *release.inconsistent(sorted(self.siblings, key=lambda wheel: not wheel.arches)),
             *release.incomplete(
-                [wheel for wheel in self.siblings if wheel.is_published],
-                only_flags(self.settings).arch or ARCHES,
+                [wheel for wheel in self.siblings if wheel.is_published], asked or ARCHES, asked
             ),
-            *release.incomplete(
-                [wheel for wheel in self.siblings if not wheel.is_published], self.settings.arch
-            ),
+            *release.incomplete(local, settings.arch, only_flags(settings).arch),
+            *release.unchecked(self.siblings, bool(settings.gpu or settings.load)),
         ]
         if not self.settings.gpu:  # or else each wheel has had its own verdict
             across += release.without_cuda(self.siblings)

@@ -16,6 +16,7 @@ from packaging.utils import NormalizedName, canonicalize_name, parse_wheel_filen
 from packaging.version import Version
 
 from tms_wheelkit.errors import InputError
+from tms_wheelkit.urls import redacted
 from tms_wheelkit.wheel.inventory import Defect, Metadata
 from tms_wheelkit.wheel.limits import BUILD_A_WHEEL, MAX_FIELDS_SIZE, MAX_METADATA_SIZE, past_limit
 
@@ -251,7 +252,11 @@ def _requirements(file: str, lines: list[str], defects: list[Defect]) -> Iterato
         except (ValueError, SyntaxError, RecursionError) as error:
             cause = str(error).partition("\n")[0]
             defects.append(
-                _defect(file, f"has a Requires-Dist that cannot be parsed, {line[:200]!r}: {cause}", _CORRECT)
+                _defect(
+                    file,
+                    f"has a Requires-Dist that cannot be parsed, {redacted(line)[:200]!r}: {cause}",
+                    _CORRECT,
+                )
             )
             continue
         if requirement.url:  # which is not repeated, since it may hold credentials

@@ -102,7 +102,9 @@ def test_an_options_file_is_split_as_gcc_splits_it(tmp_path_factory, text):
     (file := tmp_path_factory.mktemp("options") / "flags").write_text(f"x{text}x")
     said = subprocess.run([*bare_gcc(), "-c", f"@{file}"], capture_output=True, text=True).stderr
     words = re.findall(r"(?s)gcc: warning: (.*?): linker input file unused", said)
-    assert words == split_words(f"x{text}x", GCC.quotes)
+    # gcc indents the later lines of a message, so spaces after a line break cannot be told from its own.
+    ours = split_words(f"x{text}x", GCC.quotes)
+    assert [re.sub(r"\n +", "\n", each) for each in words] == [re.sub(r"\n +", "\n", each) for each in ours]
 
 
 SMALL = {

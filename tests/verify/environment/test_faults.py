@@ -95,9 +95,10 @@ def test_a_damaged_module_is_an_error(index):
     assert judge(index, "demo")["errors"]["demo"][0] == "elf-malformed"
 
 
-def test_with_no_gpu_named_device_code_is_listed_as_not_checked(index):
+def test_with_no_gpu_named_device_code_gets_a_note(index):
     binary(index, "demo", gpus=[80])
-    assert "name your GPU" in judge(index, "demo", *SPARK[:4])["skipped"][0]["reason"]
+    [noted] = judge(index, "demo", *SPARK[:4])["findings"]
+    assert noted["severity"] == "note" and "name your GPU" in noted["fix"]
 
 
 def test_a_cpu_build_is_only_a_warning_with_no_gpu_named(index):
@@ -166,7 +167,7 @@ def test_the_wrong_cuda_whether_it_is_linked_or_opened(index):
         ("linked", "cuda-mismatch"),
         ("opened", "cuda-mismatch"),
     ]
-    assert "nvidia-cuda-runtime" in report["skipped"][0]["reason"]
+    assert "libcudart.so.12" in report["findings"][0]["message"] and not report["skipped"]
     assert [package["read"] for package in report["packages"]] == [True, False, True]
 
 
@@ -233,7 +234,8 @@ def test_a_second_run_reads_no_wheel_again_and_other_bytes_are_read_anew(index, 
 
 def test_offline_what_was_not_read_is_listed(index):
     binary(index, "demo", gpus=[90])
-    report = judge(index, "demo", *SPARK, "--offline")
+    assert "without --offline" in judge(index, "demo", *SPARK, "--offline")["errors"]["demo"][1]
+    report = judge(index, "demo", *SPARK[:4], "--offline")
     assert report["packages"][0]["read"] is False and report["skipped"][0]["wheel"] == "demo"
 
 
@@ -311,5 +313,5 @@ def test_a_torch_from_source_is_not_called_absent(index):
 def test_the_table_says_nothing_of_what_was_not_read(index):
     binary(index, "demo", gpus=[90])
     (index.folder.parent / "r.txt").write_text("demo")
-    text = call_cli("verify", "-r", "r.txt", "--index-url", index.url, *SPARK, "--offline").stdout
+    text = call_cli("verify", "-r", "r.txt", "--index-url", index.url, *SPARK[:4], "--offline").stdout
     assert "none that was read has a fault" in text

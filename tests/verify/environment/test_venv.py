@@ -1,43 +1,15 @@
 """Environments that uv really installs, for an architecture that need not be this one."""
 
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.binaries import library
-from tests.support.environments import NEW_TORCH, OLD_TORCH, PURE, binary, extension, judged, torch
+from tests.support.environments import NEW_TORCH, OLD_TORCH, PURE, binary, extension, install, judged, torch
 from tests.support.verifying import calling
 
 pytestmark = pytest.mark.usefixtures("index")
-
-
-def install(*wheels):
-    site = Path("env/lib/python3.12/site-packages")
-    target = (
-        "--python-platform",
-        "aarch64-manylinux_2_28",
-        "--python-version",
-        "3.12",
-        "--python",
-        sys.executable,
-    )
-    command = [
-        sys.executable,
-        "-m",
-        "uv",
-        "pip",
-        "install",
-        "-q",
-        "--no-deps",
-        "--no-cache",
-        "--target",
-        site,
-    ]
-    subprocess.run([*command, *target, *wheels], check=True)
-    return site
 
 
 def check(index, *arguments, **options):
@@ -71,7 +43,7 @@ def test_what_is_on_the_disk_counts_and_not_what_was_installed(index):
     assert check(index)["findings"] == []
     (site / "torch/lib/libc10.so").unlink()
     assert {name: each[0] for name, each in check(index)["errors"].items()} == {
-        "torch": "record-mismatch",
+        "torch": "file-missing",
         "ext": "library-not-found",
     }
 

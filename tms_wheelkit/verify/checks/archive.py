@@ -11,7 +11,7 @@ from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda.coverage import without_cuda_version
 from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.words import human_size, some
-from tms_wheelkit.verify.checks.bundling import way_to_unbundle
+from tms_wheelkit.verify.checks.bundling import is_removed_by_repair
 from tms_wheelkit.verify.findings import RUN_REPAIR, finding, note, warning
 from tms_wheelkit.wheel.inventory import Inventory, Member
 
@@ -73,7 +73,7 @@ def wheel_size(inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis
         is_example = len(saving.gpus) == 1 and not named
         flags = "--keep-gpu with the GPUs that matter" if is_example else saving.flags
         fixes.insert(0, f"{RUN_REPAIR} {flags}")
-    if wheel and any(way_to_unbundle(bundled) == RUN_REPAIR for bundled in bundled_packages(wheel)):
+    if wheel and any(map(is_removed_by_repair, bundled_packages(wheel))):
         fixes.insert(0, f"{RUN_REPAIR} to unbundle NVIDIA's libraries")
     yield finding(
         "error" if options.max_size else "warning",

@@ -62,8 +62,11 @@ def bundled_cuda(wheel: WheelAnalysis) -> Iterator[Finding]:
                     yield warning("library-shadowed", file, message, subject=soname, fix=fix)
 
 
+def is_removed_by_repair(bundled: BundledPackage) -> bool:
+    return not (bundled.is_beyond_pip or bundled.conflict or bundled.wheel.is_torch or bundled.opener)
+
+
 def way_to_unbundle(bundled: BundledPackage) -> str:
-    """RUN_REPAIR only for copies that repair removes."""
     if bundled.is_beyond_pip:
         return f"build against a version that {bundled.package.name} has for {bundled.wheel.platform.arch}"
     if bundled.conflict:

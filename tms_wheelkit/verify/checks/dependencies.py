@@ -22,6 +22,7 @@ from tms_wheelkit.cuda.versions import LOWEST_DRIVER
 from tms_wheelkit.index.model import Distribution, Platform, Problem, Resolution
 from tms_wheelkit.index.selection import applies, is_pinned
 from tms_wheelkit.platforms import ARCHES
+from tms_wheelkit.report.causes import LacksLibrary, OldDriver, OtherCuda
 from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.findings import RUN_REPAIR, Outcome, error, finding, warning
@@ -44,7 +45,16 @@ def missing_requirements(wheel: WheelAnalysis) -> Iterator[Finding]:
             yield marker_finding(severity, wheel, hidden, name)
         elif not any(package.name in unusable for package in packages):
             message = f"needs {name}, but the wheel does not require {packages[0].name}"
-            yield finding(severity, "dependency-missing", missing.file, message, subject=name, fix=RUN_REPAIR)
+            cause = LacksLibrary(name, missing.preloader)
+            yield finding(
+                severity,
+                "dependency-missing",
+                missing.file,
+                message,
+                subject=name,
+                fix=RUN_REPAIR,
+                cause=cause,
+            )
 
 
 def hidden_requirement(wheel: WheelAnalysis, package: catalogue.Package) -> Requirement | None:
@@ -136,6 +146,7 @@ def cuda_majors_differ(wheel: WheelAnalysis) -> Iterator[Finding]:
                 f"is built for CUDA {needed}, but the requirements install CUDA {major}, through {source}",
                 subject=source,
                 fix=f"{first}, or build with --cuda {major}",
+                cause=OtherCuda(missing.step.name),
             )
 
 
@@ -200,7 +211,8 @@ def driver_too_old(wheel: WheelAnalysis) -> Iterator[Outcome]:
         message = (
             f"the wheel needs a driver for CUDA {major}{branch}, and the users' driver supports {driver}"
         )
-        yield error("cuda-mismatch", None, message, subject="driver", fix=f"build with --cuda {driver.major}")
+        fix = f"build with --cuda {driver.major}"
+        yield error("cuda-mismatch", None, message, subject="driver", fix=fix, cause=OldDriver())
 
 
 OF_REQUIREMENTS_ALONE = (unusable_requirements, shared_paths)

@@ -3,7 +3,7 @@
 import ast
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tms_wheelkit.analysis.file_modes import is_on_path, unmarked_programs
 from tms_wheelkit.analysis.options import WheelOptions
@@ -68,11 +68,15 @@ def debug_info(inventory: Inventory, options: WheelOptions) -> Iterator[Finding]
 
 
 def file_conflict(wheel: WheelAnalysis) -> Iterator[Outcome]:
+    return conflicts_with(wheel, wheel.resolved.distributions)
+
+
+def conflicts_with(wheel: WheelAnalysis, others: Sequence[Distribution]) -> Iterator[Outcome]:
     """Installers overwrite without a word, so the order of installation decides which copy stays."""
     by_top: dict[str, list[Member]] = {}
     for member in wheel.inventory.members:
         by_top.setdefault(member.installed_path.partition("/")[0], []).append(member)
-    for other in wheel.resolved.distributions:
+    for other in others:
         try:
             paths = list(_overwritten(wheel, other, by_top))
         except (NotCached, UnusableFile):
@@ -88,7 +92,7 @@ def file_conflict(wheel: WheelAnalysis) -> Iterator[Outcome]:
         ]
         code = [path for path in used if _CODE.search(path)]
         first, *more = dict.fromkeys([*code, *used, *paths])
-        is_grave = code and other in wheel.resolved.base.installed
+        is_grave = code and not wheel.resolved.is_only_in_an_extra(other)
         yield finding(
             "error" if is_grave else "warning" if used else "note",
             "file-conflict",

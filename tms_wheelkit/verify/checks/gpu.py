@@ -15,6 +15,7 @@ from tms_wheelkit.analysis.target import host_elves
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda.coverage import newest_isa, toolkit_of_isa
 from tms_wheelkit.cuda.gpus import current_number, describe, known_gpus
+from tms_wheelkit.report.causes import LacksGpuCode
 from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.words import counted, some
 from tms_wheelkit.verify.findings import BUILD_WITH_CUDA, Outcome, error, finding, warning
@@ -72,7 +73,15 @@ def unsupported(wheel: WheelAnalysis) -> Iterator[Finding]:
                     else f"build it with --gpu sm_{sm}, and any static library that it links too"
                 )
                 severity: Severity = "error" if is_sure else "warning"
-                yield finding(severity, "gpu-unsupported", file, message, subject=f"sm_{sm}", fix=fix)
+                yield finding(
+                    severity,
+                    "gpu-unsupported",
+                    file,
+                    message,
+                    subject=f"sm_{sm}",
+                    fix=fix,
+                    cause=LacksGpuCode(sm),
+                )
     elif lacking:
         where = some(dict.fromkeys(file for files in lacking.values() for file in files), 2)
         message = f"kernels in {where} cannot run on {some(map(describe, lacking), 8)}"
@@ -112,13 +121,15 @@ def loose_code_in_doubt(wheel: WheelAnalysis) -> Iterator[Finding]:
             yield warning("gpu-unsupported", None, message, subject=f"sm_{sm}", fix=fix)
 
 
-def unread_device_code(wheel: WheelAnalysis) -> Iterator[Skipped]:
+def unread_device_code(wheel: WheelAnalysis) -> Iterator[Finding]:
     """Name the files of device code that could not be read, where they are all that could run."""
     if not wheel.options.gpu or wheel.options.gpu_is_default or device_libraries(wheel.inventory):
         return
     if unread := _unread_files(wheel):
-        reason = f"the device code in {some(unread, 2)} is of a form that is not read: try it on the GPU"
-        yield Skipped(check="gpu-unsupported", reason=reason)
+        message = f"the device code in {some(unread, 2)} is of a form that cannot be checked for a GPU"
+        yield error(
+            "gpu-unsupported", None, message, fix="try it on that GPU, and then pass --ignore gpu-unsupported"
+        )
 
 
 def cuda_too_old(wheel: WheelAnalysis) -> Iterator[Finding]:
@@ -186,8 +197,14 @@ def ptx_too_new(wheel: WheelAnalysis) -> Iterator[Finding]:
         fix = f"build with --gpu sm_{sm}, or with an older --cuda"
         if driver and isa > newest_isa(driver):
             yield finding("error", "ptx-too-new", None, f"{needs}, not {driver}", subject=f"sm_{sm}", fix=fix)
-        elif not driver and wheel.options.gpu and isa[1] > 0:
+        elif not driver and wheel.options.gpu and isa[1] > 0 and not _needs_a_later_major(wheel, isa):
             yield warning("ptx-too-new", None, needs, subject=f"sm_{sm}", fix=fix)
+
+
+def _needs_a_later_major(wheel: WheelAnalysis, isa: tuple[int, int]) -> bool:
+    """Whether what is installed with the wheel needs a driver that compiles this PTX in any case."""
+    installed = installed_cuda(wheel)
+    return installed is not None and installed[0] > toolkit_of_isa(isa).major
 
 
 def compiler_too_old(wheel: WheelAnalysis) -> Iterator[Finding]:
@@ -219,10 +236,6 @@ def kept_in_vain(wheel: WheelAnalysis) -> Iterator[Finding]:
             )
 
 
-OF_DEVICE_CODE = (
-    unsupported,
-    loose_code_in_doubt,
-    unread_device_code,
-    ptx_too_new,
-)  # pure wheels have it too
+# Pure wheels can have device code too.
+OF_DEVICE_CODE = (unsupported, loose_code_in_doubt, unread_device_code, ptx_too_new)
 CHECKS = (*OF_DEVICE_CODE, cuda_too_old, compiler_too_old, kept_in_vain)

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import shlex
 from collections.abc import Iterator
 
 from packaging.version import Version
@@ -18,10 +19,11 @@ from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.loader.model import Load, Step, entry_kind
 from tms_wheelkit.loader.runtimes import belongs_to_the_machine
 from tms_wheelkit.loader.tree import File
-from tms_wheelkit.report.model import Finding, Skipped
+from tms_wheelkit.report.causes import LacksLibrary
+from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.words import some
-from tms_wheelkit.verify.checks.bundling import way_to_unbundle
-from tms_wheelkit.verify.findings import RUN_REPAIR, Outcome, error, note, warning
+from tms_wheelkit.verify.checks.bundling import is_removed_by_repair, way_to_unbundle
+from tms_wheelkit.verify.findings import RUN_REPAIR, Outcome, error, finding, note, warning
 
 # Only root can make any other directory at the top.
 _ON_USERS_MACHINES = re.compile(
@@ -31,36 +33,36 @@ _ON_USERS_MACHINES = re.compile(
 
 def missing_libraries(wheel: WheelAnalysis) -> Iterator[Outcome]:
     for missing in wheel.missing_libraries:
-        name, requester = missing.step.name, missing.step.requester
-        needs = f"needs {name}" + (f" (through {requester.name})" if requester.distribution else "")
         if missing.verdict == "unknown":
             unread = some(problem.name for problem in wheel.resolved.unread)
-            yield Skipped(
-                check="library-not-found", reason=f"{name} may come from {unread}, whose files are unknown"
-            )
-            continue
-        cause, fix = _cause_and_fix(wheel, missing)
-        if missing.verdict == "preloaded":
-            message = f"{needs}, and so loads only if {missing.preloader} comes first"
-            if missing.is_intended:
-                yield note(
-                    "load-order",
-                    missing.file,
-                    f"{needs}, and counts on {missing.preloader} to come first",
-                    subject=name,
-                    fix=fix,
-                )
-            else:
-                yield warning("load-order", missing.file, message, subject=name, fix=fix)
-        elif belongs_to_the_machine(name) and not wheel.own_by_name.get(name):
-            message = f"{needs}, which belongs to the machine, so it loads only where that is installed"
-            fix = "tell users to install it and pass --exclude NAME, or open it with dlopen when it is needed"
-            yield warning("library-not-found", missing.file, message, subject=name, fix=fix)
-        elif missing.verdict == "optional":
-            message = f"{needs}; {cause}. It may be an optional plugin"
-            yield warning("library-not-found", missing.file, message, subject=name, fix=fix)
+            reason = f"{missing.step.name} may come from {unread}, whose files are unknown"
+            yield Skipped(check="library-not-found", reason=reason)
         else:
-            yield error("library-not-found", missing.file, f"{needs}; {cause}", subject=name, fix=fix)
+            yield _not_found(wheel, missing)
+
+
+def needs(missing: MissingLibrary) -> str:
+    requester = missing.step.requester
+    return f"needs {missing.step.name}" + (f" (through {requester.name})" if requester.distribution else "")
+
+
+def _not_found(wheel: WheelAnalysis, missing: MissingLibrary) -> Finding:
+    name, check = missing.step.name, "library-not-found"
+    why, fix = _cause_and_fix(wheel, missing)
+    severity: Severity = "warning"
+    if missing.is_intended:
+        check, severity, rest = "load-order", "note", f", and counts on {missing.preloader} to come first"
+    elif missing.verdict == "preloaded":
+        check, rest = "load-order", f", and so loads only if {missing.preloader} comes first"
+    elif belongs_to_the_machine(name) and not wheel.own_by_name.get(name):
+        rest = ", which belongs to the machine, so it loads only where that is installed"
+        fix = "tell users to install it and pass --exclude NAME, or open it with dlopen when it is needed"
+    elif missing.verdict == "optional":
+        rest = f"; {why}. It may be an optional plugin"
+    else:
+        severity, rest = "error", f"; {why}"
+    cause = LacksLibrary(name, missing.preloader)
+    return finding(severity, check, missing.file, needs(missing) + rest, subject=name, fix=fix, cause=cause)
 
 
 def _cause_and_fix(wheel: WheelAnalysis, missing: MissingLibrary) -> tuple[str, str]:
@@ -87,7 +89,7 @@ def _cause_and_fix(wheel: WheelAnalysis, missing: MissingLibrary) -> tuple[str, 
         return cause, RUN_REPAIR
     if base_name.startswith("libgomp.so") and not wheel.uses_torch:
         return cause, f"{RUN_REPAIR}, which copies in the toolchain's"
-    exclude = f"--exclude {name if is_fatal else 'NAME'}"
+    exclude = f"--exclude {shlex.quote(name) if is_fatal else 'NAME'}"
     if catalogue.is_nvidia(base_name):
         cause += f", and pip has no such library for {wheel.platform.arch}"
     return cause, f"{RUN_REPAIR} --lib-dir DIR to copy it in, or pass {exclude} if users bring it"
@@ -130,8 +132,8 @@ def second_copies(wheel: WheelAnalysis) -> Iterator[Finding]:
                 message = f"can get {step.name} from {rival}"
                 fix = f"keep one copy within reach; {RUN_REPAIR} drops absolute entries and bundled NVIDIA libraries"
                 for bundled in bundled_packages(wheel):
-                    if step.file in bundled.copies and (way := way_to_unbundle(bundled)) != RUN_REPAIR:
-                        fix = way
+                    if step.file in bundled.copies and not is_removed_by_repair(bundled):
+                        fix = way_to_unbundle(bundled)
                 yield warning("library-shadowed", step.requester, message, subject=step.name, fix=fix)
 
 

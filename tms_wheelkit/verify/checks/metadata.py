@@ -12,6 +12,7 @@ from packaging.version import InvalidVersion, Version
 
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.report.model import Finding, Severity
+from tms_wheelkit.urls import redacted
 from tms_wheelkit.verify.findings import error, finding, note
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.metadata import Fields
@@ -47,7 +48,7 @@ def core_metadata(inventory: Inventory, options: WheelOptions) -> Iterator[Findi
         message = f"has the classifier {private!r}, which keeps it off PyPI"
         yield note(_CHECK, file, message, subject="classifier", fix="drop it to publish there")
     for field, problem in _refusals(inventory.metadata.raw):
-        message = f"is refused on upload to PyPI: {problem[:300]}"
+        message = f"is refused on upload to PyPI: {redacted(problem)[:300]}"
         yield finding(pypi_severity(inventory), _CHECK, file, message, subject=field, fix=_CORRECT)
 
 
@@ -147,7 +148,7 @@ def entry_points(inventory: Inventory, options: WheelOptions) -> Iterator[Findin
     try:
         parser.read_string(read_info_file(inventory, "entry_points.txt").decode(), "entry_points.txt")
     except (configparser.Error, UnicodeError) as problem:
-        cause = " ".join(str(problem).split())[:300]
+        cause = " ".join(redacted(str(problem)).split())[:300]
         yield error(_CHECK, file, f"cannot be parsed, so PyPI and uv refuse the wheel: {cause}", fix=_CORRECT)
         return
     for group in filter(parser.has_section, ("console_scripts", "gui_scripts")):

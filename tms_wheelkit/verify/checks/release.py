@@ -8,9 +8,9 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 
 from tms_wheelkit.platforms import Arch
-from tms_wheelkit.report.model import Finding
+from tms_wheelkit.report.model import Finding, Severity
 from tms_wheelkit.report.words import some
-from tms_wheelkit.verify.findings import BUILD_WITH_CUDA, warning
+from tms_wheelkit.verify.findings import BUILD_WITH_CUDA, error, finding, warning
 
 
 class Sibling(NamedTuple):
@@ -19,7 +19,7 @@ class Sibling(NamedTuple):
     path: str
     name: str
     version: str
-    arch: Arch | None
+    arches: Sequence[Arch]
     is_pure: bool
     requires: frozenset[Requirement]
     is_published: bool
@@ -66,10 +66,25 @@ def without_cuda(wheels: Sequence[Sibling]) -> Iterator[Finding]:
                     )
 
 
-def incomplete(wheels: Sequence[Sibling], expected: Collection[Arch]) -> Iterator[Finding]:
+def incomplete(
+    wheels: Sequence[Sibling], expected: Collection[Arch], asked: Collection[Arch]
+) -> Iterator[Finding]:
+    """`asked` are the architectures that this very run was to check."""
     for release in _releases(wheels):
         for arch in expected:
-            if not any(wheel.arch == arch or wheel.is_pure for wheel in release):
+            if not any(arch in wheel.arches or wheel.is_pure for wheel in release):
                 message = f"{release[0].name} {release[0].version} has no {arch} wheel"
                 fix = f"build one with --arch {arch}; PyPI takes new files for 14 days, and then needs a new version"
-                yield warning("release-incomplete", None, message, subject=arch, fix=fix)
+                severity: Severity = "error" if arch in asked else "warning"
+                yield finding(severity, "release-incomplete", None, message, subject=arch, fix=fix)
+
+
+def unchecked(wheels: Sequence[Sibling], is_more_asked: bool) -> Iterator[Finding]:
+    """Fail a release none of whose wheels we can look into, unless the user wants only their archives checked."""
+    for release in _releases(wheels):
+        is_wanted = is_more_asked or release[0].is_published
+        if is_wanted and not any(wheel.arches or wheel.is_pure for wheel in release):
+            message = f"{release[0].name} {release[0].version} has no wheel for Linux with glibc, so it was not checked"
+            yield error(
+                "release-incomplete", None, message, fix="name a manylinux wheel for aarch64 or x86_64"
+            )

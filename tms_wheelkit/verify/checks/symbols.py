@@ -19,6 +19,7 @@ from tms_wheelkit.loader.model import Load, load
 from tms_wheelkit.loader.runtimes import without_hash
 from tms_wheelkit.loader.tree import File
 from tms_wheelkit.platforms import Glibc, promised_glibc
+from tms_wheelkit.report.causes import LacksSymbols
 from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.checks.python_symbols import pythons_of
@@ -240,7 +241,8 @@ def _missing_versions(done: Load, file: File, elf: Elf) -> Iterator[Finding]:
         defined = library.elf.versions if library and library.elf else None
         if library and defined and (lacking := [version for version in versions if version not in defined]):
             message = f"needs version {some(lacking)} of {name}, which {library.label} does not define"
-            yield finding("error", "symbol-missing", file, message, subject=lacking[0], fix=_rebuild(library))
+            fix, cause = _rebuild(library), _lacked_by(library)
+            yield finding("error", "symbol-missing", file, message, subject=lacking[0], fix=fix, cause=cause)
 
 
 def _is_brought(done: Load, name: str) -> bool:
@@ -369,7 +371,15 @@ def _of_known_causes(
     for cause, names in caused.items():
         if severity := _severity_of(cause, wheel, scope):
             message = f"needs {some(names, 2)}, but {cause.words}"
-            yield finding(severity, "symbol-missing", file, message, subject=names[0], fix=cause.fix)
+            yield finding(
+                severity,
+                "symbol-missing",
+                file,
+                message,
+                subject=names[0],
+                fix=cause.fix,
+                cause=LacksSymbols(),
+            )
 
 
 def _of_libraries(
@@ -390,18 +400,15 @@ def _of_libraries(
         else:
             message, fix = f"{needs}, which {library.label} does not define", _rebuild(library)
             # Extensions are often opened by torch.ops.load_library, and are no less needed for that.
-            is_sure = is_entry or (
-                is_torch_library(library.name) and len(alternatives(wheel, file.label)) < 2
-            )
+            is_sure = is_entry or is_torch_library(library.name)
+        severity: Severity = "error" if is_sure else "warning"
         yield finding(
-            "error" if is_sure else "warning", "symbol-missing", file, message, subject=names[0], fix=fix
+            severity, "symbol-missing", file, message, subject=names[0], fix=fix, cause=_lacked_by(library)
         )
 
 
-def alternatives(wheel: WheelAnalysis, label: str) -> list[str]:
-    """Files whose paths differ only in numbers are for different versions of something. It is among them."""
-    stem = re.sub(r"\d+", "", label)
-    return [file.label for file in wheel.own if re.sub(r"\d+", "", file.label) == stem]
+def _lacked_by(library: File | None) -> LacksSymbols:
+    return LacksSymbols(library.distribution.name if library and library.distribution else None)
 
 
 def _severity_of(cause: _Cause, wheel: WheelAnalysis, scope: _Scope) -> Severity | None:

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from packaging.tags import Tag
 
 from tms_wheelkit.analysis.options import WheelOptions
-from tms_wheelkit.analysis.target import admitted_pythons, arch_of, host_elves, module_suffixes, platform_tags
+from tms_wheelkit.analysis.target import (
+    admitted_pythons,
+    arch_of,
+    arches_of,
+    host_elves,
+    module_suffixes,
+    platform_tags,
+)
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.elf.facts import is_module
 from tms_wheelkit.index.selection import admits_python, python_tags
@@ -160,11 +167,13 @@ def unreached_system_copy(wheel: WheelAnalysis) -> Iterator[Finding]:
 def wrong_architecture(wheel: WheelAnalysis) -> Iterator[Finding]:
     """A file with a counterpart for the right architecture is one of a set to choose from at run time."""
     arch, elves = wheel.platform.arch, list(host_elves(wheel.inventory))
+    tagged = arches_of(wheel.inventory)
     native = {_MACHINE_WORDS.sub("*", member.name) for member, elf in elves if elf.machine == arch}
     for member, elf in elves:
-        if elf.machine != arch and not elf.defects:
+        is_one_of_a_set = _MACHINE_WORDS.sub("*", member.name) in native
+        if elf.machine != arch and not elf.defects and not (is_one_of_a_set and elf.machine in tagged):
             yield finding(
-                "warning" if _MACHINE_WORDS.sub("*", member.name) in native else "error",
+                "warning" if is_one_of_a_set else "error",
                 "wrong-architecture",
                 member.name,
                 f"is built for {elf.machine}, but the wheel is for {arch}",

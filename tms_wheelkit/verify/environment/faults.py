@@ -9,38 +9,67 @@ from tms_wheelkit.analysis.requirements import supplied_majors
 from tms_wheelkit.analysis.wheel import cuda_majors
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library, minor_in_label
+from tms_wheelkit.loader.distributions import package_of_any_version, system_package
+from tms_wheelkit.loader.manylinux import system_libraries
+from tms_wheelkit.report.causes import LacksLibrary, LacksSymbols, OpensOtherCuda, OtherCuda
 from tms_wheelkit.report.model import Finding, Severity, Skipped
+from tms_wheelkit.report.remedies import InstallSystemPackages
 from tms_wheelkit.report.words import some
-from tms_wheelkit.verify.checks import dependencies, elf, gpu, loading, python_symbols, symbols, tags
+from tms_wheelkit.verify.checks.alternatives import weighed_as_groups
+from tms_wheelkit.verify.checks.loading import needs
+from tms_wheelkit.verify.checks.registry import check_archive, check_binaries
 from tms_wheelkit.verify.environment.model import PackageAnalysis
 from tms_wheelkit.verify.findings import Outcome, error, finding
 
-# The rest concern the maker of a wheel: its archive, its metadata, its size.
-_CHECKS = (
-    *gpu.CHECKS,
-    dependencies.cuda_majors_differ,
-    dependencies.driver_too_old,
-    loading.missing_libraries,
-    loading.unread_libraries,
-    *symbols.CHECKS,
-    *python_symbols.CHECKS,
-    tags.wrong_architecture,
-    tags.python_abi,
-    elf.malformed,
-    elf.page_size,
-    elf.executable_stack,
-)
-_GRACE_GPUS = (90, 100, 103, 107)  # whose machines usually have 64 KiB pages
+# Every system that runs Python has these.
+_IN_THE_BASE_SYSTEM = ("libc6", "libgcc-s1", "libstdc++6", "zlib1g")
 
 
 def faults_of(package: PackageAnalysis) -> list[Outcome]:
-    outcomes: list[Outcome] = [found for check in _CHECKS for found in check(package)]
-    outcomes += [*_label_of_another_torch(package), *_opens_another_cuda(package)]
-    outcomes += [*_what_nothing_can_load_first(package), *_damaged_files(package)]
+    """Return the static checks' errors, warnings and omissions. A finding's fix is still the maker's."""
+    outcomes = [
+        *check_archive(package.inventory, package.options, for_maker=False),
+        *check_binaries(package, for_maker=False),
+        *_label_of_another_torch(package),
+        *_opens_another_cuda(package),
+        *_what_nothing_can_load_first(package),
+        *_damaged_files(package),
+    ]
+    outcomes = weighed_as_groups(package, outcomes)
     found = [each for each in outcomes if isinstance(each, Finding) and each.severity != "note"]
-    found = [_for_users(package, each, found) for each in found if not _is_needless(package, each, found)]
+    found = [_for_users(package, each) for each in found if not _is_needless(package, each, found)]
     skipped = [each for each in outcomes if isinstance(each, Skipped)]
     return [*dict.fromkeys(found), *dict.fromkeys(skipped)]
+
+
+def with_system_libraries_joined(package: PackageAnalysis, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Make one finding of all those about a library that a distribution supplies."""
+    lacking = [each for each in outcomes if isinstance(each, Finding) and each.check == "system-library"]
+    if not lacking:
+        return list(outcomes)
+    files = {file.label: file for file in package.own}
+    packages = set()
+    for each in lacking:
+        is_any_version = package.alternatives(files[each.file or ""])
+        packages.add((package_of_any_version if is_any_version else system_package)(each.subject or ""))
+    is_here = package.environment.machine_libraries is not None
+    if not is_here:
+        # manylinux counts on these, but a machine that lacks the others often lacks them too.
+        packages.update(map(system_package, package.needed_names & system_libraries()))
+    worst = min(lacking, key=lambda each: each.severity != "error")
+    libraries = some(dict.fromkeys(each.subject or "" for each in (worst, *lacking)))
+    joined = finding(
+        worst.severity,
+        "system-library",
+        worst.file if all(each.file == worst.file for each in lacking) else None,
+        f"needs {libraries}, which "
+        + ("this machine lacks" if is_here else "the target's system must supply"),
+        subject=worst.subject,
+        fix=InstallSystemPackages(
+            tuple(sorted(each for each in packages if each and each not in _IN_THE_BASE_SYSTEM))
+        ),
+    )
+    return [joined, *(each for each in outcomes if each not in lacking)]
 
 
 def _damaged_files(package: PackageAnalysis) -> Iterator[Finding]:
@@ -51,28 +80,21 @@ def _damaged_files(package: PackageAnalysis) -> Iterator[Finding]:
 
 
 def _is_needless(package: PackageAnalysis, found: Finding, others: Sequence[Finding]) -> bool:
-    library = found.subject or ""
-    if found.check not in ("library-not-found", "load-order"):
+    if not isinstance(found.cause, LacksLibrary):
         return False
+    library, preloader = found.cause.name, found.cause.preloader
     if found.severity == "warning" and package.own_by_name.get(library):
         return True  # the order in which a package loads its own files is its own affair
-    if found.check == "load-order" and (
-        _is_loaded_by_python(package, found) or not package.tree.named(library)
-    ):
+    if preloader and package.is_from_a_distribution(library):
+        return False
+    if found.check == "load-order" and ((preloader or "").endswith(".py") or not package.tree.named(library)):
         return True  # its own Python sees to it, or _what_nothing_can_load_first has checked it
     is_explained = any(
-        each.check == "cuda-mismatch" and (each.file == found.file or _is_all_for_another_cuda(package))
+        isinstance(each.cause, OtherCuda | OpensOtherCuda)
+        and (each.file == found.file or _is_all_for_another_cuda(package))
         for each in others
     )
     return is_explained and catalogue.is_nvidia(library)
-
-
-def _is_loaded_by_python(package: PackageAnalysis, found: Finding) -> bool:
-    return any(
-        (missing.file.label, missing.step.name) == (found.file, found.subject)
-        and (missing.preloader or "").endswith(".py")
-        for missing in package.missing_libraries
-    )
 
 
 def _is_all_for_another_cuda(package: PackageAnalysis) -> bool:
@@ -80,44 +102,42 @@ def _is_all_for_another_cuda(package: PackageAnalysis) -> bool:
     return bool(supplied and package.majors) and package.majors.isdisjoint(supplied)
 
 
-def _for_users(package: PackageAnalysis, found: Finding, others: Sequence[Finding]) -> Finding:
-    torch = package.environment.packages.get(TORCH)
-    if (
-        found.check == "symbol-missing"
-        and torch
-        and not package.is_torch
-        and f" of {TORCH} " in found.message
-    ):
-        is_sure = found.severity == "error" or _no_alternative_is_spared(package, found, others)
-        message = f"was built for another torch than {torch.distribution.version}: it {found.message}"
-        return replace(found, check="torch-abi", severity="error" if is_sure else "warning", message=message)
-    if found.check == "cuda-mismatch" and found.file and _is_all_for_another_cuda(package):
-        supplied = supplied_majors(package.resolved.distributions)
-        needed, there = (some(map(str, sorted(majors))) for majors in (package.majors, supplied))
-        message = f"is built for CUDA {needed}, but the environment has CUDA {there}"
-        return replace(found, severity="error", message=message)
-    library = found.subject or "" if found.check == "library-not-found" else ""
-    if torch and is_torch_library(library) and not package.tree.named(library):
-        return replace(
-            found, message=f"needs {library}, which torch {torch.distribution.version} does not have"
-        )
+def _for_users(package: PackageAnalysis, found: Finding) -> Finding:
+    """Word and weigh a finding for one who installs the package, and knows what is installed beside it."""
+    torch = None if package.is_torch else package.environment.packages.get(TORCH)
+    match found.cause:
+        case LacksSymbols(supplier) if torch and supplier == TORCH:
+            message = f"was built for another torch than {torch.distribution.version}: it {found.message}"
+            return replace(found, check="torch-abi", message=message)
+        case OtherCuda(library) if _is_all_for_another_cuda(package):
+            supplied = supplied_majors(package.resolved.distributions)
+            needed, there = (some(map(str, sorted(majors))) for majors in (package.majors, supplied))
+            message = f"needs {library} of CUDA {needed}, but the environment has CUDA {there}"
+            return replace(found, severity="error", message=message)
+        case LacksLibrary(name) if package.is_from_a_distribution(name):
+            is_known = package.environment.machine_libraries is not None
+            return replace(found, check="system-library", severity=found.severity if is_known else "warning")
+        case LacksLibrary(name) if torch and is_torch_library(name) and not package.tree.named(name):
+            return replace(
+                found, message=f"needs {name}, which torch {torch.distribution.version} does not have"
+            )
+        case LacksLibrary(name) if not (
+            package.own_by_name.get(name) or package.is_brought_by_requirement(name)
+        ):
+            missing = (each for each in package.missing_libraries if each.step.name == name)
+            start = next((needs(each) for each in missing if each.file.label == found.file), f"needs {name}")
+            return replace(found, message=f"{start}, which nothing that it requires has")
     return replace(found, severity="warning") if _may_not_matter(package, found) else found
-
-
-def _no_alternative_is_spared(package: PackageAnalysis, found: Finding, others: Sequence[Finding]) -> bool:
-    hit = {each.file for each in others if each.check == found.check}
-    alternatives = symbols.alternatives(package, found.file or "")
-    return len(alternatives) > 1 and hit.issuperset(alternatives)
 
 
 def _may_not_matter(package: PackageAnalysis, found: Finding) -> bool:
     """Faults that a maker must fix for all machines and uses, and that this user may never meet."""
     if found.check == "page-size":
-        return not any(each.sm in _GRACE_GPUS for each in package.options.gpu)
+        return not package.is_for_grace
     if found.check == "wrong-architecture":
         is_all_foreign = not package.own
         return not (is_all_foreign or ".cpython-" in (found.file or "") or ".abi3." in (found.file or ""))
-    return found.check == "executable-stack"
+    return found.check in ("executable-stack", "platform-tag")
 
 
 def _what_nothing_can_load_first(package: PackageAnalysis) -> Iterator[Outcome]:
@@ -128,6 +148,8 @@ def _what_nothing_can_load_first(package: PackageAnalysis) -> Iterator[Outcome]:
     for missing in package.missing_libraries:
         name = missing.step.name
         if missing.verdict != "preloaded" or package.tree.named(name) or package.own_by_name.get(name):
+            continue
+        if package.is_from_a_distribution(name):
             continue
         if unread := _unread_suppliers(package, name):
             reason = f"{name} may come from {some(unread)}, whose files are unknown"
@@ -142,7 +164,10 @@ def _what_nothing_can_load_first(package: PackageAnalysis) -> Iterator[Outcome]:
             )
             message = f"needs {name}, which no package of the environment has"
             severity: Severity = "error" if is_needed or is_for_gpu else "warning"
-            yield finding(severity, "library-not-found", missing.file, message, subject=name, fix="")
+            cause = LacksLibrary(name)
+            yield finding(
+                severity, "library-not-found", missing.file, message, subject=name, fix="", cause=cause
+            )
 
 
 def _unread_suppliers(package: PackageAnalysis, library: str) -> list[str]:
@@ -176,6 +201,6 @@ def _opens_another_cuda(package: PackageAnalysis) -> Iterator[Finding]:
         if absent and supplied and majors.isdisjoint(supplied) and not catalogue.is_nvidia(file.name):
             message = f"opens {some(absent)}, but the environment has CUDA {some(map(str, sorted(supplied)))}"
             is_sure = has_device_code(package.inventory)
-            yield finding(
-                "error" if is_sure else "warning", "cuda-mismatch", file, message, subject=absent[0], fix=""
-            )
+            severity: Severity = "error" if is_sure else "warning"
+            cause = OpensOtherCuda(tuple(absent))
+            yield finding(severity, "cuda-mismatch", file, message, subject=absent[0], fix="", cause=cause)

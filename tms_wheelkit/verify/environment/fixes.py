@@ -1,7 +1,6 @@
 """What to do about a package that fails: the nearest version that works, or else the command that builds it."""
 
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -21,11 +20,13 @@ from tms_wheelkit.index.placeholders import placeholder_kind
 from tms_wheelkit.index.resolve import resolve
 from tms_wheelkit.index.selection import choices
 from tms_wheelkit.report.model import Finding
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.remedies import AddRequirements, Build, UseVersion
 from tms_wheelkit.session import Session
+from tms_wheelkit.verify.checks.dependencies import overlaps
 from tms_wheelkit.verify.environment.cpu_only import cpu_only, plainly_lacks_cuda
 from tms_wheelkit.verify.environment.faults import faults_of
 from tms_wheelkit.verify.environment.model import Environment, Installed
+from tms_wheelkit.verify.findings import Fix
 from tms_wheelkit.verify.published import announce_download, has_platform_tag
 from tms_wheelkit.wheel.inventory import Inventory
 
@@ -45,7 +46,8 @@ class Fixes:
         )
         self._chosen_torch: Version | None = None
 
-    def of(self, name: str, version: Version | None, *, needs_cuda: bool) -> str:
+    def of(self, name: str, version: Version | None, *, needs_cuda: bool, adding: Sequence[str] = ()) -> Fix:
+        """Return another version that works, or else `adding` if that helps, or else a build."""
         tried: list[Version] = []
         with suppress(NetworkError):
             if version and name not in self._environment.packages and (file := self._fitting(name, version)):
@@ -53,19 +55,45 @@ class Fixes:
                     f"the index has {file.filename}: lock again for this target, or loosen what rules it out"
                 )
             for file, trial in self._trials(name, version, needs_cuda):
-                new = {
-                    other: package
-                    for other, package in trial.packages.items()
-                    if package.is_checked and not self._is_kept(package)
-                }
-                files = filter(None, (package.file for package in new.values()))
-                announce_download(files, self._session.index, f"to try {file.name} {file.version}")
-                names = dict.fromkeys([file.name, *new])
-                if all(self._works(trial, each, needs_cuda and each == file.name) for each in names):
+                if self._all_work(file, trial, needs_cuda):
                     return self._taken(name, file, trial)
                 tried += [file.version] if file.name == name else []
-        also = f"{some(map(str, sorted(tried)))} fail{'s' * (len(tried) == 1)} too; " if tried else ""
-        return also + self.build_command(name, version)
+            if self.is_mended_by(name, adding):
+                return AddRequirements(tuple(adding))
+        return replace(self.build(name, version), failing=tuple(sorted(tried)))
+
+    def of_supplier(self, name: str, supplier: str) -> UseVersion | None:
+        """Return a version of the package whose library lacks a symbol, with which `name` works."""
+        version = self._environment.packages[supplier].distribution.version
+        with suppress(NetworkError):
+            for file, trial in self._trials(supplier, version, needs_cuda=False):
+                is_fit = name not in self._also_changing(file, trial) and self._works(trial, name, False)
+                if is_fit and self._all_work(file, trial, needs_cuda=False):
+                    return self._taken(supplier, file, trial)
+        return None
+
+    def is_mended_by(self, name: str, adding: Sequence[str]) -> bool:
+        """Whether the package works once these are installed too, and they overwrite no other's files."""
+        trial: Environment | None = self._environment
+        for each in adding:
+            file = self._session.index.best_wheel(Requirement(each), self._environment.platform)
+            if not (file and trial and (trial := self._with(file, trial))):
+                return False
+        if not (adding and trial) or overlaps(trial.resolution) != overlaps(self._environment.resolution):
+            return False
+        return self._works(trial, name, needs_cuda=False)
+
+    def _all_work(self, file: IndexFile, trial: Environment, needs_cuda: bool) -> bool:
+        """Whether this wheel works, and all that it newly brings."""
+        new = {
+            name: package
+            for name, package in trial.packages.items()
+            if package.is_checked and not self._is_kept(package)
+        }
+        files = filter(None, (package.file for package in new.values()))
+        announce_download(files, self._session.index, f"to try {file.name} {file.version}")
+        names = dict.fromkeys([file.name, *new])
+        return all(self._works(trial, each, needs_cuda and each == file.name) for each in names)
 
     def _is_kept(self, package: Installed) -> bool:
         old = self._environment.packages.get(package.distribution.name)
@@ -78,7 +106,7 @@ class Fixes:
         file = self._session.index.best_wheel(Requirement(f"{name}=={version}"), self._environment.platform)
         return None if file is None or placeholder_kind(self._session.index, file) else file
 
-    def build_command(self, name: str, version: Version | None) -> str:
+    def build(self, name: str, version: Version | None) -> Build:
         environment, release = self._environment, Version(version.public) if version else None
         files: Sequence[IndexFile] = ()
         with suppress(NetworkError):
@@ -89,12 +117,7 @@ class Fixes:
         if name != TORCH and TORCH in environment.packages and self._may_use_torch(environment, name):
             torch = environment.packages[TORCH].distribution.version
             flags += ["--torch", f"{torch.major}.{torch.minor}"]
-        if any(not file.is_wheel for file in files):
-            return "build it: " + shlex.join(["tms-wheelkit", "build", f"{name}=={release}", *flags])
-        return (
-            "it has no sdist, so build it from its repository: tms-wheelkit build git+URL@TAG "
-            + shlex.join(flags)
-        )
+        return Build(name, release, tuple(flags), has_sdist=any(not file.is_wheel for file in files))
 
     def _may_use_torch(self, environment: Environment, name: str) -> bool:
         package = environment.packages.get(name)
@@ -114,7 +137,11 @@ class Fixes:
             if not (is_compiled and file.filename.endswith("-any.whl"))  # an early stub, or a fallback
             and not (needs_cuda and plainly_lacks_cuda(file.name, file.version, platform, index))
         )
-        trials = [(file, trial) for file in islice(files, _MOST_RESOLVED) if (trial := self._with(file))]
+        trials = [
+            (file, trial)
+            for file in islice(files, _MOST_RESOLVED)
+            if (trial := self._with(file, self._environment))
+        ]
         trials = [pair for pair in trials if self._is_possible(*pair)]
         newest = max(trials, key=lambda pair: pair[0].version, default=None)
         trials.sort(key=lambda pair: TORCH in self._also_changing(*pair))
@@ -143,9 +170,9 @@ class Fixes:
         nearest = [file for pair in zip_longest(newer, older) for file in pair if file]
         yield from dict.fromkeys([*nearest[: _MOST_RESOLVED - 1], *files[:1], *nearest] if newer else nearest)
 
-    def _with(self, file: IndexFile) -> Environment | None:
+    def _with(self, file: IndexFile, environment: Environment) -> Environment | None:
         """As after `pip install name==version`, which keeps what is installed wherever that fits."""
-        environment, index = self._environment, self._session.index
+        index = self._session.index
         alone = resolve(index, [Requirement(f"{file.name}=={file.version}")], environment.platform)
         offered: dict[str, Distribution] = {each.name: each for each in alone.installed}
         packages, queue = dict(environment.packages), [str(file.name)]
@@ -186,15 +213,20 @@ class Fixes:
             return False
         analysis = trial.analysis(package.inventory, self._options)
         found = (each for each in (*faults_of(analysis), *cpu_only(analysis)) if isinstance(each, Finding))
-        return not any(each.severity == "error" or each.check == "torch-abi" for each in found)
+        faults = (each for each in found if each.check != "system-library")  # apt mends those
+        return not any(each.severity == "error" or each.check == "torch-abi" for each in faults)
 
-    def _taken(self, name: str, file: IndexFile, trial: Environment) -> str:
-        fix = f"use {file.name}=={file.version}" + ("" if file.name == name else f" in place of {name}")
+    def _taken(self, name: str, file: IndexFile, trial: Environment) -> UseVersion:
         listed = self._environment.places or self._environment.packages
-        if others := [each for each in self._also_changing(file, trial) if each in listed and each != name]:
-            fix += f", and let {some(others)} change with it"
-        elif self._chosen_torch and self._may_use_torch(trial, file.name):
-            fix += f", beside torch=={self._chosen_torch}"
+        fix = UseVersion(
+            file.name,
+            file.version,
+            in_place_of=None if file.name == name else name,
+            also_changing=tuple(
+                each for each in self._also_changing(file, trial) if each in listed and each != name
+            ),
+            beside_torch=self._chosen_torch if self._may_use_torch(trial, file.name) else None,
+        )
         # Only torch's fix decides those of others, and none of theirs may undo it.
         if file.name == TORCH:
             self._environment, self._chosen_torch = trial, file.version

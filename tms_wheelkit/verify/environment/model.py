@@ -1,8 +1,10 @@
 """An environment's packages, and the analysis of one of them among the others."""
 
+import posixpath
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
@@ -15,10 +17,14 @@ from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.errors import InputError, NetworkError
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import Distribution, IndexFile, Platform, Problem, Resolution
+from tms_wheelkit.loader.distributions import system_package
+from tms_wheelkit.loader.manylinux import system_libraries
 from tms_wheelkit.report.model import Finding
 from tms_wheelkit.session import Session
 from tms_wheelkit.verify.published import has_platform_tag, read_published
 from tms_wheelkit.wheel.inventory import Inventory
+
+_GRACE_GPUS = (90, 100, 103, 107)  # whose machines usually have 64 KiB pages
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +62,12 @@ class Installed:
             return error
 
     @cached_property
+    def wanted_libraries(self) -> set[str]:
+        """The names that its files link or open."""
+        elves = filter(None, self.elves.values() if self.is_checked else ())
+        return {posixpath.basename(name) for elf in elves for name in (*elf.needed, *elf.dlopen_names)}
+
+    @cached_property
     def elves(self) -> dict[str, Elf | None]:
         members = self.inventory.members if isinstance(self.inventory, Inventory) else ()
         return {member.installed_path: member.elf for member in members}
@@ -70,6 +82,8 @@ class Environment:
     places: Mapping[str, str] = field(default_factory=dict)  # by name: the file and line that ask for it
     conda_libraries: frozenset[str] = frozenset()  # by name
     unread: frozenset[str] = frozenset()  # packages that are there or may be, and whose files are unknown
+    site_packages: Path | None = None  # for one on the disk
+    machine_libraries: frozenset[str] | None = None  # by name, where it is on this very machine
 
     @cached_property
     def resolution(self) -> Resolution:
@@ -77,11 +91,42 @@ class Environment:
 
     def required_by(self, names: Iterable[str]) -> set[str]:
         """These, and all that they bring in."""
-        queue = list(names)
+        found = set(names)
+        queue = list(found)
         for name in queue:
             requires = self.packages[name].distribution.requires if name in self.packages else ()
-            queue += [each for each in dict.fromkeys(map(name_of, requires)) if each not in queue]
-        return set(queue)
+            new = set(map(name_of, requires)) - found
+            found |= new
+            queue += new
+        return found
+
+    def around(self, name: str) -> list[Distribution]:
+        """Return the other packages whose libraries this one can come to load, in the environment's order."""
+        found = self.required_by([name, TORCH]) | self._nvidias
+        queue = [name]
+        for each in queue:
+            for library in self.packages[each].wanted_libraries:
+                suppliers = [other for other in self._suppliers.get(library, ()) if other not in queue]
+                queue += suppliers
+        names = sorted((found | set(queue)) & self.packages.keys() - {name}, key=self._order.__getitem__)
+        return [self.packages[each].distribution for each in names]
+
+    @cached_property
+    def _order(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.packages)}
+
+    @cached_property
+    def _nvidias(self) -> set[str]:
+        return {name for name, package in self.packages.items() if package.is_nvidias}
+
+    @cached_property
+    def _suppliers(self) -> dict[str, list[str]]:
+        """The packages that hold each library, by its file's name."""
+        suppliers: dict[str, list[str]] = {}
+        for name, package in self.packages.items():
+            for library in set(map(posixpath.basename, package.distribution.libraries)):
+                suppliers.setdefault(library, []).append(name)
+        return suppliers
 
     def analysis(self, inventory: Inventory, options: WheelOptions) -> "PackageAnalysis":
         return PackageAnalysis(inventory, self.platform, options, self.session, self)
@@ -95,14 +140,15 @@ class PackageAnalysis(WheelAnalysis):
 
     @cached_property
     def resolved(self) -> ResolvedRequirements:
-        name, whole = self.inventory.name, self.environment.resolution
+        name = self.inventory.name
         # Another line's fault must neither excuse nor explain this package's. Extensions often leave torch unsaid.
         own = self.environment.required_by([name, TORCH])
-        problems = [problem for problem in whole.problems if problem.name in own - {name}]
-        used = self.environment.required_by([name, TORCH] if self.uses_torch else [name])
-        for each in sorted(self.environment.unread & used - {name, *(problem.name for problem in problems)}):
+        problems = [problem for problem in self.environment.problems if problem.name in own - {name}]
+        for each in sorted(
+            self.environment.unread & self.required - {name, *(problem.name for problem in problems)}
+        ):
             problems.append(Problem("source-only", canonicalize_name(each), each, None, "it was not read"))
-        resolution = Resolution(tuple(each for each in whole.installed if each.name != name), tuple(problems))
+        resolution = Resolution(tuple(self.environment.around(name)), tuple(problems))
         return ResolvedRequirements(self.platform, self.inventory.metadata.requires, {NO_EXTRA: resolution})
 
     @cached_property
@@ -112,7 +158,41 @@ class PackageAnalysis(WheelAnalysis):
         return not self.is_torch and (TORCH in required or any(map(is_torch_library, self.needed_names)))
 
     def is_system(self, name: str) -> bool:
-        return name in self.environment.conda_libraries or super().is_system(name)
+        machine = self.environment.machine_libraries
+        if name in self.environment.conda_libraries or name in (machine or ()):
+            return True
+        # manylinux counts on libGL and X11, which many a container lacks.
+        is_lacking = machine is not None and name in system_libraries() and system_package(name)
+        return self.is_excluded(name) if is_lacking else super().is_system(name)
+
+    def is_from_a_distribution(self, name: str) -> bool:
+        """Whether it is a library for apt to install. A copy in some unrelated package changes nothing."""
+        is_pips = self.own_by_name.get(name) or self.is_brought_by_requirement(name)
+        return not is_pips and system_package(name) is not None
+
+    def is_left_to_the_machine(self, name: str) -> bool:
+        is_unknown = self.environment.machine_libraries is None
+        return self.is_system(name) or (is_unknown and self.is_from_a_distribution(name))
+
+    def is_brought_by_requirement(self, name: str) -> bool:
+        suppliers = [distribution.name for distribution, _ in self.resolved.shipping(name)]
+        return bool(suppliers) and (catalogue.is_nvidia(name) or not self.required.isdisjoint(suppliers))
+
+    @cached_property
+    def required(self) -> set[str]:
+        return self.environment.required_by([self.inventory.name, *([TORCH] if self.uses_torch else [])])
+
+    def leaves_to_its_user(self, module: str) -> bool:
+        return False
+
+    @property
+    def may_have_large_pages(self) -> bool:
+        is_elsewhere = self.environment.machine_libraries is None
+        return is_elsewhere and self.platform.arch == "aarch64" and self.is_for_grace
+
+    @property
+    def is_for_grace(self) -> bool:
+        return any(gpu.sm in _GRACE_GPUS for gpu in self.options.gpu)
 
     def library(self, distribution: Distribution, path: str, *, symbols: bool = False) -> Elf | None:
         package = self.environment.packages[distribution.name]

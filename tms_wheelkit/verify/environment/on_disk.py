@@ -4,7 +4,7 @@ import csv
 import hashlib
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -28,17 +28,19 @@ from tms_wheelkit.index.model import Distribution, Platform, Problem
 from tms_wheelkit.index.placeholders import FIRST_REAL_VERSION, holds_libraries
 from tms_wheelkit.index.resolve import plain
 from tms_wheelkit.index.selection import applies, python_tags
+from tms_wheelkit.loader.distributions import libraries_on_this_machine
 from tms_wheelkit.platforms import ARCHES, Arch, PythonVersion, arch_named, host_arch
 from tms_wheelkit.report.model import Finding, Skipped
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.remedies import Reinstall
+from tms_wheelkit.report.words import counted, some
 from tms_wheelkit.session import Session
 from tms_wheelkit.verify.environment.model import Environment, Installed
-from tms_wheelkit.verify.findings import Outcome, error, warning
+from tms_wheelkit.verify.findings import Outcome, error, finding, warning
 from tms_wheelkit.wheel.archive import Archive, Directory
 from tms_wheelkit.wheel.contents import Content, read_binary
 from tms_wheelkit.wheel.inventory import Inventory, Member, Metadata
 from tms_wheelkit.wheel.metadata import Fields
-from tms_wheelkit.wheel.names import LIBRARY_NAME
+from tms_wheelkit.wheel.names import LIBRARY_NAME, TESTS_AND_DOCS
 from tms_wheelkit.wheel.read import content_defects, false_modules
 
 _PYTHON_FOLDER = re.compile(r"python3\.(\d+)(t?)")
@@ -76,11 +78,11 @@ class _Record:
         return None if self.paths else "it has no RECORD, so its files are unknown"
 
 
-def read_environment(prefix: Path, session: Session) -> tuple[Environment, list[Outcome]]:
-    """With what could not be read."""
+def read_environment(prefix: Path, session: Session, likely: Arch) -> tuple[Environment, list[Outcome]]:
+    """With what could not be read. `likely` is its architecture if nothing in it tells."""
     site, python = _site_packages(prefix)
     records, unread, notes = _records(site)
-    platform = Platform(_arch(records, site), python)
+    platform = Platform(_arch(records, site, likely), python)
     requires = _in_force(records, platform)
     askers: dict[str, list[NormalizedName]] = {}
     for name, requirements in requires.items():
@@ -126,7 +128,14 @@ def read_environment(prefix: Path, session: Session) -> tuple[Environment, list[
     if conda:
         reasons.append(f"conda's libraries in {lib} were not read")
     environment = Environment(
-        platform, session, packages, tuple(problems), conda_libraries=conda, unread=frozenset(unknown)
+        platform,
+        session,
+        packages,
+        tuple(problems),
+        conda_libraries=conda,
+        unread=frozenset(unknown),
+        site_packages=site,
+        machine_libraries=libraries_on_this_machine() if platform.arch == host_arch() else None,
     )
     return environment, [*notes, *(Skipped(check="library-not-found", reason=reason) for reason in reasons)]
 
@@ -165,14 +174,12 @@ def _in_force(
 
 
 def _damage(record: _Record, platform: Platform) -> Iterator[Finding]:
-    site, fix = (
-        record.folder.parent,
-        f"pip install --force-reinstall --no-deps {record.name}=={record.version}",
-    )
-    for path, size in record.paths.items():
-        if LIBRARY_NAME.search(path) and not (site / path).is_file():
-            yield error("record-mismatch", path, "is in its RECORD, but not on the disk", fix=fix)
-        elif LIBRARY_NAME.search(path) and (site / path).stat().st_size < size and not _is_whole(site / path):
+    site, fix = record.folder.parent, Reinstall(record.name, record.version)
+    gone = [path for path in record.paths if not (site / path).is_file()]
+    yield from _gone_files(gone, record, fix)
+    for path in sorted(record.paths.keys() - gone):
+        size = record.paths[path]
+        if LIBRARY_NAME.search(path) and (site / path).stat().st_size < size and not _is_whole(site / path):
             yield error("record-mismatch", path, "is cut short", fix=fix)
     compiled = {tag for tag in record.tags if tag.abi.startswith(("cp3", "abi3"))}
     if compiled and not any((tag.interpreter, tag.abi) in python_tags(platform.python) for tag in compiled):
@@ -185,6 +192,25 @@ def _damage(record: _Record, platform: Platform) -> Iterator[Finding]:
     other = next(arch for arch in ARCHES if arch != platform.arch)
     if record.tags and all(tag.platform.endswith(other) for tag in record.tags):
         yield error("wrong-architecture", None, f"it is for {other}, and not for {platform.arch}", fix=fix)
+
+
+def _gone_files(gone: Sequence[str], record: _Record, fix: Reinstall) -> Iterator[Finding]:
+    """An upgrade deletes the files that moved to another package. Images are often slimmed of others on purpose."""
+    inside = [path for path in gone if not path.startswith(("../", f"{record.folder.name}/"))]
+    used = [path for path in inside if not TESTS_AND_DOCS.search(path) and not _is_compiled(record, path)]
+    used += [path for path in gone if path.startswith("../") and LIBRARY_NAME.search(path)]
+    if used:
+        code = [path for path in used if path.endswith(".py") or LIBRARY_NAME.search(path)]
+        first, *more = dict.fromkeys([*code, *used])
+        message = "is in its RECORD, but not on the disk"
+        if more:
+            message += f"; nor {'is' if len(more) == 1 else 'are'} {counted(len(more), 'more file')}"
+        yield finding("error" if code else "warning", "file-missing", first, message, fix=fix)
+
+
+def _is_compiled(record: _Record, path: str) -> bool:
+    """Python imports x.pyc in place of an x.py that is gone."""
+    return path.endswith(".py") and (record.folder.parent / f"{path}c").is_file()
 
 
 def _is_whole(path: Path) -> bool:
@@ -227,13 +253,13 @@ def _sees_other_packages(site: Path) -> bool:
     return False
 
 
-def _arch(records: Mapping[NormalizedName, _Record], site: Path) -> Arch:
+def _arch(records: Mapping[NormalizedName, _Record], site: Path, likely: Arch) -> Arch:
     """That of its Python or, where that cannot be seen from here, of most of its packages."""
     python = site.parents[2] / "bin" / "python" if len(site.parents) > 2 else site
     if not python.is_symlink() and (elf := _elf(site, str(python))) and (arch := arch_named(elf.machine)):
         return arch
     platforms = [tag.platform for record in records.values() for tag in record.tags]
-    return max(ARCHES, key=lambda arch: (sum(name.endswith(arch) for name in platforms), arch == host_arch()))
+    return max(ARCHES, key=lambda arch: (sum(name.endswith(arch) for name in platforms), arch == likely))
 
 
 def _elf(site: Path, path: str) -> Elf | None:

@@ -15,21 +15,25 @@ from tms_wheelkit.platforms import PythonVersion, host_arch
 from tms_wheelkit.report.model import Report, Skipped, merged
 from tms_wheelkit.report.words import some
 from tms_wheelkit.session import open_session
-from tms_wheelkit.settings.keys import Settings, only_flags
+from tms_wheelkit.settings.keys import Settings, named_arches, only_flags, refuse_flags
 from tms_wheelkit.verify.environment.on_disk import read_environment
 from tms_wheelkit.verify.environment.report import Reporter
 from tms_wheelkit.verify.environment.requirement_files import Condition, Line, Wanted, read_wanted, wheel_line
 from tms_wheelkit.verify.environment.resolved import lock_faults, resolved_environment
 from tms_wheelkit.verify.findings import Outcome, error
 from tms_wheelkit.verify.inputs import requirement_in, wheels_in
+from tms_wheelkit.verify.published import with_arch_of_machine
 
 _UNAVAILABLE = "dependency-unavailable"
+_FOR_WHEELS = "is for wheels, and not for -r or --venv"
 
 
 def verify_environment(beside: Sequence[str | Path], settings: Settings) -> Report:
-    for name, is_given in (("load", settings.load), ("baseline", settings.baseline)):
-        if is_given:
-            raise SettingsError(f"--{name} is for wheels, and not for -r or --venv", fix="leave it out")
+    if settings.baseline:
+        raise SettingsError(f"--baseline {_FOR_WHEELS}", fix="leave it out")
+    refuse_flags(settings, "plat max-size prioritized-text deep", _FOR_WHEELS)
+    if not settings.load:
+        refuse_flags(settings, "cpu", "matters to -r and --venv only with --load")
     if not settings.venv:
         return _of_files(beside, settings)
     if beside or settings.requirement:
@@ -49,7 +53,9 @@ def _of_files(beside: Sequence[str | Path], settings: Settings) -> Report:
         )
     wanted.lines += _named_beside(beside, settings)
     options, reports = WheelOptions.of(settings), []
-    targets = list(product(settings.arch or [host_arch()], settings.python or [PythonVersion.running()]))
+    targets = list(
+        product(named_arches(settings) or [host_arch()], settings.python or [PythonVersion.running()])
+    )
     with open_session(
         wanted.with_indexes(settings), trusted=wanted.options.get("trusted_hosts", ())
     ) as session:
@@ -100,8 +106,8 @@ def _named_beside(beside: Sequence[str | Path], settings: Settings) -> Iterator[
 
 def _of_folder(prefix: Path, settings: Settings) -> Report:
     with open_session(settings) as session:
-        environment, outcomes = read_environment(prefix, session)
-        platform, flags = environment.platform, only_flags(settings)
+        environment, outcomes = read_environment(prefix, session, (*named_arches(settings), host_arch())[0])
+        platform, flags = environment.platform, only_flags(with_arch_of_machine(settings))
         if platform.arch not in (flags.arch or [platform.arch]) or platform.python not in (
             flags.python or [platform.python]
         ):
@@ -109,4 +115,4 @@ def _of_folder(prefix: Path, settings: Settings) -> Report:
                 f"{prefix} is for {platform.arch} and Python {platform.python}",
                 fix="to check it for another machine, give its pip freeze to -r",
             )
-        return Reporter(environment, WheelOptions.of(settings), session, is_on_disk=True).report(outcomes)
+        return Reporter(environment, WheelOptions.of(settings), session).report(outcomes)

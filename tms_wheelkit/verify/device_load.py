@@ -1,0 +1,116 @@
+"""--load on a machine with an NVIDIA driver: have the driver load the wheel's device code."""
+
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from zipfile import ZipFile
+
+from tms_wheelkit import cache, progress
+from tms_wheelkit.analysis.cuda_use import built_with, device_libraries, fatbins_by_file
+from tms_wheelkit.analysis.wheel import WheelAnalysis
+from tms_wheelkit.cuda.coverage import runs_on
+from tms_wheelkit.cuda.fatbin import containers_in_file
+from tms_wheelkit.cuda.gpus import current_number
+from tms_wheelkit.errors import ToolError
+from tms_wheelkit.report.causes import LacksGpuCode
+from tms_wheelkit.report.model import Severity, Skipped
+from tms_wheelkit.runtime.device import Device, devices_here, load_on
+from tms_wheelkit.verify.findings import Outcome, finding
+from tms_wheelkit.wheel.inventory import Inventory, Member
+
+_NO_CODE = "CUDA_ERROR_NO_BINARY_FOR_GPU"
+_OLD_DRIVER = "CUDA_ERROR_UNSUPPORTED_PTX_VERSION"
+# These say something of the code. Any other error is this machine's own, such as a GPU that is full.
+_REFUSALS = (
+    _NO_CODE,
+    _OLD_DRIVER,
+    "CUDA_ERROR_INVALID_PTX",
+    "CUDA_ERROR_INVALID_IMAGE",
+    "CUDA_ERROR_INVALID_SOURCE",
+)
+
+
+@dataclass
+class DeviceLoad:
+    gpus: list[str] = field(default_factory=list)  # those that loaded all the code which they would use
+    proved: set[tuple[str, int]] = field(default_factory=set)  # each file with a GPU that loaded all of it
+    outcomes: list[Outcome] = field(default_factory=list)
+
+
+def load_device_code(wheel: WheelAnalysis) -> DeviceLoad:
+    result = DeviceLoad()
+    if not (counted := fatbins_by_file(wheel.inventory)):
+        return result
+    for device in devices_here(wheel.session):
+        if wheel.options.is_build and _severity(wheel, device) != "error":
+            continue  # the build was for other GPUs
+        progress.step(f"Loading the device code of {wheel.inventory.name} on this machine's {device.name}")
+        members = (member for member in wheel.inventory.members if member.name in counted)
+        outcomes = [each for member in members for each in _load_member(wheel, member, device, result)]
+        result.outcomes += outcomes
+        if not outcomes:
+            result.gpus.append(f"{device.name} (sm_{device.sm})")
+    return result
+
+
+def _severity(wheel: WheelAnalysis, device: Device) -> Severity:
+    """A refusal matters as far as the wheel is meant for this machine's GPU."""
+    if not wheel.options.gpu:
+        return "warning"
+    return "error" if device.sm in (current_number(gpu.sm) for gpu in wheel.options.gpu) else "note"
+
+
+def _load_member(
+    wheel: WheelAnalysis, member: Member, device: Device, result: DeviceLoad
+) -> Iterator[Outcome]:
+    with cache.scratch("device") as folder:
+        file = _put_in(folder, wheel.inventory, member)
+        # Relocatable code loads only once it is linked, and then as part of another fatbin.
+        containers = [each for each in containers_in_file(file) if each.fatbin and each.role != "relocatable"]
+        try:
+            errors = load_on(device, file, [(each.offset, each.size) for each in containers])
+        except ToolError as failure:
+            yield Skipped(check="load-failed", reason=f"{device.name} could not be used: {failure.message}")
+            return
+    if containers and not any(errors):
+        result.proved.add((member.name, device.sm))
+    toolkit = built_with(wheel.inventory)
+    is_needed = member.name in device_libraries(wheel.inventory).coverage(device.sm).lacking
+    for container, error in zip(containers, errors, strict=True):
+        is_for_this_gpu = any(runs_on(code, device.sm, toolkit) for code in container.fatbin)
+        if not error or not (is_for_this_gpu or is_needed):
+            continue  # code for other GPUs, among which the wheel chooses
+        # The wheel's own code may link loose code before it loads it.
+        if error in _REFUSALS and (error == _NO_CODE or container.role != "loose"):
+            yield _refused(wheel, member, device, error)
+        else:
+            yield Skipped(
+                check="load-failed", reason=f"{member.name} was not loaded on {device.name}: {error}"
+            )
+        return
+
+
+def _refused(wheel: WheelAnalysis, member: Member, device: Device, error: str) -> Outcome:
+    severity = _severity(wheel, device)
+    if error == _OLD_DRIVER and wheel.options.driver_cuda:
+        severity = "note"  # the users' driver was named, and has a check of its own
+    return finding(
+        severity,
+        "ptx-too-new" if error == _OLD_DRIVER else "gpu-unsupported",
+        member.name,
+        f"has kernels that this machine's {device.name} refuses to load: {error}",
+        subject=f"sm_{device.sm}",
+        fix=f"build it with --gpu sm_{device.sm}, or name the GPUs that it is for with --gpu",
+        cause=LacksGpuCode(device.sm),
+    )
+
+
+def _put_in(folder: Path, inventory: Inventory, member: Member) -> Path:
+    file = folder / "member"
+    if inventory.installed_in:
+        file.symlink_to(inventory.installed_in / member.name)
+        return file
+    with ZipFile(inventory.path) as archive, archive.open(member.name) as packed, file.open("wb") as copy:
+        shutil.copyfileobj(packed, copy)
+    return file

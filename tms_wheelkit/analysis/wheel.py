@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Container, Iterable, Iterator, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cache, cached_property, partial
@@ -19,6 +20,7 @@ from tms_wheelkit.analysis.target import host_elves, platform_of
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, TorchAbi, is_torch_library, torch_abi
 from tms_wheelkit.elf.facts import Elf
+from tms_wheelkit.errors import InputError, NetworkError
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.libraries import library_facts
 from tms_wheelkit.index.model import Distribution, Platform
@@ -29,6 +31,9 @@ from tms_wheelkit.loader.plain import PlainFiles
 from tms_wheelkit.loader.tree import File, Tree
 from tms_wheelkit.session import Session
 from tms_wheelkit.wheel.inventory import Inventory, Member
+from tms_wheelkit.wheel.read import read_wheel
+
+_LARGEST_SIBLING = 64 << 20
 
 
 @cache
@@ -99,6 +104,18 @@ class WheelAnalysis:
     def library(self, distribution: Distribution, path: str, *, symbols: bool = False) -> Elf | None:
         """The facts of a requirement's file. None if they are not to be had."""
         return library_facts(self.index, distribution, path, symbols=symbols)
+
+    def hints_of(self, distribution: Distribution) -> PythonHints | None:
+        """Return what another package's Python says. None if its wheel is large, or cannot be read."""
+        files = self.index.listing(distribution.name).files(distribution.version)
+        with suppress(InputError, NetworkError):
+            for file in files:
+                if (
+                    file.filename == distribution.filename
+                    and (self.index.size(file) or 0) <= _LARGEST_SIBLING
+                ):
+                    return PythonHints(read_wheel(self.index.download(file), hash_file=False))
+        return None
 
     def tree_of(
         self, own: Iterable[File], resolved: ResolvedRequirements, without: Container[str] = ()

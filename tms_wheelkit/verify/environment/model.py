@@ -9,6 +9,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from tms_wheelkit.analysis.options import WheelOptions
+from tms_wheelkit.analysis.python_hints import PythonHints
 from tms_wheelkit.analysis.requirements import NO_EXTRA, TOOLKIT, ResolvedRequirements, name_of
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
@@ -156,6 +157,10 @@ class PackageAnalysis(WheelAnalysis):
         """That torch is installed beside it is not enough."""
         required = self.environment.required_by([self.inventory.name])
         return not self.is_torch and (TORCH in required or any(map(is_torch_library, self.needed_names)))
+
+    def hints_of(self, distribution: Distribution) -> PythonHints | None:
+        inventory = self.environment.packages[distribution.name].inventory
+        return PythonHints(inventory) if isinstance(inventory, Inventory) else None
 
     def is_system(self, name: str) -> bool:
         machine = self.environment.machine_libraries

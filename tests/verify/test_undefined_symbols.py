@@ -255,3 +255,52 @@ def test_what_belongs_to_the_machine_is_not_to_be_copied(tmp_path, soname):
     [finding] = verify(make_wheel(tmp_path, {"demo/_C.so": module(needs=[soname])})).findings
     assert (finding.check, finding.severity) == ("library-not-found", "warning")
     assert "repair" not in finding.fix
+
+
+def without_own_symbol(symbol="sig_missing"):
+    return library("libk.so", source=defining("sig_run") + calling(symbol), arch=ARCH)
+
+
+@pytest.mark.parametrize(
+    ("python", "severity"),
+    [
+        ("import ctypes, demo\nctypes.CDLL(demo.__path__[0] + '/libk.so')", "error"),
+        ("import ctypes\ndef load(folder):\n    return ctypes.CDLL(folder + '/libk.so')", "error"),
+        ("import ctypes\nctypes.CDLL('libhost.so', ctypes.RTLD_GLOBAL)\nctypes.CDLL('libk.so')", "warning"),
+        ("import ctypes\nctypes.CDLL('libother.so')", "warning"),
+    ],
+)
+def test_a_library_that_a_sibling_opens(tmp_path, python, severity):
+    make_wheel(tmp_path / "index", {"front/__init__.py": python}, name="front", tag="py3-none-any")
+    wheel = make_wheel(tmp_path, {"demo/libk.so": without_own_symbol()}, tag=TAG, requires=["front"])
+    assert found(verify(wheel, **local_index(tmp_path))) == {(severity, "symbol-missing")}
+
+
+@pytest.mark.parametrize(
+    ("symbol", "defined", "severity"),
+    [
+        ("sig_missing", "dep_old", "error"),
+        ("_Z6kernelIfEvPT_", "dep_old", "error"),
+        ("sig_missing", "sig_missing", "warning"),
+        ("other_missing", "dep_old", "warning"),
+    ],
+)
+def test_an_imported_package_excuses_only_what_it_may_bring(tmp_path, symbol, defined, severity):
+    files = {"dep/libdep.so": library(source=defining(defined), arch=ARCH)}
+    make_wheel(tmp_path / "index", files, name="dep", tag=TAG)
+    files = {
+        "demo/__init__.py": f"import dep\n{OPEN}ctypes.CDLL(PATH)",
+        "demo/libk.so": without_own_symbol(symbol),
+    }
+    wheel = make_wheel(tmp_path, files, tag=TAG, requires=["dep"])
+    assert found(verify(wheel, **local_index(tmp_path))) == {(severity, "symbol-missing")}
+
+
+@pytest.mark.parametrize("symbol", ["dep_new", "unlike_its_others"])
+def test_the_package_whose_library_lacks_a_symbol_is_named(tmp_path, symbol):
+    provider(tmp_path, "0.9")
+    user = module(source=calling(symbol), needs=["libdep.so.1"], runpath="$ORIGIN/../dep/lib")
+    [finding] = verify(
+        make_wheel(tmp_path, {"demo/_C.so": user}, requires=["dep"]), **local_index(tmp_path)
+    ).findings
+    assert finding.severity == "error" and "of dep 0.9" in finding.message

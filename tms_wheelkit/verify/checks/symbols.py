@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 from tms_wheelkit.analysis.bounds import with_symbols
 from tms_wheelkit.analysis.missing_libraries import find_preloader, is_indispensable
+from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.analysis.target import platform_tags
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, is_cxx_symbol, is_torch_library
-from tms_wheelkit.elf.facts import Elf, Import
+from tms_wheelkit.elf.facts import Elf, Import, is_module
+from tms_wheelkit.index.model import Distribution
 from tms_wheelkit.loader import known_symbols
 from tms_wheelkit.loader.known_symbols import LIBC, LIBCUDA, LIBGCC, LIBSTDCXX, NVML, PYTHON_NAME
 from tms_wheelkit.loader.model import Load, load
@@ -26,6 +28,7 @@ from tms_wheelkit.verify.checks.python_symbols import pythons_of
 from tms_wheelkit.verify.findings import Outcome, finding
 
 _NAMESPACE = re.compile(r"_Z(?:T[VIS])?N[KRO]*(\d+)|[a-z]{3,}")
+_GLOBAL_FUNCTION = re.compile(r"_Z\d")  # of C++, in no namespace
 _NEW_ABI = "__cxx11"
 _GLOBAL_LOADERS = (TORCH, "tensorflow", "mpi4py")  # these are known to use RTLD_GLOBAL
 _NVIDIA_SYMBOL = re.compile(r"(?i)_*(ZN?K?\d+)?(cu|p?nccl|nv|npp|cblas_|lapack)|[a-z\d]+_$")
@@ -113,7 +116,7 @@ class _Scope:
     @cached_property
     def is_entry(self) -> bool:
         """Whether the root is no optional plugin. Asked late, since it takes reading the wheel's Python."""
-        return is_indispensable(self._wheel, self.done.root)
+        return _is_entry(self._wheel, self.done.root)
 
     def _add(self, files: Iterable[File]) -> None:
         for file in files:
@@ -154,6 +157,33 @@ class _Scope:
             or is_torch_library(name)
             for name in self._outside
         )
+
+
+def _is_entry(wheel: WheelAnalysis, root: File) -> bool:
+    """Tell whether the package, or one that goes with it, cannot do without a file."""
+    if is_indispensable(wheel, root):
+        return True
+    if is_module(root.path, wheel.own[root]):
+        return False
+    for sibling in _siblings(wheel):
+        hints = wheel.hints_of(sibling)
+        if not hints or hints.shares_symbols:
+            continue
+        is_the_only_one = len(wheel.roots) == 1 and hints.file_naming(root.name, loosely=True)
+        if is_the_only_one or hints.opener_at_import(root.path):
+            return True
+    return False
+
+
+def _siblings(wheel: WheelAnalysis) -> Iterator[Distribution]:
+    """Yield the packages that it requires, that require it, or whose names start with the same word."""
+    name, required = wheel.inventory.name, set(map(name_of, wheel.resolved.in_force()))
+    for other in wheel.resolved.distributions:
+        if other.name == TORCH or catalogue.package_named(other.name):
+            continue
+        is_namesake = other.name.partition("-")[0] == name.partition("-")[0]
+        if is_namesake or other.name in required or name in map(name_of, other.requires):
+            yield other
 
 
 def undefined_symbols(wheel: WheelAnalysis) -> Iterator[Outcome]:
@@ -240,7 +270,7 @@ def _missing_versions(done: Load, file: File, elf: Elf) -> Iterator[Finding]:
         # The loader only warns of a library with no versions at all.
         defined = library.elf.versions if library and library.elf else None
         if library and defined and (lacking := [version for version in versions if version not in defined]):
-            message = f"needs version {some(lacking)} of {name}, which {library.label} does not define"
+            message = f"needs version {some(lacking)} of {name}, which {_with_version(library)} does not define"
             fix, cause = _rebuild(library), _lacked_by(library)
             yield finding("error", "symbol-missing", file, message, subject=lacking[0], fix=fix, cause=cause)
 
@@ -313,7 +343,7 @@ def _late_symbols(
             f"{message}, and {library} is not linked",
             f"link with -l{library[3:].partition('.')[0]}",
         )
-    is_sure = is_indispensable(wheel, root) and not wheel.hints.shares_symbols
+    is_sure = _is_entry(wheel, root) and not wheel.hints.shares_symbols
     if library and any(map(wheel.hints.imports, _GLOBAL_LOADERS)):
         is_sure = False
     return finding(
@@ -391,14 +421,18 @@ def _of_libraries(
         if library is None:
             if wheel.hints.shares_symbols:
                 continue
-            is_sure = is_entry and not _may_get_global_symbols(wheel)
+            is_sure = is_entry and (
+                not _may_get_global_symbols(wheel) or any(_lacks_its_own(wheel, file, name) for name in names)
+            )
             message = f"{needs}, which nothing that it loads defines"
             fix = "link the library or source file that defines it, or require a version of that library that does"
+            if suppliers := _suppliers(wheel, file):
+                message += f"; it links libraries of {some(suppliers)}"
         elif is_abi:
             message = f"{needs}, but {library.label} is built for the other C++ ABI"
             fix = "build with the same _GLIBCXX_USE_CXX11_ABI as that library"
         else:
-            message, fix = f"{needs}, which {library.label} does not define", _rebuild(library)
+            message, fix = f"{needs}, which {_with_version(library)} does not define", _rebuild(library)
             # Extensions are often opened by torch.ops.load_library, and are no less needed for that.
             is_sure = is_entry or is_torch_library(library.name)
         severity: Severity = "error" if is_sure else "warning"
@@ -438,10 +472,35 @@ def _may_get_global_symbols(wheel: WheelAnalysis) -> bool:
     return bool(wheel.resolved.unread) or any(map(wheel.hints.imports, {*_GLOBAL_LOADERS, *packages}))
 
 
+def _lacks_its_own(wheel: WheelAnalysis, file: File, symbol: str) -> bool:
+    """Tell whether a symbol is named like the file's own, and is in no package that the wheel imports."""
+    prefix = _NAMESPACE.match(symbol)
+    if is_cxx_symbol(symbol) or (prefix and catalogue.is_nvidia(f"lib{prefix[0]}.so")):
+        return False
+    if not (_GLOBAL_FUNCTION.match(symbol) or _namespace_owner(symbol, {file: wheel.own[file]})):
+        return False
+    if wheel.resolved.unread or any(wheel.hints.imports(name) for name in _GLOBAL_LOADERS if name != TORCH):
+        return False
+    paths = (path for each in wheel.resolved.distributions for path in sorted(each.libraries))
+    imported = (wheel.tree.at(path) for path in paths if wheel.hints.imports(path.partition("/")[0]))
+    return not _may_define(wheel, filter(None, imported), symbol)
+
+
+def _suppliers(wheel: WheelAnalysis, file: File) -> list[str]:
+    """Return the packages, but for NVIDIA's, whose libraries a file links."""
+    names = (name for name in wheel.own[file].needed if not catalogue.is_nvidia(name))
+    packages = (copy.distribution for name in names for copy in wheel.tree.named(name)[:1])
+    return list(dict.fromkeys(f"{each.name} {each.version}" for each in packages if each))
+
+
+def _with_version(library: File) -> str:
+    return f"{library.label} {library.distribution.version}" if library.distribution else library.label
+
+
 def _rebuild(library: File) -> str:
     if library.distribution:
         name, version = library.distribution.name, library.distribution.version
-        return f"build against {name} {version}, or require a version that has it"
+        return f"use and require a version of {name} that has it, or build against {name} {version}"
     return f"build both against the same {library.name}"
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tms_wheelkit.elf.dynamic import Dynamic, Tag
-from tms_wheelkit.elf.image import ET_DYN, PF_W, PF_X, PT_INTERP, PT_LOAD, Image, Memory
+from tms_wheelkit.elf.image import ET_DYN, PF_W, PF_X, PT_INTERP, PT_LOAD, SMALL_PAGE, Image, Memory
 
 # ld.so adds the load address to these entries in place.
 _ADJUSTED = (Tag.HASH, Tag.PLTGOT, Tag.STRTAB, Tag.SYMTAB, Tag.RELA, Tag.JMPREL, Tag.VERSYM, Tag.GNU_HASH)
@@ -40,20 +40,16 @@ def _accesses(dynamic: Dynamic, address: int, memory: Memory) -> Iterator[tuple[
     if is_program and Tag.DEBUG in tags:
         yield image.header.entry, PF_X, "start-up code"
     unlocks_pages = Tag.TEXTREL in tags or tags.get(Tag.FLAGS, 0) & _DF_TEXTREL
-    if not unlocks_pages and _has_shared_page(image, memory):  # else reading a million of them is in vain
-        for place, kind, *_ in dynamic.relocations():
-            if kind:
-                yield place, PF_W, "relocated data"
+    if not unlocks_pages and _may_hide_data(image, memory):  # else reading a million of them is in vain
+        by_page = {row[0] // SMALL_PAGE: row[0] for row in dynamic.relocations() if row[1]}
+        yield from ((place, PF_W, "relocated data") for place in by_page.values())
 
 
-def _has_shared_page(image: Image, memory: Memory) -> bool:
-    """Tell whether a later segment takes over either end of a writable one."""
-    for kind, flags, load in image.program_headers:
-        if kind == PT_LOAD and flags & PF_W and load.memory_size:
-            for end in (load.address, load.address + load.memory_size - 1):
-                mapping = memory.at(end)
-                if mapping and (
-                    mapping.flags != flags or mapping.shift not in (None, load.offset - load.address)
-                ):
-                    return True
-    return False
+def _may_hide_data(image: Image, memory: Memory) -> bool:
+    """Tell whether anything read-only follows the start of the data, or a segment takes over another's end."""
+    data = [load for kind, flags, load in image.program_headers if kind == PT_LOAD and flags & PF_W]
+    start = min((load.address for load in data), default=0)
+    if any(mapping.end > start and not mapping.flags & PF_W for mapping in memory.mappings):
+        return True
+    ends = ((load, memory.at(load.address + load.file_size - 1)) for load in data)
+    return any(mapping and mapping.shift != load.offset - load.address for load, mapping in ends)

@@ -260,6 +260,15 @@ def test_code_among_a_librarys_data(tmp_path, source, severity, has_sections):
     assert not found(report, "no-gpu-code")
 
 
+@pytest.mark.parametrize(
+    ("held", "skipped"), [(b"\x7fELF\2\1\1A", True), (b".target sm_80", True), (b".target sm_%d", False)]
+)
+def test_a_bare_module_inside_a_library_is_not_passed(tmp_path, held, skipped):
+    files = {"demo/_C.so": module(source=in_rodata(held), needs=["libcuda.so.1"])}
+    report = verify(make_wheel(tmp_path, files), gpu="gh200")
+    assert report.ok and bool(report.skipped) is skipped
+
+
 def test_keep_gpu_leaves_loose_code_alone(tmp_path):
     held = loose(80, 90, 100)
     files = {

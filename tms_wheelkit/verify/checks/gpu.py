@@ -1,5 +1,6 @@
 """Whether the device code runs on the GPUs that matter."""
 
+import re
 from collections.abc import Iterator
 
 from tms_wheelkit.analysis.cuda_use import (
@@ -16,13 +17,16 @@ from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda.coverage import newest_isa, toolkit_of_isa
 from tms_wheelkit.cuda.gpus import current_number, describe, known_gpus
 from tms_wheelkit.report.causes import LacksGpuCode
+from tms_wheelkit.loader.known_symbols import LIBCUDA
 from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.words import counted, some
 from tms_wheelkit.verify.findings import BUILD_WITH_CUDA, Outcome, error, finding, warning
-from tms_wheelkit.wheel.inventory import Inventory
+from tms_wheelkit.wheel.inventory import Inventory, Member
 from tms_wheelkit.wheel.names import TESTS_AND_DOCS
+from tms_wheelkit.wheel.read import search_member
 
 _MOST_LOOSE_FILES = 10
+_MODULE_STARTS = (re.compile(rb"\x7fELF\x02\x01\x01[3A]"), re.compile(rb"\.target sm_\d\d"))  # a cubin, PTX
 
 
 def gpu_grid(inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis | None) -> dict[str, str]:
@@ -102,8 +106,14 @@ def _may_have_more_code(wheel: WheelAnalysis) -> bool:
 
 
 def _unread_files(wheel: WheelAnalysis) -> list[str]:
-    files = (m.name for m in wheel.inventory.members if is_device_code_file(m) and not m.fatbins)
-    return [name for name in files if not TESTS_AND_DOCS.search(name)]
+    """Return the files with device code of a form that is not read, such as a bare cubin in a library."""
+    members = (m for m in wheel.inventory.members if not m.fatbins and not TESTS_AND_DOCS.search(m.name))
+    return [m.name for m in members if is_device_code_file(m) or _embeds_a_module(wheel.inventory, m)]
+
+
+def _embeds_a_module(inventory: Inventory, member: Member) -> bool:
+    uses_driver = member.elf and LIBCUDA in (*member.elf.needed, *member.elf.dlopen_names)
+    return bool(uses_driver and any(search_member(inventory, member.name, each) for each in _MODULE_STARTS))
 
 
 def loose_code_in_doubt(wheel: WheelAnalysis) -> Iterator[Finding]:

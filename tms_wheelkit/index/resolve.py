@@ -1,5 +1,6 @@
 """From requirements to the distributions that pip would install on a platform, or why it cannot."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 
@@ -99,7 +100,14 @@ def resolve(
 def _resolve(index: Index, roots: Sequence[Edge], platform: Platform, *, lowest: bool) -> Resolution:
     candidates = Candidates(index, platform, {edge.name for edge in roots} if lowest else ())
     solution, set_aside = _solve(candidates, roots)
-    outcomes = [_outcome(candidates, solution, file) for file in solution.files.values()]
+    asking: defaultdict[str, list[Edge]] = defaultdict(list)
+    asked: defaultdict[str | None, list[Edge]] = defaultdict(list)
+    for edge in solution.edges:
+        asking[edge.name].append(edge)
+        asked[edge.parent].append(edge)
+    outcomes = [
+        _outcome(candidates, file, asking[name], asked[name]) for name, file in solution.files.items()
+    ]
     problems = (
         *_unmet(candidates, solution, set_aside),
         *(outcome for outcome in outcomes if isinstance(outcome, Problem)),
@@ -110,7 +118,13 @@ def _resolve(index: Index, roots: Sequence[Edge], platform: Platform, *, lowest:
 
 def _solve(candidates: Candidates, roots: Sequence[Edge]) -> tuple[Solution, dict[Edge, Clash]]:
     """Set requirements aside until the rest fit, then take back each that was not to blame."""
-    set_aside: dict[Edge, Clash] = {}
+    candidates.look_ahead(edge.requirement for edge in roots)
+    # All at once, since each would cost a search. A later line may lean on an earlier one's pin of a yanked file.
+    set_aside = {
+        edge: Clash([edge], gave_up=False)
+        for edge in {edge.name: edge for edge in reversed(roots)}.values()
+        if candidates.can_look_up(edge.requirement) and candidates.best(edge.requirement) is None
+    }
     while isinstance(found := search(candidates, roots, set_aside), Clash):
         hopeless = [edge for edge in found.edges if candidates.best(edge.requirement) is None]
         # The wheel's own requirement gives way to a dependency's, since its author can change it.
@@ -179,9 +193,11 @@ def _sides(edge: Edge, clash: Clash, solution: Solution) -> str:
     return f"{side(edge)}, but {opposed or 'no version of it fits beside the other requirements'}"
 
 
-def _outcome(candidates: Candidates, solution: Solution, file: IndexFile) -> Distribution | Problem:
+def _outcome(
+    candidates: Candidates, file: IndexFile, edges: list[Edge], own: list[Edge]
+) -> Distribution | Problem:
+    """`edges` ask for the file, and `own` are its requirements."""
     index = candidates.index
-    edges = [edge for edge in solution.edges if edge.name == file.name]
     problem = _problem(edges[0])
     try:
         if kind := placeholder_kind(index, file):
@@ -196,7 +212,7 @@ def _outcome(candidates: Candidates, solution: Solution, file: IndexFile) -> Dis
         return problem(kind="unknown", detail=error.message)
     parents: set[NormalizedName] = {edge.parent for edge in edges if edge.parent and edge.parent != file.name}
     # By identity: one parsed line is one object, and comparing their markers is slow.
-    requires = {id(edge.requirement): edge.requirement for edge in solution.edges if edge.parent == file.name}
+    requires = {id(edge.requirement): edge.requirement for edge in own}
     return Distribution(
         name=file.name,
         version=file.version,

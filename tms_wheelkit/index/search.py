@@ -1,9 +1,12 @@
 """One backtracking search for versions that fit together, by pip's own resolver library."""
 
+import heapq
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial, reduce
+from itertools import islice
 from operator import and_
 from typing import NamedTuple
 
@@ -134,6 +137,7 @@ class Pick(NamedTuple):
 
 
 Cause = RequirementInformation[Want, Pick]
+Preference = tuple[bool, bool, int, bool, Key]  # the least is decided first
 
 
 class Solution(NamedTuple):
@@ -157,8 +161,10 @@ def search(candidates: Candidates, roots: Sequence[Edge], set_aside: Collection[
     while True:
         reporter = _FirstClash(provider)
         try:
+            if found := _without_backtracking(provider, roots):
+                return found
             # Not through Resolver, whose last step recurses without end on some cycles.
-            state = Resolution(provider, reporter).resolve(provider.wants(roots), _MOST_ROUNDS)
+            state = Resolution(provider, reporter).resolve(provider.wants(roots), _MOST_ROUNDS + len(roots))
         except _StartAgain:
             continue
         except resolvelib.ResolutionImpossible as error:
@@ -166,6 +172,46 @@ def search(candidates: Candidates, roots: Sequence[Edge], set_aside: Collection[
         except resolvelib.ResolutionTooDeep:
             return Clash(reporter.edges or reporter.rejected, gave_up=True)
         return _reachable(provider, roots, state.mapping)
+
+
+def _without_backtracking(provider: "_Provider", roots: Sequence[Edge]) -> Solution | Clash | None:
+    """Take each package's best version in resolvelib's order. Return None where another would have to be tried.
+
+    resolvelib looks at every package again after each pick, which takes quadratic time.
+    """
+    causes: defaultdict[Key, list[Cause]] = defaultdict(list)
+    picks: dict[Key, Pick] = {}
+    queue: list[tuple[Preference, Key]] = []
+    seen: set[tuple[Key, SpecifierSet]] = set()
+
+    def best_two(key: Key) -> list[Pick]:
+        wants = {each: (cause.requirement for cause in causes[each]) for each in (key, (key[0], ""))}
+        return list(islice(provider.find_matches(key, wants, {key: iter(())})(), 2))
+
+    had_choice = False
+    new: list[Cause] = [RequirementInformation(want, None) for want in provider.wants(roots)]
+    while True:
+        for cause in new:
+            key, specifier, _ = cause.requirement
+            causes[key].append(cause)
+            if (key, specifier) in seen:
+                continue
+            seen.add((key, specifier))
+            if not best_two(key):
+                return None if had_choice else Clash(_edges_of(causes[key]), gave_up=False)
+            if key in picks and not provider.is_satisfied_by(cause.requirement, picks[key]):
+                return None
+            heapq.heappush(queue, (provider.preference(key, causes[key]), key))
+        while queue and queue[0][1] in picks:
+            heapq.heappop(queue)
+        if not queue:
+            return _reachable(provider, roots, picks)
+        key = queue[0][1]
+        if not (best := best_two(key)):
+            return None
+        had_choice |= len(best) > 1
+        picks[key] = best[0]
+        new = [RequirementInformation(want, best[0]) for want in provider.get_dependencies(best[0])]
 
 
 def _reachable(provider: "_Provider", roots: Sequence[Edge], picks: Mapping[Key, Pick]) -> Solution:
@@ -209,7 +255,8 @@ class _Provider(resolvelib.AbstractProvider[Want, Pick, Key]):
     def __init__(self, candidates: Candidates, roots: Sequence[Edge], set_aside: Collection[Edge]) -> None:
         self._candidates = candidates
         self._set_aside = set_aside
-        self._places = {edge.name: place for place, edge in enumerate(roots)}
+        self._places = {edge.name: place for place, edge in reversed(list(enumerate(roots)))}
+        self._last_place = len(roots)
         self._tried: set[tuple[NormalizedName, str]] = set()
         self._names: set[NormalizedName] = set()
         self._pinned: dict[NormalizedName, bool] = {}
@@ -250,11 +297,16 @@ class _Provider(resolvelib.AbstractProvider[Want, Pick, Key]):
         candidates: Mapping[Key, Iterator[Pick]],
         information: Mapping[Key, Iterator[Cause]],
         backtrack_causes: Sequence[Cause],
-    ) -> tuple[bool, bool, int, Key]:
-        """Pinned packages first, then those in conflict, then in the wheel's order."""
-        pinned = any(selection.is_pinned(cause.requirement.specifier) for cause in information[identifier])
+    ) -> tuple[bool, Preference]:
         clashing = any(cause.requirement.key == identifier for cause in backtrack_causes)
-        return not pinned, not clashing, self._places.get(identifier[0], len(self._places)), identifier
+        return not clashing, self.preference(identifier, information[identifier])
+
+    def preference(self, key: Key, causes: Iterable[Cause]) -> Preference:
+        """Order as pip does: pinned packages, those with an upper bound, those asked for first, and bounded ones."""
+        specifiers = [cause.requirement.specifier for cause in causes]
+        pinned = any(map(selection.is_pinned, specifiers))
+        capped = any(map(selection.is_capped, specifiers))
+        return not pinned, not capped, self._places.get(key[0], self._last_place), not any(specifiers), key
 
     def find_matches(
         self,

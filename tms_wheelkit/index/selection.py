@@ -119,6 +119,13 @@ def is_pinned(specifier: SpecifierSet) -> bool:
     return any(clause.operator in ("==", "===") and "*" not in clause.version for clause in specifier)
 
 
+def is_capped(specifier: SpecifierSet) -> bool:
+    return any(
+        clause.operator in ("<", "<=", "~=") or (clause.operator == "==" and "*" in clause.version)
+        for clause in specifier
+    )
+
+
 def fits(file: IndexFile, platform: Platform) -> bool:
     return _rank(file, platform) is not None
 

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from tms_wheelkit import cache, net
 from tms_wheelkit.index.client import Index
-from tms_wheelkit.index.config import Sources, has_placeholders, read_sources
-from tms_wheelkit.index.model import Row
+from tms_wheelkit.index.config import FileIndexes, Sources, has_placeholders, read_sources
+from tms_wheelkit.index.model import Row, Rule
 from tms_wheelkit.index.store import Once
 from tms_wheelkit.settings.keys import Settings
 
@@ -28,6 +27,7 @@ class Session:
     _known: Once  # what servers have said, and what has been set up, in this run
     _settings: Settings
     _project: Path | None
+    _file_indexes: FileIndexes | None
 
     @property
     def depends_on_target(self) -> bool:
@@ -41,7 +41,7 @@ class Session:
         """With these values for the placeholders in the indexes' addresses. Call it before any `with_` method."""
         if not self.depends_on_target:
             return self
-        sources = read_sources(self._settings, self._project, values)
+        sources = read_sources(self._settings, self._project, values, self._file_indexes)
         return self.index.once(("target", sources), lambda: self._seeing(sources))
 
     def with_links(self, folders: Sequence[Path]) -> "Session":
@@ -58,13 +58,11 @@ class Session:
 
     def with_files(self, files: Mapping[str, Sequence[Row]]) -> "Session":
         """The same, but these projects have these files and no others."""
-        given = tuple((name, tuple(map(tuple, rows))) for name, rows in files.items())
-        return self._seeing(replace(self.index.sources, given=given)) if given else self
+        return self._seeing(replace(self.index.sources, given=files)) if files else self
 
-    def with_constraints(self, constraints: Mapping[str, SpecifierSet]) -> "Session":
-        """The same, but these projects have only the versions that fit."""
-        limits = tuple((name, str(specifier)) for name, specifier in constraints.items())
-        return self._seeing(replace(self.index.sources, constraints=limits)) if limits else self
+    def with_rules(self, rules: Mapping[str, Rule]) -> "Session":
+        """The same, but files are chosen as pip does for a requirements file with these rules."""
+        return self._seeing(replace(self.index.sources, rules=rules))
 
     def cached_only(self) -> "Session":
         """The same, for going on with what is known once the network has failed."""
@@ -78,10 +76,9 @@ class Session:
 
 @contextmanager
 def open_session(
-    settings: Settings, project: Path | None = None, trusted: Sequence[str] = ()
+    settings: Settings, project: Path | None = None, file_indexes: FileIndexes | None = None
 ) -> Iterator[Session]:
     """Each command makes one, and passes it down. uv's files are looked for from `project`, or the working folder."""
-    sources, known = read_sources(settings, project), Once()
-    sources = replace(sources, trusted_hosts=(*sources.trusted_hosts, *map(str.lower, trusted)))
+    sources, known = read_sources(settings, project, file_indexes=file_indexes), Once()
     with cache.in_use(), closing(net.Client(sources)) as http:
-        yield Session(Index(sources, http, known), http, known, settings, project)
+        yield Session(Index(sources, http, known), http, known, settings, project, file_indexes)

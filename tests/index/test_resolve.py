@@ -1,4 +1,6 @@
+import cProfile
 import itertools
+import pstats
 import subprocess
 import sys
 import tempfile
@@ -130,6 +132,47 @@ def test_a_conflict_names_both_sides_and_keeps_the_pin(server):
     assert found.problems[0].detail == (
         "the wheel requires runtime>=13.1, but toolkit 13.0 requires runtime==13.0.*"
     )
+
+
+@pytest.mark.parametrize(
+    ("needs", "line", "against"),
+    [
+        (["base>=1", "base>=2", "base>=3"], "base==1", ["base>=2", "base>=3"]),
+        (["base>=1", "base!=2", "base!=3"], "base>1", ["base!=2", "base!=3"]),
+    ],
+)
+def test_a_conflict_names_only_what_conflicts(server, needs, line, against):
+    for name, version, need in zip("abc", "123", needs, strict=True):
+        server.wheel("base", version)
+        server.wheel(name, requires=[need])
+    (problem,) = solve(server, *"abc", line).problems
+    assert [side.requirement for side in problem.sides] == [line, *against]
+
+
+@pytest.mark.parametrize("form", ["p{}==2", "p{}", "absent{}", "p{}==1"])
+def test_the_work_grows_in_proportion_to_the_packages(server, tmp_path, monkeypatch, form):
+    def calls(count):
+        monkeypatch.setenv("TMS_WHEELKIT_CACHE_DIR", str(tmp_path / f"cache{count}"))
+        for number in range(count):
+            for version in "12":
+                needs = ["p0", f"p{number // 2}"] + ["p0>1"] * (number == count - 1)
+                make_wheel(
+                    tmp_path / f"{count}/p{number}",
+                    {"x.py": "x"},
+                    name=f"p{number}",
+                    version=version,
+                    requires=needs,
+                )
+        lines = [Requirement(form.format(number)) for number in range(count)]
+        with (
+            open_index(Settings(index_url=str(tmp_path / str(count)))) as index,
+            cProfile.Profile() as profile,
+        ):
+            resolve(index, lines, ARM)
+        return pstats.Stats(profile).total_calls
+
+    calls(2)  # imports
+    assert calls(160) < 10 * calls(20)
 
 
 def test_one_bad_requirement_hides_no_other(server):

@@ -167,12 +167,15 @@ class IndexServer:
             return 304, {"ETag": tag}, b""
         return 200, {"Content-Type": kind, "ETag": tag}, text.encode()
 
+    def _promises_metadata(self, file):
+        return bool(self.metadata) and file.path.suffix == ".whl"
+
     def _anchor(self, file):
         href = (
             f"{self.link_prefix}/{quote(file.path.name)}{self.link_query}"
             + f"#sha256={file.sha256}" * self.hashes
         )
-        marks = " data-yanked" * file.yanked + ' data-core-metadata="true"' * bool(self.metadata)
+        marks = ' data-yanked=""' * file.yanked + ' data-core-metadata="true"' * self._promises_metadata(file)
         if file.requires_python:
             marks += f' data-requires-python="{html.escape(file.requires_python)}"'
         return f'<a href="{href}"{marks}>{file.path.name}</a><br>\n'
@@ -184,7 +187,7 @@ class IndexServer:
             "hashes": {"sha256": file.sha256} if self.hashes else {},
             "requires-python": file.requires_python,
             "yanked": file.yanked and "broken",
-            "core-metadata": bool(self.metadata),
+            "core-metadata": self._promises_metadata(file),
         } | ({"size": file.path.stat().st_size} if file.path.exists() else {})
 
     def _bytes(self, data, wanted):

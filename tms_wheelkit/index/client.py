@@ -11,14 +11,22 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 from packaging.utils import NormalizedName, canonicalize_name
 
 from tms_wheelkit import cache, net
 from tms_wheelkit.index import contents, selection
 from tms_wheelkit.index.config import Sources
 from tms_wheelkit.index.contents import Layout, Metadata, NoRanges, RemoteFile
-from tms_wheelkit.index.model import IndexFile, Listing, Platform, Releases, Row, group_by_version
+from tms_wheelkit.index.model import (
+    EVERY_PROJECT,
+    NO_RULE,
+    IndexFile,
+    Listing,
+    Platform,
+    Releases,
+    Row,
+    group_by_version,
+)
 from tms_wheelkit.index.pages import Pages
 from tms_wheelkit.index.store import Entry, Files, Once
 from tms_wheelkit.net import NotCached, UnusableFile
@@ -153,7 +161,7 @@ class Index:
     def is_cached(self, name: str) -> bool:
         """Whether `listing` can answer without the network."""
         project = canonicalize_name(name)
-        return project in dict(self.sources.given) or self._pages.are_cached(project)
+        return project in self.sources.given or self._pages.are_cached(project)
 
     def look_ahead(self, lookup: Callable[[], object]) -> None:
         """Make a lookup in the background, because its answer will probably be wanted.
@@ -174,17 +182,17 @@ class Index:
         return self.once if file.url.startswith("file:") else self._known
 
     def _list(self, name: NormalizedName) -> Listing:
-        given = dict(self.sources.given).get(name)
+        given = self.sources.given.get(name)
         pages: Sequence[Releases | None]
         pages = [group_by_version(name, map(self._without_login, given))] if given else self._pages.of(name)
         known = [page for page in pages if page is not None]
         if not (is_complete := len(known) == len(pages)):
             known.append(contents.built_in_releases(name))
-        if allowed := SpecifierSet(dict(self.sources.constraints).get(name, ""), prereleases=True):
-            known = [
-                {version: rows for version, rows in page.items() if version in allowed} for page in known
-            ]
-        return Listing(name, known, complete=is_complete, only=dict(self.sources.only).get(name))
+        rules = self.sources.rules
+        rule = rules.get(name) or rules.get(EVERY_PROJECT, NO_RULE)
+        if rules and is_complete and not self.sources.by_uv:
+            known.reverse()  # of two copies of a file, pip takes the last
+        return Listing(name, known, complete=is_complete, only=dict(self.sources.only).get(name), rule=rule)
 
     def _without_login(self, row: Row) -> Row:
         return (row[0], self._http.take_credentials(row[1]), *row[2:])

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote, urljoin
+from urllib.parse import quote, urljoin, urlsplit
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -18,17 +18,37 @@ from tms_wheelkit import net, urls
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.files import with_home
+from tms_wheelkit.index.model import Row, Rule
 from tms_wheelkit.platforms import ARCHES, PythonVersion, host_arch
-from tms_wheelkit.settings.keys import Settings, changed, named_arches
+from tms_wheelkit.settings.keys import Settings, changed, named_arches, only_flags
 from tms_wheelkit.settings.placeholders import PLACEHOLDER, filled, target_values
 from tms_wheelkit.settings.sources import read_toml
 
 # Stands for the library's default index, so that a warm run need not import the library.
 DEFAULT_INDEX = "default"
 _ALIASES = {"default-timeout": "timeout", "pypi-url": "index-url"}
-_YES = ("1", "y", "yes", "t", "true", "on")
+YES = ("1", "y", "yes", "t", "true", "on")
 _DEFAULT_TIMEOUT = 20.0
 _DEFAULT_RETRIES = 4
+_UV_INDEX_KEYS = ("default-index", "index", "index-url", "extra-index-url", "find-links")
+# uv's settings that are followed, or that cannot change what it picks for a requirements file. Any other is named.
+_UV_UNDERSTOOD = re.compile(
+    r"""
+    (default-)?index | (extra-)?index-url | find-links | no-index | index-strategy | index-.*-(username|password)
+    | config-file | no-config | (no-)?sources | required-version | offline | (native|system)-(tls|certs)
+    | (allow-)?insecure-host | keyring-provider | (https?|no)-proxy | (http|request|lock)-.*(timeout|retries)
+    | (no-)?cache(-.*)? | concurrent-.* | link-mode | compile-bytecode(-timeout)? | no-(progress|wrap) | color
+    | (system-|managed-|no-managed-)?python | python-(preference|downloads.*|install-.*|.*-dir)
+    | system | break-system-packages | (tool|venv|publish|init|install|installer|run|internal)-.*
+    | trusted-publishing | check-url | project-environment | frozen | locked | no-sync | no-dev | no-editable
+    | managed | package | workspace | dev-dependencies | default-groups | dependency-groups | add-bounds
+    | build-backend | (no-)?build-isolation(-package)? | extra-build-.* | config-settings(-package)?
+    | build-constraint(-dependencies)? | generate-hashes | emit-.* | no-(header|annotate) | annotation-style
+    """,
+    re.VERBOSE,
+)
+_UV_INDEX_FIELDS = {"name", "url", "default", "explicit", "format", "publish-url", "authenticate"}
+_UV_INDEX_FIELDS |= {"ignore-error-codes", "cache-control"}
 
 
 class Setter(NamedTuple):
@@ -49,12 +69,27 @@ class Sources(net.Options):
     pinned: Mapping[str, tuple[str, ...]] = field(repr=False, default_factory=dict, hash=False)
     flat: frozenset[str] = field(repr=False, default=frozenset())  # indexes in the form of find-links
     only: tuple[tuple[str, Version], ...] = ()  # projects of which one version hides the others
-    constraints: tuple[
-        tuple[str, str], ...
-    ] = ()  # projects with the specifiers that their versions must meet
+    # For each of uv's indexes, the answers besides 404 that let its search go on.
+    absent_codes: Mapping[str, tuple[int, ...]] = field(repr=False, default_factory=dict, hash=False)
+    by_uv: bool = False  # uv's settings name a source
+    # A requirements file's, by project or for EVERY_PROJECT. Empty where no such file is being resolved.
+    rules: Mapping[str, Rule] = field(repr=False, default_factory=dict, hash=False)
     # Projects whose files a lock or a URL names, as rows of a listing. No other source counts for them.
-    given: tuple[tuple[str, tuple[tuple[Any, ...], ...]], ...] = field(repr=False, default=())
+    given: Mapping[str, Sequence[Row]] = field(repr=False, default_factory=dict, hash=False)
     set_by: Mapping[str, Setter] = field(repr=False, default_factory=dict, compare=False)
+
+
+@dataclass
+class FileIndexes:
+    """What the lines of a requirements file say of indexes. Each source comes with its place, as file:line."""
+
+    main: list[tuple[str, str]] = field(
+        default_factory=list
+    )  # the last -i, which replaces all earlier indexes
+    extra: list[tuple[str, str]] = field(default_factory=list)
+    find_links: list[tuple[str, str]] = field(default_factory=list)
+    no_index: bool = False
+    trusted_hosts: list[str] = field(default_factory=list)
 
 
 class _Source(NamedTuple):
@@ -64,6 +99,7 @@ class _Source(NamedTuple):
     is_default: bool = False
     is_explicit: bool = False
     is_flat: bool = False
+    absent_codes: tuple[int, ...] = ()
 
 
 def index_address(index: str) -> str:
@@ -80,12 +116,16 @@ def has_placeholders(settings: Settings) -> bool:
 
 
 def read_sources(
-    settings: Settings, project: Path | None = None, target: Mapping[str, str] | None = None
+    settings: Settings,
+    project: Path | None = None,
+    target: Mapping[str, str] | None = None,
+    file_indexes: FileIndexes | None = None,
 ) -> Sources:
     """Placeholders get the values of `target`, and else those of the first target that the settings name."""
     if has_placeholders(settings):
         settings = _with_addresses_for({**_first_target(settings), **(target or {})}, settings)
-    pip, setters = _pip_options()
+    pip, setters = pip_options()
+    file = file_indexes or FileIndexes()
 
     def configured(option: str) -> list[_Source]:
         if not pip.get(option):
@@ -101,10 +141,19 @@ def read_sources(
     )
     # As in pip, flags add to the lists that are configured.
     extra = [*configured("extra-index-url"), *_flagged("--extra-index-url", settings.extra_index_url)]
+    if file.main:
+        # An --index-url of this run beats the file's, so that a mirror can be named.
+        main = main if only_flags(settings).index_url else _of_lines(file.main)
+        extra = []
+    extra += _of_lines(file.extra)
     links = configured("find-links")
-    no_index = settings.no_index or pip.get("no-index", "").lower() in _YES
+    no_index = settings.no_index or file.no_index or pip.get("no-index", "").lower() in YES
     uv = _UvSettings() if main or no_index else _UvSettings.read((project or Path()).absolute())
-    links = [*(links or uv.find_links), *_flagged("--find-links", settings.find_links)]
+    links = [
+        *(links or uv.find_links),
+        *_flagged("--find-links", settings.find_links),
+        *_of_lines(file.find_links),
+    ]
     if no_index or uv.is_on("no-index"):
         main, extra, uv = [], [], _UvSettings()
     elif not main:
@@ -123,15 +172,34 @@ def read_sources(
         preferred=_present(own),
         pinned={name: _present(indexes) for name, indexes in pins.items()},
         flat=frozenset(source.url for source in named if source.is_flat),
+        absent_codes={index.url: index.absent_codes for index in own},
+        by_uv=bool(uv.indexes or pins),
         set_by={source.url: source.setter for source in reversed(named) if source.url != DEFAULT_INDEX},
         proxy=pip.get("proxy") or None,
         cert=_expanded(pip.get("cert")),
         client_cert=_expanded(pip.get("client-cert")),
-        trusted_hosts=tuple(pip.get("trusted-host", "").lower().split()),
+        trusted_hosts=tuple(map(str.lower, [*pip.get("trusted-host", "").split(), *file.trusted_hosts])),
         timeout=_number(pip, "timeout", _DEFAULT_TIMEOUT) or _DEFAULT_TIMEOUT,
         retries=int(_number(pip, "retries", _DEFAULT_RETRIES)),
         offline=settings.offline,
     )
+
+
+def unfollowed_uv_settings(sources: Sources) -> list[str]:
+    """Name each setting of uv's here that may change what it installs, and that `sources` do not follow."""
+    try:
+        uv = _UvSettings.read(Path().absolute())
+        pins = [index for indexes in uv.pins().values() for index in indexes]
+    except SettingsError as error:
+        return [f"uv's configuration ({error.message})"]
+    indexes = [index for index in uv.indexes if not (index.is_default or index.is_explicit)]
+    unused = [each for each in (*indexes, *uv.find_links, *pins) if each.url not in sources.set_by]
+    named = [*uv.unfollowed, *(f"{urls.shown(each.url)} of {each.setter.name}" for each in unused)]
+    if uv.value("index-strategy") == "unsafe-first-match":
+        named.append("uv's index-strategy unsafe-first-match")
+    if uv.is_on("no-index") and sources.indexes:
+        named.append("uv's no-index")
+    return list(dict.fromkeys(named))
 
 
 def _first_target(settings: Settings) -> dict[str, str]:
@@ -168,6 +236,10 @@ def _flagged(flag: str, texts: Sequence[str]) -> list[_Source]:
             f"{flag}: {urls.shown(absent)} does not exist", fix="give a directory, or a full URL"
         )
     return [_Source(location, setter) for location in locations]
+
+
+def _of_lines(lines: list[tuple[str, str]]) -> list[_Source]:
+    return [_Source(_location(text), Setter(place, "take that line out")) for text, place in lines]
 
 
 def _present(sources: list[_Source]) -> tuple[str, ...]:
@@ -218,7 +290,7 @@ def _number(pip: dict[str, str], name: str, default: float) -> float:
     return value
 
 
-def _pip_options() -> tuple[dict[str, str], dict[str, str]]:
+def pip_options() -> tuple[dict[str, str], dict[str, str]]:
     """Each option's value, and the file or variable that gives it."""
     sections: dict[str, list[tuple[str, str, str]]] = {"global": [], "install": []}
     for path in _config_files():
@@ -279,11 +351,15 @@ class _UvSettings:
     indexes: list[_Source] = field(default_factory=list)
     find_links: list[_Source] = field(default_factory=list)
     pyproject: Path | None = None
+    unfollowed: list[str] = field(default_factory=list)  # each setting's name and place
 
     @classmethod
     def read(cls, project: Path) -> "_UvSettings":
         uv = cls()
-        for key in ("default-index", "index", "index-url", "extra-index-url", "find-links"):
+        for variable, value in sorted(os.environ.items()):
+            if variable.startswith("UV_") and not _is_understood(_option_name(variable[3:]), value):
+                uv.unfollowed.append(variable)
+        for key in _UV_INDEX_KEYS:
             variable = _uv_variable(key)
             words = os.environ.get(variable, "").split("," if key == "find-links" else None)
             uv._add(key, list(filter(None, words)), Setter(variable, f"take it out of {variable}"), Path())
@@ -292,7 +368,8 @@ class _UvSettings:
             with _naming(file):
                 for part in (table.get("pip", {}), table):
                     uv.tables.append(dict(part))
-                    for key in ("index", "index-url", "extra-index-url", "find-links"):
+                    uv.unfollowed += (f"{key} in {file}" for key in _unfollowed_keys(part))
+                    for key in _UV_INDEX_KEYS[1:]:
                         uv._add(key, part.get(key, []), _uv_setter(file), file.parent)
         if not uv.is_on("no-sources") and not uv.is_on("no-config"):
             uv.pyproject = project / "pyproject.toml"
@@ -302,7 +379,7 @@ class _UvSettings:
         return os.environ.get(_uv_variable(key)) or next((t[key] for t in self.tables if key in t), None)
 
     def is_on(self, key: str) -> bool:
-        return str(self.value(key)).lower() in _YES
+        return str(self.value(key)).lower() in YES
 
     def pins(self) -> dict[str, list[_Source]]:
         """[tool.uv.sources], which counts with its own indexes even beside a uv.toml."""
@@ -334,6 +411,21 @@ class _UvSettings:
                 self.indexes.append(source._replace(is_default=is_default))
 
 
+def _is_understood(key: str, value: object) -> bool:
+    return bool(not value or value in ("0", "false") or key == "pip" or _UV_UNDERSTOOD.fullmatch(key))
+
+
+def _unfollowed_keys(table: Mapping[str, Any]) -> Iterator[str]:
+    yield from (key for key, value in table.items() if not _is_understood(key, value))
+    for index in table.get("index", []):
+        if isinstance(index, dict):
+            yield from (f"index.{key}" for key in index if key not in _UV_INDEX_FIELDS)
+    for package, entries in table.get("sources", {}).items():
+        for entry in entries if isinstance(entries, list) else [entries]:
+            if entry.keys() - {"index", "marker"}:
+                yield f"sources.{package}"
+
+
 def _uv_variable(key: str) -> str:
     return "UV_" + re.sub(r"[^A-Z0-9]", "_", key.upper())
 
@@ -355,7 +447,10 @@ def _uv_source(entry: Any, setter: Setter, folder: Path) -> _Source:
         encoded = ":".join(quote(part, safe="") for part in login)
         url = urls.without_credentials(url).replace("://", f"://{encoded}@", 1)
     is_flat = entry.get("format") == "flat"
-    return _Source(url, setter, name, bool(entry.get("default")), bool(entry.get("explicit")), is_flat)
+    # uv knows that this host answers 403 for what it lacks.
+    is_forgiven = (urlsplit(url).hostname or "").endswith("pytorch.org")
+    codes = tuple(entry.get("ignore-error-codes", [403] if is_forgiven else []))
+    return _Source(url, setter, name, bool(entry.get("default")), bool(entry.get("explicit")), is_flat, codes)
 
 
 def _holds_on_linux(marker: str | None) -> bool:
@@ -371,7 +466,7 @@ def _uv_files(project: Path) -> list[Path]:
     """The project's, the user's and the system's."""
     if chosen := os.environ.get("UV_CONFIG_FILE"):
         return [Path(chosen).absolute()]
-    if os.environ.get("UV_NO_CONFIG", "").lower() in _YES:
+    if os.environ.get("UV_NO_CONFIG", "").lower() in YES:
         return []
     if os.name == "nt":
         user, system = os.environ.get("APPDATA", ""), [os.environ.get("PROGRAMDATA", "C:/ProgramData")]

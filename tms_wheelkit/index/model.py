@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.tags import Tag, parse_tag
 from packaging.utils import NormalizedName, canonicalize_name
 from packaging.version import InvalidVersion, Version
@@ -17,6 +18,30 @@ from tms_wheelkit.platforms import Arch, PythonVersion
 Row = Sequence[Any]
 Releases = Mapping[str, Sequence[Row]]
 _SDIST = re.compile(r"(.+)\.(?:tar\.gz|tgz|tar\.bz2|tar\.xz|tar|zip)")
+_VARIANT = re.compile(r"(?:[^-]+-){4,5}(?:any|[\w.]*linux_?[\w.]*|win\w+|macosx[\w.]+)-([0-9a-z._]+)\.whl")
+EVERY_PROJECT = ":all:"
+
+
+def variant_label(filename: str) -> str | None:
+    """Return the label that a wheel variant (draft PEPs 817 and 825) has after its platform tag."""
+    match = _VARIANT.fullmatch(filename)
+    return match[1] if match else None
+
+
+class Rule(NamedTuple):
+    """What a requirements file's options, constraints and hashes say of one project's files."""
+
+    specifier: SpecifierSet = SpecifierSet()
+    hashes: frozenset[str] = frozenset()  # as --hash has them
+    wheels: bool | None = None  # True for wheels only, False for sdists only
+    prereleases: bool | None = None  # None leaves it to the specifier
+    prefers_wheels: bool = False
+
+    def has_hash(self, sha256: str | None) -> bool:
+        return f"sha256:{sha256}" in self.hashes
+
+
+NO_RULE = Rule()
 
 
 @dataclass(frozen=True)
@@ -40,16 +65,25 @@ class IndexFile:
 
     @cached_property
     def tags(self) -> frozenset[Tag]:
-        return parse_tag("-".join(self.filename[:-4].split("-")[-3:])) if self.is_wheel else frozenset()
+        if not self.is_wheel or variant_label(self.filename):
+            return frozenset()
+        return parse_tag("-".join(self.filename[:-4].split("-")[-3:]))
 
 
 class Listing:
     """A project's files by version. Most of them are never looked at, so they are made on demand."""
 
     def __init__(
-        self, name: NormalizedName, pages: Iterable[Releases], *, complete: bool, only: Version | None = None
+        self,
+        name: NormalizedName,
+        pages: Iterable[Releases],
+        *,
+        complete: bool,
+        only: Version | None = None,
+        rule: Rule = NO_RULE,
     ) -> None:
         self.name = name
+        self.rule = rule
         self.complete = complete  # False offline, where some index's page is not cached
         self._rows: dict[Version, list[Row]] = {}
         self._files: dict[Version, list[IndexFile]] = {}
@@ -58,13 +92,17 @@ class Listing:
                 self._rows.setdefault(Version(version), []).extend(rows)
         if only is not None and only in self._rows:
             self._rows = {only: self._rows[only]}
-        self.versions = sorted(self._rows, reverse=True)
+        self.versions = sorted(rule.specifier.filter(self._rows, prereleases=True), reverse=True)
 
     def files(self, version: Version) -> list[IndexFile]:
-        """Where several sources have a file name, the first one's."""
+        """Return those that the rule allows. Of the copies of one name, one whose hash it lists, else the first."""
         if version not in self._files:
-            first = {row[0]: row for row in reversed(self._rows.get(version, ()))}
-            self._files[version] = [IndexFile(self.name, version, *first[name]) for name in sorted(first)]
+            copies = [IndexFile(self.name, version, *row) for row in self._rows.get(version, ())]
+            copies.sort(key=lambda file: (not self.rule.has_hash(file.sha256), file.yanked))
+            best = {
+                file.filename: file for file in reversed(copies) if self.rule.wheels in (None, file.is_wheel)
+            }
+            self._files[version] = [best[name] for name in sorted(best)]
         return self._files[version]
 
 
@@ -82,7 +120,10 @@ def _version_in(filename: str, name: NormalizedName) -> str | None:
         return None
     if filename.endswith(".whl"):
         parts = filename[:-4].split("-")
-        well_formed = len(parts) in (5, 6) and all(tag for part in parts[-3:] for tag in part.split("."))
+        if len(parts) > 5 and variant_label(filename):
+            parts.pop()
+        well_formed = len(parts) == 5 or (len(parts) == 6 and parts[2][:1].isdigit())
+        well_formed &= all(tag for part in parts[-3:] for tag in part.split("."))
         return parts[1] if well_formed and canonicalize_name(parts[0]) == name else None
     if sdist := _SDIST.fullmatch(filename):
         stem = sdist[1]
@@ -120,6 +161,15 @@ class Distribution(NamedTuple):
     libraries: frozenset[str]  # installed paths, from site-packages, of its files named *.so or *.so.*
 
 
+class Demand(NamedTuple):
+    """A requirement or a constraint, and who has it."""
+
+    requirement: str
+    by: NormalizedName | None = None  # None for the wheel or the file that is being resolved
+    version: Version | None = None  # of `by`
+    place: str | None = None  # file:line
+
+
 class Problem(NamedTuple):
     """Why a requirement gave no distribution.
 
@@ -134,6 +184,9 @@ class Problem(NamedTuple):
     required_by: NormalizedName | None
     detail: str  # a clause for the user, such as "its wheels are for x86_64 only"
     installs: bool = False  # a placeholder that does install, by fetching the real wheel from elsewhere
+    sides: tuple[Demand, ...] = ()  # of a conflict: the requirement that was not met, then those against it
+    constraints: tuple[Demand, ...] = ()  # those that rule out a version which would do
+    file: IndexFile | None = None  # what the installer would take, where that gives no distribution
 
 
 class Resolution(NamedTuple):

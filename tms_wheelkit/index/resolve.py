@@ -5,18 +5,26 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import NormalizedName
 
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.index import selection
 from tms_wheelkit.index.client import Index
-from tms_wheelkit.index.model import Distribution, IndexFile, Platform, Problem, Resolution
+from tms_wheelkit.index.model import (
+    Demand,
+    Distribution,
+    IndexFile,
+    Platform,
+    Problem,
+    Resolution,
+    variant_label,
+)
 from tms_wheelkit.index.placeholders import placeholder_kind
 from tms_wheelkit.index.search import Candidates, Clash, Edge, Solution, search
 from tms_wheelkit.net import NotCached, UnusableFile
 from tms_wheelkit.platforms import ARCHES, promised_glibc
-
-OWN_SIDE = "the wheel"  # who has the requirements that are resolved, in a conflict's detail
+from tms_wheelkit.report.words import some
 
 
 def plain(requirement: Requirement) -> str:
@@ -28,17 +36,33 @@ def plain(requirement: Requirement) -> str:
 def why_nothing_fits(candidates: Candidates, requirement: Requirement) -> str:
     listing = candidates.index.listing(requirement.name)
     if not listing.versions:
-        return "the index has no such project"
+        return "no version fits" if listing.rule.specifier else "the index has no such project"
     versions = list(requirement.specifier.filter(listing.versions, prereleases=True))
     if not versions:
         oldest, newest = listing.versions[-1], listing.versions[0]
         span = f"only {newest}" if oldest == newest else f"{oldest} to {newest}"
         return f"no version fits; the index has {span}"
+    if listing.rule.prereleases is False:
+        versions = [version for version in versions if not version.is_prerelease]
+        if not versions:
+            return "only pre-releases fit, and --only-final rules them out"
     files = [file for version in versions for file in listing.files(version)]
-    if not selection.is_pinned(requirement.specifier):
+    if not files:
+        return (
+            "it has no wheel, and --only-binary rules out its sdist"
+            if listing.rule.wheels
+            else "it has no sdist, and --no-binary rules out its wheels"
+        )
+    if refused := [
+        candidates.refused[file.filename] for file in files if file.filename in candidates.refused
+    ]:
+        return refused[0]
+    if not selection.is_pinned(requirement.specifier & listing.rule.specifier):
         files = [file for file in files if not file.yanked]
     if not files:
         return "every version that fits is yanked"
+    if any(file.version.is_prerelease and selection.fits(file, candidates.platform) for file in files):
+        return "every final release that fits is yanked, and pip takes a pre-release only if asked to"
     return why_no_wheel(candidates, files)
 
 
@@ -50,13 +74,16 @@ def why_no_wheel(candidates: Candidates, files: Iterable[IndexFile]) -> str:
     any_glibc = Platform(platform.arch, platform.python)
     tags = [(file, tag) for file in wheels for tag in file.tags]
     native = [(file, tag) for file, tag in tags if selection.system_rank(tag.platform, any_glibc) is not None]
+    variants = sorted({label for file in wheels if (label := variant_label(file.filename))})
+    if variants and not native:
+        return f"its wheel variants ({some(variants)}) follow a draft standard, and pip passes over them"
     if wheels and not native:
         return f"its wheels are for {_systems(tag.platform for _, tag in tags)} only"
     accepted = selection.python_tags(platform.python)
     importable = [(file, tag) for file, tag in native if (tag.interpreter, tag.abi) in accepted]
     if wheels and not importable:
         return f"it has no {platform.arch} wheel for Python {platform.python}"
-    demands = [candidates.requires_python(file) for file in [file for file, _ in importable] or files]
+    demands = [file.requires_python for file in [file for file, _ in importable] or files]
     if not any(selection.admits_python(demand, platform.python) for demand in demands):
         return f"it requires Python {demands[-1]}, not {platform.python}"
     needed = [glibc for _, tag in importable if (glibc := promised_glibc([tag.platform]))]
@@ -163,7 +190,8 @@ def _unmet(candidates: Candidates, solution: Solution, set_aside: dict[Edge, Cla
         elif not candidates.index.listing(edge.name).complete and _could_all_hold(edge, clash):
             yield problem(kind="unknown", detail=candidates.index.why_not_cached)
         else:
-            yield problem(kind="conflict", detail=_sides(edge, clash, solution))
+            sides = _sides(candidates, edge, clash, solution)
+            yield problem(kind="conflict", detail=describe_conflict(sides), sides=sides)
 
 
 def _could_all_hold(edge: Edge, clash: Clash) -> bool:
@@ -180,17 +208,45 @@ def _misnamed(edge: Edge) -> Problem | None:
     )
 
 
-def _sides(edge: Edge, clash: Clash, solution: Solution) -> str:
-    def side(each: Edge) -> str:
-        file = solution.files.get(each.parent) if each.parent else None
-        who = f"{file.name} {file.version}" if file else each.parent or OWN_SIDE
-        return f"{who} requires {each.requirement.name}{each.requirement.specifier}"
+def _sides(candidates: Candidates, edge: Edge, clash: Clash, solution: Solution) -> tuple[Demand, ...]:
+    """Return the requirement, and each that rules it out; or else the fewest that do so together."""
 
-    in_force = [each for each in solution.edges if each.name == edge.name and each != edge]
-    others = [each for each in in_force or clash.edges if each != edge and each.requirement.specifier]
-    pins = [each for each in others if selection.is_pinned(each.requirement.specifier)]
-    opposed = " and ".join(dict.fromkeys(map(side, pins or others)))
-    return f"{side(edge)}, but {opposed or 'no version of it fits beside the other requirements'}"
+    def rule_out(edges: Iterable[Edge]) -> bool:
+        specifier = SpecifierSet()
+        for each in (edge, *edges):
+            specifier &= each.requirement.specifier
+        return next(candidates.files(edge.name, specifier), None) is None
+
+    def demand(each: Edge) -> Demand:
+        # The clash may be that of a version which was given up.
+        file = solution.files.get(each.parent) if each.parent and each in in_force else None
+        return Demand(
+            f"{each.requirement.name}{each.requirement.specifier}",
+            each.parent,
+            file.version if file else None,
+        )
+
+    in_force = [each for each in solution.edges if each.name == edge.name]
+    others = in_force if rule_out(in_force) else [each for each in clash.edges if each.name == edge.name]
+    opposed = [each for each in others if rule_out([each])]
+    if not opposed and rule_out(others):
+        opposed = list(dict.fromkeys(others))
+        for each in reversed(others):
+            rest = [other for other in opposed if other != each]
+            if rule_out(rest):
+                opposed = rest
+    return tuple(dict.fromkeys(map(demand, (edge, *opposed))))
+
+
+def describe_conflict(sides: Sequence[Demand]) -> str:
+    def clause(side: Demand) -> str:
+        if side.place:
+            return f"{side.place} asks for {side.requirement}"
+        who = f"{side.by} {side.version}" if side.version else side.by or "the wheel"
+        return f"{who} requires {side.requirement}"
+
+    opposed = " and ".join(map(clause, sides[1:])) or "no version of it fits beside the other requirements"
+    return f"{clause(sides[0])}, but {opposed}"
 
 
 def _outcome(
@@ -198,13 +254,14 @@ def _outcome(
 ) -> Distribution | Problem:
     """`edges` ask for the file, and `own` are its requirements."""
     index = candidates.index
-    problem = _problem(edges[0])
+    problem = partial(_problem(edges[0]), file=file)
     try:
         if kind := placeholder_kind(index, file):
-            return _placeholder(candidates, edges[0], file, is_stub=kind == "stub")
+            return _placeholder(candidates, edges[0], file, is_stub=kind == "stub")._replace(file=file)
         if not file.is_wheel:
-            reason = why_no_wheel(candidates, index.listing(file.name).files(file.version))
-            return problem(kind="source-only", detail=f"pip would build {file.filename}: {reason}")
+            return problem(
+                kind="source-only", detail=f"pip would build {file.filename}: {_why_source(candidates, file)}"
+            )
         libraries = index.layout(file).libraries
     except NotCached:
         return problem(kind="unknown", detail=candidates.index.why_not_cached)
@@ -221,6 +278,18 @@ def _outcome(
         required_by=tuple(sorted(parents)),
         libraries=frozenset(libraries),
     )
+
+
+def _why_source(candidates: Candidates, sdist: IndexFile) -> str:
+    listing = candidates.index.listing(sdist.name)
+    if listing.rule.wheels is False:
+        return "--no-binary asks for that"
+    files = listing.files(sdist.version)
+    if usable := [file for file in files if file.is_wheel and selection.fits(file, candidates.platform)]:
+        return f"{usable[0].filename} " + (
+            "is yanked" if usable[0].yanked else "has none of the listed hashes"
+        )
+    return why_no_wheel(candidates, files)
 
 
 def _placeholder(candidates: Candidates, edge: Edge, file: IndexFile, *, is_stub: bool) -> Problem:

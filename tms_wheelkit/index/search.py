@@ -35,14 +35,13 @@ class Candidates:
         self.index = index
         self.platform = platform
         self._lowest = lowest
-        self._wrong_python: dict[str, str] = {}
+        self.refused: dict[str, str] = {}  # by file name: why pip drops it on reading its METADATA
         self._requirements: dict[tuple[str, str], list[Requirement]] = index.once(platform, dict)
         self._foreseen: set[int] = set()  # by identity, since hashing a marker is slow
 
     def files(self, name: NormalizedName, specifier: SpecifierSet) -> Iterator[IndexFile]:
-        files: Iterable[IndexFile] = selection.choices(
-            self.index.listing(name), specifier, self.platform, barred=self._wrong_python
-        )
+        choices = selection.choices(self.index.listing(name), specifier, self.platform)
+        files: Iterable[IndexFile] = (file for file in choices if file.filename not in self.refused)
         if name in self._lowest:
             # The oldest that can tell what it holds: before it lie sdists, and wheels that reserve the name.
             files = sorted(files, key=lambda f: (not f.is_wheel, f.version.release[:2] == (0, 0), f.version))
@@ -69,15 +68,18 @@ class Candidates:
             ]
         return self._requirements[file.filename, extra]
 
-    def suits_python(self, file: IndexFile) -> bool:
-        """Goes by METADATA. A file that fails is not offered again."""
-        requires_python = self._metadata(file).requires_python
-        if requires_python and not selection.admits_python(requires_python, self.platform.python):
-            self._wrong_python[file.filename] = requires_python
-        return file.filename not in self._wrong_python
-
-    def requires_python(self, file: IndexFile) -> str | None:
-        return self._wrong_python.get(file.filename, file.requires_python)
+    def is_usable(self, file: IndexFile) -> bool:
+        """Check the file's METADATA. A file that fails is not offered again."""
+        metadata, python = self._metadata(file), self.platform.python
+        if not selection.admits_python(metadata.requires_python, python):
+            self.refused[file.filename] = f"it requires Python {metadata.requires_python}, not {python}"
+        # uv, which installs for builds and loads, forgives such a line.
+        for line in metadata.requires if self.index.sources.rules else ():
+            if not contents.parse_requirement(line):
+                self.refused[file.filename] = (
+                    f"pip refuses {file.version}, which has the invalid requirement `{line}`"
+                )
+        return file.filename not in self.refused
 
     def look_ahead(self, requirements: Iterable[Requirement]) -> None:
         """Start to fetch, all at once, what the search would fetch one by one."""
@@ -342,7 +344,7 @@ class _Provider(resolvelib.AbstractProvider[Want, Pick, Key]):
         self._names.add(name)
         if len(self._tried) - len(self._names) > MOST_VERSIONS_TRIED:
             raise resolvelib.ResolutionTooDeep(_MOST_ROUNDS)
-        if not self._candidates.suits_python(file):
+        if not self._candidates.is_usable(file):
             raise _StartAgain
         tie = [Want((name, ""), SpecifierSet(f"==={file.version}"), None)] if extra else []
         return tie + self.wants(self.edges(candidate))

@@ -1,7 +1,7 @@
 """Which file an installer would pick, and which markers hold, on a platform that is not this one."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 
 from packaging import tags
@@ -11,7 +11,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from tms_wheelkit.index.model import IndexFile, Listing, Platform
+from tms_wheelkit.index.model import IndexFile, Listing, Platform, variant_label
 from tms_wheelkit.platforms import PythonVersion, promised_glibc
 
 # Users run late patch releases, and packages exclude early ones (">=3.9.2", "!=3.14.1").
@@ -59,31 +59,44 @@ def admits_python(requires_python: str | None, python: PythonVersion) -> bool:
 
 
 def choices(
-    listing: Listing,
-    specifier: SpecifierSet,
-    platform: Platform,
-    *,
-    wheels_only: bool = False,
-    barred: Collection[str] = (),
+    listing: Listing, specifier: SpecifierSet, platform: Platform, *, wheels_only: bool = False
 ) -> Iterator[IndexFile]:
-    """The best file of each version that pip would consider, newest first.
+    """Yield the best file of each version that pip would consider, in pip's order: normally the newest first."""
+    rule = listing.rule
+    specifier &= rule.specifier
+    files: Iterable[IndexFile] = _installable(listing, specifier, platform, wheels_only=wheels_only)
+    if rule.hashes or rule.prefers_wheels:
+        files = list(files)
+        if any(rule.has_hash(file.sha256) for file in files):
+            files = [file for file in files if not file.sha256 or rule.has_hash(file.sha256)]
+        files = sorted(
+            files,
+            key=lambda file: (not rule.has_hash(file.sha256), rule.prefers_wheels and not file.is_wheel),
+        )
+    offered: set[Version] = set()
+    yanked = []
+    for file in files:
+        if file.yanked:
+            yanked.append(file)
+        elif file.version not in offered:
+            offered.add(file.version)
+            yield file
+    if not offered and is_pinned(specifier):
+        yield from yanked[:1]
 
-    Pre-releases count only if the specifier names one or nothing else fits; yanked files only under `==`.
-    """
-    for versions, yanked in _rounds(listing, specifier):
+
+def _installable(
+    listing: Listing, specifier: SpecifierSet, platform: Platform, *, wheels_only: bool
+) -> Iterator[IndexFile]:
+    """Yield the files that fit, yanked ones too. Pre-releases count if they are asked for, or nothing else fits."""
+    for versions in _rounds(listing, specifier):
         found = False
         for version in versions:
-            files = (
-                f for f in listing.files(version) if f.yanked == yanked and (f.is_wheel or not wheels_only)
-            )
-            ranked = [
-                (rank, file)
-                for file in files
-                if file.filename not in barred and (rank := _rank(file, platform))
-            ]
-            if ranked:
-                found = True
-                yield max(ranked, key=lambda pair: pair[0])[1]
+            ranks = {file: rank for file in listing.files(version) if (rank := _rank(file, platform))}
+            for file in sorted(ranks, key=ranks.__getitem__, reverse=True):
+                if file.is_wheel or not wheels_only:
+                    found = True
+                    yield file
         if found:
             return
 
@@ -92,7 +105,7 @@ def newest_release(
     listing: Listing, specifier: SpecifierSet, pythons: Collection[PythonVersion]
 ) -> list[IndexFile]:
     """The files of the newest version that admits all these Pythons, whatever its wheels are for."""
-    for versions, _ in _rounds(listing, specifier):
+    for versions in _rounds(listing, specifier):
         for version in versions:
             files = [
                 file
@@ -106,13 +119,13 @@ def newest_release(
     return []
 
 
-def _rounds(listing: Listing, specifier: SpecifierSet) -> list[tuple[list[Version], bool]]:
-    """The versions to look at in turn, and whether for yanked files."""
+def _rounds(listing: Listing, specifier: SpecifierSet) -> list[list[Version]]:
+    """Return the lists of versions to look at in turn."""
     allowed = list(specifier.filter(listing.versions, prereleases=True))
-    wanted = (
-        allowed if specifier.prereleases else [version for version in allowed if not version.is_prerelease]
-    )
-    return [(wanted, False), (allowed, False), *([(allowed, True)] if is_pinned(specifier) else [])]
+    final = [version for version in allowed if not version.is_prerelease]
+    if listing.rule.prereleases is False:
+        return [final]
+    return [allowed] if listing.rule.prereleases or specifier.prereleases else [final, allowed]
 
 
 def is_pinned(specifier: SpecifierSet) -> bool:
@@ -139,7 +152,9 @@ def _rank(file: IndexFile, platform: Platform) -> tuple[int, ...] | None:
     *front, interpreters, abis, systems = file.filename[:-4].split("-")
     fit = _tag_rank(interpreters, abis, systems, platform)
     build = re.match(r"\d+", front[2]) if len(front) == 3 else None
-    return fit and (1, *fit, int(build[0]) if build else -1)
+    if not fit or variant_label(file.filename):
+        return None
+    return (1, *fit, int(build[0]) if build else -1)
 
 
 @cache

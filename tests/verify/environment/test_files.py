@@ -33,7 +33,7 @@ def test_however_it_is_saved(index, encoding, line_end):
 
 def test_nested_files_count_from_their_own_folder_and_a_constraint_installs_nothing(index, tmp_path):
     (tmp_path / "deep").mkdir()
-    (tmp_path / "deep/base.txt").write_text("two[more]\n--constraint=limits.txt\n-r ../requirements.txt")
+    (tmp_path / "deep/base.txt").write_text("two[more]\n--constraint=limits.txt")
     (tmp_path / "deep/limits.txt").write_text("three<2\none<2")
     assert versions(judge(index, "-r deep/base.txt")) == {"two": "2.0", "three": "1.0"}
 
@@ -63,7 +63,7 @@ def test_a_wheel_by_its_path_or_url(index):
         "./folder[dev]",
         "https://example.invalid/a-1.0.tar.gz",
         "-r https://example.invalid/more.txt",
-        "--no-binary :all:",
+        "--prefer-binary three",
     ],
 )
 def test_a_line_that_cannot_be_checked_is_named_and_the_rest_go_on(index, line):
@@ -73,7 +73,8 @@ def test_a_line_that_cannot_be_checked_is_named_and_the_rest_go_on(index, line):
 
 
 @pytest.mark.parametrize(
-    "line", ["two=1.0", "pip install two", "--no-such-flag", "two\u00a0==1.0", "gone.whl"]
+    "line",
+    ["two=1.0", "pip install two", "--no-such-flag", "two\u00a0==1.0", "gone.whl", "-r requirements.txt"],
 )
 def test_a_line_that_pip_refuses_is_an_error(index, line):
     report = judge(index, f"one\n{line}")
@@ -110,11 +111,95 @@ def test_a_line_for_another_platform_hides_nothing(index):
     assert versions(report) == {"one": "2.0"} and report["skipped"] == []
 
 
-@pytest.mark.parametrize("lines", ["one==1.0 --hash=sha256:00", "one==1.0 {}\ntwo==1.0", "one<2 {}"])
+@pytest.mark.parametrize(
+    "lines",
+    ["one==1.0 --hash=sha256:00", "one==1.0 {}\ntwo==1.0", "one==1.0 --hash=sha512:00", "one==1.0 {}\n-e ."],
+)
 def test_a_hashed_file_that_pip_refuses_though_the_index_lists_no_hash(index, lines):
     index.hashes = False
     right = f"--hash=sha256:{sha256(index.files[f'one-1.0-{PURE}.whl'].path).upper()}"
     assert judge(index, f"one==1.0 {right}")["ok"] and not judge(index, lines.format(right))["ok"]
+
+
+def test_a_hash_without_a_pin_is_a_warning(index):
+    report = judge(index, f"one --hash=sha256:{sha256(index.files[f'one-1.0-{PURE}.whl'].path)}")
+    assert versions(report) == {"one": "1.0"} and [f["severity"] for f in report["findings"]] == ["warning"]
+
+
+def test_a_login_is_hidden_before_a_line_is_cut(index):
+    report = judge(index, f"one\n--wrong https://me:{'s3cret' * 30}@example.invalid/simple")
+    assert not report["ok"] and "s3cret" not in str(report)
+
+
+def test_an_index_line_replaces_an_extra_index_of_the_command_line_and_says_so(index, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "r.txt").write_text("-i empty\none")
+    report = judged("-r", "r.txt", "--extra-index-url", index.url)
+    assert list(report["errors"]) == ["one"] and "r.txt:1 replaces it" in report["skipped"][0]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("--only-binary :all:\nsource", "--only-binary rules out its sdist"),
+        ("--no-binary one\none", "--no-binary rules out its wheels"),
+        ("--only-final one\none>2", "--only-final rules them out"),
+        ("old", "the invalid requirement `one>=1.*`"),
+        ("variant", "wheel variants (cu13)"),
+        ("one\nindex/variant-1.0-py3-none-any-cu13.whl", "`cu13` makes it a wheel variant"),
+    ],
+)
+def test_a_refusal_names_its_cause(index, text, cause):
+    index.sdist("source")
+    index.wheel("old", tag=PURE, requires=["one>=1.*"])
+    index.wheel("variant", tag=f"{PURE}-cu13", wheel_tag=PURE)
+    (found,) = judge(index, text)["findings"]
+    assert found["severity"] == "error" and cause in found["message"]
+
+
+def test_a_conflict_names_its_own_lines_and_no_others(index, tmp_path):
+    index.wheel("new", tag=PURE, requires=["one>=2"])
+    index.wheel("easy", tag=PURE, requires=["one>=1"])
+    (tmp_path / "c.txt").write_text("one<9")
+    (found,) = judge(index, "one!=7\neasy\nnew\none==1.0\n-c c.txt")["findings"]
+    assert found["message"].endswith("requirements.txt:4 asks for one==1.0, but new 1.0 requires one>=2")
+    (tmp_path / "c.txt").write_text("one<9\none<2")
+    (found,) = judge(index, "new\n-c c.txt")["findings"]
+    assert "(under one<2 of " in found["message"] and "one<9" not in found["message"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "named"),
+    [
+        ("uv.toml", 'override-dependencies = ["one==1.0"]', "override-dependencies in"),
+        ("uv.toml", '[pip]\ntorch-backend = "cu130"', "torch-backend in"),
+        ("uv.toml", "not-invented-yet = true", "not-invented-yet in"),
+        (
+            "uv.toml",
+            '[[index]]\nurl = "index"\ndefault = true\nexclude-newer = "1 day"',
+            "index.exclude-newer",
+        ),
+        ("uv.toml", '[[index]]\nurl = "index"', "index of"),
+        ("uv.toml", "= broken", "uv's configuration"),
+        ("pyproject.toml", '[tool.uv]\nconstraint-dependencies = ["one<2"]', "constraint-dependencies in"),
+        ("pyproject.toml", '[tool.uv]\nexclude-newer = "2020-01-01"', "exclude-newer in"),
+        ("pyproject.toml", '[tool.uv.sources]\none = {path = "."}', "sources.one in"),
+        ("UV_TORCH_BACKEND", "auto", "UV_TORCH_BACKEND"),
+        ("UV_RESOLUTION", "lowest", "UV_RESOLUTION"),
+        ("PIP_UPLOADED_PRIOR_TO", "P7D", "PIP_UPLOADED_PRIOR_TO"),
+        ("UV_LINK_MODE", "copy", None),
+        ("uv.toml", "compile-bytecode = true\noverride-dependencies = []\nno-build = false", None),
+    ],
+)
+def test_a_setting_that_is_not_followed_is_named(index, tmp_path, monkeypatch, name, text, named):
+    monkeypatch.delenv("UV_NO_CONFIG")
+    for variable in ("XDG_CONFIG_HOME", "XDG_CONFIG_DIRS"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    if name.isupper():
+        monkeypatch.setenv(name, text)
+    else:
+        (tmp_path / name).write_text(text)
+    assert [named in each["reason"] for each in judge(index, "one")["skipped"]] == [True] * bool(named)
 
 
 def sha256(path):

@@ -270,7 +270,9 @@ def _missing_versions(done: Load, file: File, elf: Elf) -> Iterator[Finding]:
         # The loader only warns of a library with no versions at all.
         defined = library.elf.versions if library and library.elf else None
         if library and defined and (lacking := [version for version in versions if version not in defined]):
-            message = f"needs version {some(lacking)} of {name}, which {_with_version(library)} does not define"
+            message = (
+                f"needs version {some(lacking)} of {name}, which {_with_version(library)} does not define"
+            )
             fix, cause = _rebuild(library), _lacked_by(library)
             yield finding("error", "symbol-missing", file, message, subject=lacking[0], fix=fix, cause=cause)
 

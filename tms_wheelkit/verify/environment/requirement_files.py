@@ -1,34 +1,53 @@
 """Reading requirements files and pylock.toml into one list of what is wanted."""
 
+import optparse
 import os
 import re
+import shlex
 import urllib.parse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 from packaging.markers import Marker
 from packaging.pylock import Pylock, PylockSelectError, PylockValidationError
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from tms_wheelkit import urls
 from tms_wheelkit.errors import InputError, SettingsError
-from tms_wheelkit.index.model import Platform, Row
+from tms_wheelkit.index.config import YES, FileIndexes, Sources, pip_options, unfollowed_uv_settings
+from tms_wheelkit.index.model import EVERY_PROJECT, Platform, Row, variant_label
 from tms_wheelkit.index.selection import marker_environment
 from tms_wheelkit.platforms import PythonVersion
-from tms_wheelkit.settings.keys import Settings, changed, only_flags
+from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.sources import read_toml
 from tms_wheelkit.settings.text_files import read_text_file
 
 MOST_LINES = 50_000
 _ARCHIVES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
-_FOR_BUILDS = re.compile(
-    r" (--config-settings|-C)[= ]*\S+"
-)  # newer than the parser, and of no use to a wheel
-_NOT_FOLLOWED = ("--no-binary", "--only-binary", "--prefer-binary")
+_HASHES = ("sha256", "sha384", "sha512")
+_HASH_IN_URL = re.compile(r"[#&](sha512|sha384|sha256|sha224|sha1|md5)=([^&]*)")
+# The options that pip takes in a file. The first name is the one that is used here.
+_SWITCHES = ("--no-index", "--prefer-binary", "--pre", "--require-hashes", "--no-require-hashes")
+_CHOICES = ("--only-binary", "--no-binary", "--all-releases", "--only-final")
+_WITH_VALUE = (
+    *_CHOICES,
+    "--index-url --pypi-url -i",
+    "--extra-index-url",
+    "--find-links -f",
+    "--trusted-host",
+    "--requirement -r",
+    "--constraint -c",
+    "--editable -e",
+    "--hash",
+    "--config-settings -C",
+    "--use-feature",
+)
+# pip's settings that change what it installs, and that are not followed.
+_NOT_FOLLOWED = ("uploaded-prior-to", "no-deps", "ignore-requires-python", "requirement", "use-deprecated")
 
 
 class Condition(NamedTuple):
@@ -54,6 +73,7 @@ class Line(NamedTuple):
     condition: Condition = Condition()
     hashes: frozenset[str] = frozenset()  # as --hash has them
     files: tuple[Row, ...] = ()  # where it names them itself, and no index counts
+    url_hashes: frozenset[str] = frozenset()  # as a URL's fragment has them
 
 
 class Unchecked(NamedTuple):
@@ -62,6 +82,7 @@ class Unchecked(NamedTuple):
     name: str | None = None  # of the package that it gives
     condition: Condition = Condition()
     is_invalid: bool = False  # pip would refuse the file
+    lacks_hash: bool = False  # so pip would refuse it in a file with hashes
 
 
 class Lock(NamedTuple):
@@ -79,12 +100,45 @@ class Lock(NamedTuple):
         # select() would stop at the first package with no wheel for the target. All are reported later.
         wheels = [wheel for each in self.content.packages for wheel in each.wheels or ()]
         tags = [tag for wheel in wheels for tag in parse_wheel_filename(wheel.filename)[3]]
-        anywhere = replace(self.content, requires_python=None, environments=None)
+        packages = [replace(each, requires_python=None) for each in self.content.packages]
+        originals = dict(zip(map(id, packages), self.content.packages, strict=True))
+        anywhere = replace(self.content, requires_python=None, environments=None, packages=packages)
         try:
             selected = anywhere.select(environment=cast(Any, marker_environment(platform)), tags=tags)
-            return [_locked(self.file, package) for package, _ in selected]
-        except (PylockSelectError, KeyError, ValueError) as error:
+            return [_locked(self.file, originals[id(package)]) for package, _ in selected]
+        except KeyError as error:
+            raise _unreadable_lock(self.file, f"a marker with {error} cannot be evaluated") from None
+        except (PylockSelectError, ValueError) as error:
             raise _unreadable_lock(self.file, error) from None
+
+
+@dataclass
+class Choice:
+    """The projects that two opposite options name, such as --only-binary and --no-binary."""
+
+    sides: dict[bool, set[str]] = field(default_factory=lambda: {True: set(), False: set()})
+
+    def add(self, value: str, *, side: bool) -> None:
+        own, other = self.sides[side], self.sides[not side]
+        names = value.split(",")
+        for position, name in enumerate(names):
+            if name in (EVERY_PROJECT, ":none:"):
+                own.clear()
+            if name == EVERY_PROJECT:
+                other.clear()
+                own.add(name)
+                if ":none:" not in names[position:]:
+                    return
+            elif name != ":none:":
+                other.discard(canonicalize_name(name))
+                own.add(canonicalize_name(name))
+
+    def of(self, name: str) -> bool | None:
+        for each in (name, EVERY_PROJECT):
+            for side, names in self.sides.items():
+                if each in names:
+                    return side
+        return None
 
 
 @dataclass
@@ -92,9 +146,19 @@ class Wanted:
     lines: list[Line] = field(default_factory=list)
     constraints: list[Line] = field(default_factory=list)
     unchecked: list[Unchecked] = field(default_factory=list)
-    options: dict[str, list[str]] = field(default_factory=dict)  # pip's, by their names with underscores
     locks: list[Lock] = field(default_factory=list)
-    is_hashed: bool = False  # pip then wants a pin and a hash of every package
+    indexes: FileIndexes = field(default_factory=FileIndexes)
+    wheels: Choice = field(default_factory=Choice)
+    prereleases: Choice = field(default_factory=Choice)
+    switches: set[str] = field(default_factory=set)
+    has_hashes: bool = False
+
+    @property
+    def is_hashed(self) -> bool:
+        """Whether pip wants a hash of every package."""
+        return "--require-hashes" in self.switches or (
+            self.has_hashes and "--no-require-hashes" not in self.switches
+        )
 
     def for_platform(self, platform: Platform) -> "Wanted":
         """Without what its markers leave out."""
@@ -108,109 +172,208 @@ class Wanted:
             unchecked=[line for line in unchecked if line.condition.holds(platform)],
         )
 
-    def with_indexes(self, settings: Settings) -> Settings:
-        """An --index-url of this run beats the file's, so that a mirror can be named."""
-        own = only_flags(settings).index_url
-        return changed(
-            settings,
-            index_url=own or self.options.get("index_url", [settings.index_url])[-1],
-            extra_index_url=(*settings.extra_index_url, *self.options.get("extra_index_urls", ())),
-            find_links=(*settings.find_links, *self.options.get("find_links", ())),
-            no_index=settings.no_index or "no_index" in self.options,
-        )
+    def note_unfollowed(self, settings: Settings, sources: Sources) -> None:
+        """List as unchecked the flags and settings that the result does not reflect."""
+        if settings.extra_index_url and self.indexes.main:
+            reason = f"as in pip, the index of {self.indexes.main[0][1]} replaces it"
+            self.unchecked.append(Unchecked("--extra-index-url", reason))
+        for setting in unfollowed_uv_settings(sources):
+            self.unchecked.append(
+                Unchecked(setting, "it may change what uv installs, and this result is pip's")
+            )
 
 
 def read_wanted(files: Sequence[Path]) -> Wanted:
     wanted = Wanted()
+    reader = _Reader(wanted)
+    reader.read_pips_settings()
     for file in files:
         if file.suffix == ".toml":
             wanted.locks.append(_read_lock(file))
         else:
-            _Reader(wanted).read(file, is_constraint=False)
+            reader.read(file, is_constraint=False)
+    for position, line in enumerate(wanted.unchecked):
+        if line.lacks_hash and wanted.is_hashed:
+            reason = f"{line.reason}; in a file with hashes, pip refuses what has none"
+            wanted.unchecked[position] = line._replace(reason=reason, is_invalid=True)
     return wanted
 
 
 def wheel_line(place: str, url: str) -> Line:
     """Raises InvalidWheelFilename."""
-    address, _, fragment = url.partition("#")
+    address = url.partition("#")[0]
     filename = urllib.parse.unquote(urllib.parse.urlsplit(address).path.rpartition("/")[2])
+    if label := variant_label(filename):
+        raise InvalidWheelFilename(f"`{label}` makes it a wheel variant, which follows a draft standard")
     name, version, _, _ = parse_wheel_filename(filename)
-    pinned = Requirement(f"{name}=={version}")
-    sha256 = urllib.parse.parse_qs(fragment).get("sha256", [None])[0]
-    return Line(place, pinned, files=((filename, address, sha256),))
+    hashes = frozenset(f"{kind}:{digest.lower()}" for kind, digest in _HASH_IN_URL.findall(url)[:1])
+    return Line(
+        place, Requirement(f"{name}=={version}"), files=((filename, address, None),), url_hashes=hashes
+    )
+
+
+class _OptionParser(optparse.OptionParser):
+    """pip's options, read by the library that pip uses, so that they may be shortened in the same way."""
+
+    def __init__(self) -> None:
+        super().__init__(add_help_option=False)
+        self._given: list[tuple[str, str]] = []
+        for names in (*_SWITCHES, *_WITH_VALUE):
+            kind = "string" if names in _WITH_VALUE else None
+            self.add_option(*names.split(), action="callback", callback=self._take, type=kind)
+
+    def parse(self, text: str) -> tuple[list[tuple[str, str]], list[str]]:
+        """Return each option with its value, in order, and the words that belong to none. Raises ValueError."""
+        self._given = []
+        _, stray = self.parse_args(shlex.split(text))
+        return self._given, stray
+
+    def error(self, msg: str) -> NoReturn:
+        raise ValueError(msg)
+
+    def _take(self, option: optparse.Option, _name: str, value: str, _parser: object) -> None:
+        name = option.get_opt_string()
+        if name == "--hash" and not value.startswith(tuple(f"{kind}:" for kind in _HASHES)):
+            self.error(f"a hash must start with one of {', '.join(_HASHES)}, and a colon")
+        if name == "--config-settings" and "=" not in value:
+            self.error(f"{name} takes KEY=VALUE")
+        if name in _CHOICES and value.startswith("-"):
+            self.error(f"{name} takes names, :all: or :none:")
+        self._given.append((name, value))
 
 
 class _Reader:
     def __init__(self, wanted: Wanted) -> None:
         self._wanted = wanted
-        self._seen: set[tuple[str, bool]] = set()
+        self._parser = _OptionParser()
+        self._open: list[Path] = []  # the files that are being read, from the outermost
+        self._lines_read = 0
+
+    def read_pips_settings(self) -> None:
+        """Apply pip's variables and configuration, which it reads before any file."""
+        pip, setters = pip_options()
+        for name, value in pip.items():
+            if f"--{name}" in _CHOICES:
+                self._choose(f"--{name}", value)
+            elif f"--{name}" in _SWITCHES and value.lower() in YES:
+                self._switch(f"--{name}")
+            elif name in _NOT_FOLLOWED and value.lower() not in ("", "0", "false", "no", "off"):
+                self._skip(f"{name} in {setters[name]}", "it changes what pip installs, and is not followed")
+        for location in pip.get("constraint", "").split():
+            if urls.is_http(location):
+                self._skip(setters["constraint"], f"{location} is not on this disk: download it")
+            else:
+                self.read(urls.local_path(location) or Path(location), is_constraint=True)
 
     def read(self, file: Path, *, is_constraint: bool) -> None:
         import pip_requirements_parser as pip  # type: ignore[import-untyped]
 
-        if (key := (os.path.realpath(file), is_constraint)) in self._seen:
-            return
-        self._seen.add(key)
-        text = read_text_file(file, "the requirements file")
-        if text.count("\n") > MOST_LINES:
-            raise InputError(f"{file} has over {MOST_LINES:,} lines", fix="check that it is the right file")
-        parse = pip.get_line_parser()
+        text = read_text_file(file, "the constraints file" if is_constraint else "the requirements file")
+        self._lines_read += text.count("\n") + 1
+        if self._lines_read > MOST_LINES + 1:
+            raise InputError(
+                f"{file} has over {MOST_LINES:,} lines, with the files before it",
+                fix="check that it is the right file",
+            )
+        self._open.append(file)
         for numbered in pip.preprocess(text):
             if not isinstance(numbered, pip.CommentLine):
                 place = f"{file}:{numbered.line_number}"
                 line = re.sub(r"\$\{([A-Z0-9_]+)\}", lambda m: os.environ.get(m[1]) or m[0], numbered.line)
                 try:
-                    named, options, stray = parse(_FOR_BUILDS.sub("", line.replace("\t", " ")))
-                except (pip.OptionParsingError, ValueError) as error:
-                    self._invalid(place, line, str(error).rpartition("error: ")[2])
-                    continue
-                if stray:
-                    self._invalid(place, line, f"{stray[0]} follows its options")
-                elif named:
-                    self._requirement(place, named, options.hashes or (), is_constraint)
-                else:
-                    self._options(
-                        place, line, file, pip.handle_option_line(options) | {"e": options.editables}
-                    )
+                    self._read_line(place, *pip.break_args_options(line), is_constraint=is_constraint)
+                except ValueError as error:
+                    self._invalid(place, line, str(error))
+        self._open.pop()
+
+    def _read_line(self, place: str, named: str, rest: str, *, is_constraint: bool) -> None:
+        """Raises ValueError where pip refuses the line."""
+        options, stray = self._parser.parse(rest)
+        if stray:
+            self._skip(place, f"pip ignores `{' '.join(stray)}`, which follows an option")
+        # These count on any line. The others count only on a line that has no requirement.
+        for name, value in options:
+            if name in _CHOICES:
+                self._choose(name, value)
+        first = dict(reversed(options))
+        if named:
+            hashes = frozenset(value.lower() for name, value in options if name == "--hash")
+            self._requirement(_line(place, named), hashes, is_constraint=is_constraint)
+        elif location := first.get("--editable"):
+            if is_constraint:
+                raise ValueError("a constraint cannot be an editable")
+            self._wanted.unchecked.append(
+                Unchecked(place, f"{location} is an editable", _egg_name(location), lacks_hash=True)
+            )
+        elif "--requirement" in first:
+            self._include(place, first["--requirement"], is_constraint=False)
+        elif "--constraint" in first:
+            self._include(place, first["--constraint"], is_constraint=True)
+        else:
+            self._options(place, options)
+
+    def _skip(self, place: str, reason: str) -> None:
+        self._wanted.unchecked.append(Unchecked(place, reason))
 
     def _invalid(self, place: str, line: str, why: str) -> None:
         strange = next((f"; it has the character {c!a}" for c in line if not c.isascii()), "")
-        reason = f"pip refuses `{line[:100]}`: {why.strip().splitlines()[0]}{strange}"
+        reason = f"pip refuses `{urls.redacted(line)[:100]}`: {why.strip().splitlines()[0]}{strange}"
         self._wanted.unchecked.append(Unchecked(place, reason, is_invalid=True))
 
-    def _options(self, place: str, line: str, file: Path, options: Mapping[str, Any]) -> None:
-        wanted = self._wanted
-        for location in options["e"]:
-            wanted.unchecked.append(Unchecked(place, f"{location} is an editable", _egg_name(location)))
-        for kind in ("requirements", "constraints"):
-            for location in options.get(kind, ()):
-                if "://" in location:
-                    wanted.unchecked.append(Unchecked(place, f"{location} is not on this disk: download it"))
-                elif not (file.parent / location).exists():
-                    self._invalid(place, line, f"there is no {file.parent / location}")
-                else:
-                    self.read(file.parent / location, is_constraint=kind == "constraints")
-        if line.startswith(_NOT_FOLLOWED):
-            wanted.unchecked.append(Unchecked(place, f"`{line}` is not followed"))
-        for name in ("index_url", "extra_index_urls", "find_links", "no_index", "trusted_hosts", "pre"):
-            for value in filter(None, each if isinstance(each := options.get(name), list) else [each]):
-                is_near = name == "find_links" and "://" not in value and (file.parent / value).exists()
-                wanted.options.setdefault(name, []).append(str(file.parent / value if is_near else value))
-        wanted.is_hashed |= "require_hashes" in options
-
-    def _requirement(self, place: str, text: str, hashes: Sequence[str], is_constraint: bool) -> None:
-        try:
-            line = _line(place, text)
-        except ValueError as error:
-            self._invalid(place, text, str(error))
+    def _include(self, place: str, location: str, *, is_constraint: bool) -> None:
+        if "://" in location and not urls.local_path(location):
+            self._skip(place, f"{location} is not on this disk: download it")
             return
+        file = urls.local_path(location) or Path(os.path.normpath(self._open[-1].parent / location))
+        if not file.exists():
+            raise ValueError(f"there is no {file}")
+        if any(map(file.samefile, self._open)):
+            raise ValueError(f"{file} includes itself")
+        self.read(file, is_constraint=is_constraint)
+
+    def _choose(self, name: str, value: str) -> None:
+        choice = self._wanted.wheels if name.endswith("-binary") else self._wanted.prereleases
+        choice.add(value, side=name in ("--only-binary", "--all-releases"))
+
+    def _switch(self, name: str) -> None:
+        wanted = self._wanted
+        wanted.switches.add(name)
+        if name == "--no-index":
+            wanted.indexes.no_index = True
+        elif name == "--pre":
+            wanted.prereleases.sides[True].add(EVERY_PROJECT)
+
+    def _options(self, place: str, options: list[tuple[str, str]]) -> None:
+        indexes, given = self._wanted.indexes, dict(options)
+        if main := given.get("--index-url"):
+            indexes.main, indexes.extra = [(main, place)], []
+        if links := dict(reversed(options)).get("--find-links"):
+            near = self._open[-1].parent / links
+            indexes.find_links.append((str(near) if "://" not in links and near.exists() else links, place))
+        for name, value in options:
+            if name == "--extra-index-url":
+                indexes.extra.append((value, place))
+            elif name == "--trusted-host":
+                indexes.trusted_hosts.append(value)
+            elif name in _SWITCHES:
+                self._switch(name)
+        opposites = {"--require-hashes", "--no-require-hashes"}
+        if opposites <= self._wanted.switches and opposites & given.keys():
+            raise ValueError("--require-hashes and --no-require-hashes exclude each other")
+
+    def _requirement(self, line: Line | Unchecked, hashes: frozenset[str], *, is_constraint: bool) -> None:
+        wanted = self._wanted
+        wanted.has_hashes |= bool(hashes)
         if isinstance(line, Unchecked):
             # A constraint installs nothing, so it does not stand for its package.
-            self._wanted.unchecked.append(line._replace(name=None) if is_constraint else line)
+            name = None if is_constraint else line.name
+            wanted.unchecked.append(
+                line._replace(name=name, lacks_hash=line.lacks_hash and not (hashes or is_constraint))
+            )
+        elif is_constraint and line.requirement.extras:
+            raise ValueError("a constraint cannot have extras")
         else:
-            line = line._replace(hashes=frozenset(map(str.lower, hashes)))
-            (self._wanted.constraints if is_constraint else self._wanted.lines).append(line)
-            self._wanted.is_hashed |= bool(hashes)
+            (wanted.constraints if is_constraint else wanted.lines).append(line._replace(hashes=hashes))
 
 
 def _line(place: str, text: str) -> Line | Unchecked:
@@ -235,7 +398,9 @@ def _line(place: str, text: str) -> Line | Unchecked:
         line.requirement.extras = requirement.extras
         return line._replace(condition=condition)
     reason = f"{location if is_nameless else url_named} is source, which pip would build"
-    return Unchecked(place, reason, name or _egg_name(url_named), condition)
+    return Unchecked(
+        place, reason, name or _egg_name(url_named), condition, lacks_hash=not _HASH_IN_URL.search(url_named)
+    )
 
 
 def _egg_name(location: str) -> str | None:
@@ -251,7 +416,7 @@ def _read_lock(file: Path) -> Lock:
         raise _unreadable_lock(file, error) from None
 
 
-def _unreadable_lock(file: Path, error: Exception) -> InputError:
+def _unreadable_lock(file: Path, error: Exception | str) -> InputError:
     return InputError(
         f"{file} is no pylock.toml that can be read: {error}",
         fix="make one with uv export --format pylock.toml, or pip lock",
@@ -274,4 +439,5 @@ def _rows(lock: Path, package: Any) -> Iterator[Row]:
         url = (lock.parent / each.path).absolute().as_uri() if each.path else each.url
         last = urllib.parse.unquote(urllib.parse.urlsplit(url).path.rpartition("/")[2])
         if each is not package.archive or last.endswith(".whl"):
-            yield (getattr(each, "name", None) or last, url, each.hashes.get("sha256"), each.size)
+            name, python = getattr(each, "name", None) or last, str(package.requires_python or "")
+            yield (name, url, each.hashes.get("sha256"), each.size, python or None)

@@ -56,9 +56,8 @@ def _of_files(beside: Sequence[str | Path], settings: Settings) -> Report:
     targets = list(
         product(named_arches(settings) or [host_arch()], settings.python or [PythonVersion.running()])
     )
-    with open_session(
-        wanted.with_indexes(settings), trusted=wanted.options.get("trusted_hosts", ())
-    ) as session:
+    with open_session(settings, file_indexes=wanted.indexes) as session:
+        wanted.note_unfollowed(settings, session.index.sources)
         for arch, python in targets:
             platform = Platform(arch, python)
             own = session.for_target({"arch": arch, "python": str(python)})

@@ -112,6 +112,27 @@ def test_a_private_name_never_reaches_the_public_index(
         assert index.files("public-only")
 
 
+@pytest.mark.parametrize(
+    ("settings", "goes_on"),
+    [
+        (in_project(PRIVATE), False),
+        (in_project(PRIVATE + "ignore-error-codes = [403]"), True),
+        (in_project(PRIVATE) | {"UV_INDEX_STRATEGY": "unsafe-best-match"}, True),
+    ],
+)
+def test_a_403_ends_the_search_where_it_ends_uvs(configure, other_server, settings, goes_on):
+    other_server.absent_status = 403
+    del other_server.files["demo-1-py3-none-any.whl"]
+    configure(settings)
+    if goes_on:
+        assert newest() == uv_chooses()
+        return
+    with pytest.raises(AssertionError, match="403"):
+        uv_chooses()
+    with pytest.raises(NetworkError, match=r"uv stops searching.*ignore-error-codes"):
+        newest()
+
+
 def test_pips_index_comes_before_uvs(configure, server, other_server):
     configure({"UV_INDEX": "{private}"})
     assert newest(index_url=server.url) == ["9", "9"]

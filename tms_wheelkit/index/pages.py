@@ -62,8 +62,10 @@ class Pages:
             # Not even its name may reach a later index, where a stranger could publish under it.
             if (page := self._from_index(index, name)) is None or page:
                 return [*links, page]
-        # Local indexes first: of two copies of a file, theirs is the cheaper to read.
-        rest = sorted(sources.indexes, key=lambda url: not url.startswith("file:"))
+        rest = list(sources.indexes)
+        if not sources.rules:
+            # Local indexes first: of two copies of a file, theirs is the cheaper to read.
+            rest.sort(key=lambda url: not url.startswith("file:"))
         return [*links, *(self._from_index(index, name) for index in rest)]
 
     def are_cached(self, name: NormalizedName) -> bool:
@@ -113,7 +115,8 @@ class Pages:
     def _entry(self, source: str, name: NormalizedName | None) -> Entry:
         """Return where a page is kept. Each login and token has its own, as an index may show each another."""
         code = ("index/pages.py", "index/model.py")
-        return Entry(self._folder, code, source.rstrip("/"), self._logins.get(source), name)
+        key = (source.rstrip("/"), self._logins.get(source), name, self._sources.absent_codes.get(source))
+        return Entry(self._folder, code, *key)
 
     def _remote(self, source: str, name: NormalizedName | None) -> Any:
         """An index's Releases for a name, or with no name the rows of a find-links page."""
@@ -146,7 +149,7 @@ class Pages:
         if kept and reply.status == 304:
             entry.renew()
             return kept["files"]
-        if not reply.ok and not (name and self._means_absent(reply, base)):
+        if not reply.ok and not (name and self._means_absent(reply, source, base)):
             raise reply.refusal()
         linked = parse_page(reply.body, reply.url, reply.headers.get("Content-Type", "")) if reply.ok else []
 
@@ -167,7 +170,16 @@ class Pages:
         )
         return storable if safe == linked else files(self._without_credentials(linked))
 
-    def _means_absent(self, reply: net.Reply, index: str) -> bool:
+    def _means_absent(self, reply: net.Reply, source: str, index: str) -> bool:
+        codes = self._sources.absent_codes.get(source)
+        if codes is not None and reply.status in codes:
+            return True
+        if codes is not None and reply.status == 403:
+            raise NetworkError(
+                f"{reply.refusal().message}, and uv stops searching there",
+                fix=f"{reply.refusal().fix}; if the index says that of each project that it lacks, "
+                "give it `ignore-error-codes = [403]` in uv's settings",
+            )
         if reply.status != 403:
             return reply.status in (404, 410)
         # An index on an object store says 403 for a project that it lacks, but shows its root.

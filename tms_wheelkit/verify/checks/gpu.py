@@ -1,7 +1,7 @@
 """Whether the device code runs on the GPUs that matter."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tms_wheelkit.analysis.cuda_use import (
     device_libraries,
@@ -16,8 +16,8 @@ from tms_wheelkit.analysis.target import host_elves
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda.coverage import newest_isa, toolkit_of_isa
 from tms_wheelkit.cuda.gpus import current_number, describe, known_gpus
-from tms_wheelkit.report.causes import LacksGpuCode
 from tms_wheelkit.loader.known_symbols import LIBCUDA
+from tms_wheelkit.report.causes import LacksGpuCode
 from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.words import counted, some
 from tms_wheelkit.verify.findings import BUILD_WITH_CUDA, Outcome, error, finding, warning
@@ -26,7 +26,8 @@ from tms_wheelkit.wheel.names import TESTS_AND_DOCS
 from tms_wheelkit.wheel.read import search_member
 
 _MOST_LOOSE_FILES = 10
-_MODULE_STARTS = (re.compile(rb"\x7fELF\x02\x01\x01[3A]"), re.compile(rb"\.target sm_\d\d"))  # a cubin, PTX
+_CUBIN_START = re.compile(rb"\x7fELF\x02\x01\x01[3A]")
+_PTX_START = re.compile(rb"\.target sm_\d\d")
 
 
 def gpu_grid(inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis | None) -> dict[str, str]:
@@ -100,20 +101,25 @@ def unsupported(wheel: WheelAnalysis) -> Iterator[Finding]:
 
 def _may_have_more_code(wheel: WheelAnalysis) -> bool:
     """Tell whether the wheel has device code that could not be read, or can compile some when it runs."""
+    return _has_compiler(wheel) or bool(_unread_files(wheel))
+
+
+def _has_compiler(wheel: WheelAnalysis) -> bool:
     names = (name for elf in wheel.own.values() for name in (*elf.needed, *elf.dlopen_names))
-    has_compiler = any(name.startswith("libnvrtc") for name in names) or any(newest_compilers(wheel))
-    return has_compiler or bool(_unread_files(wheel))
+    return any(name.startswith("libnvrtc") for name in names) or any(newest_compilers(wheel))
 
 
-def _unread_files(wheel: WheelAnalysis) -> list[str]:
+def _unread_files(
+    wheel: WheelAnalysis, starts: Sequence[re.Pattern[bytes]] = (_CUBIN_START, _PTX_START)
+) -> list[str]:
     """Return the files with device code of a form that is not read, such as a bare cubin in a library."""
     members = (m for m in wheel.inventory.members if not m.fatbins and not TESTS_AND_DOCS.search(m.name))
-    return [m.name for m in members if is_device_code_file(m) or _embeds_a_module(wheel.inventory, m)]
+    return [m.name for m in members if is_device_code_file(m) or _embeds_a_module(wheel.inventory, m, starts)]
 
 
-def _embeds_a_module(inventory: Inventory, member: Member) -> bool:
+def _embeds_a_module(inventory: Inventory, member: Member, starts: Sequence[re.Pattern[bytes]]) -> bool:
     uses_driver = member.elf and LIBCUDA in (*member.elf.needed, *member.elf.dlopen_names)
-    return bool(uses_driver and any(search_member(inventory, member.name, each) for each in _MODULE_STARTS))
+    return bool(uses_driver and any(search_member(inventory, member.name, each) for each in starts))
 
 
 def loose_code_in_doubt(wheel: WheelAnalysis) -> Iterator[Finding]:
@@ -131,15 +137,18 @@ def loose_code_in_doubt(wheel: WheelAnalysis) -> Iterator[Finding]:
             yield warning("gpu-unsupported", None, message, subject=f"sm_{sm}", fix=fix)
 
 
-def unread_device_code(wheel: WheelAnalysis) -> Iterator[Finding]:
+def unread_device_code(wheel: WheelAnalysis) -> Iterator[Outcome]:
     """Name the files of device code that could not be read, where they are all that could run."""
     if not wheel.options.gpu or wheel.options.gpu_is_default or device_libraries(wheel.inventory):
         return
     if unread := _unread_files(wheel):
         message = f"the device code in {some(unread, 2)} is of a form that cannot be checked for a GPU"
-        yield error(
-            "gpu-unsupported", None, message, fix="try it on that GPU, and then pass --ignore gpu-unsupported"
-        )
+        # PTX in a library is most often what its own code generator starts from.
+        if _has_compiler(wheel) or not _unread_files(wheel, [_CUBIN_START]):
+            yield Skipped(check="gpu-unsupported", reason=message)
+        else:
+            fix = "try it on that GPU, and then pass --ignore gpu-unsupported"
+            yield error("gpu-unsupported", None, message, fix=fix)
 
 
 def cuda_too_old(wheel: WheelAnalysis) -> Iterator[Finding]:

@@ -279,7 +279,7 @@ class _Reader:
         for numbered in pip.preprocess(text):
             if not isinstance(numbered, pip.CommentLine):
                 place = f"{file}:{numbered.line_number}"
-                line = re.sub(r"\$\{([A-Z0-9_]+)\}", lambda m: os.environ.get(m[1]) or m[0], numbered.line)
+                line = urls.with_variables(numbered.line)
                 try:
                     self._read_line(place, *pip.break_args_options(line), is_constraint=is_constraint)
                 except ValueError as error:
@@ -316,8 +316,9 @@ class _Reader:
         self._wanted.unchecked.append(Unchecked(place, reason))
 
     def _invalid(self, place: str, line: str, why: str) -> None:
+        line = urls.redacted(line)
         strange = next((f"; it has the character {c!a}" for c in line if not c.isascii()), "")
-        reason = f"pip refuses `{urls.redacted(line)[:100]}`: {why.strip().splitlines()[0]}{strange}"
+        reason = f"pip refuses `{line[:100]}`: {why.strip().splitlines()[0]}{strange}"
         self._wanted.unchecked.append(Unchecked(place, reason, is_invalid=True))
 
     def _include(self, place: str, location: str, *, is_constraint: bool) -> None:

@@ -35,6 +35,7 @@ _UV_INDEX_KEYS = ("default-index", "index", "index-url", "extra-index-url", "fin
 _UV_UNDERSTOOD = re.compile(
     r"""
     (default-)?index | (extra-)?index-url | find-links | no-index | index-strategy | index-.*-(username|password)
+    | pip | version | github-token | unmanaged-install | no-modify-path
     | config-file | no-config | (no-)?sources | required-version | offline | (native|system)-(tls|certs)
     | (allow-)?insecure-host | keyring-provider | (https?|no)-proxy | (http|request|lock)-.*(timeout|retries)
     | (no-)?cache(-.*)? | concurrent-.* | link-mode | compile-bytecode(-timeout)? | no-(progress|wrap) | color
@@ -412,7 +413,8 @@ class _UvSettings:
 
 
 def _is_understood(key: str, value: object) -> bool:
-    return bool(not value or value in ("0", "false") or key == "pip" or _UV_UNDERSTOOD.fullmatch(key))
+    is_off = value in ("", [], {}) or (key.startswith("no-") and value in (False, "0", "false"))
+    return is_off or bool(_UV_UNDERSTOOD.fullmatch(key))
 
 
 def _unfollowed_keys(table: Mapping[str, Any]) -> Iterator[str]:

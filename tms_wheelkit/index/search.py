@@ -183,12 +183,9 @@ def _without_backtracking(provider: "_Provider", roots: Sequence[Edge]) -> Solut
     """
     causes: defaultdict[Key, list[Cause]] = defaultdict(list)
     picks: dict[Key, Pick] = {}
+    best_two: dict[Key, list[Pick]] = {}
     queue: list[tuple[Preference, Key]] = []
     seen: set[tuple[Key, SpecifierSet]] = set()
-
-    def best_two(key: Key) -> list[Pick]:
-        wants = {each: (cause.requirement for cause in causes[each]) for each in (key, (key[0], ""))}
-        return list(islice(provider.find_matches(key, wants, {key: iter(())})(), 2))
 
     had_choice = False
     new: list[Cause] = [RequirementInformation(want, None) for want in provider.wants(roots)]
@@ -199,7 +196,9 @@ def _without_backtracking(provider: "_Provider", roots: Sequence[Edge]) -> Solut
             if (key, specifier) in seen:
                 continue
             seen.add((key, specifier))
-            if not best_two(key):
+            wants = {each: (one.requirement for one in causes[each]) for each in (key, (key[0], ""))}
+            best_two[key] = list(islice(provider.find_matches(key, wants, {key: iter(())})(), 2))
+            if not best_two[key]:
                 return None if had_choice else Clash(_edges_of(causes[key]), gave_up=False)
             if key in picks and not provider.is_satisfied_by(cause.requirement, picks[key]):
                 return None
@@ -208,12 +207,10 @@ def _without_backtracking(provider: "_Provider", roots: Sequence[Edge]) -> Solut
             heapq.heappop(queue)
         if not queue:
             return _reachable(provider, roots, picks)
-        key = queue[0][1]
-        if not (best := best_two(key)):
-            return None
-        had_choice |= len(best) > 1
-        picks[key] = best[0]
-        new = [RequirementInformation(want, best[0]) for want in provider.get_dependencies(best[0])]
+        pick, *others = best_two[queue[0][1]]
+        had_choice |= bool(others)
+        picks[pick.key] = pick
+        new = [RequirementInformation(want, pick) for want in provider.get_dependencies(pick)]
 
 
 def _reachable(provider: "_Provider", roots: Sequence[Edge], picks: Mapping[Key, Pick]) -> Solution:

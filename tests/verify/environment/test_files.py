@@ -157,6 +157,12 @@ def test_a_refusal_names_its_cause(index, text, cause):
     assert found["severity"] == "error" and cause in found["message"]
 
 
+@pytest.mark.parametrize("trusted", ["", "--trusted-host mirror.invalid"])
+def test_a_plain_http_index_that_pip_would_not_trust_is_named(index, trusted):
+    report = judge(index, f"--extra-index-url http://mirror.invalid/simple\n{trusted}\none", "--offline")
+    assert any("--trusted-host" in each["reason"] for each in report["skipped"]) == (not trusted)
+
+
 def test_a_conflict_names_its_own_lines_and_no_others(index, tmp_path):
     index.wheel("new", tag=PURE, requires=["one>=2"])
     index.wheel("easy", tag=PURE, requires=["one>=1"])

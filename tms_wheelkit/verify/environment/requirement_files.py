@@ -177,10 +177,21 @@ class Wanted:
         if settings.extra_index_url and self.indexes.main:
             reason = f"as in pip, the index of {self.indexes.main[0][1]} replaces it"
             self.unchecked.append(Unchecked("--extra-index-url", reason))
+        for url in (*sources.indexes, *sources.find_links):
+            if not sources.by_uv and _is_insecure(url, sources):
+                reason = "pip passes over a plain HTTP source, unless --trusted-host names its host"
+                self.unchecked.append(Unchecked(f"whether pip would use {urls.shown(url)}", reason))
         for setting in unfollowed_uv_settings(sources):
             self.unchecked.append(
                 Unchecked(setting, "it may change what uv installs, and this result is pip's")
             )
+
+
+def _is_insecure(url: str, sources: Sources) -> bool:
+    parts = urllib.parse.urlsplit(url)
+    if parts.scheme != "http" or re.fullmatch(r"localhost|::1|127\.[\d.]+", parts.hostname or ""):
+        return False
+    return not {parts.hostname, f"{parts.hostname}:{parts.port}"} & set(sources.trusted_hosts)
 
 
 def read_wanted(files: Sequence[Path]) -> Wanted:

@@ -160,7 +160,9 @@ def _hash_faults(
     line = (direct or ordered or limits)[0]
     hashes = line.hashes or (frozenset() if direct else _common_hashes(limits))
     if is_hashed or not hashes:
-        hashes |= line.url_hashes | {f"sha256:{row[2]}" for row in line.files if row[2]}
+        hashes |= line.url_hashes | {
+            f"sha256:{row[2]}" for row in line.files if row[0] == file.filename and row[2]
+        }
     severity: Severity = "error"
     try:
         if not hashes and is_hashed:

@@ -25,15 +25,20 @@ def _table() -> dict[str, dict[str, str]]:
 
 
 def system_package(soname: str) -> str | None:
-    """Return the Debian and Ubuntu package of a library. CUDA, torch and Python must not come from there."""
-    if catalogue.is_nvidia(soname) or is_torch_library(soname) or soname.startswith("libpython"):
-        return None
-    return _table()["libraries"].get(soname)
+    """Return the Debian and Ubuntu package of a library."""
+    return None if _belongs_to_pip(soname) else _table()["libraries"].get(soname)
 
 
 def package_of_any_version(soname: str) -> str | None:
     """Return a package that brings whichever version of the library the distribution has."""
+    if _belongs_to_pip(soname):
+        return None
     return _table()["any_version"].get(soname.partition(".so")[0] + ".so") or system_package(soname)
+
+
+def _belongs_to_pip(soname: str) -> bool:
+    """Debian has some of these too, but not the builds that a wheel needs."""
+    return catalogue.is_nvidia(soname) or is_torch_library(soname) or soname.startswith("libpython")
 
 
 def libraries_on_this_machine() -> frozenset[str] | None:

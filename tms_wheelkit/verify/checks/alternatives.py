@@ -8,7 +8,7 @@ from packaging.version import Version
 from tms_wheelkit.analysis.alternatives import Alternatives, groups_by_torch
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library
-from tms_wheelkit.loader.distributions import system_package
+from tms_wheelkit.loader.distributions import package_of_any_version
 from tms_wheelkit.report.causes import Cause, LacksLibrary, LacksSymbols, LoadFault
 from tms_wheelkit.report.model import Finding, Severity
 from tms_wheelkit.report.words import some
@@ -22,18 +22,19 @@ def installed_torch(wheel: WheelAnalysis) -> Version | None:
 def none_for_this_torch(wheel: WheelAnalysis) -> Iterator[Finding]:
     if not (torch := installed_torch(wheel)):
         return
-    for group in groups_by_torch(wheel):
-        if not group.for_torch(torch):
-            versions = (".".join(map(str, each)) for each in sorted(set(group.torch_versions.values())))
-            yield finding(
-                "error" if group.is_needed else "warning",
-                "torch-abi",
-                None,
-                f"the package has files such as {group.files[-1].name} for torch {some(versions, 5)}, "
-                f"and none for torch {torch}",
-                subject=TORCH,
-                fix=f"build one for torch {torch.major}.{torch.minor}, or require a torch that has one",
-            )
+    lacking = [group for group in groups_by_torch(wheel) if not group.for_torch(torch)]
+    if lacking:
+        group = max(lacking, key=lambda each: each.is_needed)
+        versions = (".".join(map(str, each)) for each in sorted(set(group.torch_versions.values())))
+        yield finding(
+            "error" if group.is_needed else "warning",
+            "torch-abi",
+            None,
+            f"the package has files such as {group.files[-1].name} for torch {some(versions, 5)}, "
+            f"and none for torch {torch}",
+            subject=TORCH,
+            fix=f"build one for torch {torch.major}.{torch.minor}, or require a torch that has one",
+        )
 
 
 def weighed_as_groups(wheel: WheelAnalysis, outcomes: Sequence[Outcome]) -> list[Outcome]:
@@ -60,7 +61,7 @@ def _severity(
         if fault.file not in [file.label for file in group.for_torch(torch)]:
             return "note"
         return "error" if group.is_needed or _is_for_another_torch(fault.cause) else fault.severity
-    is_for_another_system = isinstance(fault.cause, LacksLibrary) and system_package(fault.cause.name)
+    is_for_another_system = isinstance(fault.cause, LacksLibrary) and package_of_any_version(fault.cause.name)
     if any(file.label not in failing for file in group.files):
         return "note" if is_for_another_system or _is_for_another_torch(fault.cause) else "warning"
     return "error" if group.is_needed or _is_for_another_torch(fault.cause) else "warning"

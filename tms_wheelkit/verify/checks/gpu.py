@@ -105,6 +105,10 @@ def _may_have_more_code(wheel: WheelAnalysis) -> bool:
 
 
 def _has_compiler(wheel: WheelAnalysis) -> bool:
+    """Tell whether it can compile kernels when it runs: with a compiler of its own, or from sources with nvcc."""
+    sources = (member.name for member in wheel.inventory.members if member.name.endswith(".cu"))
+    if any(not TESTS_AND_DOCS.search(name) for name in sources):
+        return True
     names = (name for elf in wheel.own.values() for name in (*elf.needed, *elf.dlopen_names))
     return any(name.startswith("libnvrtc") for name in names) or any(newest_compilers(wheel))
 

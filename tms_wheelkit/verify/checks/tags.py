@@ -20,6 +20,7 @@ from tms_wheelkit.index.selection import admits_python, python_tags
 from tms_wheelkit.loader import manylinux
 from tms_wheelkit.loader.manylinux import newest_system_need
 from tms_wheelkit.platforms import ARCHES, promised_glibc, split_tag
+from tms_wheelkit.report.causes import NewerSystem
 from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.words import some
 from tms_wheelkit.settings.values import special_cpu
@@ -141,6 +142,7 @@ def symbol_versions(wheel: WheelAnalysis) -> Iterator[Finding]:
                 subject=version,
                 fix=f"build on an older system, or {RUN_REPAIR} {'without --plat ' if plat else ''}"
                 f"to tag it {true_tag}",
+                cause=NewerSystem(glibc),
             )
 
 

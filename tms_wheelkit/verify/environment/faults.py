@@ -10,8 +10,8 @@ from tms_wheelkit.analysis.wheel import cuda_majors
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library, minor_in_label
 from tms_wheelkit.loader.distributions import package_of_any_version, system_package
-from tms_wheelkit.loader.manylinux import system_libraries
-from tms_wheelkit.report.causes import LacksLibrary, LacksSymbols, OpensOtherCuda, OtherCuda
+from tms_wheelkit.loader.manylinux import DEFAULT_GLIBC, system_libraries
+from tms_wheelkit.report.causes import LacksLibrary, LacksSymbols, NewerSystem, OpensOtherCuda, OtherCuda
 from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.remedies import InstallSystemPackages
 from tms_wheelkit.report.words import some
@@ -47,11 +47,7 @@ def with_system_libraries_joined(package: PackageAnalysis, outcomes: Sequence[Ou
     lacking = [each for each in outcomes if isinstance(each, Finding) and each.check == "system-library"]
     if not lacking:
         return list(outcomes)
-    files = {file.label: file for file in package.own}
-    packages = set()
-    for each in lacking:
-        is_any_version = package.alternatives(files[each.file or ""])
-        packages.add((package_of_any_version if is_any_version else system_package)(each.subject or ""))
+    packages = {_system_package_for(package, each.file, each.subject or "") for each in lacking}
     is_here = package.environment.machine_libraries is not None
     if not is_here:
         # manylinux counts on these, but a machine that lacks the others often lacks them too.
@@ -72,6 +68,14 @@ def with_system_libraries_joined(package: PackageAnalysis, outcomes: Sequence[Ou
     return [joined, *(each for each in outcomes if each not in lacking)]
 
 
+def _system_package_for(package: PackageAnalysis, label: str | None, library: str) -> str | None:
+    """Where the package has a file for each version of a library, any version will do."""
+    if package.own_by_name.get(library) or package.is_brought_by_requirement(library):
+        return None
+    file = next((file for file in package.own if file.label == label), None)
+    return package_of_any_version(library) if file and package.alternatives(file) else system_package(library)
+
+
 def _damaged_files(package: PackageAnalysis) -> Iterator[Finding]:
     unpacked = {member.name for member in package.inventory.members if member.sha256}
     for defect in package.inventory.defects:
@@ -80,6 +84,8 @@ def _damaged_files(package: PackageAnalysis) -> Iterator[Finding]:
 
 
 def _is_needless(package: PackageAnalysis, found: Finding, others: Sequence[Finding]) -> bool:
+    if isinstance(found.cause, NewerSystem):
+        return found.cause.glibc <= DEFAULT_GLIBC  # every system that CUDA supports has that
     if not isinstance(found.cause, LacksLibrary):
         return False
     library, preloader = found.cause.name, found.cause.preloader
@@ -109,12 +115,13 @@ def _for_users(package: PackageAnalysis, found: Finding) -> Finding:
         case LacksSymbols(supplier) if torch and supplier == TORCH:
             message = f"was built for another torch than {torch.distribution.version}: it {found.message}"
             return replace(found, check="torch-abi", message=message)
-        case OtherCuda(library) if _is_all_for_another_cuda(package):
+        case OtherCuda() if _is_all_for_another_cuda(package):
             supplied = supplied_majors(package.resolved.distributions)
             needed, there = (some(map(str, sorted(majors))) for majors in (package.majors, supplied))
-            message = f"needs {library} of CUDA {needed}, but the environment has CUDA {there}"
+            names = {each.step.name for each in package.missing_libraries if cuda_majors([each.step.name])}
+            message = f"is built for CUDA {needed}, and the environment has CUDA {there}: it lacks {some(sorted(names))}"
             return replace(found, severity="error", message=message)
-        case LacksLibrary(name) if package.is_from_a_distribution(name):
+        case LacksLibrary(name) if _system_package_for(package, found.file, name):
             is_known = package.environment.machine_libraries is not None
             return replace(found, check="system-library", severity=found.severity if is_known else "warning")
         case LacksLibrary(name) if torch and is_torch_library(name) and not package.tree.named(name):

@@ -16,7 +16,7 @@ from tms_wheelkit.analysis.missing_libraries import MissingLibrary, find_missing
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.python_hints import PythonHints
 from tms_wheelkit.analysis.requirements import ResolvedRequirements, name_of, resolve_requirements
-from tms_wheelkit.analysis.target import host_elves, platform_of
+from tms_wheelkit.analysis.target import admitted_pythons, host_elves, platform_of
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, TorchAbi, is_torch_library, torch_abi
 from tms_wheelkit.elf.facts import Elf
@@ -29,6 +29,7 @@ from tms_wheelkit.loader.manylinux import system_libraries
 from tms_wheelkit.loader.model import Load, load
 from tms_wheelkit.loader.plain import PlainFiles
 from tms_wheelkit.loader.tree import File, Tree
+from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.session import Session
 from tms_wheelkit.wheel.inventory import Inventory, Member
 from tms_wheelkit.wheel.read import read_wheel
@@ -68,6 +69,11 @@ class WheelAnalysis:
     @property
     def index(self) -> Index:
         return self.session.index
+
+    @cached_property
+    def pythons(self) -> list[PythonVersion]:
+        """Those that it has to work on."""
+        return admitted_pythons(self.inventory)
 
     @cached_property
     def own(self) -> dict[File, Elf]:

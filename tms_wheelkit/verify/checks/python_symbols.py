@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from packaging.utils import canonicalize_name
 
-from tms_wheelkit.analysis.target import admitted_pythons
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.elf.facts import is_module
 from tms_wheelkit.index.selection import admits_python
@@ -30,7 +29,7 @@ def pythons_of(wheel: WheelAnalysis, root: File) -> list[PythonVersion]:
         return [PythonVersion(int(name[2]), bool(name[3]))]
     if ".abi3" not in root.name and all(tag.abi == "none" for tag in wheel.inventory.tags):
         return []
-    pythons = admitted_pythons(wheel.inventory)
+    pythons = wheel.pythons
     return [python for python in pythons if not python.free_threaded] or pythons
 
 

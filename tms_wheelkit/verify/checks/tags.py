@@ -192,7 +192,7 @@ def python_abi(wheel: WheelAnalysis) -> Iterator[Finding]:
             stem, _, suffix = file.name.partition(".")
             if suffix.startswith(("cpython-", "abi3")) or suffix == "so":
                 variants.setdefault(f"{file.folder}/{stem}", {})[suffix] = file.label
-    pythons = admitted_pythons(wheel.inventory)
+    pythons = wheel.pythons
     # Without an ABI tag a wheel cannot say that it leaves out free-threaded builds, so that is not held against it.
     if all(tag.abi != "abi3t" for tag in wheel.inventory.tags):
         pythons = [python for python in pythons if not python.free_threaded] or pythons

@@ -84,6 +84,8 @@ def _damaged_files(package: PackageAnalysis) -> Iterator[Finding]:
 
 
 def _is_needless(package: PackageAnalysis, found: Finding, others: Sequence[Finding]) -> bool:
+    if found.check == "bundled-driver":
+        return not _is_loaded(package, found.file)
     if isinstance(found.cause, NewerSystem):
         return found.cause.glibc <= DEFAULT_GLIBC  # every system that CUDA supports has that
     if not isinstance(found.cause, LacksLibrary):
@@ -101,6 +103,14 @@ def _is_needless(package: PackageAnalysis, found: Finding, others: Sequence[Find
         for each in others
     )
     return is_explained and catalogue.is_nvidia(library)
+
+
+def _is_loaded(package: PackageAnalysis, label: str | None) -> bool:
+    """Whether another of the package's files links this one, or its Python opens it."""
+    file = next(file for file in package.own if file.label == label)
+    return any(load.loaded_by.get(file) for load in package.loads) or bool(
+        package.hints.file_naming(file.name)
+    )
 
 
 def _is_all_for_another_cuda(package: PackageAnalysis) -> bool:

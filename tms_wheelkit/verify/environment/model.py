@@ -20,6 +20,7 @@ from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import Distribution, IndexFile, Platform, Problem, Resolution
 from tms_wheelkit.loader.distributions import system_package
 from tms_wheelkit.loader.manylinux import system_libraries
+from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.report.model import Finding
 from tms_wheelkit.session import Session
 from tms_wheelkit.verify.published import has_platform_tag, read_published
@@ -151,6 +152,10 @@ class PackageAnalysis(WheelAnalysis):
             problems.append(Problem("source-only", canonicalize_name(each), each, None, "it was not read"))
         resolution = Resolution(tuple(self.environment.around(name)), tuple(problems))
         return ResolvedRequirements(self.platform, self.inventory.metadata.requires, {NO_EXTRA: resolution})
+
+    @cached_property
+    def pythons(self) -> list[PythonVersion]:
+        return [self.platform.python]
 
     @cached_property
     def uses_torch(self) -> bool:

@@ -86,6 +86,8 @@ def _damaged_files(package: PackageAnalysis) -> Iterator[Finding]:
 def _is_needless(package: PackageAnalysis, found: Finding, others: Sequence[Finding]) -> bool:
     if found.check == "bundled-driver":
         return not _is_loaded(package, found.file)
+    if found.check == "python-abi":
+        return found.severity == "warning"  # of other Pythons than this one
     if isinstance(found.cause, NewerSystem):
         return found.cause.glibc <= DEFAULT_GLIBC  # every system that CUDA supports has that
     if not isinstance(found.cause, LacksLibrary):
@@ -129,7 +131,8 @@ def _for_users(package: PackageAnalysis, found: Finding) -> Finding:
             supplied = supplied_majors(package.resolved.distributions)
             needed, there = (some(map(str, sorted(majors))) for majors in (package.majors, supplied))
             names = {each.step.name for each in package.missing_libraries if cuda_majors([each.step.name])}
-            message = f"is built for CUDA {needed}, and the environment has CUDA {there}: it lacks {some(sorted(names))}"
+            lacking = some(sorted(names))
+            message = f"is built for CUDA {needed} and needs {lacking}, but the environment has CUDA {there}"
             return replace(found, severity="error", message=message)
         case LacksLibrary(name) if _system_package_for(package, found.file, name):
             is_known = package.environment.machine_libraries is not None

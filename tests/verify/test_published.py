@@ -75,11 +75,11 @@ WHEELS = {
         "cumm-cu120",
         "ebfb6a8c72d81c5376212cfebd98c05cad0e9d325d956d7aca6307a09f1bddd4",
     ),
-    # It imports a package that loads cudart.
+    # It imports a package that loads cudart, and a library with one of its symbols.
     "cudaq_qec_cu12-0.8.1-aarch64": Published(
         "cudaq-qec-cu12",
         "dd5814cb0cb0ecfc135c751186617231158b56cc7d96b4a763b6f6f010604f88",
-        warnings="library-not-found load-order",
+        warnings="library-not-found load-order symbol-missing",
     ),
     # Its Python finds NCCL for the dlopen.
     "xgboost-3.4.1-aarch64": Published(
@@ -100,9 +100,11 @@ WHEELS = {
         "cuda-bindings",
         "956b02834f51bbc18149f1b064ec494027bd30af164cbedcb2f836958ef36ddc",
     ),
+    # It admits torch 2.11, which lacks some of the stable symbols that it uses.
     "torchaudio-2.11.1-aarch64": Published(
         "torchaudio",
         "ad1175202b5cdb7585a38c1330845430e128c4ed8ceb770639318aa40fc1994b",
+        warnings="symbol-missing",
     ),
     # A plugin for each FFmpeg.
     "torchcodec-1.0.0-x86_64": Published(
@@ -148,10 +150,11 @@ WHEELS = {
         "ccc73c7db9890224ab05f5fb60e2034f9e6c8672a10be0cf00e95cbbae3eda7c",
         errors="library-not-found dependency-missing cuda-mismatch",
     ),
-    # It uses torch's C++ symbols under torch>=2.6.0.
+    # It uses torch's C++ symbols under torch>=2.6.0, and the newest torch lacks one.
     "torch_harmonics-0.9.1-x86_64": Published(
         "torch-harmonics",
         "4bc1abc568d350316c23bea9a52108d8d4eb2af4fb2047bb1df90d9aa355252a",
+        errors="symbol-missing",
         warnings="torch-abi symbol-missing",
     ),
     # Its OpenMP backend is tried on demand.
@@ -229,11 +232,6 @@ def test_bitsandbytes_libraries_count_as_alternatives():
 def test_onnxruntimes_hopper_only_kernels_are_not_missed_elsewhere():
     gpus = report_on("onnxruntime_gpu-1.31.1-aarch64").wheels[0].gpus
     assert (gpus["sm_90"], gpus["sm_100"], gpus["sm_121"]) == ("native", "unsupported", "native")
-
-
-def test_torch_harmonics_lacks_symbols_of_the_torch_that_it_gets():
-    wheel = report_on("torch_harmonics-0.9.1-x86_64").wheels[0].path
-    assert checks(verify(wheel), "error") == {"symbol-missing"}
 
 
 def test_torch():

@@ -304,3 +304,13 @@ def test_the_package_whose_library_lacks_a_symbol_is_named(tmp_path, symbol):
         make_wheel(tmp_path, {"demo/_C.so": user}, requires=["dep"]), **local_index(tmp_path)
     ).findings
     assert finding.severity == "error" and "of dep 0.9" in finding.message
+
+
+@pytest.mark.parametrize(("defined", "severity"), [("dep_new", "warning"), ("dep_other", "error")])
+def test_another_library_of_an_imported_package_may_have_the_symbol(tmp_path, defined, severity):
+    provider(
+        tmp_path, files={"lib/libmore.so": library(source=defining(defined)), "lib/libscript.so": "INPUT()"}
+    )
+    user = module(source=calling("dep_new"), needs=["libdep.so.1"], runpath="$ORIGIN/../dep/lib")
+    wheel = make_wheel(tmp_path, {"demo/__init__.py": "import dep", "demo/_C.so": user}, requires=["dep"])
+    assert found(verify(wheel, **local_index(tmp_path))) == {(severity, "symbol-missing")}

@@ -354,9 +354,9 @@ def _late_symbols(
 
 
 def _may_define(wheel: WheelAnalysis, files: Iterable[File], symbol: str) -> bool:
-    """Tell whether any of these defines a symbol that is none of NVIDIA's, or cannot be read."""
+    """Tell whether any of these defines a symbol that is none of NVIDIA's, or is not in the cache."""
     facts = (with_symbols(wheel, file) for file in files if not catalogue.is_nvidia(file.name))
-    return any(not elf or not elf.symbols or symbol in elf.symbols.exports for elf in facts)
+    return any(symbol in elf.symbols.exports if elf and elf.symbols else wheel.index.offline for elf in facts)
 
 
 def _symbol_findings(
@@ -389,9 +389,10 @@ def _symbol_findings(
                 caused.setdefault(cause, []).append(name)
         else:
             of_torch = (each for each in scope.read if is_cxx_symbol(name) and is_torch_library(each.name))
-            blamed.setdefault((_namespace_owner(name, linked) or next(of_torch, None), False), []).append(
-                name
-            )
+            owner = _namespace_owner(name, linked) or next(of_torch, None)
+            if owner and not is_torch_library(owner.name) and _may_define(wheel, _imported(wheel), name):
+                owner = None
+            blamed.setdefault((owner, False), []).append(name)
     yield from _of_known_causes(wheel, scope, file, caused)
     if blamed:
         yield from _of_libraries(wheel, file, blamed, scope.is_entry)
@@ -483,9 +484,14 @@ def _lacks_its_own(wheel: WheelAnalysis, file: File, symbol: str) -> bool:
         return False
     if wheel.resolved.unread or any(wheel.hints.imports(name) for name in _GLOBAL_LOADERS if name != TORCH):
         return False
-    paths = (path for each in wheel.resolved.distributions for path in sorted(each.libraries))
-    imported = (wheel.tree.at(path) for path in paths if wheel.hints.imports(path.partition("/")[0]))
-    return not _may_define(wheel, filter(None, imported), symbol)
+    return not _may_define(wheel, _imported(wheel), symbol)
+
+
+def _imported(wheel: WheelAnalysis) -> Iterator[File]:
+    """Yield the libraries of the packages that the wheel imports, which may load them for all to see."""
+    for each in wheel.resolved.distributions:
+        if any(map(wheel.hints.imports, {path.partition("/")[0] for path in each.libraries})):
+            yield from filter(None, map(wheel.tree.at, sorted(each.libraries)))
 
 
 def _suppliers(wheel: WheelAnalysis, file: File) -> list[str]:

@@ -51,8 +51,11 @@ def test_leading_exports_are_right_or_absent(seed, tmp_path):
     rng = random.Random(seed)
     names = [f"f{rng.getrandbits(rng.randrange(20, 200)):x}" for _ in range(rng.randrange(1, 300))]
     style, arch = rng.choice(["gnu", "both"]), rng.choice(["aarch64", "x86_64"])
+    build_id = ["none", "sha1"][seed % 2]  # without one, a library may have no notes at all
     source = defining(*names) + calling("puts")
-    path = library("libx.so", source=source, flags=[f"-Wl,--build-id,--hash-style={style}"], arch=arch)
+    path = library(
+        "libx.so", source=source, flags=[f"-Wl,--build-id={build_id},--hash-style={style}"], arch=arch
+    )
     data, exports = path.read_bytes(), read_elf(path).symbols.exports
     assert leading_exports(data) == exports >= set(names)
     assert leading_exports(data.replace(names[0].encode(), b"g" + names[0][1:].encode())) is None

@@ -24,7 +24,7 @@ def published_torch():
 
 def broken_torch():
     """The wheel's Path, in the cache. Callers must not change it."""
-    (wheel,) = cache.part("tests", "broken-torch", SHA256, _make, movable=True).glob("*.whl")
+    (wheel,) = cache.part("downloads", "broken-torch", SHA256, _make, movable=True).glob("*.whl")
     return wheel
 
 

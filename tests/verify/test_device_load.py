@@ -53,7 +53,8 @@ def test_the_report_says_that_the_gpu_loaded_an_arm_wheels_code(tmp_path):
 @pytest.mark.parametrize(("gpu", "severity"), [(["gh200"], "error"), ([], "warning"), (["spark"], "note")])
 def test_a_refusal_weighs_as_much_as_this_gpu_matters(tmp_path, gpu, severity):
     report = verify(wheel_for(tmp_path, 120), load=True, gpu=gpu)
-    [refusal] = (each for each in report.findings if "refuses" in each.message)
+    [refusal] = (each for each in report.findings if each.file)
+    assert "refuses" in refusal.message and "built for sm_120" in refusal.message
     assert (refusal.severity, refusal.file, report.wheels[0].loaded_on) == (severity, "demo/_C.so", ())
 
 

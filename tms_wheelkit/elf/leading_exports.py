@@ -10,12 +10,15 @@ from tms_wheelkit.elf.image import PT_NOTE, BytesSource, Image, MalformedError
 def leading_exports(head: bytes) -> frozenset[str] | None:
     """Return the exports of a library whose tables lie where GNU ld puts them. None for any other file.
 
-    That is after the notes: an optional SysV hash table, the GNU one, the symbols, and their names.
+    That is after the headers and any notes: an optional SysV hash table, the GNU one, the symbols, and their names.
     """
     with suppress(MalformedError, struct.error):
         image = Image(BytesSource(head))
         notes = [note for kind, _, note in image.program_headers if kind == PT_NOTE]
-        start = _aligned(max((note.address + note.file_size for note in notes), default=0))
+        headers_end = (
+            image.header.program_offset + image.header.program_count * image.header.program_entry_size
+        )
+        start = _aligned(max((note.address + note.file_size for note in notes), default=headers_end))
         buckets, chains = image.layout("II").unpack(image.table(start, 8, "hash table"))
         for address in (start, _aligned(start + 4 * (2 + buckets + chains))):
             with suppress(MalformedError):

@@ -15,6 +15,7 @@ from tms_wheelkit.cuda.gpus import current_number
 from tms_wheelkit.errors import ToolError
 from tms_wheelkit.report.causes import LacksGpuCode
 from tms_wheelkit.report.model import Severity, Skipped
+from tms_wheelkit.report.words import some
 from tms_wheelkit.runtime.device import Device, devices_here, load_on
 from tms_wheelkit.verify.findings import Outcome, finding
 from tms_wheelkit.wheel.inventory import Inventory, Member
@@ -34,7 +35,7 @@ _REFUSALS = (
 @dataclass
 class DeviceLoad:
     gpus: list[str] = field(default_factory=list)  # those that loaded all the code which they would use
-    proved: set[tuple[str, int]] = field(default_factory=set)  # each file with a GPU that loaded all of it
+    answered: set[tuple[str, int]] = field(default_factory=set)  # each file and GPU on which the driver ruled
     outcomes: list[Outcome] = field(default_factory=list)
 
 
@@ -74,16 +75,18 @@ def _load_member(
             yield Skipped(check="load-failed", reason=f"{device.name} could not be used: {failure.message}")
             return
     if containers and not any(errors):
-        result.proved.add((member.name, device.sm))
-    toolkit = built_with(wheel.inventory)
-    is_needed = member.name in device_libraries(wheel.inventory).coverage(device.sm).lacking
+        result.answered.add((member.name, device.sm))
+    toolkit, libraries = built_with(wheel.inventory), device_libraries(wheel.inventory)
+    is_needed = member.name in libraries.coverage(device.sm).lacking
     for container, error in zip(containers, errors, strict=True):
         is_for_this_gpu = any(runs_on(code, device.sm, toolkit) for code in container.fatbin)
         if not error or not (is_for_this_gpu or is_needed):
             continue  # code for other GPUs, among which the wheel chooses
         # The wheel's own code may link loose code before it loads it.
         if error in _REFUSALS and (error == _NO_CODE or container.role != "loose"):
-            yield _refused(wheel, member, device, error)
+            result.answered.add((member.name, device.sm))
+            built = some(libraries.gap(member.name, device.sm), 10) if is_needed else None
+            yield _refused(wheel, member, device, error, built)
         else:
             yield Skipped(
                 check="load-failed", reason=f"{member.name} was not loaded on {device.name}: {error}"
@@ -91,7 +94,9 @@ def _load_member(
         return
 
 
-def _refused(wheel: WheelAnalysis, member: Member, device: Device, error: str) -> Outcome:
+def _refused(
+    wheel: WheelAnalysis, member: Member, device: Device, error: str, built_for: str | None
+) -> Outcome:
     severity = _severity(wheel, device)
     if error == _OLD_DRIVER and wheel.options.driver_cuda:
         severity = "note"  # the users' driver was named, and has a check of its own
@@ -99,7 +104,8 @@ def _refused(wheel: WheelAnalysis, member: Member, device: Device, error: str) -
         severity,
         "ptx-too-new" if error == _OLD_DRIVER else "gpu-unsupported",
         member.name,
-        f"has kernels that this machine's {device.name} refuses to load: {error}",
+        f"has kernels that this machine's {device.name} refuses to load ({error})"
+        + (f": they are built for {built_for}" if built_for else ""),
         subject=f"sm_{device.sm}",
         fix=f"build it with --gpu sm_{device.sm}, or name the GPUs that it is for with --gpu",
         cause=LacksGpuCode(device.sm),

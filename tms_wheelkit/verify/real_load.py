@@ -41,7 +41,7 @@ class RealLoad:
 
     def _disproves(self, wheel: WheelAnalysis, found: Finding) -> bool:
         if isinstance(found.cause, LacksGpuCode):
-            return (found.file, found.cause.sm) in self.device.proved
+            return (found.file, found.cause.sm) in self.device.answered
         if not isinstance(found.cause, LoadFault) or found.file not in self.proved:
             return False
         # Code that opens a library may bind lazily, and then a missing function fails only when it is called.

@@ -160,13 +160,15 @@ class _StartAgain(Exception):
 
 def search(candidates: Candidates, roots: Sequence[Edge], set_aside: Collection[Edge]) -> Solution | Clash:
     provider = _Provider(candidates, roots, set_aside)
+    # As in pip, extras come last, so that they see every line's limits on their package.
+    wants = sorted(provider.wants(roots), key=lambda want: bool(want.key[1]))
     while True:
         reporter = _FirstClash(provider)
         try:
-            if found := _without_backtracking(provider, roots):
+            if found := _without_backtracking(provider, roots, wants):
                 return found
             # Not through Resolver, whose last step recurses without end on some cycles.
-            state = Resolution(provider, reporter).resolve(provider.wants(roots), _MOST_ROUNDS + len(roots))
+            state = Resolution(provider, reporter).resolve(wants, _MOST_ROUNDS + len(roots))
         except _StartAgain:
             continue
         except resolvelib.ResolutionImpossible as error:
@@ -176,7 +178,9 @@ def search(candidates: Candidates, roots: Sequence[Edge], set_aside: Collection[
         return _reachable(provider, roots, state.mapping)
 
 
-def _without_backtracking(provider: "_Provider", roots: Sequence[Edge]) -> Solution | Clash | None:
+def _without_backtracking(
+    provider: "_Provider", roots: Sequence[Edge], first: Sequence[Want]
+) -> Solution | Clash | None:
     """Take each package's best version in resolvelib's order. Return None where another would have to be tried.
 
     resolvelib looks at every package again after each pick, which takes quadratic time.
@@ -188,7 +192,7 @@ def _without_backtracking(provider: "_Provider", roots: Sequence[Edge]) -> Solut
     seen: set[tuple[Key, SpecifierSet]] = set()
 
     had_choice = False
-    new: list[Cause] = [RequirementInformation(want, None) for want in provider.wants(roots)]
+    new: list[Cause] = [RequirementInformation(want, None) for want in first]
     while True:
         for cause in new:
             key, specifier, _ = cause.requirement

@@ -13,19 +13,13 @@ from packaging.utils import NormalizedName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from tms_wheelkit.platforms import Arch, PythonVersion
+from tms_wheelkit.wheel.names import variant_label
 
 # One file as it is cached: filename, url, sha256, size, requires_python, yanked, has_metadata, metadata_sha256.
 Row = Sequence[Any]
 Releases = Mapping[str, Sequence[Row]]
 _SDIST = re.compile(r"(.+)\.(?:tar\.gz|tgz|tar\.bz2|tar\.xz|tar|zip)")
-_VARIANT = re.compile(r"(?:[^-]+-){4,5}(?:any|[\w.]*linux_?[\w.]*|win\w+|macosx[\w.]+)-([0-9a-z._]+)\.whl")
 EVERY_PROJECT = ":all:"
-
-
-def variant_label(filename: str) -> str | None:
-    """Return the label that a wheel variant (draft PEPs 817 and 825) has after its platform tag."""
-    match = _VARIANT.fullmatch(filename)
-    return match[1] if match else None
 
 
 class Rule(NamedTuple):

@@ -18,13 +18,13 @@ from tms_wheelkit.index.model import (
     Platform,
     Problem,
     Resolution,
-    variant_label,
 )
 from tms_wheelkit.index.placeholders import placeholder_kind
 from tms_wheelkit.index.search import Candidates, Clash, Edge, Solution, search
 from tms_wheelkit.net import NotCached, UnusableFile
 from tms_wheelkit.platforms import ARCHES, promised_glibc
 from tms_wheelkit.report.words import some
+from tms_wheelkit.wheel.names import variant_label
 
 
 def plain(requirement: Requirement) -> str:

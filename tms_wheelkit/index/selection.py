@@ -11,8 +11,9 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from tms_wheelkit.index.model import IndexFile, Listing, Platform, variant_label
+from tms_wheelkit.index.model import IndexFile, Listing, Platform
 from tms_wheelkit.platforms import PythonVersion, promised_glibc
+from tms_wheelkit.wheel.names import variant_label
 
 # Users run late patch releases, and packages exclude early ones (">=3.9.2", "!=3.14.1").
 _PATCH = 99

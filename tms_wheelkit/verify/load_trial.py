@@ -281,7 +281,9 @@ class Trial:
         if causes.wants_gpu(result):
             return self._wanting_gpu(result)
         if library and self.wheel.is_left_to_the_machine(library):
-            return _not_here(library)
+            # As when a module for Tk imports Python's own tkinter: nothing of the wheel's is left unproved.
+            is_aside = library not in self.wheel.needed_names and not self._is_main(result)
+            return noted(f"something that it imports needs {library}") if is_aside else _not_here(library)
         if self._is_spare(self._named.get(result.step)) and result.failed_at == result.step:
             return noted("it is one of several among which its package chooses")
         if library:
@@ -490,7 +492,7 @@ class Trial:
 
 
 def _not_here(library: str) -> Skipped:
-    reason = f"files that need {library}, which users' machines have and this one lacks, were not loaded"
+    reason = f"files that need {library}, which the target's system is to supply, were not loaded"
     return Skipped(check="load-failed", reason=reason)
 
 

@@ -19,6 +19,7 @@ from tms_wheelkit.errors import InputError
 from tms_wheelkit.urls import redacted
 from tms_wheelkit.wheel.inventory import Defect, Metadata
 from tms_wheelkit.wheel.limits import BUILD_A_WHEEL, MAX_FIELDS_SIZE, MAX_METADATA_SIZE, past_limit
+from tms_wheelkit.wheel.names import variant_label
 
 REQUIREMENT_FIELDS = ("Requires-Dist", "Provides-Extra")
 _BEFORE_EXTRAS = ("1.0", "1.1", "1.2")  # versions of METADATA that are too old for markers with extras
@@ -130,6 +131,11 @@ def read_dist_info(
 
 
 def _parse_file_name(path: Path) -> FileName:
+    if label := variant_label(path.name):
+        raise InputError(
+            f"{path} is a wheel variant ({label}), which follows a draft standard",
+            fix="use the wheel without a label",
+        )
     try:
         name, version, _, tags = parse_wheel_filename(path.name)
     except ValueError as error:

@@ -17,6 +17,7 @@ _SCHEMES = {
 }
 _ABSOLUTE = re.compile(r"(?:[A-Za-z]:)?[/\\]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+_VARIANT = re.compile(r"(?:[^-]+-){4,5}(?:any|[\w.]*linux_?[\w.]*|win\w+|macosx[\w.]+)-([0-9a-z._]+)\.whl")
 TESTS_AND_DOCS = re.compile(r"(^|/)(tests?|test_?data|docs?|examples?|samples?|benchmarks?)/")
 LIBRARY_NAME = re.compile(r"\.so(\.[^/]*)?$")
 _SONAME = re.compile(r"\.so(\.\d+)*$")
@@ -108,3 +109,9 @@ def module_path(path: str) -> str:
     """demo/_C for demo/_C.abi3.so."""
     folder, name = posixpath.split(path)
     return posixpath.join(folder, name.partition(".")[0])
+
+
+def variant_label(filename: str) -> str | None:
+    """Return the label that a wheel variant (draft PEPs 817 and 825) has after its platform tag."""
+    match = _VARIANT.fullmatch(filename)
+    return match[1] if match else None

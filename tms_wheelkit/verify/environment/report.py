@@ -263,6 +263,8 @@ class Reporter:
         yield error(_UNAVAILABLE, place, f"{what} {trouble}: {problem.detail}", subject=name, fix=fix)
 
     def _version_meant(self, problem: Problem) -> Version | None:
+        if problem.file:
+            return problem.file.version
         versions = self._index.listing(problem.name).versions
         return max(Requirement(problem.requirement).specifier.filter(versions), default=None)
 

@@ -19,12 +19,13 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 from tms_wheelkit import urls
 from tms_wheelkit.errors import InputError, SettingsError
 from tms_wheelkit.index.config import YES, FileIndexes, Sources, pip_options, unfollowed_uv_settings
-from tms_wheelkit.index.model import EVERY_PROJECT, Platform, Row, variant_label
+from tms_wheelkit.index.model import EVERY_PROJECT, Platform, Row
 from tms_wheelkit.index.selection import marker_environment
 from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.sources import read_toml
 from tms_wheelkit.settings.text_files import read_text_file
+from tms_wheelkit.wheel.names import variant_label
 
 MOST_LINES = 50_000
 _ARCHIVES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")

@@ -128,7 +128,11 @@ def test_a_browser_shows_the_newest_wheel_that_fits_and_loads_nothing_else(tmp_p
     with served(visitor.parent) as server, (tmp_path / "seen.html").open("w") as dom:
         subprocess.run(["chromium", *flags, f"{server.url}/visit.html"], stdout=dom, check=True)
     seen = json.loads(elements(tmp_path / "seen.html", "pre")[0]["text"])
-    line = "uv pip install demo=={} --index " + server.url + "/my%20site%2B1/{}/"
+    line = (
+        "uv pip install demo=={} --index "
+        + server.url
+        + "/my%20site%2B1/{}/ --index-strategy unsafe-best-match"
+    )
     for (_, versions), (*commands, _) in zip(cases, seen, strict=True):
         assert commands == [line.format(each, each.partition("+")[2]) for each in versions]
     assert seen[-1] == ["No wheel here fits these choices."]

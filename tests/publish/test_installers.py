@@ -63,7 +63,7 @@ def test_a_local_version_comes_from_its_channel_with_its_metadata(tmp_path, shel
         wheel(tmp_path / "in", f"1.0+{label}", origin=label, requires=["dep", "helper"])
     wheel(tmp_path / "in", name="helper")
     publish(site := tmp_path / "www" / "whl", tmp_path / "in")
-    with served(site.parent) as server:
+    with served(site.parent, absent_status=403) as server:
         shell(command_for(site, f"{server.url}/whl", installer, "demo==1.0+cu130torch2.11"))
     assert origins(shell, "demo", "dep", "helper") == ["cu130torch2.11", "default", "site"]
     metadata = "/whl/cu130torch2.11/demo/demo-1.0%2Bcu130torch2.11-py3-none-any.whl.metadata"
@@ -75,7 +75,7 @@ def test_a_plain_version_replaces_the_default_indexs_copy(tmp_path, shell, insta
     publish(site := tmp_path / "site", wheel(tmp_path, requires=["dep"]))
     shell("uv pip install demo==1.0")
     assert origins(shell, "demo") == ["default"]
-    with served(site) as server:
+    with served(site, absent_status=403) as server:
         shell(command_for(site, server.url, installer, "demo==1.0"))
     assert origins(shell, "demo", "dep") == ["site", "default"]
 

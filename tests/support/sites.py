@@ -30,6 +30,9 @@ def contents(folder):
 
 
 class _Handler(SimpleHTTPRequestHandler):
+    def send_error(self, code, *words):
+        super().send_error(self.server.absent_status if code == 404 else code, *words)
+
     def log_request(self, code="-", size="-"):
         self.server.requests.append((self.path, int(code)))
 
@@ -38,9 +41,10 @@ class _Handler(SimpleHTTPRequestHandler):
 
 
 @contextmanager
-def served(folder):
+def served(folder, absent_status=404):
     """A plain file server, with its `url` and the `requests` that it has answered."""
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(_Handler, directory=folder)) as server:
+        server.absent_status = absent_status
         server.url, server.requests = f"http://127.0.0.1:{server.server_port}", []
         server.handle_error = lambda *_: None  # clients hang up on bodies that they do not want
         threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()

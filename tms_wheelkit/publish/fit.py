@@ -20,6 +20,8 @@ from tms_wheelkit.publish.state import PLAIN_CHANNEL, Listed, torch_requirement
 SITE_URL = "SITE_URL"
 ANY_SYSTEM = "any"
 Minor = tuple[int, int]
+# A bucket answers 403 for a project that it lacks, and by default uv then stops. This is how pip searches.
+_PAST_A_403 = "--index-strategy unsafe-best-match"
 
 
 class System(NamedTuple):
@@ -128,7 +130,7 @@ def install_commands(wheel: Listed, requires: Iterable[str], in_plain: Container
         alone = f"pip install {pin} --force-reinstall --no-deps --no-index --find-links {own}{wheel.name}/"
         return {
             "pip": f"{alone} &&\npip install {pin} --extra-index-url {own}",
-            "uv": f"uv pip install {pin} --reinstall-package {wheel.name} --index {own}",
+            "uv": f"uv pip install {pin} --reinstall-package {wheel.name} --index {own} {_PAST_A_403}",
         }
     # PyPI refuses local versions, so the pin is enough.
     indexes = [own]
@@ -136,5 +138,5 @@ def install_commands(wheel: Listed, requires: Iterable[str], in_plain: Container
         indexes.append(f"{SITE_URL}/{PLAIN_CHANNEL}/")
     return {
         "pip": " --extra-index-url ".join([f"pip install {pin}", *indexes]),
-        "uv": " --index ".join([f"uv pip install {pin}", *indexes]),
+        "uv": " --index ".join([f"uv pip install {pin}", *indexes]) + f" {_PAST_A_403}",
     }

@@ -29,6 +29,11 @@ void *PyInit__C(void) {
     return numpy && PyObject_GetAttrString(numpy, "_ARRAY_API") ? PyModuleDef_Init(definition) : 0;
 }
 """
+ODD_EXCEPTION = """
+class Odd(Exception):
+    __eq__ = __bool__ = __str__ = lambda *_: 1 / 0
+raise ImportError('no GPU') from Odd()
+"""
 
 
 def at_load(code):
@@ -136,6 +141,7 @@ def test_a_stable_abi_module_is_tried_on_its_oldest_python(tmp_path):
         ("import demo.gpu", "error", "demo.gpu"),
         ("raise RuntimeError('set DEMO_LICENCE')", "error", "DEMO_LICENCE"),
         ("raise ImportError('no CUDA-capable device is detected')", "note", "GPU"),
+        (ODD_EXCEPTION, "note", "GPU"),
         ("import ctypes; ctypes.CDLL('libcuda.so.1').cuNothing", "note", "GPU"),
         ("raise ImportError('host should be imported before demo')", "note", "another import"),
         ("raise ImportError('please import host first')", "note", "another import"),

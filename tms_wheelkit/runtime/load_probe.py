@@ -132,15 +132,27 @@ def watch_imports() -> None:
     sys.addaudithook(hide_libraries)
 
 
+def cause_of(error: BaseException) -> "BaseException | None":
+    return error.__context__ if error.__cause__ is None else error.__cause__
+
+
+def text_of(error: BaseException) -> str:
+    try:
+        return " ".join(str(error).split())
+    except Exception:
+        return "(its text cannot be printed)"
+
+
 def try_import(name: str) -> "tuple[str, list[str], str | None] | None":
     """What was raised and from what, the imports that were under way, and the module that was not found."""
     try:
         importlib.import_module(name)
     except BaseException as raised:
         chain = [raised]
-        while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        # By identity, since a project's exception may define == and truth in ways that raise.
+        while (cause := cause_of(chain[-1])) is not None and id(cause) not in map(id, chain):
             chain.append(cause)
-        text = "\n".join(f"{type(each).__name__}: {' '.join(str(each).split())}" for each in chain)
+        text = "\n".join(f"{type(each).__name__}: {text_of(each)}" for each in chain)
         absent = next((each.name for each in chain if isinstance(each, ModuleNotFoundError)), None)
         # `from namespace import project` has other words for it.
         if (

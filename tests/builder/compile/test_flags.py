@@ -85,7 +85,7 @@ def test_link_time_optimization_is_kept():
     ],
 )
 def test_cuda_13_compresses_for_size_unless_the_project_chooses(cuda, own, added):
-    assert nvcc(*own, compresses=cuda == "13.0") == [*own, SM_90, *added]
+    assert nvcc(*own, is_cuda_13=cuda == "13.0") == [*own, SM_90, *added]
 
 
 def test_other_arguments_reach_nvcc_unchanged():

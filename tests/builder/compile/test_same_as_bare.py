@@ -71,7 +71,13 @@ def test_nvcc_plans_the_same_with_each_option_of_its_list(tmp_path, seed):
     ours = ("-arch", "-code", "-gencode", "-t", "-dlto", "-lto")
     for option in nvcc_options():
         if option[1] not in ours:
-            words = [*draw_nvcc_flag(draw, option), "k.cu", GPUS[0], "--objdir-as-tempdir"]
+            words = [
+                *draw_nvcc_flag(draw, option),
+                "k.cu",
+                GPUS[0],
+                "--objdir-as-tempdir",
+                "--frandom-seed=1",
+            ]
             assert plan(for_nvcc(*words, gpus=["90"]), tmp_path) == plan(words, tmp_path), words
 
 
@@ -148,6 +154,18 @@ def test_quotes_in_nvccs_options_file_keep_their_meaning(cached, tmp_path):
         cached.run(SMALL, [*nvcc, *words]).stdout.splitlines()[-1] for nvcc in (["nvcc"], bare_nvcc())
     )
     assert got == expected == b'x y "z"'
+
+
+def test_a_file_of_templates_alone_gives_the_same_object_each_time(cached):
+    """nvcc names such a file's private symbols after its process id, unless it is given a seed."""
+    source = "namespace { __global__ void k() {} } template <int> void f() { k<<<1, 1>>>(); } template void f<N>();"
+
+    def symbols(number):
+        command = ["nvcc", "-c", "k.cu", f"-DN={number}"]
+        made = cached.run({"k.cu": source}, command, {"CCACHE_DISABLE": "1"}).files["k.o"]
+        return set(re.findall(rb"_GLOBAL__N__\w+", made))
+
+    assert symbols(1) == symbols(1) != symbols(2)
 
 
 def test_nvcc_makes_the_same_object(compare):

@@ -46,7 +46,7 @@ def shared_settings(
         x86_flags=x86.FLAG if inputs.translate_x86 else "",
         gpus=[gpu.code for gpu in gpus],
         ptx=[gpu.code for gpu in gpus if gpu.ptx],
-        compresses=attempt.job.cuda.major >= 13,  # not every driver that runs CUDA 12 can unpack such code
+        is_cuda_13=attempt.job.cuda.major >= 13,
         identity=cache.hash_of_code("builder/compile"),
         jobs=inputs.compilers_at_once or 0,
         memory=int(capacity.free_memory * _COMPILERS_SHARE),

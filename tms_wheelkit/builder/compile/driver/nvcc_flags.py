@@ -1,10 +1,13 @@
 """The changes to an nvcc command. docs/reference/compiling.md lists them; all else is passed on as it came."""
 
+import os
 import re
+import zlib
 from collections.abc import Sequence
 
 from .arguments import OBJECT_PHASES, Command
 from .gcc_flags import with_target_folders
+from .paths import without_run_folders
 from .settings import Settings
 
 _GPU_OPTIONS = ("-gencode", "-arch", "-code")
@@ -22,13 +25,19 @@ def rewrite_for_nvcc(command: Command, settings: Settings) -> Command:
     arguments = [each for each in command.arguments if not re.fullmatch(r"-t\d*", each.option)]
     command = _with_target_gpus(command.with_arguments(arguments), settings)
     for_fatbinary = re.search("compress(-mode|=false)", ",".join(command.values("-Xfatbin")))
-    if settings.compresses and not for_fatbinary and not command.has("-compress-mode", "-no-compress"):
+    if settings.is_cuda_13 and not for_fatbinary and not command.has("-compress-mode", "-no-compress"):
         command = command.plus("--compress-mode=size")
     if not settings.has_device_runtime and not command.has("-cudadevrt"):
         command = command.plus("--cudadevrt=none")
     # nvcc's usual temporary files have its process id in their names, and so would the object.
     if not command.has("-E", "-M", "-MM", "-keep", "-objtemp") and not command.output.startswith("/dev/"):
         command = command.plus("--objdir-as-tempdir")
+    # So would the private names of a file that defines only templates. The seed must differ from file to file.
+    if settings.is_cuda_13 and command.source and not command.has("-frandom-seed"):
+        identity = without_run_folders(
+            os.fsencode(" ".join([command.source, *command.values("-D")])), settings
+        )
+        command = command.plus(f"--frandom-seed={zlib.crc32(identity)}")
     return command
 
 

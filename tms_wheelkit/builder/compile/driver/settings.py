@@ -25,14 +25,14 @@ class Settings(NamedTuple):
     temporary: str = ""  # the real path of TMPDIR
     # Flags
     gcc_flags: Sequence[str] = ()  # added after the project's
-    cuda_home: str = (
-        ""  # if this is set, it replaces this machine's CUDA, and the system's folders are kept out
-    )
+    cuda_home: str = ""  # if set, it replaces this machine's CUDA, and the system's folders are kept out
     mcpu: str = ""  # for --cpu
     x86_flags: str = ""  # for --translate-x86: a pattern for the flags to drop
     gpus: Sequence[str] = ()  # such as "90" and "100a"
     ptx: Sequence[str] = ()  # those of the GPUs that get PTX too
-    compresses: bool = False
+    is_cuda_13: bool = (
+        False  # or later. Not every driver that runs CUDA 12 can unpack code compressed for size.
+    )
     has_device_runtime: bool = True
     host_compiler: str = ""  # if this is set, it replaces the project's -ccbin
     # Folders that differ from run to run. In a container, none does.

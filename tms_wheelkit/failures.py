@@ -27,6 +27,13 @@ def explained(raised: BaseException) -> WheelkitError:
 
 def from_os_error(error: OSError) -> ToolError:
     """Say what the operating system refused, and what to do about it."""
+    if isinstance(error, shutil.Error) and isinstance(error.args[0], list):
+        # copytree goes on after a failure, and keeps only each one's text.
+        _, written, why = error.args[0][0]
+        is_full = any(os.strerror(code) in why for code in (errno.ENOSPC, errno.EDQUOT))
+        return (
+            full_disk(Path(written)) if is_full else ToolError(why, fix="check the path and its permissions")
+        )
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         written = error.filename2 or error.filename  # a copy names its source first
         return full_disk(Path(os.fsdecode(written))) if written else full_disk()

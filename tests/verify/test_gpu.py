@@ -261,12 +261,13 @@ def test_code_among_a_librarys_data(tmp_path, source, severity, has_sections):
 
 
 @pytest.mark.parametrize(
-    ("held", "skipped"), [(b"\x7fELF\2\1\1A", True), (b".target sm_80", True), (b".target sm_%d", False)]
+    ("held", "ok", "skipped"),
+    [(b"\x7fELF\2\1\1A", False, False), (b".target sm_80", True, True), (b".target sm_%d", True, False)],
 )
-def test_a_bare_module_inside_a_library_is_not_passed(tmp_path, held, skipped):
+def test_a_bare_module_inside_a_library_is_not_passed(tmp_path, held, ok, skipped):
     files = {"demo/_C.so": module(source=in_rodata(held), needs=["libcuda.so.1"])}
     report = verify(make_wheel(tmp_path, files), gpu="gh200")
-    assert report.ok and bool(report.skipped) is skipped
+    assert (report.ok, bool(report.skipped)) == (ok, skipped)
 
 
 def test_keep_gpu_leaves_loose_code_alone(tmp_path):

@@ -272,3 +272,18 @@ def test_a_file_of_the_right_name_that_the_loader_cannot_take(tmp_path, is_text,
     [finding] = (f for f in verify(make_wheel(tmp_path, files)).findings if f.check == "library-not-found")
     assert cause in finding.message
     assert "repair" not in finding.fix
+
+
+def test_the_cusparse_that_torch_loads_is_no_fault_of_an_extension(tmp_path):
+    to_nvidia = "$ORIGIN/../../nvidia/cu13/lib"
+    torch = {
+        "torch/lib/libtorch_cuda.so": library(
+            "libtorch_cuda.so", needs=["libcusparse.so.12"], rpath=to_nvidia
+        )
+    }
+    make_wheel(
+        tmp_path / "index", torch, name="torch", version="2.11.0+own", requires=["nvidia-cusparse==12.6.3.3"]
+    )
+    files = {"demo/_C.so": module(needs=["libtorch_cuda.so"], runpath="$ORIGIN/../torch/lib")}
+    wheel = make_wheel(tmp_path, files, requires=["torch==2.11.0+own"])
+    assert not found(verify(wheel, find_links=str(tmp_path / "index")), "library-shadowed")

@@ -53,9 +53,9 @@ def channel_without_it(monkeypatch):
     monkeypatch.setattr("tms_wheelkit.runtime.python.python_set", lambda arch, python: absent)
 
 
-def test_without_an_interpreter_the_load_is_skipped(tmp_path, channel_without_it):
+def test_without_an_interpreter_a_load_that_was_asked_for_fails(tmp_path, channel_without_it):
     report = verify(make_wheel(tmp_path, {"demo/_C.so": module()}, tag=f"cp315-cp315-{PLATFORM}"), load=True)
-    assert "conda-forge has no Python 3.15 for aarch64" in [each.reason for each in report.skipped]
+    assert not report.ok and "conda-forge has no Python 3.15 for aarch64" in report.findings[0].message
 
 
 def test_without_an_interpreter_a_build_suggests_a_container(tmp_path, channel_without_it):

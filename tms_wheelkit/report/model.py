@@ -198,5 +198,5 @@ def error_to_dict(error: WheelkitError) -> dict[str, Any]:
 
 def plain(record: Finding | Skipped | WheelSummary | Package | Difference) -> dict[str, Any]:
     """Return the fields that a report shows, as JSON has them."""
-    shown = {each.name: getattr(record, each.name) for each in fields(record) if each.repr}
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in shown.items()}
+    values, shown = asdict(record), (each.name for each in fields(record) if each.repr)
+    return {key: list(values[key]) if isinstance(values[key], tuple) else values[key] for key in shown}

@@ -24,7 +24,7 @@ for version in (6, 5, 4):
 
 
 @pytest.fixture(autouse=True)
-def torch(index):
+def torch(usual_cache, index):
     init = "import ctypes\n__version__ = '2.11.0'\nctypes.CDLL(__path__[0] + '/lib/libc10.so')"
     files = {
         "torch/__init__.py": init,

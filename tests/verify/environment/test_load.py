@@ -8,6 +8,7 @@ from tests.support.environments import PURE, SPARK, binary, install, judge, judg
 from tests.support.verifying import calling
 from tms_wheelkit.files import sha256_of
 
+pytestmark = pytest.mark.usefixtures("usual_cache")
 LOAD = (*SPARK, "--load")
 
 

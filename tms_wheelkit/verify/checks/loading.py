@@ -14,7 +14,7 @@ from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.catalogue import JIT_LINKER
-from tms_wheelkit.cuda.torch import is_torch_library
+from tms_wheelkit.cuda.torch import TORCH, is_torch_library
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.loader.model import Load, Step, entry_kind
 from tms_wheelkit.loader.runtimes import belongs_to_the_machine
@@ -158,7 +158,8 @@ def jit_linker_pair(wheel: WheelAnalysis) -> Iterator[Finding]:
     for load in wheel.loads_of_note:
         for file in load.loaded_by:
             is_cusparse = file.distribution and file.name.startswith("libcusparse.")
-            name = _exposed_jit_linker(wheel, load, file) if is_cusparse else None
+            is_exposed = is_cusparse and not _is_loaded_by_torch(load, file)
+            name = _exposed_jit_linker(wheel, load, file) if is_exposed else None
             if name and not hints.file_naming(name, loosely=True):
                 yield warning(
                     "library-shadowed",
@@ -167,6 +168,14 @@ def jit_linker_pair(wheel: WheelAnalysis) -> Iterator[Finding]:
                     subject=name,
                     fix=f"{RUN_REPAIR} --link-mode rpath",
                 )
+
+
+def _is_loaded_by_torch(load: Load, file: File) -> bool:
+    """How a required torch finds its own libraries is nothing that an extension could change."""
+    parent = load.loaded_by[file]
+    while parent and parent.distribution and parent.distribution.name != TORCH:
+        parent = load.loaded_by[parent]
+    return bool(parent and parent.distribution)
 
 
 def _exposed_jit_linker(wheel: WheelAnalysis, load: Load, cusparse: File) -> str | None:

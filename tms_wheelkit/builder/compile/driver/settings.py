@@ -30,9 +30,7 @@ class Settings(NamedTuple):
     x86_flags: str = ""  # for --translate-x86: a pattern for the flags to drop
     gpus: Sequence[str] = ()  # such as "90" and "100a"
     ptx: Sequence[str] = ()  # those of the GPUs that get PTX too
-    is_cuda_13: bool = (
-        False  # or later. Not every driver that runs CUDA 12 can unpack code compressed for size.
-    )
+    is_cuda_13: bool = False  # or later. Not every driver for CUDA 12 unpacks code compressed for size.
     has_device_runtime: bool = True
     host_compiler: str = ""  # if this is set, it replaces the project's -ccbin
     # Folders that differ from run to run. In a container, none does.

@@ -14,6 +14,7 @@ def test_every_script_passes_shellcheck(tmp_path):
             *(file.resolve() for folder in folders for file in folder.iterdir()),
         ]
         written = {file for file in files if file.is_file() and file.open("rb").read(9) == b"#!/bin/sh"}
+        written -= {file for file in written if "-conda-" in file.name}  # gcc's own c89 and c99
         shipped = [ROOT / ".ci" / "run", *(ROOT / "tms_wheelkit").rglob("*.sh")]
         assert len(written) > 15
         for scripts, options in ((written, []), (shipped, ["--shell=bash"])):

@@ -307,9 +307,12 @@ class Trial:
         return file is not None and self.wheel.alternatives(file) is not None
 
     def _lacking_module(self, result: LoadResult, absent: str) -> Outcome:
-        severity: Severity = "note"
-        if self._is_main(result) and not (self.site.not_installed or self.wheel.options.is_build):
-            severity = "warning" if self.wheel.leaves_to_its_user(absent.partition(".")[0]) else "error"
+        is_excused = (
+            self.site.not_installed
+            or self.wheel.options.is_build
+            or self.wheel.leaves_to_its_user(absent.partition(".")[0])
+        )
+        severity: Severity = "error" if self._is_main(result) and not is_excused else "note"
         return finding(
             severity,
             "import-failed",

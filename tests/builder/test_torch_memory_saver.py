@@ -41,8 +41,8 @@ def test_it_builds_and_takes_cudart_from_pip(tmp_path, arch, cuda):
     assert sha256_of(torch_memory_saver_sdist()).encode() in sbom
     wheel, (package, cudart) = Path(summary["path"]), RUNTIMES[cuda]
     assert wheel.name.endswith(f"-manylinux_2_28_{arch}.whl")
-    (noted,) = report["findings"]  # its users bring torch, which it does not require
-    assert noted["severity"] == "note" and "has torch" in noted["message"]
+    (noted,) = report["findings"]  # its users bring torch and numpy, which it does not require
+    assert noted["severity"] == "note" and "has numpy" in noted["message"]
     (requirement,) = summary["requires"]
     assert re.fullmatch(rf'{package}[<>][^;]*; platform_system == "Linux"', requirement)
 

@@ -151,9 +151,11 @@ class WheelAnalysis:
         return self.is_system(name)
 
     def leaves_to_its_user(self, module: str) -> bool:
-        """Whether users are meant to install a module themselves: torch, by custom, or what an extra may have."""
+        """Whether users are meant to install a module: what an extra may have, or the torch stack that they bring."""
+        if self.hints.imports(TORCH) and not self.resolved.always_installs(TORCH):
+            return True
         optional = (name_of(each) for each in self.inventory.metadata.requires if each.marker)
-        return module == TORCH or any(canonicalize_name(module) in name for name in optional)
+        return any(canonicalize_name(module) in name for name in optional)
 
     @property
     def may_have_large_pages(self) -> bool:

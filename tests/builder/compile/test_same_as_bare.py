@@ -219,7 +219,7 @@ def test_no_variable_beats_a_makefiles_own(cached):
         + "all:;@:"
     )
     ours, bare = (
-        cached.run({"Makefile": makefile}, [*before, "make"]).stdout
+        cached.run({"Makefile": makefile}, [*before, "make", "--no-print-directory"]).stdout
         for before in ([], ["env", "-i", f"PATH={cached.variables['PATH']}"])
     )
     assert ours == bare and b"-flag" in ours

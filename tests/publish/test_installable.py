@@ -11,7 +11,6 @@ from tests.support.raw_zip import raw_zip
 from tests.support.wheels import make_wheel
 from tests.wheel import test_defects as wheels
 
-pytestmark = pytest.mark.quick
 RECORD, ENTRY_POINTS = f"{wheels.INFO}/RECORD", f"{wheels.INFO}/entry_points.txt"
 WHOLE = wheels.members()
 SCRIPTS = (

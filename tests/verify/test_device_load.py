@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.binaries import library, module
 from tests.support.cli import call_cli
+from tests.support.elf_bytes import fatbin_bytes
 from tests.support.environments import kernels
 from tests.support.verifying import found, verify
 from tests.support.wheels import make_wheel
@@ -25,7 +26,7 @@ int cuModuleLoadData(void **module, const int *fatbin) {
 }
 int cuGetErrorName(int code, const char **name) {
     *name = code == 209 ? "CUDA_ERROR_NO_BINARY_FOR_GPU" : code == 200 ? "CUDA_ERROR_INVALID_IMAGE"
-        : "CUDA_ERROR_OUT_OF_MEMORY";
+        : code == 222 ? "CUDA_ERROR_UNSUPPORTED_PTX_VERSION" : "CUDA_ERROR_OUT_OF_MEMORY";
     return 0;
 }
 """
@@ -63,6 +64,19 @@ def test_the_driver_has_the_last_word_both_ways(tmp_path, monkeypatch):
     assert not found(verify(wheel_for(tmp_path, 120), load=True, gpu="gh200"))
     monkeypatch.setenv("ANSWER", "200")
     assert found(verify(wheel_for(tmp_path, 90), load=True, gpu="gh200")) == {("error", "gpu-unsupported")}
+
+
+def test_a_driver_that_is_too_old_does_not_excuse_missing_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANSWER", "222")
+    report = verify(wheel_for(tmp_path, 120), load=True, gpu="gh200", driver_cuda="13.0")
+    assert found(report) == {("error", "gpu-unsupported")}
+
+
+@pytest.mark.parametrize(("sources", "severity"), [({}, "error"), ({"demo/kernel.cu": ""}, "warning")])
+def test_loose_code_for_other_gpus_keeps_its_static_verdict(tmp_path, sources, severity):
+    files = {"demo/__init__.py": "", "demo/_C.so": module(), "demo/k.fatbin": fatbin_bytes((2, 120, 0))}
+    report = verify(make_wheel(tmp_path, files | sources), load=True, gpu="gh200")
+    assert found(report) == {(severity, "gpu-unsupported")} and not report.wheels[0].loaded_on
 
 
 def test_a_gpu_that_is_full_says_nothing_of_the_wheel(tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -14,7 +14,7 @@ from tms_wheelkit.cuda.fatbin import containers_in_file
 from tms_wheelkit.cuda.gpus import current_number
 from tms_wheelkit.errors import ToolError
 from tms_wheelkit.report.causes import LacksGpuCode
-from tms_wheelkit.report.model import Severity, Skipped
+from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.words import some
 from tms_wheelkit.runtime.device import Device, devices_here, load_on
 from tms_wheelkit.verify.findings import Outcome, finding
@@ -84,9 +84,13 @@ def _load_member(
             continue  # code for other GPUs, among which the wheel chooses
         # The wheel's own code may link loose code before it loads it.
         if error in _REFUSALS and (error == _NO_CODE or container.role != "loose"):
-            result.answered.add((member.name, device.sm))
+            # An old driver says nothing of the file's other fatbins, and the wheel may never load loose code.
+            may_be_unused = container.role == "loose" and not is_for_this_gpu
+            if error != _OLD_DRIVER and not may_be_unused:
+                result.answered.add((member.name, device.sm))
             built = some(libraries.gap(member.name, device.sm), 10) if is_needed else None
-            yield _refused(wheel, member, device, error, built)
+            refusal = _refused(wheel, member, device, error, built)
+            yield replace(refusal, severity="note") if may_be_unused else refusal
         else:
             yield Skipped(
                 check="load-failed", reason=f"{member.name} was not loaded on {device.name}: {error}"
@@ -96,7 +100,7 @@ def _load_member(
 
 def _refused(
     wheel: WheelAnalysis, member: Member, device: Device, error: str, built_for: str | None
-) -> Outcome:
+) -> Finding:
     severity = _severity(wheel, device)
     if error == _OLD_DRIVER and wheel.options.driver_cuda:
         severity = "note"  # the users' driver was named, and has a check of its own

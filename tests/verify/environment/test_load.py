@@ -57,6 +57,12 @@ def test_one_broken_package_is_one_error_however_many_import_it(index):
     assert list(judge(index, "top", *LOAD)["errors"]) == ["base"]
 
 
+def test_two_packages_that_blame_each_other_do_not_pass(index):
+    pure(index, "one", "import two\n1 / 0")
+    pure(index, "two", "import one\n1 / 0")
+    assert not judge(index, "one\ntwo", *LOAD)["ok"]
+
+
 def test_what_the_load_disproves_is_dropped(index):
     init = "import ctypes as c\ngetattr(c, 'CD' + 'LL')(__path__[0] + '/lib/libdep.so.1')\nfrom . import _C"
     files = {"demo/__init__.py": init, "demo/lib/libdep.so.1": library("libdep.so.1")}

@@ -9,7 +9,7 @@ from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.requirements import NO_EXTRA
 from tms_wheelkit.analysis.target import main_modules
 from tms_wheelkit.report.causes import BrokenImport
-from tms_wheelkit.report.model import Finding, Skipped
+from tms_wheelkit.report.model import Skipped
 from tms_wheelkit.report.words import counted
 from tms_wheelkit.runtime.load import Installation, copied, installed_together
 from tms_wheelkit.verify.device_load import load_device_code
@@ -64,7 +64,10 @@ def _installation(environment: Environment, options: WheelOptions) -> AbstractCo
 
 
 def _is_own_failure(outcome: Outcome) -> bool:
-    return isinstance(outcome, Finding) and outcome.severity == "error"
+    """Return whether this is an error that blames no other module. Two packages could else excuse each other."""
+    if isinstance(outcome, Skipped):
+        return False
+    return outcome.severity == "error" and not isinstance(outcome.cause, BrokenImport)
 
 
 def _for_users(outcome: Outcome, failing: set[str]) -> Outcome | None:

@@ -64,7 +64,10 @@ def numbered_alike(wheel: "WheelAnalysis") -> dict[File, tuple[File, ...]]:
 
 
 def _picked_by_number(wheel: "WheelAnalysis", file: File) -> tuple[File, ...]:
-    """Numbers alone are no proof: _fa2.so and _fa3.so may both be imported, or both be linked."""
+    """Return the files whose names differ from this one's in a number, if the package picks one of them.
+
+    Numbers alone are no proof: _fa2.so and _fa3.so may both be imported, or both be linked.
+    """
     files = wheel.numbered_alike.get(file, ())
     # Which CUDA is installed decides among these, and the checks for CUDA know that.
     if len({without_cuda_version(each.path) for each in files}) < 2:

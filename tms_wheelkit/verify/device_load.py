@@ -56,7 +56,7 @@ def load_device_code(wheel: WheelAnalysis) -> DeviceLoad:
 
 
 def _severity(wheel: WheelAnalysis, device: Device) -> Severity:
-    """A refusal matters as far as the wheel is meant for this machine's GPU."""
+    """Return how grave a refusal by this GPU is, which depends on whether the user named it."""
     if not wheel.options.gpu:
         return "warning"
     return "error" if device.sm in (current_number(gpu.sm) for gpu in wheel.options.gpu) else "note"

@@ -74,9 +74,7 @@ def _own_fix(package: PackageAnalysis, found: Finding) -> Fix | None:
             return found.fix
         case OldDriver():
             return "install a newer driver, or choose packages for an older CUDA"
-        case LacksLibrary(name) if not (
-            package.own_by_name.get(name) or package.is_brought_by_requirement(name)
-        ):
+        case LacksLibrary(name) if not package.has_or_requires(name):
             return _for_library(package, name, is_error=found.severity == "error")
     return None
 

@@ -69,8 +69,8 @@ def with_system_libraries_joined(package: PackageAnalysis, outcomes: Sequence[Ou
 
 
 def _system_package_for(package: PackageAnalysis, label: str | None, library: str) -> str | None:
-    """Where the package has a file for each version of a library, any version will do."""
-    if package.own_by_name.get(library) or package.is_brought_by_requirement(library):
+    """Return the apt package for a library that a file lacks. For a file of a group, any version will do."""
+    if package.has_or_requires(library):
         return None
     file = next((file for file in package.own if file.label == label), None)
     return package_of_any_version(library) if file and package.alternatives(file) else system_package(library)
@@ -141,9 +141,7 @@ def _for_users(package: PackageAnalysis, found: Finding) -> Finding:
             return replace(
                 found, message=f"needs {name}, which torch {torch.distribution.version} does not have"
             )
-        case LacksLibrary(name) if not (
-            package.own_by_name.get(name) or package.is_brought_by_requirement(name)
-        ):
+        case LacksLibrary(name) if not package.has_or_requires(name):
             missing = (each for each in package.missing_libraries if each.step.name == name)
             start = next((needs(each) for each in missing if each.file.label == found.file), f"needs {name}")
             return replace(found, message=f"{start}, which nothing that it requires has")

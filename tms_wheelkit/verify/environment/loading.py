@@ -71,7 +71,7 @@ def _is_own_failure(outcome: Outcome) -> bool:
 
 
 def _for_users(outcome: Outcome, failing: set[str]) -> Outcome | None:
-    """`failing` are the modules that have an error of their own, which one fix mends for all who import them."""
+    """Return a load's outcome as the user should see it, or None. `failing` modules have an error of their own."""
     if isinstance(outcome, Skipped):
         return outcome
     if isinstance(outcome.cause, BrokenImport) and outcome.cause.module.partition(".")[0] in failing:

@@ -177,8 +177,11 @@ class PackageAnalysis(WheelAnalysis):
 
     def is_from_a_distribution(self, name: str) -> bool:
         """Whether it is a library for apt to install. A copy in some unrelated package changes nothing."""
-        is_pips = self.own_by_name.get(name) or self.is_brought_by_requirement(name)
-        return not is_pips and system_package(name) is not None
+        return not self.has_or_requires(name) and system_package(name) is not None
+
+    def has_or_requires(self, name: str) -> bool:
+        """Return whether a library is in the package itself, or in one that it requires."""
+        return name in self.own_by_name or self.is_brought_by_requirement(name)
 
     def is_left_to_the_machine(self, name: str) -> bool:
         is_unknown = self.environment.machine_libraries is None

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from packaging.version import Version
 
 from scripts.catalogue import tables
+from scripts.catalogue.exports import read_exports
 from scripts.catalogue.libraries import read_versions
 from scripts.catalogue.survey import Project, survey, toolkit_wheels
 from tms_wheelkit.cuda.catalogue import DATA
@@ -26,7 +27,9 @@ MOST_USED_CUDNN = {"nvidia-cudnn-cu12": "9.10.2.21", "nvidia-cudnn-cu13": "9.19.
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lists-only", action="store_true", help="read no library; keep libraries.json")
+    parser.add_argument(
+        "--lists-only", action="store_true", help="read no library; keep libraries.json and exports.json"
+    )
     parser.add_argument(
         "--budget", type=float, default=0.95, metavar="GB",
         help="how much to read of each package and architecture, in search of versions that differ",
@@ -42,6 +45,7 @@ def main() -> None:
         write("headers", tables.header_entries(projects), depth=1)
         write("toolkit", tables.toolkit_entries(index), depth=2)
         if not options.lists_only:
+            write("exports", read_exports(index), depth=3)
             write(
                 "libraries", read_libraries(index, projects, int(options.budget * 1e9), options.jobs), depth=3
             )

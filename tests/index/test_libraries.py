@@ -7,9 +7,10 @@ from packaging.requirements import Requirement
 from tests.support.binaries import library
 from tests.support.session import open_index
 from tests.support.verifying import calling, defining
+from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.elf.leading_exports import leading_exports
 from tms_wheelkit.elf.read import read_elf, read_elf_stream
-from tms_wheelkit.index.libraries import library_facts
+from tms_wheelkit.index.libraries import exports_at_start, library_facts
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.index.resolve import resolve
 from tms_wheelkit.platforms import PythonVersion
@@ -90,3 +91,14 @@ def test_the_catalogue_answers_for_nvidias_large_libraries(server):
     path = "nvidia/cu13/lib/libcublas.so.13"
     assert "libcublasLt.so.13" in facts(server, "nvidia-cublas==13.0.0.19", path, offline=True).needed
     assert facts(server, "nvidia-cublas==13.0.0.19", path, offline=True, symbols=True) is None
+
+
+def test_the_catalogue_has_the_exports_of_a_library_whose_start_lacks_them():
+    with open_index(Settings()) as index:
+        wanted = [Requirement("nvidia-cusparselt-cu13==0.8.1")]
+        (provider,) = resolve(index, wanted, Platform("aarch64", PythonVersion(12))).installed
+        file, path = index.file_of(provider), "nvidia/cusparselt/lib/libcusparseLt.so.0"
+        recorded = catalogue.recorded_exports("libcusparseLt.so.0", file.sha256)
+        assert "cusparseLtMatmul" in recorded and exports_at_start(index, file, path) == []
+        assert library_facts(index, provider, path, symbols=True).symbols.exports == set(recorded)
+    assert catalogue.recorded_exports("libcusparseLt.so.0", "0" * 64) == []

@@ -18,7 +18,7 @@ from tms_wheelkit.cuda.torch import TORCH, TorchAbi, admits_one_minor, is_torch_
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.wheel.inventory import Inventory, Member
 
-_DEVICE_CODE = (".cubin", ".fatbin", ".ptx", ".ltoir")
+DEVICE_CODE = (".cubin", ".fatbin", ".ptx", ".ltoir")
 _OPENED_FROM_PYTHON = ("libcuda.so.1", "libcuda.so")
 
 
@@ -29,13 +29,13 @@ def is_cuda_library(name: str) -> bool:
     return catalogue.is_nvidia(name) and not name.startswith("libnvpl")  # NVPL runs on the CPU
 
 
-def _calls_cuda(elf: Elf) -> bool:
+def calls_cuda(elf: Elf) -> bool:
     return any(map(is_cuda_library, (*elf.needed, *elf.dlopen_names)))
 
 
 def is_device_code_file(member: Member) -> bool:
     """Device code outside any library, which the wheel's own code hands to the driver."""
-    return member.name.endswith(_DEVICE_CODE) or bool(member.elf and member.elf.machine == "cuda")
+    return member.name.endswith(DEVICE_CODE) or bool(member.elf and member.elf.machine == "cuda")
 
 
 def has_device_code(inventory: Inventory) -> bool:
@@ -48,7 +48,7 @@ def links_cuda(inventory: Inventory) -> bool:
 
 def holds_cuda(inventory: Inventory) -> bool:
     """Whether its own files have device code, or link or open CUDA."""
-    return has_device_code(inventory) or any(_calls_cuda(elf) for _, elf in host_elves(inventory))
+    return has_device_code(inventory) or any(calls_cuda(elf) for _, elf in host_elves(inventory))
 
 
 def python_uses_cuda(hints: PythonHints) -> bool:
@@ -67,7 +67,7 @@ def reaches_cuda(wheel: WheelAnalysis) -> Literal["yes", "no", "unknown"]:
         provider = step.file.distribution if step.file else None
         if step.file and provider and provider.name != TORCH:
             if elf := step.file.elf:
-                if _calls_cuda(elf):
+                if calls_cuda(elf):
                     return "yes"
             elif any(catalogue.package_named(name_of(r)) or name_of(r) == TOOLKIT for r in provider.requires):
                 return "yes"

@@ -123,6 +123,14 @@ def _stems() -> frozenset[str]:
     return frozenset(soname.partition(".so")[0] for soname in _by_soname())
 
 
+def recorded_exports(soname: str, wheel_sha256: str | None) -> list[str]:
+    """Return the exports of a library in exactly this wheel, or an empty list if the catalogue lacks them."""
+    for group in table("exports").get(soname, ()):
+        if wheel_sha256 in group["wheels"]:
+            return list(group["exports"].split())
+    return []
+
+
 def package_named(name: str) -> Package | None:
     return packages().get(canonicalize_name(name))
 

@@ -38,8 +38,12 @@ def library_facts(index: Index, provider: Distribution, path: str, *, symbols: b
         size = index.layout(file).libraries.get(path)
         if size is not None and size <= _LARGEST_LIBRARY:
             # The catalogue has all but the exports, and those of a large library are often at its start.
-            if known and size > _PIECE and (exports := _leading_exports(index, file, path)):
-                return replace(known, symbols=Symbols((), frozenset(exports)))
+            if known and size > _PIECE:
+                exports = catalogue.recorded_exports(soname, file.sha256) or exports_at_start(
+                    index, file, path
+                )
+                if exports:
+                    return replace(known, symbols=Symbols((), frozenset(exports)))
             return read_library(index, file, path, symbols=symbols)
     except (NotCached, UnusableFile):
         pass
@@ -52,7 +56,7 @@ def read_library(index: Index, file: IndexFile, path: str, *, symbols: bool) -> 
 
     def elf() -> Elf | None:
         if not read:
-            read.append(index.read_archive(file, lambda archive: _read_member(archive, path)))
+            read.append(index.read_archive(file, lambda archive: read_member(archive, path)))
         return read[0]
 
     # msgspec is slow to import, and a wheel with no requirements never comes here.
@@ -73,7 +77,9 @@ def read_library(index: Index, file: IndexFile, path: str, *, symbols: bool) -> 
     return convert(plain | {"symbols": table if symbols else None}, Elf)
 
 
-def _leading_exports(index: Index, file: IndexFile, path: str) -> list[str]:
+def exports_at_start(index: Index, file: IndexFile, path: str) -> list[str]:
+    """Return a library's exports if its first megabyte has them, or else an empty list."""
+
     def read(archive: "ZipFile") -> list[str]:
         from tms_wheelkit.elf.leading_exports import leading_exports
 
@@ -87,7 +93,7 @@ def _entry(archive: "ZipFile", path: str) -> "ZipInfo":
     return next(entry for entry in archive.infolist() if installed_path(entry.filename) == path)
 
 
-def _read_member(archive: "ZipFile", path: str) -> Elf | None:
+def read_member(archive: "ZipFile", path: str) -> Elf | None:
     from tms_wheelkit.elf.read import read_elf, read_elf_stream
     from tms_wheelkit.index.unpacked import UnpackedWheel
 

@@ -42,3 +42,24 @@ def test_a_large_pure_wheel_is_downloaded_only_if_it_may_hold_code(index):
     jit = index.wheel("jit", files=BULK | {"jit/a.cu": "//", "jit/__init__.py": "'nvcc'"}, tag=PURE)
     report = judge(index, "pictures\njit")
     assert [each["check"] for each in report["findings"]] == ["needs-compiler"] and downloaded() == [jit.name]
+
+
+def large_library(arch, **options):
+    """A library of 3 MB that does not compress, so that reading it is not cheap."""
+    padding = random.Random(1).randbytes(3 << 20)
+    return library("libcore.so", arch=arch, **options).read_bytes() + padding
+
+
+def test_a_large_wheel_that_plainly_has_no_cuda_is_not_downloaded_for_the_other_architecture(index):
+    own = binary(index, "demo", files={"demo/libcore.so": large_library("aarch64")})
+    binary(index, "demo", arch="x86_64", files={"demo/libcore.so": large_library("x86_64")})
+    assert judge(index, "demo")["findings"] == [] and downloaded() == [own.name]
+
+
+@pytest.mark.parametrize("summary", ["Runs on CUDA", "For your GPU", "With NVIDIA's help"])
+def test_a_cpu_build_of_the_same_size_is_found_by_its_metadata(index, summary):
+    headers = [f"Summary: {summary}"]
+    binary(index, "demo", files={"demo/libcore.so": large_library("aarch64")}, headers=headers)
+    linked = large_library("x86_64", needs=["libcudart.so.13"])
+    binary(index, "demo", arch="x86_64", files={"demo/libcore.so": linked}, headers=headers)
+    assert judge(index, "demo")["errors"]["demo"][0] == "no-gpu-code"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from packaging.version import Version
 
@@ -9,13 +10,16 @@ from tms_wheelkit import cache
 from tms_wheelkit.analysis.cuda_use import has_device_code, holds_cuda, links_cuda, reaches_cuda
 from tms_wheelkit.analysis.requirements import is_cuda_requirement
 from tms_wheelkit.analysis.target import host_elves
+from tms_wheelkit.cuda.torch import is_torch_library
 from tms_wheelkit.errors import InputError, NetworkError
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import IndexFile, Platform
 from tms_wheelkit.index.selection import applies, fits
+from tms_wheelkit.index.store import SMALL_FILE
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.report.model import Skipped
 from tms_wheelkit.verify.environment.model import PackageAnalysis
+from tms_wheelkit.verify.environment.sibling_listing import may_have_cuda
 from tms_wheelkit.verify.findings import Outcome, finding
 from tms_wheelkit.verify.published import is_for_glibc, read_published
 from tms_wheelkit.wheel.inventory import Inventory
@@ -67,10 +71,24 @@ def _is_labelled_cpu(inventory: Inventory) -> bool:
 
 
 def sibling_to_read(inventory: Inventory, platform: Platform, index: Index) -> IndexFile | None:
+    """Return the other architecture's wheel, if only reading all of it can tell whether this one is a CPU build."""
     if not _is_in_question(inventory) or _is_labelled_cpu(inventory):
         return None
-    release = (inventory.name, inventory.version, platform, index)
-    return None if plainly_lacks_cuda(*release) else _sibling(*release)
+    if plainly_lacks_cuda(inventory.name, inventory.version, platform, index):
+        return None
+    sibling = _sibling(inventory.name, inventory.version, platform, index)
+    if not sibling or (index.size(sibling) or 0) <= SMALL_FILE:
+        return sibling
+    if holds_cuda(inventory) or _links_torch(inventory):
+        return sibling
+    topic = f"may have cuda, beside {inventory.path.name} {inventory.size} {cache.hash_of_code('.')}"
+    look = partial(index.read_archive, sibling, partial(may_have_cuda, own=inventory))
+    return sibling if index.remembered(sibling, topic, look) else None
+
+
+def _links_torch(inventory: Inventory) -> bool:
+    """Return whether a wheel links torch. It can then use CUDA through torch without growing."""
+    return any(is_torch_library(name) for _, elf in host_elves(inventory) for name in elf.needed)
 
 
 def cpu_only(package: PackageAnalysis) -> Iterator[Outcome]:

@@ -31,8 +31,8 @@ __all__ = [
     "repair_wheel",
     "verify_wheels",
 ]
-# Imported on first use, so that each command loads only its own code.
-_HOMES = {
+# The module that defines each name. It is imported on first use, so that each command loads only its own code.
+_MODULE_OF = {
     "build_wheels": "builder.run",
     "repair_wheel": "repair.run",
     "verify_wheels": "verify.run",
@@ -44,6 +44,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        """Import the module that defines a public name, and return the value of that name."""
+        if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)

@@ -1,7 +1,7 @@
-"""The cache folder, which looks after itself.
+"""The cache directory: its sections, its locks, its scratch folders and its clean-up.
 
-Entries appear whole or not at all, whatever kills a run and however many run at once. A part that was damaged or
-written to is made again, and what no run can use is removed.
+An entry appears whole or not at all, even if a run is killed or several run at once. A part that was damaged
+or changed is made again, and whatever no run can use is removed.
 """
 
 import errno
@@ -11,24 +11,30 @@ import json
 import os
 import re
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from tms_wheelkit import progress
 from tms_wheelkit.errors import SettingsError, ToolError
 from tms_wheelkit.files import remove_tree, whole_file, with_home
 
+if sys.platform != "win32":
+    import fcntl
+
 CACHE_VARIABLE = "TMS_WHEELKIT_CACHE_DIR"
-# Everything that we store lies below this folder, so `clean` is safe in a directory that holds other things.
-_TOP = "wheelkit-store"
-_UNDELIVERED = "rejected"  # the section for compiled wheels that the output directory could not take
 MANIFEST = ".manifest"
-_LAST_PLACE = ".place"
-# These hold single files, or folders of them, that are used one by one. Others hold folders that count whole.
+# Everything is stored below this folder, so `clean` is safe in a directory that holds other things too.
+_STORE = "wheelkit-store"
+_LAST_LOCATION = ".place"  # a file that says where the cache was when it was last used
+_UNDELIVERED = "rejected"  # the section for compiled wheels that the output directory could not take
+# Each file in these sections is used, and expires, by itself.
 _SECTIONS_OF_FILES = ("compiled", "hints", "index", "logs")
+# Each top-level folder in these sections is used, and expires, as a whole.
 _SECTIONS_OF_FOLDERS = (
     "bytecode",
     "cuda",
@@ -44,46 +50,65 @@ _SECTIONS = (*_SECTIONS_OF_FILES, *_SECTIONS_OF_FOLDERS, _UNDELIVERED)
 _ABANDONED_AFTER_SECONDS = 60
 # Search paths end at a colon, and nvcc hands its own path to a shell in double quotes.
 _UNUSABLE_IN_A_PATH = re.compile(r'[:;$`"\\\n]')
-Listing = dict[str, list[int | str]]
-_before_removal: dict[Path, Callable[[], None]] = {}
+
+FolderListing = dict[str, list[int | str]]
+_removal_callbacks: dict[Path, Callable[[], None]] = {}
+
+
+class _Manifest(NamedTuple):
+    """The record of how a part looked when it was made."""
+
+    made_for: str  # the cache's location then; empty for a part that works anywhere
+    files: FolderListing
 
 
 def location() -> Path:
-    if chosen := os.environ.get(CACHE_VARIABLE):
+    """Return the cache directory: the one that the variable names, or else the user's default."""
+    chosen = os.environ.get(CACHE_VARIABLE)
+    if chosen:
         return with_home(chosen).absolute()
+    # Every command imports this module, and `doctor` must start with few libraries.
     import platformdirs
 
     return platformdirs.user_cache_path("tms-wheelkit", appauthor=False)
 
 
-def _top() -> Path:
-    return location() / _TOP
+def _store() -> Path:
+    """Return the folder that holds all the sections."""
+    return location() / _STORE
+
+
+def _store_lock() -> Path:
+    """Return the lock file that runs share, and that `clean` takes for itself."""
+    return _store().with_suffix(".lock")
 
 
 @functools.cache
 def hash_of_code(*parts: str) -> str:
     """Return a hash of these files and folders of the package, for the key of a result that they decide."""
     digest = hashlib.sha256()
-    for part in (Path(__file__).parent / name for name in parts):
-        for file in sorted([part, *part.rglob("*")]):
+    for name in parts:
+        path = Path(__file__).parent / name
+        for file in sorted([path, *path.rglob("*")]):
             if file.suffix != ".pyc" and file.is_file():
                 digest.update(file.read_bytes())
     return digest.hexdigest()
 
 
 def section(name: str) -> Path:
-    """A top-level folder of the cache, which `cache info` lists by this name."""
+    """Return a top-level folder of the cache, and create it if needed. `cache info` lists it by this name."""
     assert name in _SECTIONS
-    path = _top() / name
-    with _naming_the_cache():
+    path = _store() / name
+    with _reporting_cache_errors():
         path.mkdir(parents=True, exist_ok=True)
     return path
 
 
 def check_fit_for_programs() -> None:
-    """Reading wheels works under any path, but compilers and the loader do not."""
+    """Check that compilers and the loader can use the cache's path. Reading wheels works under any path."""
     for path in (str(location()), os.path.realpath(location())):
-        if found := _UNUSABLE_IN_A_PATH.search(path):
+        found = _UNUSABLE_IN_A_PATH.search(path)
+        if found:
             raise SettingsError(
                 f"the cache's path {path} has {found[0]!r} in it, which compilers and the loader cannot take",
                 fix=f"set {CACHE_VARIABLE} to a directory without it",
@@ -91,7 +116,8 @@ def check_fit_for_programs() -> None:
 
 
 @contextmanager
-def _naming_the_cache() -> Iterator[None]:
+def _reporting_cache_errors() -> Iterator[None]:
+    """Turn an OSError into an error that names the cache. A full disk has its own message, and passes."""
     try:
         yield
     except OSError as error:
@@ -105,7 +131,8 @@ def _naming_the_cache() -> Iterator[None]:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Be the only process at work on `path`. The kernel frees the lock of one that is killed."""
+    """Hold an exclusive lock on `path`, waiting for it if needed. The kernel frees a killed process's lock."""
+    # Slow to import, and a run that finds everything in the cache takes no such lock.
     import filelock
 
     lock = filelock.FileLock(path.with_name(path.name + ".lock"))
@@ -121,7 +148,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def mark_used(entry: Path) -> None:
-    """Keep a folder of a section from `clean --older-than`."""
+    """Record that a folder of a section was used now, so that `clean --older-than` keeps it."""
     with suppress(OSError):
         os.utime(entry)
 
@@ -129,24 +156,28 @@ def mark_used(entry: Path) -> None:
 def part(
     section_name: str, name: str, inputs: object, fill: Callable[[Path], None], *, movable: bool = False
 ) -> Path:
-    """The folder that `fill` makes from `inputs`, as it was made. Its name is the same in every cache.
+    """Return the cached folder for `inputs`. If it is missing or was changed, call `fill` to make it first.
 
-    It is filled where it will stay, since toolchains record paths. Unless it is `movable`, a move makes it anew.
+    The folder has the same name in every cache. It is filled where it will stay, since toolchains record their
+    paths. So it is made again after the cache has moved, unless it is `movable`.
     """
-    place = "" if movable else str(location())
-    if place:
+    made_for = ""
+    if not movable:
         check_fit_for_programs()
-    digest = hashlib.sha256(repr(inputs).replace(str(_top()), "").encode()).hexdigest()
+        made_for = str(location())
+    key = repr(inputs).replace(str(_store()), "")
+    digest = hashlib.sha256(key.encode()).hexdigest()
     path = section(section_name) / f"{name}-{digest[:12]}"
-    if not _is_sound(path, place):
+    if not _is_intact(path, made_for):
         with locked(path):
-            if not _is_sound(path, place):
-                _make(path, place, fill)
+            if not _is_intact(path, made_for):  # another run may have made it meanwhile
+                _make_part(path, made_for, fill)
     mark_used(path)
     return path
 
 
-def _make(path: Path, place: str, fill: Callable[[Path], None]) -> None:
+def _make_part(path: Path, made_for: str, fill: Callable[[Path], None]) -> None:
+    """Fill a part's folder from nothing, and then write the manifest that marks it as complete."""
     if (path / MANIFEST).exists():
         progress.step(f"{path.name} in the cache was damaged or changed, so it is made again")
     _remove_entry(path)
@@ -154,59 +185,63 @@ def _make(path: Path, place: str, fill: Callable[[Path], None]) -> None:
     try:
         fill(path)
         with whole_file(path / MANIFEST) as partial:
-            manifest = {"place": place, "files": listing(path)}
+            manifest = {"place": made_for, "files": listing(path)}
             partial.write_text(json.dumps(manifest))
     except BaseException:
         remove_tree(path)
         raise
 
 
-def _manifest(path: Path) -> tuple[str, Listing] | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
+def _read_manifest(path: Path) -> _Manifest | None:
+    """Return a part's manifest, or None if it is missing or damaged."""
+    try:
         manifest = json.loads((path / MANIFEST).read_bytes())
-        return manifest["place"], manifest["files"]
-    return None
+        return _Manifest(manifest["place"], manifest["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
-def files_of(part: Path) -> Listing:
-    """Return the listing of a folder that `part` has just returned."""
-    manifest = _manifest(part)
-    return manifest[1] if manifest else listing(part)
+def files_of(part: Path) -> FolderListing:
+    """Return the listing of a folder that `part` has just returned, without walking the folder again."""
+    manifest = _read_manifest(part)
+    return manifest.files if manifest else listing(part)
 
 
-def _is_sound(path: Path, place: str) -> bool:
-    if not (manifest := _manifest(path)) or manifest[0] != place:
+def _is_intact(path: Path, made_for: str) -> bool:
+    """Return whether a part was made for this location, and still has the files that its manifest lists."""
+    manifest = _read_manifest(path)
+    if manifest is None or manifest.made_for != made_for:
         return False
-    with suppress(OSError):
-        # Python adds bytecode to its own library as it runs.
-        found = {
-            name: facts
-            for name, facts in listing(path).items()
-            if name in manifest[1] or "__pycache__/" not in name
-        }
-        return found == manifest[1]
-    return False
+    try:
+        files = listing(path)
+    except OSError:
+        return False
+    # Python adds bytecode to its own library as it runs, and that is not damage.
+    added_bytecode = [name for name in files if "__pycache__/" in name and name not in manifest.files]
+    for name in added_bytecode:
+        del files[name]
+    return files == manifest.files
 
 
-def listing(folder: Path) -> Listing:
-    """Each file's size, date and execute bit, and each link's target. Dates are in seconds, which tar keeps."""
-    found: Listing = {}
+def listing(folder: Path) -> FolderListing:
+    """Return each file's size, date and execute bit, and each link's target, by path within the folder.
+
+    Dates are in whole seconds, which is all that tar keeps.
+    """
+    found: FolderListing = {}
     waiting = [""]
     while waiting:
         parent = waiting.pop()
         with os.scandir(f"{folder}/{parent}") as entries:
             for entry in entries:
+                name = parent + entry.name
                 if entry.is_symlink():
-                    found[parent + entry.name] = [os.readlink(entry)]  # noqa: PTH115 (pathlib is slow here)
+                    found[name] = [os.readlink(entry)]  # noqa: PTH115 (pathlib is slow here)
                 elif entry.is_dir():
-                    waiting.append(f"{parent}{entry.name}/")
+                    waiting.append(f"{name}/")
                 else:
                     status = entry.stat()
-                    found[parent + entry.name] = [
-                        status.st_size,
-                        int(status.st_mtime),
-                        status.st_mode & 0o100,
-                    ]
+                    found[name] = [status.st_size, int(status.st_mtime), status.st_mode & 0o100]
     found.pop(MANIFEST, None)
     return found
 
@@ -215,17 +250,15 @@ def listing(folder: Path) -> Listing:
 def scratch(prefix: str, *, is_large: bool = False) -> Iterator[Path]:
     """Yield a temporary folder on the cache's disk: /tmp is often small, and hard links need one file system.
 
-    A large one is removed by a thread, so that no result waits for that. The program does not end before it.
+    A large folder is removed by a thread, so that the result need not wait. Python joins that thread at exit.
     """
-    import tempfile
-
-    _remove_abandoned(section("scratch"))
+    _remove_abandoned_scratch()
     path = Path(tempfile.mkdtemp(prefix=f"{prefix}-", dir=section("scratch")))
     try:
-        with _held(path, exclusive=False):
+        with _flock(path, exclusive=False):
             yield path
     finally:
-        _save_from(path)
+        _run_removal_callbacks(path)
         if is_large:
             threading.Thread(target=remove_tree, args=[path], daemon=False).start()
         else:
@@ -233,59 +266,64 @@ def scratch(prefix: str, *, is_large: bool = False) -> Iterator[Path]:
 
 
 def before_removal(folder: Path, save: Callable[[], None]) -> None:
-    """Have `save` called before the scratch folder that holds `folder` is removed."""
-    _before_removal[folder] = save
+    """Register `save` to be called before the scratch folder that holds `folder` is removed."""
+    _removal_callbacks[folder] = save
 
 
 def remove_from_scratch(folder: Path) -> None:
-    _save_from(folder)
+    """Remove a folder inside a scratch folder now, after calling what `before_removal` registered for it."""
+    _run_removal_callbacks(folder)
     remove_tree(folder)
 
 
-def _save_from(top: Path) -> None:
-    for folder in list(_before_removal):
+def _run_removal_callbacks(top: Path) -> None:
+    """Call, and forget, the callbacks of all folders at or below `top`."""
+    for folder in list(_removal_callbacks):
         if folder.resolve().is_relative_to(top.resolve()):
+            save = _removal_callbacks.pop(folder)
             with suppress(OSError):
-                _before_removal.pop(folder)()
+                save()
 
 
-def _remove_abandoned(parent: Path) -> None:
-    """A run that was killed leaves its folder behind, unlocked. A young one may be about to be locked."""
+def _remove_abandoned_scratch() -> None:
+    """Remove the scratch folders of killed runs, which nothing holds a lock on."""
+    parent = section("scratch")
     if sys.platform == "win32":
         return
     for path in parent.iterdir():
         with suppress(OSError):
+            # The owner of a new folder may be about to lock it.
             if time.time() - path.stat().st_ctime > _ABANDONED_AFTER_SECONDS:
-                with _held(path, exclusive=True) as is_free:
-                    if is_free:
+                with _flock(path, exclusive=True) as is_abandoned:
+                    if is_abandoned:
                         remove_tree(path)
 
 
 @contextmanager
 def in_use() -> Iterator[None]:
-    """Keep `cache clean` from pulling files out from under a run. A run that starts alone tidies up first."""
+    """Keep `cache clean` from removing files while the block runs. If no other run is active, tidy up first."""
     with ExitStack() as lock:
-        with _naming_the_cache():
-            _top().mkdir(parents=True, exist_ok=True)
-            with _held(_top().with_suffix(".lock"), exclusive=True) as is_alone:
+        with _reporting_cache_errors():
+            _store().mkdir(parents=True, exist_ok=True)
+            with _flock(_store_lock(), exclusive=True) as is_alone:
                 if is_alone:
                     _remove_unusable()
-            lock.enter_context(_held(_top().with_suffix(".lock"), exclusive=False))
+            lock.enter_context(_flock(_store_lock(), exclusive=False))
         yield
 
 
 @contextmanager
-def _held(path: Path, *, exclusive: bool) -> Iterator[bool]:
-    """Share a lock, or take it alone if it is free. Yields whether it was had."""
-    if sys.platform == "win32":  # which itself refuses to delete open files
+def _flock(path: Path, *, exclusive: bool) -> Iterator[bool]:
+    """Lock a file or folder, and yield whether that succeeded. Only a shared lock is waited for."""
+    if sys.platform == "win32":  # Windows needs no lock: it refuses to delete open files
         yield True
         return
-    import fcntl
-
-    descriptor = os.open(path, os.O_RDONLY | (0 if path.is_dir() else os.O_CREAT), 0o666)
+    flags = os.O_RDONLY if path.is_dir() else os.O_RDONLY | os.O_CREAT
+    operation = fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH
+    descriptor = os.open(path, flags, 0o666)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+            fcntl.flock(descriptor, operation)
         except BlockingIOError:
             yield False
         else:
@@ -295,20 +333,23 @@ def _held(path: Path, *, exclusive: bool) -> Iterator[bool]:
 
 
 def _remove_unusable() -> None:
-    """Remove what killed runs left, and the parts that were made for another place."""
-    _remove_abandoned(section("scratch"))
-    last_place = _top() / _LAST_PLACE
+    """Remove what killed runs left behind, and the parts that were made before the cache was moved."""
+    _remove_abandoned_scratch()
+    last_location = _store() / _LAST_LOCATION
     here = os.fsencode(location())
-    if not last_place.exists() or last_place.read_bytes() != here:
-        for file in _top().glob(f"*/*/{MANIFEST}"):
-            if (manifest := _manifest(file.parent)) and manifest[0] not in ("", str(location())):
-                _remove_entry(file.parent)
-        last_place.write_bytes(here)
+    if last_location.exists() and last_location.read_bytes() == here:
+        return
+    for file in _store().glob(f"*/*/{MANIFEST}"):
+        manifest = _read_manifest(file.parent)
+        if manifest and manifest.made_for not in ("", str(location())):
+            _remove_entry(file.parent)
+    last_location.write_bytes(here)
 
 
 def _remove_entry(path: Path) -> None:
-    # The manifest first: a kill half-way must not leave a gutted folder that seems to be someone's damage.
+    """Remove a file or folder of the cache, if it exists."""
     if path.is_dir() and not path.is_symlink():
+        # The manifest goes first. If the run is killed half-way, the rest then counts as unfinished, not damaged.
         (path / MANIFEST).unlink(missing_ok=True)
         remove_tree(path)
     else:
@@ -316,22 +357,26 @@ def _remove_entry(path: Path) -> None:
 
 
 def sizes() -> dict[str, int]:
-    """Bytes in each section. A file with several hard links counts once."""
+    """Return the bytes in each section. A file with several hard links counts once."""
     seen: set[int] = set()
-    return {top.name: _size(top, seen) for top in sorted(_sections())}
+    return {folder.name: _folder_size(folder, seen) for folder in sorted(_existing_sections())}
 
 
-def _sections() -> list[Path]:
-    return [_top() / name for name in _SECTIONS if (_top() / name).exists()]
+def _existing_sections() -> list[Path]:
+    return [_store() / name for name in _SECTIONS if (_store() / name).exists()]
 
 
 def kept_wheels() -> list[Path]:
-    return sorted(_top().glob(f"{_UNDELIVERED}/*/*.whl"))
+    """Return the compiled wheels that are in the cache because the output directory could not take them."""
+    return sorted(_store().glob(f"{_UNDELIVERED}/*/*.whl"))
 
 
-def _size(top: Path, seen: set[int]) -> int:
-    """Return the bytes of the files whose inodes are not yet `seen`. With torch there are hundreds of thousands."""
-    total, waiting = 0, [str(top)]
+def _folder_size(folder: Path, seen: set[int]) -> int:
+    """Return the bytes of the files whose inodes are not in `seen`, and add those inodes to it."""
+    total = 0
+    waiting = [
+        str(folder)
+    ]  # plain strings are faster, and with torch there are hundreds of thousands of files
     while waiting:
         with suppress(OSError), os.scandir(waiting.pop()) as entries:
             for entry in entries:
@@ -345,25 +390,36 @@ def _size(top: Path, seen: set[int]) -> int:
 
 
 def clean(older_than: float | None = None) -> int:
-    """Remove all but undelivered wheels, or only what no run has used for so many seconds. Return the bytes freed."""
-    with _naming_the_cache(), ExitStack() as lock:
-        _top().mkdir(parents=True, exist_ok=True)
-        if not lock.enter_context(_held(_top().with_suffix(".lock"), exclusive=True)):
-            raise ToolError("another run is using the cache", fix="try again when it has ended")
-        before = sum(sizes().values())
-        _remove_unusable()
-        for top in _sections():
-            if top.name == _UNDELIVERED:
-                continue
-            entries = [*top.iterdir(), top] if older_than is None else _unused_for(top, older_than)
-            for entry in entries:
-                _remove_entry(entry)
-        return before - sum(sizes().values())
+    """Empty the cache, or remove only what was not used for `older_than` seconds. Return the bytes freed.
+
+    Undelivered wheels always stay.
+    """
+    with _reporting_cache_errors():
+        _store().mkdir(parents=True, exist_ok=True)
+        with _flock(_store_lock(), exclusive=True) as is_alone:
+            if not is_alone:
+                raise ToolError("another run is using the cache", fix="try again when it has ended")
+            before = sum(sizes().values())
+            _remove_unusable()
+            for folder in _existing_sections():
+                if folder.name == _UNDELIVERED:
+                    continue
+                for entry in _entries_to_clean(folder, older_than):
+                    _remove_entry(entry)
+            return before - sum(sizes().values())
 
 
-def _unused_for(top: Path, seconds: float) -> list[Path]:
-    moment = time.time() - seconds
-    if top.name in _SECTIONS_OF_FILES:
-        files = ((path, path.lstat()) for path in top.rglob("*") if not path.is_dir())
-        return [path for path, status in files if max(status.st_mtime, status.st_atime) < moment]
-    return [entry for entry in top.iterdir() if entry.lstat().st_mtime < moment]
+def _entries_to_clean(folder: Path, older_than: float | None) -> list[Path]:
+    """Return the entries of a section that were not used for `older_than` seconds, or else the whole section."""
+    if older_than is None:
+        return [*folder.iterdir(), folder]
+    cutoff = time.time() - older_than
+    if folder.name not in _SECTIONS_OF_FILES:
+        return [entry for entry in folder.iterdir() if entry.lstat().st_mtime < cutoff]
+    unused = []
+    for path in folder.rglob("*"):
+        if not path.is_dir():
+            status = path.lstat()
+            if max(status.st_mtime, status.st_atime) < cutoff:
+                unused.append(path)
+    return unused

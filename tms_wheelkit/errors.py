@@ -1,4 +1,4 @@
-"""Every failure that a user can meet, each with its exit code."""
+"""The exceptions that a user can meet, each with its exit code."""
 
 from tms_wheelkit.urls import redacted
 
@@ -10,7 +10,7 @@ class WheelkitError(Exception):
 
     def __init__(self, message: str, *, fix: str | None = None, remedy: object = None) -> None:
         self.message = redacted(message)
-        self.fix = fix and redacted(fix)
+        self.fix = redacted(fix) if fix else fix
         self.remedy = remedy  # the fix as one of report.remedies, if a program could carry it out
         super().__init__(self.message)
 
@@ -35,7 +35,7 @@ class BuildError(WheelkitError):
 
 
 class ToolError(WheelkitError):
-    """A program that we run, or the disk, failed."""
+    """A program that tms-wheelkit runs has failed, or the disk has."""
 
 
 class NetworkError(WheelkitError):
@@ -43,7 +43,7 @@ class NetworkError(WheelkitError):
 
 
 class TimeLimitError(WheelkitError):
-    """The build stopped at --time-limit, and the next can go on."""
+    """The build stopped at --time-limit. The next build can continue from the cache."""
 
     exit_code = 4
 

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import shutil
 import stat
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -10,14 +11,14 @@ from pathlib import Path
 
 from tms_wheelkit.errors import SettingsError
 
-# Headers and modules are below this, and are what projects patch. The gigabytes are above it.
+# Projects patch headers and modules, which are smaller than this. Libraries of gigabytes are not worth copying.
 LARGEST_COPIED = 4 << 20
 DATA = Path(__file__).parent / "data"  # the tables, C sources and scripts that come with the package
 
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
-    """Yield a hidden name beside `path`, which becomes `path` only if the block succeeds."""
+    """Yield a hidden path beside `path` to write to. It is renamed to `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{os.urandom(8).hex()}.part")
     try:
@@ -32,27 +33,27 @@ def whole_file(path: Path) -> Iterator[Path]:
 
 
 def link_or_copy(file: str | Path, destination: str | Path) -> None:
-    """For a file that nothing will change in place."""
+    """Make a hard link to a file, or a copy where that is impossible. Nothing may change the file in place."""
     try:
-        # Of a symlink, Linux would link the symlink itself.
-        os.link(os.path.realpath(file) if os.path.islink(file) else file, destination)  # noqa: PTH114
+        # Given a symlink, Linux would link the symlink itself and not its target.
+        target = os.path.realpath(file) if os.path.islink(file) else file  # noqa: PTH114
+        os.link(target, destination)
     except FileExistsError:
         raise
     except OSError:  # another file system, or one with no hard links
-        import shutil
-
         shutil.copy2(file, destination)
 
 
 def clone_tree(
     source: Path, destination: Path, *, private: bool, without: Collection[str] = (), replace: bool = True
 ) -> None:
-    """Give `destination` the files of `source`, but not the top-level ones `without`.
+    """Fill `destination` with hard links to the files of `source`, except the top-level names in `without`.
 
-    They are hard links. In a `private` tree all but the large ones are copies, which may be written to.
+    A `private` tree gets copies of all but the large files, so these may be written to. A file that is already
+    in `destination` stays, unless `replace` is set.
     """
     waiting = [(str(source), str(destination), without)]
-    # With plain strings, since torch has 25,000 files.
+    # Paths are plain strings for speed, since torch has 25,000 files.
     while waiting:
         folder, copy, left_out = waiting.pop()
         os.makedirs(copy, exist_ok=True)  # noqa: PTH103
@@ -73,7 +74,7 @@ def clone_tree(
 
 
 def clone_file(source: str, path: str, *, private: bool) -> None:
-    """Make a hard link, or a copy if the file is `private` and not large."""
+    """Make `path` a hard link to `source`, or a copy if it is `private` and small. A symlink stays one."""
     status = os.lstat(source)
     if stat.S_ISLNK(status.st_mode):
         os.symlink(os.readlink(source), path)  # noqa: PTH115, PTH211
@@ -88,26 +89,27 @@ def clone_file(source: str, path: str, *, private: bool) -> None:
 
 
 def sha256_of(path: Path) -> str:
+    """Return a file's SHA-256, in hex."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def remove_tree(path: Path) -> None:
-    """Remove a folder if it is there, read-only subfolders and all."""
-    import shutil
-
+    """Remove a folder if it exists, even if it has read-only subfolders."""
     shutil.rmtree(path, ignore_errors=True)
-    if path.exists():
-        for parent, folders, _ in os.walk(path):
-            for child in (Path(parent, name) for name in folders):
-                if not child.is_symlink():
-                    with suppress(OSError):
-                        child.chmod(0o700)
-        shutil.rmtree(path, ignore_errors=True)
+    if not path.exists():
+        return
+    for parent, folders, _ in os.walk(path):
+        for name in folders:
+            folder = Path(parent, name)
+            if not folder.is_symlink():
+                with suppress(OSError):
+                    folder.chmod(0o700)
+    shutil.rmtree(path, ignore_errors=True)
 
 
 def check_output_folder(folder: Path) -> None:
-    """Before the work, which may take hours. The folder need not exist yet."""
+    """Check that a folder can be created and written to, before starting work that may take hours."""
     absolute = folder.absolute()
     existing = next(each for each in (absolute, *absolute.parents) if os.path.lexists(each))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
@@ -118,5 +120,5 @@ def check_output_folder(folder: Path) -> None:
 
 
 def with_home(text: str) -> Path:
-    """As a shell does, this leaves an unknown `~user` as it is, where Path.expanduser raises."""
+    """Return the path with `~` expanded. An unknown `~user` stays as in a shell; Path.expanduser raises."""
     return Path(os.path.expanduser(text))  # noqa: PTH111

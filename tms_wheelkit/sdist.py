@@ -1,4 +1,4 @@
-"""Reading and unpacking an sdist, whoever made it."""
+"""Read and unpack an sdist safely, even if its author is not trusted."""
 
 import calendar
 import io
@@ -26,75 +26,80 @@ _RATIO_APPLIES_ABOVE = 256 << 20
 _LONGEST_LINK = 4096
 _LONGEST_TRAILER = 16 << 20
 _DOWNLOAD_AGAIN = "download it again, and compare its hash with the published one"
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeError)
-_Kind = Literal["file", "folder", "symlink", "hardlink", "special"]
+_DAMAGE_ERRORS = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeError)
+_MemberKind = Literal["file", "folder", "symlink", "hardlink", "special"]
 
 
 @dataclass(frozen=True)
 class Member:
+    """A file, folder or link in an sdist, whether that is a tar or a ZIP archive."""
+
     name: str
-    kind: _Kind
+    kind: _MemberKind
     size: int
     mode: int
     mtime: float
     target: str  # of a link
-    open: Callable[[], IO[bytes]]  # a file's content
+    open: Callable[[], IO[bytes]]  # opens a file's content
 
     @property
     def path(self) -> str:
-        """From the archive's top, without `./`."""
+        """The path from the top of the archive, without `./`."""
         return str(PurePosixPath(self.name))
 
     def read(self, most: int = -1) -> bytes:
+        """Return a file's content, or only its first `most` bytes."""
         with self.open() as content:
             return content.read(most)
 
 
 @contextmanager
 def open_sdist(archive: Path) -> Iterator[Iterator[Member]]:
-    """The members in order, each with a safe name and within the limits.
+    """Yield an iterator over an sdist's members, which refuses unsafe names and sizes past the limits.
 
-    Damage that is met inside the block, as while a member is read, becomes an InputError.
+    Damage that shows inside the block, for example while a member is read, is raised as an InputError.
     """
     try:
-        with closing(_members(archive)) as members:
-            yield _checked(archive, members)
-    except (*_DAMAGE, NotImplementedError, OSError) as error:
+        with closing(_read_members(archive)) as members:
+            yield _check_members(archive, members)
+    except (*_DAMAGE_ERRORS, NotImplementedError, OSError) as error:
         # gzip and bz2 report damage as an OSError without a number.
         if isinstance(error, OSError) and error.errno is not None:
             raise
         raise InputError(f"{archive} is cut short or corrupt ({error})", fix=_DOWNLOAD_AGAIN) from None
 
 
-def _checked(archive: Path, members: Iterator[Member]) -> Iterator[Member]:
-    budget = min(MAX_UNPACKED_BYTES, max(_RATIO_APPLIES_ABOVE, MAX_RATIO * archive.stat().st_size))
+def _check_members(archive: Path, members: Iterator[Member]) -> Iterator[Member]:
+    """Yield the members, and raise InputError at the first that is unsafe or exceeds a limit."""
+    allowed_by_ratio = max(_RATIO_APPLIES_ABOVE, MAX_RATIO * archive.stat().st_size)
+    budget = min(MAX_UNPACKED_BYTES, allowed_by_ratio)
     sizes: dict[str, int] = {}
     for count, member in enumerate(members, 1):
         path = PurePosixPath(member.name)
         if path.is_absolute() or ".." in path.parts or "\0" in member.name:
-            raise _unsafe(archive, member.name, "lies outside the archive's directory")
+            raise _unsafe_error(archive, member.name, "lies outside the archive's directory")
         if member.kind == "special":
-            raise _unsafe(archive, member.name, "is a device or a pipe")
+            raise _unsafe_error(archive, member.name, "is a device or a pipe")
         if member.kind in ("file", "hardlink"):
+            # A hard link is unpacked as a copy of its target.
             size = member.size if member.kind == "file" else sizes.get(str(PurePosixPath(member.target)))
             if size is None:
-                raise _unsafe(archive, member.name, "is a link to a file that the archive lacks")
+                raise _unsafe_error(archive, member.name, "is a link to a file that the archive lacks")
             sizes[str(path)] = size
             budget -= size
         if count > MAX_MEMBERS or budget < 0:
-            raise _too_large(archive)
+            raise _too_large_error(archive)
         yield member
 
 
 def unpack(archive: Path, destination: Path) -> Path:
-    """Unpack into an empty folder, and return the project's folder within it. The umask plays no part."""
+    """Unpack an sdist into an empty folder, and return the project's folder there. The umask is ignored."""
     try:
         with open_sdist(archive) as members:
             _extract(archive, members, destination.resolve())
     except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
-        raise _unsafe(
-            archive, Path(error.filename2 or error.filename).name, "is stored as two kinds of file"
-        ) from None
+        name = Path(error.filename2 or error.filename).name
+        raise _unsafe_error(archive, name, "is stored as two kinds of file") from None
     tops = [path for path in destination.iterdir() if not path.name.startswith(("._", "__MACOSX"))]
     project = tops[0] if len(tops) == 1 and tops[0].is_dir() else destination
     for folder, _, _ in os.walk(project):
@@ -103,30 +108,34 @@ def unpack(archive: Path, destination: Path) -> Path:
 
 
 def _extract(archive: Path, members: Iterator[Member], root: Path) -> None:
+    """Write the members below `root`. Raise InputError if a symlink leads out of it."""
     # Symlinks are made last, so that nothing is ever written through one.
     symlinks: list[tuple[Member, Path]] = []
     for member in members:
         path = root / member.path
-        (path if member.kind == "folder" else path.parent).mkdir(parents=True, exist_ok=True)
+        folder = path if member.kind == "folder" else path.parent
+        folder.mkdir(parents=True, exist_ok=True)
         if member.kind == "symlink":
             symlinks.append((member, path))
         elif member.kind == "hardlink" and root / member.target != path:
             shutil.copy2(root / member.target, path)
         elif member.kind == "file":
-            _write(member, path)
+            _write_file(member, path)
     for member, path in symlinks:
-        _require_inside(archive, member, path.parent, root)
+        _check_link_stays_inside(archive, member, path.parent, root)
         path.symlink_to(member.target)
     for member, path in symlinks:
-        _require_inside(archive, member, path, root)
+        _check_link_stays_inside(archive, member, path, root)
 
 
-def _require_inside(archive: Path, link: Member, path: Path, root: Path) -> None:
+def _check_link_stays_inside(archive: Path, link: Member, path: Path, root: Path) -> None:
+    """Raise InputError about this link if `path`, with all symlinks resolved, is outside `root`."""
     if "\0" in link.target or not Path(os.path.realpath(path)).is_relative_to(root):
-        raise _unsafe(archive, link.name, "is a link that leaves the archive's directory")
+        raise _unsafe_error(archive, link.name, "is a link that leaves the archive's directory")
 
 
-def _write(member: Member, path: Path) -> None:
+def _write_file(member: Member, path: Path) -> None:
+    """Write a file member, with the mode 644 or 755 and a date that is not in the future."""
     with path.open("wb") as file, member.open() as content:
         shutil.copyfileobj(content, file)
     path.chmod(0o755 if member.mode & 0o100 else 0o644)
@@ -135,7 +144,8 @@ def _write(member: Member, path: Path) -> None:
     os.utime(path, (mtime, mtime))
 
 
-def _members(archive: Path) -> Generator[Member, None, None]:
+def _read_members(archive: Path) -> Generator[Member, None, None]:
+    """Return the members of a tar or ZIP archive. For any other file, raise an error that says what it is."""
     try:
         with archive.open("rb") as file:
             start = file.read(512)
@@ -147,65 +157,95 @@ def _members(archive: Path) -> Generator[Member, None, None]:
         return _tar_members(archive)
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{archive} is a Git LFS pointer, not an sdist", fix="run git lfs pull")
-    if not start or start.lstrip().startswith(b"<"):
-        raise InputError(
-            f"{archive} is {'a web page' if start else 'empty'}, not an sdist", fix=_DOWNLOAD_AGAIN
-        )
+    if not start:
+        raise InputError(f"{archive} is empty, not an sdist", fix=_DOWNLOAD_AGAIN)
+    if start.lstrip().startswith(b"<"):
+        raise InputError(f"{archive} is a web page, not an sdist", fix=_DOWNLOAD_AGAIN)
     raise InputError(f"{archive} is not an sdist", fix="name a project directory, or a .tar.gz or .zip sdist")
 
 
 def _tar_members(archive: Path) -> Generator[Member, None, None]:
-    def open_file(member: tarfile.TarInfo) -> IO[bytes]:
-        return tar.extractfile(member) or io.BytesIO()
+    """Yield the members of a tar archive, which may be compressed."""
+
+    def open_file(info: tarfile.TarInfo) -> IO[bytes]:
+        return tar.extractfile(info) or io.BytesIO()
 
     with tarfile.open(archive) as tar:
-        for member in tar:
-            kind: _Kind = (
-                "file" if member.isfile()
-                else "folder" if member.isdir()
-                else "symlink" if member.issym()
-                else "hardlink" if member.islnk()
-                else "special"
-            )  # fmt: skip
-            content = partial(open_file, member)
-            yield Member(member.name, kind, member.size, member.mode, member.mtime, member.linkname, content)
-        # tarfile stops quietly at a damaged header; the checksum that tells is at the stream's end.
+        for info in tar:
+            yield Member(
+                name=info.name,
+                kind=_tar_kind(info),
+                size=info.size,
+                mode=info.mode,
+                mtime=info.mtime,
+                target=info.linkname,
+                open=partial(open_file, info),
+            )
+        # tarfile stops silently at a damaged header. Reading to the end of the stream checks its checksum.
         if tar.fileobj and len(tar.fileobj.read(_LONGEST_TRAILER)) == _LONGEST_TRAILER:
             raise tarfile.ReadError("data follows the last member")
 
 
+def _tar_kind(info: tarfile.TarInfo) -> _MemberKind:
+    """Return what kind of file a tar member is."""
+    if info.isfile():
+        return "file"
+    if info.isdir():
+        return "folder"
+    if info.issym():
+        return "symlink"
+    if info.islnk():
+        return "hardlink"
+    return "special"
+
+
 def _zip_members(archive: Path) -> Generator[Member, None, None]:
+    """Yield the members of a ZIP archive."""
     size = archive.stat().st_size
     with zipfile.ZipFile(archive) as file:
-        for member in file.infolist():
-            if not 0 <= member.header_offset < size:  # zipfile would seek there, and fail as a disk does
+        for info in file.infolist():
+            if not 0 <= info.header_offset < size:  # zipfile would seek there, and raise a disk's error
                 raise zipfile.BadZipFile("a member lies outside the file")
-            if member.flag_bits & 1:
+            if info.flag_bits & 1:
                 raise InputError(f"{archive} is encrypted", fix="unpack it yourself, and name the directory")
-            if not member.filename:
+            if not info.filename:
                 raise zipfile.BadZipFile("a member has no name")
-            # A ZIP names no time zone, and may hold month 0. UTC gives every machine the same date.
-            year, month, *rest = member.date_time
-            mode, mtime = member.external_attr >> 16, calendar.timegm((year, min(max(month, 1), 12), *rest))
-            content = partial(file.open, member)
-            if stat.S_ISLNK(mode):
-                with content() as link:
-                    target = os.fsdecode(link.read(_LONGEST_LINK))
-                yield Member(member.filename, "symlink", 0, mode, mtime, target, content)
-            elif member.is_dir():
-                yield Member(member.filename, "folder", 0, mode, mtime, "", content)
-            else:
-                yield Member(member.filename, "file", member.file_size, mode, mtime, "", content)
+            yield _zip_member(file, info)
 
 
-def _unsafe(archive: Path, name: str, fault: str) -> InputError:
+def _zip_member(file: zipfile.ZipFile, info: zipfile.ZipInfo) -> Member:
+    """Return one entry of a ZIP archive as a member."""
+    # A ZIP names no time zone, and may hold month 0. UTC gives every machine the same date.
+    year, month, *rest = info.date_time
+    mtime = calendar.timegm((year, min(max(month, 1), 12), *rest))
+    mode = info.external_attr >> 16
+    kind: _MemberKind = "folder" if info.is_dir() else "file"
+    target = ""
+    if stat.S_ISLNK(mode):
+        kind = "symlink"
+        with file.open(info) as link:
+            target = os.fsdecode(link.read(_LONGEST_LINK))
+    return Member(
+        name=info.filename,
+        kind=kind,
+        size=info.file_size if kind == "file" else 0,
+        mode=mode,
+        mtime=mtime,
+        target=target,
+        open=partial(file.open, info),
+    )
+
+
+def _unsafe_error(archive: Path, name: str, fault: str) -> InputError:
+    """Return the error for a member that is not safe to unpack. `fault` continues the member's name."""
     return InputError(
         f"{archive} is not safe to unpack: {name!r} {fault}",
         fix="get a sound copy, or unpack it yourself and name the directory",
     )
 
 
-def _too_large(archive: Path) -> InputError:
+def _too_large_error(archive: Path) -> InputError:
+    """Return the error for an sdist that has too many members or unpacks to too many bytes."""
     return InputError(
         f"{archive} is past the limits for an sdist ({MAX_MEMBERS:,} members; {MAX_UNPACKED_BYTES >> 30} GiB "
         f"or {MAX_RATIO} times its own size, unpacked)",

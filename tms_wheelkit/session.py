@@ -1,4 +1,4 @@
-"""What one run shares: its hold on the cache, its HTTP client and its view of the indexes."""
+"""What one run shares: its lock on the cache, its HTTP client and its view of the indexes."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Session:
-    """The indexes as one run sees them."""
+    """The HTTP client and the indexes of one run. Its methods return copies that see the indexes differently."""
 
     index: Index
     http: net.Client
@@ -32,60 +32,72 @@ class Session:
 
     @property
     def depends_on_target(self) -> bool:
+        """Whether an index's address has a placeholder, so that the indexes differ between targets."""
         return has_placeholders(self._settings)
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Compute a value once in a run. It must not depend on the indexes, which differ between a run's sessions."""
+        """Compute a value once in a run, and remember it under `key`.
+
+        The value must not depend on the indexes, which differ between the sessions of a run.
+        """
         return self._known(key, compute)
 
     def for_target(self, values: Mapping[str, str]) -> "Session":
-        """With these values for the placeholders in the indexes' addresses. Of the `with_` methods, call only
-        `with_only` and `with_files` before it.
+        """Return a session with these values for the placeholders in the indexes' addresses.
+
+        The settings are read again, so only the effects of `with_only` and `with_files` carry over. Call the
+        other `with_` methods afterwards.
         """
         if not self.depends_on_target:
             return self
         sources = read_sources(self._settings, self._project, values, self._file_indexes)
         sources = replace(sources, only=self.index.sources.only, given=self.index.sources.given)
-        return self.index.once(("target", sources), lambda: self._seeing(sources))
+        return self.index.once(("target", sources), lambda: self._with_sources(sources))
 
     def with_links(self, folders: Sequence[Path]) -> "Session":
-        """The same, but the wheels that are now in these folders count as published."""
+        """Return a session in which the wheels that are now in these folders count as published."""
         if not folders:
             return self
-        links = [*self.index.sources.find_links, *(folder.absolute().as_uri() for folder in folders)]
-        return self._seeing(replace(self.index.sources, find_links=tuple(dict.fromkeys(links))))
+        links = list(self.index.sources.find_links)
+        links += [folder.absolute().as_uri() for folder in folders]
+        return self._with_sources(replace(self.index.sources, find_links=tuple(dict.fromkeys(links))))
 
     def with_one_index(self, url: str) -> "Session":
-        """The same, but nothing else is searched. A local directory may also hold the wheels themselves."""
+        """Return a session that searches only this index. A local directory may also hold wheels itself."""
         links = (url,) if url.startswith("file:") else ()
         alone = replace(self.index.sources, indexes=(url,), find_links=links, preferred=(), pinned={})
-        return self._seeing(alone)
+        return self._with_sources(alone)
 
     def with_only(self, name: str, version: Version) -> "Session":
-        """The same, but a project that has this version has no other."""
+        """Return a session that hides a project's other versions, if the project has this version."""
         sources = replace(self.index.sources, only=(*self.index.sources.only, (name, version)))
-        return self.index.once(("only", sources), lambda: self._seeing(sources))
+        return self.index.once(("only", sources), lambda: self._with_sources(sources))
 
     def with_files(self, files: Mapping[str, Sequence[Row]]) -> "Session":
-        """The same, but these projects have these files and no others."""
+        """Return a session in which these projects have these files and no others."""
+        if not files:
+            return self
         given = {**self.index.sources.given, **files}
-        return self._seeing(replace(self.index.sources, given=given)) if files else self
+        return self._with_sources(replace(self.index.sources, given=given))
 
     def with_overrides(self, overrides: Mapping[str, Requirement | None]) -> "Session":
-        """The same, but these replace what packages require of their projects."""
-        return self._seeing(replace(self.index.sources, overrides=overrides)) if overrides else self
+        """Return a session in which these requirements replace what packages require of their projects."""
+        if not overrides:
+            return self
+        return self._with_sources(replace(self.index.sources, overrides=overrides))
 
     def with_rules(self, rules: Mapping[str, Rule]) -> "Session":
-        """The same, but files are chosen as pip does for a requirements file with these rules."""
-        return self._seeing(replace(self.index.sources, rules=rules))
+        """Return a session that chooses files as pip does for a requirements file with these rules."""
+        return self._with_sources(replace(self.index.sources, rules=rules))
 
     def cached_only(self) -> "Session":
-        """The same, for going on with what is known once the network has failed."""
-        # A copy, so that old pages and gaps do not pass for answers in the rest of the run.
-        apart = replace(self, http=self.http.cached_only(), _known=self._known.copy())
-        return apart._seeing(replace(self.index.sources, offline=True))
+        """Return an offline session, to continue with what is cached after the network has failed."""
+        # The memo is copied, so that stale or missing pages do not count as answers in the rest of the run.
+        offline = replace(self, http=self.http.cached_only(), _known=self._known.copy())
+        return offline._with_sources(replace(self.index.sources, offline=True))
 
-    def _seeing(self, sources: Sources) -> "Session":
+    def _with_sources(self, sources: Sources) -> "Session":
+        """Return a copy of this session whose index client searches these sources."""
         return replace(self, index=Index(sources, self.http, self._known))
 
 
@@ -93,7 +105,18 @@ class Session:
 def open_session(
     settings: Settings, project: Path | None = None, file_indexes: FileIndexes | None = None
 ) -> Iterator[Session]:
-    """Each command makes one, and passes it down. uv's files are looked for from `project`, or the working folder."""
-    sources, known = read_sources(settings, project, file_indexes=file_indexes), Once()
+    """Open the session of a run. Each command opens one, and passes it down.
+
+    The search for uv's configuration starts at `project`, or else at the working directory.
+    """
+    sources = read_sources(settings, project, file_indexes=file_indexes)
+    known = Once()
     with cache.in_use(), closing(net.Client(sources)) as http:
-        yield Session(Index(sources, http, known), http, known, settings, project, file_indexes)
+        yield Session(
+            index=Index(sources, http, known),
+            http=http,
+            _known=known,
+            _settings=settings,
+            _project=project,
+            _file_indexes=file_indexes,
+        )

@@ -8,6 +8,7 @@ from packaging.version import Version
 
 from tests.support.session import open_index
 from tms_wheelkit.cuda import catalogue
+from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.index import contents
 from tms_wheelkit.index.model import Listing, Platform
 from tms_wheelkit.platforms import PythonVersion
@@ -113,11 +114,11 @@ def test_headers_and_link_names():
 @pytest.mark.quick
 def test_facts_follow_the_version():
     nvrtc = catalogue.package_named("nvidia-cuda-nvrtc")
-    old = nvrtc.facts("libnvrtc.so.13", "aarch64", Version("13.0.88"))
+    old = nvrtc.known_facts("libnvrtc.so.13", "aarch64", Version("13.0.88"))
     assert (old.search_path, "libnvrtc-builtins.so.13.0" in old.dlopen_names) == ((), True)
     assert (
         "libnvrtc-builtins.so.13.77"
-        in nvrtc.facts("libnvrtc.so.13", "aarch64", Version("13.77")).dlopen_names
+        in nvrtc.known_facts("libnvrtc.so.13", "aarch64", Version("13.77")).dlopen_names
     )
 
 
@@ -141,7 +142,7 @@ def check_against_the_wheel(line, arch):
             folder, _, soname = path.rpartition("/")
             data = index.read_archive(file, lambda archive, path=path: archive.read(path))
             tags = list(next(ELFFile(io.BytesIO(data)).iter_segments("PT_DYNAMIC")).iter_tags())
-            facts = package.facts(soname, arch, file.version)
+            facts = package.known_facts(soname, arch, file.version) or Elf(machine=arch, kind="library")
             for tag in ("rpath", "runpath"):
                 real = [getattr(each, tag) for each in tags if hasattr(each, tag)]
                 assert ":".join(real) == ":".join(getattr(facts, tag) or ()), (soname, tag)

@@ -1,26 +1,29 @@
-"""NVIDIA's pip packages: which ships what, and where. `scripts/catalogue` reads that from their wheels."""
+"""The catalogue of NVIDIA's pip packages: which package ships which library and header, and where.
+
+`scripts/catalogue` generates the data from the packages' wheels.
+"""
 
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import NormalizedName, canonicalize_name
 from packaging.version import Version
 
+from tms_wheelkit import files
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.platforms import Arch
 
-DATA = Path(__file__).parent.parent / "data" / "catalogue"
+DATA = files.DATA / "catalogue"
 _DRIVER = re.compile(
     r"lib(?:cuda|cudadebugger|nvidia-(?!container)[\w-]+|nvcuvid|nvoptix|nvcuextend|nvrm_\w+|vdpau_nvidia"
     r"|(?:GLX|EGL|GLESv2|GLESv1_CM)_nvidia)\.so[.\d]*"
 )
-# The one library whose name changes with each minor.
+# The only library whose name changes with each minor release.
 _BUILTINS = re.compile(r"(libnvrtc-builtins(?:\.alt)?\.so)\.(\d+)\.(\d+)")
 # pip has these names for CUDA 13 only, but binaries built with earlier toolkits need them too.
 _IN_OLDER_TOOLKITS_TOO = ("libnvvm.so.4", "libcudla.so.1")
@@ -38,31 +41,36 @@ class Package:
     cuda_major: int | None  # None for libraries that run on the CPU
     in_toolkit: bool
     arches: tuple[Arch, ...]
-    folders: tuple[str, ...]  # from site-packages: every one that any version uses, the newest's first
-    link_names: tuple[str, ...] = field(repr=False)
-    ranges: Mapping[str, str] = field(repr=False, compare=False)
+    folders: tuple[str, ...]  # the library folders of all its versions, below site-packages, newest first
+    link_names: tuple[str, ...] = field(repr=False)  # what may follow -l
+    ranges: Mapping[str, str] = field(repr=False, compare=False)  # by soname, the versions that ship it
 
     @property
     def sonames(self) -> tuple[str, ...]:
+        """The names of the libraries that any version of the package ships."""
         return tuple(self.ranges)
 
     def version_range(self, soname: str) -> SpecifierSet:
-        """The versions that ship the library, capped at the next major."""
-        if soname not in self.ranges and (builtins := _BUILTINS.fullmatch(soname)):
-            return SpecifierSet(f">={builtins[2]}.{builtins[3]},<{builtins[2]}.{int(builtins[3]) + 1}")
+        """Return the versions of the package that ship a library, capped at the next major."""
+        builtins = _BUILTINS.fullmatch(soname)
+        if builtins and soname not in self.ranges:
+            major, minor = builtins[2], builtins[3]
+            return SpecifierSet(f">={major}.{minor},<{major}.{int(minor) + 1}")
         return SpecifierSet(self.ranges[soname])
 
-    def facts(self, soname: str, arch: Arch, version: Version | None = None) -> Elf:
-        """As `known_facts`, but a library that was never read needs nothing."""
-        return self.known_facts(soname, arch, version) or Elf(machine=arch, kind="library", soname=soname)
-
     def known_facts(self, soname: str, arch: Arch, version: Version | None = None) -> Elf | None:
-        """Those of the version, or of the nearest that was read; with none named, of the oldest."""
-        variants = table("libraries").get(self.name, {}).get(soname, ())
-        read = {Version(text): variant for variant in variants for text in variant.get(arch, "").split()}
-        if not read:
+        """Return the ELF facts of one of the package's libraries, or None if the catalogue has none.
+
+        They are those of `version`, or of the nearest version in the catalogue. The default is the oldest.
+        """
+        variants = {}
+        for variant in table("libraries").get(self.name, {}).get(soname, ()):
+            for text in variant.get(arch, "").split():
+                variants[Version(text)] = variant
+        if not variants:
             return None
-        variant = read[_nearest(version, sorted(read)) if version else min(read)]
+        chosen = _nearest_version(version, sorted(variants)) if version else min(variants)
+        variant = variants[chosen]
         opened = variant.get("opens", "").split()
         if version:
             opened = [_BUILTINS.sub(rf"\1.{version.major}.{version.minor}", name) for name in opened]
@@ -78,21 +86,26 @@ class Package:
         )
 
 
-def _nearest(version: Version, read: list[Version]) -> Version:
-    siblings = [other for other in read if other.release[:2] == version.release[:2]] or read
-    return max((other for other in siblings if other <= version), default=siblings[0])
+def _nearest_version(version: Version, known: list[Version]) -> Version:
+    """Return the newest of the sorted `known` that is not above `version`, or else the oldest.
+
+    If any of them has the same minor release as `version`, only those count.
+    """
+    same_minor = [other for other in known if other.release[:2] == version.release[:2]]
+    candidates = same_minor or known
+    return max((other for other in candidates if other <= version), default=candidates[0])
 
 
 @cache
 def table(name: str) -> dict[str, Any]:
-    """One data file. Most runs need only `packages`."""
+    """Return the parsed content of one of the catalogue's JSON files. Most runs need only `packages`."""
     content: dict[str, Any] = json.loads((DATA / f"{name}.json").read_bytes())
     return content
 
 
 @cache
 def packages() -> dict[NormalizedName, Package]:
-    """All of them, those of the newest CUDA major first."""
+    """Return all the packages by name, with those of the newest CUDA major first."""
     found = (
         Package(
             name=NormalizedName(name),
@@ -106,11 +119,13 @@ def packages() -> dict[NormalizedName, Package]:
         )
         for name, entry in table("packages").items()
     )
-    return {package.name: package for package in sorted(found, key=lambda each: -(each.cuda_major or 0))}
+    newest_first = sorted(found, key=lambda package: package.cuda_major or 0, reverse=True)
+    return {package.name: package for package in newest_first}
 
 
 @cache
-def _by_soname() -> dict[str, tuple[Package, ...]]:
+def _packages_by_soname() -> dict[str, tuple[Package, ...]]:
+    """Return, for each library name, the packages that ship it."""
     found: dict[str, tuple[Package, ...]] = {}
     for package in packages().values():
         for soname in package.sonames:
@@ -119,24 +134,27 @@ def _by_soname() -> dict[str, tuple[Package, ...]]:
 
 
 @cache
-def _stems() -> frozenset[str]:
-    return frozenset(soname.partition(".so")[0] for soname in _by_soname())
+def _library_stems() -> frozenset[str]:
+    """Return the names of all the packages' libraries, without `.so` and the version."""
+    return frozenset(soname.partition(".so")[0] for soname in _packages_by_soname())
 
 
 def package_named(name: str) -> Package | None:
+    """Return NVIDIA's package with this name, in any spelling, or None if the catalogue has none."""
     return packages().get(canonicalize_name(name))
 
 
 def packages_for(soname: str) -> tuple[Package, ...]:
-    """One for each CUDA major that ships a file of this name, the newest first."""
-    if builtins := _BUILTINS.fullmatch(soname):
-        shippers = (package for package in packages().values() if package.component == "cuda-nvrtc")
-        return tuple(package for package in shippers if package.cuda_major == int(builtins[2]))
-    return _by_soname().get(soname, ())
+    """Return the packages that ship a library: one for each CUDA major that has it, with the newest first."""
+    builtins = _BUILTINS.fullmatch(soname)
+    if builtins:
+        nvrtc_packages = (package for package in packages().values() if package.component == "cuda-nvrtc")
+        return tuple(package for package in nvrtc_packages if package.cuda_major == int(builtins[2]))
+    return _packages_by_soname().get(soname, ())
 
 
 def cuda_major_of(soname: str) -> int | None:
-    """None if the name does not tell: several majors ship it, or none does."""
+    """Return the CUDA major that a library belongs to, or None if several majors ship it, or none does."""
     if soname in _IN_OLDER_TOOLKITS_TOO:
         return None
     majors = {package.cuda_major for package in packages_for(soname)}
@@ -144,56 +162,78 @@ def cuda_major_of(soname: str) -> int | None:
 
 
 def is_driver(soname: str) -> bool:
-    """Whether it comes with the GPU's driver, and so may be neither bundled nor required."""
+    """Return whether a library comes with the GPU's driver, so that it may be neither bundled nor required."""
     return _DRIVER.fullmatch(soname) is not None
 
 
 def is_nvidia(soname: str) -> bool:
-    """Whether it names a library of these packages, at any version or none. False for the driver's."""
-    return re.fullmatch(r".+\.so[.\d]*", soname) is not None and soname.partition(".so")[0] in _stems()
+    """Return whether this names a library of NVIDIA's pip packages, with any version or none.
+
+    The driver's libraries do not count.
+    """
+    return (
+        re.fullmatch(r".+\.so[.\d]*", soname) is not None and soname.partition(".so")[0] in _library_stems()
+    )
 
 
 def real_name(placeholder_name: str) -> str | None:
-    """The package that is meant by a name under which NVIDIA publishes only a placeholder."""
+    """Return the real package for a name under which NVIDIA publishes only a placeholder, or None.
+
+    For example, nvidia-cublas-cu13 stands for nvidia-cublas.
+    """
     name = canonicalize_name(placeholder_name)
-    parts = re.fullmatch(r"(.+?)(?:-cu(\d\d)\d?)?", name)
-    if name in packages() or not parts or not parts[2]:
+    match = re.fullmatch(r"(.+?)-cu(\d\d)\d?", name)
+    if not match or name in packages():
         return None
-    meant = (packages().get(NormalizedName(other)) for other in (f"{parts[1]}-cu{parts[2]}", parts[1]))
-    return next((package.name for package in meant if package and package.cuda_major == int(parts[2])), None)
+    stem, major = match.groups()
+    for candidate in (f"{stem}-cu{major}", stem):
+        package = packages().get(NormalizedName(candidate))
+        if package and package.cuda_major == int(major):
+            return package.name
+    return None
 
 
 def unmangle(file_name: str) -> str | None:
-    """The soname of a bundled copy of one of these libraries or the driver's, whatever hash or full version
-    its name has. None for other libraries, and for versions that no package ships.
+    """Return the original soname of a bundled copy of one of NVIDIA's libraries, or of the driver's.
+
+    The file name may have a hash or a full version. Return None for other libraries, and for versions that no
+    package ships.
     """
     match = _LIBRARY_NAME.fullmatch(file_name)
     if not match:
         return None
-    stem, numbers = f"{match[1]}{match[2] or ''}.so", match[3].split(".")[1:]
+    stem = f"{match[1]}{match[2] or ''}.so"
+    numbers = match[3].split(".")[1:]
     if is_driver(stem):
         return f"{stem}.1"
-    # CUDA 11 kept .11.0 and .11.2 as sonames through all its later minors.
-    names = [".".join([stem, *numbers[:count]]) for count in range(1, len(numbers) + 1)] or [stem]
-    names += [f"{stem}.11.{minor}" for minor in (2, 0) if numbers[:1] == ["11"] and len(numbers) > 2]
+    # For libx.so.1.2.3, try libx.so.1, then libx.so.1.2, then the whole name.
+    names = [".".join([stem, *numbers[:count]]) for count in range(1, len(numbers) + 1)]
+    if not numbers:
+        names.append(stem)
+    elif numbers[0] == "11" and len(numbers) > 2:
+        # CUDA 11 kept .11.0 and .11.2 as sonames through all its later minors.
+        names += [f"{stem}.11.2", f"{stem}.11.0"]
     return next((name for name in names if packages_for(name)), None)
 
 
 def packages_for_header(header: str, cuda_major: int) -> tuple[Package, ...]:
-    """Those that hold what `#include <header>` names."""
+    """Return the packages for this CUDA major that provide `#include <header>`."""
     headers = table("headers")
+    # The catalogue lists single headers, and also whole folders such as "cub/".
     folders = [header[: slash.end()] for slash in re.finditer("/", header)]
+    wanted = {header, *folders}
     return tuple(
         package
-        for package in _of_major(cuda_major)
-        if not {header, *folders}.isdisjoint(headers.get(package.name, "").split())
+        for package in _packages_for_major(cuda_major)
+        if wanted.intersection(headers.get(package.name, "").split())
     )
 
 
 def packages_for_link_name(link_name: str, cuda_major: int) -> tuple[Package, ...]:
-    """Those that hold what `-l<link_name>` names, shared or static."""
-    return tuple(package for package in _of_major(cuda_major) if link_name in package.link_names)
+    """Return the packages for this CUDA major that provide `-l<link_name>`, shared or static."""
+    return tuple(package for package in _packages_for_major(cuda_major) if link_name in package.link_names)
 
 
-def _of_major(cuda_major: int) -> list[Package]:
+def _packages_for_major(cuda_major: int) -> list[Package]:
+    """Return the packages for this CUDA major, and those that do not depend on CUDA."""
     return [package for package in packages().values() if package.cuda_major in (cuda_major, None)]

@@ -1,9 +1,10 @@
-"""Which GPUs a wheel's device code runs on."""
+"""Work out which GPUs a wheel's device code runs on."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from tms_wheelkit.cuda.gpus import DeviceCode, Fatbin, current_number
@@ -11,159 +12,203 @@ from tms_wheelkit.cuda.versions import CudaVersion
 
 Support = Literal["native", "jit", "partial", "unsupported"]
 _BEST_FIRST: tuple[Support, ...] = ("native", "jit", "partial", "unsupported")
-# A PTX ISA's major is its toolkit's less four, and so is its minor, but for these. 12.7 is a driver only.
+# CUDA X.Y has PTX ISA (X - 4).Y, except that these releases have another minor. 12.7 exists only as a driver.
 _ISA_MINOR = {(12, 6): 5, (12, 7): 6, (12, 8): 7, (12, 9): 8}
 
-# Their machine code runs on no other GPU, and before this CUDA they run no other GPU's.
-_TEGRA, _TEGRA_UNIFIED = (53, 62, 72, 87, 110), (13, 2)
+# Machine code for a Tegra GPU runs on no other GPU.
+_TEGRA = (53, 62, 72, 87, 110)
+# Before this CUDA release, a Tegra GPU also runs no other GPU's machine code.
+_TEGRA_UNIFIED = (13, 2)
 # Libraries such as libx_sm90.so and libx_sm100.so are alternatives: one is picked at run time.
 _GPU_IN_NAME = re.compile(r"(?i)(?<![a-z])(?:sm|compute)[_-]?\d{2,3}[af]?(?!\d)")
-_Kind = frozenset[DeviceCode]  # sizes aside, a library's hundreds of fatbins come in a few kinds
+# A fatbin's entries without their sizes. A library's hundreds of fatbins have only a few different sets.
+_CodeSet = frozenset[DeviceCode]
 
 
 class Coverage(NamedTuple):
+    """How well some device code supports one GPU."""
+
     support: Support
     lacking: tuple[str, ...] = ()  # the files with kernels that cannot run
     ptx_isa: tuple[int, int] | None = None  # the newest PTX that the driver must compile
-    in_doubt: tuple[str, ...] = ()  # the files with loose code that cannot run, and may not be wanted there
+    in_doubt: tuple[str, ...] = ()  # the files with loose code that cannot run, but may not be needed
 
 
 def runs_on(code: DeviceCode, sm: int, toolkit: tuple[int, int]) -> bool:
-    built, gpu = current_number(code.sm), current_number(sm)
+    """Return whether a fatbin entry, built with this CUDA release, runs on the GPU with this number."""
     if code.kind == "lto":
         return False
-    is_apart = built in _TEGRA or (gpu in _TEGRA and toolkit < _TEGRA_UNIFIED)
-    if code.suffix == "a" or (code.kind == "cubin" and is_apart):
-        return built == gpu
-    return built <= gpu and (built // 10 == gpu // 10 or (code.kind == "ptx" and not code.suffix))
+    built_for, gpu = current_number(code.sm), current_number(sm)
+    is_tegra_apart = built_for in _TEGRA or (gpu in _TEGRA and toolkit < _TEGRA_UNIFIED)
+    if code.suffix == "a" or (code.kind == "cubin" and is_tegra_apart):
+        return built_for == gpu
+    if code.kind == "ptx" and not code.suffix:
+        return built_for <= gpu
+    is_same_family = built_for // 10 == gpu // 10
+    return is_same_family and built_for <= gpu
 
 
 def newest_isa(driver: CudaVersion) -> tuple[int, int]:
-    """The newest PTX that a driver for this CUDA version can compile."""
+    """Return the newest PTX ISA version that a driver for this CUDA version can compile."""
     return driver.major - 4, _ISA_MINOR.get(driver.release, driver.minor)
 
 
 def toolkit_of_isa(isa: tuple[int, int]) -> CudaVersion:
-    candidates = (CudaVersion(isa[0] + 4, minor) for minor in (isa[1], isa[1] + 1, isa[1] + 2))
-    return next(
-        (c for c in candidates if newest_isa(c) >= isa and c.release != (12, 7)),
-        CudaVersion(isa[0] + 4, isa[1]),
-    )
+    """Return the first CUDA toolkit that has this PTX ISA version."""
+    major, minor = isa[0] + 4, isa[1]
+    for later_minor in (minor, minor + 1, minor + 2):
+        toolkit = CudaVersion(major, later_minor)
+        if newest_isa(toolkit) >= isa and toolkit.release != (12, 7):
+            return toolkit
+    return CudaVersion(major, minor)
 
 
 class DeviceLibraries:
-    """A wheel's fatbins, by file. Coverage is decided per fatbin: one kernel without code fails its launch.
+    """A wheel's fatbins by file, and the GPUs that they support.
 
-    Loose fatbins are judged together, since the program may choose among them.
+    Each fatbin needs code for the GPU, since a kernel without any fails its launch. Loose fatbins, which the
+    program loads itself, are judged together, since the program may choose among them.
     """
 
     def __init__(self, fatbins: Mapping[str, Sequence[Fatbin]], toolkit: tuple[int, int] = (0, 0)) -> None:
         """`toolkit` is the oldest CUDA release that they can have been built with."""
         self._toolkit = toolkit
-        self._files: dict[str, set[_Kind]] = {}
-        self._loose: dict[_Kind, list[str]] = {}  # with a file's name for each fatbin of that kind
+        self._files: dict[str, set[_CodeSet]] = {}  # the registered fatbins of each file
+        self._loose: dict[_CodeSet, list[str]] = {}  # a file's name for each loose fatbin with this code
         for name, listed in fatbins.items():
             for fatbin in listed:
-                kind = _kind_of(tuple(fatbin))
-                if kind and fatbin[0].is_loose:
-                    self._loose.setdefault(kind, []).append(name)
-                elif kind:
-                    self._files.setdefault(name, set()).add(kind)
+                code_set = _code_set_of(tuple(fatbin))
+                if not code_set:
+                    continue
+                if fatbin[0].is_loose:
+                    self._loose.setdefault(code_set, []).append(name)
+                else:
+                    self._files.setdefault(name, set()).add(code_set)
 
     def __bool__(self) -> bool:
         return bool(self._files or self._loose)
 
     @property
     def is_all_loose(self) -> bool:
+        """Whether CUDA's runtime registers none of the fatbins."""
         return not self._files
 
     @property
     def has_ptx(self) -> bool:
-        kinds = set(self._loose).union(*self._files.values())
-        return any(code.kind == "ptx" for kind in kinds for code in kind)
+        """Whether any fatbin has PTX."""
+        code_sets = set(self._loose).union(*self._files.values())
+        return any(code.kind == "ptx" for code in chain.from_iterable(code_sets))
 
     def gap(self, name: str, sm: int) -> list[str]:
-        """What those kernels of a file that cannot run on a GPU are built for."""
-        kinds = self._files.get(name) or [kind for kind, names in self._loose.items() if name in names]
-        stuck = [kind for kind in kinds if not self._usable(kind, sm)]
-        general = [kind for kind in stuck if not is_specific(kind)]
-        codes = {(code.kind, code.sm, code.suffix) for kind in general or stuck for code in kind}
-        return [f"{'PTX ' if kind == 'ptx' else 'sm_'}{sm}{suffix}" for kind, sm, suffix in sorted(codes)]
+        """Return the targets, such as "sm_80" or "PTX 90", of a file's fatbins that cannot run on a GPU."""
+        code_sets = list(self._files.get(name, ()))
+        if not code_sets:
+            code_sets = [code_set for code_set, names in self._loose.items() if name in names]
+        unsupported = [code_set for code_set in code_sets if not self._runnable(code_set, sm)]
+        general = [code_set for code_set in unsupported if not is_gpu_specific(code_set)]
+        targets = {(code.kind, code.sm, code.suffix) for code in chain.from_iterable(general or unsupported)}
+        labels = []
+        for kind, number, suffix in sorted(targets):
+            prefix = "PTX " if kind == "ptx" else "sm_"
+            labels.append(f"{prefix}{number}{suffix}")
+        return labels
 
     def coverage(self, sm: int) -> Coverage:
+        """Return how well the wheel as a whole supports the GPU with this number."""
         alternatives: dict[str, list[Coverage]] = {}
         for name in self._files:
-            if of_file := self._of_file(name, sm):
-                alternatives.setdefault(_GPU_IN_NAME.sub("sm", without_cuda_version(name)), []).append(
-                    of_file
-                )
+            of_file = self._file_coverage(name, sm)
+            if of_file:
+                shared_name = _GPU_IN_NAME.sub("sm", without_cuda_version(name))
+                alternatives.setdefault(shared_name, []).append(of_file)
         parts = [_best(group) for group in alternatives.values()]
-        usable = (self._usable(kind, sm) for kind in self._loose)
-        if loose := [_of_fatbin("", codes) for codes in usable if codes]:
+
+        runnable = [self._runnable(code_set, sm) for code_set in self._loose]
+        loose = [_fatbin_coverage("", codes) for codes in runnable if codes]
+        if loose:
             parts.append(_best(loose))
         if not parts:
-            loose_files = (name for names in self._loose.values() for name in names)
-            return Coverage("unsupported", tuple(dict.fromkeys([*self._files, *loose_files])))
-        return _combined(parts)._replace(in_doubt=self._in_doubt(sm))
+            all_files = chain(self._files, *self._loose.values())
+            return Coverage("unsupported", lacking=tuple(dict.fromkeys(all_files)))
+        return _combined(parts)._replace(in_doubt=self._files_in_doubt(sm))
 
-    def _in_doubt(self, sm: int) -> tuple[str, ...]:
+    def _files_in_doubt(self, sm: int) -> tuple[str, ...]:
         """Return the files with loose code that cannot run on a GPU, if another GPU gets more such code.
 
         A program that holds each kernel once for each GPU gives them all the same number of fatbins.
         """
-        running = sum(len(names) for kind, names in self._loose.items() if self._usable(kind, sm))
-        built_for: Counter[tuple[str, int]] = Counter()
-        stuck: list[str] = []
-        for kind, names in self._loose.items():
-            if not is_specific(kind):
-                built_for.update(dict.fromkeys({(code.kind, code.sm) for code in kind}, len(names)))
-                stuck += [] if self._usable(kind, sm) else names
-        return tuple(dict.fromkeys(stuck)) if running < max(built_for.values(), default=0) else ()
+        runnable_count = 0
+        count_by_target: Counter[tuple[str, int]] = Counter()
+        doubtful: list[str] = []
+        for code_set, names in self._loose.items():
+            runs = bool(self._runnable(code_set, sm))
+            if runs:
+                runnable_count += len(names)
+            if is_gpu_specific(code_set):
+                continue
+            for target in {(code.kind, code.sm) for code in code_set}:
+                count_by_target[target] += len(names)
+            if not runs:
+                doubtful += names
+        if runnable_count >= max(count_by_target.values(), default=0):
+            return ()
+        return tuple(dict.fromkeys(doubtful))
 
-    def _usable(self, fatbin: Iterable[DeviceCode], sm: int) -> list[DeviceCode]:
+    def _runnable(self, fatbin: Iterable[DeviceCode], sm: int) -> list[DeviceCode]:
+        """Return the entries of a fatbin that run on a GPU."""
         return [code for code in fatbin if runs_on(code, sm, self._toolkit)]
 
-    def _of_file(self, name: str, sm: int) -> Coverage | None:
-        parts = [(is_specific(kind), _of_fatbin(name, self._usable(kind, sm))) for kind in self._files[name]]
-        # A fatbin for certain GPUs only is chosen at run time beside others, so no other GPU misses it.
-        counted = [c for specific, c in parts if not specific or c.support != "unsupported"]
-        return _combined(counted) if counted else None
+    def _file_coverage(self, name: str, sm: int) -> Coverage | None:
+        """Return how well a file's registered fatbins support a GPU, or None if all are meant for other GPUs."""
+        parts = []
+        for code_set in self._files[name]:
+            coverage = _fatbin_coverage(name, self._runnable(code_set, sm))
+            # A fatbin for certain GPUs only is chosen at run time beside others, so no other GPU misses it.
+            if coverage.support != "unsupported" or not is_gpu_specific(code_set):
+                parts.append(coverage)
+        return _combined(parts) if parts else None
 
 
 @lru_cache(maxsize=4096)
-def _kind_of(fatbin: Fatbin) -> _Kind:
+def _code_set_of(fatbin: Fatbin) -> _CodeSet:
+    """Return a fatbin's cubin and PTX entries, with their sizes set to zero."""
     return frozenset(code._replace(size=0) for code in fatbin if code.kind != "lto")
 
 
-def is_specific(fatbin: Iterable[DeviceCode]) -> bool:
+def is_gpu_specific(fatbin: Iterable[DeviceCode]) -> bool:
+    """Return whether all of a fatbin's code is for one GPU or one family, as sm_90a and sm_100f are."""
     return all(code.suffix for code in fatbin)
 
 
-def _of_fatbin(name: str, usable: Sequence[DeviceCode]) -> Coverage:
-    if any(code.kind == "cubin" for code in usable):
+def _fatbin_coverage(name: str, runnable: Sequence[DeviceCode]) -> Coverage:
+    """Return the coverage of one fatbin in the file `name`, given its entries that run on the GPU."""
+    if not runnable:
+        return Coverage("unsupported", lacking=(name,))
+    if any(code.kind == "cubin" for code in runnable):
         return Coverage("native")
-    return (
-        Coverage("jit", ptx_isa=min(code.isa for code in usable))
-        if usable
-        else Coverage("unsupported", (name,))
-    )
+    return Coverage("jit", ptx_isa=min(code.isa for code in runnable))
 
 
 def _best(alternatives: Iterable[Coverage]) -> Coverage:
+    """Return the best of these coverages, for code of which only one alternative has to run."""
     return min(alternatives, key=lambda each: (_BEST_FIRST.index(each.support), each.ptx_isa or ()))
 
 
 def _combined(parts: Sequence[Coverage]) -> Coverage:
-    """The coverage of code that needs all of `parts` to run."""
-    kinds = {part.support for part in parts}
-    support = max(kinds, key=_BEST_FIRST.index)
-    return Coverage(
-        "partial" if support == "unsupported" and len(kinds) > 1 else support,
-        tuple(dict.fromkeys(name for part in parts for name in part.lacking)),
-        max((part.ptx_isa for part in parts if part.ptx_isa), default=None),
-    )
+    """Return the coverage of code that needs all of these parts to run."""
+    levels = {part.support for part in parts}
+    support = max(levels, key=_BEST_FIRST.index)
+    if support == "unsupported" and len(levels) > 1:
+        support = "partial"
+    lacking = chain.from_iterable(part.lacking for part in parts)
+    ptx_isa = max((part.ptx_isa for part in parts if part.ptx_isa), default=None)
+    return Coverage(support, lacking=tuple(dict.fromkeys(lacking)), ptx_isa=ptx_isa)
 
 
 def without_cuda_version(name: str) -> str:
-    """Libraries such as libx_cuda126.so and libx_cuda130.so are alternatives: one is picked at run time."""
+    """Return a file name without the CUDA version in it.
+
+    Libraries such as libx_cuda126.so and libx_cuda130.so then have one name. They are alternatives, of which
+    one is picked at run time.
+    """
     return re.sub(r"(?i)cu(?:da)?[_-]?1\d(?:[._]?\d)?(?!\d)", "cu", name)

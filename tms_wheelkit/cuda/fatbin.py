@@ -1,4 +1,8 @@
-"""The device code in a file: its fatbins, found by their headers, or the one cubin or PTX module that it is."""
+"""Find the device code in a file: its fatbins, or the single cubin or PTX module that the file is.
+
+A fatbin is a container with one entry for each GPU target. nvcc also writes a small wrapper record for each
+fatbin that CUDA's runtime is to register. The format is undocumented.
+"""
 
 import ctypes
 import re
@@ -7,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -18,20 +23,20 @@ from tms_wheelkit.elf.image import (
     PT_DYNAMIC,
     PT_LOAD,
     SHT_NOBITS,
+    DataSource,
     FileSource,
     Image,
     MalformedError,
     Section,
-    Source,
     pieces,
 )
 
 MAX_ENTRIES = 1_000_000
-_FINISHED, _RELOCATABLE, _WRAPPERS = ".nv_fatbin", "__nv_relfatbin", ".nvFatBinSegment"
+_FINISHED, _RELOCATABLE, _WRAPPERS = ".nv_fatbin", "__nv_relfatbin", ".nvFatBinSegment"  # section names
 _WRAPPER = struct.Struct("<4xIQ8x")  # version, address of the fatbin
 _WRAPPER_START = re.compile(rb"\xb1CbF[\1\2]\0\0\0.{16}", re.DOTALL)
 _DEVICE_LINK_VERSION = 2
-_EMPTY_CUBIN = 4096  # one without code takes under 2 KiB
+_LARGEST_EMPTY_CUBIN = 4096  # a cubin without code takes under 2 KiB
 _MAGIC = struct.pack("<I", 0xBA55ED50)
 _CONTAINER = struct.Struct("<6xHQ")  # header size, size of the entries
 _KNOWN_START = _MAGIC + struct.pack("<HH", 1, _CONTAINER.size)  # version, header size
@@ -40,8 +45,8 @@ _ARCHITECTURES = range(10, 1000)
 _ENTRY = struct.Struct("<H2xIQ8xHHI8xQ")  # kind, header and payload sizes, minor, major, architecture, flags
 _UNPACKED_SIZE = struct.Struct("<56xQ")  # zero where the payload is not compressed
 _KINDS: dict[int, Literal["cubin", "ptx", "lto"]] = {1: "ptx", 2: "cubin", 8: "lto"}
-_ONE_GPU, _ONE_FAMILY, _PACKED = 0x100000, 0x200000, 0x2000 | 0x8000
-_STEP = 64  # the most that is read at a time, and enough for either header
+_ONE_GPU, _ONE_FAMILY, _PACKED = 0x100000, 0x200000, 0x2000 | 0x8000  # an entry's flags
+_HEADER_READ_SIZE = 64  # enough for the header of a fatbin or of an entry
 _PADDING_EXCERPT = 1024  # covers what _skip_padding reads between fatbins aligned to 512 bytes
 _MAX_EXCERPTS = 100_000
 _MAX_WRAPPER_RANGES = 16
@@ -51,117 +56,149 @@ _PTX_START_SIZE = 4096
 _CUBIN_ONE_GPU = b"\2\x09\1\0"  # the first attribute in .nv.compat, since CUDA 13
 
 
-class Entry(NamedTuple):
+class FatbinEntry(NamedTuple):
+    """One entry of a fatbin, and its position in the file."""
+
     offset: int
     length: int  # with its header
-    code: DeviceCode | None  # None for a kind that we do not know, which newer toolkits may add
-    is_bare: bool
+    code: DeviceCode | None  # None for an unknown kind, which a newer toolkit may add
+    has_no_kernels: bool
 
 
-class Container(NamedTuple):
-    """A fatbin as it lies in a file. A file that is a cubin or PTX counts as one with a single entry."""
+class FatbinContainer(NamedTuple):
+    """A fatbin and its position in the file. A bare cubin or PTX file counts as a fatbin with one entry."""
 
     offset: int
     size: int  # with its header
-    entries: list[Entry]
-    is_understood: bool
-    # "finished" and "relocatable" code is registered by CUDA's runtime, and "loose" code by nothing.
+    entries: list[FatbinEntry]
+    is_understood: bool  # whether its header and all its entries have known formats
+    # CUDA's runtime registers "finished" and "relocatable" code. The program loads "loose" code itself.
     role: Literal["finished", "relocatable", "loose"] = "loose"
 
     @property
     def fatbin(self) -> Fatbin:
-        if all(entry.is_bare for entry in self.entries):
+        """The device code of its entries. Empty if it has no kernels."""
+        if all(entry.has_no_kernels for entry in self.entries):
             return ()
-        return tuple(
-            entry.code._replace(is_loose=self.role == "loose") for entry in self.entries if entry.code
-        )
+        is_loose = self.role == "loose"
+        return tuple(entry.code._replace(is_loose=is_loose) for entry in self.entries if entry.code)
 
 
-def containers_in_file(path: Path) -> Iterator[Container]:
-    """Yield each fatbin of any kind of file. The driver loads its `size` bytes from its `offset`."""
+def containers_in_file(path: Path) -> Iterator[FatbinContainer]:
+    """Yield each fatbin in a file of any kind. The driver can load the `size` bytes at its `offset`."""
     with path.open("rb") as file:
         yield from containers_of(FileSource(file))
 
 
-def containers_of(source: Source, starts: Iterable[int] | None = None) -> list[Container]:
+def containers_of(source: DataSource, starts: Iterable[int] | None = None) -> list[FatbinContainer]:
     """Return a file's fatbins. Raise MalformedError if one in the sections that nvcc writes is damaged.
 
-    `starts` are those of a HeaderSpotter that has seen the file, and save a search.
+    To save a search, pass the `starts` of a HeaderSpotter that has seen the whole file.
     """
     image = _image_of(source)
-    if module := _cubin(image) if image else _ptx(source):
-        return [Container(0, source.size, [Entry(0, source.size, module, False)], is_understood=False)]
-    registered = list(_in_sections(image)) if image else []
+    module = _cubin_code(image) if image else _ptx_code(source)
+    if module:
+        entry = FatbinEntry(offset=0, length=source.size, code=module, has_no_kernels=False)
+        return [FatbinContainer(offset=0, size=source.size, entries=[entry], is_understood=False)]
+    registered = list(_containers_in_sections(image)) if image else []
     if starts is None:
         spotter = HeaderSpotter()
         for piece in pieces(source, 0, source.size):
             spotter.search(piece)
         starts = spotter.starts
-    others = list(_found_by_header(source, starts, registered))
+    others = list(_containers_elsewhere(source, starts, registered))
     if image and others and not registered:
-        return _by_wrappers(image, others)
+        return _with_roles_from_wrappers(image, others)
     return registered + others
 
 
-def read_fatbins(source: Source, starts: Iterable[int] | None = None) -> tuple[Fatbin, ...]:
-    """Return the units of device code that hold kernels. Each needs one entry that the GPU can run."""
+def read_fatbins(source: DataSource, starts: Iterable[int] | None = None) -> tuple[Fatbin, ...]:
+    """Return a file's fatbins that hold kernels. For a GPU to be supported, each needs an entry that runs on it."""
     by_role: dict[str, dict[int, Fatbin]] = {"finished": {}, "relocatable": {}, "loose": {}}
     for container in containers_of(source, starts):
-        if fatbin := container.fatbin:
+        fatbin = container.fatbin
+        if fatbin:
             by_role[container.role][container.offset] = fatbin
-    finished, relocatable = by_role["finished"], list(by_role["relocatable"].values())
-    linked = []
+    finished = by_role["finished"]
+    relocatable = list(by_role["relocatable"].values())
+    linked: list[Fatbin] = []  # the results of device links
     if len(finished) + len(relocatable) > 1:
         versions = _wrapper_versions(Image(source))
-        linked = [finished.pop(at) for at in list(finished) if versions.get(at) == _DEVICE_LINK_VERSION]
+        for offset in list(finished):
+            if versions.get(offset) == _DEVICE_LINK_VERSION:
+                linked.append(finished.pop(offset))
     if relocatable:
-        # A device link keeps no PTX. Where its cubins do not fit, the driver links the relocatable code
-        # anew, so they are one more way to run that code and not a unit of their own.
-        narrowest = min(relocatable, key=lambda fatbin: sum(code.kind != "lto" for code in fatbin))
-        relocatable[relocatable.index(narrowest)] += tuple(code for fatbin in linked for code in fatbin)
+        # A device link keeps no PTX. If its cubins do not fit the GPU, the driver links the relocatable code
+        # again. So those cubins are one more way to run that code, and do not count as a fatbin of their own.
+        narrowest = min(relocatable, key=_runnable_count)
+        relocatable[relocatable.index(narrowest)] += tuple(chain.from_iterable(linked))
         linked = []
-    # nvcc makes a device link even when there is nothing to link. The result holds no kernel, and is for
-    # the GPU on the link's command line, or else for nvcc's default one.
-    kept = [fatbin for fatbin in linked if not finished or _is_more_than_a_link(fatbin)]
-    return (*finished.values(), *relocatable, *kept, *by_role["loose"].values())
+    elif finished:
+        # nvcc makes a device link even when there is nothing to link. The result holds no kernel, and is for
+        # the GPU on the link's command line, or else for nvcc's default one.
+        linked = [fatbin for fatbin in linked if not _is_empty_link(fatbin)]
+    return (*finished.values(), *relocatable, *linked, *by_role["loose"].values())
 
 
-def _is_more_than_a_link(fatbin: Fatbin) -> bool:
-    return any(code.size > _EMPTY_CUBIN for code in fatbin)
+def _runnable_count(fatbin: Fatbin) -> int:
+    """Return how many of a fatbin's entries are cubins or PTX."""
+    return len([code for code in fatbin if code.kind != "lto"])
 
 
-def _image_of(source: Source) -> Image | None:
-    with suppress(MalformedError):
-        return Image(source) if source.read(0, len(MAGIC)) == MAGIC else None
-    return None
+def _is_empty_link(fatbin: Fatbin) -> bool:
+    """Return whether all entries of a device link's result are too small to hold code."""
+    return all(code.size <= _LARGEST_EMPTY_CUBIN for code in fatbin)
 
 
-def _cubin(image: Image) -> DeviceCode | None:
-    """Read a cubin's GPU from its ELF flags, which version 8 of the format rearranged."""
+def _image_of(source: DataSource) -> Image | None:
+    """Return the file as an ELF image, or None if it has no valid ELF header."""
+    if source.read(0, len(MAGIC)) != MAGIC:
+        return None
+    try:
+        return Image(source)
+    except MalformedError:
+        return None
+
+
+def _cubin_code(image: Image) -> DeviceCode | None:
+    """Return the device code that an ELF file is, or None if the file is not a cubin."""
     if image.machine != "cuda":
         return None
     flags, version = image.header.flags, image.ident[8]
-    sm, is_for_one = (flags >> 8 & 0xFF, flags & 0x8) if version >= 8 else (flags & 0xFF, flags & 0x800)
-    if attributes := _section(image, ".nv.compat"):
-        is_for_one |= image.source.read(attributes.offset, len(_CUBIN_ONE_GPU)) == _CUBIN_ONE_GPU
+    if version >= 8:  # this version of the format rearranged the flags
+        sm = (flags >> 8) & 0xFF
+        is_for_one_gpu = bool(flags & 0x8)
+    else:
+        sm = flags & 0xFF
+        is_for_one_gpu = bool(flags & 0x800)
+    attributes = _find_section(image, ".nv.compat")
+    if attributes and image.source.read(attributes.offset, len(_CUBIN_ONE_GPU)) == _CUBIN_ONE_GPU:
+        is_for_one_gpu = True
     if sm not in _ARCHITECTURES or not image.sections:
         return None
-    return DeviceCode("cubin", sm, "a" if is_for_one else "", image.source.size, (1, version))
+    suffix = "a" if is_for_one_gpu else ""
+    return DeviceCode("cubin", sm, suffix, size=image.source.size, isa=(1, version))
 
 
-def _ptx(source: Source) -> DeviceCode | None:
-    if not (start := _PTX_START.match(source.read(0, _PTX_START_SIZE))):
+def _ptx_code(source: DataSource) -> DeviceCode | None:
+    """Return the device code that a text file is, or None if the file is not PTX."""
+    match = _PTX_START.match(source.read(0, _PTX_START_SIZE))
+    if not match:
         return None
-    return DeviceCode("ptx", int(start[3]), start[4].decode(), source.size, (int(start[1]), int(start[2])))
+    major, minor, sm, suffix = match.groups()
+    return DeviceCode("ptx", int(sm), suffix.decode(), size=source.size, isa=(int(major), int(minor)))
 
 
-def _section(image: Image, name: str) -> Section | None:
+def _find_section(image: Image, name: str) -> Section | None:
+    """Return the first section with this name that has content in the file, or None."""
     return next((s for s in image.sections if s.name == name and s.type != SHT_NOBITS), None)
 
 
-def _in_sections(image: Image) -> Iterator[Container]:
+def _containers_in_sections(image: Image) -> Iterator[FatbinContainer]:
+    """Yield the fatbins in the two sections where nvcc puts them."""
     for name in (_FINISHED, _RELOCATABLE):
-        if not (section := _section(image, name)):
+        section = _find_section(image, name)
+        if not section:
             continue
         if section.offset + section.size > image.source.size:
             raise MalformedError(f"is cut short: its {name} section ends past the file")
@@ -169,17 +206,23 @@ def _in_sections(image: Image) -> Iterator[Container]:
             yield container._replace(role="finished" if name == _FINISHED else "relocatable")
 
 
-def _found_by_header(source: Source, starts: Iterable[int], known: list[Container]) -> Iterator[Container]:
-    """Yield the other fatbins. The magic also occurs in ordinary data, so every entry has to make sense."""
+def _containers_elsewhere(
+    source: DataSource, starts: Iterable[int], known: list[FatbinContainer]
+) -> Iterator[FatbinContainer]:
+    """Yield the fatbins at these possible starts, apart from the `known` ones.
+
+    The magic number also occurs in ordinary data, so a fatbin counts only if all its entries make sense.
+    """
     sizes = {container.offset: container.size for container in known}
-    budget, done = _Budget(), 0
+    budget = _HeaderBudget()
+    done = 0  # the end of the last fatbin
     for at in starts:
         if at in sizes:
             done = at + sizes[at]
         if at < done:
             continue
         try:
-            container = _container(source, at, source.size, budget)
+            container = _read_container(source, at, source.size, budget)
         except MalformedError:
             budget.spend()
             continue
@@ -189,8 +232,8 @@ def _found_by_header(source: Source, starts: Iterable[int], known: list[Containe
             yield container
 
 
-def _by_wrappers(image: Image, containers: list[Container]) -> list[Container]:
-    """Give fatbins their roles where no section names them, as in a file without section headers."""
+def _with_roles_from_wrappers(image: Image, containers: list[FatbinContainer]) -> list[FatbinContainer]:
+    """Return the fatbins with roles that are worked out from their wrappers, for a file with no fatbin section."""
     versions = _wrapper_versions(image)
     links = [each for each in containers if versions.get(each.offset) == _DEVICE_LINK_VERSION]
     has_linked_code = any(each.fatbin for each in links)
@@ -198,63 +241,80 @@ def _by_wrappers(image: Image, containers: list[Container]) -> list[Container]:
     for each in containers:
         if each not in links and has_linked_code:
             marked.append(each._replace(role="relocatable"))
+        elif each.offset in versions:
+            marked.append(each._replace(role="finished"))
         else:
-            marked.append(each._replace(role="finished") if each.offset in versions else each)
+            marked.append(each)
     return marked
 
 
+class _Wrapper(NamedTuple):
+    """The record through which CUDA's runtime registers a fatbin."""
+
+    version: int  # _DEVICE_LINK_VERSION for the result of a device link
+    fatbin_address: int
+
+
 def _wrapper_versions(image: Image) -> dict[int, int]:
-    """Map the offset of each registered fatbin to its wrapper's version, which tells a device link."""
+    """Return the version of each registered fatbin's wrapper, by the fatbin's offset in the file."""
     versions = {}
-    with suppress(MalformedError):  # that is among the file's defects
+    with suppress(MalformedError):  # the file's ELF facts report such damage
         wrappers = dict(_wrappers(image))
-        pointers = {place: address for place, (_, address) in wrappers.items()}
+        pointers = {address: wrapper.fatbin_address for address, wrapper in wrappers.items()}
         # lld and gold may leave a pointer at zero, for the loader to fill in.
-        if not all(pointers.values()) and (table := image.find(PT_DYNAMIC)):
-            for place, _, *addend in Dynamic(image, table.segment.address).relocations():
-                if addend and pointers.get(place) == 0:
-                    pointers[place] = addend[0]
-        for place, address in pointers.items():
-            versions[image.locate(address, "fatbin")[0]] = wrappers[place][0]
+        table = image.find(PT_DYNAMIC) if 0 in pointers.values() else None
+        if table:
+            for address, _, *addend in Dynamic(image, table.segment.address).relocations():
+                if addend and pointers.get(address) == 0:
+                    pointers[address] = addend[0]
+        for address, fatbin_address in pointers.items():
+            offset, _ = image.locate(fatbin_address, "fatbin")
+            versions[offset] = wrappers[address].version
     return versions
 
 
-def _wrappers(image: Image) -> Iterator[tuple[int, tuple[int, int]]]:
-    """Yield the address of each wrapper's pointer, with the wrapper's version and that pointer."""
+def _wrappers(image: Image) -> Iterator[tuple[int, _Wrapper]]:
+    """Yield each wrapper, with the address of its pointer field. Without sections, all data is searched."""
     ranges = [(s.offset, s.address, s.size) for s in image.sections if s.name == _WRAPPERS]
     if not image.sections:
-        ranges = [load[:3] for kind, flags, load in image.program_headers if kind == PT_LOAD and flags & PF_W]
+        for kind, flags, load in image.program_headers:
+            if kind == PT_LOAD and flags & PF_W:
+                ranges.append((load.offset, load.address, load.file_size))
     for offset, address, size in ranges[:_MAX_WRAPPER_RANGES]:
         end = address
         for piece in pieces(image.source, offset, size, _WRAPPER.size):
+            # Each piece but the first repeats the end of the one before.
             start = end if end == address else end - _WRAPPER.size
             for found in _WRAPPER_START.finditer(piece):
-                yield start + found.start() + 8, _WRAPPER.unpack(found[0])
+                yield start + found.start() + 8, _Wrapper(*_WRAPPER.unpack(found[0]))
             end = start + len(piece)
 
 
-class _Budget:
-    """A limit on the headers that are read of one range."""
+class _HeaderBudget:
+    """Counts the headers that are read, so that a hostile file cannot take unlimited time."""
 
     def __init__(self) -> None:
         self._left = MAX_ENTRIES
 
     def spend(self) -> None:
+        """Count one header. Raise MalformedError once there are too many."""
         self._left -= 1
         if self._left < 0:
             raise MalformedError(f"has fatbin entries beyond the limit of {MAX_ENTRIES:,}")
 
 
-def read_containers(source: Source, at: int, end: int) -> Iterator[Container]:
-    """Yield the fatbins that lie back to back, with zeros between, in a range."""
-    budget = _Budget()
-    while (at := _skip_padding(source, at, end)) < end:
-        container = _container(source, at, end, budget)
+def read_containers(source: DataSource, at: int, end: int) -> Iterator[FatbinContainer]:
+    """Yield the fatbins that follow one another from `at` to `end`, with only zeros between them."""
+    budget = _HeaderBudget()
+    at = _skip_padding(source, at, end)
+    while at < end:
+        container = _read_container(source, at, end, budget)
         yield container
-        at += container.size
+        at = _skip_padding(source, at + container.size, end)
 
 
-def _container(source: Source, at: int, end: int, budget: _Budget) -> Container:
+def _read_container(source: DataSource, at: int, end: int, budget: _HeaderBudget) -> FatbinContainer:
+    """Read the fatbin at an offset. Raise MalformedError if it is damaged or runs past `end`."""
     header = source.read(at, min(_CONTAINER.size, end - at))
     if len(header) < _CONTAINER.size or not header.startswith(_MAGIC):
         raise MalformedError(f"has a damaged fatbin: no header at offset {at:#x}")
@@ -262,54 +322,71 @@ def _container(source: Source, at: int, end: int, budget: _Budget) -> Container:
     if header_size < _CONTAINER.size or at + header_size + size > end:
         raise MalformedError(f"has a damaged fatbin: the one at offset {at:#x} does not fit its section")
     entries = []
-    for entry in _entries(source, at + header_size, at + header_size + size):
+    for entry in _read_entries(source, at + header_size, at + header_size + size):
         budget.spend()
         entries.append(entry)
     if not entries:
         budget.spend()
     is_understood = header.startswith(_KNOWN_START) and all(entry.code for entry in entries)
-    return Container(at, header_size + size, entries, is_understood)
+    return FatbinContainer(at, header_size + size, entries, is_understood)
 
 
-def _skip_padding(source: Source, at: int, end: int) -> int:
-    step = _STEP
-    while at < end and (data := source.read(at, min(step, end - at))):
-        if rest := data.lstrip(b"\0"):
+def _skip_padding(source: DataSource, at: int, end: int) -> int:
+    """Return the offset of the first byte from `at` on that is not zero, or `end` if there is none."""
+    step = _HEADER_READ_SIZE
+    while at < end:
+        data = source.read(at, min(step, end - at))
+        if not data:
+            break
+        rest = data.lstrip(b"\0")
+        if rest:
             return at + len(data) - len(rest)
         at += len(data)
         step = min(2 * step, 1 << 20)
     return end
 
 
-def _entries(source: Source, at: int, end: int) -> Iterator[Entry]:
+def _read_entries(source: DataSource, at: int, end: int) -> Iterator[FatbinEntry]:
+    """Yield the entries of the fatbin whose content runs from `at` to `end`."""
     while at < end:
-        header = source.read(at, min(_STEP, end - at)).ljust(_STEP, b"\0")
+        header = source.read(at, min(_HEADER_READ_SIZE, end - at)).ljust(_HEADER_READ_SIZE, b"\0")
         kind, header_size, size, minor, major, sm, flags = _ENTRY.unpack_from(header)
         if header_size < _ENTRY.size or at + header_size + size > end:
             raise MalformedError(f"has a damaged fatbin: the entry at offset {at:#x} does not fit it")
-        suffix = "a" if flags & _ONE_GPU else "f" if flags & _ONE_FAMILY else ""
-        is_packed = bool(flags & _PACKED)
-        code = (
-            DeviceCode(_KINDS[kind], sm, suffix, size, (major, minor), is_packed) if kind in _KINDS else None
-        )
-        unpacked = _UNPACKED_SIZE.unpack(header)[0] if header_size >= _UNPACKED_SIZE.size else 0
-        yield Entry(
-            at, header_size + size, code, code is not None and (unpacked or size) in _bare_sizes(code)
-        )
+        code = None
+        has_no_kernels = False
+        if kind in _KINDS:
+            is_packed = bool(flags & _PACKED)
+            code = DeviceCode(_KINDS[kind], sm, _suffix_of(flags), size, (major, minor), is_packed)
+            unpacked_size = _UNPACKED_SIZE.unpack(header)[0] if header_size >= _UNPACKED_SIZE.size else 0
+            has_no_kernels = (unpacked_size or size) in _sizes_without_kernels(code)
+        yield FatbinEntry(at, header_size + size, code, has_no_kernels)
         at += header_size + size
 
 
-def _bare_sizes(code: DeviceCode) -> range:
-    """The sizes of what nvcc writes for a source without kernels. Even an empty kernel takes more."""
-    if code.kind != "cubin":
-        return range(40, 72) if code.kind == "ptx" else range(0)
+def _suffix_of(flags: int) -> str:
+    """Return the letter after an entry's GPU number: "a" for one GPU, "f" for one family, or none."""
+    if flags & _ONE_GPU:
+        return "a"
+    if flags & _ONE_FAMILY:
+        return "f"
+    return ""
+
+
+def _sizes_without_kernels(code: DeviceCode) -> range:
+    """Return the sizes that such an entry has when its source has no kernels. Even an empty kernel takes more."""
+    if code.kind == "lto":
+        return range(0)
+    if code.kind == "ptx":
+        return range(40, 72)
     if code.isa < (1, 8):  # the cubin's format, which CUDA 13 and Blackwell changed
         return range(256, 1280)
     return range(256, 2560 if code.sm < 100 else 4096)
 
 
 def _starts_in(chunk: bytes) -> list[int]:
-    """Most chunks have none, which the C library tells three times as fast as Python can."""
+    """Return the offsets in a chunk at which a fatbin's header may start."""
+    # Most chunks have none, and the C library finds that out three times as fast as Python does.
     if sys.platform == "linux" and not _memmem()(chunk, len(chunk), _KNOWN_START, len(_KNOWN_START)):
         return []
     return [match.start() for match in _START.finditer(chunk)]
@@ -317,6 +394,7 @@ def _starts_in(chunk: bytes) -> list[int]:
 
 @cache
 def _memmem() -> Callable[[bytes, int, bytes, int], int | None]:
+    """Return the C library's memmem function."""
     prototype = ctypes.PYFUNCTYPE(
         ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_size_t
     )
@@ -324,24 +402,25 @@ def _memmem() -> Callable[[bytes, int, bytes, int], int | None]:
 
 
 class HeaderSpotter:
-    """Finds where fatbins may start in a file that streams by, and picks out their likely headers.
+    """Finds where fatbins may start in a file that is read in chunks, and picks out their likely headers.
 
-    Keeping those excerpts saves inflating hundreds of megabytes again. A wrong or missed excerpt costs
-    time and changes no answer.
+    Keeping those excerpts saves inflating hundreds of megabytes again. A wrong or missed excerpt only costs
+    time, and changes no result.
     """
 
     def __init__(self) -> None:
         self.starts: list[int] = []
-        self._seen = 0
-        self._tail = b""
-        self._next: int | None = None  # where the chain of headers leads
+        self._seen = 0  # bytes searched so far
+        self._tail = b""  # the last of them, for a start that spans two chunks
+        self._next: int | None = None  # the offset of the next likely header
         self._container_end = 0
         self._budget = _MAX_EXCERPTS
 
     def search(self, chunk: bytes) -> list[int]:
-        """Note the starts that end in the next chunk of the file. Return those that lie wholly in it."""
+        """Add the fatbin starts in the file's next chunk to `starts`. Return those that lie wholly in it."""
         reach = len(_KNOWN_START) - 1
-        if (across := (self._tail + chunk[:reach]).find(_KNOWN_START)) >= 0:
+        across = (self._tail + chunk[:reach]).find(_KNOWN_START)
+        if across >= 0:
             self.starts.append(self._seen - len(self._tail) + across)
         found = [self._seen + at for at in _starts_in(chunk)]
         if len(self.starts) <= MAX_ENTRIES:
@@ -352,21 +431,28 @@ class HeaderSpotter:
 
     def excerpts(self, chunk: bytes) -> Iterator[tuple[int, bytes]]:
         """Search the next chunk, and yield the offset and bytes of each likely header in it."""
-        offset, found = self._seen, iter(self.search(chunk))
+        chunk_offset = self._seen
+        found = iter(self.search(chunk))
         if self._next is None:
             self._next = next(found, None)
         while self._next is not None and self._next < self._seen and self._budget:
-            position, start = self._next, self._next - offset
+            position = self._next
+            start = position - chunk_offset
             self._budget -= 1
-            yield position, chunk[start : start + (_STEP if chunk[start] else _PADDING_EXCERPT)]
-            if step := self._step(chunk, start, position):
-                self._next = position + step
+            size = _PADDING_EXCERPT if chunk[start] == 0 else _HEADER_READ_SIZE
+            yield position, chunk[start : start + size]
+            distance = self._distance_to_next_header(chunk, start, position)
+            if distance:
+                self._next = position + distance
             else:
                 self._next = next((at for at in found if at > position), None)
                 self._container_end = 0
 
-    def _step(self, chunk: bytes, start: int, position: int) -> int:
-        """The distance to the next header, or zero if the trail is lost."""
+    def _distance_to_next_header(self, chunk: bytes, start: int, position: int) -> int:
+        """Return the distance from a header to the next one, or zero if that is not known.
+
+        The header is at `start` in the chunk, and at `position` in the file.
+        """
         if start + _ENTRY.size > len(chunk):
             return max(self._container_end - position, 0)
         if position < self._container_end:

@@ -1,4 +1,4 @@
-"""CUDA toolkit versions, as people write them."""
+"""CUDA versions: parsing them, which of them can be built with, and which driver each needs."""
 
 import re
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tms_wheelkit.errors import SettingsError
 
 KNOWN_VERSIONS = "12.8, 12.9 or a 13.x release such as 13.0"
-# The driver branch that each CUDA major needs at the least.
+# The oldest driver branch that runs each CUDA major.
 LOWEST_DRIVER = {11: 450, 12: 525, 13: 580}
 
 
@@ -20,28 +20,34 @@ class CudaVersion:
 
     @classmethod
     def parse(cls, text: str) -> "CudaVersion":
-        """Read 13.0, 13.0.2 or cu130. A bare major is its oldest minor here, which the most drivers run."""
+        """Parse 13.0, 13.0.2 or cu130. A bare major means its oldest supported minor, which most drivers run."""
         word = text.strip().lower()
-        match = re.fullmatch(r"cu(\d\d)(\d{1,2})()", word) or re.fullmatch(
-            r"(?:cuda|cu)?[- ]?(\d\d)(?:\.(\d{1,2})(?:\.(\d{1,3}))?)?", word
-        )
+        tag = re.fullmatch(r"cu(\d\d)(\d{1,2})", word)
+        if tag:
+            return cls(int(tag[1]), int(tag[2]))
+        match = re.fullmatch(r"(?:cuda|cu)?[- ]?(\d\d)(?:\.(\d{1,2})(?:\.(\d{1,3}))?)?", word)
         if not match:
             raise SettingsError(f"unknown CUDA version {text!r}", fix=f"use {KNOWN_VERSIONS}")
         major = int(match[1])
         oldest_minor = OLDEST_BUILDABLE.minor if major == OLDEST_BUILDABLE.major else 0
         minor = int(match[2]) if match[2] else oldest_minor
-        return cls(major, minor, int(match[3]) if match[3] else None)
+        patch = int(match[3]) if match[3] else None
+        return cls(major, minor, patch)
 
     @property
     def release(self) -> tuple[int, int]:
+        """The major and minor version, without the patch."""
         return (self.major, self.minor)
 
     @property
     def tag(self) -> str:
+        """The version as wheel labels spell it, such as cu130."""
         return f"cu{self.major}{self.minor}"
 
     def __str__(self) -> str:
-        return f"{self.major}.{self.minor}" + ("" if self.patch is None else f".{self.patch}")
+        if self.patch is None:
+            return f"{self.major}.{self.minor}"
+        return f"{self.major}.{self.minor}.{self.patch}"
 
 
 OLDEST_BUILDABLE = CudaVersion(12, 8)
@@ -55,5 +61,6 @@ def major_of_driver(version: str) -> int:
 
 
 def check_buildable(cuda: CudaVersion) -> None:
+    """Raise SettingsError if this CUDA version is too old to build with."""
     if cuda.release < OLDEST_BUILDABLE.release:
         raise SettingsError(f"cannot build with CUDA {cuda}", fix=f"use {KNOWN_VERSIONS}")

@@ -1,1 +1,1 @@
-"""Facts read from ELF files, and edits to them."""
+"""Read facts from ELF files, and edit those files."""

@@ -1,4 +1,4 @@
-"""The dynamic section, and the names, versions, relocations and symbols that it points to."""
+"""Read an ELF file's dynamic section, and the names, versions, relocations and symbols that it points to."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from enum import IntEnum
@@ -13,7 +13,8 @@ _MAX_VERSION_TABLE_SIZE = 1 << 20
 _MAX_VERSIONS = 1 << 15  # an index has 15 bits
 _WEAK_VERSION = 2
 _BASE_VERSION = 1
-MAX_SYMBOLS = 4_000_000
+_VERSION_INDEX_MASK = 0x7FFF  # the top bit marks a hidden version
+_MAX_SYMBOLS = 4_000_000
 _LOCAL, _WEAK = 0, 2
 _INTERNAL_OR_HIDDEN = (1, 2)
 _SHT_DYNSYM = 11
@@ -23,7 +24,9 @@ _NAMES_AT_ONCE, _LONGEST_USUAL_NAME = 256, 1 << 14
 _INITIAL_EXEC_RELOCATIONS = {"x86_64": (18, 23), "aarch64": (1030,), "i686": (14, 37), "ppc64le": (73,)}
 
 
-class Tag(IntEnum):
+class DynamicTag(IntEnum):
+    """The DT_ constants: the kinds of entry in a dynamic section."""
+
     NEEDED = 1
     PLTRELSZ = 2
     PLTGOT = 3
@@ -57,13 +60,15 @@ class Tag(IntEnum):
 
 
 class VersionNeed(NamedTuple):
-    number: int  # as the symbols' version table refers to it
+    """A symbol version that a file needs from a library."""
+
+    number: int  # by which the table of symbol versions refers to it
     library: str
     version: str
     weak: bool
 
 
-class Strings:
+class StringTable:
     """The dynamic string table."""
 
     def __init__(self, image: Image, address: int, size: int) -> None:
@@ -74,15 +79,17 @@ class Strings:
         self._budget = 8 * len(self._data) + (1 << 20)
 
     def _read(self, size: int) -> str:
+        """Return up to `size` bytes of the table as text."""
         # Latin-1 keeps offsets as they are, and saves decoding each of many thousand names.
         return self._image.window(self._address, min(size, MAX_TABLE_SIZE), "string table").decode("latin-1")
 
     def at(self, offset: int) -> str:
+        """Return the name at an offset of the table."""
         end = self._data.find("\0", offset) if offset < len(self._data) else -1
         if end < 0:
             if self._is_extended:
                 raise MalformedError("has a library or symbol name outside its string table")
-            # The loader pays no heed to the table's stated size.
+            # The loader ignores the table's stated size, so look past it once.
             self._data, self._is_extended = self._read(MAX_TABLE_SIZE), True
             return self.at(offset)
         self._budget -= end - offset
@@ -92,7 +99,7 @@ class Strings:
         return name if name.isascii() else name.encode("latin-1").decode("utf-8", "backslashreplace")
 
     def at_each(self, offsets: Sequence[int]) -> list[str]:
-        """As `at`, in half the time for the usual names: a large library exports a hundred thousand."""
+        """Return the names at these offsets. This takes half the time of `at`, for libraries with many exports."""
         names: list[str] = []
         for start in range(0, len(offsets), _NAMES_AT_ONCE):
             data, batch = self._data, offsets[start : start + _NAMES_AT_ONCE]
@@ -100,29 +107,34 @@ class Strings:
                 found = [data[at : data.index("\0", at, at + _LONGEST_USUAL_NAME)] for at in batch]
             except ValueError:
                 found = []
-            if (text := "".join(found)) and text.isascii() and len(text) <= self._budget:
+            text = "".join(found)
+            if text and text.isascii() and len(text) <= self._budget:
                 self._budget -= len(text)
                 names += found
-            else:
+            else:  # `at` handles, or reports, whatever is unusual
                 names += map(self.at, batch)
         return names
 
 
 class Dynamic:
+    """A file's dynamic section. A damaged table raises MalformedError when it is read."""
+
     def __init__(self, image: Image, place: int | list[tuple[int, int]]) -> None:
-        """`place` is the section's address, or else its tags with their values."""
+        """Read the section at the address `place`, or take `place` as its list of tags and values."""
         self.image = image
-        self.entries = list(_entries(image, place)) if isinstance(place, int) else place
+        self.entries = list(_read_entries(image, place)) if isinstance(place, int) else place
         self.tags = dict(self.entries)  # of a repeated tag, glibc keeps the last
-        for tag, what in ((Tag.STRTAB, "string table"), (Tag.SYMTAB, "symbol table")):
+        for tag, what in ((DynamicTag.STRTAB, "string table"), (DynamicTag.SYMTAB, "symbol table")):
             if tag not in self.tags:
                 raise MalformedError(f"has a dynamic section with no {what}")
-        self.strings = Strings(image, self.tags[Tag.STRTAB], self.tags.get(Tag.STRSZ, 0))
+        self.strings = StringTable(image, self.tags[DynamicTag.STRTAB], self.tags.get(DynamicTag.STRSZ, 0))
 
-    def text(self, tag: Tag) -> str | None:
+    def text(self, tag: DynamicTag) -> str | None:
+        """Return the string that a tag points to, or None if the tag is absent."""
         return self.strings.at(self.tags[tag]) if tag in self.tags else None
 
-    def search_path(self, tag: Tag) -> tuple[str, ...] | None:
+    def search_path(self, tag: DynamicTag) -> tuple[str, ...] | None:
+        """Return the entries of the RPATH or RUNPATH, or None if that tag is absent."""
         text = self.text(tag)
         if text is None:
             return None
@@ -130,37 +142,42 @@ class Dynamic:
         return tuple(text.split(":")) if text else ()
 
     def needed(self) -> tuple[str, ...]:
-        return tuple(self.strings.at(value) for tag, value in self.entries if tag == Tag.NEEDED)
+        """Return the DT_NEEDED library names, in order."""
+        return tuple(self.strings.at(value) for tag, value in self.entries if tag == DynamicTag.NEEDED)
 
     def version_needs(self) -> list[VersionNeed]:
-        if Tag.VERNEED not in self.tags:
+        """Return the symbol versions that the file needs from other libraries."""
+        if DynamicTag.VERNEED not in self.tags:
             return []
-        table = self.image.window(self.tags[Tag.VERNEED], _MAX_VERSION_TABLE_SIZE, "version needs")
+        table = self.image.window(self.tags[DynamicTag.VERNEED], _MAX_VERSION_TABLE_SIZE, "version needs")
         needs = []
-        for at, (revision, _, file, first) in self._chain(table, 0, "HHIII"):
+        for at, (revision, _, file, first) in self._linked_records(table, 0, "HHIII"):
             if at == 0 and revision != 1:
                 raise MalformedError(f"has version needs of the unsupported revision {revision}")
             library = self.strings.at(file)
-            for _, (_, flags, number, name) in self._chain(table, at + first, "IHHII"):
+            for _, (_, flags, number, name) in self._linked_records(table, at + first, "IHHII"):
                 weak = bool(flags & _WEAK_VERSION)
-                needs.append(VersionNeed(number & 0x7FFF, library, self.strings.at(name), weak))
+                needs.append(VersionNeed(number & _VERSION_INDEX_MASK, library, self.strings.at(name), weak))
             if len(needs) > _MAX_VERSIONS:
                 raise MalformedError("has more version needs than symbols can refer to")
         return needs
 
     def versions(self) -> frozenset[str]:
-        if Tag.VERDEF not in self.tags:
+        """Return the symbol versions that the file defines."""
+        if DynamicTag.VERDEF not in self.tags:
             return frozenset()
-        table = self.image.window(self.tags[Tag.VERDEF], _MAX_VERSION_TABLE_SIZE, "version definitions")
+        table = self.image.window(
+            self.tags[DynamicTag.VERDEF], _MAX_VERSION_TABLE_SIZE, "version definitions"
+        )
         names = set()
-        for at, (_, flags, _, _, _, first) in self._chain(table, 0, "HHHHIII"):
-            if not flags & _BASE_VERSION:  # which only repeats the file's name
-                _, (name,) = next(self._chain(table, at + first, "II"))
+        for at, (_, flags, _, _, _, first) in self._linked_records(table, 0, "HHHHIII"):
+            if not flags & _BASE_VERSION:  # the base version only repeats the file's name
+                _, (name,) = next(self._linked_records(table, at + first, "II"))
                 names.add(self.strings.at(name))
         return frozenset(names)
 
-    def _chain(self, table: bytes, at: int, fields: str) -> Iterator[tuple[int, list[int]]]:
-        """Records whose last field is the distance to the next one."""
+    def _linked_records(self, table: bytes, at: int, fields: str) -> Iterator[tuple[int, list[int]]]:
+        """Yield the offset and fields of each record in a list where the last field is the distance to the next."""
         layout = self.image.layout(fields)
         while at + layout.size <= len(table):
             *record, step = layout.unpack_from(table, at)
@@ -171,47 +188,55 @@ class Dynamic:
         raise MalformedError("has a symbol version table that runs past its segment")
 
     def check_tables(self) -> None:
-        """Raise if the loader would stumble over a table from which we need nothing."""
+        """Raise MalformedError if the loader could not use the relocations or the start-up code."""
         list(self._relocation_tables())
-        if Tag.INIT in self.tags:
-            self.image.locate(self.tags[Tag.INIT], "start-up code")
-        if Tag.INIT_ARRAY in self.tags and (size := self.tags.get(Tag.INIT_ARRAYSZ)):
-            self.image.locate(self.tags[Tag.INIT_ARRAY], "list of constructors", size)
+        if DynamicTag.INIT in self.tags:
+            self.image.locate(self.tags[DynamicTag.INIT], "start-up code")
+        size = self.tags.get(DynamicTag.INIT_ARRAYSZ)
+        if size and DynamicTag.INIT_ARRAY in self.tags:
+            self.image.locate(self.tags[DynamicTag.INIT_ARRAY], "list of constructors", size)
 
     def _relocation_tables(self, *, relative: bool = False) -> Iterator[tuple[int, int, str]]:
-        """Yield the file offset, size and record layout of each. `relative` keeps the leading relative ones."""
+        """Yield the file offset, size and record layout of each relocation table.
+
+        The relative relocations at the start of a table name no symbol. They are skipped unless `relative` is set.
+        """
         tags = self.tags
-        with_addend, without = "WWW", "WW"
+        with_addend, without_addend = "WWW", "WW"
         record_size = self.image.layout(with_addend).size
-        if Tag.RELA in tags and tags.get(Tag.RELAENT) != record_size:
+        if DynamicTag.RELA in tags and tags.get(DynamicTag.RELAENT) != record_size:
             raise MalformedError(f"does not give its relocations the size of {record_size} bytes")
-        if tags.get(Tag.PLTREL, Tag.RELA) not in (Tag.RELA, Tag.REL):
+        plt_form = tags.get(DynamicTag.PLTREL, DynamicTag.RELA)
+        if plt_form not in (DynamicTag.RELA, DynamicTag.REL):
             raise MalformedError("has PLT relocations of an unknown form")
-        for start, size_tag, fields, skip in (
-            (Tag.RELA, Tag.RELASZ, with_addend, 0 if relative else tags.get(Tag.RELACOUNT, 0) * record_size),
-            (Tag.REL, Tag.RELSZ, without, 0),
-            (Tag.JMPREL, Tag.PLTRELSZ, without if tags.get(Tag.PLTREL) == Tag.REL else with_addend, 0),
+        plt_fields = with_addend if plt_form == DynamicTag.RELA else without_addend
+        skipped_bytes = 0 if relative else tags.get(DynamicTag.RELACOUNT, 0) * record_size
+        for address_tag, size_tag, fields, skip in (
+            (DynamicTag.RELA, DynamicTag.RELASZ, with_addend, skipped_bytes),
+            (DynamicTag.REL, DynamicTag.RELSZ, without_addend, 0),
+            (DynamicTag.JMPREL, DynamicTag.PLTRELSZ, plt_fields, 0),
         ):
-            if tags.get(start) and (size := tags.get(size_tag)):
-                offset, _ = self.image.locate(tags[start], "relocations", size)
+            address, size = tags.get(address_tag), tags.get(size_tag)
+            if address and size:
+                offset, _ = self.image.locate(address, "relocations", size)
                 yield offset + skip, max(size - skip, 0), fields
 
     def relocations(self, *, relative: bool = True) -> Iterator[tuple[int, ...]]:
-        """Yield the place of each, its symbol and type in one word, and its addend if it has one."""
+        """Yield each relocation: its address, its symbol and type in one word, and its addend if it has one."""
         for offset, size, fields in self._relocation_tables(relative=relative):
             layout = self.image.layout(fields)
             for piece in pieces(self.image.source, offset, size - size % layout.size):
                 yield from layout.iter_unpack(piece)
 
     def relocated_symbols(self, kinds: Collection[int] | None = None) -> Iterator[int]:
-        """Yield the index of the symbol of each relocation, or of those of these types."""
+        """Yield the symbol index of each relocation, or only of the relocations of these types."""
         shift = 32 if self.image.bits == 64 else 8
         mask = (1 << shift) - 1
         infos = map(itemgetter(1), self.relocations(relative=False))
         return (info >> shift for info in infos if kinds is None or info & mask in kinds)
 
 
-def _entries(image: Image, address: int) -> Iterator[tuple[int, int]]:
+def _read_entries(image: Image, address: int) -> Iterator[tuple[int, int]]:
     """Yield each tag of the dynamic section at an address, with its value."""
     layout = image.layout("WW")
     table = image.window(address, _MAX_DYNAMIC_SIZE, "dynamic section")
@@ -219,22 +244,27 @@ def _entries(image: Image, address: int) -> Iterator[tuple[int, int]]:
         if tag == 0:
             return
         yield tag, value
-    if len(table) == _MAX_DYNAMIC_SIZE:  # else the zeros that follow the segment end it
+    if len(table) == _MAX_DYNAMIC_SIZE:  # a shorter table is ended by the zeros after its segment
         raise MalformedError("has a dynamic section with no end")
 
 
 class SymbolTable:
+    """A file's dynamic symbol table."""
+
     def __init__(self, dynamic: Dynamic) -> None:
         self._dynamic = dynamic
         image = dynamic.image
-        # Name, binding and type, visibility, section: the value and the size are passed over.
+        # The fields are name, binding and type, visibility, and section. The value and the size are skipped.
         self._layout = image.layout("IBBH16x" if image.bits == 64 else "I8xBBH")
         self._count = _symbol_count(dynamic)
-        self._table = image.table(dynamic.tags[Tag.SYMTAB], self._count * self._layout.size, "symbol table")
-        if self._count > MAX_SYMBOLS:
-            raise MalformedError(f"has more dynamic symbols than the limit of {MAX_SYMBOLS:,}")
+        self._table = image.table(
+            dynamic.tags[DynamicTag.SYMTAB], self._count * self._layout.size, "symbol table"
+        )
+        if self._count > _MAX_SYMBOLS:
+            raise MalformedError(f"has more dynamic symbols than the limit of {_MAX_SYMBOLS:,}")
 
     def symbols(self, needs: Iterable[VersionNeed]) -> Symbols:
+        """Return the file's imports and exports. `needs` gives each import its version and library."""
         name_at = self._dynamic.strings.at
         numbers = self._version_numbers()
         by_number = {need.number: (need.version, need.library) for need in needs}
@@ -243,51 +273,61 @@ class SymbolTable:
             if info >> 4 == _LOCAL or not name:
                 continue
             if not section:
-                version, library = by_number.get(numbers[index] & 0x7FFF, (None, None))
+                version, library = by_number.get(numbers[index] & _VERSION_INDEX_MASK, (None, None))
                 imports.append(Import(name_at(name), version, library, info >> 4 == _WEAK))
             elif other & 3 not in _INTERNAL_OR_HIDDEN:
                 exports.append(name)
         return Symbols(tuple(imports), frozenset(self._dynamic.strings.at_each(exports)))
 
     def _version_numbers(self) -> tuple[int, ...]:
-        image, address = self._dynamic.image, self._dynamic.tags.get(Tag.VERSYM)
+        """Return each symbol's version number, which is zero in a file without versions."""
+        image = self._dynamic.image
+        address = self._dynamic.tags.get(DynamicTag.VERSYM)
         if address is None:
             return (0,) * self._count
-        return image.layout(f"{self._count}H").unpack(image.table(address, 2 * self._count, "version table"))
+        table = image.table(address, 2 * self._count, "version table")
+        return image.layout(f"{self._count}H").unpack(table)
 
     def static_tls_size(self) -> int:
-        """One initial-exec access to a variable of its own puts a library's whole TLS block in static TLS.
+        """Return the bytes of static TLS that the library takes when it is loaded.
 
-        DF_STATIC_TLS does not tell: aarch64's linker leaves it out, and x86_64's also sets it for access to
-        another library's variables.
+        One initial-exec access to one of its own variables puts its whole TLS block there. The DF_STATIC_TLS flag
+        does not tell: aarch64's linker leaves it out, and x86_64's also sets it for another library's variables.
         """
         image = self._dynamic.image
-        tls, kinds = image.find(PT_TLS), _INITIAL_EXEC_RELOCATIONS.get(image.machine)
+        tls = image.find(PT_TLS)
+        kinds = _INITIAL_EXEC_RELOCATIONS.get(image.machine)
         if not tls or not kinds:
             return 0
         uses = self._dynamic.relocated_symbols(kinds)
-        return tls.segment.memory_size if any(map(self._is_own, uses)) else 0
+        return tls.segment.memory_size if any(map(self._is_defined_here, uses)) else 0
 
-    def _is_own(self, index: int) -> bool:
+    def _is_defined_here(self, index: int) -> bool:
+        """Return whether this file defines the symbol with this index."""
         if index == 0:  # the linker has resolved a local variable to its offset
             return True
-        return (
-            index < self._count and self._layout.unpack_from(self._table, index * self._layout.size)[3] != 0
-        )
+        if index >= self._count:
+            return False
+        _, _, _, section = self._layout.unpack_from(self._table, index * self._layout.size)
+        return bool(section)
 
 
 def _symbol_count(dynamic: Dynamic) -> int:
-    """The dynamic section does not state it: the loader only follows hash chains and relocations."""
+    """Return the number of dynamic symbols.
+
+    The dynamic section does not state it, since the loader only follows hash chains and relocations.
+    """
     image, tags = dynamic.image, dynamic.tags
-    if Tag.GNU_HASH in tags:
-        first, hashes, _ = gnu_hash_chain(image, tags[Tag.GNU_HASH])
+    if DynamicTag.GNU_HASH in tags:
+        first, hashes, _ = gnu_hash_chain(image, tags[DynamicTag.GNU_HASH])
         if hashes:  # where nothing is exported, the table says nothing of the imports
             return first + len(hashes)
-    elif Tag.HASH in tags:
+    elif DynamicTag.HASH in tags:
         layout = image.layout("QQ" if image.machine == "s390x" else "II")
-        return int(layout.unpack(image.table(tags[Tag.HASH], layout.size, "hash table"))[1])
+        _, count = layout.unpack(image.table(tags[DynamicTag.HASH], layout.size, "hash table"))
+        return int(count)
     for section in image.sections:
-        if section.type == _SHT_DYNSYM and section.address == tags[Tag.SYMTAB]:
+        if section.type == _SHT_DYNSYM and section.address == tags[DynamicTag.SYMTAB]:
             return section.size // (24 if image.bits == 64 else 16)
     return 1 + max(dynamic.relocated_symbols(), default=0)
 
@@ -299,13 +339,15 @@ def gnu_hash_chain(image: Image, address: int) -> tuple[int, Sequence[int], int]
         raise MalformedError("has a hash table whose filter size is not a power of two")
     address += 16 + filter_words * image.bits // 8
     word = image.layout("I")
+    # The highest bucket gives the start of the last chain, and that chain ends at the last symbol.
     (last,) = max(word.iter_unpack(image.table(address, 4 * buckets, "hash table")), default=(0,))
     address += 4 * buckets
     if last < max(first, 1):
         return first, (), address
     chain = image.window(address + 4 * (last - first), _CHAIN_WINDOW, "hash table")
-    for count, (value,) in enumerate(word.iter_unpack(chain[: len(chain) & ~3]), last - first + 1):
-        if value & 1:
+    whole_words = chain[: len(chain) - len(chain) % 4]
+    for count, (value,) in enumerate(word.iter_unpack(whole_words), last - first + 1):
+        if value & 1:  # the lowest bit ends a chain
             hashes = image.table(address, 4 * count, "hash table")
             return first, memoryview(hashes).cast("I"), address + len(hashes)
     raise MalformedError("has a hash chain with no end")

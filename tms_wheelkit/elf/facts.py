@@ -1,4 +1,4 @@
-"""What the loader, and we, need to know of an ELF file."""
+"""The facts that are known of an ELF file, and the edits that can be made to one."""
 
 import posixpath
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ class Import(NamedTuple):
 
 @dataclass(frozen=True)
 class Symbols:
-    """What a file takes from others, and what it offers them."""
+    """The dynamic symbols that a file imports, and the names that it exports."""
 
     imports: tuple[Import, ...]
     exports: frozenset[str]
@@ -39,7 +39,7 @@ class Symbols:
 
 @dataclass(frozen=True, kw_only=True)
 class Elf:
-    """What was read of one ELF file."""
+    """The facts that were read from one ELF file."""
 
     machine: str  # "aarch64", "x86_64", "cuda", "i686", "ppc64le", ...
     kind: ElfKind
@@ -57,65 +57,76 @@ class Elf:
     # If it imports dlopen: the NVIDIA library names among its read-only strings.
     dlopen_names: frozenset[str] = frozenset()
     debug_size: int = field(default=0, compare=False)  # bytes of DWARF; not kept for requirements
-    # Why the loader would crash on a kernel with 64 KiB pages, where segments come to share one.
+    # Why the loader would crash on a kernel with 64 KiB pages, where two segments may share a page.
     large_page_defect: str | None = field(default=None, compare=False)
     defects: tuple[str, ...] = ()  # why the loader would reject it; the other facts may then be partial
 
     @property
     def is_dynamic(self) -> bool:
+        """Whether ld.so loads the file: it is a library or a dynamically linked program."""
         return self.kind in ("library", "executable")
 
     @property
     def search_path(self) -> tuple[str, ...]:
-        """Its own entries that glibc reads: a RUNPATH switches the RPATH off."""
-        return self.runpath if self.runpath is not None else self.rpath or ()
+        """The file's own search path entries that glibc uses: the RUNPATH if it has one, else the RPATH."""
+        if self.runpath is not None:
+            return self.runpath
+        return self.rpath or ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ElfEdit:
-    """Changes to one file. What is left at its default stays as it is."""
+    """Changes to one ELF file. A field that is left at its default changes nothing."""
 
     search_path: tuple[str, ...] | None = None  # replaces both tags; empty removes them
     search_tag: Literal["rpath", "runpath"] = "runpath"
     soname: str | None = None
-    replace_needed: Mapping[str, str] = field(default_factory=dict)  # version needs follow
+    replace_needed: Mapping[str, str] = field(
+        default_factory=dict
+    )  # from old name to new, also in version needs
     add_needed: tuple[str, ...] = ()
     remove_needed: tuple[str, ...] = ()  # by the names as written; none may have version needs
     clear_execstack: bool = False
 
     def applied_to(self, elf: Elf) -> Elf:
-        """The facts that a file has after the edit. Only its segments cannot be foretold."""
+        """Return the facts that a file will have after this edit. Only its segments cannot be predicted."""
         if self.search_path is not None:
-            entries, is_rpath = self.search_path or None, self.search_tag == "rpath"
-            elf = replace(elf, rpath=entries if is_rpath else None, runpath=None if is_rpath else entries)
+            entries = self.search_path or None
+            if self.search_tag == "rpath":
+                elf = replace(elf, rpath=entries, runpath=None)
+            else:
+                elf = replace(elf, rpath=None, runpath=entries)
         renamed = self.replace_needed
-        needed = tuple(
-            renamed.get(library, library) for library in elf.needed if library not in self.remove_needed
-        )
+        kept = [renamed.get(library, library) for library in elf.needed if library not in self.remove_needed]
+        added = sorted(set(self.add_needed) - set(kept))
         version_needs: dict[str, tuple[str, ...]] = {}
         for old, versions in elf.version_needs.items():
             library = renamed.get(old, old)
             version_needs[library] = version_needs.get(library, ()) + versions
-        if elf.symbols and renamed.keys() & elf.version_needs.keys():
-            imports = (
-                each._replace(library=renamed[each.library])
-                if each.library and each.library in renamed
-                else each
-                for each in elf.symbols.imports
-            )
-            elf = replace(elf, symbols=replace(elf.symbols, imports=tuple(imports)))
+        symbols = elf.symbols
+        if symbols and renamed.keys() & elf.version_needs.keys():
+            symbols = replace(symbols, imports=tuple(map(self._with_new_library, symbols.imports)))
         return replace(
             elf,
             soname=self.soname or elf.soname,
-            needed=(*sorted(set(self.add_needed) - set(needed)), *needed),  # patchelf puts new ones first
+            needed=(*added, *kept),  # patchelf puts new ones first
             version_needs=version_needs,
+            symbols=symbols,
             stack_is_executable=elf.stack_is_executable and not self.clear_execstack,
         )
 
+    def _with_new_library(self, symbol: Import) -> Import:
+        """Return an import with its library's new name, if this edit renames that library."""
+        if symbol.library and symbol.library in self.replace_needed:
+            return symbol._replace(library=self.replace_needed[symbol.library])
+        return symbol
+
 
 def is_module(name: str, elf: Elf) -> bool:
-    """Whether Python can import the file, as opposed to loading it with ctypes."""
-    stem = posixpath.basename(name).partition(".")[0]
-    stem = posixpath.basename(posixpath.dirname(name)) if stem == "__init__" else stem
-    exports = elf.symbols.exports if elf.symbols else frozenset()
-    return name.endswith(".so") and (f"PyInit_{stem}" in exports or f"PyModExport_{stem}" in exports)
+    """Return whether the file at this path is an extension module, which Python can import."""
+    if not name.endswith(".so") or elf.symbols is None:
+        return False
+    module = posixpath.basename(name).partition(".")[0]
+    if module == "__init__":
+        module = posixpath.basename(posixpath.dirname(name))
+    return f"PyInit_{module}" in elf.symbols.exports or f"PyModExport_{module}" in elf.symbols.exports

@@ -1,17 +1,16 @@
-"""An ELF file's headers, and its bytes by the addresses that the loader gives them, wherever they are kept."""
+"""Parse an ELF file's headers, and read its bytes by the addresses that the loader gives them."""
 
 import os
 import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import takewhile
 from operator import attrgetter
 from typing import IO, NamedTuple, Protocol
 
 from tms_wheelkit.elf.facts import Segment
 
-# Readers take long ranges in pieces of this size, which every record size that we unpack divides.
+# Long ranges are read in pieces of this size. It is a multiple of the size of every record that is unpacked.
 PIECE_SIZE = 48 << 15
 MAGIC = b"\x7fELF"
 ET_REL, ET_EXEC, ET_DYN, ET_CORE = 1, 2, 3, 4
@@ -21,11 +20,12 @@ SHT_NOBITS = 8
 SMALL_PAGE, LARGE_PAGE = 0x1000, 0x10000
 MAX_TABLE_SIZE = 256 << 20
 _MAX_SECTIONS = 1 << 20
-_MAX_SECTION_NAME = 64  # longer than any that we look for
+_MAX_SECTION_NAME = 64  # longer than any name that is looked for
 _EXTENDED_INDEX = 0xFFFF
-# Code for these is loaded by a driver or the kernel, never by ld.so.
+# By ELF machine number. Code for these is loaded by a driver or the kernel, never by ld.so.
 ACCELERATORS = {0: "none", 164: "hexagon", 190: "cuda", 205: "intelgt", 224: "amdgpu", 247: "bpf"}
 _ARCHITECTURES = {3: "i686", 8: "mips", 20: "ppc", 40: "armv7l", 43: "sparc64", 258: "loongarch64"}
+# These also depend on the word size and the byte order.
 _ARCHITECTURES_BY_FORM = {
     (21, 64, "<"): "ppc64le",
     (21, 64, ">"): "ppc64",
@@ -40,14 +40,18 @@ _ARCHITECTURES_BY_FORM = {
 }
 
 
-class Source(Protocol):
+class DataSource(Protocol):
+    """A file's bytes that can be read at any offset, whether they are in memory, on disk or in a wheel."""
+
     size: int
 
     def read(self, offset: int, size: int) -> bytes:
-        """Up to `size` bytes: fewer, or none, at the end of the file."""
+        """Return `size` bytes from an offset, or fewer at the end of the file."""
 
 
 class BytesSource:
+    """A DataSource for bytes in memory."""
+
     def __init__(self, data: bytes) -> None:
         self._data = data
         self.size = len(data)
@@ -57,6 +61,8 @@ class BytesSource:
 
 
 class FileSource:
+    """A DataSource for an open file."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self.size = file.seek(0, os.SEEK_END)
@@ -68,8 +74,8 @@ class FileSource:
         return self._file.read(min(size, self.size - offset))
 
 
-def pieces(source: Source, offset: int, size: int, overlap: int = 0) -> Iterator[bytes]:
-    """A range in bounded memory. Each piece begins with the last `overlap` bytes of the one before."""
+def pieces(source: DataSource, offset: int, size: int, overlap: int = 0) -> Iterator[bytes]:
+    """Yield a range of a file in pieces. Each piece begins with the last `overlap` bytes of the one before."""
     end = min(offset + size, source.size)
     carried = b""
     for start in range(offset, end, PIECE_SIZE):
@@ -79,10 +85,12 @@ def pieces(source: Source, offset: int, size: int, overlap: int = 0) -> Iterator
 
 
 class MalformedError(Exception):
-    """Reading cannot go on. The text reads on from the file's name."""
+    """A file is too damaged to read on. The message continues a sentence that starts with its name."""
 
 
-class Header(NamedTuple):
+class ElfHeader(NamedTuple):
+    """The fields of the ELF header that follow e_ident."""
+
     type: int
     machine: int
     version: int
@@ -99,12 +107,16 @@ class Header(NamedTuple):
 
 
 class ProgramHeader(NamedTuple):
+    """An entry of the program header table: a segment, with its PT_ type and its PF_ permissions."""
+
     type: int
     flags: int
     segment: Segment
 
 
 class Section(NamedTuple):
+    """An entry of the section header table."""
+
     name: str
     type: int
     address: int
@@ -112,46 +124,51 @@ class Section(NamedTuple):
     size: int
 
 
-class Mapping(NamedTuple):
-    """A range of addresses with one protection and one origin."""
+class MemoryRange(NamedTuple):
+    """A range of addresses that has one set of permissions, and is filled from one place."""
 
     start: int
     end: int
-    shift: int | None  # from an address to its offset in the file; None for zeros
+    shift: int | None  # add it to an address to get the offset in the file; None if the range is zeros
     flags: int
 
 
 def page_up(address: int, page: int = SMALL_PAGE) -> int:
+    """Round an address up to a multiple of the page size."""
     return address + -address % page
 
 
-class Memory:
-    """What the segments leave at each address. They are mapped in whole pages, each over those before it."""
+class MemoryMap:
+    """A file's memory after loading. Segments are mapped in whole pages, each over the earlier ones."""
 
     def __init__(self, image: "Image", page: int) -> None:
-        self.mappings: list[Mapping] = []
+        self.mappings: list[MemoryRange] = []
         is_program = image.find(PT_INTERP) is not None
         for kind, flags, load in image.program_headers:
             if kind != PT_LOAD:
                 continue
             start = load.address - load.address % page
             data_end, end = load.address + load.file_size, load.address + load.memory_size
-            self._map(Mapping(start, page_up(data_end, page), load.offset - load.address, flags))
+            shift = load.offset - load.address
+            self._add(MemoryRange(start, page_up(data_end, page), shift, flags))
             if end > data_end:
                 # The kernel clears the rest of the last page, and ld.so only as much as the segment takes.
-                is_cleared = is_program or end > page_up(data_end, page)
-                self._map(Mapping(data_end, page_up(end, page) if is_cleared else end, None, flags))
+                if is_program or end > page_up(data_end, page):
+                    end = page_up(end, page)
+                self._add(MemoryRange(data_end, end, None, flags))
 
-    def _map(self, new: Mapping) -> None:
+    def _add(self, new: MemoryRange) -> None:
+        """Insert a range, and cut away the parts of earlier ranges that it covers."""
         first = bisect_right(self.mappings, new.start, key=attrgetter("end"))
         last = bisect_left(self.mappings, new.end, key=attrgetter("start"))
         parts = [new]
-        if covered := self.mappings[first:last]:
+        covered = self.mappings[first:last]
+        if covered:
             parts = [covered[0]._replace(end=new.start), new, covered[-1]._replace(start=new.end)]
         self.mappings[first:last] = [part for part in parts if part.start < part.end]
 
-    def following(self, address: int) -> Iterator[Mapping]:
-        """Yield the mapping that holds an address, and those that follow it without a gap."""
+    def following(self, address: int) -> Iterator[MemoryRange]:
+        """Yield the range that holds an address, and the ranges that follow it without a gap."""
         first = bisect_right(self.mappings, address, key=attrgetter("end"))
         for index in range(first, len(self.mappings)):
             if self.mappings[index].start > address:
@@ -159,29 +176,35 @@ class Memory:
             yield self.mappings[index]
             address = self.mappings[index].end
 
-    def at(self, address: int) -> Mapping | None:
+    def at(self, address: int) -> MemoryRange | None:
+        """Return the range that holds an address, or None if the address is not mapped."""
         return next(self.following(address), None)
 
 
 class Image:
-    def __init__(self, source: Source) -> None:
+    """An ELF file with its headers parsed on demand. A damaged header raises MalformedError."""
+
+    def __init__(self, source: DataSource) -> None:
         self.source = source
         start = source.read(0, 64)
         self.ident = start[:16]
-        if len(start) < (52 if start[4:5] == b"\1" else 64):
+        is_32_bit = start[4:5] == b"\1"
+        if len(start) < (52 if is_32_bit else 64):
             raise MalformedError(f"is cut short: its {len(start)} bytes do not hold an ELF header")
-        if start[4] not in (1, 2) or start[5] not in (1, 2):
+        word_size, byte_order = start[4], start[5]
+        if word_size not in (1, 2) or byte_order not in (1, 2):
             raise MalformedError("has an invalid word size or byte order in its ELF header")
-        self.bits = 32 * start[4]
-        self.order = "<" if start[5] == 1 else ">"
-        self.header = Header(*self.layout("HHIWWWIHHHHHH").unpack_from(start, 16))
+        self.bits = 32 if is_32_bit else 64
+        self.order = "<" if byte_order == 1 else ">"
+        self.header = ElfHeader(*self.layout("HHIWWWIHHHHHH").unpack_from(start, 16))
 
     def layout(self, fields: str) -> struct.Struct:
-        """A record in this file's byte order. `W` stands for a field as wide as an address."""
+        """Return a Struct in this file's byte order. `W` in `fields` stands for a field as wide as an address."""
         return struct.Struct(self.order + fields.replace("W", "Q" if self.bits == 64 else "I"))
 
     @property
     def machine(self) -> str:
+        """The name of the file's architecture, such as aarch64 or cuda."""
         number = self.header.machine
         return (
             _ARCHITECTURES_BY_FORM.get((number, self.bits, self.order))
@@ -191,7 +214,8 @@ class Image:
 
     @cached_property
     def program_headers(self) -> list[ProgramHeader]:
-        header, wide = self.header, self.bits == 64
+        """All the program headers, in the file's order."""
+        header = self.header
         layout = self.layout("IIWWWWWW")
         if header.program_count and header.program_entry_size != layout.size:
             raise MalformedError(
@@ -200,36 +224,50 @@ class Image:
         table = self.source.read(header.program_offset, header.program_count * layout.size)
         if len(table) < header.program_count * layout.size:
             raise MalformedError("is cut short: its program headers lie past the end of the file")
-        return [
-            ProgramHeader(row[0], row[1], Segment(row[2], row[3], row[5], row[6], row[7]))
-            if wide
-            else ProgramHeader(row[0], row[6], Segment(row[1], row[2], row[4], row[5], row[7]))
-            for row in layout.iter_unpack(table)
-        ]
+        headers = []
+        for row in layout.iter_unpack(table):
+            if self.bits == 64:
+                kind, flags, offset, address, _, file_size, memory_size, align = row
+            else:
+                kind, offset, address, _, file_size, memory_size, flags, align = row
+            segment = Segment(offset, address, file_size, memory_size, align)
+            headers.append(ProgramHeader(kind, flags, segment))
+        return headers
 
     @cached_property
     def loads(self) -> tuple[Segment, ...]:
+        """The PT_LOAD segments, in the order of their headers."""
         return tuple(entry.segment for entry in self.program_headers if entry.type == PT_LOAD)
 
     def find(self, kind: int) -> ProgramHeader | None:
-        """The last program header of a kind, which is the one that glibc keeps."""
+        """Return the last program header of a type, which is the one that glibc uses, or None."""
         return next((entry for entry in reversed(self.program_headers) if entry.type == kind), None)
 
     @cached_property
-    def memory(self) -> Memory:
-        return Memory(self, SMALL_PAGE)
+    def memory(self) -> MemoryMap:
+        """The file's memory map on a kernel with 4 KiB pages."""
+        return MemoryMap(self, SMALL_PAGE)
 
     def locate(self, address: int, what: str, size: int = 1) -> tuple[int, int]:
-        """Return the file offset of `size` bytes at an address, and how many are mapped in a row from there."""
-        mapping = self.memory.at(address)
-        if mapping and (shift := mapping.shift) is not None and address + shift >= 0:
-            *_, last = takewhile(lambda each: each.shift == shift, self.memory.following(address))
-            room = min(last.end + shift, self.source.size) - (address + shift)
-            if room >= size:
-                return address + shift, room
+        """Return the file offset of an address, and how many bytes of the file are mapped in a row from there.
+
+        If that is fewer than `size`, raise MalformedError. `what` names the data in its message.
+        """
+        first = self.memory.at(address)
+        if first and first.shift is not None and address + first.shift >= 0:
+            offset = address + first.shift
+            end = first.end
+            for mapping in self.memory.following(address):
+                if mapping.shift != first.shift:
+                    break
+                end = mapping.end
+            available = min(end + first.shift, self.source.size) - offset
+            if available >= size:
+                return offset, available
         raise MalformedError(f"has its {what} outside the segments that are loaded")
 
     def table(self, address: int, size: int, what: str) -> bytes:
+        """Return the `size` bytes at an address. `what` names them in an error."""
         if size == 0:
             return b""
         offset, _ = self.locate(address, what, size)
@@ -238,17 +276,18 @@ class Image:
         return self.source.read(offset, size)
 
     def window(self, address: int, most: int, what: str) -> bytes:
-        """The start of a table whose size is not stated."""
-        offset, room = self.locate(address, what)
-        return self.source.read(offset, min(room, most))
+        """Return up to `most` bytes at an address, for a table whose size is not stated."""
+        offset, available = self.locate(address, what)
+        return self.source.read(offset, min(available, most))
 
     @cached_property
     def sections(self) -> list[Section]:
-        """Empty where they are stripped or damaged: the loader does not read them."""
+        """The section headers. Empty if they are stripped or damaged, since the loader does not need them."""
         header, layout = self.header, self.layout("IIWWWWIIWW")
         first = self.source.read(header.section_offset, layout.size)
-        if not header.section_offset or not len(first) == layout.size == header.section_entry_size:
+        if not header.section_offset or len(first) != layout.size or header.section_entry_size != layout.size:
             return []
+        # Numbers that are too large for the ELF header are in the first section header.
         extended_count, extended_index = layout.unpack(first)[5:7]
         count = min(header.section_count or extended_count, _MAX_SECTIONS)
         names_index = extended_index if header.names_index == _EXTENDED_INDEX else header.names_index
@@ -257,7 +296,9 @@ class Image:
             return []
         names_offset, names_size = layout.unpack_from(table, names_index * layout.size)[4:6]
         names = self.source.read(names_offset, min(names_size, MAX_TABLE_SIZE))
-        return [
-            Section(names[at : at + _MAX_SECTION_NAME].partition(b"\0")[0].decode("latin-1"), kind, *place)
-            for at, kind, _, *place in (row[:6] for row in layout.iter_unpack(table))
-        ]
+        sections = []
+        for row in layout.iter_unpack(table):
+            name_at, kind, _, address, offset, size = row[:6]
+            name = names[name_at : name_at + _MAX_SECTION_NAME].partition(b"\0")[0]
+            sections.append(Section(name.decode("latin-1"), kind, address, offset, size))
+        return sections

@@ -1,48 +1,56 @@
-"""A library's exports from its first bytes, without the dynamic section, which may lie gigabytes further on."""
+"""Read a library's exports from its first bytes, without the dynamic section, which may be gigabytes further on."""
 
 import struct
 from contextlib import suppress
 
-from tms_wheelkit.elf.dynamic import Dynamic, SymbolTable, Tag, gnu_hash_chain
-from tms_wheelkit.elf.image import PT_NOTE, BytesSource, Image, MalformedError
+from tms_wheelkit.elf.dynamic import Dynamic, DynamicTag, SymbolTable, gnu_hash_chain
+from tms_wheelkit.elf.image import PT_NOTE, BytesSource, Image, MalformedError, page_up
+
+_TABLE_ALIGNMENT = 8
+_SYMBOL_SIZE = 24
 
 
 def leading_exports(head: bytes) -> frozenset[str] | None:
-    """Return the exports of a library whose tables lie where GNU ld puts them. None for any other file.
+    """Return a library's exports from its first bytes, or None unless its tables are where GNU ld puts them.
 
-    That is after the headers and any notes: an optional SysV hash table, the GNU one, the symbols, and their names.
+    GNU ld writes the headers, any notes, an optional SysV hash table, the GNU one, the symbols, and their names.
     """
     with suppress(MalformedError, struct.error):
         image = Image(BytesSource(head))
+        header = image.header
+        headers_end = header.program_offset + header.program_count * header.program_entry_size
         notes = [note for kind, _, note in image.program_headers if kind == PT_NOTE]
-        headers_end = (
-            image.header.program_offset + image.header.program_count * image.header.program_entry_size
-        )
-        start = _aligned(max((note.address + note.file_size for note in notes), default=headers_end))
-        buckets, chains = image.layout("II").unpack(image.table(start, 8, "hash table"))
-        for address in (start, _aligned(start + 4 * (2 + buckets + chains))):
+        notes_end = max((note.address + note.file_size for note in notes), default=headers_end)
+        first_table = page_up(notes_end, _TABLE_ALIGNMENT)
+        # If the first table is a SysV hash table, the GNU one follows it.
+        buckets, chains = image.layout("II").unpack(image.table(first_table, 8, "hash table"))
+        second_table = page_up(first_table + 4 * (2 + buckets + chains), _TABLE_ALIGNMENT)
+        for address in (first_table, second_table):
             with suppress(MalformedError):
                 return _exports(image, address)
     return None
 
 
 def _exports(image: Image, hash_table: int) -> frozenset[str]:
-    """Read the tables as if they lay there. The hash of every name proves that they do."""
+    """Return the exports, assuming that the GNU hash table is at this address and the other tables follow it.
+
+    Raise MalformedError if the names do not match the table's hashes, which shows that the guess was wrong.
+    """
     first, hashes, end = gnu_hash_chain(image, hash_table)
-    symbols = _aligned(end)
-    names = symbols + 24 * (first + len(hashes))
-    dynamic = Dynamic(image, [(Tag.GNU_HASH, hash_table), (Tag.SYMTAB, symbols), (Tag.STRTAB, names)])
+    symbols = page_up(end, _TABLE_ALIGNMENT)
+    names = symbols + _SYMBOL_SIZE * (first + len(hashes))
+    dynamic = Dynamic(
+        image, [(DynamicTag.GNU_HASH, hash_table), (DynamicTag.SYMTAB, symbols), (DynamicTag.STRTAB, names)]
+    )
     exports = SymbolTable(dynamic).symbols([]).exports
+    # The lowest bit of a stored hash marks the end of a chain, so it is ignored.
     if not exports or {_gnu_hash(name) | 1 for name in exports} != {each | 1 for each in hashes}:
         raise MalformedError("has its tables elsewhere")
     return exports
 
 
-def _aligned(address: int) -> int:
-    return address + -address % 8
-
-
 def _gnu_hash(name: str) -> int:
+    """Return a symbol name's hash as a GNU hash table stores it."""
     value = 5381
     for byte in name.encode():
         value = (33 * value + byte) & 0xFFFFFFFF

@@ -1,10 +1,11 @@
-"""Showing patchelf a large file without the bulk of its code and data.
+"""Let patchelf edit a large file through a copy that lacks most of the code and data.
 
-patchelf holds a file in memory twice, yet never looks at code, data or the names of static symbols. So it is
-given a copy with the middle of each such section cut out and the file offsets closed up, addresses untouched.
-Its result is then laid back over the real file, where every header and section comes out as it would have.
+patchelf holds a file in memory twice, but never looks at code, data or the names of static symbols. So it gets a
+hollow copy: the middle of each such section is cut out, and the file offsets close up while the addresses stay.
+Its result is then written back over the real file, whose headers and sections end up as after a direct edit.
 """
 
+import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,11 +20,13 @@ _TABLE_OFFSETS_AT = 32
 _PROGRAM_HEADER = struct.Struct("<IIQQQQQQ")
 _SECTION_HEADER = struct.Struct("<IIQQQQIIQQ")
 _SHT_PROGBITS, _SHT_STRTAB, _SHF_ALLOC = 1, 3, 2
-_KEPT = 1 << 16  # of each section that is cut, by which it is known again afterwards
-_CHUNK = 1 << 20
+_KEPT_SIZE = 1 << 16  # what stays of each section that is cut, so that it still counts as large afterwards
+_CHUNK_SIZE = 1 << 20
 
 
 class _ProgramHeader(NamedTuple):
+    """An Elf64_Phdr, with all its fields so that it can be written back."""
+
     type: int
     flags: int
     offset: int
@@ -35,6 +38,8 @@ class _ProgramHeader(NamedTuple):
 
 
 class _SectionHeader(NamedTuple):
+    """An Elf64_Shdr, with all its fields so that it can be written back."""
+
     name: int
     type: int
     flags: int
@@ -48,12 +53,14 @@ class _SectionHeader(NamedTuple):
 
 
 class _Cut(NamedTuple):
+    """A range of the file that is left out of the hollow copy."""
+
     offset: int
     size: int
 
 
-class _Tables:
-    """Everything in an ELF file that holds a file offset."""
+class _HeaderTables:
+    """A file's program headers and section headers, which hold all of its file offsets."""
 
     def __init__(self, file: BinaryIO) -> None:
         header = _HEADER.unpack(_read(file, 0, _HEADER.size))
@@ -63,18 +70,19 @@ class _Tables:
         table = _read(file, self.sections_at, sections * _SECTION_HEADER.size)
         self.sections = list(map(_SectionHeader._make, _SECTION_HEADER.iter_unpack(table)))
 
-    def bulk(self) -> list[_SectionHeader]:
-        """The large sections that patchelf leaves alone, in an order that it keeps."""
-        unread = (
-            section
-            for index, section in enumerate(self.sections)
-            if section.type == _SHT_PROGBITS
-            or (section.type == _SHT_STRTAB and not section.flags & _SHF_ALLOC and index != self._names_index)
-        )
-        return sorted((s for s in unread if s.size >= _KEPT), key=lambda section: section.offset)
+    def large_sections(self) -> list[_SectionHeader]:
+        """Return the large sections that patchelf does not read, in file order, which patchelf keeps."""
+        found = []
+        for index, section in enumerate(self.sections):
+            is_static_names = (
+                section.type == _SHT_STRTAB and not section.flags & _SHF_ALLOC and index != self._names_index
+            )
+            if section.size >= _KEPT_SIZE and (section.type == _SHT_PROGBITS or is_static_names):
+                found.append(section)
+        return sorted(found, key=lambda section: section.offset)
 
     def write(self, file: BinaryIO, moved: Callable[[int], int]) -> None:
-        """Write the tables into a file that has at `moved(offset)` what was at `offset`."""
+        """Write the tables to a file in which the byte that was at `offset` is now at `moved(offset)`."""
         file.seek(_TABLE_OFFSETS_AT)
         file.write(struct.pack("<QQ", moved(self.programs_at), moved(self.sections_at)))
         file.seek(moved(self.programs_at))
@@ -84,51 +92,55 @@ class _Tables:
         file.seek(moved(self.sections_at))
         for section in self.sections:
             start = moved(section.offset)
-            size = (
-                section.size if section.type == SHT_NOBITS else moved(section.offset + section.size) - start
-            )
+            size = section.size
+            if section.type != SHT_NOBITS:
+                size = moved(section.offset + section.size) - start
             file.write(_SECTION_HEADER.pack(*section._replace(offset=start, size=size)))
 
 
 @contextmanager
 def hollowed(path: Path) -> Iterator[Path]:
-    """Yield the file for patchelf to work on. What is done to it reaches `path` when the block ends."""
+    """Yield the path that patchelf should edit in place of `path`, and apply its changes when the block ends."""
     with path.open("rb") as file:
         cuts = _plan_cuts(file)
     if not any(cut.size for cut in cuts):
         yield path
         return
-    shell_path = path.with_name(path.name + ".hollow")
+    hollow_path = path.with_name(path.name + ".hollow")
     try:
-        with path.open("rb") as file, shell_path.open("wb") as shell:
-            _take_out(file, cuts, shell)
-        yield shell_path
-        with path.open("r+b") as file, shell_path.open("rb") as edited:
-            _put_back(edited, cuts, file)
+        with path.open("rb") as file, hollow_path.open("wb") as hollow:
+            _write_hollow_copy(file, cuts, hollow)
+        yield hollow_path
+        with path.open("r+b") as file, hollow_path.open("rb") as edited:
+            _apply_hollow_copy(edited, cuts, file)
     finally:
-        shell_path.unlink(missing_ok=True)
+        hollow_path.unlink(missing_ok=True)
 
 
 def _plan_cuts(file: BinaryIO) -> list[_Cut]:
-    """One cut for each bulk section, of size 0 where it stays whole. No cuts in a file of odd layout."""
+    """Return one cut for each large section, of size 0 if it must stay whole. An unusual layout gets no cuts."""
     if file.read(len(_ELF64_LITTLE_ENDIAN)) != _ELF64_LITTLE_ENDIAN:
         return []
     try:
-        tables = _Tables(file)
+        tables = _HeaderTables(file)
     except (struct.error, OverflowError, OSError):
         return []
-    # Offsets must stay congruent to addresses.
-    step = max([_KEPT, *(program.align for program in tables.programs)])
-    limit = file.seek(0, 2)
+    # Each cut is a multiple of the largest alignment, so that offsets stay congruent to addresses.
+    step = max([_KEPT_SIZE, *(program.align for program in tables.programs)])
+    limit = file.seek(0, os.SEEK_END)
     if tables.programs and tables.programs[-1].type == PT_LOAD:
         limit = tables.programs[-1].offset  # patchelf may stretch this segment to the end of the file
+    # No cut may hold an offset that a header refers to.
     edges = {tables.programs_at, tables.sections_at}
-    edges.update(edge for p in tables.programs for edge in (p.offset, p.offset + p.file_size))
+    for program in tables.programs:
+        edges.update((program.offset, program.offset + program.file_size))
     for section in tables.sections:
-        edges.update((section.offset, section.offset + section.size * (section.type != SHT_NOBITS)))
+        edges.add(section.offset)
+        if section.type != SHT_NOBITS:
+            edges.add(section.offset + section.size)
     cuts: list[_Cut] = []
-    for section in tables.bulk():
-        cut = _Cut(section.offset + _KEPT // 2, (section.size - _KEPT) // step * step)
+    for section in tables.large_sections():
+        cut = _Cut(section.offset + _KEPT_SIZE // 2, (section.size - _KEPT_SIZE) // step * step)
         end = cut.offset + cut.size
         is_clear = end < limit and not any(cut.offset <= edge <= end for edge in edges)
         if cuts and cut.offset <= cuts[-1].offset + cuts[-1].size:
@@ -137,46 +149,61 @@ def _plan_cuts(file: BinaryIO) -> list[_Cut]:
     return cuts
 
 
-def _take_out(file: BinaryIO, cuts: Sequence[_Cut], shell: BinaryIO) -> None:
+def _write_hollow_copy(file: BinaryIO, cuts: Sequence[_Cut], hollow: BinaryIO) -> None:
+    """Copy a file to `hollow` without the cut ranges, and correct the offsets in its headers."""
+
+    def moved(offset: int) -> int:
+        return offset - sum(cut.size for cut in cuts if cut.offset < offset)
+
     position = 0
-    for cut in (*cuts, _Cut(file.seek(0, 2), 0)):
-        _copy(file, position, cut.offset, shell)
+    for cut in cuts:
+        _copy_range(file, position, cut.offset, hollow)
         position = cut.offset + cut.size
-    _Tables(file).write(shell, lambda offset: offset - sum(cut.size for cut in cuts if cut.offset < offset))
+    _copy_range(file, position, file.seek(0, os.SEEK_END), hollow)
+    _HeaderTables(file).write(hollow, moved)
 
 
-def _put_back(shell: BinaryIO, cuts: Sequence[_Cut], file: BinaryIO) -> None:
-    tables = _Tables(shell)
-    holes = [_Cut(s.offset + _KEPT // 2, cut.size) for s, cut in zip(tables.bulk(), cuts, strict=True)]
+def _apply_hollow_copy(hollow: BinaryIO, cuts: Sequence[_Cut], file: BinaryIO) -> None:
+    """Write the edited hollow copy over the real file, around the ranges that were cut."""
+    tables = _HeaderTables(hollow)
+    # Where each cut range belongs in the hollow copy, whose sections patchelf may have moved.
+    holes = [
+        _Cut(section.offset + _KEPT_SIZE // 2, cut.size)
+        for section, cut in zip(tables.large_sections(), cuts, strict=True)
+    ]
 
     def moved(offset: int) -> int:
         return offset + sum(hole.size for hole in holes if hole.offset < offset)
 
-    # To make room in a program that is not position-independent, patchelf moves everything further back.
+    # To make room in a program that is not position-independent, patchelf moves everything towards the end.
     for hole, cut in reversed(list(zip(holes, cuts, strict=True))):
-        _move_back(file, cut, moved(hole.offset) - cut.offset)
+        _move_towards_end(file, cut, moved(hole.offset) - cut.offset)
     position = file.seek(0)
-    for hole in (*holes, _Cut(shell.seek(0, 2), 0)):
-        _copy(shell, position, hole.offset, file)
-        file.seek(hole.size, 1)
+    for hole in holes:
+        _copy_range(hollow, position, hole.offset, file)
+        file.seek(hole.size, os.SEEK_CUR)
         position = hole.offset
+    _copy_range(hollow, position, hollow.seek(0, os.SEEK_END), file)
     file.truncate()
     tables.write(file, moved)
 
 
-def _move_back(file: BinaryIO, cut: _Cut, distance: int) -> None:
+def _move_towards_end(file: BinaryIO, cut: _Cut, distance: int) -> None:
+    """Move the bytes of a cut range `distance` bytes towards the end of the file."""
     if distance:
-        for start in reversed(range(cut.offset, cut.offset + cut.size, _CHUNK)):
-            chunk = _read(file, start, min(_CHUNK, cut.offset + cut.size - start))
+        for start in reversed(range(cut.offset, cut.offset + cut.size, _CHUNK_SIZE)):
+            chunk = _read(file, start, min(_CHUNK_SIZE, cut.offset + cut.size - start))
             file.seek(start + distance)
             file.write(chunk)
 
 
-def _copy(source: BinaryIO, start: int, end: int, destination: BinaryIO) -> None:
-    for position in range(start, end, _CHUNK):
-        destination.write(_read(source, position, min(_CHUNK, end - position)))
+def _copy_range(source: BinaryIO, start: int, end: int, destination: BinaryIO) -> None:
+    """Copy a range of one file to the current position of another."""
+    for position in range(start, end, _CHUNK_SIZE):
+        destination.write(_read(source, position, min(_CHUNK_SIZE, end - position)))
 
 
 def _read(file: BinaryIO, offset: int, size: int) -> bytes:
+    """Return up to `size` bytes from an offset."""
     file.seek(offset)
     return file.read(size)

@@ -1,4 +1,4 @@
-"""Moving a file's debug information to a file of its own with objcopy, and checking what came of it."""
+"""Move an ELF file's debug information to a separate file with objcopy, and check the result."""
 
 import hashlib
 from dataclasses import replace
@@ -15,7 +15,10 @@ _RENUMBERED = ".dynsym"
 
 
 def strip(path: Path, before: Elf, debug_file: Path, objcopy: Path) -> str | None:
-    """Edit a scratch copy in place. If that cannot be done safely, leave it as it is and return the reason."""
+    """Move the debug information of `path` to `debug_file`, and return None. `before` are the file's facts.
+
+    If that cannot be done safely, leave the file as it is and return the reason.
+    """
     if _has_appended_data(path):
         return "data follows its last section, and objcopy would drop that"
     stripped = path.with_name(f"{path.name}.stripped")
@@ -31,7 +34,8 @@ def strip(path: Path, before: Elf, debug_file: Path, objcopy: Path) -> str | Non
         ],
     )
     for arguments in calls:
-        if (done := process.capture([objcopy, *arguments])).returncode:
+        done = process.capture([objcopy, *arguments])
+        if done.returncode:
             return f"objcopy failed: {done.stderr.strip().rpartition(': ')[2]}"
     # objcopy lays a file out anew, and can get that wrong for one that patchelf has edited.
     after = read_elf(stripped)
@@ -39,7 +43,7 @@ def strip(path: Path, before: Elf, debug_file: Path, objcopy: Path) -> str | Non
         after is None
         or replace(after, segments=()) != replace(before, segments=())
         or any(changes_in_layout(before, after))
-        or _loaded(stripped) != _loaded(path)
+        or _loaded_contents(stripped) != _loaded_contents(path)
     ):
         return "objcopy would change what is loaded"
     stripped.replace(path)
@@ -47,36 +51,34 @@ def strip(path: Path, before: Elf, debug_file: Path, objcopy: Path) -> str | Non
 
 
 def _has_appended_data(path: Path) -> bool:
-    """As a self-extracting program has."""
+    """Return whether data follows all that the ELF headers describe, as in a self-extracting program."""
     with path.open("rb") as file:
         image = Image(FileSource(file))
-        header = image.header
-        ends = (
-            header.section_offset + len(image.sections) * header.section_entry_size,
-            *(each.offset + each.size for each in image.sections if each.type != SHT_NOBITS),
-            *(each.offset + each.file_size for each in image.loads),
-        )
+        ends = [image.header.section_offset + len(image.sections) * image.header.section_entry_size]
+        ends += [section.offset + section.size for section in image.sections if section.type != SHT_NOBITS]
+        ends += [segment.offset + segment.file_size for segment in image.loads]
         return any(piece.strip(b"\0") for piece in pieces(image.source, max(ends), image.source.size))
 
 
-def _loaded(path: Path) -> object:
-    """What the loader maps at each section's address, and with which rights."""
+def _loaded_contents(path: Path) -> dict[int, tuple[bytes, list[tuple[int, int]]]]:
+    """Return, by each section's address, a hash of the bytes loaded there and the segments' types and flags."""
     contents = {}
     with path.open("rb") as file:
         image = Image(FileSource(file))
         for name, kind, address, _, size in image.sections:
-            if address and size and kind != SHT_NOBITS and name != _RENUMBERED:
-                try:
-                    offset, _ = image.locate(address, name, size)
-                except MalformedError:
-                    continue
-                digest = hashlib.sha256()
-                for piece in pieces(image.source, offset, size):
-                    digest.update(piece)
-                rights = [
-                    (each.type, each.flags)
-                    for each in image.program_headers
-                    if 0 <= address - each.segment.address < each.segment.memory_size
-                ]
-                contents[address] = (digest.digest(), sorted(rights))
+            if not address or not size or kind == SHT_NOBITS or name == _RENUMBERED:
+                continue
+            try:
+                offset, _ = image.locate(address, name, size)
+            except MalformedError:
+                continue
+            digest = hashlib.sha256()
+            for piece in pieces(image.source, offset, size):
+                digest.update(piece)
+            permissions = [
+                (each.type, each.flags)
+                for each in image.program_headers
+                if 0 <= address - each.segment.address < each.segment.memory_size
+            ]
+            contents[address] = (digest.digest(), sorted(permissions))
     return contents

@@ -1,1 +1,1 @@
-"""Reading and writing wheel archives."""
+"""Read and write wheels."""

@@ -1,6 +1,7 @@
-"""A ZIP file's directory.
+"""Read a ZIP file's central directory and local headers.
 
-zipfile hides what an index refuses (local headers, gaps, ZIP64 fields), and where the compressed bytes lie.
+zipfile is not used, because it hides faults that an index refuses (in local headers, gaps and ZIP64 fields),
+and does not say where the compressed bytes are.
 """
 
 import stat
@@ -17,7 +18,8 @@ from tms_wheelkit.wheel.limits import check_is_file, corrupt, not_a_zip, unreada
 STORED, DEFLATED = 0, 8
 ENCRYPTED_FLAG, DESCRIPTOR_FLAG, UTF8_FLAG = 0x1, 0x8, 0x800
 ZIP64_EXTRA = 0x0001
-IN_ZIP64 = 0xFFFFFFFF  # in a 32-bit field: the value is in the ZIP64 extra field
+IN_ZIP64 = 0xFFFFFFFF  # in a 32-bit field, this means that the real value is in a ZIP64 field
+COUNT_IN_ZIP64 = 0xFFFF  # the same, for the 16-bit count of members
 
 LOCAL_SIGNATURE, CENTRAL_SIGNATURE = b"PK\3\4", b"PK\1\2"
 END_SIGNATURE, END64_SIGNATURE, LOCATOR_SIGNATURE = b"PK\5\6", b"PK\6\6", b"PK\6\7"
@@ -25,12 +27,13 @@ LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
 CENTRAL_HEADER = struct.Struct("<4sHHHHHHIIIHHHHHII")
 END = struct.Struct("<4sHHHHIIH")
 END64 = struct.Struct("<4sQHHIIQQQQ")
+END64_STATED_SIZE = END64.size - 12  # the record states its size without the signature and that field
 LOCATOR = struct.Struct("<4sIQI")
-_END_SEARCH = 1 << 20
+_END_SEARCH_SIZE = 1 << 20  # how far from the end of the file the end record may be
 
 
 class LocalHeader(NamedTuple):
-    """An entry's own header as written, which streaming installers go by."""
+    """The header in front of a member's data, exactly as written. Streaming installers rely on it."""
 
     flags: int
     method: int
@@ -41,8 +44,8 @@ class LocalHeader(NamedTuple):
     extra: bytes
 
 
-class Entry(NamedTuple):
-    """A record of the directory, with ZIP64 values filled in and offsets counted from the file's start."""
+class ZipEntry(NamedTuple):
+    """A record of the central directory. ZIP64 values are filled in, and offsets count from the file's start."""
 
     name: str
     raw_name: bytes
@@ -55,7 +58,6 @@ class Entry(NamedTuple):
     crc: int
     compressed_size: int
     size: int
-    internal_attributes: int
     external_attributes: int
     extra: bytes
     comment: bytes
@@ -70,7 +72,7 @@ class Entry(NamedTuple):
 
     @property
     def mode(self) -> int:
-        """Unix type and permission bits; zero where the writer recorded none."""
+        """The Unix type and permission bits. Zero if the writer recorded none."""
         return self.external_attributes >> 16
 
     @property
@@ -79,14 +81,14 @@ class Entry(NamedTuple):
 
 
 class Directory(NamedTuple):
-    """Where the directory lies, by the end records."""
+    """The position of the central directory, and what else the end records say."""
 
     offset: int
     size: int
     stated_count: int
     shift: int  # bytes before the archive that its offsets do not count
     trailing: int  # bytes after the end record and its comment; negative if the comment is cut short
-    ends_agree: bool
+    ends_agree: bool  # whether the ZIP and ZIP64 end records say the same
 
 
 @dataclass(frozen=True)
@@ -95,24 +97,24 @@ class Archive:
 
     path: Path
     size: int
-    entries: tuple[Entry, ...]  # in the directory's order, with folders and repeated names
+    entries: tuple[ZipEntry, ...]  # in the directory's order, with folders and repeated names
     directory: Directory
-    stamp: tuple[int, ...]  # of the file as it was read
+    stamp: tuple[int, ...]  # the file_stamp from when it was read
 
     @cached_property
-    def files(self) -> dict[str, Entry]:
-        """By name. Of a repeated name the last counts, as it does for pip."""
+    def files(self) -> dict[str, ZipEntry]:
+        """The entries that are not folders, by name. Of a repeated name the last counts, as it does for pip."""
         return {entry.name: entry for entry in self.entries if not entry.is_directory}
 
 
 def read_archive(path: Path) -> Archive:
-    """Raises InputError for what is not a ZIP, cannot be made sense of, or is past a limit."""
+    """Read a ZIP file's directory. Raise InputError if it is not a ZIP, is corrupt, or exceeds a limit."""
     size = check_is_file(path)
     try:
-        stamp = stamp_of(path)
+        stamp = file_stamp(path)
         with path.open("rb") as file:
             directory = _find_directory(path, file, size)
-            entries = tuple(_entries(path, file, directory))
+            entries = tuple(_read_entries(path, file, directory))
     except OSError as error:
         raise unreadable(path, error) from None
     limits.check_unpacked_size(path, size, sum(entry.size for entry in entries))
@@ -121,124 +123,190 @@ def read_archive(path: Path) -> Archive:
     return Archive(path, size, entries, directory, stamp)
 
 
-def stamp_of(path: Path) -> tuple[int, ...]:
-    """Changes when the file is written to or replaced, but not when it is renamed."""
+def file_stamp(path: Path) -> tuple[int, ...]:
+    """Return a value that changes when the file is written to or replaced, but not when it is renamed."""
     status = path.stat()
     return (status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def extra_fields(extra: bytes) -> Iterator[tuple[int | None, bytes]]:
-    """The id and data of each field. The id is None for a remainder that is no whole field."""
+    """Yield the id and data of each extra field. The id is None for a last field that is cut short."""
     at = 0
     while at < len(extra):
-        end = at + 4 + int.from_bytes(extra[at + 2 : at + 4], "little")
-        yield (
-            (int.from_bytes(extra[at : at + 2], "little") if end <= len(extra) else None),
-            extra[at + 4 : end],
-        )
+        kind = int.from_bytes(extra[at : at + 2], "little")
+        size = int.from_bytes(extra[at + 2 : at + 4], "little")
+        end = at + 4 + size
+        is_whole = end <= len(extra)
+        yield (kind if is_whole else None), extra[at + 4 : end]
         at = end
 
 
+def zip64_data(extra: bytes) -> bytes:
+    """Return the data of the first ZIP64 field among a header's extra fields. Empty if there is none."""
+    return next((data for kind, data in extra_fields(extra) if kind == ZIP64_EXTRA), b"")
+
+
 def _read_at(file: BinaryIO, offset: int, size: int) -> bytes:
+    """Return up to `size` bytes from an offset. A negative offset gives none."""
     if offset < 0:
         return b""
     file.seek(offset)
     return file.read(size)
 
 
+class _EndRecord(NamedTuple):
+    """What a ZIP or ZIP64 end record says of the central directory."""
+
+    disk: int
+    entries_on_disk: int
+    entries: int
+    size: int
+    offset: int
+
+
 def _find_directory(path: Path, file: BinaryIO, file_size: int) -> Directory:
-    tail_offset = max(file_size - _END_SEARCH, 0)
-    tail = _read_at(file, tail_offset, _END_SEARCH)
+    """Find the central directory through the end records. Raise InputError if they make no sense."""
+    tail_offset = max(file_size - _END_SEARCH_SIZE, 0)
+    tail = _read_at(file, tail_offset, _END_SEARCH_SIZE)
     found = tail.rfind(END_SIGNATURE, 0, max(len(tail) - END.size + len(END_SIGNATURE), 0))
     if found < 0:
         raise not_a_zip(path, _read_at(file, 0, 1024))
-    _, disk, _, count_here, count, size, offset, comment_size = END.unpack_from(tail, found)
-    end = tail_offset + found
+    _, disk, _, *numbers, comment_size = END.unpack_from(tail, found)
+    record = _EndRecord(disk, *numbers)
+    end = tail_offset + found  # where the directory should end
     trailing = file_size - end - END.size - comment_size
-    agree = count_here == count
-    ends64 = _read_at(file, end - LOCATOR.size - END64.size, END64.size + LOCATOR.size)
-    has_locator = ends64.startswith(LOCATOR_SIGNATURE, END64.size)
-    if has_locator and not ends64.startswith(END64_SIGNATURE):
-        agree = False  # the directory only ends like one, but zipfile takes it for one
-    elif has_locator:
-        end -= len(ends64)
-        _, located_disk, located_offset, disks = LOCATOR.unpack_from(ends64, END64.size)
-        short = ((count, 0xFFFF), (size, IN_ZIP64), (offset, IN_ZIP64))
-        _, record_size, _, _, disk, _, count_here, count, size, offset = END64.unpack_from(ends64)
-        agree = (
-            agree
-            and (count_here, record_size) == (count, END64.size - 12)
-            and (located_disk, located_offset) == (0, offset + size)
-            and disks <= 1
-            and all(old in (new, full) for (old, full), new in zip(short, (count, size, offset), strict=True))
-        )
-    if count > limits.MAX_ENTRIES:
-        raise limits.past_limit(path, f"has {count:,} members", f"{limits.MAX_ENTRIES:,}")
-    if offset + size > end or (size and _read_at(file, end - size, 4) != CENTRAL_SIGNATURE):
-        if trailing:  # so the signature is likely an accident of some other format
+    ends_agree = record.entries_on_disk == record.entries
+
+    records64 = _read_at(file, end - LOCATOR.size - END64.size, END64.size + LOCATOR.size)
+    if records64.startswith(LOCATOR_SIGNATURE, END64.size):
+        if records64.startswith(END64_SIGNATURE):
+            end -= len(records64)
+            record, is_consistent = _read_zip64_end(records64, record)
+            ends_agree = ends_agree and is_consistent
+        else:
+            ends_agree = False  # the directory's last bytes only look like a locator, but zipfile is fooled
+
+    if record.entries > limits.MAX_ENTRIES:
+        raise limits.past_limit(path, f"has {record.entries:,} members", f"{limits.MAX_ENTRIES:,}")
+    start = end - record.size
+    if record.offset > start or (record.size and _read_at(file, start, 4) != CENTRAL_SIGNATURE):
+        if trailing:  # the signature is then likely an accident in a file of another format
             raise not_a_zip(path, _read_at(file, 0, 1024))
         raise corrupt(path, "its directory is not where its end record says")
-    if disk:
+    if record.disk:
         raise corrupt(path, "it is one part of an archive that was split")
-    if size > limits.MAX_DIRECTORY_SIZE:
-        raise limits.past_limit(
-            path, f"has a directory of {size >> 20} MiB", f"{limits.MAX_DIRECTORY_SIZE >> 20} MiB"
-        )
-    return Directory(end - size, size, count, end - size - offset, trailing, agree)
+    if record.size > limits.MAX_DIRECTORY_SIZE:
+        what = f"has a directory of {record.size >> 20} MiB"
+        raise limits.past_limit(path, what, f"{limits.MAX_DIRECTORY_SIZE >> 20} MiB")
+    return Directory(
+        offset=start,
+        size=record.size,
+        stated_count=record.entries,
+        shift=start - record.offset,
+        trailing=trailing,
+        ends_agree=ends_agree,
+    )
 
 
-def _entries(path: Path, file: BinaryIO, directory: Directory) -> Iterator[Entry]:
+def _read_zip64_end(data: bytes, plain: _EndRecord) -> tuple[_EndRecord, bool]:
+    """Parse the ZIP64 end record and its locator. Also return whether they agree with the `plain` record."""
+    _, stated_size, _, _, disk, _, *numbers = END64.unpack_from(data)
+    record = _EndRecord(disk, *numbers)
+    _, located_disk, located_offset, disks = LOCATOR.unpack_from(data, END64.size)
+    is_consistent = (
+        record.entries_on_disk == record.entries
+        and stated_size == END64_STATED_SIZE
+        and located_disk == 0
+        and located_offset == record.offset + record.size
+        and disks <= 1
+        and plain.entries in (record.entries, COUNT_IN_ZIP64)
+        and plain.size in (record.size, IN_ZIP64)
+        and plain.offset in (record.offset, IN_ZIP64)
+    )
+    return record, is_consistent
+
+
+def _read_entries(path: Path, file: BinaryIO, directory: Directory) -> Iterator[ZipEntry]:
+    """Yield each record of the central directory, with the local header that it points to."""
     table = _read_at(file, directory.offset, directory.size)
-    at = count = local_bytes = 0
+    at = count = local_header_bytes = 0
     while at < len(table):
-        if (count := count + 1) > limits.MAX_ENTRIES:
+        count += 1
+        if count > limits.MAX_ENTRIES:
             raise limits.past_limit(path, "has more members than it states", f"{limits.MAX_ENTRIES:,}")
         if at + CENTRAL_HEADER.size > len(table) or not table.startswith(CENTRAL_SIGNATURE, at):
             raise corrupt(path, f"record {count} of its directory is damaged")
         row = CENTRAL_HEADER.unpack_from(table, at)
-        compressed, size, name_size, extra_size, comment_size, _, internal, external, offset = row[8:]
-        extra_at = at + CENTRAL_HEADER.size + name_size
-        raw_name = table[extra_at - name_size : extra_at]
-        extra = table[extra_at : extra_at + extra_size]
-        at = extra_at + extra_size + comment_size
+        _, made_by, version_needed, flags, method, dos_time, dos_date, crc, compressed_size, size = row[:10]
+        name_size, extra_size, comment_size, _, _, external_attributes, offset = row[10:]
+        name_at = at + CENTRAL_HEADER.size
+        extra_at = name_at + name_size
+        comment_at = extra_at + extra_size
+        at = comment_at + comment_size
         if at > len(table):
             raise corrupt(path, f"record {count} of its directory is damaged")
-        name = _decode(raw_name)
-        if wide := (size, compressed, offset).count(IN_ZIP64):
-            size, compressed, offset = _widen(path, name, extra, [size, compressed, offset])
+
+        raw_name = table[name_at:extra_at]
+        name = _decode_name(raw_name)
+        extra = table[extra_at:comment_at]
+        zip64_fields = (size, compressed_size, offset).count(IN_ZIP64)
+        if zip64_fields:
+            size, compressed_size, offset = _zip64_values(path, name, extra, [size, compressed_size, offset])
         offset += directory.shift
-        if offset >= directory.offset or not (local := _local_header(file, offset, raw_name)):
+
+        local = _read_local_header(file, offset, raw_name) if offset < directory.offset else None
+        if local is None:
             raise corrupt(path, f"{name!r} is not where its directory says")
         header_size = LOCAL_HEADER.size + len(local.raw_name) + len(local.extra)
-        if (local_bytes := local_bytes + header_size) > 2 * limits.MAX_DIRECTORY_SIZE:
+        local_header_bytes += header_size
+        if local_header_bytes > 2 * limits.MAX_DIRECTORY_SIZE:
             raise corrupt(path, "its members' headers are many times the size of its directory")
-        comment = table[at - comment_size : at]
-        yield Entry._make((
-            name, raw_name, *row[1:8], compressed, size, internal, external, extra, comment, wide,
-            offset, offset + header_size, local,
-        ))  # fmt: skip
+        yield ZipEntry(
+            name=name,
+            raw_name=raw_name,
+            made_by=made_by,
+            version_needed=version_needed,
+            flags=flags,
+            method=method,
+            dos_time=dos_time,
+            dos_date=dos_date,
+            crc=crc,
+            compressed_size=compressed_size,
+            size=size,
+            external_attributes=external_attributes,
+            extra=extra,
+            comment=table[comment_at:at],
+            zip64_fields=zip64_fields,
+            header_offset=offset,
+            data_offset=offset + header_size,
+            local=local,
+        )
 
 
-def _decode(raw_name: bytes) -> str:
+def _decode_name(raw_name: bytes) -> str:
+    """Decode a member's name as UTF-8, or else as ZIP's old code page 437."""
     try:
         return raw_name.decode()
     except UnicodeDecodeError:
         return raw_name.decode("cp437")
 
 
-def _widen(path: Path, name: str, extra: bytes, values: list[int]) -> list[int]:
-    data = next((data for kind, data in extra_fields(extra) if kind == ZIP64_EXTRA), b"")
+def _zip64_values(path: Path, name: str, extra: bytes, values: list[int]) -> list[int]:
+    """Return the values, with each IN_ZIP64 replaced by the next number of the ZIP64 extra field."""
+    data = zip64_data(extra)
     if len(data) < 8 * values.count(IN_ZIP64):
         raise corrupt(path, f"the ZIP64 field of {name!r} is missing or too short")
-    wide = (int.from_bytes(data[at : at + 8], "little") for at in (0, 8, 16))
-    return [next(wide) if value == IN_ZIP64 else value for value in values]
+    numbers = (int.from_bytes(data[at : at + 8], "little") for at in (0, 8, 16))
+    return [next(numbers) if value == IN_ZIP64 else value for value in values]
 
 
-def _local_header(file: BinaryIO, offset: int, expected_name: bytes) -> LocalHeader | None:
+def _read_local_header(file: BinaryIO, offset: int, expected_name: bytes) -> LocalHeader | None:
+    """Return the local header at an offset, or None if there is none."""
     fixed = _read_at(file, offset, LOCAL_HEADER.size)
     if len(fixed) < LOCAL_HEADER.size or not fixed.startswith(LOCAL_SIGNATURE):
         return None
     _, _, flags, method, _, _, crc, compressed, size, name_size, extra_size = LOCAL_HEADER.unpack(fixed)
     name = file.read(name_size)
-    name = expected_name if name == expected_name else name  # one copy in memory
+    if name == expected_name:
+        name = expected_name  # keep only one copy in memory
     return LocalHeader(flags, method, crc, compressed, size, name, file.read(extra_size))

@@ -1,4 +1,4 @@
-"""The members of a rewritten wheel, and their compressed bytes with the least work: copied, spliced or deflated."""
+"""List the members of a rewritten wheel, and compress each with the least work: copy, splice or deflate."""
 
 import hashlib
 import shutil
@@ -8,63 +8,64 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple
 
 from zlib_ng import zlib_ng
 
 from tms_wheelkit.elf.edit import apply_edit
 from tms_wheelkit.elf.facts import ElfEdit
 from tms_wheelkit.errors import InputError
-from tms_wheelkit.wheel.archive import DEFLATED, STORED, Archive, Entry
+from tms_wheelkit.wheel.archive import DEFLATED, STORED, Archive, ZipEntry
 from tms_wheelkit.wheel.inventory import Inventory, Member, WheelChanges
-from tms_wheelkit.wheel.splice import SHORTEST_RUN, Copy, Deflater, Run, inflate_to, splice
-from tms_wheelkit.wheel.unpack import DamagedError, member_chunks
-from tms_wheelkit.wheel.zipwriter import Header, Stamp
+from tms_wheelkit.wheel.record import SIGNATURE_FILES
+from tms_wheelkit.wheel.splice import SHORTEST_RUN, BlockRun, Copy, Deflater, inflate_to, splice
+from tms_wheelkit.wheel.unpack import DamagedError, member_chunks, until_stopped
+from tms_wheelkit.wheel.zipwriter import MemberHeader, TimeAndMode
 
-# A signature would not hold for the new RECORD.
-_NEVER_CARRIED_OVER = ("RECORD", "RECORD.jws", "RECORD.p7s")
-_UNIX = 3
-_PLAIN_MODE = 0o644
+_UNIX = 3  # ZIP's number for the system whose file modes a header holds
+_DEFAULT_MODE = 0o644
 _FIRST_DATE, _LAST_DATE = 315532800, 4354819198  # ZIP has the years from 1980 to 2107
-_CHUNK = 1 << 20
-_T = TypeVar("_T")
+_CHUNK_SIZE = 1 << 20
 
 
 @dataclass(frozen=True)
-class Item:
+class OutputMember:
+    """A member of the new wheel, and where its content comes from."""
+
     name: str
-    member: Member | None  # the source wheel's member that it stands for
-    content: bytes | Path | None = None  # None for the member's own
+    member: Member | None  # the member of the source wheel that it replaces
+    content: bytes | Path | None = None  # None keeps the source member's content
     edit: ElfEdit | None = None
-    mode: int | None = None  # None for the member's own
+    mode: int | None = None  # None keeps the source member's mode
 
 
-def lay_out(inventory: Inventory, changes: WheelChanges) -> tuple[list[Item], str]:
-    """Every member but RECORD, in order, and the name of RECORD, which follows them."""
+def list_output_members(inventory: Inventory, changes: WheelChanges) -> tuple[list[OutputMember], str]:
+    """Return the new wheel's members in order, without RECORD, and the name of RECORD, which comes last."""
     members = {member.name: member for member in inventory.members}
-    # The order in which changes were listed must not reach the bytes.
+    # Sorted, so that the order in which changes were listed has no effect on the wheel's bytes.
     new_names = sorted({*changes.write, *changes.add} - members.keys())
-    if unknown := {*changes.remove, *changes.edit, *changes.rename}.difference(members, new_names):
+    unknown = {*changes.remove, *changes.edit, *changes.rename}.difference(members, new_names)
+    if unknown:
         raise InputError(
             f"{inventory.path} has no member {min(unknown)}", fix="check the wheel, and try again"
         )
 
-    dropped = {f"{inventory.dist_info}/{name}" for name in _NEVER_CARRIED_OVER}
+    # A signature of the old RECORD would not be valid for the new one.
+    dropped = {f"{inventory.dist_info}/{name}" for name in ("RECORD", *SIGNATURE_FILES)}
     dropped.update(changes.remove.difference(changes.write, changes.add))
-    items = [
-        _item(name, members.get(name), changes) for name in (*members, *new_names) if name not in dropped
-    ]
+    names = [name for name in (*members, *new_names) if name not in dropped]
+    items = [_output_member(name, members.get(name), changes) for name in names]
 
     metadata = f"{inventory.dist_info}/METADATA"
     dist_info = changes.rename.get(metadata, metadata).rpartition("/")[0]
     if changes.sort:
         items.sort(key=lambda item: item.name)
-    items.sort(key=lambda item: item.name.startswith(f"{dist_info}/"))
+    items.sort(key=lambda item: item.name.startswith(f"{dist_info}/"))  # .dist-info goes last
     record = f"{dist_info}/RECORD"
-    ((commonest, count),) = Counter([record, *(item.name for item in items)]).most_common(1)
+    name_counts = Counter([record, *(item.name for item in items)])
+    commonest, count = name_counts.most_common(1)[0]
     if count > 1:
         raise InputError(
             f"two members of the rewritten {inventory.path.name} would be named {commonest}",
@@ -73,164 +74,215 @@ def lay_out(inventory: Inventory, changes: WheelChanges) -> tuple[list[Item], st
     return items, record
 
 
-def _item(name: str, member: Member | None, changes: WheelChanges) -> Item:
-    new_name, edit = changes.rename.get(name, name), changes.edit.get(name)
-    if added := changes.add.get(name):
-        return Item(new_name, member, added.source, added.edit or edit, added.mode)
-    return Item(new_name, member, changes.write.get(name), edit)
+def _output_member(name: str, member: Member | None, changes: WheelChanges) -> OutputMember:
+    """Collect all the changes for one name. `member` is the source wheel's member of that name, if any."""
+    new_name = changes.rename.get(name, name)
+    edit = changes.edit.get(name)
+    added = changes.add.get(name)
+    if added:
+        return OutputMember(new_name, member, content=added.source, edit=added.edit or edit, mode=added.mode)
+    return OutputMember(new_name, member, content=changes.write.get(name), edit=edit)
 
 
 class Span(NamedTuple):
-    """Bytes of the source wheel or, where `spilled` is set, of that scratch file."""
+    """A range of compressed bytes: in `scratch_file` if that is set, and else in the source wheel."""
 
     start: int
     end: int
-    spilled: Path | None = None
+    scratch_file: Path | None = None
 
 
-class Encoded(NamedTuple):
-    header: Header
+class EncodedMember(NamedTuple):
+    """A member that is ready to be written: its header, and where its compressed bytes are."""
+
+    header: MemberHeader
     sha256: bytes
     spans: Sequence[Span]
-    facts: Member | None  # where they are known without parsing the member again
-    is_copy: bool = False  # its one span is the source member's whole stream
+    facts: Member | None  # its ELF facts and fatbins, if they are known without parsing it again
+    is_copy: bool = False  # whether its only span is the source member's whole stream
 
 
 def read_span(file: BinaryIO, start: int, end: int) -> Iterator[bytes]:
-    for position in range(start, end, _CHUNK):
+    """Yield the bytes of a file from `start` to `end`, in chunks."""
+    for position in range(start, end, _CHUNK_SIZE):
         file.seek(position)
-        yield file.read(min(_CHUNK, end - position))
+        yield file.read(min(_CHUNK_SIZE, end - position))
 
 
-def changed_underfoot(path: Path) -> InputError:
+def changed_while_reading(path: Path) -> InputError:
+    """Return the error for a wheel that was modified during the rewrite."""
     return InputError(
         f"{path} changed while it was being read", fix="wait until it is complete, and try again"
     )
 
 
 class Encoder:
-    """Thread-safe. Without a `date`, new members get that of `template`, so that the clock plays no part."""
+    """Produces the compressed bytes of the new wheel's members. Threads may share it.
+
+    Without a `date`, new members get the date of the member named `template`, so the clock has no effect.
+    """
 
     def __init__(
         self, archive: Archive, template: str, date: int | None, deflater: Deflater, scratch: Path
     ) -> None:
-        self._source, self._entries = archive.path, archive.files
-        self._template, self._date = self._entries[template], date
-        self._deflater, self._scratch = deflater, scratch
-        self.stop = threading.Event()
+        self._source = archive.path
+        self._entries = archive.files
+        self._template = self._entries[template]
+        self._date = date
+        self._deflater = deflater
+        self._scratch = scratch
+        self.stop = threading.Event()  # set it to cancel the work in all threads
 
-    def copied(self, item: Item) -> Encoded | None:
-        """None unless it is plain at once that the member's compressed bytes can stay."""
+    def copy_if_unchanged(self, item: OutputMember) -> EncodedMember | None:
+        """Return the source member's compressed bytes if it is clearly unchanged, or else None. This is quick."""
         if item.member is None or item.edit is not None or isinstance(item.content, Path):
             return None
         sha256 = item.member.sha256 if item.content is None else hashlib.sha256(item.content).digest()
         return self._copied_if_same(item, sha256)
 
-    def encoded(self, item: Item) -> Encoded:
+    def encode(self, item: OutputMember) -> EncodedMember:
+        """Compress a new or changed member, and reuse what still applies of its old stream."""
         try:
-            return self._encoded(item, Path(tempfile.mkdtemp(dir=self._scratch)))
+            return self._encode_in(item, Path(tempfile.mkdtemp(dir=self._scratch)))
         except OSError as error:
-            error.filename = error.filename or self._scratch  # which may be on another disk than the output
+            error.filename = error.filename or self._scratch  # it may be on another disk than the output
             raise
 
-    def _copied_if_same(self, item: Item, sha256: bytes) -> Encoded | None:
+    def _copied_if_same(self, item: OutputMember, sha256: bytes) -> EncodedMember | None:
+        """Return the source member's compressed bytes, if its content has this hash and PyPI takes its method."""
         if item.member is None or item.member.sha256 != sha256:
             return None
         entry = self._entries[item.member.name]
         if entry.method not in (STORED, DEFLATED):
             return None
-        method = entry.method if entry.compressed_size else STORED  # no bytes at all are no deflate stream
-        header = Header(item.name, self._stamp(item), method, entry.crc, entry.size, entry.compressed_size)
+        method = entry.method if entry.compressed_size else STORED  # zero bytes are not a deflate stream
+        header = MemberHeader(
+            name=item.name,
+            time_and_mode=self._time_and_mode(item),
+            method=method,
+            crc=entry.crc,
+            size=entry.size,
+            compressed_size=entry.compressed_size,
+        )
         span = Span(entry.data_offset, entry.data_offset + entry.compressed_size)
-        return Encoded(header, sha256, [span], item.member, is_copy=True)
+        return EncodedMember(header, sha256, [span], item.member, is_copy=True)
 
-    def _encoded(self, item: Item, folder: Path) -> Encoded:
+    def _encode_in(self, item: OutputMember, folder: Path) -> EncodedMember:
+        """Do the work of `encode`, with its temporary files in this folder."""
         plain = folder / "plain"
-        entry = self._entries[item.member.name] if item.member else None
-        runs = self._unpack(entry, plain, only_for_runs=item.content is not None) if entry else []
+        runs: list[BlockRun] = []
+        stream_offset = 0
+        if item.member:
+            entry = self._entries[item.member.name]
+            runs = self._unpack(entry, plain, only_for_runs=item.content is not None)
+            stream_offset = entry.data_offset
+        facts = self._apply_changes(item, plain)
+
+        checksums = self._deflater.pool.submit(self._checksums, plain)  # runs while this thread splices
+        with plain.open("rb") as file:
+            parts = splice(runs, file, self._deflater)
+            spans = self._write_new_parts(parts, stream_offset, folder / "deflated")
+        size, crc, sha256 = checksums.result()
+        self._deflater.pool.submit(plain.unlink)  # removing a large file takes a while
+
+        header = MemberHeader(
+            name=item.name,
+            time_and_mode=self._time_and_mode(item),
+            method=DEFLATED,
+            crc=crc,
+            size=size,
+            compressed_size=sum(span.end - span.start for span in spans),
+        )
+        if facts:
+            facts = replace(facts, sha256=sha256)
+        return self._copied_if_same(item, sha256) or EncodedMember(header, sha256, spans, facts)
+
+    def _apply_changes(self, item: OutputMember, plain: Path) -> Member | None:
+        """Give the file `plain` the member's new content and ELF edit. Return its facts, if they are known."""
+        facts = None
         if isinstance(item.content, Path):
             shutil.copyfile(item.content, plain)
         elif item.content is not None:
             plain.write_bytes(item.content)
-        facts = item.member if item.content is None else None
+        else:
+            facts = item.member
         if item.edit is not None:
             elf = apply_edit(plain, item.edit, name=item.name, facts=facts.elf if facts else None)
-            facts = replace(facts, elf=elf) if facts else None
-        sums = self._deflater.pool.submit(self._sums, plain)  # while this thread splices
-        with plain.open("rb") as file:
-            parts = splice(runs, file, self._deflater)
-            spans = self._spill(parts, entry.data_offset if entry else 0, folder / "deflated")
-        size, crc, sha256 = sums.result()
-        self._deflater.pool.submit(plain.unlink)  # which takes a while for a large file
-        compressed_size = sum(span.end - span.start for span in spans)
-        header = Header(item.name, self._stamp(item), DEFLATED, crc, size, compressed_size)
-        encoded = Encoded(header, sha256, spans, replace(facts, sha256=sha256) if facts else None)
-        return self._copied_if_same(item, sha256) or encoded
+            if facts:
+                facts = replace(facts, elf=elf)
+        return facts
 
-    def _unpack(self, entry: Entry, plain: Path, *, only_for_runs: bool) -> list[Run]:
-        """Write out a member, and return what a new stream could copy of its old one."""
+    def _unpack(self, entry: ZipEntry, plain: Path, *, only_for_runs: bool) -> list[BlockRun]:
+        """Unpack a source member to the file `plain`, and return the runs of its stream that can be reused.
+
+        With `only_for_runs`, a member that has no such runs is not unpacked at all.
+        """
         has_runs = entry.method == DEFLATED and entry.size > SHORTEST_RUN
         if only_for_runs and not has_runs:
             return []
         with self._source.open("rb") as source, plain.open("wb") as file:
             try:
                 if not has_runs:
-                    file.writelines(self._until_stopped(member_chunks(source, entry)))
+                    file.writelines(until_stopped(self.stop, member_chunks(source, entry)))
                     return []
                 stream = read_span(source, entry.data_offset, entry.data_offset + entry.compressed_size)
-                inflated = inflate_to(file, self._until_stopped(stream), entry.size)
+                inflated = inflate_to(file, until_stopped(self.stop, stream), entry.size)
             except (DamagedError, ValueError):
-                raise changed_underfoot(self._source) from None
+                raise changed_while_reading(self._source) from None
         if (inflated.size, inflated.crc) != (entry.size, entry.crc):
-            raise changed_underfoot(self._source)
+            raise changed_while_reading(self._source)
         return inflated.runs
 
-    def _spill(self, parts: Iterable[bytes | Copy], stream_offset: int, path: Path) -> list[Span]:
-        """Keep newly deflated bytes on disk until it is the member's turn to be written."""
+    def _write_new_parts(self, parts: Iterable[bytes | Copy], stream_offset: int, path: Path) -> list[Span]:
+        """Write the newly deflated parts to a scratch file, and return the spans that make up the stream.
+
+        `stream_offset` is where the old stream, to which each Copy refers, starts in the source wheel.
+        """
         spans: list[Span] = []
         with path.open("wb") as file:
-            for part in self._until_stopped(parts):
+            for part in until_stopped(self.stop, parts):
                 if isinstance(part, Copy):
                     span = Span(stream_offset + part.start, stream_offset + part.end)
                 else:
-                    span = Span(file.tell(), file.tell() + file.write(part), path)
-                if spans and (spans[-1].end, spans[-1].spilled) == (span.start, span.spilled):
-                    span = span._replace(start=spans.pop().start)
-                spans.append(span)
+                    start = file.tell()
+                    file.write(part)
+                    span = Span(start, start + len(part), path)
+                if spans and spans[-1].end == span.start and spans[-1].scratch_file == span.scratch_file:
+                    spans[-1] = spans[-1]._replace(end=span.end)
+                else:
+                    spans.append(span)
         return spans
 
-    def _sums(self, path: Path) -> tuple[int, int, bytes]:
-        size, crc, digest = path.stat().st_size, 0, hashlib.sha256()
+    def _checksums(self, path: Path) -> tuple[int, int, bytes]:
+        """Return a file's size, CRC-32 and SHA-256."""
+        size = path.stat().st_size
+        crc = 0
+        digest = hashlib.sha256()
         with path.open("rb") as file:
-            for chunk in self._until_stopped(read_span(file, 0, size)):
+            for chunk in until_stopped(self.stop, read_span(file, 0, size)):
                 crc = zlib_ng.crc32(chunk, crc)
                 digest.update(chunk)
         return size, crc, digest.digest()
 
-    def _stamp(self, item: Item) -> Stamp:
+    def _time_and_mode(self, item: OutputMember) -> TimeAndMode:
+        """Return the time and mode for a member's header. Where nothing says otherwise, they are the source's."""
         entry = self._entries[item.member.name] if item.member else self._template
-        # A link that is given new content becomes a file.
-        if item.member and item.mode is None and not (entry.is_symlink and item.content is not None):
-            stamp = Stamp(entry.dos_time, entry.dos_date, entry.made_by >> 8, entry.external_attributes)
+        link_becomes_file = entry.is_symlink and item.content is not None
+        if item.member and item.mode is None and not link_becomes_file:
+            system, attributes = entry.made_by >> 8, entry.external_attributes
         else:
-            mode = _PLAIN_MODE if item.mode is None else stat.S_IMODE(item.mode)
-            stamp = Stamp(entry.dos_time, entry.dos_date, _UNIX, (stat.S_IFREG | mode) << 16)
-        return stamp if self._date is None else _reproducible(stamp, self._date)
-
-    def _until_stopped(self, values: Iterable[_T]) -> Iterator[_T]:
-        """So that a failure or Ctrl-C does not wait for a member of gigabytes."""
-        for value in values:
-            if self.stop.is_set():
-                raise CancelledError
-            yield value
+            mode = _DEFAULT_MODE if item.mode is None else stat.S_IMODE(item.mode)
+            system, attributes = _UNIX, (stat.S_IFREG | mode) << 16
+        if self._date is not None:
+            return _reproducible(attributes >> 16, self._date)
+        return TimeAndMode(entry.dos_time, entry.dos_date, system, attributes)
 
 
-def _reproducible(stamp: Stamp, date: int) -> Stamp:
-    """Free of the clock, the time zone and the umask."""
-    year, month, day, hour, minute, second = time.gmtime(min(max(date, _FIRST_DATE), _LAST_DATE))[:6]
-    old = stamp.attributes >> 16
-    kind = stat.S_IFLNK if stat.S_ISLNK(old) else stat.S_IFREG
-    mode = kind | (0o755 if old & 0o111 else _PLAIN_MODE)
-    return Stamp(
-        hour << 11 | minute << 5 | second // 2, year - 1980 << 9 | month << 5 | day, _UNIX, mode << 16
-    )
+def _reproducible(mode: int, date: int) -> TimeAndMode:
+    """Return this date in UTC, and the mode as 644 or 755, so that the time zone and umask have no effect."""
+    utc = time.gmtime(min(max(date, _FIRST_DATE), _LAST_DATE))
+    dos_time = utc.tm_hour << 11 | utc.tm_min << 5 | utc.tm_sec // 2
+    dos_date = (utc.tm_year - 1980) << 9 | utc.tm_mon << 5 | utc.tm_mday
+    kind = stat.S_IFLNK if stat.S_ISLNK(mode) else stat.S_IFREG
+    permissions = 0o755 if mode & 0o111 else _DEFAULT_MODE
+    return TimeAndMode(dos_time, dos_date, _UNIX, (kind | permissions) << 16)

@@ -1,4 +1,4 @@
-"""A wheel read once into plain facts, and the differences between it and one to be written."""
+"""The facts that are read from a wheel, and the changes with which it can be rewritten."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,10 +18,10 @@ from tms_wheelkit.wheel.archive import Archive
 
 @dataclass(frozen=True, kw_only=True)
 class Member:
-    """A file in the archive. Directory entries are not members."""
+    """A file in a wheel. Directory entries are not members."""
 
     name: str
-    # From site-packages, in the usual layout: `x-1.data/scripts/tool` becomes `../../../bin/tool`.
+    # Relative to site-packages, in the usual layout: `x-1.data/scripts/tool` becomes `../../../bin/tool`.
     installed_path: str
     size: int
     compressed_size: int
@@ -33,6 +33,8 @@ class Member:
 
 
 class Metadata(NamedTuple):
+    """A wheel's METADATA file, and the fields that say what it needs."""
+
     raw: bytes
     requires: tuple[Requirement, ...]
     extras: tuple[str, ...]
@@ -40,20 +42,20 @@ class Metadata(NamedTuple):
 
 
 class Defect(NamedTuple):
-    """Something wrong with the archive or its records, worded for a finding."""
+    """A fault in a wheel's archive or its records, worded for a finding."""
 
     check: str  # "archive-format", "record-mismatch" or "elf-malformed"
     file: str | None
     message: str
     fix: str
-    fatal: bool = True  # False where indexes and installers bear with it
-    fixed_by_rewrite: bool = False  # False where repair must refuse the wheel
-    is_link: bool = False  # repair stores the file in its place, if the wheel has that
+    fatal: bool = True  # False if indexes and installers tolerate it
+    fixed_by_rewrite: bool = False  # repair refuses a wheel with a fatal defect, unless this is True
+    is_link: bool = False  # a symlink, which repair replaces with its target if the wheel has that
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inventory:
-    """All that one reading of a wheel found."""
+    """Everything that was found by reading a wheel once."""
 
     path: Path
     size: int
@@ -71,13 +73,15 @@ class Inventory:
 
 
 class AddedFile(NamedTuple):
+    """A file on disk to put into a wheel, with any edit to make to the copy."""
+
     source: Path
     edit: ElfEdit | None = None
     mode: int = 0o755
 
 
 class WheelChanges(NamedTuple):
-    """Keyed by the source wheel's member names. RECORD is always written anew."""
+    """The changes that turn one wheel into another, by the source's member names. RECORD is always new."""
 
     remove: frozenset[str] = frozenset()
     edit: Mapping[str, ElfEdit] = MappingProxyType({})
@@ -85,4 +89,4 @@ class WheelChanges(NamedTuple):
     add: Mapping[str, AddedFile] = MappingProxyType({})
     rename: Mapping[str, str] = MappingProxyType({})  # applied last
     sort: bool = False  # by name; otherwise the order stays, and new members follow
-    date: int | None = None  # in seconds. Every member gets it, and the mode 644 or 755.
+    date: int | None = None  # Unix time. If it is set, every member gets it, and the mode 644 or 755.

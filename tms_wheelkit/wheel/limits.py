@@ -1,4 +1,4 @@
-"""The largest input that is read (docs/reference/limits.md), and errors that say what a file is when it is no wheel."""
+"""The size limits for a wheel (docs/reference/limits.md), and the errors for a file that is not a wheel."""
 
 import stat
 from pathlib import Path
@@ -16,7 +16,8 @@ MAX_RECORD_SIZE = 128 << 20
 FETCH_AGAIN = "download or build it again"
 BUILD_A_WHEEL = "make a wheel from it with tms-wheelkit build"
 _CHECK_ADDRESS = "the download failed: check its address and credentials"
-_TAR = slice(257, 262)
+_TAR_MAGIC = slice(257, 262)
+# How other kinds of file start, in lower case, with the message and the fix for each.
 _KNOWN_STARTS: tuple[tuple[tuple[bytes, ...], str, str], ...] = (
     ((b"version https://git-lfs",), "is a Git LFS pointer, not the wheel itself", "run git lfs pull"),
     ((b"<!doctype", b"<html", b"<head", b"<body", b"<!--"), "is an HTML page, not a wheel", _CHECK_ADDRESS),
@@ -29,6 +30,7 @@ _KNOWN_STARTS: tuple[tuple[tuple[bytes, ...], str, str], ...] = (
 
 
 def past_limit(path: Path, what: str, limit: str) -> InputError:
+    """Return the error for a wheel that exceeds a limit. `what` continues a sentence after its path."""
     return InputError(
         f"{path} {what}, over the limit of {limit}",
         fix="check that it is the file you meant; if so, split it into several wheels",
@@ -36,7 +38,10 @@ def past_limit(path: Path, what: str, limit: str) -> InputError:
 
 
 def check_unpacked_size(path: Path, size: int, unpacked: int) -> None:
-    """Stated sizes can be trusted here, since no member is ever inflated past its own."""
+    """Check that a wheel of `size` bytes does not unpack to too many bytes, or by too high a ratio.
+
+    The stated sizes can be trusted here, since no member is ever inflated past its stated size.
+    """
     if unpacked > MAX_UNPACKED_SIZE:
         raise past_limit(
             path, f"unpacks to {unpacked / (1 << 30):,.1f} GiB", f"{MAX_UNPACKED_SIZE >> 30} GiB"
@@ -47,7 +52,7 @@ def check_unpacked_size(path: Path, size: int, unpacked: int) -> None:
 
 
 def check_is_file(path: Path) -> int:
-    """Its size. A pipe is refused unopened, since opening one can wait for ever."""
+    """Check that a path is a regular file, and return its size. Opening a pipe could wait for ever."""
     try:
         status = path.stat()
     except OSError as error:
@@ -59,9 +64,10 @@ def check_is_file(path: Path) -> int:
 
 
 def not_a_zip(path: Path, start: bytes) -> InputError:
+    """Return the error for a file that is not a ZIP archive. Its first bytes tell what it is instead."""
     if not start:
         return InputError(f"{path} is empty", fix=FETCH_AGAIN)
-    if start[_TAR] == b"ustar":
+    if start[_TAR_MAGIC] == b"ustar":
         return InputError(f"{path} is a tar archive such as an sdist, not a wheel", fix=BUILD_A_WHEEL)
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     for prefixes, what, fix in _KNOWN_STARTS:
@@ -73,10 +79,12 @@ def not_a_zip(path: Path, start: bytes) -> InputError:
 
 
 def corrupt(path: Path, cause: str) -> InputError:
+    """Return the error for a ZIP archive whose structure is broken."""
     return InputError(f"{path} is a corrupt ZIP archive: {cause}", fix=FETCH_AGAIN)
 
 
 def unreadable(path: Path, error: OSError) -> InputError:
+    """Return the error for a wheel that the operating system cannot open or read."""
     if isinstance(error, FileNotFoundError):
         return InputError(f"{path} does not exist", fix="check the path")
     return InputError(

@@ -1,19 +1,19 @@
-"""Member names: where each is installed, and those that installers cannot take."""
+"""The names of a wheel's members: where each is installed, and which names installers cannot handle."""
 
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
 
-from tms_wheelkit.wheel.archive import Entry
+from tms_wheelkit.wheel.archive import ZipEntry
 from tms_wheelkit.wheel.inventory import Defect, Member
 
-_PREFIX = "../../../"  # from lib/python3.X/site-packages
+_ENVIRONMENT = "../../../"  # the environment's directory, seen from lib/python3.X/site-packages
 _SCHEMES = {
     "purelib": "",
     "platlib": "",
-    "scripts": f"{_PREFIX}bin/",
-    "headers": f"{_PREFIX}include/",
-    "data": _PREFIX,
+    "scripts": f"{_ENVIRONMENT}bin/",
+    "headers": f"{_ENVIRONMENT}include/",
+    "data": _ENVIRONMENT,
 }
 _ABSOLUTE = re.compile(r"(?:[A-Za-z]:)?[/\\]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
@@ -28,7 +28,7 @@ _RENAME = "rename it in the project and build the wheel again"
 
 
 def installed_path(name: str) -> str:
-    """Where a member lands, from site-packages."""
+    """Return the path at which a member is installed, relative to site-packages."""
     name = posixpath.normpath(name)
     top, _, rest = name.partition("/")
     if top.endswith(".data"):
@@ -38,10 +38,13 @@ def installed_path(name: str) -> str:
     return name
 
 
-def name_defects(entries: Iterable[Entry]) -> Iterator[Defect]:
+def name_defects(entries: Iterable[ZipEntry]) -> Iterator[Defect]:
+    """Yield a defect for each entry that has an unsafe or invalid name, or is a symlink."""
     for entry in entries:
-        if problem := _name_problem(entry):
-            yield Defect(check="archive-format", file=entry.name, message=problem[0], fix=problem[1])
+        problem = _name_problem(entry)
+        if problem:
+            message, fix = problem
+            yield Defect(check="archive-format", file=entry.name, message=message, fix=fix)
         elif entry.is_symlink and entry.size <= _LONGEST_LINK:
             yield Defect(
                 check="archive-format",
@@ -53,7 +56,9 @@ def name_defects(entries: Iterable[Entry]) -> Iterator[Defect]:
             )
 
 
-def _name_problem(entry: Entry) -> tuple[str, str] | None:
+def _name_problem(entry: ZipEntry) -> tuple[str, str] | None:
+    """Return the message and the fix for an entry's unsafe or invalid name, or None if the name is fine."""
+    # A wheel may have 250,000 members, so a quick test comes before each slow one.
     name = entry.name
     if _ABSOLUTE.match(name) or (".." in name and ".." in re.split(r"[/\\]", name)):
         return (
@@ -64,10 +69,10 @@ def _name_problem(entry: Entry) -> tuple[str, str] | None:
         return "has a control character in its name, which PyPI refuses", _RENAME
     if not name.isascii() and name.encode() != entry.raw_name:
         return "has a name that is not UTF-8, which PyPI refuses", _RENAME
-    if len(entry.raw_name) > _LONGEST_PART and (
-        len(entry.raw_name) >= _LONGEST_PATH or max(map(len, entry.raw_name.split(b"/"))) > _LONGEST_PART
-    ):
-        return "has a name too long for Linux file systems", _RENAME
+    if len(entry.raw_name) > _LONGEST_PART:
+        longest_part = max(map(len, entry.raw_name.split(b"/")))
+        if len(entry.raw_name) >= _LONGEST_PATH or longest_part > _LONGEST_PART:
+            return "has a name too long for Linux file systems", _RENAME
     if entry.is_directory:
         return None
     if name.rpartition("/")[2] in ("", "."):
@@ -81,10 +86,11 @@ def _name_problem(entry: Entry) -> tuple[str, str] | None:
 
 
 def collisions(members: Iterable[Member]) -> Iterator[Defect]:
-    """Members that cannot both be installed."""
+    """Yield a defect for each member that is installed at another's path, or where a folder must be."""
     owners: dict[str, Member] = {}
     for member in members:
-        if (other := owners.setdefault(member.installed_path, member)) is not member:
+        other = owners.setdefault(member.installed_path, member)
+        if other is not member:
             yield Defect(
                 check="archive-format",
                 file=member.name,
@@ -94,8 +100,12 @@ def collisions(members: Iterable[Member]) -> Iterator[Defect]:
             )
     folders: set[str] = set()
     for path in owners:
-        while len(path) < _LONGEST_PATH and (path := path.rpartition("/")[0]) and path not in folders:
-            folders.add(path)
+        if len(path) >= _LONGEST_PATH:  # reported by name_defects, and slow to take apart
+            continue
+        folder = path.rpartition("/")[0]
+        while folder and folder not in folders:
+            folders.add(folder)
+            folder = folder.rpartition("/")[0]
     for path in sorted(folders & owners.keys()):
         yield Defect(
             check="archive-format",
@@ -106,7 +116,7 @@ def collisions(members: Iterable[Member]) -> Iterator[Defect]:
 
 
 def module_path(path: str) -> str:
-    """demo/_C for demo/_C.abi3.so."""
+    """Return a module's path without its suffixes: demo/_C for demo/_C.abi3.so."""
     folder, name = posixpath.split(path)
     return posixpath.join(folder, name.partition(".")[0])
 

@@ -1,4 +1,4 @@
-"""Turn a wheel into an Inventory, and fetch members from it afterwards."""
+"""Read a wheel into an Inventory, and fetch its members afterwards."""
 
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tms_wheelkit.errors import InputError
+from tms_wheelkit.files import whole_file
 from tms_wheelkit.wheel import limits, metadata
-from tms_wheelkit.wheel.archive import Entry, read_archive
+from tms_wheelkit.wheel.archive import ZipEntry, read_archive
 from tms_wheelkit.wheel.contents import Content, ContentPass
 from tms_wheelkit.wheel.inventory import Defect, Inventory, Member
 from tms_wheelkit.wheel.limits import FETCH_AGAIN, check_is_file, unreadable
 from tms_wheelkit.wheel.names import collisions, installed_path, name_defects
-from tms_wheelkit.wheel.record_check import parse_record, record_defects
+from tms_wheelkit.wheel.record import parse_record, record_defects
 from tms_wheelkit.wheel.unpack import DamagedError, member_chunks
 from tms_wheelkit.wheel.zip_defects import zip_defects
 
-_MODULE = re.compile(r"\.(?:abi3t?|cpython-\w+-\w+-linux-\w+)\.so$")
+_EXTENSION_MODULE = re.compile(r"\.(?:abi3t?|cpython-\w+-\w+-linux-\w+)\.so$")
 
 
 def read_wheel(
@@ -33,38 +34,43 @@ def read_wheel(
     hash_file: bool = True,
     refuse: Callable[[Path, Iterable[Defect]], None] | None = None,
 ) -> Inventory:
-    """Raises InputError if it is unreadable or past a limit.
+    """Read a wheel and return its inventory. Raise InputError if it is unreadable or exceeds a limit.
 
-    `published_as` is the path that a file under a temporary name will get. A member that hashes the same as
-    its namesake in `known` takes that one's ELF facts and fatbins. Those that are also `trusted` are not
-    inflated at all: the caller has checked their bytes. `refuse` sees the defects that the directory
-    shows before any member but the wheel's records is inflated.
+    `published_as` is the path that a wheel with a temporary name will get. A member with the same name and hash
+    as one in `known` takes that one's ELF facts and fatbins. If its name is also in `trusted`, it is not
+    inflated at all, since the caller has checked its bytes. `refuse` is called with the defects that are known
+    before the members are inflated, and may raise to save that work.
     """
     check_is_file(path)
+    final_path = published_as or path
+    known = known or {}
     with ContentPass(path, jobs, hash_file=hash_file) as reading:
         archive = read_archive(path)
         files = archive.files
-        info = metadata.read_dist_info(path, published_as or path, files, partial(_small_file, path, files))
+        read_small = partial(_read_small_member, path, files)
+        info = metadata.read_dist_info(path, final_path, files, read_small)
         record_name = f"{info.folder}/RECORD"
-        raw = _small_file(path, files, record_name, limits.MAX_RECORD_SIZE) if record_name in files else None
-        record = parse_record(record_name, raw)
-        taken = {name: Content.of(member) for name, member in (known or {}).items() if name in trusted}
-        unread = [entry for name, entry in files.items() if name not in taken]
+        record_data = read_small(record_name, limits.MAX_RECORD_SIZE) if record_name in files else None
+        record = parse_record(record_name, record_data)
+        trusted_contents = {name: Content.of(member) for name, member in known.items() if name in trusted}
+        unread = [entry for name, entry in files.items() if name not in trusted_contents]
+        # Unless `refuse` needs them first, these checks run while the threads inflate.
         early: Iterable[Defect] = chain(name_defects(archive.entries), zip_defects(archive), info.defects)
         if refuse:
-            refuse(path, early := list(early))
-        reading.start(unread, record.other_algorithms(), known or {})
+            early = list(early)
+            refuse(path, early)
+        reading.start(unread, record.other_algorithms(), known)
         defects = list(early)
         digest, contents = reading.finish()
-    contents |= taken
-    members = tuple(_member(entry, contents[name]) for name, entry in files.items())
+    contents |= trusted_contents
+    members = tuple(_make_member(entry, contents[name]) for name, entry in files.items())
     defects += collisions(members)
     defects += content_defects(contents)
     if any("linux" in tag.platform for tag in info.file_name.tags):
         defects += false_modules(members)
     defects += record_defects(record, files, contents)
     return Inventory(
-        path=published_as or path,
+        path=final_path,
         size=archive.size,
         sha256=digest,
         name=info.file_name.name,
@@ -75,41 +81,42 @@ def read_wheel(
         metadata=info.metadata,
         members=members,
         defects=tuple(dict.fromkeys(defects)),
-        archive=replace(archive, path=published_as or path),
+        archive=replace(archive, path=final_path),
     )
 
 
 def read_members(inventory: Inventory, members: Iterable[Member]) -> Iterator[tuple[Member, bytes]]:
-    """Members that could not be unpacked, and are among the defects for it, are left out."""
+    """Yield each member with its content. Damaged members are skipped: the inventory has a defect for each."""
     if inventory.installed_in:
-        yield from ((member, b"".join(_member_chunks(inventory, member.name))) for member in members)
+        for member in members:
+            yield member, b"".join(_member_chunks(inventory, member.name))
         return
     with _opened(inventory.path) as file:
         for member in members:
             if member.sha256:
-                yield member, b"".join(_checked(inventory.path, file, inventory.archive.files[member.name]))
+                entry = inventory.archive.files[member.name]
+                yield member, b"".join(_checked_chunks(inventory.path, file, entry))
 
 
 def search_member(inventory: Inventory, name: str, pattern: re.Pattern[bytes]) -> set[bytes]:
-    """The matches of a short pattern, without holding the member whole."""
+    """Return the matches of a short pattern in a member, without holding the whole member in memory."""
     found: set[bytes] = set()
     tail = b""
     for chunk in _member_chunks(inventory, name):
-        found.update(pattern.findall(text := tail + chunk))
+        text = tail + chunk
+        found.update(pattern.findall(text))
         tail = text[-len(pattern.pattern) :]
     return found
 
 
 def read_info_file(inventory: Inventory, name: str) -> bytes:
-    """A file of the .dist-info folder. Empty if there is none."""
+    """Return the content of a file in the .dist-info folder. Empty if there is no such file."""
     wanted = [member for member in inventory.members if member.name == f"{inventory.dist_info}/{name}"]
     return b"".join(data for _, data in read_members(inventory, wanted))
 
 
 def extract_member(inventory: Inventory, member: Member, destination: Path) -> None:
     """Write a member to the file `destination`, whole or not at all. It is executable if the member is."""
-    from tms_wheelkit.files import whole_file
-
     with whole_file(destination) as unfinished:
         with unfinished.open("wb") as file:
             file.writelines(_member_chunks(inventory, member.name))
@@ -117,19 +124,17 @@ def extract_member(inventory: Inventory, member: Member, destination: Path) -> N
 
 
 def _member_chunks(inventory: Inventory, name: str) -> Iterator[bytes]:
+    """Yield a member's content, from the wheel or, for an installed package, from site-packages."""
     if inventory.installed_in:
         with _opened(inventory.installed_in / name) as file:
             yield from iter(partial(file.read, 1 << 20), b"")
     else:
-        yield from _chunks(inventory.path, inventory.archive.files[name])
+        with _opened(inventory.path) as file:
+            yield from _checked_chunks(inventory.path, file, inventory.archive.files[name])
 
 
-def _chunks(path: Path, entry: Entry) -> Iterator[bytes]:
-    with _opened(path) as file:
-        yield from _checked(path, file, entry)
-
-
-def _checked(path: Path, file: BinaryIO, entry: Entry) -> Iterator[bytes]:
+def _checked_chunks(path: Path, file: BinaryIO, entry: ZipEntry) -> Iterator[bytes]:
+    """Yield a member's content from the open wheel. Raise InputError if the member is damaged."""
     try:
         yield from member_chunks(file, entry)
     except DamagedError as error:
@@ -138,6 +143,7 @@ def _checked(path: Path, file: BinaryIO, entry: Entry) -> Iterator[bytes]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[BinaryIO]:
+    """Open a file for reading, and raise any OSError in the block as an InputError."""
     try:
         with path.open("rb", 64 << 10) as file:
             yield file
@@ -145,15 +151,18 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
         raise unreadable(path, error) from None
 
 
-def _small_file(path: Path, files: Mapping[str, Entry], name: str, limit: int) -> bytes:
+def _read_small_member(path: Path, files: Mapping[str, ZipEntry], name: str, limit: int) -> bytes:
+    """Return a member's content. Raise InputError if it is missing or has more than `limit` bytes."""
     if name not in files:
         raise InputError(f"{path} has no {name}, so installers refuse it", fix="build the wheel again")
     if files[name].size > limit:
         raise limits.past_limit(path, f"has a {name} of {files[name].size:,} bytes", f"{limit >> 20} MiB")
-    return b"".join(_chunks(path, files[name]))
+    with _opened(path) as file:
+        return b"".join(_checked_chunks(path, file, files[name]))
 
 
-def _member(entry: Entry, content: Content) -> Member:
+def _make_member(entry: ZipEntry, content: Content) -> Member:
+    """Combine a member's ZIP entry with what was learned from its bytes."""
     return Member(
         name=entry.name,
         installed_path=installed_path(entry.name),
@@ -168,27 +177,30 @@ def _member(entry: Entry, content: Content) -> Member:
 
 
 def content_defects(contents: Mapping[str, Content]) -> Iterator[Defect]:
-    for name in sorted(name for name, content in contents.items() if content.damage or content.fatbin_defect):
-        if damage := contents[name].damage:
-            yield Defect(check="archive-format", file=name, message=damage, fix=FETCH_AGAIN)
-        if problem := contents[name].fatbin_defect:
+    """Yield a defect for each member that cannot be unpacked or has a damaged fatbin, in order of name."""
+    faulty = [name for name, content in contents.items() if content.damage or content.fatbin_defect]
+    for name in sorted(faulty):
+        content = contents[name]
+        if content.damage:
+            yield Defect(check="archive-format", file=name, message=content.damage, fix=FETCH_AGAIN)
+        if content.fatbin_defect:
             fix = "build it again, and check what edits it after linking"
-            yield Defect(check="elf-malformed", file=name, message=problem, fix=fix)
+            yield Defect(check="elf-malformed", file=name, message=content.fatbin_defect, fix=fix)
 
 
 def false_modules(members: Iterable[Member]) -> Iterator[Defect]:
-    """Only modules: a plain `.so` may well be a linker script, and matters only if something needs it."""
+    """Yield a defect for each member that is named as an extension module, but is not an ELF file.
+
+    A plain `.so` does not count: it may be a linker script, and matters only if something needs it.
+    """
     for member in members:
-        if (
-            member.elf is None
-            and member.sha256
-            and member.name.endswith(".so")
-            and _MODULE.search(member.name)
-        ):
+        if member.elf is not None or not member.sha256:  # an unreadable member has its own defect
+            continue
+        if member.name.endswith(".so") and _EXTENSION_MODULE.search(member.name):
+            problem = "not an ELF file" if member.size else "empty"
             yield Defect(
                 check="elf-malformed",
                 file=member.name,
-                message="is named as a Linux extension module, but is "
-                + ("not an ELF file" if member.size else "empty"),
+                message=f"is named as a Linux extension module, but is {problem}",
                 fix="build it again for Linux; if it comes from Git LFS, run git lfs pull first",
             )

@@ -1,8 +1,5 @@
-"""Write a wheel from another and a list of changes. docs/internals/splicing.md says how, and what is guaranteed."""
+"""Write a new wheel from an old one and a list of changes. See docs/internals/splicing.md."""
 
-import base64
-import csv
-import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,41 +12,54 @@ from tms_wheelkit.errors import InputError, SettingsError, ToolError
 from tms_wheelkit.failures import from_os_error
 from tms_wheelkit.files import whole_file
 from tms_wheelkit.process import usable_cores
-from tms_wheelkit.wheel.archive import Archive, stamp_of
-from tms_wheelkit.wheel.encode import Encoded, Encoder, Item, Span, changed_underfoot, lay_out, read_span
+from tms_wheelkit.wheel.archive import Archive, file_stamp
+from tms_wheelkit.wheel.encode import (
+    EncodedMember,
+    Encoder,
+    OutputMember,
+    Span,
+    changed_while_reading,
+    list_output_members,
+    read_span,
+)
 from tms_wheelkit.wheel.inventory import Defect, Inventory, WheelChanges
 from tms_wheelkit.wheel.read import read_wheel
+from tms_wheelkit.wheel.record import format_record
 from tms_wheelkit.wheel.splice import Deflater
 from tms_wheelkit.wheel.zipwriter import ZipWriter
 
 _MOST_MEMBERS_AT_ONCE = 8  # each lies unpacked in the scratch folder
 _MOST_DEFLATERS = 64  # each has a few pieces in memory
-_BUFFER = 1 << 18
+_BUFFER_SIZE = 1 << 18
 
 
 def rewrite_wheel(
     inventory: Inventory, changes: WheelChanges, destination: Path, *, jobs: int | None = None
 ) -> Inventory:
-    """Return the inventory of what was written. `destination` appears whole and checked, or not at all."""
+    """Write the wheel with these changes to `destination`, and return the new wheel's inventory.
+
+    The file appears whole and checked, or not at all.
+    """
     check_rewritable(inventory)
-    items, record = lay_out(inventory, changes)
+    items, record = list_output_members(inventory, changes)
     jobs = jobs or usable_cores()
+    archive = inventory.archive
     try:
         if destination.exists() and destination.samefile(inventory.path):
             raise SettingsError(
                 f"{destination} is the input, which is never written over", fix="choose another --output-dir"
             )
-        _check_unchanged(archive := inventory.archive)
+        _check_unchanged(archive)
         with whole_file(destination) as partial:
-            with _encoding(inventory, changes.date, jobs) as (encoder, pool):
-                encoded = _write(archive.path, _encode(items, encoder, pool), partial, encoder, record)
+            with _encoder_and_pool(inventory, changes.date, jobs) as (encoder, pool):
+                members = _encode_all(items, encoder, pool)
+                encoded = _write_zip(archive.path, members, partial, encoder, record)
             _check_unchanged(archive)
             written = _read_back(partial, destination, encoded, archive, jobs)
+            # The changes may have brought names that installers refuse.
             new_names = {*changes.write, *changes.add, *changes.rename.values()}
-            refuse_lasting(
-                inventory.path,
-                (d for d in written.defects if d.check == "archive-format" and d.file in new_names),
-            )
+            of_new_names = [defect for defect in written.defects if defect.file in new_names]
+            refuse_lasting(inventory.path, [each for each in of_new_names if each.check == "archive-format"])
     except OSError as error:
         error.filename = error.filename or destination
         raise from_os_error(error) from None
@@ -57,105 +67,115 @@ def rewrite_wheel(
 
 
 def check_rewritable(inventory: Inventory) -> None:
-    """Refuse a wheel whose fault would live on in the new one, or be hidden by its fresh RECORD."""
+    """Raise InputError if the wheel has a defect that a rewrite would keep, or would hide with a new RECORD."""
     refuse_lasting(inventory.path, inventory.defects)
 
 
 def refuse_lasting(path: Path, defects: Iterable[Defect]) -> None:
-    if lasting := [defect for defect in defects if defect.fatal and not defect.fixed_by_rewrite]:
-        first = lasting[0]
-        others = f" (and {len(lasting) - 1} more faults)" if len(lasting) > 1 else ""
+    """Raise InputError if any of these defects is fatal, and is not fixed by rewriting the wheel."""
+    unfixable = [defect for defect in defects if defect.fatal and not defect.fixed_by_rewrite]
+    if unfixable:
+        first = unfixable[0]
+        others = f" (and {len(unfixable) - 1} more faults)" if len(unfixable) > 1 else ""
         raise InputError(f"cannot repair {path}: {first.file or 'it'} {first.message}{others}", fix=first.fix)
 
 
 def _check_unchanged(archive: Archive) -> None:
-    if stamp_of(archive.path) != archive.stamp:
-        raise changed_underfoot(archive.path)
+    """Raise InputError if the source wheel has changed since it was read."""
+    if file_stamp(archive.path) != archive.stamp:
+        raise changed_while_reading(archive.path)
 
 
 @contextmanager
-def _encoding(
+def _encoder_and_pool(
     inventory: Inventory, date: int | None, jobs: int
 ) -> Iterator[tuple[Encoder, ThreadPoolExecutor]]:
-    """Members and their pieces have a pool each, since a member waits for its pieces and for the disk."""
+    """Yield an encoder, and the thread pool to run it on. Unfinished work is cancelled when the block ends.
+
+    Members and their pieces have separate pools, since a member waits for its pieces and for the disk.
+    """
     deflaters = min(jobs, _MOST_DEFLATERS)
+    members_at_once = 1 if jobs == 1 else min(jobs + 1, _MOST_MEMBERS_AT_ONCE)
     with (
         cache.scratch("rewrite") as scratch,
-        ThreadPoolExecutor(2 * deflaters) as pieces,
-        ThreadPoolExecutor(min(jobs + (jobs > 1), _MOST_MEMBERS_AT_ONCE)) as members,
+        ThreadPoolExecutor(2 * deflaters) as piece_pool,
+        ThreadPoolExecutor(members_at_once) as member_pool,
     ):
         encoder = Encoder(
-            inventory.archive, f"{inventory.dist_info}/METADATA", date, Deflater(pieces, deflaters), scratch
+            inventory.archive,
+            template=f"{inventory.dist_info}/METADATA",
+            date=date,
+            deflater=Deflater(piece_pool, deflaters),
+            scratch=scratch,
         )
         try:
-            yield encoder, members
+            yield encoder, member_pool
         finally:
             encoder.stop.set()
-            members.shutdown(cancel_futures=True)
+            member_pool.shutdown(cancel_futures=True)
 
 
-def _encode(items: Sequence[Item], encoder: Encoder, pool: ThreadPoolExecutor) -> Iterator[Encoded]:
-    """In the items' order, though work on the largest starts first."""
-    copies = [encoder.copied(item) for item in items]
+def _encode_all(
+    items: Sequence[OutputMember], encoder: Encoder, pool: ThreadPoolExecutor
+) -> Iterator[EncodedMember]:
+    """Yield the encoded members in order. Work on the largest starts first."""
+    copies = [encoder.copy_if_unchanged(item) for item in items]
     changed = [item for item, copy in zip(items, copies, strict=True) if copy is None]
-    changed.sort(key=_size, reverse=True)
-    futures = {item.name: pool.submit(encoder.encoded, item) for item in changed}
+    changed.sort(key=_expected_size, reverse=True)
+    futures = {item.name: pool.submit(encoder.encode, item) for item in changed}
     for item, copy in zip(items, copies, strict=True):
         yield copy or futures[item.name].result()
 
 
-def _size(item: Item) -> int:
+def _expected_size(item: OutputMember) -> int:
+    """Return about how many bytes must be processed to encode a member."""
     if isinstance(item.content, Path):
         return item.content.stat().st_size
     return item.member.size if item.member else 0
 
 
-def _write(
-    source_path: Path, members: Iterable[Encoded], path: Path, encoder: Encoder, record: str
-) -> list[Encoded]:
-    """Write the members, then a RECORD of them."""
-    written: list[Encoded] = []
-    with source_path.open("rb", _BUFFER) as source, path.open("xb", _BUFFER) as file:
+def _write_zip(
+    source_path: Path, members: Iterable[EncodedMember], path: Path, encoder: Encoder, record: str
+) -> list[EncodedMember]:
+    """Write the members and then their RECORD to a new ZIP file. Return all that was written."""
+    written: list[EncodedMember] = []
+    with source_path.open("rb", _BUFFER_SIZE) as source, path.open("xb", _BUFFER_SIZE) as file:
         writer = ZipWriter(file)
         for member in members:
             writer.add(member.header, _compressed(member.spans, source))
             written.append(member)
-        last = encoder.encoded(Item(record, None, _record(written, record)))
+        rows = ((member.header.name, member.sha256, member.header.size) for member in written)
+        last = encoder.encode(OutputMember(record, member=None, content=format_record(rows, record)))
         writer.add(last.header, _compressed(last.spans, source))
         writer.finish()
     return [*written, last]
 
 
 def _compressed(spans: Iterable[Span], source: BinaryIO) -> Iterator[bytes]:
-    for start, end, spilled in spans:
-        if spilled is None:
+    """Yield the bytes of these spans, from the source wheel or from their scratch files."""
+    for start, end, scratch_file in spans:
+        if scratch_file is None:
             yield from read_span(source, start, end)
         else:
-            with spilled.open("rb") as file:
+            with scratch_file.open("rb") as file:
                 yield from read_span(file, start, end)
 
 
-def _record(members: Iterable[Encoded], own_name: str) -> bytes:
-    text = io.StringIO()
-    rows = csv.writer(text, lineterminator="\n")
-    for header, sha256, *_ in members:
-        rows.writerow(
-            (header.name, f"sha256={base64.urlsafe_b64encode(sha256).decode().rstrip('=')}", header.size)
-        )
-    rows.writerow((own_name, "", ""))
-    return text.getvalue().encode()
-
-
 def _read_back(
-    path: Path, destination: Path, encoded: Sequence[Encoded], source: Archive, jobs: int
+    path: Path, destination: Path, encoded: Sequence[EncodedMember], source: Archive, jobs: int
 ) -> Inventory:
-    """New streams are inflated and hashed. A copied one need only equal the source's, whose hash was checked."""
+    """Read the new wheel and return its inventory. Raise ToolError if a member is not as it was meant to be.
+
+    New streams are inflated and hashed. A copied stream need only equal the source's, whose hash was checked.
+    """
     known = {member.header.name: member.facts for member in encoded if member.facts}
     copies = {member.header.name: member.spans[0] for member in encoded if member.is_copy}
     written = read_wheel(path, jobs=jobs, published_as=destination, known=known, trusted=copies)
     hashes = {member.header.name: member.sha256 for member in encoded}
     found = {member.name: member.sha256 for member in written.members}
-    wrong = [name for name, _ in found.items() ^ hashes.items()] or _miscopied(path, written, copies, source)
+    wrong = [name for name, _ in found.items() ^ hashes.items()]
+    if not wrong:
+        wrong = _miscopied(path, written, copies, source)
     if wrong:
         raise ToolError(
             f"{min(wrong)} did not read back from {destination.name} as it was written, so the wheel was not kept",
@@ -165,11 +185,13 @@ def _read_back(
 
 
 def _miscopied(path: Path, written: Inventory, copies: Mapping[str, Span], source: Archive) -> list[str]:
+    """Return the names of the copied members whose compressed bytes differ from the source's."""
     wrong = []
-    with path.open("rb", _BUFFER) as new, source.path.open("rb", _BUFFER) as old:
+    with path.open("rb", _BUFFER_SIZE) as new, source.path.open("rb", _BUFFER_SIZE) as old:
         for name, (start, end, _) in copies.items():
             entry = written.archive.files[name]
-            pieces = read_span(new, entry.data_offset, entry.data_offset + entry.compressed_size)
-            if any(ours != theirs for ours, theirs in zip_longest(pieces, read_span(old, start, end))):
+            new_chunks = read_span(new, entry.data_offset, entry.data_offset + entry.compressed_size)
+            old_chunks = read_span(old, start, end)
+            if any(copy != original for copy, original in zip_longest(new_chunks, old_chunks)):
                 wrong.append(name)
     return wrong

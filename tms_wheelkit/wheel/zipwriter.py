@@ -1,17 +1,16 @@
-"""Writing the plainest ZIP that there is: no data descriptors, no comments, ZIP64 only where it is needed."""
+"""Write a plain ZIP file: no data descriptors, no comments, and ZIP64 only where it is needed."""
 
 import struct
 from collections.abc import Iterable
 from typing import BinaryIO, NamedTuple
 
 from tms_wheelkit.wheel import archive
-from tms_wheelkit.wheel.archive import IN_ZIP64
+from tms_wheelkit.wheel.archive import COUNT_IN_ZIP64, IN_ZIP64
 
-_COUNT_IN_ZIP64 = 0xFFFF
-_VERSION, _VERSION_64 = 20, 45
+_VERSION, _VERSION_64 = 20, 45  # the ZIP version that a reader needs, without and with ZIP64
 
 
-class Stamp(NamedTuple):
+class TimeAndMode(NamedTuple):
     """A member's time and mode, as the raw fields of its header."""
 
     dos_time: int
@@ -20,9 +19,11 @@ class Stamp(NamedTuple):
     attributes: int
 
 
-class Header(NamedTuple):
+class MemberHeader(NamedTuple):
+    """What the ZIP headers say about a member that is being written."""
+
     name: str
-    stamp: Stamp
+    time_and_mode: TimeAndMode
     method: int
     crc: int
     size: int
@@ -30,59 +31,53 @@ class Header(NamedTuple):
 
 
 class ZipWriter:
+    """Writes members that are already compressed. Call `add` for each one, and then `finish`."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._offset = 0
         self._directory: list[bytes] = []
 
-    def add(self, header: Header, compressed: Iterable[bytes]) -> None:
-        name, stamp = header.name.encode(), header.stamp
-        wide = (
-            [header.size, header.compressed_size]
-            if max(header.size, header.compressed_size) >= IN_ZIP64
-            else []
-        )
-        sizes = (IN_ZIP64, IN_ZIP64) if wide else (header.compressed_size, header.size)
-        far = [self._offset] if self._offset >= IN_ZIP64 else []
-        version = _VERSION_64 if wide or far else _VERSION
+    def add(self, header: MemberHeader, compressed: Iterable[bytes]) -> None:
+        """Write a member's local header and its compressed bytes, and keep its record for the directory."""
+        name = header.name.encode()
+        dos_time, dos_date, system, attributes = header.time_and_mode
+        sizes = (header.compressed_size, header.size)
+        zip64_sizes = []
+        if max(sizes) >= IN_ZIP64:
+            sizes = (IN_ZIP64, IN_ZIP64)
+            zip64_sizes = [header.size, header.compressed_size]
+        zip64_offset = [self._offset] if self._offset >= IN_ZIP64 else []
+        version = _VERSION_64 if zip64_sizes or zip64_offset else _VERSION
         flags = 0 if name.isascii() else archive.UTF8_FLAG
-        shared = (
-            version,
-            flags,
-            header.method,
-            stamp.dos_time,
-            stamp.dos_date,
-            header.crc,
-            *sizes,
-            len(name),
-        )
+        # The local header and the directory's record both have these fields, in this order.
+        shared = (version, flags, header.method, dos_time, dos_date, header.crc, *sizes, len(name))
 
-        extra = _zip64_extra(wide + far)
-        place = (stamp.attributes, min(self._offset, IN_ZIP64))
+        extra = _zip64_extra(zip64_sizes + zip64_offset)
+        made_by = system << 8 | version
+        offset = min(self._offset, IN_ZIP64)
+        # The zeros are the comment's size, the disk's number and the internal attributes.
         central = archive.CENTRAL_HEADER.pack(
-            archive.CENTRAL_SIGNATURE, stamp.system << 8 | version, *shared, len(extra), 0, 0, 0, *place
+            archive.CENTRAL_SIGNATURE, made_by, *shared, len(extra), 0, 0, 0, attributes, offset
         )
         self._directory.append(central + name + extra)
 
-        extra = _zip64_extra(wide)
+        extra = _zip64_extra(zip64_sizes)
         self._write(archive.LOCAL_HEADER.pack(archive.LOCAL_SIGNATURE, *shared, len(extra)) + name + extra)
         for chunk in compressed:
             self._write(chunk)
 
     def finish(self) -> None:
+        """Write the central directory and the end records."""
         start, count = self._offset, len(self._directory)
         self._write(b"".join(self._directory))
         end = self._offset
         size = end - start
-        if count >= _COUNT_IN_ZIP64 or max(start, size) >= IN_ZIP64:
-            rest = archive.END64.size - 12  # of the record, after this field
-            self._write(
-                archive.END64.pack(
-                    archive.END64_SIGNATURE, rest, _VERSION_64, _VERSION_64, 0, 0, count, count, size, start
-                )
-            )
+        if count >= COUNT_IN_ZIP64 or max(start, size) >= IN_ZIP64:
+            preamble = (archive.END64_SIGNATURE, archive.END64_STATED_SIZE, _VERSION_64, _VERSION_64)
+            self._write(archive.END64.pack(*preamble, 0, 0, count, count, size, start))  # the zeros are disks
             self._write(archive.LOCATOR.pack(archive.LOCATOR_SIGNATURE, 0, end, 1))
-        count = min(count, _COUNT_IN_ZIP64)
+        count = min(count, COUNT_IN_ZIP64)
         size, start = min(size, IN_ZIP64), min(start, IN_ZIP64)
         self._write(archive.END.pack(archive.END_SIGNATURE, 0, 0, count, count, size, start, 0))
 
@@ -92,4 +87,7 @@ class ZipWriter:
 
 
 def _zip64_extra(values: list[int]) -> bytes:
-    return struct.pack(f"<HH{len(values)}Q", archive.ZIP64_EXTRA, 8 * len(values), *values) if values else b""
+    """Return a ZIP64 extra field that holds these values, or nothing if there are none."""
+    if not values:
+        return b""
+    return struct.pack(f"<HH{len(values)}Q", archive.ZIP64_EXTRA, 8 * len(values), *values)

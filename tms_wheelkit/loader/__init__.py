@@ -1,1 +1,1 @@
-"""A model of glibc's ld.so, and what it may expect of the machine."""
+"""A model of glibc's ld.so, and of the libraries that a wheel may expect on the machine."""

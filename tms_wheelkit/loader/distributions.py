@@ -1,4 +1,4 @@
-"""The libraries that a Linux distribution supplies, and whether this machine has one."""
+"""Which Debian package supplies a library, and which libraries this machine has."""
 
 import gzip
 import json
@@ -17,7 +17,8 @@ _CACHED_64_BIT = re.compile(r"^\t(\S+) \([^)]*64[^)]*\) => ", re.MULTILINE)
 
 
 @cache
-def _table() -> dict[str, dict[str, str]]:
+def _package_table() -> dict[str, dict[str, str]]:
+    """Return the table of Debian's packages that scripts/list_system_packages.py generates."""
     table: dict[str, dict[str, str]] = json.loads(
         gzip.decompress((DATA / "system_packages.json.gz").read_bytes())
     )
@@ -25,19 +26,20 @@ def _table() -> dict[str, dict[str, str]]:
 
 
 def system_package(soname: str) -> str | None:
-    """Return the Debian and Ubuntu package of a library."""
-    return None if _belongs_to_pip(soname) else _table()["libraries"].get(soname)
+    """Return the Debian and Ubuntu package that has a library. None if none has, or if it must come from pip."""
+    return None if _belongs_to_pip(soname) else _package_table()["libraries"].get(soname)
 
 
 def package_of_any_version(soname: str) -> str | None:
-    """Return a package that brings whichever version of the library the distribution has."""
+    """Return a Debian package that installs whichever version of the library the distribution has, or None."""
     if _belongs_to_pip(soname):
         return None
-    return _table()["any_version"].get(soname.partition(".so")[0] + ".so") or system_package(soname)
+    unversioned = soname.partition(".so")[0] + ".so"
+    return _package_table()["any_version"].get(unversioned) or system_package(soname)
 
 
 def _belongs_to_pip(soname: str) -> bool:
-    """Debian has some of these too, but not the builds that a wheel needs."""
+    """Return whether a library comes with Python or from pip. Debian's builds of these do not suit a wheel."""
     return catalogue.is_nvidia(soname) or is_torch_library(soname) or soname.startswith("libpython")
 
 

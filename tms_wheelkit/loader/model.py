@@ -1,4 +1,4 @@
-"""glibc's library search, as a pure function of the installed files."""
+"""A model of how glibc's ld.so searches for libraries. It looks only at a tree of installed files."""
 
 import posixpath
 import re
@@ -12,24 +12,28 @@ from tms_wheelkit.loader.tree import File, Tree
 EntryKind = Literal["origin", "absolute", "relative", "empty"]
 _TOKEN = re.compile(r"\$(?:\{(ORIGIN|LIB|PLATFORM)\}|(ORIGIN|LIB|PLATFORM)(?!\w))")
 # "reused": already loaded under this name. "system": left to the machine, as libc and the driver are.
-Outcome = Literal["found", "reused", "system", "missing"]
-Tag = Literal["RPATH", "RUNPATH"]
+SearchOutcome = Literal["found", "reused", "system", "missing"]
+SearchTag = Literal["RPATH", "RUNPATH"]
 
 
 def entry_kind(entry: str) -> EntryKind:
+    """Return whether a search path entry starts at $ORIGIN, or is absolute, relative or empty."""
     token = _TOKEN.match(entry)
     if token and "ORIGIN" in token.groups():
         return "origin"
-    return "absolute" if entry.startswith("/") else "relative" if entry else "empty"
+    if entry.startswith("/"):
+        return "absolute"
+    return "relative" if entry else "empty"
 
 
 def expand(entry: str, owner: File, tree: Tree) -> str | None:
-    """The path that an entry of `owner` names, or None if it names nothing in the installation."""
-    token = _TOKEN.match(entry.lstrip("/"))
+    """Return the path that a search path entry of `owner` names, or None if it is not in the installation."""
+    entry = entry.lstrip("/")
+    token = _TOKEN.match(entry)
     if not token or "ORIGIN" not in token.groups():
         return None
     values = {"LIB": "lib64", "PLATFORM": tree.arch, "ORIGIN": "$ORIGIN"}
-    rest = _TOKEN.sub(lambda match: values[match[1] or match[2]], entry.lstrip("/")[token.end() :])
+    rest = _TOKEN.sub(lambda match: values[match[1] or match[2]], entry[token.end() :])
     if rest[:1] in ("", "/"):
         return tree.walk(owner.folder, rest)
     # `$ORIGIN.libs` lengthens the directory's own name.
@@ -37,75 +41,86 @@ def expand(entry: str, owner: File, tree: Tree) -> str | None:
     return tree.walk(owner.folder + suffix, steps) if owner.folder else None
 
 
-class Entry(NamedTuple):
+class SearchPathEntry(NamedTuple):
+    """One entry of a file's RPATH or RUNPATH, and the folder that it names."""
+
     owner: File
-    tag: Tag
+    tag: SearchTag
     text: str
     folder: str | None  # None where it names nothing in the installation
 
 
-def own_entries(file: File, tree: Tree) -> list[Entry]:
-    tag: Tag = "RUNPATH" if file.elf and file.elf.runpath is not None else "RPATH"
-    texts = file.elf.search_path if file.elf else ()
-    return [Entry(file, tag, text, expand(text, file, tree)) for text in texts]
+def _own_entries(file: File, tree: Tree) -> list[SearchPathEntry]:
+    """Return the entries of a file's own RUNPATH or RPATH."""
+    if file.elf is None:
+        return []
+    tag: SearchTag = "RPATH" if file.elf.runpath is None else "RUNPATH"
+    return [SearchPathEntry(file, tag, text, expand(text, file, tree)) for text in file.elf.search_path]
 
 
-class Place(NamedTuple):
-    """One search path entry, and the file that it would give."""
+class SearchCandidate(NamedTuple):
+    """A path at which the loader looks for a library, the entry that led there, and the file it finds."""
 
     owner: File
-    tag: Tag
+    tag: SearchTag
     entry: str
     path: str | None
     file: File | None
 
 
 class SearchPath:
-    """The entries that a requester's libraries are looked for in, each directory once."""
+    """The entries in which one file's libraries are searched, with each directory only once."""
 
-    def __init__(self, tree: Tree, entries: Iterable[Entry] = ()) -> None:
+    def __init__(self, tree: Tree, entries: Iterable[SearchPathEntry] = ()) -> None:
         self._tree = tree
-        first: dict[tuple[str | None, str], Entry] = {}
+        first: dict[tuple[str | None, str], SearchPathEntry] = {}
         for entry in entries:
-            first.setdefault((entry.folder, entry.text if entry.folder is None else ""), entry)
+            # Entries outside the installation have no folder, so their text tells them apart.
+            text = entry.text if entry.folder is None else ""
+            first.setdefault((entry.folder, text), entry)
         self.entries = tuple(first.values())
 
     @cached_property
     def leaves_the_known(self) -> bool:
-        """Whether it names a directory that no known file would make."""
+        """Whether an entry names a directory of the installation that no known file is in."""
         return not all(self._tree.has_folder(each.folder) for each in self.entries if each.folder is not None)
 
-    def places(self, name: str) -> tuple[Place, ...]:
-        return tuple(self._place(entry, name) for entry in self.entries)
+    def places(self, name: str) -> tuple[SearchCandidate, ...]:
+        """Return each place where a library with this name would be looked for, in order."""
+        return tuple(self._candidate(entry, name) for entry in self.entries)
 
-    def first(self, name: str) -> Place | None:
-        places = (self._place(entry, name) for entry in self.entries)
+    def first(self, name: str) -> SearchCandidate | None:
+        """Return the first place that has a loadable library with this name, or None."""
+        places = (self._candidate(entry, name) for entry in self.entries)
         return next((place for place in places if place.file), None)
 
-    def _place(self, entry: Entry, name: str) -> Place:
+    def _candidate(self, entry: SearchPathEntry, name: str) -> SearchCandidate:
+        """Return what the loader finds when it looks for a library in one entry."""
         path = None if entry.folder is None else posixpath.join(entry.folder, name)
-        return Place(entry.owner, entry.tag, entry.text, path, _usable(self._tree, path))
+        return SearchCandidate(entry.owner, entry.tag, entry.text, path, _loadable_file(self._tree, path))
 
 
-def _usable(tree: Tree, path: str | None) -> File | None:
-    """A library for another architecture is passed over, and the search goes on."""
+def _loadable_file(tree: Tree, path: str | None) -> File | None:
+    """Return the file at a path, unless it is for another architecture: the loader skips such a file."""
     file = None if path is None else tree.at(path)
-    return file if file and (file.elf is None or file.elf.machine == tree.arch) else None
+    if file and file.elf and file.elf.machine != tree.arch:
+        return None
+    return file
 
 
 class Step(NamedTuple):
-    """One request for a library."""
+    """One request for a library, and its result."""
 
     requester: File
     name: str
-    outcome: Outcome
+    outcome: SearchOutcome
     file: File | None = None
-    searched: SearchPath | Place | None = None  # a name with a slash has one place, and no search
-    hit: Place | None = None
+    searched: SearchPath | SearchCandidate | None = None  # a name with a slash has one place, and no search
+    hit: SearchCandidate | None = None
 
     @property
-    def places(self) -> tuple[Place, ...]:
-        """The whole search path, also past the hit."""
+    def places(self) -> tuple[SearchCandidate, ...]:
+        """All the places on the search path, including those after the hit."""
         if isinstance(self.searched, SearchPath):
             return self.searched.places(self.name)
         return (self.searched,) if self.searched else ()
@@ -113,7 +128,7 @@ class Step(NamedTuple):
 
 @dataclass
 class Load:
-    """What happens when `root` is loaded into a fresh process. Unlike glibc, it goes on past a failure."""
+    """The result of loading `root` into a fresh process. Unlike glibc, it continues after a missing library."""
 
     tree: Tree
     is_system: Callable[[str], bool]
@@ -121,41 +136,48 @@ class Load:
     steps: list[Step] = field(default_factory=list)
     loaded_by: dict[File, File | None] = field(default_factory=dict)  # in load order
     missing: list[Step] = field(default_factory=list)
-    _names: dict[str, File] = field(default_factory=dict)
+    _names: dict[str, File] = field(default_factory=dict)  # by requested name and by soname
     _paths: dict[File, SearchPath] = field(default_factory=dict)
-    inherited_rpath: dict[File | None, SearchPath] = field(default_factory=dict)  # what each passes on
+    _rpath_passed_on: dict[File | None, SearchPath] = field(default_factory=dict)
 
     @property
     def files(self) -> list[File]:
+        """The loaded files, in load order."""
         return list(self.loaded_by)
 
     def known_as(self, name: str) -> File | None:
+        """Return the loaded file that a request for this name would reuse, or None."""
         return self._names.get(name)
 
     def search(self, requester: File, name: str) -> Step:
-        """Look a name up for a loaded file, as both DT_NEEDED and dlopen do."""
+        """Search for a library on behalf of a loaded file, as both DT_NEEDED and dlopen do. Nothing is loaded."""
         if name in self._names:
             return Step(requester, name, "reused", self._names[name])
-        searched: SearchPath | Place
+        searched: SearchPath | SearchCandidate
         if "/" in name:
             path = expand(name, requester, self.tree)
-            searched = Place(requester, "RUNPATH", name, path, _usable(self.tree, path))
+            searched = SearchCandidate(requester, "RUNPATH", name, path, _loadable_file(self.tree, path))
             hit = searched if searched.file else None
         else:
             searched = self._paths[requester]
             hit = searched.first(name)
         if hit:
-            return Step(requester, name, "found", hit.file, searched, hit)
-        return Step(requester, name, "system" if self.is_system(name) else "missing", None, searched)
+            return Step(requester, name, "found", file=hit.file, searched=searched, hit=hit)
+        outcome: SearchOutcome = "system" if self.is_system(name) else "missing"
+        return Step(requester, name, outcome, searched=searched)
 
-    def _note_search_path(self, file: File, requester: File | None) -> None:
-        inherited = self.inherited_rpath.get(requester) or SearchPath(self.tree)
-        own = own_entries(file, self.tree)
+    def _record_search_path(self, file: File, requester: File | None) -> None:
+        """Record where a newly loaded file searches, and which RPATH it passes on to the files it loads."""
+        inherited = self._rpath_passed_on.get(requester) or SearchPath(self.tree)
+        own = _own_entries(file, self.tree)
         if file.elf and file.elf.runpath is not None:
-            self._paths[file], self.inherited_rpath[file] = SearchPath(self.tree, own), inherited
+            # A file with a RUNPATH ignores the inherited RPATH, but still passes it on.
+            self._paths[file] = SearchPath(self.tree, own)
+            self._rpath_passed_on[file] = inherited
         else:
             path = SearchPath(self.tree, [*own, *inherited.entries]) if own else inherited
-            self._paths[file] = self.inherited_rpath[file] = path
+            self._paths[file] = path
+            self._rpath_passed_on[file] = path
 
     def admit(self, file: File, name: str, requester: File | None) -> bool:
         """Record that `name` led to `file`. Return whether the file is new to the process."""
@@ -163,7 +185,7 @@ class Load:
         if file in self.loaded_by:
             return False
         self.loaded_by[file] = requester
-        self._note_search_path(file, requester)
+        self._record_search_path(file, requester)
         if file.elf and file.elf.soname:
             self._names.setdefault(file.elf.soname, file)
         return True
@@ -172,9 +194,10 @@ class Load:
 def load(
     root: File, tree: Tree, is_system: Callable[[str], bool], preloaded: Mapping[str, File] | None = None
 ) -> Load:
-    """Load `root` and, breadth first, all that it needs.
+    """Simulate loading `root` and, breadth first, all that it needs.
 
-    `preloaded` are taken for names that the search misses, as if something had loaded them beforehand.
+    `is_system` says whether a name is left to the machine. A name that is otherwise missing is taken from
+    `preloaded`, as if something had loaded that file beforehand.
     """
     result = Load(tree, is_system, root)
     result.admit(root, f"/{root.path}", None)
@@ -189,8 +212,10 @@ def load(
             result.steps.append(step)
             if step.outcome == "missing":
                 result.missing.append(step)
-            # A name with $ORIGIN in it means another file to each requester.
-            known_by = f"/{step.file.path}" if step.file and "/" in name else name
-            if step.file and result.admit(step.file, known_by, requester):
+            if step.file is None:
+                continue
+            # A name with $ORIGIN in it means a different file to each requester, so it is recorded by its path.
+            known_by = f"/{step.file.path}" if "/" in name else name
+            if result.admit(step.file, known_by, requester):
                 queue.append(step.file)
     return result

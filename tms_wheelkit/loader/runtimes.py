@@ -1,4 +1,4 @@
-"""Libraries that a wheel cannot bring its own copy of, known by their names, mangled or not."""
+"""Recognize the libraries that a wheel must not bundle, even under a name that a repair tool has mangled."""
 
 import re
 
@@ -20,19 +20,24 @@ _OPENMP = re.compile(r"lib(?:gomp|omp|iomp5|nvomp)" + _ENDING)
 
 
 def without_hash(soname: str) -> str:
+    """Return a library's name without the hash that a repair tool has added to it."""
     return re.sub(rf"{_HASH}+(?=\.so)", "", soname)
 
 
 def is_rdma_core(soname: str) -> bool:
+    """Return whether a library belongs to rdma-core, as libibverbs and its providers do."""
     return bool(_RDMA_CORE.fullmatch(soname))
 
 
 def belongs_to_the_machine(soname: str) -> bool:
-    """Whether it must match the machine's kernel or devices, so that a copy is of no use."""
+    """Return whether a library must match the machine's kernel or devices, so that a copy is useless."""
     is_driver = catalogue.is_driver(catalogue.unmangle(soname) or soname)
     return is_driver or is_rdma_core(soname) or bool(_JETSON.fullmatch(soname))
 
 
 def is_openmp(soname: str) -> bool:
-    """GNU's, LLVM's, Intel's or NVIDIA's runtime. Each copy in a process has a thread pool of its own."""
+    """Return whether a library is the OpenMP runtime of GNU, LLVM, Intel or NVIDIA.
+
+    Each copy in a process has a thread pool of its own.
+    """
     return bool(_OPENMP.fullmatch(soname))

@@ -1,4 +1,4 @@
-"""The files that an installation would hold. Paths count from site-packages, and the host plays no part."""
+"""The files that an installation would have. Paths are relative to site-packages, and no disk is read."""
 
 import posixpath
 from collections.abc import Callable, Iterable
@@ -18,16 +18,18 @@ class File:
     """An installed file, of the wheel or of one of its requirements."""
 
     path: str
-    read: Callable[[], Elf | None]  # None where the facts are not to be had
+    read: Callable[[], Elf | None]  # returns None if the facts are not available
     distribution: Distribution | None = None  # None for the wheel's own files
-    member: str | None = None
+    member: str | None = None  # its name in the wheel, for the wheel's own files
 
     @classmethod
     def own(cls, path: str, member: str, elf: Elf) -> "File":
+        """Return a file of the wheel itself, whose ELF facts are already known."""
         return cls(path, lambda: elf, member=member)
 
     @cached_property
     def elf(self) -> Elf | None:
+        """The file's ELF facts, which are read on first use. None if they are not available."""
         return self.read()
 
     @cached_property
@@ -40,14 +42,19 @@ class File:
 
     @property
     def label(self) -> str:
-        return f"{self.path} of {self.distribution.name}" if self.distribution else self.member or self.path
+        """The file's name for messages: its member name, or its path and the package that it comes from."""
+        if self.distribution:
+            return f"{self.path} of {self.distribution.name}"
+        return self.member or self.path
 
 
 class Tree:
+    """The installed files of a wheel and its requirements, by path and by name."""
+
     def __init__(
         self, files: Iterable[File], other_paths: Iterable[str], arch: Arch, python: PythonVersion
     ) -> None:
-        """Where two files share a path the first counts. `other_paths` only make their directories exist."""
+        """If two files have the same path, the first counts. `other_paths` only make their folders exist."""
         self.arch = arch
         self._site = f"{_PREFIX}/lib/python{python}/site-packages"
         self._files: dict[str, File] = {}
@@ -60,31 +67,40 @@ class Tree:
 
     @cached_property
     def _folders(self) -> set[str]:
+        """The absolute path of every directory that exists."""
         folders: set[str] = set()
-        for folder in {"", *(path.rpartition("/")[0] for path in (*self._files, *self._other_paths))}:
-            full = self._full(folder)
+        parents = {path.rpartition("/")[0] for path in [*self._files, *self._other_paths]}
+        for folder in parents | {""}:
+            full = self._absolute(folder)
             while full not in folders:
                 folders.add(full)
                 full = posixpath.dirname(full)
         return folders
 
     def at(self, path: str) -> File | None:
+        """Return the file at a path, or None."""
         return self._files.get(path)
 
     def named(self, name: str) -> list[File]:
+        """Return the files with this name, in any folder."""
         return self._by_name.get(name, [])
 
     def has_folder(self, folder: str) -> bool:
-        return self._full(folder) in self._folders
+        """Return whether a directory exists in the installation."""
+        return self._absolute(folder) in self._folders
 
     def walk(self, start: str, steps: str) -> str | None:
-        """Follow a relative path as the kernel does: `..` leads nowhere from a directory that does not exist."""
+        """Return the path that the relative path `steps` leads to from the folder `start`, or None.
+
+        As for the kernel, `..` leads nowhere from a directory that does not exist. Nor may it leave the environment.
+        """
         if (start, steps) not in self._walks:
             self._walks[start, steps] = self._walk(start, steps)
         return self._walks[start, steps]
 
     def _walk(self, start: str, steps: str) -> str | None:
-        here = self._full(start)
+        """Do the work of `walk`, which caches the results."""
+        here = self._absolute(start)
         for step in steps.split("/"):
             if step == ".." and (here not in self._folders or here == _PREFIX):
                 return None
@@ -92,9 +108,10 @@ class Tree:
         return "" if here == self._site else posixpath.relpath(here, self._site)
 
     def entry_for(self, start: str, folder: str) -> str:
-        """The search path entry that leads from `start` to `folder`."""
-        steps = posixpath.relpath(self._full(folder), self._full(start))
+        """Return the $ORIGIN search path entry that leads from the folder `start` to `folder`."""
+        steps = posixpath.relpath(self._absolute(folder), self._absolute(start))
         return "$ORIGIN" if steps == "." else f"$ORIGIN/{steps}"
 
-    def _full(self, path: str) -> str:
+    def _absolute(self, path: str) -> str:
+        """Return a path as an absolute one, in an imaginary environment."""
         return posixpath.normpath(f"{self._site}/{path}")

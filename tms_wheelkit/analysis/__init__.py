@@ -1,1 +1,1 @@
-"""What verify and repair both know of a wheel."""
+"""Work out the facts about a wheel that both `verify` and `repair` need."""

@@ -1,4 +1,4 @@
-"""Files among which a package chooses when it runs, such as one library for each version of torch or FFmpeg."""
+"""Find the groups of files among which a package chooses at run time, such as one library per torch version."""
 
 import re
 from typing import NamedTuple
@@ -15,86 +15,97 @@ _TORCH_VERSION = re.compile(r"(?:torch|(?<![a-z])pt)[-_./]?v?([12])[._]?(\d{1,2}
 
 
 class Alternatives(NamedTuple):
+    """A group of files of which the package loads only one."""
+
     files: tuple[File, ...]
     is_needed: bool  # importing the package fails unless one of them loads
 
     @property
     def torch_versions(self) -> dict[File, tuple[int, ...]]:
-        """The version of torch that each file's path names. Empty unless they differ in that."""
-        named = {file: _TORCH_VERSION.search(file.path) for file in self.files}
-        versions = {
-            file: tuple(int(part) for part in match.groups() if part)
-            for file, match in named.items()
-            if match
-        }
-        return versions if len(versions) == len(named) and len(set(versions.values())) > 1 else {}
+        """The torch version in each file's path. Empty unless every path has one, and they are not all the same."""
+        versions = {}
+        for file in self.files:
+            match = _TORCH_VERSION.search(file.path)
+            if not match:
+                return {}
+            versions[file] = tuple(int(part) for part in match.groups() if part)
+        return versions if len(set(versions.values())) > 1 else {}
 
     def for_torch(self, torch: Version) -> list[File]:
-        return [file for file, named in self.torch_versions.items() if named[:2] == torch.release[:2]]
+        """Return the files whose paths name this minor release of torch."""
+        return [file for file, version in self.torch_versions.items() if version[:2] == torch.release[:2]]
 
 
 class FileGroups:
-    """The groups among a wheel's files, each worked out when it is first asked for."""
+    """The groups of alternatives among a wheel's files. Each is worked out on first use."""
 
     def __init__(self, wheel: WheelFiles) -> None:
         self._wheel = wheel
-        self._numbered = _numbered_alike(wheel)
-        self._known: dict[File, Alternatives | None] = {}
+        self._numbered = _files_differing_in_numbers(wheel)
+        self._groups: dict[File, Alternatives | None] = {}
 
     def of(self, file: File) -> Alternatives | None:
-        """Return the group that a file belongs to, or None if the package has no choice about it."""
-        if file not in self._known:
-            wheel = self._wheel
-            self._known[file] = None
-            if files := _picked_by_number(wheel, file, self._numbered) or _imported_in_branches(wheel, file):
-                group = Alternatives(files, wheel.hints.needs_one_of([each.path for each in files]))
-                self._known.update(dict.fromkeys(files, group))
-        return self._known[file]
+        """Return the group that a file belongs to, or None if the package has no alternative to it."""
+        if file not in self._groups:
+            self._groups[file] = None
+            files = self._picked_by_number(file) or self._imported_in_branches(file)
+            if files:
+                is_needed = self._wheel.hints.needs_one_of([each.path for each in files])
+                self._groups.update(dict.fromkeys(files, Alternatives(files, is_needed)))
+        return self._groups[file]
 
     def by_torch(self) -> list[Alternatives]:
+        """Return the groups whose files are for different versions of torch."""
         groups = (self.of(file) for file in self._wheel.own if _TORCH_VERSION.search(file.path))
         return [group for group in dict.fromkeys(groups) if group and group.torch_versions]
 
+    def _picked_by_number(self, file: File) -> tuple[File, ...]:
+        """Return the files whose paths differ from this file's only in numbers, if the package picks one of them.
 
-def _numbered_alike(wheel: WheelFiles) -> dict[File, tuple[File, ...]]:
-    """Map each file to those whose paths differ from its own only in numbers, where there are any."""
+        Numbers alone are no proof: _fa2.so and _fa3.so may both be imported, or both be linked.
+        """
+        wheel = self._wheel
+        files = self._numbered.get(file, ())
+        # Files that differ only in their CUDA version are left to the CUDA checks.
+        if len({without_cuda_version(each.path) for each in files}) < 2:
+            return ()
+        names = {each.name for each in files} | {wheel.own[each].soname for each in files}
+        for other, elf in wheel.own.items():
+            if other not in self._numbered and not names.isdisjoint(elf.needed):
+                return ()  # an ordinary file links one of them
+        if any(wheel.hints.is_asked_for_by_name(each.path) for each in files):
+            return ()
+        is_picked = (
+            Alternatives(files, is_needed=False).torch_versions
+            or wheel.hints.completes_name(_name_before_number(files[0].path, files[-1].path))
+            or all(wheel.hints.file_naming(each.name) for each in files)
+        )
+        return files if is_picked else ()
+
+    def _imported_in_branches(self, file: File) -> tuple[File, ...]:
+        """Return a module with those that an `if` or `try` imports in its place, or nothing if there are none."""
+        modules = self._wheel.hints.imported_in_place_of(file.path)
+        others = [other for other in self._wheel.own if module_path(other.path) in modules]
+        return (file, *others) if others else ()
+
+
+def _files_differing_in_numbers(wheel: WheelFiles) -> dict[File, tuple[File, ...]]:
+    """Map each file to the group of files whose paths differ only in numbers. Leave out files that have no group."""
     by_pattern: dict[str, list[File]] = {}
     for file in wheel.own:
-        # The suffix holds a Python's or a soname's version, which is nothing that the package picks.
+        # Numbers in the suffix are a Python's or a soname's version, which the package does not pick.
         stem = re.sub(r"\.(so(\.\d+)*|(cpython|abi3).*)$", "", file.path)
-        by_pattern.setdefault(_NUMBER.sub("#", stem) + file.path[len(stem) :], []).append(file)
-    return {file: tuple(files) for files in by_pattern.values() if len(files) > 1 for file in files}
+        suffix = file.path[len(stem) :]
+        by_pattern.setdefault(_NUMBER.sub("#", stem) + suffix, []).append(file)
+    groups: dict[File, tuple[File, ...]] = {}
+    for files in by_pattern.values():
+        if len(files) > 1:
+            groups.update(dict.fromkeys(files, tuple(files)))
+    return groups
 
 
-def _picked_by_number(
-    wheel: WheelFiles, file: File, numbered: dict[File, tuple[File, ...]]
-) -> tuple[File, ...]:
-    """Return the files whose names differ from this one's in a number, if the package picks one of them.
-
-    Numbers alone are no proof: _fa2.so and _fa3.so may both be imported, or both be linked.
-    """
-    files = numbered.get(file, ())
-    # Which CUDA is installed decides among these, and the checks for CUDA know that.
-    if len({without_cuda_version(each.path) for each in files}) < 2:
-        return ()
-    names = {name for each in files for name in (each.name, wheel.own[each].soname)}
-    linkers = (other for other, elf in wheel.own.items() if not names.isdisjoint(elf.needed))
-    if any(other not in numbered for other in linkers):
-        return ()
-    if any(wheel.hints.is_asked_for_by_name(each.path) for each in files):
-        return ()
-    first, last = _NUMBER.finditer(files[0].path), _NUMBER.finditer(files[-1].path)
-    varying = next(one for one, other in zip(first, last, strict=True) if one[0] != other[0])
-    before_the_number = files[0].path[: varying.start()]
-    is_chosen = (
-        Alternatives(files, is_needed=False).torch_versions
-        or wheel.hints.completes_name(before_the_number.rpartition("/")[2])
-        or all(wheel.hints.file_naming(each.name) for each in files)
-    )
-    return files if is_chosen else ()
-
-
-def _imported_in_branches(wheel: WheelFiles, file: File) -> tuple[File, ...]:
-    others = wheel.hints.imported_in_place_of(file.path)
-    files = [other for other in wheel.own if module_path(other.path) in others]
-    return (file, *files) if files else ()
+def _name_before_number(path: str, other_path: str) -> str:
+    """Return the start of a file or folder name, up to the first number in which two paths differ."""
+    numbers = zip(_NUMBER.finditer(path), _NUMBER.finditer(other_path), strict=True)
+    differing = next(number for number, other in numbers if number[0] != other[0])
+    return path[: differing.start()].rpartition("/")[2]

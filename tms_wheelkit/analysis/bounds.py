@@ -1,10 +1,10 @@
-"""Whether the oldest version that a requirement admits has the symbols that the wheel uses."""
+"""Find out whether the oldest version that a requirement admits has the symbols that the wheel uses."""
 
+import posixpath
 import re
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import filterfalse
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -26,7 +26,7 @@ _STANDARD_TEMPLATE = re.compile(r"_Z(?:T[VISTC])?N?K?[RO]?(?:S[tasiod]|9__gnu_cx
 
 @dataclass
 class Bound:
-    """A direct requirement, and what the wheel's files take from the newest version that it admits."""
+    """A direct requirement, and the symbols that the wheel takes from the newest version that it admits."""
 
     wheel: WheelAnalysis
     requirement: Requirement
@@ -37,104 +37,131 @@ class Bound:
 
     @cached_property
     def versions(self) -> list[Version]:
-        """Oldest first."""
-        listing, specifier = self.wheel.index.listing(self.distribution.name), self.requirement.specifier
-        files = choices(listing, specifier, self.wheel.platform, wheels_only=True)
+        """The versions that the requirement admits, up to the resolved one, oldest first."""
+        listing = self.wheel.index.listing(self.distribution.name)
+        files = choices(listing, self.requirement.specifier, self.wheel.platform, wheels_only=True)
         return sorted(file.version for file in files if file.version <= self.distribution.version)
 
     def lacking(self, version: Version) -> list[tuple[str, str, str]] | None:
-        """The library, symbol and user of all that a version lacks; None if it cannot be read."""
+        """Return (library, symbol, file that needs it) for each used symbol that a version lacks.
+
+        Return None if the version cannot be read.
+        """
         wheel = self.wheel
-        pinned = Requirement(f"{self.distribution.name}=={version}")
-        found = resolve(wheel.index, [pinned], wheel.platform).installed
-        if not (distribution := next((each for each in found if each.name == self.distribution.name), None)):
+        name = self.distribution.name
+        resolution = resolve(wheel.index, [Requirement(f"{name}=={version}")], wheel.platform)
+        distribution = next((each for each in resolution.installed if each.name == name), None)
+        if not distribution:
             return None
+
         lacking: list[tuple[str, str, str]] = []
         for library, symbols in self.used.items():
-            path = next(
-                (path for path in sorted(distribution.libraries) if path.rpartition("/")[2] == library), None
-            )
-            elf = path and wheel.library(distribution, path, symbols=True)
-            if path and not elf:
-                return None
-            if not path and not catalogue.is_nvidia(library):
-                continue  # it may have had another name then, and the machine's copy may be used
-            offered = offers(elf) if elf else frozenset()
-            lacking += [(library, symbol, user) for symbol, user in symbols.items() if symbol not in offered]
+            paths = [path for path in distribution.libraries if posixpath.basename(path) == library]
+            if paths:
+                elf = wheel.library(distribution, min(paths), symbols=True)
+                if not elf:
+                    return None
+                defined = defined_names(elf)
+            elif catalogue.is_nvidia(library):
+                defined = frozenset()
+            else:
+                continue  # the library may have had another name then, and the machine's copy may be used
+            lacking += [(library, symbol, user) for symbol, user in symbols.items() if symbol not in defined]
         return lacking
 
-    def first_complete(self) -> Version:
-        """By bisection: libraries gain symbols and, under one soname, do not lose them."""
+    def oldest_working_version(self) -> Version:
+        """Return the oldest admitted version that has every used symbol.
+
+        Bisection works because libraries gain symbols and, under one soname, do not lose them.
+        """
         low, high = 0, len(self.versions) - 1
         while low < high:
             middle = (low + high) // 2
-            low, high = (low, middle) if self.lacking(self.versions[middle]) == [] else (middle + 1, high)
+            if self.lacking(self.versions[middle]) == []:
+                high = middle
+            else:
+                low = middle + 1
         return self.versions[high]
 
     def raised(self) -> SpecifierSet:
-        kept = (str(clause) for clause in self.requirement.specifier if clause.operator not in (">", ">="))
-        return SpecifierSet(",".join([f">={self.first_complete().public}", *kept]))
+        """Return the requirement's specifier, with its lower bound raised to the oldest version that works."""
+        lower_bound = f">={self.oldest_working_version().public}"
+        others = [str(clause) for clause in self.requirement.specifier if clause.operator not in (">", ">=")]
+        return SpecifierSet(",".join([lower_bound, *others]))
 
 
-def offers(elf: Elf) -> frozenset[str]:
-    return elf.versions | elf.symbols.exports if elf.symbols else elf.versions
-
-
-def with_symbols(wheel: WheelAnalysis, file: File) -> Elf | None:
-    """A file's facts, symbols included; None if they cannot be read."""
-    if file.distribution is None:
-        return file.elf
-    return wheel.library(file.distribution, file.path, symbols=True)
+def defined_names(elf: Elf) -> frozenset[str]:
+    """Return the symbols and the symbol versions that a library defines."""
+    if not elf.symbols:
+        return elf.versions
+    return elf.versions | elf.symbols.exports
 
 
 def open_bounds(
     wheel: WheelAnalysis, resolved: ResolvedRequirements, own: Mapping[File, Elf]
 ) -> Iterator[Bound]:
-    """The direct requirements that admit several versions of a library that `own` files link."""
-    linked = {name for elf in own.values() for name in elf.needed} - {file.name for file in own}
+    """Yield each direct requirement that is not pinned, and from whose libraries the `own` files take symbols."""
+    linked = {name for elf in own.values() for name in elf.needed}
+    linked -= {file.name for file in own}
     if wheel.torch_abi == "c++" and not wheel.options.deep:
-        # It fits one minor release, which is a check of its own, and each other torch is a large download.
+        # Such a wheel fits one minor release, which another check covers, and each other torch is a large download.
         linked -= {"libtorch_cpu.so", "libtorch_cuda.so"}
+
+    @cache
+    def own_exports() -> frozenset[str]:
+        return frozenset().union(*(elf.symbols.exports for elf in own.values() if elf.symbols))
+
     seen: set[Requirement] = set()
-    own_exports = cache(lambda: frozenset().union(*(e.symbols.exports for e in own.values() if e.symbols)))
     for extra, resolution in resolved.by_extra.items():
         installed = {str(distribution.name): distribution for distribution in resolution.installed}
         for requirement in resolved.in_force(extra):
             distribution = installed.get(name_of(requirement))
-            if distribution and requirement not in seen and not is_pinned(requirement.specifier):
-                seen.add(requirement)
-                paths = [path for path in sorted(distribution.libraries) if path.rpartition("/")[2] in linked]
-                if used := paths and dict(_uses(wheel, distribution, paths, own, own_exports())):
-                    yield Bound(wheel, requirement, extra, distribution, used)
+            if not distribution or requirement in seen or is_pinned(requirement.specifier):
+                continue
+            seen.add(requirement)
+            used = {}
+            for path in sorted(distribution.libraries):
+                name = posixpath.basename(path)
+                if name not in linked:
+                    continue
+                library = wheel.library(distribution, path, symbols=True)
+                if users := _users_by_symbol(name, library, own, own_exports()):
+                    used[name] = users
+            if used:
+                yield Bound(wheel, requirement, extra, distribution, used)
 
 
-def _uses(
-    wheel: WheelAnalysis,
-    distribution: Distribution,
-    paths: list[str],
-    own: Mapping[File, Elf],
-    own_exports: frozenset[str],
-) -> Iterator[tuple[str, dict[str, str]]]:
-    for path in paths:
-        name = path.rpartition("/")[2]
-        library = wheel.library(distribution, path, symbols=True)
-        offered, used = offers(library) if library else frozenset(), {}
-        for file, elf in own.items():
-            if name in elf.needed:
-                used.update(dict.fromkeys(taken_from(name, offered, elf, own_exports), file.label))
-        if used:
-            yield name, used
+def _users_by_symbol(
+    name: str, library: Elf | None, own: Mapping[File, Elf], own_exports: frozenset[str]
+) -> dict[str, str]:
+    """Map each symbol that the `own` files take from the library `name` to one file that takes it."""
+    if not library:
+        return {}
+    defined = defined_names(library)
+    users = {}
+    for file, elf in own.items():
+        if name in elf.needed:
+            for symbol in symbols_taken_from(name, defined, elf, own_exports):
+                users[symbol] = file.label
+    return users
 
 
-def _is_common(symbol: str) -> bool:
+def _is_defined_elsewhere(symbol: str) -> bool:
+    """Return whether a symbol belongs to the C++ standard library, to Python or to a system library."""
     return bool(_STANDARD_TEMPLATE.match(symbol) or is_pythons(symbol) or library_defining(symbol))
 
 
-def taken_from(library: str, offered: Container[str], elf: Elf, own_exports: Container[str]) -> list[str]:
-    """Libraries also export by accident what others define, such as instances of C++ templates."""
-    every = elf.symbols.imports if elf.symbols else ()
-    imports = [each for each in every if each.name in offered and not each.weak]
-    loose = {each.name for each in imports if each.library is None and each.name not in own_exports}
-    tied = (each.name for each in imports if each.library == library)
-    versions = (version for version in elf.version_needs.get(library, ()) if version in offered)
-    return [*tied, *sorted(filterfalse(_is_common, loose)), *versions]
+def symbols_taken_from(
+    library: str, defined: Container[str], elf: Elf, own_exports: Container[str]
+) -> list[str]:
+    """Return the symbols and symbol versions that `elf` needs from a library, which defines those in `defined`.
+
+    Symbols that the library exports only by accident, such as instances of C++ templates, do not count.
+    """
+    all_imports = elf.symbols.imports if elf.symbols else ()
+    imports = [each for each in all_imports if each.name in defined and not each.weak]
+    versioned = [each.name for each in imports if each.library == library]
+    unversioned = {each.name for each in imports if each.library is None and each.name not in own_exports}
+    specific = sorted(name for name in unversioned if not _is_defined_elsewhere(name))
+    versions = [version for version in elf.version_needs.get(library, ()) if version in defined]
+    return versioned + specific + versions

@@ -1,4 +1,4 @@
-"""The libraries that a wheel holds though pip, the driver or another of its files provides them."""
+"""Find the libraries that a wheel bundles although pip, the driver or the machine provides them."""
 
 import posixpath
 import re
@@ -11,10 +11,10 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from tms_wheelkit.analysis.bounds import offers, taken_from
+from tms_wheelkit.analysis.bounds import defined_names, symbols_taken_from
 from tms_wheelkit.analysis.requirements import NO_EXTRA, ResolvedRequirements, name_of
 from tms_wheelkit.analysis.target import host_elves
-from tms_wheelkit.analysis.torch_pins import Pin, oldest_pin
+from tms_wheelkit.analysis.torch_pins import TorchPin, oldest_pin
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH
@@ -33,49 +33,72 @@ GOMP = "libgomp.so.1"
 
 
 def real_soname(file: File, elf: Elf) -> str:
-    """The name that the library had before any tool mangled it."""
+    """Return the soname that a library had before a repair tool mangled it."""
     name = elf.soname or file.name
     return catalogue.unmangle(name) or name
 
 
+def names_of(wheel: WheelAnalysis, file: File) -> set[str]:
+    """Return the names by which other files can link one of the wheel's libraries: its file name and soname."""
+    return {file.name, wheel.own[file].soname or file.name}
+
+
 def bundled_drivers(wheel: WheelAnalysis) -> dict[File, str]:
-    names = {file: real_soname(file, elf) for file, elf in wheel.own.items() if elf.kind == "library"}
-    return {file: name for file, name in names.items() if catalogue.is_driver(name)}
+    """Return the wheel's copies of NVIDIA's driver libraries, each with its real soname."""
+    sonames = {file: real_soname(file, elf) for file, elf in wheel.own.items() if elf.kind == "library"}
+    return {file: soname for file, soname in sonames.items() if catalogue.is_driver(soname)}
 
 
 def bundled_from_the_machine(wheel: WheelAnalysis) -> dict[File, str]:
-    """Copies of rdma-core's and Jetson's libraries that can go, with the names that the machine has for them."""
+    """Return the removable copies of rdma-core's and Jetson's libraries, each with its name on the machine."""
     copies = {}
     for file, elf in wheel.own.items():
         name = without_hash(elf.soname or file.name)
         if elf.kind == "library" and belongs_to_the_machine(name) and not catalogue.is_driver(name):
-            copies[file] = re.sub(r"(\.so\.\d+)\..*", r"\1", name) if is_rdma_core(name) else name
-    # They work only with each other, so one that is opened by its path keeps all.
+            if is_rdma_core(name):
+                name = re.sub(r"(\.so\.\d+)\..*", r"\1", name)
+            copies[file] = name
+    # These libraries work only with each other, so if the Python code opens one by its path, all must stay.
     is_opened = any(file.name != name and wheel.hints.file_naming(file.name) for file, name in copies.items())
-    return {} if is_opened or catalogue.package_named(wheel.inventory.name) else copies
+    if is_opened or catalogue.package_named(wheel.inventory.name):
+        return {}
+    return copies
 
 
 def replaceable_gomps(wheel: WheelAnalysis, resolved: ResolvedRequirements) -> list[File]:
-    """Copies of libgomp that torch's can replace, whichever admitted torch is installed."""
+    """Return the wheel's copies of libgomp, if the libgomp of every admitted torch version can replace them."""
     copies = [file for file, elf in wheel.own.items() if without_hash(elf.soname or "").startswith(GOMP)]
-    shipped = [each for each, _ in resolved.shipping(GOMP, NO_EXTRA) if each.name == TORCH] if copies else []
-    if not shipped or wheel.is_torch or any(wheel.hints.file_naming(file.name) for file in copies):
+    if not copies:
         return []
-    lines = [*resolved.in_force(), *(line for each in resolved.base.installed for line in each.requires)]
-    admitted = SpecifierSet(",".join(str(line.specifier) for line in lines if name_of(line) == TORCH))
-    files = choices(wheel.index.listing(TORCH), admitted, wheel.platform, wheels_only=True)
-    oldest = release_of(wheel, TORCH, min((file.version for file in files), default=shipped[0].version))
-    names = {name for file in copies for name in names_of(wheel, file)}
-    wanted = {each for name in names for each in _used(wheel, name, copies)}
-    return (
-        copies
-        if all(each and _lacking(wheel, each, {GOMP: wanted}) == [] for each in (oldest, *shipped))
-        else []
-    )
+    torches = [each for each, _ in resolved.shipping(GOMP, NO_EXTRA) if each.name == TORCH]
+    if not torches or wheel.is_torch or any(wheel.hints.file_naming(file.name) for file in copies):
+        return []
+
+    requirements = resolved.in_force()
+    for distribution in resolved.base.installed:
+        requirements += distribution.requires
+    admitted = SpecifierSet(",".join(str(each.specifier) for each in requirements if name_of(each) == TORCH))
+    oldest_version = _oldest_version(wheel, TORCH, admitted) or torches[0].version
+    oldest_torch = release_of(wheel, TORCH, oldest_version)
+
+    used: set[str] = set()
+    for file in copies:
+        for name in names_of(wheel, file):
+            used |= _symbols_used_from(wheel, name, ignoring=copies)
+    for torch in (oldest_torch, *torches):
+        if not torch or _absent_from(wheel, torch, {GOMP: used}) != []:
+            return []
+    return copies
+
+
+def _oldest_version(wheel: WheelAnalysis, name: str, specifier: SpecifierSet) -> Version | None:
+    """Return the oldest version of a package within `specifier` that has a wheel for the platform."""
+    files = choices(wheel.index.listing(name), specifier, wheel.platform, wheels_only=True)
+    return min((file.version for file in files), default=None)
 
 
 def release_of(wheel: WheelAnalysis, name: str, version: Version) -> Distribution | None:
-    """One version of a package, without what it requires. None if it cannot be looked up."""
+    """Look up one version of a package, without its requirements. Return None if it cannot be looked up."""
     files = choices(wheel.index.listing(name), SpecifierSet(f"=={version}"), wheel.platform, wheels_only=True)
     with suppress(NotCached, UnusableFile):
         for file in files:
@@ -91,194 +114,227 @@ def release_of(wheel: WheelAnalysis, name: str, version: Version) -> Distributio
     return None
 
 
-def _used(wheel: WheelAnalysis, name: str, without: Container[File]) -> set[str]:
-    """The symbols and symbol versions that the wheel's other files take from its library of this name."""
-    held = {each for file in wheel.own_by_name.get(name, ()) for each in offers(wheel.own[file])}
-    users = (elf for file, elf in wheel.own.items() if file not in without and name in elf.needed)
-    return {symbol for elf in users for symbol in taken_from(name, held, elf, ())}
+def _symbols_used_from(wheel: WheelAnalysis, name: str, *, ignoring: Container[File]) -> set[str]:
+    """Return the symbols and symbol versions that the wheel's files take from its bundled library `name`."""
+    defined: set[str] = set()
+    for file in wheel.own_by_name.get(name, ()):
+        defined |= defined_names(wheel.own[file])
+    used: set[str] = set()
+    for file, elf in wheel.own.items():
+        if file not in ignoring and name in elf.needed:
+            used.update(symbols_taken_from(name, defined, elf, own_exports=()))
+    return used
 
 
-def _lacking(wheel: WheelAnalysis, provider: Distribution, used: Mapping[str, set[str]]) -> list[str] | None:
-    """The libraries and symbols that a package does not have. None if that is not known."""
+def _absent_from(
+    wheel: WheelAnalysis, provider: Distribution, used: Mapping[str, set[str]]
+) -> list[str] | None:
+    """Return the libraries and symbols of `used` that a package lacks, or None if that is not known."""
     paths = {posixpath.basename(path): path for path in sorted(provider.libraries)}
-    lacking, is_known = [soname for soname in used if soname not in paths], True
+    absent = [soname for soname in used if soname not in paths]
+    has_unread_library = False
     for soname, symbols in used.items():
-        if symbols and soname in paths:
-            elf = library_facts(wheel.index, provider, paths[soname], symbols=True)
-            lacking += sorted(symbols - offers(elf)) if elf else []
-            is_known &= elf is not None
-    return lacking if lacking or is_known else None
+        if not symbols or soname not in paths:
+            continue
+        elf = library_facts(wheel.index, provider, paths[soname], symbols=True)
+        if elf:
+            absent += sorted(symbols - defined_names(elf))
+        else:
+            has_unread_library = True
+    if has_unread_library and not absent:
+        return None
+    return absent
 
 
 @dataclass
 class BundledPackage:
-    """The wheel's copies of the libraries of one of NVIDIA's packages, and whether they have to stay.
+    """The wheel's copies of the libraries of one NVIDIA package, and whether they have to stay bundled.
 
     They stay or go together, since parts of two versions do not work with each other.
     """
 
     wheel: WheelAnalysis
     package: catalogue.Package
-    copies: dict[File, str]  # with their real sonames
-    users: dict[File, Elf]  # the wheel's files that are no such copies
+    copies: dict[File, str]  # each with its real soname
+    users: dict[File, Elf]  # the wheel's files that are not copies of NVIDIA's libraries
     resolved: ResolvedRequirements
 
     @property
     def stays(self) -> bool:
+        """Whether the copies must stay in the wheel."""
         return self.is_beyond_pip or bool(self.conflict or self.opener)
 
     @cached_property
     def conflict(self) -> str | None:
-        """Why pip's package would not install, or not work, beside what the wheel installs with today."""
-        wheel, package = self.wheel, self.package
-        if wheel.is_torch or all(map(wheel.is_excluded, self.copies.values())):
+        """The reason why pip's package would not install or work beside the wheel's current requirements, if any."""
+        if self.wheel.is_torch or all(map(self.wheel.is_excluded, self.copies.values())):
             return None
-        brought = [each for each in self.resolved.base.installed if catalogue.package_named(each.name)]
-        for each in brought:
-            installed = catalogue.packages()[each.name]
-            if installed == package and (trouble := self._trouble_with(each.version)):
-                return f"the wheel's requirements install {package.name} {each.version}, which {trouble}"
-            is_rival = installed != package and installed.component == package.component and each.required_by
-            if is_rival and set(installed.folders) & set(package.folders):
-                return f"{package.name} would overwrite the files of {each.name}, which {each.required_by[0]} brings"
-        pin = oldest_pin(package.name)
-        if not pin or not (reason := self._against_torch(pin)):
+        if reason := self._conflict_with_requirements():
+            return reason
+        pin = oldest_pin(self.package.name)
+        if not pin:
             return None
-        if any(each.name == package.name for each in brought):
-            pinned = [*self.resolved.in_force(), Requirement(f"{package.name}=={pin.version}")]
-            if wheel.resolve(pinned, ()).unmet:
-                return None  # it never installed beside that torch
+        reason = self._conflict_with_torch(pin)
+        if reason and self.resolved.always_installs(self.package.name):
+            pinned = [*self.resolved.in_force(), Requirement(f"{self.package.name}=={pin.version}")]
+            if self.wheel.resolve(pinned, ()).unmet:
+                return None  # the wheel could never be installed beside that torch anyway
         return reason
 
-    def _against_torch(self, pin: Pin) -> str | None:
-        if tied := next((name for name in self._used if name.startswith("libnvrtc-builtins")), None):
-            return f"the wheel links {tied}, which only one minor release has, and each torch pins its own"
-        trouble = self._trouble_with(pin.version)
-        return trouble and f"torch {pin.torch} pins {self.package.name} {pin.version}, which {trouble}"
+    def _conflict_with_requirements(self) -> str | None:
+        """Return why an NVIDIA package that the requirements install rules out unbundling, or None."""
+        package = self.package
+        for distribution in self.resolved.base.installed:
+            if not catalogue.package_named(distribution.name):
+                continue
+            installed = catalogue.packages()[distribution.name]
+            if installed == package:
+                if problem := self._problem_with(distribution.version):
+                    return f"the wheel's requirements install {package.name} {distribution.version}, which {problem}"
+            elif installed.component == package.component and distribution.required_by:
+                requirer = distribution.required_by[0]
+                if set(installed.folders) & set(package.folders):
+                    return f"{package.name} would overwrite the files of {distribution.name}, which {requirer} brings"
+        return None
 
-    def _trouble_with(self, version: Version) -> str | None:
-        names = list(self._used or self.copies.values())
-        absent = [name for name in names if not self.package.version_range(name).contains(version, True)]
-        if absent and (self._used or absent == names):
+    def _conflict_with_torch(self, pin: TorchPin) -> str | None:
+        """Return why the version that torch pins cannot replace the copies, or None if it can."""
+        for soname in self._used_symbols:
+            if soname.startswith("libnvrtc-builtins"):
+                return (
+                    f"the wheel links {soname}, which only one minor release has, and each torch pins its own"
+                )
+        if problem := self._problem_with(pin.version):
+            return f"torch {pin.torch} pins {self.package.name} {pin.version}, which {problem}"
+        return None
+
+    def _problem_with(self, version: Version) -> str | None:
+        """Return why a version of the package cannot replace the copies, as in "lacks x", or None if it can."""
+        sonames = self._sonames
+        absent = [name for name in sonames if not self.package.version_range(name).contains(version, True)]
+        if absent and (self._used_symbols or absent == sonames):
             return f"has no {absent[0]}"
         if self.version and self.version.release <= version.release[:2]:
             return None
-        lacking = self._lacking_in(version)
+        lacking = self._absent_from_version(version)
         if lacking is None and self.version:
-            hint = " (its symbols could not be read)" if self._used else ""
+            hint = " (its symbols could not be read)" if self._used_symbols else ""
             return f"is older than the bundled {self.version}{hint}"
         return f"lacks {lacking[0]}" if lacking else None
 
-    def _lacking_in(self, version: Version) -> list[str] | None:
-        """None if it cannot be read, or if the wheel only opens the library and so names no symbol."""
-        if not any(self._used.values()):
-            return [] if self._used else None
+    def _absent_from_version(self, version: Version) -> list[str] | None:
+        """Return the used libraries and symbols that a version of the package lacks.
+
+        Return None if the version cannot be read, or if the wheel only opens the libraries and so names no symbol.
+        """
+        if not self._used_symbols:
+            return None
+        if not any(self._used_symbols.values()):
+            return []
         with suppress(NetworkError):
-            provider = release_of(self.wheel, self.package.name, version)
-            return _lacking(self.wheel, provider, self._used) if provider else None
+            if provider := release_of(self.wheel, self.package.name, version):
+                return _absent_from(self.wheel, provider, self._used_symbols)
         return None
 
     @cached_property
-    def _used(self) -> dict[str, set[str]]:
-        """By soname, for those that the wheel's own code links: the symbols that any other file takes."""
-        needed = {posixpath.basename(name) for elf in self.users.values() for name in elf.needed}
+    def _used_symbols(self) -> dict[str, set[str]]:
+        """For each copy that the wheel's own code links, by soname: the symbols that other files take from it."""
+        linked = {posixpath.basename(name) for elf in self.users.values() for name in elf.needed}
         used: dict[str, set[str]] = {}
         for copy, soname in self.copies.items():
-            for name in names_of(self.wheel, copy) & needed:
-                used.setdefault(soname, set()).update(_used(self.wheel, name, self.copies))
+            for name in names_of(self.wheel, copy) & linked:
+                symbols = _symbols_used_from(self.wheel, name, ignoring=self.copies)
+                used.setdefault(soname, set()).update(symbols)
         return used
+
+    @property
+    def _sonames(self) -> list[str]:
+        """The sonames of the copies that the wheel links or, if it links none, of all the copies."""
+        return list(self._used_symbols or self.copies.values())
 
     @cached_property
     def version(self) -> Version | None:
-        """The minor release of the copies, as their file names or else --cuda tell it."""
+        """The minor release of the copies, taken from their file names or else from --cuda."""
         for copy, soname in self.copies.items():
-            named = re.search(r"\.so\.(\d+\.\d+)\.\d", copy.name)
-            if named and self.package.version_range(soname).contains(f"{named[1]}.9999"):
-                return Version(named[1])
-        told = [cuda for cuda in self.wheel.options.cuda if cuda.major == self.package.cuda_major]
-        if told and self.package.in_toolkit:
-            first = lowest_version(
-                self.wheel.index, self.package.name, min(told, key=lambda cuda: cuda.release)
-            )
-            return first and Version(f"{first.major}.{first.minor}")
+            match = re.search(r"\.so\.(\d+\.\d+)\.\d", copy.name)
+            if match and self.package.version_range(soname).contains(f"{match[1]}.9999"):
+                return Version(match[1])
+        cudas = [cuda for cuda in self.wheel.options.cuda if cuda.major == self.package.cuda_major]
+        if cudas and self.package.in_toolkit:
+            oldest_cuda = min(cudas, key=lambda cuda: cuda.release)
+            if lowest := lowest_version(self.wheel.index, self.package.name, oldest_cuda):
+                return Version(f"{lowest.major}.{lowest.minor}")
         return None
 
     @property
     def floor(self) -> Version | None:
-        """The copies' own version, where the symbols that should set the lower bound cannot be compared."""
+        """The copies' version, to use as a lower bound. None if the bound can be found by comparing symbols."""
         if not self.version:
             return None
-        versions = self.package.version_range(next(iter(self._used or self.copies.values())))
-        files = choices(
-            self.wheel.index.listing(self.package.name), versions, self.wheel.platform, wheels_only=True
-        )
-        oldest = min((file.version for file in files), default=None)
-        return None if oldest and self._lacking_in(oldest) is not None else self.version
+        oldest = _oldest_version(self.wheel, self.package.name, self.package.version_range(self._sonames[0]))
+        if oldest and self._absent_from_version(oldest) is not None:
+            return None
+        return self.version
 
     @cached_property
     def opener(self) -> str | None:
-        """Code that asks for a copy by a name or path that no search path can lead to pip's."""
+        """A file that opens a copy by a name or path which no search path can redirect to pip's package."""
         hints = self.wheel.hints
         for copy, soname in self.copies.items():
             for file, elf in self.users.items():
                 if copy.name in elf.dlopen_names and soname not in elf.dlopen_names:
                     return file.label
-            # Python that also looks into pip's `nvidia` directory names the library in order to find it there.
-            naming = hints.file_naming(copy.name)
-            if naming and not (copy.name == soname and hints.file_searching_nvidia):
-                return naming
+            # Python that also searches pip's `nvidia` directory names the library in order to find it there.
+            python_file = hints.file_naming(copy.name)
+            if python_file and not (copy.name == soname and hints.file_searching_nvidia):
+                return python_file
         return None
 
     @cached_property
     def is_beyond_pip(self) -> bool:
-        """NVIDIA published some versions for one architecture only, such as cuDNN 8."""
-        sonames, package = list(self._used or self.copies.values()), self.package
-        arches = {arch for arch in package.arches for soname in sonames if package.known_facts(soname, arch)}
+        """Whether pip lacks these libraries for the wheel's architecture, as it does cuDNN 8 for aarch64."""
+        package = self.package
+        arches = set()
+        for arch in package.arches:
+            if any(package.known_facts(soname, arch) for soname in self._sonames):
+                arches.add(arch)
         if arches:
             return self.wheel.platform.arch not in arches
-        # Only for libraries that the catalogue has not read, so that verify seldom needs the index for this.
-        return all(
-            self.wheel.is_offered(package.name, package.version_range(each)) is False for each in sonames
-        )
+        # Ask the index only about libraries that the catalogue has not read, so that verify seldom needs it.
+        offered = (self.wheel.is_offered(package.name, package.version_range(each)) for each in self._sonames)
+        return all(answer is False for answer in offered)
 
 
 def bundled_packages(
     wheel: WheelAnalysis, resolved: ResolvedRequirements | None = None
 ) -> list[BundledPackage]:
-    """`resolved` replaces the wheel's own requirements."""
+    """Return the NVIDIA packages whose libraries the wheel bundles. `resolved` replaces the wheel's requirements."""
     if catalogue.package_named(wheel.inventory.name):
         return []
     copies: dict[catalogue.Package, dict[File, str]] = {}
     users: dict[File, Elf] = {}
     for file, elf in wheel.own.items():
         soname = real_soname(file, elf)
-        if elf.kind == "library" and (packages := packages_with(wheel, soname)):
+        packages = packages_with(wheel, soname) if elf.kind == "library" else []
+        if packages:
             copies.setdefault(packages[0], {})[file] = soname
         else:
             users[file] = elf
     return [
-        BundledPackage(wheel, package, files, users, resolved or wheel.resolved)
+        BundledPackage(wheel, package, copies=files, users=users, resolved=resolved or wheel.resolved)
         for package, files in copies.items()
     ]
 
 
-def names_of(wheel: WheelAnalysis, file: File) -> set[str]:
-    """Those by which other files may link one of the wheel's."""
-    return {file.name, wheel.own[file].soname or file.name}
-
-
 def packages_with(wheel: WheelAnalysis, soname: str) -> list[catalogue.Package]:
-    """The packages that ship a library for the platform; those of the wheel's CUDA majors come first."""
-    packages = (
-        package for package in catalogue.packages_for(soname) if wheel.platform.arch in package.arches
-    )
-    return sorted(
-        packages,
-        key=lambda package: (package.cuda_major not in wheel.likely_majors, -(package.cuda_major or 0)),
-    )
+    """Return the NVIDIA packages that ship a library for the platform: the wheel's CUDA majors first, then newest."""
+    packages = [each for each in catalogue.packages_for(soname) if wheel.platform.arch in each.arches]
+    packages.sort(key=lambda each: (each.cuda_major not in wheel.likely_majors, -(each.cuda_major or 0)))
+    return packages
 
 
 def identical_libraries(inventory: Inventory) -> list[list[Member]]:
+    """Return the groups of libraries in a wheel that have the same contents."""
     by_content: dict[bytes, list[Member]] = {}
     for member, elf in host_elves(inventory):
         if elf.kind == "library":

@@ -1,4 +1,4 @@
-"""Whether a wheel uses CUDA at all, and which releases of it and of torch."""
+"""Find out whether a wheel uses CUDA at all, and which releases of CUDA and torch it works with."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -16,13 +16,16 @@ from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.coverage import toolkit_of_isa
 from tms_wheelkit.cuda.torch import TORCH, TorchAbi, admits_one_minor, is_torch_library, minor_in_label
 from tms_wheelkit.elf.facts import Elf
+from tms_wheelkit.loader.model import Step
 from tms_wheelkit.wheel.inventory import Inventory, Member
 
-_DEVICE_CODE = (".cubin", ".fatbin", ".ptx", ".ltoir")
-_OPENED_FROM_PYTHON = ("libcuda.so.1", "libcuda.so")
+_DEVICE_CODE_SUFFIXES = (".cubin", ".fatbin", ".ptx", ".ltoir")
+_DRIVER_NAMES = ("libcuda.so.1", "libcuda.so")
+CudaUse = Literal["yes", "no", "unknown"]
 
 
 def is_cuda_library(name: str) -> bool:
+    """Return whether a library name is that of the driver, of an NVIDIA GPU library, or of torch's CUDA part."""
     name = catalogue.unmangle(name) or name
     if catalogue.is_driver(name) or (is_torch_library(name) and "_cuda" in name):
         return True
@@ -30,70 +33,88 @@ def is_cuda_library(name: str) -> bool:
 
 
 def _calls_cuda(elf: Elf) -> bool:
-    return any(map(is_cuda_library, (*elf.needed, *elf.dlopen_names)))
+    """Return whether a binary links or opens a CUDA library."""
+    return any(is_cuda_library(name) for name in (*elf.needed, *elf.dlopen_names))
 
 
 def is_device_code_file(member: Member) -> bool:
-    """Device code outside any library, which the wheel's own code hands to the driver."""
-    return member.name.endswith(_DEVICE_CODE) or bool(member.elf and member.elf.machine == "cuda")
+    """Return whether a member is a file of device code, such as a cubin, which the package hands to the driver."""
+    return member.name.endswith(_DEVICE_CODE_SUFFIXES) or bool(member.elf and member.elf.machine == "cuda")
 
 
 def has_device_code(inventory: Inventory) -> bool:
+    """Return whether a wheel contains device code, inside a library or as a file of its own."""
     return bool(fatbins_by_file(inventory)) or any(map(is_device_code_file, inventory.members))
 
 
 def links_cuda(inventory: Inventory) -> bool:
+    """Return whether any binary of a wheel links a CUDA library."""
     return any(is_cuda_library(name) for _, elf in host_elves(inventory) for name in elf.needed)
 
 
 def holds_cuda(inventory: Inventory) -> bool:
-    """Whether its own files have device code, or link or open CUDA."""
+    """Return whether a wheel's own files contain device code, or link or open a CUDA library."""
     return has_device_code(inventory) or any(_calls_cuda(elf) for _, elf in host_elves(inventory))
 
 
 def python_uses_cuda(hints: PythonHints) -> bool:
     """Return whether a wheel's Python opens the driver, or reaches CUDA through NVIDIA's `cuda` package."""
     return (
-        hints.imports("cuda")
-        or hints.calls_pathfinder
-        or not hints.library_names.isdisjoint(_OPENED_FROM_PYTHON)
+        hints.imports("cuda") or hints.calls_pathfinder or not hints.library_names.isdisjoint(_DRIVER_NAMES)
     )
 
 
-def reaches_cuda(wheel: WheelAnalysis) -> Literal["yes", "no", "unknown"]:
-    """Through a library of its requirements, or from Python. Even a CPU build links torch, so that is no sign."""
-    unknown = False
-    for step in (step for load in wheel.loads for step in load.steps):
-        provider = step.file.distribution if step.file else None
-        if step.file and provider and provider.name != TORCH:
-            if elf := step.file.elf:
-                if _calls_cuda(elf):
-                    return "yes"
-            elif any(catalogue.package_named(name_of(r)) or name_of(r) == TOOLKIT for r in provider.requires):
+def reaches_cuda(wheel: WheelAnalysis) -> CudaUse:
+    """Return whether a wheel uses CUDA indirectly: through a required package's library, or from Python."""
+    answers = set()
+    for load in wheel.loads:
+        for step in load.steps:
+            answer = _library_uses_cuda(wheel, step)
+            if answer == "yes":
                 return "yes"
-            else:
-                unknown = True
-        elif not step.file and not is_torch_library(step.name):
-            unknown |= wheel.is_excluded(step.name) or (
-                step.outcome == "missing" and bool(wheel.resolved.unread)
-            )
+            answers.add(answer)
     # torch's Python is the same in its CPU builds.
     if not wheel.is_torch and python_uses_cuda(wheel.hints):
         return "yes"
-    return "unknown" if unknown else "no"
+    return "unknown" if "unknown" in answers else "no"
+
+
+def _library_uses_cuda(wheel: WheelAnalysis, step: Step) -> CudaUse:
+    """Return whether the library that a step asks for is outside the wheel and uses CUDA.
+
+    torch's libraries do not count, since even a CPU build of an extension links them.
+    """
+    if not step.file:
+        if is_torch_library(step.name):
+            return "no"
+        may_be_unread = step.outcome == "missing" and wheel.resolved.unread
+        return "unknown" if may_be_unread or wheel.is_excluded(step.name) else "no"
+    provider = step.file.distribution
+    if not provider or provider.name == TORCH:
+        return "no"
+    if step.file.elf:
+        return "yes" if _calls_cuda(step.file.elf) else "no"
+    required = map(name_of, provider.requires)
+    if any(catalogue.package_named(name) or name == TOOLKIT for name in required):
+        return "yes"
+    return "unknown"
 
 
 def admitted_torches(version: Version, requires: Sequence[Requirement], abi: TorchAbi | None) -> str | None:
-    """Return the torch releases that a wheel's requirements and label admit: empty for all, None for no torch."""
-    bounds = [each.specifier for each in requires if name_of(each) == TORCH]
-    releases = SpecifierSet(",".join(map(str, bounds)))
-    if (label := minor_in_label(version)) and abi != "stable" and not admits_one_minor(releases):
+    """Return the specifier of the torch releases that a wheel's requirements and local version label admit.
+
+    It is empty if all releases will do, and None if the wheel needs no torch.
+    """
+    specifiers = [str(each.specifier) for each in requires if name_of(each) == TORCH]
+    releases = SpecifierSet(",".join(specifiers))
+    label = minor_in_label(version)
+    if label and abi != "stable" and not admits_one_minor(releases):
         return f"=={label[0]}.{label[1]}.*"
-    return str(releases) if bounds or abi else None
+    return str(releases) if specifiers or abi else None
 
 
 def majors_by_ptx(inventory: Inventory) -> set[int | None]:
-    """The CUDA major that each file with fatbins was built with. None stands for those with no PTX to tell it."""
+    """Return the CUDA major versions that built a wheel's fatbins, going by their PTX. A file with no PTX adds None."""
     majors: set[int | None] = set()
     for member, _ in host_elves(inventory):
         if member.fatbins:
@@ -103,9 +124,12 @@ def majors_by_ptx(inventory: Inventory) -> set[int | None]:
 
 
 def installed_cuda(wheel: WheelAnalysis) -> tuple[int, ...] | None:
-    """The release that pip installs for the wheel, or its major alone. None leaves CUDA to the machine."""
+    """Return the CUDA release that pip installs for a wheel, as (major, minor) or (major,), or None for no CUDA."""
     installed = list(wheel.resolved.base.installed)
-    if not (majors := supplied_majors(installed)):
+    majors = supplied_majors(installed)
+    if not majors:
         return None
-    releases = [(d.version.major, d.version.minor) for d in installed if d.name in NUMBERED_AS_CUDA]
-    return min((release for release in releases if release[0] == max(majors)), default=(max(majors),))
+    major = max(majors)
+    versions = [each.version for each in installed if each.name in NUMBERED_AS_CUDA]
+    minors = [version.minor for version in versions if version.major == major]
+    return (major, min(minors)) if minors else (major,)

@@ -1,4 +1,4 @@
-"""The device code of a wheel's files, and the CUDA release that built it."""
+"""Find the device code in a wheel's files, and the CUDA release that built it."""
 
 from contextlib import suppress
 
@@ -10,33 +10,45 @@ from tms_wheelkit.cuda.gpus import Fatbin
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.names import TESTS_AND_DOCS
 
-# Their version is the toolkit's, which that of cuFFT and others is not.
+# These packages have the toolkit's version number. Others, such as cuFFT, have their own.
 NUMBERED_AS_CUDA = (TOOLKIT, "nvidia-cuda-runtime", "nvidia-cuda-nvrtc")
 
 
 def built_with(inventory: Inventory) -> tuple[int, int]:
-    """The oldest CUDA release that it can have been built with, by its PTX and its lower bounds."""
-    codes = (code for member in inventory.members for fatbin in member.fatbins for code in fatbin)
-    isas = {code.isa for code in codes if code.kind == "ptx" and not code.is_loose}
+    """Return the oldest CUDA release that can have built a wheel, going by its PTX and its requirements."""
+    isas = set()
+    for member in inventory.members:
+        for fatbin in member.fatbins:
+            isas.update([code.isa for code in fatbin if code.kind == "ptx" and not code.is_loose])
+    releases = [toolkit_of_isa(isa).release for isa in isas]
+    return max([_lowest_required_cuda(inventory), *releases])
+
+
+def _lowest_required_cuda(inventory: Inventory) -> tuple[int, int]:
+    """Return the lowest CUDA release in the lower bounds of a wheel's requirements, or (0, 0) if there is none."""
     bounds = []
     for requirement in inventory.metadata.requires:
-        if name_of(requirement) in NUMBERED_AS_CUDA:
-            for clause in requirement.specifier:
-                if clause.operator in (">=", "==", "~="):
-                    with suppress(InvalidVersion):
-                        version = Version(clause.version.removesuffix(".*"))
-                        bounds.append((version.major, version.minor))
-    return max([min(bounds, default=(0, 0)), *(toolkit_of_isa(isa).release for isa in isas)])
+        if name_of(requirement) not in NUMBERED_AS_CUDA:
+            continue
+        for clause in requirement.specifier:
+            if clause.operator in (">=", "==", "~="):
+                with suppress(InvalidVersion):
+                    version = Version(clause.version.removesuffix(".*"))
+                    bounds.append((version.major, version.minor))
+    return min(bounds, default=(0, 0))
 
 
 def device_libraries(inventory: Inventory) -> DeviceLibraries:
+    """Return a wheel's device code, in the form that says which GPUs it runs on."""
     return DeviceLibraries(fatbins_by_file(inventory), built_with(inventory))
 
 
 def fatbins_by_file(inventory: Inventory) -> dict[str, tuple[Fatbin, ...]]:
-    """Return each file's fatbins, but for the loose ones of tests and examples."""
-    return {
-        member.name: member.fatbins
-        for member in inventory.members
-        if member.fatbins and not (member.fatbins[0][0].is_loose and TESTS_AND_DOCS.search(member.name))
-    }
+    """Return the fatbins of each member, leaving out the loose device code of tests and examples."""
+    fatbins = {}
+    for member in inventory.members:
+        if member.fatbins:
+            is_loose = member.fatbins[0][0].is_loose
+            if not (is_loose and TESTS_AND_DOCS.search(member.name)):
+                fatbins[member.name] = member.fatbins
+    return fatbins

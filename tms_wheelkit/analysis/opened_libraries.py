@@ -1,4 +1,4 @@
-"""NVIDIA's libraries that are opened by name at run time, which no DT_NEEDED shows."""
+"""Find the NVIDIA libraries that are opened with dlopen at run time, and so appear in no DT_NEEDED."""
 
 import posixpath
 from collections.abc import Iterator
@@ -12,19 +12,19 @@ from tms_wheelkit.loader.tree import File
 
 
 def companions(file: File) -> list[str]:
-    """The libraries of its own package that one of NVIDIA's opens to do its work: nvrtc's builtins."""
+    """Return the libraries of its own package that an NVIDIA library opens to work, such as nvrtc's builtins."""
     if not file.elf:
         return []
     if file.distribution:
-        shipped = {posixpath.basename(path) for path in file.distribution.libraries}
-        return sorted(file.elf.dlopen_names & shipped - {file.name})
-    is_nvrtc = real_soname(file, file.elf).startswith("libnvrtc.so")
-    return sorted(
-        name for name in file.elf.dlopen_names if is_nvrtc and name.startswith("libnvrtc-builtins.so.")
-    )
+        shipped = {posixpath.basename(path) for path in file.distribution.libraries} - {file.name}
+        return sorted(file.elf.dlopen_names & shipped)
+    if not real_soname(file, file.elf).startswith("libnvrtc.so"):
+        return []
+    return sorted(name for name in file.elf.dlopen_names if name.startswith("libnvrtc-builtins.so."))
 
 
 def unreachable_companions(load: Load) -> Iterator[tuple[File, str]]:
+    """Yield each file of a load that cannot find a companion library, with that library's name."""
     for file in load.files:
         for name in companions(file):
             if not load.search(file, name).file and not _is_linked_in(load, file, name):
@@ -32,28 +32,37 @@ def unreachable_companions(load: Load) -> Iterator[tuple[File, str]]:
 
 
 def _is_linked_in(load: Load, file: File, companion: str) -> bool:
-    """nvrtc has weak references to its builtins, and opens nothing if the same load defines them."""
-    imports = file.elf.symbols.imports if file.elf and file.elf.symbols else ()
-    weak = {each.name for each in imports if each.weak}
-    copies = (
-        other.elf for other in load.loaded_by if other.elf and real_soname(other, other.elf) == companion
-    )
-    return bool(weak) and any(copy.symbols and weak & copy.symbols.exports for copy in copies)
+    """Return whether a load already has a copy of a companion that defines the file's weak symbols.
+
+    nvrtc has weak references to its builtins, and opens nothing if they are defined.
+    """
+    if not file.elf or not file.elf.symbols:
+        return False
+    weak = {each.name for each in file.elf.symbols.imports if each.weak}
+    if not weak:
+        return False
+    for other in load.loaded_by:
+        elf = other.elf
+        if elf and real_soname(other, elf) == companion and elf.symbols and weak & elf.symbols.exports:
+            return True
+    return False
 
 
 def openable(wheel: WheelAnalysis, file: File, elf: Elf) -> list[list[str]]:
-    """The NVIDIA libraries that a file may open, each as the list of names that it tries."""
+    """Return the NVIDIA libraries that a file may open with dlopen, each as the list of names that it tries."""
     if not elf.dlopen_names:
         return []
-    by_library: dict[str, list[str]] = {}
-    skipped = {*companions(file), real_soname(file, elf), *elf.needed}
+    names_by_library: dict[str, list[str]] = {}
     for name in sorted(elf.dlopen_names):
-        by_library.setdefault(name.partition(".so")[0], []).append(name)
-    return [
-        names
-        for names in by_library.values()
-        if skipped.isdisjoint(names)
-        and catalogue.is_nvidia(names[0])
-        and not names[0].startswith("libnvrtc-builtins")  # a static nvrtc has them linked in
-        and not any(map(wheel.is_system, names))
-    ]
+        names_by_library.setdefault(name.partition(".so")[0], []).append(name)
+
+    checked_elsewhere = {*companions(file), real_soname(file, elf), *elf.needed}
+    libraries = []
+    for names in names_by_library.values():
+        if not checked_elsewhere.isdisjoint(names) or not catalogue.is_nvidia(names[0]):
+            continue
+        if names[0].startswith("libnvrtc-builtins"):
+            continue  # a static nvrtc has them linked in
+        if not any(map(wheel.is_system, names)):
+            libraries.append(names)
+    return libraries

@@ -1,4 +1,4 @@
-"""What a wheel is meant for and held to: the user's word, and after a build what the build knows."""
+"""The options that say what a wheel is meant for, and so what it is checked against."""
 
 from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
@@ -12,8 +12,9 @@ from tms_wheelkit.settings.machine_file import TargetMachine, read_machine
 
 @dataclass(frozen=True, kw_only=True)
 class WheelOptions:
-    """Each has the meaning of the setting of its name."""
+    """The settings that analysis, checks and repair read, plus what a build knows about its own wheel."""
 
+    # Each of these has the meaning of the setting with the same name.
     arch: tuple[Arch, ...]
     cuda: tuple[CudaVersion, ...]
     python: tuple[PythonVersion, ...]
@@ -33,14 +34,16 @@ class WheelOptions:
     clear_execstack: bool
     keep_gpu: tuple[GpuTarget, ...]
     strip: bool
-    # These are no settings.
-    machine: TargetMachine | None = None  # what the file of --machine says
+
+    # The fields with defaults are not settings.
+    machine: TargetMachine | None = None  # the contents of the --machine file
     is_build: bool = False
     gpu_is_default: bool = False  # the build chose `gpu`, not the user
     cuda_file: str | None = None  # a file that shows that the build's source has CUDA
 
     @classmethod
     def of(cls, settings: Settings) -> "WheelOptions":
+        """Return the options that these settings give."""
         names = (field.name for field in fields(cls) if field.default is MISSING)
         options = cls(**{name: getattr(settings, name) for name in names})
         is_labelled = settings.local_version or bool(settings.local_label)

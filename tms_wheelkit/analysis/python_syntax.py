@@ -1,55 +1,68 @@
-"""Which statements of a Python file are sure to run, and what they import."""
+"""Parse Python source, and find the statements that are sure to run and the modules that they import."""
 
 import ast
 import re
 import warnings
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
 
-_ASKS_FOR_THE_SYSTEM = re.compile(r"(?i)\A(?!.* and ).*'(linux|posix|win32|windows|nt|darwin)'")
+# A condition that tests only the operating system. Its branches are treated as if they always ran.
+_TESTS_THE_SYSTEM = re.compile(r"(?i)\A(?!.* and ).*'(linux|posix|win32|windows|nt|darwin)'")
 _NOT_RUN_IN_PLACE = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ExceptHandler)
 
 
-def goes_on(node: ast.AST) -> bool:
-    """Whether it is a statement that swallows a failure in its body."""
+def continues_after_error(node: ast.AST) -> bool:
+    """Return whether a node is a `try` or a `with suppress(...)` that swallows an error in its body."""
     if isinstance(node, ast.With):
         return "suppress" in source_of(node.items[0])
-    return isinstance(node, ast.Try) and not all(_gives_up(handler.body[-1]) for handler in node.handlers)
+    if isinstance(node, ast.Try):
+        return not all(_raises_or_exits(handler.body[-1]) for handler in node.handlers)
+    return False
 
 
-def _gives_up(statement: ast.stmt) -> bool:
-    call = statement.value if isinstance(statement, ast.Expr) else None
-    return isinstance(statement, ast.Raise) or (isinstance(call, ast.Call) and last_name(call.func) == "exit")
+def _raises_or_exits(statement: ast.stmt) -> bool:
+    """Return whether a statement is a `raise` or a call of exit()."""
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        return last_name(statement.value.func) == "exit"
+    return isinstance(statement, ast.Raise)
 
 
 def unguarded(node: ast.AST) -> Iterator[ast.AST]:
-    """The nodes that run whenever this one does on Linux, and whose failure nothing handles."""
-    pending = [node]  # generated code nests more deeply than recursion can follow
+    """Yield a node and the nodes in it that always run on Linux, and whose errors nothing catches."""
+    pending = [node]  # not recursive, since generated code can nest more deeply than Python's stack allows
     while pending:
-        yield (node := pending.pop())
+        node = pending.pop()
+        yield node
+        if continues_after_error(node):
+            continue
         children = list(ast.iter_child_nodes(node))
-        if goes_on(node):
-            children = []
-        elif isinstance(node, ast.If | ast.IfExp) and not _ASKS_FOR_THE_SYSTEM.search(source_of(node.test)):
+        if isinstance(node, ast.If | ast.IfExp) and not _TESTS_THE_SYSTEM.search(source_of(node.test)):
             children = [node.test]
         pending += (child for child in reversed(children) if not isinstance(child, _NOT_RUN_IN_PLACE))
 
 
 def top_level_imports(statements: list[ast.stmt], path: str) -> Iterator[str]:
-    """Those that are sure to be tried: not the ones in functions or under a condition."""
+    """Yield the modules, as paths like "a/b", that these statements of the file `path` always try to import.
+
+    Imports in a function or under a condition do not count. `from a import b` gives both "a" and "a/b".
+    """
     for statement in statements:
         if isinstance(statement, ast.Try | ast.With):
             yield from top_level_imports(statement.body, path)
         elif isinstance(statement, ast.Import):
-            yield from (alias.name.replace(".", "/") for alias in statement.names)
+            for alias in statement.names:
+                yield alias.name.replace(".", "/")
         elif isinstance(statement, ast.ImportFrom):
-            package = path.split("/")[: -statement.level] if statement.level else []
-            base = "/".join([*package, *filter(None, (statement.module or "").split("."))])
+            parts = path.split("/")[: -statement.level] if statement.level else []
+            if statement.module:
+                parts += statement.module.split(".")
+            base = "/".join(parts)
             yield base
-            yield from (f"{base}/{alias.name}" for alias in statement.names)
+            for alias in statement.names:
+                yield f"{base}/{alias.name}"
 
 
 def parsed(source: bytes) -> ast.Module | None:
+    """Parse Python source. Return None if this Python cannot parse it."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
@@ -58,7 +71,7 @@ def parsed(source: bytes) -> ast.Module | None:
 
 
 def source_of(node: ast.AST) -> str:
-    """Empty where it is nested too deeply to write out."""
+    """Return a node as source text, or an empty string if it is nested too deeply to write out."""
     try:
         return ast.unparse(node)
     except RecursionError:
@@ -66,20 +79,27 @@ def source_of(node: ast.AST) -> str:
 
 
 def last_name(function: ast.expr) -> str:
-    return function.attr if isinstance(function, ast.Attribute) else getattr(function, "id", "")
+    """Return the last part of a dotted name, such as "CDLL" for `ctypes.CDLL`. Other expressions give ""."""
+    if isinstance(function, ast.Attribute):
+        return function.attr
+    return function.id if isinstance(function, ast.Name) else ""
 
 
 def run_with(tree: ast.Module, blocks: Iterable[ast.AST]) -> list[ast.AST]:
-    """The nodes that surely run with these, in the module's own functions that they call too."""
-    functions = {each.name: each for each in tree.body if isinstance(each, ast.FunctionDef)}
+    """Return the nodes that always run when these blocks do, following calls into the module's own functions."""
+    unvisited = {each.name: each for each in tree.body if isinstance(each, ast.FunctionDef)}
     nodes = [node for block in blocks for node in unguarded(block)]
-    for node in nodes:
-        if isinstance(node, ast.Call) and (function := functions.pop(getattr(node.func, "id", ""), None)):
-            for statement in takewhile(_never_returns_early, function.body):
-                nodes += unguarded(statement)
+    for node in nodes:  # the list grows as calls are followed
+        if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in unvisited):
+            continue
+        for statement in unvisited.pop(node.func.id).body:
+            if _may_return_early(statement):
+                break
+            nodes += unguarded(statement)
     return nodes
 
 
-def _never_returns_early(statement: ast.stmt) -> bool:
+def _may_return_early(statement: ast.stmt) -> bool:
+    """Return whether a statement is an `if` or a `try` with a `return` inside."""
     is_branch = isinstance(statement, ast.If | ast.Try)
-    return not is_branch or not any(isinstance(node, ast.Return) for node in ast.walk(statement))
+    return is_branch and any(isinstance(node, ast.Return) for node in ast.walk(statement))

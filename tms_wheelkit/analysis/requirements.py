@@ -1,4 +1,4 @@
-"""What a wheel's requirements, with and without its CUDA extras, would install."""
+"""Resolve a wheel's requirements, with and without its CUDA extras."""
 
 import posixpath
 import re
@@ -21,11 +21,12 @@ _GPU_EXTRA = re.compile(r"(with-)?(gpu|ctk|cu(da)?-?\d*x?)")
 
 
 def name_of(requirement: Requirement) -> str:
+    """Return the normalized name of the package that a requirement asks for."""
     return canonicalize_name(requirement.name)
 
 
 def spelled(requirement: Requirement) -> str:
-    """With the lower bound first, as people write it."""
+    """Format a requirement with its lower bound first, as people write it."""
     clauses = sorted(
         requirement.specifier, key=lambda clause: (not clause.operator.startswith(">"), str(clause))
     )
@@ -33,90 +34,102 @@ def spelled(requirement: Requirement) -> str:
 
 
 def is_cuda_requirement(requirement: Requirement) -> bool:
+    """Return whether a requirement names cuda-toolkit, one of NVIDIA's packages, or a placeholder for one."""
     name = name_of(requirement)
     return name == TOOLKIT or bool(catalogue.package_named(name) or catalogue.real_name(name))
 
 
 def can_supply(requirement: Requirement, package: catalogue.Package) -> bool:
-    """Whether the requirement is one by which an author asks for the package."""
+    """Return whether a requirement asks for an NVIDIA package: by name, by a placeholder, or through cuda-toolkit."""
     name = name_of(requirement)
-    return package.name in (name, catalogue.real_name(name)) or (name == TOOLKIT and package.in_toolkit)
+    if name == TOOLKIT and package.in_toolkit:
+        return True
+    return package.name in (name, catalogue.real_name(name))
 
 
 def installs_anyway(problem: Problem) -> bool:
-    """Whether pip gets by without a wheel on the index, by running an sdist."""
+    """Return whether pip can install a requirement that has no wheel on the index, by running an sdist."""
     return problem.kind == "source-only" or problem.installs
 
 
 @dataclass(frozen=True)
 class ResolvedRequirements:
-    """What an installer would bring with a wheel, for each extra."""
+    """The packages that an installer would install with a wheel, for each extra."""
 
     platform: Platform
     requires: tuple[Requirement, ...]
-    by_extra: Mapping[str, Resolution]  # NO_EXTRA first; each extra's answer includes the base's
+    by_extra: Mapping[
+        str, Resolution
+    ]  # NO_EXTRA comes first; each extra's packages include those of NO_EXTRA
 
     @property
     def base(self) -> Resolution:
+        """The resolution without any extra."""
         return self.by_extra[NO_EXTRA]
 
     @cached_property
     def distributions(self) -> list[Distribution]:
-        first: dict[str, Distribution] = {}
+        """Every package that is installed with or without an extra. Where versions differ, the first one counts."""
+        by_name: dict[str, Distribution] = {}
         for resolution in self.by_extra.values():
             for distribution in resolution.installed:
-                first.setdefault(distribution.name, distribution)
-        return list(first.values())
+                by_name.setdefault(distribution.name, distribution)
+        return list(by_name.values())
 
     @cached_property
     def unread(self) -> list[Problem]:
-        """Requirements whose files are unknown, and may therefore hold any library."""
+        """The requirements whose files are unknown, and which may therefore contain any library."""
         return [
             problem for problem in self.base.problems if problem.kind == "unknown" or installs_anyway(problem)
         ]
 
     @cached_property
     def unmet(self) -> list[Problem]:
-        """Requirements that stop the installation, whose libraries are then absent too."""
+        """The requirements that cannot be installed, and whose libraries are therefore absent."""
         return [problem for problem in self.base.problems if problem.kind in ("unavailable", "conflict")]
 
     def always_installs(self, name: str) -> bool:
-        """False for a package that only an extra brings."""
+        """Return whether a package is installed even without any extra."""
         return any(distribution.name == name for distribution in self.base.installed)
 
     def is_only_in_an_extra(self, distribution: Distribution) -> bool:
+        """Return whether a package is installed only when the user asks for an extra."""
         return distribution in self.distributions and distribution not in self.base.installed
 
     def requirers(self, distribution: Distribution) -> list[Distribution]:
-        """The distribution and all that bring it in, nearest first."""
+        """Return a package, followed by all that require it directly or indirectly, nearest first."""
         by_name = {each.name: each for each in self.distributions}
-        chain = {distribution.name: distribution}
+        seen = {distribution.name}
         queue = [distribution]
-        for each in queue:
-            for name in each.required_by:
-                if name in by_name and name not in chain:
-                    queue.append(chain.setdefault(name, by_name[name]))
+        for current in queue:
+            for name in current.required_by:
+                if name in by_name and name not in seen:
+                    seen.add(name)
+                    queue.append(by_name[name])
         return queue
 
     def shipping(self, library: str, extra: str | None = None) -> list[tuple[Distribution, str]]:
-        """Who installs a file of this name, and where: under one extra, or under any."""
-        if extra not in self._shipped:
-            by_name = self._shipped[extra] = {}
+        """Return each package that installs a library of this name, with its path. By default all extras count."""
+        if extra not in self._libraries_by_extra:
             installed = self.distributions if extra is None else self.by_extra.get(extra, self.base).installed
+            by_name: dict[str, list[tuple[Distribution, str]]] = {}
             for distribution in installed:
                 for path in sorted(distribution.libraries):
                     by_name.setdefault(posixpath.basename(path), []).append((distribution, path))
-        return list(self._shipped[extra].get(library, ()))
+            self._libraries_by_extra[extra] = by_name
+        return list(self._libraries_by_extra[extra].get(library, ()))
 
     @cached_property
-    def _shipped(self) -> dict[str | None, dict[str, list[tuple[Distribution, str]]]]:
+    def _libraries_by_extra(self) -> dict[str | None, dict[str, list[tuple[Distribution, str]]]]:
+        """The lookup tables that `shipping` has built so far."""
         return {}
 
     def in_force(self, extra: str = NO_EXTRA) -> list[Requirement]:
+        """Return the direct requirements whose markers hold on this platform, with this extra."""
         return [requirement for requirement in self.requires if applies(requirement, self.platform, [extra])]
 
     def problems(self) -> Iterator[tuple[str, Problem]]:
-        """Each problem once, with the first extra under which it arises."""
+        """Yield each of the resolver's problems once, with the first extra under which it arises."""
         seen: set[Problem] = set()
         for extra, resolution in self.by_extra.items():
             for problem in resolution.problems:
@@ -128,33 +141,35 @@ class ResolvedRequirements:
 def resolve_requirements(
     index: Index, wheel_name: str, requires: Sequence[Requirement], extras: Sequence[str], platform: Platform
 ) -> ResolvedRequirements:
-    """An extra such as `cu13` or `gpu` counts whole; others count only for the NVIDIA packages that they name."""
+    """Resolve a wheel's requirements without any extra, and again for each extra that concerns CUDA.
 
-    def resolved(requirements: list[Requirement], extra: str) -> Resolution:
-        # Where a requirement leads back to the wheel, the installer has it already.
+    An extra such as `cu13` or `gpu` counts with all its requirements. Of other extras, only NVIDIA's packages count.
+    """
+
+    def resolve_for(extra: str, requirements: list[Requirement]) -> Resolution:
         found = resolve(index, requirements, platform, extras=[extra])
-        return Resolution(
-            tuple(distribution for distribution in found.installed if distribution.name != wheel_name),
-            tuple(p for p in found.problems if wheel_name not in (p.name, p.required_by)),
-        )
+        # If a requirement leads back to the wheel, the installer has that package already.
+        installed = tuple(each for each in found.installed if each.name != wheel_name)
+        problems = tuple(each for each in found.problems if wheel_name not in (each.name, each.required_by))
+        return Resolution(installed, problems)
 
-    base = [r for r in requires if name_of(r) != wheel_name and applies(r, platform)]
-    by_extra = {NO_EXTRA: resolved(base, NO_EXTRA)}
+    on_others = [each for each in requires if name_of(each) != wheel_name]
+    base = [each for each in on_others if applies(each, platform)]
+    by_extra = {NO_EXTRA: resolve_for(NO_EXTRA, base)}
     for extra in extras:
-        is_whole = _GPU_EXTRA.fullmatch(canonicalize_name(extra))
-        counted = (r for r in requires if name_of(r) != wheel_name and (is_whole or is_cuda_requirement(r)))
-        added = [r for r in counted if r not in base and applies(r, platform, [extra])]
+        is_gpu_extra = _GPU_EXTRA.fullmatch(canonicalize_name(extra))
+        relevant = [each for each in on_others if is_gpu_extra or is_cuda_requirement(each)]
+        added = [each for each in relevant if each not in base and applies(each, platform, [extra])]
         if added:
-            by_extra[canonicalize_name(extra)] = resolved(base + added, extra)
+            by_extra[canonicalize_name(extra)] = resolve_for(extra, base + added)
     return ResolvedRequirements(platform, tuple(requires), by_extra)
 
 
 def supplied_majors(distributions: list[Distribution]) -> dict[int, Distribution]:
-    packages = (
-        (catalogue.package_named(distribution.name), distribution) for distribution in reversed(distributions)
-    )
-    return {
-        package.cuda_major: distribution
-        for package, distribution in packages
-        if package and package.cuda_major
-    }
+    """Map each CUDA major version among these packages to the first NVIDIA package that belongs to it."""
+    majors = {}
+    for distribution in reversed(distributions):
+        package = catalogue.package_named(distribution.name)
+        if package and package.cuda_major:
+            majors[package.cuda_major] = distribution
+    return majors

@@ -1,4 +1,4 @@
-"""The machine that a wheel is meant for, as the wheel tells it."""
+"""Work out, from a wheel's tags and files, the architecture and the Pythons that it is meant for."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -13,99 +13,138 @@ from tms_wheelkit.platforms import ARCHES, PYTHON_MINORS, Arch, PythonVersion, k
 from tms_wheelkit.wheel.inventory import Inventory, Member
 from tms_wheelkit.wheel.names import TESTS_AND_DOCS
 
-# For a wheel that fits many Pythons. A fixed choice keeps the answer the same on every host.
-_USUAL_MINOR = 12
+# The Python to check a wheel for when it fits many. A fixed choice keeps the answer the same on every host.
+_DEFAULT_MINOR = 12
 _MOST_MAIN_MODULES = 3  # more are plugins in a namespace, or folders that were packed by mistake
 _NOT_CPUS = ("cuda", "amdgpu", "bpf")
 
 
 def host_elves(inventory: Inventory) -> Iterator[tuple[Member, Elf]]:
-    """The members that a CPU runs: no object files and no GPU code."""
+    """Yield the libraries and programs that run on a CPU, with their ELF facts. Skip object files and GPU code."""
     for member in inventory.members:
         if member.elf and member.elf.kind != "object" and member.elf.machine not in _NOT_CPUS:
             yield member, member.elf
 
 
 def platform_tags(inventory: Inventory) -> list[str]:
+    """Return the platform tags in a wheel's file name, sorted."""
     return sorted({tag.platform for tag in inventory.tags})
 
 
+def _arches_in_tags(tags: Sequence[str]) -> list[Arch]:
+    """Return the supported architectures that these platform tags name."""
+    return [arch for arch in ARCHES if any(tag.endswith(f"_{arch}") for tag in tags)]
+
+
 def arch_of(inventory: Inventory) -> Arch | None:
-    """None for a wheel that is not for glibc on an architecture that we know."""
+    """Return a wheel's architecture, or None if the wheel is not for glibc on a supported architecture."""
     tags = [tag for tag in platform_tags(inventory) if tag.startswith(("manylinux", "linux", "any"))]
-    if named := [arch for arch in ARCHES if any(tag.endswith(f"_{arch}") for tag in tags)]:
-        return named[0]
-    # `any`, or a tag that no installer knows, such as manylinux2014_sbsa: go by the contents.
+    if not tags:
+        return None
+    if tagged := _arches_in_tags(tags):
+        return tagged[0]
+    # The tag is `any`, or one that no installer knows, such as manylinux2014_sbsa. Go by the binaries.
     machines = {elf.machine for _, elf in host_elves(inventory)}
-    return next((arch for arch in ARCHES if tags and machines == {arch}), None)
+    for arch in ARCHES:
+        if machines == {arch}:
+            return arch
+    return None
 
 
 def arches_of(inventory: Inventory) -> list[Arch]:
-    """Return `arch_of`, and any other architecture that both the tags and the binaries are for."""
-    if not (first := arch_of(inventory)):
+    """Return a wheel's main architecture, followed by any other that both its tags and its binaries are for."""
+    main_arch = arch_of(inventory)
+    if not main_arch:
         return []
     machines = {elf.machine for _, elf in host_elves(inventory)}
     tags = [tag for tag in platform_tags(inventory) if tag.startswith(("manylinux", "linux"))]
-    named = (arch for arch in ARCHES if any(tag.endswith(f"_{arch}") for tag in tags))
-    return list(dict.fromkeys([first, *(arch for arch in named if arch in machines or not machines)]))
+    arches = [main_arch]
+    for arch in _arches_in_tags(tags):
+        if arch != main_arch and (arch in machines or not machines):
+            arches.append(arch)
+    return arches
 
 
-def _named_pythons(inventory: Inventory) -> list[PythonVersion]:
-    named = (re.fullmatch(r"cp3(\d+)(t?)m?", abi) for abi in sorted({tag.abi for tag in inventory.tags}))
-    return [PythonVersion(int(match[1]), bool(match[2])) for match in named if match]
+def _pythons_in_abi_tags(inventory: Inventory) -> list[PythonVersion]:
+    """Return the CPython versions that ABI tags such as cp312 or cp313t name."""
+    pythons = []
+    for abi in sorted({tag.abi for tag in inventory.tags}):
+        if match := re.fullmatch(r"cp3(\d+)(t?)m?", abi):
+            pythons.append(PythonVersion(int(match[1]), free_threaded=bool(match[2])))
+    return pythons
 
 
 def is_for_one_python(inventory: Inventory) -> bool:
-    """An abi3 wheel for the newest Python that we know is also for the next."""
-    is_open = any(tag.abi.startswith("abi3") for tag in inventory.tags) and admits_python(
-        inventory.metadata.requires_python, PythonVersion(PYTHON_MINORS[-1] + 1)
-    )
-    return len(admitted_pythons(inventory)) == 1 and not is_open
+    """Return whether exactly one Python version can install a wheel, counting versions that are yet to come."""
+    is_abi3 = any(tag.abi.startswith("abi3") for tag in inventory.tags)
+    next_python = PythonVersion(PYTHON_MINORS[-1] + 1)
+    if is_abi3 and admits_python(inventory.metadata.requires_python, next_python):
+        return False
+    return len(admitted_pythons(inventory)) == 1
 
 
 def admitted_pythons(inventory: Inventory) -> list[PythonVersion]:
-    """The CPython that the tags name or, for abi3 and py3 wheels, the current ones that can install it."""
-    pairs = {(tag.interpreter, tag.abi) for tag in inventory.tags}
-    fitting = _named_pythons(inventory) or [
-        python for python in known_pythons() if not pairs.isdisjoint(python_tags(python))
-    ]
-    return [
-        python for python in fitting if admits_python(inventory.metadata.requires_python, python)
-    ] or fitting
+    """Return the CPython versions that a wheel's tags and Requires-Python admit.
+
+    For abi3 and py3 wheels these are the current versions. If Requires-Python admits none, the tags alone count.
+    """
+    pythons = _pythons_in_abi_tags(inventory)
+    if not pythons:
+        pairs = {(tag.interpreter, tag.abi) for tag in inventory.tags}
+        pythons = [python for python in known_pythons() if not pairs.isdisjoint(python_tags(python))]
+    admitted = [python for python in pythons if admits_python(inventory.metadata.requires_python, python)]
+    return admitted or pythons
 
 
 def module_suffixes(python: PythonVersion, arch: Arch) -> set[str]:
-    """What may follow the first dot in the name of a module that this Python imports."""
-    own = f"cpython-{python.abi_tag[2:]}{'m' if python.minor < 8 else ''}-{arch}-linux-gnu.so"
-    stable = [] if python.free_threaded else ["abi3"]
+    """Return the file name suffixes, such as "abi3.so", under which a Python finds extension modules."""
+    abi_flag = "m" if python.minor < 8 else ""
+    suffixes = {f"cpython-{python.abi_tag[2:]}{abi_flag}-{arch}-linux-gnu.so", "so"}
+    stable_abis = [] if python.free_threaded else ["abi3"]
     if python.minor >= 15:
-        stable += ["abi3t", *(f"{abi}-{arch}-linux-gnu" for abi in (*stable, "abi3t"))]
-    return {own, "so", *(f"{abi}.so" for abi in stable)}
+        stable_abis.append("abi3t")
+        suffixes.update(f"{abi}-{arch}-linux-gnu.so" for abi in stable_abis)
+    suffixes.update(f"{abi}.so" for abi in stable_abis)
+    return suffixes
 
 
 def main_modules(inventory: Inventory) -> list[str]:
-    """Return the dotted names that users import: the one that is named as the project, or else all at the top."""
+    """Return the modules that users import: the one named like the project, or else the public top-level ones."""
     sources = [member.installed_path for member in inventory.members if member.installed_path.endswith(".py")]
-    packages = {path.removesuffix("/__init__.py") for path in sources if path.endswith("/__init__.py")}
-    outermost = [path for path in packages if packages.isdisjoint(map(str, PurePosixPath(path).parents))]
-    modules = [path.removesuffix(".py") for path in sources if "/" not in path]
+    folders = {path.removesuffix("/__init__.py") for path in sources if path.endswith("/__init__.py")}
+    outermost = [path for path in folders if folders.isdisjoint(map(str, PurePosixPath(path).parents))]
+    packages = _importable_names(outermost)
+    modules = _importable_names([path.removesuffix(".py") for path in sources if "/" not in path])
 
-    def names(paths: list[str]) -> list[str]:
-        usable = (path for path in paths if all(map(str.isidentifier, path.split("/"))))
-        return sorted(path.replace("/", ".") for path in usable if not TESTS_AND_DOCS.search(f"{path}/"))
-
-    named = [name for name in names(outermost + modules) if canonicalize_name(name) == inventory.name]
+    named_like_project = [
+        name for name in sorted(packages + modules) if canonicalize_name(name) == inventory.name
+    ]
+    if named_like_project:
+        return named_like_project
     # A module beside a package is often a script, which an import would run.
-    others = [name for name in names(outermost) or names(modules) if not name.startswith("_")]
-    return named or (others if len(others) <= _MOST_MAIN_MODULES else [])
+    public = [name for name in packages or modules if not name.startswith("_")]
+    return public if len(public) <= _MOST_MAIN_MODULES else []
+
+
+def _importable_names(paths: list[str]) -> list[str]:
+    """Turn paths into sorted dotted names. Skip tests, docs, and paths that are not made of identifiers."""
+    names = []
+    for path in paths:
+        if all(part.isidentifier() for part in path.split("/")) and not TESTS_AND_DOCS.search(f"{path}/"):
+            names.append(path.replace("/", "."))
+    return sorted(names)
 
 
 def python_of(inventory: Inventory, preferred: Sequence[PythonVersion] = ()) -> PythonVersion:
-    admitted = admitted_pythons(inventory) or [PythonVersion(_USUAL_MINOR)]
-    nearest = min(admitted, key=lambda python: (python.free_threaded, abs(python.minor - _USUAL_MINOR)))
-    return next((python for python in preferred if python in admitted), nearest)
+    """Return the Python to check a wheel for: the first admitted one of `preferred`, or the nearest to 3.12."""
+    admitted = admitted_pythons(inventory) or [PythonVersion(_DEFAULT_MINOR)]
+    for python in preferred:
+        if python in admitted:
+            return python
+    return min(admitted, key=lambda python: (python.free_threaded, abs(python.minor - _DEFAULT_MINOR)))
 
 
 def platform_of(inventory: Inventory, preferred: Sequence[PythonVersion] = ()) -> Platform | None:
+    """Return the architecture and Python to check a wheel for, or None if its platform is not supported."""
     arch = arch_of(inventory)
     return Platform(arch, python_of(inventory, preferred)) if arch else None

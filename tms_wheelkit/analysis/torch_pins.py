@@ -1,4 +1,4 @@
-"""The versions of NVIDIA's packages that torch pins. Kept here so that offline runs decide the same."""
+"""The versions of NVIDIA's packages that torch pins. They are listed here so that offline runs know them too."""
 
 from typing import NamedTuple
 
@@ -22,11 +22,18 @@ PINS = {
 }
 
 
-class Pin(NamedTuple):
+class TorchPin(NamedTuple):
+    """A torch release, and the version of an NVIDIA package that it pins."""
+
     torch: str
     version: Version
 
 
-def oldest_pin(package: str) -> Pin | None:
-    pins = ((torch, pin.partition("==")) for torch, text in PINS.items() for pin in text.split())
-    return next((Pin(torch, Version(version)) for torch, (name, _, version) in pins if name == package), None)
+def oldest_pin(package: str) -> TorchPin | None:
+    """Return the first torch release that pins an NVIDIA package, with the pinned version."""
+    for torch, pins in PINS.items():
+        for pin in pins.split():
+            name, _, version = pin.partition("==")
+            if name == package:
+                return TorchPin(torch, Version(version))
+    return None

@@ -1,4 +1,4 @@
-"""One wheel with all that is known of it. `verify`, `show`, `trace` and `repair` all start here."""
+"""The full analysis of one wheel. `verify`, `show`, `trace` and `repair` all start here."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -22,86 +22,101 @@ from tms_wheelkit.loader.tree import File
 from tms_wheelkit.session import Session
 from tms_wheelkit.wheel.inventory import Inventory
 
-# Users who bring their own torch install these with it.
+# Users who install torch themselves usually install these with it.
 _TORCH_STACK = (TORCH, "torchvision", "torchaudio", "triton", "numpy")
 
 
 class WheelAnalysis(WheelFiles):
-    """The facts of a wheel, and what follows from them."""
+    """A wheel's files, with the conclusions drawn from them: missing libraries, alternatives and GPU support."""
 
-    is_for_maker: ClassVar[bool] = True  # False for a package of a user's environment
+    # Whether the findings are for the wheel's author. False for a package of a user's environment.
+    is_for_maker: ClassVar[bool] = True
 
     @cached_property
     def missing_libraries(self) -> list[MissingLibrary]:
+        """The libraries that the loader's search does not find, each with a verdict."""
         return find_missing_libraries(self, self.loads)
 
     @cached_property
     def device_libraries(self) -> DeviceLibraries:
+        """The wheel's device code, by file."""
         return device_libraries(self.inventory)
 
     @cached_property
     def groups(self) -> FileGroups:
+        """The groups of files among which the package chooses at run time."""
         return FileGroups(self)
 
     def alternatives(self, file: File) -> Alternatives | None:
+        """Return the group of alternatives that a file belongs to, or None if it is in no group."""
         return self.groups.of(file)
 
     @property
     def may_have_large_pages(self) -> bool:
+        """Whether the target machine may run a kernel with 64 KiB pages."""
         if self.options.machine:
             return self.options.machine.has_large_pages
         return self.platform.arch == "aarch64"
 
     def is_left_to_the_machine(self, name: str) -> bool:
-        """Whether the users' machines have a library or will be given it, though the one that loads may not."""
+        """Return whether users' machines supply this library, even if the machine that runs `--load` lacks it."""
         return self.is_system(name)
 
     def extra_for(self, file: File) -> str:
-        """Return the first extra that brings all that a file needs."""
+        """Return the first extra that installs every library that a file needs, or NO_EXTRA."""
         load = self.load(file)
-        needed = {each.distribution.name for each in load.files if each.distribution}
-        # What the search misses may be loaded first by the wheel's Python, from an extra's packages.
-        missing = {step.name for step in load.missing if self.resolved.shipping(step.name)}
+        needed_packages = {each.distribution.name for each in load.files if each.distribution}
+        # The wheel's Python may preload, from an extra's packages, a library that the search misses.
+        preloadable = {step.name for step in load.missing if self.resolved.shipping(step.name)}
         for extra, resolution in self.resolved.by_extra.items():
-            has_needed = needed <= {each.name for each in resolution.installed}
-            if has_needed and all(self.resolved.shipping(name, extra) for name in missing):
+            installed = {each.name for each in resolution.installed}
+            if needed_packages <= installed and all(
+                self.resolved.shipping(name, extra) for name in preloadable
+            ):
                 return extra
         return NO_EXTRA
 
     @property
     def needed_extras(self) -> tuple[str, ...]:
+        """The extras that install libraries which the wheel links."""
         if len(self.resolved.by_extra) == 1:
             return ()
-        return tuple(sorted({self.extra_for(file) for file in self.own} - {NO_EXTRA}))
+        extras = {self.extra_for(file) for file in self.own}
+        return tuple(sorted(extras - {NO_EXTRA}))
 
     def is_worth_reporting(self, missing: MissingLibrary) -> bool:
+        """Return whether a missing library gets a finding. A wheel's author is told about all of them."""
         return True
 
     def leaves_to_its_user(self, module: str) -> bool:
-        """Whether users are meant to install a module: it comes with an extra, or with the torch that they bring."""
+        """Return whether users are meant to install a module themselves, through an extra or with their torch."""
         metadata = self.inventory.metadata
-        optional = [
-            line
-            for line in metadata.requires
-            if applies(line, self.platform, metadata.extras) and not applies(line, self.platform)
-        ]
+        optional = []
+        for requirement in metadata.requires:
+            applies_with_extras = applies(requirement, self.platform, metadata.extras)
+            if applies_with_extras and not applies(requirement, self.platform):
+                optional.append(requirement)
         if self.hints.imports(TORCH) and not self.resolved.always_installs(TORCH):
             if module in _TORCH_STACK:
                 return True
             optional.append(Requirement(TORCH))
-        others = (line for line in optional if name_of(line) != self.inventory.name)
-        return any(canonicalize_name(module) in self._installed_by(line) for line in others)
+        others = [each for each in optional if name_of(each) != self.inventory.name]
+        return any(canonicalize_name(module) in self._modules_installed_by(each) for each in others)
 
-    def _installed_by(self, line: Requirement) -> Iterator[str]:
-        """Yield the top-level modules that a requirement brings. A package that cannot be read gives its name."""
-        found = resolve(self.index, [line], self.platform, extras=self.inventory.metadata.extras)
-        yield from (problem.name for problem in found.problems)
-        for distribution in found.installed:
-            tops = self.index.layout(self.index.file_of(distribution)).tops or [distribution.name]
-            yield from (canonicalize_name(top.partition(".")[0]) for top in tops)
+    def _modules_installed_by(self, requirement: Requirement) -> Iterator[str]:
+        """Yield the top-level modules that a requirement installs. For an unreadable package, yield its name."""
+        resolution = resolve(self.index, [requirement], self.platform, extras=self.inventory.metadata.extras)
+        for problem in resolution.problems:
+            yield problem.name
+        for distribution in resolution.installed:
+            layout = self.index.layout(self.index.file_of(distribution))
+            for top in layout.tops or [distribution.name]:
+                yield canonicalize_name(top.partition(".")[0])
 
 
 def analyse(inventory: Inventory, options: WheelOptions, session: Session) -> WheelAnalysis | None:
-    """None for a wheel that is not for glibc on an architecture that we know."""
+    """Return the analysis of a wheel, or None if the wheel is not for glibc on a supported architecture."""
     platform = platform_of(inventory, options.python)
-    return WheelAnalysis(inventory, platform, options, session) if platform else None
+    if not platform:
+        return None
+    return WheelAnalysis(inventory, platform, options, session)

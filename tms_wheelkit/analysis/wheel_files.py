@@ -1,4 +1,4 @@
-"""A wheel's files among those of its requirements, and what the loader does with each."""
+"""A wheel's files beside those of its requirements, and what ld.so would do with each."""
 
 import posixpath
 from collections.abc import Container, Iterable, Iterator, Sequence, Set
@@ -30,32 +30,36 @@ from tms_wheelkit.session import Session
 from tms_wheelkit.wheel.inventory import Inventory, Member
 from tms_wheelkit.wheel.read import read_wheel
 
-_LARGEST_SIBLING = 64 << 20
+# Another package's wheel is downloaded to read its Python only up to this size.
+_LARGEST_WHEEL_FOR_HINTS = 64 << 20
 
 
 @cache
 def _is_on_every_machine(name: str) -> bool:
+    """Return whether manylinux or NVIDIA's driver guarantees a library of this name."""
     return name in system_libraries() or catalogue.is_driver(name)
 
 
 @cache
-def _major_of(name: str) -> int | None:
+def _cuda_major_of(name: str) -> int | None:
+    """Return the CUDA major version that a library name belongs to, even if a repair tool has mangled the name."""
     return catalogue.cuda_major_of(catalogue.unmangle(name) or name)
 
 
 def cuda_majors(names: Iterable[str]) -> set[int]:
-    """The CUDA majors that these library names, mangled or not, belong to."""
-    return {major for name in names if (major := _major_of(name))}
+    """Return the CUDA major versions that these library names belong to."""
+    majors = map(_cuda_major_of, names)
+    return {major for major in majors if major}
 
 
 def linked_majors(inventory: Inventory) -> set[int]:
-    """As `WheelFiles.majors`, but over the files of every architecture."""
+    """Return the CUDA major versions that a wheel's binaries link, counting those of every architecture."""
     return cuda_majors({name for _, elf in host_elves(inventory) for name in elf.needed})
 
 
 @dataclass
 class WheelFiles:
-    """The facts of a wheel on one platform. Each answer is worked out when it is first asked for."""
+    """A wheel as it would be installed on one platform. Each property is computed on first use."""
 
     inventory: Inventory
     platform: Platform
@@ -64,16 +68,17 @@ class WheelFiles:
 
     @property
     def index(self) -> Index:
+        """The client for the package indexes."""
         return self.session.index
 
     @cached_property
     def pythons(self) -> list[PythonVersion]:
-        """Those that it has to work on."""
+        """The Python versions that the wheel has to work on."""
         return admitted_pythons(self.inventory)
 
     @cached_property
     def own(self) -> dict[File, Elf]:
-        """The wheel's libraries and programs that the loader would handle on this platform."""
+        """The wheel's own dynamically linked libraries and programs for this architecture."""
         return {
             File.own(member.installed_path, member.name, elf): elf
             for member, elf in host_elves(self.inventory)
@@ -82,81 +87,91 @@ class WheelFiles:
 
     @cached_property
     def resolved(self) -> ResolvedRequirements:
+        """The packages that the wheel's Requires-Dist would install."""
         metadata = self.inventory.metadata
         return self.resolve(metadata.requires, metadata.extras)
 
     def resolve(self, requires: Sequence[Requirement], extras: Sequence[str]) -> ResolvedRequirements:
+        """Resolve a list of requirements as if it were the wheel's Requires-Dist."""
         return resolve_requirements(self.index, self.inventory.name, requires, extras, self.platform)
 
     def is_offered(self, name: str, specifier: SpecifierSet) -> bool | None:
-        """Whether the index has a fitting wheel for this platform. None if it does not know the package."""
+        """Return whether the index has a matching wheel for this platform, or None if it does not know the package."""
         listing = self.index.listing(name)
         if any(choices(listing, specifier, self.platform, wheels_only=True)):
             return True
-        return False if listing.complete and listing.versions else None
+        if listing.complete and listing.versions:
+            return False
+        return None
 
     @cached_property
     def hints(self) -> PythonHints:
+        """What the wheel's Python source says about loading libraries."""
         return PythonHints(self.inventory)
 
     @cached_property
     def tree(self) -> Tree:
+        """The installed files of the wheel and of its requirements."""
         return self.tree_of(self.own, self.resolved)
 
     def library(self, distribution: Distribution, path: str, *, symbols: bool = False) -> Elf | None:
-        """The facts of a requirement's file. None if they are not to be had."""
+        """Return the ELF facts of a library in a required package, or None if they cannot be read."""
         return library_facts(self.index, distribution, path, symbols=symbols)
 
     def hints_of(self, distribution: Distribution) -> PythonHints | None:
-        """Return what another package's Python says. None if its wheel is large, or cannot be read."""
+        """Return the hints in another package's Python source, or None if its wheel is large or unreadable."""
         with suppress(InputError, NetworkError):
             file = self.index.file_of(distribution)
-            if (self.index.size(file) or 0) <= _LARGEST_SIBLING:
+            if (self.index.size(file) or 0) <= _LARGEST_WHEEL_FOR_HINTS:
                 return PythonHints(read_wheel(self.index.download(file), hash_file=False))
         return None
 
     def tree_of(
         self, own: Iterable[File], resolved: ResolvedRequirements, without: Container[str] = ()
     ) -> Tree:
-        provided = (
-            File(path, partial(self.library, distribution, path), distribution)
-            for distribution in resolved.distributions
-            for path in sorted(distribution.libraries)
-        )
-        # Some repair scripts bundle ld.so itself. Nothing in it is ours to check, but it is found.
-        loaders = (
-            File.own(member.installed_path, member.name, elf)
-            for member, elf in host_elves(self.inventory)
-            if elf.kind == "static" and elf.soname and member.installed_path not in without
-        )
-        installed = (m.installed_path for m in self.inventory.members if m.installed_path not in without)
-        return Tree([*own, *loaders, *provided], installed, self.platform.arch, self.platform.python)
+        """Return the installed files, given the wheel's binaries and requirements. Paths in `without` are left out."""
+        files = list(own)
+        # Some repair scripts bundle ld.so itself. It is not checked, but the search must find it.
+        for member, elf in host_elves(self.inventory):
+            if elf.kind == "static" and elf.soname and member.installed_path not in without:
+                files.append(File.own(member.installed_path, member.name, elf))
+        for distribution in resolved.distributions:
+            for path in sorted(distribution.libraries):
+                files.append(File(path, partial(self.library, distribution, path), distribution))
+        paths = [each.installed_path for each in self.inventory.members if each.installed_path not in without]
+        return Tree(files, paths, self.platform.arch, self.platform.python)
 
     def is_excluded(self, name: str) -> bool:
+        """Return whether a library name matches a pattern of --exclude."""
         return bool(self.options.exclude) and any(fnmatchcase(name, glob) for glob in self.options.exclude)
 
     def is_system(self, name: str) -> bool:
+        """Return whether the user's machine supplies a library: manylinux, the driver or --exclude covers it."""
         return _is_on_every_machine(name) or self.is_excluded(name)
 
     def is_brought_by_requirement(self, name: str) -> bool:
+        """Return whether a required package installs a library of this name."""
         return bool(self.resolved.shipping(name))
 
     def load(self, root: File) -> Load:
+        """Return what ld.so would do to load this file into a fresh process."""
         if root not in self._loads:
             self._loads[root] = load(root, self.tree, self.is_system)
         return self._loads[root]
 
     @cached_property
     def _loads(self) -> dict[File, Load]:
+        """The results of `load` so far."""
         return {}
 
     @cached_property
     def needed_names(self) -> set[str]:
+        """The file names of all libraries that the wheel's binaries link."""
         return {posixpath.basename(name) for elf in self.own.values() for name in elf.needed}
 
     @cached_property
     def own_by_name(self) -> dict[str, list[File]]:
-        """By file name and by soname."""
+        """The wheel's binaries, listed under both their file names and their sonames."""
         files: dict[str, list[File]] = {}
         for file, elf in self.own.items():
             for name in {file.name, elf.soname or file.name}:
@@ -165,66 +180,83 @@ class WheelFiles:
 
     @cached_property
     def roots(self) -> dict[File, Set[File]]:
-        """Each file that nothing else in the wheel brings in, with all that loading it loads."""
-        needed = self.needed_names
-        roots: dict[File, Set[File]] = {
-            file: self.load(file).loaded_by.keys()
-            for file, elf in self.own.items()
-            if needed.isdisjoint((file.name, elf.soname))
-        }
-        reached = set[File]().union(*roots.values())
-        # Copies of a library that was reached, which were once symlinks to it, add nothing.
-        copies = {
+        """Each binary that no other binary of the wheel loads, mapped to all the files that it loads."""
+        roots: dict[File, Set[File]] = {}
+        reached: set[File] = set()
+        for file, elf in self.own.items():
+            if self.needed_names.isdisjoint((file.name, elf.soname)):
+                roots[file] = self.load(file).loaded_by.keys()
+                reached.update(roots[file])
+
+        # Packing turns a library's symlinks into copies. If the library was reached, its copies are not roots.
+        reached_sonames = {
             (file.folder, elf.soname) for file, elf in self.own.items() if file in reached and elf.soname
         }
-        # The rest is needed but out of reach, or lies on a cycle: something may load it by its path.
+        # The other files are linked but not found, or lie on a cycle. Something may load them by path.
         for file, elf in self.own.items():
-            if file not in reached and (file.folder, elf.soname) not in copies:
+            if file not in reached and (file.folder, elf.soname) not in reached_sonames:
                 roots[file] = self.load(file).loaded_by.keys()
                 reached.update(roots[file])
         return roots
 
     @cached_property
     def loads(self) -> list[Load]:
-        """One from each root."""
+        """The modelled load of each root."""
         return [self.load(root) for root in self.roots]
 
     @cached_property
     def unloadable(self) -> dict[str, Member]:
-        """By file name: the members that are named like libraries, but that the loader would not take."""
+        """The members that are named like libraries but that ld.so would not accept, by file name."""
         loadable = {file.member for file in self.own}
-        members = (m for m in self.inventory.members if ".so" in m.name and m.name not in loadable)
-        return {member.name.rpartition("/")[2]: member for member in members}
+        return {
+            posixpath.basename(member.name): member
+            for member in self.inventory.members
+            if ".so" in member.name and member.name not in loadable
+        }
 
-    def own_files(self, done: Load) -> Iterator[tuple[File, Elf]]:
-        return ((file, self.own[file]) for file in done.files if file in self.own)
+    def own_files(self, load: Load) -> Iterator[tuple[File, Elf]]:
+        """Yield the wheel's own binaries among the files of a load, each with its ELF facts."""
+        for file in load.files:
+            if file in self.own:
+                yield file, self.own[file]
 
-    def majors_of(self, done: Load) -> set[int]:
-        return cuda_majors({name for _, elf in self.own_files(done) for name in elf.needed})
+    def majors_of(self, load: Load) -> set[int]:
+        """Return the CUDA major versions that the wheel's own binaries in a load link."""
+        return cuda_majors({name for _, elf in self.own_files(load) for name in elf.needed})
 
     @cached_property
     def majors(self) -> set[int]:
+        """The CUDA major versions that the wheel's binaries link."""
         return cuda_majors(self.needed_names)
 
     @cached_property
     def likely_majors(self) -> set[int]:
-        """Where nothing that it links tells: those that the user names, or that it holds or opens."""
-        named = {cuda.major for cuda in self.options.cuda}
-        opened = (name for file, elf in self.own.items() for name in (file.name, *elf.dlopen_names))
-        return self.majors or named or cuda_majors(opened)
+        """The CUDA major versions that the wheel links, or else those of --cuda, or else those it bundles or opens."""
+        if self.majors:
+            return self.majors
+        if self.options.cuda:
+            return {cuda.major for cuda in self.options.cuda}
+        names = []
+        for file, elf in self.own.items():
+            names += [file.name, *elf.dlopen_names]
+        return cuda_majors(names)
 
     @cached_property
     def is_torch(self) -> bool:
+        """Whether the wheel contains torch's own libraries."""
         return any(is_torch_library(file.name) for file in self.own)
 
     @cached_property
     def torch_abi(self) -> TorchAbi | None:
+        """Which of torch's binary interfaces the wheel uses. None if it uses none, or is torch itself."""
         return None if self.is_torch else torch_abi(self.own.values())
 
     @cached_property
     def uses_torch(self) -> bool:
-        """Whether it builds on torch, so that torch is imported before it. False for torch itself."""
+        """Whether the wheel requires or links torch, so that torch is imported first. False for torch itself."""
         if self.is_torch:
             return False
-        required = [*map(name_of, self.resolved.in_force()), *(p.name for p in self.resolved.base.installed)]
-        return TORCH in required or any(map(is_torch_library, self.needed_names))
+        requires_torch = any(name_of(requirement) == TORCH for requirement in self.resolved.in_force())
+        if requires_torch or self.resolved.always_installs(TORCH):
+            return True
+        return any(is_torch_library(name) for name in self.needed_names)

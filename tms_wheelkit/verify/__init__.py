@@ -1,1 +1,1 @@
-"""Check a wheel from its facts."""
+"""Check whether a wheel or an environment will install, load and run on its target."""

@@ -1,10 +1,11 @@
-"""--baseline: what a release has lost, raised and gained since the one before."""
+"""Compare a release with the one before (--baseline), and report what it has lost, raised and gained."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -14,7 +15,7 @@ from tms_wheelkit.analysis.cuda_use import admitted_torches, holds_cuda, is_cuda
 from tms_wheelkit.analysis.device_code import device_libraries
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.python_hints import PythonHints
-from tms_wheelkit.analysis.requirements import is_cuda_requirement, name_of, spelled
+from tms_wheelkit.analysis.requirements import TOOLKIT, is_cuda_requirement, name_of, spelled
 from tms_wheelkit.analysis.target import admitted_pythons, arch_of, host_elves, platform_tags, python_of
 from tms_wheelkit.analysis.wheel_files import linked_majors
 from tms_wheelkit.cuda.coverage import toolkit_of_isa
@@ -29,34 +30,46 @@ from tms_wheelkit.platforms import ARCHES, Arch, Glibc, PythonVersion, known_pyt
 from tms_wheelkit.report.model import Difference, Finding, Report, Severity, Skipped
 from tms_wheelkit.report.words import human_size, some
 from tms_wheelkit.settings.keys import Settings, only_flags
-from tms_wheelkit.verify.findings import finding
+from tms_wheelkit.verify.findings import dotted, finding
 from tms_wheelkit.verify.inputs import requirement_in, wheels_in
 from tms_wheelkit.verify.published import (
     announce_download,
-    asked_for,
-    is_asked_for,
-    published,
+    describe_filter,
+    find_release,
+    passes_filter,
     read_published,
 )
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.read import read_wheel
 
-CHECK = "release-regression"
-_MUCH_GROWTH, _LEAST_GROWTH = 1.2, 1 << 20
-_HEAVY_REQUIREMENT = 50 << 20
+_CHECK = "release-regression"
+# A wheel's growth gets a warning when it exceeds both of these.
+_GROWTH_FACTOR = 1.2
+_GROWTH_BYTES = 1 << 20
+_LARGE_REQUIREMENT = 50 << 20
 _FILES_SHOWN = 5
-_RUNS = ("native", "jit")
-# What changes in a file's name from one release or Python to the next.
-_VARYING = re.compile(
+_RUNNABLE = ("native", "jit")
+# The parts of a file's name that change from one release or Python to the next.
+_VARYING_PARTS = re.compile(
     r"(?<=\.cpython-)3\d+t?|(?<=[.-])[0-9a-f]{8}(?=[.-])|(?<=\.so\.)[\d.]+$|(?<=-)[^-/]+(?=\.d\w+(-info)?/)"
 )
-_IF_MEANT = f"if that is meant, say so in the release notes and pass --ignore {CHECK}:"
-Outcome = Finding | Difference
+_IF_MEANT = f"if that is meant, say so in the release notes and pass --ignore {_CHECK}:"
+ComparisonResult = Finding | Difference
 
 
-@dataclass(frozen=True)
-class Shipped:
-    """What is kept of a wheel for comparing."""
+class _GpuSupport(NamedTuple):
+    """How a wheel supports one GPU."""
+
+    kind: str
+    driver: tuple[int, ...]  # the CUDA release that a driver needs for the PTX; empty if no PTX is used
+
+
+_NO_DEVICE_CODE = _GpuSupport("no device code", ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparedWheel:
+    """The facts about a wheel that are compared between releases."""
 
     label: str
     name: str
@@ -66,291 +79,404 @@ class Shipped:
     glibc: Glibc | None
     holds_cuda: bool
     python_uses_cuda: bool
-    torch: str | None  # the releases that it admits: empty for all, None if it needs no torch
-    majors: frozenset[int]
-    gpus: Mapping[
-        int, tuple[str, tuple[int, ...]]
-    ]  # the support, and the CUDA that a driver needs for the PTX
+    torch: (
+        str | None
+    )  # the specifier of the admitted releases: empty for all, None if the wheel needs no torch
+    majors: frozenset[int]  # of CUDA
+    gpus: Mapping[int, _GpuSupport]
     size: int
-    files: Mapping[str, int]
+    file_sizes: Mapping[str, int]  # compressed, by name with * for the parts that vary
     requires: tuple[Requirement, ...]
-    python: PythonVersion  # for markers
+    python: PythonVersion  # the one for which markers are evaluated
     extras: frozenset[str]
     requires_python: str | None
 
     @classmethod
-    def of(cls, inventory: Inventory, label: str) -> "Shipped":
-        library, arch = device_libraries(inventory), arch_of(inventory)
-        coverage = {sm: library.coverage(sm) for sm in known_gpus()} if library else {}
-        files: dict[str, int] = {}
+    def of(cls, inventory: Inventory, label: str) -> "ComparedWheel":
+        """Collect the facts from a wheel's inventory."""
+        arch = arch_of(inventory)
+        arches: tuple[Arch, ...] = ()
+        if arch:
+            arches = (arch,)
+        elif platform_tags(inventory) == ["any"]:
+            arches = ARCHES
+
+        file_sizes: dict[str, int] = {}
         for member in inventory.members:
-            name = _VARYING.sub("*", member.name)
-            files[name] = files.get(name, 0) + member.compressed_size
+            name = _VARYING_PARTS.sub("*", member.name)
+            file_sizes[name] = file_sizes.get(name, 0) + member.compressed_size
+
         platform = Platform(arch or "x86_64", python_of(inventory))
-        requires = [each for each in inventory.metadata.requires if applies(each, platform)]
+        in_force = [each for each in inventory.metadata.requires if applies(each, platform)]
         abi = None if inventory.name == TORCH else torch_abi(elf for _, elf in host_elves(inventory))
         hints = PythonHints(inventory)
         return cls(
-            label,
-            inventory.name,
-            inventory.version,
-            (arch,) if arch else ARCHES if platform_tags(inventory) == ["any"] else (),
-            tuple(admitted_pythons(inventory)),
-            promised_glibc(platform_tags(inventory)),
-            holds_cuda(inventory),
-            python_uses_cuda(hints) or any(map(is_cuda_library, hints.library_names)),
-            admitted_torches(inventory.version, requires, abi),
-            frozenset(linked_majors(inventory)),
-            {
-                sm: (c.support, toolkit_of_isa(c.ptx_isa).release if c.ptx_isa else ())
-                for sm, c in coverage.items()
-            },
-            inventory.size,
-            files,
-            inventory.metadata.requires,
-            python_of(inventory),
-            frozenset(map(canonicalize_name, inventory.metadata.extras)),
-            inventory.metadata.requires_python,
+            label=label,
+            name=inventory.name,
+            version=inventory.version,
+            arches=arches,
+            pythons=tuple(admitted_pythons(inventory)),
+            glibc=promised_glibc(platform_tags(inventory)),
+            holds_cuda=holds_cuda(inventory),
+            python_uses_cuda=python_uses_cuda(hints) or any(map(is_cuda_library, hints.library_names)),
+            torch=admitted_torches(inventory.version, in_force, abi),
+            majors=frozenset(linked_majors(inventory)),
+            gpus=_gpu_support(inventory),
+            size=inventory.size,
+            file_sizes=file_sizes,
+            requires=inventory.metadata.requires,
+            python=platform.python,
+            extras=frozenset(map(canonicalize_name, inventory.metadata.extras)),
+            requires_python=inventory.metadata.requires_python,
         )
 
-    def takes_torch(self, minor: str) -> bool:
-        """Return whether some release of a minor version will do, be it a pinned nightly or local one."""
+    @property
+    def public_version(self) -> Version:
+        """The version without its local label."""
+        return Version(self.version.public)
+
+    @property
+    def oldest_driver(self) -> tuple[int] | None:
+        """The oldest branch of NVIDIA's driver that the wheel's CUDA runs on, if that is known."""
+        major = min(self.majors, default=0)
+        return (LOWEST_DRIVER[major],) if major in LOWEST_DRIVER else None
+
+    def admits_torch(self, minor: str) -> bool:
+        """Return whether the wheel admits some release of a torch minor version, even a nightly or local one."""
         is_pinned_to_it = re.search(rf"=={re.escape(minor)}\b", self.torch or "")
         return bool(is_pinned_to_it) or admits_named([Requirement(f"{TORCH}{self.torch or ''}")], minor)
 
+    def requirements_on(self, platform: Platform) -> dict[str, Requirement]:
+        """Return the requirements that apply on a platform, by name and without their markers."""
+        in_force = [each for each in self.requires if applies(each, platform)]
+        return {name_of(each): Requirement(str(each).partition(";")[0]) for each in in_force}
 
-def compare_with_baseline(new: Sequence[Shipped], settings: Settings, index: Index) -> Report:
-    old = [wheel for argument in settings.baseline for wheel in _read(argument, new, settings, index)]
+
+def _gpu_support(inventory: Inventory) -> dict[int, _GpuSupport]:
+    """Return a wheel's support for each known GPU, or nothing if it has no device code."""
+    libraries = device_libraries(inventory)
+    if not libraries:
+        return {}
+    support = {}
+    for sm in known_gpus():
+        coverage = libraries.coverage(sm)
+        driver = toolkit_of_isa(coverage.ptx_isa).release if coverage.ptx_isa else ()
+        support[sm] = _GpuSupport(coverage.support, driver)
+    return support
+
+
+def compare_with_baseline(new: Sequence[ComparedWheel], settings: Settings, index: Index) -> Report:
+    """Compare each project's new wheels with its wheels in --baseline, and report differences and regressions."""
+    old: list[ComparedWheel] = []
+    for argument in settings.baseline:
+        old += _read_baseline(argument, new, settings, index)
     names = dict.fromkeys(wheel.name for wheel in new)
-    # With --arch or --python, this may be the first release for them.
-    if not (asked_for(settings) or any(wheel.name in names for wheel in old)):
+    target = describe_filter(settings)
+    # With --arch or --python, this may be the first release for that target.
+    if not target and not any(wheel.name in names for wheel in old):
         raise InputError(
             f"--baseline has no wheel of {some(names)}", fix="name the project's previous release"
         )
-    outcomes: list[Outcome] = []
+
+    results: list[ComparisonResult] = []
     skipped = []
     for name in names:
-        if before := [wheel for wheel in old if wheel.name == name]:
-            # A directory of many releases stands for the last before this one, which it may hold too.
-            now = min(Version(wheel.version.public) for wheel in new if wheel.name == name)
-            last = max((Version(wheel.version.public) for wheel in before), key=lambda old: (old < now, old))
-            before = [wheel for wheel in before if Version(wheel.version.public) == last]
-            outcomes += _Comparison(before, [w for w in new if w.name == name], settings, index).outcomes()
+        old_wheels = [wheel for wheel in old if wheel.name == name]
+        new_wheels = [wheel for wheel in new if wheel.name == name]
+        if old_wheels:
+            previous = _previous_release(old_wheels, new_wheels)
+            results += _ReleaseComparison(previous, new_wheels, settings, index).compare()
         else:
-            skipped.append(
-                Skipped(
-                    check=CHECK,
-                    reason=" for ".join(
-                        filter(None, [f"--baseline has no wheel of {name}", asked_for(settings)])
-                    ),
-                )
-            )
+            reason = f"--baseline has no wheel of {name}"
+            if target:
+                reason += f" for {target}"
+            skipped.append(Skipped(check=_CHECK, reason=reason))
+    results = list(dict.fromkeys(results))
     return Report(
         command="verify",
-        findings=tuple(each for each in dict.fromkeys(outcomes) if isinstance(each, Finding)),
-        differences=tuple(each for each in dict.fromkeys(outcomes) if isinstance(each, Difference)),
+        findings=tuple(each for each in results if isinstance(each, Finding)),
+        differences=tuple(each for each in results if isinstance(each, Difference)),
         skipped=tuple(skipped),
     )
 
 
-def _read(argument: str, new: Sequence[Shipped], settings: Settings, index: Index) -> Iterator[Shipped]:
-    if not (requirement := requirement_in(argument, settings)):
+def _previous_release(old: Sequence[ComparedWheel], new: Sequence[ComparedWheel]) -> list[ComparedWheel]:
+    """Return the old wheels of the last version before the new one or, if none is older, of the newest version.
+
+    The baseline may be a directory of many releases, which can include the new one.
+    """
+    new_version = min(wheel.public_version for wheel in new)
+    versions = [wheel.public_version for wheel in old]
+    earlier = [version for version in versions if version < new_version]
+    previous = max(earlier or versions)
+    return [wheel for wheel in old if wheel.public_version == previous]
+
+
+def _read_baseline(
+    argument: str, new: Sequence[ComparedWheel], settings: Settings, index: Index
+) -> Iterator[ComparedWheel]:
+    """Read the wheels that one --baseline argument names. A range means the last release before the new one."""
+    requirement = requirement_in(argument, settings)
+    if not requirement:
         for path in wheels_in(Path(argument)):
-            if is_asked_for(path.name, settings):
-                yield Shipped.of(read_wheel(path, jobs=settings.jobs, hash_file=False), str(path))
+            if passes_filter(path.name, settings):
+                yield ComparedWheel.of(read_wheel(path, jobs=settings.jobs, hash_file=False), str(path))
         return
-    versions = [wheel.version for wheel in new if wheel.name == name_of(requirement)]
-    if versions and not is_pinned(requirement.specifier):
-        # The new release may be published already. With <, 2.0.post1 would rule out 2.0.
-        requirement.specifier &= "<={0},!={0}".format(min(versions).public)
+
+    new_versions = [wheel.version for wheel in new if wheel.name == name_of(requirement)]
+    if new_versions and not is_pinned(requirement.specifier):
+        # The new release may be published already. `<` will not do, since <2.0.post1 would also rule out 2.0.
+        version = min(new_versions).public
+        requirement.specifier &= f"<={version},!={version}"
     try:
-        release = published(requirement, Settings(), index)
+        release = find_release(requirement, Settings(), index)
     except InputError as error:
         raise InputError(
             f"--baseline: {error.message}", fix=f"{error.fix}; for a first release, leave --baseline out"
         ) from None
-    files = [file for file in release.ours if is_asked_for(file.filename, settings)]
+    files = [file for file in release.glibc_wheels if passes_filter(file.filename, settings)]
     announce_download(files, index, "of the baseline")
     for file in files:
-        yield Shipped.of(read_published(file, index, settings.jobs), file.filename)
+        yield ComparedWheel.of(read_published(file, index, settings.jobs), file.filename)
 
 
-def _torch_minors(wheels: Sequence[Shipped]) -> set[str]:
-    """Return each version up to the wheels' newest bound, from the one before their oldest."""
-    bounds = re.findall(r"[<=>](\d{1,2})\.(\d{1,2})", " ".join(wheel.torch or "" for wheel in wheels))
-    minors: set[str] = set()
-    for major in {major for major, _ in bounds}:
-        named = [int(minor) for each, minor in bounds if each == major]
-        minors.update(f"{major}.{minor}" for minor in range(max(min(named) - 1, 0), max(named) + 1))
-    return minors
+def _torch_minors(wheels: Sequence[ComparedWheel]) -> set[str]:
+    """Return the torch minor versions to compare: from one before the wheels' lowest bound, up to their highest."""
+    specifiers = " ".join(wheel.torch or "" for wheel in wheels)
+    minors_by_major: dict[str, list[int]] = {}
+    for major, minor in re.findall(r"[<=>](\d{1,2})\.(\d{1,2})", specifiers):
+        minors_by_major.setdefault(major, []).append(int(minor))
+    versions: set[str] = set()
+    for major, minors in minors_by_major.items():
+        first = max(min(minors) - 1, 0)
+        versions.update(f"{major}.{minor}" for minor in range(first, max(minors) + 1))
+    return versions
 
 
-class _Comparison:
-    """Of two releases of one project."""
+def _successors(old: ComparedWheel, new: Sequence[ComparedWheel]) -> list[ComparedWheel]:
+    """Return the new wheels that users of an old wheel get now: for its Python, and closest in CUDA and label."""
+    candidates = [wheel for wheel in new if set(wheel.pythons) & set(old.pythons)]
+    likeness = {
+        wheel.label: (wheel.majors == old.majors, wheel.version.local == old.version.local)
+        for wheel in candidates
+    }
+    return [wheel for wheel in candidates if likeness[wheel.label] == max(likeness.values())]
+
+
+def _has_lost_cuda(old: ComparedWheel, new: ComparedWheel) -> bool:
+    """Return whether an old wheel without device code used CUDA, and the new wheel no longer does."""
+    if old.gpus or new.holds_cuda:
+        return False
+    if old.holds_cuda:
+        # Python code makes up for the binaries only if it is new.
+        return old.python_uses_cuda or not new.python_uses_cuda
+    return old.python_uses_cuda and not new.python_uses_cuda
+
+
+class _ReleaseComparison:
+    """Compares two releases of one project."""
 
     def __init__(
-        self, old: Sequence[Shipped], new: Sequence[Shipped], settings: Settings, index: Index
+        self, old: Sequence[ComparedWheel], new: Sequence[ComparedWheel], settings: Settings, index: Index
     ) -> None:
-        self._old, self._new, self._index = old, new, index
-        self._flags, self._options = only_flags(settings), WheelOptions.of(settings)
-        self._was = f"{old[0].name} {old[0].version.public}"
+        self._old = old
+        self._new = new
+        self._index = index
+        self._flags = only_flags(settings)
+        self._options = WheelOptions.of(settings)
+        self._baseline = f"{old[0].name} {old[0].version.public}"
 
-    def outcomes(self) -> Iterator[Outcome]:
+    def compare(self) -> Iterator[ComparisonResult]:
+        """Yield every difference between the releases, and a finding for each regression."""
         for arch in self._flags.arch or ARCHES:
-            old, new = ([wheel for wheel in each if arch in wheel.arches] for each in (self._old, self._new))
+            old = [wheel for wheel in self._old if arch in wheel.arches]
+            new = [wheel for wheel in self._new if arch in wheel.arches]
             if old and new:
-                yield from self._pythons(arch, old, new)
-                yield from self._torches(arch, old, new)
-                yield from self._wheels(arch, old, new)
+                yield from self._compare_pythons(arch, old, new)
+                yield from self._compare_torches(arch, old, new)
+                yield from self._compare_wheels(arch, old, new)
             elif old or new:
-                yield self._row(arch, "wheels", str(len(old)), str(len(new)))
+                yield self._difference(arch, "wheels", str(len(old)), str(len(new)))
             if old and not new:
-                yield self._lost("error", arch, f"{self._was} has {arch} wheels, and this release has none")
+                message = f"{self._baseline} has {arch} wheels, and this release has none"
+                yield self._regression("error", arch, message)
 
-    def _row(self, target: str, what: str, before: str, after: str) -> Difference:
-        return Difference(baseline=self._was, target=target, what=what, before=before, after=after)
+    def _difference(self, target: str, what: str, before: str, after: str) -> Difference:
+        """Create a row for the table of differences."""
+        return Difference(baseline=self._baseline, target=target, what=what, before=before, after=after)
 
-    def _lost(self, severity: Severity, subject: str, message: str, wheel: Shipped | None = None) -> Finding:
-        found = finding(severity, CHECK, None, message, subject=subject, fix=_IF_MEANT + subject)
+    def _regression(
+        self, severity: Severity, subject: str, message: str, wheel: ComparedWheel | None = None
+    ) -> Finding:
+        """Create the finding for a regression, whose fix says how to accept it."""
+        found = finding(severity, _CHECK, None, message, subject=subject, fix=_IF_MEANT + subject)
         return replace(found, wheel=wheel.label if wheel else None)
 
-    def _pythons(self, arch: Arch, old: Sequence[Shipped], new: Sequence[Shipped]) -> Iterator[Outcome]:
-        before, after = (
-            sorted({p for wheel in each for p in wheel.pythons if p in (self._flags.python or [p])})
-            for each in (old, new)
-        )
+    def _pythons_of(self, wheels: Sequence[ComparedWheel]) -> list[PythonVersion]:
+        """Return the Pythons that these wheels are for, limited to those of --python if it was given."""
+        pythons = {python for wheel in wheels for python in wheel.pythons}
+        if self._flags.python:
+            pythons &= set(self._flags.python)
+        return sorted(pythons)
+
+    def _compare_pythons(
+        self, arch: Arch, old: Sequence[ComparedWheel], new: Sequence[ComparedWheel]
+    ) -> Iterator[ComparisonResult]:
+        """Compare the Python versions that the releases have wheels for."""
+        before = self._pythons_of(old)
+        after = self._pythons_of(new)
         if before != after:
-            yield self._row(arch, "Python", ", ".join(map(str, before)), ", ".join(map(str, after)))
+            yield self._difference(arch, "Python", ", ".join(map(str, before)), ", ".join(map(str, after)))
         for python in before:
             if python not in after:
-                message = f"{self._was} has an {arch} wheel for Python {python}, and this release has none"
-                yield self._lost("error" if python in known_pythons() else "warning", str(python), message)
+                severity: Severity = "error" if python in known_pythons() else "warning"
+                message = (
+                    f"{self._baseline} has an {arch} wheel for Python {python}, and this release has none"
+                )
+                yield self._regression(severity, str(python), message)
 
-    def _torches(self, arch: Arch, old: Sequence[Shipped], new: Sequence[Shipped]) -> Iterator[Outcome]:
+    def _compare_torches(
+        self, arch: Arch, old: Sequence[ComparedWheel], new: Sequence[ComparedWheel]
+    ) -> Iterator[ComparisonResult]:
+        """Report each torch minor version that an old wheel admits, and no new wheel for the same Python does."""
         minors = _torch_minors([*old, *new])
         lost = set()
-        for before in (wheel for wheel in old if wheel.torch is not None):
-            for python in set(before.pythons).intersection(self._flags.python or before.pythons):
-                heirs = [wheel for wheel in new if python in wheel.pythons]
-                heirs = [wheel for wheel in heirs if wheel.majors == before.majors] or heirs
-                for minor in filter(before.takes_torch, minors):
-                    if heirs and not any(wheel.takes_torch(minor) for wheel in heirs):
+        for old_wheel in old:
+            if old_wheel.torch is None:
+                continue
+            for python in self._pythons_of([old_wheel]):
+                same_python = [wheel for wheel in new if python in wheel.pythons]
+                same_cuda = [wheel for wheel in same_python if wheel.majors == old_wheel.majors]
+                successors = same_cuda or same_python
+                for minor in filter(old_wheel.admits_torch, minors):
+                    if successors and not any(wheel.admits_torch(minor) for wheel in successors):
                         lost.add(minor)
-        # A project that has one build at a time moves on with torch, as its users expect.
-        has_builds = len({wheel.torch for wheel in old}) > 1 or any(minor_in_label(w.version) for w in old)
+
+        # A project with one build at a time moves on with torch, as its users expect.
+        has_several_builds = len({wheel.torch for wheel in old}) > 1
+        has_torch_label = any(minor_in_label(wheel.version) for wheel in old)
+        severity: Severity = "error" if has_several_builds or has_torch_label else "warning"
         for minor in sorted(lost, key=Version):
-            yield self._row(arch, f"torch {minor}", "supported", "lost")
-            message = (
-                f"{self._was} has an {arch} wheel for torch {minor} that nothing in this release replaces"
-            )
-            yield self._lost("error" if has_builds else "warning", f"torch{minor}", message)
+            yield self._difference(arch, f"torch {minor}", "supported", "lost")
+            message = f"{self._baseline} has an {arch} wheel for torch {minor} that nothing in this release replaces"
+            yield self._regression(severity, f"torch{minor}", message)
 
-    def _wheels(self, arch: Arch, old: Sequence[Shipped], new: Sequence[Shipped]) -> Iterator[Outcome]:
-        """Each old wheel against those that its users get now. One pair of each kind stands for the sizes."""
-        sized = set()
+    def _compare_wheels(
+        self, arch: Arch, old: Sequence[ComparedWheel], new: Sequence[ComparedWheel]
+    ) -> Iterator[ComparisonResult]:
+        """Compare each old wheel with its successors. Sizes are compared once for each label and CUDA major."""
+        size_compared = set()
         for before in sorted(old, key=lambda wheel: wheel.pythons, reverse=True):
-            heirs = [wheel for wheel in new if set(wheel.pythons) & set(before.pythons)]
-            likeness = {
-                w.label: (w.majors == before.majors, w.version.local == before.version.local) for w in heirs
-            }
-            for after in heirs:
-                if likeness[after.label] == max(likeness.values()):
-                    target = f"{arch}, +{before.version.local}" if before.version.local else arch
-                    yield from self._gpus(arch, target, before, after)
-                    yield from self._oldest_systems(target, before, after)
-                    yield from self._requirements(arch, target, before, after)
-                    if (kind := (target, before.majors)) not in sized:
-                        sized.add(kind)
-                        yield from self._growth(target, before, after)
+            target = f"{arch}, +{before.version.local}" if before.version.local else arch
+            for after in _successors(before, new):
+                yield from self._compare_gpus(arch, target, before, after)
+                yield from self._compare_oldest_systems(target, before, after)
+                yield from self._compare_requirements(arch, target, before, after)
+                if (target, before.majors) not in size_compared:
+                    size_compared.add((target, before.majors))
+                    yield from self._compare_sizes(target, before, after)
 
-    def _gpus(self, arch: Arch, target: str, old: Shipped, new: Shipped) -> Iterator[Outcome]:
+    def _compare_gpus(
+        self, arch: Arch, target: str, old: ComparedWheel, new: ComparedWheel
+    ) -> Iterator[ComparisonResult]:
+        """Compare two wheels' use of CUDA, and their support for each GPU that is named or sold with `arch`."""
+        # A wheel with no device code has no GPU to lose, since its kernels are NVIDIA's or are made at run time.
+        if _has_lost_cuda(old, new):
+            yield self._difference(target, "CUDA", "used", "not used")
+            message = f"the wheel neither links nor opens CUDA, as {self._baseline} did"
+            yield self._regression("error", "cuda", message, new)
+
         named = {current_number(gpu.sm) for gpu in self._options.gpu}
-        # With no device code it has no GPU to lose: its kernels are NVIDIA's, or made at run time.
-        if old.holds_cuda:  # Python that was there before does not make up for the binaries
-            is_lost = old.python_uses_cuda or not new.python_uses_cuda
-        else:
-            is_lost = old.python_uses_cuda and not new.python_uses_cuda
-        if is_lost and not (old.gpus or new.holds_cuda):
-            yield self._row(target, "CUDA", "used", "not used")
-            message = f"the wheel neither links nor opens CUDA, as {self._was} did"
-            yield self._lost("error", "cuda", message, new)
-        changes: dict[tuple[str, str], list[int]] = {}
-        for sm in (gpu.sm for gpu in known_gpus().values() if arch in gpu.hosts or gpu.sm in named):
-            (before, old_driver), (after, driver) = (
-                w.gpus.get(sm, ("no device code", ())) for w in (old, new)
-            )
+        numbers = [gpu.sm for gpu in known_gpus().values() if arch in gpu.hosts or gpu.sm in named]
+        gpus_by_change: dict[tuple[str, str], list[str]] = {}
+        for sm in numbers:
+            before = old.gpus.get(sm, _NO_DEVICE_CODE)
+            after = new.gpus.get(sm, _NO_DEVICE_CODE)
+            if before.kind != after.kind:
+                gpus_by_change.setdefault((before.kind, after.kind), []).append(f"sm_{sm}")
+            if before.kind in _RUNNABLE and after.kind not in _RUNNABLE:
+                message = f"the wheel does not run on {describe(sm)}, as {self._baseline} did"
+                yield self._regression("error", f"sm_{sm}", message, new)
+            elif before.kind == "native" and after.kind == "jit":
+                message = f"{describe(sm)} gets only PTX, and had machine code in {self._baseline}"
+                yield self._regression("warning", f"sm_{sm}", message, new)
+            elif before.kind == after.kind == "jit" and after.driver > before.driver:
+                message = (
+                    f"the PTX for {describe(sm)} needs a driver for CUDA {dotted(after.driver)}, "
+                    f"and needed {dotted(before.driver)} in {self._baseline}"
+                )
+                yield self._regression("warning", "driver", message, new)
+        for (was, now), gpus in gpus_by_change.items():
+            yield self._difference(target, ", ".join(gpus), was, now)
+
+    def _compare_oldest_systems(
+        self, target: str, old: ComparedWheel, new: ComparedWheel
+    ) -> Iterator[ComparisonResult]:
+        """Compare the oldest glibc and the oldest NVIDIA driver that two wheels work with."""
+        versions: list[tuple[str, tuple[int, ...] | None, tuple[int, ...] | None]] = [
+            ("glibc", old.glibc, new.glibc),
+            ("driver", old.oldest_driver, new.oldest_driver),
+        ]
+        for what, before, after in versions:
+            was = dotted(before) if before else "none"
+            now = dotted(after) if after else "none"
             if before != after:
-                changes.setdefault((before, after), []).append(sm)
-            if before in _RUNS and after not in _RUNS:
-                message = f"the wheel does not run on {describe(sm)}, as {self._was} did"
-                yield self._lost("error", f"sm_{sm}", message, new)
-            elif (before, after) == _RUNS:
-                message = f"{describe(sm)} gets only PTX, and had machine code in {self._was}"
-                yield self._lost("warning", f"sm_{sm}", message, new)
-            elif before == after == "jit" and driver > old_driver:
-                was, now = (".".join(map(str, each)) for each in (old_driver, driver))
-                message = f"the PTX for {describe(sm)} needs a driver for CUDA {now}, and needed {was} in {self._was}"
-                yield self._lost("warning", "driver", message, new)
-        for (before, after), gpus in changes.items():
-            yield self._row(target, ", ".join(f"sm_{sm}" for sm in gpus), before, after)
+                yield self._difference(target, f"oldest {what}", was, now)
+            if after and (not before or after > before):
+                message = f"the wheel needs {what} {now} or later, where {self._baseline} needed {was}"
+                yield self._regression("warning", what, message, new)
 
-    def _oldest_systems(self, target: str, old: Shipped, new: Shipped) -> Iterator[Outcome]:
-        def driver(wheel: Shipped) -> tuple[int, ...] | None:
-            major = min(wheel.majors, default=0)
-            return (LOWEST_DRIVER[major],) if major in LOWEST_DRIVER else None
-
-        for what, before, after in (("glibc", old.glibc, new.glibc), ("driver", driver(old), driver(new))):
-            was, now = (".".join(map(str, each)) if each else "none" for each in (before, after))
-            if before != after:
-                yield self._row(target, f"oldest {what}", was, now)
-            if after and after > (before or ()):
-                message = f"the wheel needs {what} {now} or later, where {self._was} needed {was}"
-                yield self._lost("warning", what, message, new)
-
-    def _requirements(self, arch: Arch, target: str, old: Shipped, new: Shipped) -> Iterator[Outcome]:
-        python = new.python if new.python in old.pythons else min(set(old.pythons) & set(new.pythons))
-        platform = Platform(arch, python)
-        before, after = (
-            {
-                name_of(r): Requirement(str(r).partition(";")[0])
-                for r in wheel.requires
-                if applies(r, platform)
-            }
-            for wheel in (old, new)
-        )
+    def _compare_requirements(
+        self, arch: Arch, target: str, old: ComparedWheel, new: ComparedWheel
+    ) -> Iterator[ComparisonResult]:
+        """Compare two wheels' Requires-Python, extras and requirements."""
         if old.requires_python != new.requires_python:
-            yield self._row(
+            yield self._difference(
                 target, "Requires-Python", old.requires_python or "none", new.requires_python or "none"
             )
         for extra in sorted(old.extras - new.extras):
-            yield self._row(target, "extra", extra, "none")
-            yield self._lost("warning", extra, f"the extra {extra} of {self._was} is gone", new)
-        for name in sorted({*before, *after}):
-            was, now = (spelled(each[name]) if name in each else "none" for each in (before, after))
-            if before.get(name) != after.get(name):
-                yield self._row(target, "requirement", was, now)
-            if name not in before and self._is_heavy(after[name], platform):
-                message = f"the wheel requires {now}, a large download that {self._was} did without"
-                yield self._lost("warning", name, message, new)
+            yield self._difference(target, "extra", extra, "none")
+            yield self._regression("warning", extra, f"the extra {extra} of {self._baseline} is gone", new)
 
-    def _is_heavy(self, requirement: Requirement, platform: Platform) -> bool:
+        python = new.python if new.python in old.pythons else min(set(old.pythons) & set(new.pythons))
+        platform = Platform(arch, python)
+        before = old.requirements_on(platform)
+        after = new.requirements_on(platform)
+        for name in sorted({*before, *after}):
+            was = spelled(before[name]) if name in before else "none"
+            now = spelled(after[name]) if name in after else "none"
+            if before.get(name) != after.get(name):
+                yield self._difference(target, "requirement", was, now)
+            if name not in before and self._is_large_download(after[name], platform):
+                message = f"the wheel requires {now}, a large download that {self._baseline} did without"
+                yield self._regression("warning", name, message, new)
+
+    def _is_large_download(self, requirement: Requirement, platform: Platform) -> bool:
+        """Return whether a requirement is a large download. If the index cannot tell, CUDA and torch count as large."""
         with suppress(NetworkError):
             file = self._index.best_wheel(requirement, platform)
-            if file and (size := self._index.size(file)):
-                return size >= _HEAVY_REQUIREMENT or file.name == "cuda-toolkit"
+            size = self._index.size(file) if file else None
+            if file and size:
+                return size >= _LARGE_REQUIREMENT or file.name == TOOLKIT
         return is_cuda_requirement(requirement) or name_of(requirement) == TORCH
 
-    def _growth(self, target: str, old: Shipped, new: Shipped) -> Iterator[Outcome]:
-        yield self._row(target, "size", human_size(old.size), human_size(new.size))
-        growth = {name: new.files.get(name, 0) - old.files.get(name, 0) for name in {*old.files, *new.files}}
-        notable = [name for name in sorted(growth) if abs(growth[name]) * 100 > old.size]
-        for name in sorted(notable, key=lambda name: -abs(growth[name]))[:_FILES_SHOWN]:
-            was, now = (human_size(w.files[name]) if name in w.files else "none" for w in (old, new))
-            yield self._row(target, name, was, now)
-        if new.size > max(old.size * _MUCH_GROWTH, old.size + _LEAST_GROWTH):
-            most = max(sorted(growth), key=growth.__getitem__)
+    def _compare_sizes(
+        self, target: str, old: ComparedWheel, new: ComparedWheel
+    ) -> Iterator[ComparisonResult]:
+        """Compare two wheels' sizes, list the files that changed most, and warn of much growth."""
+        yield self._difference(target, "size", human_size(old.size), human_size(new.size))
+        names = sorted({*old.file_sizes, *new.file_sizes})
+        growth = {name: new.file_sizes.get(name, 0) - old.file_sizes.get(name, 0) for name in names}
+        notable = [name for name in names if abs(growth[name]) * 100 > old.size]
+        notable.sort(key=lambda name: -abs(growth[name]))
+        for name in notable[:_FILES_SHOWN]:
+            was = human_size(old.file_sizes[name]) if name in old.file_sizes else "none"
+            now = human_size(new.file_sizes[name]) if name in new.file_sizes else "none"
+            yield self._difference(target, name, was, now)
+        if new.size > max(old.size * _GROWTH_FACTOR, old.size + _GROWTH_BYTES):
+            grew_most = max(names, key=lambda name: growth[name])
             message = (
-                f"the wheel has grown from {human_size(old.size)} in {self._was} to {human_size(new.size)}, "
-                f"of which {human_size(growth[most])} in {most}"
+                f"the wheel has grown from {human_size(old.size)} in {self._baseline} to {human_size(new.size)}, "
+                f"of which {human_size(growth[grew_most])} in {grew_most}"
             )
-            yield self._lost("warning", "size", message, new)
+            yield self._regression("warning", "size", message, new)

@@ -1,6 +1,5 @@
-"""--load on a machine with an NVIDIA driver: have the driver load the wheel's device code."""
+"""For --load on a machine with a GPU: have NVIDIA's driver load the wheel's device code."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from tms_wheelkit import cache, progress
@@ -20,7 +19,7 @@ from tms_wheelkit.wheel.read import extract_member
 
 _NO_CODE = "CUDA_ERROR_NO_BINARY_FOR_GPU"
 _OLD_DRIVER = "CUDA_ERROR_UNSUPPORTED_PTX_VERSION"
-# These say something of the code. Any other error is this machine's own, such as a GPU that is full.
+# These errors are about the code. Any other is about this machine, such as a GPU whose memory is full.
 _REFUSALS = (
     _NO_CODE,
     _OLD_DRIVER,
@@ -32,82 +31,97 @@ _REFUSALS = (
 
 @dataclass
 class DeviceLoad:
-    gpus: list[str] = field(default_factory=list)  # those that loaded all the code which they would use
-    answered: set[tuple[str, int]] = field(default_factory=set)  # each file and GPU on which the driver ruled
+    """The result of handing a wheel's device code to this machine's GPUs."""
+
+    gpus: list[str] = field(default_factory=list)  # the GPUs that loaded all the code which they would use
+    # Each (file, sm) on which the driver gave a clear answer. The answer replaces that of the static check.
+    answered: set[tuple[str, int]] = field(default_factory=set)
     outcomes: list[Outcome] = field(default_factory=list)
 
 
 def load_device_code(wheel: WheelAnalysis) -> DeviceLoad:
+    """Load the wheel's device code on each GPU of this machine, and report what the driver refuses."""
     result = DeviceLoad()
-    if not (counted := fatbins_by_file(wheel.inventory)):
+    fatbins = fatbins_by_file(wheel.inventory)
+    if not fatbins:
         return result
+    members = [member for member in wheel.inventory.members if member.name in fatbins]
     for device in devices_here(wheel.session):
-        if wheel.options.is_build and _severity(wheel, device) != "error":
+        if wheel.options.is_build and _refusal_severity(wheel, device) != "error":
             continue  # the build was for other GPUs
         progress.step(f"Loading the device code of {wheel.inventory.name} on this machine's {device.name}")
-        members = (member for member in wheel.inventory.members if member.name in counted)
-        outcomes = [each for member in members for each in _load_member(wheel, member, device, result)]
-        result.outcomes += outcomes
-        if not outcomes:
+        problems = []
+        for member in members:
+            if problem := _load_member(wheel, member, device, result.answered):
+                problems.append(problem)
+        result.outcomes += problems
+        if not problems:
             result.gpus.append(f"{device.name} (sm_{device.sm})")
     return result
 
 
-def _severity(wheel: WheelAnalysis, device: Device) -> Severity:
-    """Return how grave a refusal by this GPU is, which depends on whether the user named it."""
+def _refusal_severity(wheel: WheelAnalysis, device: Device) -> Severity:
+    """Return the severity of a refusal by this GPU, which depends on whether --gpu names it."""
     if not wheel.options.gpu:
         return "warning"
-    return "error" if device.sm in (current_number(gpu.sm) for gpu in wheel.options.gpu) else "note"
+    is_named = any(current_number(gpu.sm) == device.sm for gpu in wheel.options.gpu)
+    return "error" if is_named else "note"
 
 
 def _load_member(
-    wheel: WheelAnalysis, member: Member, device: Device, result: DeviceLoad
-) -> Iterator[Outcome]:
+    wheel: WheelAnalysis, member: Member, device: Device, answered: set[tuple[str, int]]
+) -> Outcome | None:
+    """Load one file's fatbins on a GPU, and return the first problem. Add the file to `answered` if that settles it."""
     with cache.scratch("device") as folder:
-        extract_member(wheel.inventory, member, file := folder / "member")
+        file = folder / "member"
+        extract_member(wheel.inventory, member, file)
         # Relocatable code loads only once it is linked, and then as part of another fatbin.
         containers = [each for each in containers_in_file(file) if each.fatbin and each.role != "relocatable"]
         try:
             errors = load_on(device, file, [(each.offset, each.size) for each in containers])
         except ToolError as failure:
-            yield Skipped(check="load-failed", reason=f"{device.name} could not be used: {failure.message}")
-            return
+            return Skipped(check="load-failed", reason=f"{device.name} could not be used: {failure.message}")
     if containers and not any(errors):
-        result.answered.add((member.name, device.sm))
-    toolkit, libraries = built_with(wheel.inventory), wheel.device_libraries
-    is_needed = member.name in libraries.coverage(device.sm).lacking
+        answered.add((member.name, device.sm))
+
+    toolkit = built_with(wheel.inventory)
+    lacks_code = member.name in wheel.device_libraries.coverage(device.sm).lacking
     for container, error in zip(containers, errors, strict=True):
         is_for_this_gpu = any(runs_on(code, device.sm, toolkit) for code in container.fatbin)
-        if not error or not (is_for_this_gpu or is_needed):
-            continue  # code for other GPUs, among which the wheel chooses
-        # The wheel's own code may link loose code before it loads it.
-        if error in _REFUSALS and (error == _NO_CODE or container.role != "loose"):
-            # An old driver says nothing of the file's other fatbins, and the wheel may never load loose code.
-            may_be_unused = container.role == "loose" and not is_for_this_gpu
-            if error != _OLD_DRIVER and not may_be_unused:
-                result.answered.add((member.name, device.sm))
-            built = some(libraries.gap(member.name, device.sm), 10) if is_needed else None
-            refusal = _refused(wheel, member, device, error, built)
-            yield replace(refusal, severity="note") if may_be_unused else refusal
-        else:
-            yield Skipped(
+        if not error or not (is_for_this_gpu or lacks_code):
+            continue  # it loaded, or it is code for other GPUs, among which the wheel chooses
+        is_loose = container.role == "loose"
+        # The package may link loose code before loading it, so only a lack of code for the GPU is a sure fault.
+        if error not in _REFUSALS or (is_loose and error != _NO_CODE):
+            return Skipped(
                 check="load-failed", reason=f"{member.name} was not loaded on {device.name}: {error}"
             )
-        return
+
+        refusal = _refusal_finding(wheel, member, device, error, lacks_code=lacks_code)
+        if is_loose and not is_for_this_gpu:
+            return replace(refusal, severity="note")  # the package may never load this code
+        if error != _OLD_DRIVER:  # an old driver says nothing about the file's other fatbins
+            answered.add((member.name, device.sm))
+        return refusal
+    return None
 
 
-def _refused(
-    wheel: WheelAnalysis, member: Member, device: Device, error: str, built_for: str | None
+def _refusal_finding(
+    wheel: WheelAnalysis, member: Member, device: Device, error: str, *, lacks_code: bool
 ) -> Finding:
-    severity = _severity(wheel, device)
+    """Create the finding for device code that the driver refuses to load."""
+    severity = _refusal_severity(wheel, device)
     if error == _OLD_DRIVER and wheel.options.driver_cuda:
-        severity = "note"  # the users' driver was named, and has a check of its own
+        severity = "note"  # the users' driver was named, and another check covers it
+    message = f"has kernels that this machine's {device.name} refuses to load ({error})"
+    built_for = some(wheel.device_libraries.gap(member.name, device.sm), 10) if lacks_code else ""
+    if built_for:
+        message += f": they are built for {built_for}"
     return finding(
         severity,
         "ptx-too-new" if error == _OLD_DRIVER else "gpu-unsupported",
         member.name,
-        f"has kernels that this machine's {device.name} refuses to load ({error})"
-        + (f": they are built for {built_for}" if built_for else ""),
+        message,
         subject=f"sm_{device.sm}",
         fix=f"build it with --gpu sm_{device.sm}, or name the GPUs that it is for with --gpu",
         cause=LacksGpuCode(device.sm),

@@ -1,4 +1,4 @@
-"""The short forms in which the checks answer."""
+"""Helpers with which the checks create their findings."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,8 +12,8 @@ RUN_REPAIR = "run tms-wheelkit repair"
 BUILD_WITH_CUDA = (
     "turn CUDA on with the project's own switch (--env or -C), and see that its build finds nvcc"
 )
-Outcome = Finding | Skipped
-Fix = str | Remedy  # text is advice that only a person can follow
+Outcome = Finding | Skipped  # what a check yields
+Fix = str | Remedy  # advice in words for a person, or a remedy that a program can carry out
 
 
 def finding(
@@ -26,6 +26,7 @@ def finding(
     subject: str | None = None,
     cause: Cause | None = None,
 ) -> Finding:
+    """Create a finding. `message` continues a sentence that starts with the file's name."""
     name = file.label if isinstance(file, File) else file
     found = Finding(
         check=check, severity=severity, file=name, subject=subject, message=message, fix="", cause=cause
@@ -34,11 +35,18 @@ def finding(
 
 
 def with_fix(found: Finding, fix: Fix) -> Finding:
+    """Return a copy of a finding with another fix."""
     if isinstance(fix, str):
         return replace(found, fix=fix, remedy=None)
     return replace(found, fix=in_words(fix), remedy=fix)
 
 
+# `finding` with the severity filled in.
 error = partial(finding, "error")
 warning = partial(finding, "warning")
 note = partial(finding, "note")
+
+
+def dotted(release: tuple[int, ...]) -> str:
+    """Format a version for a message, such as "12.8" for (12, 8)."""
+    return ".".join(map(str, release))

@@ -1,8 +1,8 @@
-"""From what the user named (wheels, directories, published releases) to wheel files."""
+"""Turn what the user named (wheels, directories, published releases) into wheel files."""
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,23 +24,23 @@ from tms_wheelkit.report.words import counted
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.placeholders import target_values
-from tms_wheelkit.verify.published import announce_download, asked_for, is_asked_for, published
+from tms_wheelkit.verify.published import announce_download, describe_filter, find_release, passes_filter
 from tms_wheelkit.wheel.inventory import Inventory
 
 REJECTED = "rejected"
 NAME_A_WHEEL = "name a wheel, a directory of wheels, or a requirement such as name==version"
-# Where such a directory is missing, a stranger's package of that name must not get its OK.
+# These always mean directories. If one is missing, an unrelated package of that name must not be checked instead.
 _USUAL_FOLDERS = ("artifacts", "build", "dist", "out", "output", REJECTED, "wheelhouse", "wheels")
 
 
 def requirement_in(argument: str | Path, settings: Settings) -> Requirement | None:
-    """None for a path. One that exists wins."""
+    """Parse an argument as a requirement. Return None if it names an existing file, or looks like a path."""
     if argument == "":  # as a path, it would mean the working directory
         raise InputError("an argument is empty", fix=NAME_A_WHEEL)
     if not isinstance(argument, str) or os.path.lexists(argument):
         return None
     is_path = "/" in argument or argument.endswith((".whl", ".txt", ".toml", ".gz", ".zip"))
-    if is_path or argument in (*_USUAL_FOLDERS, settings.output_dir.name):
+    if is_path or argument in _USUAL_FOLDERS or argument == settings.output_dir.name:
         return None
     try:
         requirement = Requirement(argument)
@@ -54,16 +54,22 @@ def requirement_in(argument: str | Path, settings: Settings) -> Requirement | No
 
 
 def local_wheels(path: Path, settings: Settings) -> tuple[list[Path], tuple[Skipped, ...]]:
-    """Those that --arch and --python choose, and a word on the rest."""
+    """Return the wheels at a path that match --arch and --python, and a notice if others were left out."""
     found = wheels_in(path)
-    if not (chosen := [wheel for wheel in found if is_asked_for(wheel.name, settings)]):
-        raise InputError(f"{path} has no wheel for {asked_for(settings)}", fix="check --arch and --python")
-    reason = f"{counted(len(found) - len(chosen), 'wheel')} in {path} not for {asked_for(settings)}"
-    return chosen, (Skipped(check="archive-format", reason=reason),) if chosen != found else ()
+    chosen = [wheel for wheel in found if passes_filter(wheel.name, settings)]
+    wanted = describe_filter(settings)
+    if not chosen:
+        raise InputError(f"{path} has no wheel for {wanted}", fix="check --arch and --python")
+    if chosen == found:
+        return chosen, ()
+    reason = f"{counted(len(found) - len(chosen), 'wheel')} in {path} not for {wanted}"
+    return chosen, (Skipped(check="archive-format", reason=reason),)
 
 
 def _published_wheels(requirement: Requirement, settings: Settings, index: Index) -> list[IndexFile]:
-    if not (files := published(requirement, settings, index).ours):
+    """Return the glibc Linux wheels of the release that a requirement names. Raise InputError if it has none."""
+    files = find_release(requirement, settings, index).glibc_wheels
+    if not files:
         raise InputError(f"{requirement} has no wheel for Linux with glibc", fix="name another release")
     return files
 
@@ -71,59 +77,82 @@ def _published_wheels(requirement: Requirement, settings: Settings, index: Index
 def files_named(
     argument: str | Path, settings: Settings, index: Index
 ) -> tuple[list[Path], tuple[Skipped, ...]]:
-    if not (requirement := requirement_in(argument, settings)):
+    """Return the wheel files that an argument names, downloading them if needed, and a notice of any left out."""
+    requirement = requirement_in(argument, settings)
+    if not requirement:
         return local_wheels(Path(argument), settings)
-    announce_download(files := _published_wheels(requirement, settings, index), index)
+    files = _published_wheels(requirement, settings, index)
+    announce_download(files, index)
     return [index.download(file) for file in files], ()
 
 
 def one_wheel(argument: str, settings: Settings, index: Index) -> tuple[str, Path]:
-    """What to call it, and its file. A requirement means what pip would take, here or for --arch and --python."""
-    if not (requirement := requirement_in(argument, settings)):
+    """Return the label and the file of the one wheel that an argument names.
+
+    For a requirement, that is the wheel that pip would take on this machine, or for --arch and --python.
+    """
+    requirement = requirement_in(argument, settings)
+    if not requirement:
         return str(Path(argument)), Path(argument)
     files = _published_wheels(requirement, settings, index)
-    here = Platform((*settings.arch, host_arch())[0], (*settings.python, PythonVersion.running())[0])
-    file = max(files, key=lambda file: (here.arch in file.filename, fits(file, here), file.version))
-    announce_download([file], index)
-    return file.filename, index.download(file)
+    arch = settings.arch[0] if settings.arch else host_arch()
+    python = settings.python[0] if settings.python else PythonVersion.running()
+    platform = Platform(arch, python)
+    best = max(files, key=lambda file: (arch in file.filename, fits(file, platform), file.version))
+    announce_download([best], index)
+    return best.filename, index.download(best)
 
 
 def wheels_in(path: Path) -> list[Path]:
-    """A directory stands for its wheels and those below it, where `build` puts each CUDA and torch version's."""
+    """Return the wheels in a directory, or the path itself if it is not a directory.
+
+    The subdirectories in which `build` puts each CUDA and torch version count too.
+    """
     if not path.exists() and len(path.parts) == 1 and path.suffix != ".whl":
         raise InputError(f"{path} does not exist", fix=NAME_A_WHEEL)
     if not path.is_dir():
         return [path]
-    deeper = (*path.glob("*/*.whl"), *path.glob("cu*/torch*/*.whl"))
-    below = (w for w in deeper if w.parent.name != REJECTED and not w.parent.name.startswith("."))
-    if found := sorted(path.glob("*.whl")) + sorted(below):
-        return found
-    raise InputError(f"there is no wheel in {path}", fix=NAME_A_WHEEL)
+    found = sorted(path.glob("*.whl"))
+    for wheel in sorted([*path.glob("*/*.whl"), *path.glob("cu*/torch*/*.whl")]):
+        if wheel.parent.name != REJECTED and not wheel.parent.name.startswith("."):
+            found.append(wheel)
+    if not found:
+        raise InputError(f"there is no wheel in {path}", fix=NAME_A_WHEEL)
+    return found
 
 
 def session_for(inventory: Inventory, settings: Settings, session: Session) -> Session:
-    """With the indexes of the wheel's own target. Where several that the settings name fit it, the first counts."""
-    if not session.depends_on_target or not (platform := platform_of(inventory, settings.python)):
+    """Return a session whose index URLs are filled in with the wheel's architecture, CUDA, Python and torch."""
+    if not session.depends_on_target:
         return session
-    place = f"{inventory.version.local} {inventory.path.parent.as_posix()}"
-    majors = linked_majors(inventory)
-    fitting = (cuda for cuda in settings.cuda if cuda.major in majors or not majors)
-    cudas = (
-        *sorted(fitting, key=lambda cuda: cuda.tag not in place),
-        *(CudaVersion.parse(str(major)) for major in sorted(majors)),
-        DEFAULT_CUDA,
+    platform = platform_of(inventory, settings.python)
+    if not platform:
+        return session
+    torch = next((each for each in settings.torch if admits_named(inventory.metadata.requires, each)), None)
+    return session.for_target(
+        target_values(platform.arch, _cuda_of(inventory, settings), platform.python, torch)
     )
-    torches = (each for each in settings.torch if admits_named(inventory.metadata.requires, each))
-    return session.for_target(target_values(platform.arch, cudas[0], platform.python, next(torches, None)))
+
+
+def _cuda_of(inventory: Inventory, settings: Settings) -> CudaVersion:
+    """Return the CUDA version that a wheel is for: a fitting one of --cuda, or the major it links, or the default."""
+    majors = linked_majors(inventory)
+    fitting = [cuda for cuda in settings.cuda if cuda.major in majors or not majors]
+    label_and_folder = f"{inventory.version.local} {inventory.path.parent.as_posix()}"
+    for cuda in fitting:
+        if cuda.tag in label_and_folder:
+            return cuda
+    if fitting:
+        return fitting[0]
+    return CudaVersion.parse(str(min(majors))) if majors else DEFAULT_CUDA
 
 
 def sibling_folders(inventory: Inventory, wheels: Sequence[Path]) -> list[Path]:
-    """Where others of the same call lie that the wheel requires, and that may not be published yet."""
-    required = set(map(name_of, inventory.metadata.requires))
-    return [wheel.parent for name, wheel in _named(wheels) if name in required - {inventory.name}]
-
-
-def _named(wheels: Sequence[Path]) -> Iterable[tuple[str, Path]]:
+    """Return the folders of those `wheels` that this wheel requires, since they may not be published yet."""
+    required = {name_of(requirement) for requirement in inventory.metadata.requires} - {inventory.name}
+    folders = []
     for wheel in wheels:
         with suppress(InvalidWheelFilename):
-            yield parse_wheel_filename(wheel.name)[0], wheel
+            if parse_wheel_filename(wheel.name)[0] in required:
+                folders.append(wheel.parent)
+    return folders

@@ -1,4 +1,4 @@
-"""Why an import or a load failed: read from its words, or proved by trying again on another machine."""
+"""Find out why an import or a load failed: from its error message, or by retrying on another model machine."""
 
 import re
 import signal
@@ -11,34 +11,36 @@ from tms_wheelkit.runtime.probe import LoadResult
 from tms_wheelkit.verify.findings import RUN_REPAIR
 
 
-class Cause(NamedTuple):
+class FailureCause(NamedTuple):
+    """A known reason for a failed import or load, with its fix."""
+
     text: str
     fix: str
 
 
-FLUSHES = Cause(
+FLUSHES_SUBNORMALS = FailureCause(
     "turns subnormal numbers into zero for the whole process when it is loaded",
     "link without -ffast-math, -Ofast and -funsafe-math-optimizations, which add crtfastmath.o",
 )
-_SMALL_PAGES = Cause(
+_SMALL_PAGES = FailureCause(
     "it fails with the 64 KiB pages of Grace, and passes when tried again with this machine's own",
     "ask sysconf(_SC_PAGESIZE) for the page size; build jemalloc with --with-lg-page=16 "
     "(in Rust, JEMALLOC_SYS_WITH_LG_PAGE=16)",
 )
-_SVE = Cause(
+_SVE = FailureCause(
     "it runs SVE instructions on a CPU without them, and passes when tried again on one with SVE",
     "take +sve, armv9-a and -mcpu=native or neoverse-v2 out of the flags of code that every CPU runs, "
     "static constructors included",
 )
-_NEWER_CPU = Cause(
+_NEWER_CPU = FailureCause(
     "it runs instructions that an Armv8.2 CPU lacks, and passes when tried again on a newer one",
     "compile code that every CPU runs with -march=armv8-a, not -mcpu=native, +bf16 or +i8mm",
 )
-_NUMPY_1 = Cause(
+_NUMPY_1 = FailureCause(
     "it was built on NumPy 1, and its requirements let NumPy 2 be installed",
     "build with numpy>=2, whose modules also run on NumPy 1, or require numpy<2",
 )
-_NO_INIT = Cause(
+_NO_INIT = FailureCause(
     "it is imported, but exports no PyInit_ function of its name",
     "declare the function with PyMODINIT_FUNC, keep it in any version script, and name it after the file",
 )
@@ -48,10 +50,11 @@ _WANTS_GPU = re.compile(
     r"|cuda (is )?(not |un)available|\bno cuda\b|libcuda\.so|libnvidia-|\bnvml|nvidia-smi|CUDA_(HOME|PATH)|\bnvcc\b",
     re.IGNORECASE,
 )
-# With no exception behind it, which would take a second line.
+# This must match the whole error, so an error that another exception caused, on a second line, does not match.
 _ASKS_FOR_ORDER = re.compile(r"\w+: .*\b(be imported|(?<!to )[Ii]mport \S+) (before|first)\b.*")
 _NAMES_A_CPU = re.compile(r"(?<![a-z])(s[vm]e|avx|amx|armv[89]|bf16|i8mm|neoverse)", re.IGNORECASE)
 _NOT_FOUND = re.compile(r"([^\s:/]+): cannot open shared object file")
+# The fix for each of ld.so's errors. The first that matches counts.
 _LOADER_FIXES = {
     "cannot open shared object file": RUN_REPAIR,
     "undefined symbol: Py": "set Py_LIMITED_API to the oldest Python that the tag names, or raise the tag",
@@ -64,80 +67,93 @@ _AT_LOAD = "the code that runs when it is loaded: static constructors and init f
 
 
 def missing_library(result: LoadResult) -> str | None:
-    found = _NOT_FOUND.search(result.error or "")
-    return found[1] if found else None
+    """Return the name of the library that the loader could not find, if that is why a step failed."""
+    match = _NOT_FOUND.search(result.error or "")
+    return match[1] if match else None
 
 
 def loader_fix(result: LoadResult) -> str | None:
-    """None unless the loader refused a file."""
-    return next((fix for sign, fix in _LOADER_FIXES.items() if sign in (result.error or "")), None)
+    """Return the fix if the loader refused a file, or None if the step failed in another way."""
+    for sign, fix in _LOADER_FIXES.items():
+        if sign in (result.error or ""):
+            return fix
+    return None
 
 
-def fix_for(result: LoadResult) -> str:
+def general_fix(result: LoadResult) -> str:
+    """Return the fix for a failure with no known cause, going by the signal or the loader's error."""
     if result.died == -signal.SIGILL:
         return f"compile without -march=native or -mcpu=native, above all {_AT_LOAD}"
     if result.died == -signal.SIGALRM:
         return f"look for a wait on a lock, a device or the network in {_AT_LOAD}"
+    if fix := loader_fix(result):
+        return fix
     if result.died is not None:
-        return loader_fix(result) or f"look at {_AT_LOAD}"
+        return f"look at {_AT_LOAD}"
     if result.step.startswith("/"):
-        return loader_fix(result) or "run tms-wheelkit trace to see the search"
-    return (
-        loader_fix(result) or "install the wheel in a fresh environment and import it, to see the traceback"
-    )
+        return "run tms-wheelkit trace to see the search"
+    return "install the wheel in a fresh environment and import it, to see the traceback"
 
 
 def wants_gpu(result: LoadResult) -> bool:
-    said = result.error or ""
+    """Return whether a failure's message says that a GPU or NVIDIA's driver is needed."""
+    message = result.error or ""
     if result.died == -signal.SIGILL:
         return False
-    if loader_fix(result):  # but the driver's stub has only the functions that some file links
-        return (
-            re.search(r"(libcuda|libnvidia-[\w-]+)\.so[.\d]*: (undefined symbol|cannot open)", said)
-            is not None
-        )
-    # Not in the name of a file or a module, such as demo/gpu/_C.so or demo.gpu.
-    return _WANTS_GPU.search(re.sub(r"\S*/\S*|'[\w.]+'|\w+\.gpu\b", "", said)) is not None
+    if loader_fix(result):
+        # Of the loader's errors, only those about the driver count. Its stub has only the functions that files link.
+        match = re.search(r"(libcuda|libnvidia-[\w-]+)\.so[.\d]*: (undefined symbol|cannot open)", message)
+        return match is not None
+    # The words do not count in the name of a file or a module, such as demo/gpu/_C.so or demo.gpu.
+    without_names = re.sub(r"\S*/\S*|'[\w.]+'|\w+\.gpu\b", "", message)
+    return _WANTS_GPU.search(without_names) is not None
 
 
 def wants_another_import(result: LoadResult) -> bool:
-    """The project's own guard, as in "x must be imported before y"."""
+    """Return whether a failure is the project's own check of import order, as in "x must be imported before y"."""
     return _ASKS_FOR_ORDER.fullmatch(result.error or "") is not None
 
 
 def is_for_another_cpu(result: LoadResult, name: str) -> bool:
-    """One of several builds, of which the project picks the one that the CPU can run."""
+    """Return whether a file hit an illegal instruction, and its name says that it is a build for one kind of CPU."""
     return result.died == -signal.SIGILL and _NAMES_A_CPU.search(name) is not None
 
 
-def stated_cause(result: LoadResult) -> Cause | None:
-    if "does not define module export function" in (result.error or ""):
+def cause_in_message(result: LoadResult) -> FailureCause | None:
+    """Return the cause that a failure's message reveals: a missing init function, or a build for NumPy 1."""
+    message = result.error or ""
+    if "does not define module export function" in message:
         return _NO_INIT
-    return _NUMPY_1 if _SAYS_NUMPY_1.search(f"{result.error}{result.output}") and _ends_in_c(result) else None
+    if _SAYS_NUMPY_1.search(f"{result.error}{result.output}"):
+        # An unrelated failure may merely follow another package's complaint about NumPy.
+        is_about_numpy = re.search("SystemError|numpy|_ARRAY_API", message, re.IGNORECASE)
+        if is_about_numpy or result.died is not None:
+            return _NUMPY_1
+    return None
 
 
-def _ends_in_c(result: LoadResult) -> bool:
-    """As against a failure that merely follows another package's complaint about NumPy."""
-    return result.died is not None or bool(
-        re.search("SystemError|numpy|_ARRAY_API", result.error or "", re.IGNORECASE)
-    )
-
-
-def modelled_cause(
-    result: LoadResult, machine: Machine, is_emulated: bool, again: Callable[[Machine], LoadResult]
-) -> Cause | None:
-    """What the model has, without which the step no longer fails in this way."""
+def cause_by_retrying(
+    result: LoadResult, machine: Machine, retry: Callable[[Machine], LoadResult], *, is_emulated: bool
+) -> FailureCause | None:
+    """Retry a failed step with smaller pages and newer CPUs, and return the cause that a passing retry proves."""
+    if not machine.large_pages:
+        return None
+    # Every retry uses small pages, since a fault with large ones would hide the effect of the CPU.
+    small_pages = replace(machine, large_pages=False)
 
     def passes_on(other: Machine) -> bool:
-        second = again(other)
-        return second.ok or (result.died is not None and second.died != result.died and wants_gpu(second))
+        second = retry(other)
+        if second.ok:
+            return True
+        # Getting past the crash, as far as asking for a GPU, counts too.
+        return result.died is not None and second.died != result.died and wants_gpu(second)
 
-    if result.died == -signal.SIGILL and is_emulated and machine.large_pages:
-        # Its next fault may be the pages, which would hide this one.
-        if passes_on(replace(machine, cpu=EVERY_FEATURE, large_pages=False)):
-            if passes_on(replace(machine, large_pages=False)):
-                return _SMALL_PAGES
-            return _NEWER_CPU if passes_on(replace(machine, cpu=ALL_BUT_SVE, large_pages=False)) else _SVE
-    elif machine.large_pages and not loader_fix(result) and passes_on(replace(machine, large_pages=False)):
+    if result.died == -signal.SIGILL and is_emulated:
+        if not passes_on(replace(small_pages, cpu=EVERY_FEATURE)):
+            return None
+        if passes_on(small_pages):
+            return _SMALL_PAGES
+        return _NEWER_CPU if passes_on(replace(small_pages, cpu=ALL_BUT_SVE)) else _SVE
+    if not loader_fix(result) and passes_on(small_pages):
         return _SMALL_PAGES
     return None

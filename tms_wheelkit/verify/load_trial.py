@@ -1,4 +1,4 @@
-"""Try one installation's files: import what Python imports, load the rest alone, and explain each failure."""
+"""Try an installed wheel: import its packages and modules, load its other files alone, and explain each failure."""
 
 import difflib
 import re
@@ -23,484 +23,638 @@ from tms_wheelkit.runtime.probe import LoadResult, is_within
 from tms_wheelkit.urls import redacted
 from tms_wheelkit.verify import load_causes as causes
 from tms_wheelkit.verify.findings import Outcome, error, finding, note, warning
-from tms_wheelkit.verify.load_causes import Cause
+from tms_wheelkit.verify.load_causes import FailureCause
 
 # Each failed import is tried again in several processes, which may all import torch.
 _MOST_EXAMINED = 8
 _LONGEST_REASON = 500
-_TOO_OLD = re.compile(rf"{re.escape(CXX_RUNTIME)}: version .* not found \(required by (.+?)\)")
+_CXX_RUNTIME_TOO_OLD = re.compile(rf"{re.escape(CXX_RUNTIME)}: version .* not found \(required by (.+?)\)")
 _NO_FIX = "nothing, if this is intended"
 
 
-class Trial:
+class LoadTrial:
+    """One run of imports and loads of an installed wheel. Call `run`, and then read `loaded` and `proved`.
+
+    A step is a dotted name to import, or an absolute path to open with dlopen.
+    """
+
     def __init__(self, wheel: WheelAnalysis, site: Installation, files: Sequence[File], extra: str) -> None:
-        self.wheel, self.site, self.files, self.extra = wheel, site, files, extra
+        self.wheel = wheel
+        self.site = site
+        self.files = files
+        self.extra = extra
         self.loaded: set[File] = set()
-        self.proved: set[File] = set()  # those that load with no help from any other step
-        self.imported: list[str] = []  # the members that hold the packages which did import
+        self.proved: set[File] = set()  # the files that load with no help from an earlier step
+        self.imported: list[str] = []  # the members that hold the packages which were imported
+
+        is_for_old_systems = bool(site.promised and site.promised <= DEFAULT_GLIBC)
+        uses_system_cxx_runtime = CXX_RUNTIME in wheel.needed_names and CXX_RUNTIME not in wheel.own_by_name
         self.machine = Machine(
             large_pages=wheel.may_have_large_pages,
-            old_cxx_runtime=bool(site.promised and site.promised <= DEFAULT_GLIBC)
-            and CXX_RUNTIME in wheel.needed_names
-            and CXX_RUNTIME not in wheel.own_by_name,
+            old_cxx_runtime=is_for_old_systems and uses_system_cxx_runtime,
         )
-        self._paths = {member.installed_path for member in wheel.inventory.members}
-        self._by_path = {site.path_of(file.path): file for file in wheel.own}
+
+        self._installed_paths = {member.installed_path for member in wheel.inventory.members}
+        self._files_by_path = {site.path_of(file.path): file for file in wheel.own}  # by absolute path
         self._outcomes: list[Outcome] = []
-        self._reported: set[File] = set()
-        self._alone: dict[File, LoadResult] = {}
+        self._files_with_errors: set[File] = set()
+        self._results_alone: dict[File, LoadResult] = {}
         self._imported_alone: set[str] = set()
 
     def run(self) -> list[Outcome]:
+        """Import everything, load each remaining file in a process of its own, and return the outcomes."""
         self._import_all()
-        # Another module may have brought in a library that a file cannot find for itself.
-        doubted = {file for file in self.files if any(m.verdict == "fatal" for m in self._missing(file))}
-        self.loaded -= doubted - self.proved
-        for file in doubted - self.proved - self._reported:
-            self._import_for(file)
-        rest = [file for file in self.files if file not in self._reported and file not in self.loaded]
-        for file, result in zip(rest, process.in_parallel(self._load, rest, self.site.jobs), strict=True):
+
+        # A file may have loaded only because another module brought in a library that it cannot find by itself.
+        doubted = {file for file in self.files if self._has_fatal_miss(file)} - self.proved
+        self.loaded -= doubted
+        for file in doubted - self._files_with_errors:
+            self._import_alone(file)
+
+        rest = [
+            file for file in self.files if file not in self._files_with_errors and file not in self.loaded
+        ]
+        results = process.in_parallel(self._load_alone, rest, self.site.jobs)
+        for file, result in zip(rest, results, strict=True):
             if result.ok:
                 self.loaded.add(file)
                 self.proved.add(file)
-                self._note_effects(result)
-        noted = {each.file for each in self._outcomes if isinstance(each, Finding)}
+                self._report_side_effects(result)
+
+        has_finding = {each.file for each in self._outcomes if isinstance(each, Finding)}
         for file in rest:
-            if file not in self.loaded:
-                outcome = self._load_outcome(file)
-                if not (
-                    isinstance(outcome, Finding) and outcome.severity == "note" and outcome.file in noted
-                ):
-                    self._outcomes.append(outcome)
+            if file in self.loaded:
+                continue
+            outcome = self._explain_failed_load(file)
+            if isinstance(outcome, Finding) and outcome.severity == "note" and outcome.file in has_finding:
+                continue
+            self._outcomes.append(outcome)
         return self._outcomes
 
     # What there is to import.
 
-    def _dotted(self, file: File) -> str | None:
-        """The name under which this Python would find the file."""
+    def _is_module(self, file: File) -> bool:
+        """Return whether one of the wheel's binaries is an extension module."""
+        return is_module(file.path, self.wheel.own[file])
+
+    def _import_name(self, file: File) -> str | None:
+        """Return the dotted name under which the target's Python would find a file, or None if it would not."""
         stem, _, suffix = file.name.partition(".")
-        suffixes = module_suffixes(self.site.target.version, self.wheel.platform.arch)
-        parts = [*filter(None, file.folder.split("/")), *([] if stem == "__init__" else [stem])]
-        is_found = suffix in suffixes and all(map(str.isidentifier, parts))
-        return ".".join(parts) if is_found else None
+        if suffix not in module_suffixes(self.site.target.version, self.wheel.platform.arch):
+            return None
+        parts = [part for part in file.folder.split("/") if part]
+        if stem != "__init__":
+            parts.append(stem)
+        return ".".join(parts) if all(part.isidentifier() for part in parts) else None
 
     @cached_property
-    def _named(self) -> dict[str, File]:
-        """Of several files with one name, Python takes the one with the longest suffix."""
-        files = sorted(self.wheel.own, key=lambda file: len(file.name))
-        return {name: file for file in files if (name := self._dotted(file))}
+    def _files_by_import_name(self) -> dict[str, File]:
+        """The binary that Python finds for each dotted name. Of several, it takes the one with the longest suffix."""
+        files = {}
+        for file in sorted(self.wheel.own, key=lambda file: len(file.name)):
+            if name := self._import_name(file):
+                files[name] = file
+        return files
 
     @cached_property
     def _modules(self) -> list[str]:
-        own, files = self.wheel.own, set(self.files)
-        return sorted(name for name, f in self._named.items() if f in files and is_module(f.path, own[f]))
+        """The dotted names of the extension modules among the files to try."""
+        files = set(self.files)
+        return sorted(
+            name
+            for name, file in self._files_by_import_name.items()
+            if file in files and self._is_module(file)
+        )
 
     @cached_property
     def _packages(self) -> list[str]:
-        """What a user imports: the wheel's main packages, and the outermost one around each file."""
-        return sorted({*main_modules(self.wheel.inventory), *filter(None, map(self._package_of, self.files))})
+        """The packages that a user imports: the wheel's main ones, and the outermost one around each file."""
+        packages = set(main_modules(self.wheel.inventory))
+        for file in self.files:
+            if package := self._outermost_package(file):
+                packages.add(package)
+        return sorted(packages)
 
-    def _package_of(self, file: File) -> str | None:
+    def _outermost_package(self, file: File) -> str | None:
+        """Return the outermost of the wheel's regular packages that contains a file."""
         parts = list(takewhile(str.isidentifier, file.folder.split("/")))
-        names = (".".join(parts[: depth + 1]) for depth in range(len(parts)))
-        return next(filter(self._is_own_package, names), None)
+        for depth in range(1, len(parts) + 1):
+            name = ".".join(parts[:depth])
+            if self._is_own_package(name):
+                return name
+        return None
 
     def _is_own_package(self, name: str) -> bool:
-        return f"{name.replace('.', '/')}/__init__.py" in self._paths
+        """Return whether the wheel has the __init__.py of a package."""
+        return f"{name.replace('.', '/')}/__init__.py" in self._installed_paths
 
-    def _member(self, module: str) -> str | None:
-        """The wheel's file that holds a module."""
-        if module in self._named:
-            return self._named[module].label
+    def _member_of(self, module: str) -> str | None:
+        """Return the wheel's file that holds a module, or None if the module is not the wheel's."""
+        if module in self._files_by_import_name:
+            return self._files_by_import_name[module].label
         stem = module.replace(".", "/")
-        return next((path for path in (f"{stem}/__init__.py", f"{stem}.py") if path in self._paths), None)
+        for path in (f"{stem}/__init__.py", f"{stem}.py"):
+            if path in self._installed_paths:
+                return path
+        return None
+
+    def _file_of_step(self, step: str) -> File | None:
+        """Return the wheel's binary that a step opens or imports, if there is one."""
+        return self._files_by_path.get(step) or self._files_by_import_name.get(step)
+
+    # What the static analysis expects.
 
     @cached_property
     def _missing_by_file(self) -> dict[File, list[MissingLibrary]]:
+        """The libraries that the static search misses, by the file that needs them."""
         found: dict[File, list[MissingLibrary]] = {}
         for missing in self.wheel.missing_libraries:
             found.setdefault(missing.file, []).append(missing)
         return found
 
-    def _missing(self, file: File) -> list[MissingLibrary]:
-        """What the static search does not find, from any root that leads to the file."""
-        files = {each for load in self.wheel.loads if file in load.loaded_by for each in load.files}
+    def _missing_libraries(self, file: File) -> list[MissingLibrary]:
+        """Return the libraries that the static search misses in any load that includes this file."""
+        files: set[File] = set()
+        for load in self.wheel.loads:
+            if file in load.loaded_by:
+                files.update(load.files)
         return [missing for each in files for missing in self._missing_by_file.get(each, ())]
 
-    # Running.
+    def _has_fatal_miss(self, file: File) -> bool:
+        """Return whether the static search says that a load which includes this file must fail."""
+        return any(missing.verdict == "fatal" for missing in self._missing_libraries(file))
 
-    def _attempt(self, steps: Sequence[str], machine: Machine | None = None) -> list[LoadResult]:
+    def _counts_on_preloading(self, file: File) -> bool:
+        """Return whether a file is a plain library that misses only libraries which something else loads first."""
+        if self.wheel.own[file].kind != "library" or self._is_module(file):
+            return False
+        return {missing.verdict for missing in self._missing_libraries(file)} == {"preloaded"}
+
+    def _needs_torch_first(self, file: File) -> bool:
+        """Return whether a file misses a library that importing torch would load."""
+        return any(missing.preloader == TORCH for missing in self._missing_libraries(file))
+
+    @cached_property
+    def _has_torch(self) -> bool:
+        """Whether torch is installed beside the wheel."""
+        return not self.wheel.is_torch and TORCH in self.site.venv.versions()
+
+    def _has_alternatives(self, file: File | None) -> bool:
+        """Return whether the package can use another file instead. If none works, the package's own import fails."""
+        return file is not None and self.wheel.alternatives(file) is not None
+
+    # Running steps.
+
+    def _run_steps(self, steps: Sequence[str], machine: Machine | None = None) -> list[LoadResult]:
+        """Run these steps in one fresh process on the model machine, and return their results."""
         machine = machine or self.machine
         results = self.site.attempt(steps, machine)
-        needy = (found[1] for result in results if (found := _TOO_OLD.search(result.error or "")))
-        if machine.old_cxx_runtime and any(self.site.path_of(path) not in self._by_path for path in needy):
+        if machine.old_cxx_runtime and any(map(self._other_file_needs_newer_cxx_runtime, results)):
             # Python's own modules, or a requirement, need more than the wheel's tag promises.
             self.machine = replace(self.machine, old_cxx_runtime=False)
-            return self._attempt(steps, replace(machine, old_cxx_runtime=False))
-        return list(map(self._without_borrowing, results))
+            return self._run_steps(steps, replace(machine, old_cxx_runtime=False))
+        return [self._fail_if_borrowed(result) for result in results]
 
-    def _without_borrowing(self, result: LoadResult) -> LoadResult:
-        """The result as it is on a machine that has only what every machine has."""
-        file = self._by_path.get(result.step) or self._named.get(result.step)
-        if result.ok and file and (name := self.site.borrowed(self.site.path_of(file.path), result)):
-            said = f"{name}: cannot open shared object file (it is on this machine, but not on every user's)"
-            return replace(
-                result, error=said, importing=() if result.step in self._by_path else [result.step]
-            )
-        return result
+    def _other_file_needs_newer_cxx_runtime(self, result: LoadResult) -> bool:
+        """Return whether a step failed because a file that is not the wheel's needs a newer libstdc++."""
+        match = _CXX_RUNTIME_TOO_OLD.search(result.error or "")
+        return match is not None and self.site.path_of(match[1]) not in self._files_by_path
 
-    def _load(self, file: File) -> LoadResult:
-        if file not in self._alone:
+    def _fail_if_borrowed(self, result: LoadResult) -> LoadResult:
+        """Turn a success into a failure if it relied on a library that this machine has, but users' may not."""
+        file = self._file_of_step(result.step)
+        if not result.ok or not file:
+            return result
+        library = self.site.borrowed(self.site.path_of(file.path), result)
+        if not library:
+            return result
+        message = (
+            f"{library}: cannot open shared object file (it is on this machine, but not on every user's)"
+        )
+        importing = () if result.step in self._files_by_path else [result.step]
+        return replace(result, error=message, importing=importing)
+
+    def _load_alone(self, file: File) -> LoadResult:
+        """Load a library or program in a process of its own. The result is cached."""
+        if file not in self._results_alone:
             if self.wheel.own[file].kind == "library":
-                self._alone[file] = self._attempt([self.site.path_of(file.path)])[0]
+                result = self._run_steps([self.site.path_of(file.path)])[0]
             else:
-                self._alone[file] = self._without_borrowing(self.site.load_program(file.path))
-        return self._alone[file]
+                result = self._fail_if_borrowed(self.site.load_program(file.path))
+            self._results_alone[file] = result
+        return self._results_alone[file]
 
-    def _import_for(self, file: File) -> None:
+    def _import_alone(self, file: File) -> None:
         """Import a module, or a library's package, in a process of its own, as a user would."""
-        name = self._dotted(file) if is_module(file.path, self.wheel.own[file]) else self._package_of(file)
+        name = self._import_name(file) if self._is_module(file) else self._outermost_package(file)
         if name and name not in self._imported_alone:
-            self._prove(self._attempt([name])[-1])
+            self._record_first_step(self._run_steps([name])[-1])
 
-    def _prove(self, result: LoadResult) -> None:
-        """Take in the result of a process's first step."""
+    def _record_first_step(self, result: LoadResult) -> None:
+        """Record the result of a process's first step. What that step loads is proved to need no earlier help."""
         self._imported_alone.add(result.step)
         if result.ok:
             self.proved |= self._files_mapped_by(result)
             self.loaded |= self.proved
 
+    def _record_results(self, results: Sequence[LoadResult]) -> None:
+        """Record the packages that one process imported and the files that it loaded, and report side effects."""
+        for result in results:
+            self._report_side_effects(result)
+            member = self._member_of(result.step)
+            if result.ok and member and result.step in self._packages:
+                self.imported.append(member)
+        for result in reversed(results):
+            if result.mapped:
+                self.loaded |= self._files_mapped_by(result)
+                break
+
     def _files_mapped_by(self, result: LoadResult) -> set[File]:
-        paths = (str(path) for path in result.mapped if str(path) in self._by_path)
-        return {self._by_path[path] for path in paths if not self.site.borrowed(path, result)}
+        """Return the wheel's files that a process had loaded after a step, except those that borrowed a library."""
+        paths = [str(path) for path in result.mapped if str(path) in self._files_by_path]
+        return {self._files_by_path[path] for path in paths if not self.site.borrowed(path, result)}
 
     def _import_all(self) -> None:
-        """In one process, and in a new one only after a crash."""
-        # These are meant to load after something else, which the imports should have brought in by then.
-        late = [
-            self.site.path_of(file.path)
-            for file in self.files
-            if self.wheel.own[file].kind == "library"
-            and not is_module(file.path, self.wheel.own[file])
-            and {missing.verdict for missing in self._missing(file)} == {"preloaded"}
-        ]
-        steps = list(dict.fromkeys([*self._packages, *self._modules]))
-        # The custom for a module that links torch and has no package to import it.
-        if self._has_torch and any(self._waits_for_torch(self._named[name]) for name in self._modules):
-            steps.insert(len(self._packages), TORCH)
-        steps += late if steps else []
-        failures: list[LoadResult] = []
-        while steps and sum(result.died is not None for result in failures) < _MOST_EXAMINED:
-            results = self._attempt(steps)
-            self._prove(results[0])
-            self._accept(results)
-            failures += [each for each in results if not each.ok and self._member(each.step)]
-            last = results[-1]
-            steps = steps[steps.index(last.step) + 1 :] if last.died is not None else []
-            broken = [each.failed_at for each in results if not each.ok]
-            steps = [step for step in steps if not any(is_within(step, name) for name in broken)]
-        # It may look for a requirement's files without importing it.
+        """Import all the wheel's packages and modules, and report those that fail."""
+        failures = self._run_imports()
+        # The code may look for a requirement's files without importing it, so install the rest and start again.
         if any(map(self._may_lack_requirement, failures)) and self.site.add(self.site.requirements.waiting):
             self._import_all()
             return
+
         examined = 0
         for failure in failures:
-            outcome = self._harmless(failure)
+            outcome = self._explain_from_message(failure)
             if not outcome and examined < _MOST_EXAMINED:
                 examined += 1
-                outcome = self._examine(failure)
+                outcome = self._explain_by_retrying(failure)
             elif not outcome:
                 reason = f"after {examined} failed imports, the others were not looked into"
                 outcome = Skipped(check="import-failed", reason=reason)
-            self._outcomes += [outcome] if outcome else []
+            if outcome:
+                self._outcomes.append(outcome)
+
+    def _import_steps(self) -> list[str]:
+        """Return the steps of the shared process: packages, then modules, then libraries that count on those."""
+        steps = list(dict.fromkeys([*self._packages, *self._modules]))
+        # By custom, users import torch before a module that links torch and has no package to import it.
+        modules = [self._files_by_import_name[name] for name in self._modules]
+        if self._has_torch and any(map(self._needs_torch_first, modules)):
+            steps.insert(len(self._packages), TORCH)
+        if steps:
+            steps += [self.site.path_of(file.path) for file in self.files if self._counts_on_preloading(file)]
+        return steps
+
+    def _run_imports(self) -> list[LoadResult]:
+        """Run the import steps in one process, starting a new one after each crash. Return the failed imports."""
+        steps = self._import_steps()
+        failures: list[LoadResult] = []
+        while steps:
+            results = self._run_steps(steps)
+            self._record_first_step(results[0])
+            self._record_results(results)
+            failures += [each for each in results if not each.ok and self._member_of(each.step)]
+
+            crashes = [each for each in failures if each.died is not None]
+            last = results[-1]
+            if last.died is None or len(crashes) >= _MOST_EXAMINED:
+                break
+            broken = [each.failed_at for each in results if not each.ok]
+            remaining = steps[steps.index(last.step) + 1 :]
+            steps = [step for step in remaining if not any(is_within(step, name) for name in broken)]
+        return failures
 
     def _may_lack_requirement(self, result: LoadResult) -> bool:
-        if result.died is not None or causes.stated_cause(result) or not self._is_main(result):
+        """Return whether installing the requirements that were put off might make a failed import work."""
+        if result.died is not None or causes.cause_in_message(result) or not self._breaks_whole_wheel(result):
             return False
         if library := causes.missing_library(result):
             return bool(self.site.requirements.with_libraries([library]))
         if causes.loader_fix(result):
             return self.wheel.hints.shares_symbols
-        return not self._harmless(result)
+        return not self._explain_from_message(result)
 
-    @cached_property
-    def _has_torch(self) -> bool:
-        return not self.wheel.is_torch and TORCH in self.site.venv.versions()
+    # Turning results into findings.
 
-    def _waits_for_torch(self, file: File) -> bool:
-        return any(missing.preloader == TORCH for missing in self._missing(file))
-
-    def _accept(self, results: Sequence[LoadResult]) -> None:
-        for result in results:
-            self._note_effects(result)
-            if result.ok and result.step in self._packages and (member := self._member(result.step)):
-                self.imported.append(member)
-        if last := next((result for result in reversed(results) if result.mapped), None):
-            self.loaded |= self._files_mapped_by(last)
-
-    # From results to findings.
-
-    def _note_effects(self, result: LoadResult) -> None:
+    def _report_side_effects(self, result: LoadResult) -> None:
+        """Report libraries that a step opened from this machine, and files that turned subnormal numbers off."""
         for name in self.site.opened_outside(result):
             reason = f"the load does not show that the wheel works without {name}, which it opened from this machine"
             self._outcomes.append(Skipped(check="load-failed", reason=reason))
         for name in result.flushed_by:
-            file = self._by_path.get(name) or self._named.get(name)
-            if not (member := file.label if file else self._member(name)):
+            file = self._file_of_step(name)
+            member = file.label if file else self._member_of(name)
+            if not member or (file and self._requirement_flushes_subnormals(file)):
                 continue
-            # A requirement's library that it links may have done it.
-            linked = self.wheel.load(file).files if file else ()
-            theirs = [self.site.path_of(each.path) for each in reversed(list(linked)) if each.distribution]
-            if not (theirs and any(each.flushed_by for each in self._attempt(theirs))):
-                self._outcomes.append(
-                    warning("import-failed", member, causes.FLUSHES.text, fix=causes.FLUSHES.fix)
-                )
+            cause = causes.FLUSHES_SUBNORMALS
+            self._outcomes.append(warning("import-failed", member, cause.text, fix=cause.fix))
 
-    def _culprit(self, result: LoadResult) -> str:
-        """The innermost of the wheel's modules that was being imported."""
-        return next(filter(self._member, reversed(result.importing)), result.step)
+    def _requirement_flushes_subnormals(self, file: File) -> bool:
+        """Return whether a required package's library that `file` links turns subnormal numbers off by itself."""
+        linked = reversed(self.wheel.load(file).files)
+        paths = [self.site.path_of(each.path) for each in linked if each.distribution]
+        return bool(paths) and any(result.flushed_by for result in self._run_steps(paths))
 
-    def _is_main(self, result: LoadResult) -> bool:
-        """Whether the failure leaves the user with nothing, as against one module of many."""
+    def _failed_module(self, result: LoadResult) -> str:
+        """Return the innermost of the wheel's modules that was being imported when a step failed."""
+        for name in reversed(result.importing):
+            if self._member_of(name):
+                return name
+        return result.step
+
+    def _breaks_whole_wheel(self, result: LoadResult) -> bool:
+        """Return whether a failed import leaves the user with nothing: a package failed, or no other module loads."""
         if result.failed_at in self._packages:
             return True
-        others = (file for name, file in self._named.items() if not is_within(name, result.failed_at))
-        return not any(file in self.loaded and is_module(file.path, self.wheel.own[file]) for file in others)
+        for name, file in self._files_by_import_name.items():
+            if not is_within(name, result.failed_at) and file in self.loaded and self._is_module(file):
+                return False
+        return True
 
-    def _harmless(self, result: LoadResult) -> Outcome | None:
-        """What to say of a failed import that is no fault of the wheel's, where its words show that."""
-        library, absent = causes.missing_library(result), result.absent
-        member, name = self._member(self._culprit(result)), self._culprit(result)
+    def _explain_from_message(self, result: LoadResult) -> Outcome | None:
+        """Return the outcome of a failed import whose error message explains it, or None if it must be retried.
 
-        def noted(why: str) -> Outcome:
-            message = f"was not imported, since {why}: {_reason(result)}"
-            return note("import-failed", member, message, fix=_NO_FIX, subject=result.failed_at)
-
-        if result.died is not None or causes.stated_cause(result):
+        Most of these are notes, since the message shows that the wheel is not at fault.
+        """
+        if result.died is not None or causes.cause_in_message(result):
             return None
         if causes.wants_gpu(result):
-            return self._wanting_gpu(result)
+            return self._needs_gpu_note(result)
+
+        library = causes.missing_library(result)
         if library and self.wheel.is_left_to_the_machine(library):
-            # As when a module for Tk imports Python's own tkinter: nothing of the wheel's is left unproved.
-            is_aside = library not in self.wheel.needed_names and not self._is_main(result)
-            return noted(f"something that it imports needs {library}") if is_aside else _not_here(library)
-        if self._is_spare(self._named.get(result.step)) and result.failed_at == result.step:
-            return noted("it is one of several among which its package chooses")
+            if library in self.wheel.needed_names or self._breaks_whole_wheel(result):
+                return _skipped_for_system_library(library)
+            # For example, a module for Tk imports Python's own tkinter. None of the wheel's files is left untested.
+            return self._not_imported_note(result, f"something that it imports needs {library}")
+        file = self._files_by_import_name.get(result.step)
+        if self._has_alternatives(file) and result.failed_at == result.step:
+            return self._not_imported_note(result, "it is one of several among which its package chooses")
         if library:
-            return self._excuse_library(result, library, name)
+            return self._excuse_missing_library(result, library)
         if causes.loader_fix(result):
-            is_late = self._may_get_symbol(self._named.get(name), result) and not self._is_main(result)
-            return noted("another library may have to come first") if is_late else None
+            failed_file = self._files_by_import_name.get(self._failed_module(result))
+            if self._symbol_may_come_first(failed_file, result) and not self._breaks_whole_wheel(result):
+                return self._not_imported_note(result, "another library may have to come first")
+            return None
+        return self._explain_python_error(result)
+
+    def _explain_python_error(self, result: LoadResult) -> Outcome | None:
+        """Return the outcome of an import that failed in Python and not in the loader, or None if it is unexplained."""
         if causes.wants_another_import(result):
-            return noted("it asks for another import first")
-        if (file := self._named.get(result.step)) and self._was_mapped_by_package(file, result):
-            return noted("its package loads it in a way of its own")
-        if absent and not self._member(absent) and not self._is_own_package(absent.rpartition(".")[0]):
-            top = absent.partition(".")[0]
-            if top == absent or not (self.site.site_packages / top / "__init__.py").exists():
-                return self._lacking_module(result, absent)
-        is_circular = "circular import" in (result.error or "") and result.failed_at not in self._packages
-        return noted("it is not meant to be imported alone") if is_circular else None
+            return self._not_imported_note(result, "it asks for another import first")
+        file = self._files_by_import_name.get(result.step)
+        if file and self._was_loaded_by_package(file, result):
+            return self._not_imported_note(result, "its package loads it in a way of its own")
+        if result.absent and self._is_in_uninstalled_package(result.absent):
+            return self._absent_module_finding(result, result.absent)
+        if "circular import" in (result.error or "") and result.failed_at not in self._packages:
+            return self._not_imported_note(result, "it is not meant to be imported alone")
+        return None
 
-    def _is_spare(self, file: File | None) -> bool:
-        """Whether its package can do with another in its place. If none will do, the package's own import fails."""
-        return file is not None and self.wheel.alternatives(file) is not None
+    def _not_imported_note(self, result: LoadResult, why: str, fix: str = _NO_FIX) -> Finding:
+        """Create the note for an import that failed for a harmless reason."""
+        member = self._member_of(self._failed_module(result))
+        message = f"was not imported, since {why}: {_error_summary(result)}"
+        return note("import-failed", member, message, fix=fix, subject=result.failed_at)
 
-    def _lacking_module(self, result: LoadResult, absent: str) -> Outcome:
+    def _needs_gpu_note(self, result: LoadResult) -> Finding:
+        """Create the note for an import that failed because this machine has no GPU."""
+        return self._not_imported_note(
+            result, "it wants a GPU or its driver", fix="import it on a machine with a GPU"
+        )
+
+    def _is_in_uninstalled_package(self, module: str) -> bool:
+        """Return whether a module that was not found belongs neither to the wheel nor to an installed package."""
+        if self._member_of(module) or self._is_own_package(module.rpartition(".")[0]):
+            return False
+        top = module.partition(".")[0]
+        return top == module or not (self.site.site_packages / top / "__init__.py").exists()
+
+    def _absent_module_finding(self, result: LoadResult, absent: str) -> Finding:
+        """Create the finding for an import of a module that no installed package has."""
         is_excused = (
             self.site.not_installed
             or self.wheel.options.is_build
             or self.wheel.leaves_to_its_user(absent.partition(".")[0])
         )
-        severity: Severity = "error" if self._is_main(result) and not is_excused else "note"
+        severity: Severity = "error"
+        fix = f"require the package that has {absent}"
+        if is_excused or not self._breaks_whole_wheel(result):
+            severity = "note"
+            fix += ", unless it is optional"
         return finding(
             severity,
             "import-failed",
-            self._member(self._culprit(result)),
-            f"was not imported, since nothing that was installed has {absent}: {_reason(result)}",
-            fix=f"require the package that has {absent}"
-            + (", unless it is optional" if severity == "note" else ""),
+            self._member_of(self._failed_module(result)),
+            f"was not imported, since nothing that was installed has {absent}: {_error_summary(result)}",
+            fix=fix,
             subject=result.failed_at,
             cause=BrokenImport(absent),
         )
 
-    def _was_mapped_by_package(self, file: File, result: LoadResult) -> bool:
+    def _was_loaded_by_package(self, file: File, result: LoadResult) -> bool:
+        """Return whether a module's file was already in the process before the step that failed to import it."""
         is_mapped = self.site.path_of(file.path) in map(str, result.mapped)
         return is_mapped and file.name not in result.loaded and result.failed_at == result.step
 
-    def _may_get_symbol(self, file: File | None, result: LoadResult) -> bool:
-        """What defines it may be loaded first with RTLD_GLOBAL: by the wheel's Python, or by torch."""
+    def _symbol_may_come_first(self, file: File | None, result: LoadResult) -> bool:
+        """Return whether a step lacked a symbol that torch or the wheel's Python may load first with RTLD_GLOBAL."""
         if not re.search("undefined symbol: (?!_?Py)", result.error or ""):
             return False
-        elf = self.wheel.own[file] if file else None
-        counts_on_torch = elf and torch_abi([elf]) and not any(map(is_torch_library, elf.needed))
-        return bool(counts_on_torch) or self.wheel.hints.shares_symbols
+        if file:
+            elf = self.wheel.own[file]
+            if torch_abi([elf]) and not any(map(is_torch_library, elf.needed)):
+                return True  # it uses torch's symbols without linking torch
+        return self.wheel.hints.shares_symbols
 
-    def _wanting_gpu(self, result: LoadResult) -> Outcome:
-        message = f"was not imported, since it wants a GPU or its driver: {_reason(result)}"
-        member, fix = self._member(self._culprit(result)), "import it on a machine with a GPU"
-        return note("import-failed", member, message, fix=fix, subject=result.failed_at)
-
-    def _excuse_library(self, result: LoadResult, library: str, name: str) -> Outcome | None:
-        file, resolved = self._named.get(name), self.wheel.resolved
-        if resolved.shipping(library) and not resolved.shipping(library, self.extra):
-            why = "an extra brings it"
-        elif self.site.not_installed and not self.wheel.own_by_name.get(library):
-            why = "a requirement that could not be installed may have it"
-        elif file and not self._is_main(result):
-            why = "other modules do import"
-        elif file and not self._has_torch and self._waits_for_torch(file):
-            why = "torch has to come first"
-        elif (
-            file and result.failed_at not in self._packages and (preloader := self._preloader(file, library))
-        ):
-            why = f"{preloader} has to come first"
-        else:
+    def _excuse_missing_library(self, result: LoadResult, library: str) -> Finding | None:
+        """Return a note if an import's missing library need not be missing for users, and otherwise None."""
+        module = self._failed_module(result)
+        why = self._why_library_may_be_missing(result, library, self._files_by_import_name.get(module))
+        if not why:
             return None
-        # The file is then loaded alone, which makes an error of what the static search calls fatal.
+        # The file is loaded alone later, and gets an error there if the static search calls the miss fatal.
         message = f"was not imported without {library} ({why})"
-        return note("import-failed", self._member(name), message, fix=_NO_FIX, subject=result.failed_at)
+        return note("import-failed", self._member_of(module), message, fix=_NO_FIX, subject=result.failed_at)
 
-    def _preloader(self, file: File, library: str) -> str | None:
-        """What may load it in a function that no import calls. Not torch, which has been tried."""
-        named = (each.preloader for each in self._missing(file) if each.step.name == library)
-        return next((name for name in named if name != TORCH), None)
+    def _why_library_may_be_missing(self, result: LoadResult, library: str, file: File | None) -> str | None:
+        """Return a harmless reason why the import of `file` did not find a library, or None if there is none."""
+        resolved = self.wheel.resolved
+        if resolved.shipping(library) and not resolved.shipping(library, self.extra):
+            return "an extra brings it"
+        if self.site.not_installed and not self.wheel.own_by_name.get(library):
+            return "a requirement that could not be installed may have it"
+        if not file:
+            return None
+        if not self._breaks_whole_wheel(result):
+            return "other modules do import"
+        if not self._has_torch and self._needs_torch_first(file):
+            return "torch has to come first"
+        if result.failed_at in self._packages:
+            return None
+        # A preloader may load it in a function that no import calls. torch does not count, since it has been tried.
+        for missing in self._missing_libraries(file):
+            if missing.step.name == library and missing.preloader != TORCH:
+                return f"{missing.preloader} has to come first" if missing.preloader else None
+        return None
 
-    def _examine(self, first: LoadResult) -> Outcome | None:
-        """Import it again by itself, and then on other machines, until the cause is known."""
-        file = self._named.get(first.step)
-        before = [TORCH] if file and self._has_torch and self._waits_for_torch(file) else []
+    def _explain_by_retrying(self, failure: LoadResult) -> Outcome | None:
+        """Repeat a failed import alone, and then on other model machines, to find its cause. None if it now passes."""
+        steps = [failure.step]
+        file = self._files_by_import_name.get(failure.step)
+        if file and self._has_torch and self._needs_torch_first(file):
+            steps.insert(0, TORCH)
 
-        def again(machine: Machine | None = None) -> LoadResult:
-            return self._attempt([*before, first.step], machine)[-1]
+        def retry(machine: Machine | None = None) -> LoadResult:
+            return self._run_steps(steps, machine)[-1]
 
-        is_first = first.step == [*self._packages, *self._modules][0]
-        result = first if is_first else again()
+        has_run_alone = failure.step == [*self._packages, *self._modules][0]
+        result = failure if has_run_alone else retry()
         if result.ok:
-            self._accept([result])
+            self._record_results([result])
             return None
-        if harmless := self._harmless(result):
-            return harmless
-        # A crash may follow a mere remark about the GPU, so the model's causes are looked for first.
-        cause = self._cause(result, again)
+        if outcome := self._explain_from_message(result):
+            return outcome
+        # A crash may follow a mere remark about the GPU, so look for the other causes first.
+        cause = self._find_cause(result, retry)
         if not cause and causes.wants_gpu(result):
-            return self._wanting_gpu(result)
-        return self._blame_requirement(result) or self._import_outcome(result, cause)
+            return self._needs_gpu_note(result)
+        return self._blame_requirement(result) or self._failed_import_finding(result, cause)
 
-    def _cause(self, result: LoadResult, again: Callable[[Machine], LoadResult]) -> Cause | None:
+    def _find_cause(self, result: LoadResult, retry: Callable[[Machine], LoadResult]) -> FailureCause | None:
+        """Return a failure's cause, from its message or else by calling `retry` with other model machines."""
         is_emulated = self.site.target.system is not None
-        return causes.stated_cause(result) or causes.modelled_cause(result, self.machine, is_emulated, again)
+        return causes.cause_in_message(result) or causes.cause_by_retrying(
+            result, self.machine, retry, is_emulated=is_emulated
+        )
 
-    def _blame_requirement(self, result: LoadResult) -> Outcome | None:
-        culprit, importing = self._culprit(result), list(result.importing)
-        inner = (
-            importing[len(importing) - importing[::-1].index(culprit) :]
-            if culprit in importing
-            else importing
-        )
-        if not inner or inner[0] == result.absent or (alone := self._attempt(inner[:1])[0]).ok:
+    def _blame_requirement(self, result: LoadResult) -> Finding | None:
+        """Return a finding if an import failed inside another package's module that does not import alone either."""
+        own_module = self._failed_module(result)
+        inner = list(result.importing)
+        while own_module in inner:
+            inner = inner[inner.index(own_module) + 1 :]
+        if not inner or inner[0] == result.absent:
             return None
-        if alone.absent == inner[0]:
+        module = inner[0]
+        alone = self._run_steps([module])[0]
+        if alone.ok or alone.absent == module:
             return None
-        cause = self._cause(alone, lambda machine: self._attempt(inner[:1], machine)[0])
-        message = (
-            f"was not imported, since {inner[0]} does not import even by itself: {_reason(alone, cause)}"
-        )
-        fix = f"report it to the makers of {inner[0].partition('.')[0]}, or require a version that imports"
+
+        cause = self._find_cause(alone, lambda machine: self._run_steps([module], machine)[0])
         severity: Severity = "note"
-        if self._is_main(result):
-            # Building it again would not help, so a build keeps its wheel.
+        if self._breaks_whole_wheel(result):
+            # Building the wheel again would not help, so a build keeps it.
             severity = "warning" if self.wheel.options.is_build else "error"
-        member, broken = self._member(culprit), BrokenImport(inner[0])
         return finding(
-            severity, "import-failed", member, message, fix=fix, subject=result.failed_at, cause=broken
+            severity,
+            "import-failed",
+            self._member_of(own_module),
+            f"was not imported, since {module} does not import even by itself: {_error_summary(alone, cause)}",
+            fix=f"report it to the makers of {module.partition('.')[0]}, or require a version that imports",
+            subject=result.failed_at,
+            cause=BrokenImport(module),
         )
 
-    def _import_outcome(self, result: LoadResult, cause: Cause | None) -> Outcome:
-        name = self._culprit(result)
-        file, is_refused = self._named.get(name), causes.loader_fix(result) is not None
-        severity: Severity = "error"
-        if (causes.is_for_another_cpu(result, name) and not self._is_main(result)) or (
-            not cause and result.died is None and not is_refused and not self._is_main(result)
-        ):
-            severity = "note"
+    def _failed_import_finding(self, result: LoadResult, cause: FailureCause | None) -> Finding:
+        """Create the finding for an import that fails in the wheel's own code, and mark the file as not loaded."""
+        module = self._failed_module(result)
+        file = self._files_by_import_name.get(module)
+        is_native_failure = result.died is not None or causes.loader_fix(result) is not None
+        is_unexplained_python_error = not cause and not is_native_failure
+        may_be_harmless = causes.is_for_another_cpu(result, module) or is_unexplained_python_error
+        severity: Severity = "note" if may_be_harmless and not self._breaks_whole_wheel(result) else "error"
+
         if file and severity == "error":
-            self._reported.add(file)
+            self._files_with_errors.add(file)
             self.loaded.discard(file)
             self.proved.discard(file)
-            # The fault is then the file's own, whatever imports it.
-            if not cause and (is_refused or result.died is not None) and not self._load(file).ok:
-                return error(
-                    "load-failed", file, f"does not load: {_reason(result)}", fix=self._fix_for(result)
-                )
+            # If it does not load alone either, the fault is the file's own, whatever imports it.
+            if not cause and is_native_failure and not self._load_alone(file).ok:
+                message = f"does not load: {_error_summary(result)}"
+                return error("load-failed", file, message, fix=self._fix_for(result))
         fix = cause.fix if cause else self._fix_for(result)
-        message = f"does not import: {_reason(result, cause)}"
+        message = f"does not import: {_error_summary(result, cause)}"
         return finding(
-            severity, "import-failed", self._member(name), message, fix=fix, subject=result.failed_at
+            severity, "import-failed", self._member_of(module), message, fix=fix, subject=result.failed_at
         )
 
     def _fix_for(self, result: LoadResult) -> str:
-        """repair mends what files link, and not a name in the wheel's code."""
+        """Return the fix for a failed step. `repair` can mend a linked library, but not a name in the wheel's code."""
         library = causes.missing_library(result)
-        linked = {*self.wheel.needed_names, *(each.step.name for each in self.wheel.missing_libraries)}
+        linked = self.wheel.needed_names | {each.step.name for each in self.wheel.missing_libraries}
         if not library or library in linked:
-            return causes.fix_for(result)
+            return causes.general_fix(result)
         if similar := difflib.get_close_matches(library, self.wheel.own_by_name, n=1):
-            return f"correct the code that opens {library}: the file is {self.wheel.own_by_name[similar[0]][0].label}"
+            file = self.wheel.own_by_name[similar[0]][0]
+            return f"correct the code that opens {library}: the file is {file.label}"
         return f"pack or require {library}, and have the code that opens it give its path"
 
-    def _load_outcome(self, file: File) -> Outcome:
-        result = self._alone[file]
-        library, fix = causes.missing_library(result), self._fix_for(result)
+    def _explain_failed_load(self, file: File) -> Outcome:
+        """Return the outcome for a file that did not load in a process of its own."""
+        result = self._results_alone[file]
+        library = causes.missing_library(result)
         if library and self.wheel.is_left_to_the_machine(library):
-            return _not_here(library)
+            return _skipped_for_system_library(library)
         if causes.is_for_another_cpu(result, file.path):
             return note("load-failed", file, f"seems to be for another CPU: {result.error}", fix=_NO_FIX)
-        if result.died is not None and (
-            cause := self._cause(result, lambda machine: self._attempt([result.step], machine)[0])
-        ):
-            return error("import-failed", file, f"does not load: {_reason(result, cause)}", fix=cause.fix)
+        if result.died is not None:
+            cause = self._find_cause(result, lambda machine: self._run_steps([result.step], machine)[0])
+            if cause:
+                return error(
+                    "import-failed", file, f"does not load: {_error_summary(result, cause)}", fix=cause.fix
+                )
         if causes.wants_gpu(result):
             return note("load-failed", file, f"wants a GPU or its driver: {result.error}", fix=_NO_FIX)
-        if excuse := self._excuse(file, result):
+        fix = self._fix_for(result)
+        if excuse := self._why_load_may_work_for_users(file, result):
             return note("load-failed", file, f"does not load alone ({excuse}): {result.error}", fix=fix)
         return error("load-failed", file, f"does not load: {result.error}", fix=fix)
 
-    def _excuse(self, file: File, result: LoadResult) -> str | None:
-        """Why a failure to load first and alone need not be one for users. The static checks weigh these."""
-        if self._is_spare(file):
+    def _why_load_may_work_for_users(self, file: File, result: LoadResult) -> str | None:
+        """Return why a file that fails to load alone may still work for users. The static checks judge these cases."""
+        if self._has_alternatives(file):
             return "it is one of several among which its package chooses"
         loads = [load for load in self.wheel.loads if file in load.loaded_by]
-        if parent := next((load.root for load in loads if load.root in self.loaded), None):
-            return f"it loads through {parent.name}"
-        # It inherits the RPATH of a root that did not load, and which has a finding of its own.
+        for load in loads:
+            if load.root in self.loaded:
+                return f"it loads through {load.root.name}"
+        # The file inherits the RPATH of a root that did not load, and that root has a finding of its own.
         library = causes.missing_library(result)
         if library and loads and all(load.root is not file and load.known_as(library) for load in loads):
             return f"it is only loaded through {loads[0].root.name}"
-        said, missing = result.error or "", self._missing(file)
-        if missing and all(left.verdict != "fatal" for left in missing) and "shared object file" in said:
-            preloader = next((left.preloader for left in missing if left.preloader), None)
-            return f"{preloader} has to come first" if preloader else "it may be an optional plugin"
-        is_plugin = not any(is_module(load.root.path, self.wheel.own[load.root]) for load in loads)
-        if is_plugin and "undefined symbol" in said:
+
+        message = result.error or ""
+        missing = self._missing_libraries(file)
+        if "shared object file" in message and missing and not self._has_fatal_miss(file):
+            preloaders = [each.preloader for each in missing if each.preloader]
+            return f"{preloaders[0]} has to come first" if preloaders else "it may be an optional plugin"
+        is_plugin = not any(self._is_module(load.root) for load in loads)
+        if is_plugin and "undefined symbol" in message:
             return "the program that loads it may define the symbol"
-        if self._may_get_symbol(file, result):
+        if self._symbol_may_come_first(file, result):
             return "another library may have to come first"
-        if is_plugin and "static TLS" in said:
+        if is_plugin and "static TLS" in message:
             return "it may be meant for LD_PRELOAD"
-        is_foreign = not is_plugin and not any(self._dotted(load.root) for load in loads)
-        if is_foreign and re.search("undefined symbol: _?Py", said):
+        is_importable = any(self._import_name(load.root) for load in loads)
+        if not is_plugin and not is_importable and re.search("undefined symbol: _?Py", message):
             return "it is for another Python"
         return None
 
 
-def _not_here(library: str) -> Skipped:
+def _skipped_for_system_library(library: str) -> Skipped:
+    """Create the notice that files were not loaded because this machine lacks a library of the target's system."""
     reason = f"files that need {library}, which the target's system is to supply, were not loaded"
     return Skipped(check="load-failed", reason=reason)
 
 
-def _reason(result: LoadResult, cause: Cause | None = None) -> str:
-    """The exception that began it, since the later ones are a project's advice."""
+def _error_summary(result: LoadResult, cause: FailureCause | None = None) -> str:
+    """Return one line on a failure: the loader's error or else the first exception, after the cause if it is known.
+
+    Later exceptions are usually only the project's advice.
+    """
     lines = redacted(result.error or "").splitlines()
-    said = next((line for line in lines if "shared object" in line or "undefined symbol" in line), lines[0])
-    return f"{cause.text} ({said[:_LONGEST_REASON]})" if cause else said[:_LONGEST_REASON]
+    loader_errors = [line for line in lines if "shared object" in line or "undefined symbol" in line]
+    line = (loader_errors or lines)[0][:_LONGEST_REASON]
+    return f"{cause.text} ({line})" if cause else line

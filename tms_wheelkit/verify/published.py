@@ -1,10 +1,13 @@
-"""Published releases: which of an index's wheels a requirement means, and reading them."""
+"""Find the wheels of a published release on the index, and read them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import NamedTuple
 
+import msgspec
 from packaging.requirements import Requirement
+from packaging.tags import Tag
 from packaging.utils import parse_wheel_filename
 
 from tms_wheelkit import cache, progress
@@ -19,103 +22,136 @@ from tms_wheelkit.settings.keys import Settings, as_flags, layered, named_arches
 from tms_wheelkit.wheel.inventory import Defect, Inventory, Member
 from tms_wheelkit.wheel.read import read_wheel
 
-_WORTH_A_WORD = 20 << 20
+_WORTH_A_WORD = 20 << 20  # smaller downloads are not announced
 
 
-@dataclass
-class Published:
-    """A release on the index: the wheels that we can check, and those for other systems."""
+class PublishedRelease(NamedTuple):
+    """The wheels of one release on the index."""
 
-    ours: list[IndexFile] = field(default_factory=list)
-    others: list[IndexFile] = field(default_factory=list)
-    passed_over: str | None = None  # a newer version that fits, but has no such wheel
+    glibc_wheels: list[IndexFile]  # those that can be checked
+    other_wheels: list[IndexFile]  # those for other systems
+    newer_version: str | None  # a newer version that the requirement admits, but that has no matching wheel
 
 
 def with_arch_of_machine(settings: Settings) -> Settings:
-    """Where an ARM machine is named and no architecture is set, choose among published wheels as --arch would."""
-    return settings if settings.arch else layered(settings, as_flags(arch=named_arches(settings)))
+    """Return the settings with --arch set to the architecture of the named target machine, unless it is set already."""
+    if settings.arch:
+        return settings
+    return layered(settings, as_flags(arch=named_arches(settings)))
 
 
-def asked_for(settings: Settings) -> str:
-    """The --arch and --python that choose among wheels. Empty if there are none."""
+def describe_filter(settings: Settings) -> str:
+    """Describe the --arch and --python flags, as in "aarch64 and Python 3.12". Return "" if neither was given."""
     flags = only_flags(settings)
-    return " and ".join(filter(None, [some(flags.arch), some(f"Python {each}" for each in flags.python)]))
+    parts = [some(flags.arch), some(f"Python {python}" for python in flags.python)]
+    return " and ".join(part for part in parts if part)
 
 
-def is_asked_for(filename: str, settings: Settings) -> bool:
+def passes_filter(filename: str, settings: Settings) -> bool:
+    """Return whether a wheel's file name matches the --arch and --python flags."""
     flags = only_flags(settings)
     try:
         tags = parse_wheel_filename(filename)[3]
     except ValueError:
-        return True  # reading it will say what is wrong
-    return any(
-        (not flags.arch or tag.platform.endswith(("any", *flags.arch)))
-        and (not flags.python or any((tag.interpreter, tag.abi) in python_tags(p) for p in flags.python))
-        for tag in tags
+        return True  # reading the wheel will report what is wrong
+
+    def matches(tag: Tag) -> bool:
+        if flags.arch and not tag.platform.endswith(("any", *flags.arch)):
+            return False
+        return not flags.python or any(
+            (tag.interpreter, tag.abi) in python_tags(each) for each in flags.python
+        )
+
+    return any(map(matches, tags))
+
+
+def find_release(requirement: Requirement, settings: Settings, index: Index) -> PublishedRelease:
+    """Find the release that a requirement names, and return its wheels that match --arch and --python.
+
+    A pin includes all its local versions. A range means the newest release that has a matching wheel.
+    """
+    listed = index.files(requirement.name)
+    is_exact = is_pinned(requirement.specifier)
+    files = [file for file in listed if is_exact or not file.yanked]
+    prereleases = True if is_exact else None
+    versions = set(requirement.specifier.filter({file.version for file in files}, prereleases))
+    wheels = [
+        file
+        for file in files
+        if file.is_wheel and file.version in versions and passes_filter(file.filename, settings)
+    ]
+    if not wheels:
+        raise _no_wheel_error(requirement, listed, settings)
+
+    newer_version = None
+    if not is_exact:
+        newest = max(file.version for file in wheels)
+        wheels = [file for file in wheels if file.version == newest]
+        if newest != max(versions):
+            newer_version = str(max(versions))
+    return PublishedRelease(
+        glibc_wheels=[file for file in wheels if is_for_glibc(file)],
+        other_wheels=[file for file in wheels if not is_for_glibc(file)],
+        newer_version=newer_version,
     )
 
 
-def published(requirement: Requirement, settings: Settings, index: Index) -> Published:
-    """A pin means all its local versions too. A range means the newest release that has a wheel."""
-    listed, is_exact = index.files(requirement.name), is_pinned(requirement.specifier)
-    files = [file for file in listed if is_exact or not file.yanked]
-    versions = set(requirement.specifier.filter({file.version for file in files}, is_exact or None))
-    wheels = [f for f in files if f.is_wheel and f.version in versions and is_asked_for(f.filename, settings)]
-    if not wheels:
-        usable = {file.version for file in listed if file.is_wheel and is_asked_for(file.filename, settings)}
-        wanted = f"{requirement.name} {str(requirement.specifier).removeprefix('==')}".strip()
-        if usable:
-            fix = f"it has wheels of {some(map(str, sorted(usable, reverse=True)), 5)}"
-        elif listed:
-            fix = f"make one with tms-wheelkit build {requirement.name}"
-        else:
-            fix = "check the name and --index-url"
-        message = " for ".join(filter(None, [f"the index has no wheel of {wanted}", asked_for(settings)]))
-        raise InputError(message, fix=fix)
-    newest = max(file.version for file in wheels)
-    release = Published(passed_over=None if is_exact or newest == max(versions) else str(max(versions)))
-    for file in wheels:
-        if is_exact or file.version == newest:
-            (release.ours if is_for_glibc(file) else release.others).append(file)
-    return release
+def _no_wheel_error(requirement: Requirement, listed: Sequence[IndexFile], settings: Settings) -> InputError:
+    """Return the error for a requirement that matches no wheel, with a fix based on what the index does list."""
+    wanted = f"{requirement.name} {str(requirement.specifier).removeprefix('==')}".strip()
+    message = f"the index has no wheel of {wanted}"
+    if target := describe_filter(settings):
+        message += f" for {target}"
+    usable = {file.version for file in listed if file.is_wheel and passes_filter(file.filename, settings)}
+    if usable:
+        fix = f"it has wheels of {some(map(str, sorted(usable, reverse=True)), 5)}"
+    elif listed:
+        fix = f"make one with tms-wheelkit build {requirement.name}"
+    else:
+        fix = "check the name and --index-url"
+    return InputError(message, fix=fix)
 
 
 def has_platform_tag(file: IndexFile) -> bool:
+    """Return whether a wheel is tagged for a particular platform, and so may contain binaries."""
     return any(tag.platform != "any" for tag in file.tags)
 
 
 def is_for_glibc(file: IndexFile) -> bool:
-    return any(
-        system == "any" or (system.startswith(("manylinux", "linux")) and system.endswith((*ARCHES, "sbsa")))
-        for system in (tag.platform for tag in file.tags)
-    )
+    """Return whether a wheel is pure, or is for Linux with glibc on a supported architecture."""
+    for tag in file.tags:
+        is_linux = tag.platform.startswith(("manylinux", "linux"))
+        if tag.platform == "any" or (is_linux and tag.platform.endswith((*ARCHES, "sbsa"))):
+            return True
+    return False
 
 
 def announce_download(files: Iterable[IndexFile], index: Index, purpose: str = "") -> None:
-    """Before a large download, say what it costs."""
+    """Tell the user how much is about to be downloaded, if it is a lot."""
     sizes = {}
     for file in files:
-        with suppress(NetworkError):  # the download itself will say so
+        with suppress(NetworkError):  # the download itself will report it
             if not index.offline and not index.is_downloaded(file):
                 sizes[file] = index.size(file) or 0
-    if (total := sum(sizes.values())) >= _WORTH_A_WORD:
-        largest = max(sizes, key=sizes.__getitem__)
-        text = f"Downloading {human_size(total)} in {counted(len(sizes), 'wheel')} {purpose}".strip()
-        if len(sizes) > 1:
-            text += f"; the largest is {largest.name} ({human_size(sizes[largest])})"
-        progress.step(text)
+    total = sum(sizes.values())
+    if total < _WORTH_A_WORD:
+        return
+    text = f"Downloading {human_size(total)} in {counted(len(sizes), 'wheel')} {purpose}".strip()
+    if len(sizes) > 1:
+        largest = max(sizes, key=lambda file: sizes[file])
+        text += f"; the largest is {largest.name} ({human_size(sizes[largest])})"
+    progress.step(text)
 
 
 def read_published(file: IndexFile, index: Index, jobs: int | None) -> Inventory:
-    """Its members are inflated once. Their facts are kept by the wheel's hash."""
-    import msgspec
-
+    """Download and read a published wheel. Its members' facts are cached by its hash, so it is unpacked only once."""
     path = index.download(file)
     entry = Entry(cache.section("index") / "facts", ["."], "members", index.identity(file), path.name)
-    if (kept := entry.read()) is None:
+    cached = entry.read()
+    if cached is None:
         inventory = read_wheel(path, jobs=jobs, hash_file=False)
         entry.write(msgspec.to_builtins((inventory.members, inventory.defects)))
         return inventory
-    members, defects = msgspec.convert(kept, tuple[tuple[Member, ...], tuple[Defect, ...]])
+    members, defects = msgspec.convert(cached, tuple[tuple[Member, ...], tuple[Defect, ...]])
     known = {member.name: member for member in members}
     return replace(read_wheel(path, hash_file=False, known=known, trusted=known), defects=defects)

@@ -1,9 +1,8 @@
-"""--load: install the wheel, import its modules and load its other files, on a model of the target machines."""
+"""Run --load for a wheel: install it, import its modules and load its other files, on a model of the target."""
 
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from tms_wheelkit import cache, progress
 from tms_wheelkit.analysis.requirements import NO_EXTRA
@@ -17,29 +16,31 @@ from tms_wheelkit.loader.tree import File
 from tms_wheelkit.report.causes import LacksGpuCode, LacksSymbols, LoadFault
 from tms_wheelkit.report.model import Finding, Skipped, plain
 from tms_wheelkit.report.words import counted
+from tms_wheelkit.runtime.load import Installation, choose, installed
+from tms_wheelkit.runtime.python import NoInterpreter, check_interpreter
+from tms_wheelkit.runtime.venv import files_of
 from tms_wheelkit.session import Session
 from tms_wheelkit.verify.device_load import DeviceLoad, load_device_code
 from tms_wheelkit.verify.findings import Outcome, error
-
-if TYPE_CHECKING:
-    from tms_wheelkit.runtime.load import Installation
+from tms_wheelkit.verify.load_trial import LoadTrial
 
 
 @dataclass
 class RealLoad:
-    """What came of loading one wheel. Files go by their members' names."""
+    """The result of loading one wheel with the target's real loader. Files are given by their member names."""
 
     loaded: list[str] = field(default_factory=list)
-    proved: list[str] = field(default_factory=list)  # those that load as a user comes to them
+    proved: list[str] = field(default_factory=list)  # the files that load with no help from an earlier step
     outcomes: list[Outcome] = field(default_factory=list)
     device: DeviceLoad = field(default_factory=DeviceLoad)
 
     def last_word(self, wheel: WheelAnalysis, static: Sequence[Outcome]) -> list[Outcome]:
-        """Return the static checks' outcomes without those that the load disproved, and then the load's own."""
+        """Return the static checks' outcomes without those that the load disproved, followed by the load's own."""
         kept = [each for each in static if isinstance(each, Skipped) or not self._disproves(wheel, each)]
         return [*kept, *self.outcomes, *self.device.outcomes]
 
     def _disproves(self, wheel: WheelAnalysis, found: Finding) -> bool:
+        """Return whether the real loader or GPU driver has overruled a finding of the static checks."""
         if isinstance(found.cause, LacksGpuCode):
             return (found.file, found.cause.sm) in self.device.answered
         if not isinstance(found.cause, LoadFault) or found.file not in self.proved:
@@ -52,47 +53,61 @@ class RealLoad:
 
 
 def load_for_real(wheel: WheelAnalysis) -> RealLoad:
+    """Load a wheel's device code on this machine's GPUs, then install the wheel and load all its files."""
     result = RealLoad(device=load_device_code(wheel))
-    if obstacle := _obstacle(wheel):
+    if obstacle := _why_not_loadable(wheel):
         result.outcomes.append(obstacle)
         return result
     for extra, files in files_by_extra(wheel, result).items():
-        platform = _platform(wheel, extra)
-        entry = _earlier_pass(wheel, platform, extra, files)
-        if entry and (kept := entry.read()):
-            progress.step(f"The same files passed on {platform.arch} before, with the same requirements")
-            loaded, proved, outcomes = kept
-            part = RealLoad(
-                loaded, proved, [Finding(**each) if "fix" in each else Skipped(**each) for each in outcomes]
-            )
-        else:
-            part = _tried(wheel, platform, extra, files)
-            if entry and all(isinstance(each, Skipped) or each.severity == "note" for each in part.outcomes):
-                entry.write([part.loaded, part.proved, list(map(plain, part.outcomes))])
+        part = _load_unless_cached(wheel, extra, files)
         result.loaded += part.loaded
         result.proved += part.proved
         result.outcomes += part.outcomes
     return result
 
 
-def try_files(wheel: WheelAnalysis, site: "Installation", files: Sequence[File], extra: str) -> RealLoad:
-    """Import the wheel's packages and load these files of it, where it is installed."""
-    from tms_wheelkit.verify.load_trial import Trial
+def _load_unless_cached(wheel: WheelAnalysis, extra: str, files: list[File]) -> RealLoad:
+    """Load these files with one extra installed, or return the cached result if the same load has passed before."""
+    platform = _platform_to_load_on(wheel, extra)
+    entry = _cache_entry(wheel, platform, extra, files)
+    cached = entry.read() if entry else None
+    if cached:
+        progress.step(f"The same files passed on {platform.arch} before, with the same requirements")
+        loaded, proved, records = cached
+        outcomes = [Finding(**record) if "fix" in record else Skipped(**record) for record in records]
+        return RealLoad(loaded, proved, outcomes)
 
-    trial = Trial(wheel, site, files, extra)
+    result = _install_and_load(wheel, platform, extra, files)
+    has_passed = all(isinstance(each, Skipped) or each.severity == "note" for each in result.outcomes)
+    if entry and has_passed:
+        entry.write([result.loaded, result.proved, [plain(each) for each in result.outcomes]])
+    return result
+
+
+def try_files(wheel: WheelAnalysis, site: Installation, files: Sequence[File], extra: str) -> RealLoad:
+    """Import the packages of a wheel that is installed in `site`, and load these files of it."""
+    trial = LoadTrial(wheel, site, files, extra)
     outcomes = trial.run()
     loaded = [file.label for file in files if file in trial.loaded] if wheel.own else trial.imported
     return RealLoad(
-        list(dict.fromkeys(loaded)), [file.label for file in files if file in trial.proved], outcomes
+        loaded=list(dict.fromkeys(loaded)),
+        proved=[file.label for file in files if file in trial.proved],
+        outcomes=outcomes,
     )
 
 
-def _tried(wheel: WheelAnalysis, platform: Platform, extra: str, files: list[File]) -> RealLoad:
-    from tms_wheelkit.runtime.load import installed
-
-    what = (counted(len(files), "file") if files else "it") + (f" with extra {extra}" if extra else "")
+def _install_and_load(wheel: WheelAnalysis, platform: Platform, extra: str, files: list[File]) -> RealLoad:
+    """Install the wheel with one extra into a fresh environment, and load these files there."""
+    what = counted(len(files), "file") if files else "it"
+    if extra:
+        what += f" with extra {extra}"
     progress.step(f"Installing the wheel and loading {what} on {platform.arch}")
-    steps = (step for file in files for step in wheel.load(file).steps)
+
+    from_requirements = set()
+    for file in files:
+        for step in wheel.load(file).steps:
+            if step.file not in wheel.own and not wheel.is_system(step.name):
+                from_requirements.add(step.name)
     with installed(
         wheel.inventory.path,
         platform,
@@ -100,7 +115,7 @@ def _tried(wheel: WheelAnalysis, platform: Platform, extra: str, files: list[Fil
         extras=[extra] if extra else [],
         jobs=wheel.options.jobs,
         cpu=wheel.options.cpu,
-        linked={step.name for step in steps if step.file not in wheel.own and not wheel.is_system(step.name)},
+        linked=from_requirements,
         is_system=wheel.is_system,
     ) as site:
         result = try_files(wheel, site, files, extra)
@@ -110,79 +125,97 @@ def _tried(wheel: WheelAnalysis, platform: Platform, extra: str, files: list[Fil
     return result
 
 
-def _earlier_pass(wheel: WheelAnalysis, platform: Platform, extra: str, files: list[File]) -> Entry | None:
-    """Only under the emulator, where importing torch is slow, and this machine's libraries decide nothing."""
-    from tms_wheelkit.runtime.load import choose
-    from tms_wheelkit.runtime.venv import files_of
+def _cache_entry(wheel: WheelAnalysis, platform: Platform, extra: str, files: list[File]) -> Entry | None:
+    """Return the cache entry for the result of this load, or None if the load runs without the emulator.
 
+    Under the emulator, importing torch is slow, and this machine's libraries cannot change the result.
+    """
     target, chosen = choose(wheel.inventory.path, platform, wheel.session, [extra] if extra else [])
     if not target.system:
         return None
-    return Entry(
-        cache.section("hints"),
-        ["."],
+    options = wheel.options
+    key = (
         (wheel.inventory.path.name, extra, [file.path for file in files]),
         [(member.name, member.sha256) for member in wheel.inventory.members],
-        (target.root.name, target.glibc, wheel.options.cpu, wheel.options.exclude, wheel.options.is_build),
+        (target.root.name, target.glibc, options.cpu, options.exclude, options.is_build),
         sorted((file.filename, wheel.index.identity(file)) for file in files_of(chosen, wheel.index)),
         chosen.problems,
     )
+    return Entry(cache.section("hints"), ["."], *key)
 
 
-def _platform(wheel: WheelAnalysis, extra: str) -> Platform:
-    """A stable-ABI module is tried on the oldest Python that can install it, which has the fewest functions."""
-    is_stable = any(tag.abi == "abi3" for tag in wheel.inventory.tags)
+def _platform_to_load_on(wheel: WheelAnalysis, extra: str) -> Platform:
+    """Return the platform for the load: the wheel's own, but for abi3 modules with the oldest Python that works.
+
+    The oldest Python has the fewest functions, so it is the hardest test.
+    """
+    is_abi3 = any(tag.abi == "abi3" for tag in wheel.inventory.tags)
     has_module = any(is_module(file.path, elf) for file, elf in wheel.own.items())
-    if wheel.options.python or not (is_stable and has_module):
+    if wheel.options.python or not (is_abi3 and has_module):
         return wheel.platform
 
-    def problems(platform: Platform) -> int:
+    def count_problems(platform: Platform) -> int:
         return len(resolve(wheel.index, wheel.resolved.requires, platform, extras=[extra]).problems)
 
-    admitted = admitted_pythons(wheel.inventory)
-    older = (python for python in admitted if python.minor < wheel.platform.python.minor)
-    platforms = (replace(wheel.platform, python=python) for python in older)
-    return next((each for each in platforms if problems(each) <= problems(wheel.platform)), wheel.platform)
+    for python in admitted_pythons(wheel.inventory):
+        if python.minor < wheel.platform.python.minor:
+            older = replace(wheel.platform, python=python)
+            if count_problems(older) <= count_problems(wheel.platform):
+                return older
+    return wheel.platform
 
 
-def _obstacle(wheel: WheelAnalysis) -> Outcome | None:
-    """Say why the wheel cannot be loaded. A fault of its own has an error already."""
-    arch, reason = wheel.platform.arch, None
-    if any(defect.fatal and not defect.fixed_by_rewrite for defect in wheel.inventory.defects):
+def _why_not_loadable(wheel: WheelAnalysis) -> Outcome | None:
+    """Return an outcome that says why the wheel cannot be loaded at all, or None if it can.
+
+    A fault of the wheel itself only skips the load, since another check reports it as an error.
+    """
+    inventory = wheel.inventory
+    reason: str | None
+    if any(defect.fatal and not defect.fixed_by_rewrite for defect in inventory.defects):
         reason = "a damaged wheel is not installed"
-    elif not any(tag.platform == "any" or tag.platform.endswith(arch) for tag in wheel.inventory.tags):
+    elif not any(
+        tag.platform == "any" or tag.platform.endswith(wheel.platform.arch) for tag in inventory.tags
+    ):
         reason = "no installer takes a wheel with this tag"
     elif any(problem.kind == "conflict" for problem in wheel.resolved.base.problems):
         reason = "its requirements cannot be installed together"
-    elif (reason := why_not_here(wheel.platform, wheel.session)) and not wheel.options.is_build:
-        return not_loaded(reason)
+    else:
+        reason = why_not_here(wheel.platform, wheel.session)
+        if reason and not wheel.options.is_build:
+            return not_loaded(reason)
     return Skipped(check="load-failed", reason=reason) if reason else None
 
 
 def why_not_here(platform: Platform, session: Session) -> str | None:
-    from tms_wheelkit.runtime.python import NoInterpreter, check_interpreter
-
+    """Return why this machine cannot run the target's Python, or None if it can."""
     if sys.platform != "linux":
         return "the real loader runs only on a Linux machine"
     try:
         check_interpreter(platform.arch, platform.python, session)
-    except NoInterpreter as lack:
-        return lack.message
+    except NoInterpreter as failure:
+        return failure.message
     return None
 
 
 def not_loaded(reason: str) -> Finding:
+    """Return the error for a --load that was asked for but cannot run."""
     return error("load-failed", None, f"nothing was loaded, since {reason}", fix="leave --load out")
 
 
 def files_by_extra(wheel: WheelAnalysis, result: RealLoad) -> dict[str, list[File]]:
-    """Each file is loaded under the first extra that brings all that it needs."""
+    """Group a wheel's binaries by the first extra that installs all that they need.
+
+    Files that need a library of --exclude are left out, with a notice added to `result`.
+    """
     groups: dict[str, list[File]] = {}
     for file in wheel.own:
-        load = wheel.load(file)
-        if brought := next((s.name for s in load.steps if not s.file and wheel.is_excluded(s.name)), None):
-            reason = f"files that need {brought}, which users bring, were not loaded"
+        excluded = [
+            step.name for step in wheel.load(file).steps if not step.file and wheel.is_excluded(step.name)
+        ]
+        if excluded:
+            reason = f"files that need {excluded[0]}, which users bring, were not loaded"
             result.outcomes.append(Skipped(check="load-failed", reason=reason))
-            continue
-        groups.setdefault(wheel.extra_for(file), []).append(file)
+        else:
+            groups.setdefault(wheel.extra_for(file), []).append(file)
     return groups or {NO_EXTRA: []}

@@ -1,4 +1,4 @@
-"""Run every check on one wheel."""
+"""Run every check on one wheel, and collect the results in a report."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -13,50 +13,55 @@ from tms_wheelkit.platforms import ARCHES, Arch, host_arch
 from tms_wheelkit.report.model import Finding, Report, Skipped, WheelSummary
 from tms_wheelkit.report.words import some
 from tms_wheelkit.session import Session
-from tms_wheelkit.verify.checks import archive, dependencies, files, gpu
+from tms_wheelkit.verify.checks import archive, gpu
 from tms_wheelkit.verify.checks.alternatives import weighed_as_groups
-from tms_wheelkit.verify.checks.registry import check_archive, check_binaries
+from tms_wheelkit.verify.checks.registry import check_archive, check_binaries, check_pure_wheel
 from tms_wheelkit.verify.findings import Outcome
 from tms_wheelkit.wheel.inventory import Inventory
 
 
 def wheel_report(inventory: Inventory, options: WheelOptions, session: Session) -> Report:
-    """A report on one wheel, before --ignore and --strict are applied."""
+    """Run every check on one wheel. Return the report, to which --ignore and --strict are not yet applied."""
 
-    def on(arches: Iterable[Arch]) -> list[WheelAnalysis]:
+    def analyse_for(arches: Iterable[Arch]) -> list[WheelAnalysis]:
         python = python_of(inventory, options.python)
         return [WheelAnalysis(inventory, Platform(arch, python), options, session) for arch in arches]
 
-    wheels = on(arches_of(inventory))
-    first = wheels[0] if wheels else None
-    outcomes = [
-        *check_archive(inventory, options, for_maker=True),
-        *archive.wheel_size(inventory, options, first),
-    ]
-    if first or _is_pure(inventory):
-        outcomes += gpu.no_gpu_code(inventory, options, first)
+    analyses = analyse_for(arches_of(inventory))
+    main_analysis = analyses[0] if analyses else None
+    is_pure = platform_tags(inventory) == ["any"] and not any(host_elves(inventory))
+
+    outcomes = list(check_archive(inventory, options, for_maker=True))
+    outcomes += archive.check_wheel_size(inventory, options, main_analysis)
+    if main_analysis or is_pure:
+        outcomes += gpu.check_uses_cuda(inventory, options, main_analysis)
     else:
-        outcomes += _not_applicable(inventory, options)
-    checked = [(wheel, weighed_as_groups(wheel, [*check_binaries(wheel)])) for wheel in wheels]
-    if _is_pure(inventory):
-        outcomes += _of_a_pure_wheel(on(options.arch or ARCHES), options)
-        checked = [(wheel, []) for wheel in on(options.arch or [host_arch()])]
-    loaded: list[str] = []
-    loaded_on: list[str] = []
-    for wheel, static in checked:
+        outcomes += _skipped_for_other_platform(inventory, options)
+
+    # The findings on the binaries are kept apart, since --load may disprove some of them.
+    checked = [(wheel, weighed_as_groups(wheel, list(check_binaries(wheel)))) for wheel in analyses]
+    if is_pure:
+        outcomes += _check_on_each_architecture(analyse_for(options.arch or ARCHES), options)
+        checked = [(wheel, []) for wheel in analyse_for(options.arch or [host_arch()])]
+
+    loaded_files: list[str] = []
+    loaded_gpus: list[str] = []
+    for wheel, static_outcomes in checked:
         if options.load:
+            # Imported here because it brings in all of `runtime`, which would slow down every run without --load.
             from tms_wheelkit.verify.real_load import load_for_real
 
             real = load_for_real(wheel)
-            outcomes += real.last_word(wheel, static)
-            loaded += real.loaded
-            loaded_on += real.device.gpus
+            outcomes += real.last_word(wheel, static_outcomes)
+            loaded_files += real.loaded
+            loaded_gpus += real.device.gpus
         else:
-            outcomes += static
+            outcomes += static_outcomes
+
     summary = replace(
-        summarize(inventory, options, first),
-        loaded=tuple(dict.fromkeys(loaded)),
-        loaded_on=tuple(dict.fromkeys(loaded_on)),
+        summarize(inventory, options, main_analysis),
+        loaded=tuple(dict.fromkeys(loaded_files)),
+        loaded_on=tuple(dict.fromkeys(loaded_gpus)),
     )
     outcomes = [replace(outcome, wheel=summary.path) for outcome in dict.fromkeys(outcomes)]
     return Report(
@@ -70,6 +75,7 @@ def wheel_report(inventory: Inventory, options: WheelOptions, session: Session) 
 def summarize(
     inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis | None = None
 ) -> WheelSummary:
+    """Return the facts that a report shows about a wheel: its size, CUDA majors, requirements and GPUs."""
     return WheelSummary(
         path=str(inventory.path),
         sha256=inventory.sha256,
@@ -82,29 +88,32 @@ def summarize(
     )
 
 
-def _is_pure(inventory: Inventory) -> bool:
-    return platform_tags(inventory) == ["any"] and not next(host_elves(inventory), None)
+def _check_on_each_architecture(
+    analyses: Sequence[WheelAnalysis], options: WheelOptions
+) -> Iterator[Outcome]:
+    """Check a pure wheel for several architectures. Without --arch, an error on only some of them becomes a warning."""
+    outcomes_by_arch = [list(check_pure_wheel(wheel)) for wheel in analyses]
+    subjects_by_arch = []
+    for outcomes in outcomes_by_arch:
+        subjects_by_arch.append({each.subject for each in outcomes if isinstance(each, Finding)})
+    for outcomes in outcomes_by_arch:
+        for outcome in outcomes:
+            if isinstance(outcome, Finding) and outcome.severity == "error" and not options.arch:
+                fails_everywhere = all(outcome.subject in subjects for subjects in subjects_by_arch)
+                if not fails_everywhere:
+                    outcome = replace(outcome, severity="warning")
+            yield outcome
 
 
-def _of_a_pure_wheel(wheels: Sequence[WheelAnalysis], options: WheelOptions) -> Iterator[Outcome]:
-    """Check it for each architecture. To fail on one that nobody named is a warning."""
-    checks = (*dependencies.OF_REQUIREMENTS_ALONE, files.file_conflict, *gpu.OF_DEVICE_CODE)
-    each = [[found for check in checks for found in check(wheel)] for wheel in wheels]
-    failing = [{f.subject for f in outcomes if isinstance(f, Finding)} for outcomes in each]
-    for found in (found for outcomes in each for found in outcomes):
-        if isinstance(found, Finding) and not options.arch and not all(found.subject in f for f in failing):
-            yield replace(found, severity="warning") if found.severity == "error" else found
-        else:
-            yield found
-
-
-def _not_applicable(inventory: Inventory, options: WheelOptions) -> Iterator[Skipped]:
+def _skipped_for_other_platform(inventory: Inventory, options: WheelOptions) -> Iterator[Skipped]:
+    """Yield a notice for each check that cannot be made on a wheel for an unsupported platform."""
+    checks = ["library-not-found"]
+    if inventory.metadata.requires:
+        checks.append("dependency-unavailable")
+    if options.gpu:
+        checks.append("gpu-unsupported")
+    if options.load:
+        checks.append("load-failed")
     reason = f"the tag {some(platform_tags(inventory))} is not for aarch64 or x86_64 with glibc"
-    left_out = {
-        "library-not-found": True,
-        "dependency-unavailable": inventory.metadata.requires,
-        "gpu-unsupported": options.gpu,
-        "load-failed": options.load,
-    }
-    for check in filter(left_out.get, left_out):
+    for check in checks:
         yield Skipped(check=check, reason=f"{reason}, so only the archive was checked")

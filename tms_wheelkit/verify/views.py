@@ -1,4 +1,4 @@
-"""`show` and `trace`: two more views of the resolution that `verify` checks."""
+"""The `show` and `trace` commands, which display the same analysis that `verify` checks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from tms_wheelkit.analysis.wheel import WheelAnalysis, analyse
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.gpus import known_gpus
 from tms_wheelkit.errors import InputError
-from tms_wheelkit.loader.model import Load, Step
+from tms_wheelkit.loader.model import Step
 from tms_wheelkit.loader.tree import File
 from tms_wheelkit.report.overview import Edge, FileSize, GpuRow, Overview
 from tms_wheelkit.report.trace import Attempt, RootTrace, Search, Trace
@@ -26,23 +26,22 @@ from tms_wheelkit.wheel.read import read_wheel
 
 
 @contextmanager
-def _opened(named: str, settings: Settings) -> Iterator[tuple[str, Inventory, WheelAnalysis | None]]:
-    """With what to call the wheel."""
+def _open_wheel(argument: str, settings: Settings) -> Iterator[tuple[str, Inventory, WheelAnalysis | None]]:
+    """Open a session and read the wheel that an argument names. Yield its label, inventory and analysis."""
     with open_session(settings) as session:
-        label, path = one_wheel(named, settings, session.index)
+        label, path = one_wheel(argument, settings, session.index)
         inventory = read_wheel(path, jobs=settings.jobs)
-        yield (
-            label,
-            inventory,
-            analyse(inventory, WheelOptions.of(settings), session_for(inventory, settings, session)),
-        )
+        wheel = analyse(inventory, WheelOptions.of(settings), session_for(inventory, settings, session))
+        yield label, inventory, wheel
 
 
-def overview_of(named: str, settings: Settings) -> Overview:
-    with _opened(named, settings) as (label, inventory, wheel):
-        roots, needs = _graph(wheel) if wheel else ((), {})
+def overview_of(argument: str, settings: Settings) -> Overview:
+    """Return what `show` prints about a wheel: its library graph, GPU support and sizes."""
+    with _open_wheel(argument, settings) as (label, inventory, wheel):
+        roots = tuple(root.path for root in wheel.roots) if wheel else ()
+        needs = _library_graph(wheel) if wheel else {}
         summary = summarize(inventory, WheelOptions.of(settings), wheel=wheel)
-    labels = {f"sm_{sm}": gpu.label for sm, gpu in known_gpus().items()}
+    gpu_labels = {f"sm_{sm}": gpu.label for sm, gpu in known_gpus().items()}
     return Overview(
         path=label,
         sha256=inventory.sha256,
@@ -52,32 +51,32 @@ def overview_of(named: str, settings: Settings) -> Overview:
         requires=summary.requires,
         roots=roots,
         needs=needs,
-        gpus=tuple(GpuRow(gpu, labels.get(gpu, ""), support) for gpu, support in summary.gpus.items()),
-        files=tuple(FileSize(m.name, m.compressed_size, m.size) for m in largest_members(inventory)),
+        gpus=tuple(GpuRow(gpu, gpu_labels.get(gpu, ""), support) for gpu, support in summary.gpus.items()),
+        files=tuple(
+            FileSize(each.name, each.compressed_size, each.size) for each in largest_members(inventory)
+        ),
         device_code=dict(device_code_sizes(inventory)),
         savings={each.flags: each.size for each in savings(inventory)},
     )
 
 
-def _graph(wheel: WheelAnalysis) -> tuple[tuple[str, ...], dict[str, tuple[Edge, ...]]]:
-    """Where roots differ on a file's need, a miss is what is shown."""
-    edges: dict[str, dict[str, Edge]] = {}
+def _library_graph(wheel: WheelAnalysis) -> dict[str, tuple[Edge, ...]]:
+    """Map each loaded file's path to the libraries that it needs. A library that any root misses shows as missing."""
+    edges_by_file: dict[str, dict[str, Edge]] = {}
     for load in wheel.loads:
         for step in load.steps:
-            known = edges.setdefault(step.requester.path, {})
-            if step.name not in known or step.outcome == "missing":
-                known[step.name] = _edge(wheel, step)
-    return tuple(load.root.path for load in wheel.loads), {f: tuple(e.values()) for f, e in edges.items()}
+            edges = edges_by_file.setdefault(step.requester.path, {})
+            if step.name not in edges or step.outcome == "missing":
+                edges[step.name] = _describe_edge(wheel, step)
+    return {path: tuple(edges.values()) for path, edges in edges_by_file.items()}
 
 
-def _edge(wheel: WheelAnalysis, step: Step) -> Edge:
+def _describe_edge(wheel: WheelAnalysis, step: Step) -> Edge:
+    """Describe, for `show`, where one needed library comes from."""
+    if step.file and step.file.distribution:
+        return Edge(step.name, "requirement", step.file.path, _provider_of(step.file))
     if step.file:
-        return Edge(
-            step.name,
-            "requirement" if step.file.distribution else "wheel",
-            step.file.path,
-            _provider(step.file),
-        )
+        return Edge(step.name, "wheel", step.file.path)
     if step.outcome == "missing":
         return Edge(step.name, "missing", preloader=find_preloader(wheel, step.name))
     if catalogue.is_driver(step.name):
@@ -85,52 +84,60 @@ def _edge(wheel: WheelAnalysis, step: Step) -> Edge:
     return Edge(step.name, "user" if wheel.is_excluded(step.name) else "system")
 
 
-def _provider(file: File | None) -> str | None:
-    return f"{file.distribution.name} {file.distribution.version}" if file and file.distribution else None
+def _provider_of(file: File | None) -> str | None:
+    """Return the name and version of the required package that installs a file, if there is one."""
+    if not file or not file.distribution:
+        return None
+    return f"{file.distribution.name} {file.distribution.version}"
 
 
-def trace_of(named: str, file: str | None, settings: Settings) -> Trace:
-    with _opened(named, settings) as (path, _, wheel):
+def trace_of(argument: str, file: str | None, settings: Settings) -> Trace:
+    """Return what `trace` prints: the loader's search from one file of a wheel, or from every root."""
+    with _open_wheel(argument, settings) as (label, _, wheel):
         if not wheel:
-            raise InputError(f"{path} is not for aarch64 or x86_64 with glibc", fix="name a manylinux wheel")
-        loads = [wheel.load(_named(wheel, file))] if file else wheel.loads
+            raise InputError(f"{label} is not for aarch64 or x86_64 with glibc", fix="name a manylinux wheel")
+        loads = [wheel.load(_find_binary(wheel, file))] if file else wheel.loads
         ok = all(missing.verdict != "fatal" for missing in find_missing_libraries(wheel, loads))
-        return Trace(path, ok, tuple(_traced(wheel, load) for load in loads))
+        traces = []
+        for load in loads:
+            searches = tuple(_describe_search(wheel, step) for step in load.steps)
+            traces.append(RootTrace(load.root.path, searches))
+        return Trace(label, ok, tuple(traces))
 
 
-def _named(wheel: WheelAnalysis, name: str) -> File:
+def _find_binary(wheel: WheelAnalysis, name: str) -> File:
+    """Return the wheel's binary with this path or file name. Raise InputError unless there is exactly one."""
     files = [file for file in wheel.own if name.removeprefix("./") in (file.member, file.path)]
-    files = files or [file for file in wheel.own if file.name == name]
+    if not files:
+        files = [file for file in wheel.own if file.name == name]
     if len(files) == 1:
         return files[0]
     if files:
-        raise InputError(
-            f"several files are named {name}", fix=f"give the whole path: {some(f.label for f in files)}"
-        )
+        paths = some(file.label for file in files)
+        raise InputError(f"several files are named {name}", fix=f"give the whole path: {paths}")
     fix = suggest(name, (file.label for file in wheel.own)) if wheel.own else "it has none at all"
     raise InputError(f"the wheel has no {wheel.platform.arch} library or program {name}", fix=fix)
 
 
-def _traced(wheel: WheelAnalysis, load: Load) -> RootTrace:
-    return RootTrace(load.root.path, tuple(_search(wheel, step) for step in load.steps))
-
-
-def _search(wheel: WheelAnalysis, step: Step) -> Search:
-    tried = step.places[: step.places.index(step.hit) + 1] if step.hit else step.places
-    remark = "its own needs were not read" if step.file and step.file.elf is None else None
+def _describe_search(wheel: WheelAnalysis, step: Step) -> Search:
+    """Describe, for `trace`, where the loader looked for one library and what it found."""
+    tried = step.places
+    if step.hit:
+        tried = tried[: tried.index(step.hit) + 1]
+    remarks = []
     if step.outcome == "missing":
-        preloader, copies = find_preloader(wheel, step.name), wheel.tree.named(step.name)
-        remarks = [
-            copies and f"the file is {copies[0].label}",
-            preloader and f"{preloader} may load it first",
-        ]
-        remark = "; ".join(each for each in remarks if each) or None
+        if copies := wheel.tree.named(step.name):
+            remarks.append(f"the file is {copies[0].label}")
+        if preloader := find_preloader(wheel, step.name):
+            remarks.append(f"{preloader} may load it first")
+    elif step.file and step.file.elf is None:
+        remarks.append("its own needs were not read")
     return Search(
         library=step.name,
         needed_by=step.requester.path,
         outcome=step.outcome,
         file=step.file.path if step.file else None,
-        provider=_provider(step.file),
+        provider=_provider_of(step.file),
         tried=tuple(Attempt(place.tag, place.owner.path, place.entry, place.path) for place in tried),
-        remark=remark,
+        remark="; ".join(remarks) or None,
     )

@@ -1,4 +1,4 @@
-"""Libraries that the wheel should not hold, and NVIDIA's that are opened by name at run time."""
+"""Check for libraries that the wheel should not bundle, and for NVIDIA libraries that dlopen will not find."""
 
 import re
 from collections.abc import Iterator
@@ -29,7 +29,8 @@ _CORE_OF_CUDNN = {"libcudnn", "libcudnn_ops", "libcudnn_cnn"}
 _WORTH_SAVING = 10 * 2**20
 
 
-def bundled_driver(wheel: WheelAnalysis) -> Iterator[Finding]:
+def check_bundled_driver(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Check that the wheel has no copy of NVIDIA's driver. In an environment, only a copy that is used counts."""
     for file, soname in bundled_drivers(wheel).items():
         is_linked = any(load.loaded_by.get(file) for load in wheel.loads)
         if not (wheel.is_for_maker or is_linked or wheel.hints.file_naming(file.name)):
@@ -38,58 +39,69 @@ def bundled_driver(wheel: WheelAnalysis) -> Iterator[Finding]:
         yield error("bundled-driver", file, message, subject=soname, fix=f"{RUN_REPAIR}, which removes it")
 
 
-def bundled_cuda(wheel: WheelAnalysis) -> Iterator[Finding]:
+def check_bundled_cuda(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Report bundled NVIDIA libraries that pip could provide, and those that a requirement installs as well."""
     sizes = {member.name: member.compressed_size for member in wheel.inventory.members}
     for bundled in bundled_packages(wheel):
         if bundled.is_beyond_pip:
             continue
-        size, fix = sum(sizes[file.label] for file in bundled.copies), way_to_unbundle(bundled)
+        size = sum(sizes[file.label] for file in bundled.copies)
+        fix = way_to_unbundle(bundled)
         for file, soname in bundled.copies.items():
             # A copy gets another name only on purpose.
-            is_private = not file.name.startswith(soname)
-            is_meant = bundled.conflict or (is_private and size < _WORTH_SAVING)
-            severity: Severity = "note" if is_meant else "warning"
+            is_renamed = not file.name.startswith(soname)
+            is_intended = bundled.conflict or (is_renamed and size < _WORTH_SAVING)
+            severity: Severity = "note" if is_intended else "warning"
             message = (
                 f"bundles {soname}; requiring {bundled.package.name} instead would save {human_size(size)}"
             )
             yield finding(severity, "bundled-cuda", file, message, subject=soname, fix=fix)
-            if shipped := wheel.resolved.shipping(soname):
-                other = shipped[0][0].name
-                message = f"is a second copy of {soname} beside that of {other}"
-                # The runtime is one file, and is made to be linked into each library that uses it.
-                is_apart = wheel.uses_torch or soname not in names_of(wheel, file)
-                if is_private and is_apart and soname.startswith("libcudart."):
-                    yield note("library-shadowed", file, message, subject=soname, fix=fix)
-                else:
-                    message += ", and parts of the two can mix"
-                    yield warning("library-shadowed", file, message, subject=soname, fix=fix)
+
+            shipped = wheel.resolved.shipping(soname)
+            if not shipped:
+                continue
+            provider, _ = shipped[0]
+            message = f"is a second copy of {soname} beside that of {provider.name}"
+            # The CUDA runtime is one file, and is made to be linked into each library that uses it.
+            stays_separate = wheel.uses_torch or soname not in names_of(wheel, file)
+            if is_renamed and stays_separate and soname.startswith("libcudart."):
+                yield note("library-shadowed", file, message, subject=soname, fix=fix)
+            else:
+                message += ", and parts of the two can mix"
+                yield warning("library-shadowed", file, message, subject=soname, fix=fix)
 
 
 def is_removed_by_repair(bundled: BundledPackage) -> bool:
+    """Return whether `repair` is known to replace a bundled package with a requirement."""
     return not (bundled.is_beyond_pip or bundled.conflict or bundled.wheel.is_torch or bundled.opener)
 
 
 def way_to_unbundle(bundled: BundledPackage) -> str:
+    """Return the fix for a bundled NVIDIA package: how to get rid of it, or why to keep it."""
     if bundled.is_beyond_pip:
         return f"build against a version that {bundled.package.name} has for {bundled.wheel.platform.arch}"
     if bundled.conflict:
         return f"keep it bundled: {bundled.conflict}"
-    if bundled.wheel.is_torch:  # to look for an opener in all of its Python would cost more than every check
+    if (
+        bundled.wheel.is_torch
+    ):  # searching all of torch's Python for an opener would take longer than every check
         return (
             f"require {bundled.package.name} in its place; repair --dry-run says whether repair can do that"
         )
-    return f"have {bundled.opener} open pip's copy, then {RUN_REPAIR}" if bundled.opener else RUN_REPAIR
+    if bundled.opener:
+        return f"have {bundled.opener} open pip's copy, then {RUN_REPAIR}"
+    return RUN_REPAIR
 
 
-def part_of_cudnn(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """cuDNN opens its other libraries by name, and crashes on those of another version."""
-    parts = [
-        (bundled, file, soname)
-        for bundled in bundled_packages(wheel)
-        for file, soname in bundled.copies.items()
-        if soname.startswith("libcudnn")
-    ]
-    if {re.split(r"\.so|_infer|_train", soname)[0] for _, _, soname in parts} >= _CORE_OF_CUDNN:
+def check_partial_cudnn(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Warn if only some of cuDNN is bundled. It opens its other parts by name, and crashes on another version's."""
+    parts = []
+    for bundled in bundled_packages(wheel):
+        for file, soname in bundled.copies.items():
+            if soname.startswith("libcudnn"):
+                parts.append((bundled, file, soname))
+    stems = {re.split(r"\.so|_infer|_train", soname)[0] for _, _, soname in parts}
+    if stems >= _CORE_OF_CUDNN:
         return
     for bundled, file, soname in parts:
         if not wheel.resolved.shipping(soname):
@@ -98,15 +110,16 @@ def part_of_cudnn(wheel: WheelAnalysis) -> Iterator[Finding]:
             yield warning("library-shadowed", file, message, subject=soname, fix=fix)
 
 
-def cudart_look_alike(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """Programs find the loaded runtime by looking for `libcudart` in /proc/self/maps."""
+def check_cudart_look_alikes(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Warn of other files with `libcudart` in their names, which programs look for in /proc/self/maps."""
     for file, elf in wheel.own.items():
         if "libcudart" in file.name and not real_soname(file, elf).startswith("libcudart.so"):
             message = "is not the CUDA runtime, but code that looks for the runtime by name takes it for that"
             yield warning("library-shadowed", file, message, subject="libcudart", fix="give it another name")
 
 
-def second_runtimes(wheel: WheelAnalysis) -> Iterator[Finding]:
+def check_second_runtimes(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Warn of a bundled copy of rdma-core, and of an OpenMP runtime that would run beside torch's."""
     for file, elf in wheel.own.items():
         name = elf.soname or file.name
         if is_rdma_core(name):
@@ -126,18 +139,20 @@ def second_runtimes(wheel: WheelAnalysis) -> Iterator[Finding]:
 
 
 def _is_torchs_openmp(wheel: WheelAnalysis, soname: str) -> bool:
-    """The loader takes one library for each soname."""
+    """Return whether torch's OpenMP runtime has this soname, in which case ld.so loads only one of the two."""
     if any(distribution.name == TORCH for distribution in wheel.resolved.distributions):
         return any(distribution.name == TORCH for distribution, _ in wheel.resolved.shipping(soname))
     return soname == "libgomp.so.1"
 
 
-def opened_companions(wheel: WheelAnalysis) -> Iterator[Finding]:
+def check_companion_libraries(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Check that NVIDIA's libraries find the companions that they open on first use, such as nvrtc's builtins."""
     for load in wheel.loads:
         for file, name in unreachable_companions(load):
             opener = f"loads {file.name}, which opens" if file.distribution else "opens"
+            may_be_loaded = find_preloader(wheel, name) or wheel.is_excluded(name)
             yield finding(
-                "warning" if find_preloader(wheel, name) or wheel.is_excluded(name) else "error",
+                "warning" if may_be_loaded else "error",
                 "dlopen-name",
                 own_ancestor(load, file),
                 f"{opener} {name} on first use and cannot find it",
@@ -146,57 +161,65 @@ def opened_companions(wheel: WheelAnalysis) -> Iterator[Finding]:
             )
 
 
-def opened_names(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """A string is only a sign of a dlopen, and the call may be optional, so these are warnings."""
+def check_dlopen_names(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Check that the wheel's binaries can find the NVIDIA libraries that they open by name.
+
+    A string is only a sign of a dlopen, and the call may be optional, so the findings are warnings.
+    """
     if catalogue.package_named(wheel.inventory.name):
         return
-    opened = {file: lists for file, elf in wheel.own.items() if (lists := openable(wheel, file, elf))}
-    if not opened:
+    opened = {file: openable(wheel, file, elf) for file, elf in wheel.own.items()}
+    if not any(opened.values()):
         return
     for load in wheel.loads:
-        for file in filter(opened.__contains__, load.loaded_by):
-            for names in opened[file]:
+        for file in load.loaded_by:
+            for names in opened.get(file, ()):
                 if not any(load.search(file, name).file for name in names):
-                    yield from _unopenable(wheel, file, names)
+                    yield from _explain_failed_dlopen(wheel, file, names)
 
 
-def _unopenable(wheel: WheelAnalysis, file: File, names: list[str]) -> Iterator[Finding]:
-    real = [
+def _explain_failed_dlopen(wheel: WheelAnalysis, file: File, names: list[str]) -> Iterator[Finding]:
+    """Yield a warning for a library that a file finds under none of `names`, unless something else provides it."""
+    # An unversioned name, such as libcublas.so, counts only if some package has a file of that name.
+    real_names = [
         name
         for name in names
         if not name.endswith(".so") or wheel.tree.named(name) or packages_with(wheel, name)
     ]
-    if not real:
-        # In NVIDIA's own libraries such a name is a fallback, and not the author's to change.
+    if not real_names:
+        # In NVIDIA's own libraries such a name is a fallback, which the wheel's author cannot change.
         if not catalogue.is_nvidia(real_soname(file, wheel.own[file])):
             message = f"opens {names[0]}, but pip's packages ship only versioned names"
             fix = "open the versioned name, as ldd shows it for a program that links the library"
             yield warning("dlopen-name", file, message, subject=names[0], fix=fix)
         return
-    if any(find_preloader(wheel, name) for name in real):
+    if any(find_preloader(wheel, name) for name in real_names):
         return
-    shipped = [name for name in real if wheel.tree.named(name)]
-    name = (shipped or real)[-1]
+
+    installed = [name for name in real_names if wheel.tree.named(name)]
+    if installed:
+        # Python that imports `nvidia` looks the folder up, and passes the path down.
+        if not wheel.hints.imports("nvidia"):
+            message = f"opens {installed[-1]}, but its search path does not lead there"
+            yield warning("dlopen-name", file, message, subject=installed[-1], fix=RUN_REPAIR)
+        return
+
+    name = real_names[-1]
     packages = packages_with(wheel, name)
-    if shipped and wheel.hints.imports("nvidia"):
-        return  # its Python looks the folder up, and hands the path down
-    if shipped:
-        cause, fix = "its search path does not lead there", RUN_REPAIR
-    elif hidden := next(filter(None, (hidden_requirement(wheel, package) for package in packages)), None):
+    if hidden := hidden_requirement(wheel, packages):
         yield marker_finding("warning", wheel, hidden, name)
-        return
     else:
-        cause = "nothing that the wheel requires provides it"
+        message = f"opens {name}, but nothing that the wheel requires provides it"
         fix = f"require {packages[0].name} and {RUN_REPAIR}" if packages else "open a name that pip ships"
-    yield warning("dlopen-name", file, f"opens {name}, but {cause}", subject=name, fix=fix)
+        yield warning("dlopen-name", file, message, subject=name, fix=fix)
 
 
-CHECKS = (
-    bundled_driver,
-    bundled_cuda,
-    part_of_cudnn,
-    cudart_look_alike,
-    second_runtimes,
-    opened_companions,
-    opened_names,
+BINARY_CHECKS = (
+    check_bundled_driver,
+    check_bundled_cuda,
+    check_partial_cudnn,
+    check_cudart_look_alikes,
+    check_second_runtimes,
+    check_companion_libraries,
+    check_dlopen_names,
 )

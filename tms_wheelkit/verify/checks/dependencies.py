@@ -1,7 +1,7 @@
-"""Whether Requires-Dist brings what the binaries need."""
+"""Check that Requires-Dist can be installed, and that it provides what the binaries need."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from packaging.requirements import Requirement
 
@@ -28,52 +28,56 @@ from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.findings import RUN_REPAIR, Outcome, error, finding, warning
 
 
-def missing_requirements(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """These explain a library that is not found, and are errors only when that is."""
+def check_missing_requirements(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Name the NVIDIA package that the wheel should require for each missing library.
+
+    The finding is an error only if the missing library is one.
+    """
     unusable = {problem.name for _, problem in wheel.resolved.problems()}
     supplied = wheel.majors & supplied_majors(wheel.resolved.distributions).keys()
-    majors = {load.root: wheel.majors_of(load) for load in wheel.loads if load.missing}
+    majors_by_root = {load.root: wheel.majors_of(load) for load in wheel.loads if load.missing}
     for missing in wheel.missing_libraries:
         name = missing.step.name
-        if missing.verdict != "fatal" and supplied and supplied.isdisjoint(majors[missing.load.root]):
-            continue  # an alternative for users of another CUDA, who bring their own
+        if missing.verdict != "fatal" and supplied and supplied.isdisjoint(majors_by_root[missing.load.root]):
+            continue  # the file is an alternative for users of another CUDA, who install that themselves
         packages = packages_with(wheel, name)
         if not packages or wheel.tree.named(name) or missing.verdict == "unknown":
             continue
         severity: Severity = "error" if missing.verdict == "fatal" else "warning"
-        if hidden := next(filter(None, (hidden_requirement(wheel, package) for package in packages)), None):
+        if hidden := hidden_requirement(wheel, packages):
             yield marker_finding(severity, wheel, hidden, name)
         elif not any(package.name in unusable for package in packages):
-            message = f"needs {name}, but the wheel does not require {packages[0].name}"
-            cause = LacksLibrary(name, missing.preloader)
             yield finding(
                 severity,
                 "dependency-missing",
                 missing.file,
-                message,
+                f"needs {name}, but the wheel does not require {packages[0].name}",
                 subject=name,
                 fix=RUN_REPAIR,
-                cause=cause,
+                cause=LacksLibrary(name, missing.preloader),
             )
 
 
-def hidden_requirement(wheel: WheelAnalysis, package: catalogue.Package) -> Requirement | None:
-    """A requirement for the package that does not hold on this platform, where none for it does."""
-    platform, metadata = wheel.platform, wheel.inventory.metadata
-    asking = [requirement for requirement in metadata.requires if can_supply(requirement, package)]
-    hidden = [requirement for requirement in asking if not applies(requirement, platform, metadata.extras)]
-    others = [Platform(arch, platform.python) for arch in ARCHES if arch != platform.arch]
-    for requirement in hidden:
-        # A marker that no Linux meets, such as sys_platform == "Linux", is a slip.
-        is_slip = re.search(r"(?i)linux|arm64|aarch64", str(requirement.marker)) and len(hidden) == len(
-            asking
-        )
-        if is_slip or any(applies(requirement, other, metadata.extras) for other in others):
-            return requirement
+def hidden_requirement(wheel: WheelAnalysis, packages: Sequence[catalogue.Package]) -> Requirement | None:
+    """Return a requirement on one of these packages whose marker wrongly leaves out the wheel's platform."""
+    platform = wheel.platform
+    metadata = wheel.inventory.metadata
+    other_platforms = [Platform(arch, platform.python) for arch in ARCHES if arch != platform.arch]
+    for package in packages:
+        on_package = [each for each in metadata.requires if can_supply(each, package)]
+        hidden = [each for each in on_package if not applies(each, platform, metadata.extras)]
+        are_all_hidden = len(hidden) == len(on_package)
+        for requirement in hidden:
+            # A marker that means Linux or ARM but never holds, such as sys_platform == "Linux", is a mistake.
+            if are_all_hidden and re.search(r"(?i)linux|arm64|aarch64", str(requirement.marker)):
+                return requirement
+            if any(applies(requirement, other, metadata.extras) for other in other_platforms):
+                return requirement
     return None
 
 
 def marker_finding(severity: Severity, wheel: WheelAnalysis, hidden: Requirement, library: str) -> Finding:
+    """Create the finding for a requirement whose marker hides it on a platform where its library is needed."""
     message = f"the marker of `{hidden}` hides it on {wheel.platform.arch}, where {library} is needed"
     fix = 'write platform_system == "Linux"'
     if library in wheel.needed_names:
@@ -81,95 +85,115 @@ def marker_finding(severity: Severity, wheel: WheelAnalysis, hidden: Requirement
     return finding(severity, "dependency-marker", None, message, subject=name_of(hidden), fix=fix)
 
 
-def unusable_requirements(wheel: WheelAnalysis) -> Iterator[Outcome]:
+def check_requirements_install(wheel: WheelAnalysis) -> Iterator[Outcome]:
+    """Check that every requirement has a wheel for the platform, and that they can be installed together."""
     for extra, problem in wheel.resolved.problems():
-        what = f"`{problem.requirement}`" + (
-            f", which {problem.required_by} requires," if problem.required_by else ""
-        )
-        what += f" (extra {extra})" if extra else ""
+        what = f"`{problem.requirement}`"
+        if problem.required_by:
+            what += f", which {problem.required_by} requires,"
+        if extra:
+            what += f" (extra {extra})"
         if problem.kind == "unknown":
             yield Skipped(
                 check="dependency-unavailable", reason=f"{what} was not looked up: {problem.detail}"
             )
             continue
-        check, trouble, fix = _explain(wheel, problem)
         severity: Severity = "warning" if extra or installs_anyway(problem) else "error"
+        check = "dependency-conflict" if problem.kind == "conflict" else "dependency-unavailable"
+        trouble, fix = _describe_problem(wheel, problem)
         yield finding(
             severity, check, None, f"{what} {trouble}: {problem.detail}", subject=problem.name, fix=fix
         )
 
 
-def _explain(wheel: WheelAnalysis, problem: Problem) -> tuple[str, str, str]:
-    where = f"{wheel.platform.arch} and Python {wheel.platform.python}"
+def _describe_problem(wheel: WheelAnalysis, problem: Problem) -> tuple[str, str]:
+    """Return what is wrong with a requirement that the resolver could not use, and the fix."""
+    target = f"{wheel.platform.arch} and Python {wheel.platform.python}"
     if problem.kind == "conflict":
         fix = "widen the range, or build with the CUDA version that the other requirement pins"
-        return "dependency-conflict", "cannot be installed with the other requirements", fix
+        return "cannot be installed with the other requirements", fix
     if problem.kind == "placeholder" and not problem.installs:
         fix = "require a real release, or pass the index that has one"
         if real := catalogue.real_name(problem.name):
             fix = f"require {real}, or {RUN_REPAIR}" if arch_of(wheel.inventory) else f"require {real}"
-        return "dependency-unavailable", "gives no library", fix
+        return "gives no library", fix
     if installs_anyway(problem):
-        return (
-            "dependency-unavailable",
-            "installs only by running an sdist",
-            "make sure that it builds on " + where,
-        )
+        return "installs only by running an sdist", f"make sure that it builds on {target}"
     fix = "change the requirement, give it a marker, or pass the index that has it with --extra-index-url"
-    return "dependency-unavailable", f"has no wheel for {where}", fix
+    return f"has no wheel for {target}", fix
 
 
-def cuda_majors_differ(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """Checked per root: a wheel may hold libraries for several majors and pick one at run time."""
-    supplied = supplied_majors(wheel.resolved.distributions)
+def check_mixed_cuda_majors(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Warn of a file that loads libraries of several CUDA majors.
+
+    Each root is checked by itself, since a wheel may hold files for several majors and pick one at run time.
+    """
     for load in wheel.loads:
-        if len(majors := wheel.majors_of(load)) > 1:
+        majors = wheel.majors_of(load)
+        if len(majors) > 1:
             message = f"mixes libraries of CUDA {some(map(str, sorted(majors)))} in one process"
             yield warning(
                 "cuda-mismatch", load.root, message, fix="build all of its parts with one CUDA major"
             )
+
+
+def check_required_cuda_major(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Report a library that is missing because the requirements install another CUDA major than the file needs."""
+    supplied = supplied_majors(wheel.resolved.distributions)
     for missing in wheel.missing_libraries:
         needed = catalogue.cuda_major_of(missing.step.name)
-        if needed and (rival := _of_another_major(wheel, missing.step.name, supplied)):
-            major, distribution = rival
-            chain = {each.name for each in wheel.resolved.requirers(distribution)}
-            asking = [r for r in wheel.resolved.in_force() if name_of(r) in chain]
-            # Under a loose `torch`, users pick their own CUDA.
-            is_chosen = any(is_cuda_requirement(r) or is_pinned(r.specifier) for r in asking)
-            through = next((name_of(r) for r in asking if not is_cuda_requirement(r)), None)
-            source = through or distribution.name
-            first = f"require a {through} that is built for CUDA {needed}" if through else RUN_REPAIR
-            yield finding(
-                "error" if missing.verdict == "fatal" or is_chosen else "warning",
-                "cuda-mismatch",
-                missing.file,
-                f"is built for CUDA {needed}, but the requirements install CUDA {major}, through {source}",
-                subject=source,
-                fix=f"{first}, or build with --cuda {major}",
-                cause=OtherCuda(missing.step.name),
-            )
+        if not needed:
+            continue
+        other = _other_major_installed(wheel, missing.step.name, supplied)
+        if not other:
+            continue
+        major, distribution = other
+        requirers = {each.name for each in wheel.resolved.requirers(distribution)}
+        requirements = [each for each in wheel.resolved.in_force() if name_of(each) in requirers]
+        # With a loose requirement such as `torch`, users pick their own CUDA.
+        is_chosen_by_wheel = any(
+            is_cuda_requirement(each) or is_pinned(each.specifier) for each in requirements
+        )
+        indirect = [name_of(each) for each in requirements if not is_cuda_requirement(each)]
+        if indirect:
+            source = indirect[0]
+            fix = f"require a {source} that is built for CUDA {needed}"
+        else:
+            source = distribution.name
+            fix = RUN_REPAIR
+        yield finding(
+            "error" if missing.verdict == "fatal" or is_chosen_by_wheel else "warning",
+            "cuda-mismatch",
+            missing.file,
+            f"is built for CUDA {needed}, but the requirements install CUDA {major}, through {source}",
+            subject=source,
+            fix=f"{fix}, or build with --cuda {major}",
+            cause=OtherCuda(missing.step.name),
+        )
 
 
-def _of_another_major(
-    wheel: WheelAnalysis, name: str, supplied: dict[int, Distribution]
+def _other_major_installed(
+    wheel: WheelAnalysis, library: str, supplied: dict[int, Distribution]
 ) -> tuple[int, Distribution] | None:
-    """What the requirements install in place of a library: its package for another major, or a whole other CUDA."""
-    components = {package.component for package in catalogue.packages_for(name)}
-    if not wheel.tree.named(name):
+    """Return the CUDA major and the package that the requirements install in place of a library.
+
+    That is the library's own package for another major, or else any package of a CUDA that the wheel does not use.
+    """
+    if not wheel.tree.named(library):
+        components = {package.component for package in catalogue.packages_for(library)}
         for distribution in wheel.resolved.base.installed:
-            installed = catalogue.package_named(distribution.name)
-            if (
-                installed
-                and installed.component in components
-                and installed.cuda_major
-                and installed.cuda_major not in wheel.majors
-            ):
-                return installed.cuda_major, distribution
-    return min(supplied.items()) if supplied and wheel.majors.isdisjoint(supplied) else None
+            package = catalogue.package_named(distribution.name)
+            if not package or package.component not in components:
+                continue
+            if package.cuda_major and package.cuda_major not in wheel.majors:
+                return package.cuda_major, distribution
+    if supplied and wheel.majors.isdisjoint(supplied):
+        return min(supplied.items())
+    return None
 
 
-def shared_paths(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """The cu12 and cu13 builds of NCCL and cuDNN install the same files, and the last one wins."""
+def check_overlapping_packages(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Check that no two required NVIDIA packages install the same file, as NCCL's cu12 and cu13 builds do."""
     in_base = overlaps(wheel.resolved.base)
     for extra, resolution in wheel.resolved.by_extra.items():
         for (first, second), path in overlaps(resolution).items():
@@ -186,27 +210,33 @@ def shared_paths(wheel: WheelAnalysis) -> Iterator[Finding]:
 
 
 def overlaps(resolution: Resolution) -> dict[tuple[str, str], str]:
-    writer: dict[str, str] = {}
+    """Map each pair of NVIDIA packages that install a library at the same path to one such path."""
+    owner_by_path: dict[str, str] = {}
     found: dict[tuple[str, str], str] = {}
     for distribution in sorted(resolution.installed, key=lambda distribution: distribution.name):
         if not catalogue.package_named(distribution.name):
             continue
         for path in sorted(distribution.libraries):
-            if writer.setdefault(path, distribution.name) != distribution.name:
-                found.setdefault((writer[path], distribution.name), path)
+            owner = owner_by_path.setdefault(path, distribution.name)
+            if owner != distribution.name:
+                found.setdefault((owner, distribution.name), path)
     return found
 
 
-def driver_too_old(wheel: WheelAnalysis) -> Iterator[Outcome]:
-    """nvcc links the runtime statically by default, and then no library's name tells the major."""
-    if not (driver := wheel.options.driver_cuda):
+def check_driver_version(wheel: WheelAnalysis) -> Iterator[Outcome]:
+    """Check that the driver of --driver-cuda supports the wheel's CUDA major."""
+    driver = wheel.options.driver_cuda
+    if not driver:
         return
+    # nvcc links the runtime statically by default, and then only the PTX tells the major.
     majors = wheel.majors or majors_by_ptx(wheel.inventory)
     if None in majors:
         if driver.major < max(LOWEST_DRIVER):
             reason = "neither a linked library nor PTX tells which CUDA major the wheel needs of the driver"
             yield Skipped(check="cuda-mismatch", reason=reason)
-    elif (major := min(filter(None, majors), default=0)) > driver.major:
+        return
+    major = min(filter(None, majors), default=0)
+    if major > driver.major:
         branch = f" ({LOWEST_DRIVER[major]} or later)" if major in LOWEST_DRIVER else ""
         message = (
             f"the wheel needs a driver for CUDA {major}{branch}, and the users' driver supports {driver}"
@@ -215,5 +245,12 @@ def driver_too_old(wheel: WheelAnalysis) -> Iterator[Outcome]:
         yield error("cuda-mismatch", None, message, subject="driver", fix=fix, cause=OldDriver())
 
 
-OF_REQUIREMENTS_ALONE = (unusable_requirements, shared_paths)
-CHECKS = (missing_requirements, cuda_majors_differ, *OF_REQUIREMENTS_ALONE, driver_too_old)
+# These look only at the requirements, so they apply to pure wheels too.
+REQUIREMENT_CHECKS = (check_requirements_install, check_overlapping_packages)
+BINARY_CHECKS = (
+    check_missing_requirements,
+    check_mixed_cuda_majors,
+    check_required_cuda_major,
+    *REQUIREMENT_CHECKS,
+    check_driver_version,
+)

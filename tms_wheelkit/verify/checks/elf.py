@@ -1,4 +1,4 @@
-"""How single ELF files are laid out and linked."""
+"""Check how each ELF file is laid out and linked."""
 
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -11,37 +11,43 @@ from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.words import counted, some
 from tms_wheelkit.settings.text_files import read_symbol_list
 from tms_wheelkit.verify.findings import error, finding, warning
+from tms_wheelkit.wheel.text_order import text_order
 
-# The room that glibc leaves for initial-exec TLS of all libraries loaded after start-up, and the part of
-# it that one wheel can take before others that users import beside it run short.
+# The bytes that glibc reserves for the initial-exec TLS of all libraries that are loaded after start-up.
 _STATIC_TLS_ROOM = 1664
+# The part of that which one wheel can take before other packages in the same process run short.
 _STATIC_TLS_SHARE = 512
-_RUNTIME_INTERNALS = frozenset(
+# A library that exports any of these has a C++ runtime linked in.
+_CXX_RUNTIME_SYMBOLS = frozenset(
     {"__cxa_allocate_exception", "__gxx_personality_v0", "_ZNSt6localeC1Ev", "_ZNSt8ios_base4InitC1Ev"}
 )
 
 
-def malformed(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """A damaged file that is neither named nor run as code is somebody's test data."""
-    code = {member.name for member, _ in host_elves(wheel.inventory)}
+def check_malformed_files(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Report damaged ELF files. One that is neither host code nor named like a library is taken to be test data."""
+    host_code = {member.name for member, _ in host_elves(wheel.inventory)}
     for member in wheel.inventory.members:
-        defects = member.elf.defects if member.elf else ()
-        if defects and (member.name in code or ".so" in PurePosixPath(member.name).suffixes):
-            for defect in defects:
+        if not member.elf or not member.elf.defects:
+            continue
+        if member.name in host_code or ".so" in PurePosixPath(member.name).suffixes:
+            for defect in member.elf.defects:
                 fix = "build it again, and check what edits it after linking"
                 yield error("elf-malformed", member.name, defect, fix=fix)
 
 
-def page_size(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """Grace machines usually run kernels with 64 KiB pages."""
+def check_page_size(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Check that aarch64 binaries can load on a kernel with 64 KiB pages, which Grace machines usually run."""
     if wheel.platform.arch != "aarch64":
         return
     for member, elf in host_elves(wheel.inventory):
-        fits = all(
-            s.align % LARGE_PAGE == 0 and (s.address - s.offset) % LARGE_PAGE == 0 for s in elf.segments
+        if elf.machine != "aarch64" or elf.defects:
+            continue
+        is_aligned = all(
+            segment.align % LARGE_PAGE == 0 and (segment.address - segment.offset) % LARGE_PAGE == 0
+            for segment in elf.segments
         )
-        fault = elf.large_page_defect if fits else "has segments that are not aligned to 64 KiB"
-        if elf.machine == "aarch64" and fault and not elf.defects:
+        fault = elf.large_page_defect if is_aligned else "has segments that are not aligned to 64 KiB"
+        if fault:
             yield error(
                 "page-size",
                 member.name,
@@ -50,8 +56,8 @@ def page_size(wheel: WheelAnalysis) -> Iterator[Finding]:
             )
 
 
-def executable_stack(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """glibc 2.41 and later refuse to dlopen a library that asks for one."""
+def check_executable_stack(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Check that no library asks for an executable stack. glibc 2.41 and later refuse to dlopen one that does."""
     for file, elf in wheel.own.items():
         if elf.stack_is_executable and elf.kind == "library" and not elf.defects:
             yield error(
@@ -62,35 +68,31 @@ def executable_stack(wheel: WheelAnalysis) -> Iterator[Finding]:
             )
 
 
-def static_tls(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """A library that is not a module may be meant for LD_PRELOAD, where the room has no limit."""
+def check_static_tls(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Check that each library, with all that it loads from the wheel, takes little of glibc's static TLS."""
     for load in wheel.loads:
         root = wheel.own[load.root]
         sizes = {file: elf.static_tls_size for file, elf in wheel.own_files(load)}
-        total = sum(sizes.values())
-        if root.kind == "library" and total > _STATIC_TLS_SHARE:
-            largest = max(sizes, key=sizes.__getitem__)
-            yield finding(
-                "error"
-                if sizes[largest] > _STATIC_TLS_ROOM and is_module(load.root.path, root)
-                else "warning",
-                "static-tls",
-                largest,
-                f"takes {sizes[largest]:,} bytes of static TLS, of about {_STATIC_TLS_ROOM:,} for the whole process",
-                fix="compile without -ftls-model=initial-exec, or make the thread-local data smaller",
-            )
+        if root.kind != "library" or sum(sizes.values()) <= _STATIC_TLS_SHARE:
+            continue
+        largest = max(sizes, key=lambda file: sizes[file])
+        # A library that is not a module may be meant for LD_PRELOAD, where there is no limit.
+        cannot_load = sizes[largest] > _STATIC_TLS_ROOM and is_module(load.root.path, root)
+        yield finding(
+            "error" if cannot_load else "warning",
+            "static-tls",
+            largest,
+            f"takes {sizes[largest]:,} bytes of static TLS, of about {_STATIC_TLS_ROOM:,} for the whole process",
+            fix="compile without -ftls-model=initial-exec, or make the thread-local data smaller",
+        )
 
 
-def leaked_symbols(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """Other libraries bind to the exported half of a C++ runtime, and mix it with the system's."""
+def check_leaked_symbols(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Warn of a library that exports a static libstdc++. Other libraries would mix it with the system's."""
     for file, elf in wheel.own.items():
-        is_the_runtime = file.name.startswith(("libstdc++", "libc++"))
-        if (
-            elf.kind == "library"
-            and elf.symbols
-            and elf.symbols.exports & _RUNTIME_INTERNALS
-            and not is_the_runtime
-        ):
+        if elf.kind != "library" or file.name.startswith(("libstdc++", "libc++")):
+            continue
+        if elf.symbols and elf.symbols.exports & _CXX_RUNTIME_SYMBOLS:
             yield warning(
                 "leaked-symbols",
                 file,
@@ -99,26 +101,34 @@ def leaked_symbols(wheel: WheelAnalysis) -> Iterator[Finding]:
             )
 
 
-def prioritized_text(wheel: WheelAnalysis) -> Iterator[Finding]:
+def check_prioritized_text(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Check that the functions which --prioritized-text lists exist, and are laid out in that order."""
     if not wheel.options.prioritized_text:
         return
-    from tms_wheelkit.wheel.text_order import text_order
-
     order = text_order(wheel.inventory, read_symbol_list(wheel.options.prioritized_text))
     for file in order.files:
         if file.fault:
             fix = "build with --prioritized-text, which needs -ffunction-sections and GNU ld"
             yield error("text-order", file.file, f"is not in the prioritized order: {file.fault}", fix=fix)
     if order.not_found:
-        hidden = "; stripped files show only their exports" if order.stripped else ""
+        message = f"no library defines {counted(len(order.not_found), 'listed symbol')}: {some(order.not_found, 10)}"
+        if order.stripped:
+            message += "; stripped files show only their exports"
         yield finding(
             "warning" if order.files or order.stripped else "error",
             "text-order",
             None,
-            f"no library defines {counted(len(order.not_found), 'listed symbol')}: {some(order.not_found, 10)}{hidden}",
+            message,
             subject=order.not_found[0],
             fix="check the mangled names with nm, and take functions that were inlined off the list",
         )
 
 
-CHECKS = (malformed, page_size, executable_stack, static_tls, leaked_symbols, prioritized_text)
+BINARY_CHECKS = (
+    check_malformed_files,
+    check_page_size,
+    check_executable_stack,
+    check_static_tls,
+    check_leaked_symbols,
+    check_prioritized_text,
+)

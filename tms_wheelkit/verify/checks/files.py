@@ -1,9 +1,10 @@
-"""What becomes of the members once they are installed."""
+"""Check the files as they are installed: execute bits, debug information, and clashes with other packages."""
 
 import ast
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from zipfile import ZipFile
 
 from tms_wheelkit.analysis.file_modes import is_on_path, unmarked_programs
 from tms_wheelkit.analysis.options import WheelOptions
@@ -21,16 +22,23 @@ from tms_wheelkit.wheel.read import read_members
 _LARGEST_SOURCE = 2 << 20
 _LARGEST_NAMESPACE_INIT = 8 << 10  # room for a licence
 _LEAST_DEBUG_INFO = 256 << 10
-_CODE = re.compile(r"\.(py|so(\.[^/]*)?)$")
+_CODE_FILE = re.compile(r"\.(py|so(\.[^/]*)?)$")
+_NAMESPACE_STATEMENT = re.compile(r"pkgutil|extend_path|pkg_resources|declare_namespace|__future__")
 
 
-def not_executable(inventory: Inventory, options: WheelOptions) -> Iterator[Finding]:
-    if not (programs := unmarked_programs(inventory)):
+def check_execute_bits(inventory: Inventory, options: WheelOptions) -> Iterator[Finding]:
+    """Check that pip installs each of the wheel's programs with its execute bit."""
+    programs = unmarked_programs(inventory)
+    if not programs:
         return
-    python = (m for m in inventory.members if m.name.endswith(".py") and m.size <= _LARGEST_SOURCE)
-    sources = {member.name: text for member, text in read_members(inventory, python)}
+    python_files = [
+        member
+        for member in inventory.members
+        if member.name.endswith(".py") and member.size <= _LARGEST_SOURCE
+    ]
+    sources = {member.name: text for member, text in read_members(inventory, python_files)}
     for program in programs:
-        severity, remark = _how_grave(program, sources)
+        severity, remark = _judge_missing_bit(program, sources)
         yield finding(
             severity,
             "not-executable",
@@ -40,112 +48,142 @@ def not_executable(inventory: Inventory, options: WheelOptions) -> Iterator[Find
         )
 
 
-def _how_grave(program: Member, sources: dict[str, bytes]) -> tuple[Severity, str]:
+def _judge_missing_bit(program: Member, sources: dict[str, bytes]) -> tuple[Severity, str]:
+    """Return the severity of a program's missing execute bit, and a remark on the Python file that uses it."""
     if is_on_path(program):
         return "error", ""
     if TESTS_AND_DOCS.search(program.name):
         return "note", ""
     name = re.escape(posixpath.basename(program.name).encode())
-    named = re.compile(rb"""["'/]%b["'{]""" % name)
-    users = [file for file, text in sources.items() if named.search(text)]
-    # The name may be put together at run time, so with no known user any file may be the one.
-    if setter := next((file for file in users or sources if b"chmod" in sources[file]), None):
-        return "note" if users else "warning", f"; {setter} may set it, where the user can write there"
-    return ("error", f", and {users[0]} names it") if users else ("warning", "")
+    name_in_string = re.compile(rb"""["'/]%b["'{]""" % name)
+    users = [file for file, text in sources.items() if name_in_string.search(text)]
+    # The name may be put together at run time, so if no file has it, any file may be the one that calls chmod.
+    for file in users or sources:
+        if b"chmod" in sources[file]:
+            severity: Severity = "note" if users else "warning"
+            return severity, f"; {file} may set it, where the user can write there"
+    if users:
+        return "error", f", and {users[0]} names it"
+    return "warning", ""
 
 
-def debug_info(inventory: Inventory, options: WheelOptions) -> Iterator[Finding]:
-    sizes = {m.name: m.elf.debug_size for m in inventory.members if m.elf and m.elf.debug_size}
-    debug, whole = sum(sizes.values()), sum(member.size for member in inventory.members)
+def check_debug_info(inventory: Inventory, options: WheelOptions) -> Iterator[Finding]:
+    """Note debug information that makes up a third or more of the unpacked wheel."""
+    sizes = {each.name: each.elf.debug_size for each in inventory.members if each.elf and each.elf.debug_size}
+    debug = sum(sizes.values())
+    whole = sum(member.size for member in inventory.members)
     if debug >= max(whole // 3, _LEAST_DEBUG_INFO):
+        largest_first = sorted(sizes, key=lambda name: sizes[name], reverse=True)
         yield note(
             "debug-info",
             None,
             f"debug information is {human_size(debug)} of the {human_size(whole)} that the wheel unpacks to, "
-            f"in {some(sorted(sizes, key=sizes.__getitem__, reverse=True), 2)}",
+            f"in {some(largest_first, 2)}",
             fix="compile without -g, or pass --strip to build or repair",
         )
 
 
-def file_conflict(wheel: WheelAnalysis) -> Iterator[Outcome]:
+def check_file_conflicts(wheel: WheelAnalysis) -> Iterator[Outcome]:
+    """Check that no required package installs one of the wheel's paths with other contents."""
     return conflicts_with(wheel, wheel.resolved.distributions)
 
 
 def conflicts_with(wheel: WheelAnalysis, others: Sequence[Distribution]) -> Iterator[Outcome]:
-    """Installers overwrite without a word, so the order of installation decides which copy stays."""
-    by_top: dict[str, list[Member]] = {}
+    """Yield a finding for each of these packages that installs one of the wheel's paths with other contents.
+
+    Installers overwrite files silently, so the order of installation decides which copy stays.
+    """
+    members_by_top: dict[str, list[Member]] = {}
     for member in wheel.inventory.members:
-        by_top.setdefault(member.installed_path.partition("/")[0], []).append(member)
+        members_by_top.setdefault(member.installed_path.partition("/")[0], []).append(member)
     for other in others:
         try:
-            paths = list(_overwritten(wheel, other, by_top))
+            paths = list(_conflicting_paths(wheel, other, members_by_top))
         except (NotCached, UnusableFile):
             yield Skipped(check="file-conflict", reason=f"the list of {other.name}'s files could not be read")
             continue
-        if not paths:
+        if paths:
+            yield _conflict_finding(wheel, other, paths)
+
+
+def _conflict_finding(wheel: WheelAnalysis, other: Distribution, paths: list[str]) -> Finding:
+    """Create the finding for the paths that both the wheel and another package install, naming the worst first."""
+    used = [path for path in paths if _is_used_at_run_time(path)]
+    code = [path for path in used if _CODE_FILE.search(path)]
+    severity: Severity = "note"
+    if code and not wheel.resolved.is_only_in_an_extra(other):
+        severity = "error"
+    elif used:
+        severity = "warning"
+
+    first, *more = dict.fromkeys([*code, *used, *paths])
+    message = f"is also installed by {other.name} {other.version}, with other contents"
+    if more:
+        verb = "is" if len(more) == 1 else "are"
+        message += f"; so {verb} {counted(len(more), 'more file')}"
+    fix = "ship each file in one of the two packages only; as it is, the one installed last wins"
+    return finding(severity, "file-conflict", first, message, subject=other.name, fix=fix)
+
+
+def _is_used_at_run_time(path: str) -> bool:
+    """Return whether an installed file can matter to a package, unlike a README or tests/ in site-packages."""
+    if TESTS_AND_DOCS.match(path) or ".pyc" in path:
+        return False
+    return "/" in path or _CODE_FILE.search(path) is not None
+
+
+def _conflicting_paths(
+    wheel: WheelAnalysis, other: Distribution, members_by_top: dict[str, list[Member]]
+) -> Iterator[str]:
+    """Yield the wheel's installed paths that another package also installs, with another size or checksum."""
+    other_wheel = wheel.index.file_of(other)
+    for top in wheel.index.layout(other_wheel).tops:
+        if top not in members_by_top:
             continue
-        # A README or tests/ at the top of site-packages is a slip that harms nobody.
-        used = [
-            path
-            for path in paths
-            if not TESTS_AND_DOCS.match(path) and ("/" in path or _CODE.search(path)) and ".pyc" not in path
-        ]
-        code = [path for path in used if _CODE.search(path)]
-        first, *more = dict.fromkeys([*code, *used, *paths])
-        is_grave = code and not wheel.resolved.is_only_in_an_extra(other)
-        yield finding(
-            "error" if is_grave else "warning" if used else "note",
-            "file-conflict",
-            first,
-            f"is also installed by {other.name} {other.version}, with other contents"
-            + (f"; so {'is' if len(more) == 1 else 'are'} {counted(len(more), 'more file')}" if more else ""),
-            subject=other.name,
-            fix="ship each file in one of the two packages only; as it is, the one installed last wins",
-        )
-
-
-def _overwritten(wheel: WheelAnalysis, other: Distribution, by_top: dict[str, list[Member]]) -> Iterator[str]:
-    file = wheel.index.file_of(other)
-    for top in filter(by_top.get, wheel.index.layout(file).tops):
-        theirs = wheel.index.checksums(file, top)
-        for member in by_top[top]:
-            size, crc = theirs.get(member.installed_path, (member.size, member.crc))
-            if (size, crc) != (member.size, member.crc) and not _both_declare(wheel, member, file, size):
+        checksums = wheel.index.checksums(other_wheel, top)
+        for member in members_by_top[top]:
+            if member.installed_path not in checksums:
+                continue
+            size, crc = checksums[member.installed_path]
+            differs = (size, crc) != (member.size, member.crc)
+            if differs and not _is_shared_namespace_init(wheel, member, other_wheel, size):
                 yield member.installed_path
 
 
-def _both_declare(wheel: WheelAnalysis, member: Member, file: IndexFile, their_size: int) -> bool:
-    """Whether both are the __init__.py of a namespace package, of which any copy will do."""
+def _is_shared_namespace_init(
+    wheel: WheelAnalysis, member: Member, other_wheel: IndexFile, other_size: int
+) -> bool:
+    """Return whether both wheels' copies of a file are a namespace package's __init__.py, so that either will do."""
     path = member.installed_path
-    if not path.endswith("/__init__.py") or max(member.size, their_size) > _LARGEST_NAMESPACE_INIT:
+    if not path.endswith("/__init__.py") or max(member.size, other_size) > _LARGEST_NAMESPACE_INIT:
         return False
+    if not all(_declares_namespace(text) for _, text in read_members(wheel.inventory, [member])):
+        return False
+    if other_size == 0:
+        return True
 
-    def theirs_declares_it() -> bool:
-        return wheel.index.read_archive(
-            file,
-            lambda archive: all(
-                _declares_namespace(archive.read(name))
-                for name in archive.namelist()
-                if installed_path(name) == path
-            ),
-        )
+    def other_declares_namespace(archive: ZipFile) -> bool:
+        names = [name for name in archive.namelist() if installed_path(name) == path]
+        return all(_declares_namespace(archive.read(name)) for name in names)
 
-    return all(_declares_namespace(text) for _, text in read_members(wheel.inventory, [member])) and (
-        not their_size or bool(wheel.index.remembered(file, f"namespace {path}", theirs_declares_it))
-    )
+    def read_other_wheel() -> bool:
+        return wheel.index.read_archive(other_wheel, other_declares_namespace)
+
+    return bool(wheel.index.remembered(other_wheel, f"namespace {path}", read_other_wheel))
 
 
 def _declares_namespace(source: bytes) -> bool:
-    """It does nothing, or only extends the package's path."""
-    if not (tree := parsed(source)):
+    """Return whether an __init__.py does nothing, or only extends the package's path."""
+    tree = parsed(source)
+    if not tree:
         return False
-    harmless = re.compile(r"pkgutil|extend_path|pkg_resources|declare_namespace|__future__")
-    return all(
-        isinstance(each, ast.Pass)
-        or (isinstance(each, ast.Expr) and isinstance(each.value, ast.Constant))
-        or harmless.search(source_of(each))
-        for each in tree.body
-    )
+    for statement in tree.body:
+        is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+        does_nothing = is_docstring or isinstance(statement, ast.Pass)
+        if not does_nothing and not _NAMESPACE_STATEMENT.search(source_of(statement)):
+            return False
+    return True
 
 
-OF_ANY_WHEEL = (not_executable, debug_info)
+ARCHIVE_CHECKS = (check_execute_bits, check_debug_info)
+BINARY_CHECKS = (check_file_conflicts,)

@@ -1,4 +1,4 @@
-"""Whether the device code runs on the GPUs that matter."""
+"""Check that the wheel has device code, and that it runs on the GPUs that matter."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ from tms_wheelkit.loader.known_symbols import LIBCUDA
 from tms_wheelkit.report.causes import LacksGpuCode
 from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.words import counted, some
-from tms_wheelkit.verify.findings import BUILD_WITH_CUDA, Outcome, error, finding, warning
+from tms_wheelkit.verify.findings import BUILD_WITH_CUDA, Outcome, dotted, error, finding, note, warning
 from tms_wheelkit.wheel.inventory import Inventory, Member
 from tms_wheelkit.wheel.names import TESTS_AND_DOCS
 from tms_wheelkit.wheel.read import search_member
@@ -31,108 +31,134 @@ _PTX_START = re.compile(rb"\.target sm_\d\d")
 
 
 def gpu_grid(inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis | None) -> dict[str, str]:
+    """Return the wheel's support ("native", "jit" and so on) for each known or named GPU. Empty without device code."""
     libraries = wheel.device_libraries if wheel else device_libraries(inventory)
-    numbers = sorted({*known_gpus(), *(current_number(gpu.sm) for gpu in options.gpu)}) if libraries else []
-    ruled_out = _beyond_pips_cuda(wheel) if wheel and libraries else {}
-    return {
-        f"sm_{sm}": "unsupported" if sm in ruled_out else libraries.coverage(sm).support for sm in numbers
-    }
+    if not libraries:
+        return {}
+    named = {current_number(gpu.sm) for gpu in options.gpu}
+    ruled_out = _gpus_needing_newer_cuda(wheel) if wheel else {}
+    grid: dict[str, str] = {}
+    for sm in sorted({*known_gpus(), *named}):
+        grid[f"sm_{sm}"] = "unsupported" if sm in ruled_out else libraries.coverage(sm).support
+    return grid
 
 
-def _beyond_pips_cuda(wheel: WheelAnalysis) -> dict[int, str]:
-    """The Jetsons that the CUDA which pip installs for the wheel does not run on, each with the reason."""
-    if wheel.platform.arch != "aarch64" or not (cuda := installed_cuda(wheel)):
+def _gpus_needing_newer_cuda(wheel: WheelAnalysis) -> dict[int, str]:
+    """Return the Jetson GPUs that the CUDA which pip installs for the wheel does not run on, each with the reason."""
+    if wheel.platform.arch != "aarch64":
+        return {}
+    cuda = installed_cuda(wheel)
+    if not cuda:
         return {}
     return {
-        gpu.sm: f"pip's CUDA libraries run on it from {_dotted(gpu.pip_since)}, "
-        f"and the requirements install {_dotted(cuda)}"
+        gpu.sm: f"pip's CUDA libraries run on it from {dotted(gpu.pip_since)}, "
+        f"and the requirements install {dotted(cuda)}"
         for gpu in known_gpus().values()
         if not gpu.works_with(cuda)
     }
 
 
-def _dotted(release: tuple[int, ...]) -> str:
-    return ".".join(map(str, release))
-
-
 def _gpus_that_matter(wheel: WheelAnalysis) -> list[int]:
-    """Those that the user named, or else those sold with the wheel's architecture."""
+    """Return the GPUs of --gpu, or else those that are sold with the wheel's CPU architecture."""
     named = sorted({current_number(gpu.sm) for gpu in wheel.options.gpu})
     return named or [gpu.sm for gpu in known_gpus().values() if wheel.platform.arch in gpu.hosts]
 
 
-def unsupported(wheel: WheelAnalysis) -> Iterator[Finding]:
-    if not (libraries := wheel.device_libraries):
+def check_gpu_coverage(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Check that every kernel runs on each GPU of --gpu. Without --gpu, only note the GPUs that are left out."""
+    libraries = wheel.device_libraries
+    if not libraries:
         return
-    lacking = {sm: files for sm in _gpus_that_matter(wheel) if (files := libraries.coverage(sm).lacking)}
-    if wheel.options.gpu:
-        is_sure = not (libraries.is_all_loose and _may_have_more_code(wheel))
-        for sm, files in lacking.items():
-            # Loose code can come in thousands of files, which all lack the GPU for one reason.
-            for file in files[: _MOST_LOOSE_FILES if libraries.is_all_loose else None]:
-                built = some(libraries.gap(file, sm), 10)
-                message = f"has kernels that cannot run on {describe(sm)}: they are built for {built}"
-                fix = (
-                    f"build every CUDA source, and any static library that it links, for sm_{sm}"
-                    if wheel.options.is_build
-                    else f"build it with --gpu sm_{sm}, and any static library that it links too"
-                )
-                severity: Severity = "error" if is_sure else "warning"
-                yield finding(
-                    severity,
-                    "gpu-unsupported",
-                    file,
-                    message,
-                    subject=f"sm_{sm}",
-                    fix=fix,
-                    cause=LacksGpuCode(sm),
-                )
-    elif lacking:
-        where = some(dict.fromkeys(file for files in lacking.values() for file in files), 2)
-        message = f"kernels in {where} cannot run on {some(map(describe, lacking), 8)}"
-        fix = "build for them too, or name the GPUs that matter with --gpu"
-        yield finding("note", "gpu-unsupported", None, message, fix=fix)
-    if any(gpu.ptx for gpu in wheel.options.gpu) and not libraries.has_ptx:
+    lacking = {}
+    for sm in _gpus_that_matter(wheel):
+        if files := libraries.coverage(sm).lacking:
+            lacking[sm] = files
+
+    if not wheel.options.gpu:
+        if lacking:
+            all_files = dict.fromkeys(file for files in lacking.values() for file in files)
+            message = f"kernels in {some(all_files, 2)} cannot run on {some(map(describe, lacking), 8)}"
+            fix = "build for them too, or name the GPUs that matter with --gpu"
+            yield note("gpu-unsupported", None, message, fix=fix)
+        return
+
+    severity: Severity = "error"
+    most_files = None
+    if libraries.is_all_loose:
+        # Loose code can come in thousands of files, which all lack the GPU for one reason.
+        most_files = _MOST_LOOSE_FILES
+        if _can_compile_kernels(wheel) or _files_with_unread_code(wheel):
+            severity = "warning"
+    for sm, files in lacking.items():
+        for file in files[:most_files]:
+            yield _coverage_finding(wheel, severity, file, sm)
+
+
+def _coverage_finding(wheel: WheelAnalysis, severity: Severity, file: str, sm: int) -> Finding:
+    """Create the finding for a file with kernels that cannot run on a named GPU."""
+    built_for = some(wheel.device_libraries.gap(file, sm), 10)
+    message = f"has kernels that cannot run on {describe(sm)}: they are built for {built_for}"
+    if wheel.options.is_build:
+        fix = f"build every CUDA source, and any static library that it links, for sm_{sm}"
+    else:
+        fix = f"build it with --gpu sm_{sm}, and any static library that it links too"
+    return finding(
+        severity, "gpu-unsupported", file, message, subject=f"sm_{sm}", fix=fix, cause=LacksGpuCode(sm)
+    )
+
+
+def check_ptx_present(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Warn if --gpu asks for PTX and the wheel's device code has none."""
+    libraries = wheel.device_libraries
+    if libraries and any(gpu.ptx for gpu in wheel.options.gpu) and not libraries.has_ptx:
         message = "PTX was asked for, but the wheel has none, so it will not run on later GPUs"
         yield warning(
             "gpu-unsupported", None, message, subject="PTX", fix="build with a --gpu that ends in +PTX"
         )
 
 
-def _may_have_more_code(wheel: WheelAnalysis) -> bool:
-    """Tell whether the wheel has device code that could not be read, or can compile some when it runs."""
-    return _has_compiler(wheel) or bool(_unread_files(wheel))
+def _cuda_sources(inventory: Inventory) -> list[str]:
+    """Return the wheel's .cu files, except those of tests and docs."""
+    names = (member.name for member in inventory.members)
+    return [name for name in names if name.endswith(".cu") and not TESTS_AND_DOCS.search(name)]
 
 
-def _has_compiler(wheel: WheelAnalysis) -> bool:
-    """Tell whether it can compile kernels when it runs: with a compiler of its own, or from sources with nvcc."""
-    sources = (member.name for member in wheel.inventory.members if member.name.endswith(".cu"))
-    if any(not TESTS_AND_DOCS.search(name) for name in sources):
+def _can_compile_kernels(wheel: WheelAnalysis) -> bool:
+    """Return whether the wheel can compile kernels at run time: with a compiler of its own, or from .cu files."""
+    if _cuda_sources(wheel.inventory):
         return True
-    names = (name for elf in wheel.own.values() for name in (*elf.needed, *elf.dlopen_names))
-    return any(name.startswith("libnvrtc") for name in names) or any(newest_compilers(wheel))
+    for elf in wheel.own.values():
+        if any(name.startswith("libnvrtc") for name in (*elf.needed, *elf.dlopen_names)):
+            return True
+    return bool(newest_compilers(wheel))
 
 
-def _unread_files(
-    wheel: WheelAnalysis, starts: Sequence[re.Pattern[bytes]] = (_CUBIN_START, _PTX_START)
+def _files_with_unread_code(
+    wheel: WheelAnalysis, patterns: Sequence[re.Pattern[bytes]] = (_CUBIN_START, _PTX_START)
 ) -> list[str]:
     """Return the files with device code of a form that is not read, such as a bare cubin in a library."""
-    members = (m for m in wheel.inventory.members if not m.fatbins and not TESTS_AND_DOCS.search(m.name))
-    return [m.name for m in members if is_device_code_file(m) or _embeds_a_module(wheel.inventory, m, starts)]
+    files = []
+    for member in wheel.inventory.members:
+        if member.fatbins or TESTS_AND_DOCS.search(member.name):
+            continue
+        if is_device_code_file(member) or _embeds_device_code(wheel.inventory, member, patterns):
+            files.append(member.name)
+    return files
 
 
-def _embeds_a_module(inventory: Inventory, member: Member, starts: Sequence[re.Pattern[bytes]]) -> bool:
-    uses_driver = member.elf and LIBCUDA in (*member.elf.needed, *member.elf.dlopen_names)
-    return bool(uses_driver and any(search_member(inventory, member.name, each) for each in starts))
+def _embeds_device_code(inventory: Inventory, member: Member, patterns: Sequence[re.Pattern[bytes]]) -> bool:
+    """Return whether a binary uses the driver, and has bytes that match one of these starts of device code."""
+    if not member.elf or LIBCUDA not in (*member.elf.needed, *member.elf.dlopen_names):
+        return False
+    return any(search_member(inventory, member.name, pattern) for pattern in patterns)
 
 
-def loose_code_in_doubt(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """Warn where a named GPU gets less of the code that the program loads itself than another GPU does."""
+def check_loose_code(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Warn if a named GPU can run less of the code that the package loads by itself than another GPU can."""
     if not wheel.options.gpu:
         return
-    libraries = wheel.device_libraries
     for sm in _gpus_that_matter(wheel):
-        if files := libraries.coverage(sm).in_doubt:
+        if files := wheel.device_libraries.coverage(sm).in_doubt:
             message = (
                 f"some device code in {some(files, 2)} cannot run on {describe(sm)}, "
                 "which matters if the package loads it there"
@@ -141,29 +167,32 @@ def loose_code_in_doubt(wheel: WheelAnalysis) -> Iterator[Finding]:
             yield warning("gpu-unsupported", None, message, subject=f"sm_{sm}", fix=fix)
 
 
-def unread_device_code(wheel: WheelAnalysis) -> Iterator[Outcome]:
-    """Name the files of device code that could not be read, where they are all that could run."""
+def check_unread_device_code(wheel: WheelAnalysis) -> Iterator[Outcome]:
+    """Report that --gpu cannot be checked, if all the wheel's device code is of a form that is not read."""
     if not wheel.options.gpu or wheel.options.gpu_is_default or wheel.device_libraries:
         return
-    if unread := _unread_files(wheel):
-        message = f"the device code in {some(unread, 2)} is of a form that cannot be checked for a GPU"
-        # PTX in a library is most often what its own code generator starts from.
-        if _has_compiler(wheel) or not _unread_files(wheel, [_CUBIN_START]):
-            yield Skipped(check="gpu-unsupported", reason=message)
-        else:
-            fix = "try it on that GPU, and then pass --ignore gpu-unsupported"
-            yield error("gpu-unsupported", None, message, fix=fix)
+    unread = _files_with_unread_code(wheel)
+    if not unread:
+        return
+    message = f"the device code in {some(unread, 2)} is of a form that cannot be checked for a GPU"
+    # PTX in a library is most often only the input of its own code generator.
+    if _can_compile_kernels(wheel) or not _files_with_unread_code(wheel, [_CUBIN_START]):
+        yield Skipped(check="gpu-unsupported", reason=message)
+    else:
+        fix = "try it on that GPU, and then pass --ignore gpu-unsupported"
+        yield error("gpu-unsupported", None, message, fix=fix)
 
 
-def cuda_too_old(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """With none named, only a GPU that the wheel has code for is worth a word."""
+def check_cuda_supports_gpus(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Check that the CUDA which pip installs runs on each named GPU, or else on each that has native code."""
     libraries = wheel.device_libraries
     if not (wheel.options.gpu or libraries):
         return
-    if not (reasons := _beyond_pips_cuda(wheel)) or not holds_cuda(wheel.inventory):
+    reasons = _gpus_needing_newer_cuda(wheel)
+    if not reasons or not holds_cuda(wheel.inventory):
         return
-    for sm in filter(reasons.get, _gpus_that_matter(wheel)):
-        if wheel.options.gpu or (libraries and libraries.coverage(sm).support == "native"):
+    for sm in _gpus_that_matter(wheel):
+        if sm in reasons and (wheel.options.gpu or libraries.coverage(sm).support == "native"):
             yield finding(
                 "error" if wheel.options.gpu else "note",
                 "gpu-unsupported",
@@ -174,89 +203,100 @@ def cuda_too_old(wheel: WheelAnalysis) -> Iterator[Finding]:
             )
 
 
-def no_gpu_code(
+def check_uses_cuda(
     inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis | None
 ) -> Iterator[Outcome]:
-    """A build that finds no nvcc often falls back on the CPU, without a word."""
-    is_named = bool(options.gpu) and not options.gpu_is_default
-    is_wanted = is_named or (options.cuda_file or "").endswith(".cu")
-    has_binaries = next(host_elves(inventory), None) is not None
-    sources = [
-        m.name for m in inventory.members if m.name.endswith(".cu") and not TESTS_AND_DOCS.search(m.name)
-    ]
+    """Check that a wheel uses CUDA, if GPUs were named or it has CUDA sources.
+
+    A build that finds no nvcc often falls back on the CPU without saying so.
+    """
+    are_gpus_named = bool(options.gpu) and not options.gpu_is_default
+    expects_cuda = are_gpus_named or (options.cuda_file or "").endswith(".cu")
+    was_compiled = options.is_build or any(host_elves(inventory))
+    sources = _cuda_sources(inventory)
     if sources and wheel and wheel.is_torch:
-        sources = []  # templates of its code generator
-    is_due = is_wanted and (has_binaries or options.is_build)
-    if not (is_due or (sources and (is_wanted or has_binaries or options.is_build))) or holds_cuda(inventory):
+        sources = []  # torch's .cu files are templates for its code generator
+    is_worth_checking = (expects_cuda or was_compiled) if sources else (expects_cuda and was_compiled)
+    if not is_worth_checking or holds_cuda(inventory):
         return
-    reached = reaches_cuda(wheel) if wheel else "no"
-    message = "the wheel has no device code, and neither links nor opens CUDA"
-    if reached == "unknown" and is_wanted:
+
+    indirect_use = reaches_cuda(wheel) if wheel else "no"
+    if indirect_use == "unknown" and expects_cuda:
         yield Skipped(
             check="no-gpu-code", reason="a library that the wheel links was not read, and may use CUDA"
         )
-    elif reached == "no" and sources:
+    if indirect_use != "no":
+        return
+
+    message = "the wheel has no device code, and neither links nor opens CUDA"
+    if sources:
         yield finding(
-            "warning" if is_wanted or options.is_build else "note",
+            "warning" if expects_cuda or options.is_build else "note",
             "no-gpu-code",
             None,
             f"{message}; its {counted(len(sources), '.cu file')} can only be compiled on the user's machine",
             fix="compile them in the build, with the project's switch for that; or else users need nvcc",
         )
-    elif reached == "no" and options.is_build and not options.cuda_file:
+    elif options.is_build and not options.cuda_file:
         fix = "if you expected kernels, check that this is the right project and release"
-        yield finding(
-            "note", "no-gpu-code", None, "the source has no CUDA, so --gpu changes nothing", fix=fix
-        )
-    elif reached == "no":
+        yield note("no-gpu-code", None, "the source has no CUDA, so --gpu changes nothing", fix=fix)
+    else:
         why = f"the source has CUDA in {options.cuda_file}" if options.is_build else "GPUs were named"
         yield error("no-gpu-code", None, f"{why}, but {message}", fix=BUILD_WITH_CUDA)
 
 
-def ptx_too_new(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """Machine code runs on any driver of its CUDA major, but PTX needs one as new as its compiler."""
-    if not (libraries := wheel.device_libraries):
+def check_ptx_version(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Check that the users' driver can compile the PTX for each GPU that has no machine code.
+
+    Machine code runs on any driver of its CUDA major, but PTX needs a driver as new as its compiler.
+    """
+    libraries = wheel.device_libraries
+    if not libraries:
         return
     driver = wheel.options.driver_cuda
     for sm in _gpus_that_matter(wheel):
-        if not (isa := libraries.coverage(sm).ptx_isa):
+        isa = libraries.coverage(sm).ptx_isa
+        if not isa:
             continue
-        needs = f"{describe(sm)} has only PTX that needs a driver for CUDA {toolkit_of_isa(isa)}"
+        message = f"{describe(sm)} has only PTX that needs a driver for CUDA {toolkit_of_isa(isa)}"
         fix = f"build with --gpu sm_{sm}, or with an older --cuda"
         if wheel.options.is_build:
             fix = f"compile the files that the source brings ready-made for sm_{sm}"
-        if driver and isa > newest_isa(driver):
-            yield finding("error", "ptx-too-new", None, f"{needs}, not {driver}", subject=f"sm_{sm}", fix=fix)
-        elif not driver and wheel.options.gpu and isa[1] > 0 and not _needs_a_later_major(wheel, isa):
-            yield warning("ptx-too-new", None, needs, subject=f"sm_{sm}", fix=fix)
+        if driver:
+            if isa > newest_isa(driver):
+                yield error("ptx-too-new", None, f"{message}, not {driver}", subject=f"sm_{sm}", fix=fix)
+        elif wheel.options.gpu and isa[1] > 0 and not _installs_later_cuda_major(wheel, isa):
+            yield warning("ptx-too-new", None, message, subject=f"sm_{sm}", fix=fix)
 
 
-def _needs_a_later_major(wheel: WheelAnalysis, isa: tuple[int, int]) -> bool:
-    """Whether what is installed with the wheel needs a driver that compiles this PTX in any case."""
+def _installs_later_cuda_major(wheel: WheelAnalysis, isa: tuple[int, int]) -> bool:
+    """Return whether the requirements install a later CUDA major than the PTX's, and so need a newer driver anyway."""
     installed = installed_cuda(wheel)
     return installed is not None and installed[0] > toolkit_of_isa(isa).major
 
 
-def compiler_too_old(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """What compiles kernels on the user's machine must know the GPU. Of several, the newest is taken to be used."""
-    gpus = (
-        [known_gpus()[sm] for sm in _gpus_that_matter(wheel) if sm in known_gpus()]
-        if wheel.options.gpu
-        else []
-    )
-    for compiler in newest_compilers(wheel) if gpus else ():
+def check_jit_compilers(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Check that the wheel's newest ptxas and NVRTC can compile for each GPU of --gpu."""
+    if not wheel.options.gpu:
+        return
+    gpus = [known_gpus()[sm] for sm in _gpus_that_matter(wheel) if sm in known_gpus()]
+    if not gpus:
+        return
+    for compiler in newest_compilers(wheel):
+        what = f"{compiler.description} of CUDA {dotted(compiler.cuda)}"
         for gpu in gpus:
             if compiler.cuda < gpu.compiled_since:
                 yield error(
                     "gpu-unsupported",
                     compiler.file,
-                    f"{compiler.words} of CUDA {_dotted(compiler.cuda)}, which cannot compile for {describe(gpu.sm)}",
+                    f"{what}, which cannot compile for {describe(gpu.sm)}",
                     subject=f"sm_{gpu.sm}",
-                    fix=f"use that of CUDA {_dotted(gpu.compiled_since)} or later",
+                    fix=f"use that of CUDA {dotted(gpu.compiled_since)} or later",
                 )
 
 
-def kept_in_vain(wheel: WheelAnalysis) -> Iterator[Finding]:
+def check_kept_gpus(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Warn if --keep-gpu names a GPU that some kernels were never built for."""
     libraries = wheel.device_libraries
     for sm in sorted({gpu.sm for gpu in wheel.options.keep_gpu}):
         if libraries and libraries.coverage(sm).lacking:
@@ -266,6 +306,12 @@ def kept_in_vain(wheel: WheelAnalysis) -> Iterator[Finding]:
             )
 
 
-# Pure wheels can have device code too.
-OF_DEVICE_CODE = (unsupported, loose_code_in_doubt, unread_device_code, ptx_too_new)
-CHECKS = (*OF_DEVICE_CODE, cuda_too_old, compiler_too_old, kept_in_vain)
+# These look only at the device code, which a pure wheel can have too.
+DEVICE_CODE_CHECKS = (
+    check_gpu_coverage,
+    check_ptx_present,
+    check_loose_code,
+    check_unread_device_code,
+    check_ptx_version,
+)
+BINARY_CHECKS = (*DEVICE_CODE_CHECKS, check_cuda_supports_gpus, check_jit_compilers, check_kept_gpus)

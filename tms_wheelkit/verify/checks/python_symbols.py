@@ -1,4 +1,4 @@
-"""Whether each Python that the tags admit can import the wheel's modules, going by their symbols."""
+"""Check, from their symbols, that each Python which the tags admit can import the wheel's modules."""
 
 import re
 from collections.abc import Iterator
@@ -15,90 +15,131 @@ from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.findings import error, finding, warning
 
-_MODULE_NAME = re.compile(
-    r"([A-Za-z_]\w*)(?:\.abi3t?(?:-\w+-linux-gnu)?|\.cpython-3(\d+)(t?)[\w-]*)?\.so", re.ASCII
+_MODULE_FILE = re.compile(
+    r"(?P<name>[A-Za-z_]\w*)"
+    r"(?:\.abi3t?(?:-\w+-linux-gnu)?|\.cpython-3(?P<minor>\d+)(?P<free_threaded>t?)[\w-]*)?"
+    r"\.so",
+    re.ASCII,
 )
 
 
 def pythons_of(wheel: WheelAnalysis, root: File) -> list[PythonVersion]:
-    """Those that would import a file. None of them where its name and the tags leave that open."""
-    name = _MODULE_NAME.fullmatch(root.name)
-    if not name or not is_module(root.path, wheel.own[root]):
+    """Return the Pythons that would import a file. Empty if it is no module, or its name and the tags do not tell."""
+    match = _MODULE_FILE.fullmatch(root.name)
+    if not match or not is_module(root.path, wheel.own[root]):
         return []
-    if name[2]:
-        return [PythonVersion(int(name[2]), bool(name[3]))]
+    if match["minor"]:
+        return [PythonVersion(int(match["minor"]), free_threaded=bool(match["free_threaded"]))]
     if ".abi3" not in root.name and all(tag.abi == "none" for tag in wheel.inventory.tags):
         return []
-    pythons = wheel.pythons
-    return [python for python in pythons if not python.free_threaded] or pythons
+    with_gil = [python for python in wheel.pythons if not python.free_threaded]
+    return with_gil or wheel.pythons
 
 
-def python_functions(wheel: WheelAnalysis) -> Iterator[Finding]:
-    floor = _stable_floor(wheel) if wheel.is_for_maker else None
-    checked: set[File] = set()
+def check_python_symbols(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Check that each admitted Python defines the C API symbols that the modules use, and that abi3 holds."""
+    oldest_abi3 = _oldest_abi3_minor(wheel) if wheel.is_for_maker else None
     tables = {file: elf.symbols for file, elf in wheel.own.items() if elf.symbols}
-    wanted = {each.name for table in tables.values() for each in table.imports if is_pythons(each.name)}
-    definers = [file for file, table in tables.items() if not wanted.isdisjoint(table.exports)]
-    for root, reach in wheel.roots.items():
-        if not (pythons := pythons_of(wheel, root)):
+    # A wheel may define some of these symbols itself, as one that bundles libpython does.
+    all_used = {each.name for table in tables.values() for each in table.imports if is_pythons(each.name)}
+    definers = [file for file, table in tables.items() if not all_used.isdisjoint(table.exports)]
+
+    checked: set[File] = set()
+    for root, loaded in wheel.roots.items():
+        pythons = pythons_of(wheel, root)
+        if not pythons:
             continue
-        for file in sorted(filter(tables.get, reach - checked), key=lambda file: file.path):
+        abi3_minor = None if ".cpython-" in root.name else oldest_abi3
+        own_exports = [tables[file].exports for file in definers if file in loaded]
+        unchecked = [file for file in loaded - checked if file in tables]
+        for file in sorted(unchecked, key=lambda file: file.path):
             checked.add(file)
-            imported = (each.name for each in tables[file].imports if not each.weak and is_pythons(each.name))
-            loaded = [tables[each].exports for each in definers if each in reach]
-            used = sorted(name for name in imported if not any(name in exports for exports in loaded))
-            is_stable = floor is not None and ".cpython-" not in root.name
-            yield from _abi_findings(file, used, pythons, floor if is_stable else None)
+            imported = [each.name for each in tables[file].imports if not each.weak and is_pythons(each.name)]
+            used = sorted(name for name in imported if not any(name in exports for exports in own_exports))
+            yield from _check_used_symbols(file, used, pythons, abi3_minor)
 
 
-def _stable_floor(wheel: WheelAnalysis) -> int | None:
-    """The oldest minor version that can install an abi3 wheel."""
-    tags = (re.fullmatch(r"cp3(\d+)", tag.interpreter) for tag in wheel.inventory.tags if tag.abi == "abi3")
-    if not (minors := [int(match[1]) for match in tags if match]):
+def _oldest_abi3_minor(wheel: WheelAnalysis) -> int | None:
+    """Return the minor version of the oldest Python that can install an abi3 wheel, or None for other wheels."""
+    minors = []
+    for tag in wheel.inventory.tags:
+        match = re.fullmatch(r"cp3(\d+)", tag.interpreter)
+        if match and tag.abi == "abi3":
+            minors.append(int(match[1]))
+    if not minors:
         return None
-    required = wheel.inventory.metadata.requires_python
-    later = range(min(minors), min(minors) + 20)
-    return next((minor for minor in later if admits_python(required, PythonVersion(minor))), min(minors))
+    oldest = min(minors)
+    for minor in range(oldest, oldest + 20):
+        if admits_python(wheel.inventory.metadata.requires_python, PythonVersion(minor)):
+            return minor
+    return oldest
 
 
-def _abi_findings(
-    file: File, used: list[str], pythons: list[PythonVersion], floor: int | None
+def _check_used_symbols(
+    file: File, used: list[str], pythons: list[PythonVersion], abi3_minor: int | None
 ) -> Iterator[Finding]:
-    known = {python: defined for python in pythons if (defined := python_symbols(python))}
-    absent = [name for name in used if any(name not in defined for defined in known.values())]
+    """Check that these Pythons define the C API symbols that a file uses, and that the stable ABI promises them."""
+    defined_by = {}
+    for python in pythons:
+        if defined := python_symbols(python):
+            defined_by[python] = defined
     fix = "compile it with the headers of the Python that the wheel is tagged for"
-    if floor is not None:
-        fix = f"compile with -DPy_LIMITED_API=0x03{floor:02X}0000, or tag the wheel for the Pythons that it works with"
+    if abi3_minor is not None:
+        fix = (
+            f"compile with -DPy_LIMITED_API=0x03{abi3_minor:02X}0000, "
+            "or tag the wheel for the Pythons that it works with"
+        )
+
+    absent = [name for name in used if any(name not in symbols for symbols in defined_by.values())]
     if absent:
-        lacking = (str(python) for python, defined in known.items() if not defined.issuperset(absent))
+        lacking = [str(python) for python, symbols in defined_by.items() if not symbols.issuperset(absent)]
         message = f"needs {some(absent, 2)}, which Python {some(lacking, 5)} does not define"
         yield error("python-abi", file, message, subject=absent[0], fix=fix)
-    elif floor is not None and (beyond := [name for name in used if (stable_since(name) or 99) > floor]):
-        message = f"uses {some(beyond, 2)}, which the stable ABI of Python 3.{floor} does not promise"
-        yield warning("python-abi", file, message, subject=beyond[0], fix=fix)
+    elif abi3_minor is not None:
+        unstable = [name for name in used if not _is_in_stable_abi(name, abi3_minor)]
+        if unstable:
+            message = (
+                f"uses {some(unstable, 2)}, which the stable ABI of Python 3.{abi3_minor} does not promise"
+            )
+            yield warning("python-abi", file, message, subject=unstable[0], fix=fix)
 
 
-def init_functions(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """Libraries for ctypes or torch.ops are often named like modules, so only an import counts."""
+def _is_in_stable_abi(symbol: str, minor: int) -> bool:
+    """Return whether the stable ABI of Python 3.`minor` includes a symbol."""
+    since = stable_since(symbol)
+    return since is not None and since <= minor
+
+
+def check_init_functions(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Check that each file that is imported as a module exports its PyInit_ function.
+
+    Libraries for ctypes or torch.ops are often named like modules, so the name alone is not enough.
+    """
     for file, elf in wheel.own.items():
-        name = _MODULE_NAME.fullmatch(file.name)
-        if not name or elf.kind != "library" or elf.defects or is_module(file.path, elf):
+        match = _MODULE_FILE.fullmatch(file.name)
+        if not match or elf.kind != "library" or elf.defects or is_module(file.path, elf):
             continue
-        if file.name == f"{name[1]}.so" and (name[1].startswith("lib") or file.name in wheel.needed_names):
-            continue
+        name = match["name"]
+        if file.name == f"{name}.so" and (name.startswith("lib") or file.name in wheel.needed_names):
+            continue  # an ordinary shared library
         imports = wheel.hints.imports_of_module(file.path)
-        is_the_project = not file.folder and canonicalize_name(name[1]) == wheel.inventory.name
-        surest = min(imports, key=lambda each: each.may_fail, default=None)
-        may_fail = surest and surest.may_fail
-        if (imports or is_the_project) and (wheel.is_for_maker or not may_fail):
+        is_named_like_project = not file.folder and canonicalize_name(name) == wheel.inventory.name
+        if imports:
+            surest = next((each for each in imports if not each.may_fail), imports[0])
+            importer, may_fail = surest.file, surest.may_fail
+        elif is_named_like_project:
+            importer, may_fail = "Python", False
+        else:
+            continue
+        if wheel.is_for_maker or not may_fail:
             yield finding(
                 "warning" if may_fail else "error",
                 "python-abi",
                 file,
-                f"does not export PyInit_{name[1]}, so {surest.file if surest else 'Python'} cannot import it",
-                subject=f"PyInit_{name[1]}",
+                f"does not export PyInit_{name}, so {importer} cannot import it",
+                subject=f"PyInit_{name}",
                 fix="declare it with PyMODINIT_FUNC under the file's name, and let any version script export it",
             )
 
 
-CHECKS = (python_functions, init_functions)
+BINARY_CHECKS = (check_python_symbols, check_init_functions)

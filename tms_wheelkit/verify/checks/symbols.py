@@ -1,4 +1,4 @@
-"""Whether the libraries that a file loads define the symbols that it uses."""
+"""Check that the libraries which a file loads define the symbols that it uses."""
 
 import re
 from bisect import bisect_left
@@ -6,151 +6,201 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from tms_wheelkit.analysis.bounds import with_symbols
 from tms_wheelkit.analysis.missing_libraries import find_preloader, is_indispensable
 from tms_wheelkit.analysis.requirements import name_of
-from tms_wheelkit.analysis.target import platform_tags
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, is_cxx_symbol, is_torch_library
 from tms_wheelkit.elf.facts import Elf, Import, is_module
 from tms_wheelkit.index.model import Distribution
-from tms_wheelkit.loader import known_symbols
+from tms_wheelkit.loader import known_symbols, model
 from tms_wheelkit.loader.known_symbols import LIBC, LIBCUDA, LIBGCC, LIBSTDCXX, NVML, PYTHON_NAME
-from tms_wheelkit.loader.model import Load, load
+from tms_wheelkit.loader.model import Load
 from tms_wheelkit.loader.runtimes import without_hash
 from tms_wheelkit.loader.tree import File
-from tms_wheelkit.platforms import Glibc, promised_glibc
+from tms_wheelkit.platforms import Glibc
 from tms_wheelkit.report.causes import LacksSymbols
 from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.report.words import some
+from tms_wheelkit.verify.checks.loading import why_unread
 from tms_wheelkit.verify.checks.python_symbols import pythons_of
+from tms_wheelkit.verify.checks.tags import oldest_promised_glibc
 from tms_wheelkit.verify.findings import Outcome, finding
 
+# The start of a symbol: the length of its C++ namespace's name, or its C prefix.
 _NAMESPACE = re.compile(r"_Z(?:T[VIS])?N[KRO]*(\d+)|[a-z]{3,}")
-_GLOBAL_FUNCTION = re.compile(r"_Z\d")  # of C++, in no namespace
+_GLOBAL_FUNCTION = re.compile(r"_Z\d")  # a C++ function in no namespace
+# How std::string appears in a mangled name, in each of libstdc++'s two ABIs.
 _NEW_ABI = "__cxx11"
-_GLOBAL_LOADERS = (TORCH, "tensorflow", "mpi4py")  # these are known to use RTLD_GLOBAL
+_OLD_ABI = "Ss"
+_GLOBAL_LOADERS = (TORCH, "tensorflow", "mpi4py")  # packages that are known to use RTLD_GLOBAL
 _NVIDIA_SYMBOL = re.compile(r"(?i)_*(ZN?K?\d+)?(cu|p?nccl|nv|npp|cblas_|lapack)|[a-z\d]+_$")
 
 
-class _Cause(NamedTuple):
+class _LinkMistake(NamedTuple):
     """A well-known way to leave a symbol undefined."""
 
-    words: str
+    text: str
     fix: str
 
 
-_NO_DEVICE_LINK = _Cause(
+_NO_DEVICE_LINK = _LinkMistake(
     "the device link was left out",
     "link the objects with nvcc -dlink (in CMake, set CUDA_RESOLVE_DEVICE_SYMBOLS), or compile without -rdc",
 )
-_NO_DRIVER = _Cause(
+_NO_DRIVER = _LinkMistake(
     "the driver is not linked", "link with -lcuda, or get the function from cudaGetDriverEntryPoint"
 )
-_NO_LIBSTDCXX = _Cause("libstdc++ is not linked", "link with g++, or add -lstdc++")
-_CAUSE_BY_LIBRARY = {
+_NO_LIBSTDCXX = _LinkMistake("libstdc++ is not linked", "link with g++, or add -lstdc++")
+_MISTAKE_BY_LIBRARY = {
     LIBCUDA: _NO_DRIVER,
     LIBSTDCXX: _NO_LIBSTDCXX,
-    LIBGCC: _Cause("libgcc_s is not linked", "link with g++, or add -lstdc++ or -lgcc_s"),
-    NVML: _Cause("NVML is not linked", "link with -lnvidia-ml"),
+    LIBGCC: _LinkMistake("libgcc_s is not linked", "link with g++, or add -lstdc++ or -lgcc_s"),
+    NVML: _LinkMistake("NVML is not linked", "link with -lnvidia-ml"),
 }
-_CAUSE_BY_PREFIX = {
+_MISTAKE_BY_PREFIX = {
     ("__cudaRegisterLinkedBinary", "__fatbinwrap_"): _NO_DEVICE_LINK,
-    ("__kmpc_",): _Cause(
+    ("__kmpc_",): _LinkMistake(
         "LLVM's OpenMP runtime is not linked", "link with -fopenmp, using the compiler that compiled it"
     ),
-    ("GOMP_", "omp_"): _Cause("OpenMP is not linked", "link with -fopenmp"),
-    ("__asan_", "__hwasan_", "__msan_", "__tsan_", "__ubsan_", "__sanitizer_"): _Cause(
+    ("GOMP_", "omp_"): _LinkMistake("OpenMP is not linked", "link with -fopenmp"),
+    ("__asan_", "__hwasan_", "__msan_", "__tsan_", "__ubsan_", "__sanitizer_"): _LinkMistake(
         "it was compiled with a sanitizer", "build without -fsanitize"
     ),
-    ("_gfortran_",): _Cause("Fortran's runtime is not linked", "link with gfortran, or add -lgfortran"),
+    ("_gfortran_",): _LinkMistake("Fortran's runtime is not linked", "link with gfortran, or add -lgfortran"),
 }
 
 
-def _cause_of(symbol: str) -> _Cause | None:
+def _likely_mistake(symbol: str) -> _LinkMistake | None:
+    """Return the well-known link mistake that leaves this symbol undefined, if there is one."""
     if library := known_symbols.library_defining(symbol):
+        if library in _MISTAKE_BY_LIBRARY:
+            return _MISTAKE_BY_LIBRARY[library]
         stem = library.partition(".so")[0]
-        return _CAUSE_BY_LIBRARY.get(library) or _Cause(f"{stem} is not linked", f"link with -l{stem[3:]}")
-    return next((cause for prefixes, cause in _CAUSE_BY_PREFIX.items() if symbol.startswith(prefixes)), None)
+        return _LinkMistake(f"{stem} is not linked", f"link with -l{stem[3:]}")
+    for prefixes, mistake in _MISTAKE_BY_PREFIX.items():
+        if symbol.startswith(prefixes):
+            return mistake
+    return None
 
 
-class _Definers:
-    """Which of the files that were read define each symbol that the wheel's files import."""
+class _Blame(NamedTuple):
+    """The library that should have defined a symbol."""
+
+    library: File | None  # None if no library is known to be responsible
+    has_other_abi: bool = False  # the library defines the symbol, but for the other C++ ABI
+
+
+def _read_with_symbols(wheel: WheelAnalysis, file: File) -> Elf | None:
+    """Return a file's ELF facts including its symbols, or None if they cannot be read."""
+    if file.distribution is None:
+        return file.elf
+    return wheel.library(file.distribution, file.path, symbols=True)
+
+
+class _SymbolIndex:
+    """Which of the files read so far define each symbol that the wheel's binaries import. All loads share it."""
 
     def __init__(self, wheel: WheelAnalysis) -> None:
         self._wheel = wheel
-        imports = (each for elf in wheel.own.values() if elf.symbols for each in elf.symbols.imports)
-        self._wanted = {each.name for each in imports}
-        self._files: dict[str, set[File]] = {}
-        self.facts: dict[File, Elf | None] = {}
+        self._imported: set[str] = set()
+        for elf in wheel.own.values():
+            if elf.symbols:
+                self._imported.update([each.name for each in elf.symbols.imports])
+        self._definers: dict[str, set[File]] = {}
+        self._facts: dict[File, Elf | None] = {}
         for file in wheel.own:
             self.read(file)
 
-    def read(self, file: File) -> None:
-        if file not in self.facts:
-            elf = self.facts[file] = with_symbols(self._wheel, file)
+    def read(self, file: File) -> Elf | None:
+        """Add a file's symbols to the index. Return its ELF facts, or None if they cannot be read."""
+        if file not in self._facts:
+            elf = _read_with_symbols(self._wheel, file)
+            self._facts[file] = elf
             if elf and elf.symbols:
-                for name in self._wanted & elf.symbols.exports:
-                    self._files.setdefault(name, set()).add(file)
+                for name in self._imported & elf.symbols.exports:
+                    self._definers.setdefault(name, set()).add(file)
+        return self._facts[file]
 
-    def of(self, symbol: str) -> set[File]:
-        return self._files.get(symbol, set())
+    def definers(self, symbol: str) -> set[File]:
+        """Return the files read so far that define a symbol."""
+        return self._definers.get(symbol, set())
 
 
-class _Scope:
-    """The files of one load, as far as their symbols have been read."""
+class _SymbolScope:
+    """The files in which one load looks symbols up. A requirement's libraries are read only as they are needed."""
 
-    def __init__(self, wheel: WheelAnalysis, done: Load, definers: _Definers) -> None:
-        self._wheel, self.done, self._definers = wheel, done, definers
+    def __init__(self, wheel: WheelAnalysis, load: Load, index: _SymbolIndex) -> None:
+        self._wheel = wheel
+        self.load = load
+        self.index = index
         self.read: dict[File, Elf] = {}
-        self.files: set[File] = set()
-        self.unread = done.files
-        self._outside = {LIBC, *(step.name for step in done.steps if not step.file)}
-        pythons = pythons_of(wheel, done.root)
-        self._knows_python = any(map(known_symbols.python_symbols, pythons))
-        # At first only what the wheel's files link is worth fetching.
-        self._add([done.root, *(s.file for s in done.steps if s.file and s.requester in wheel.own)])
-        self._add(file for file in done.files if file in wheel.own)
+        self._read_files: set[File] = set()  # the keys of `read`, as a set for fast comparisons
+        self.unread = load.files
+        # The libraries that are the machine's, or that were not found.
+        self._outside = {LIBC, *(step.name for step in load.steps if not step.file)}
+        self._knows_python = any(map(known_symbols.python_symbols, pythons_of(wheel, load.root)))
+        # At first, only the libraries that the wheel's files link directly are worth fetching.
+        linked = [step.file for step in load.steps if step.file and step.requester in wheel.own]
+        self._read([load.root, *linked])
+        self._read([file for file in load.files if file in wheel.own])
 
     @cached_property
-    def is_entry(self) -> bool:
-        """Whether the root is no optional plugin. Asked late, since it takes reading the wheel's Python."""
-        return _is_entry(self._wheel, self.done.root)
+    def is_essential(self) -> bool:
+        """Whether the root is more than an optional plugin. Finding that out reads the wheel's Python."""
+        return _is_essential(self._wheel, self.load.root)
 
-    def _add(self, files: Iterable[File]) -> None:
+    def _read(self, files: Iterable[File]) -> None:
+        """Read the symbols of these files into the scope."""
         for file in files:
-            self._definers.read(file)
-            if elf := self._definers.facts[file]:
+            if elf := self.index.read(file):
                 self.read[file] = elf
-                self.files.add(file)
-        self.unread = [file for file in self.unread if file not in self.files]
+                self._read_files.add(file)
+        self.unread = [file for file in self.unread if file not in self._read_files]
 
-    def widen(self) -> None:
-        """Read what those link in turn, but for NVIDIA's libraries, which define only their own names."""
-        self._add(file for file in self.unread if not catalogue.is_nvidia(file.name))
+    def read_indirect_libraries(self) -> None:
+        """Read the load's remaining libraries, except NVIDIA's, which define only names of their own."""
+        self._read([file for file in self.unread if not catalogue.is_nvidia(file.name)])
 
-    def hiding(self, symbol: str) -> list[File]:
-        """The unread files that may define a symbol."""
-        is_nvidias = _NVIDIA_SYMBOL.match(symbol)
-        return [file for file in self.unread if is_nvidias or not catalogue.is_nvidia(file.name)]
+    def unresolved(self, elf: Elf) -> list[Import]:
+        """Return the strong imports of a file that nothing read so far defines, sorted by name."""
+        if not elf.symbols:
+            return []
+        found = []
+        for symbol in elf.symbols.imports:
+            if symbol.weak:
+                continue
+            if symbol.library and not self.load.known_as(symbol.library):
+                continue  # it belongs to a library of the machine, or to one that is reported as missing
+            if not self.index.definers(symbol.name).isdisjoint(self._read_files):
+                continue
+            if symbol.library or not self._is_provided_by_process(symbol.name):
+                found.append(symbol)
+        return sorted(found, key=lambda symbol: symbol.name)
 
-    def is_provided(self, symbol: str) -> bool:
-        """By Python, or by one of the machine's libraries. Which Python has what is a check of its own."""
+    def unread_definers(self, symbol: str) -> list[File]:
+        """Return the unread files that may define a symbol."""
+        looks_like_nvidias = _NVIDIA_SYMBOL.match(symbol)
+        return [file for file in self.unread if looks_like_nvidias or not catalogue.is_nvidia(file.name)]
+
+    def _is_provided_by_process(self, symbol: str) -> bool:
+        """Return whether Python or a system library defines a symbol. Another check covers Python's versions."""
         if PYTHON_NAME.match(symbol) and (not self._knows_python or known_symbols.is_pythons(symbol)):
             return True
         return any(known_symbols.defines(name, symbol) for name in self._outside)
 
-    def rules_out(self, symbol: str) -> bool:
+    def is_surely_undefined(self, symbol: str) -> bool:
+        """Return whether no library whose symbols are unknown could define an unresolved symbol."""
         if is_cxx_symbol(symbol) and any(is_torch_library(file.name) for file in self.read):
-            return not any(
-                is_torch_library(name) for name in (*self._outside, *(f.name for f in self.unread))
-            )
-        is_closed = all(known_symbols.defines(name, symbol) is False for name in self._outside)
-        return is_closed and not self.hiding(symbol)
+            # Only another of torch's libraries could define one of torch's symbols.
+            unknown = [*self._outside, *(file.name for file in self.unread)]
+            return not any(map(is_torch_library, unknown))
+        if any(known_symbols.defines(name, symbol) is not False for name in self._outside):
+            return False
+        return not self.unread_definers(symbol)
 
     def lacks_the_driver(self) -> bool:
-        """As far as is known: a library that was not read may link it, but few do."""
+        """Return whether the load seems not to link the driver. An unread library may link it, but few do."""
         return all(
             known_symbols.defines(name, "cuInit") is False
             or catalogue.is_nvidia(name)
@@ -159,116 +209,121 @@ class _Scope:
         )
 
 
-def _is_entry(wheel: WheelAnalysis, root: File) -> bool:
-    """Tell whether the package, or one that goes with it, cannot do without a file."""
+def _is_essential(wheel: WheelAnalysis, root: File) -> bool:
+    """Return whether the package, or a related package that opens the file, cannot work without a file."""
     if is_indispensable(wheel, root):
         return True
     if is_module(root.path, wheel.own[root]):
         return False
-    for sibling in _siblings(wheel):
-        hints = wheel.hints_of(sibling)
+    for package in _related_packages(wheel):
+        hints = wheel.hints_of(package)
         if not hints or hints.shares_symbols:
             continue
-        is_the_only_one = len(wheel.roots) == 1 and hints.file_naming(root.name, loosely=True)
-        if is_the_only_one or hints.opener_at_import(root.path):
+        opens_the_only_library = len(wheel.roots) == 1 and hints.file_naming(root.name, loosely=True)
+        if opens_the_only_library or hints.opener_at_import(root.path):
             return True
     return False
 
 
-def _siblings(wheel: WheelAnalysis) -> Iterator[Distribution]:
-    """Yield the packages that it requires, that require it, or whose names start with the same word."""
-    name, required = wheel.inventory.name, set(map(name_of, wheel.resolved.in_force()))
+def _related_packages(wheel: WheelAnalysis) -> Iterator[Distribution]:
+    """Yield the packages that the wheel requires, that require it, or whose names start with the same word."""
+    name = wheel.inventory.name
+    required = {name_of(requirement) for requirement in wheel.resolved.in_force()}
     for other in wheel.resolved.distributions:
         if other.name == TORCH or catalogue.package_named(other.name):
             continue
-        is_namesake = other.name.partition("-")[0] == name.partition("-")[0]
-        if is_namesake or other.name in required or name in map(name_of, other.requires):
+        has_same_prefix = other.name.partition("-")[0] == name.partition("-")[0]
+        if has_same_prefix or other.name in required or name in map(name_of, other.requires):
             yield other
 
 
-def undefined_symbols(wheel: WheelAnalysis) -> Iterator[Outcome]:
+def check_undefined_symbols(wheel: WheelAnalysis) -> Iterator[Outcome]:
+    """Check that the libraries which each binary loads define the symbols and symbol versions that it needs."""
     # A library that something else loads first is as good as one that is found.
-    names = {missing.step.name for missing in wheel.missing_libraries}
-    preloaded = {name: copies[0] for name in names if (copies := wheel.tree.named(name))}
-    definers = _Definers(wheel)
+    preloaded = {}
+    for missing in wheel.missing_libraries:
+        if copies := wheel.tree.named(missing.step.name):
+            preloaded[missing.step.name] = copies[0]
+    index = _SymbolIndex(wheel)
     checked: set[File] = set()
     unread: set[str] = set()
-    for root in wheel.roots:
-        done = wheel.load(root)
-        if any(step.name in preloaded for step in done.missing):
-            done = load(root, wheel.tree, wheel.is_system, preloaded)
-        scope = _Scope(wheel, done, definers)
-        for file, elf in wheel.own_files(done):
+    for load in wheel.loads:
+        if any(step.name in preloaded for step in load.missing):
+            load = model.load(load.root, wheel.tree, wheel.is_system, preloaded)
+        scope = _SymbolScope(wheel, load, index)
+        for file, elf in wheel.own_files(load):
             if file in checked:
                 continue
             checked.add(file)
-            yield from _missing_versions(done, file, elf)
-            yield from _stale_version_needs(wheel, done, file, elf)
-            if not (unknown := _unresolved(scope, elf, definers)):
-                continue
-            linked = [other for other in map(done.known_as, elf.needed) if other and other not in scope.files]
-            if scope.unread and all(catalogue.is_nvidia(other.name) for other in linked):
-                scope.widen()
-                unknown = _unresolved(scope, elf, definers)
-                loose = (each.name for each in unknown if not each.library)
-                linked += [] if linked else [other for name in loose for other in scope.hiding(name)]
-            yield from _symbol_findings(wheel, scope, file, unknown, definers)
-            unread.update(other.name for other in linked if unknown)
+            yield from _check_versions_defined(load, file, elf)
+            yield from _check_version_needs_linked(wheel, load, file, elf)
+            unresolved, unread_files = _find_unresolved(scope, elf)
+            if unresolved:
+                yield from _explain_unresolved(wheel, scope, file, unresolved)
+                unread.update(each.name for each in unread_files)
     if unread:
-        hint = "they are not in the cache" if wheel.index.offline else "they are damaged, or no ELF files"
-        yield Skipped(
-            check="symbol-missing", reason=f"the symbols of {some(sorted(unread))} were not read: {hint}"
-        )
+        reason = f"the symbols of {some(sorted(unread))} were not read: {why_unread(wheel)}"
+        yield Skipped(check="symbol-missing", reason=reason)
 
 
-def _unresolved(scope: _Scope, elf: Elf, definers: _Definers) -> list[Import]:
-    if not elf.symbols:
-        return []
-    return sorted(
-        (
-            each
-            for each in elf.symbols.imports
-            if not each.weak
-            and (not each.library or scope.done.known_as(each.library))
-            and definers.of(each.name).isdisjoint(scope.files)
-            and (each.library or not scope.is_provided(each.name))
-        ),
-        key=lambda each: each.name,
-    )
+def _find_unresolved(scope: _SymbolScope, elf: Elf) -> tuple[list[Import], list[File]]:
+    """Return a file's unresolved imports, and the unread libraries that may define them. Read more files if needed."""
+    unresolved = scope.unresolved(elf)
+    if not unresolved:
+        return [], []
+    linked = map(scope.load.known_as, elf.needed)
+    unread = [file for file in linked if file and file not in scope.read]
+    # Reading on is pointless if a library that the file links directly, and that may define anything, is unreadable.
+    if scope.unread and all(catalogue.is_nvidia(file.name) for file in unread):
+        scope.read_indirect_libraries()
+        unresolved = scope.unresolved(elf)
+        if not unread:
+            for symbol in unresolved:
+                if not symbol.library:
+                    unread += scope.unread_definers(symbol.name)
+    return unresolved, unread
 
 
-def _missing_versions(done: Load, file: File, elf: Elf) -> Iterator[Finding]:
+def _check_versions_defined(load: Load, file: File, elf: Elf) -> Iterator[Finding]:
+    """Check that each library of a load defines the symbol versions that a file needs from it."""
     for name, versions in elf.version_needs.items():
-        library = done.known_as(name)
-        # The loader only warns of a library with no versions at all.
-        defined = library.elf.versions if library and library.elf else None
-        if library and defined and (lacking := [version for version in versions if version not in defined]):
-            message = (
-                f"needs version {some(lacking)} of {name}, which {_with_version(library)} does not define"
+        library = load.known_as(name)
+        # If a library defines no versions at all, the loader only warns.
+        if not library or not library.elf or not library.elf.versions:
+            continue
+        lacking = [version for version in versions if version not in library.elf.versions]
+        if lacking:
+            yield finding(
+                "error",
+                "symbol-missing",
+                file,
+                f"needs version {some(lacking)} of {name}, which {_label_with_version(library)} does not define",
+                subject=lacking[0],
+                fix=_version_mismatch_fix(library),
+                cause=_lacks_symbols_cause(library),
             )
-            fix, cause = _rebuild(library), _lacked_by(library)
-            yield finding("error", "symbol-missing", file, message, subject=lacking[0], fix=fix, cause=cause)
 
 
-def _is_brought(done: Load, name: str) -> bool:
-    """Tell whether a load brings in a library of this name, or may through one of the machine's."""
+def _load_includes(load: Load, name: str) -> bool:
+    """Return whether a load asks for a library of this name, or may get it through a system library."""
     return any(
         step.name == name or (not step.file and known_symbols.may_bring(step.name, name))
-        for step in done.steps
+        for step in load.steps
     )
 
 
-def _stale_version_needs(wheel: WheelAnalysis, done: Load, file: File, elf: Elf) -> Iterator[Finding]:
-    """ld.so looks for the library of a version need among those that are loaded, and aborts if it is not."""
-    is_program = wheel.own[done.root].kind == "executable"
+def _check_version_needs_linked(wheel: WheelAnalysis, load: Load, file: File, elf: Elf) -> Iterator[Finding]:
+    """Check that each library from which a file needs symbol versions is loaded. If one is not, ld.so aborts."""
+    is_program = wheel.own[load.root].kind == "executable"
     for name in elf.version_needs:
-        if _is_brought(done, name) or name == LIBC or name.startswith("ld-linux"):
+        if _load_includes(load, name) or name == LIBC or name.startswith("ld-linux"):
             continue
         if not is_program and known_symbols.IN_EVERY_PYTHON.match(name):
             continue
-        is_in_doubt = any(each.elf is None for each in done.files)
+        has_unread_file = any(each.elf is None for each in load.files)
+        is_in_doubt = has_unread_file or (not is_program and _may_be_loaded_already(wheel, name))
         yield finding(
-            "warning" if is_in_doubt or (not is_program and _may_be_loaded(wheel, name)) else "error",
+            "warning" if is_in_doubt else "error",
             "elf-malformed",
             file,
             f"needs symbol versions of {name} but does not link it, so ld.so aborts unless that is loaded first",
@@ -277,160 +332,197 @@ def _stale_version_needs(wheel: WheelAnalysis, done: Load, file: File, elf: Elf)
         )
 
 
-def _may_be_loaded(wheel: WheelAnalysis, name: str) -> bool:
-    """Tell whether something else in the process may have loaded a library."""
+def _may_be_loaded_already(wheel: WheelAnalysis, name: str) -> bool:
+    """Return whether something else in the process may have loaded a library."""
     if name in wheel.needed_names or (wheel.is_system(name) and _may_get_global_symbols(wheel)):
         return True
     may_exist = without_hash(name) == name or wheel.tree.named(name)
     return bool(may_exist and find_preloader(wheel, name))
 
 
-def late_glibc_symbols(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """Find the symbols without a version that the glibc of the tag has in another library, or in none."""
-    if not (
-        promised := promised_glibc([*platform_tags(wheel.inventory), *filter(None, [wheel.options.plat])])
-    ):
+def check_late_glibc_symbols(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Check for unversioned symbols that libc has only in a later glibc than the tag promises."""
+    promised = oldest_promised_glibc(wheel)
+    if not promised:
         return
-    late = {name: fact for name, fact in known_symbols.late_in_glibc().items() if fact[0] > promised}
+    late = {
+        name: (glibc, library)
+        for name, (glibc, library) in known_symbols.late_in_glibc().items()
+        if glibc > promised
+    }
     checked: set[File] = set()
-    for root, reach in wheel.roots.items():
-        for file in sorted((reach - checked) & wheel.own.keys(), key=lambda each: each.path):
+    for root, loaded in wheel.roots.items():
+        unchecked = (loaded - checked) & wheel.own.keys()
+        for file in sorted(unchecked, key=lambda each: each.path):
             checked.add(file)
             symbols = wheel.own[file].symbols
-            imports = (each for each in (symbols.imports if symbols else ()) if each.name in late)
+            if not symbols:
+                continue
+            used = [
+                each.name
+                for each in symbols.imports
+                if each.name in late and not each.weak and not each.library
+            ]
             lacking: dict[tuple[Glibc, str], list[str]] = {}
-            for name in sorted(each.name for each in imports if not (each.weak or each.library)):
-                if not _is_brought(wheel.load(root), late[name][1]) and not _may_define(wheel, reach, name):
-                    lacking.setdefault(late[name], []).append(name)
+            for name in sorted(used):
+                glibc, library = late[name]
+                if not _load_includes(wheel.load(root), library) and not _may_define(wheel, loaded, name):
+                    lacking.setdefault((glibc, library), []).append(name)
             for (glibc, library), names in lacking.items():
-                yield _late_symbols(wheel, root, file, names, glibc, library)
+                yield _late_symbols_finding(wheel, file, names, root=root, glibc=glibc, library=library)
 
 
-def _late_symbols(
-    wheel: WheelAnalysis, root: File, file: File, names: list[str], glibc: Glibc, library: str
+def _late_symbols_finding(
+    wheel: WheelAnalysis, file: File, names: list[str], *, root: File, glibc: Glibc, library: str
 ) -> Finding:
+    """Create the finding for symbols that libc has only from `glibc` on. `library` had them before, or is empty."""
     message = (
         f"needs {some(names, 2)}, which libc has only from glibc 2.{glibc[1]}, later than the tag promises"
     )
     fix = "compile it, and any static library that it links, against the glibc of the tag"
+    is_sure = _is_essential(wheel, root) and not wheel.hints.shares_symbols
     if library:
-        message, fix = (
-            f"{message}, and {library} is not linked",
-            f"link with -l{library[3:].partition('.')[0]}",
-        )
-    is_sure = _is_entry(wheel, root) and not wheel.hints.shares_symbols
-    if library and any(map(wheel.hints.imports, _GLOBAL_LOADERS)):
-        is_sure = False
+        message += f", and {library} is not linked"
+        fix = f"link with -l{library[3:].partition('.')[0]}"
+        if any(map(wheel.hints.imports, _GLOBAL_LOADERS)):
+            is_sure = False
     return finding(
         "error" if is_sure else "warning", "symbol-missing", file, message, subject=names[0], fix=fix
     )
 
 
 def _may_define(wheel: WheelAnalysis, files: Iterable[File], symbol: str) -> bool:
-    """Tell whether any of these defines a symbol that is none of NVIDIA's, or is not in the cache."""
-    facts = (with_symbols(wheel, file) for file in files if not catalogue.is_nvidia(file.name))
-    return any(symbol in elf.symbols.exports if elf and elf.symbols else wheel.index.offline for elf in facts)
-
-
-def _symbol_findings(
-    wheel: WheelAnalysis, scope: _Scope, file: File, unknown: list[Import], definers: _Definers
-) -> Iterator[Finding]:
-    """Only an error where the wheel cannot do without the file, and nothing else can bring the symbol."""
-    done = scope.done
-    linked = {
-        each: scope.read[each] for each in map(done.known_as, wheel.own[file].needed) if each in scope.read
-    }
-    blamed: dict[tuple[File | None, bool], list[str]] = {}
-    caused: dict[_Cause, list[str]] = {}
-    for symbol in unknown:
-        name = symbol.name
-        if symbol.library:
-            if (library := done.known_as(symbol.library)) in scope.read:
-                blamed.setdefault((library, False), []).append(name)
-        elif other := _other_abi(name, linked):
-            blamed.setdefault((other, True), []).append(name)
-        elif (not (cause := _cause_of(name)) and not scope.rules_out(name)) or (
-            definers.of(name) and (not scope.is_entry or wheel.hints.shares_symbols)
-        ):
+    """Return whether any of these files, apart from NVIDIA's, defines a symbol or cannot be read offline."""
+    for file in files:
+        if catalogue.is_nvidia(file.name):
             continue
-        elif cause:
-            if (
-                scope.rules_out(name)
-                or cause is _NO_DEVICE_LINK
-                or (cause is _NO_DRIVER and scope.lacks_the_driver())
-            ):
-                caused.setdefault(cause, []).append(name)
-        else:
-            of_torch = (each for each in scope.read if is_cxx_symbol(name) and is_torch_library(each.name))
-            owner = _namespace_owner(name, linked) or next(of_torch, None)
-            if owner and not is_torch_library(owner.name) and _may_define(wheel, _imported(wheel), name):
-                owner = None
-            blamed.setdefault((owner, False), []).append(name)
-    yield from _of_known_causes(wheel, scope, file, caused)
-    if blamed:
-        yield from _of_libraries(wheel, file, blamed, scope.is_entry)
+        elf = _read_with_symbols(wheel, file)
+        if elf and elf.symbols:
+            if symbol in elf.symbols.exports:
+                return True
+        elif wheel.index.offline:
+            return True
+    return False
 
 
-def _of_known_causes(
-    wheel: WheelAnalysis, scope: _Scope, file: File, caused: Mapping[_Cause, list[str]]
+def _explain_unresolved(
+    wheel: WheelAnalysis, scope: _SymbolScope, file: File, unresolved: list[Import]
 ) -> Iterator[Finding]:
-    for cause, names in caused.items():
-        if severity := _severity_of(cause, wheel, scope):
-            message = f"needs {some(names, 2)}, but {cause.words}"
+    """Group a file's unresolved symbols by link mistake or responsible library, and yield a finding for each group.
+
+    A finding is an error only if the wheel cannot work without the file, and nothing else can provide the symbol.
+    """
+    libraries = map(scope.load.known_as, wheel.own[file].needed)
+    linked = {library: scope.read[library] for library in libraries if library in scope.read}
+    by_mistake: dict[_LinkMistake, list[str]] = {}
+    by_blame: dict[_Blame, list[str]] = {}
+    for symbol in unresolved:
+        explanation = _explain_symbol(wheel, scope, symbol, linked)
+        if isinstance(explanation, _LinkMistake):
+            by_mistake.setdefault(explanation, []).append(symbol.name)
+        elif explanation:
+            by_blame.setdefault(explanation, []).append(symbol.name)
+
+    for mistake, names in by_mistake.items():
+        if severity := _mistake_severity(wheel, scope, mistake):
+            message = f"needs {some(names, 2)}, but {mistake.text}"
             yield finding(
                 severity,
                 "symbol-missing",
                 file,
                 message,
                 subject=names[0],
-                fix=cause.fix,
+                fix=mistake.fix,
                 cause=LacksSymbols(),
             )
+    for blame, names in by_blame.items():
+        if found := _blame_finding(wheel, file, blame, names, is_essential=scope.is_essential):
+            yield found
 
 
-def _of_libraries(
-    wheel: WheelAnalysis, file: File, blamed: Mapping[tuple[File | None, bool], list[str]], is_entry: bool
-) -> Iterator[Finding]:
-    """`blamed` has the symbols by the library that should define them, and whether it does for the other ABI."""
-    for (library, is_abi), names in blamed.items():
-        needs, is_sure = f"needs {some(names, 2)}", is_entry
-        if library is None:
-            if wheel.hints.shares_symbols:
-                continue
-            is_sure = is_entry and (
-                not _may_get_global_symbols(wheel) or any(_lacks_its_own(wheel, file, name) for name in names)
-            )
-            message = f"{needs}, which nothing that it loads defines"
-            fix = "link the library or source file that defines it, or require a version of that library that does"
-            if suppliers := _suppliers(wheel, file):
-                message += f"; it links libraries of {some(suppliers)}"
-        elif is_abi:
-            message = f"{needs}, but {library.label} is built for the other C++ ABI"
-            fix = "build with the same _GLIBCXX_USE_CXX11_ABI as that library"
-        else:
-            message, fix = f"{needs}, which {_with_version(library)} does not define", _rebuild(library)
-            # Extensions are often opened by torch.ops.load_library, and are no less needed for that.
-            is_sure = is_entry or is_torch_library(library.name)
-        severity: Severity = "error" if is_sure else "warning"
-        yield finding(
-            severity, "symbol-missing", file, message, subject=names[0], fix=fix, cause=_lacked_by(library)
+def _explain_symbol(
+    wheel: WheelAnalysis, scope: _SymbolScope, symbol: Import, linked: Mapping[File, Elf]
+) -> _LinkMistake | _Blame | None:
+    """Return the link mistake or the library that is responsible for an unresolved symbol, or None if in doubt."""
+    name = symbol.name
+    if symbol.library:
+        library = scope.load.known_as(symbol.library)
+        return _Blame(library) if library in scope.read else None
+    if library := _library_with_other_abi(name, linked):
+        return _Blame(library, has_other_abi=True)
+
+    mistake = _likely_mistake(name)
+    is_undefined = scope.is_surely_undefined(name)
+    if not mistake and not is_undefined:
+        return None
+    # A file outside this load defines the symbol. It may be the plugin's host, or be loaded with RTLD_GLOBAL.
+    if scope.index.definers(name) and (not scope.is_essential or wheel.hints.shares_symbols):
+        return None
+    if mistake:
+        is_sure = (
+            is_undefined or mistake is _NO_DEVICE_LINK or (mistake is _NO_DRIVER and scope.lacks_the_driver())
         )
+        return mistake if is_sure else None
+
+    owner = _library_with_same_prefix(name, linked)
+    if not owner and is_cxx_symbol(name):
+        owner = next((file for file in scope.read if is_torch_library(file.name)), None)
+    if owner and not is_torch_library(owner.name) and _may_define(wheel, _libraries_of_imports(wheel), name):
+        owner = None
+    return _Blame(owner)
 
 
-def _lacked_by(library: File | None) -> LacksSymbols:
+def _blame_finding(
+    wheel: WheelAnalysis, file: File, blame: _Blame, names: list[str], *, is_essential: bool
+) -> Finding | None:
+    """Create the finding for symbols that a library should define, or return None if Python may provide them."""
+    library = blame.library
+    needs = f"needs {some(names, 2)}"
+    is_sure = is_essential
+    if library is None:
+        if wheel.hints.shares_symbols:
+            return None
+        if is_sure and _may_get_global_symbols(wheel):
+            is_sure = any(_looks_like_own_symbol(wheel, file, name) for name in names)
+        message = f"{needs}, which nothing that it loads defines"
+        fix = (
+            "link the library or source file that defines it, or require a version of that library that does"
+        )
+        if packages := _linked_packages(wheel, file):
+            message += f"; it links libraries of {some(packages)}"
+    elif blame.has_other_abi:
+        message = f"{needs}, but {library.label} is built for the other C++ ABI"
+        fix = "build with the same _GLIBCXX_USE_CXX11_ABI as that library"
+    else:
+        message = f"{needs}, which {_label_with_version(library)} does not define"
+        fix = _version_mismatch_fix(library)
+        # torch extensions are often opened with torch.ops.load_library, and are needed all the same.
+        is_sure = is_essential or is_torch_library(library.name)
+    severity: Severity = "error" if is_sure else "warning"
+    return finding(
+        severity,
+        "symbol-missing",
+        file,
+        message,
+        subject=names[0],
+        fix=fix,
+        cause=_lacks_symbols_cause(library),
+    )
+
+
+def _lacks_symbols_cause(library: File | None) -> LacksSymbols:
+    """Return the typed cause for symbols that a library lacks, naming its package if it is a requirement's."""
     return LacksSymbols(library.distribution.name if library and library.distribution else None)
 
 
-def _severity_of(cause: _Cause, wheel: WheelAnalysis, scope: _Scope) -> Severity | None:
-    """None where the wheel's Python seems to provide the symbols on purpose."""
+def _mistake_severity(wheel: WheelAnalysis, scope: _SymbolScope, mistake: _LinkMistake) -> Severity | None:
+    """Return the severity of a link mistake, or None if the wheel's Python seems to provide the symbols on purpose."""
     hints = wheel.hints
-    if cause is _NO_DEVICE_LINK:
+    if mistake is _NO_DEVICE_LINK:
         return "error"
-    if cause is _NO_DRIVER:
-        # Nothing loads the driver for all to see, unless it is told to.
-        if hints.shares_symbols and (
-            LIBCUDA in wheel.needed_names or any(map(hints.file_naming, (LIBCUDA, "libcuda.so")))
-        ):
+    if mistake is _NO_DRIVER:
+        # Nothing loads the driver with RTLD_GLOBAL unless the wheel asks for the driver somewhere.
+        if hints.shares_symbols and _asks_for_driver(wheel):
             return None
         is_in_doubt = hints.shares_symbols or any(file.elf is None for file in scope.unread)
     elif hints.shares_symbols:
@@ -439,46 +531,65 @@ def _severity_of(cause: _Cause, wheel: WheelAnalysis, scope: _Scope) -> Severity
         is_in_doubt = (
             hints.calls_pathfinder or hints.calls_load_library or any(map(hints.imports, _GLOBAL_LOADERS))
         )
-    return "error" if scope.is_entry and not is_in_doubt else "warning"
+    return "error" if scope.is_essential and not is_in_doubt else "warning"
+
+
+def _asks_for_driver(wheel: WheelAnalysis) -> bool:
+    """Return whether one of the wheel's binaries links the driver, or its Python opens it."""
+    return LIBCUDA in wheel.needed_names or any(map(wheel.hints.file_naming, (LIBCUDA, "libcuda.so")))
+
+
+def _imports_package_of_libraries(wheel: WheelAnalysis, distribution: Distribution) -> bool:
+    """Return whether the wheel's Python imports a top-level package in which a distribution has libraries."""
+    packages = {path.partition("/")[0] for path in distribution.libraries}
+    return any(map(wheel.hints.imports, packages))
 
 
 def _may_get_global_symbols(wheel: WheelAnalysis) -> bool:
-    """Any package with libraries may load them for the whole process to see."""
-    packages = {path.partition("/")[0] for each in wheel.resolved.distributions for path in each.libraries}
-    return bool(wheel.resolved.unread) or any(map(wheel.hints.imports, {*_GLOBAL_LOADERS, *packages}))
+    """Return whether the wheel may import a package with libraries, which may load them with RTLD_GLOBAL."""
+    if wheel.resolved.unread or any(map(wheel.hints.imports, _GLOBAL_LOADERS)):
+        return True
+    return any(_imports_package_of_libraries(wheel, each) for each in wheel.resolved.distributions)
 
 
-def _lacks_its_own(wheel: WheelAnalysis, file: File, symbol: str) -> bool:
-    """Tell whether a symbol is named like the file's own, and is in no package that the wheel imports."""
+def _looks_like_own_symbol(wheel: WheelAnalysis, file: File, symbol: str) -> bool:
+    """Return whether a symbol is named like the file's own, and no package that the wheel imports can define it."""
     prefix = _NAMESPACE.match(symbol)
     if is_cxx_symbol(symbol) or (prefix and catalogue.is_nvidia(f"lib{prefix[0]}.so")):
         return False
-    if not (_GLOBAL_FUNCTION.match(symbol) or _namespace_owner(symbol, {file: wheel.own[file]})):
+    if not (_GLOBAL_FUNCTION.match(symbol) or _library_with_same_prefix(symbol, {file: wheel.own[file]})):
         return False
     if wheel.resolved.unread or any(wheel.hints.imports(name) for name in _GLOBAL_LOADERS if name != TORCH):
         return False
-    return not _may_define(wheel, _imported(wheel), symbol)
+    return not _may_define(wheel, _libraries_of_imports(wheel), symbol)
 
 
-def _imported(wheel: WheelAnalysis) -> Iterator[File]:
-    """Yield the libraries of the packages that the wheel imports, which may load them for all to see."""
-    for each in wheel.resolved.distributions:
-        if any(map(wheel.hints.imports, {path.partition("/")[0] for path in each.libraries})):
-            yield from filter(None, map(wheel.tree.at, sorted(each.libraries)))
+def _libraries_of_imports(wheel: WheelAnalysis) -> Iterator[File]:
+    """Yield the libraries of the required packages that the wheel imports."""
+    for distribution in wheel.resolved.distributions:
+        if _imports_package_of_libraries(wheel, distribution):
+            for path in sorted(distribution.libraries):
+                if file := wheel.tree.at(path):
+                    yield file
 
 
-def _suppliers(wheel: WheelAnalysis, file: File) -> list[str]:
-    """Return the packages, but for NVIDIA's, whose libraries a file links."""
-    names = (name for name in wheel.own[file].needed if not catalogue.is_nvidia(name))
-    packages = (copy.distribution for name in names for copy in wheel.tree.named(name)[:1])
-    return list(dict.fromkeys(f"{each.name} {each.version}" for each in packages if each))
+def _linked_packages(wheel: WheelAnalysis, file: File) -> list[str]:
+    """Return the name and version of each package, apart from NVIDIA's, whose libraries a file links."""
+    packages = []
+    for name in wheel.own[file].needed:
+        copies = wheel.tree.named(name)
+        if copies and copies[0].distribution and not catalogue.is_nvidia(name):
+            packages.append(f"{copies[0].distribution.name} {copies[0].distribution.version}")
+    return list(dict.fromkeys(packages))
 
 
-def _with_version(library: File) -> str:
+def _label_with_version(library: File) -> str:
+    """Return a library's label for a message, with its package's version if it is a requirement's."""
     return f"{library.label} {library.distribution.version}" if library.distribution else library.label
 
 
-def _rebuild(library: File) -> str:
+def _version_mismatch_fix(library: File) -> str:
+    """Return the fix for a file that was built against another version of this library."""
     if library.distribution:
         name, version = library.distribution.name, library.distribution.version
         return f"use and require a version of {name} that has it, or build against {name} {version}"
@@ -486,43 +597,74 @@ def _rebuild(library: File) -> str:
 
 
 @lru_cache(maxsize=64)
-def _in_order(exports: frozenset[str]) -> list[str]:
+def _sorted_exports(exports: frozenset[str]) -> list[str]:
+    """Sort a library's exports, so that they can be searched by prefix."""
     return sorted(exports)
 
 
-def _exporter(prefix: str, libraries: Mapping[File, Elf], *, new_abi: bool | None = None) -> File | None:
+def _exports_with_prefix(prefix: str, libraries: Mapping[File, Elf]) -> Iterator[tuple[File, str]]:
+    """Yield each export of these libraries that starts with `prefix`, with its library."""
     for file, elf in libraries.items():
-        names = _in_order(elf.symbols.exports) if elf.symbols else []
-        for position in range(bisect_left(names, prefix), len(names)):
-            if not (name := names[position]).startswith(prefix):
-                break
-            if new_abi in (None, _NEW_ABI in name) and (new_abi is not False or "Ss" in name):
-                return file
-    return None
+        names = _sorted_exports(elf.symbols.exports) if elf.symbols else []
+        position = bisect_left(names, prefix)
+        while position < len(names) and names[position].startswith(prefix):
+            yield file, names[position]
+            position += 1
 
 
-def _namespace_owner(symbol: str, libraries: Mapping[File, Elf]) -> File | None:
-    """A library with other symbols of the same C++ namespace or C prefix."""
-    if not (match := _NAMESPACE.match(symbol)):
+def _library_with_same_prefix(symbol: str, libraries: Mapping[File, Elf]) -> File | None:
+    """Return a library that exports other symbols in the same C++ namespace, or with the same C prefix."""
+    match = _NAMESPACE.match(symbol)
+    if not match:
         return None
-    prefix = f"_ZN{match[1]}{symbol[match.end() : match.end() + int(match[1])]}" if match[1] else match[0]
-    return _exporter(prefix, libraries)
+    prefix = match[0]
+    if length := match[1]:
+        namespace = symbol[match.end() : match.end() + int(length)]
+        prefix = f"_ZN{length}{namespace}"
+    return next((file for file, _ in _exports_with_prefix(prefix, libraries)), None)
 
 
-def _other_abi(symbol: str, libraries: Mapping[File, Elf]) -> File | None:
-    """A library that has the function, but with the other of libstdc++'s two std::string types."""
-    if not (start := re.match(r"_Z(NK?)?", symbol)):
+def _split_mangled_name(symbol: str) -> tuple[str, str] | None:
+    """Split a mangled C++ function into its qualified name and its parameters. Return None for other symbols."""
+    start = re.match(r"_Z(NK?)?", symbol)
+    if not start:
         return None
+    is_nested = bool(start[1])
     end = start.end()
-    while (length := re.compile(r"\d+").match(symbol, end)) and (start[1] or end == start.end()):
-        end = length.end() + int(length[0])
-    parameters = symbol[end:]
-    if end == start.end() or not (_NEW_ABI in parameters or "Ss" in parameters):
+    # Each part of the name is its length, followed by that many characters.
+    while length := re.match(r"\d+", symbol[end:]):
+        end += length.end() + int(length[0])
+        if not is_nested:
+            break
+    if end == start.end():
         return None
-    # An overload in the symbol's own ABI shows that the library is not of the other.
-    is_new = _NEW_ABI in parameters
-    same = _exporter(symbol[:end], libraries, new_abi=is_new)
-    return None if same else _exporter(symbol[:end], libraries, new_abi=not is_new)
+    return symbol[:end], symbol[end:]
 
 
-CHECKS = (undefined_symbols, late_glibc_symbols)
+def _string_abi(mangled: str) -> str | None:
+    """Return which of libstdc++'s two std::string types a mangled name uses: _NEW_ABI, _OLD_ABI or None."""
+    if _NEW_ABI in mangled:
+        return _NEW_ABI
+    return _OLD_ABI if _OLD_ABI in mangled else None
+
+
+def _library_with_other_abi(symbol: str, libraries: Mapping[File, Elf]) -> File | None:
+    """Return a library that has this C++ function, but only with the other of libstdc++'s two std::string types."""
+    parts = _split_mangled_name(symbol)
+    if not parts:
+        return None
+    function, parameters = parts
+    abi = _string_abi(parameters)
+    if not abi:
+        return None
+    other = None
+    for file, overload in _exports_with_prefix(function, libraries):
+        overload_abi = _string_abi(overload)
+        if overload_abi == abi:
+            return None  # an overload in the symbol's own ABI shows that the ABIs do not differ
+        if overload_abi and not other:
+            other = file
+    return other
+
+
+BINARY_CHECKS = (check_undefined_symbols, check_late_glibc_symbols)

@@ -1,4 +1,4 @@
-"""Whether every version that a requirement admits has the symbols that the wheel uses."""
+"""Check that every version which a requirement admits has the symbols that the wheel uses."""
 
 from collections.abc import Iterator
 
@@ -15,55 +15,75 @@ from tms_wheelkit.report.words import some
 from tms_wheelkit.verify.findings import RUN_REPAIR, Outcome, finding, warning
 
 
-def lower_bounds(wheel: WheelAnalysis) -> Iterator[Outcome]:
-    """pip keeps an old version that is installed already, so the oldest that is admitted has to work."""
-    preloaded = {missing.step.name for missing in wheel.missing_libraries}
+def check_lower_bounds(wheel: WheelAnalysis) -> Iterator[Outcome]:
+    """Check that the oldest version which each requirement admits has the symbols that the wheel uses.
+
+    That version matters because pip keeps an old version that is already installed.
+    """
+    not_found = {missing.step.name for missing in wheel.missing_libraries}
     for bound in open_bounds(wheel, wheel.resolved, wheel.own):
         if len(bound.versions) < 2:
             continue
-        oldest, name = bound.versions[0], bound.distribution.name
-        if (lacking := bound.lacking(oldest)) is None:
+        name = bound.distribution.name
+        oldest = bound.versions[0]
+        lacking = bound.lacking(oldest)
+        if lacking is None:
             yield Skipped(
                 check="symbol-missing", reason=f"{name} {oldest}, the oldest admitted, could not be read"
             )
         elif lacking:
-            library, symbol, user = lacking[0]
-            is_promised = not bound.extra and any(
-                c.operator in (">", ">=", "~=") for c in bound.requirement.specifier
+            library, _, user = lacking[0]
+            symbols = [symbol for each, symbol, _ in lacking if each == library]
+            has_lower_bound = any(
+                clause.operator in (">", ">=", "~=") for clause in bound.requirement.specifier
             )
+            is_sure = has_lower_bound and not bound.extra and library not in not_found
+            raised = Requirement(f"{name}{bound.raised()}")
             yield finding(
-                "error" if is_promised and library not in preloaded else "warning",
+                "error" if is_sure else "warning",
                 "symbol-missing",
                 user,
-                f"needs {some((symbol for each, symbol, _ in lacking if each == library), 2)} from {library}, "
+                f"needs {some(symbols, 2)} from {library}, "
                 f"which {name} {oldest} lacks, though the requirement admits it",
-                subject=symbol,
-                fix=f"require {spelled(Requirement(f'{name}{bound.raised()}'))}, or {RUN_REPAIR}",
+                subject=symbols[0],
+                fix=f"require {spelled(raised)}, or {RUN_REPAIR}",
             )
 
 
-def torch_range(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """torch's C++ interface changes with each minor release."""
+def check_torch_range(wheel: WheelAnalysis) -> Iterator[Finding]:
+    """Check that a wheel which uses torch's C++ interface admits only one minor release, since each changes it."""
     if wheel.torch_abi != "c++":
         return
-    users = [file for file, elf in wheel.own.items() if torch_abi([elf]) == "c++"]
-    metadata, platform = wheel.inventory.metadata, wheel.platform
-    asked = [r for r in metadata.requires if name_of(r) == TORCH and applies(r, platform, metadata.extras)]
-    # Without its extras the wheel may not use torch at all, and then each of them has to be narrow.
-    always = [r for r in asked if applies(r, platform)]
-    through = [
-        r
-        for each in wheel.resolved.base.installed
-        for r in each.requires
-        if name_of(r) == TORCH and applies(r, platform)
+    metadata = wheel.inventory.metadata
+    platform = wheel.platform
+    direct = [
+        each
+        for each in metadata.requires
+        if name_of(each) == TORCH and applies(each, platform, metadata.extras)
     ]
-    base = SpecifierSet(",".join(str(r.specifier) for r in (*always, *through)))
-    wide = [r for r in always or asked if not admits_one_minor(base & r.specifier)]
-    if wide or not (asked or admits_one_minor(base)):
-        trouble = f"`{spelled(wide[0])}` admits others" if wide else "the wheel does not require torch"
-        message = f"uses torch's C++ interface, which holds for one minor release, but {trouble}"
-        fix = "require the minor release that it was built with, as in torch==2.11.*, or move to torch's stable ABI"
-        yield from (warning("torch-abi", file, message, subject=TORCH, fix=fix) for file in users)
+    without_extras = [each for each in direct if applies(each, platform)]
+    indirect = []
+    for distribution in wheel.resolved.base.installed:
+        indirect += [
+            each for each in distribution.requires if name_of(each) == TORCH and applies(each, platform)
+        ]
+    always = SpecifierSet(",".join(str(each.specifier) for each in without_extras + indirect))
+
+    # If only extras require torch, then each of them has to be narrow.
+    too_wide = [each for each in without_extras or direct if not admits_one_minor(always & each.specifier)]
+    if too_wide:
+        trouble = f"`{spelled(too_wide[0])}` admits others"
+    elif not direct and not admits_one_minor(always):
+        trouble = "the wheel does not require torch"
+    else:
+        return
+    message = f"uses torch's C++ interface, which holds for one minor release, but {trouble}"
+    fix = (
+        "require the minor release that it was built with, as in torch==2.11.*, or move to torch's stable ABI"
+    )
+    for file, elf in wheel.own.items():
+        if torch_abi([elf]) == "c++":
+            yield warning("torch-abi", file, message, subject=TORCH, fix=fix)
 
 
-CHECKS = (lower_bounds, torch_range)
+BINARY_CHECKS = (check_lower_bounds, check_torch_range)

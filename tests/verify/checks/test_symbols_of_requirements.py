@@ -1,8 +1,10 @@
+"""Symbols that a wheel takes from its requirements and from its own libraries."""
+
 import pytest
 
-from tests.support.binaries import library, module, program
+from tests.support.binaries import library, module
 from tests.support.verifying import calling, cuda_wheel, defining, found, local_index, provider, verify
-from tests.support.wheels import AARCH64, X86_64, make_wheel
+from tests.support.wheels import AARCH64, make_wheel
 
 OLD_STRING, NEW_STRING = (
     "_ZN3dep4failEPKcRKSs",
@@ -12,52 +14,6 @@ OLD_STRING, NEW_STRING = (
 
 def findings_for(tmp_path, built, name="demo/_C.so", tag=AARCH64):
     return found(verify(make_wheel(tmp_path, {name: built}, tag=tag)))
-
-
-def test_a_file_cut_short(tmp_path):
-    assert findings_for(tmp_path, module().read_bytes()[:2000]) == {("error", "elf-malformed")}
-
-
-def test_a_file_with_nothing_but_the_magic(tmp_path):
-    assert findings_for(tmp_path, b"\x7fELF\2\1\1") == {("error", "elf-malformed")}
-
-
-def test_small_pages_are_a_fault_on_aarch64_only(tmp_path):
-    flags = ("-Wl,-z,max-page-size=4096",)
-    assert findings_for(tmp_path, module(flags=flags)) == {("error", "page-size")}
-    assert not findings_for(tmp_path, module(flags=flags, arch="x86_64"), tag=X86_64)
-
-
-def test_an_executable_stack_is_a_fault_in_libraries_only(tmp_path):
-    flags = ("-Wl,-z,execstack",)
-    assert findings_for(tmp_path, module(flags=flags)) == {("error", "executable-stack")}
-    assert not findings_for(tmp_path, program(flags=flags), "demo/tool")
-
-
-@pytest.mark.parametrize(
-    ("size", "model", "expected"),
-    [
-        (4096, "initial-exec", {("error", "static-tls")}),
-        (1024, "initial-exec", {("warning", "static-tls")}),
-        (64, "initial-exec", set()),
-        (4096, "global-dynamic", set()),
-    ],
-)
-def test_static_tls(tmp_path, size, model, expected):
-    source = f"__thread char room[{size}]; char *get(void) {{ return room; }}"
-    assert findings_for(tmp_path, module(source=source, flags=(f"-ftls-model={model}",))) == expected
-
-
-@pytest.mark.parametrize("hidden", [False, True])
-def test_an_exported_static_libstdcxx(tmp_path, hidden):
-    runtime = library(
-        source=defining("__cxa_allocate_exception", "_ZNSt6localeC1Ev"), flags=("-c",), program=True
-    )
-    (tmp_path / "exports").write_text("{ global: PyInit_*; local: *; };")
-    flags = (str(runtime), *([f"-Wl,--version-script={tmp_path / 'exports'}"] if hidden else []))
-    assert findings_for(tmp_path, module(flags=flags)) == (
-        set() if hidden else {("warning", "leaked-symbols")}
-    )
 
 
 def using_dep(tmp_path, *symbols, requirement="dep", python=""):

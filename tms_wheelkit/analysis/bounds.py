@@ -125,7 +125,8 @@ def open_bounds(
                 if name not in linked:
                     continue
                 library = wheel.library(distribution, path, symbols=True)
-                if users := _users_by_symbol(name, library, own, own_exports()):
+                users = _users_by_symbol(name, library, own, own_exports())
+                if users:
                     used[name] = users
             if used:
                 yield Bound(wheel, requirement, extra, distribution, used)

@@ -169,7 +169,8 @@ class BundledPackage:
         """The reason why pip's package would not install or work beside the wheel's current requirements, if any."""
         if self.wheel.is_torch or all(map(self.wheel.is_excluded, self.copies.values())):
             return None
-        if reason := self._conflict_with_requirements():
+        reason = self._conflict_with_requirements()
+        if reason:
             return reason
         pin = oldest_pin(self.package.name)
         if not pin:
@@ -189,7 +190,8 @@ class BundledPackage:
                 continue
             installed = catalogue.packages()[distribution.name]
             if installed == package:
-                if problem := self._problem_with(distribution.version):
+                problem = self._problem_with(distribution.version)
+                if problem:
                     return f"the wheel's requirements install {package.name} {distribution.version}, which {problem}"
             elif installed.component == package.component and distribution.required_by:
                 requirer = distribution.required_by[0]
@@ -204,7 +206,8 @@ class BundledPackage:
                 return (
                     f"the wheel links {soname}, which only one minor release has, and each torch pins its own"
                 )
-        if problem := self._problem_with(pin.version):
+        problem = self._problem_with(pin.version)
+        if problem:
             return f"torch {pin.torch} pins {self.package.name} {pin.version}, which {problem}"
         return None
 
@@ -232,7 +235,8 @@ class BundledPackage:
         if not any(self._used_symbols.values()):
             return []
         with suppress(NetworkError):
-            if provider := release_of(self.wheel, self.package.name, version):
+            provider = release_of(self.wheel, self.package.name, version)
+            if provider:
                 return _absent_from(self.wheel, provider, self._used_symbols)
         return None
 
@@ -262,7 +266,8 @@ class BundledPackage:
         cudas = [cuda for cuda in self.wheel.options.cuda if cuda.major == self.package.cuda_major]
         if cudas and self.package.in_toolkit:
             oldest_cuda = min(cudas, key=lambda cuda: cuda.release)
-            if lowest := lowest_version(self.wheel.index, self.package.name, oldest_cuda):
+            lowest = lowest_version(self.wheel.index, self.package.name, oldest_cuda)
+            if lowest:
                 return Version(f"{lowest.major}.{lowest.minor}")
         return None
 

@@ -45,7 +45,8 @@ def _bundled_compilers(wheel: WheelAnalysis, prefix: str) -> Iterator[JitCompile
         name = catalogue.unmangle(name) or name
         if not name.startswith(prefix) or elf.machine != wheel.platform.arch or not member.sha256:
             continue
-        if cuda := _release_in_banner(wheel.inventory, member):
+        cuda = _release_in_banner(wheel.inventory, member)
+        if cuda:
             yield JitCompiler(member.name, f"is the {tool}", cuda)
 
 

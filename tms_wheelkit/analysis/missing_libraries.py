@@ -96,11 +96,13 @@ class _MissJudge:
         evidence = self._evidence_for(name)
         if evidence and evidence.is_sure and _preloader_runs_first(wheel, evidence.package, load.root):
             return missing("preloaded", evidence.preloader, is_intended=True)
-        if module := self._earlier_module_linking(name, load.root):
+        module = self._earlier_module_linking(name, load.root)
+        if module:
             return missing("preloaded", module, is_intended=True)
         if evidence:
             return missing("preloaded", evidence.preloader)
-        if preloader := self._possible_preloader(load, name):
+        preloader = self._possible_preloader(load, name)
+        if preloader:
             return missing("preloaded", preloader)
 
         if catalogue.is_nvidia(name):
@@ -284,7 +286,8 @@ def _evidence_from_python(wheel: WheelFiles, name: str) -> _PreloadEvidence | No
     # torch's own search is a last resort, and does not help the programs and extensions that link torch.
     loosely = bool(bundled_names) or (is_shipped and not wheel.is_torch)
     for spelling in dict.fromkeys([name, *bundled_names]):
-        if python_file := hints.file_naming(spelling, loosely=loosely):
+        python_file = hints.file_naming(spelling, loosely=loosely)
+        if python_file:
             return _PreloadEvidence(python_file, is_sure=loosely and bool(hints.file_naming(spelling)))
     if is_nvidia and is_shipped and loosely and hints.file_searching_nvidia:
         return _PreloadEvidence(hints.file_searching_nvidia, is_sure=False)

@@ -417,7 +417,8 @@ class PythonHints:
         for path, source in self._loading_sources.items():
             facts.add_file(path, _all_nodes(source))
         for path, text in self._data_files.items():
-            if python_file := facts.words.get(posixpath.basename(path)):
+            python_file = facts.words.get(posixpath.basename(path))
+            if python_file:
                 for library in _LIBRARY_NAME.findall(text):
                     facts.names.setdefault(library.decode(), python_file)
         return facts
@@ -436,11 +437,13 @@ def _file_names_in(source: bytes) -> Iterator[str]:
 
 def _all_nodes(source: bytes) -> list[ast.AST]:
     """Return every node of a file. If its syntax is too new for this Python, use the lines that parse alone."""
-    if tree := parsed(source):
+    tree = parsed(source)
+    if tree:
         return list(ast.walk(tree))
     nodes: list[ast.AST] = []
     for line in source.splitlines():
-        if tree := parsed(line.strip().removeprefix(b"return ")):
+        tree = parsed(line.strip().removeprefix(b"return "))
+        if tree:
             nodes += ast.walk(tree)
     return nodes
 

@@ -72,7 +72,8 @@ def _usual_gpu_choices(inventory: Inventory) -> list[tuple[GpuTarget, ...]]:
         if arch in gpu.hosts and libraries.coverage(gpu.sm).support != "unsupported":
             supported.append(GpuTarget(gpu.sm))
     choices: list[tuple[GpuTarget, ...]] = [(gpu,) for gpu in supported]
-    if recent := tuple(gpu for gpu in supported if gpu.sm >= _OLDEST_GPU_IN_WIDE_USE):
+    recent = tuple(gpu for gpu in supported if gpu.sm >= _OLDEST_GPU_IN_WIDE_USE)
+    if recent:
         choices.insert(0, recent)
     return list(dict.fromkeys(choices))
 

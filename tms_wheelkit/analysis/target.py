@@ -41,7 +41,8 @@ def arch_of(inventory: Inventory) -> Arch | None:
     tags = [tag for tag in platform_tags(inventory) if tag.startswith(("manylinux", "linux", "any"))]
     if not tags:
         return None
-    if tagged := _arches_in_tags(tags):
+    tagged = _arches_in_tags(tags)
+    if tagged:
         return tagged[0]
     # The tag is `any`, or one that no installer knows, such as manylinux2014_sbsa. Go by the binaries.
     machines = {elf.machine for _, elf in host_elves(inventory)}
@@ -69,7 +70,8 @@ def _pythons_in_abi_tags(inventory: Inventory) -> list[PythonVersion]:
     """Return the CPython versions that ABI tags such as cp312 or cp313t name."""
     pythons = []
     for abi in sorted({tag.abi for tag in inventory.tags}):
-        if match := re.fullmatch(r"cp3(\d+)(t?)m?", abi):
+        match = re.fullmatch(r"cp3(\d+)(t?)m?", abi)
+        if match:
             pythons.append(PythonVersion(int(match[1]), free_threaded=bool(match[2])))
     return pythons
 

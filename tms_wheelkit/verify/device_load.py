@@ -52,7 +52,8 @@ def load_device_code(wheel: WheelAnalysis) -> DeviceLoad:
         progress.step(f"Loading the device code of {wheel.inventory.name} on this machine's {device.name}")
         problems = []
         for member in members:
-            if problem := _load_member(wheel, member, device, result.answered):
+            problem = _load_member(wheel, member, device, result.answered)
+            if problem:
                 problems.append(problem)
         result.outcomes += problems
         if not problems:

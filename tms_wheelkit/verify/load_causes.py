@@ -86,7 +86,8 @@ def general_fix(result: LoadResult) -> str:
         return f"compile without -march=native or -mcpu=native, above all {_AT_LOAD}"
     if result.died == -signal.SIGALRM:
         return f"look for a wait on a lock, a device or the network in {_AT_LOAD}"
-    if fix := loader_fix(result):
+    fix = loader_fix(result)
+    if fix:
         return fix
     if result.died is not None:
         return f"look at {_AT_LOAD}"

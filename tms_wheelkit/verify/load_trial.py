@@ -112,7 +112,8 @@ class LoadTrial:
         """The binary that Python finds for each dotted name. Of several, it takes the one with the longest suffix."""
         files = {}
         for file in sorted(self.wheel.own, key=lambda file: len(file.name)):
-            if name := self._import_name(file):
+            name = self._import_name(file)
+            if name:
                 files[name] = file
         return files
 
@@ -131,7 +132,8 @@ class LoadTrial:
         """The packages that a user imports: the wheel's main ones, and the outermost one around each file."""
         packages = set(main_modules(self.wheel.inventory))
         for file in self.files:
-            if package := self._outermost_package(file):
+            package = self._outermost_package(file)
+            if package:
                 packages.add(package)
         return sorted(packages)
 
@@ -328,7 +330,8 @@ class LoadTrial:
         """Return whether installing the requirements that were put off might make a failed import work."""
         if result.died is not None or causes.cause_in_message(result) or not self._breaks_whole_wheel(result):
             return False
-        if library := causes.missing_library(result):
+        library = causes.missing_library(result)
+        if library:
             return bool(self.site.requirements.with_libraries([library]))
         if causes.loader_fix(result):
             return self.wheel.hints.shares_symbols
@@ -514,7 +517,8 @@ class LoadTrial:
         if result.ok:
             self._record_results([result])
             return None
-        if outcome := self._explain_from_message(result):
+        outcome = self._explain_from_message(result)
+        if outcome:
             return outcome
         # A crash may follow a mere remark about the GPU, so look for the other causes first.
         cause = self._find_cause(result, retry)
@@ -586,7 +590,8 @@ class LoadTrial:
         linked = self.wheel.needed_names | {each.step.name for each in self.wheel.missing_libraries}
         if not library or library in linked:
             return causes.general_fix(result)
-        if similar := difflib.get_close_matches(library, self.wheel.own_by_name, n=1):
+        similar = difflib.get_close_matches(library, self.wheel.own_by_name, n=1)
+        if similar:
             file = self.wheel.own_by_name[similar[0]][0]
             return f"correct the code that opens {library}: the file is {file.label}"
         return f"pack or require {library}, and have the code that opens it give its path"
@@ -608,7 +613,8 @@ class LoadTrial:
         if causes.wants_gpu(result):
             return note("load-failed", file, f"wants a GPU or its driver: {result.error}", fix=_NO_FIX)
         fix = self._fix_for(result)
-        if excuse := self._why_load_may_work_for_users(file, result):
+        excuse = self._why_load_may_work_for_users(file, result)
+        if excuse:
             return note("load-failed", file, f"does not load alone ({excuse}): {result.error}", fix=fix)
         return error("load-failed", file, f"does not load: {result.error}", fix=fix)
 

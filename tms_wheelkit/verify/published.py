@@ -100,7 +100,8 @@ def _no_wheel_error(requirement: Requirement, listed: Sequence[IndexFile], setti
     """Return the error for a requirement that matches no wheel, with a fix based on what the index does list."""
     wanted = f"{requirement.name} {str(requirement.specifier).removeprefix('==')}".strip()
     message = f"the index has no wheel of {wanted}"
-    if target := describe_filter(settings):
+    target = describe_filter(settings)
+    if target:
         message += f" for {target}"
     usable = {file.version for file in listed if file.is_wheel and passes_filter(file.filename, settings)}
     if usable:

@@ -55,7 +55,8 @@ class RealLoad:
 def load_for_real(wheel: WheelAnalysis) -> RealLoad:
     """Load a wheel's device code on this machine's GPUs, then install the wheel and load all its files."""
     result = RealLoad(device=load_device_code(wheel))
-    if obstacle := _why_not_loadable(wheel):
+    obstacle = _why_not_loadable(wheel)
+    if obstacle:
         result.outcomes.append(obstacle)
         return result
     for extra, files in files_by_extra(wheel, result).items():

@@ -95,7 +95,8 @@ class _Verification:
 
     def add_wheels(self, argument: str | Path, index: Index) -> None:
         """Add the wheels that one argument names to those that will be checked."""
-        if requirement := requirement_in(argument, self.settings):
+        requirement = requirement_in(argument, self.settings)
+        if requirement:
             self._add_published_wheels(requirement, index)
         else:
             self._add_local_wheels(Path(argument))

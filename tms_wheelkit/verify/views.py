@@ -126,9 +126,11 @@ def _describe_search(wheel: WheelAnalysis, step: Step) -> Search:
         tried = tried[: tried.index(step.hit) + 1]
     remarks = []
     if step.outcome == "missing":
-        if copies := wheel.tree.named(step.name):
+        copies = wheel.tree.named(step.name)
+        if copies:
             remarks.append(f"the file is {copies[0].label}")
-        if preloader := find_preloader(wheel, step.name):
+        preloader = find_preloader(wheel, step.name)
+        if preloader:
             remarks.append(f"{preloader} may load it first")
     elif step.file and step.file.elf is None:
         remarks.append("its own needs were not read")

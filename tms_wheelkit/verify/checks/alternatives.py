@@ -50,7 +50,8 @@ def weighed_as_groups(wheel: WheelAnalysis, outcomes: Sequence[Outcome]) -> list
     for fault in faults:
         if fault.file not in files:
             continue
-        if group := wheel.alternatives(files[fault.file]):
+        group = wheel.alternatives(files[fault.file])
+        if group:
             adjusted[fault] = replace(fault, severity=_severity_in_group(wheel, fault, group, failing))
     return [adjusted.get(each, each) for each in outcomes]
 

@@ -69,7 +69,8 @@ def check_wheel_size(
     last_resort = "split the wheel" if options.max_size else "pass your index's limit as --max-size"
     fixes = []  # the best one is added last
 
-    if code_sizes := device_code_sizes(inventory):
+    code_sizes = device_code_sizes(inventory)
+    if code_sizes:
         described = [f"{name} ({human_size(size)})" for name, size in code_sizes]
         lines.append(f"GPU code, unpacked: {some(described)}")
         fixes.append("build for fewer GPUs")

@@ -206,7 +206,8 @@ def _explain_failed_dlopen(wheel: WheelAnalysis, file: File, names: list[str]) -
 
     name = real_names[-1]
     packages = packages_with(wheel, name)
-    if hidden := hidden_requirement(wheel, packages):
+    hidden = hidden_requirement(wheel, packages)
+    if hidden:
         yield marker_finding("warning", wheel, hidden, name)
     else:
         message = f"opens {name}, but nothing that the wheel requires provides it"

@@ -44,7 +44,8 @@ def check_missing_requirements(wheel: WheelAnalysis) -> Iterator[Finding]:
         if not packages or wheel.tree.named(name) or missing.verdict == "unknown":
             continue
         severity: Severity = "error" if missing.verdict == "fatal" else "warning"
-        if hidden := hidden_requirement(wheel, packages):
+        hidden = hidden_requirement(wheel, packages)
+        if hidden:
             yield marker_finding(severity, wheel, hidden, name)
         elif not any(package.name in unusable for package in packages):
             yield finding(
@@ -114,7 +115,8 @@ def _describe_problem(wheel: WheelAnalysis, problem: Problem) -> tuple[str, str]
         return "cannot be installed with the other requirements", fix
     if problem.kind == "placeholder" and not problem.installs:
         fix = "require a real release, or pass the index that has one"
-        if real := catalogue.real_name(problem.name):
+        real = catalogue.real_name(problem.name)
+        if real:
             fix = f"require {real}, or {RUN_REPAIR}" if arch_of(wheel.inventory) else f"require {real}"
         return "gives no library", fix
     if installs_anyway(problem):

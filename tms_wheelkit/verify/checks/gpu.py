@@ -71,7 +71,8 @@ def check_gpu_coverage(wheel: WheelAnalysis) -> Iterator[Finding]:
         return
     lacking = {}
     for sm in _gpus_that_matter(wheel):
-        if files := libraries.coverage(sm).lacking:
+        files = libraries.coverage(sm).lacking
+        if files:
             lacking[sm] = files
 
     if not wheel.options.gpu:
@@ -158,7 +159,8 @@ def check_loose_code(wheel: WheelAnalysis) -> Iterator[Finding]:
     if not wheel.options.gpu:
         return
     for sm in _gpus_that_matter(wheel):
-        if files := wheel.device_libraries.coverage(sm).in_doubt:
+        files = wheel.device_libraries.coverage(sm).in_doubt
+        if files:
             message = (
                 f"some device code in {some(files, 2)} cannot run on {describe(sm)}, "
                 "which matters if the package loads it there"

@@ -84,13 +84,15 @@ def _why_not_found(wheel: WheelAnalysis, missing: MissingLibrary) -> tuple[str, 
     name = missing.step.name
     file_name = posixpath.basename(name)
     is_fatal = missing.verdict == "fatal"
-    if copies := wheel.tree.named(file_name) or wheel.own_by_name.get(name):
+    copies = wheel.tree.named(file_name) or wheel.own_by_name.get(name)
+    if copies:
         copy = copies[0]
         if "/" in name or copy.name != name:
             return f"the file is {copy.label}", f"{RUN_REPAIR}, which points it at that name"
         where = copy.label if is_fatal else f"{copy.folder or '.'}/"
         return f"its search path does not lead to {where}", RUN_REPAIR
-    if member := wheel.unloadable.get(file_name):
+    member = wheel.unloadable.get(file_name)
+    if member:
         if member.elf:
             return f"{member.name} is no {wheel.platform.arch} library", "build that file again"
         return f"{member.name} is no ELF file", "pack the library itself, not a symlink or linker script"

@@ -48,7 +48,8 @@ def _pypi_severity(inventory: Inventory) -> Severity:
 def check_core_metadata(inventory: Inventory, options: WheelOptions) -> Iterator[Finding]:
     """Check that PyPI would accept the wheel's METADATA."""
     file = f"{inventory.dist_info}/METADATA"
-    if private := _private_classifier(inventory):
+    private = _private_classifier(inventory)
+    if private:
         message = f"has the classifier {private!r}, which keeps it off PyPI"
         yield note(_CHECK, file, message, subject="classifier", fix="drop it to publish there")
     for field, problem in _metadata_errors(inventory.metadata.raw):

@@ -81,7 +81,8 @@ def _check_used_symbols(
     """Check that these Pythons define the C API symbols that a file uses, and that the stable ABI promises them."""
     defined_by = {}
     for python in pythons:
-        if defined := python_symbols(python):
+        defined = python_symbols(python)
+        if defined:
             defined_by[python] = defined
     fix = "compile it with the headers of the Python that the wheel is tagged for"
     if abi3_minor is not None:

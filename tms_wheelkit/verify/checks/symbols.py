@@ -73,7 +73,8 @@ _MISTAKE_BY_PREFIX = {
 
 def _likely_mistake(symbol: str) -> _LinkMistake | None:
     """Return the well-known link mistake that leaves this symbol undefined, if there is one."""
-    if library := known_symbols.library_defining(symbol):
+    library = known_symbols.library_defining(symbol)
+    if library:
         if library in _MISTAKE_BY_LIBRARY:
             return _MISTAKE_BY_LIBRARY[library]
         stem = library.partition(".so")[0]
@@ -153,7 +154,8 @@ class _SymbolScope:
     def _read(self, files: Iterable[File]) -> None:
         """Read the symbols of these files into the scope."""
         for file in files:
-            if elf := self.index.read(file):
+            elf = self.index.read(file)
+            if elf:
                 self.read[file] = elf
                 self._read_files.add(file)
         self.unread = [file for file in self.unread if file not in self._read_files]
@@ -242,7 +244,8 @@ def check_undefined_symbols(wheel: WheelAnalysis) -> Iterator[Outcome]:
     # A library that something else loads first is as good as one that is found.
     preloaded = {}
     for missing in wheel.missing_libraries:
-        if copies := wheel.tree.named(missing.step.name):
+        copies = wheel.tree.named(missing.step.name)
+        if copies:
             preloaded[missing.step.name] = copies[0]
     index = _SymbolIndex(wheel)
     checked: set[File] = set()
@@ -424,7 +427,8 @@ def _explain_unresolved(
             by_blame.setdefault(explanation, []).append(symbol.name)
 
     for mistake, names in by_mistake.items():
-        if severity := _mistake_severity(wheel, scope, mistake):
+        severity = _mistake_severity(wheel, scope, mistake)
+        if severity:
             message = f"needs {some(names, 2)}, but {mistake.text}"
             yield finding(
                 severity,
@@ -436,7 +440,8 @@ def _explain_unresolved(
                 cause=LacksSymbols(),
             )
     for blame, names in by_blame.items():
-        if found := _blame_finding(wheel, file, blame, names, is_essential=scope.is_essential):
+        found = _blame_finding(wheel, file, blame, names, is_essential=scope.is_essential)
+        if found:
             yield found
 
 
@@ -448,7 +453,8 @@ def _explain_symbol(
     if symbol.library:
         library = scope.load.known_as(symbol.library)
         return _Blame(library) if library in scope.read else None
-    if library := _library_with_other_abi(name, linked):
+    library = _library_with_other_abi(name, linked)
+    if library:
         return _Blame(library, has_other_abi=True)
 
     mistake = _likely_mistake(name)
@@ -488,7 +494,8 @@ def _blame_finding(
         fix = (
             "link the library or source file that defines it, or require a version of that library that does"
         )
-        if packages := _linked_packages(wheel, file):
+        packages = _linked_packages(wheel, file)
+        if packages:
             message += f"; it links libraries of {some(packages)}"
     elif blame.has_other_abi:
         message = f"{needs}, but {library.label} is built for the other C++ ABI"
@@ -569,7 +576,8 @@ def _libraries_of_imports(wheel: WheelAnalysis) -> Iterator[File]:
     for distribution in wheel.resolved.distributions:
         if _imports_package_of_libraries(wheel, distribution):
             for path in sorted(distribution.libraries):
-                if file := wheel.tree.at(path):
+                file = wheel.tree.at(path)
+                if file:
                     yield file
 
 
@@ -618,7 +626,8 @@ def _library_with_same_prefix(symbol: str, libraries: Mapping[File, Elf]) -> Fil
     if not match:
         return None
     prefix = match[0]
-    if length := match[1]:
+    length = match[1]
+    if length:
         namespace = symbol[match.end() : match.end() + int(length)]
         prefix = f"_ZN{length}{namespace}"
     return next((file for file, _ in _exports_with_prefix(prefix, libraries)), None)

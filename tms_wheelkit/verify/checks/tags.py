@@ -167,7 +167,8 @@ def check_symbol_versions(wheel: WheelAnalysis) -> Iterator[Finding]:
     bundled = {file.name for file in wheel.own}
     needs = {}
     for file, elf in wheel.own.items():
-        if need := newest_system_need(elf, arch, bundled):
+        need = newest_system_need(elf, arch, bundled)
+        if need:
             needs[file] = need
 
     needed_glibcs = [glibc for glibc, _ in needs.values()]

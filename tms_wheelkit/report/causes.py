@@ -1,4 +1,7 @@
-"""Why a finding arises, as data. Code that weighs a finding reads these, and never the finding's message."""
+"""The causes of findings, as data.
+
+Code that acts on a finding reads its cause and never its message, so rewording a message cannot change a verdict.
+"""
 
 from dataclasses import dataclass
 
@@ -8,12 +11,12 @@ class LacksLibrary:
     """The loader's search does not find a library."""
 
     name: str
-    preloader: str | None = None  # what may load it beforehand
+    preloader: str | None = None  # the package or file that may load it first
 
 
 @dataclass(frozen=True)
 class LacksSymbols:
-    """Nothing that a file loads defines some of its symbols."""
+    """A file needs symbols that none of the libraries it loads defines."""
 
     supplier: str | None = None  # the other package whose library should define them
 
@@ -27,7 +30,7 @@ class OtherCuda:
 
 @dataclass(frozen=True)
 class OpensOtherCuda:
-    """A file opens such libraries by name. It loads all the same, and fails at its first call."""
+    """A file opens libraries of another CUDA major with dlopen. The file loads, but its first call fails."""
 
     libraries: tuple[str, ...]
 
@@ -41,7 +44,7 @@ class OldDriver:
 class LacksGpuCode:
     """A file has kernels with no code for a GPU."""
 
-    sm: int
+    sm: int  # the GPU's architecture, such as 90
 
 
 @dataclass(frozen=True)
@@ -52,5 +55,5 @@ class BrokenImport:
 
 
 Cause = LacksLibrary | LacksSymbols | OtherCuda | OpensOtherCuda | OldDriver | LacksGpuCode | BrokenImport
-# These say that a file does not load, which a real load can disprove.
+# The causes that predict that a file will not load. A real load can disprove them.
 LoadFault = LacksLibrary | LacksSymbols | OtherCuda

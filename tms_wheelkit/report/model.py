@@ -1,4 +1,4 @@
-"""What a run found. `data/report.schema.json` describes its JSON form."""
+"""The report of a run, and the records in it. `data/report.schema.json` describes the JSON form."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
@@ -9,7 +9,7 @@ from tms_wheelkit.report.causes import Cause
 from tms_wheelkit.urls import redacted
 from tms_wheelkit.version import __version__
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # remedies.py imports this module, through words.py
     from tms_wheelkit.report.remedies import Remedy
 
 Severity = Literal["error", "warning", "note"]
@@ -17,7 +17,7 @@ REPORT_FORMAT = 1
 
 
 class _Redacted:
-    """A record whose text loses its secrets as it is made, so that no format and no caller can show them."""
+    """Base class that removes secrets from a new record's text fields, so that no output can show them."""
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
@@ -29,7 +29,10 @@ class _Redacted:
 
 @dataclass(frozen=True, kw_only=True)
 class Finding(_Redacted):
-    """One fault. `message` reads on from the file's name, so one cause in many files has one message."""
+    """One fault that a check found.
+
+    `message` is printed after the file's name and does not repeat it, so files with the same fault can be grouped.
+    """
 
     check: str
     severity: Severity
@@ -39,14 +42,14 @@ class Finding(_Redacted):
     subject: str | None = None
     message: str
     fix: str
-    # What the message and the fix say, as data. These are for the tool itself, and are in no report.
+    # The message and the fix as data, for the tool's own use. `repr=False` keeps them out of the JSON.
     cause: Cause | None = field(default=None, compare=False, repr=False)
     remedy: "Remedy | None" = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Skipped(_Redacted):
-    """A check that could not be made, or not in full."""
+    """A check that could not be made, or was made only in part."""
 
     check: str
     wheel: str | None = None
@@ -55,7 +58,7 @@ class Skipped(_Redacted):
 
 @dataclass(frozen=True, kw_only=True)
 class Change(_Redacted):
-    """One thing that repair did."""
+    """One change that repair made to a wheel."""
 
     action: str
     file: str | None = None
@@ -64,7 +67,7 @@ class Change(_Redacted):
 
 @dataclass(frozen=True, kw_only=True)
 class WheelSummary(_Redacted):
-    """What a report says of one wheel."""
+    """The summary of one wheel in a report."""
 
     path: str
     sha256: str | None  # None in a dry run, which writes nothing
@@ -79,30 +82,30 @@ class WheelSummary(_Redacted):
     torch: str | None = None  # the version that the build compiled against
     recipe: str | None = None  # the project whose recipe the build used
     switches: tuple[str, ...] = ()  # the flags that the build added, since the project needs them
-    extras: tuple[str, ...] = ()  # those that bring libraries which the wheel links
+    extras: tuple[str, ...] = ()  # the extras that install libraries which the wheel links
 
 
 @dataclass(frozen=True, kw_only=True)
 class Package(_Redacted):
-    """What a report says of one package of an environment."""
+    """The summary of one package of an environment in a report."""
 
     name: str
-    label: str  # the `wheel` of its findings
+    label: str  # the value of `Finding.wheel` in this package's findings
     version: str | None
     target: str
-    read: bool  # False if it has binaries, or may have, and they were not read
+    read: bool  # False if the package may have binaries that were not read
     uses_cuda: bool
     cuda: tuple[str, ...] = ()
-    gpus: Mapping[str, str] = field(default_factory=dict)  # those that were named
+    gpus: Mapping[str, str] = field(default_factory=dict)  # the support for each GPU that the user named
     loaded: bool = False  # the target's real Python imported or loaded some of it
     loaded_on: tuple[str, ...] = ()
-    origin: Literal["index", "built"] | None = None  # None where it has no wheel, or is installed already
+    origin: Literal["index", "built"] | None = None  # None if it has no wheel, or is already installed
     required_by: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Difference(_Redacted):
-    """One thing that has changed since the baseline, or in which a set differs from its requirements file."""
+    """One difference from the baseline: an earlier release, or the requirements file of a built set."""
 
     baseline: str
     target: str
@@ -121,7 +124,7 @@ class Compiles:
 
 @dataclass(frozen=True, kw_only=True)
 class Report(_Redacted):
-    """What a command found, made and skipped."""
+    """The result of a command: what it found, made and skipped."""
 
     command: str
     wheels: tuple[WheelSummary, ...] = ()
@@ -134,78 +137,108 @@ class Report(_Redacted):
     ignored: tuple[Finding, ...] = ()
     skipped: tuple[Skipped, ...] = ()
     plan: tuple[str, ...] = ()  # the builds that a dry run would make
-    compiles: Compiles | None = None  # None where they are not counted
+    compiles: Compiles | None = None  # None if compiles were not counted
     error: WheelkitError | None = None
     strict: bool = False
-    is_of_a_built_set: bool = False  # build -r, which is laid out in its own way
+    is_of_a_built_set: bool = False  # True for `build -r`, whose report has its own layout
 
     def fails(self, finding: Finding) -> bool:
+        """Return whether the finding fails the run. Errors do, and with --strict so do warnings."""
         return finding.severity == "error" or (self.strict and finding.severity == "warning")
 
     @property
     def exit_code(self) -> int:
+        """The command's exit code: the error's if there is one, 1 if a finding fails the run, and otherwise 0."""
         if self.error:
             return self.error.exit_code
-        return int(any(map(self.fails, self.findings)))
+        if any(self.fails(finding) for finding in self.findings):
+            return 1
+        return 0
 
     @property
     def ok(self) -> bool:
+        """Whether the run passed."""
         return self.exit_code == 0
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as `--format json` prints it."""
-        return {
-            "format": REPORT_FORMAT,
-            "tool_version": __version__,
-            "command": self.command,
+        """Return the report as `--format json` prints it."""
+        data: dict[str, Any] = {
+            **json_header(self.command),
             "ok": self.ok,
             "wheels": [plain(wheel) for wheel in self.wheels],
             "findings": [plain(finding) for finding in self.findings],
             "ignored": [plain(finding) for finding in self.ignored],
             "skipped": [plain(skipped) for skipped in self.skipped],
             "plan": list(self.plan),
-            **({"compiles": asdict(self.compiles)} if self.compiles else {}),
-            **({"packages": [plain(each) for each in self.packages]} if self.packages else {}),
-            **({"system_packages": list(self.system_packages)} if self.packages else {}),
-            **({"driver": self.driver} if self.driver else {}),
-            **({"install": self.install} if self.install else {}),
-            **({"differences": [plain(each) for each in self.differences]} if self.differences else {}),
-            "error": error_to_dict(self.error) if self.error else None,
         }
+        if self.compiles:
+            data["compiles"] = asdict(self.compiles)
+        if self.packages:
+            data["packages"] = [plain(package) for package in self.packages]
+            data["system_packages"] = list(self.system_packages)
+        if self.driver:
+            data["driver"] = self.driver
+        if self.install:
+            data["install"] = self.install
+        if self.differences:
+            data["differences"] = [plain(difference) for difference in self.differences]
+        data["error"] = None
+        if self.error:
+            data["error"] = {
+                "message": self.error.message,
+                "fix": self.error.fix,
+                "exit_code": self.exit_code,
+            }
+        return data
+
+
+def json_header(command: str) -> dict[str, Any]:
+    """Return the fields that a command's JSON output starts with."""
+    return {"format": REPORT_FORMAT, "tool_version": __version__, "command": command}
 
 
 def merged(command: str, reports: Sequence[Report]) -> Report:
-    """Several reports as one. Of their errors, the gravest stands for all, and the others add a line each."""
-    errors = sorted((report.error for report in reports if report.error), key=lambda error: -error.exit_code)
-    if len(texts := list(dict.fromkeys(map(str, errors)))) > 1:
-        errors[0] = reworded(errors[0], "\n".join(texts))
+    """Merge several reports into one."""
     return Report(
         command=command,
         wheels=tuple(wheel for report in reports for wheel in report.wheels),
         packages=tuple(package for report in reports for package in report.packages),
         system_packages=tuple(sorted({name for report in reports for name in report.system_packages})),
-        differences=tuple(each for report in reports for each in report.differences),
+        differences=tuple(difference for report in reports for difference in report.differences),
         findings=tuple(dict.fromkeys(finding for report in reports for finding in report.findings)),
         ignored=tuple(finding for report in reports for finding in report.ignored),
         skipped=tuple(dict.fromkeys(skipped for report in reports for skipped in report.skipped)),
         plan=tuple(line for report in reports for line in report.plan),
-        error=errors[0] if errors else None,
+        error=_merge_errors([report.error for report in reports if report.error]),
         strict=any(report.strict for report in reports),
     )
 
 
+def _merge_errors(errors: Sequence[WheelkitError]) -> WheelkitError | None:
+    """Return the error with the highest exit code, with the text of the other errors added to its message."""
+    if not errors:
+        return None
+    worst_first = sorted(errors, key=lambda error: -error.exit_code)
+    texts = list(dict.fromkeys(str(error) for error in worst_first))
+    if len(texts) == 1:
+        return worst_first[0]
+    return reworded(worst_first[0], "\n".join(texts))
+
+
 def reworded(error: WheelkitError, message: str, fix: str | None = None) -> WheelkitError:
-    """An error of the same kind. Not made by its class, which may take other arguments."""
+    """Return an error of the same class and with the same remedy, but with another message and fix."""
+    # Skip the subclass's __init__, which may take other arguments.
     new = type(error).__new__(type(error))
     WheelkitError.__init__(new, message, fix=fix, remedy=error.remedy)
     return new
 
 
-def error_to_dict(error: WheelkitError) -> dict[str, Any]:
-    return {"message": error.message, "fix": error.fix, "exit_code": error.exit_code}
-
-
 def plain(record: Finding | Skipped | WheelSummary | Package | Difference) -> dict[str, Any]:
-    """Return the fields that a report shows, as JSON has them."""
-    values, shown = asdict(record), (each.name for each in fields(record) if each.repr)
-    return {key: list(values[key]) if isinstance(values[key], tuple) else values[key] for key in shown}
+    """Return a record's public fields as a dictionary for JSON."""
+    values = asdict(record)
+    data = {}
+    for record_field in fields(record):
+        if record_field.repr:
+            value = values[record_field.name]
+            data[record_field.name] = list(value) if isinstance(value, tuple) else value
+    return data

@@ -1,4 +1,4 @@
-"""Fixes that a program can carry out, as data, and the words for each."""
+"""Remedies, which are fixes that a program can carry out, and the text that describes each to the user."""
 
 import shlex
 from dataclasses import dataclass
@@ -11,22 +11,26 @@ from tms_wheelkit.report.words import some
 
 @dataclass(frozen=True)
 class UseVersion:
-    """Install this version, which was checked in the environment."""
+    """Install this version of a package. It has been checked against the rest of the environment."""
 
     name: str
     version: Version
-    in_place_of: str | None = None  # a package of another name
-    also_changing: tuple[str, ...] = ()  # listed packages whose versions cannot stay
+    in_place_of: str | None = None  # the package that it replaces, if that has another name
+    also_changing: tuple[str, ...] = ()  # listed packages whose versions must change with it
     beside_torch: Version | None = None
 
 
 @dataclass(frozen=True)
 class AddRequirements:
+    """Add these requirements to the environment."""
+
     requirements: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class RemovePackage:
+    """Remove this package from the environment."""
+
     name: str
 
 
@@ -39,25 +43,29 @@ class Build:
     flags: tuple[str, ...]
     has_sdist: bool
     failing: tuple[Version, ...] = ()  # the other versions that were tried
-    repository: str | None = None  # its URL, if no sdist will do and the metadata names one
-    has_cuda: bool | None = None  # whether its sdist has. None if that was not read.
-    needs_cuda: bool = False  # a wheel without CUDA would not do
+    repository: str | None = None  # the URL to build from, if there is no usable sdist
+    has_cuda: bool | None = None  # whether the sdist has CUDA code; None if it was not read
+    needs_cuda: bool = False  # a wheel without CUDA would not fix the fault
 
 
 @dataclass(frozen=True)
 class AddFlags:
-    """Run the build again with these flags too."""
+    """Run the build again with these flags added."""
 
     flags: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class InstallSystemPackages:
-    names: tuple[str, ...]  # as Debian and Ubuntu have them
+    """Install these packages with the system's package manager."""
+
+    names: tuple[str, ...]  # the names that Debian and Ubuntu use
 
 
 @dataclass(frozen=True)
 class Reinstall:
+    """Install the same version of this package again, to restore its files."""
+
     name: str
     version: Version
 
@@ -66,15 +74,16 @@ Remedy = UseVersion | AddRequirements | RemovePackage | Build | AddFlags | Insta
 
 
 def in_words(remedy: Remedy) -> str:
+    """Return the text that tells the user how to apply a remedy."""
     match remedy:
         case UseVersion():
-            return _use_version(remedy)
+            return _describe_use_version(remedy)
         case AddRequirements(requirements):
-            return f"add {some(requirements, len(requirements))}"
+            return f"add {some(requirements, most=len(requirements))}"
         case RemovePackage(name):
             return f"remove {name}, or install the version of it that this package was built for"
         case Build():
-            return _build(remedy)
+            return _describe_build(remedy)
         case AddFlags(flags):
             return f"add {shlex.join(flags)}"
         case InstallSystemPackages(names):
@@ -85,7 +94,8 @@ def in_words(remedy: Remedy) -> str:
             assert_never(remedy)
 
 
-def _use_version(use: UseVersion) -> str:
+def _describe_use_version(use: UseVersion) -> str:
+    """Return the advice to use another version, with what else must change."""
     text = f"use {use.name}=={use.version}"
     if use.in_place_of:
         text += f" in place of {use.in_place_of}"
@@ -97,25 +107,42 @@ def _use_version(use: UseVersion) -> str:
 
 
 def git_source(repository: str | None, version: Version | None) -> str:
-    """Return the SOURCE for a release's tag. `build` finds the tag however the project spells it."""
+    """Return the `git+` argument with which `build` fetches a release from its repository.
+
+    The tag is always written as `v1.2.3`, because `build` finds it however the project spells it.
+    """
     if not repository:
         return "git+URL@TAG"
-    return f"git+{repository}@v{version.public}" if version else f"git+{repository}"
+    if not version:
+        return f"git+{repository}"
+    return f"git+{repository}@v{version.public}"
 
 
-def _build(build: Build) -> str:
+def _describe_build(build: Build) -> str:
+    """Return the advice to build a package, ending with the command to run."""
     text = ""
     if build.failing:
         verb = "fails" if len(build.failing) == 1 else "fail"
         text = f"{some(map(str, build.failing))} {verb} too; "
-    lacks_cuda = build.needs_cuda and build.has_cuda is False
-    if build.has_sdist and not build.repository and not lacks_cuda:
-        notes = {True: " (its sdist has CUDA)", False: " (its sdist has no CUDA)", None: ""}
-        text, source = f"{text}build it{notes[build.has_cuda]}", f"{build.name}=={build.version}"
-    else:
-        lack = "it has no sdist"
-        if build.has_sdist:
-            lack = "its sdist has no CUDA" if lacks_cuda else "its sdist lacks files"
-        text += f"{lack}, so build it from its repository"
+
+    sdist_problem = _why_sdist_is_unusable(build)
+    if sdist_problem:
+        text += f"{sdist_problem}, so build it from its repository"
         source = git_source(build.repository, build.version)
-    return f"{text}: {shlex.join(['tms-wheelkit', 'build', source, *build.flags])}"
+    else:
+        notes = {True: " (its sdist has CUDA)", False: " (its sdist has no CUDA)", None: ""}
+        text += f"build it{notes[build.has_cuda]}"
+        source = f"{build.name}=={build.version}"
+    command = shlex.join(["tms-wheelkit", "build", source, *build.flags])
+    return f"{text}: {command}"
+
+
+def _why_sdist_is_unusable(build: Build) -> str | None:
+    """Return why the package cannot be built from its sdist, or None if it can."""
+    if not build.has_sdist:
+        return "it has no sdist"
+    if build.needs_cuda and build.has_cuda is False:
+        return "its sdist has no CUDA"
+    if build.repository:
+        return "its sdist lacks files"
+    return None

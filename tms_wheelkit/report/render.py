@@ -1,4 +1,4 @@
-"""A report as text for people, as Markdown, and as GitHub Actions annotations."""
+"""Render a report as text for the terminal, as Markdown, or as GitHub Actions annotations."""
 
 import re
 import shlex
@@ -6,307 +6,424 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 
 from tms_wheelkit.report import tables
-from tms_wheelkit.report.model import Finding, Report, WheelSummary
+from tms_wheelkit.report.model import Report, Skipped, WheelSummary
 from tms_wheelkit.report.words import (
-    by_cause,
+    FindingGroup,
     counted,
-    gpu_lines,
+    gpu_support_lines,
+    group_findings,
     human_size,
+    locations,
     one_line,
-    places,
     some,
     verdict,
 )
 
-# Given text and its role (a severity, "ok", "title" or "dim"), returns it as the terminal should show it.
+# Styles text for the terminal. The second argument is the text's role: a severity, "ok", "title" or "dim".
 Paint = Callable[[str, str], str]
-_MOST_SOURCE_PLACES = 8
-_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
-_EXTRA = re.compile(r"""\bextra == ["']([^"']+)""")
+_MAX_SOURCE_LOCATIONS = 8
+_GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}  # the worst first
+_EXTRA_IN_MARKER = re.compile(r"""\bextra == ["']([^"']+)""")
 _CUDA_EXTRA = re.compile(r"cu\d+")
+# Markdown's syntax, and the characters that GitHub would turn into a link, a mention or an emoji.
+_MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]|~#$!@:]|(?<=www)\.")
 
 
 def render_text(report: Report, paint: Paint = lambda text, role: text) -> str:
-    wheels = {wheel.path: wheel for wheel in report.wheels}
-    named = [item.wheel for item in report.findings] + [item.wheel for item in report.skipped]
-    releases = tables.releases(report)
-    grouped = {wheel.path for release in releases.values() for wheel in release}
-    packages = [_table_text(*each, paint) for each in tables.package_tables(report)]
-    blocks = [
-        *("\n".join(_release_block(report, *release, paint)) for release in releases.items()),
-        *(
-            "\n".join(_block(report, path, wheels.get(path or ""), paint))
-            for path in dict.fromkeys([*wheels, *named])
-            if path not in grouped
-        ),
-        *(_table_text(*each, paint) for each in tables.difference_tables(report)),
-    ]
-    # A long build's reader looks at its end.
-    blocks = [*blocks, *packages] if report.is_of_a_built_set else [*packages, *blocks]
-    if lines := "\n".join(map(one_line, tables.environment_lines(report))):
-        blocks.append(lines)
+    """Return the report as text for the terminal. The report's error, if it has one, is left to the caller."""
+    blocks = []
     if report.plan:
-        blocks.insert(
-            0, "\n".join([f"{_plan_title(report)}:", *(f"  {one_line(line)}" for line in report.plan)])
-        )
-    if (blocks or not report.error) and (line := _compiles_line(report)):
-        blocks.append(line)
-    if blocks or not report.error:
-        blocks.append(paint(verdict(report), "ok" if report.ok else "error"))
+        steps = [one_line(line) for line in report.plan]
+        blocks.append("\n  ".join([f"{_plan_title(report)}:", *steps]))
+
+    packages = [_text_table(title, rows, paint) for title, rows in tables.package_tables(report)]
+    details = _wheel_blocks(report, paint)
+    details += [_text_table(title, rows, paint) for title, rows in tables.difference_tables(report)]
+    if report.is_of_a_built_set:
+        blocks += details + packages  # after a long build, people look at the end of the output
+    else:
+        blocks += packages + details
+
+    environment = [one_line(line) for line in tables.environment_lines(report)]
+    if environment:
+        blocks.append("\n".join(environment))
+    if report.error and not blocks:
+        return ""
+    if compiles := _compiles_line(report):
+        blocks.append(compiles)
+    blocks.append(paint(verdict(report), "ok" if report.ok else "error"))
     return "\n\n".join(blocks)
 
 
 def _plan_title(report: Report) -> str:
+    """Return the heading of the list of planned builds."""
     return "Plan" if report.is_of_a_built_set else "Would build"
 
 
-def _table_text(title: str, rows: tables.Rows, paint: Paint) -> str:
-    lines = (line if number else paint(line, "dim") for number, line in enumerate(tables.aligned(rows)))
-    return "\n  ".join([paint(one_line(title), "title"), *lines])
-
-
-def _release_block(report: Report, name: str, wheels: Sequence[WheelSummary], paint: Paint) -> Iterator[str]:
-    """What several wheels share is said once."""
-    yield _table_text(f"{name}: {counted(len(wheels), 'wheel')}", tables.release_rows(report, wheels), paint)
-    paths = {wheel.path for wheel in wheels}
-    notes: dict[str, list[list[Finding]]] = {}
-    for groups in tables.shared_causes(finding for finding in report.findings if finding.wheel in paths):
-        if groups[0][0].severity == "note":
-            notes.setdefault(groups[0][0].check, []).append(groups[0])
-            continue
-        *lines, fix = _finding_lines(groups[0], paint)
-        yield from (
-            f"  {line}" for line in (*lines, f"    in {one_line(tables.extent(groups, wheels))}", fix)
-        )
-    yield from (f"  {_note_line(groups, paint)}" for groups in notes.values())
-    for check, reason in dict.fromkeys(
-        (each.check, each.reason) for each in report.skipped if each.wheel in paths
-    ):
-        yield "  " + paint(one_line(f"skipped [{check}] {reason}"), "dim")
-    for lines_of_gpus in dict.fromkeys(
-        tuple(gpu_lines(wheel.gpus.items())) for wheel in wheels if wheel.gpus
-    ):
-        same = (wheel.path for wheel in wheels if tuple(gpu_lines(wheel.gpus.items())) == lines_of_gpus)
-        yield f"  {paint('runs', 'dim')}      {one_line(tables.which(same, wheels))}:"
-        yield from (f"{'':14}{line}" for line in lines_of_gpus)
-    for gpu in dict.fromkeys(gpu for wheel in wheels for gpu in wheel.loaded_on):
-        which = tables.which((wheel.path for wheel in wheels if gpu in wheel.loaded_on), wheels)
-        yield f"  {paint('loaded', 'dim')}    " + one_line(
-            f"the device code of {which} on this machine's {gpu}"
-        )
-
-
 def _compiles_line(report: Report) -> str:
-    done = report.compiles
-    is_news = done and (done.run or done.reused or not report.wheels)
-    return f"Compiled {counted(done.run, 'file')}, and reused {done.reused:,}." if done and is_news else ""
+    """Return the line that counts the compiled and reused files, or an empty string if it is of no interest."""
+    compiles = report.compiles
+    if not compiles:
+        return ""
+    if report.wheels and not compiles.run and not compiles.reused:
+        return ""
+    return f"Compiled {counted(compiles.run, 'file')}, and reused {compiles.reused:,}."
 
 
-def _block(report: Report, path: str | None, wheel: WheelSummary | None, paint: Paint) -> Iterator[str]:
-    indent = "  " if path else ""
-    findings = [finding for finding in report.findings if finding.wheel == path]
+def _text_table(title: str, rows: tables.Rows, paint: Paint) -> str:
+    """Return a title, and below it the rows in aligned columns."""
+    rows = [list(map(one_line, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [paint(one_line(title), "title")]
+    for number, row in enumerate(rows):
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        lines.append(paint(line, "dim") if number == 0 else line)
+    return "\n  ".join(lines)
+
+
+def _wheel_blocks(report: Report, paint: Paint) -> list[str]:
+    """Return a block of text for each release with several wheels, and then one for each other wheel."""
+    blocks = []
+    in_a_release: set[str] = set()
+    for name, wheels in tables.wheels_by_release(report).items():
+        blocks.append("\n".join(_release_lines(report, name, wheels, paint)))
+        in_a_release.update(wheel.path for wheel in wheels)
+
+    summaries: dict[str | None, WheelSummary | None] = {wheel.path: wheel for wheel in report.wheels}
+    for finding in report.findings:
+        summaries.setdefault(finding.wheel, None)
+    for skipped in report.skipped:
+        summaries.setdefault(skipped.wheel, None)
+    for path, wheel in summaries.items():
+        if path not in in_a_release:
+            blocks.append("\n".join(_wheel_lines(report, path, wheel, paint)))
+    return blocks
+
+
+def _release_lines(report: Report, name: str, wheels: Sequence[WheelSummary], paint: Paint) -> Iterator[str]:
+    """Yield the lines for a release's wheels, printing what several of them share only once."""
+    yield _text_table(f"{name}: {counted(len(wheels), 'wheel')}", tables.release_rows(report, wheels), paint)
+
+    paths = {wheel.path for wheel in wheels}
+    notes_by_check: dict[str, list[FindingGroup]] = {}
+    for groups in tables.group_across_wheels(
+        finding for finding in report.findings if finding.wheel in paths
+    ):
+        shown = groups[0]
+        if shown[0].severity == "note":
+            notes_by_check.setdefault(shown[0].check, []).append(shown)
+            continue
+        lines = list(_finding_lines(shown, paint))
+        lines.insert(-1, f"    in {one_line(tables.describe_affected_wheels(groups, wheels))}")
+        for line in lines:
+            yield f"  {line}"
+    for notes in notes_by_check.values():
+        yield f"  {_note_line(notes, paint)}"
+
+    skipped_lines = [_skipped_line(skipped, paint) for skipped in report.skipped if skipped.wheel in paths]
+    for line in dict.fromkeys(skipped_lines):
+        yield f"  {line}"
+    yield from _release_gpu_lines(wheels, paint)
+
+
+def _release_gpu_lines(wheels: Sequence[WheelSummary], paint: Paint) -> Iterator[str]:
+    """Yield the lines that say which GPUs a release's wheels run on, and which GPUs loaded their code."""
+    for support in dict.fromkeys(tuple(gpu_support_lines(wheel.gpus)) for wheel in wheels if wheel.gpus):
+        paths = [wheel.path for wheel in wheels if tuple(gpu_support_lines(wheel.gpus)) == support]
+        yield f"  {paint('runs', 'dim')}      {one_line(tables.describe_wheels(paths, wheels))}:"
+        for line in support:
+            yield " " * 14 + line
+    for gpu in dict.fromkeys(gpu for wheel in wheels for gpu in wheel.loaded_on):
+        paths = [wheel.path for wheel in wheels if gpu in wheel.loaded_on]
+        text = f"the device code of {tables.describe_wheels(paths, wheels)} on this machine's {gpu}"
+        yield f"  {paint('loaded', 'dim')}    {one_line(text)}"
+
+
+def _wheel_lines(report: Report, path: str | None, wheel: WheelSummary | None, paint: Paint) -> Iterator[str]:
+    """Yield the lines for one wheel: its findings, its skipped checks and its summary.
+
+    With `path` as None, yield the findings and skipped checks that belong to no wheel.
+    """
+    indent = ""
     if path:
+        indent = "  "
         size = f" ({human_size(wheel.size)})" if wheel and wheel.size is not None else ""
         yield paint(one_line(path), "title") + size
-    notes: dict[str, list[list[Finding]]] = {}
-    for group in by_cause(findings):
+
+    findings = [finding for finding in report.findings if finding.wheel == path]
+    notes_by_check: dict[str, list[FindingGroup]] = {}
+    for group in group_findings(findings):
         if path and group[0].severity == "note":
-            notes.setdefault(group[0].check, []).append(group)
+            notes_by_check.setdefault(group[0].check, []).append(group)
         else:
             yield from (indent + line for line in _finding_lines(group, paint))
-    yield from (indent + _note_line(groups, paint) for groups in notes.values())
+    for notes in notes_by_check.values():
+        yield indent + _note_line(notes, paint)
     for skipped in report.skipped:
         if skipped.wheel == path:
-            yield indent + paint(one_line(f"skipped [{skipped.check}] {skipped.reason}"), "dim")
+            yield indent + _skipped_line(skipped, paint)
+
     if wheel:
-        for label, lines in _summary(report, wheel, any(map(report.fails, findings))):
-            for index, line in enumerate(lines):
-                yield f"  {paint(f'{label if index == 0 else str():9}', 'dim')} {one_line(line)}"
+        failed = any(report.fails(finding) for finding in findings)
+        for label, lines in _summary_sections(report, wheel, failed=failed):
+            for number, line in enumerate(lines):
+                shown_label = label if number == 0 else ""
+                yield f"  {paint(shown_label.ljust(9), 'dim')} {one_line(line)}"
 
 
-def _finding_lines(group: Sequence[Finding], paint: Paint) -> Iterator[str]:
-    first, where = group[0], places(group)
-    heading = f"{paint(first.severity, first.severity)} [{first.check}] "
+def _finding_lines(group: FindingGroup, paint: Paint) -> Iterator[str]:
+    """Yield the lines for a group of findings: the message, the locations and the fix."""
+    first = group[0]
+    where = locations(group)
     message, *details = first.message.split("\n")
-    yield heading + one_line(f"{where[0]}: {message}" if len(where) == 1 else message)
-    yield from (f"    {one_line(line)}" for line in details)
-    if len(where) > 1:
-        noun, most = ("place", _MOST_SOURCE_PLACES) if first.line else ("file", 3)
-        yield one_line(f"    in {counted(len(where), noun)}: {some(where, most)}")
-    for index, line in enumerate(first.fix.split("\n")):
-        yield f"    {'fix:' if index == 0 else '    '} {one_line(line)}"
+    if len(where) == 1:
+        message = f"{where[0]}: {message}"
+    yield f"{paint(first.severity, first.severity)} [{first.check}] {one_line(message)}"
+    for line in details:
+        yield f"    {one_line(line)}"
+
+    if len(where) > 1 and first.line:
+        yield one_line(f"    in {counted(len(where), 'place')}: {some(where, most=_MAX_SOURCE_LOCATIONS)}")
+    elif len(where) > 1:
+        yield one_line(f"    in {counted(len(where), 'file')}: {some(where)}")
+
+    fix, *fix_details = first.fix.split("\n")
+    yield f"    fix: {one_line(fix)}"
+    for line in fix_details:
+        yield f"         {one_line(line)}"
 
 
-def _note_line(groups: Sequence[Sequence[Finding]], paint: Paint) -> str:
-    """All of a wheel's notes of one check. The first cause stands for the others."""
-    first, where = groups[0][0], places(groups[0])
+def _note_line(groups: Sequence[FindingGroup], paint: Paint) -> str:
+    """Return one line for all the notes of one check. It shows the first group and counts the others."""
+    first = groups[0][0]
+    where = locations(groups[0])
     text = first.message.partition("\n")[0]
-    if where:
-        text = f"{where[0] if len(where) == 1 else counted(len(where), 'file')}: {text}"
+    if len(where) == 1:
+        text = f"{where[0]}: {text}"
+    elif where:
+        text = f"{counted(len(where), 'file')}: {text}"
     if len(groups) > 1:
         text += f" (and {len(groups) - 1:,} more: see --format json)"
     return f"{paint('note', 'note')} [{first.check}] {one_line(text)}"
 
 
-def change_lines(wheel: WheelSummary) -> list[str]:
-    files: dict[str, list[str]] = {}
-    for change in wheel.changes:
-        files.setdefault(change.message, []).extend([change.file] if change.file else [])
-    return [f"{some(names)}: {message}" if names else message for message, names in files.items()]
+def _skipped_line(skipped: Skipped, paint: Paint) -> str:
+    """Return the line for a skipped check."""
+    return paint(one_line(f"skipped [{skipped.check}] {skipped.reason}"), "dim")
 
 
-def _summary(report: Report, wheel: WheelSummary, failed: bool) -> Iterator[tuple[str, list[str]]]:
-    written = report.command in ("build", "repair")
+def _summary_sections(
+    report: Report, wheel: WheelSummary, *, failed: bool
+) -> Iterator[tuple[str, list[str]]]:
+    """Yield each section of a wheel's summary, as a label and its lines."""
     if report.command == "repair":
-        yield "changed" if wheel.sha256 else "plan", change_lines(wheel) or ["nothing needed changing"]
-    elif written:
+        label = "changed" if wheel.sha256 else "plan"  # a dry run has no hash
+        yield label, _change_lines(wheel) or ["nothing needed changing"]
+    elif report.command == "build":
         yield "requires", _requirement_lines(wheel.requires)
     elif wheel.arch:
-        yield "target", [wheel.arch + (f", CUDA {some(wheel.cuda)}" if wheel.cuda else "")]
+        cuda = f", CUDA {some(wheel.cuda)}" if wheel.cuda else ""
+        yield "target", [wheel.arch + cuda]
     if wheel.torch:
         yield "torch", [f"built against {wheel.torch}"]
     if wheel.recipe:
         yield "recipe", [f"{wheel.recipe} (--no-recipe builds without it)"]
     if wheel.switches:
         yield "switch", [f"{' '.join(wheel.switches)} (added, since the project needs it)"]
-    yield "runs", gpu_lines(wheel.gpus.items())
+    yield "runs", gpu_support_lines(wheel.gpus)
     yield "loaded", _load_lines(wheel)
-    if written and wheel.sha256 and not failed:
-        # A wheel for several CUDA majors has an extra for each, of which a user takes one.
-        choices = wheel.extras if len(wheel.cuda) > 1 else [",".join(wheel.extras)]
-        wanted = [f"{wheel.path}[{extras}]" for extras in choices if extras] or [wheel.path]
-        yield "install", [f"pip install {shlex.quote(each)}" for each in wanted]
+    if report.command in ("build", "repair") and wheel.sha256 and not failed:
+        yield "install", _install_commands(wheel)
 
 
-def _load_lines(wheel: WheelSummary) -> list[str]:
-    lines = [f"its device code on this machine's {gpu}" for gpu in wheel.loaded_on]
-    if wheel.loaded and wheel.arch:
-        lines.insert(
-            0, f"{counted(len(wheel.loaded), 'library', 'libraries')} with the real {wheel.arch} loader"
-        )
-    elif wheel.loaded:
-        lines.insert(0, f"{some(wheel.loaded)}, with the real Python")
-    return lines
+def _change_lines(wheel: WheelSummary) -> list[str]:
+    """Return one line for each distinct change that repair made, with the files that it was made to."""
+    files_by_message: dict[str, list[str]] = {}
+    for change in wheel.changes:
+        files = files_by_message.setdefault(change.message, [])
+        if change.file:
+            files.append(change.file)
+    return [f"{some(files)}: {message}" if files else message for message, files in files_by_message.items()]
 
 
 def _requirement_lines(requires: Sequence[str]) -> list[str]:
-    """A project may have a hundred lines in extras. Those for CUDA majors are the wheel's main choice, and stay."""
-    extras = {line: _EXTRA.findall(line) for line in requires}
-    shown = [line for line, names in extras.items() if not names or any(map(_CUDA_EXTRA.fullmatch, names))]
-    others = {name for line, names in extras.items() if line not in shown for name in names}
-    return (shown or ["nothing"]) + ([f"and more in {counted(len(others), 'extra')}"] if others else [])
+    """Return the requirements to print: those in no extra, and those in a CUDA extra such as `cu13`.
+
+    The other extras are only counted, because a project may have a hundred requirements in them.
+    """
+    lines = []
+    hidden_extras: set[str] = set()
+    for requirement in dict.fromkeys(requires):
+        extras = _EXTRA_IN_MARKER.findall(requirement)
+        if not extras or any(_CUDA_EXTRA.fullmatch(extra) for extra in extras):
+            lines.append(requirement)
+        else:
+            hidden_extras.update(extras)
+    if not lines:
+        lines.append("nothing")
+    if hidden_extras:
+        lines.append(f"and more in {counted(len(hidden_extras), 'extra')}")
+    return lines
+
+
+def _load_lines(wheel: WheelSummary) -> list[str]:
+    """Return the lines that say which parts of a wheel were really loaded."""
+    lines = []
+    if wheel.loaded and wheel.arch:
+        lines.append(
+            f"{counted(len(wheel.loaded), 'library', 'libraries')} with the real {wheel.arch} loader"
+        )
+    elif wheel.loaded:
+        lines.append(f"{some(wheel.loaded)}, with the real Python")
+    lines += [f"its device code on this machine's {gpu}" for gpu in wheel.loaded_on]
+    return lines
+
+
+def _install_commands(wheel: WheelSummary) -> list[str]:
+    """Return the pip commands that install a wheel with the extras that it needs."""
+    if not wheel.extras:
+        arguments = [wheel.path]
+    elif len(wheel.cuda) > 1:
+        # There is one extra for each CUDA major, and the user picks one.
+        arguments = [f"{wheel.path}[{extra}]" for extra in wheel.extras]
+    else:
+        arguments = [f"{wheel.path}[{','.join(wheel.extras)}]"]
+    return [f"pip install {shlex.quote(argument)}" for argument in arguments]
 
 
 def escape(text: str) -> str:
-    """Text that renders as itself, in a paragraph or a table cell."""
-    lines = (
-        re.sub(r"[\\`*_\[\]|~#$!@:]|(?<=www)\.", r"\\\g<0>", one_line(line)) for line in text.split("\n")
-    )
-    return "<br>".join(line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;") for line in lines)
+    """Escape text so that Markdown shows it literally, in a paragraph or in a table cell."""
+    lines = []
+    for line in text.split("\n"):
+        escaped = _MARKDOWN_SPECIAL.sub(r"\\\g<0>", one_line(line))
+        lines.append(escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;"))
+    return "<br>".join(lines)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """A table of plain-text cells; empty if there are no rows."""
-    body = [[escape(cell) for cell in row] for row in rows]
-    lines = [[escape(heading) for heading in headings], ["---"] * len(headings), *body]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if body else ""
+    """Return a Markdown table of plain-text cells, or an empty string if there are no rows."""
+
+    def format_row(cells: Sequence[str]) -> str:
+        return "| " + " | ".join(escape(cell) for cell in cells) + " |"
+
+    body = [format_row(row) for row in rows]
+    if not body:
+        return ""
+    return "\n".join([format_row(headings), format_row(["---"] * len(headings)), *body])
 
 
 def render_markdown(report: Report) -> str:
-    return "\n\n".join(filter(None, _parts(report)))
-
-
-def _name(wheel: str | None) -> str:
-    return PurePath(wheel).name if wheel else ""
-
-
-def _parts(report: Report) -> Iterator[str]:
-    yield f"## tms-wheelkit {report.command}: {verdict(report)}"
+    """Return the report as Markdown."""
+    parts = [f"## tms-wheelkit {report.command}: {verdict(report)}"]
     if report.error:
-        yield f"**Error:** {escape(str(report.error))}"
-    yield _compiles_line(report)
-    yield table([_plan_title(report)], [[line] for line in report.plan])
+        parts.append(f"**Error:** {escape(str(report.error))}")
+    parts.append(_compiles_line(report))
+    parts.append(table([_plan_title(report)], [[line] for line in report.plan]))
     for title, rows in (*tables.package_tables(report), *tables.difference_tables(report)):
-        yield f"**{escape(title)}**"
-        yield table(rows[0], rows[1:]) if rows else ""
-    yield from map(escape, tables.environment_lines(report))
-    releases = tables.releases(report)
-    grouped = {wheel.path: release for release in releases.values() for wheel in release}
-    for name, release in releases.items():
-        headings, *rows = tables.release_rows(report, release)
-        runs = ("\n".join(gpu_lines(wheel.gpus.items())) for wheel in release)
+        parts.append(f"**{escape(title)}**")
+        if rows:
+            parts.append(table(rows[0], rows[1:]))
+    parts += [escape(line) for line in tables.environment_lines(report)]
+    parts += _markdown_wheel_tables(report)
+    parts.append(_markdown_findings_table(report))
+
+    changes = []
+    for wheel in report.wheels:
+        changes += [[_file_name(wheel.path), line] for line in _change_lines(wheel)]
+    parts.append(table(["Wheel", "Change"], changes))
+    recipes = [[_file_name(wheel.path), wheel.recipe] for wheel in report.wheels if wheel.recipe]
+    parts.append(table(["Wheel", "Recipe"], recipes))
+    skipped = [[each.check, _file_name(each.wheel), each.reason] for each in report.skipped]
+    parts.append(table(["Skipped", "Wheel", "Reason"], skipped))
+    return "\n\n".join(part for part in parts if part)
+
+
+def _file_name(wheel_path: str | None) -> str:
+    """Return a wheel's file name, or an empty string if there is no wheel."""
+    return PurePath(wheel_path or "").name
+
+
+def _markdown_wheel_tables(report: Report) -> Iterator[str]:
+    """Yield a title and a table for each release with several wheels, and then one table of all other wheels."""
+    in_a_release = set()
+    for name, wheels in tables.wheels_by_release(report).items():
+        headings, *rows = tables.release_rows(report, wheels)
+        for row, wheel in zip(rows, wheels, strict=True):
+            row.append("\n".join(gpu_support_lines(wheel.gpus)))
+            in_a_release.add(wheel.path)
         yield f"**{escape(name)}**"
-        yield table([*headings, "Runs"], ([*row, text] for row, text in zip(rows, runs, strict=True)))
-    causes = [
-        (group, _name(group[0].wheel))
-        for group in by_cause(f for f in report.findings if f.wheel not in grouped)
-    ]
-    for release in releases.values():
-        own = (finding for finding in report.findings if grouped.get(finding.wheel or "") is release)
-        causes += [(groups[0], tables.extent(groups, release)) for groups in tables.shared_causes(own)]
-    causes.sort(key=lambda cause: list(_LEVELS).index(cause[0][0].severity))
-    yield table(
-        ["Wheel", "Size", "Requires", "Runs"],
-        [
-            [
-                w.path,
-                human_size(w.size) if w.size else "",
-                "\n".join(w.requires),
-                "\n".join(gpu_lines(w.gpus.items())),
-            ]
-            for w in report.wheels
-            if w.path not in grouped
-        ],
-    )
-    yield table(
-        ["Severity", "Check", "Where", "Finding", "Fix"],
-        [
-            [
-                f.severity,
-                f.check,
-                "\n".join(filter(None, [wheel, some(places(group))])),
-                f.message,
-                f.fix,
-            ]
-            for group, wheel in causes
-            for f in group[:1]
-        ],
-    )
-    yield table(
-        ["Wheel", "Change"], [[_name(w.path), line] for w in report.wheels for line in change_lines(w)]
-    )
-    yield table(["Wheel", "Recipe"], [[_name(w.path), w.recipe] for w in report.wheels if w.recipe])
-    yield table(["Skipped", "Wheel", "Reason"], [[s.check, _name(s.wheel), s.reason] for s in report.skipped])
+        yield table([*headings, "Runs"], rows)
+
+    rows = []
+    for wheel in report.wheels:
+        if wheel.path not in in_a_release:
+            size = human_size(wheel.size) if wheel.size else ""
+            rows.append(
+                [wheel.path, size, "\n".join(wheel.requires), "\n".join(gpu_support_lines(wheel.gpus))]
+            )
+    yield table(["Wheel", "Size", "Requires", "Runs"], rows)
+
+
+def _markdown_findings_table(report: Report) -> str:
+    """Return the table of findings, with the worst first. A fault that a release's wheels share has one row."""
+
+    def make_row(group: FindingGroup, wheel_names: str) -> list[str]:
+        first = group[0]
+        where = "\n".join(filter(None, [wheel_names, some(locations(group))]))
+        return [first.severity, first.check, where, first.message, first.fix]
+
+    releases = tables.wheels_by_release(report).values()
+    in_a_release = {wheel.path for wheels in releases for wheel in wheels}
+    rows = []
+    for group in group_findings(finding for finding in report.findings if finding.wheel not in in_a_release):
+        rows.append(make_row(group, _file_name(group[0].wheel)))
+    for wheels in releases:
+        paths = {wheel.path for wheel in wheels}
+        findings = [finding for finding in report.findings if finding.wheel in paths]
+        for groups in tables.group_across_wheels(findings):
+            rows.append(make_row(groups[0], tables.describe_affected_wheels(groups, wheels)))
+    severities = list(_GITHUB_LEVELS)
+    rows.sort(key=lambda row: severities.index(row[0]))
+    return table(["Severity", "Check", "Where", "Finding", "Fix"], rows)
 
 
 def annotation(severity: str, message: str, **properties: object) -> str:
-    """One workflow command. Escaping keeps a user's text from ending it or starting another."""
+    """Return the GitHub Actions workflow command that makes one annotation. Properties that are None are left out."""
+    pairs = []
+    for name, value in properties.items():
+        if value is not None:
+            escaped = _escape_for_github(str(value)).replace(":", "%3A").replace(",", "%2C")
+            pairs.append(f"{name}={escaped}")
+    return f"::{_GITHUB_LEVELS[severity]} {','.join(pairs)}::{_escape_for_github(message)}"
 
-    def escaped(text: str) -> str:
-        lines = map(one_line, text.replace("%", "%25").replace("\r", "%0D").split("\n"))
-        return "%0A".join(lines)
 
-    given = {name: str(value) for name, value in properties.items() if value is not None}
-    listed = ",".join(f"{n}={escaped(v).replace(':', '%3A').replace(',', '%2C')}" for n, v in given.items())
-    return f"::{_LEVELS[severity]} {listed}::{escaped(message)}"
+def _escape_for_github(text: str) -> str:
+    """Escape text so that it cannot end a workflow command or start another."""
+    lines = text.replace("%", "%25").replace("\r", "%0D").split("\n")
+    return "%0A".join(one_line(line) for line in lines)
 
 
 def render_github(report: Report) -> str:
-    return "\n".join([*_annotations(report), verdict(report)])
-
-
-def _annotations(report: Report) -> Iterator[str]:
-    # A wheel's members are not files of the repository, so their names go in the text.
-    for group in by_cause(finding for finding in report.findings if finding.wheel):
+    """Return the report as GitHub Actions annotations, followed by the verdict."""
+    lines = []
+    # A wheel's members are not files of the repository, so their names go in the message.
+    for group in group_findings(finding for finding in report.findings if finding.wheel):
         first = group[0]
-        where = ": ".join(filter(None, [PurePath(first.wheel or "").name, some(places(group))]))
-        yield annotation(first.severity, f"{where}: {first.message}\nFix: {first.fix}", title=first.check)
-    for found in report.findings:
-        if not found.wheel:
-            text = f"{found.message}\nFix: {found.fix}"
-            yield annotation(found.severity, text, file=found.file, line=found.line, title=found.check)
+        where = ": ".join(filter(None, [_file_name(first.wheel), some(locations(group))]))
+        message = f"{where}: {first.message}\nFix: {first.fix}"
+        lines.append(annotation(first.severity, message, title=first.check))
+    for finding in report.findings:
+        if not finding.wheel:
+            message = f"{finding.message}\nFix: {finding.fix}"
+            lines.append(
+                annotation(
+                    finding.severity, message, file=finding.file, line=finding.line, title=finding.check
+                )
+            )
     for skipped in report.skipped:
-        where = f"{PurePath(skipped.wheel).name}: " if skipped.wheel else ""
-        yield annotation("note", where + skipped.reason, title=f"{skipped.check} skipped")
+        where = f"{_file_name(skipped.wheel)}: " if skipped.wheel else ""
+        lines.append(annotation("note", where + skipped.reason, title=f"{skipped.check} skipped"))
     if report.error:
-        yield annotation("error", str(report.error), title=f"tms-wheelkit {report.command}")
+        lines.append(annotation("error", str(report.error), title=f"tms-wheelkit {report.command}"))
+    lines.append(verdict(report))
+    return "\n".join(lines)

@@ -1,15 +1,23 @@
-"""The rows of a report's tables, for text and Markdown alike. The first row of each has the headings."""
+"""Build the tables and summaries that a report's text and Markdown forms share."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 
 from tms_wheelkit.report.model import Finding, Package, Report, WheelSummary
 from tms_wheelkit.report.remedies import InstallSystemPackages, in_words
-from tms_wheelkit.report.words import by_cause, counted, gpu_lines, human_size, one_line, some
+from tms_wheelkit.report.words import (
+    FindingGroup,
+    counted,
+    gpu_support_lines,
+    group_findings,
+    human_size,
+    some,
+)
 
-Rows = list[list[str]]
-_CAUSES = {
+Rows = list[list[str]]  # the first row holds the headings
+_CHECK_SUMMARIES = {
     "dependency-unavailable": "no wheel",
     "dependency-conflict": "version conflict",
     "no-gpu-code": "CPU only",
@@ -25,79 +33,82 @@ _CAUSES = {
     "file-conflict": "shares files",
     "metadata-invalid": "not valid",
 }
-# What tells one wheel of a release from the next, in the text of a finding.
-_OWN_WORDS = re.compile(r"aarch64|x86.64|[\d.,]+t?( [KMG]i)?")
+# The parts of a message that differ between the wheels of a release: architectures, versions and sizes.
+_WHEEL_SPECIFIC_TEXT = re.compile(r"aarch64|x86.64|[\d.,]+t?( [KMG]i)?")
+_NAME_AND_VERSION = re.compile(r"^[^-]*-[^-+]*[-+]")
 
 
 def cause_in_words(finding: Finding) -> str:
-    return _CAUSES.get(finding.check, finding.check)
-
-
-def aligned(rows: Rows) -> Iterator[str]:
-    cells = [list(map(one_line, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+    """Return a few words that sum up a finding, for a table's Result column."""
+    return _CHECK_SUMMARIES.get(finding.check, finding.check)
 
 
 def package_tables(report: Report) -> Iterator[tuple[str, Rows]]:
-    """For each target, a title and the packages that have a finding or use CUDA."""
-    findings: dict[str | None, list[Finding]] = {}
+    """Yield a title and a table for each target, listing the packages that are built, have a fault or use CUDA."""
+    faults: dict[str | None, list[Finding]] = {}
     for finding in report.findings:
         if finding.severity != "note":
-            findings.setdefault(finding.wheel, []).append(finding)
+            faults.setdefault(finding.wheel, []).append(finding)
+
     for target in dict.fromkeys(package.target for package in report.packages):
         packages = [package for package in report.packages if package.target == target]
-        rows = [
-            _package_row(report, each, findings.get(each.label, []))
-            for each in packages
-            if each.uses_cuda or each.label in findings or each.origin == "built"
-        ]
+        rows = []
+        for package in packages:
+            if package.uses_cuda or package.label in faults or package.origin == "built":
+                rows.append(_package_row(report, package, faults.get(package.label, [])))
+        # Failures come first, and packages that are OK come last.
+        rows.sort(key=lambda row: (not row[-1].startswith("FAILED"), row[-1].startswith("OK")))
+
         title = f"{counted(len(packages), 'package')} for {target}"
         if not rows:
             none = "none" if all(package.read for package in packages) else "none that was read"
             yield f"{title}; {none} has a fault or uses CUDA", []
-            continue
-        rows.sort(key=lambda row: (not row[-1].startswith("FAILED"), row[-1].startswith("OK")))
-        headings = ["Package", "Version", "CUDA", "Runs", "Result"]
-        if report.is_of_a_built_set:
-            headings.insert(2, "From")
+        elif report.is_of_a_built_set:
+            headings = ["Package", "Version", "From", "CUDA", "Runs", "Result"]
             yield f"{title}; these are built, have a fault or use CUDA", [headings, *rows]
         else:
+            headings = ["Package", "Version", "CUDA", "Runs", "Result"]
             yield f"{title}; these have a fault or use CUDA", [headings, *rows]
 
 
-def _package_row(report: Report, package: Package, findings: Sequence[Finding]) -> list[str]:
-    failing = list(filter(report.fails, findings))
-    causes = ", ".join(dict.fromkeys(map(cause_in_words, failing or findings)))
-    result = "OK, loaded" if package.loaded else "OK"
+def _package_row(report: Report, package: Package, faults: Sequence[Finding]) -> list[str]:
+    """Return a package's row in the table of packages."""
+    cuda = ", ".join(package.cuda)
+    if package.uses_cuda and not cuda:
+        cuda = "yes"
+    runs = "; ".join(gpu_support_lines(package.gpus))
+    row = [package.name, package.version or "", cuda, runs, _package_result(report, package, faults)]
+    if report.is_of_a_built_set:
+        row.insert(2, package.origin or "")
+    return row
+
+
+def _package_result(report: Report, package: Package, faults: Sequence[Finding]) -> str:
+    """Return the text of a package's Result cell."""
+    if faults:
+        failing = [finding for finding in faults if report.fails(finding)]
+        summaries = dict.fromkeys(cause_in_words(finding) for finding in failing or faults)
+        label = "FAILED" if failing else "warning"
+        return f"{label}: {', '.join(summaries)}"
     if package.origin == "built" and not package.read:
-        result = "to build"
-    if findings:
-        result = f"FAILED: {causes}" if failing else f"warning: {causes}"
-    runs = "; ".join(gpu_lines(package.gpus.items()))
-    return [
-        package.name,
-        package.version or "",
-        *([package.origin or ""] if report.is_of_a_built_set else []),
-        ", ".join(package.cuda) or ("yes" if package.uses_cuda else ""),
-        runs,
-        result,
-    ]
+        return "to build"
+    return "OK, loaded" if package.loaded else "OK"
 
 
 def environment_lines(report: Report) -> Iterator[str]:
-    """Say what the load covered, and what the target must have besides its Python packages."""
-    if loaded := sum(package.loaded for package in report.packages):
-        yield f"Loaded {counted(loaded, 'package')} with the target's real Python and loader."
+    """Yield the lines that say what was loaded, and what the target needs besides its Python packages."""
+    loaded = [package for package in report.packages if package.loaded]
+    if loaded:
+        yield f"Loaded {counted(len(loaded), 'package')} with the target's real Python and loader."
     for gpu in dict.fromkeys(gpu for package in report.packages for gpu in package.loaded_on):
         names = dict.fromkeys(package.name for package in report.packages if gpu in package.loaded_on)
         yield f"This machine's {gpu} loaded the device code of {some(names)}."
     if report.driver:
         yield f"The target needs NVIDIA's driver {report.driver} or later."
-    if names := dict.fromkeys(each.wheel or "" for each in report.findings if each.check == "needs-compiler"):
-        compilers = "The target needs nvcc and a C++ compiler"
-        yield f"{compilers}, for the CUDA that is compiled at run time by {some(names, 10)}."
+    compiling = [finding.wheel or "" for finding in report.findings if finding.check == "needs-compiler"]
+    if compiling:
+        who = some(dict.fromkeys(compiling), most=10)
+        yield f"The target needs nvcc and a C++ compiler, for the CUDA that is compiled at run time by {who}."
     if report.system_packages:
         yield f"On the target, run: {in_words(InstallSystemPackages(report.system_packages))}"
     if report.install:
@@ -105,71 +116,87 @@ def environment_lines(report: Report) -> Iterator[str]:
 
 
 def difference_tables(report: Report) -> Iterator[tuple[str, Rows]]:
-    for baseline in dict.fromkeys(each.baseline for each in report.differences):
-        targets: dict[tuple[str, str, str], list[str]] = {}
-        for each in report.differences:
-            if each.baseline == baseline:
-                targets.setdefault((each.what, each.before, each.after), []).append(each.target)
-        rows = [[some(names), *change] for change, names in targets.items()]
+    """Yield a title and a table of differences for each baseline. Targets with the same difference share a row."""
+    for baseline in dict.fromkeys(difference.baseline for difference in report.differences):
+        targets_by_change: dict[tuple[str, str, str], list[str]] = {}
+        for difference in report.differences:
+            if difference.baseline == baseline:
+                change = (difference.what, difference.before, difference.after)
+                targets_by_change.setdefault(change, []).append(difference.target)
+        rows = [[some(targets), *change] for change, targets in targets_by_change.items()]
         yield f"Compared with {baseline}", [["For", "What", "Before", "Now"], *rows]
 
 
-def releases(report: Report) -> dict[str, list[WheelSummary]]:
-    """Those of which verify has checked several wheels, by name and version."""
-    found: dict[str, list[WheelSummary]] = {}
-    for wheel in report.wheels if report.command == "verify" else ():
-        found.setdefault(" ".join(PurePath(wheel.path).name.split("-")[:2]).partition("+")[0], []).append(
-            wheel
-        )
-    return {release: wheels for release, wheels in found.items() if len(wheels) > 1}
+def wheels_by_release(report: Report) -> dict[str, list[WheelSummary]]:
+    """Return the wheels of each release of which `verify` checked more than one, keyed by `name version`."""
+    if report.command != "verify":
+        return {}
+    releases: dict[str, list[WheelSummary]] = {}
+    for wheel in report.wheels:
+        name_and_version = " ".join(PurePath(wheel.path).name.split("-")[:2])
+        without_local_version = name_and_version.partition("+")[0]
+        releases.setdefault(without_local_version, []).append(wheel)
+    return {release: wheels for release, wheels in releases.items() if len(wheels) > 1}
 
 
-def short_names(wheels: Sequence[WheelSummary]) -> dict[str, str]:
-    """By path: without the name and version, and without a directory that all share."""
-    paths = [PurePath(wheel.path) for wheel in wheels]
-    is_apart = len({path.parent for path in paths}) > 1
-    return {
-        wheel.path: (f"{path.parent}/" if is_apart else "") + re.sub(r"^[^-]*-[^-+]*[-+]", "", path.stem)
-        for wheel, path in zip(wheels, paths, strict=True)
-    }
+def _short_names(wheels: Sequence[WheelSummary]) -> dict[str, str]:
+    """Map each wheel's path to a short name, without the project, the version or a directory that all share."""
+    folders = {PurePath(wheel.path).parent for wheel in wheels}
+    names = {}
+    for wheel in wheels:
+        path = PurePath(wheel.path)
+        name = _NAME_AND_VERSION.sub("", path.stem)
+        names[wheel.path] = f"{path.parent}/{name}" if len(folders) > 1 else name
+    return names
 
 
 def release_rows(report: Report, wheels: Sequence[WheelSummary]) -> Rows:
-    rows, names = [["Wheel", "Size", "CUDA", "Result"]], short_names(wheels)
+    """Return the table of a release's wheels."""
+    names = _short_names(wheels)
+    rows = [["Wheel", "Size", "CUDA", "Result"]]
     for wheel in wheels:
-        failed = any(report.fails(finding) for finding in report.findings if finding.wheel == wheel.path)
-        result = "FAILED" if failed else "OK, loaded" if wheel.loaded else "OK"
+        if any(report.fails(finding) for finding in report.findings if finding.wheel == wheel.path):
+            result = "FAILED"
+        elif wheel.loaded:
+            result = "OK, loaded"
+        else:
+            result = "OK"
         rows.append([names[wheel.path], human_size(wheel.size or 0), ", ".join(wheel.cuda), result])
     return rows
 
 
-def shared_causes(findings: Iterable[Finding]) -> list[list[list[Finding]]]:
-    """For each cause, its group of findings in each wheel that has it."""
-    causes: dict[tuple[object, ...], list[list[Finding]]] = {}
-    turns: dict[tuple[object, ...], int] = {}
-    for group in by_cause(findings):
+def group_across_wheels(findings: Iterable[Finding]) -> list[list[FindingGroup]]:
+    """Match up the same fault in the wheels of a release. Return, for each fault, one group for each wheel."""
+    faults: dict[tuple[object, ...], list[FindingGroup]] = {}
+    occurrences: Counter[tuple[object, ...]] = Counter()
+    for group in group_findings(findings):
         first = group[0]
         subject = first.subject if first.severity == "error" else None
-        key = (first.check, first.severity, subject, _OWN_WORDS.sub("", first.message.partition("\n")[0]))
-        # Two causes in one wheel stay two, however alike they read.
-        turn = turns[first.wheel, key] = turns.get((first.wheel, key), 0) + 1
-        causes.setdefault((*key, turn), []).append(group)
-    return list(causes.values())
+        wording = _WHEEL_SPECIFIC_TEXT.sub("", first.message.partition("\n")[0])
+        key = (first.check, first.severity, subject, wording)
+        # Number the groups within each wheel, so that two similar faults of one wheel stay apart.
+        occurrences[first.wheel, key] += 1
+        number = occurrences[first.wheel, key]
+        faults.setdefault((key, number), []).append(group)
+    return list(faults.values())
 
 
-def which(paths: Iterable[str | None], wheels: Sequence[WheelSummary]) -> str:
+def describe_wheels(paths: Iterable[str | None], wheels: Sequence[WheelSummary]) -> str:
+    """Name some of a release's wheels briefly, as in `all 4 wheels` or `the 2 aarch64 wheels`."""
     chosen = set(paths)
     if len(chosen) == len(wheels):
         return "both wheels" if len(wheels) == 2 else f"all {len(wheels)} wheels"
     for arch in {wheel.arch for wheel in wheels if wheel.arch}:
-        if len(chosen) > 1 and chosen == {wheel.path for wheel in wheels if wheel.arch == arch}:
+        of_this_arch = {wheel.path for wheel in wheels if wheel.arch == arch}
+        if len(chosen) > 1 and chosen == of_this_arch:
             return f"the {len(chosen)} {arch} wheels"
-    return some(name for path, name in short_names(wheels).items() if path in chosen)
+    return some(name for path, name in _short_names(wheels).items() if path in chosen)
 
 
-def extent(groups: Sequence[Sequence[Finding]], wheels: Sequence[WheelSummary]) -> str:
-    """The wheels that share a cause. Its text is the first one's, and says so if the others' differs."""
-    text = which((group[0].wheel for group in groups), wheels)
+def describe_affected_wheels(groups: Sequence[FindingGroup], wheels: Sequence[WheelSummary]) -> str:
+    """Name the wheels that share a fault. If their messages differ, also name the one whose message is shown."""
+    text = describe_wheels([group[0].wheel for group in groups], wheels)
     if len({group[0].message for group in groups}) > 1:
-        text += f" (details from {which([groups[0][0].wheel], wheels)})"
+        shown = groups[0][0]
+        text += f" (details from {describe_wheels([shown.wheel], wheels)})"
     return text

@@ -1,28 +1,31 @@
-"""What `trace` tells: the loader's search, in the words of LD_DEBUG=libs."""
+"""The output of `trace`: the loader's search for each library, worded like that of LD_DEBUG=libs."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import groupby
 from typing import Any
 
-from tms_wheelkit.report.model import REPORT_FORMAT
+from tms_wheelkit.report.model import json_header
 from tms_wheelkit.report.words import one_line
-from tms_wheelkit.version import __version__
 
 
 @dataclass(frozen=True)
 class Attempt:
-    tag: str
-    owner: str
+    """One search path entry that the loader tried."""
+
+    tag: str  # RPATH or RUNPATH
+    owner: str  # the file whose search path has the entry
     entry: str
-    path: str | None  # None where the entry names nothing in the installation
+    path: str | None  # None if the entry is not a directory of the installation
 
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
+    """The loader's search for one library that a file needs."""
+
     library: str
     needed_by: str
-    outcome: str
+    outcome: str  # "found", "reused", "system" or "missing"
     file: str | None
     provider: str | None
     tried: tuple[Attempt, ...]
@@ -31,43 +34,57 @@ class Search:
 
 @dataclass(frozen=True)
 class RootTrace:
+    """All the searches that the loader makes to load one library or program of the wheel."""
+
     root: str
     searches: tuple[Search, ...]
 
 
 @dataclass(frozen=True)
 class Trace:
+    """The result of `trace` for one wheel."""
+
     path: str
     ok: bool
     loads: tuple[RootTrace, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": REPORT_FORMAT, "tool_version": __version__, "command": "trace", **asdict(self)}
+        """Return the trace as `--format json` prints it."""
+        return json_header("trace") | asdict(self)
 
     def lines(self) -> Iterator[str]:
+        """Yield the trace as lines of text."""
         if not self.loads:
             yield "The wheel has no library or program to load."
         for load in self.loads:
             yield one_line(f"loading {load.root}")
             seen: set[str] = set()
             for search in load.searches:
-                # The loader looks for each name once.
-                if search.outcome == "missing" or (search.outcome != "reused" and search.library not in seen):
-                    yield from (one_line(f"  {line}") for line in _search_lines(search))
+                # The loader does not search again for a library that it has found.
+                is_first_search = search.outcome != "reused" and search.library not in seen
+                if is_first_search or search.outcome == "missing":
+                    for line in _search_lines(search):
+                        yield one_line(f"  {line}")
                 seen.add(search.library)
             yield ""
 
 
 def _search_lines(search: Search) -> Iterator[str]:
+    """Yield the lines for one search: the library, each search path with the files tried, and the result."""
     yield f"find library={search.library} [0]; searching\t\t(needed by {search.needed_by})"
     for (tag, owner), group in groupby(search.tried, lambda attempt: (attempt.tag, attempt.owner)):
         attempts = list(group)
-        yield f" search path={':'.join(attempt.entry for attempt in attempts)}\t\t({tag} from file {owner})"
+        search_path = ":".join(attempt.entry for attempt in attempts)
+        yield f" search path={search_path}\t\t({tag} from file {owner})"
         for attempt in attempts:
-            outside = (
-                f"  passing over {attempt.entry or 'an empty entry'}: not a directory of the installation"
-            )
-            yield outside if attempt.path is None else f"  trying file={attempt.path}"
+            if attempt.path is None:
+                yield f"  passing over {attempt.entry or 'an empty entry'}: not a directory of the installation"
+            else:
+                yield f"  trying file={attempt.path}"
+
     results = {"found": f"found {search.file}", "system": "left to the machine", "missing": "not found"}
-    details = filter(None, [search.provider, search.remark])
-    yield f"  => {results[search.outcome]}" + "".join(f" ({detail})" for detail in details)
+    result = results[search.outcome]
+    for detail in (search.provider, search.remark):
+        if detail:
+            result += f" ({detail})"
+    yield f"  => {result}"

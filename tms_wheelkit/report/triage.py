@@ -1,5 +1,6 @@
-"""The name of every check, and applying --ignore and --strict. docs/reference/ has an entry for each."""
+"""The names of all checks, and the code that applies --ignore and --strict to a report."""
 
+import difflib
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -7,6 +8,7 @@ from pathlib import PurePath
 
 from tms_wheelkit.report.model import Finding, Report
 
+# Each check also has an entry in docs/reference/.
 FAMILIES = {
     "archive": (
         "archive-format",
@@ -71,31 +73,44 @@ _SEVERITY_ORDER = {"error": 0, "warning": 1, "note": 2}
 
 
 def triage(report: Report, ignore: Sequence[str], strict: bool) -> Report:
-    """The report with ignored findings set aside, and the rest worst first."""
-    rules = [
-        (check.strip().lower(), glob.strip()) for check, _, glob in (rule.partition(":") for rule in ignore)
-    ]
-    found = [*report.findings, *(_unknown(check) for check, _ in rules if check not in CHECKS)]
-    kept: list[Finding] = []
+    """Return the report with --ignore and --strict applied, and its findings sorted with the worst first.
+
+    Each item of `ignore` is `CHECK` or `CHECK:GLOB`.
+    """
+    findings = list(report.findings)
+    rules = []
+    for rule in ignore:
+        check, _, glob = rule.partition(":")
+        check = check.strip().lower()
+        rules.append((check, glob.strip()))
+        if check not in CHECKS:
+            findings.append(_unknown_check_warning(check))
+
+    kept = []
     ignored = list(report.ignored)
-    for finding in sorted(dict.fromkeys(found), key=lambda finding: _SEVERITY_ORDER[finding.severity]):
-        (ignored if any(_matches(finding, *rule) for rule in rules) else kept).append(finding)
+    for finding in sorted(dict.fromkeys(findings), key=lambda finding: _SEVERITY_ORDER[finding.severity]):
+        if any(_matches_rule(finding, check, glob) for check, glob in rules):
+            ignored.append(finding)
+        else:
+            kept.append(finding)
     return replace(report, findings=tuple(kept), ignored=tuple(ignored), strict=strict)
 
 
-def _matches(finding: Finding, check: str, glob: str) -> bool:
-    """A glob may match the file, its base name, the subject or the wheel's file name."""
+def _matches_rule(finding: Finding, check: str, glob: str) -> bool:
+    """Return whether an --ignore rule covers the finding.
+
+    The glob may match the finding's file, subject or wheel, either whole or by its base name.
+    """
     if finding.check != check:
         return False
+    if not glob:
+        return True
     paths = [path for path in (finding.file, finding.subject, finding.wheel) if path]
-    return not glob or any(
-        fnmatchcase(path, glob) or fnmatchcase(PurePath(path).name, glob) for path in paths
-    )
+    return any(fnmatchcase(path, glob) or fnmatchcase(PurePath(path).name, glob) for path in paths)
 
 
-def _unknown(check: str) -> Finding:
-    import difflib
-
+def _unknown_check_warning(check: str) -> Finding:
+    """Return the warning that --ignore names a check which does not exist."""
     nearest = difflib.get_close_matches(check, CHECKS, n=1, cutoff=0)[0]
     return Finding(
         check="unknown-check",

@@ -1,1 +1,1 @@
-"""From requirements to the files that they install."""
+"""Read package indexes, and resolve requirements to the files that pip would install."""

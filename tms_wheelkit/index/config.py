@@ -1,4 +1,7 @@
-"""Where packages are looked for: flags first, then pip's variables and files, then uv's."""
+"""Work out which indexes and find-links locations to search.
+
+Flags come first, then pip's variables and configuration files, and then uv's.
+"""
 
 import configparser
 import os
@@ -11,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 
+from packaging.markers import Marker
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -25,14 +29,16 @@ from tms_wheelkit.settings.keys import Settings, changed, named_arches, only_fla
 from tms_wheelkit.settings.placeholders import PLACEHOLDER, filled, target_values
 from tms_wheelkit.settings.sources import read_toml
 
-# Stands for the library's default index, so that a warm run need not import the library.
+# Stands for PyPI. Its address comes from distlib, which a run with a warm cache then need not import.
 DEFAULT_INDEX = "default"
-_ALIASES = {"default-timeout": "timeout", "pypi-url": "index-url"}
+_PIP_ALIASES = {"default-timeout": "timeout", "pypi-url": "index-url"}
+# The values that pip reads as true.
 YES = ("1", "y", "yes", "t", "true", "on")
 _DEFAULT_TIMEOUT = 20.0
 _DEFAULT_RETRIES = 4
 _UV_INDEX_KEYS = ("default-index", "index", "index-url", "extra-index-url", "find-links")
-# uv's settings that are followed, or that cannot change what it picks for a requirements file. Any other is named.
+# The uv settings that this module follows, or that cannot change what uv picks for a requirements file.
+# `unfollowed_uv_settings` reports all others.
 _UV_UNDERSTOOD = re.compile(
     r"""
     (default-)?index | (extra-)?index-url | find-links | no-index | index-strategy | index-.*-(username|password)
@@ -49,47 +55,62 @@ _UV_UNDERSTOOD = re.compile(
     """,
     re.VERBOSE,
 )
-_UV_INDEX_FIELDS = {"name", "url", "default", "explicit", "format", "publish-url", "authenticate"}
-_UV_INDEX_FIELDS |= {"ignore-error-codes", "cache-control"}
+# The same, for the keys of a [[tool.uv.index]] table.
+_UV_INDEX_FIELDS = {
+    "name",
+    "url",
+    "default",
+    "explicit",
+    "format",
+    "publish-url",
+    "authenticate",
+    "ignore-error-codes",
+    "cache-control",
+}
+_UV_TABLE_IN_PYPROJECT = re.compile(rb"(?m)^[ \t\[]*(?:tool\.)?uv[ \t]*[.\]=]")
 
 
-class Setter(NamedTuple):
-    """The flag, variable or file that names a source, and how to do without that source."""
+class SourceOrigin(NamedTuple):
+    """The setting that names an index or a find-links location, for use in error messages."""
 
-    name: str
-    way_out: str = ""
+    name: str  # a flag, a variable or a file
+    how_to_remove: str = ""  # advice on how to run without that source
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sources(net.Options):
-    """URLs are as the user gave them, so they may hold credentials."""
+    """Where to look for packages, and the rules for choosing among them.
 
-    indexes: tuple[str, ...] = field(repr=False)  # the main one first
+    URLs are kept as the user gave them, so they may hold credentials.
+    """
+
+    indexes: tuple[str, ...] = field(repr=False)  # the main index first
     find_links: tuple[str, ...] = field(repr=False)
-    # uv's rules. The first preferred index that has a name hides all other indexes; a pin hides all sources.
+    # From uv. The first of these indexes that has a project hides all other indexes for that project.
     preferred: tuple[str, ...] = field(repr=False, default=())
+    # From uv. The only indexes in which each of these projects is looked for.
     pinned: Mapping[str, tuple[str, ...]] = field(repr=False, default_factory=dict, hash=False)
-    flat: frozenset[str] = field(repr=False, default=frozenset())  # indexes in the form of find-links
-    only: tuple[tuple[str, Version], ...] = ()  # projects of which one version hides the others
-    # For each of uv's indexes, the answers besides 404 that let its search go on.
+    flat: frozenset[str] = field(repr=False, default=frozenset())  # indexes that are laid out like find-links
+    only: tuple[tuple[str, Version], ...] = ()  # projects of which one version hides all others
+    # For each of uv's indexes, the HTTP statuses other than 404 after which uv goes on to the next index.
     absent_codes: Mapping[str, tuple[int, ...]] = field(repr=False, default_factory=dict, hash=False)
-    by_uv: bool = False  # uv's settings name a source
-    # A requirements file's, by project or for EVERY_PROJECT. Empty where no such file is being resolved.
+    by_uv: bool = False  # uv's settings name an index
+    # A requirements file's rules, by project or for EVERY_PROJECT. Empty unless such a file is being resolved.
     rules: Mapping[str, Rule] = field(repr=False, default_factory=dict, hash=False)
-    # Projects whose files a lock or a URL names, as rows of a listing. No other source counts for them.
+    # The files of the projects that a lock file or a URL names. These projects are not looked up anywhere.
     given: Mapping[str, Sequence[Row]] = field(repr=False, default_factory=dict, hash=False)
-    # What stands for every package's requirement of a project. None leaves the project out.
+    # The requirement that replaces every package's requirement on a project. None drops the requirement.
     overrides: Mapping[str, Requirement | None] = field(repr=False, default_factory=dict, hash=False)
-    set_by: Mapping[str, Setter] = field(repr=False, default_factory=dict, compare=False)
+    # The setting that names each URL.
+    set_by: Mapping[str, SourceOrigin] = field(repr=False, default_factory=dict, compare=False)
 
 
 @dataclass
 class FileIndexes:
-    """What the lines of a requirements file say of indexes. Each source comes with its place, as file:line."""
+    """The index options in a requirements file. Each source is a pair of its URL and its `file:line`."""
 
-    main: list[tuple[str, str]] = field(
-        default_factory=list
-    )  # the last -i, which replaces all earlier indexes
+    # The last -i, which replaces all earlier indexes.
+    main: list[tuple[str, str]] = field(default_factory=list)
     extra: list[tuple[str, str]] = field(default_factory=list)
     find_links: list[tuple[str, str]] = field(default_factory=list)
     no_index: bool = False
@@ -97,26 +118,31 @@ class FileIndexes:
 
 
 class _Source(NamedTuple):
+    """One index or find-links location. The fields after `origin` are set only by uv's settings."""
+
     url: str
-    setter: Setter
+    origin: SourceOrigin
     name: str = ""
-    is_default: bool = False
-    is_explicit: bool = False
+    is_default: bool = False  # it replaces PyPI
+    is_explicit: bool = False  # it is searched only for the projects that are pinned to it
     is_flat: bool = False
     absent_codes: tuple[int, ...] = ()
 
 
 def index_address(index: str) -> str:
+    """Return an index's URL, with PyPI's address in place of DEFAULT_INDEX."""
     if index != DEFAULT_INDEX:
         return index
+    # Imported here because it is slow to import, and a run with a warm cache never needs it.
     import distlib.index  # type: ignore[import-untyped]
 
     return urljoin(str(distlib.index.DEFAULT_INDEX), "/simple/")
 
 
 def has_placeholders(settings: Settings) -> bool:
+    """Return whether an index or find-links URL in the settings has a placeholder, such as `{cuda}`."""
     addresses = (settings.index_url or "", *settings.extra_index_url, *settings.find_links)
-    return any(map(PLACEHOLDER.search, addresses))
+    return any(PLACEHOLDER.search(address) for address in addresses)
 
 
 def read_sources(
@@ -125,138 +151,176 @@ def read_sources(
     target: Mapping[str, str] | None = None,
     file_indexes: FileIndexes | None = None,
 ) -> Sources:
-    """Placeholders get the values of `target`, and else those of the first target that the settings name."""
+    """Combine the settings, a requirements file's options, and pip's and uv's configuration into `Sources`.
+
+    Placeholders in URLs take their values from `target`, or else from the first target that the settings name.
+    uv's files are looked for from `project`, or else from the working directory.
+    """
     if has_placeholders(settings):
-        settings = _with_addresses_for({**_first_target(settings), **(target or {})}, settings)
-    pip, setters = pip_options()
+        settings = _fill_placeholders(settings, {**_first_target(settings), **(target or {})})
     file = file_indexes or FileIndexes()
-
-    def configured(option: str) -> list[_Source]:
-        if not pip.get(option):
-            return []
-        if option == "index-url":
-            return [_Source(_location(pip[option]), Setter(setters[option]))]
-        variable = "PIP_" + option.upper().replace("-", "_")
-        setter = Setter(setters[option], f'set {variable} to the ones that you want, or to " " for none')
-        return [_Source(_location(text), setter) for text in pip[option].split()]
-
-    main = _flagged("--index-url", [settings.index_url] if settings.index_url else []) or configured(
-        "index-url"
-    )
-    # As in pip, flags add to the lists that are configured.
-    extra = [*configured("extra-index-url"), *_flagged("--extra-index-url", settings.extra_index_url)]
-    if file.main:
-        # An --index-url of this run beats the file's, so that a mirror can be named.
-        main = main if only_flags(settings).index_url else _of_lines(file.main)
-        extra = []
-    extra += _of_lines(file.extra)
-    links = configured("find-links")
+    pip, pip_origins = pip_options()
+    main, extra = _main_and_extra_indexes(settings, file, pip, pip_origins)
+    links = _sources_from_pip("find-links", pip, pip_origins)
     no_index = settings.no_index or file.no_index or pip.get("no-index", "").lower() in YES
-    uv = _UvSettings() if main or no_index else _UvSettings.read((project or Path()).absolute())
-    links = [
-        *(links or uv.find_links),
-        *_flagged("--find-links", settings.find_links),
-        *_of_lines(file.find_links),
-    ]
+
+    # uv's settings count only if nothing else has decided on the main index.
+    uv = _UvSettings()
+    if not main and not no_index:
+        uv = _UvSettings.read((project or Path()).absolute())
+    if not links:
+        links += uv.find_links
+    links += _sources_from_flag("--find-links", settings.find_links)
+    links += _sources_from_file(file.find_links)
+
     if no_index or uv.is_on("no-index"):
-        main, extra, uv = [], [], _UvSettings()
+        main, extra = [], []
+        uv = _UvSettings()
     elif not main:
-        default = next(
-            (index for index in uv.indexes if index.is_default), _Source(DEFAULT_INDEX, Setter(""))
-        )
-        main = [] if default.is_explicit else [default]
-    own = [index for index in uv.indexes if not (index.is_default or index.is_explicit)]
-    pins = uv.pins()
-    named = [*main, *own, *extra, *links, *(index for indexes in pins.values() for index in indexes)]
+        main = uv.main_indexes()
+    preferred = uv.preferred_indexes()
+    pins = uv.pinned_indexes()
+
+    all_sources = main + preferred + extra + links
+    for pinned_to in pins.values():
+        all_sources += pinned_to
     if str(uv.value("index-strategy")).startswith("unsafe-"):
-        extra, own = [*own, *extra], []
+        # Under these strategies no index hides another.
+        extra = preferred + extra
+        preferred = []
+    flat_indexes = [index for index in main + extra if index.is_flat]
+    trusted_hosts = pip.get("trusted-host", "").split() + file.trusted_hosts
     return Sources(
-        indexes=_present([index for index in (*main, *own, *extra) if not index.is_flat]),
-        find_links=_present([*links, *(index for index in (*main, *extra) if index.is_flat)]),
-        preferred=_present(own),
-        pinned={name: _present(indexes) for name, indexes in pins.items()},
-        flat=frozenset(source.url for source in named if source.is_flat),
-        absent_codes={index.url: index.absent_codes for index in own},
+        indexes=_existing_urls([index for index in main + preferred + extra if not index.is_flat]),
+        find_links=_existing_urls(links + flat_indexes),
+        preferred=_existing_urls(preferred),
+        pinned={name: _existing_urls(indexes) for name, indexes in pins.items()},
+        flat=frozenset(source.url for source in all_sources if source.is_flat),
+        absent_codes={index.url: index.absent_codes for index in preferred},
         by_uv=bool(uv.indexes or pins),
-        set_by={source.url: source.setter for source in reversed(named) if source.url != DEFAULT_INDEX},
+        # Reversed, so that the first setting to name a URL wins.
+        set_by={source.url: source.origin for source in reversed(all_sources) if source.url != DEFAULT_INDEX},
         proxy=pip.get("proxy") or None,
-        cert=_expanded(pip.get("cert")),
-        client_cert=_expanded(pip.get("client-cert")),
-        trusted_hosts=tuple(map(str.lower, [*pip.get("trusted-host", "").split(), *file.trusted_hosts])),
-        timeout=_number(pip, "timeout", _DEFAULT_TIMEOUT) or _DEFAULT_TIMEOUT,
-        retries=int(_number(pip, "retries", _DEFAULT_RETRIES)),
+        cert=_pip_path(pip, "cert"),
+        client_cert=_pip_path(pip, "client-cert"),
+        trusted_hosts=tuple(host.lower() for host in trusted_hosts),
+        timeout=_pip_number(pip, "timeout", _DEFAULT_TIMEOUT) or _DEFAULT_TIMEOUT,
+        retries=int(_pip_number(pip, "retries", _DEFAULT_RETRIES)),
         offline=settings.offline,
     )
 
 
-def unfollowed_uv_settings(sources: Sources, project: Path | None, followed: Collection[str]) -> list[str]:
-    """Name each setting of uv's here that may change what it installs, and that `sources` do not follow.
+def _main_and_extra_indexes(
+    settings: Settings, file: FileIndexes, pip: Mapping[str, str], pip_origins: Mapping[str, str]
+) -> tuple[list[_Source], list[_Source]]:
+    """Return the main index, if one is named, and the extra indexes. uv's settings play no part."""
+    if settings.index_url:
+        main = _sources_from_flag("--index-url", [settings.index_url])
+    else:
+        main = _sources_from_pip("index-url", pip, pip_origins)
+    # As in pip, flags add to the configured list.
+    extra = _sources_from_pip("extra-index-url", pip, pip_origins)
+    extra += _sources_from_flag("--extra-index-url", settings.extra_index_url)
+    if file.main:
+        extra = []
+        # --index-url on the command line wins over the file's, so that the user can name a mirror.
+        if not only_flags(settings).index_url:
+            main = _sources_from_file(file.main)
+    return main, extra + _sources_from_file(file.extra)
 
-    The caller has `followed` some keys of the project's own pyproject.toml.
+
+def unfollowed_uv_settings(sources: Sources, project: Path | None, followed: Collection[str]) -> list[str]:
+    """Describe each uv setting that may change what uv installs, but that `sources` does not follow.
+
+    `followed` lists the keys in the project's pyproject.toml that the caller follows itself.
     """
     folder = (project or Path()).absolute()
     try:
         uv = _UvSettings.read(folder)
-        pins = [index for indexes in uv.pins().values() for index in indexes]
+        pins = uv.pinned_indexes()
     except SettingsError as error:
         return [f"uv's configuration ({error.message})"]
-    indexes = [index for index in uv.indexes if not (index.is_default or index.is_explicit)]
-    unused = [each for each in (*indexes, *uv.find_links, *pins) if each.url not in sources.set_by]
-    named = [*uv.unfollowed, *(f"{urls.shown(each.url)} of {each.setter.name}" for each in unused)]
+
+    uv_sources = uv.preferred_indexes() + uv.find_links
+    for pinned_to in pins.values():
+        uv_sources += pinned_to
+    unfollowed = list(uv.unfollowed)
+    for source in uv_sources:
+        if source.url not in sources.set_by:
+            unfollowed.append(f"{urls.shown(source.url)} of {source.origin.name}")
     if uv.value("index-strategy") == "unsafe-first-match":
-        named.append("uv's index-strategy unsafe-first-match")
+        unfollowed.append("uv's index-strategy unsafe-first-match")
     if uv.is_on("no-index") and sources.indexes:
-        named.append("uv's no-index")
-    known = {f"{key} in {folder / 'pyproject.toml'}" for key in followed}
-    return [each for each in dict.fromkeys(named) if each not in known]
+        unfollowed.append("uv's no-index")
+    followed_by_caller = {f"{key} in {folder / 'pyproject.toml'}" for key in followed}
+    return [setting for setting in dict.fromkeys(unfollowed) if setting not in followed_by_caller]
 
 
 def _first_target(settings: Settings) -> dict[str, str]:
-    return target_values(
-        (*named_arches(settings), host_arch())[0],
-        settings.cuda[0] if settings.cuda else DEFAULT_CUDA,
-        settings.python[0] if settings.python else PythonVersion.running(),
-        settings.torch[0] if settings.torch else None,
-    )
+    """Return the values of the placeholders for the first target that the settings name."""
+    arches = named_arches(settings)
+    arch = arches[0] if arches else host_arch()
+    cuda = settings.cuda[0] if settings.cuda else DEFAULT_CUDA
+    python = settings.python[0] if settings.python else PythonVersion.running()
+    torch = settings.torch[0] if settings.torch else None
+    return target_values(arch, cuda, python, torch)
 
 
-def _with_addresses_for(target: Mapping[str, str], settings: Settings) -> Settings:
-    def address(text: str) -> str:
-        if left := PLACEHOLDER.search(text := filled(text, target)):
-            raise SettingsError(
-                f"{left[0]} in {urls.shown(_location(text))} has no value here",
-                fix="write it out" + (", or set torch" if left[1] == "torch" else ""),
-            )
-        return text
+def _fill_placeholders(settings: Settings, values: Mapping[str, str]) -> Settings:
+    """Return the settings with the placeholders in their index and find-links URLs filled in."""
+
+    def fill(template: str) -> str:
+        address = filled(template, values)
+        if unfilled := PLACEHOLDER.search(address):
+            fix = "write it out, or set torch" if unfilled[1] == "torch" else "write it out"
+            raise SettingsError(f"{unfilled[0]} in {urls.shown(_as_url(address))} has no value here", fix=fix)
+        return address
 
     return changed(
         settings,
-        index_url=settings.index_url and address(settings.index_url),
-        extra_index_url=tuple(map(address, settings.extra_index_url)),
-        find_links=tuple(map(address, settings.find_links)),
+        index_url=settings.index_url and fill(settings.index_url),
+        extra_index_url=tuple(map(fill, settings.extra_index_url)),
+        find_links=tuple(map(fill, settings.find_links)),
     )
 
 
-def _flagged(flag: str, texts: Sequence[str]) -> list[_Source]:
-    setter = Setter(flag, "" if flag == "--index-url" else f"take it out of {flag} or its setting")
-    locations = [_location(text) for text in texts]
-    if absent := next(filter(_is_absent, locations), None):
-        raise SettingsError(
-            f"{flag}: {urls.shown(absent)} does not exist", fix="give a directory, or a full URL"
-        )
-    return [_Source(location, setter) for location in locations]
+def _sources_from_flag(flag: str, values: Sequence[str]) -> list[_Source]:
+    """Return the sources that a flag names. Raise SettingsError for a local path that does not exist."""
+    how_to_remove = "" if flag == "--index-url" else f"take it out of {flag} or its setting"
+    sources = [_Source(_as_url(value), SourceOrigin(flag, how_to_remove)) for value in values]
+    for source in sources:
+        if _is_missing_path(source.url):
+            raise SettingsError(
+                f"{flag}: {urls.shown(source.url)} does not exist", fix="give a directory, or a full URL"
+            )
+    return sources
 
 
-def _of_lines(lines: list[tuple[str, str]]) -> list[_Source]:
-    return [_Source(_location(text), Setter(place, "take that line out")) for text, place in lines]
+def _sources_from_pip(option: str, pip: Mapping[str, str], pip_origins: Mapping[str, str]) -> list[_Source]:
+    """Return the sources that one option of pip's configuration names."""
+    if not pip.get(option):
+        return []
+    if option == "index-url":
+        return [_Source(_as_url(pip[option]), SourceOrigin(pip_origins[option]))]
+    variable = "PIP_" + option.upper().replace("-", "_")
+    origin = SourceOrigin(
+        pip_origins[option], f'set {variable} to the ones that you want, or to " " for none'
+    )
+    return [_Source(_as_url(value), origin) for value in pip[option].split()]
 
 
-def _present(sources: list[_Source]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(source.url for source in sources if not _is_absent(source.url)))
+def _sources_from_file(lines: list[tuple[str, str]]) -> list[_Source]:
+    """Return the sources that lines of a requirements file name."""
+    return [_Source(_as_url(value), SourceOrigin(place, "take that line out")) for value, place in lines]
 
 
-def _location(text: str, folder: Path = Path()) -> str:
-    """A URL for what may be a path."""
+def _existing_urls(sources: list[_Source]) -> tuple[str, ...]:
+    """Return the distinct URLs of the sources, without local paths that do not exist."""
+    return tuple(dict.fromkeys(source.url for source in sources if not _is_missing_path(source.url)))
+
+
+def _as_url(text: str, folder: Path = Path()) -> str:
+    """Return a URL for a location that is either a URL or a path relative to `folder`."""
     text = text.strip()
     if "://" not in text and not text.startswith("file:"):
         path = folder / with_home(text)
@@ -268,15 +332,16 @@ def _location(text: str, folder: Path = Path()) -> str:
     with suppress(ValueError):
         if urls.is_http(text) or urls.local_path(text):
             return text
-    # Not quoted: in a URL that does not parse, nothing tells the password from the rest.
+    # Leave the URL out of the message. If it cannot be parsed, a password in it cannot be found and hidden.
     raise SettingsError(
         "an index or find-links URL is malformed",
         fix="use https://, http:// or file://, and percent-encode / # ? and @ in a password",
     )
 
 
-def _is_absent(location: str) -> bool:
-    path = urls.local_path(location)
+def _is_missing_path(url: str) -> bool:
+    """Return whether the URL is that of a local path which does not exist."""
+    path = urls.local_path(url)
     try:
         return path is not None and not path.exists()
     except OSError as error:
@@ -285,61 +350,77 @@ def _is_absent(location: str) -> bool:
         ) from None
 
 
-def _expanded(path: str | None) -> str | None:
+def _pip_path(pip: Mapping[str, str], option: str) -> str | None:
+    """Return the path that a pip option holds, with `~` expanded, or None if the option is not set."""
+    path = pip.get(option)
     return str(with_home(path)) if path else None
 
 
-def _number(pip: dict[str, str], name: str, default: float) -> float:
-    try:
-        value = float(pip.get(name) or default)
-    except ValueError:
-        value = -1
-    if not 0 <= value < 1e6:
-        raise SettingsError(f"pip's {name} setting is {pip[name]!r}", fix="set it to a number")
-    return value
+def _pip_number(pip: Mapping[str, str], option: str, default: float) -> float:
+    """Return the number that a pip option holds. Raise SettingsError if it is not a reasonable number."""
+    with suppress(ValueError):
+        value = float(pip.get(option) or default)
+        if 0 <= value < 1e6:
+            return value
+    raise SettingsError(f"pip's {option} setting is {pip[option]!r}", fix="set it to a number")
 
 
 def pip_options() -> tuple[dict[str, str], dict[str, str]]:
-    """Each option's value, and the file or variable that gives it."""
+    """Read pip's configuration. Return each option's value, and the file or variable that sets each option."""
     sections: dict[str, list[tuple[str, str, str]]] = {"global": [], "install": []}
-    for path in _config_files():
+    for path in _pip_config_files():
         parser = configparser.RawConfigParser()
         try:
             parser.read(path, encoding="utf-8-sig")
         except (configparser.Error, UnicodeDecodeError):
             # The parser's own message quotes the line, which may hold a password.
             raise SettingsError(f"pip's configuration {path} cannot be parsed", fix="correct it") from None
-        for section in filter(parser.has_section, sections):
-            sections[section] += [(name, value, str(path)) for name, value in parser.items(section)]
-    variables = [(name[4:], value, name) for name, value in os.environ.items() if name[:4] == "PIP_"]
-    # As in pip, an empty value counts for nothing, but one of spaces empties a list.
-    given = [each for each in (*sections["global"], *sections["install"], *variables) if each[1]]
-    if damaged := next((setter for _, value, setter in given if "\0" in value), None):
-        raise SettingsError(f"pip's configuration {damaged} holds a null character", fix="save it as UTF-8")
-    return (
-        {_option_name(name): value.strip() for name, value, _ in given},
-        {_option_name(name): setter for name, _, setter in given},
-    )
+        for section in sections:
+            if parser.has_section(section):
+                sections[section] += [(name, value, str(path)) for name, value in parser.items(section)]
+    variables = [
+        (name.removeprefix("PIP_"), value, name)
+        for name, value in os.environ.items()
+        if name.startswith("PIP_")
+    ]
+
+    values = {}
+    origins = {}
+    for name, value, origin in sections["global"] + sections["install"] + variables:
+        if "\0" in value:
+            raise SettingsError(
+                f"pip's configuration {origin} holds a null character", fix="save it as UTF-8"
+            )
+        # As in pip, an empty value is ignored, but a value of only spaces empties a list.
+        if value:
+            values[_option_name(name)] = value.strip()
+            origins[_option_name(name)] = origin
+    return values, origins
 
 
 def _option_name(name: str) -> str:
-    plain = name.lower().replace("_", "-").removeprefix("--")
-    return _ALIASES.get(plain, plain)
+    """Normalize an option's name, so that `INDEX_URL` and `--index-url` both become `index-url`."""
+    normalized = name.lower().replace("_", "-").removeprefix("--")
+    return _PIP_ALIASES.get(normalized, normalized)
 
 
-def _config_files() -> Iterator[Path]:
-    """From the weakest to the strongest."""
+def _pip_config_files() -> list[Path]:
+    """Return the paths of pip's configuration files. Later files override earlier ones."""
     chosen = os.environ.get("PIP_CONFIG_FILE")
     if chosen == os.devnull:
-        return
-    system, user = _config_folders()
-    folders = [*system, *([] if chosen and Path(chosen).exists() else user), Path(sys.prefix)]
-    yield from (folder / ("pip.ini" if os.name == "nt" else "pip.conf") for folder in folders)
+        return []
+    system_folders, user_folders = _pip_config_folders()
+    if chosen and Path(chosen).exists():
+        user_folders = []
+    file_name = "pip.ini" if os.name == "nt" else "pip.conf"
+    files = [folder / file_name for folder in (*system_folders, *user_folders, Path(sys.prefix))]
     if chosen:
-        yield Path(chosen)
+        files.append(Path(chosen))
+    return files
 
 
-def _config_folders() -> tuple[list[Path], list[Path]]:
+def _pip_config_folders() -> tuple[list[Path], list[Path]]:
+    """Return the system's and the user's directories for pip's configuration."""
     home = with_home("~")
     if os.name == "nt":
         shared = Path(os.environ.get("PROGRAMDATA", "C:/ProgramData"))
@@ -347,168 +428,247 @@ def _config_folders() -> tuple[list[Path], list[Path]]:
     user = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config") / "pip"
     if sys.platform == "darwin":
         support = Path("Library/Application Support/pip")
-        return [Path("/") / support], [home / ".pip", home / support if (home / support).is_dir() else user]
-    xdg = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
-    return [*(Path(folder) / "pip" for folder in xdg), Path("/etc")], [home / ".pip", user]
+        if (home / support).is_dir():
+            user = home / support
+        return [Path("/") / support], [home / ".pip", user]
+    xdg_folders = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
+    system = [Path(folder) / "pip" for folder in xdg_folders]
+    return [*system, Path("/etc")], [home / ".pip", user]
 
 
 @dataclass
 class _UvSettings:
-    """Every list is from the strongest to the weakest."""
+    """uv's configuration, from its variables and files. In each list, earlier items override later ones."""
 
     tables: list[Mapping[str, Any]] = field(default_factory=list)
     indexes: list[_Source] = field(default_factory=list)
     find_links: list[_Source] = field(default_factory=list)
-    pyproject: Path | None = None
-    unfollowed: list[str] = field(default_factory=list)  # each setting's name and place
+    pyproject: Path | None = None  # the file whose [tool.uv.sources] applies
+    unfollowed: list[str] = field(
+        default_factory=list
+    )  # the name and place of each setting that is not followed
 
     @classmethod
     def read(cls, project: Path) -> "_UvSettings":
+        """Read the settings that uv would use in the directory `project`."""
         uv = cls()
-        for variable, value in sorted(os.environ.items()):
-            if variable.startswith("UV_") and not _is_understood(_option_name(variable[3:]), value):
-                uv.unfollowed.append(variable)
-        for key in _UV_INDEX_KEYS:
-            variable = _uv_variable(key)
-            words = os.environ.get(variable, "").split("," if key == "find-links" else None)
-            uv._add(key, list(filter(None, words)), Setter(variable, f"take it out of {variable}"), Path())
-        for file in _uv_files(project):
-            table = _uv_table(file)
-            with _naming(file):
-                for part in (table.get("pip", {}), table):
-                    uv.tables.append(dict(part))
-                    uv.unfollowed += (f"{key} in {file}" for key in _unfollowed_keys(part))
-                    for key in _UV_INDEX_KEYS[1:]:
-                        uv._add(key, part.get(key, []), _uv_setter(file), file.parent)
+        uv._read_variables()
+        for file in _uv_config_files(project):
+            uv._read_file(file)
         if not uv.is_on("no-sources") and not uv.is_on("no-config"):
             uv.pyproject = project / "pyproject.toml"
         return uv
 
-    def value(self, key: str) -> object:
-        return os.environ.get(_uv_variable(key)) or next((t[key] for t in self.tables if key in t), None)
+    def _read_variables(self) -> None:
+        """Add the settings in the `UV_*` environment variables."""
+        for variable, value in sorted(os.environ.items()):
+            key = _option_name(variable.removeprefix("UV_"))
+            if variable.startswith("UV_") and not _is_understood(key, value):
+                self.unfollowed.append(variable)
+        for key in _UV_INDEX_KEYS:
+            variable = _uv_variable(key)
+            separator = "," if key == "find-links" else None
+            entries = [entry for entry in os.environ.get(variable, "").split(separator) if entry]
+            self._add_sources(key, entries, SourceOrigin(variable, f"take it out of {variable}"), Path())
 
-    def is_on(self, key: str) -> bool:
-        return str(self.value(key)).lower() in YES
+    def _read_file(self, file: Path) -> None:
+        """Add the settings in a uv.toml or a pyproject.toml."""
+        top_table = _read_uv_table(file)
+        with _reporting_malformed(file):
+            for table in (top_table.get("pip", {}), top_table):
+                self.tables.append(dict(table))
+                self.unfollowed += [f"{key} in {file}" for key in _unfollowed_keys(table)]
+                for key in _UV_INDEX_KEYS:
+                    if key != "default-index":  # which exists only as a variable
+                        self._add_sources(key, table.get(key, []), _uv_file_origin(file), file.parent)
 
-    def pins(self) -> dict[str, list[_Source]]:
-        """[tool.uv.sources], which counts with its own indexes even beside a uv.toml."""
-        if not (file := self.pyproject):
-            return {}
-        table, pins = _uv_table(file), dict[str, list[_Source]]()
-        with _naming(file):
-            own = [_uv_source(entry, _uv_setter(file), file.parent) for entry in table.get("index", [])]
-            by_name = {index.name: index for index in reversed([*self.indexes, *own])}
-            for package, entries in table.get("sources", {}).items():
-                for entry in entries if isinstance(entries, list) else [entries]:
-                    if "index" not in entry or not _holds_on_linux(entry.get("marker")):
-                        continue
-                    if entry["index"] not in by_name:
-                        raise SettingsError(
-                            f"{file} takes {package} from the index {entry['index']!r}, which is not defined",
-                            fix="add it as a [[tool.uv.index]]",
-                        )
-                    pins.setdefault(canonicalize_name(package), []).append(by_name[entry["index"]])
-        return pins
-
-    def _add(self, key: str, entries: Any, setter: Setter, folder: Path) -> None:
-        for entry in [entries] if isinstance(entries, str) else entries:
-            source = _uv_source(entry, setter, folder)
+    def _add_sources(self, key: str, entries: Any, origin: SourceOrigin, folder: Path) -> None:
+        """Add the sources that one setting names. Of several indexes with the same name, only the first counts."""
+        if isinstance(entries, str):
+            entries = [entries]
+        for entry in entries:
+            source = _parse_uv_source(entry, origin, folder)
             if key == "find-links":
                 self.find_links.append(source)
             elif not source.name or all(source.name != index.name for index in self.indexes):
                 is_default = source.is_default or key in ("default-index", "index-url")
                 self.indexes.append(source._replace(is_default=is_default))
 
+    def value(self, key: str) -> object:
+        """Return a setting's value from its variable or from the first table that has it, or else None."""
+        if from_variable := os.environ.get(_uv_variable(key)):
+            return from_variable
+        return next((table[key] for table in self.tables if key in table), None)
+
+    def is_on(self, key: str) -> bool:
+        """Return whether a boolean setting is true."""
+        return str(self.value(key)).lower() in YES
+
+    def main_indexes(self) -> list[_Source]:
+        """Return a list with uv's default index, or PyPI. The list is empty if the default index is explicit."""
+        for index in self.indexes:
+            if index.is_default:
+                return [] if index.is_explicit else [index]
+        return [_Source(DEFAULT_INDEX, SourceOrigin(""))]
+
+    def preferred_indexes(self) -> list[_Source]:
+        """Return the indexes that uv searches before its default index."""
+        return [index for index in self.indexes if not index.is_default and not index.is_explicit]
+
+    def pinned_indexes(self) -> dict[str, list[_Source]]:
+        """Return the indexes that [tool.uv.sources] pins each project to.
+
+        That table, and the indexes defined beside it, apply even if a uv.toml hides the rest of pyproject.toml.
+        """
+        file = self.pyproject
+        if not file:
+            return {}
+        table = _read_uv_table(file)
+        pins: dict[str, list[_Source]] = {}
+        with _reporting_malformed(file):
+            origin = _uv_file_origin(file)
+            in_file = [_parse_uv_source(entry, origin, file.parent) for entry in table.get("index", [])]
+            by_name = {index.name: index for index in reversed(self.indexes + in_file)}
+            for package, entry in _uv_package_sources(table):
+                if "index" not in entry or not _applies_on_linux(entry.get("marker")):
+                    continue
+                if entry["index"] not in by_name:
+                    raise SettingsError(
+                        f"{file} takes {package} from the index {entry['index']!r}, which is not defined",
+                        fix="add it as a [[tool.uv.index]]",
+                    )
+                pins.setdefault(canonicalize_name(package), []).append(by_name[entry["index"]])
+        return pins
+
+
+def _uv_package_sources(table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield each entry of uv's `sources` table with its package's name. A package may have several entries."""
+    for package, entries in table.get("sources", {}).items():
+        if isinstance(entries, list):
+            for entry in entries:
+                yield package, entry
+        else:
+            yield package, entries
+
 
 def _is_understood(key: str, value: object) -> bool:
-    is_off = value in ("", [], {}) or (key.startswith("no-") and value in (False, "0", "false"))
-    return is_off or bool(_UV_UNDERSTOOD.fullmatch(key))
+    """Return whether a uv setting is followed here, is harmless, or is turned off."""
+    is_empty = value in ("", [], {})
+    is_off = key.startswith("no-") and value in (False, "0", "false")
+    return is_empty or is_off or bool(_UV_UNDERSTOOD.fullmatch(key))
 
 
 def _unfollowed_keys(table: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the keys in a table of uv's settings that may change what uv installs, and are not followed here."""
     yield from (key for key, value in table.items() if not _is_understood(key, value))
     for index in table.get("index", []):
         if isinstance(index, dict):
             yield from (f"index.{key}" for key in index if key not in _UV_INDEX_FIELDS)
-    for package, entries in table.get("sources", {}).items():
-        for entry in entries if isinstance(entries, list) else [entries]:
-            if entry.keys() - {"index", "marker"}:
-                yield f"sources.{package}"
+    for package, entry in _uv_package_sources(table):
+        if entry.keys() - {"index", "marker"}:
+            yield f"sources.{package}"
 
 
 def _uv_variable(key: str) -> str:
+    """Return the name of the environment variable for a uv setting."""
     return "UV_" + re.sub(r"[^A-Z0-9]", "_", key.upper())
 
 
-def _uv_setter(file: Path) -> Setter:
-    way_out = "take it out of that file"
-    return Setter(
-        str(file), way_out if os.environ.get("UV_CONFIG_FILE") else f"{way_out}, or set UV_NO_CONFIG=1"
-    )
+def _uv_file_origin(file: Path) -> SourceOrigin:
+    """Return the origin of the sources that one of uv's configuration files names."""
+    how_to_remove = "take it out of that file"
+    if not os.environ.get("UV_CONFIG_FILE"):
+        how_to_remove += ", or set UV_NO_CONFIG=1"
+    return SourceOrigin(str(file), how_to_remove)
 
 
-def _uv_source(entry: Any, setter: Setter, folder: Path) -> _Source:
+def _parse_uv_source(entry: Any, origin: SourceOrigin, folder: Path) -> _Source:
+    """Parse one of uv's sources, which is a table, a URL or `name=URL`, and add the login from uv's variables."""
     if isinstance(entry, str):
         named = re.fullmatch(r"([\w.-]+)=(.+)", entry)
         entry = {"name": named[1], "url": named[2]} if named else {"url": entry}
-    url, name = _location(entry["url"], folder), entry.get("name", "")
-    login = [os.environ.get(_uv_variable(f"index-{name}-{part}"), "") for part in ("username", "password")]
-    if name and any(login) and urls.is_http(url):
-        encoded = ":".join(quote(part, safe="") for part in login)
-        url = urls.without_credentials(url).replace("://", f"://{encoded}@", 1)
-    is_flat = entry.get("format") == "flat"
-    # uv knows that this host answers 403 for what it lacks.
-    is_forgiven = (urlsplit(url).hostname or "").endswith("pytorch.org")
-    codes = tuple(entry.get("ignore-error-codes", [403] if is_forgiven else []))
-    return _Source(url, setter, name, bool(entry.get("default")), bool(entry.get("explicit")), is_flat, codes)
+    url = _as_url(entry["url"], folder)
+    name = entry.get("name", "")
+
+    username = os.environ.get(_uv_variable(f"index-{name}-username"), "")
+    password = os.environ.get(_uv_variable(f"index-{name}-password"), "")
+    if name and (username or password) and urls.is_http(url):
+        login = f"{quote(username, safe='')}:{quote(password, safe='')}"
+        url = urls.without_credentials(url).replace("://", f"://{login}@", 1)
+
+    # uv knows that PyTorch's index answers 403 for a project that it lacks.
+    is_pytorch = (urlsplit(url).hostname or "").endswith("pytorch.org")
+    default_codes = [403] if is_pytorch else []
+    return _Source(
+        url=url,
+        origin=origin,
+        name=name,
+        is_default=bool(entry.get("default")),
+        is_explicit=bool(entry.get("explicit")),
+        is_flat=entry.get("format") == "flat",
+        absent_codes=tuple(entry.get("ignore-error-codes", default_codes)),
+    )
 
 
-def _holds_on_linux(marker: str | None) -> bool:
+def _applies_on_linux(marker: str | None) -> bool:
+    """Return whether a marker is true on Linux for at least one supported architecture."""
     if not marker:
         return True
-    from packaging.markers import Marker
-
     linux = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}
     return any(Marker(marker).evaluate({**linux, "platform_machine": arch}) for arch in ARCHES)
 
 
-def _uv_files(project: Path) -> list[Path]:
-    """The project's, the user's and the system's."""
+def _uv_config_files(project: Path) -> list[Path]:
+    """Return the configuration files that uv would read: the project's, the user's and the system's."""
     if chosen := os.environ.get("UV_CONFIG_FILE"):
         return [Path(chosen).absolute()]
     if os.environ.get("UV_NO_CONFIG", "").lower() in YES:
         return []
     if os.name == "nt":
-        user, system = os.environ.get("APPDATA", ""), [os.environ.get("PROGRAMDATA", "C:/ProgramData")]
+        user_folder = os.environ.get("APPDATA", "")
+        system_folders = [os.environ.get("PROGRAMDATA", "C:/ProgramData")]
     else:
-        user = os.environ.get("XDG_CONFIG_HOME") or str(with_home("~/.config"))
-        system = [*(os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"), "/etc"]
-    groups = (
-        [folder / name for folder in (project, *project.parents) for name in ("uv.toml", "pyproject.toml")],
-        [Path(user, "uv/uv.toml")],
-        [Path(folder, "uv/uv.toml") for folder in system],
-    )
-    return [file for group in groups if (file := next(filter(_has_uv_settings, group), None))]
+        user_folder = os.environ.get("XDG_CONFIG_HOME") or str(with_home("~/.config"))
+        system_folders = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")
+        system_folders.append("/etc")
+
+    project_files = []
+    for folder in (project, *project.parents):
+        project_files += [folder / "uv.toml", folder / "pyproject.toml"]
+    user_files = [Path(user_folder, "uv/uv.toml")]
+    system_files = [Path(folder, "uv/uv.toml") for folder in system_folders]
+    found = []
+    for candidates in (project_files, user_files, system_files):
+        if first := next(filter(_has_uv_settings, candidates), None):
+            found.append(first)
+    return found
 
 
 def _has_uv_settings(file: Path) -> bool:
-    """Without parsing: a pyproject.toml that does not speak of uv need not even be valid."""
+    """Return whether the file is a uv.toml that can be read, or a pyproject.toml that mentions uv.
+
+    The file is not parsed, because a pyproject.toml without uv settings does not have to be valid.
+    """
     try:
         text = file.read_bytes()
     except OSError:
         return False
-    return file.name != "pyproject.toml" or bool(re.search(rb"(?m)^[ \t\[]*(?:tool\.)?uv[ \t]*[.\]=]", text))
+    return file.name != "pyproject.toml" or bool(_UV_TABLE_IN_PYPROJECT.search(text))
 
 
-def _uv_table(file: Path) -> Any:
+def _read_uv_table(file: Path) -> Any:
+    """Return uv's settings in a file: all of a uv.toml, or the [tool.uv] table of a pyproject.toml."""
     if file.name != "pyproject.toml":
         return read_toml(file)
-    with _naming(file):
-        return read_toml(file).get("tool", {}).get("uv", {}) if _has_uv_settings(file) else {}
+    if not _has_uv_settings(file):
+        return {}
+    with _reporting_malformed(file):
+        return read_toml(file).get("tool", {}).get("uv", {})
 
 
 @contextmanager
-def _naming(file: Path) -> Iterator[None]:
+def _reporting_malformed(file: Path) -> Iterator[None]:
+    """Turn the exceptions that malformed uv settings cause into a SettingsError that names the file."""
     try:
         yield
     except (AttributeError, KeyError, TypeError, ValueError):

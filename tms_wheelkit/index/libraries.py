@@ -1,129 +1,148 @@
-"""The ELF facts of a library that a requirement installs."""
+"""Read the ELF facts of a library in a wheel on an index."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from copy import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
+
+import msgspec
+from zlib_ng import zlib_ng
 
 from tms_wheelkit import progress
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.elf.facts import Elf, Symbols
+from tms_wheelkit.elf.leading_exports import leading_exports
+from tms_wheelkit.elf.read import read_elf, read_elf_stream
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import Distribution, IndexFile
+from tms_wheelkit.index.unpacked import UnpackedWheel
 from tms_wheelkit.net import NotCached, UnusableFile
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.wheel.names import installed_path
 
-if TYPE_CHECKING:
-    from zipfile import ZipFile, ZipInfo
-
-_LARGEST_LIBRARY = 8 << 30
-_PIECE = 1 << 20
+_MAX_LIBRARY_SIZE = 8 << 30
+_CHUNK_SIZE = 1 << 20
 
 
 def library_facts(index: Index, provider: Distribution, path: str, *, symbols: bool = False) -> Elf | None:
-    """Return a library's facts. None if it is offline and not cached, is damaged, or is no ELF.
+    """Return the facts of the library that `provider` installs at `path`, with its symbols only if asked for.
 
-    The facts have their symbols only if `symbols` asks for them.
+    Return None if the file is damaged or is not an ELF, or if the run is offline and the file is not cached.
     """
-    package = catalogue.package_named(provider.name)
-    soname = path.rpartition("/")[2]
-    arch = next((arch for arch in ARCHES if provider.filename.endswith(f"_{arch}.whl")), None)
-    known = package.known_facts(soname, arch, provider.version) if package and arch else None
-    if known and not symbols:
-        return known
-    try:
+    in_catalogue = _facts_in_catalogue(provider, path)
+    if in_catalogue and not symbols:
+        return in_catalogue
+    with suppress(NotCached, UnusableFile):
         file = index.file_of(provider)
         size = index.layout(file).libraries.get(path)
-        if size is not None and size <= _LARGEST_LIBRARY:
-            # The catalogue has all but the exports, and those of a large library are often at its start.
-            if known and size > _PIECE and (exports := _leading_exports(index, file, path)):
-                return replace(known, symbols=Symbols((), frozenset(exports)))
-            return read_library(index, file, path, symbols=symbols)
-    except (NotCached, UnusableFile):
-        pass
-    return None if symbols else known
+        if size is None or size > _MAX_LIBRARY_SIZE:
+            return None
+        if in_catalogue and size > _CHUNK_SIZE:
+            # The catalogue lacks only the exports, which are often at the start of a large library.
+            exports = _read_leading_exports(index, file, path)
+            if exports:
+                return replace(in_catalogue, symbols=Symbols((), frozenset(exports)))
+        return read_library(index, file, path, symbols=symbols)
+    return None
+
+
+def _facts_in_catalogue(provider: Distribution, path: str) -> Elf | None:
+    """Return the facts that the built-in catalogue has for one of NVIDIA's libraries, or None."""
+    package = catalogue.package_named(provider.name)
+    arch = next((arch for arch in ARCHES if provider.filename.endswith(f"_{arch}.whl")), None)
+    if not package or not arch:
+        return None
+    soname = path.rpartition("/")[2]
+    return package.known_facts(soname, arch, provider.version)
 
 
 def read_library(index: Index, file: IndexFile, path: str, *, symbols: bool) -> Elf | None:
-    """Read it from its wheel, once for ever. The symbols are kept apart, being most of the bytes."""
-    read: list[Elf | None] = []
+    """Read a library's facts from its wheel, or from the cache if they were read before.
 
-    def elf() -> Elf | None:
-        if not read:
-            read.append(index.read_archive(file, lambda archive: _read_member(archive, path)))
-        return read[0]
+    The symbols have their own cache entry, because they are large and often not needed.
+    """
+    symbols_topic = f"symbols {path}"
 
-    # msgspec is slow to import, and a wheel with no requirements never comes here.
-    from msgspec import convert, to_builtins
+    def read_from_wheel() -> Elf | None:
+        return index.read_archive(file, lambda archive: _read_elf_member(archive, path))
 
-    def without_symbols() -> object:
-        found = elf()
-        return found and to_builtins(replace(found, symbols=None, debug_size=0))
+    def compute_facts() -> object:
+        elf = read_from_wheel()
+        if elf is None:
+            return None
+        # Cache the symbols now, so that the library need not be read again for them.
+        index.remembered(file, symbols_topic, lambda: msgspec.to_builtins(elf.symbols))
+        return msgspec.to_builtins(replace(elf, symbols=None, debug_size=0))
 
-    def only_symbols() -> object:
-        found = elf()
-        return found and to_builtins(found.symbols)
+    def compute_symbols() -> object:
+        elf = read_from_wheel()
+        return msgspec.to_builtins(elf.symbols) if elf else None
 
-    plain = index.remembered(file, f"elf {path}", without_symbols)
-    if plain is None:
+    facts = index.remembered(file, f"elf {path}", compute_facts)
+    if facts is None:
         return None
-    table = index.remembered(file, f"symbols {path}", only_symbols) if symbols or read else None
-    return convert(plain | {"symbols": table if symbols else None}, Elf)
+    if symbols:
+        facts = facts | {"symbols": index.remembered(file, symbols_topic, compute_symbols)}
+    return msgspec.convert(facts, Elf)
 
 
-def _leading_exports(index: Index, file: IndexFile, path: str) -> list[str]:
-    def read(archive: "ZipFile") -> list[str]:
-        from tms_wheelkit.elf.leading_exports import leading_exports
+def _read_leading_exports(index: Index, file: IndexFile, path: str) -> list[str]:
+    """Return a library's exported symbols if its first chunk holds them all, and otherwise an empty list."""
 
-        with archive.open(_entry(archive, path)) as member:
-            return sorted(leading_exports(member.read(_PIECE)) or ())
+    def read(archive: ZipFile) -> list[str]:
+        with archive.open(_find_member(archive, path)) as member:
+            return sorted(leading_exports(member.read(_CHUNK_SIZE)) or ())
 
     return list(index.remembered(file, f"exports {path}", lambda: index.read_archive(file, read)))
 
 
-def _entry(archive: "ZipFile", path: str) -> "ZipInfo":
+def _find_member(archive: ZipFile, path: str) -> ZipInfo:
+    """Return the member of a wheel that is installed at `path`."""
     return next(entry for entry in archive.infolist() if installed_path(entry.filename) == path)
 
 
-def _read_member(archive: "ZipFile", path: str) -> Elf | None:
-    from tms_wheelkit.elf.read import read_elf, read_elf_stream
-    from tms_wheelkit.index.unpacked import UnpackedWheel
-
-    entry = _entry(archive, path)
+def _read_elf_member(archive: ZipFile, path: str) -> Elf | None:
+    """Parse the member that is installed at `path` as an ELF file. Return None if it is not one."""
+    entry = _find_member(archive, path)
     if isinstance(archive, UnpackedWheel):
         return read_elf(archive.checked_path(entry))
-    with closing(_pieces(archive, entry)) as pieces:
-        return read_elf_stream(pieces)
+    with closing(_inflated_chunks(archive, entry)) as chunks:
+        return read_elf_stream(chunks)
 
 
-def _pieces(archive: "ZipFile", entry: "ZipInfo") -> Generator[bytes, None, None]:
-    """The member's bytes. zlib-ng inflates them, which is much faster than zipfile's zlib."""
-    from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile
-
-    from zlib_ng import zlib_ng
-
+def _inflated_chunks(archive: ZipFile, entry: ZipInfo) -> Generator[bytes, None, None]:
+    """Yield a member's contents in chunks, inflated by zlib-ng, which is much faster than zipfile's zlib."""
     if entry.compress_type != ZIP_DEFLATED:
-        yield from _as_stored(archive, entry)
+        yield from _read_chunks(archive, entry)
         return
-    packed = copy(entry)
-    packed.compress_type, packed.file_size = ZIP_STORED, entry.compress_size
-    del packed.CRC
+    # Describe the member as uncompressed and without a CRC, so that zipfile returns the raw deflate stream.
+    raw_entry = copy(entry)
+    raw_entry.compress_type = ZIP_STORED
+    raw_entry.file_size = entry.compress_size
+    del raw_entry.CRC
+
     inflater = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
-    crc = size = 0
+    crc = 0
+    size = 0
+    # A damaged stream fails the check below.
     with suppress(zlib_ng.error):  # type: ignore[arg-type]
-        for data in _as_stored(archive, packed):
-            while size <= entry.file_size and (piece := inflater.decompress(data, _PIECE)):
-                crc, size = zlib_ng.crc32(piece, crc), size + len(piece)
-                data = inflater.unconsumed_tail
-                yield piece
-    if (crc, size) != (entry.CRC, entry.file_size):
+        for compressed in _read_chunks(archive, raw_entry):
+            while size <= entry.file_size:
+                chunk = inflater.decompress(compressed, _CHUNK_SIZE)
+                if not chunk:
+                    break
+                crc = zlib_ng.crc32(chunk, crc)
+                size += len(chunk)
+                compressed = inflater.unconsumed_tail
+                yield chunk
+    if crc != entry.CRC or size != entry.file_size:
         raise BadZipFile(f"{entry.filename} is damaged")
 
 
-def _as_stored(archive: "ZipFile", entry: "ZipInfo") -> Iterator[bytes]:
+def _read_chunks(archive: ZipFile, entry: ZipInfo) -> Iterator[bytes]:
+    """Yield a member in chunks as zipfile reads it, and report the progress."""
     with archive.open(entry) as member, progress.transfer(entry.filename, entry.file_size) as advance:
-        while piece := member.read(_PIECE):
-            advance(len(piece))
-            yield piece
+        while chunk := member.read(_CHUNK_SIZE):
+            advance(len(chunk))
+            yield chunk

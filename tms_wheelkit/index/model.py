@@ -1,4 +1,4 @@
-"""What an index lists, and what a set of requirements would install from it."""
+"""The data types for the files that an index lists, and for the result of resolving requirements."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,23 +15,26 @@ from packaging.version import InvalidVersion, Version
 from tms_wheelkit.platforms import Arch, PythonVersion
 from tms_wheelkit.wheel.names import variant_label
 
-# One file as it is cached: filename, url, sha256, size, requires_python, yanked, has_metadata, metadata_sha256.
+# One listed file in the form that the cache stores: the fields of IndexFile from `filename` on, in that order.
+# Only the first two, the file name and the URL, are required.
 Row = Sequence[Any]
-Releases = Mapping[str, Sequence[Row]]
+Releases = Mapping[str, Sequence[Row]]  # a project's files, by version
+ProblemKind = Literal["unavailable", "placeholder", "source-only", "conflict", "unknown"]
 _SDIST = re.compile(r"(.+)\.(?:tar\.gz|tgz|tar\.bz2|tar\.xz|tar|zip)")
 EVERY_PROJECT = ":all:"
 
 
 class Rule(NamedTuple):
-    """What a requirements file's options, constraints and hashes say of one project's files."""
+    """The limits that a requirements file's options, constraints and hashes put on one project's files."""
 
     specifier: SpecifierSet = SpecifierSet()
-    hashes: frozenset[str] = frozenset()  # as --hash has them
+    hashes: frozenset[str] = frozenset()  # in the form that --hash takes, such as sha256:...
     wheels: bool | None = None  # True for wheels only, False for sdists only
     prereleases: bool | None = None  # None leaves it to the specifier
     prefers_wheels: bool = False
 
     def has_hash(self, sha256: str | None) -> bool:
+        """Return whether the requirements file lists this hash."""
         return f"sha256:{sha256}" in self.hashes
 
 
@@ -45,12 +48,12 @@ class IndexFile:
     name: NormalizedName
     version: Version
     filename: str
-    url: str = field(repr=False)  # without credentials; empty for what only the built-in catalogue knows
+    url: str = field(repr=False)  # without credentials; empty if only the built-in catalogue lists the file
     sha256: str | None = None
     size: int | None = None
     requires_python: str | None = None
     yanked: bool = False
-    has_metadata: bool = False  # the index has its METADATA beside it (PEP 658)
+    has_metadata: bool = False  # the index serves its METADATA as a separate file (PEP 658)
     metadata_sha256: str | None = None
 
     @property
@@ -59,13 +62,17 @@ class IndexFile:
 
     @cached_property
     def tags(self) -> frozenset[Tag]:
+        """The tags in the file name. Empty for an sdist, and for a wheel variant, which pip ignores."""
         if not self.is_wheel or variant_label(self.filename):
             return frozenset()
         return parse_tag("-".join(self.filename[:-4].split("-")[-3:]))
 
 
 class Listing:
-    """A project's files by version. Most of them are never looked at, so they are made on demand."""
+    """A project's files from all sources, by version.
+
+    Most versions are never looked at, so their `IndexFile` objects are created on demand.
+    """
 
     def __init__(
         self,
@@ -76,9 +83,10 @@ class Listing:
         only: Version | None = None,
         rule: Rule = NO_RULE,
     ) -> None:
+        """Merge the pages of all sources. If the version `only` is listed, hide all other versions."""
         self.name = name
         self.rule = rule
-        self.complete = complete  # False offline, where some index's page is not cached
+        self.complete = complete  # False if the run is offline and some index's page is not cached
         self._rows: dict[Version, list[Row]] = {}
         self._files: dict[Version, list[IndexFile]] = {}
         for releases in pages:
@@ -86,40 +94,52 @@ class Listing:
                 self._rows.setdefault(Version(version), []).extend(rows)
         if only is not None and only in self._rows:
             self._rows = {only: self._rows[only]}
+        # The newest first.
         self.versions = sorted(rule.specifier.filter(self._rows, prereleases=True), reverse=True)
 
     def files(self, version: Version) -> list[IndexFile]:
-        """Return those that the rule allows. Of the copies of one name, one whose hash it lists, else the first."""
+        """Return the files of one version that the rule allows, sorted by name.
+
+        If several sources list the same file name, prefer a copy whose hash the rule lists, then one that is not
+        yanked, and then the first.
+        """
         if version not in self._files:
             copies = [IndexFile(self.name, version, *row) for row in self._rows.get(version, ())]
             copies.sort(key=lambda file: (not self.rule.has_hash(file.sha256), file.yanked))
-            best = {
-                file.filename: file for file in reversed(copies) if self.rule.wheels in (None, file.is_wheel)
-            }
+            best: dict[str, IndexFile] = {}
+            for file in copies:
+                if self.rule.wheels is None or self.rule.wheels == file.is_wheel:
+                    best.setdefault(file.filename, file)
             self._files[version] = [best[name] for name in sorted(best)]
         return self._files[version]
 
 
 def group_by_version(name: NormalizedName, rows: Iterable[Row]) -> Releases:
-    """The rows that are wheels or sdists of this project. Installers pass over all others too."""
+    """Group the rows of a project's wheels and sdists by version. Drop all other rows, as installers do."""
     releases: dict[str, list[Row]] = {}
     for row in rows:
-        if version := _version_in(row[0], name):
+        if version := _version_in_filename(row[0], name):
             releases.setdefault(version, []).append(row)
     return {version: rows for version, rows in releases.items() if _is_version(version)}
 
 
-def _version_in(filename: str, name: NormalizedName) -> str | None:
+def _version_in_filename(filename: str, name: NormalizedName) -> str | None:
+    """Return the version in a file name, or None if the file is not a wheel or an sdist of this project."""
     if "/" in filename or "\\" in filename or not filename.isprintable():
         return None
     if filename.endswith(".whl"):
         parts = filename[:-4].split("-")
         if len(parts) > 5 and variant_label(filename):
             parts.pop()
-        well_formed = len(parts) == 5 or (len(parts) == 6 and parts[2][:1].isdigit())
-        well_formed &= all(tag for part in parts[-3:] for tag in part.split("."))
-        return parts[1] if well_formed and canonicalize_name(parts[0]) == name else None
+        has_build_tag = len(parts) == 6 and parts[2][:1].isdigit()
+        if len(parts) != 5 and not has_build_tag:
+            return None
+        tags = ".".join(parts[-3:]).split(".")
+        if "" in tags or canonicalize_name(parts[0]) != name:
+            return None
+        return parts[1]
     if sdist := _SDIST.fullmatch(filename):
+        # An sdist's name and version may both contain dashes, so try each dash as the separator.
         stem = sdist[1]
         for dash in re.finditer("-", stem):
             if canonicalize_name(stem[: dash.start()]) == name:
@@ -128,6 +148,7 @@ def _version_in(filename: str, name: NormalizedName) -> str | None:
 
 
 def _is_version(text: str) -> bool:
+    """Return whether the text is a valid version."""
     try:
         Version(text)
     except InvalidVersion:
@@ -141,58 +162,62 @@ class Platform:
 
     arch: Arch
     python: PythonVersion
-    glibc: tuple[int, int] | None = None  # None admits every manylinux tag
+    glibc: tuple[int, int] | None = None  # None accepts every manylinux tag
 
 
 class Distribution(NamedTuple):
-    """One distribution that the installer would pick."""
+    """A package that the resolver chose, with its wheel, its requirements and its libraries."""
 
     name: NormalizedName
     version: Version
     filename: str
-    requires: tuple[Requirement, ...]  # those in force: markers and extras already evaluated
-    required_by: tuple[NormalizedName, ...]  # empty where only the wheel itself asks for it
-    libraries: frozenset[str]  # installed paths, from site-packages, of its files named *.so or *.so.*
+    requires: tuple[Requirement, ...]  # only those whose markers and extras apply
+    required_by: tuple[NormalizedName, ...]  # empty if only the top-level requirements ask for it
+    libraries: frozenset[str]  # the paths of its *.so and *.so.* files, relative to site-packages
 
 
 class Demand(NamedTuple):
-    """A requirement or a constraint, and who has it."""
+    """One side of a conflict: a requirement or a constraint, and where it comes from."""
 
     requirement: str
-    by: NormalizedName | None = None  # None for the wheel or the file that is being resolved
-    version: Version | None = None  # of `by`
+    by: NormalizedName | None = None  # the package that requires it; None for a top-level requirement
+    version: Version | None = None  # the version of that package
     place: str | None = None  # file:line of the requirement, or of the one that leads to `by`
 
 
 class Problem(NamedTuple):
-    """Why a requirement gave no distribution.
+    """The reason why a requirement could not be resolved to a wheel.
 
-    unavailable: the index has nothing for this platform that fits. placeholder: it has only a package
-    that holds no library. source-only: only an sdist fits, so its files are unknown. conflict: no set of
-    versions satisfies all. unknown: it could not be looked up (offline, or a URL requirement).
+    The kinds are:
+
+    - unavailable: the index has no file that fits this platform.
+    - placeholder: the index has only a package that reserves the name and holds no library.
+    - source-only: only an sdist fits, so the files that it installs are unknown.
+    - conflict: no set of versions satisfies all requirements.
+    - unknown: the requirement could not be looked up, because it is a URL or the run is offline.
     """
 
-    kind: Literal["unavailable", "placeholder", "source-only", "conflict", "unknown"]
+    kind: ProblemKind
     name: NormalizedName
     requirement: str
     required_by: NormalizedName | None
     detail: str  # a clause for the user, such as "its wheels are for x86_64 only"
     installs: bool = False  # a placeholder that does install, by fetching the real wheel from elsewhere
-    sides: tuple[Demand, ...] = ()  # of a conflict: the requirement that was not met, then those against it
-    constraints: tuple[Demand, ...] = ()  # those that rule out a version which would do
-    file: IndexFile | None = None  # what the installer would take, where that gives no distribution
+    sides: tuple[Demand, ...] = ()  # for a conflict: the unmet requirement, then those that oppose it
+    constraints: tuple[Demand, ...] = ()  # the constraints that rule out a version which would fit
+    file: IndexFile | None = None  # the sdist, placeholder or unreadable wheel that pip would pick
 
 
 class Tried(NamedTuple):
-    """A file that pip fetches on its way, and packages that ask for it."""
+    """A file that pip would fetch while resolving, and the packages that require it."""
 
     file: IndexFile
     askers: tuple[NormalizedName, ...]
 
 
 class Resolution(NamedTuple):
-    """Everything that could be resolved; one bad requirement does not hide the others."""
+    """The result of resolving requirements. A problem with one requirement does not stop the others."""
 
     installed: tuple[Distribution, ...] = ()
     problems: tuple[Problem, ...] = ()
-    given_up: tuple[Tried, ...] = ()
+    given_up: tuple[Tried, ...] = ()  # files that were tried and then dropped for another version

@@ -1,7 +1,6 @@
-"""Telling a package that only holds a name from a metapackage or an ordinary sdist. None is ever built."""
+"""Recognize placeholder packages, and tell them from metapackages and ordinary sdists. No sdist is built."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -12,54 +11,69 @@ from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import IndexFile
+from tms_wheelkit.sdist import open_sdist
 
-# "name": it holds the name and installs nothing of use. "stub": building it fetches the real wheel elsewhere.
-Kind = Literal["name", "stub"]
+# "name": the package only reserves its name, and installs nothing useful.
+# "stub": building the sdist downloads the real wheel from another index.
+PlaceholderKind = Literal["name", "stub"]
 FIRST_REAL_VERSION = Version("0.0.2")
-_LARGEST_PLACEHOLDER = 1 << 16
-_CONFESSION = re.compile(r"(?i)\b(?:version placeholder|placeholder (?:package|project|for)|fake package)\b")
+_MAX_PLACEHOLDER_SIZE = 1 << 16
+_PLACEHOLDER_SUMMARY = re.compile(
+    r"(?i)\b(?:version placeholder|placeholder (?:package|project|for)|fake package)\b"
+)
 _STUB_BACKEND = re.compile(r"""(?m)^\s*build-backend\s*=\s*["'](?:wheel|nvidia)_stub\b""")
 
 
-def placeholder_kind(index: Index, file: IndexFile) -> Kind | None:
+def placeholder_kind(index: Index, file: IndexFile) -> PlaceholderKind | None:
+    """Return which kind of placeholder a wheel or an sdist is, or None if it is a real package."""
     if catalogue.real_name(file.name):
-        # Should NVIDIA ever publish under such a name, its files will show it.
-        return None if file.is_wheel and not index.layout(file).is_empty else "name"
+        # This is a known placeholder name, unless NVIDIA has since published a real wheel under it.
+        has_files = file.is_wheel and not index.layout(file).is_empty
+        return None if has_files else "name"
     if file.is_wheel:
-        metadata = index.metadata(file)
-        suspect = file.version < FIRST_REAL_VERSION or _CONFESSION.search(metadata.summary)
-        hollow = not metadata.requires and index.layout(file).is_empty
-        return "name" if hollow and (suspect or holds_libraries(file.name)) else None
+        return "name" if _is_placeholder_wheel(index, file) else None
     if catalogue.package_named(file.name) and file.version < FIRST_REAL_VERSION:
         return "name"
-    # The catalogue has a say, and changes with our releases.
+    # The answer depends on the catalogue, which a new release of this tool may change, so that goes into the key.
     topic = f"placeholder {holds_libraries(file.name)}"
-    kind: Kind | None = index.remembered(file, topic, lambda: _sdist_kind(index, file))
+    kind: PlaceholderKind | None = index.remembered(file, topic, lambda: _sdist_kind(index, file))
     return kind
 
 
 def holds_libraries(name: str) -> bool:
+    """Return whether the catalogue says that the real package of this name installs libraries."""
     package = catalogue.package_named(name)
     return bool(package and package.sonames)
 
 
-def _sdist_kind(index: Index, file: IndexFile) -> Kind | None:
+def _is_placeholder_wheel(index: Index, file: IndexFile) -> bool:
+    """Return whether a wheel installs and requires nothing, and has some other sign of being a placeholder."""
+    metadata = index.metadata(file)
+    if metadata.requires or not index.layout(file).is_empty:
+        return False
+    says_so = bool(_PLACEHOLDER_SUMMARY.search(metadata.summary))
+    return says_so or file.version < FIRST_REAL_VERSION or holds_libraries(file.name)
+
+
+def _sdist_kind(index: Index, file: IndexFile) -> PlaceholderKind | None:
+    """Download an sdist if it is small enough to be a placeholder, and return which kind it is, or None."""
     size = index.size(file)
-    if size is None or size > _LARGEST_PLACEHOLDER:
+    if size is None or size > _MAX_PLACEHOLDER_SIZE:
         return None
-    texts = dict(_top_files(index.download(file)))
+    texts = _read_project_files(index.download(file))
     if _STUB_BACKEND.search(texts.get("pyproject.toml", "")):
         return "stub"
     summary = re.search(r"(?m)^Summary:.*", texts.get("PKG-INFO", ""))
-    confessed = summary and _CONFESSION.search(summary[0])
-    return "name" if confessed or holds_libraries(file.name) else None
+    says_so = summary and _PLACEHOLDER_SUMMARY.search(summary[0])
+    return "name" if says_so or holds_libraries(file.name) else None
 
 
-def _top_files(sdist: Path) -> Iterator[tuple[str, str]]:
-    from tms_wheelkit.sdist import open_sdist
-
-    with suppress(InputError), open_sdist(sdist) as members:  # a damaged sdist is no placeholder
+def _read_project_files(sdist: Path) -> dict[str, str]:
+    """Return the text of an sdist's PKG-INFO and pyproject.toml by file name, as far as they can be read."""
+    texts = {}
+    with suppress(InputError), open_sdist(sdist) as members:
         for member in members:
             name = member.path.partition("/")[2]
             if name in ("PKG-INFO", "pyproject.toml") and member.kind == "file":
-                yield name, member.read(_LARGEST_PLACEHOLDER).decode("utf-8", "replace")
+                texts[name] = member.read(_MAX_PLACEHOLDER_SIZE).decode("utf-8", "replace")
+    return texts

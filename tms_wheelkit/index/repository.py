@@ -1,4 +1,4 @@
-"""Where a published release keeps its source, as its metadata says."""
+"""Find the source repository of a published release in its metadata."""
 
 import re
 from collections.abc import Iterable
@@ -9,15 +9,18 @@ from packaging.version import Version
 from tms_wheelkit.errors import NetworkError
 from tms_wheelkit.index.client import Index
 
-_AT_A_FORGE = re.compile(
+_FORGE_URL = re.compile(
     r"https?://(?:www\.)?((?:github\.com|codeberg\.org|bitbucket\.org)/(?!sponsors/|orgs/)[\w.-]+/[\w.-]+"
     r"|gitlab\.[\w.-]+(?:/\w[\w.-]*){2,})"
 )
-_NAMES_SOURCE = re.compile(r"(?i)[^,]*\b(source|repo(sitory)?|code|git)\b[^,]*,\s*(https://[\w./~-]+)\s*")
+# A Project-URL whose label says that it is the source, such as "Source code, https://...".
+_LABELLED_AS_SOURCE = re.compile(
+    r"(?i)[^,]*\b(source|repo(sitory)?|code|git)\b[^,]*,\s*(https://[\w./~-]+)\s*"
+)
 
 
 def repository_of(index: Index, name: str, version: Version) -> str | None:
-    """Return the URL of a release's repository, from one of its wheels. None if that names none or cannot be read."""
+    """Return the repository URL in the metadata of a release's first wheel, or None if none can be found."""
     with suppress(NetworkError):
         for file in index.listing(name).files(version):
             if file.is_wheel:
@@ -26,10 +29,11 @@ def repository_of(index: Index, name: str, version: Version) -> str | None:
 
 
 def repository_in(urls: Iterable[str]) -> str | None:
-    """Return the repository among the values of Project-URL, Home-page and Download-URL."""
-    for url in sorted(urls, key=lambda url: not _NAMES_SOURCE.fullmatch(url)):
-        if at_a_forge := _AT_A_FORGE.search(url):
-            return f"https://{at_a_forge[1]}"
-        if labelled := _NAMES_SOURCE.fullmatch(url):
-            return labelled[3].rstrip("/")
+    """Return the repository URL among the values of Project-URL, Home-page and Download-URL, if there is one."""
+    labelled_first = sorted(urls, key=lambda url: not _LABELLED_AS_SOURCE.fullmatch(url))
+    for url in labelled_first:
+        if match := _FORGE_URL.search(url):
+            return f"https://{match[1]}"
+        if match := _LABELLED_AS_SOURCE.fullmatch(url):
+            return match[3].rstrip("/")
     return None

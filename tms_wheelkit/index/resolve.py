@@ -1,12 +1,10 @@
-"""From requirements to the distributions that pip would install on a platform, or why it cannot."""
+"""Resolve requirements to the packages that pip would install on a platform, and explain what it could not."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Collection, Iterable, Sequence
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.utils import NormalizedName
 
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.index import selection
@@ -17,90 +15,15 @@ from tms_wheelkit.index.model import (
     IndexFile,
     Platform,
     Problem,
+    ProblemKind,
     Resolution,
 )
 from tms_wheelkit.index.placeholders import placeholder_kind
-from tms_wheelkit.index.search import Candidates, Clash, Edge, Solution, search
+from tms_wheelkit.index.search import CandidateFinder, DependencyEdge, Solution, VersionConflict, search
 from tms_wheelkit.net import NotCached, UnusableFile
 from tms_wheelkit.platforms import ARCHES, promised_glibc
 from tms_wheelkit.report.words import some
 from tms_wheelkit.wheel.names import variant_label
-
-
-def plain(requirement: Requirement) -> str:
-    """Without its marker, which is already evaluated, or its URL, which may hold a password."""
-    extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
-    return f"{requirement.name}{extras}{requirement.specifier}"
-
-
-def why_nothing_fits(candidates: Candidates, requirement: Requirement) -> str:
-    listing = candidates.index.listing(requirement.name)
-    if not listing.versions:
-        return "no version fits" if listing.rule.specifier else "the index has no such project"
-    versions = list(requirement.specifier.filter(listing.versions, prereleases=True))
-    if not versions:
-        oldest, newest = listing.versions[-1], listing.versions[0]
-        span = f"only {newest}" if oldest == newest else f"{oldest} to {newest}"
-        return f"no version fits; the index has {span}"
-    if listing.rule.prereleases is False:
-        versions = [version for version in versions if not version.is_prerelease]
-        if not versions:
-            return "only pre-releases fit, and --only-final rules them out"
-    files = [file for version in versions for file in listing.files(version)]
-    if not files:
-        return (
-            "it has no wheel, and --only-binary rules out its sdist"
-            if listing.rule.wheels
-            else "it has no sdist, and --no-binary rules out its wheels"
-        )
-    if refused := [
-        candidates.refused[file.filename] for file in files if file.filename in candidates.refused
-    ]:
-        return refused[0]
-    if not selection.is_pinned(requirement.specifier & listing.rule.specifier):
-        files = [file for file in files if not file.yanked]
-    if not files:
-        return "every version that fits is yanked"
-    if any(file.version.is_prerelease and selection.fits(file, candidates.platform) for file in files):
-        return "every final release that fits is yanked, and pip takes a pre-release only if asked to"
-    return why_no_wheel(candidates, files)
-
-
-def why_no_wheel(candidates: Candidates, files: Iterable[IndexFile]) -> str:
-    """Names the first of architecture, Python and glibc that rules out all the files."""
-    platform = candidates.platform
-    files = list(files)
-    wheels = [file for file in files if file.is_wheel]
-    any_glibc = Platform(platform.arch, platform.python)
-    tags = [(file, tag) for file in wheels for tag in file.tags]
-    native = [(file, tag) for file, tag in tags if selection.system_rank(tag.platform, any_glibc) is not None]
-    variants = sorted({label for file in wheels if (label := variant_label(file.filename))})
-    if variants and not native:
-        return f"its wheel variants ({some(variants)}) follow a draft standard, and pip passes over them"
-    if wheels and not native:
-        return f"its wheels are for {_systems(tag.platform for _, tag in tags)} only"
-    accepted = selection.python_tags(platform.python)
-    importable = [(file, tag) for file, tag in native if (tag.interpreter, tag.abi) in accepted]
-    if wheels and not importable:
-        return f"it has no {platform.arch} wheel for Python {platform.python}"
-    demands = [file.requires_python for file in [file for file, _ in importable] or files]
-    if not any(selection.admits_python(demand, platform.python) for demand in demands):
-        return f"it requires Python {demands[-1]}, not {platform.python}"
-    needed = [glibc for _, tag in importable if (glibc := promised_glibc([tag.platform]))]
-    if platform.glibc and needed and min(needed) > platform.glibc:
-        return "its wheels need glibc {}.{}, not {}.{}".format(*min(needed), *platform.glibc)
-    return "it has no wheel that fits" if wheels else "it has no wheel"
-
-
-def _systems(platform_tags: Iterable[str]) -> str:
-    def name(tag: str) -> str:
-        for prefix, system in (("win", "Windows"), ("macos", "macOS"), ("musl", "musl")):
-            if tag.startswith(prefix):
-                return system
-        return next((arch for arch in ARCHES if tag.endswith(arch)), tag)
-
-    names = set(map(name, platform_tags))
-    return " and ".join(sorted(names & set(ARCHES) or names))
 
 
 def resolve(
@@ -111,168 +34,241 @@ def resolve(
     extras: Collection[str] = (),
     lowest: bool = False,
 ) -> Resolution:
-    """`lowest` takes the oldest wheel that each direct requirement allows, and the newest of the rest."""
-    roots = [Edge(None, each) for each in requirements if selection.applies(each, platform, extras)]
+    """Return the packages that pip would install for these requirements, and the problems that it would meet.
+
+    With `lowest`, take the oldest wheel that each top-level requirement allows, and the newest of everything else.
+    """
+    roots = [
+        DependencyEdge(parent=None, requirement=requirement)
+        for requirement in requirements
+        if selection.applies(requirement, platform, extras)
+    ]
     if not roots:
         return Resolution()
-    key = (
-        "resolve",
-        tuple((plain(edge.requirement), bool(edge.requirement.url)) for edge in roots),
-        platform,
-        lowest,
-    )
+    requested = tuple((plain(edge.requirement), bool(edge.requirement.url)) for edge in roots)
+    key = ("resolve", requested, platform, lowest)
     return index.once(key, lambda: _resolve(index, roots, platform, lowest=lowest))
 
 
-def _resolve(index: Index, roots: Sequence[Edge], platform: Platform, *, lowest: bool) -> Resolution:
-    candidates = Candidates(index, platform, {edge.name for edge in roots} if lowest else ())
-    solution, set_aside = _solve(candidates, roots)
-    asking: defaultdict[str, list[Edge]] = defaultdict(list)
-    asked: defaultdict[str | None, list[Edge]] = defaultdict(list)
+def plain(requirement: Requirement) -> str:
+    """Return a requirement as text, without its marker and without its URL, which may hold a password."""
+    extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
+    return f"{requirement.name}{extras}{requirement.specifier}"
+
+
+def _resolve(
+    index: Index, roots: Sequence[DependencyEdge], platform: Platform, *, lowest: bool
+) -> Resolution:
+    """Find a solution for the top-level requirements `roots`, and turn it into packages and problems."""
+    oldest_first = {edge.name for edge in roots} if lowest else set()
+    finder = CandidateFinder(index, platform, oldest_first)
+    solution, set_aside = _solve(finder, roots)
+
+    incoming: defaultdict[str, list[DependencyEdge]] = defaultdict(list)
+    outgoing: defaultdict[str | None, list[DependencyEdge]] = defaultdict(list)
     for edge in solution.edges:
-        asking[edge.name].append(edge)
-        asked[edge.parent].append(edge)
-    outcomes = [
-        _outcome(candidates, file, asking[name], asked[name]) for name, file in solution.files.items()
-    ]
-    problems = (
-        *_unmet(candidates, solution, set_aside),
-        *(outcome for outcome in outcomes if isinstance(outcome, Problem)),
-    )
-    installed = tuple(outcome for outcome in outcomes if isinstance(outcome, Distribution))
-    given_up = (each for each in solution.tried if each.file != solution.files.get(each.file.name))
-    return Resolution(installed, tuple(dict.fromkeys(problems)), tuple(given_up))
+        incoming[edge.name].append(edge)
+        outgoing[edge.parent].append(edge)
 
-
-def _solve(candidates: Candidates, roots: Sequence[Edge]) -> tuple[Solution, dict[Edge, Clash]]:
-    """Set requirements aside until the rest fit, then take back each that was not to blame."""
-    candidates.look_ahead(edge.requirement for edge in roots)
-    # All at once, since each would cost a search. A later line may lean on an earlier one's pin of a yanked file.
-    set_aside = {
-        edge: Clash([edge], gave_up=False)
-        for edge in {edge.name: edge for edge in reversed(roots)}.values()
-        if candidates.can_look_up(edge.requirement) and candidates.best(edge.requirement) is None
-    }
-    while isinstance(found := search(candidates, roots, set_aside), Clash):
-        hopeless = [edge for edge in found.edges if candidates.best(edge.requirement) is None]
-        # The wheel's own requirement gives way to a dependency's, since its author can change it.
-        own = [edge for edge in found.edges if edge.parent is None]
-        rest = [edge for edge in roots if edge not in set_aside]
-        set_aside |= dict.fromkeys(hopeless or (own or found.edges or rest)[-1:], found)
-    for edge in list(set_aside)[:-1]:
-        if edge.parent is None and candidates.best(edge.requirement) is None:
-            continue
-        if isinstance(better := search(candidates, roots, set_aside.keys() - {edge}), Solution):
-            found = better
-            del set_aside[edge]
-    return found, set_aside
-
-
-def _problem(edge: Edge) -> partial[Problem]:
-    return partial(Problem, name=edge.name, requirement=plain(edge.requirement), required_by=edge.parent)
-
-
-def _unmet(candidates: Candidates, solution: Solution, set_aside: dict[Edge, Clash]) -> Iterator[Problem]:
-    for edge in solution.edges:
-        problem = _problem(edge)
-        if edge.requirement.url:
-            yield problem(kind="unknown", detail="it names a URL, which is not followed")
-        elif not candidates.can_look_up(edge.requirement):
-            yield _misnamed(edge) or problem(kind="unknown", detail=candidates.index.why_not_cached)
-        elif not (clash := set_aside.get(edge) if set_aside else None):
-            continue
-        elif clash.gave_up:
-            yield problem(
-                kind="unknown", detail="too many versions were tried without finding a set that fits"
-            )
-        elif candidates.best(edge.requirement) is None:
-            detail = why_nothing_fits(candidates, edge.requirement)
-            yield _misnamed(edge) or problem(kind="unavailable", detail=detail)
-        elif not candidates.index.listing(edge.name).complete and _could_all_hold(edge, clash):
-            yield problem(kind="unknown", detail=candidates.index.why_not_cached)
+    installed = []
+    file_problems = []
+    for name, file in solution.files.items():
+        result = _inspect_chosen_file(finder, file, incoming[name], outgoing[name])
+        if isinstance(result, Problem):
+            file_problems.append(result._replace(file=file))
         else:
-            sides = _sides(candidates, edge, clash, solution)
-            yield problem(kind="conflict", detail=describe_conflict(sides), sides=sides)
+            installed.append(result)
 
+    problems = []
+    for edge in solution.edges:
+        # Check for an empty dictionary first, because hashing an edge is slow.
+        conflict = set_aside.get(edge) if set_aside else None
+        if problem := _requirement_problem(finder, edge, conflict, solution):
+            problems.append(problem)
 
-def _could_all_hold(edge: Edge, clash: Clash) -> bool:
-    """Without a pin among them, a version that we do not know of might satisfy all."""
-    return not any(selection.is_pinned(each.requirement.specifier) for each in (edge, *clash.edges))
-
-
-def _misnamed(edge: Edge) -> Problem | None:
-    real = catalogue.real_name(edge.name)
-    return (
-        _problem(edge)(kind="placeholder", detail=f"it only holds the name; the real package is {real}")
-        if real
-        else None
+    given_up = [tried for tried in solution.tried if tried.file != solution.files.get(tried.file.name)]
+    return Resolution(
+        installed=tuple(installed),
+        problems=tuple(dict.fromkeys(problems + file_problems)),
+        given_up=tuple(given_up),
     )
 
 
-def _sides(candidates: Candidates, edge: Edge, clash: Clash, solution: Solution) -> tuple[Demand, ...]:
-    """Return the requirement, and each that rules it out; or else the fewest that do so together."""
+def _solve(
+    finder: CandidateFinder, roots: Sequence[DependencyEdge]
+) -> tuple[Solution, dict[DependencyEdge, VersionConflict]]:
+    """Set requirements aside until the rest can be met.
 
-    def rule_out(edges: Iterable[Edge]) -> bool:
+    Return the solution, and each requirement that was set aside with the conflict that it was in.
+    """
+    finder.prefetch(edge.requirement for edge in roots)
+
+    # Set aside all requirements that no file fits at once, because finding each would cost a search. Look only at
+    # the first one on each package: a later one may rely on the first one's pin of a yanked file.
+    first_on_each_package = {edge.name: edge for edge in reversed(roots)}
+    set_aside = {}
+    for edge in first_on_each_package.values():
+        if finder.can_look_up(edge.requirement) and finder.best(edge.requirement) is None:
+            set_aside[edge] = VersionConflict([edge])
+
+    result = search(finder, roots, set_aside)
+    while isinstance(result, VersionConflict):
+        remaining_roots = [edge for edge in roots if edge not in set_aside]
+        for edge in _edges_to_set_aside(finder, result, remaining_roots):
+            set_aside[edge] = result
+        result = search(finder, roots, set_aside)
+
+    # Take back each requirement that turns out not to be at fault. The last one is known to be.
+    for edge in list(set_aside)[:-1]:
+        if edge.parent is None and finder.best(edge.requirement) is None:
+            continue
+        retried = search(finder, roots, set_aside.keys() - {edge})
+        if isinstance(retried, Solution):
+            result = retried
+            del set_aside[edge]
+    return result, set_aside
+
+
+def _edges_to_set_aside(
+    finder: CandidateFinder, conflict: VersionConflict, remaining_roots: list[DependencyEdge]
+) -> list[DependencyEdge]:
+    """Choose which requirements to leave out of the next search, to get past a conflict."""
+    unsatisfiable = [edge for edge in conflict.edges if finder.best(edge.requirement) is None]
+    if unsatisfiable:
+        return unsatisfiable
+    # Blame a top-level requirement before a dependency's, because the user can change it.
+    top_level = [edge for edge in conflict.edges if edge.parent is None]
+    suspects = top_level or conflict.edges or remaining_roots
+    return suspects[-1:]
+
+
+def _problem(edge: DependencyEdge, kind: ProblemKind, detail: str) -> Problem:
+    """Return a problem with the requirement of an edge."""
+    return Problem(
+        kind=kind, name=edge.name, requirement=plain(edge.requirement), required_by=edge.parent, detail=detail
+    )
+
+
+def _requirement_problem(
+    finder: CandidateFinder, edge: DependencyEdge, conflict: VersionConflict | None, solution: Solution
+) -> Problem | None:
+    """Return why a requirement was not met, or None if it was. `conflict` is given if it was set aside."""
+    index = finder.index
+    if edge.requirement.url:
+        return _problem(edge, "unknown", "it names a URL, which is not followed")
+    if not finder.can_look_up(edge.requirement):
+        return _placeholder_name_problem(edge) or _problem(edge, "unknown", index.why_not_cached)
+    if not conflict:
+        return None
+    if conflict.gave_up:
+        return _problem(edge, "unknown", "too many versions were tried without finding a set that fits")
+    if finder.best(edge.requirement) is None:
+        detail = _why_nothing_fits(finder, edge.requirement)
+        return _placeholder_name_problem(edge) or _problem(edge, "unavailable", detail)
+    if not index.listing(edge.name).complete:
+        # Unless one side is a pin, a version that is not cached might satisfy all sides.
+        has_pin = any(selection.is_pinned(side.requirement.specifier) for side in (edge, *conflict.edges))
+        if not has_pin:
+            return _problem(edge, "unknown", index.why_not_cached)
+    sides = _conflict_sides(finder, edge, conflict, solution)
+    return _problem(edge, "conflict", describe_conflict(sides))._replace(sides=sides)
+
+
+def _placeholder_name_problem(edge: DependencyEdge) -> Problem | None:
+    """Return a problem if the requirement uses a name that NVIDIA has only reserved, and otherwise None."""
+    real_name = catalogue.real_name(edge.name)
+    if not real_name:
+        return None
+    return _problem(edge, "placeholder", f"it only holds the name; the real package is {real_name}")
+
+
+def _conflict_sides(
+    finder: CandidateFinder, edge: DependencyEdge, conflict: VersionConflict, solution: Solution
+) -> tuple[Demand, ...]:
+    """Return the unmet requirement, followed by each requirement that rules it out.
+
+    If no single requirement does, it is followed by a minimal set of requirements that do so together.
+    """
+
+    def rule_it_out(others: Iterable[DependencyEdge]) -> bool:
         specifier = SpecifierSet()
-        for each in (edge, *edges):
-            specifier &= each.requirement.specifier
-        return next(candidates.files(edge.name, specifier), None) is None
+        for side in (edge, *others):
+            specifier &= side.requirement.specifier
+        return next(finder.files(edge.name, specifier), None) is None
 
-    def demand(each: Edge) -> Demand:
-        # The clash may be that of a version which was given up.
-        file = solution.files.get(each.parent) if each.parent and each in in_force else None
-        return Demand(
-            f"{each.requirement.name}{each.requirement.specifier}",
-            each.parent,
-            file.version if file else None,
-        )
+    in_solution = [other for other in solution.edges if other.name == edge.name]
+    if rule_it_out(in_solution):
+        suspects = in_solution
+    else:
+        suspects = [other for other in conflict.edges if other.name == edge.name]
 
-    in_force = [each for each in solution.edges if each.name == edge.name]
-    others = in_force if rule_out(in_force) else [each for each in clash.edges if each.name == edge.name]
-    opposed = [each for each in others if rule_out([each])]
-    if not opposed and rule_out(others):
-        opposed = list(dict.fromkeys(others))
-        for each in reversed(others):
-            rest = [other for other in opposed if other != each]
-            if rule_out(rest):
-                opposed = rest
-    return tuple(dict.fromkeys(map(demand, (edge, *opposed))))
+    opposed = [other for other in suspects if rule_it_out([other])]
+    if not opposed and rule_it_out(suspects):
+        opposed = list(dict.fromkeys(suspects))
+        for suspect in reversed(suspects):
+            without_suspect = [other for other in opposed if other != suspect]
+            if rule_it_out(without_suspect):
+                opposed = without_suspect
+
+    sides = []
+    for side in (edge, *opposed):
+        # An edge that is not in the solution comes from a version that was dropped, so no version is named for it.
+        parent_file = solution.files.get(side.parent) if side.parent and side in in_solution else None
+        version = parent_file.version if parent_file else None
+        sides.append(Demand(f"{side.requirement.name}{side.requirement.specifier}", side.parent, version))
+    return tuple(dict.fromkeys(sides))
 
 
 def describe_conflict(sides: Sequence[Demand]) -> str:
-    def clause(side: Demand) -> str:
-        if side.place and not side.by:
-            return f"{side.place} asks for {side.requirement}"
-        who = f"{side.by} {side.version}" if side.version else side.by or "the wheel"
-        if side.place:
-            who += f" (from {side.place})"
-        return f"{who} requires {side.requirement}"
-
-    opposed = " and ".join(map(clause, sides[1:])) or "no version of it fits beside the other requirements"
-    return f"{clause(sides[0])}, but {opposed}"
+    """Describe a conflict, as in `the wheel requires a<2, but b 1.0 requires a>=2`."""
+    unmet, *opposed = [_describe_demand(side) for side in sides]
+    if not opposed:
+        return f"{unmet}, but no version of it fits beside the other requirements"
+    return f"{unmet}, but {' and '.join(opposed)}"
 
 
-def _outcome(
-    candidates: Candidates, file: IndexFile, edges: list[Edge], own: list[Edge]
+def _describe_demand(demand: Demand) -> str:
+    """Describe one side of a conflict, as in `b 1.0 requires a>=2`."""
+    if demand.place and not demand.by:
+        return f"{demand.place} asks for {demand.requirement}"
+    who: str = demand.by or "the wheel"
+    if demand.version:
+        who += f" {demand.version}"
+    if demand.place:
+        who += f" (from {demand.place})"
+    return f"{who} requires {demand.requirement}"
+
+
+def _inspect_chosen_file(
+    finder: CandidateFinder, file: IndexFile, incoming: list[DependencyEdge], outgoing: list[DependencyEdge]
 ) -> Distribution | Problem:
-    """`edges` ask for the file, and `own` are its requirements."""
-    index = candidates.index
-    problem = partial(_problem(edges[0]), file=file)
+    """Return the package that a chosen file installs, or a problem if it is a placeholder, an sdist or unreadable.
+
+    `incoming` holds the requirements on the package, and `outgoing` holds the package's own requirements.
+    """
+    index = finder.index
+    edge = incoming[0]
     try:
-        if kind := placeholder_kind(index, file):
-            return _placeholder(candidates, edges[0], file, is_stub=kind == "stub")._replace(file=file)
+        kind = placeholder_kind(index, file)
+        if kind == "stub":
+            detail = f"{file.filename} is a stub that fetches the real wheel from its maker's own index"
+            return _problem(edge, "placeholder", detail)._replace(installs=True)
+        if kind == "name":
+            detail = _describe_placeholder(finder, edge, file)
+            return _placeholder_name_problem(edge) or _problem(edge, "placeholder", detail)
         if not file.is_wheel:
-            return problem(
-                kind="source-only", detail=f"pip would build {file.filename}: {_why_source(candidates, file)}"
+            return _problem(
+                edge, "source-only", f"pip would build {file.filename}: {_why_sdist(finder, file)}"
             )
         libraries = index.layout(file).libraries
     except NotCached:
-        return problem(kind="unknown", detail=candidates.index.why_not_cached)
+        return _problem(edge, "unknown", index.why_not_cached)
     except UnusableFile as error:
-        return problem(kind="unknown", detail=error.message)
-    parents: set[NormalizedName] = {edge.parent for edge in edges if edge.parent and edge.parent != file.name}
-    # By identity: one parsed line is one object, and comparing their markers is slow.
-    requires = {id(edge.requirement): edge.requirement for edge in own}
+        return _problem(edge, "unknown", error.message)
+
+    parents = {each.parent for each in incoming if each.parent and each.parent != file.name}
+    # Remove duplicates by identity: each line is parsed only once, and comparing markers is slow.
+    requires = {id(each.requirement): each.requirement for each in outgoing}
     return Distribution(
         name=file.name,
         version=file.version,
@@ -283,27 +279,107 @@ def _outcome(
     )
 
 
-def _why_source(candidates: Candidates, sdist: IndexFile) -> str:
-    listing = candidates.index.listing(sdist.name)
+def _describe_placeholder(finder: CandidateFinder, edge: DependencyEdge, placeholder: IndexFile) -> str:
+    """Say that a file only reserves its name and, if later versions have wheels, why pip cannot use them."""
+    detail = f"{placeholder.filename} only holds the name"
+    listing = finder.index.listing(placeholder.name)
+    later_versions = [version for version in listing.versions if version > placeholder.version]
+    later_wheels = []
+    for version in edge.requirement.specifier.filter(later_versions):
+        later_wheels += [file for file in listing.files(version) if file.is_wheel]
+    if later_wheels:
+        detail += f", and pip falls back on it because {_why_no_wheel_fits(later_wheels, finder.platform)}"
+    return detail
+
+
+def _why_sdist(finder: CandidateFinder, sdist: IndexFile) -> str:
+    """Explain why pip would take an sdist instead of a wheel of the same version."""
+    listing = finder.index.listing(sdist.name)
     if listing.rule.wheels is False:
         return "--no-binary asks for that"
     files = listing.files(sdist.version)
-    if usable := [file for file in files if file.is_wheel and selection.fits(file, candidates.platform)]:
-        return f"{usable[0].filename} " + (
-            "is yanked" if usable[0].yanked else "has none of the listed hashes"
-        )
-    return why_no_wheel(candidates, files)
+    for file in files:
+        if file.is_wheel and selection.fits(file, finder.platform):
+            reason = "is yanked" if file.yanked else "has none of the listed hashes"
+            return f"{file.filename} {reason}"
+    return _why_no_wheel_fits(files, finder.platform)
 
 
-def _placeholder(candidates: Candidates, edge: Edge, file: IndexFile, *, is_stub: bool) -> Problem:
-    if is_stub:
-        detail = f"{file.filename} is a stub that fetches the real wheel from its maker's own index"
-        return _problem(edge)(kind="placeholder", detail=detail, installs=True)
-    detail = f"{file.filename} only holds the name"
-    listing = candidates.index.listing(file.name)
-    later = edge.requirement.specifier.filter(
-        version for version in listing.versions if version > file.version
-    )
-    if real := [other for version in later for other in listing.files(version) if other.is_wheel]:
-        detail += f", and pip falls back on it because {why_no_wheel(candidates, real)}"
-    return _misnamed(edge) or _problem(edge)(kind="placeholder", detail=detail)
+def _why_nothing_fits(finder: CandidateFinder, requirement: Requirement) -> str:
+    """Explain why the index has no file that satisfies a requirement."""
+    listing = finder.index.listing(requirement.name)
+    if not listing.versions:
+        return "no version fits" if listing.rule.specifier else "the index has no such project"
+
+    versions = list(requirement.specifier.filter(listing.versions, prereleases=True))
+    if not versions:
+        oldest, newest = listing.versions[-1], listing.versions[0]
+        span = f"only {newest}" if oldest == newest else f"{oldest} to {newest}"
+        return f"no version fits; the index has {span}"
+    if listing.rule.prereleases is False:
+        versions = [version for version in versions if not version.is_prerelease]
+        if not versions:
+            return "only pre-releases fit, and --only-final rules them out"
+
+    files = [file for version in versions for file in listing.files(version)]
+    if not files and listing.rule.wheels:
+        return "it has no wheel, and --only-binary rules out its sdist"
+    if not files:
+        return "it has no sdist, and --no-binary rules out its wheels"
+    refused = [file for file in files if file.filename in finder.refused]
+    if refused:
+        return finder.refused[refused[0].filename]
+
+    if not selection.is_pinned(requirement.specifier & listing.rule.specifier):
+        files = [file for file in files if not file.yanked]
+    if not files:
+        return "every version that fits is yanked"
+    if any(file.version.is_prerelease and selection.fits(file, finder.platform) for file in files):
+        return "every final release that fits is yanked, and pip takes a pre-release only if asked to"
+    return _why_no_wheel_fits(files, finder.platform)
+
+
+def _why_no_wheel_fits(files: Sequence[IndexFile], platform: Platform) -> str:
+    """Explain what rules out all these files: the architecture, or else the Python, or else the glibc."""
+    wheels = [file for file in files if file.is_wheel]
+    tagged = [(wheel, tag) for wheel in wheels for tag in wheel.tags]
+
+    any_glibc = Platform(platform.arch, platform.python)
+    for_arch = [
+        (wheel, tag) for wheel, tag in tagged if selection.system_rank(tag.platform, any_glibc) is not None
+    ]
+    if wheels and not for_arch:
+        labels = [variant_label(wheel.filename) for wheel in wheels]
+        variants = sorted({label for label in labels if label})
+        if variants:
+            return f"its wheel variants ({some(variants)}) follow a draft standard, and pip passes over them"
+        return f"its wheels are for {_describe_systems(tag.platform for _, tag in tagged)} only"
+
+    accepted = selection.python_tags(platform.python)
+    for_python = [(wheel, tag) for wheel, tag in for_arch if (tag.interpreter, tag.abi) in accepted]
+    if wheels and not for_python:
+        return f"it has no {platform.arch} wheel for Python {platform.python}"
+    remaining = [wheel for wheel, _ in for_python] or files
+    if not any(selection.admits_python(file.requires_python, platform.python) for file in remaining):
+        return f"it requires Python {remaining[-1].requires_python}, not {platform.python}"
+
+    glibcs = [promised_glibc([tag.platform]) for _, tag in for_python]
+    needed = min(filter(None, glibcs), default=None)
+    if platform.glibc and needed and needed > platform.glibc:
+        return f"its wheels need glibc {needed[0]}.{needed[1]}, not {platform.glibc[0]}.{platform.glibc[1]}"
+    return "it has no wheel that fits" if wheels else "it has no wheel"
+
+
+def _describe_systems(platform_tags: Iterable[str]) -> str:
+    """Name the systems that these platform tags are for. If some are Linux architectures, name only those."""
+    names = {_system_name(tag) for tag in platform_tags}
+    arches = names & set(ARCHES)
+    return " and ".join(sorted(arches or names))
+
+
+def _system_name(platform_tag: str) -> str:
+    """Return a short name for a platform tag, such as `Windows` or `x86_64`."""
+    for prefix, system in (("win", "Windows"), ("macos", "macOS"), ("musl", "musl")):
+        if platform_tag.startswith(prefix):
+            return system
+    return next((arch for arch in ARCHES if platform_tag.endswith(arch)), platform_tag)

@@ -1,8 +1,9 @@
-"""Which file an installer would pick, and which markers hold, on a platform that is not this one."""
+"""Choose files and evaluate markers as pip would on the target platform, which may differ from this machine."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache
+from itertools import product
 
 from packaging import tags
 from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
@@ -15,12 +16,12 @@ from tms_wheelkit.index.model import IndexFile, Listing, Platform
 from tms_wheelkit.platforms import PythonVersion, promised_glibc
 from tms_wheelkit.wheel.names import variant_label
 
-# Users run late patch releases, and packages exclude early ones (">=3.9.2", "!=3.14.1").
+# Assume a late patch release of Python: users run those, and packages exclude early ones (">=3.9.2", "!=3.14.1").
 _PATCH = 99
 
 
 def applies(requirement: Requirement, platform: Platform, extras: Collection[str] = ()) -> bool:
-    """Whether the requirement's marker holds, with none or one of `extras`."""
+    """Return whether the requirement's marker is true on the platform, with no extra or with one of `extras`."""
     if requirement.marker is None:
         return True
     environment = marker_environment(platform)
@@ -35,6 +36,7 @@ def applies(requirement: Requirement, platform: Platform, extras: Collection[str
 
 @cache
 def marker_environment(platform: Platform) -> dict[str, str]:
+    """Return the values of the marker variables on a platform."""
     full_version = f"{platform.python.release}.{_PATCH}"
     return {
         "implementation_name": "cpython",
@@ -53,10 +55,11 @@ def marker_environment(platform: Platform) -> dict[str, str]:
 
 @cache
 def admits_python(requires_python: str | None, python: PythonVersion) -> bool:
+    """Return whether a Requires-Python value allows this Python."""
     try:
         return SpecifierSet(requires_python or "").contains(f"{python.release}.{_PATCH}")
     except InvalidSpecifier:
-        return True  # as pip
+        return True  # pip ignores an invalid value
 
 
 def choices(
@@ -65,11 +68,12 @@ def choices(
     """Yield the best file of each version that pip would consider, in pip's order: normally the newest first."""
     rule = listing.rule
     specifier &= rule.specifier
-    files: Iterable[IndexFile] = _installable(listing, specifier, platform, wheels_only=wheels_only)
+    files: Iterable[IndexFile] = _installable_files(listing, specifier, platform, wheels_only=wheels_only)
     if rule.hashes or rule.prefers_wheels:
         files = list(files)
         if any(rule.has_hash(file.sha256) for file in files):
             files = [file for file in files if not file.sha256 or rule.has_hash(file.sha256)]
+        # Files with a listed hash come first, and with --prefer-binary, wheels come before sdists.
         files = sorted(
             files,
             key=lambda file: (not rule.has_hash(file.sha256), rule.prefers_wheels and not file.is_wheel),
@@ -82,18 +86,22 @@ def choices(
         elif file.version not in offered:
             offered.add(file.version)
             yield file
+    # pip takes a yanked file only for an exact pin that nothing else satisfies.
     if not offered and is_pinned(specifier):
         yield from yanked[:1]
 
 
-def _installable(
+def _installable_files(
     listing: Listing, specifier: SpecifierSet, platform: Platform, *, wheels_only: bool
 ) -> Iterator[IndexFile]:
-    """Yield the files that fit, yanked ones too. Pre-releases count if they are asked for, or nothing else fits."""
-    for versions in _rounds(listing, specifier):
+    """Yield the files that can be installed on the platform, the best first, including yanked ones."""
+    for versions in _version_lists(listing, specifier):
         found = False
         for version in versions:
-            ranks = {file: rank for file in listing.files(version) if (rank := _rank(file, platform))}
+            ranks = {}
+            for file in listing.files(version):
+                if rank := _file_rank(file, platform):
+                    ranks[file] = rank
             for file in sorted(ranks, key=ranks.__getitem__, reverse=True):
                 if file.is_wheel or not wheels_only:
                     found = True
@@ -105,40 +113,52 @@ def _installable(
 def newest_release(
     listing: Listing, specifier: SpecifierSet, pythons: Collection[PythonVersion]
 ) -> list[IndexFile]:
-    """The files of the newest version that admits all these Pythons, whatever its wheels are for."""
-    for versions in _rounds(listing, specifier):
+    """Return the files of the newest version whose Requires-Python allows all these Pythons. Tags are ignored."""
+
+    def is_allowed(file: IndexFile) -> bool:
+        if file.yanked and not is_pinned(specifier):
+            return False
+        return all(admits_python(file.requires_python, python) for python in pythons)
+
+    for versions in _version_lists(listing, specifier):
         for version in versions:
-            files = [
-                file
-                for file in listing.files(version)
-                if (is_pinned(specifier) or not file.yanked)
-                and all(admits_python(file.requires_python, python) for python in pythons)
-            ]
-            # Wheels with a local version are somebody's builds of a release.
-            if any(not (version.local and file.is_wheel) for file in files):
+            files = [file for file in listing.files(version) if is_allowed(file)]
+            # A local version with only wheels is somebody's build of a release, and not a release itself.
+            is_only_a_build = version.local and all(file.is_wheel for file in files)
+            if files and not is_only_a_build:
                 return files
     return []
 
 
-def _rounds(listing: Listing, specifier: SpecifierSet) -> list[list[Version]]:
-    """Return the lists of versions to look at in turn."""
+def _version_lists(listing: Listing, specifier: SpecifierSet) -> list[list[Version]]:
+    """Return the lists of versions to search, one list after the other until a file is found.
+
+    Pre-releases are searched only if they are asked for, or if no final release has a file that fits.
+    """
     allowed = list(specifier.filter(listing.versions, prereleases=True))
     final = [version for version in allowed if not version.is_prerelease]
     if listing.rule.prereleases is False:
         return [final]
-    return [allowed] if listing.rule.prereleases or specifier.prereleases else [final, allowed]
+    if listing.rule.prereleases or specifier.prereleases:
+        return [allowed]
+    return [final, allowed]
 
 
 def is_pinned(specifier: SpecifierSet) -> bool:
+    """Return whether the specifier names one exact version."""
     return any(clause.operator in ("==", "===") and "*" not in clause.version for clause in specifier)
 
 
 def pinned_version(specifier: SpecifierSet) -> Version | None:
-    pins = (each.version for each in specifier if each.operator == "==" and "*" not in each.version)
-    return next(map(Version, pins), None)
+    """Return the exact version that the specifier names with `==`, if it names one."""
+    for clause in specifier:
+        if clause.operator == "==" and "*" not in clause.version:
+            return Version(clause.version)
+    return None
 
 
-def is_capped(specifier: SpecifierSet) -> bool:
+def has_upper_bound(specifier: SpecifierSet) -> bool:
+    """Return whether the specifier has an upper bound, such as `<2`, `~=1.4` or `==1.*`."""
     return any(
         clause.operator in ("<", "<=", "~=") or (clause.operator == "==" and "*" in clause.version)
         for clause in specifier
@@ -146,53 +166,59 @@ def is_capped(specifier: SpecifierSet) -> bool:
 
 
 def fits(file: IndexFile, platform: Platform) -> bool:
-    return _rank(file, platform) is not None
+    """Return whether pip can install the file on the platform."""
+    return _file_rank(file, platform) is not None
 
 
-def _rank(file: IndexFile, platform: Platform) -> tuple[int, ...] | None:
-    """Higher is better; None where it cannot be installed."""
+def _file_rank(file: IndexFile, platform: Platform) -> tuple[int, ...] | None:
+    """Return a sort key that is higher for a file that pip prefers, or None if the file cannot be installed."""
     if not admits_python(file.requires_python, platform.python):
         return None
     if not file.is_wheel:
         return (0,)
-    *front, interpreters, abis, systems = file.filename[:-4].split("-")
-    fit = _tag_rank(interpreters, abis, systems, platform)
-    build = re.match(r"\d+", front[2]) if len(front) == 3 else None
-    if not fit or variant_label(file.filename):
+    *name_parts, interpreters, abis, systems = file.filename[:-4].split("-")
+    tag_rank = _tag_rank(interpreters, abis, systems, platform)
+    if not tag_rank or variant_label(file.filename):
         return None
-    return (1, *fit, int(build[0]) if build else -1)
+    build_tag = name_parts[2] if len(name_parts) == 3 else ""
+    build_number = re.match(r"\d+", build_tag)
+    return (1, *tag_rank, int(build_number[0]) if build_number else -1)
 
 
 @cache
 def _tag_rank(interpreters: str, abis: str, systems: str, platform: Platform) -> tuple[int, ...] | None:
-    order = python_tags(platform.python)
-    ranks = [
-        (system != "any", -order[interpreter, abi], rank)
-        for system in systems.lower().split(".")
-        if (rank := system_rank(system, platform)) is not None
-        for interpreter in interpreters.lower().split(".")
-        for abi in abis.lower().split(".")
-        if (interpreter, abi) in order and (system != "any" or abi == "none")
-    ]
+    """Return the rank of the best tag in a wheel's name that the platform accepts, or None if it accepts none."""
+    positions = python_tags(platform.python)
+    ranks = []
+    for system in systems.lower().split("."):
+        rank = system_rank(system, platform)
+        if rank is None:
+            continue
+        for interpreter, abi in product(interpreters.lower().split("."), abis.lower().split(".")):
+            if (interpreter, abi) in positions and (system != "any" or abi == "none"):
+                ranks.append((system != "any", -positions[interpreter, abi], rank))
     return max(ranks, default=None)
 
 
 @cache
 def python_tags(python: PythonVersion) -> dict[tuple[str, str], int]:
-    """The interpreter and ABI tags that it accepts, each with its place from the best."""
+    """Map each (interpreter, ABI) pair of tags that a Python accepts to its position, where 0 is the best."""
     version = (3, python.minor)
     accepted = (
         *tags.cpython_tags(version, [python.abi_tag], ["linux"]),
         *tags.compatible_tags(version, python.interpreter_tag, ["linux"]),
     )
     pairs = dict.fromkeys((tag.interpreter, tag.abi) for tag in accepted)
-    return {pair: place for place, pair in enumerate(pairs)}
+    return {pair: position for position, pair in enumerate(pairs)}
 
 
 def system_rank(system: str, platform: Platform) -> int | None:
+    """Return the rank of a platform tag, which is higher for a newer glibc, or None if the tag does not fit."""
     if system in ("any", f"linux_{platform.arch}"):
         return 0
     glibc = promised_glibc([system])
-    if glibc and system.endswith(f"_{platform.arch}") and glibc <= (platform.glibc or glibc):
-        return glibc[1]
-    return None
+    if not glibc or not system.endswith(f"_{platform.arch}"):
+        return None
+    if platform.glibc and glibc > platform.glibc:
+        return None
+    return glibc[1]

@@ -1,4 +1,4 @@
-"""What is kept of indexes and their files: between runs in the cache, and within a run in memory."""
+"""Store what was read from indexes: on disk between runs, and in memory within a run."""
 
 import hashlib
 import json
@@ -7,65 +7,68 @@ import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from tms_wheelkit import cache, net, urls
 from tms_wheelkit.files import remove_tree, sha256_of, whole_file
 from tms_wheelkit.index.model import IndexFile
-
-if TYPE_CHECKING:
-    from zipfile import ZipFile
+from tms_wheelkit.index.unpacked import UnpackedWheel, list_members
 
 T = TypeVar("T")
-SMALL_FILE = 1 << 20  # up to here, reading the whole costs no more than reading a part
-# Up to here a wheel is kept beside its unpacked files, which can then be made again offline.
+SMALL_FILE = 1 << 20  # up to this size, reading a whole file costs no more than reading a part
+# Up to this size, a wheel stays in the cache beside its unpacked files, so that it can be unpacked again offline.
 LARGEST_KEPT_TWICE = 100 << 20
+# A change to these files invalidates the cache entries that they write.
 UNPACKING_CODE = ("index/unpacked.py",)
-_OWN_CODE = ("index/store.py",)
+_STORE_CODE = ("index/store.py",)
 
 
 class Entry:
-    """A JSON value in the cache. One that is damaged reads as absent."""
+    """One JSON value in the cache. A damaged entry reads as missing."""
 
     def __init__(self, folder: Path, code: Sequence[str], *key: object) -> None:
-        """`code` names the parts of this package that decide the value. When they change, it is found out anew."""
-        self._path = (
-            folder / hashlib.sha256(repr((cache.hash_of_code(*code), *key)).encode()).hexdigest()[:40]
-        )
+        """`code` lists the source files that compute the value. Their hash is part of the entry's key."""
+        full_key = repr((cache.hash_of_code(*code), *key))
+        self._path = folder / hashlib.sha256(full_key.encode()).hexdigest()[:40]
 
     def read(self) -> Any:
+        """Return the stored value, or None if it is missing or damaged."""
         try:
-            header, _, body = self._path.read_bytes().partition(b"\n")
+            checksum, _, body = self._path.read_bytes().partition(b"\n")
         except OSError:
             return None
-        return json.loads(body) if header == _header(body) else None
+        return json.loads(body) if checksum == _checksum(body) else None
 
     def write(self, value: object) -> None:
+        """Store the value. A full or read-only cache is not an error, since it only slows down the next run."""
         body = json.dumps(value, separators=(",", ":")).encode()
-        # A cache that is full or read-only costs the next run time, not this run its answer.
         with suppress(OSError), whole_file(self._path) as partial:
-            partial.write_bytes(_header(body) + b"\n" + body)
+            partial.write_bytes(_checksum(body) + b"\n" + body)
 
     def is_fresh(self) -> bool:
+        """Return whether the entry is recent enough to use without asking the server."""
         return net.is_fresh(self._path)
 
     def renew(self) -> None:
+        """Mark the entry as fresh again."""
         with suppress(OSError):
             self._path.touch()
 
 
-def _header(body: bytes) -> bytes:
+def _checksum(body: bytes) -> bytes:
+    """Return the CRC that forms the first line of a cache entry."""
     return b"%08x" % zlib.crc32(body)
 
 
 class Once:
-    """Computes each key's value once, however many threads ask."""
+    """An in-memory cache that computes each key's value only once, however many threads ask for it."""
 
     def __init__(self) -> None:
         self._values: dict[Hashable, object] = {}
         self._locks: dict[Hashable, threading.Lock] = {}
 
     def __call__(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Return the value for `key`, and call `compute` if there is none yet."""
         if key not in self._values:
             with self._locks.setdefault(key, threading.Lock()):
                 if key not in self._values:
@@ -73,114 +76,144 @@ class Once:
         return cast(T, self._values[key])
 
     def copy(self) -> "Once":
+        """Return an independent cache that starts with the values computed so far."""
         other = Once()
         other._values = self._values.copy()
         return other
 
 
-class Files:
-    """The files that sources list, whether they are on this disk or on a server."""
+class FileStore:
+    """Identifies, finds and downloads the files that sources list, whether they are local or on a server."""
 
-    def __init__(self, http: net.Client, records: Path, known: Once) -> None:
+    def __init__(self, http: net.Client, folder: Path, shared: Once) -> None:
+        """`folder` holds the cache entries. `shared` holds the servers' answers for the whole run."""
         self._http = http
-        self._records = records
-        self._known = known
+        self._folder = folder
+        self._shared = shared
 
-    def key(self, file: IndexFile) -> object:
-        """Changes at least as often as `identity`, without reading gigabytes for a fact at the end of a file."""
-        path = urls.local_path(file.url)
-        if path and (state := _state(path, file))[0] > SMALL_FILE:
-            return str(path), state
+    def cache_key(self, file: IndexFile) -> object:
+        """Return a key that changes whenever the file's bytes do.
+
+        Unlike `identity`, this does not hash a large local file, of which only the end may be needed.
+        """
+        if path := urls.local_path(file.url):
+            state = _size_and_times(path, file)
+            if state[0] > SMALL_FILE:
+                return str(path), state
         return self.identity(file)
 
     def identity(self, file: IndexFile) -> str:
+        """Return the file's SHA-256 or, if the index gives none, a hash of what the server says about the file."""
         if path := urls.local_path(file.url):
-            entry, state = Entry(self._records, _OWN_CODE, "hash", str(path)), _state(path, file)
-            kept: list[Any] | None = entry.read()
-            if not kept or kept[1:] != state:
-                with _reading(file):
-                    entry.write(kept := [sha256_of(path), *state])
-            if file.sha256 not in (None, kept[0]):
+            sha256 = self._local_sha256(path, file)
+            if file.sha256 not in (None, sha256):
                 raise net.WrongHash(file.filename)
-            return str(kept[0])
+            return sha256
         if not file.url:
             raise net.NotCached(file.filename)
-        # Without a hash, what the server says of the file has to do.
-        return file.sha256 or hashlib.sha256(repr(self._stamp(file)).encode()).hexdigest()
+        if file.sha256:
+            return file.sha256
+        return hashlib.sha256(repr(self._server_stamp(file)).encode()).hexdigest()
+
+    def _local_sha256(self, path: Path, file: IndexFile) -> str:
+        """Return a local file's SHA-256, from the cache if the file has not changed since it was hashed."""
+        entry = Entry(self._folder, _STORE_CODE, "hash", str(path))
+        state = _size_and_times(path, file)
+        stored = entry.read()
+        if stored and stored[1:] == state:
+            return str(stored[0])
+        with _reporting_unreadable(file):
+            sha256 = sha256_of(path)
+        entry.write([sha256, *state])
+        return sha256
 
     def size(self, file: IndexFile) -> int | None:
+        """Return the file's size from the disk or from its server, or None if the server does not give it."""
         if path := urls.local_path(file.url):
-            return _state(path, file)[0]
-        length = self._stamp(file)[-1]
-        return int(length) if length.isdecimal() else None
+            return _size_and_times(path, file)[0]
+        content_length = self._server_stamp(file)[-1]
+        return int(content_length) if content_length.isdecimal() else None
 
-    def on_disk(self, file: IndexFile) -> Path | None:
-        """For reading parts of it."""
-        path = urls.local_path(file.url)
-        return path or net.kept_download(self.identity(file), file.filename, file.sha256)
+    def path_on_disk(self, file: IndexFile) -> Path | None:
+        """Return the path of a local or already downloaded file, or None. A local file's hash is not checked."""
+        if path := urls.local_path(file.url):
+            return path
+        return net.kept_download(self.identity(file), file.filename, file.sha256)
 
     def fetch(self, file: IndexFile) -> Path:
-        identity, path = self.identity(file), urls.local_path(file.url)
-        return path or self._http.download(file.url, file.filename, file.sha256, identity=identity)
+        """Download the file if needed, check its hash, and return its path."""
+        identity = self.identity(file)  # this checks a local file's hash
+        if path := urls.local_path(file.url):
+            return path
+        return self._http.download(file.url, file.filename, file.sha256, identity=identity)
 
     def unpack(self, file: IndexFile, install: Callable[[Path], Path]) -> None:
-        """Hand the wheel to `install`, which returns the site-packages in the cache that it filled.
+        """Fetch a wheel and call `install`, which unpacks it into the cache and returns the site-packages there.
 
-        A large one that is downloaded for this is not kept. The caller sees that only one run does this at a time.
+        A large wheel that was downloaded only for this is then deleted. The caller must hold a lock, so that only
+        one run unpacks the wheel at a time.
         """
-        if (
+        keep_wheel = (
             self._http.offline
-            or self.on_disk(file)
+            or self.path_on_disk(file)
             or (file.size or self.size(file) or 0) <= LARGEST_KEPT_TWICE
-        ):
+        )
+        if keep_wheel:
             install(self.fetch(file))
             return
-        from tms_wheelkit.index.unpacked import members_of
-
         identity = self.identity(file)
         wheel = self._http.download(file.url, file.filename, file.sha256, identity=identity, to_discard=True)
-        place = install(wheel).relative_to(cache.location())
-        Entry(self._records, UNPACKING_CODE, "unpacked", identity).write([str(place), members_of(wheel)])
+        site_packages = install(wheel).relative_to(cache.location())
+        entry = Entry(self._folder, UNPACKING_CODE, "unpacked", identity)
+        entry.write([str(site_packages), list_members(wheel)])
         remove_tree(wheel.parent)
 
-    def unpacked(self, file: IndexFile) -> "ZipFile | None":
-        """A wheel that `unpack` did not keep, read from its unpacked files."""
-        if not (kept := Entry(self._records, UNPACKING_CODE, "unpacked", self.identity(file)).read()):
+    def open_unpacked(self, file: IndexFile) -> UnpackedWheel | None:
+        """Open the unpacked files of a wheel that `unpack` deleted. Return None for any other wheel."""
+        stored = Entry(self._folder, UNPACKING_CODE, "unpacked", self.identity(file)).read()
+        if not stored:
             return None
-        from tms_wheelkit.index.unpacked import UnpackedWheel
+        site_packages, members = stored
+        return UnpackedWheel(cache.location() / site_packages, members)
 
-        return UnpackedWheel(cache.location() / kept[0], kept[1])
-
-    def _stamp(self, file: IndexFile) -> list[str]:
+    def _server_stamp(self, file: IndexFile) -> list[str]:
+        """Return values that identify a remote file without its hash: its address, ETag, date and, last, its size."""
         address = [urls.redacted(file.url), file.filename]
-        # A value that is redacted may be a commit that chooses the file, and no token.
+        # The key needs more than the redacted URL: what looks like a token may be a commit that selects the file.
         key = ("stamp", urls.cache_key(file.url), file.filename, self._http.login_key(file.url))
 
-        def ask() -> list[str]:
-            # Offline, links come from kept pages, which are redacted.
-            entry, latest = (Entry(self._records, _OWN_CODE, *each) for each in (key, ("latest", *address)))
-            stamp: list[str] | None = entry.read() or (latest.read() if self._http.offline else None)
-            if not stamp or not (self._http.offline or entry.is_fresh()):
-                reply = self._http.read(file.url, net.AS_STORED, limit=0)
-                reply.require_file(file.filename)
-                stamp = [hashlib.sha256(urls.cache_key(file.url).partition("?")[0].encode()).hexdigest()]
-                stamp += [reply.headers.get(name, "") for name in ("ETag", "Last-Modified", "Content-Length")]
-                entry.write(stamp)
-                latest.write(stamp)
+        def cached_or_fetched() -> list[str]:
+            entry = Entry(self._folder, _STORE_CODE, *key)
+            # Offline, links come from cached pages and are redacted, so the stamp is also stored under that form.
+            latest = Entry(self._folder, _STORE_CODE, "latest", *address)
+            stamp: list[str] | None = entry.read()
+            if not stamp and self._http.offline:
+                stamp = latest.read()
+            if stamp and (self._http.offline or entry.is_fresh()):
+                return stamp
+
+            reply = self._http.read(file.url, net.AS_STORED, limit=0)
+            reply.require_file(file.filename)
+            without_query = urls.cache_key(file.url).partition("?")[0]
+            stamp = [hashlib.sha256(without_query.encode()).hexdigest()]
+            stamp += [reply.headers.get(name, "") for name in ("ETag", "Last-Modified", "Content-Length")]
+            entry.write(stamp)
+            latest.write(stamp)
             return stamp
 
-        return [*address, *self._known(key, ask)]
+        return address + self._shared(key, cached_or_fetched)
 
 
-def _state(path: Path, file: IndexFile) -> list[int]:
-    """Any write changes the ctime, which no program can set back."""
-    with _reading(file):
+def _size_and_times(path: Path, file: IndexFile) -> list[int]:
+    """Return a local file's size, mtime and ctime. Every write changes the ctime, and no program can set it back."""
+    with _reporting_unreadable(file):
         status = path.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 @contextmanager
-def _reading(file: IndexFile) -> Iterator[None]:
+def _reporting_unreadable(file: IndexFile) -> Iterator[None]:
+    """Turn an OSError into an UnusableFile error that names the file."""
     try:
         yield
     except OSError as error:

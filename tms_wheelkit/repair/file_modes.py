@@ -1,4 +1,4 @@
-"""The wheel as its author meant it: a file for each symbolic link, and programs that can be started."""
+"""Fix the file modes in a wheel: replace symbolic links with copies, and make programs executable."""
 
 import stat
 from collections.abc import Iterable
@@ -10,60 +10,77 @@ from tms_wheelkit.wheel.inventory import Defect, Inventory
 from tms_wheelkit.wheel.limits import check_unpacked_size
 from tms_wheelkit.wheel.rewrite import refuse_lasting
 
-_MADE_ON_UNIX = 3 << 8
+_MADE_ON_UNIX = 3 << 8  # a ZIP entry's mode counts only if the entry says that it was made on Unix
 
 
-def refuse_all_but_links(path: Path, defects: Iterable[Defect]) -> None:
-    """For the ZIP's directory alone, which does not tell where a link leads."""
+def refuse_defects_except_links(path: Path, defects: Iterable[Defect]) -> None:
+    """Raise InputError if the ZIP directory shows a defect that repair cannot fix.
+
+    Symbolic links pass for now, because the directory alone does not show where they lead.
+    """
     refuse_lasting(path, (defect for defect in defects if not defect.is_link))
 
 
-def with_true_modes(inventory: Inventory) -> Inventory:
-    """The plan and the writer then treat these members as any other."""
-    return _with_execute_bits(_with_files_for_links(inventory))
+def with_fixed_modes(inventory: Inventory) -> Inventory:
+    """Return the inventory as if its links and execute bits were already fixed.
+
+    The plan and the writer can then treat these members like any others.
+    """
+    return _add_execute_bits(_replace_links_with_copies(inventory))
 
 
-def _with_files_for_links(inventory: Inventory) -> Inventory:
+def _replace_links_with_copies(inventory: Inventory) -> Inventory:
+    """Return the inventory with each symbolic link to another member replaced by a copy of that member."""
     targets = {link.name: target for link, target in symlinks(inventory) if target}
     if not targets:
         return inventory
-    files = inventory.archive.files
-    members = tuple(
-        replace(targets[m.name], name=m.name, installed_path=m.installed_path) if m.name in targets else m
-        for m in inventory.members
-    )
+
+    members = []
+    for member in inventory.members:
+        if member.name in targets:
+            member = replace(targets[member.name], name=member.name, installed_path=member.installed_path)
+        members.append(member)
     check_unpacked_size(inventory.path, inventory.size, sum(member.size for member in members))
-    entries = tuple(
-        files[targets[name].name]._replace(name=name) if name in targets else entry
-        for name, entry in files.items()
-    )
-    defects = tuple(
-        d._replace(
-            message=f"was a symbolic link, and is now a copy of {targets[d.file].name}",
-            fixed_by_rewrite=True,
-        )
-        if d.is_link and d.file in targets
-        else d
-        for d in inventory.defects
-    )
-    return replace(
-        inventory, members=members, defects=defects, archive=replace(inventory.archive, entries=entries)
-    )
+
+    entries = []
+    for name, entry in inventory.archive.files.items():
+        if name in targets:
+            entry = inventory.archive.files[targets[name].name]._replace(name=name)
+        entries.append(entry)
+
+    defects = []
+    for defect in inventory.defects:
+        if defect.is_link and defect.file in targets:
+            message = f"was a symbolic link, and is now a copy of {targets[defect.file].name}"
+            defect = defect._replace(message=message, fixed_by_rewrite=True)
+        defects.append(defect)
+
+    archive = replace(inventory.archive, entries=tuple(entries))
+    return replace(inventory, members=tuple(members), defects=tuple(defects), archive=archive)
 
 
-def _with_execute_bits(inventory: Inventory) -> Inventory:
-    names = {member.name for member in unmarked_programs(inventory)}
-    if not names:
+def _add_execute_bits(inventory: Inventory) -> Inventory:
+    """Return the inventory with the execute bits set on each program that lacks them."""
+    programs = {member.name for member in unmarked_programs(inventory)}
+    if not programs:
         return inventory
     mode = stat.S_IFREG | 0o755
-    members = tuple(replace(m, mode=mode) if m.name in names else m for m in inventory.members)
-    entries = tuple(
-        entry._replace(made_by=_MADE_ON_UNIX, external_attributes=mode << 16) if name in names else entry
-        for name, entry in inventory.archive.files.items()
-    )
-    fixed = (
+
+    members = []
+    for member in inventory.members:
+        if member.name in programs:
+            member = replace(member, mode=mode)
+        members.append(member)
+
+    entries = []
+    for name, entry in inventory.archive.files.items():
+        if name in programs:
+            entry = entry._replace(made_by=_MADE_ON_UNIX, external_attributes=mode << 16)
+        entries.append(entry)
+
+    fixed = [
         Defect(check="not-executable", file=name, message="had no execute bit", fix="", fixed_by_rewrite=True)
-        for name in sorted(names)
-    )
-    archive = replace(inventory.archive, entries=entries)
-    return replace(inventory, members=members, defects=(*inventory.defects, *fixed), archive=archive)
+        for name in sorted(programs)
+    ]
+    archive = replace(inventory.archive, entries=tuple(entries))
+    return replace(inventory, members=tuple(members), defects=(*inventory.defects, *fixed), archive=archive)

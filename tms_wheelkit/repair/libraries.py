@@ -1,4 +1,4 @@
-"""Which libraries the wheel holds: take out what pip or the driver provides, and copy in what nothing does."""
+"""Plan which libraries a wheel bundles: remove those that pip or the machine provides, and copy in missing ones."""
 
 import glob
 import posixpath
@@ -36,21 +36,23 @@ from tms_wheelkit.loader.runtimes import belongs_to_the_machine, is_openmp
 from tms_wheelkit.loader.tree import File
 from tms_wheelkit.repair.draft import Draft, Library
 from tms_wheelkit.report.words import human_size, some
-from tms_wheelkit.wheel.inventory import Member
+from tms_wheelkit.runtime.compilers import provision_compilers
+from tms_wheelkit.wheel.inventory import Inventory, Member
 from tms_wheelkit.wheel.read import read_members
 
-_LARGEST_SEARCHED = 64 * 2**20
+_MAX_SEARCHED_SIZE = 64 * 2**20  # larger members are not searched for the names of libraries
 _LIBPYTHON = re.compile(r"libpython3(\.\d+[a-z]*)?(-[0-9a-f]+)?\.so[.\d]*")
-# Only these make it worth fetching the toolchain.
+# The libraries that can be copied from the toolchain. It is downloaded only if one of these is needed.
 _COMPILER_RUNTIME = re.compile(r"lib(gomp|itm|quadmath|ssp)\.so\.\d+")
 
 
 def unbundle(draft: Draft, resolved: ResolvedRequirements) -> None:
+    """Remove the bundled libraries that the GPU driver, the machine or one of NVIDIA's packages provides."""
     wheel = draft.wheel
     for file, soname in bundled_drivers(wheel).items():
-        _take_out(draft, file, soname, "the driver provides it")
+        _remove_bundled(draft, file, soname, "the driver provides it")
     for file, soname in bundled_from_the_machine(wheel).items():
-        _take_out(draft, file, soname, "only the machine's own copy sees its devices")
+        _remove_bundled(draft, file, soname, "only the machine's own copy sees its devices")
     for bundled in bundled_packages(wheel, resolved):
         if bundled.stays:
             if not bundled.is_beyond_pip and bundled.conflict:
@@ -59,243 +61,293 @@ def unbundle(draft: Draft, resolved: ResolvedRequirements) -> None:
         draft.lower_bounds[bundled.package.name] = bundled.floor
         for file, soname in bundled.copies.items():
             if wheel.is_excluded(soname):
-                _take_out(draft, file, soname, "--exclude leaves it to the user")
+                _remove_bundled(draft, file, soname, "--exclude leaves it to the user")
             else:
-                _take_out(draft, file, soname, f"{bundled.package.name} provides it")
+                _remove_bundled(draft, file, soname, f"{bundled.package.name} provides it")
                 draft.unbundled.add(soname)
 
 
-def use_torchs_openmp(draft: Draft, resolved: ResolvedRequirements) -> None:
+def unbundle_openmp(draft: Draft, resolved: ResolvedRequirements) -> None:
+    """Remove each bundled libgomp that torch's copy can replace."""
     for file in replaceable_gomps(draft.wheel, resolved):
-        _take_out(draft, file, GOMP, "torch provides it, and two copies make two thread pools")
+        _remove_bundled(draft, file, GOMP, "torch provides it, and two copies make two thread pools")
 
 
-def unlink_libpython(draft: Draft) -> None:
-    """A module gets Python's symbols from the interpreter, which often has no libpython. Programs need theirs."""
-    own = draft.own
-    if not any(_is_libpython(name) for elf in own.values() for name in elf.needed):
-        return
-    modules = [file for file, elf in own.items() if is_module(file.path, elf)]
-    programs = [file for file, elf in own.items() if elf.kind == "executable"]
-    for_import = (_linked_from(own, modules) - _linked_from(own, programs)).union(modules)
-    for file in for_import:
-        library = draft.libraries[file.label]
-        elf, edit = library.before, library.edit
-        dropped = tuple(name for name in elf.needed if _is_libpython(name) and name not in elf.version_needs)
-        if dropped and elf.kind == "library":
-            renamed = {old: new for old, new in edit.replace_needed.items() if old not in dropped}
-            library.edit = replace(edit, remove_needed=dropped, replace_needed=renamed)
-
-
-def _is_libpython(needed: str) -> bool:
-    return bool(_LIBPYTHON.fullmatch(posixpath.basename(needed)))
-
-
-def _linked_from(own: dict[File, Elf], roots: list[File]) -> set[File]:
-    """By name, since the search paths are yet to be fixed."""
-    found = new = set(roots)
-    while new:
-        names = {posixpath.basename(name) for file in new for name in own[file].needed}
-        new = {file for file, elf in own.items() if file.name in names or elf.soname in names} - found
-        found = found | new
-    return found
-
-
-def _take_out(draft: Draft, file: File, soname: str, reason: str) -> None:
-    [size] = (m.compressed_size for m in draft.wheel.inventory.members if m.name == file.label)
-    draft.remove(file.label, f"removed, since {reason}: saves {human_size(size)}")
+def _remove_bundled(draft: Draft, file: File, soname: str, reason: str) -> None:
+    """Remove a bundled library, and make the files that link it need its original soname instead."""
+    [member] = [member for member in draft.wheel.inventory.members if member.name == file.label]
+    draft.remove(file.label, f"removed, since {reason}: saves {human_size(member.compressed_size)}")
     for name in sorted(names_of(draft.wheel, file)):
         draft.relink(name, soname)
 
 
+def unlink_libpython(draft: Draft) -> None:
+    """Drop libpython from the DT_NEEDED entries of extension modules and of the libraries that only they link.
+
+    A module gets Python's symbols from the interpreter, which often has no libpython. Programs still need it.
+    """
+    files = draft.elf_files
+    if not any(_is_libpython(name) for elf in files.values() for name in elf.needed):
+        return
+    modules = {file for file, elf in files.items() if is_module(file.path, elf)}
+    programs = {file for file, elf in files.items() if elf.kind == "executable"}
+    only_for_modules = _with_linked_files(modules, files) - _with_linked_files(programs, files)
+    for file in modules | only_for_modules:
+        library = draft.libraries[file.label]
+        elf = library.before
+        dropped = tuple(name for name in elf.needed if _is_libpython(name) and name not in elf.version_needs)
+        if dropped and elf.kind == "library":
+            renames = {old: new for old, new in library.edit.replace_needed.items() if old not in dropped}
+            library.edit = replace(library.edit, remove_needed=dropped, replace_needed=renames)
+
+
+def _is_libpython(needed: str) -> bool:
+    """Return whether a DT_NEEDED entry names libpython."""
+    return bool(_LIBPYTHON.fullmatch(posixpath.basename(needed)))
+
+
+def _with_linked_files(roots: set[File], files: dict[File, Elf]) -> set[File]:
+    """Return the roots and all the `files` that they link, directly or indirectly.
+
+    Files are matched by name alone, because their search paths have not been fixed yet.
+    """
+    found = set(roots)
+    newest = roots
+    while newest:
+        needed = {posixpath.basename(name) for file in newest for name in files[file].needed}
+        linked = {file for file, elf in files.items() if file.name in needed or elf.soname in needed}
+        newest = linked - found
+        found |= newest
+    return found
+
+
 def fix_needed_names(draft: Draft) -> None:
-    """Point each DT_NEEDED at a file name that exists, where the linker or an earlier tool left another."""
+    """Replace each DT_NEEDED entry that matches no file with a name that does.
+
+    The linker leaves such entries, and so do tools that rename libraries.
+    """
     wheel = draft.wheel
-    own, held = draft.own, draft.held
-    by_soname = {
-        elf.soname: file.name for file, elf in reversed(own.items()) if elf.soname not in system_libraries()
-    }
-    for file, elf in own.items():
-        for written in elf.needed:
-            # A library without a soname is recorded under the path at which the linker found it.
-            target = wheel.tree.at(expand(written, file, wheel.tree) or "") if "/" in written else None
+    files = draft.elf_files
+    in_wheel = draft.file_names
+    file_name_by_soname: dict[str | None, str] = {}
+    for file, elf in files.items():
+        if elf.soname not in system_libraries():
+            file_name_by_soname.setdefault(elf.soname, file.name)
+
+    for file, elf in files.items():
+        for needed in elf.needed:
+            # The linker records a library that has no soname by the path at which it found it.
+            target = None
+            if "/" in needed:
+                target = wheel.tree.at(expand(needed, file, wheel.tree) or "")
             if target and target.member not in draft.removed:
                 continue
-            name = posixpath.basename(written)
+            name = posixpath.basename(needed)
             if target:
                 name = real_soname(target, wheel.own[target])
-            elif name not in held and not wheel.is_excluded(name) and not wheel.resolved.shipping(name):
-                name = by_soname.get(name) or catalogue.unmangle(name) or name
-            draft.relink(written, name)
+            elif name not in in_wheel and not wheel.is_excluded(name) and not wheel.resolved.shipping(name):
+                name = file_name_by_soname.get(name) or catalogue.unmangle(name) or name
+            draft.relink(needed, name)
 
 
-def drop_duplicates(draft: Draft) -> None:
-    """Of a library's copies in one folder keep the soname's, and any that another file mentions."""
-    # Other projects build against a wheel that has headers, and their -l needs the unversioned name.
-    has_headers = any(
-        member.name.endswith((".h", ".hpp", ".cuh")) for member in draft.wheel.inventory.members
-    )
-    for copies in identical_libraries(draft.wheel.inventory):
-        for kept in copies:
-            folder, name = posixpath.split(kept.name)
-            if kept.name not in draft.libraries or not kept.elf or kept.elf.soname != name:
-                continue
-            spare = [c for c in copies if c is not kept and posixpath.dirname(c.name) == folder]
-            mentioned = _mentioned(draft, copies)
-            # If nothing asks for the soname, the library is opened by a name put together at run time.
-            if name not in mentioned | draft.wheel.needed_names:
-                continue
-            for copy in spare:
-                spare_name = posixpath.basename(copy.name)
-                is_link_name = has_headers and spare_name.endswith(".so")
-                if not (spare_name in mentioned or is_link_name or is_module(copy.name, kept.elf)):
-                    draft.remove(
-                        copy.name, f"removed as a copy of {name}: saves {human_size(copy.compressed_size)}"
-                    )
-                    draft.relink(spare_name, name)
+def remove_duplicates(draft: Draft) -> None:
+    """Remove identical copies of a library in one directory, such as libx.so and libx.so.1.2 beside libx.so.1.
 
-
-def _mentioned(draft: Draft, copies: list[Member]) -> set[str]:
-    """The copies' names that occur in other members, DT_NEEDED entries aside."""
+    The copy that is named after the soname stays, and so does any copy that something may open by name.
+    """
     inventory = draft.wheel.inventory
-    names = {posixpath.basename(copy.name) for copy in copies}
-    pattern = re.compile(b"(%b)(?![.]?[0-9])" % b"|".join(re.escape(name.encode()) for name in sorted(names)))
+    # Other projects may build against a wheel that has headers, and their -l option needs the plain .so name.
+    has_headers = any(member.name.endswith((".h", ".hpp", ".cuh")) for member in inventory.members)
+    for copies in identical_libraries(inventory):
+        for kept in copies:
+            folder, soname = posixpath.split(kept.name)
+            if kept.name not in draft.libraries or not kept.elf or kept.elf.soname != soname:
+                continue
+            mentioned = _names_mentioned_elsewhere(inventory, copies)
+            if soname not in mentioned and soname not in draft.wheel.needed_names:
+                continue  # the library must be opened by a name that is built at run time, so any copy may be used
+            for copy in copies:
+                copy_folder, name = posixpath.split(copy.name)
+                if copy is kept or copy_folder != folder:
+                    continue
+                is_for_linking = has_headers and name.endswith(".so")
+                if name in mentioned or is_for_linking or is_module(copy.name, kept.elf):
+                    continue
+                draft.remove(
+                    copy.name, f"removed as a copy of {soname}: saves {human_size(copy.compressed_size)}"
+                )
+                draft.relink(name, soname)
+
+
+def _names_mentioned_elsewhere(inventory: Inventory, copies: list[Member]) -> set[str]:
+    """Return the copies' file names that occur in the bytes of other members, except as DT_NEEDED entries."""
+    names = sorted({posixpath.basename(copy.name) for copy in copies})
+    alternatives = b"|".join(re.escape(name.encode()) for name in names)
+    pattern = re.compile(b"(%b)(?![.]?[0-9])" % alternatives)  # libx.so must not match in libx.so.1
     others = [
         member
         for member in inventory.members
         if member not in copies
-        and member.size <= _LARGEST_SEARCHED
+        and member.size <= _MAX_SEARCHED_SIZE
         and not member.name.startswith(inventory.dist_info)
     ]
     mentioned: set[str] = set()
     for member, data in read_members(inventory, others):
-        mentioned |= {found.decode() for found in pattern.findall(data)} - set(
-            member.elf.needed if member.elf else ()
-        )
+        found = {name.decode() for name in pattern.findall(data)}
+        if member.elf:
+            found -= set(member.elf.needed)
+        mentioned |= found
     return mentioned
 
 
-def files_with_copies(wheel: WheelAnalysis) -> dict[File, Elf]:
-    """Return the wheel's files and those that they take from --lib-dir, but for OpenMP, which torch may bring."""
+def files_after_copying(wheel: WheelAnalysis) -> dict[File, Elf]:
+    """Return the wheel's ELF files together with those that will be copied in from --lib-dir.
+
+    OpenMP is left out, because torch may turn out to provide it.
+    """
     trial = Draft.of(wheel)
     fix_needed_names(trial)
     if wheel.options.lib_dir:
-        copy_in(trial, wheel.resolved, with_openmp=False)
-    return trial.own
+        copy_in_libraries(trial, wheel.resolved, with_openmp=False)
+    return trial.elf_files
 
 
-def copy_in(draft: Draft, resolved: ResolvedRequirements, *, with_openmp: bool = True) -> None:
-    """Copies get hashed sonames, so that another wheel's copy of another version is never loaded in their place."""
-    wheel = draft.wheel
+def copy_in_libraries(draft: Draft, resolved: ResolvedRequirements, *, with_openmp: bool = True) -> None:
+    """Copy in the linked libraries that nothing else provides, and then those that the copies link."""
     tried: set[str] = set()
-    copied: dict[str, str] = {}
-    by_source: dict[Path, str] = {}  # several names may lead to one file, which must load once
-    while names := sorted(draft.outside_needs.keys() - tried):
+    new_sonames: dict[str, str] = {}
+    soname_by_source: dict[
+        Path, str
+    ] = {}  # several names may lead to one file, which must be loaded only once
+    while names := sorted(draft.external_libraries.keys() - tried):
+        tried.update(names)
         for name in names:
-            tried.add(name)
             if is_openmp(name) and not with_openmp:
                 continue
-            if _is_ours_to_copy(draft, name, resolved) and (found := _find(wheel, name)):
-                source, elf = found
-                if source not in by_source:
-                    is_shared = is_openmp(name) and _shares_openmp(draft, name, resolved)
-                    by_source[source] = _add(draft, name, source, elf, keep_name=is_shared)
-                copied[name] = by_source[source]
-        if copied:
-            fix_needed_names(draft)  # those of the new copies
-        for name, hashed in copied.items():
-            draft.relink(name, hashed)
+            if not _should_copy(draft, name, resolved):
+                continue
+            found = _find_library(draft.wheel, name)
+            if not found:
+                continue
+            source, elf = found
+            if source not in soname_by_source:
+                keep_name = is_openmp(name) and _shares_openmp_with_torch(draft, name, resolved)
+                soname_by_source[source] = _add_copy(draft, name, source, elf, keep_name=keep_name)
+            new_sonames[name] = soname_by_source[source]
+        if new_sonames:
+            fix_needed_names(draft)  # for the new copies
+        for name, soname in new_sonames.items():
+            draft.relink(name, soname)
 
 
-def _shares_openmp(draft: Draft, name: str, resolved: ResolvedRequirements) -> bool:
-    """Return whether a copy must keep its soname, so that the loader takes either it or torch's, and never both.
+def _should_copy(draft: Draft, name: str, resolved: ResolvedRequirements) -> bool:
+    """Return whether a library must be bundled, because neither Python, torch, the machine nor pip provides it."""
+    if name.startswith("libpython") or is_torch_library(name) or belongs_to_the_machine(name):
+        return False
+    if packages_with(draft.wheel, name):
+        return False
+    if name == GOMP and not all(_links_torch(user) for user in draft.external_libraries[name]):
+        # Some file needs libgomp but not torch, so a torch that is only in an extra cannot be relied on.
+        return not resolved.shipping(name, NO_EXTRA)
+    return not resolved.shipping(name)
 
-    Raise InputError where the wheel can be loaded beside a torch whose own runtime cannot stand in for the copy.
+
+def _links_torch(library: Library) -> bool:
+    """Return whether a library directly links one of torch's libraries."""
+    return any(is_torch_library(name) for name in library.elf.needed)
+
+
+def _shares_openmp_with_torch(draft: Draft, name: str, resolved: ResolvedRequirements) -> bool:
+    """Return whether a copied OpenMP library must keep its soname, so that only it or torch's copy is loaded.
+
+    Raise InputError if the wheel may be loaded beside a torch whose own OpenMP cannot replace the copy.
     """
     wheel = draft.wheel
-    if wheel.is_torch or not (
-        wheel.uses_torch or wheel.hints.imports(TORCH) or resolved.always_installs(TORCH)
-    ):
+    if wheel.is_torch:
         return False
-    versions = {each for user in draft.outside_needs[name] for each in user.elf.version_needs.get(name, ())}
-    for torch in _likely_torches(wheel, resolved):
-        theirs = {posixpath.basename(path): path for path in sorted(torch.libraries)}
-        others = list(filter(is_openmp, theirs))
-        if name in theirs:
-            elf = wheel.library(torch, theirs[name])
-            if not elf or versions <= elf.versions:
-                continue
-            why, way = (
-                f"whose own lacks {some(sorted(versions - elf.versions))}",
-                "build it with an older gcc",
+    if not (wheel.uses_torch or wheel.hints.imports(TORCH) or resolved.always_installs(TORCH)):
+        return False
+
+    needed_versions: set[str] = set()
+    for user in draft.external_libraries[name]:
+        needed_versions.update(user.elf.version_needs.get(name, ()))
+    for torch in _likely_torch_releases(wheel, resolved):
+        if conflict := _openmp_conflict(wheel, torch, name, needed_versions):
+            reason, advice = conflict
+            raise InputError(
+                f"{wheel.inventory.path.name} needs {name}, which would be a second OpenMP beside torch "
+                f"{torch.version}, {reason}",
+                fix=f"{advice}, build it without OpenMP, or pass --exclude {name} if users bring it",
             )
-        elif not others:
-            continue
-        elif name == GOMP:
-            why, way = f"which names its own {others[0]}", f"require a torch that ships {GOMP}"
-        else:
-            why, way = f"which has {others[0]}", "build it with gcc's -fopenmp"
-        raise InputError(
-            f"{wheel.inventory.path.name} needs {name}, which would be a second OpenMP beside torch "
-            f"{torch.version}, {why}",
-            fix=f"{way}, build it without OpenMP, or pass --exclude {name} if users bring it",
-        )
     return True
 
 
-def _likely_torches(wheel: WheelAnalysis, resolved: ResolvedRequirements) -> list[Distribution]:
-    """Return the torch that the wheel installs, or else the newest that each of its extras admits."""
-    found = list(resolved.base.installed)
+def _openmp_conflict(
+    wheel: WheelAnalysis, torch: Distribution, name: str, needed_versions: set[str]
+) -> tuple[str, str] | None:
+    """Return why torch's OpenMP cannot replace the library `name`, and what to do. None if there is no conflict."""
+    torch_paths = {posixpath.basename(path): path for path in sorted(torch.libraries)}
+    if name in torch_paths:
+        elf = wheel.library(torch, torch_paths[name])
+        if not elf or needed_versions <= elf.versions:
+            return None
+        return f"whose own lacks {some(sorted(needed_versions - elf.versions))}", "build it with an older gcc"
+    torch_openmp = next(filter(is_openmp, torch_paths), None)
+    if not torch_openmp:
+        return None
+    if name == GOMP:
+        return f"which names its own {torch_openmp}", f"require a torch that ships {GOMP}"
+    return f"which has {torch_openmp}", "build it with gcc's -fopenmp"
+
+
+def _likely_torch_releases(wheel: WheelAnalysis, resolved: ResolvedRequirements) -> list[Distribution]:
+    """Return the torch that the wheel installs or, if it installs none, the newest that each of its extras allows."""
+    installed = list(resolved.base.installed)
     if not resolved.always_installs(TORCH):
-        ranges = {str(line.specifier) for line in resolved.requires if name_of(line) == TORCH} or {""}
-        for each in sorted(ranges):
-            found += wheel.resolve([Requirement(TORCH + each)], ()).base.installed
-    return [each for each in found if each.name == TORCH]
+        specifiers = {str(line.specifier) for line in resolved.requires if name_of(line) == TORCH}
+        for specifier in sorted(specifiers) or [""]:
+            installed += wheel.resolve([Requirement(TORCH + specifier)], ()).base.installed
+    return [distribution for distribution in installed if distribution.name == TORCH]
 
 
-def _add(draft: Draft, name: str, source: Path, elf: Elf, *, keep_name: bool) -> str:
-    """Returns the copy's name."""
+def _add_copy(draft: Draft, name: str, source: Path, elf: Elf, *, keep_name: bool) -> str:
+    """Add a copy of a library to the wheel's `.libs` directory, and return the copy's soname.
+
+    Unless `keep_name` is set, the soname gets a hash, so that another wheel's copy is never loaded in its place.
+    """
     stem, _, version = name.partition(".so")
     soname = name if keep_name else f"{stem}-{sha256_of(source)[:8]}.so{version}"
     member = f"{draft.wheel.inventory.name.replace('-', '_')}.libs/{soname}"
-    # Its search path speaks of the place that it came from.
+    # Clear the library's search path, which refers to the place that it is copied from.
     edit = ElfEdit(soname=soname, search_path=() if elf.search_path else None)
-    draft.libraries[member] = Library(member, member, elf, source, edit)
-    draft.note("add", member, f"copied in for {name} ({human_size(source.stat().st_size)})")
+    draft.libraries[member] = Library(member=member, path=member, before=elf, source=source, edit=edit)
+    draft.record("add", member, f"copied in for {name} ({human_size(source.stat().st_size)})")
     return soname
 
 
-def _is_ours_to_copy(draft: Draft, name: str, resolved: ResolvedRequirements) -> bool:
-    never = name.startswith("libpython") or is_torch_library(name) or belongs_to_the_machine(name)
-    # A torch in an extra may be absent, and its libgomp with it, unless the file needs torch anyway.
-    users = draft.outside_needs[name] if name == GOMP else ()
-    needs_it_alone = any(not any(map(is_torch_library, user.elf.needed)) for user in users)
-    is_shipped = resolved.shipping(name, NO_EXTRA if needs_it_alone else None)
-    return not (never or packages_with(draft.wheel, name) or is_shipped)
-
-
-def _find(wheel: WheelAnalysis, name: str) -> tuple[Path, Elf] | None:
-    for folder in _folders(wheel, name):
-        # A folder that came through a ZIP or a CI artifact has libx.so.1.2.3, but no longer the link libx.so.1.
-        for path in (folder / name, *sorted(folder.glob(f"{glob.escape(name)}.*"))):
+def _find_library(wheel: WheelAnalysis, name: str) -> tuple[Path, Elf] | None:
+    """Return the real path and the facts of a library to copy in, or None if no usable one is found."""
+    for folder in _library_folders(wheel, name):
+        # A directory that came from a ZIP or a CI artifact has libx.so.1.2.3, but has lost the link libx.so.1.
+        longer_names = sorted(folder.glob(f"{glob.escape(name)}.*"))
+        for path in (folder / name, *longer_names):
             elf = read_elf(path) if path.is_file() else None
-            is_sound = (
-                elf and elf.machine == wheel.platform.arch and elf.kind == "library" and not elf.defects
-            )
-            if elf and is_sound and name in (path.name, elf.soname):
+            if not elf or elf.defects or elf.kind != "library" or elf.machine != wheel.platform.arch:
+                continue
+            if name in (path.name, elf.soname):
                 return path.resolve(), elf
     return None
 
 
-def _folders(wheel: WheelAnalysis, name: str) -> Iterator[Path]:
+def _library_folders(wheel: WheelAnalysis, name: str) -> Iterator[Path]:
+    """Yield the directories to copy a library from: those of --lib-dir, and then the toolchain's if it has it."""
     yield from wheel.options.lib_dir
     if _COMPILER_RUNTIME.fullmatch(name) and sys.platform == "linux":
-        from tms_wheelkit.runtime.compilers import provision_compilers
-
         yield from provision_compilers(wheel.platform.arch, wheel.session).library_dirs
 
 
 def check_lib_dirs(folders: tuple[Path, ...]) -> None:
+    """Raise SettingsError if a --lib-dir is not a directory."""
     for folder in folders:
         if not folder.is_dir():
             raise SettingsError(

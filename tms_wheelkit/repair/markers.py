@@ -1,4 +1,4 @@
-"""Building and editing a requirement's marker."""
+"""Build and edit the environment markers of requirements."""
 
 import re
 from collections.abc import Collection
@@ -11,7 +11,7 @@ from tms_wheelkit.index.selection import applies
 from tms_wheelkit.platforms import ARCHES
 
 LINUX = 'platform_system == "Linux"'
-# As packaging prints them.
+# A comparison with platform_machine, in the form that `packaging` prints.
 _MACHINE_TEST = re.compile(
     r'platform_machine (?:==|!=|in|not in) "[^"]*"|"[^"]*" (?:==|!=|in|not in) platform_machine'
 )
@@ -19,41 +19,49 @@ _WINDOWS_MACHINE = "AMD64"
 
 
 def with_marker(requirement: Requirement, marker: Marker | None) -> Requirement:
+    """Return a copy of a requirement with another marker, or with none."""
     copy = Requirement(str(requirement))
     copy.marker = marker
     return copy
 
 
 def narrowed(requirement: Requirement, *conditions: str) -> Requirement:
-    """The requirement, in force only where the conditions hold too."""
+    """Return a copy of a requirement that applies only where these conditions are also true. Empty ones are skipped."""
     parts = [str(part) for part in (requirement.marker, *conditions) if part]
     text = " and ".join(f"({part})" if " or " in part else part for part in parts)
     return with_marker(requirement, Marker(text) if text else None)
 
 
 def any_of(variable: str, values: Collection[str]) -> str:
+    """Return a marker that is true if the variable has one of these values."""
     return " or ".join(f'{variable} == "{value}"' for value in sorted(values))
 
 
 def none_of(variable: str, values: Collection[str]) -> str:
+    """Return a marker that is true if the variable has none of these values."""
     return " and ".join(f'{variable} != "{value}"' for value in sorted(values))
 
 
 def is_for_other_arch(requirement: Requirement, platform: Platform, extras: Collection[str]) -> bool:
-    return not applies(requirement, platform, extras) and any(
-        applies(requirement, Platform(arch, platform.python), extras) for arch in ARCHES
-    )
+    """Return whether a requirement does not apply on the platform, but would on another architecture."""
+    if applies(requirement, platform, extras):
+        return False
+    return any(applies(requirement, Platform(arch, platform.python), extras) for arch in ARCHES)
 
 
 def widened(requirement: Requirement, platform: Platform) -> Requirement:
-    """The requirement with the tests that admit only the other architecture turned into a test for Linux."""
+    """Return a copy of a requirement in which each test for the other architecture becomes a test for Linux."""
 
-    def for_linux(test: re.Match[str]) -> str:
+    def widen_test(match: re.Match[str]) -> str:
+        test = match[0]
         machines = (*ARCHES, _WINDOWS_MACHINE)
-        admitted = {each for each in machines if Marker(test[0]).evaluate({"platform_machine": each})}
-        if platform.arch in admitted or admitted.isdisjoint(ARCHES):
-            return test[0]
-        return f"({test[0]} or {LINUX})" if _WINDOWS_MACHINE in admitted else LINUX
+        passing = {machine for machine in machines if Marker(test).evaluate({"platform_machine": machine})}
+        if platform.arch in passing or passing.isdisjoint(ARCHES):
+            return test
+        if _WINDOWS_MACHINE in passing:
+            return f"({test} or {LINUX})"  # it must stay true on Windows
+        return LINUX
 
-    text = _MACHINE_TEST.sub(for_linux, str(requirement.marker))
-    return with_marker(requirement, Marker(text.replace(f"{LINUX} and {LINUX}", LINUX)))
+    text = _MACHINE_TEST.sub(widen_test, str(requirement.marker))
+    text = text.replace(f"{LINUX} and {LINUX}", LINUX)
+    return with_marker(requirement, Marker(text))

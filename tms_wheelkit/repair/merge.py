@@ -1,11 +1,12 @@
-"""Before repair: merge the builds for several CUDA majors into one wheel.
+"""Merge the builds for several CUDA majors into one wheel, before that wheel is repaired.
 
-A member that one build has, or that all have alike, goes in. One that differs under one name is refused,
-unless it is a binary that has nothing to do with CUDA: then the oldest CUDA's copy goes in, and is reported.
+A member is included if only one build has it, or if it is the same in every build that has it. A member that
+differs between builds stops the merge, unless it is a binary that does not use CUDA. In that case the copy from
+the oldest CUDA is included, and the report says so.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from packaging.requirements import Requirement
 
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.errors import BuildError
-from tms_wheelkit.repair import sbom
+from tms_wheelkit.repair import markers, sbom
 from tms_wheelkit.report.words import some
 from tms_wheelkit.wheel.inventory import AddedFile, Inventory, Member, WheelChanges
 from tms_wheelkit.wheel.metadata import REQUIREMENT_FIELDS, Fields
@@ -22,66 +23,90 @@ from tms_wheelkit.wheel.read import extract_member, read_members
 from tms_wheelkit.wheel.rewrite import rewrite_wheel
 
 _CUDA_FUNCTION = re.compile(r"_*(?:cu(?:da)?[A-Z]|cu(?:blas|dnn|fft|rand|solver|sparse)|nccl|nvrtc|nvml)")
-_APART = "or leave --merge-cuda out"
+_OR_DO_NOT_MERGE = "or leave --merge-cuda out"
 
 
 @dataclass(frozen=True)
 class Merged:
+    """The result of a merge."""
+
     inventory: Inventory
-    picked: Mapping[str, int]  # the members that differed, and the CUDA major whose copy was taken
+    picked: Mapping[str, int]  # for each member that differed, the CUDA major whose copy was taken
 
 
 def merge_wheels(wheels: Mapping[int, Inventory], folder: Path, *, jobs: int | None = None) -> Merged:
-    """Merge the marked wheels, keyed by CUDA major, into one in `folder`."""
-    if len(names := sorted({wheel.path.name for wheel in wheels.values()})) > 1:
+    """Merge wheels, which are keyed by their CUDA major, into one wheel in `folder`."""
+    file_names = sorted({wheel.path.name for wheel in wheels.values()})
+    if len(file_names) > 1:
         raise BuildError(
-            f"cannot merge {some(names)}: their names, versions or tags differ",
-            fix=f"keep the CUDA version out of the project's name and version, {_APART}",
+            f"cannot merge {some(file_names)}: their names, versions or tags differ",
+            fix=f"keep the CUDA version out of the project's name and version, {_OR_DO_NOT_MERGE}",
         )
-    inventories = dict(sorted(wheels.items()))
-    base_major, base = next(iter(inventories.items()))
-    metadata = f"{base.dist_info}/METADATA"
-    builds = [build for inventory in inventories.values() for build in sbom.builds_of(inventory)]
-    written = {metadata: _merged_metadata(inventories), **sbom.with_builds(base, base.version, builds)}
-    copies: dict[str, dict[int, Member]] = {}
-    for major, inventory in inventories.items():
-        for member in inventory.members:
-            if member.name not in (*written, f"{base.dist_info}/RECORD", f"{base.dist_info}/WHEEL"):
-                copies.setdefault(member.name, {})[major] = member
-    if (top_level := f"{base.dist_info}/top_level.txt") in copies:
-        written[top_level] = _joined_lines(inventories, copies.pop(top_level))
-    differing = {name: by_major for name, by_major in copies.items() if _differ(by_major)}
-    if refused := [name for name, by_major in differing.items() if not _are_interchangeable(by_major)]:
+    wheels = dict(sorted(wheels.items()))
+    base_major = min(wheels)
+    base = wheels[base_major]
+
+    builds = [build for wheel in wheels.values() for build in sbom.recorded_builds(wheel)]
+    written = {f"{base.dist_info}/METADATA": _merged_metadata(wheels)}
+    written |= sbom.with_builds(base, base.version, builds)
+    copies = _copies_by_name(wheels, skip={*written, f"{base.dist_info}/RECORD", f"{base.dist_info}/WHEEL"})
+    top_level = f"{base.dist_info}/top_level.txt"
+    if top_level in copies:
+        written[top_level] = _merged_lines(wheels, copies.pop(top_level))
+
+    differing = [name for name, by_major in copies.items() if _contents_differ(by_major.values())]
+    refused = [name for name in differing if not _are_interchangeable(copies[name].values())]
+    if refused:
         raise BuildError(
-            f"cannot merge the builds of {names[0]}: each CUDA version has its own {some(refused)}",
-            fix=f"put the major in such files' names (--env 'NAME={{cuda_major}}' tells the build), {_APART}",
+            f"cannot merge the builds of {file_names[0]}: each CUDA version has its own {some(refused)}",
+            fix="put the major in such files' names (--env 'NAME={cuda_major}' tells the build), "
+            + _OR_DO_NOT_MERGE,
         )
+
     added: dict[str, AddedFile] = {}
     for name, by_major in copies.items():
         if base_major not in by_major:
-            major, member = next(iter(by_major.items()))
-            added[name] = AddedFile(folder / f"member-{len(added)}", mode=member.mode & 0o777 or 0o644)
-            extract_member(inventories[major], member, added[name].source)
+            major = min(by_major)
+            member = by_major[major]
+            permissions = member.mode & 0o777
+            added[name] = AddedFile(folder / f"member-{len(added)}", mode=permissions or 0o644)
+            extract_member(wheels[major], member, added[name].source)
     changes = WheelChanges(add=added, write=written, sort=True)
-    merged = rewrite_wheel(base, changes, folder / names[0], jobs=jobs)
-    return Merged(merged, {name: min(by_major) for name, by_major in differing.items()})
+    merged = rewrite_wheel(base, changes, folder / file_names[0], jobs=jobs)
+    return Merged(merged, picked={name: min(copies[name]) for name in differing})
 
 
-def _differ(by_major: Mapping[int, Member]) -> bool:
-    return len({member.sha256 for member in by_major.values()}) > 1
+def _copies_by_name(wheels: Mapping[int, Inventory], skip: Collection[str]) -> dict[str, dict[int, Member]]:
+    """Return the members of all wheels by name and then by CUDA major, without the names in `skip`."""
+    copies: dict[str, dict[int, Member]] = {}
+    for major, wheel in wheels.items():
+        for member in wheel.members:
+            if member.name not in skip:
+                copies.setdefault(member.name, {})[major] = member
+    return copies
 
 
-def _joined_lines(inventories: Mapping[int, Inventory], by_major: Mapping[int, Member]) -> bytes:
-    texts = (
-        text for major, member in by_major.items() for _, text in read_members(inventories[major], [member])
-    )
-    return b"".join(dict.fromkeys(line + b"\n" for text in texts for line in text.splitlines()))
+def _contents_differ(copies: Collection[Member]) -> bool:
+    """Return whether the copies of a member have different bytes."""
+    return len({member.sha256 for member in copies}) > 1
 
 
-def _are_interchangeable(by_major: Mapping[int, Member]) -> bool:
-    """Two compiles of one source differ in build IDs and paths. Without CUDA, that is all they differ in."""
+def _merged_lines(wheels: Mapping[int, Inventory], by_major: Mapping[int, Member]) -> bytes:
+    """Return the distinct lines of all copies of a text file, as one file."""
+    lines = []
+    for major, member in by_major.items():
+        for _, text in read_members(wheels[major], [member]):
+            lines += text.splitlines()
+    return b"".join(line + b"\n" for line in dict.fromkeys(lines))
+
+
+def _are_interchangeable(copies: Collection[Member]) -> bool:
+    """Return whether the copies are binaries that do not use CUDA, and that link, import and export the same.
+
+    Such copies were compiled from one source, and differ only in their build IDs and paths.
+    """
     interfaces = set()
-    for member in by_major.values():
+    for member in copies:
         elf = member.elf
         if not elf or not elf.symbols or not elf.is_dynamic or member.fatbins or elf.dlopen_names:
             return False
@@ -93,52 +118,61 @@ def _are_interchangeable(by_major: Mapping[int, Member]) -> bool:
     return len(interfaces) == 1
 
 
-def _merged_metadata(inventories: Mapping[int, Inventory]) -> bytes:
-    """A requirement that not every build has goes into the extra of each one that has it."""
-    all_metadata = [inventory.metadata for inventory in inventories.values()]
-    if len({_without_requirements(metadata.raw) for metadata in all_metadata}) > 1:
+def _merged_metadata(wheels: Mapping[int, Inventory]) -> bytes:
+    """Return the merged METADATA. A requirement that only some builds have moves to their extras, such as `cu13`."""
+    if len({_without_requirements(wheel.metadata.raw) for wheel in wheels.values()}) > 1:
         raise BuildError(
             "cannot merge the builds: their METADATA differs in more than requirements",
-            fix=f"keep the CUDA version out of the project's description and classifiers, {_APART}",
+            fix=f"keep the CUDA version out of the project's description and classifiers, {_OR_DO_NOT_MERGE}",
         )
+    base_major = min(wheels)
+    base = wheels[base_major].metadata
 
-    def placed(line: Requirement, major: int) -> Requirement:
-        return line if all(line in metadata.requires for metadata in all_metadata) else _in_extra(line, major)
+    def merged_form(requirement: Requirement, major: int) -> Requirement:
+        if all(requirement in wheel.metadata.requires for wheel in wheels.values()):
+            return requirement
+        return _moved_to_cuda_extra(requirement, major)
 
-    base_major, base = next(iter(inventories)), all_metadata[0]
-
-    def placed_in_base(text: str) -> str:
-        new = placed(old := Requirement(text), base_major)
+    def edit_base_line(text: str) -> str:
+        old = Requirement(text)
+        new = merged_form(old, base_major)
         return text if new == old else str(new)
 
-    present = {placed(line, base_major) for line in base.requires}
-    lines = (placed(line, major) for major, each in inventories.items() for line in each.metadata.requires)
-    extras = (extra for major, each in inventories.items() for extra in (*each.metadata.extras, f"cu{major}"))
+    in_base = {merged_form(requirement, base_major) for requirement in base.requires}
     fields = Fields(base.raw)
-    fields.edit("Requires-Dist", placed_in_base)
+    fields.edit("Requires-Dist", edit_base_line)
+
+    requirements = []
+    extras = []
+    for major, wheel in wheels.items():
+        requirements += [merged_form(requirement, major) for requirement in wheel.metadata.requires]
+        extras += [*wheel.metadata.extras, f"cu{major}"]
     fields.add_requirements(
-        [str(line) for line in dict.fromkeys(lines) if line not in present],
+        [str(requirement) for requirement in dict.fromkeys(requirements) if requirement not in in_base],
         [extra for extra in dict.fromkeys(extras) if extra not in base.extras],
     )
     return bytes(fields)
 
 
 def _without_requirements(metadata: bytes) -> bytes:
+    """Return METADATA without its requirements and extras, and with uniform line ends, for comparison."""
     fields = Fields(metadata)
     for name in REQUIREMENT_FIELDS:
         fields.remove(name)
     return bytes(fields).replace(b"\r\n", b"\n").rstrip(b"\n")
 
 
-def _in_extra(requirement: Requirement, major: int) -> Requirement:
-    extra, marker = f'extra == "cu{major}"', str(requirement.marker or "")
-    if extra in marker:
+def _moved_to_cuda_extra(requirement: Requirement, major: int) -> Requirement:
+    """Return the requirement in the extra for one CUDA major. Raise BuildError if it is in another extra."""
+    condition = f'extra == "cu{major}"'
+    marker = str(requirement.marker or "")
+    if condition in marker:
         return requirement
     if re.search(r"\bextra\b", marker):
         raise BuildError(
             f"cannot merge the builds: only CUDA {major}'s requires {requirement}, already in an extra",
-            fix=f"give that extra the same requirements in every build, {_APART}",
+            fix=f"give that extra the same requirements in every build, {_OR_DO_NOT_MERGE}",
         )
-    moved = Requirement(str(requirement))
-    moved.marker = Marker(f"({marker}) and {extra}" if marker else extra)
-    return moved
+    if marker:
+        condition = f"({marker}) and {condition}"
+    return markers.with_marker(requirement, Marker(condition))

@@ -1,58 +1,74 @@
-"""A module that was built on NumPy 1 cannot be imported with NumPy 2. One built on 2 runs on both."""
+"""Require `numpy<2` for a wheel that was built against NumPy 1.
+
+Such a wheel cannot be imported with NumPy 2. A wheel that was built against NumPy 2 works with both.
+"""
 
 import re
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.elf.facts import is_module
 from tms_wheelkit.index.selection import applies
 from tms_wheelkit.loader.tree import File
-from tms_wheelkit.repair.draft import Requires, reworded
-from tms_wheelkit.repair.main_path import is_optional
+from tms_wheelkit.repair.draft import Requires, with_specifier
+from tms_wheelkit.repair.optional_imports import is_optional
 from tms_wheelkit.wheel.read import search_member
 
 NUMPY = "numpy"
-# What import_array() compiles in. NumPy 2's tries numpy._core first, and only then NumPy 1's name.
-_CHECK = b"module compiled against ABI version"
-_OLD = {b"numpy.core._multiarray_umath", b"numpy.core.multiarray"}
-_NEW = b"numpy._core._multiarray_umath"
-_STRINGS = re.compile(b"|".join(map(re.escape, (_CHECK, _NEW, *_OLD))))
-_LAST_PYTHON = 12  # that NumPy 1 runs on
+# Strings that NumPy's import_array() compiles into a module. NumPy 2's version has the old module name too,
+# as a fallback.
+_ABI_CHECK_MESSAGE = b"module compiled against ABI version"
+_NUMPY_1_MODULES = {b"numpy.core._multiarray_umath", b"numpy.core.multiarray"}
+_NUMPY_2_MODULE = b"numpy._core._multiarray_umath"
+_NUMPY_STRINGS = re.compile(
+    b"|".join(map(re.escape, (_ABI_CHECK_MESSAGE, _NUMPY_2_MODULE, *_NUMPY_1_MODULES)))
+)
+_LAST_PYTHON_MINOR = 12  # NumPy 1 does not run on Python 3.13 or later
 
 
-def bound_numpy(wheel: WheelAnalysis, requires: Requires) -> None:
-    lines = [r for r in requires.lines if name_of(r) == NUMPY and applies(r, wheel.platform, requires.extras)]
-    open_lines = [line for line in lines if not line.url and _admits_numpy_2(line)]
-    if (
-        wheel.platform.python.minor > _LAST_PYTHON
-        or wheel.inventory.name == NUMPY
-        or (lines and not open_lines)
-    ):
+def limit_numpy_version(wheel: WheelAnalysis, requires: Requires) -> None:
+    """Add `<2` to the wheel's requirement on NumPy if one of its modules was built against NumPy 1."""
+    if wheel.platform.python.minor > _LAST_PYTHON_MINOR or wheel.inventory.name == NUMPY:
         return
-    if not (users := [file for file in wheel.own if _is_built_on_numpy_1(wheel, file)]):
+    lines = requires.on_package(NUMPY, wheel.platform)
+    too_wide = [line for line in lines if not line.url and _allows_numpy_2(line)]
+    if lines and not too_wide:
         return
-    for line in open_lines:
-        wider = [str(c) for c in line.specifier if c.operator not in ("<", "<=")]
-        requires.replace(line, reworded(line, SpecifierSet("<2") & ",".join(wider)))
+    modules = [file for file in wheel.own if _is_built_against_numpy_1(wheel, file)]
+    if not modules:
+        return
+
+    for line in too_wide:
+        kept = [str(clause) for clause in line.specifier if clause.operator not in ("<", "<=")]
+        requires.replace(line, with_specifier(line, SpecifierSet("<2") & ",".join(kept)))
     if any(applies(line, wheel.platform) for line in lines):
         return
-    is_brought = wheel.resolved.always_installs(NUMPY)
-    if is_brought or not (lines or is_optional(wheel, NUMPY, users)):
+    # The wheel requires NumPy at most in an extra. Add a requirement if NumPy is installed or needed anyway.
+    if wheel.resolved.always_installs(NUMPY) or (not lines and not is_optional(wheel, NUMPY, modules)):
         requires.lines.append(Requirement(f"{NUMPY}<2"))
 
 
-def _admits_numpy_2(line: Requirement) -> bool:
-    named = (clause.version.removesuffix(".*") for clause in line.specifier)
-    return any(line.specifier.filter(["2.0", "99", *(each for each in named if each.startswith("2"))]))
+def _allows_numpy_2(requirement: Requirement) -> bool:
+    """Return whether a requirement allows NumPy 2 or later, by trying 2.0, 99 and each 2.x that it names."""
+    named = [clause.version.removesuffix(".*") for clause in requirement.specifier]
+    samples = ["2.0", "99"] + [version for version in named if version.startswith("2")]
+    return any(requirement.specifier.filter(samples))
 
 
-def _is_built_on_numpy_1(wheel: WheelAnalysis, file: File) -> bool:
+def _is_built_against_numpy_1(wheel: WheelAnalysis, file: File) -> bool:
+    """Return whether a file is an extension module that contains NumPy 1's import_array()."""
     elf = wheel.own[file]
-    imports = {each.name for each in elf.symbols.imports} if elf.symbols else set()
-    if not (is_module(file.path, elf) and {"PyCapsule_GetPointer", "PyImport_ImportModule"} <= imports):
+    if not elf.symbols or not is_module(file.path, elf):
         return False
-    found = search_member(wheel.inventory, file.label, _STRINGS)
-    return _CHECK in found and _NEW not in found and not found.isdisjoint(_OLD)
+    # import_array() calls these two, so a module without them need not be searched.
+    imports = {symbol.name for symbol in elf.symbols.imports}
+    if not {"PyCapsule_GetPointer", "PyImport_ImportModule"} <= imports:
+        return False
+    found = search_member(wheel.inventory, file.label, _NUMPY_STRINGS)
+    return (
+        _ABI_CHECK_MESSAGE in found
+        and _NUMPY_2_MODULE not in found
+        and not found.isdisjoint(_NUMPY_1_MODULES)
+    )

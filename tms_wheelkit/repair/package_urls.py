@@ -1,33 +1,35 @@
-"""The package that a library on this machine came from, as a package URL (purl), which scanners match."""
+"""Find the package that a library on this machine came from, as a package URL (purl) for security scanners."""
 
 import json
 from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
+from auditwheel._vendor.whichprovides import whichprovides  # type: ignore[import-untyped]
+
 from tms_wheelkit.files import sha256_of
 
-# A file beside a library that was taken out of a container or the cache, with the URL that it had there.
+# When a library is copied out of a container or the cache, its package URL is saved beside it with this suffix.
 NOTE_SUFFIX = ".purl"
 _SYSTEM_FOLDERS = ("/usr", "/lib", "/lib64", "/opt")
 
 
 def package_url(library: Path) -> str | None:
-    if (note := Path(f"{library}{NOTE_SUFFIX}")).is_file():
+    """Return the package URL of the conda or system package that a library belongs to, or None."""
+    note = Path(f"{library}{NOTE_SUFFIX}")
+    if note.is_file():
         return note.read_text("utf-8", "replace").strip()
     for prefix in library.parents:
         if (prefix / "conda-meta").is_dir():
-            return _conda_files(prefix).get(sha256_of(library))
-    if not any(map(library.is_relative_to, _SYSTEM_FOLDERS)):
+            return _conda_urls_by_hash(prefix).get(sha256_of(library))
+    if not any(library.is_relative_to(folder) for folder in _SYSTEM_FOLDERS):
         return None
-    from auditwheel._vendor.whichprovides import whichprovides  # type: ignore[import-untyped]
-
     return next((package.purl for package in whichprovides(str(library)).values()), None)
 
 
 @cache
-def _conda_files(prefix: Path) -> dict[str, str]:
-    """Return each file's package by the file's hash, which a copy has too."""
+def _conda_urls_by_hash(prefix: Path) -> dict[str, str]:
+    """Map the SHA-256 of each file in a conda environment to its package URL. A hash also matches a copy."""
     found = {}
     for record in sorted(prefix.glob("conda-meta/*.json")):
         package = json.loads(record.read_bytes())

@@ -1,4 +1,8 @@
-"""From a wheel's facts to the changes that it needs. Nothing here writes."""
+"""Plan the changes that a wheel needs, without writing anything.
+
+Planning has two halves, `plan_contents` and `finish_plan`. Between them, the requirements of all wheels of a
+release are merged into one list.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -18,17 +22,17 @@ from tms_wheelkit.platforms import promised_glibc
 from tms_wheelkit.repair import sbom
 from tms_wheelkit.repair.draft import Draft, Library, Requires
 from tms_wheelkit.repair.libraries import (
-    copy_in,
-    drop_duplicates,
-    files_with_copies,
+    copy_in_libraries,
+    files_after_copying,
     fix_needed_names,
+    remove_duplicates,
     unbundle,
+    unbundle_openmp,
     unlink_libpython,
-    use_torchs_openmp,
 )
 from tms_wheelkit.repair.preload import preload_files
-from tms_wheelkit.repair.requirements import complete, corrected
-from tms_wheelkit.repair.search_paths import Sources, plan_search_paths
+from tms_wheelkit.repair.requirements import add_missing_requirements, corrected_requirements
+from tms_wheelkit.repair.search_paths import LibraryFinder, plan_search_paths
 from tms_wheelkit.repair.torch_requirement import require_torch
 from tms_wheelkit.report.model import Change
 from tms_wheelkit.report.words import human_size, some
@@ -39,15 +43,39 @@ from tms_wheelkit.wheel.read import read_info_file
 
 @dataclass(frozen=True)
 class RepairPlan:
+    """Everything that is needed to write a repaired wheel and to report on it."""
+
     file_name: str
-    changes: WheelChanges
-    described: tuple[Change, ...]
+    changes: WheelChanges  # for the writer
+    described: tuple[Change, ...]  # for the report
     requires: tuple[str, ...]
-    debug_files: Mapping[Path, Path] = field(default_factory=dict)  # by their places in the output folder
+    # Maps each debug file's path in the output directory to the file in the scratch directory.
+    debug_files: Mapping[Path, Path] = field(default_factory=dict)
 
 
 def plan_contents(wheel: WheelAnalysis) -> tuple[Draft, Requires]:
-    """Which libraries the wheel will hold, and what it must require for the rest."""
+    """Decide which libraries the wheel will bundle, and which packages it must require for the rest."""
+    _check_cuda_option(wheel)
+    draft = Draft.of(wheel)
+    files = files_after_copying(wheel)
+
+    # What can be unbundled depends on which torch the wheel will require, so work that out first.
+    with_torch = Requires.of(wheel.inventory)
+    require_torch(wheel, with_torch, files)
+    unbundle(draft, with_torch.resolved(wheel))
+    remove_duplicates(draft)
+    fix_needed_names(draft)
+
+    requires = corrected_requirements(draft, files)
+    unbundle_openmp(draft, requires.resolved(wheel))
+    copy_in_libraries(draft, requires.resolved(wheel))
+    unlink_libpython(draft)
+    add_missing_requirements(draft, requires)
+    return draft, requires
+
+
+def _check_cuda_option(wheel: WheelAnalysis) -> None:
+    """Raise SettingsError if --cuda names none of the CUDA majors that the wheel links."""
     named = {cuda.major for cuda in wheel.options.cuda}
     if named and wheel.majors and named.isdisjoint(wheel.majors):
         raise SettingsError(
@@ -55,170 +83,196 @@ def plan_contents(wheel: WheelAnalysis) -> tuple[Draft, Requires]:
             f"but --cuda says {some(map(str, wheel.options.cuda))}",
             fix="name the version that its binaries were built with",
         )
-    draft = Draft.of(wheel)
-    # Which torch it will require decides what can be unbundled.
-    with_torch = Requires(list(wheel.inventory.metadata.requires), list(wheel.inventory.metadata.extras))
-    files = files_with_copies(wheel)
-    require_torch(wheel, with_torch, files)
-    unbundle(draft, with_torch.resolved(wheel))
-    drop_duplicates(draft)
-    fix_needed_names(draft)
-    requires = corrected(draft, files)
-    use_torchs_openmp(draft, requires.resolved(wheel))
-    copy_in(draft, requires.resolved(wheel))
-    unlink_libpython(draft)
-    complete(draft, requires)
-    return draft, requires
 
 
 def finish_plan(draft: Draft, requires: Requires) -> RepairPlan:
-    """The rest, once the requirements of all wheels of the call are settled."""
-    wheel, inventory = draft.wheel, draft.wheel.inventory
-    sources = Sources(draft, requires.resolved(wheel))
-    plan_search_paths(draft, sources)
-    # After the paths, whose added links decide the order: a second repair then writes the same module.
-    written = preload_files(draft, sources) if wheel.options.link_mode == "preload" else {}
+    """Plan the search paths, the tags and the metadata for the final requirements, and return the whole plan."""
+    wheel = draft.wheel
+    inventory = wheel.inventory
+    finder = LibraryFinder(draft, requires.resolved(wheel))
+    plan_search_paths(draft, finder)
+
+    written: dict[str, bytes] = {}
+    # This comes after the search paths, which may add DT_NEEDED entries that affect the order of preloading.
+    # Otherwise a second repair would write a different module.
+    if wheel.options.link_mode == "preload":
+        written |= preload_files(draft, finder)
     for library in draft.libraries.values():
-        if (
-            wheel.options.clear_execstack
-            and library.before.stack_is_executable
-            and library.before.kind == "library"
-        ):
+        has_executable_stack = library.before.stack_is_executable and library.before.kind == "library"
+        if wheel.options.clear_execstack and has_executable_stack:
             library.edit = replace(library.edit, clear_execstack=True)
-        _describe_edit(draft, library)
-    file_name = tagged_name(draft)
-    written |= (
-        sbom.with_copies(draft) | _new_wheel_file(draft, file_name) | _new_metadata(inventory, requires)
-    )
+        _record_edit(draft, library)
+
+    file_name = repaired_file_name(draft)
+    written |= sbom.with_copied_libraries(draft)
+    written |= _new_wheel_file(draft, file_name)
+    written |= _new_metadata(inventory, requires)
+
     draft.changes += _requirement_changes(inventory, requires)
-    if saved := sum(member.compressed_size for member in inventory.members if member.name in draft.removed):
-        draft.note(
-            "summary",
-            None,
-            f"removals save {human_size(saved)} of {human_size(inventory.size)} ({saved:,} bytes)",
-        )
+    saved = sum(member.compressed_size for member in inventory.members if member.name in draft.removed)
+    if saved:
+        message = f"removals save {human_size(saved)} of {human_size(inventory.size)} ({saved:,} bytes)"
+        draft.record("summary", None, message)
     draft.changes += _archive_fixes(inventory)
-    # A run that changes nothing lists nothing; the bundled-cuda note has the reason too.
+    # A repair that changes nothing must list nothing. The bundled-cuda note gives these reasons too.
     if draft.changes:
         for member, reason in draft.kept.items():
-            draft.note("keep", member, f"stays bundled: {reason}")
-    libraries = draft.libraries.values()
-    changes = WheelChanges(
-        remove=frozenset(draft.removed),
-        edit={each.member: each.edit for each in libraries if not each.source and each.edit != ElfEdit()},
-        add={each.member: AddedFile(each.source, each.edit) for each in libraries if each.source},
-        write=written,
-        sort=bool(sbom.builds_of(inventory)),
+            draft.record("keep", member, f"stays bundled: {reason}")
+
+    return RepairPlan(
+        file_name=file_name,
+        changes=_wheel_changes(draft, written),
+        described=tuple(draft.changes),
+        requires=tuple(map(spelled, requires.lines)),
     )
-    return RepairPlan(file_name, changes, tuple(draft.changes), tuple(map(spelled, requires.lines)))
 
 
 def plan_without_code(inventory: Inventory, requires: Requires) -> RepairPlan:
-    """For a wheel that holds no host code: only its requirements can change."""
-    changes = WheelChanges(write=_new_metadata(inventory, requires))
-    described = (*_requirement_changes(inventory, requires), *_archive_fixes(inventory))
-    return RepairPlan(inventory.path.name, changes, described, tuple(map(spelled, requires.lines)))
+    """Return the plan for a wheel without native code, in which only the requirements can change."""
+    return RepairPlan(
+        file_name=inventory.path.name,
+        changes=WheelChanges(write=_new_metadata(inventory, requires)),
+        described=(*_requirement_changes(inventory, requires), *_archive_fixes(inventory)),
+        requires=tuple(map(spelled, requires.lines)),
+    )
+
+
+def _wheel_changes(draft: Draft, written: dict[str, bytes]) -> WheelChanges:
+    """Convert a finished draft, and the contents of the members to write, into instructions for the writer."""
+    edited = {}
+    added = {}
+    for library in draft.libraries.values():
+        if library.source:
+            added[library.member] = AddedFile(library.source, library.edit)
+        elif library.edit != ElfEdit():
+            edited[library.member] = library.edit
+    is_from_build_command = bool(sbom.recorded_builds(draft.wheel.inventory))
+    return WheelChanges(
+        remove=frozenset(draft.removed), edit=edited, add=added, write=written, sort=is_from_build_command
+    )
 
 
 def _archive_fixes(inventory: Inventory) -> list[Change]:
-    fixed = (defect for defect in inventory.defects if defect.fixed_by_rewrite)
+    """Return a change for each defect of the archive that rewriting it fixes."""
     return [
-        Change(action="archive", file=defect.file, message=f"fixed: {defect.message}") for defect in fixed
+        Change(action="archive", file=defect.file, message=f"fixed: {defect.message}")
+        for defect in inventory.defects
+        if defect.fixed_by_rewrite
     ]
 
 
-def _describe_edit(draft: Draft, library: Library) -> None:
+def _record_edit(draft: Draft, library: Library) -> None:
+    """Record a change for each part of a library's edit."""
     edit = library.edit
+    member = library.member
     if edit.search_path:
-        draft.note(
-            "search-path", library.member, f"{edit.search_tag.upper()} is now {':'.join(edit.search_path)}"
-        )
+        draft.record("search-path", member, f"{edit.search_tag.upper()} is now {':'.join(edit.search_path)}")
     elif edit.search_path is not None and not library.source:
-        draft.note(
-            "search-path", library.member, f"dropped the search path {':'.join(library.before.search_path)}"
-        )
+        draft.record("search-path", member, f"dropped the search path {':'.join(library.before.search_path)}")
     for old, new in edit.replace_needed.items():
-        draft.note("needed", library.member, f"needs {new} in place of {old}")
+        draft.record("needed", member, f"needs {new} in place of {old}")
     for name in edit.remove_needed:
-        draft.note("needed", library.member, f"no longer needs {name}: the interpreter has its symbols")
+        draft.record("needed", member, f"no longer needs {name}: the interpreter has its symbols")
     if edit.add_needed:
-        draft.note(
-            "needed", library.member, f"also needs {some(edit.add_needed)}, so that pip's copy comes first"
-        )
+        draft.record("needed", member, f"also needs {some(edit.add_needed)}, so that pip's copy comes first")
     if edit.clear_execstack:
-        draft.note("stack", library.member, "no longer asks for an executable stack")
+        draft.record("stack", member, "no longer asks for an executable stack")
 
 
-def tagged_name(draft: Draft) -> str:
-    """--plat decides. Without it a true manylinux tag stays, and any other becomes 2_28 or what the symbols need."""
-    wheel, inventory = draft.wheel, draft.wheel.inventory
-    arch, tags = wheel.platform.arch, platform_tags(inventory)
-    held = draft.held
-    needs = (newest_system_need(library.elf, arch, held) for library in draft.libraries.values())
-    needed = max((need[0] for need in needs if need), default=(2, 0))
-    promised = promised_glibc(tags)
-    is_true = (
-        promised
-        and promised >= needed
-        and all(t.startswith("manylinux") and t.endswith(f"_{arch}") for t in tags)
-    )
-    chosen = promised_glibc([wheel.options.plat or ""])
+def repaired_file_name(draft: Draft) -> str:
+    """Return the file name of the repaired wheel, with its corrected tags."""
+    inventory = draft.wheel.inventory
     *release, python, abi, platform = inventory.path.stem.split("-")
-    if inventory.tags != parse_tag(f"{python}-{abi}-{platform}"):  # its modules have narrowed them
+    if inventory.tags != parse_tag(f"{python}-{abi}-{platform}"):  # they were narrowed to fit the modules
         python, abi = min((tag.interpreter, tag.abi) for tag in inventory.tags)
-    if not is_true or chosen not in (None, promised):
-        platform = manylinux.tag_for(chosen or max(needed, manylinux.DEFAULT_GLIBC), arch)
+    platform = _new_platform_tag(draft) or platform
     return "-".join([*release, python, abi, platform]) + ".whl"
 
 
+def _new_platform_tag(draft: Draft) -> str | None:
+    """Return the wheel's new platform tag, or None if the present one stays.
+
+    --plat decides if it is given. Otherwise a correct manylinux tag stays, and any other tag becomes
+    manylinux_2_28, or a later one if the symbols in use need that.
+    """
+    wheel = draft.wheel
+    arch = wheel.platform.arch
+    in_wheel = draft.file_names
+    needs = [newest_system_need(library.elf, arch, in_wheel) for library in draft.libraries.values()]
+    needed_glibc = max((need[0] for need in needs if need), default=(2, 0))
+
+    tags = platform_tags(wheel.inventory)
+    tagged_glibc = promised_glibc(tags)
+    is_manylinux = all(tag.startswith("manylinux") and tag.endswith(f"_{arch}") for tag in tags)
+    is_correct = is_manylinux and tagged_glibc is not None and tagged_glibc >= needed_glibc
+    requested_glibc = promised_glibc([wheel.options.plat or ""])
+    if is_correct and requested_glibc in (None, tagged_glibc):
+        return None
+    return manylinux.tag_for(requested_glibc or max(needed_glibc, manylinux.DEFAULT_GLIBC), arch)
+
+
 def _requirement_changes(inventory: Inventory, requires: Requires) -> list[Change]:
+    """Return a change for each requirement that is new, or that replaces one of the wheel's."""
     before = inventory.metadata.requires
-    instead = {new: f" in place of {spelled(old)}" for old, new in requires.replaced.items() if old in before}
-    return [
-        Change(action="requirement", file=None, message=f"requires {spelled(line)}{instead.get(line, '')}")
-        for line in requires.lines
-        if line not in before
-    ]
+    originals = {new: old for old, new in requires.replaced.items() if old in before}
+    changes = []
+    for line in requires.lines:
+        if line in before:
+            continue
+        message = f"requires {spelled(line)}"
+        if line in originals:
+            message += f" in place of {spelled(originals[line])}"
+        changes.append(Change(action="requirement", message=message))
+    return changes
 
 
 def _new_metadata(inventory: Inventory, requires: Requires) -> dict[str, bytes]:
+    """Return the METADATA member with the new requirements, as `{name: contents}`. Empty if nothing changes."""
     written: set[Requirement] = set()
 
-    def corrected_line(text: str) -> str | None:
+    def edit_line(text: str) -> str | None:
+        """Return the new text of one Requires-Dist line, or None to delete the line."""
         old = Requirement(text)
-        new = old if old in requires.lines else requires.replaced.get(old)
+        if old in requires.lines:
+            written.add(old)
+            return text
+        new = requires.replaced.get(old)
         if new is None or (new != old and new in written):
             return None
         written.add(new)
         return text if new == old else spelled(new)
 
     fields = Fields(inventory.metadata.raw)
-    fields.edit("Requires-Dist", corrected_line)
+    fields.edit("Requires-Dist", edit_line)
     fields.add_requirements(
         [spelled(line) for line in dict.fromkeys(requires.lines) if line not in written],
         [extra for extra in requires.extras if extra not in inventory.metadata.extras],
     )
-    raw = bytes(fields)
-    return {} if raw == inventory.metadata.raw else {f"{inventory.dist_info}/METADATA": raw}
+    contents = bytes(fields)
+    if contents == inventory.metadata.raw:
+        return {}
+    return {f"{inventory.dist_info}/METADATA": contents}
 
 
 def _new_wheel_file(draft: Draft, file_name: str) -> dict[str, bytes]:
+    """Record the changes of tags, and return the WHEEL member as `{name: contents}`. Empty if it stays the same."""
     inventory = draft.wheel.inventory
+    member = f"{inventory.dist_info}/WHEEL"
     python, abi, platform = file_name.removesuffix(".whl").split("-")[-3:]
-    tags = parse_tag(f"{python}-{abi}-{platform}")
-    name = f"{inventory.dist_info}/WHEEL"
     old_python, old_abi, old_platform = inventory.path.stem.split("-")[-3:]
+    tags = parse_tag(f"{python}-{abi}-{platform}")
+
     if (python, abi) != (old_python, old_abi):
-        draft.note(
-            "tag", None, f"tagged {python}-{abi} in place of {old_python}-{old_abi}, as its modules need"
-        )
+        message = f"tagged {python}-{abi} in place of {old_python}-{old_abi}, as its modules need"
+        draft.record("tag", None, message)
     if platform != old_platform:
-        draft.note("tag", None, f"tagged {platform} in place of {some(platform_tags(inventory))}")
+        draft.record("tag", None, f"tagged {platform} in place of {some(platform_tags(inventory))}")
     elif file_name == inventory.path.name and tags != inventory.declared_tags:
-        draft.note("tag", name, "now has the file name's tags")
+        draft.record("tag", member, "now has the file name's tags")
+
     if tags == inventory.declared_tags:
         return {}
     fields = Fields(read_info_file(inventory, "WHEEL"))
     fields.remove("Tag")
     fields.add(("Tag", tag) for tag in sorted(map(str, tags)))
-    return {name: bytes(fields)}
+    return {member: bytes(fields)}

@@ -1,9 +1,15 @@
-"""--link-mode preload: a module that the package imports first, and that finds libraries through sys.path."""
+"""Implement --link-mode preload.
 
+The wheel gets a module that finds its dependencies' libraries through sys.path and loads them. Each package's
+`__init__.py` imports that module first.
+"""
+
+import codecs
 import io
 import posixpath
 import re
 import tokenize
+from collections.abc import Iterable
 from pathlib import Path
 
 from tms_wheelkit.analysis.opened_libraries import companions
@@ -11,8 +17,8 @@ from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.loader.tree import File
 from tms_wheelkit.repair.draft import Draft, Library
-from tms_wheelkit.repair.search_paths import Sources
-from tms_wheelkit.wheel.inventory import Member
+from tms_wheelkit.repair.search_paths import LibraryFinder
+from tms_wheelkit.wheel.inventory import Inventory, Member
 from tms_wheelkit.wheel.read import read_members
 
 MODULE = "_wheelkit_preload"
@@ -20,105 +26,128 @@ _IMPORT = f"from . import {MODULE}  # noqa: F401"
 _TEMPLATE = Path(__file__).parent.parent / "data" / "preload.py.in"
 
 
-def preload_files(draft: Draft, sources: Sources) -> dict[str, bytes]:
-    """The members to write. Each of the wheel's packages preloads for a file that is outside any package."""
+def preload_files(draft: Draft, finder: LibraryFinder) -> dict[str, bytes]:
+    """Return the preload modules and edited `__init__.py` files to write, by member name, and record the changes."""
     inventory = draft.wheel.inventory
-    users = [library for library in draft.libraries.values() if sources.provided_files(library)]
-    inits = _outermost_packages(inventory.members)
-    if users and not inits:
+    users = [library for library in draft.libraries.values() if finder.files_from_pip(library)]
+    init_files = _outermost_packages(inventory)
+    if users and not init_files:
         raise InputError(
             f"{inventory.path.name} has no package with an __init__.py, which --link-mode preload needs",
             fix="use --link-mode auto or rpath",
         )
+
     written: dict[str, bytes] = {}
-    for init, source in read_members(inventory, inits.values()):
-        folder = posixpath.dirname(init.installed_path)
-        own_users = [each for each in users if _package_of(each, inits) in (folder, None)]
-        if own_users:
-            written[f"{posixpath.dirname(init.name)}/{MODULE}.py"] = _module(own_users, sources)
-            written[init.name] = _importing_first(init.name, source)
-    present = dict(
-        read_members(inventory, [member for member in inventory.members if member.name in written])
-    )
-    unchanged = {member.name for member, data in present.items() if written[member.name] == data}
-    for name in sorted(written.keys() - unchanged):
-        draft.note(
-            "write", name, "loads the libraries from pip first" if MODULE in name else f"imports {MODULE}"
-        )
-    return {name: data for name, data in written.items() if name not in unchanged}
+    for init, source in read_members(inventory, init_files.values()):
+        package = posixpath.dirname(init.installed_path)
+        # Every package preloads for a library that is in no package.
+        libraries = [library for library in users if _package_of(library, init_files) in (package, None)]
+        if libraries:
+            written[f"{posixpath.dirname(init.name)}/{MODULE}.py"] = _preload_module(libraries, finder)
+            written[init.name] = _with_preload_import(init.name, source)
+
+    existing = [member for member in inventory.members if member.name in written]
+    for member, data in read_members(inventory, existing):
+        if written.get(member.name) == data:
+            del written[member.name]
+    for name in sorted(written):
+        message = "loads the libraries from pip first" if MODULE in name else f"imports {MODULE}"
+        draft.record("write", name, message)
+    return written
 
 
-def _outermost_packages(members: tuple[Member, ...]) -> dict[str, Member]:
-    inits = {
-        posixpath.dirname(m.installed_path): m for m in members if m.installed_path.endswith("/__init__.py")
+def _outermost_packages(inventory: Inventory) -> dict[str, Member]:
+    """Return the `__init__.py` of each package in site-packages that is not inside another, by its directory."""
+    init_files = {
+        posixpath.dirname(member.installed_path): member
+        for member in inventory.members
+        if member.installed_path.endswith("/__init__.py")
     }
-    return {
-        folder: init
-        for folder, init in inits.items()
-        if not folder.startswith("..") and not any(str(parent) in inits for parent in Path(folder).parents)
-    }
+    outermost = {}
+    for folder, init in init_files.items():
+        is_nested = any(str(parent) in init_files for parent in Path(folder).parents)
+        if not is_nested and not folder.startswith(".."):
+            outermost[folder] = init
+    return outermost
 
 
-def _package_of(library: Library, inits: dict[str, Member]) -> str | None:
-    return next((folder for folder in inits if library.path.startswith(f"{folder}/")), None)
+def _package_of(library: Library, packages: Iterable[str]) -> str | None:
+    """Return the package directory that a library is in, or None."""
+    return next((folder for folder in packages if library.path.startswith(f"{folder}/")), None)
 
 
-def _module(libraries: list[Library], sources: Sources) -> bytes:
-    ordered: dict[tuple[str, tuple[str, ...]], None] = {}
-    packages: set[str] = set()
+def _preload_module(libraries: list[Library], finder: LibraryFinder) -> bytes:
+    """Return the source of the module that preloads what these libraries need from pip."""
+    rows: list[tuple[str, tuple[str, ...]]] = []  # a file name pattern, and the directories to look in
+    packages_to_import: set[str] = set()
 
-    def add(library: Library, file: File, seen: set[File]) -> None:
+    def add_after_its_dependencies(library: Library, file: File, seen: set[File]) -> None:
         seen.add(file)
         if file.distribution and file.distribution.name == TORCH:
-            if sources.resolved.always_installs(TORCH):
-                packages.add(TORCH)
+            # Importing torch loads its libraries.
+            if finder.resolved.always_installs(TORCH):
+                packages_to_import.add(TORCH)
             return
-        for name in (*sources.needs_of(file), *companions(file)):
-            if (other := sources.file_for(library, name)) and other.distribution and other not in seen:
-                add(library, other, seen)
-        # nvrtc's builtins change their name with each minor.
+        for name in (*finder.installed_needs(file), *companions(file)):
+            dependency = finder.find(library, name)
+            if dependency and dependency.distribution and dependency not in seen:
+                add_after_its_dependencies(library, dependency, seen)
+        # nvrtc's builtins change their name with each CUDA minor.
         pattern = re.sub(r"(?<=builtins\.so\.)(\d+)\.\d+$", r"\1.*", file.name)
-        ordered[pattern, tuple(sources.folders_for(library, file.name))] = None
+        rows.append((pattern, tuple(finder.possible_folders(library, file.name))))
 
     for library in libraries:
-        for file in sources.provided_files(library):
-            add(library, file, set())
-    rows = "".join(f"    {row!r},\n" for row in ordered)
-    text = _TEMPLATE.read_text("utf-8").replace("@PACKAGES@", repr(sorted(packages)))
-    return text.replace("@LIBRARIES@", f"[\n{rows}]").encode()
+        for file in finder.files_from_pip(library):
+            add_after_its_dependencies(library, file, seen=set())
+
+    table = "".join(f"    {row!r},\n" for row in dict.fromkeys(rows))
+    text = _TEMPLATE.read_text("utf-8").replace("@PACKAGES@", repr(sorted(packages_to_import)))
+    return text.replace("@LIBRARIES@", f"[\n{table}]").encode()
 
 
-def _importing_first(name: str, source: bytes) -> bytes:
-    """The import goes after the docstring and `__future__` imports, which have to lead."""
+def _with_preload_import(member_name: str, source: bytes) -> bytes:
+    """Return the source of an `__init__.py` with the import of the preload module added as early as possible."""
     if _IMPORT.encode() in source:
         return source
-    lines = source.splitlines(keepends=True)
     try:
-        at = _end_of_preamble(source)
+        preamble_length = _count_preamble_lines(source)
     except (SyntaxError, ValueError, tokenize.TokenError) as error:
         raise InputError(
-            f"cannot add an import to {name}: {error}", fix="use --link-mode auto or rpath"
+            f"cannot add an import to {member_name}: {error}", fix="use --link-mode auto or rpath"
         ) from None
+
+    lines = source.splitlines(keepends=True)
     newline = b"\r\n" if lines and lines[0].endswith(b"\r\n") else b"\n"
-    bom = b"\xef\xbb\xbf" if source.startswith(b"\xef\xbb\xbf") else b""
-    head = b"".join(lines[:at]).removeprefix(bom)
-    head += newline if head and not head.endswith((b"\n", b"\r")) else b""
-    return bom + head + _IMPORT.encode() + newline + b"".join(lines[at:]).removeprefix(bom)
+    bom = codecs.BOM_UTF8 if source.startswith(codecs.BOM_UTF8) else b""
+    preamble = b"".join(lines[:preamble_length]).removeprefix(bom)
+    rest = b"".join(lines[preamble_length:]).removeprefix(bom)
+    if preamble and not preamble.endswith((b"\n", b"\r")):
+        preamble += newline
+    return bom + preamble + _IMPORT.encode() + newline + rest
 
 
-def _end_of_preamble(source: bytes) -> int:
-    """By tokens, since the rest of the file may use syntax that is newer than this Python's."""
+def _count_preamble_lines(source: bytes) -> int:
+    """Return how many lines must stay at the top: the shebang, the encoding, the docstring and `__future__` imports.
+
+    The source is tokenized and not parsed, because the rest may use syntax that is too new for this Python.
+    """
     end = 0
     statement: list[tokenize.TokenInfo] = []
     for token in tokenize.tokenize(io.BytesIO(source).readline):
         if token.type == tokenize.NEWLINE:
-            end, statement = token.end[0], []
+            end = token.end[0]
+            statement = []
         elif token.type == tokenize.COMMENT and not statement and token.start[0] <= 2:
-            end = max(end, token.start[0])  # a shebang or an encoding
+            end = max(end, token.start[0])  # it may be a shebang or an encoding
         elif token.type not in (tokenize.ENCODING, tokenize.NL, tokenize.COMMENT):
             statement.append(token)
-            start = [each for each in statement if each.string != "("][:2]  # a docstring may be in brackets
-            words = [each.string for each in start]
-            if words != ["from", "__future__"][: len(words)] and start[0].type != tokenize.STRING:
+            if not _may_be_preamble(statement):
                 break
     return end
+
+
+def _may_be_preamble(statement: list[tokenize.TokenInfo]) -> bool:
+    """Return whether a statement that starts with these tokens may be a docstring or a `__future__` import."""
+    start = [token for token in statement if token.string != "("][:2]  # a docstring may be in parentheses
+    words = [token.string for token in start]
+    return words in ([], ["from"], ["from", "__future__"]) or start[0].type == tokenize.STRING

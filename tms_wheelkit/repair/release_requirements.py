@@ -1,7 +1,11 @@
-"""One Requires-Dist for all wheels of a release, since lockers read one wheel's for every platform."""
+"""Merge the requirements of a release's wheels into one list.
+
+Locking tools read the Requires-Dist of one wheel and use it for every platform, so all wheels must have the same.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from packaging.requirements import Requirement
 
@@ -13,62 +17,87 @@ from tms_wheelkit.repair.draft import Requires
 
 @dataclass(frozen=True)
 class WheelList:
-    """What one wheel would require if it were alone."""
+    """The requirements that one wheel would have if it were repaired alone."""
 
     platform: Platform
-    has_one_python: bool  # False for abi3 and py3 wheels, whose platform names one Python of many
-    authors: frozenset[Requirement]
+    has_one_python: bool  # False for abi3 and py3 wheels, for which `platform` names only one of many Pythons
+    authors: frozenset[Requirement]  # the wheel's requirements before the repair
     requires: Requires
 
 
 def one_list(wheels: Sequence[WheelList]) -> Requires:
-    """Every wheel keeps what it had: a line that only some have gets a marker for their platforms."""
-    extras = list(dict.fromkeys(extra for wheel in wheels for extra in wheel.requires.extras))
-    replaced = {old: new for wheel in wheels for old, new in wheel.requires.replaced.items()}
-    # A marker that was widened for one wheel's sake is right for the others too.
-    widened = {
-        hidden: new
-        for wheel in wheels
-        for old, new in wheel.requires.replaced.items()
-        if old.marker != new.marker
-        for hidden in (old, markers.with_marker(new, old.marker))
-    }
-    lists = [(wheel, [widened.get(line, line) for line in wheel.requires.lines]) for wheel in wheels]
+    """Return one list of requirements for all these wheels, under which each still installs what it needs.
+
+    A requirement that only some of the wheels have gets a marker for their platforms.
+    """
+    widened = _widened_requirements(wheels)
+    own_lines = [[widened.get(line, line) for line in wheel.requires.lines] for wheel in wheels]
     shared = Requires(
-        list(dict.fromkeys(line for _, lines in lists for line in lines)),
-        extras,
-        {old: widened.get(new, new) for old, new in replaced.items()},
+        lines=list(dict.fromkeys(chain.from_iterable(own_lines))),
+        extras=list(dict.fromkeys(extra for wheel in wheels for extra in wheel.requires.extras)),
     )
+    for wheel in wheels:
+        for old, new in wheel.requires.replaced.items():
+            shared.replaced[old] = widened.get(new, new)
+
     for line in list(shared.lines):
-        having = [wheel for wheel, lines in lists if line in lines]
+        having = [wheel for wheel, lines in zip(wheels, own_lines, strict=True) if line in lines]
         platforms = {wheel.platform for wheel in having}
-        lacking = [w for w in wheels if w.platform not in platforms and applies(line, w.platform, extras)]
+        lacking = [
+            wheel
+            for wheel in wheels
+            if wheel.platform not in platforms and applies(line, wheel.platform, shared.extras)
+        ]
         if lacking:
-            shared.replace(line, markers.narrowed(line, _telling_apart(having, lacking)))
+            shared.replace(line, markers.narrowed(line, _distinguishing_marker(having, lacking)))
     return shared
 
 
-def _telling_apart(having: Sequence[WheelList], lacking: Sequence[WheelList]) -> str:
-    """By the architecture alone, or by Python alone, or else by both."""
-    machines = {wheel.platform.arch for wheel in having}
-    if machines.isdisjoint(wheel.platform.arch for wheel in lacking):
-        return markers.any_of("platform_machine", machines)
-    if _pythons(having).isdisjoint(_pythons(lacking)):
-        return _by_python(having, lacking)
+def _widened_requirements(wheels: Sequence[WheelList]) -> dict[Requirement, Requirement]:
+    """Map each requirement whose marker was widened for some wheel to its new form, which suits all the wheels."""
+    widened = {}
+    for wheel in wheels:
+        for old, new in wheel.requires.replaced.items():
+            if old.marker != new.marker:
+                widened[old] = new
+                # Another wheel may have corrected the name or the versions, but kept the old marker.
+                widened[markers.with_marker(new, old.marker)] = new
+    return widened
+
+
+def _distinguishing_marker(having: Sequence[WheelList], lacking: Sequence[WheelList]) -> str:
+    """Return a marker that is true for the wheels `having` and false for the wheels `lacking`.
+
+    It tests only the architecture if that is enough, or else only the Python version, or else both.
+    """
+    arches = {wheel.platform.arch for wheel in having}
+    if arches.isdisjoint(wheel.platform.arch for wheel in lacking):
+        return markers.any_of("platform_machine", arches)
+    if _python_versions(having).isdisjoint(_python_versions(lacking)):
+        return _python_marker(having, lacking)
+
     alternatives = []
-    for arch in sorted(machines):
-        python = _by_python(*([w for w in wheels if w.platform.arch == arch] for wheels in (having, lacking)))
-        alternatives.append(f'platform_machine == "{arch}"' + (f" and ({python})" if python else ""))
+    for arch in sorted(arches):
+        marker = f'platform_machine == "{arch}"'
+        python_marker = _python_marker(
+            having=[wheel for wheel in having if wheel.platform.arch == arch],
+            lacking=[wheel for wheel in lacking if wheel.platform.arch == arch],
+        )
+        if python_marker:
+            marker += f" and ({python_marker})"
+        alternatives.append(marker)
     return " or ".join(alternatives)
 
 
-def _by_python(having: Sequence[WheelList], lacking: Sequence[WheelList]) -> str:
-    # No marker tells a free-threaded Python from the usual one, so it gets the line too.
-    others = _pythons(lacking) - _pythons(having)
-    if others and all(wheel.has_one_python for wheel in having):
-        return markers.any_of("python_version", _pythons(having))
-    return markers.none_of("python_version", others)
+def _python_marker(having: Sequence[WheelList], lacking: Sequence[WheelList]) -> str:
+    """Return a marker on python_version that is true for `having` and false for `lacking`. It may be empty."""
+    # No marker can tell a free-threaded Python from the normal one, so both get a requirement that either needs.
+    excluded = _python_versions(lacking) - _python_versions(having)
+    if excluded and all(wheel.has_one_python for wheel in having):
+        return markers.any_of("python_version", _python_versions(having))
+    return markers.none_of("python_version", excluded)
 
 
-def _pythons(wheels: Sequence[WheelList]) -> set[str]:
+def _python_versions(wheels: Sequence[WheelList]) -> set[str]:
+    """Return the wheels' Python versions, such as `3.12`."""
     return {wheel.platform.python.release for wheel in wheels}

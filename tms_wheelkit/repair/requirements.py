@@ -1,4 +1,4 @@
-"""The wheel's Requires-Dist: fix the author's lines that cannot work, and add what its files link."""
+"""Plan a wheel's Requires-Dist: correct the requirements that cannot work, and add those that are missing."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -22,179 +22,234 @@ from tms_wheelkit.index.selection import applies
 from tms_wheelkit.loader.tree import File
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.repair import markers
-from tms_wheelkit.repair.draft import Draft, Requires, reworded
-from tms_wheelkit.repair.numpy_bound import bound_numpy
+from tms_wheelkit.repair.draft import Draft, Requires, with_specifier
+from tms_wheelkit.repair.numpy_bound import limit_numpy_version
 from tms_wheelkit.repair.nvidia_packages import (
-    Need,
-    indirect_needs,
-    nvidia_needs,
-    unsupplied,
+    NvidiaLibrary,
+    direct_nvidia_libraries,
+    indirect_nvidia_libraries,
+    unprovided_libraries,
     version_range,
 )
 from tms_wheelkit.repair.torch_requirement import require_torch
 
 
-def corrected(draft: Draft, files: Mapping[File, Elf]) -> Requires:
-    """The author's lines, fixed, and torch's if it is linked: torch decides what else is needed."""
-    metadata = draft.wheel.inventory.metadata
-    requires = Requires(list(metadata.requires), list(metadata.extras))
-    needs = nvidia_needs(draft, draft.wheel.resolved)
+def corrected_requirements(draft: Draft, files: Mapping[File, Elf]) -> Requires:
+    """Return the wheel's requirements with their mistakes corrected, and with the right torch and NumPy.
+
+    torch is settled here, before NVIDIA's packages are added, because it installs some of those itself.
+    `files` are the wheel's ELF files and those that will be copied in.
+    """
+    wheel = draft.wheel
+    requires = Requires.of(wheel.inventory)
+    needed = direct_nvidia_libraries(draft, wheel.resolved)
     for line in list(requires.lines):
-        requires.replace(line, _with_right_major(draft, _without_placeholder(draft, line), needs))
-    # What one line brings may need what another hides.
-    while hidden := _wrongly_hidden(draft, requires, _majors(needs)):
-        for line in hidden:
-            requires.replace(line, markers.widened(line, draft.wheel.platform))
-    require_torch(draft.wheel, requires, files)
-    bound_numpy(draft.wheel, requires)
+        corrected = _correct_placeholder(draft, line)
+        corrected = _correct_cuda_major(draft, corrected, needed)
+        requires.replace(line, corrected)
+    # Repeat, because a package that now gets installed may need a library from another wrongly marked one.
+    while wrongly_marked := _wrongly_marked_lines(draft, requires, _cuda_majors(needed)):
+        for line in wrongly_marked:
+            requires.replace(line, markers.widened(line, wheel.platform))
+    require_torch(wheel, requires, files)
+    limit_numpy_version(wheel, requires)
     return requires
 
 
-def _majors(needs: Sequence[Need]) -> set[int]:
-    return {need.package.cuda_major for need in needs if need.package.cuda_major}
+def _cuda_majors(libraries: Sequence[NvidiaLibrary]) -> set[int]:
+    """Return the CUDA majors that these libraries belong to."""
+    return {library.package.cuda_major for library in libraries if library.package.cuda_major}
 
 
-def _without_placeholder(draft: Draft, line: Requirement) -> Requirement:
-    if (real := catalogue.real_name(line.name)) and (package := catalogue.package_named(real)):
-        # A placeholder's own versions start with 0, and say nothing about the real package's.
-        is_meant = line.specifier and not any(clause.version.startswith("0") for clause in line.specifier)
-        return reworded(line, line.specifier if is_meant else version_range(draft, package, ()), real)
-    # The name is right, but the versions admit only the placeholder that once held it.
-    problems = (problem for _, problem in draft.wheel.resolved.problems() if problem.kind == "placeholder")
-    package = catalogue.package_named(line.name)
-    if package and any(problem.name == package.name and not problem.required_by for problem in problems):
-        return reworded(line, version_range(draft, package, ()))
+def _correct_placeholder(draft: Draft, line: Requirement) -> Requirement:
+    """If a requirement would install a placeholder, return one for the real package. Otherwise return it as it is."""
+    real_name = catalogue.real_name(line.name)
+    real_package = catalogue.package_named(real_name) if real_name else None
+    if real_package:
+        # A placeholder's own versions start with 0, and say nothing about the real package's versions.
+        specifier = line.specifier
+        if not specifier or any(clause.version.startswith("0") for clause in specifier):
+            specifier = version_range(draft, real_package)
+        return with_specifier(line, specifier, name=real_name)
+
+    # The name may be right, while the specifier allows only the placeholder that once reserved that name.
+    if package := catalogue.package_named(line.name):
+        for _, problem in draft.wheel.resolved.problems():
+            if problem.kind == "placeholder" and problem.name == package.name and not problem.required_by:
+                return with_specifier(line, version_range(draft, package))
     return line
 
 
-def _with_right_major(draft: Draft, line: Requirement, needs: Sequence[Need]) -> Requirement:
-    """Extras are left alone: one for another CUDA may well be meant."""
-    wheel, majors = draft.wheel, _majors(needs)
-    if len(majors) != 1 or not applies(line, wheel.platform) or _fits(wheel, line, majors):
-        return line
-    [major] = majors
-    if not (package := catalogue.package_named(line.name)):
-        return reworded(line, SpecifierSet(f"=={major}.*"))
-    counterparts = (
-        p for p in catalogue.packages().values() if (p.component, p.cuda_major) == (package.component, major)
-    )
-    if not (right := next(counterparts, None)):
-        return line
-    specifier = version_range(draft, right, [need.soname for need in needs if need.package == right])
-    # cuDNN, NCCL and the like are numbered alike for each CUDA, so the author's choice carries over.
-    if line.specifier and not right.in_toolkit and wheel.is_offered(right.name, line.specifier & specifier):
-        specifier = line.specifier
-    return reworded(line, specifier, right.name)
+def _correct_cuda_major(draft: Draft, line: Requirement, needed: Sequence[NvidiaLibrary]) -> Requirement:
+    """If a requirement is for another CUDA major than the wheel links, return the one for the right major.
 
-
-def _fits(wheel: WheelAnalysis, line: Requirement, majors: Collection[int]) -> bool:
-    """False only for a line that asks for another CUDA than these."""
-    if name_of(line) == TOOLKIT:
-        versions = wheel.index.listing(TOOLKIT).versions
-        return not versions or any(each.major in majors and each in line.specifier for each in versions)
-    package = catalogue.package_named(line.name)
-    return not package or package.cuda_major in (*majors, None)
-
-
-def _wrongly_hidden(draft: Draft, requires: Requires, majors: Collection[int]) -> list[Requirement]:
-    """The lines for the other architecture that would bring a missing library, and NVIDIA's of the same marker.
-
-    Such a block is one mistake: its other packages are opened at run time, or pin what the linked ones bring.
+    A requirement in an extra is returned as it is, because an extra for another CUDA may be intended.
     """
     wheel = draft.wheel
-    in_force = {name_of(line) for line in requires.lines if applies(line, wheel.platform)}
-    hidden = [
-        line
-        for line in requires.lines
-        if markers.is_for_other_arch(line, wheel.platform, requires.extras)
-        and applies(markers.widened(line, wheel.platform), wheel.platform, requires.extras)
-        and name_of(line) not in in_force
-        and (not majors or _fits(wheel, line, majors))
+    majors = _cuda_majors(needed)
+    if len(majors) != 1 or not applies(line, wheel.platform) or not _is_for_other_cuda(wheel, line, majors):
+        return line
+    [major] = majors
+    wrong = catalogue.package_named(line.name)
+    if not wrong:  # so it is cuda-toolkit
+        return with_specifier(line, SpecifierSet(f"=={major}.*"))
+
+    same_component = [
+        package for package in catalogue.packages().values() if package.component == wrong.component
     ]
-    missing = unsupplied(draft, requires.resolved(wheel)) if hidden else set()
-    needed = [line for line in hidden if missing and _brings(wheel, line, missing)]
-    return [
-        line
-        for line in hidden
-        if line in needed
-        or (
-            any(line.marker == other.marker and is_cuda_requirement(other) for other in needed)
-            and is_cuda_requirement(line)
-            and _installs(wheel, line)
-        )
-    ]
+    right = next((package for package in same_component if package.cuda_major == major), None)
+    if not right:
+        return line
+    sonames = [library.soname for library in needed if library.package == right]
+    specifier = version_range(draft, right, sonames)
+    # cuDNN, NCCL and the like have the same version numbers for every CUDA, so the author's choice carries over.
+    if line.specifier and not right.in_toolkit and wheel.is_offered(right.name, line.specifier & specifier):
+        specifier = line.specifier
+    return with_specifier(line, specifier, name=right.name)
 
 
-def _installs(wheel: WheelAnalysis, line: Requirement) -> bool:
+def _is_for_other_cuda(wheel: WheelAnalysis, line: Requirement, majors: Collection[int]) -> bool:
+    """Return whether a requirement asks for a CUDA major that is not among `majors`."""
+    if name_of(line) == TOOLKIT:
+        versions = wheel.index.listing(TOOLKIT).versions
+        if not versions:
+            return False
+        return not any(version.major in majors and version in line.specifier for version in versions)
+    package = catalogue.package_named(line.name)
+    if not package or package.cuda_major is None:
+        return False
+    return package.cuda_major not in majors
+
+
+def _wrongly_marked_lines(draft: Draft, requires: Requires, majors: Collection[int]) -> list[Requirement]:
+    """Return the requirements that are marked for the other architecture, but that this wheel needs too.
+
+    These are the ones that provide a missing library, and the NVIDIA packages with the same marker. Such a block
+    is one mistake: its other packages are opened at run time, or pin what the linked packages install.
+    """
+    wheel = draft.wheel
+    platform = wheel.platform
+    required_here = {name_of(line) for line in requires.lines if applies(line, platform)}
+
+    def could_be_widened(line: Requirement) -> bool:
+        if not markers.is_for_other_arch(line, platform, requires.extras):
+            return False
+        if not applies(markers.widened(line, platform), platform, requires.extras):
+            return False
+        if name_of(line) in required_here:
+            return False
+        return not majors or not _is_for_other_cuda(wheel, line, majors)
+
+    candidates = [line for line in requires.lines if could_be_widened(line)]
+    if not candidates:
+        return []
+    missing = unprovided_libraries(draft, requires.resolved(wheel))
+    if not missing:
+        return []
+
+    providers = [line for line in candidates if _provides_any(wheel, line, missing)]
+    block_markers = [line.marker for line in providers if is_cuda_requirement(line)]
+    wrongly_marked = []
+    for line in candidates:
+        is_in_block = line.marker in block_markers and is_cuda_requirement(line)
+        if line in providers or (is_in_block and _is_installable(wheel, line)):
+            wrongly_marked.append(line)
+    return wrongly_marked
+
+
+def _is_installable(wheel: WheelAnalysis, line: Requirement) -> bool:
+    """Return whether a requirement, without its marker, resolves on the wheel's platform with no known problem."""
     problems = wheel.resolve([markers.with_marker(line, None)], ()).base.problems
     return all(problem.kind == "unknown" for problem in problems)
 
 
-def _brings(wheel: WheelAnalysis, line: Requirement, libraries: Collection[str]) -> bool:
-    """Whether the package that a line names has one of the libraries here. The toolkit stands for its parts."""
+def _provides_any(wheel: WheelAnalysis, line: Requirement, libraries: Collection[str]) -> bool:
+    """Return whether the required package has one of these libraries. cuda-toolkit counts for its components."""
     resolved = wheel.resolve([markers.with_marker(line, None)], ())
-    shippers = {distribution.name for name in libraries for distribution, _ in resolved.shipping(name)}
-    return bool(shippers) and name_of(line) in (*shippers, TOOLKIT)
+    providers = {distribution.name for name in libraries for distribution, _ in resolved.shipping(name)}
+    if name_of(line) == TOOLKIT:
+        return bool(providers)
+    return name_of(line) in providers
 
 
-def complete(draft: Draft, requires: Requires) -> None:
-    """Require each of NVIDIA's packages that nothing brings yet, and fix bounds that admit what cannot load."""
+def add_missing_requirements(draft: Draft, requires: Requires) -> None:
+    """Require each NVIDIA package that is needed and not yet installed, and raise lower bounds that are too low."""
     wheel = draft.wheel
-    needs = nvidia_needs(draft, requires.resolved(wheel))
-    several = len({need.package.cuda_major for need in needs} - {None}) > 1
-    _require(draft, requires, needs, in_extras=several)
-    _require(draft, requires, indirect_needs(draft, requires.resolved(wheel)), in_extras=False)
-    for bound in open_bounds(wheel, requires.resolved(wheel), draft.own):
-        if len(bound.versions) > 1 and bound.lacking(bound.versions[0]):
-            requires.replace(bound.requirement, reworded(bound.requirement, bound.raised()))
+    direct = direct_nvidia_libraries(draft, requires.resolved(wheel))
+    _require_packages(draft, requires, direct, in_extras=len(_cuda_majors(direct)) > 1)
+    indirect = indirect_nvidia_libraries(draft, requires.resolved(wheel))
+    _require_packages(draft, requires, indirect, in_extras=False)
+
+    for bound in open_bounds(wheel, requires.resolved(wheel), draft.elf_files):
+        if len(bound.versions) > 1 and bound.lacking(bound.versions[0]):  # the oldest version lacks a symbol
+            requires.replace(bound.requirement, with_specifier(bound.requirement, bound.raised()))
 
 
-def _require(draft: Draft, requires: Requires, needs: Sequence[Need], *, in_extras: bool) -> None:
-    resolved = requires.resolved(draft.wheel)
-    for package in dict.fromkeys(need.package for need in needs):
-        sonames = [need.soname for need in needs if need.package == package]
-        extra = f"cu{package.cuda_major}" if in_extras and package.cuda_major else NO_EXTRA
+def _require_packages(
+    draft: Draft, requires: Requires, needed: Sequence[NvidiaLibrary], *, in_extras: bool
+) -> None:
+    """Add or correct requirements so that these libraries get installed.
+
+    With `in_extras`, a new requirement goes in the extra for its CUDA major, such as `cu13`.
+    """
+    wheel = draft.wheel
+    resolved = requires.resolved(wheel)
+    for package in dict.fromkeys(library.package for library in needed):
+        sonames = [library.soname for library in needed if library.package == package]
         wanted = version_range(draft, package, sonames)
-        for line in _lines_that_miss(resolved, package, sonames):
-            both = line.specifier & wanted
-            requires.replace(
-                line, reworded(line, both if draft.wheel.is_offered(line.name, both) else wanted)
-            )
-        if not _is_brought(resolved, package, sonames, wanted, extra):
-            conditions = (markers.LINUX, _machines(resolved, package), extra and f'extra == "{extra}"')
-            requires.lines.append(markers.narrowed(Requirement(f"{package.name}{wanted}"), *conditions))
-            requires.extras += [extra] if extra and extra not in requires.extras else []
+        for line in _lines_with_wrong_version(resolved, package, sonames):
+            narrowed = line.specifier & wanted
+            specifier = narrowed if wheel.is_offered(line.name, narrowed) else wanted
+            requires.replace(line, with_specifier(line, specifier))
+
+        extra = f"cu{package.cuda_major}" if in_extras and package.cuda_major else NO_EXTRA
+        if _is_already_required(resolved, package, sonames, wanted, for_extra=bool(extra)):
+            continue
+        conditions = [markers.LINUX, _arch_condition(resolved, package)]
+        if extra:
+            conditions.append(f'extra == "{extra}"')
+            if extra not in requires.extras:
+                requires.extras.append(extra)
+        requires.lines.append(markers.narrowed(Requirement(f"{package.name}{wanted}"), *conditions))
 
 
-def _lines_that_miss(
+def _lines_with_wrong_version(
     resolved: ResolvedRequirements, package: Package, sonames: Sequence[str]
 ) -> list[Requirement]:
-    """Those for the package under which the version that is installed has none of the libraries."""
-    return [
-        line
-        for extra, resolution in resolved.by_extra.items()
-        if any(distribution.name == package.name for distribution in resolution.installed)
-        and not any(resolved.shipping(soname) for soname in sonames)
-        for line in resolved.in_force(extra)
-        if name_of(line) == package.name
-    ]
+    """Return the requirements on a package that install a version with none of these libraries."""
+    if any(resolved.shipping(soname) for soname in sonames):
+        return []
+    lines = []
+    for extra, resolution in resolved.by_extra.items():
+        if any(distribution.name == package.name for distribution in resolution.installed):
+            lines += [line for line in resolved.in_force(extra) if name_of(line) == package.name]
+    return lines
 
 
-def _machines(resolved: ResolvedRequirements, package: Package) -> str:
-    """The condition on the architecture. The other one keeps a line of its own, such as for another CUDA."""
+def _arch_condition(resolved: ResolvedRequirements, package: Package) -> str:
+    """Return the condition on the architecture for a new requirement on a package, or an empty string."""
     for line in resolved.requires:
-        named = catalogue.package_named(line.name)
-        is_rival = (
-            named.component == package.component if named else name_of(line) == TOOLKIT and package.in_toolkit
-        )
-        if is_rival and markers.is_for_other_arch(line, resolved.platform, ()):
+        if named := catalogue.package_named(line.name):
+            covers_same_component = named.component == package.component
+        else:
+            covers_same_component = name_of(line) == TOOLKIT and package.in_toolkit
+        if covers_same_component and markers.is_for_other_arch(line, resolved.platform, ()):
+            # The other architecture keeps its own requirement, which may be for another CUDA.
             return markers.any_of("platform_machine", [resolved.platform.arch])
-    return markers.any_of("platform_machine", package.arches) if set(package.arches) != set(ARCHES) else ""
+    if set(package.arches) != set(ARCHES):
+        return markers.any_of("platform_machine", package.arches)
+    return ""
 
 
-def _is_brought(
-    resolved: ResolvedRequirements, package: Package, sonames: Sequence[str], wanted: SpecifierSet, extra: str
+def _is_already_required(
+    resolved: ResolvedRequirements,
+    package: Package,
+    sonames: Sequence[str],
+    wanted: SpecifierSet,
+    *,
+    for_extra: bool,
 ) -> bool:
+    """Return whether the wheel requires the package itself, or gets its libraries through another requirement."""
     extras = list(resolved.by_extra)
     direct = [
         line
@@ -203,10 +258,14 @@ def _is_brought(
     ]
     if any(name_of(line) == package.name for line in direct):
         return True
-    # Another package's choice of CUDA is no promise for a wheel that offers both.
-    if extra and not direct:
+    # A wheel with an extra for each CUDA cannot rely on the CUDA that some other package happens to install.
+    if for_extra and not direct:
         return False
-    shippers = [[distribution for distribution, _ in resolved.shipping(soname)] for soname in sonames]
-    return all(
-        any(p.name != package.name or wanted.contains(p.version, True) for p in each) for each in shippers
-    )
+
+    def is_provided(soname: str) -> bool:
+        for provider, _ in resolved.shipping(soname):
+            if provider.name != package.name or wanted.contains(provider.version, prereleases=True):
+                return True
+        return False
+
+    return all(is_provided(soname) for soname in sonames)

@@ -1,4 +1,4 @@
-"""Repair wheels: survey them all, then plan, write and verify each, and only then deliver it."""
+"""Run `repair`: analyse all the wheels, then write and verify each one, and only then move it to the output."""
 
 import os
 import tempfile
@@ -15,12 +15,18 @@ from tms_wheelkit.files import check_output_folder, link_or_copy, whole_file
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.platforms import split_tag
 from tms_wheelkit.repair.draft import Draft, Requires
-from tms_wheelkit.repair.file_modes import refuse_all_but_links, with_true_modes
+from tms_wheelkit.repair.file_modes import refuse_defects_except_links, with_fixed_modes
 from tms_wheelkit.repair.libraries import check_lib_dirs
-from tms_wheelkit.repair.plan import RepairPlan, finish_plan, plan_contents, plan_without_code, tagged_name
+from tms_wheelkit.repair.plan import (
+    RepairPlan,
+    finish_plan,
+    plan_contents,
+    plan_without_code,
+    repaired_file_name,
+)
 from tms_wheelkit.repair.python_tags import true_tags
 from tms_wheelkit.repair.release_requirements import WheelList, one_list
-from tms_wheelkit.repair.shrink import shrunk
+from tms_wheelkit.repair.shrink import shrink_libraries
 from tms_wheelkit.report.model import Finding, Report, merged
 from tms_wheelkit.report.triage import triage
 from tms_wheelkit.session import Session, open_session
@@ -39,146 +45,176 @@ def repair_wheel(wheel: str | os.PathLike[str], settings: Settings | None = None
 
 
 def repair_wheels(named: Sequence[str | Path], settings: Settings) -> Report:
-    """One that fails does not stop the rest."""
+    """Repair the named wheels and return one report on all of them. A wheel that fails does not stop the rest."""
     reports: list[Report] = []
     with noting_failure(reports), open_session(settings) as session, cache.scratch("repair") as scratch:
         check_lib_dirs(settings.lib_dir)
         check_output_folder(settings.output_dir)
-        found = [files_named(each, settings, session.index) for each in named]
+        found = [files_named(name, settings, session.index) for name in named]
         wheels = list(dict.fromkeys(path for paths, _ in found for path in paths))
-        reports += (Report(command="repair", skipped=skipped) for _, skipped in found if skipped)
-        batch, options = Batch(wheels, reports), WheelOptions.of(settings)
+        reports += [Report(command="repair", skipped=skipped) for _, skipped in found if skipped]
+
+        batch = Batch(wheels, reports)
+        options = WheelOptions.of(settings)
         for wheel in wheels:
             with noting_failure(reports):
-                inventory = read_wheel(wheel, jobs=options.jobs, hash_file=False, refuse=refuse_all_but_links)
-                own = session_for(inventory, settings, session)
-                batch.survey(inventory, options, own, settings.output_dir)
+                inventory = read_wheel(
+                    wheel, jobs=options.jobs, hash_file=False, refuse=refuse_defects_except_links
+                )
+                wheel_session = session_for(inventory, settings, session)
+                batch.survey(inventory, options, wheel_session, settings.output_dir)
         batch.repair(settings, scratch)
     return merged("repair", reports)
 
 
 @dataclass(eq=False)
 class Survey:
-    """One wheel, what it would hold and require if it were alone, and how far its repair has come."""
+    """One wheel of a batch, and how far its repair has come."""
 
     inventory: Inventory
     options: WheelOptions
     session: Session
-    folder: Path  # where it goes
-    contents: tuple[Draft, Requires] | None  # None for a wheel without host code
-    written: Inventory | None = None
-    is_delivered: bool = False
-
-    def write(self, plan: RepairPlan, scratch: Path) -> Inventory:
-        progress.step(f"Repairing {self.inventory.path.name}")
-        path = scratch / plan.file_name
-        return rewrite_wheel(self.inventory, plan.changes, path, jobs=self.options.jobs)
+    folder: Path  # the output directory
+    draft: Draft | None  # None for a wheel without native code
+    written: Inventory | None = None  # the repaired wheel in the scratch directory, once it is written
+    is_delivered: bool = False  # the repaired wheel is in the output directory, or in rejected/
 
 
-# Given a repaired wheel and the report on it, it returns a fuller report.
+# Runs further checks on a repaired wheel, and returns the given report with their results added.
 MoreChecks = Callable[[Survey, Inventory, Report], Report]
 
 
 class Batch:
-    """The wheels of one call. Those of one release that go to one folder get one Requires-Dist."""
+    """Repairs several wheels together. Wheels of one release that go to one directory get the same Requires-Dist."""
 
     def __init__(self, inputs: Sequence[Path], reports: list[Report]) -> None:
-        """`reports` gets one for each wheel, as soon as that is delivered or has failed."""
-        self._surveys: list[Survey] = []
-        self._reports = reports
+        """`inputs` are never overwritten. A report is appended to `reports` as each wheel is delivered or fails."""
         self._inputs = inputs
+        self._reports = reports
+        self._surveys: list[Survey] = []
         self._releases: dict[object, list[WheelList]] = {}
-        self._claimed: dict[Path, Path] = {}
+        self._source_by_destination: dict[Path, Path] = {}
 
     def survey(self, inventory: Inventory, options: WheelOptions, session: Session, folder: Path) -> Survey:
-        """Learn what the wheel requires. One that cannot be written has no say in the others' list."""
-        tags = true_tags(inventory, options.python if options.is_build else ())
-        inventory = replace(with_true_modes(inventory), tags=tags)
+        """Add a wheel to the batch, and plan its contents and its requirements.
+
+        If the wheel cannot be repaired, this raises before the wheel can affect the release's requirements.
+        """
+        built_for = options.python if options.is_build else ()
+        tags = true_tags(inventory, built_for)
+        inventory = replace(with_fixed_modes(inventory), tags=tags)
         session = session.with_links(sibling_folders(inventory, self._inputs))
         wheel = analyse(inventory, options, session)
-        _refuse_what_cannot_be_repaired(inventory, wheel.platform if wheel else None, options.plat)
-        contents = plan_contents(wheel) if wheel else None
-        self._claim(folder / (tagged_name(contents[0]) if contents else inventory.path.name), inventory.path)
-        self._surveys.append(survey := Survey(inventory, options, session, folder, contents))
-        if wheel and contents:
-            has_one_python = is_for_one_python(inventory)
-            authors = frozenset(inventory.metadata.requires)
-            self._release(survey).append(WheelList(wheel.platform, has_one_python, authors, contents[1]))
+        _check_repairable(inventory, wheel.platform if wheel else None, options.plat)
+
+        survey = Survey(inventory, options, session, folder, draft=None)
+        if wheel:
+            survey.draft, requires = plan_contents(wheel)
+            self._reserve(folder / repaired_file_name(survey.draft), inventory.path)
+            own_requirements = WheelList(
+                platform=wheel.platform,
+                has_one_python=is_for_one_python(inventory),
+                authors=frozenset(inventory.metadata.requires),
+                requires=requires,
+            )
+            self._release_of(survey).append(own_requirements)
+        else:
+            self._reserve(folder / inventory.path.name, inventory.path)
+        self._surveys.append(survey)
         return survey
 
     def repair(self, settings: Settings, scratch: Path, check_more: MoreChecks | None = None) -> None:
-        """Plan, write, verify and deliver each wheel that was surveyed. One that fails does not stop the rest."""
+        """Write, verify and deliver each wheel of the batch. A wheel that fails does not stop the rest."""
+        # Write all wheels before the slow checks start, so that an interrupted release still has one Requires-Dist.
         written = []
-        # All are written before the first slow check, so that a release that is cut short has one Requires-Dist.
         for survey in self._surveys:
             with noting_failure(self._reports):
                 folder = Path(tempfile.mkdtemp(dir=scratch))
                 plan = self._plan(survey, folder)
-                survey.written = survey.write(plan, folder)
+                progress.step(f"Repairing {survey.inventory.path.name}")
+                path = folder / plan.file_name
+                survey.written = rewrite_wheel(survey.inventory, plan.changes, path, jobs=survey.options.jobs)
                 written.append((survey, plan, survey.written))
+
         for survey, plan, wheel in written:
             with noting_failure(self._reports):
-                report = triage(
-                    wheel_report(wheel, survey.options, survey.session), settings.ignore, settings.strict
-                )
+                report = wheel_report(wheel, survey.options, survey.session)
+                report = triage(report, settings.ignore, settings.strict)
                 if check_more:
-                    report = triage(check_more(survey, wheel, report), settings.ignore, settings.strict)
-                self._reports.append(
-                    self._deliver(survey, plan, wheel.path, report, dry_run=settings.dry_run)
-                )
+                    report = check_more(survey, wheel, report)
+                    report = triage(report, settings.ignore, settings.strict)
+                report = self._deliver(survey, plan, wheel.path, report, dry_run=settings.dry_run)
+                self._reports.append(report)
                 survey.is_delivered = True
 
     def _plan(self, survey: Survey, scratch: Path) -> RepairPlan:
-        release, metadata = self._release(survey), survey.inventory.metadata
-        if survey.contents:
-            plan = finish_plan(survey.contents[0], one_list(release))
-            return shrunk(plan, survey.inventory, survey.options, survey.session, scratch)
-        # A pure fallback wheel shares the release's list if it did before.
-        if any(wheel.authors == frozenset(metadata.requires) for wheel in release):
-            return plan_without_code(survey.inventory, one_list(release))
-        return plan_without_code(survey.inventory, Requires(list(metadata.requires), list(metadata.extras)))
+        """Return the complete plan for one wheel, with the requirements of its whole release."""
+        inventory = survey.inventory
+        release = self._release_of(survey)
+        if survey.draft:
+            plan = finish_plan(survey.draft, one_list(release))
+            return shrink_libraries(plan, inventory, survey.options, survey.session, scratch)
+        # A pure-Python fallback wheel gets the release's requirements if it had the same ones before.
+        if any(wheel.authors == frozenset(inventory.metadata.requires) for wheel in release):
+            return plan_without_code(inventory, one_list(release))
+        return plan_without_code(inventory, Requires.of(inventory))
 
     def _deliver(
         self, survey: Survey, plan: RepairPlan, written: Path, report: Report, *, dry_run: bool
     ) -> Report:
-        """Put the wheel in its folder or, if the report on it fails, in rejected/ below that."""
-        passing, rejected = survey.folder / written.name, survey.folder / REJECTED / written.name
-        destination, other = (passing, rejected) if report.ok else (rejected, passing)
-        self._claim(destination, survey.inventory.path)
-        if other.is_file():
-            older = left_in_place(other, destination, is_passing=other == passing)
-            report = replace(report, findings=(*report.findings, older))
-        if dry_run:  # no file will have this hash and size
-            report = replace(report, wheels=(replace(report.wheels[0], sha256=None, size=None),))
+        """Put a repaired wheel in the output directory, or in rejected/ if it failed. Return its final report."""
+        passed_path = survey.folder / written.name
+        rejected_path = survey.folder / REJECTED / written.name
+        destination = passed_path if report.ok else rejected_path
+        other_path = rejected_path if report.ok else passed_path
+        self._reserve(destination, survey.inventory.path)
+        if other_path.is_file():
+            finding = left_in_place(other_path, destination, is_passing=other_path == passed_path)
+            report = replace(report, findings=(*report.findings, finding))
+
+        summary = replace(report.wheels[0], changes=plan.described, requires=plan.requires)
+        if dry_run:
+            summary = replace(summary, sha256=None, size=None)  # no file will have this hash and size
         else:
-            # Those of a rejected wheel must not replace the debug files of one that passed.
-            for place, file in {**plan.debug_files, Path(written.name): written}.items():
-                with whole_file(destination.parent / place) as hidden:
-                    link_or_copy(file, hidden)  # not moved: an interrupt must still find it
-        return _described(report, plan, destination)
+            # Debug files go beside their wheel, so that a rejected wheel's do not replace those of one that passed.
+            files = {**plan.debug_files, Path(written.name): written}
+            for relative_path, source in files.items():
+                with whole_file(destination.parent / relative_path) as temporary:
+                    link_or_copy(
+                        source, temporary
+                    )  # not moved, because the clean-up after Ctrl-C must find it
+        return relabelled(replace(report, wheels=(summary,)), str(destination))
 
-    def _release(self, survey: Survey) -> list[WheelList]:
-        return self._releases.setdefault((survey.inventory.name, survey.inventory.version, survey.folder), [])
+    def _release_of(self, survey: Survey) -> list[WheelList]:
+        """Return the list of requirements for each wheel with the same name, version and output directory."""
+        key = (survey.inventory.name, survey.inventory.version, survey.folder)
+        return self._releases.setdefault(key, [])
 
-    def _claim(self, destination: Path, source: Path) -> None:
+    def _reserve(self, destination: Path, source: Path) -> None:
+        """Reserve an output path for the wheel `source`. Raise SettingsError if it cannot or must not be written."""
         fix = "choose another --output-dir"
         if destination.is_dir():
             raise SettingsError(f"cannot write {destination}: a directory has that name", fix=fix)
-        if file := next(filter(Path.is_file, destination.parents), None):
-            raise SettingsError(f"cannot write {destination}: {file} is not a directory", fix=fix)
-        if destination.exists() and any(
-            wheel.exists() and destination.samefile(wheel) for wheel in self._inputs
-        ):
-            raise SettingsError(f"the result would overwrite the input {destination}", fix=fix)
-        if (other := self._claimed.setdefault(destination.absolute(), source)) != source:
+        for parent in destination.parents:
+            if parent.is_file():
+                raise SettingsError(f"cannot write {destination}: {parent} is not a directory", fix=fix)
+        if destination.exists():
+            for wheel in self._inputs:
+                if wheel.exists() and destination.samefile(wheel):
+                    raise SettingsError(f"the result would overwrite the input {destination}", fix=fix)
+        first_source = self._source_by_destination.setdefault(destination.absolute(), source)
+        if first_source != source:
             raise SettingsError(
-                f"{other} and {source} would both become {destination}",
+                f"{first_source} and {source} would both become {destination}",
                 fix="repair them in separate calls, each with its own --output-dir",
             )
 
 
 def left_in_place(older: Path, new: Path, *, is_passing: bool) -> Finding:
-    """An earlier run's wheel of the same name, on the other side of rejected/, could pass for this run's."""
+    """Return the finding that an earlier run left a wheel of the same name, which could be taken for the new one.
+
+    `is_passing` means that the older wheel is in the output directory, and the new one in rejected/.
+    """
     return Finding(
         check="release-inconsistent",
         severity="warning" if is_passing else "note",
@@ -189,20 +225,14 @@ def left_in_place(older: Path, new: Path, *, is_passing: bool) -> Finding:
     )
 
 
-def _refuse_what_cannot_be_repaired(
-    inventory: Inventory, platform: Platform | None, plat: str | None
-) -> None:
-    name = inventory.path
+def _check_repairable(inventory: Inventory, platform: Platform | None, plat: str | None) -> None:
+    """Raise an error if the wheel is damaged, is for an unsupported system, or does not match --plat."""
+    path = inventory.path
     check_rewritable(inventory)
     if not platform and platform_tags(inventory) != ["any"]:
         raise InputError(
-            f"{name} is not a wheel for aarch64 or x86_64 with glibc", fix="leave it out of the call"
+            f"{path} is not a wheel for aarch64 or x86_64 with glibc", fix="leave it out of the call"
         )
-    asked = split_tag(plat or "")
-    if platform and asked and asked[1] not in ("", platform.arch):
-        raise SettingsError(f"--plat {plat} is not for {name}", fix="leave the architecture out of the tag")
-
-
-def _described(report: Report, plan: RepairPlan, destination: Path) -> Report:
-    wheel = replace(report.wheels[0], changes=plan.described, requires=plan.requires)
-    return relabelled(replace(report, wheels=(wheel,)), str(destination))
+    requested = split_tag(plat or "")
+    if platform and requested and requested[1] not in ("", platform.arch):
+        raise SettingsError(f"--plat {plat} is not for {path}", fix="leave the architecture out of the tag")

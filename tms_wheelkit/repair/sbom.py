@@ -1,6 +1,6 @@
-"""The wheel's SBOM (PEP 770, CycloneDX): the libraries that were copied in, and the builds that made it.
+"""Read and write a wheel's SBOM (PEP 770, CycloneDX), which lists its copied libraries and the builds that made it.
 
-It has no date or path, so that the same inputs give the same bytes.
+The SBOM holds no dates and no local paths, so that the same inputs give the same bytes.
 """
 
 import json
@@ -21,75 +21,84 @@ from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.read import read_info_file
 
 FILE = "sboms/tms-wheelkit.cdx.json"
-Record = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Provenance:
-    """What went into one build."""
+    """The inputs and the tools of one build."""
 
-    target: Mapping[str, str]  # its arch, cuda and python
+    target: Mapping[str, str]  # the values of arch, cuda and python
     source_sha256: str
     commit: str = ""
-    patches: Sequence[tuple[str, str]] = ()  # names and hashes, in order
+    patches: Sequence[tuple[str, str]] = ()  # each patch's name and hash, in order
     gpus: Sequence[str]
-    tools: Sequence[tuple[str, str]]
+    tools: Sequence[tuple[str, str]]  # each tool's name and version
     built_against: Sequence[str]  # pins such as "torch==2.11.0"
 
-    def formula(self) -> Record:
+    def formula(self) -> JsonObject:
+        """Return the build as an entry for CycloneDX's `formulation` section."""
         facts = [("source-sha256", self.source_sha256), *self.target.items(), ("gpus", " ".join(self.gpus))]
         if self.commit:
             facts.append(("commit", self.commit))
         facts += [("patch", f"{sha256}  {name}") for name, sha256 in self.patches]
-        tools = [
-            {"type": "container" if name == "image" else "application", "name": name, "version": version}
-            for name, version in sorted(set(self.tools))
-        ]
-        pins = (pin.partition("==") for pin in sorted(set(self.built_against)))
-        packages = [
-            {"type": "library", "name": name, "version": version, "purl": _purl(name, version)}
-            for name, _, version in pins
-        ]
+
+        components = []
+        for name, version in sorted(set(self.tools)):
+            kind = "container" if name == "image" else "application"
+            components.append({"type": kind, "name": name, "version": version})
+        for pin in sorted(set(self.built_against)):
+            name, _, version = pin.partition("==")
+            components.append(
+                {"type": "library", "name": name, "version": version, "purl": _pypi_url(name, version)}
+            )
         return {
             "bom-ref": "-".join(["build", *self.target.values()]),
-            "components": tools + packages,
+            "components": components,
             "properties": [{"name": f"tms-wheelkit:{name}", "value": value} for name, value in facts],
         }
 
 
-def builds_of(inventory: Inventory) -> list[Record]:
-    """Empty unless `build` made the wheel."""
-    return _recorded(inventory, "formulation")
+def recorded_builds(inventory: Inventory) -> list[JsonObject]:
+    """Return the builds in a wheel's SBOM. There are none unless the `build` command made the wheel."""
+    return _read_section(inventory, "formulation")
 
 
-def built_against(inventory: Inventory) -> list[str]:
-    """The pins of the wheel's builds. A record that someone else has spoilt gives none."""
-    with suppress(ValueError, KeyError, TypeError):
-        used = [component for build in builds_of(inventory) for component in build["components"]]
-        pins = [f"{each['name']}=={Version(each['version'])}" for each in used if each["type"] == "library"]
-        return [str(Requirement(pin)) for pin in pins]
-    return []
+def built_against(inventory: Inventory) -> list[Requirement]:
+    """Return pins for the packages that a wheel was built against. A malformed SBOM gives none."""
+    pins = []
+    try:
+        for build in recorded_builds(inventory):
+            for component in build["components"]:
+                if component["type"] == "library":
+                    pins.append(Requirement(f"{component['name']}=={Version(component['version'])}"))
+    except (ValueError, KeyError, TypeError):
+        return []
+    return pins
 
 
-def with_builds(inventory: Inventory, version: Version, builds: Iterable[Record]) -> dict[str, bytes]:
-    """The member to write into a wheel that is to have this version."""
-    return _member(inventory, version, _recorded(inventory, "components"), list(builds))
+def with_builds(inventory: Inventory, version: Version, builds: Iterable[JsonObject]) -> dict[str, bytes]:
+    """Return the wheel's SBOM with this version and these builds, as `{member name: contents}`."""
+    return _sbom_member(inventory, version, _read_section(inventory, "components"), list(builds))
 
 
-def with_copies(draft: Draft) -> dict[str, bytes]:
-    """The member to write, if anything is copied in. What was recorded before stays."""
+def with_copied_libraries(draft: Draft) -> dict[str, bytes]:
+    """Return the wheel's SBOM with the copied libraries added, as `{member name: contents}`. Empty if none is."""
     inventory = draft.wheel.inventory
-    copies = [_component(library, library.source) for library in draft.libraries.values() if library.source]
+    copies = [
+        _library_component(library, library.source) for library in draft.libraries.values() if library.source
+    ]
     if not copies:
         return {}
-    components = copies + _recorded(inventory, "components")
-    return _member(inventory, inventory.version, components, builds_of(inventory))
+    components = copies + _read_section(inventory, "components")
+    return _sbom_member(inventory, inventory.version, components, recorded_builds(inventory))
 
 
-def _member(
-    inventory: Inventory, version: Version, components: list[Record], builds: list[Record]
+def _sbom_member(
+    inventory: Inventory, version: Version, components: list[JsonObject], builds: list[JsonObject]
 ) -> dict[str, bytes]:
-    wheel = _purl(inventory.name, str(version))
+    """Return an SBOM with these components and builds, as `{member name: contents}`."""
+    wheel_url = _pypi_url(inventory.name, str(version))
     document = {
         "bomFormat": "CycloneDX",
         "specVersion": "1.6",
@@ -97,43 +106,44 @@ def _member(
         "metadata": {
             "component": {
                 "type": "library",
-                "bom-ref": wheel,
+                "bom-ref": wheel_url,
                 "name": inventory.name,
                 "version": str(version),
-                "purl": wheel,
+                "purl": wheel_url,
             },
             "tools": {"components": [{"type": "application", "name": "tms-wheelkit"}]},
         },
         "components": components,
-        "dependencies": [{"ref": wheel, "dependsOn": [component["bom-ref"] for component in components]}],
+        "dependencies": [{"ref": wheel_url, "dependsOn": [component["bom-ref"] for component in components]}],
     }
     if builds:
         document["formulation"] = builds
     return {f"{inventory.dist_info}/{FILE}": json.dumps(document, indent=2).encode() + b"\n"}
 
 
-def _purl(name: str, version: str) -> str:
+def _pypi_url(name: str, version: str) -> str:
+    """Return the package URL (purl) of a Python package."""
     return f"pkg:pypi/{name}@{version}".replace("+", "%2B")
 
 
-def _component(library: Library, source: Path) -> Record:
-    """The numbers in a library's file name are those of its interface, so only its package gives a version."""
-    name, sha256 = source.name.partition(".so")[0], sha256_of(source)
+def _library_component(library: Library, source: Path) -> JsonObject:
+    """Return the SBOM component for a library that is copied in from `source`."""
+    name = source.name.partition(".so")[0]
+    sha256 = sha256_of(source)
     url = package_url(source) or f"pkg:generic/{quote(name)}?checksum=sha256:{sha256}"
-    version = unquote(url.partition("?")[0].partition("@")[2])
-    return {
-        "type": "library",
-        "bom-ref": library.member,
-        "name": name,
-        **({"version": version} if version else {}),
-        "purl": url,
-        "hashes": [{"alg": "SHA-256", "content": sha256}],
-        "evidence": {"occurrences": [{"location": library.member}]},
-    }
+    component: JsonObject = {"type": "library", "bom-ref": library.member, "name": name}
+    # Only the package gives a version. The numbers in the file name are those of the library's ABI.
+    if version := unquote(url.partition("?")[0].partition("@")[2]):
+        component["version"] = version
+    component["purl"] = url
+    component["hashes"] = [{"alg": "SHA-256", "content": sha256}]
+    component["evidence"] = {"occurrences": [{"location": library.member}]}
+    return component
 
 
-def _recorded(inventory: Inventory, section: str) -> list[Record]:
+def _read_section(inventory: Inventory, section: str) -> list[JsonObject]:
+    """Return the entries in one section of a wheel's SBOM. A missing or malformed SBOM has none."""
     with suppress(ValueError, KeyError, TypeError, RecursionError):
-        records = json.loads(read_info_file(inventory, FILE))[section]
-        return [record for record in records if isinstance(record, dict) and "bom-ref" in record]
+        entries = json.loads(read_info_file(inventory, FILE))[section]
+        return [entry for entry in entries if isinstance(entry, dict) and "bom-ref" in entry]
     return []

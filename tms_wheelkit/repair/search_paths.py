@@ -1,4 +1,4 @@
-"""Which installed file should answer to each name, and the `$ORIGIN`-relative entries that lead there."""
+"""Plan the search path (RPATH or RUNPATH) of each ELF file, so that it finds its libraries once installed."""
 
 import posixpath
 from collections.abc import Iterable, Iterator
@@ -15,191 +15,277 @@ from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.loader.model import Load, entry_kind, expand
 from tms_wheelkit.loader.tree import File
 from tms_wheelkit.repair.draft import Draft, Library
-from tms_wheelkit.repair.nvidia_packages import package_for
+from tms_wheelkit.repair.nvidia_packages import package_providing
 
-Tag = Literal["rpath", "runpath"]
+SearchTag = Literal["rpath", "runpath"]
 
 
-class Sources:
+class LibraryFinder:
+    """Decides which installed file the loader should use for each library name, once the wheel is repaired."""
+
     def __init__(self, draft: Draft, resolved: ResolvedRequirements) -> None:
-        self._draft, self.resolved, wheel = draft, resolved, draft.wheel
-        gone = {member.installed_path for member in wheel.inventory.members if member.name in draft.removed}
-        self.tree = wheel.tree_of(draft.own, resolved, without=gone)
-        self._newly_required = set(map(name_of, set(resolved.requires) - set(wheel.resolved.requires)))
-        steps = (step for done in wheel.loads for step in done.steps)
-        self._found_before = {(step.requester.path, step.name): step.file.path for step in steps if step.file}
+        wheel = draft.wheel
+        self._draft = draft
+        self.resolved = resolved
+        removed = {
+            member.installed_path for member in wheel.inventory.members if member.name in draft.removed
+        }
+        self.tree = wheel.tree_of(draft.elf_files, resolved, without=removed)
+        new_requirements = set(resolved.requires) - set(wheel.resolved.requires)
+        self._required_by_repair = {name_of(requirement) for requirement in new_requirements}
+        # The file that the loader found before the repair, by the path of the file that needs it and by its name.
+        self._found_before: dict[tuple[str, str], str] = {}
+        for load in wheel.loads:
+            for step in load.steps:
+                if step.file:
+                    self._found_before[step.requester.path, step.name] = step.file.path
 
     def was_found(self, library: Library, name: str) -> bool:
+        """Return whether, before the repair, the loader found `name` for this library in the installation."""
         return (library.path, name) in self._found_before
 
-    def file_for(self, library: Library, name: str) -> File | None:
-        """Of several: the one that answered before, else the wheel's nearest, else that of the library's CUDA."""
-        copies = self.tree.named(name)
-        if len(copies) < 2:
-            return next(iter(copies), None)
-        file = library.file
-        folders = (expand(entry, file, self.tree) for entry in library.before.search_path)
-        in_reach = (posixpath.join(folder, name) for folder in folders if folder is not None)
-        for path in (*in_reach, self._found_before.get((library.path, name), "")):
-            if found := self.tree.at(path):
-                return found
-        if own := [copy for copy in copies if not copy.distribution]:
-            return max(
-                own, key=lambda copy: len(posixpath.commonpath([f"x/{copy.path}", f"x/{library.path}"]))
-            )
-        package = package_for(self._draft, self.resolved, name, library.elf.needed)
-        return next(
-            (c for c in copies if package and c.distribution and c.distribution.name == package.name),
-            copies[0],
-        )
+    def find(self, library: Library, name: str) -> File | None:
+        """Return the installed file that `library` should get for `name`, or None if there is none.
 
-    def folders_for(self, library: Library, name: str) -> list[str]:
-        """Where the library is now, then where other versions of its package keep it."""
-        if file := self.file_for(library, name):
-            package = catalogue.package_named(file.distribution.name) if file.distribution else None
-            return list(dict.fromkeys([file.folder, *(package.folders if package else ())]))
-        # The index could not tell, or does not have the package.
+        Of several files, prefer the one that it got before the repair, then the nearest one in the wheel, and
+        then the one for its own CUDA major.
+        """
+        copies = self.tree.named(name)
+        if not copies:
+            return None
+        if len(copies) == 1:
+            return copies[0]
+        if previous := self._previous_file(library, name):
+            return previous
+        if in_wheel := [copy for copy in copies if not copy.distribution]:
+            return max(in_wheel, key=lambda copy: _common_path_length(copy.path, library.path))
+        package = package_providing(self._draft, self.resolved, name, linked_with=library.elf.needed)
+        for copy in copies:
+            if package and copy.distribution and copy.distribution.name == package.name:
+                return copy
+        return copies[0]
+
+    def _previous_file(self, library: Library, name: str) -> File | None:
+        """Return the file that the library got for `name` before the repair, if that file is still installed."""
+        file = library.file
+        for entry in library.before.search_path:
+            folder = expand(entry, file, self.tree)
+            if folder is None:
+                continue
+            if found := self.tree.at(posixpath.join(folder, name)):
+                return found
+        return self.tree.at(self._found_before.get((library.path, name), ""))
+
+    def possible_folders(self, library: Library, name: str) -> list[str]:
+        """Return the directory that has `name` now, followed by those where other versions of its package have it."""
+        if file := self.find(library, name):
+            folders = [file.folder]
+            if package := _nvidia_package_of(file):
+                folders += package.folders
+            return list(dict.fromkeys(folders))
+        # The index could not be read, or does not have the package.
         if is_torch_library(name):
             return [TORCH_LIBRARY_FOLDER]
-        package = package_for(self._draft, self.resolved, name, library.elf.needed)
+        package = package_providing(self._draft, self.resolved, name, linked_with=library.elf.needed)
         return list(package.folders) if package else []
 
     def required_folders(self, library: Library, name: str) -> list[str]:
-        """Today's folder is enough under the author's requirement. A range of ours must hold for all that it admits."""
-        file, folders = self.file_for(library, name), self.folders_for(library, name)
-        is_ours = file and file.distribution and file.distribution.name in self._newly_required
-        return folders if is_ours else folders[:1]
+        """Return the directories that the library's search path must have for `name`.
 
-    def provided_files(self, library: Library, opened: Iterable[str] = ()) -> list[File]:
-        """The files from pip that a library links or opens, and those that they link in turn."""
+        Under the author's own requirement, the present directory is enough. A requirement that repair wrote must
+        work for every version that it allows.
+        """
+        file = self.find(library, name)
+        folders = self.possible_folders(library, name)
+        if file and file.distribution and file.distribution.name in self._required_by_repair:
+            return folders
+        return folders[:1]
+
+    def files_from_pip(self, library: Library, opened: Iterable[str] = ()) -> list[File]:
+        """Return the dependencies' files that a library links or opens, and the files that those link in turn."""
         names = [*library.elf.needed, *opened]
         files: list[File] = []
-        for name in names:
-            if (file := self.file_for(library, name)) and file.distribution and file not in files:
+        for name in names:  # the list grows during the loop
+            file = self.find(library, name)
+            if file and file.distribution and file not in files:
                 files.append(file)
-                names += self.needs_of(file)
+                names += self.installed_needs(file)
         return files
 
-    def needs_of(self, file: File) -> list[str]:
-        """What any admitted version of a file from pip links, as far as it is installed."""
-        names = (name for elf in self._versions_of(file) for name in elf.needed)
-        return [name for name in dict.fromkeys(names) if self.tree.named(name)]
+    def installed_needs(self, file: File) -> list[str]:
+        """Return the installed libraries that a dependency's file links, in its present or its oldest version."""
+        names = dict.fromkeys(name for elf in self._known_versions(file) for name in elf.needed)
+        return [name for name in names if self.tree.named(name)]
 
-    def out_of_reach(self, file: File) -> Iterator[tuple[Elf, str]]:
-        """Installed libraries that a version of a file from pip asks for, and that its own search path misses."""
-        for elf in self._versions_of(file):
+    def unreachable_needs(self, file: File) -> Iterator[tuple[Elf, str]]:
+        """Yield the installed libraries that a dependency's file needs, but that its own search path does not reach.
+
+        Each name comes with the facts of the file's version that needs it.
+        """
+        for elf in self._known_versions(file):
             folders = [expand(entry, file, self.tree) for entry in elf.search_path]
             for name in (*elf.needed, *companions(file)):
-                copies = () if self._draft.wheel.is_system(name) else self.tree.named(name)
+                if self._draft.wheel.is_system(name):
+                    continue
+                copies = self.tree.named(name)
                 if copies and not any(copy.folder in folders for copy in copies):
                     yield elf, name
 
-    def _versions_of(self, file: File) -> list[Elf]:
-        """The version that is installed today and the oldest known, since a requirement admits several."""
-        package = catalogue.package_named(file.distribution.name) if file.distribution else None
+    def _known_versions(self, file: File) -> list[Elf]:
+        """Return the facts of a file as installed now and in its oldest known version, which a user may also have."""
+        package = _nvidia_package_of(file)
         oldest = package.known_facts(file.name, self.tree.arch) if package else None
         return [elf for elf in (file.elf, oldest) if elf]
 
 
-def plan_search_paths(draft: Draft, sources: Sources) -> None:
-    planner = _Planner(draft, sources)
+def _nvidia_package_of(file: File) -> catalogue.Package | None:
+    """Return the catalogue's entry for the package that installs a file, or None if that is not one of NVIDIA's."""
+    return catalogue.package_named(file.distribution.name) if file.distribution else None
+
+
+def _common_path_length(first: str, second: str) -> int:
+    """Return a number that grows with the length of the leading directories that two installed paths share."""
+    return len(posixpath.commonpath([f"root/{first}", f"root/{second}"]))
+
+
+def plan_search_paths(draft: Draft, finder: LibraryFinder) -> None:
+    """Add a new search path to the edit of each library that needs one."""
+    planner = _SearchPathPlanner(draft, finder)
     for library in draft.libraries.values():
         planner.plan(library)
 
 
-class _Planner:
-    def __init__(self, draft: Draft, sources: Sources) -> None:
-        self._wheel, self._sources, self._tree = draft.wheel, sources, sources.tree
-        self._mode = draft.wheel.options.link_mode
-        self._inheriting = {
-            file.path for done in self._wheel.loads for file in done.files if _inherits(done, file)
+class _SearchPathPlanner:
+    """Plans the search paths of one wheel's libraries."""
+
+    def __init__(self, draft: Draft, finder: LibraryFinder) -> None:
+        self._wheel = draft.wheel
+        self._finder = finder
+        self._tree = finder.tree
+        self._link_mode = draft.wheel.options.link_mode
+        self._inheriting_rpath = {
+            file.path for load in self._wheel.loads for file in load.files if _inherits_rpath(load, file)
         }
 
     def plan(self, library: Library) -> None:
-        """A file that reaches all it needs, and has nothing to lose, gets no edit."""
-        file, elf = library.file, library.elf
-        old_tag: Tag | None = (
-            "runpath" if elf.runpath is not None else "rpath" if elf.rpath is not None else None
-        )
-        direct = [name for name in elf.needed if not self._wheel.is_system(name) and "/" not in name]
-        opened = [
-            name for names in openable(self._wheel, file, elf) for name in names if self._tree.named(name)
-        ]
-        lent, linked = self._help_for_providers(library, opened)
-        tag = self._tag(library, old_tag, lends=bool(lent))
-        names = [*direct, *companions(file), *opened, *linked, *(lent if tag == "rpath" else ())]
+        """Set a library's new search path. One that reaches all it needs and has no bad entry is not edited."""
+        file = library.file
+        elf = library.elf
+        opened = self._opened_libraries(file, elf)
+        via_rpath, to_link = self._indirect_libraries(library, opened)
+        old_tag = _search_tag_of(elf)
+        tag = self._choose_tag(library, old_tag, needs_rpath=bool(via_rpath))
 
-        entries = [entry for entry in dict.fromkeys(elf.search_path) if self._stays(entry, file)]
-        has_dropped = len(entries) < len(set(elf.search_path))
+        names = [name for name in elf.needed if not self._wheel.is_system(name) and "/" not in name]
+        names += companions(file) + opened + to_link
+        if tag == "rpath":
+            names += via_rpath
+
+        entries = [entry for entry in dict.fromkeys(elf.search_path) if self._should_keep(entry, file)]
         reached = {expand(entry, file, self._tree) for entry in entries}
-        is_short = not all(
-            reached.issuperset(self._sources.required_folders(library, name)) for name in names
-        )
-        if is_short or linked or has_dropped or (entries and tag != old_tag):
-            # The wheel's copy of a library that the machine has too must stay in reach as well.
-            names += [name for name in elf.needed if self._sources.was_found(library, name)]
-            folders = self._new_folders(library, names, reached)
-            entries += [self._tree.entry_for(file.folder, folder) for folder in folders]
-        elif self._for_each_python(entries) == entries:
+        reaches_all = all(reached.issuperset(self._finder.required_folders(library, name)) for name in names)
+        drops_entries = len(entries) < len(set(elf.search_path))
+        changes_tag = bool(entries) and tag != old_tag
+        if not reaches_all or to_link or drops_entries or changes_tag:
+            # If the file has used a bundled copy of a system library, that copy must stay in reach.
+            names += [name for name in elf.needed if self._finder.was_found(library, name)]
+            for folder in self._folders_to_add(library, names, reached):
+                entries.append(self._tree.entry_for(file.folder, folder))
+        elif self._for_every_python(entries) == entries:
             return
-        path = tuple(self._for_each_python(entries))
-        library.edit = replace(library.edit, search_path=path, search_tag=tag, add_needed=tuple(linked))
-
-    def _new_folders(self, library: Library, names: list[str], reached: set[str | None]) -> list[str]:
-        """In the order of the names, but each after the folders whose library it has another copy of."""
-        wanted = {name: self._sources.folders_for(library, name) for name in names}
-        waiting = list(
-            dict.fromkeys(each for folders in wanted.values() for each in folders if each not in reached)
+        search_path = tuple(self._for_every_python(entries))
+        library.edit = replace(
+            library.edit, search_path=search_path, search_tag=tag, add_needed=tuple(to_link)
         )
-        shadows = {
-            (copy.folder, folders[0])
-            for name, folders in wanted.items()
-            for copy in self._tree.named(name)
-            if folders and copy.folder not in folders
-        }
-        ordered: list[str] = []
-        while waiting:
-            harmless = (each for each in waiting if not any((each, other) in shadows for other in waiting))
-            ordered.append(next(harmless, waiting[0]))
-            waiting.remove(ordered[-1])
+
+    def _opened_libraries(self, file: File, elf: Elf) -> list[str]:
+        """Return the installed NVIDIA libraries that a file may open with dlopen."""
+        opened = []
+        for alternatives in openable(self._wheel, file, elf):
+            opened += [name for name in alternatives if self._tree.named(name)]
+        return opened
+
+    def _folders_to_add(self, library: Library, names: list[str], reached: set[str | None]) -> list[str]:
+        """Return the directories to add to a search path for these names, in the order of the names.
+
+        As an exception, a directory with an unwanted copy of a library goes after the one with the wanted copy.
+        """
+        folders_by_name = {name: self._finder.possible_folders(library, name) for name in names}
+        remaining: list[str] = []
+        would_shadow = set()  # pairs of a directory with an unwanted copy, and the one with the wanted copy
+        for name, folders in folders_by_name.items():
+            for folder in folders:
+                if folder not in reached and folder not in remaining:
+                    remaining.append(folder)
+            for copy in self._tree.named(name):
+                if folders and copy.folder not in folders:
+                    would_shadow.add((copy.folder, folders[0]))
+
+        def shadows_nothing(folder: str) -> bool:
+            return not any((folder, other) in would_shadow for other in remaining)
+
+        ordered = []
+        while remaining:
+            folder = next(filter(shadows_nothing, remaining), remaining[0])
+            ordered.append(folder)
+            remaining.remove(folder)
         return ordered
 
-    def _for_each_python(self, entries: list[str]) -> list[str]:
-        """From a script's folder the way to site-packages names the Python, and an abi3 or py3 wheel fits many."""
-        ours = f"/python{self._wheel.platform.python}/site-packages"
-        more = (
-            entry.replace(ours, f"/python{python}/site-packages")
-            for entry in entries
-            if ours in entry
-            for python in admitted_pythons(self._wheel.inventory)
-        )
-        return list(dict.fromkeys([*entries, *more]))
+    def _for_every_python(self, entries: list[str]) -> list[str]:
+        """Return the entries, with a copy for every other supported Python of each entry that names a Python.
 
-    def _tag(self, library: Library, old: Tag | None, *, lends: bool) -> Tag:
-        """An RPATH passes on to the libraries that a file loads; a RUNPATH does not, and cuts off inheritance."""
-        if self._mode == "runpath":
+        The path from the scripts directory to site-packages has the version in it, and an abi3 or py3 wheel can be
+        installed in many versions.
+        """
+        site_packages = f"/python{self._wheel.platform.python}/site-packages"
+        result = list(entries)
+        for entry in entries:
+            if site_packages in entry:
+                for python in admitted_pythons(self._wheel.inventory):
+                    result.append(entry.replace(site_packages, f"/python{python}/site-packages"))
+        return list(dict.fromkeys(result))
+
+    def _choose_tag(self, library: Library, old_tag: SearchTag | None, *, needs_rpath: bool) -> SearchTag:
+        """Choose between RPATH and RUNPATH for a library.
+
+        An RPATH is inherited by the libraries that a file loads. A RUNPATH is not, and it also stops the file
+        from using an RPATH that it would inherit.
+        """
+        if self._link_mode == "runpath":
             return "runpath"
-        if self._mode == "rpath" or lends or (old is None and library.path in self._inheriting):
+        if self._link_mode == "rpath" or needs_rpath:
             return "rpath"
-        return old or "runpath"
+        if old_tag:
+            return old_tag
+        return "rpath" if library.path in self._inheriting_rpath else "runpath"
 
-    def _help_for_providers(self, library: Library, opened: list[str]) -> tuple[list[str], list[str]]:
-        """What the libraries from pip cannot find alone: those that our RPATH leads to, and those we must link."""
-        lent: list[str] = []
-        linked: list[str] = []
-        for file in self._sources.provided_files(library, opened):
-            for elf, name in self._sources.out_of_reach(file):
-                if elf.runpath is None and self._mode != "runpath":
-                    lent.append(name)
+    def _indirect_libraries(self, library: Library, opened: list[str]) -> tuple[list[str], list[str]]:
+        """Return the libraries that the dependencies' files cannot find by themselves, in two lists.
+
+        The first list can be found through an RPATH inherited from `library`. The second cannot, so `library`
+        must link those itself.
+        """
+        via_rpath = []
+        to_link = []
+        for file in self._finder.files_from_pip(library, opened):
+            for elf, name in self._finder.unreachable_needs(file):
+                if elf.runpath is None and self._link_mode != "runpath":
+                    via_rpath.append(name)
                 elif name in elf.needed:
-                    linked.append(name)
-            if self._mode == "rpath":
-                # cuSPARSE's own RUNPATH would let LD_LIBRARY_PATH win, but a loaded name is not searched for.
-                linked += [name for name in self._sources.needs_of(file) if name.startswith(JIT_LINKER)]
-        return _not_linked_yet(library, lent), _not_linked_yet(library, linked)
+                    to_link.append(name)
+            if self._link_mode == "rpath":
+                # cuSPARSE has a RUNPATH, so an nvJitLink on LD_LIBRARY_PATH would win unless one is loaded first.
+                to_link += [
+                    name for name in self._finder.installed_needs(file) if name.startswith(JIT_LINKER)
+                ]
+        return _not_yet_linked(library, via_rpath), _not_yet_linked(library, to_link)
 
-    def _stays(self, entry: str, file: File) -> bool:
-        """An entry into the installation stays, since a dlopen may use it, unless it is for another CUDA."""
+    def _should_keep(self, entry: str, file: File) -> bool:
+        """Return whether an existing entry stays in a file's search path.
+
+        An entry that starts with $ORIGIN stays, because a dlopen may use it, unless repair has emptied its
+        directory or that directory is for another CUDA major.
+        """
         if entry_kind(entry) != "origin":
             return False
         folder = expand(entry, file, self._tree)
@@ -208,19 +294,34 @@ class _Planner:
         majors = {
             package.cuda_major for package in catalogue.packages().values() if folder in package.folders
         }
-        was_emptied = self._wheel.tree.has_folder(folder) and not majors
-        is_stale = majors and self._wheel.majors and majors.isdisjoint({*self._wheel.majors, None})
-        return not (was_emptied or is_stale)
+        if not majors:
+            was_emptied = self._wheel.tree.has_folder(folder)
+            return not was_emptied
+        if not self._wheel.majors or None in majors:
+            return True
+        return not majors.isdisjoint(self._wheel.majors)
 
 
-def _not_linked_yet(library: Library, names: list[str]) -> list[str]:
+def _search_tag_of(elf: Elf) -> SearchTag | None:
+    """Return the kind of search path that the loader uses for a file, or None if the file has none."""
+    if elf.runpath is not None:
+        return "runpath"
+    if elf.rpath is not None:
+        return "rpath"
+    return None
+
+
+def _not_yet_linked(library: Library, names: list[str]) -> list[str]:
+    """Return the distinct names that are not among the library's DT_NEEDED entries."""
     needed = library.elf.needed
     return [name for name in dict.fromkeys(names) if name not in needed]
 
 
-def _inherits(done: Load, file: File) -> bool:
-    """Whether a file that led to this one has an RPATH."""
-    parent = done.loaded_by[file]
-    while parent and not (parent.elf and parent.elf.rpath and parent.elf.runpath is None):
-        parent = done.loaded_by[parent]
-    return parent is not None
+def _inherits_rpath(load: Load, file: File) -> bool:
+    """Return whether one of the files that led the loader to this file has an RPATH."""
+    parent = load.loaded_by[file]
+    while parent:
+        if parent.elf and parent.elf.rpath and parent.elf.runpath is None:
+            return True
+        parent = load.loaded_by[parent]
+    return False

@@ -1,4 +1,7 @@
-"""--keep-gpu and --strip: smaller copies of a wheel's libraries, made before the plan's edits are applied to them."""
+"""Implement --keep-gpu and --strip, by adding smaller copies of a wheel's libraries to its repair plan.
+
+The plan's ELF edits are applied to these copies later, when the wheel is written.
+"""
 
 import shutil
 import tempfile
@@ -19,29 +22,36 @@ from tms_wheelkit.platforms import arch_named
 from tms_wheelkit.repair.plan import RepairPlan
 from tms_wheelkit.report.model import Change
 from tms_wheelkit.report.words import counted, human_size, some
+from tms_wheelkit.runtime.compilers import provision_compilers
 from tms_wheelkit.session import Session
 from tms_wheelkit.wheel.contents import read_binary
 from tms_wheelkit.wheel.inventory import AddedFile, Inventory
 from tms_wheelkit.wheel.read import extract_member
 
 DEBUG_FOLDER = "debug"
-_UNLINKED = (".a", ".o")
-_DEVICE_CODE = (".cubin", ".fatbin", ".ptx")
+_UNLINKED_SUFFIXES = (".a", ".o")
+_DEVICE_CODE_SUFFIXES = (".cubin", ".fatbin", ".ptx")
 
 
-def shrunk(
+def shrink_libraries(
     plan: RepairPlan, inventory: Inventory, options: WheelOptions, session: Session, scratch: Path
 ) -> RepairPlan:
-    if not (options.keep_gpu or options.strip):
+    """Prune and strip copies of the wheel's libraries in `scratch`, and return a plan that uses those copies."""
+    if not options.keep_gpu and not options.strip:
         return plan
-    added, debug_files = dict(plan.changes.add), {}
-    described = [*plan.described, *_unlinked(inventory, options)]
-    for name, copy in _copies(plan, inventory, options, scratch):
-        changes = [*_pruned(name, copy.source, options.keep_gpu)] if options.keep_gpu else []
-        if options.strip and (elf := _read(copy.source)[0]) and elf.debug_size:
-            # objcopy writes this file's name into the library, and gdb looks for it.
+    added = dict(plan.changes.add)
+    debug_files = {}
+    described = [*plan.described, *_notes_on_unlinked_files(inventory, options)]
+    for name, copy in _working_copies(plan, inventory, options, scratch):
+        changes = []
+        if options.keep_gpu:
+            changes += _prune_device_code(name, copy.source, options.keep_gpu)
+        elf = _read_binary_file(copy.source)[0] if options.strip else None
+        if elf and elf.debug_size:
+            # objcopy writes the debug file's name into the library, and gdb looks for that name.
             debug_file = copy.source.parent / DEBUG_FOLDER / f"{Path(name).name}.debug"
-            changes.append(change := _stripped(name, copy.source, elf, debug_file, session))
+            change = _strip_debug_info(name, copy.source, elf, debug_file, session)
+            changes.append(change)
             if change.action == "strip":
                 debug_files[Path(DEBUG_FOLDER, Path(plan.file_name).stem, f"{name}.debug")] = debug_file
         if any(change.action != "keep" for change in changes):
@@ -52,75 +62,94 @@ def shrunk(
     )
 
 
-def _copies(
+def _working_copies(
     plan: RepairPlan, inventory: Inventory, options: WheelOptions, scratch: Path
 ) -> Iterator[tuple[str, AddedFile]]:
-    def place() -> Path:
+    """Copy each library that may get smaller into `scratch`, and yield its member name and the copy."""
+
+    def new_path() -> Path:
         return Path(tempfile.mkdtemp(dir=scratch), "library")
 
     for member, elf in host_elves(inventory):
-        has_excess = (options.keep_gpu and member.fatbins) or (options.strip and elf.debug_size)
-        if has_excess and member.name not in plan.changes.remove and member.name not in plan.changes.add:
-            path = place()
+        if member.name in plan.changes.remove or member.name in plan.changes.add:
+            continue
+        if (options.keep_gpu and member.fatbins) or (options.strip and elf.debug_size):
+            path = new_path()
             extract_member(inventory, member, path)
             yield member.name, AddedFile(path, mode=member.mode or 0o755)
     for name, file in plan.changes.add.items():
-        yield name, file._replace(source=shutil.copyfile(file.source, place()))
+        yield name, file._replace(source=shutil.copyfile(file.source, new_path()))
 
 
-def _read(path: Path) -> tuple[Elf | None, tuple[Fatbin, ...], str | None]:
+def _read_binary_file(path: Path) -> tuple[Elf | None, tuple[Fatbin, ...], str | None]:
+    """Return a file's ELF facts, its fatbins and, if its device code is damaged, a description of the damage."""
     with path.open("rb") as file:
         return read_binary(FileSource(file))
 
 
-def _unlinked(inventory: Inventory, options: WheelOptions) -> Iterator[Change]:
-    suffixes = _UNLINKED + _DEVICE_CODE if options.keep_gpu else _UNLINKED
+def _notes_on_unlinked_files(inventory: Inventory, options: WheelOptions) -> Iterator[Change]:
+    """Yield a note for each static library, object file or file of device code, since these are never shrunk."""
+    suffixes: tuple[str, ...] = _UNLINKED_SUFFIXES
+    if options.keep_gpu:
+        suffixes += _DEVICE_CODE_SUFFIXES
     for member in inventory.members:
         is_linked = member.elf and member.elf.is_dynamic
         if not is_linked and member.name.endswith(suffixes):
             yield Change(action="keep", file=member.name, message="left as it is: it is not a linked library")
 
 
-def _pruned(name: str, path: Path, gpus: Sequence[GpuTarget]) -> Iterator[Change]:
-    def kept(reason: str) -> Change:
+def _prune_device_code(name: str, path: Path, gpus: Sequence[GpuTarget]) -> list[Change]:
+    """Remove the device code that none of these GPUs can use from the file at `path`, and return what was done."""
+
+    def kept_because(reason: str) -> Change:
         return Change(action="keep", file=name, message=f"device code left as it is: {reason}")
 
-    elf, before, defect = _read(path)
-    if not elf or not (before or defect):
-        return
-    if reason := (f"it {defect}" if defect else why_not_pruned(name, elf, before, gpus)):
-        yield kept(reason)
-        return
+    elf, fatbins, defect = _read_binary_file(path)
+    if not elf:
+        return []
+    if defect:
+        return [kept_because(f"it {defect}")]
+    if not fatbins:
+        return []
+    if reason := why_not_pruned(name, elf, fatbins, gpus):
+        return [kept_because(reason)]
+
     trial = shutil.copyfile(path, path.with_name("pruned"))
     result = prune(trial, gpus)
-    if _verdicts(_read(trial)[1], gpus) != _verdicts(before, gpus):
-        yield kept("without the rest, it could not be told whether it runs on those GPUs")
-        return
+    _, pruned_fatbins, _ = _read_binary_file(trial)
+    if _gpu_coverage(pruned_fatbins, gpus) != _gpu_coverage(fatbins, gpus):
+        return [kept_because("without the rest, it could not be told whether it runs on those GPUs")]
     trial.replace(path)
+
+    changes = []
     if result.left_alone:
-        yield kept(
-            f"{counted(result.left_alone, 'fatbin')} of an unknown form, or loaded by the program itself"
-        )
+        count = counted(result.left_alone, "fatbin")
+        changes.append(kept_because(f"{count} of an unknown form, or loaded by the program itself"))
     if result.removed:
-        message = (
-            f"removed {human_size(result.removed)} of device code that {some(map(str, gpus), 12)} cannot use"
-        )
-        yield Change(action="prune", file=name, message=message)
+        gpu_names = some(map(str, gpus), most=12)
+        message = f"removed {human_size(result.removed)} of device code that {gpu_names} cannot use"
+        changes.append(Change(action="prune", file=name, message=message))
+    return changes
 
 
-def _verdicts(fatbins: Sequence[Fatbin], gpus: Sequence[GpuTarget]) -> list[object]:
+def _gpu_coverage(fatbins: Sequence[Fatbin], gpus: Sequence[GpuTarget]) -> list[object]:
+    """Return how well one library's fatbins support each of these GPUs."""
     library = DeviceLibraries({"": fatbins})
     return [library.coverage(gpu.sm) for gpu in gpus]
 
 
-def _stripped(name: str, path: Path, elf: Elf, debug_file: Path, session: Session) -> Change:
-    from tms_wheelkit.runtime.compilers import provision_compilers
-
-    if elf.defects or not (arch := arch_named(elf.machine)):
-        reason: str | None = f"it {elf.defects[0]}" if elf.defects else f"it is for {elf.machine}"
+def _strip_debug_info(name: str, path: Path, elf: Elf, debug_file: Path, session: Session) -> Change:
+    """Move the debug information of the file at `path` to `debug_file` if possible, and return what was done."""
+    arch = arch_named(elf.machine)
+    why_not: str | None
+    if elf.defects:
+        why_not = f"it {elf.defects[0]}"
+    elif not arch:
+        why_not = f"it is for {elf.machine}"
     else:
-        reason = strip(path, elf, debug_file, provision_compilers(arch, session).tools / "objcopy")
-    if reason:
-        return Change(action="keep", file=name, message=f"debug information left as it is: {reason}")
+        objcopy = provision_compilers(arch, session).tools / "objcopy"
+        why_not = strip(path, elf, debug_file, objcopy)
+    if why_not:
+        return Change(action="keep", file=name, message=f"debug information left as it is: {why_not}")
     message = f"moved {human_size(elf.debug_size)} of debug information to {DEBUG_FOLDER}/"
     return Change(action="strip", file=name, message=message)

@@ -1,7 +1,7 @@
-"""Whether a wheel that links torch must require it, and which releases."""
+"""Decide whether a wheel that links torch must require it, and which versions of it."""
 
 import posixpath
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -19,154 +19,207 @@ from tms_wheelkit.cuda.torch import (
     torch_abi,
 )
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.index.libraries import library_facts
 from tms_wheelkit.index.selection import applies, choices, is_pinned
 from tms_wheelkit.loader.runtimes import is_openmp
 from tms_wheelkit.loader.tree import File
 from tms_wheelkit.repair import sbom
-from tms_wheelkit.repair.draft import Requires, reworded
-from tms_wheelkit.repair.main_path import imported_with, is_optional
+from tms_wheelkit.repair.draft import Requires, with_specifier
+from tms_wheelkit.repair.optional_imports import is_optional, required_imports
 
-_PATCHES = range(10)
+_PATCH_NUMBERS = range(10)
+# The largest come last, because the smaller ones often define all the symbols that are looked for.
+_TORCH_LIBRARIES = (
+    "libc10.so",
+    "libc10_cuda.so",
+    "libtorch_python.so",
+    "libtorch_cpu.so",
+    "libtorch_cuda.so",
+)
 
 
 def require_torch(wheel: WheelAnalysis, requires: Requires, files: Mapping[File, Elf]) -> None:
-    """Bound the lines that there are, also in extras. Add one only if the wheel is of no use without torch.
+    """Limit the wheel's requirements on torch to the versions that it works with, and add one if it is needed.
 
-    `files` are the wheel's own, and those that will be copied in.
+    `files` are the wheel's ELF files and those that will be copied in.
     """
     if wheel.is_torch:
         return
     needed = {posixpath.basename(name) for elf in files.values() for name in elf.needed}
-    if not all(map(wheel.is_excluded, filter(is_torch_library, needed))):
+    needed = {name for name in needed if not wheel.is_excluded(name)}
+    if any(is_torch_library(name) for name in needed):
         _require_for_linking(wheel, requires, files)
-    lacked = [name for name in needed if name not in wheel.own_by_name and not wheel.is_excluded(name)]
-    if any(map(is_openmp, lacked)):
-        _require_for_openmp(wheel, requires, _users(wheel, files, is_openmp))
+    if any(is_openmp(name) and name not in wheel.own_by_name for name in needed):
+        _require_for_openmp(wheel, requires, _files_linking(wheel, files, is_openmp))
+
+
+def _require_for_linking(wheel: WheelAnalysis, requires: Requires, files: Mapping[File, Elf]) -> None:
+    """Limit or add the requirement on torch for a wheel that links torch's libraries."""
+    lines = requires.on_package(TORCH, wheel.platform)
+    for line in lines:
+        if not line.url:
+            requires.replace(line, with_specifier(line, _compatible_versions(wheel, files, line.specifier)))
+    if any(applies(line, wheel.platform) for line in lines):
+        return
+
+    # The wheel requires torch at most in an extra.
+    if wheel.resolved.always_installs(TORCH):
+        # Another package installs torch, so a requirement is needed only to limit the versions.
+        if versions := _compatible_versions(wheel, files, SpecifierSet()):
+            requires.lines.append(Requirement(f"{TORCH}{versions}"))
+    elif not lines and not is_optional(wheel, TORCH, _files_linking(wheel, files, is_torch_library)):
+        versions = _compatible_versions(wheel, files, SpecifierSet())
+        requires.lines.append(Requirement(f"{TORCH}{versions}"))
 
 
 def _require_for_openmp(wheel: WheelAnalysis, requires: Requires, users: list[File]) -> None:
-    """Declare the torch that the wheel imports anyway, so that its OpenMP can serve."""
-    is_named = any(name_of(line) == TORCH and applies(line, wheel.platform) for line in requires.lines)
-    if is_named or wheel.resolved.always_installs(TORCH):
+    """Require torch if the wheel imports it anyway, so that the files `users` can rely on torch's OpenMP."""
+    is_required = any(name_of(line) == TORCH and applies(line, wheel.platform) for line in requires.lines)
+    if is_required or wheel.resolved.always_installs(TORCH):
         return
-    imported = {module.partition("/")[0] for module in imported_with(wheel, users)}
+    imported = {module.partition("/")[0] for module in required_imports(wheel, users)}
     if TORCH in imported and wheel.resolve([Requirement(TORCH)], ()).shipping(GOMP):
         requires.lines.append(Requirement(TORCH))
 
 
-def _users(wheel: WheelAnalysis, files: Mapping[File, Elf], is_meant: Callable[[str], bool]) -> list[File]:
-    """Return the wheel's own files that link such a library, themselves or through others."""
-    found = new = {file for file, elf in files.items() if any(map(is_meant, elf.needed))}
-    while new:
-        names = {file.name for file in new}
-        new = {file for file, elf in files.items() if not names.isdisjoint(elf.needed)} - found
-        found = found | new
-    labels = {file.label for file in found}
-    return [file for file in wheel.own if file.label in labels]
+def _files_linking(
+    wheel: WheelAnalysis, files: Mapping[File, Elf], matches: Callable[[str], bool]
+) -> list[File]:
+    """Return the wheel's own files that link a library whose name `matches`, directly or through other `files`."""
+    found = {file for file, elf in files.items() if any(matches(name) for name in elf.needed)}
+    newest = set(found)
+    while newest:
+        names = {file.name for file in newest}
+        linking = {file for file, elf in files.items() if not names.isdisjoint(elf.needed)}
+        newest = linking - found
+        found |= newest
+    members = {file.label for file in found}
+    return [file for file in wheel.own if file.label in members]
 
 
-def _require_for_linking(wheel: WheelAnalysis, requires: Requires, files: Mapping[File, Elf]) -> None:
-    lines = [r for r in requires.lines if name_of(r) == TORCH and applies(r, wheel.platform, requires.extras)]
-    for line in lines:
-        if not line.url:
-            requires.replace(line, reworded(line, _releases(wheel, files, line.specifier)))
-    if any(applies(line, wheel.platform) for line in lines):
-        return
-    if wheel.resolved.always_installs(TORCH):
-        if releases := _releases(wheel, files, SpecifierSet()):
-            requires.lines.append(Requirement(f"{TORCH}{releases}"))
-    elif not lines and not is_optional(wheel, TORCH, _users(wheel, files, is_torch_library)):
-        requires.lines.append(Requirement(f"{TORCH}{_releases(wheel, files, SpecifierSet())}"))
+def _compatible_versions(
+    wheel: WheelAnalysis, files: Mapping[File, Elf], declared: SpecifierSet
+) -> SpecifierSet:
+    """Return the versions of torch that the wheel works with.
 
-
-def _releases(wheel: WheelAnalysis, files: Mapping[File, Elf], authors: SpecifierSet) -> SpecifierSet:
-    """The author's, unless something tells which torch the wheel was built against."""
-    is_stable = torch_abi(files.values()) == "stable"
-    built = (
-        _recorded(wheel)
-        or _labelled(wheel, authors)
-        or _by_symbols(wheel, files, authors, is_stable=is_stable)
+    These are the `declared` versions, unless something shows which torch the wheel was built against.
+    """
+    is_stable_abi = torch_abi(files.values()) == "stable"
+    built_against = (
+        _versions_from_sbom(wheel)
+        or _version_from_local_label(wheel, declared)
+        or _version_from_symbols(wheel, files, declared, is_stable_abi=is_stable_abi)
     )
-    if not built:
-        return authors
-    oldest, newest = built[0], built[-1]
-    if is_pinned(authors) and authors.contains(oldest, prereleases=True):
-        return authors
-    # The new range implies a bound that the built version meets. One that it does not meet shows as a conflict.
-    implied = (">", ">=") if is_stable else (">", ">=", "<", "<=", "~=", "==", "===")
-    kept = [str(c) for c in authors if c.operator not in implied or not c.contains(oldest, prereleases=True)]
-    return (SpecifierSet(f">={oldest}") if is_stable else abi_range(oldest, newest)) & ",".join(kept)
+    if not built_against:
+        return declared
+    oldest, newest = built_against[0], built_against[-1]
+    if is_pinned(declared) and declared.contains(oldest, prereleases=True):
+        return declared
+
+    if is_stable_abi:
+        versions = SpecifierSet(f">={oldest}")
+        superseded_operators = [">", ">="]
+    else:
+        versions = abi_range(oldest, newest)
+        superseded_operators = [">", ">=", "<", "<=", "~=", "==", "==="]
+    # Keep a declared clause that rules out the built version, so that the mistake shows up as a conflict.
+    kept = [
+        str(clause)
+        for clause in declared
+        if clause.operator not in superseded_operators or not clause.contains(oldest, prereleases=True)
+    ]
+    return versions & ",".join(kept)
 
 
-def _recorded(wheel: WheelAnalysis) -> list[Version]:
-    pins = (pin for pin in map(Requirement, sbom.built_against(wheel.inventory)) if name_of(pin) == TORCH)
-    return sorted(Version(Version(clause.version).public) for pin in pins for clause in pin.specifier)
+def _versions_from_sbom(wheel: WheelAnalysis) -> list[Version]:
+    """Return the versions of torch that the wheel's SBOM says it was built against, oldest first."""
+    versions = []
+    for pin in sbom.built_against(wheel.inventory):
+        if name_of(pin) == TORCH:
+            versions += [Version(Version(clause.version).public) for clause in pin.specifier]
+    return sorted(versions)
 
 
-def _labelled(wheel: WheelAnalysis, authors: SpecifierSet) -> list[Version]:
+def _version_from_local_label(wheel: WheelAnalysis, declared: SpecifierSet) -> list[Version]:
+    """Return a list with the torch that a label such as `+torch2.9` in the wheel's version names, or an empty list."""
     minor = minor_in_label(wheel.inventory.version)
-    return _start_of(minor, authors) if minor else []
+    return _first_release_of(minor, declared) if minor else []
 
 
-def _start_of(minor: tuple[int, ...], authors: SpecifierSet) -> list[Version]:
-    """The minor's first release that the author admits; nothing if there is no other minor to shut out."""
-    major, number = minor
-    around = (
-        f"{major}.{n}.{patch}" for n in (max(number - 1, 0), number + 1) if n != number for patch in _PATCHES
-    )
-    if not any(authors.filter(around)):
+def _first_release_of(minor_version: tuple[int, ...], declared: SpecifierSet) -> list[Version]:
+    """Return a list with the first release of a minor version that `declared` allows.
+
+    The list is empty if there is none, or if `declared` already rules out the minor versions before and after.
+    """
+    major, minor = minor_version
+    neighbours = []
+    for other_minor in (minor - 1, minor + 1):
+        if other_minor >= 0:
+            neighbours += [f"{major}.{other_minor}.{patch}" for patch in _PATCH_NUMBERS]
+    if not any(declared.filter(neighbours)):
         return []
-    releases = (Version(f"{major}.{number}" + (f".{patch}" if patch else "")) for patch in _PATCHES)
-    return list(authors.filter(releases))[:1]
+    releases = [Version(f"{major}.{minor}")]
+    releases += [Version(f"{major}.{minor}.{patch}") for patch in _PATCH_NUMBERS[1:]]
+    return list(declared.filter(releases))[:1]
 
 
-def _by_symbols(
-    wheel: WheelAnalysis, files: Mapping[File, Elf], authors: SpecifierSet, *, is_stable: bool
+def _version_from_symbols(
+    wheel: WheelAnalysis, files: Mapping[File, Elf], declared: SpecifierSet, *, is_stable_abi: bool
 ) -> list[Version]:
-    """With --deep: the one minor release that has its C++ symbols, or the first that has its stable ones."""
-    wanted = _torch_symbols(files) if wheel.options.deep else set()
-    if not wanted:
+    """With --deep, return a list with the torch that the wheel's symbols point to. Otherwise the list is empty.
+
+    That is the only minor version that defines all the symbols or, for the stable ABI, the first one that does.
+    """
+    if not wheel.options.deep:
         return []
-    offered = choices(wheel.index.listing(TORCH), authors, wheel.platform, wheels_only=True)
-    minors = {
-        file.version.release[:2]: file.version for file in reversed(list(offered)) if not file.version.local
-    }
-    if len(minors) < 2:
+    symbols = _imported_torch_symbols(files)
+    if not symbols:
         return []
-    fitting: list[Version] = []
-    for version in reversed(minors.values()):
-        has_all = _defines(wheel, version, wanted)
-        if has_all is None or (has_all and fitting and not is_stable):
-            return []  # symbols do not show a changed layout, so of two that fit either may crash
-        if has_all:
-            fitting = [version]
-        elif fitting:
+    newest_by_minor: dict[tuple[int, ...], Version] = {}
+    offered = choices(wheel.index.listing(TORCH), declared, wheel.platform, wheels_only=True)
+    for file in reversed(list(offered)):
+        if not file.version.local:
+            newest_by_minor[file.version.release[:2]] = file.version
+    if len(newest_by_minor) < 2:
+        return []
+
+    match: Version | None = None
+    for version in reversed(newest_by_minor.values()):  # from the newest to the oldest
+        defines_all = _torch_defines_all(wheel, version, symbols)
+        if defines_all is None:
+            return []
+        if defines_all and match and not is_stable_abi:
+            return []  # symbols do not show a changed class layout, so either of two matches may crash
+        if defines_all:
+            match = version
+        elif match:
             break
-    return _start_of(fitting[0].release[:2], authors) if fitting else []
+    return _first_release_of(match.release[:2], declared) if match else []
 
 
-def _torch_symbols(files: Mapping[File, Elf]) -> set[str]:
+def _imported_torch_symbols(files: Mapping[File, Elf]) -> set[str]:
+    """Return the symbols of torch that these files need, and that none of them defines."""
     tables = [elf.symbols for elf in files.values() if elf.symbols]
-    names = {each.name for table in tables for each in table.imports if not each.weak}
-    torchs = {name for name in names if is_cxx_symbol(name) or name.startswith(("aoti_torch_", "torch_"))}
-    return torchs.difference(*(table.exports for table in tables))
+    imported = {symbol.name for table in tables for symbol in table.imports if not symbol.weak}
+    symbols = {name for name in imported if is_cxx_symbol(name) or name.startswith(("aoti_torch_", "torch_"))}
+    for table in tables:
+        symbols -= table.exports
+    return symbols
 
 
-def _defines(wheel: WheelAnalysis, version: Version, wanted: set[str]) -> bool | None:
-    """None if it cannot be read."""
-    if not (torch := release_of(wheel, TORCH, version)):
+def _torch_defines_all(wheel: WheelAnalysis, version: Version, symbols: set[str]) -> bool | None:
+    """Return whether one version of torch defines all these symbols, or None if its libraries cannot be read."""
+    torch = release_of(wheel, TORCH, version)
+    if not torch:
         return None
-    for path in _libraries(sorted(torch.libraries)):
-        elf = library_facts(wheel.index, torch, path, symbols=True)
+    paths = []
+    for name in _TORCH_LIBRARIES:
+        paths += sorted(path for path in torch.libraries if path.endswith(f"/{name}"))
+    undefined = symbols
+    for path in paths:
+        elf = wheel.library(torch, path, symbols=True)
         if not elf or not elf.symbols:
             return None
-        if not (wanted := wanted - elf.symbols.exports):
+        undefined = undefined - elf.symbols.exports
+        if not undefined:
             return True
     return False
-
-
-def _libraries(paths: Sequence[str]) -> Iterator[str]:
-    """The largest last, since the others often settle it."""
-    for name in ("c10", "c10_cuda", "torch_python", "torch_cpu", "torch_cuda"):
-        yield from (path for path in paths if path.endswith(f"/lib{name}.so"))

@@ -6,7 +6,6 @@ from copy import copy
 from dataclasses import replace
 from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
-import msgspec
 from zlib_ng import zlib_ng
 
 from tms_wheelkit import progress
@@ -62,6 +61,8 @@ def read_library(index: Index, file: IndexFile, path: str, *, symbols: bool) -> 
 
     The symbols have their own cache entry, because they are large and often not needed.
     """
+    import msgspec  # imported here, because verifying a wheel with no requirements never needs it
+
     symbols_topic = f"symbols {path}"
 
     def read_from_wheel() -> Elf | None:

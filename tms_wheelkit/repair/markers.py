@@ -53,6 +53,7 @@ def widened(requirement: Requirement, platform: Platform) -> Requirement:
     """Return a copy of a requirement in which each test for the other architecture becomes a test for Linux."""
 
     def widen_test(match: re.Match[str]) -> str:
+        """Return the replacement for one comparison with platform_machine."""
         test = match[0]
         machines = (*ARCHES, _WINDOWS_MACHINE)
         passing = {machine for machine in machines if Marker(test).evaluate({"platform_machine": machine})}

@@ -82,6 +82,7 @@ def _preload_module(libraries: list[Library], finder: LibraryFinder) -> bytes:
     packages_to_import: set[str] = set()
 
     def add_after_its_dependencies(library: Library, file: File, seen: set[File]) -> None:
+        """Add the rows for the files that `file` needs, and then its own row."""
         seen.add(file)
         if file.distribution and file.distribution.name == TORCH:
             # Importing torch loads its libraries.

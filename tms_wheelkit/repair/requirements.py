@@ -132,6 +132,7 @@ def _wrongly_marked_lines(draft: Draft, requires: Requires, majors: Collection[i
     required_here = {name_of(line) for line in requires.lines if applies(line, platform)}
 
     def could_be_widened(line: Requirement) -> bool:
+        """Return whether only its marker keeps a suitable requirement from applying on this architecture."""
         if not markers.is_for_other_arch(line, platform, requires.extras):
             return False
         if not applies(markers.widened(line, platform), platform, requires.extras):

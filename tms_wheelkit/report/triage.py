@@ -1,6 +1,5 @@
 """The names of all checks, and the code that applies --ignore and --strict to a report."""
 
-import difflib
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -111,6 +110,8 @@ def _matches_rule(finding: Finding, check: str, glob: str) -> bool:
 
 def _unknown_check_warning(check: str) -> Finding:
     """Return the warning that --ignore names a check which does not exist."""
+    import difflib  # imported here, because only a mistyped --ignore needs it
+
     nearest = difflib.get_close_matches(check, CHECKS, n=1, cutoff=0)[0]
     return Finding(
         check="unknown-check",

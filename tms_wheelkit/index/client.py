@@ -239,7 +239,7 @@ class Index:
             return None
         parts = urlsplit(file.url)
         url = parts._replace(path=parts.path + ".metadata").geturl()
-        reply = self._http.read(url, {}, contents.MAX_METADATA_SIZE)
+        reply = self._http.read(url, {}, contents.LARGEST_METADATA)
         if reply.status in (401, 407):
             raise reply.refusal()
         # Some mirrors copy the page that announces this file, but not the file.

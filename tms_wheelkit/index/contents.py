@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 TOOLKIT = "cuda-toolkit"
-MAX_METADATA_SIZE = 16 << 20
+LARGEST_METADATA = 16 << 20
 # This much of a wheel's end usually holds its ZIP directory and its METADATA, so one request is enough.
 _TAIL_SIZE = 1 << 17
 _MAX_CHUNK_SIZE = 1 << 24
@@ -76,7 +76,7 @@ def read_metadata(archive: ZipFile, filename: str) -> ListedMetadata:
     found = [
         entry for entry in archive.infolist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", entry.filename)
     ]
-    if not found or found[0].file_size > MAX_METADATA_SIZE:
+    if not found or found[0].file_size > LARGEST_METADATA:
         raise UnusableFile(filename, "has no METADATA that can be read")
     return parse_metadata(archive.read(found[0]))
 

@@ -38,8 +38,10 @@ def library_facts(index: Index, provider: Distribution, path: str, *, symbols: b
         if size is None or size > _MAX_LIBRARY_SIZE:
             return None
         if in_catalogue and size > _CHUNK_SIZE:
-            # The catalogue lacks only the exports, which are often at the start of a large library.
-            exports = _read_leading_exports(index, file, path)
+            # Only the exports are missing. The catalogue has them for some large libraries, and many others have
+            # them at the start of the file.
+            soname = path.rpartition("/")[2]
+            exports = catalogue.recorded_exports(soname, file.sha256) or exports_at_start(index, file, path)
             if exports:
                 return replace(in_catalogue, symbols=Symbols((), frozenset(exports)))
         return read_library(index, file, path, symbols=symbols)
@@ -66,7 +68,7 @@ def read_library(index: Index, file: IndexFile, path: str, *, symbols: bool) -> 
     symbols_topic = f"symbols {path}"
 
     def read_from_wheel() -> Elf | None:
-        return index.read_archive(file, lambda archive: _read_elf_member(archive, path))
+        return index.read_archive(file, lambda archive: read_member(archive, path))
 
     def compute_facts() -> object:
         elf = read_from_wheel()
@@ -88,7 +90,7 @@ def read_library(index: Index, file: IndexFile, path: str, *, symbols: bool) -> 
     return msgspec.convert(facts, Elf)
 
 
-def _read_leading_exports(index: Index, file: IndexFile, path: str) -> list[str]:
+def exports_at_start(index: Index, file: IndexFile, path: str) -> list[str]:
     """Return a library's exported symbols if its first chunk holds them all, and otherwise an empty list."""
 
     def read(archive: ZipFile) -> list[str]:
@@ -103,7 +105,7 @@ def _find_member(archive: ZipFile, path: str) -> ZipInfo:
     return next(entry for entry in archive.infolist() if installed_path(entry.filename) == path)
 
 
-def _read_elf_member(archive: ZipFile, path: str) -> Elf | None:
+def read_member(archive: ZipFile, path: str) -> Elf | None:
     """Parse the member that is installed at `path` as an ELF file. Return None if it is not one."""
     entry = _find_member(archive, path)
     if isinstance(archive, UnpackedWheel):

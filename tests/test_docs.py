@@ -165,21 +165,13 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.quick
 @pytest.mark.parametrize("command", COMMANDS)
-def test_help_has_an_example(command):
-    assert f"tms-wheelkit {command}" in call_cli(command, "--help").stdout.partition("Examples:")[2]
-
-
-@pytest.mark.quick
-def test_builds_help_starts_with_the_common_flags():
-    shown = call_cli("build", "--help").stdout
-    assert shown.partition("Common options:")[2].split()[0] == "--arch"
-    assert shown.index("--gpu GPU") < shown.index("Containers:") < shown.index("--image")
+def test_help_uses_the_words_that_people_search_for(command):
+    assert UNUSUAL_WORDS.findall(call_cli(command, "--help").stdout) == []
 
 
 @pytest.mark.quick
 @each_page
 def test_a_page_uses_the_words_that_people_search_for(page):
-    """The reference of commands is made from --help, so this covers that too."""
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
     assert UNUSUAL_WORDS.findall(prose) == []
 

@@ -1,1 +1,1 @@
-"""The command line: each command parses, calls and prints."""
+"""The command line. Each command parses its flags, calls one function and prints the result."""

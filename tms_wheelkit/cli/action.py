@@ -1,4 +1,4 @@
-"""The steps of action.yml: `python -m tms_wheelkit.cli.action STEP`. Not a command for users."""
+"""The steps of action.yml, which runs `python -m tms_wheelkit.cli.action STEP`. It is not a command for users."""
 
 import io
 import json
@@ -24,7 +24,8 @@ from tms_wheelkit.report.model import Finding, Report
 from tms_wheelkit.report.render import escape, render_github, render_markdown, render_text
 
 
-def name_caches(inputs: action.Inputs) -> int:
+def set_restore_outputs(inputs: action.Inputs) -> int:
+    """Set the outputs that give the paths and keys of the caches to restore."""
     action.set_outputs({"paths": job_cache.toolchain_paths(), "key": job_cache.toolchain_key(inputs)})
     if inputs["command"] == "build":
         action.set_outputs(
@@ -36,34 +37,40 @@ def name_caches(inputs: action.Inputs) -> int:
     return 0
 
 
-def name_contents(inputs: action.Inputs) -> int:
-    """A step of its own, which still runs when a cancelled job has killed the build."""
+def set_save_outputs(inputs: action.Inputs) -> int:
+    """Set the outputs that say whether, and under which key, the caches are saved.
+
+    This is a separate step so that it still runs after a cancelled job has killed the build.
+    """
     has_toolchain = "true" if job_cache.has_toolchain() else ""
     action.set_outputs({"has-toolchain": has_toolchain, "compiled-key": job_cache.compiled_key(inputs)})
     return 0
 
 
 def run(inputs: action.Inputs) -> int:
+    """Run the command that the action's inputs name, and return its exit code."""
     if inputs["command"] == "release":
         return _release(inputs)
     if inputs["command"] == "load":
-        return _verify(inputs, inputs["wheels"], ["--load"], _held_to_the_gpu)
+        return _verify(inputs, inputs["wheels"], ["--load"], amend=_require_gpu_load)
     if inputs["command"] == "publish":
         return _publish(inputs)
     start = time.time()
     exit_code = _run_command(inputs)
-    # A hosted runner's disk holds only what this job restored.
-    if not exit_code and inputs["command"] == "build" and inputs["cache"] == "true" and action.is_hosted():
+    is_cached_build = inputs["command"] == "build" and inputs["cache"] == "true"
+    # Only on a hosted runner: a self-hosted one may hold results that other jobs need.
+    if exit_code == 0 and is_cached_build and action.is_hosted():
         job_cache.drop_unused_results(since=start)
     return exit_code
 
 
 def _release(inputs: action.Inputs) -> int:
+    """Gather the build jobs' wheels into one directory, and verify them against the previous release."""
     from tms_wheelkit.ci.release import earlier_wheels, gather
 
     folder = Path(inputs["output-dir"] or "dist")
     with cache.in_use(), cache.scratch("baseline") as downloads:
-        with _commands_stopped(), progress.listening(TerminalListener()):
+        with _workflow_commands_off(), progress.listening(TerminalListener()):
             wheels = gather([*map(Path, inputs.wheels())], folder)
             earlier = earlier_wheels(
                 wheels,
@@ -73,19 +80,21 @@ def _release(inputs: action.Inputs) -> int:
                 is_list=inputs.has_list,
                 skips=inputs.skips_published,
             )
-        own = [*map(str, earlier.own)]
+        published = [str(wheel) for wheel in earlier.own]
         baseline = [f"--baseline={wheel}" for wheel in earlier.baseline]
-        return _verify(inputs, "\n".join([*own, str(folder.absolute())]), baseline, partial(_without, own))
+        release = "\n".join([*published, str(folder.absolute())])
+        return _verify(inputs, release, baseline, amend=partial(_without_published, published))
 
 
 def _verify(inputs: action.Inputs, wheels: str, flags: list[str], amend: Callable[[Report], Report]) -> int:
+    """Run `verify` with extra flags on `wheels`, which has one on each line, and return the exit code."""
     args = f"{shlex.join(flags)} {inputs['args']}"
     verify = {"command": "verify", "wheels": wheels, "output-dir": "", "args": args}
     return _run_command(action.Inputs({**inputs.values, **verify}), amend)
 
 
-def _without(published: list[str], report: Report) -> Report:
-    """Leave out what is said of published wheels: they complete the release, but can no longer change."""
+def _without_published(published: list[str], report: Report) -> Report:
+    """Return the report without the published wheels. They complete the release, but cannot be changed."""
     return replace(
         report,
         wheels=tuple(wheel for wheel in report.wheels if wheel.path not in published),
@@ -94,8 +103,8 @@ def _without(published: list[str], report: Report) -> Report:
     )
 
 
-def _held_to_the_gpu(report: Report) -> Report:
-    """Fail each wheel whose device code no GPU loaded. verify passes on a machine that has none."""
+def _require_gpu_load(report: Report) -> Report:
+    """Add an error for each wheel whose device code no GPU loaded. verify alone passes on a machine with no GPU."""
     failures = (
         Finding(
             check="load-failed",
@@ -111,9 +120,10 @@ def _held_to_the_gpu(report: Report) -> Report:
 
 
 def _publish(inputs: action.Inputs) -> int:
+    """Publish the wheels as a GitHub release with an index, and print the index's address."""
     from tms_wheelkit.ci.publish import publish_on_github
 
-    with _commands_stopped(), progress.listening(TerminalListener()):
+    with _workflow_commands_off(), progress.listening(TerminalListener()):
         address = publish_on_github([*map(Path, inputs.wheels())])
         click.echo(f"The index is at {address}")
     action.write_summary([f"The index is at <{address}>."])
@@ -121,19 +131,18 @@ def _publish(inputs: action.Inputs) -> int:
 
 
 def _run_command(inputs: action.Inputs, amend: Callable[[Report], Report] = lambda report: report) -> int:
+    """Run one command, and write its annotations, job summary and outputs. `amend` may change its report first."""
     os.environ.update(inputs.variables())
-    with _commands_stopped():
-        report, printed = _call(inputs.arguments())
+    with _workflow_commands_off():
+        report, printed = _run_captured(inputs.arguments())
         if not isinstance(report, Report):
             click.echo(printed)
             if inputs["command"] == "matrix":
-                has_builds = bool(json.loads(printed)["include"])
-                action.set_outputs({"matrix": printed.strip(), "has-builds": json.dumps(has_builds)})
-                action.write_summary([] if has_builds else ["Nothing to build: every wheel is published."])
+                _set_matrix_outputs(printed)
             return report
         report = amend(report)
         click.echo(render_text(report, lambda text, role: text))
-        action.write_summary(_summary(report, inputs))
+        action.write_summary(_job_summary(report, inputs))
     click.echo(render_github(report))
     saved = Path(tempfile.mkdtemp(prefix="tms-wheelkit-", dir=os.environ["RUNNER_TEMP"]), "report.json")
     saved.write_text(json.dumps(report.to_dict(), indent=2), "utf-8")
@@ -141,14 +150,22 @@ def _run_command(inputs: action.Inputs, amend: Callable[[Report], Report] = lamb
     return report.exit_code
 
 
-def _call(arguments: Sequence[str]) -> tuple[Report | int, str]:
+def _set_matrix_outputs(matrix: str) -> None:
+    """Set the step's outputs from the JSON that `matrix` printed."""
+    has_builds = bool(json.loads(matrix)["include"])
+    action.set_outputs({"matrix": matrix.strip(), "has-builds": json.dumps(has_builds)})
+    action.write_summary([] if has_builds else ["Nothing to build: every wheel is published."])
+
+
+def _run_captured(arguments: Sequence[str]) -> tuple[Report | int, str]:
+    """Run a command line, and return its result and what it printed to stdout."""
     with redirect_stdout(io.StringIO()) as printed:
         return main.result_of(arguments), printed.getvalue()
 
 
 @contextmanager
-def _commands_stopped() -> Iterator[None]:
-    """A line of a build's log, or a file's name, must not be taken for a command to the runner."""
+def _workflow_commands_off() -> Iterator[None]:
+    """Turn GitHub's workflow commands off, so that a line of a log or a file's name cannot act as one."""
     token = os.urandom(16).hex()
     click.echo(f"::stop-commands::{token}")
     try:
@@ -157,18 +174,20 @@ def _commands_stopped() -> Iterator[None]:
         click.echo(f"::{token}::")
 
 
-def _summary(report: Report, inputs: action.Inputs) -> Iterator[str]:
+def _job_summary(report: Report, inputs: action.Inputs) -> Iterator[str]:
+    """Yield the Markdown of the job summary: the report, and then `show` for each wheel."""
     yield render_markdown(report)
     wheels = [Path(wheel.path) for wheel in report.wheels if Path(wheel.path).is_file()]
     for wheel in wheels:
-        failure, details = _call(inputs.show_arguments(str(wheel)))
+        failure, details = _run_captured(inputs.show_arguments(str(wheel)))
         yield f"{escape(wheel.name)} could not be shown." if failure else details
 
 
-def _step(name: str) -> int:
+def _run_step(name: str) -> int:
+    """Run the step of this name, and return its exit code. A failure becomes an annotation and a summary."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        steps = {"name-caches": name_caches, "run": run, "name-contents": name_contents}
+        steps = {"name-caches": set_restore_outputs, "run": run, "name-contents": set_save_outputs}
         return steps[name](action.Inputs.from_environment())
     except (Exception, KeyboardInterrupt) as raised:
         report = Report(command="action", error=main.explained(raised))
@@ -178,4 +197,4 @@ def _step(name: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_step(sys.argv[1]))
+    sys.exit(_run_step(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""What all commands share: their flags come from the settings table, and their result is printed one way."""
+"""The decorator that declares a command. It adds flags from the table of settings, and prints the result."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -9,106 +9,125 @@ from typing import Any
 
 import click
 
-from tms_wheelkit.cli.help import GroupedCommand
+from tms_wheelkit.cli.help import CommandWithHelp
 from tms_wheelkit.cli.output import FORMATS, print_report
 from tms_wheelkit.errors import WheelkitError
 from tms_wheelkit.report.model import Report
 from tms_wheelkit.report.remedies import Build, in_words
 from tms_wheelkit.settings import sources
-from tms_wheelkit.settings.keys import KEYS, Key, Settings, key_named, layered
+from tms_wheelkit.settings.keys import KEYS, SettingKey, Settings, key_named, layered
 from tms_wheelkit.settings.machine_file import with_machine
 from tms_wheelkit.urls import redacted
 
-Body = Callable[..., Report | int | None]
+CommandFunction = Callable[..., Report | int | None]
 
 
 def command(
-    name: str, *, examples: Sequence[str], formats: Sequence[str] = FORMATS
-) -> Callable[[Body], Callable[[], click.Command]]:
-    """Declare a command. Its function takes `settings`, `output_format` if it has formats, and its own
-    click parameters. It returns a Report to have it printed, or prints and returns its exit code.
+    name: str, *, examples: Sequence[str], common: str = "", formats: Sequence[str] = FORMATS
+) -> Callable[[CommandFunction], Callable[[], click.Command]]:
+    """Return a decorator that declares a command.
 
-    Settings are read from the folder that a `source` parameter names, else from the working folder. A command
-    that takes `sources` reads those of each itself.
+    The decorated function takes `settings`, its own click parameters, and `output_format` if it has `formats`.
+    It either returns a Report, which is then printed, or prints its own result and returns the exit code.
+    A command with many options lists those that `-h` shows in `common`, separated by spaces.
 
-    The name then stands for a function that makes the command, so that a run makes only its own flags.
+    The function is replaced by one that creates the click command, so a run creates only the flags that it needs.
     """
 
-    def declare(body: Body) -> click.Command:
+    def create(function: CommandFunction) -> click.Command:
         keys = [key for key in KEYS.values() if name in key.commands.split()]
 
-        def callback(config: Path | None, **parameters: Any) -> Report | int:
-            given = {key.attribute: parameters.pop(key.attribute) for key in keys}
-            flags = {name: raw for name, raw in given.items() if raw not in (None, (), False)}
-            result = body(settings=_settings(flags, config, parameters), **parameters)
+        def run(config: Path | None, **parameters: Any) -> Report | int:
+            flags = {}
+            for key in keys:
+                raw = parameters.pop(key.attribute)
+                if raw not in (None, (), False):
+                    flags[key.attribute] = raw
+            result = function(settings=_read_settings(flags, config, parameters), **parameters)
             if isinstance(result, Report):
-                _complete_command(result.error, flags, config)
+                _add_flags_to_fix(result.error, flags, config)
                 print_report(result, parameters["output_format"])
             return result or 0
 
-        declared = click.command(name, cls=GroupedCommand)(body)
-        declared.callback = callback
-        declared.short_help = (declared.help or "").partition("\n")[0]  # whole, where click would cut it
-        declared.epilog = "\b\nExamples:\n" + "\n".join(f"  {example}" for example in examples)
-        declared.params += [*map(_option, keys), *_common_options(formats)]
-        return declared
+        created = click.command(name, cls=CommandWithHelp, examples=examples, common=common.split())(function)
+        created.callback = run
+        created.params += [_setting_option(key, name) for key in keys]
+        if formats:
+            created.params.append(_format_option(formats))
+        # A command with no settings accepts --config like the others, but its help does not offer it.
+        created.params.append(_config_option(hidden=not keys))
+        return created
 
-    return lambda body: cache(partial(declare, body))
+    return lambda function: cache(partial(create, function))
 
 
-def _complete_command(error: WheelkitError | None, flags: dict[str, Any], config: Path | None) -> None:
-    """Add this run's flags to a fix that is a command for another source."""
+def _add_flags_to_fix(error: WheelkitError | None, flags: dict[str, Any], config: Path | None) -> None:
+    """If the error's fix is a `build` command for another source, add this run's flags to that command."""
     if not error or not error.fix or not isinstance(error.remedy, Build):
         return
     words = [f"--config={config}"] if config else []
     for attribute, raw in flags.items():
         flag = f"--{key_named(attribute).name}"
-        for value in raw if isinstance(raw, tuple) else [raw]:
-            words += [flag] if value is True else [flag, value]
-    whole = replace(error.remedy, flags=tuple(words))
-    error.fix = redacted(error.fix.replace(in_words(error.remedy), in_words(whole)))
-    error.remedy = whole
+        values = raw if isinstance(raw, tuple) else [raw]
+        for value in values:
+            words.append(flag)
+            if value is not True:
+                words.append(value)
+    with_flags = replace(error.remedy, flags=tuple(words))
+    error.fix = redacted(error.fix.replace(in_words(error.remedy), in_words(with_flags)))
+    error.remedy = with_flags
 
 
-def _settings(flags: dict[str, object], config: Path | None, parameters: dict[str, Any]) -> Settings:
+def _read_settings(flags: dict[str, object], config: Path | None, parameters: dict[str, Any]) -> Settings:
+    """Combine the flags, the variables and the settings file.
+
+    The file is --config, or the pyproject.toml of the `source` parameter, or that of the working directory.
+    """
     settings = layered(sources.from_environment(os.environ), with_machine(sources.from_flags(flags)))
     if config:
         return sources.with_settings_file(settings, config)
-    if "sources" in parameters:
+    if "sources" in parameters:  # build reads the file of each source itself
         return settings
     return sources.with_project_settings(settings, Path(parameters.get("source") or "."))
 
 
-def _option(key: Key[Any]) -> click.Option:
-    names = [*(key.flags or [f"--{key.name}"]), key.attribute]
+def _setting_option(key: SettingKey[Any], command_name: str) -> click.Option:
+    """Return the click option for a setting. It leaves the value as text, which the setting's reader parses."""
+    flags = key.flags or [f"--{key.name}"]
+    names = [*flags, key.attribute]
     if key.reader.default is False:
-        return click.Option(names, is_flag=True, help=key.help)
+        return click.Option(names, is_flag=True, help=key.help_for(command_name))
     choices = key.reader.choices
+
+    def complete(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+        return [choice for choice in choices if choice.startswith(typed)]
+
     return click.Option(
         names,
         type=click.Path() if key.metavar in ("DIR", "FILE") else str,  # for shell completion
         multiple=key.reader.repeatable,
         metavar="|".join(choices) or key.metavar,
-        help=f"{key.help} Repeatable." if key.reader.repeatable else key.help,
-        shell_complete=(lambda context, _, typed: [c for c in choices if c.startswith(typed)])
-        if choices
-        else None,
+        help=key.help_for(command_name),
+        shell_complete=complete if choices else None,
     )
 
 
-def _common_options(formats: Sequence[str]) -> list[click.Option]:
-    config = click.Option(
+def _format_option(formats: Sequence[str]) -> click.Option:
+    """Return the --format option. The first of `formats` is its default."""
+    return click.Option(
+        ["--format", "output_format"],
+        type=click.Choice(formats, case_sensitive=False),
+        default=formats[0],
+        help="How to print the result.",
+    )
+
+
+def _config_option(*, hidden: bool) -> click.Option:
+    """Return the --config option."""
+    return click.Option(
         ["--config"],
         type=click.Path(path_type=Path),
         metavar="FILE",
-        help="Read settings from FILE, not from pyproject.toml.",
+        hidden=hidden,
+        help="Read settings from FILE instead of pyproject.toml.",
     )
-    if not formats:
-        return [config]
-    choice = click.Choice(formats, case_sensitive=False)
-    return [
-        click.Option(
-            ["--format", "output_format"], type=choice, default=formats[0], help="How to print the result."
-        ),
-        config,
-    ]

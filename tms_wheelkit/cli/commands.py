@@ -1,4 +1,7 @@
-"""The commands. Each parses, calls and prints, and imports its work only when it runs."""
+"""The commands. A command's docstring is its help text.
+
+Each imports the code that does its work only when it runs, so that the other commands start quickly.
+"""
 
 import json
 import os
@@ -23,6 +26,7 @@ from tms_wheelkit.settings.values import duration
 
 @command(
     "build",
+    common="arch gpu cuda python torch requirement output-dir",
     examples=[
         "tms-wheelkit build --arch aarch64 --cuda 13.0",
         "tms-wheelkit build gsplat==1.5.3 --arch aarch64 --gpu spark",
@@ -33,17 +37,15 @@ from tms_wheelkit.settings.values import duration
     ],
 )
 @click.argument("sources", metavar="[SOURCE]...", nargs=-1, type=click.Path())
-@click.option(
-    "-v", "--verbose", is_flag=True, help="On a terminal, show the build's log in place of the progress line."
-)
-@click.option("-q", "--quiet", is_flag=True, help="Print only the result, with no progress and no log.")
+@click.option("-v", "--verbose", is_flag=True, help="On a terminal, show the build's whole log.")
+@click.option("-q", "--quiet", is_flag=True, help="Print only the result.")
 def build(
     sources: tuple[str, ...], verbose: bool, quiet: bool, settings: Settings, output_format: str
 ) -> Report:
     """Build, repair and verify wheels.
 
-    SOURCE is a project directory (default: this one), an sdist, a requirement whose sdist is on the index, or
-    git+URL@REF. It is never changed. With -r, fill the output directory with all that a file needs on the target.
+    SOURCE is a project directory (default: this one), an sdist, a published package such as gsplat==1.5.3, or
+    git+URL@REF. It is never changed.
     """
     from tms_wheelkit.builder.run import build_named
 
@@ -62,6 +64,7 @@ def build(
 
 @command(
     "repair",
+    common="output-dir cuda lib-dir exclude keep-gpu strip dry-run",
     examples=[
         "tms-wheelkit repair dist/*.whl -o wheelhouse",
         "tms-wheelkit repair dist --lib-dir /opt/acl/lib --dry-run",
@@ -70,9 +73,9 @@ def build(
 )
 @click.argument("wheels", metavar="WHEEL...", nargs=-1, required=True, type=click.Path())
 def repair(wheels: tuple[str, ...], settings: Settings, output_format: str) -> Report:
-    """Make wheels built anywhere load from pip's NVIDIA packages, then verify them.
+    """Make wheels load NVIDIA's libraries from pip's packages, and verify them.
 
-    A directory stands for its wheels, and a requirement for those of a published release. The inputs are never changed.
+    WHEEL is a wheel, a directory of wheels, or a published release such as demo==1.0. It is never changed.
     """
     from tms_wheelkit.repair.run import repair_wheels
 
@@ -81,20 +84,20 @@ def repair(wheels: tuple[str, ...], settings: Settings, output_format: str) -> R
 
 @command(
     "verify",
+    common="gpu arch python requirement venv load baseline",
     examples=[
         "tms-wheelkit verify wheelhouse --gpu gh200,gb10",
-        "tms-wheelkit verify torch-memory-saver==0.0.10 --format json",
         "tms-wheelkit verify -r requirements.txt --arch aarch64 --gpu spark",
         "tms-wheelkit verify --venv .venv --gpu native",
+        "tms-wheelkit verify torch-memory-saver==0.0.10 --format json",
         "tms-wheelkit verify wheelhouse --baseline demo --format markdown",
     ],
 )
 @click.argument("wheels", metavar="[WHEEL]...", nargs=-1, type=click.Path())
 def verify(wheels: tuple[str, ...], settings: Settings, output_format: str) -> Report:
-    """Say whether wheels will install, load and run on their target.
+    """Check that wheels will install, load and run on their target.
 
-    A directory stands for its wheels, and a requirement such as torch or 'torch<2.12' for those of the newest
-    release that fits. --arch and --python choose among them, and are the target of -r.
+    WHEEL is a wheel, a directory of wheels, or a published release such as torch or 'torch<2.12'.
     """
     from tms_wheelkit.verify.run import verify_wheels
 
@@ -103,6 +106,7 @@ def verify(wheels: tuple[str, ...], settings: Settings, output_format: str) -> R
 
 @command(
     "show",
+    common="arch python format",
     examples=[
         "tms-wheelkit show wheelhouse/demo-*.whl",
         "tms-wheelkit show wheelhouse/demo-*.whl --format markdown",
@@ -113,7 +117,7 @@ def verify(wheels: tuple[str, ...], settings: Settings, output_format: str) -> R
 def show(wheel: str, settings: Settings, output_format: str) -> None:
     """Show what a wheel holds and needs: load graph, GPUs and sizes.
 
-    A requirement stands for its newest wheel for --arch and --python.
+    WHEEL is a wheel, or a published release such as torchvision.
     """
     from tms_wheelkit.report import overview
     from tms_wheelkit.verify.views import overview_of
@@ -124,15 +128,15 @@ def show(wheel: str, settings: Settings, output_format: str) -> None:
     elif output_format == "markdown":
         print_result(overview.render_markdown(found))
     elif output_format == "github":
-        print_result(
-            annotation("note", overview.render_text(found, lambda text, role: text), title=Path(wheel).name)
-        )
+        plain_text = overview.render_text(found, lambda text, role: text)
+        print_result(annotation("note", plain_text, title=Path(wheel).name))
     else:
         print_result(overview.render_text(found, paint))
 
 
 @command(
     "trace",
+    common="arch python format",
     examples=[
         "tms-wheelkit trace wheelhouse/demo-*.whl",
         "tms-wheelkit trace wheelhouse/demo-*.whl demo/_C.so",
@@ -143,7 +147,7 @@ def show(wheel: str, settings: Settings, output_format: str) -> None:
 def trace(wheel: str, file: str | None, settings: Settings, output_format: str) -> int:
     """Print the library search step by step, as LD_DEBUG=libs would.
 
-    It starts from FILE, or from each file that nothing else in the wheel needs. Paths count from site-packages.
+    It starts from FILE, or from each file that nothing else in the wheel needs. Paths are relative to site-packages.
     """
     from tms_wheelkit.verify.views import trace_of
 
@@ -152,7 +156,8 @@ def trace(wheel: str, file: str | None, settings: Settings, output_format: str) 
     if output_format == "json":
         print_json(found.to_dict())
     elif output_format == "markdown":
-        print_result("\n".join(f"    {line}" for line in lines))  # no name can end an indented code block
+        # An indented code block, because a file's name could close a fenced one.
+        print_result("\n".join(f"    {line}" for line in lines))
     elif output_format == "github":
         print_result(annotation("note" if found.ok else "error", "\n".join(lines), title=Path(wheel).name))
     else:
@@ -164,7 +169,7 @@ def trace(wheel: str, file: str | None, settings: Settings, output_format: str) 
     "index",
     examples=[
         "tms-wheelkit index wheelhouse -o site",
-        "tms-wheelkit index wheelhouse -o site --base-url https://github.com/OWNER/NAME/releases/download/v1.0",
+        "tms-wheelkit index wheelhouse -o site --base-url https://example.com/v1.0",
         "tms-wheelkit index --yank demo==1.0 -o site",
     ],
 )
@@ -176,11 +181,9 @@ def trace(wheel: str, file: str | None, settings: Settings, output_format: str) 
     metavar="SITE",
     required=True,
     type=click.Path(path_type=Path),
-    help="The site's directory. What it holds is kept.",
+    help="Directory of the index. Its contents are kept.",
 )
-@click.option(
-    "--base-url", metavar="URL", help="Where you upload these wheels. Default: they are copied into the site."
-)
+@click.option("--base-url", metavar="URL", help="Link to the wheels below URL instead of copying them.")
 @click.option(
     "--yank",
     metavar="NAME==VERSION",
@@ -197,8 +200,7 @@ def index(
 ) -> Report | None:
     """Write or extend a static package index, for pip and uv.
 
-    A directory stands for its wheels. A wheel with a local version goes to the channel of that name, and any other to
-    simple/. A published wheel is never replaced.
+    WHEEL is a wheel or a directory of wheels. A published wheel is never replaced.
     """
     from tms_wheelkit.publish.run import index_wheels, report_of
 
@@ -221,7 +223,7 @@ def index(
     examples=[
         "tms-wheelkit scan",
         "tms-wheelkit scan moolib-0.0.9b0.tar.gz",
-        "tms-wheelkit scan --strict --ignore 'x86-intrinsic:third_party/*' --format github",
+        "tms-wheelkit scan --strict --ignore 'x86-intrinsic:third_party/*'",
     ],
 )
 @click.argument("source", type=click.Path(path_type=Path), default=".")
@@ -234,18 +236,26 @@ def scan(settings: Settings, output_format: str, source: Path) -> Report:
 
     report = scan_source(source, settings)
     if output_format == "github" and source.is_dir():
-        # GitHub places an annotation by its path from the working folder.
-        folder = Path(os.path.relpath(source))
-        moved = (replace(one, file=one.file and (folder / one.file).as_posix()) for one in report.findings)
-        report = replace(report, findings=tuple(moved))
+        # GitHub needs an annotation's path to be relative to the working directory.
+        return _with_path_prefix(report, Path(os.path.relpath(source)))
     return report
+
+
+def _with_path_prefix(report: Report, directory: Path) -> Report:
+    """Return the report with `directory` put in front of each finding's file."""
+    findings = []
+    for finding in report.findings:
+        if finding.file:
+            finding = replace(finding, file=(directory / finding.file).as_posix())
+        findings.append(finding)
+    return replace(report, findings=tuple(findings))
 
 
 @command("doctor", examples=["tms-wheelkit doctor", "tms-wheelkit doctor --interpreter .venv --format json"])
 @click.option(
     "--interpreter",
     type=click.Path(),
-    help="The Python, or the environment's directory, to look at. Default: the active one, else python on PATH.",
+    help="Python or environment to examine (default: the active one, or python on PATH).",
 )
 def doctor(settings: Settings, output_format: str, interpreter: str | None) -> int:
     """Diagnose this machine's CUDA, compiler, driver and Python packages.
@@ -270,24 +280,30 @@ def doctor(settings: Settings, output_format: str, interpreter: str | None) -> i
     return report.exit_code
 
 
-@command("env", examples=['eval "$(tms-wheelkit env --cuda 13.0)" && pip install .'], formats=())
+@command(
+    "env",
+    common="cuda arch env",
+    examples=['eval "$(tms-wheelkit env --cuda 13.0)" && pip install .'],
+    formats=(),
+)
 def env(settings: Settings) -> None:
     """Print export lines for a working CUDA build environment.
 
-    The toolkit is put together in the cache, with the libraries that the project in this directory uses. The same
-    lines work in bash, zsh and fish.
+    The toolkit is assembled in the cache, with the libraries that the project in this directory uses. The lines
+    work in bash, zsh and fish.
     """
     from tms_wheelkit.doctor.build_environment import export_lines
 
-    # As bytes, so that a path reaches the shell unchanged whatever the locale.
+    # Print bytes, so that a path reaches the shell unchanged whatever the locale.
     print_result(os.fsencode("\n".join(export_lines(settings, Path()))))
 
 
 @command(
     "matrix",
+    common="arch cuda python torch native-arm shards skip-published",
     examples=[
         "tms-wheelkit matrix --arch aarch64,x86_64 --cuda 12.8,13.0 --native-arm",
-        "tms-wheelkit matrix packages.txt --config pyproject.toml --skip-published https://example.com/whl/",
+        "tms-wheelkit matrix packages.txt --skip-published https://example.com/whl/",
         'echo "matrix=$(tms-wheelkit matrix)" >> "$GITHUB_OUTPUT"',
     ],
     formats=("json",),
@@ -319,6 +335,7 @@ def matrix(
 
 @command(
     "init",
+    common="uses publish arch gpu cuda python torch native-arm",
     examples=[
         "tms-wheelkit init",
         "tms-wheelkit init --cuda 12.8 --native-arm --uses OWNER/NAME@TAG",
@@ -331,27 +348,28 @@ def matrix(
 @click.option(
     "--uses",
     metavar="OWNER/NAME@REF",
-    help="tms-wheelkit's repository on GitHub, for the workflow. Default: the one it was installed from.",
+    help="GitHub repository to take tms-wheelkit from. The default is the one it was installed from.",
 )
 @click.option(
     "--publish",
     type=click.Choice(["pypi", "github"], case_sensitive=False),
-    help="Publish each tagged version on PyPI, or as a GitHub release with an index on Pages.",
+    help="Where to publish each tagged version. github makes a release, with an index on Pages.",
 )
 def init(source: Path, uses: str | None, publish: str | None, settings: Settings) -> None:
-    """Write settings and a release workflow into a project. Nothing is overwritten.
+    """Write settings and a release workflow into a project.
 
-    SOURCE is a project directory, or a .txt file with a package to build on each line.
+    SOURCE is a project directory, or a .txt file with a package to build on each line. Nothing is overwritten.
     """
     from tms_wheelkit.ci.github import SET_PAGES_UP
     from tms_wheelkit.ci.init import init_project
     from tms_wheelkit.ci.origin import Origin, installed_origin
 
     origin = Origin.parse(uses) if uses else installed_origin()
-    _, workflow = outcomes = init_project(source, settings, origin, publish)
-    for outcome in outcomes:
+    settings_file, workflow = init_project(source, settings, origin, publish)
+    for outcome in (settings_file, workflow):
+        verb = "Wrote" if outcome.written else "Kept"
         note = f": {outcome.note}" if outcome.note else ""
-        print_result(one_line(f"{'Wrote' if outcome.written else 'Kept'} {outcome.path}{note}"))
+        print_result(one_line(f"{verb} {outcome.path}{note}"))
     if workflow.written and not publish:
         print_result(
             "The workflow builds, and publishes nothing. For one that does, delete it and add --publish."
@@ -360,14 +378,17 @@ def init(source: Path, uses: str | None, publish: str | None, settings: Settings
         print_result(f"The workflow takes tms-wheelkit from {origin.repository} at {origin.ref}.")
     if workflow.written and publish == "github":
         print_result(f"Before the first tag, {SET_PAGES_UP}")
-    if source.is_dir():
-        step = "build --dry-run" + ("" if source == Path() else f" in {source}")
+    if source == Path():
+        next_step = "build --dry-run"
+    elif source.is_dir():
+        next_step = f"build --dry-run in {source}"
     else:
-        step = shlex.join(["matrix", str(source), "--config", str(outcomes[0].path)])
-    print_result(one_line(f"Next: tms-wheelkit {step}"))
+        next_step = shlex.join(["matrix", str(source), "--config", str(settings_file.path)])
+    print_result(one_line(f"Next: tms-wheelkit {next_step}"))
 
 
 def cache() -> click.Group:
+    """Return the group of `cache` subcommands."""
     return click.Group(
         "cache",
         [info(), clean()],
@@ -380,13 +401,12 @@ def cache() -> click.Group:
 def info(settings: Settings, output_format: str) -> None:
     """Show where the cache is and what fills it."""
     sizes = store.sizes()
+    total = sum(sizes.values())
     if output_format == "json":
-        print_json(
-            {"format": 1, "path": str(store.location()), "size": sum(sizes.values()), "sections": sizes}
-        )
+        print_json({"format": 1, "path": str(store.location()), "size": total, "sections": sizes})
         return
     print_result(str(store.location()))
-    for name, size in [*sizes.items(), ("total", sum(sizes.values()))]:
+    for name, size in [*sizes.items(), ("total", total)]:
         print_result(f"  {name:20} {human_size(size):>10}")
 
 
@@ -394,7 +414,9 @@ def info(settings: Settings, output_format: str) -> None:
     "clean", examples=["tms-wheelkit cache clean", "tms-wheelkit cache clean --older-than 30d"], formats=()
 )
 @click.option(
-    "--older-than", metavar="AGE", help="Only what no run has used for this long, such as 30d, 2w or 12h."
+    "--older-than",
+    metavar="AGE",
+    help="Delete only what has been unused for this long, such as 30d, 2w or 12h.",
 )
 def clean(settings: Settings, older_than: str | None) -> None:
     """Delete what is in the cache. Later runs download what they need again."""

@@ -1,46 +1,114 @@
-"""`--help`: a command with many flags lists them under headings, with the common ones first."""
+"""Lay out a command's help: `-h` shows the common options on one screen, and `--help` shows all, in groups."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import click
 
-_MOST_IN_ONE_LIST = 17
-_HEADINGS = {
-    "Common options": "arch cuda gpu python torch machine venv baseline load output-dir dry-run",
+_EXAMPLES_IN_SHORT_HELP = 3
+# The groups that follow a command's common options. Each option of such a command needs a place here.
+_GROUPS = {
+    "Target": "arch cuda gpu python torch machine cpu",
     "Requirements files": "requirement extra group relax skip",
-    "The project's build": "env config-settings build-requires conda-packages before-build patch recipes no-recipe "
-    "translate-x86 cpu prioritized-text",
+    "The project's build": "env config-settings build-requires conda-packages before-build patch recipes "
+    "no-recipe translate-x86",
     "Containers": "backend image engine",
-    "Long compiles": "jobs shard objects time-limit",
-    "What goes in the wheel": "merge-cuda local-version local-label keep-gpu strip link-mode lib-dir exclude "
-    "clear-execstack plat",
+    "Long compiles": "shard objects time-limit",
+    "Wheel contents": "merge-cuda local-version local-label keep-gpu strip link-mode lib-dir exclude "
+    "clear-execstack plat prioritized-text",
     "Checks": "test-command ignore strict deep driver-cuda max-size",
     "Package indexes": "index-url extra-index-url find-links no-index offline",
-    "Output and debugging": "verbose quiet keep-build format config help",
+    "Other options": "jobs dry-run verbose quiet keep-build format config h help",
 }
-# Only a build compiles, and only a command that writes wheels decides what goes in them.
-_ELSEWHERE = {
-    "repair": {"jobs": "Checks"},
-    "verify": dict.fromkeys(("cpu", "prioritized-text", "exclude", "plat", "jobs"), "Checks"),
-}
+# verify writes no wheel, so for that command these options say what to check.
+_CHECKS_OF_VERIFY = ("exclude", "plat", "prioritized-text")
 
 
-def option_groups(command: click.Command, context: click.Context) -> dict[str, list[click.Option]]:
-    """By heading."""
-    options = [
-        each for each in command.get_params(context) if isinstance(each, click.Option) and not each.hidden
-    ]
-    if len(options) <= _MOST_IN_ONE_LIST:
-        return {"Options": options}
-    headings = {name: heading for heading, names in _HEADINGS.items() for name in names.split()}
-    headings |= _ELSEWHERE.get(command.name or "", {})
-    named = {max(option.opts, key=len).removeprefix("--"): option for option in options}
-    groups: dict[str, list[click.Option]] = {heading: [] for heading in _HEADINGS}
-    for name in sorted(named, key=list(headings).index):
-        groups[headings[name]].append(named[name])
-    return {heading: own for heading, own in groups.items() if own}
+def option_name(option: click.Option) -> str:
+    """Return an option's longest name without its dashes, such as `output-dir`."""
+    return max(option.opts, key=len).lstrip("-")
 
 
-class GroupedCommand(click.Command):
+class CommandWithHelp(click.Command):
+    """A command whose help ends with examples. If it names `common` options, `-h` shows only those."""
+
+    def __init__(self, *args: Any, examples: Sequence[str], common: Sequence[str], **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.examples = examples
+        self.common = common
+        # Set explicitly, because click would cut the line short in the list of commands.
+        self.short_help = (self.help or "").partition("\n")[0]
+        if common:
+            self.params.append(self._short_help_option())
+
+    def _short_help_option(self) -> click.Option:
+        """Return the `-h` option. click then gives its own help option only the name `--help`."""
+
+        def show(context: click.Context, _: click.Parameter, is_given: bool) -> None:
+            if is_given and not context.resilient_parsing:
+                click.echo(self._format_short_help(context))
+                context.exit()
+
+        return click.Option(
+            ["-h"],
+            is_flag=True,
+            is_eager=True,
+            expose_value=False,
+            callback=show,
+            help="Show only the common options and exit.",
+        )
+
+    def option_groups(self, context: click.Context) -> dict[str, list[click.Option]]:
+        """Return the visible options by the heading under which `--help` lists them."""
+        options = {}
+        for parameter in self.get_params(context):
+            if isinstance(parameter, click.Option) and not parameter.hidden:
+                options[option_name(parameter)] = parameter
+        if not self.common:
+            return {"Options": list(options.values())}
+
+        groups = {"Common options": [options.pop(name) for name in self.common]}
+        for heading, names in _GROUPS.items():
+            groups[heading] = [options[name] for name in names.split() if name in options]
+        if self.name == "verify":
+            groups["Checks"] += [options[name] for name in _CHECKS_OF_VERIFY]
+            del groups["Wheel contents"]
+        return {heading: members for heading, members in groups.items() if members}
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for heading, options in option_groups(self, ctx).items():
+        for heading, options in self.option_groups(ctx).items():
             with formatter.section(heading):
-                formatter.write_dl([row for option in options if (row := option.get_help_record(ctx))])
+                formatter.write_dl(_help_rows(options, ctx))
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        _write_examples(self.examples, formatter)
+
+    def _format_short_help(self, context: click.Context) -> str:
+        """Return the text of `-h`: the first sentence on each common option, and the first examples."""
+        formatter = context.make_formatter()
+        self.format_usage(context, formatter)
+        self.format_help_text(context, formatter)
+        rows = _help_rows(self.option_groups(context)["Common options"], context)
+        with formatter.section("Common options"):
+            formatter.write_dl([(flag, _first_sentence(text)) for flag, text in rows])
+        _write_examples(self.examples[:_EXAMPLES_IN_SHORT_HELP], formatter)
+        formatter.write_paragraph()
+        formatter.write_text(f"To see all options, run: {context.command_path} --help")
+        return formatter.getvalue().rstrip("\n")
+
+
+def _help_rows(options: Iterable[click.Option], context: click.Context) -> list[tuple[str, str]]:
+    """Return each option's flags and help text, as the two columns of the help."""
+    rows = (option.get_help_record(context) for option in options)
+    return [row for row in rows if row]
+
+
+def _first_sentence(text: str) -> str:
+    return text.partition(". ")[0].removesuffix(".") + "."
+
+
+def _write_examples(examples: Iterable[str], formatter: click.HelpFormatter) -> None:
+    """Write each example on one line, however long, so that it can be copied."""
+    with formatter.section("Examples"):
+        for example in examples:
+            formatter.write(f"  {example}\n")

@@ -1,12 +1,11 @@
-"""The entry point: finds the command, and turns every failure into a message and an exit code."""
+"""The entry point. It finds the command, and turns every failure into a message and an exit code."""
 
 import gc
-import importlib
 import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, TextIO
 import click
 
 from tms_wheelkit import failures, progress
+from tms_wheelkit.cli import commands
 from tms_wheelkit.cli.output import FORMATS, TerminalListener, print_error, print_report
 from tms_wheelkit.errors import SettingsError, WheelkitError
 from tms_wheelkit.report.model import Report
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 COMMANDS = (
     "build", "repair", "verify", "show", "trace", "index", "scan", "doctor", "env", "matrix", "init", "cache",
 )  # fmt: skip
-_READING_WHEELS = ("repair", "verify", "show", "trace", "index")
+_COMMANDS_THAT_READ_WHEELS = ("repair", "verify", "show", "trace", "index")
 _EXAMPLES = """\b
 Examples:
   tms-wheelkit build --arch aarch64 --cuda 13.0
@@ -39,7 +39,7 @@ Shell completion (or zsh_source, fish_source):
 
 
 class _LazyGroup(click.Group):
-    """Imports only the command that runs."""
+    """The top-level command. It creates a subcommand only when that one is asked for."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -47,8 +47,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        found: click.Command = getattr(importlib.import_module("tms_wheelkit.cli.commands"), cmd_name)()
-        return found
+        create: Callable[[], click.Command] = getattr(commands, cmd_name)
+        return create()
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -75,7 +75,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def result_of(arguments: Sequence[str]) -> Report | int:
-    """Run a command line. Returns the report that it printed, or the exit code if it printed none."""
+    """Run a command line, and return the report that it printed, or its exit code if it printed none."""
     listener = TerminalListener()
     try:
         with progress.listening(listener):
@@ -83,43 +83,51 @@ def result_of(arguments: Sequence[str]) -> Report | int:
     except click.exceptions.NoArgsIsHelpError as usage:
         usage.show()
         return 2
+    except click.Abort as abort:  # click wraps KeyboardInterrupt and EOFError in this
+        error = explained(abort.__cause__ or abort)
     except (Exception, KeyboardInterrupt) as raised:
-        cause = raised.__cause__ or raised if isinstance(raised, click.Abort) else raised
-    error = explained(cause)
-    report = Report(command=_command_in(arguments), error=error)
+        error = explained(raised)
+    report = Report(command=_command_name(arguments), error=error)
     try:
-        print_report(report, _format_asked_for(arguments))
+        print_report(report, _requested_format(arguments))
     except OSError:  # stdout is on a full disk
         print_error(error)
     return report
 
 
-def _command_in(arguments: Sequence[str]) -> str:
+def _command_name(arguments: Sequence[str]) -> str:
+    """Return the name of the command in the arguments, or an empty string."""
     return next((word for word in arguments if word in COMMANDS), "")
 
 
 def explained(raised: BaseException) -> WheelkitError:
-    """Return any exception, click's too, as an error with a cause and a next step."""
+    """Convert any exception, including click's, into an error with a cause and a next step."""
     if isinstance(raised, click.ClickException):
         context = getattr(raised, "ctx", None)
         where = context.command_path if context else "tms-wheelkit"
         return SettingsError(raised.format_message().rstrip("."), fix=f"see {where} --help")
-    return failures.explained(KeyboardInterrupt() if isinstance(raised, click.Abort) else raised)
+    if isinstance(raised, click.Abort):
+        return failures.explained(KeyboardInterrupt())
+    return failures.explained(raised)
 
 
-def _format_asked_for(arguments: Sequence[str]) -> str:
-    """Read by hand, since scripts expect their format even when the flags do not parse."""
-    words = [
-        part
-        for word in arguments
-        for part in (word.split("=", 1) if word.startswith("--format=") else [word])
-    ]
+def _requested_format(arguments: Sequence[str]) -> str:
+    """Find the value of --format without click, because scripts expect their format after a usage error too."""
+    words = []
+    for word in arguments:
+        if word.startswith("--format="):
+            words += word.split("=", 1)
+        else:
+            words.append(word)
     asked = [value.lower() for flag, value in pairwise(words) if flag == "--format"]
     return asked[-1] if asked and asked[-1] in FORMATS else "text"
 
 
-class _Pipe(io.FileIO):
-    """Drops what its reader, such as `head`, no longer takes. The work goes on, and the exit code stays true."""
+class _TolerantPipe(io.FileIO):
+    """An output file that discards data once its reader, such as `head`, has gone.
+
+    The command then runs to its end and gives its real exit code.
+    """
 
     _has_failed = False
 
@@ -129,41 +137,44 @@ class _Pipe(io.FileIO):
                 return super().write(data)
         except OSError as error:
             self._has_failed = True
-            if not isinstance(error, BrokenPipeError):  # a full disk is told of, once
-                raise OSError(
-                    error.errno, error.strerror, os.path.realpath(f"/dev/fd/{self.fileno()}")
-                ) from None
+            if not isinstance(error, BrokenPipeError):  # such as a full disk, which is reported once
+                path = os.path.realpath(f"/dev/fd/{self.fileno()}")
+                raise OSError(error.errno, error.strerror, path) from None
         return memoryview(data).nbytes
 
 
-def _unfailing(stream: TextIO | None) -> TextIO:
-    """A standard stream that neither an odd character nor a reader who has left can fail."""
-    if stream is None:  # closed before we started
+def _tolerant_stream(stream: TextIO | None) -> TextIO:
+    """Wrap stdout or stderr so that a character it cannot encode, or a closed pipe, raises no error."""
+    if stream is None:  # it was closed before the program started
         return Path(os.devnull).open("w", errors="backslashreplace")
     if not isinstance(stream, io.TextIOWrapper):
         return stream
     stream.reconfigure(errors="backslashreplace")
     if stream.isatty():
         return stream
-    pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+    pipe = io.BufferedWriter(_TolerantPipe(stream.fileno(), "w", closefd=False))
     return io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=True)
 
 
 def _tune_for_reading_wheels() -> None:
-    # A large wheel makes a million small objects and no cycles; collecting often costs a tenth of the run.
+    """Set the garbage collector and the thread switch interval for reading large wheels."""
+    # A large wheel makes a million small objects and no cycles. Frequent collection would cost a tenth of the run.
     gc.set_threshold(200_000, 50, 100)
     # Threads that inflate and hash need the GIL between pieces, and would wait 5 ms for it each time.
     sys.setswitchinterval(0.0001)
 
 
 def main() -> None:
-    if _command_in(sys.argv[1:]) in _READING_WHEELS:
+    """Set the process up, run the command line in sys.argv, and exit."""
+    if _command_name(sys.argv[1:]) in _COMMANDS_THAT_READ_WHEELS:
         _tune_for_reading_wheels()
     # A CI runner cancels with SIGTERM, which must clean up as Ctrl-C does.
     for name in ("SIGTERM", "SIGHUP"):
-        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
-            signal.signal(getattr(signal, name), signal.default_int_handler)
-    sys.stdout, sys.stderr = _unfailing(sys.stdout), _unfailing(sys.stderr)
+        number = getattr(signal, name, None)  # Windows has no SIGHUP
+        if number and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    sys.stdout = _tolerant_stream(sys.stdout)
+    sys.stderr = _tolerant_stream(sys.stderr)
     exit_code = run(sys.argv[1:])
-    gc.freeze()  # or Python would search the whole heap once more as it ends
+    gc.freeze()  # saves a last collection of the whole heap at exit
     sys.exit(exit_code)

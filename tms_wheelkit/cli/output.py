@@ -1,4 +1,4 @@
-"""Results go to stdout, and progress and errors to stderr, in colour only on a terminal."""
+"""Print results to stdout, and progress and errors to stderr. Colour is used only on a terminal."""
 
 import json
 import os
@@ -23,8 +23,11 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 FORMATS = ("text", "json", "github", "markdown")
-_FULL_LINE = 100
+_LONG_MESSAGE = 100
 _SECONDS_BEFORE_THE_CLOCK = 2
+_ERASE_LINE = "\r\x1b[K"
+_WRAP_OFF = "\x1b[?7l"
+_WRAP_ON = "\x1b[?7h"
 _STYLES: dict[str, dict[str, Any]] = {
     "error": {"fg": "red", "bold": True},
     "warning": {"fg": "yellow", "bold": True},
@@ -36,11 +39,12 @@ _STYLES: dict[str, dict[str, Any]] = {
 
 
 def paint(text: str, role: str) -> str:
-    """click.echo takes the colour out again when the stream is not a terminal."""
+    """Colour the text for its role, such as "error". click.echo removes the colour if it is not on a terminal."""
     return text if os.environ.get("NO_COLOR") else click.style(text, **_STYLES[role])
 
 
 def print_result(text: str | bytes) -> None:
+    """End the progress display, and print a command's result to stdout."""
     progress.finished()
     click.echo(text)
 
@@ -50,10 +54,11 @@ def print_json(document: object) -> None:
 
 
 def print_error(error: WheelkitError) -> None:
+    """Print an error and its fix to stderr."""
     lines = [one_line(line) for line in error.message.split("\n")]
-    # A compiler's words can fill a line by themselves, and the fix would be lost behind them.
-    is_full = isinstance(error, BuildError) and len(error.message) > _FULL_LINE
-    if error.fix and len(lines) == 1 and not is_full:
+    # A fix is easy to miss at the end of a long compiler error, so there it gets a line of its own.
+    is_long = isinstance(error, BuildError) and len(error.message) > _LONG_MESSAGE
+    if error.fix and len(lines) == 1 and not is_long:
         lines[0] += f"; {one_line(error.fix)}"
     elif error.fix:
         lines.append(f"{paint('fix:', 'title')} {one_line(error.fix)}")
@@ -61,6 +66,7 @@ def print_error(error: WheelkitError) -> None:
 
 
 def print_report(report: Report, output_format: str) -> None:
+    """Print a report to stdout in the given format, and its error, if any, to stderr."""
     progress.finished()
     if output_format == "json":
         print_json(report.to_dict())
@@ -68,77 +74,88 @@ def print_report(report: Report, output_format: str) -> None:
         click.echo(render_github(report))
     elif output_format == "markdown":
         click.echo(render_markdown(report))
-    elif text := render_text(report, paint):
-        click.echo(text)
+    else:
+        text = render_text(report, paint)
+        if text:
+            click.echo(text)
     if report.error:
         print_error(report.error)
 
 
 class TerminalListener(Listener):
+    """Show progress on stderr: steps, download bars, and the build's log or one status line in its place."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._bars: Progress | None = None
-        self._has_line = False
+        self._status_is_drawn = False
         self.count = CompileCount()
         self._can_redraw = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self.shows_log = not self._can_redraw
-        self._status = ""  # the one line that stands for the log
+        self._status = ""  # shown in place of the log
         self._step_began: float | None = None
-        self._clock = threading.Thread(target=self._tick, daemon=True)
+        self._clock = threading.Thread(target=self._run_clock, daemon=True)
 
     def step(self, text: str) -> None:
-        self.count, self._status, self._step_began = CompileCount(), "", time.monotonic()
-        self._say(f"{paint('==>', 'note')} {one_line(text)}")
+        self.count = CompileCount()
+        self._status = ""
+        self._step_began = time.monotonic()
+        self._print_line(f"{paint('==>', 'note')} {one_line(text)}")
         with self._lock:
             if self._can_redraw and not self._clock.is_alive():
                 self._clock.start()
 
     def finished(self) -> None:
         self._step_began = None
-        self._show("")
+        self._set_status("")
 
-    def _tick(self) -> None:
+    def _run_clock(self) -> None:
+        """Redraw the status line twice a second, so that the running time advances."""
         while True:
             time.sleep(0.5)
             self._redraw()
 
     def output(self, line: str) -> None:
-        line, now = one_line(click.unstyle(line)), time.monotonic()
+        line = one_line(click.unstyle(line))
+        now = time.monotonic()
         self.count.read(line, now)
         if self.shows_log:
-            # The bar keeps a CI runner from reading a line of the log as a command to itself.
-            self._say(paint(f"  | {line}", "dim"))
+            # The | prefix stops a CI runner from taking a line of the log for a workflow command.
+            self._print_line(paint(f"  | {line}", "dim"))
         elif self.count.is_under_way:
-            self._show(self.count.with_time_left(now))
+            self._set_status(self.count.with_time_left(now))
         elif line.strip():
-            self._show(line.strip())
+            self._set_status(line.strip())
 
     def output_ended(self) -> None:
-        self._show("")
+        self._set_status("")
 
-    def _show(self, status: str) -> None:
+    def _set_status(self, status: str) -> None:
+        """Set the status line's text and draw it."""
         self._status = status
         self._redraw()
 
     def _redraw(self) -> None:
-        """Draw the status, after the step's running time once that is long."""
+        """Draw the status line. It starts with the step's running time once that passes a few seconds."""
         with self._lock:
             began, text = self._step_began, self._status
             seconds = int(time.monotonic() - began) if began and self._can_redraw else 0
             if seconds >= _SECONDS_BEFORE_THE_CLOCK:
                 text = f"{seconds // 60}:{seconds % 60:02}  {text}".rstrip()
-            self._draw("" if self._bars else text)
+            self._replace_last_line("" if self._bars else text)
 
-    def _draw(self, text: str) -> None:
-        """Replace the last line. With wrapping off, a long one cannot become two."""
-        if text or self._has_line:
-            line = f"\x1b[?7l    {paint(text[:500], 'dim')}\x1b[?7h" if text else ""
-            click.echo(f"\r\x1b[K{line}", err=True, nl=False)
-        self._has_line = bool(text)
+    def _replace_last_line(self, text: str) -> None:
+        """Replace the terminal's last line with the text, which may be empty."""
+        if text or self._status_is_drawn:
+            # Wrapping is turned off, or a long line would become two and only the second could be erased.
+            line = f"{_WRAP_OFF}    {paint(text[:500], 'dim')}{_WRAP_ON}" if text else ""
+            click.echo(f"{_ERASE_LINE}{line}", err=True, nl=False)
+        self._status_is_drawn = bool(text)
 
-    def _say(self, text: str) -> None:
+    def _print_line(self, text: str) -> None:
+        """Print a line that stays on the screen, above the status line and any download bars."""
         with self._lock:
-            self._draw("")
+            self._replace_last_line("")
             if self._bars:
                 self._bars.console.print(click.unstyle(text), markup=False, highlight=False)
             else:
@@ -147,12 +164,15 @@ class TerminalListener(Listener):
     @contextmanager
     def transfer(self, label: str, total: int | None) -> Iterator[Advance]:
         if not sys.stderr.isatty():
-            self._say(f"    downloading {one_line(label)}" + (f" ({human_size(total)})" if total else ""))
+            size_note = f" ({human_size(total)})" if total else ""
+            self._print_line(f"    downloading {one_line(label)}{size_note}")
             yield lambda size: None
             return
         with self._lock:
-            self._draw("")
-            bars = self._bars = self._bars or _started_bars()
+            self._replace_last_line("")
+            if not self._bars:
+                self._bars = _start_download_bars()
+            bars = self._bars
             task = bars.add_task(one_line(label), total=total)
         try:
             yield lambda size: bars.advance(task, size)
@@ -164,7 +184,9 @@ class TerminalListener(Listener):
                     self._bars = None
 
 
-def _started_bars() -> "Progress":
+def _start_download_bars() -> "Progress":
+    """Start and return a display for download bars, which disappears when it is stopped."""
+    # rich is slow to import, and only a download on a terminal needs it.
     from rich.console import Console
     from rich.progress import (
         BarColumn,

@@ -1,1 +1,1 @@
-"""Settings: their keys, their values, and where they come from."""
+"""The table of settings, and the code that reads their values from flags, variables and files."""

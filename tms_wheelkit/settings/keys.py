@@ -1,6 +1,7 @@
-"""Every setting, once: this table makes the flags, the variables, the file's keys and the reference."""
+"""The table of all settings. The flags, variables, file keys, help and reference are all made from it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar, overload
 
@@ -8,24 +9,29 @@ from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.platforms import Arch, PythonVersion, parse_arch
 from tms_wheelkit.settings import values
-from tms_wheelkit.settings.values import WORDS, Reader, choice, many, one, switch
+from tms_wheelkit.settings.values import WORD_SEPARATOR, ValueReader, choice, list_of, optional, switch
 
 T = TypeVar("T")
-_WRITERS = "build repair"
-_CHECKERS = "build repair verify"
-_INDEX_USERS = "build repair verify show trace env matrix"
+_WRITING_WHEELS = "build repair"
+_CHECKING_WHEELS = "build repair verify"
+_USING_INDEXES = "build repair verify show trace env matrix"
+_ARCH_OF_RELEASE = "Architecture of the published wheel to take (default: this machine's)."
+_PYTHON_OF_RELEASE = "Python version of the published wheel to take (default: the running one)."
+_THREADS = "Number of threads that work on a wheel (default: by the number of cores)."
 
 
 @dataclass
-class Key(Generic[T]):
-    """One setting: its flag, its variable and its key in a file."""
+class SettingKey(Generic[T]):
+    """The definition of one setting. As an attribute of a `Settings` object, it gives the setting's value."""
 
-    reader: Reader[T]
-    commands: str
-    metavar: str
-    help: str
-    flags: tuple[str, ...] = ()  # only where they are not `--` and the key
-    in_file: bool = True  # False for what describes one run, not a project
+    reader: ValueReader[T]
+    _: KW_ONLY
+    commands: str  # the commands that take it as a flag, separated by spaces
+    help: str  # `-h` shows only the first sentence, so that must make sense by itself
+    metavar: str = ""
+    help_in: Mapping[str, str] = field(default_factory=dict)  # the whole help, for commands that differ
+    flags: tuple[str, ...] = ()  # needed only for a flag that also has a short form
+    in_file: bool = True  # False for a setting that describes one run, not a project
     attribute: str = field(init=False)
 
     def __set_name__(self, owner: type, attribute: str) -> None:
@@ -33,7 +39,16 @@ class Key(Generic[T]):
 
     @property
     def name(self) -> str:
+        """The name as it is written in a file or after `--`, such as `link-mode`."""
         return self.attribute.replace("_", "-")
+
+    def help_for(self, command: str) -> str:
+        """Return the help text of this setting's flag in one command."""
+        if command in self.help_in:
+            return self.help_in[command]
+        if self.reader.repeatable:
+            return f"{self.help} Repeatable."
+        return self.help
 
     @overload
     def __get__(self, settings: None, owner: type) -> Self: ...
@@ -43,7 +58,9 @@ class Key(Generic[T]):
         if settings is None:
             return self
         value: T = settings._values.get(self.attribute, self.reader.default)
-        return self.reader.finish(value) if self.reader.finish else value
+        if self.reader.resolve:
+            return self.reader.resolve(value)
+        return value
 
     def __set__(self, settings: "Settings", value: T) -> None:
         raise AttributeError("settings are read-only")
@@ -52,345 +69,473 @@ class Key(Generic[T]):
 class Settings:
     """Settings for one call: the keys of `[tool.tms-wheelkit]` as keyword arguments, with `_` for `-`."""
 
-    arch = Key(
-        many(parse_arch, WORDS),
-        "build env matrix init repair verify show trace",
-        "ARCH",
-        "aarch64 (also arm64, sbsa) or x86_64 (also amd64). Default: aarch64 if --gpu names ARM machines, or else "
-        "this machine's.",
+    arch = SettingKey(
+        list_of(parse_arch, WORD_SEPARATOR),
+        commands="build env matrix init repair verify show trace",
+        metavar="ARCH",
+        help="Architecture to build for: aarch64 or x86_64. The default is this machine's, or aarch64 for the "
+        "GPU of an ARM machine, such as spark.",
+        help_in={
+            "env": "Architecture to compile for: aarch64 or x86_64 (default: this machine's).",
+            "init": "Architecture to put in the settings: aarch64 or x86_64. The default is both, or aarch64 "
+            "if --gpu names an ARM machine. Repeatable.",
+            "repair": "Repair only the wheels for this architecture. It chooses among those of a directory "
+            "or a published release. Repeatable.",
+            "verify": "Architecture to check: aarch64 or x86_64. It chooses among the wheels of a directory or "
+            "a release, and is the target of -r. It is an error if no wheel is for it. Repeatable.",
+            "show": _ARCH_OF_RELEASE,
+            "trace": _ARCH_OF_RELEASE,
+        },
     )
-    cuda = Key(
+    cuda = SettingKey(
         values.versions(CudaVersion.parse),
-        "build env matrix repair init",
-        "VERSION",
-        "CUDA version: 13.0 (also 13, 13.0.2, cu130). Default: 13.0; repair reads it from the wheel.",
+        commands="build env matrix repair init",
+        metavar="VERSION",
+        help="CUDA version to build with (default: 13.0).",
+        help_in={
+            "env": "CUDA version of the toolkit (default: 13.0).",
+            "init": "CUDA version to put in the settings. The default is the one that the project names, or "
+            "13.0. Repeatable.",
+            "repair": "CUDA version that the wheels were built with. It sets the lower bounds of their NVIDIA "
+            "requirements. The default is the first release of the major that they link. Repeatable.",
+        },
     )
-    python = Key(
+    python = SettingKey(
         values.versions(PythonVersion.parse),
-        "build matrix init repair verify show trace",
-        "VERSION",
-        "Python version: 3.12 (also cp312, 3.14t). Default: the running one.",
+        commands="build matrix init repair verify show trace",
+        metavar="VERSION",
+        help="Python version to build for (default: the running one).",
+        help_in={
+            "init": "Python version to put in the settings. The default is each one that requires-python "
+            "allows. Repeatable.",
+            "repair": "Repair only the wheels for this Python version. It chooses among those of a directory "
+            "or a published release. Repeatable.",
+            "verify": "Python version to check, such as 3.12. It chooses among the wheels of a directory or a "
+            "release, and is the target of -r, where the default is the running one. Repeatable.",
+            "show": _PYTHON_OF_RELEASE,
+            "trace": _PYTHON_OF_RELEASE,
+        },
     )
-    torch = Key(
+    torch = SettingKey(
         values.versions(values.torch_release),
-        "build matrix init",
-        "VERSION",
-        "torch to build against: 2.11 for its newest patch, or 2.11.0. Default: what the project requires.",
+        commands="build matrix init",
+        metavar="VERSION",
+        help="torch version to build against, such as 2.11. The default is what the project requires.",
+        help_in={"init": "torch version to put in the settings, such as 2.11. Repeatable."},
     )
-    gpu = Key(
+    gpu = SettingKey(
         values.gpus(),
-        "build verify init",
-        "GPU",
-        "sm_90, 9.0, 90a, 12.0+PTX, native, or a name such as gh200, gb10 or thor. Build's default: the "
-        "usual GPUs of the architecture, and PTX for the newest.",
+        commands="build verify init",
+        metavar="GPU",
+        help="GPU to compile for, such as spark, gh200, sm_90, 12.0+PTX or native. The default is the usual "
+        "GPUs of the architecture.",
+        help_in={
+            "init": "GPU to put in the settings, such as spark, gh200 or sm_90. Repeatable.",
+            "verify": "GPU that the code must run on, such as spark, gh200, sm_90 or native. Without it, "
+            "an unsupported GPU is not an error. Repeatable.",
+        },
     )
-    machine = Key(
-        one(values.path),
-        "build verify",
-        "FILE",
-        "The target, as doctor --format json describes it there. Flags beat it.",
+    machine = SettingKey(
+        optional(values.path),
+        commands="build verify",
+        metavar="FILE",
+        help="Take the target from the output of doctor --format json on that machine. Flags override it.",
         in_file=False,
     )
-    backend = Key(
+    backend = SettingKey(
         choice("auto", "toolchain", "container"),
-        "build",
-        "",
-        "Where to compile: with a downloaded toolchain, or in a container. auto is a container when an image is "
-        "named or the host is not Linux.",
+        commands="build",
+        help="Where to compile. auto uses a container if an image is named or the host is not Linux.",
     )
-    image = Key(one(str), "build", "IMAGE", "Container image. Placeholders such as {arch} are filled in.")
-    engine = Key(
-        choice("auto", "docker", "podman"), "build", "", "Container engine. auto is whichever answers."
+    image = SettingKey(optional(str), commands="build", metavar="IMAGE", help="Container image to build in.")
+    engine = SettingKey(
+        choice("auto", "docker", "podman"),
+        commands="build",
+        help="Container engine. auto uses whichever responds.",
     )
-    env = Key(
+    env = SettingKey(
         values.variables(),
-        "build env",
-        "NAME=VALUE",
-        "Variable for the build. Placeholders such as {cuda_major} are filled in.",
+        commands="build env",
+        metavar="NAME=VALUE",
+        help="Environment variable for the build. Placeholders such as {cuda_major} are filled in.",
+        help_in={
+            "env": "Another variable to export. Placeholders such as {cuda_major} are filled in. Repeatable."
+        },
     )
-    config_settings = Key(
-        values.multi_table(),
-        "build",
-        "KEY=VALUE",
-        "Setting for the project's build backend, such as cmake.define.USE_CUDA=ON. Placeholders are filled in.",
+    config_settings = SettingKey(
+        values.config_settings(),
+        commands="build",
+        metavar="KEY=VALUE",
+        help="Setting for the project's build backend, such as cmake.define.USE_CUDA=ON.",
         flags=("-C", "--config-settings"),
     )
-    build_requires = Key(
-        many(values.requirement),
-        "build",
-        "REQUIREMENT",
-        "Add or pin a build requirement, such as torch==2.11.0.",
+    build_requires = SettingKey(
+        list_of(values.requirement),
+        commands="build",
+        metavar="REQUIREMENT",
+        help="Add or pin a build requirement, such as torch==2.11.0.",
     )
-    conda_packages = Key(
-        many(str), "build", "SPEC", "A conda-forge library for the target, such as libnuma, to build against."
+    conda_packages = SettingKey(
+        list_of(str),
+        commands="build",
+        metavar="SPEC",
+        help="conda-forge library to build against, such as libnuma.",
     )
-    patch = Key(
-        many(values.path), "build", "FILE", "A patch to apply to the copy of the source, as git apply would."
+    patch = SettingKey(
+        list_of(values.path), commands="build", metavar="FILE", help="Patch to apply to a copy of the source."
     )
-    recipes = Key(
-        many(values.path),
-        "build matrix",
-        "FILE",
-        "Your own recipes for published projects, above the built-in ones.",
+    recipes = SettingKey(
+        list_of(values.path),
+        commands="build matrix",
+        metavar="FILE",
+        help="Your own recipes, which override the built-in ones.",
     )
-    no_recipe = Key(switch(), "build", "", "Use no recipe, neither a built-in one nor your own.")
-    translate_x86 = Key(
-        switch(), "build", "", "For aarch64: translate x86 intrinsics with SIMDe, and drop x86 -m flags."
+    no_recipe = SettingKey(switch(), commands="build", help="Use no recipes.")
+    translate_x86 = SettingKey(
+        switch(), commands="build", help="Translate x86 intrinsics for aarch64, and drop x86 compiler flags."
     )
-    cpu = Key(
-        one(values.cpu_name),
-        "build verify",
-        "NAME",
-        "The aarch64 CPU that host code is for: grace, gb10, thor, orin or a -mcpu name. Default: baseline.",
+    cpu = SettingKey(
+        optional(values.cpu_name),
+        commands="build verify",
+        metavar="NAME",
+        help="aarch64 CPU to compile for: baseline (the default), grace, gb10, thor, orin or a -mcpu name.",
+        help_in={"verify": "aarch64 CPU that the wheel was built for, such as grace. --load emulates it."},
     )
-    before_build = Key(
-        values.command(),
-        "build",
-        "COMMAND",
-        "Shell command to run in the build environment before the build.",
+    before_build = SettingKey(
+        values.shell_command(),
+        commands="build",
+        metavar="COMMAND",
+        help="Shell command to run in the build environment first.",
     )
-    test_command = Key(
-        values.command(),
-        "build",
-        "COMMAND",
-        "Shell command to run against the installed wheel, under the target's Python.",
+    test_command = SettingKey(
+        values.shell_command(),
+        commands="build",
+        metavar="COMMAND",
+        help="Shell command that tests the installed wheel.",
     )
-    merge_cuda = Key(
-        switch(), "build matrix", "", "For several CUDA versions: one wheel, with cu12 and cu13 extras."
+    merge_cuda = SettingKey(
+        switch(),
+        commands="build matrix",
+        help="Make one wheel for all CUDA versions, with cu12 and cu13 extras.",
+        help_in={"matrix": "Put all CUDA versions in one job, for build --merge-cuda."},
     )
-    local_version = Key(
-        switch(), "build", "", "Mark each wheel's version with its CUDA and any --torch: 1.0+cu130torch2.11."
+    local_version = SettingKey(
+        switch(), commands="build", help="Put CUDA and any --torch in the version: 1.0+cu130torch2.11."
     )
-    local_label = Key(
-        one(str), "build", "TEMPLATE", "Another local version, such as cu{cuda_major}torch{torch}."
+    local_label = SettingKey(
+        optional(str),
+        commands="build",
+        metavar="TEMPLATE",
+        help="Your own local version, such as cu{cuda_major}torch{torch}.",
     )
-    prioritized_text = Key(
-        one(values.path), "build verify", "FILE", "Symbols to place first in .text, one per line."
+    prioritized_text = SettingKey(
+        optional(values.path),
+        commands="build verify",
+        metavar="FILE",
+        help="Place the symbols in FILE first in .text.",
+        help_in={"verify": "Check that the symbols in FILE come first in .text."},
     )
-    native_arm = Key(switch(), "matrix init", "", "Build aarch64 on ARM runners, not by cross-compiling.")
-    link_mode = Key(
+    native_arm = SettingKey(
+        switch(), commands="matrix init", help="Build aarch64 on ARM runners instead of cross-compiling."
+    )
+    link_mode = SettingKey(
         choice("auto", "runpath", "rpath", "preload"),
-        _WRITERS,
-        "",
-        "How libraries find their dependencies: by RUNPATH, by RPATH, or by a module that loads them first.",
+        commands=_WRITING_WHEELS,
+        help="How the wheel's libraries find their dependencies.",
     )
-    lib_dir = Key(many(values.path), _WRITERS, "DIR", "Where to find libraries to copy into the wheel.")
-    exclude = Key(many(str, WORDS), _CHECKERS, "SONAME", "A library that users bring themselves; globs work.")
-    clear_execstack = Key(switch(), _WRITERS, "", "Clear the executable-stack flag of libraries that set it.")
-    keep_gpu = Key(values.gpus(), "repair", "GPU", "Remove the device code that none of these GPUs uses.")
-    strip = Key(switch(), _WRITERS, "", "Move debug information to debug/ below the output directory.")
-    plat = Key(
-        one(values.manylinux_tag),
-        _CHECKERS,
-        "TAG",
-        "The manylinux policy that the wheel must meet, such as manylinux_2_28.",
+    lib_dir = SettingKey(
+        list_of(values.path),
+        commands=_WRITING_WHEELS,
+        metavar="DIR",
+        help="Directory of libraries to copy into the wheel.",
     )
-    max_size = Key(
-        one(values.size),
-        _CHECKERS,
-        "SIZE",
-        "The index's file limit, such as 500MiB. Default: warn above PyPI's 100 MiB.",
+    exclude = SettingKey(
+        list_of(str, WORD_SEPARATOR),
+        commands=_CHECKING_WHEELS,
+        metavar="SONAME",
+        help="Library that users install themselves, so it is neither bundled nor required. Globs work.",
+        help_in={
+            "verify": "Library that users install themselves, so it is not reported as missing. Globs work. "
+            "Repeatable."
+        },
     )
-    output_dir = Key(
-        values.one_or(values.path, Path("wheelhouse")),
-        _WRITERS,
-        "DIR",
-        "Where wheels go; one with errors goes to rejected/ below it. Default: wheelhouse.",
+    clear_execstack = SettingKey(
+        switch(), commands=_WRITING_WHEELS, help="Clear the executable-stack flag of libraries."
+    )
+    keep_gpu = SettingKey(
+        values.gpus(), commands="repair", metavar="GPU", help="Keep only the device code that this GPU uses."
+    )
+    strip = SettingKey(
+        switch(), commands=_WRITING_WHEELS, help="Move debug information to debug/ in the output directory."
+    )
+    plat = SettingKey(
+        optional(values.manylinux_tag),
+        commands=_CHECKING_WHEELS,
+        metavar="TAG",
+        help="manylinux tag to give the wheel, such as manylinux_2_28.",
+        help_in={"verify": "manylinux policy that the wheel must meet, such as manylinux_2_28."},
+    )
+    max_size = SettingKey(
+        optional(values.size),
+        commands=_CHECKING_WHEELS,
+        metavar="SIZE",
+        help="Fail above this size, such as 500MiB. The default is a warning above 100 MiB.",
+    )
+    output_dir = SettingKey(
+        values.with_default(values.path, Path("wheelhouse")),
+        commands=_WRITING_WHEELS,
+        metavar="DIR",
+        help="Where wheels go (default: wheelhouse). Those with errors go to its rejected/ directory.",
         flags=("-o", "--output-dir"),
     )
-    dry_run = Key(switch(), _WRITERS, "", "Print the plan and change nothing.", in_file=False)
-    keep_build = Key(
+    dry_run = SettingKey(
         switch(),
-        "build",
-        "",
-        "Keep the build directory, and print how to enter its environment.",
+        commands=_WRITING_WHEELS,
+        help="Print the plan, and build nothing.",
+        help_in={"repair": "Report the changes and findings, but write no wheel."},
         in_file=False,
     )
-    objects = Key(
-        one(values.path),
-        "build",
-        "DIR",
-        "Compile results to take from and add to: plain files that can be uploaded, and merged by copying.",
-        in_file=False,
-    )
-    shard = Key(
-        one(values.shard),
-        "build",
-        "I/N",
-        "Compile only this share of the files into --objects, and make no wheel.",
-        in_file=False,
-    )
-    shards = Key(
-        one(values.positive),
-        "matrix",
-        "N",
-        "Print the jobs for N shards, in place of the builds.",
-        in_file=False,
-    )
-    skip_published = Key(
-        one(str),
-        "matrix",
-        "INDEX",
-        "Leave out the builds whose wheel this index or site has: a URL or a directory.",
-        in_file=False,
-    )
-    time_limit = Key(
-        one(values.time_limit),
-        "build",
-        "TIME",
-        "Stop by then, such as 5h30m, with exit code 4. The next run goes on from what is compiled.",
-        in_file=False,
-    )
-    load = Key(
+    keep_build = SettingKey(
         switch(),
-        "verify",
-        "",
-        "Also install and load with the target's real ld.so and Python, and on this machine's GPU. This runs the code.",
+        commands="build",
+        help="Keep the build directory, and print how to enter it.",
         in_file=False,
     )
-    requirement = Key(
-        many(values.path),
-        "build verify",
-        "FILE",
-        "A requirements file, pylock.toml, uv.lock or pyproject.toml. Packages that are named beside it join it.",
+    objects = SettingKey(
+        optional(values.path),
+        commands="build",
+        metavar="DIR",
+        help="Directory of compile results to reuse and add to.",
+        in_file=False,
+    )
+    shard = SettingKey(
+        optional(values.shard),
+        commands="build",
+        metavar="I/N",
+        help="Compile only this share of the files into --objects, and make no wheel.",
+        in_file=False,
+    )
+    shards = SettingKey(
+        optional(values.positive_integer),
+        commands="matrix",
+        metavar="N",
+        help="Print the jobs for N shards instead of the builds.",
+        in_file=False,
+    )
+    skip_published = SettingKey(
+        optional(str),
+        commands="matrix",
+        metavar="INDEX",
+        help="Leave out builds whose wheel is on this index.",
+        in_file=False,
+    )
+    time_limit = SettingKey(
+        optional(values.time_limit),
+        commands="build",
+        metavar="TIME",
+        help="Stop within this time, such as 5h30m. The next run continues.",
+        in_file=False,
+    )
+    load = SettingKey(
+        switch(),
+        commands="verify",
+        help="Also import with the target's real Python, which runs the code. Device code is loaded on this "
+        "machine's GPU, if it has one.",
+        in_file=False,
+    )
+    requirement = SettingKey(
+        list_of(values.path),
+        commands="build verify",
+        metavar="FILE",
+        help="Download or build all that a requirements file needs. FILE may also be pylock.toml, uv.lock or "
+        "pyproject.toml.",
+        help_in={
+            "verify": "Check all that a requirements file installs. FILE may also be pylock.toml, uv.lock or "
+            "pyproject.toml. Repeatable."
+        },
         flags=("-r", "--requirement"),
         in_file=False,
     )
-    extra = Key(many(str, WORDS), "build verify", "NAME", "With -r: an extra of the project or the lock.")
-    group = Key(
-        many(str, WORDS), "build verify", "NAME", "With -r: a dependency group of the project or the lock."
+    extra = SettingKey(
+        list_of(str, WORD_SEPARATOR),
+        commands="build verify",
+        metavar="NAME",
+        help="With -r, include this extra.",
     )
-    relax = Key(
-        switch(), "build", "", "With -r: move a pin that cannot work to the nearest version that does."
+    group = SettingKey(
+        list_of(str, WORD_SEPARATOR),
+        commands="build verify",
+        metavar="NAME",
+        help="With -r, include this dependency group.",
     )
-    skip = Key(many(str, WORDS), "build", "NAME", "With -r: leave this package out.")
-    venv = Key(
-        one(values.path),
-        "verify",
-        "DIR",
-        "Check what is installed in this environment. Its code runs only with --load.",
+    relax = SettingKey(
+        switch(), commands="build", help="With -r, move a pin that cannot work to the nearest one that does."
+    )
+    skip = SettingKey(
+        list_of(str, WORD_SEPARATOR),
+        commands="build",
+        metavar="NAME",
+        help="With -r, leave this package out.",
+    )
+    venv = SettingKey(
+        optional(values.path),
+        commands="verify",
+        metavar="DIR",
+        help="Check what is installed in this environment.",
         in_file=False,
     )
-    baseline = Key(
-        many(str),
-        "verify",
-        "WHEELS",
-        "The previous release to compare with: wheels, a directory or a requirement.",
+    baseline = SettingKey(
+        list_of(str),
+        commands="verify",
+        metavar="WHEELS",
+        help="Previous release to compare with: a wheel, a directory or a requirement.",
         in_file=False,
     )
-    deep = Key(switch(), _CHECKERS, "", "Also read other releases of torch, to find those that fit.")
-    driver_cuda = Key(
-        one(CudaVersion.parse),
-        "verify",
-        "VERSION",
-        "The newest CUDA version that the users' driver supports.",
+    deep = SettingKey(
+        switch(), commands=_CHECKING_WHEELS, help="Read other torch releases, to find those that fit."
     )
-    ignore = Key(
-        many(str, r"[,\r\n]+"),
-        "build repair verify scan",
-        "CHECK[:GLOB]",
-        "Ignore a check's findings, for all files or those that match.",
+    driver_cuda = SettingKey(
+        optional(CudaVersion.parse),
+        commands="verify",
+        metavar="VERSION",
+        help="Newest CUDA version that the users' driver supports.",
     )
-    strict = Key(switch(), "build repair verify scan", "", "Make warnings fail.")
-    jobs = Key(
-        one(values.positive),
-        _CHECKERS,
-        "N",
-        "Parallel jobs. Default: as many as the cores and memory allow.",
+    ignore = SettingKey(
+        list_of(str, r"[,\r\n]+"),
+        commands="build repair verify scan",
+        metavar="CHECK[:GLOB]",
+        help="Ignore a check's findings, or only those that match GLOB.",
+    )
+    strict = SettingKey(switch(), commands="build repair verify scan", help="Fail on warnings too.")
+    jobs = SettingKey(
+        optional(values.positive_integer),
+        commands=_CHECKING_WHEELS,
+        metavar="N",
+        help="Number of compilers to run at once (default: as cores and memory allow).",
+        help_in={"repair": _THREADS, "verify": _THREADS},
         flags=("-j", "--jobs"),
     )
-    index_url = Key(
-        one(str), _INDEX_USERS, "URL", "The main package index. Default: the one in pip's or uv's settings."
+    index_url = SettingKey(
+        optional(str),
+        commands=_USING_INDEXES,
+        metavar="URL",
+        help="Main package index (default: pip's or uv's).",
     )
-    extra_index_url = Key(
-        many(str, r"\s+"), _INDEX_USERS, "URL", "Another package index to search, as in pip."
+    extra_index_url = SettingKey(
+        list_of(str, r"\s+"), commands=_USING_INDEXES, metavar="URL", help="Another package index to search."
     )
-    find_links = Key(
-        many(str), _INDEX_USERS, "DIR|URL", "A directory or page of wheels to search, as in pip."
+    find_links = SettingKey(
+        list_of(str),
+        commands=_USING_INDEXES,
+        metavar="DIR|URL",
+        help="Directory or page of wheels to search.",
     )
-    no_index = Key(switch(), _INDEX_USERS, "", "Search only --find-links.")
-    offline = Key(switch(), _INDEX_USERS, "", "Use only the cache and the built-in catalogue.")
+    no_index = SettingKey(switch(), commands=_USING_INDEXES, help="Search only --find-links.")
+    offline = SettingKey(switch(), commands=_USING_INDEXES, help="Use the cache instead of the network.")
 
     def __init__(self, **given: object) -> None:
-        self._values: dict[str, Any] = {}
+        self._values: dict[str, Any] = {}  # only those that are set, by attribute name
         self._file_was_read = False
-        self._flags: frozenset[str] = frozenset()
+        self._flags: frozenset[str] = frozenset()  # the attributes that were set on the command line
         for name, raw in given.items():
             key = key_named(name)
             if raw is not None:
                 self._values[key.attribute] = read_value(key, raw, key.name)
 
     def __repr__(self) -> str:
-        # Names only: index URLs and build variables can hold passwords.
+        # Show no values, because index URLs and build variables can hold passwords.
         return f"<Settings: {', '.join(self._values) or 'defaults'}>"
 
 
-KEYS: dict[str, Key[Any]] = {key.name: key for key in vars(Settings).values() if isinstance(key, Key)}
+KEYS: dict[str, SettingKey[Any]] = {
+    key.name: key for key in vars(Settings).values() if isinstance(key, SettingKey)
+}
 
 
 def changed(settings: Settings, **parsed: object) -> Settings:
-    """`settings` with some values replaced; each must have the type that its attribute gives."""
+    """Return a copy of the settings with some values replaced. The new values must be parsed already."""
     copy = Settings()
     copy._values = settings._values | {key_named(name).attribute: value for name, value in parsed.items()}
-    copy._file_was_read, copy._flags = settings._file_was_read, settings._flags
+    copy._file_was_read = settings._file_was_read
+    copy._flags = settings._flags
     return copy
 
 
 def as_flags(**parsed: object) -> Settings:
+    """Return settings that have these parsed values, and count them as given on the command line."""
     settings = changed(Settings(), **parsed)
     settings._flags = frozenset(settings._values)
     return settings
 
 
 def only_flags(settings: Settings) -> Settings:
-    """What was typed for this run, without what a file or a variable says of the project."""
+    """Return the settings that were given on the command line, without those from files and variables."""
     return as_flags(**{attribute: settings._values[attribute] for attribute in settings._flags})
 
 
 def named_arches(settings: Settings) -> tuple[Arch, ...]:
-    """Return the architectures that were set, or aarch64 if every GPU is named by an ARM machine's name."""
-    # As written, since `gpu` makes one GPU of gh200 and h100.
+    """Return the architectures that were set, or aarch64 if each GPU was named by an ARM machine's name."""
+    if settings.arch:
+        return settings.arch
+    # Use the GPUs as they were written. `settings.gpu` merges gh200 with h100, which is not an ARM machine.
     gpus = settings._values.get("gpu", ())
-    if not settings.arch and gpus and all(gpu and gpu.names_arm_machine for gpu in gpus):
+    if gpus and all(gpu and gpu.names_arm_machine for gpu in gpus):
         return ("aarch64",)
-    return settings.arch
+    return ()
 
 
 def is_set(settings: Settings, name: str) -> bool:
+    """Return whether a setting was given a value, as opposed to having its default."""
     return KEYS[name].attribute in settings._values
 
 
 def refuse_flags(settings: Settings, names: str, why: str) -> None:
-    """Refuse flags that this run would ignore. A file's or a variable's settings may be meant for other runs."""
+    """Raise an error if one of these settings, which the run would ignore, was given on the command line.
+
+    `names` is separated by spaces. A value from a file or a variable is allowed, as it may be meant for other runs.
+    """
     for name in names.split():
         if KEYS[name].attribute in settings._flags:
             raise SettingsError(f"--{name} {why}", fix="leave it out")
 
 
 def layered(*layers: Settings, with_file: bool = False) -> Settings:
-    """Combine settings; later layers win, and in a table they win name by name."""
+    """Combine settings so that later layers override earlier ones. Tables are merged name by name.
+
+    `with_file` records that one of the layers came from a settings file.
+    """
     result = Settings()
     result._file_was_read = with_file or any(layer._file_was_read for layer in layers)
     for layer in layers:
         result._flags |= layer._flags
         for attribute, value in layer._values.items():
-            below = result._values.get(attribute)
-            result._values[attribute] = below | value if isinstance(below, dict) else value
+            earlier = result._values.get(attribute)
+            if isinstance(earlier, dict):
+                value = earlier | value
+            result._values[attribute] = value
     return result
 
 
 def file_was_read(settings: Settings) -> bool:
+    """Return whether these settings already include those of a settings file."""
     return settings._file_was_read
 
 
-def key_named(name: str, where: str = "setting") -> Key[Any]:
-    plain = name.strip().lower().replace("_", "-")
-    if plain in KEYS:
-        return KEYS[plain]
-    raise SettingsError(f"unknown {where} {name!r}", fix=values.suggest(plain, KEYS))
+def normalized_name(name: str) -> str:
+    """Return a key's name in lower case and with dashes, so that `Link_Mode` gives `link-mode`."""
+    return name.strip().lower().replace("_", "-")
 
 
-def read_value(key: Key[T], raw: object, where: str) -> T:
+def key_named(name: str, where: str = "setting") -> SettingKey[Any]:
+    """Return the setting with this name in any spelling, or raise an error that suggests the nearest name."""
+    normalized = normalized_name(name)
+    if normalized not in KEYS:
+        raise SettingsError(f"unknown {where} {name!r}", fix=values.suggest(normalized, KEYS))
+    return KEYS[normalized]
+
+
+def read_value(key: SettingKey[T], raw: object, where: str) -> T:
+    """Parse a setting's raw value. An error starts with `where`, which names the flag, variable or file."""
     try:
         value: T = key.reader.read(raw)
     except SettingsError as error:

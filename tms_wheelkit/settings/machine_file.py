@@ -1,4 +1,4 @@
-"""--machine: the target, as `doctor --format json` saw it there."""
+"""Read the file of --machine, which is the output of `doctor --format json` on the target."""
 
 import json
 from pathlib import Path
@@ -12,17 +12,18 @@ from tms_wheelkit.settings.text_files import read_text_file
 
 
 class TargetMachine(NamedTuple):
-    """The facts of a machine. None stands for one that doctor did not find."""
+    """What doctor found on the target machine. A field is None if doctor could not find it."""
 
-    settings: dict[str, object]  # those that are also settings, as they would be typed
+    settings: dict[str, object]  # the facts that are also settings, as raw values
     has_large_pages: bool
     glibc: Glibc | None
-    libraries: tuple[str, ...] | None  # the names that its loader finds
+    libraries: tuple[str, ...] | None  # the sonames that its loader can find
 
 
 def read_machine(file: Path) -> TargetMachine:
+    """Read a machine's description, or raise an error if the file is not the output of doctor."""
     try:
-        return _parse(json.loads(read_text_file(file, "the machine's description")))
+        return _parse_machine(json.loads(read_text_file(file, "the machine's description")))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise SettingsError(
             f"{file} is not the output of doctor",
@@ -30,13 +31,15 @@ def read_machine(file: Path) -> TargetMachine:
         ) from None
 
 
-def _parse(facts: Any) -> TargetMachine:
+def _parse_machine(facts: Any) -> TargetMachine:
+    """Pick the facts that matter to a build or a check out of doctor's JSON."""
     settings = {
         "arch": facts["arch"],
         "python": facts["python"]["version"],
         "gpu": [gpu["code"] for gpu in facts["gpus"] if gpu["code"]],
     }
-    if driver := facts["driver"]:
+    driver = facts["driver"]
+    if driver:
         settings["driver-cuda"] = driver["cuda"] or str(major_of_driver(driver["version"]))
     glibc = None
     if facts.get("glibc"):
@@ -45,16 +48,17 @@ def _parse(facts: Any) -> TargetMachine:
     libraries = facts.get("libraries")
     if libraries is not None:
         libraries = tuple(map(str.strip, libraries))
-    return TargetMachine(settings, facts["page_size"] > 4096, glibc, libraries)
+    return TargetMachine(
+        settings, has_large_pages=facts["page_size"] > 4096, glibc=glibc, libraries=libraries
+    )
 
 
 def with_machine(settings: Settings) -> Settings:
-    """Return the settings, with the machine's own values for those that are not set."""
+    """Return the settings, with values from the --machine file for those that are not set."""
     if not settings.machine:
         return settings
-    values = {
-        name: read_value(KEYS[name], raw, f"{settings.machine}: {name}")
-        for name, raw in read_machine(settings.machine).settings.items()
-        if raw and not is_set(settings, name)
-    }
+    values = {}
+    for name, raw in read_machine(settings.machine).settings.items():
+        if raw and not is_set(settings, name):
+            values[name] = read_value(KEYS[name], raw, f"{settings.machine}: {name}")
     return layered(as_flags(**values), settings)

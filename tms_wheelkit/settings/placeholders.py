@@ -1,4 +1,4 @@
-"""The placeholders in settings, such as {cuda}, which stand for the target of each build."""
+"""Fill in placeholders such as {cuda} in settings, with the values of one build's target."""
 
 import re
 from collections.abc import Mapping
@@ -6,21 +6,24 @@ from collections.abc import Mapping
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.platforms import Arch, PythonVersion
 
-# After a $, it is the shell's own variable.
+# ${arch} is not a placeholder: it is a shell variable.
 PLACEHOLDER = re.compile(r"(?<!\$)\{(arch|cuda|cuda_major|cuda_minor|cuda_home|python|torch)\}")
 
 
 def target_values(arch: Arch, cuda: CudaVersion, python: PythonVersion, torch: str | None) -> dict[str, str]:
+    """Return the value of each placeholder for one target. {torch} has one only if a torch is named."""
     values = {
-        "arch": arch,
-        "cuda": cuda,
-        "cuda_major": cuda.major,
-        "cuda_minor": cuda.minor,
-        "python": python,
+        "arch": str(arch),
+        "cuda": str(cuda),
+        "cuda_major": str(cuda.major),
+        "cuda_minor": str(cuda.minor),
+        "python": str(python),
     }
-    return {name: str(value) for name, value in values.items()} | ({"torch": torch} if torch else {})
+    if torch:
+        values["torch"] = torch
+    return values
 
 
 def filled(text: str, values: Mapping[str, str]) -> str:
-    """Other braces are the user's own, and stay, as do placeholders that have no value."""
-    return PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), text)
+    """Return the text with its placeholders filled in. Other braces, and placeholders with no value, stay."""
+    return PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)

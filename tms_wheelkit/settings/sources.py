@@ -1,7 +1,9 @@
-"""Where settings come from. A flag beats a variable, which beats the file."""
+"""Read settings from flags, variables and files. A flag overrides a variable, which overrides the file."""
 
+import difflib
 import functools
 import re
+import tomllib
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,122 +13,132 @@ from tms_wheelkit.cache import CACHE_VARIABLE
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.settings.keys import (
     KEYS,
-    Key,
+    SettingKey,
     Settings,
     as_flags,
     changed,
     file_was_read,
     key_named,
     layered,
+    normalized_name,
     read_value,
 )
 from tms_wheelkit.settings.text_files import read_text_file
-from tms_wheelkit.settings.values import Number, suggest
+from tms_wheelkit.settings.values import TomlFloat, suggest
 
 TABLE = "tms-wheelkit"
-_PREFIX = "TMS_WHEELKIT_"
+_VARIABLE_PREFIX = "TMS_WHEELKIT_"
+_PYPROJECT_TABLES = {"tool", "project", "build-system"}
 
 
-def variable_of(key: Key[Any]) -> str:
-    return _PREFIX + key.attribute.upper()
+def variable_of(key: SettingKey[Any]) -> str:
+    """Return the name of a setting's environment variable, such as TMS_WHEELKIT_LINK_MODE."""
+    return _VARIABLE_PREFIX + key.attribute.upper()
 
 
 def from_flags(flags: Mapping[str, object]) -> Settings:
-    parsed = {
-        name: read_value(key_named(name), raw, f"--{key_named(name).name}") for name, raw in flags.items()
-    }
+    """Parse the raw values of command-line flags into settings."""
+    parsed = {}
+    for name, raw in flags.items():
+        key = key_named(name)
+        parsed[name] = read_value(key, raw, f"--{key.name}")
     return as_flags(**parsed)
 
 
 def from_environment(environ: Mapping[str, str]) -> Settings:
+    """Parse the TMS_WHEELKIT_* variables into settings. An unknown one is an error."""
     known = {variable_of(key): key for key in KEYS.values()}
     parsed: dict[str, object] = {}
     for name, raw in environ.items():
-        if not name.upper().startswith(_PREFIX) or name == CACHE_VARIABLE:
+        if not name.upper().startswith(_VARIABLE_PREFIX) or name == CACHE_VARIABLE:
             continue
         if name not in known:
             raise SettingsError(
                 f"unknown variable {name}", fix=suggest(name.upper(), [*known, CACHE_VARIABLE])
             )
         if raw.strip():  # CI systems pass an unset input as an empty variable
-            parsed[known[name].attribute] = read_value(known[name], raw, name)
+            key = known[name]
+            parsed[key.attribute] = read_value(key, raw, name)
     return changed(Settings(), **parsed)
 
 
 def with_settings_file(settings: Settings, file: Path) -> Settings:
-    """`settings` over those of a --config file, whose keys may also stand at its top level."""
+    """Return the settings, with defaults from a --config file. Its keys may also be at its top level."""
     document = read_toml(file)
-    table = _our_table(document, file)
-    if table is None and (not document or document.keys() & {"tool", "project", "build-system"}):
-        raise SettingsError(f"{file} has no [tool.{TABLE}] table", fix="add one, or leave --config out")
-    return layered(parse_table(document if table is None else table, file), settings, with_file=True)
+    table = _settings_table(document, file)
+    if table is None:
+        if not document or document.keys() & _PYPROJECT_TABLES:
+            raise SettingsError(f"{file} has no [tool.{TABLE}] table", fix="add one, or leave --config out")
+        table = document
+    return layered(parse_table(table, file), settings, with_file=True)
 
 
 def with_project_settings(
     settings: Settings, project: Path, *, temporary: bool = False, patched: Path | None = None
 ) -> Settings:
-    """`settings` over those of the project's pyproject.toml, unless a file was read already.
+    """Return the settings, with defaults from the project's pyproject.toml, unless a file was read already.
 
-    A `temporary` folder, such as an unpacked sdist, does not get to choose the output folder. If there is a
-    `patched` copy, its file is read, but paths still count from `project`.
+    A `temporary` project, such as an unpacked sdist, may not choose the output directory. If there is a
+    `patched` copy of the project, the file is read from there, but its paths stay relative to `project`.
     """
     file = (patched or project) / "pyproject.toml"
     if file_was_read(settings) or not file.is_file():
         return settings
-    table = _our_table(read_toml(file), file) or {}
+    table = _settings_table(read_toml(file), file) or {}
     if temporary:
-        table = {name: raw for name, raw in table.items() if _plain(name) != "output-dir"}
+        table = {name: raw for name, raw in table.items() if normalized_name(name) != "output-dir"}
     return layered(parse_table(table, project / file.name), settings, with_file=True)
 
 
 def has_settings(pyproject: Path) -> bool:
-    return pyproject.is_file() and _our_table(read_toml(pyproject), pyproject) is not None
+    """Return whether the file exists and has a [tool.tms-wheelkit] table."""
+    return pyproject.is_file() and _settings_table(read_toml(pyproject), pyproject) is not None
 
 
 def read_toml(file: Path) -> dict[str, Any]:
-    """The one reader of pyproject.toml and its kin. Callers share the result, so none may change it."""
+    """Parse a TOML file that a user wrote. The result is cached and shared, so callers must not change it."""
     text = read_text_file(file, "the settings file")
     try:
-        return _parsed_toml(text)
+        return _parse_toml(text)
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"{file} is not valid TOML: {error}", fix=_toml_fix(text, str(error))) from None
 
 
 @functools.lru_cache(maxsize=16)
-def _parsed_toml(text: str) -> dict[str, Any]:
-    import tomllib
-
-    return tomllib.loads(text, parse_float=Number)
+def _parse_toml(text: str) -> dict[str, Any]:
+    return tomllib.loads(text, parse_float=TomlFloat)
 
 
-def _toml_fix(text: str, complaint: str) -> str:
-    """Web pages and word processors bring quotes and spaces that only look right."""
-    if place := re.search(r"line (\d+), column (\d+)", complaint):
-        line = text.split("\n")[int(place[1]) - 1]
-        if not (character := line[int(place[2]) - 1 :][:1]).isascii():
+def _toml_fix(text: str, parser_message: str) -> str:
+    """Return advice for a TOML syntax error. Text pasted from a web page often has curly quotes or a fence."""
+    position = re.search(r"line (\d+), column (\d+)", parser_message)
+    if position:
+        line_number, column = map(int, position.groups())
+        line = text.split("\n")[line_number - 1]
+        character = line[column - 1 : column]
+        if not character.isascii():
             return f"replace the {unicodedata.name(character, 'character').lower()} there with a plain one"
         if line.lstrip().startswith("```"):
             return "remove the Markdown fence"
     return 'correct that line; text needs quotes, as in arch = "aarch64"'
 
 
-def _plain(name: str) -> str:
-    return name.strip().lower().replace("_", "-")
-
-
-def _our_table(document: Mapping[str, Any], file: Path) -> dict[str, Any] | None:
-    import difflib
-
-    tools = [table for name, table in document.items() if _plain(name) == "tool" and isinstance(table, dict)]
-    for name, table in (item for tool in tools for item in tool.items()):
-        if _plain(name) == TABLE and isinstance(table, dict):
-            return table
-        if _plain(name) == "wheelkit" or difflib.get_close_matches(_plain(name), [TABLE], cutoff=0.85):
-            raise SettingsError(f"{file}: tool.{name} is not our table", fix=f"write [tool.{TABLE}]")
+def _settings_table(document: Mapping[str, Any], file: Path) -> dict[str, Any] | None:
+    """Return a document's [tool.tms-wheelkit] table, or None. A table with a similar name is an error."""
+    for section, tools in document.items():
+        if normalized_name(section) != "tool" or not isinstance(tools, dict):
+            continue
+        for name, table in tools.items():
+            tool = normalized_name(name)
+            if tool == TABLE and isinstance(table, dict):
+                return table
+            if tool == "wheelkit" or difflib.get_close_matches(tool, [TABLE], cutoff=0.85):
+                raise SettingsError(f"{file}: tool.{name} is not our table", fix=f"write [tool.{TABLE}]")
     return None
 
 
 def parse_table(table: Mapping[str, object], file: Path) -> Settings:
+    """Parse a TOML table into settings. Its paths are relative to the directory of `file`."""
     parsed: dict[str, object] = {}
     for name, raw in table.items():
         key = key_named(name, f"key in {file}:")
@@ -134,14 +146,17 @@ def parse_table(table: Mapping[str, object], file: Path) -> Settings:
             raise SettingsError(f"{file}: {name} describes one run, not a project", fix=f"pass --{key.name}")
         if key.attribute in parsed:
             raise SettingsError(f"{file}: {key.name} is set twice", fix="keep one spelling")
-        parsed[key.attribute] = _anchored(key, read_value(key, raw, f"{file}: {name}"), file.parent)
+        value = read_value(key, raw, f"{file}: {name}")
+        parsed[key.attribute] = _resolve_paths(key, value, file.parent)
     return changed(Settings(), **parsed)
 
 
-def _anchored(key: Key[Any], value: object, folder: Path) -> object:
-    """Paths in a file count from the file's folder."""
+def _resolve_paths(key: SettingKey[Any], value: object, directory: Path) -> object:
+    """Return a setting's value with each relative path in it joined to `directory`."""
     if isinstance(value, tuple):
-        return tuple(_anchored(key, item, folder) for item in value)
+        return tuple(_resolve_paths(key, item, directory) for item in value)
     if key is Settings.find_links and isinstance(value, str) and "://" not in value:
-        return str(folder / value)
-    return folder / value if isinstance(value, Path) else value
+        return str(directory / value)
+    if isinstance(value, Path):
+        return directory / value
+    return value

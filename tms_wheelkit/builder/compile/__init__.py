@@ -1,1 +1,1 @@
-"""Compiling, on both backends: setting the driver up, and reading what came of it."""
+"""Compiling, on both backends: set up the compiler driver, and read its records afterwards."""

@@ -1,4 +1,4 @@
-"""Give an attempt its copy of the driver, and the settings that both backends share."""
+"""Copy the compiler driver into an attempt's directory, with its settings."""
 
 import json
 import os
@@ -8,8 +8,10 @@ from pathlib import Path, PurePath
 from urllib.parse import quote
 
 from tms_wheelkit import cache
+from tms_wheelkit.builder.compile.driver.compiler import NOTES_VARIABLE
+from tms_wheelkit.builder.compile.driver.key import ASSEMBLER_READ_LIST
 from tms_wheelkit.builder.compile.driver.settings import ENTRY_POINT, SETTINGS_FILE, Settings
-from tms_wheelkit.builder.compile.driver.store import IDLE_COMPILER
+from tms_wheelkit.builder.compile.driver.store import NO_OP_COMPILER
 from tms_wheelkit.builder.inputs import Attempt, Capacity, Division, uses_compile_cache
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.platforms import Arch
@@ -19,28 +21,31 @@ from tms_wheelkit.runtime.host import words, write_script
 from tms_wheelkit.scan import x86
 from tms_wheelkit.session import Session
 
-DRIVER = "driver"  # in the attempt's folder
-_DRIVER_SOURCE = Path(__file__).with_name(DRIVER)
-# It takes the place of a project's own ccache or sccache, which would look at only one of nvcc's passes.
-NO_CACHE = 'case $1 in -* | "") exit 0 ;; esac; exec "$@"'
-# The rest is for the build's Python, the preprocessors and the linker.
-_COMPILERS_SHARE = 0.85
-# Specs apply only if gcc does link, which linker flags would make it do. Projects link nvcc's objects with gcc, and
-# then load only where something else has brought libstdc++ in. link_ssp comes just before gcc's own libraries.
-_LINK_SPECS = "*link_ssp:\n+ %{shared:%{!static:--push-state --as-needed -lstdc++ --pop-state}}\n\n"
-_ASSEMBLER_SPECS = "*asm:\n+ --MD %:getenv(WHEELKIT_NOTES /read-by-assembler)\n\n"
+DRIVER_DIR_NAME = "driver"  # both here and in the attempt's directory
+# A script that replaces a project's own ccache or sccache and just runs the compiler. Those caches would hash
+# only the first GPU's pass of nvcc, and so could return a stale object.
+CACHE_BYPASS_SCRIPT = 'case $1 in -* | "") exit 0 ;; esac; exec "$@"'
+# The rest of the free memory is for the build's Python, the preprocessors and the linker.
+_COMPILERS_SHARE_OF_MEMORY = 0.85
+# Projects link nvcc's objects with gcc, and the result then loads only if something else has loaded libstdc++.
+# This adds it through specs, which apply only when gcc links; a linker flag would itself make gcc link.
+# link_ssp comes just before gcc's own libraries.
+_LIBSTDCXX_SPECS = "*link_ssp:\n+ %{shared:%{!static:--push-state --as-needed -lstdc++ --pop-state}}\n\n"
+# This makes the assembler list the files that it reads, for the cache key's check.
+_ASSEMBLER_SPECS = f"*asm:\n+ --MD %:getenv({NOTES_VARIABLE} /{ASSEMBLER_READ_LIST})\n\n"
 
 
 def provision_build_tools(arch: Arch, session: Session) -> Path:
-    """Return the prefix of ccache, make and pkgconf, as programs for `arch`."""
+    """Return a conda prefix with ccache, make and pkgconf for `arch`, and download them if needed."""
     return conda.prefix("build-tools", conda.package_set("build-tools", arch, arch), session)
 
 
 def shared_settings(
     attempt: Attempt, gpus: Sequence[GpuTarget], capacity: Capacity, session: Session
 ) -> Settings:
-    """Return the settings that do not depend on where the build's files lie. The backend fills in the others."""
-    inputs, division = attempt.inputs, attempt.division or Division(is_survey=False)
+    """Return the driver's settings that are the same on both backends. Each backend adds the paths."""
+    inputs = attempt.inputs
+    division = attempt.division or Division(is_survey=False)
     return Settings(
         mcpu=find_cpu(inputs.cpu, session).mcpu if inputs.cpu else "",
         x86_flags=x86.FLAG if inputs.translate_x86 else "",
@@ -50,7 +55,7 @@ def shared_settings(
         identity=cache.hash_of_code("builder/compile"),
         cores=capacity.jobs,
         jobs=inputs.compilers_at_once or 0,
-        memory=int(capacity.free_memory * _COMPILERS_SHARE),
+        memory=int(capacity.free_memory * _COMPILERS_SHARE_OF_MEMORY),
         usual_memory=capacity.per_compiler,
         least_cuda_memory=inputs.project.memory_per_compiler or 0,
         nvcc_threads=capacity.nvcc_threads,
@@ -61,21 +66,28 @@ def shared_settings(
     )
 
 
-def storage_url(objects: PurePath | str) -> str:
-    """Return ccache's address for the storage of --objects."""
-    return f"file://{quote(os.fsencode(objects))}|layout=flat"
+def storage_url(folder: PurePath) -> str:
+    """Return the URL with which ccache uses a directory as its remote storage."""
+    return f"file://{quote(os.fsencode(folder))}|layout=flat"
 
 
 def write_driver(
     attempt: Attempt, settings: Settings, seen_as: PurePath, linker_flags: Sequence[str] = ()
 ) -> None:
-    """`seen_as` is the attempt's folder as the build sees it. `linker_flags` are for ld, and hold no spaces."""
-    folder = attempt.folder / DRIVER
-    shutil.copytree(_DRIVER_SOURCE, folder)  # with any bytecode, which the first calls then need not make
-    write_script(folder / IDLE_COMPILER)
+    """Copy the driver into the attempt's directory, and write its settings and gcc specs files beside it.
+
+    `seen_as` is the attempt's directory as the build sees it. `linker_flags` are for ld, and hold no spaces.
+    """
+    folder = attempt.folder / DRIVER_DIR_NAME
+    # Any bytecode is copied too, so that the first compiler calls need not make it.
+    shutil.copytree(Path(__file__).with_name(DRIVER_DIR_NAME), folder)
+    write_script(folder / NO_OP_COMPILER)
     (folder / "assembler.specs").write_text(_ASSEMBLER_SPECS)
-    (folder / "link.specs").write_bytes(os.fsencode(f"{_LINK_SPECS}*link:\n+ {' '.join(linker_flags)}\n\n"))
-    settings = settings._replace(gcc_flags=[*settings.gcc_flags, f"-specs={seen_as / DRIVER}/link.specs"])
+    link_specs = f"{_LIBSTDCXX_SPECS}*link:\n+ {' '.join(linker_flags)}\n\n"
+    (folder / "link.specs").write_bytes(os.fsencode(link_specs))
+
+    specs_flag = f"-specs={seen_as / DRIVER_DIR_NAME}/link.specs"
+    settings = settings._replace(gcc_flags=[*settings.gcc_flags, specs_flag])
     if not uses_compile_cache(attempt.inputs.variables):
         settings = settings._replace(ccache="")
     if not attempt.division:
@@ -84,6 +96,9 @@ def write_driver(
 
 
 def driver_command(python: str, seen_as: PurePath) -> str:
-    """Return the shell words that start the driver. A launcher adds its role, the real program, "$0" and "$@"."""
-    start = f"import gc, sys; gc.disable(); {ENTRY_POINT}"
-    return words(python, "-ISc", start, seen_as)
+    """Return the shell command that starts the driver of the attempt whose directory is `seen_as`.
+
+    A launcher script appends its role, the real program, "$0" and "$@".
+    """
+    code = f"import gc, sys; gc.disable(); {ENTRY_POINT}"
+    return words(python, "-ISc", code, seen_as)

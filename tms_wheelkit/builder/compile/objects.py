@@ -1,7 +1,7 @@
-"""--objects: compile results as plain files, which can be uploaded, and merged by copying.
+"""Keep compile results in the directory of --objects, as plain files that can be uploaded and merged by copying.
 
-ccache would serve any entry that lies under the right name. So each file's name also has a hash of its key and its
-content, and ccache gets a storage folder of its own with only the files that agree with theirs.
+ccache would return any entry that lies under the right name, even a damaged one. So each file's name also has
+a hash of its key and content, and ccache gets a storage directory of its own with only the intact files.
 """
 
 import errno
@@ -17,12 +17,16 @@ from tms_wheelkit.errors import SettingsError, ToolError
 from tms_wheelkit.files import whole_file
 from tms_wheelkit.report.words import counted
 
-_KEY = re.compile(r"[0-9a-z]{20,}")
+_CCACHE_KEY = re.compile(r"[0-9a-z]{20,}")
 _SUFFIX = ".compiled"
-_LEAST_ROOM = 16 << 20
+_MIN_FREE_BYTES = 16 << 20
 
 
 def check_objects_folder(folder: Path, project: Path, *, dry_run: bool) -> None:
+    """Check that the directory of --objects does not contain the project, is writable, and has free space.
+
+    This creates the directory. A dry run makes only the first check.
+    """
     if project.resolve().is_relative_to(os.path.realpath(folder)):
         raise SettingsError(
             f"--objects {folder} holds the project", fix="name a directory of its own, such as objects"
@@ -33,35 +37,36 @@ def check_objects_folder(folder: Path, project: Path, *, dry_run: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as probe:
             if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(probe.fileno(), 0, _LEAST_ROOM)
+                os.posix_fallocate(probe.fileno(), 0, _MIN_FREE_BYTES)
             else:  # macOS
-                probe.write(bytes(_LEAST_ROOM))
+                probe.write(bytes(_MIN_FREE_BYTES))
     except OSError as error:
-        raise SettingsError(_cannot_write(folder, error), fix=_fix(error)) from None
+        raise _write_error(SettingsError, folder, error) from None
 
 
-def _cannot_write(folder: Path, error: OSError) -> str:
+def _write_error(kind: type[SettingsError | ToolError], folder: Path, error: OSError) -> Exception:
+    """Return an error of the given class that says why the directory of --objects cannot be written to."""
     reason = "it is not a directory" if isinstance(error, FileExistsError) else error.strerror
-    return f"cannot write to --objects {folder}: {reason}"
-
-
-def _fix(error: OSError) -> str:
     is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return f"{'free some space there' if is_full else 'make it a writable directory'}, or name another"
+    fix = "free some space there" if is_full else "make it a writable directory"
+    return kind(f"cannot write to --objects {folder}: {reason}", fix=f"{fix}, or name another")
 
 
 @dataclass(frozen=True)
 class Objects:
-    folder: Path  # the user's
-    storage: Path  # ccache's: a link for each file that the folder has, and a file for each that it lacks
+    """The user's directory of compile results, and the storage directory through which ccache uses it."""
+
+    folder: Path
+    storage: Path  # a link for each result that `folder` has, and a file for each new result
 
     @classmethod
     def taken_from(cls, folder: Path, storage: Path) -> "Objects":
+        """Create the directory `storage`, with a link to each intact result in `folder`."""
         storage.mkdir()
         damaged = 0
         for file in sorted(folder.absolute().rglob(f"*{_SUFFIX}")):
             key = file.name.partition("-")[0]
-            if not _is_sound(file, key):
+            if not _is_intact(file, key):
                 damaged += 1
             elif not (storage / key).exists():
                 (storage / key).symlink_to(file)
@@ -70,26 +75,32 @@ class Objects:
         return cls(folder, storage)
 
     def save(self) -> None:
-        """Add what the builds have compiled, or have taken from a cache."""
+        """Move the new results into the user's directory: those that were compiled or came from a cache."""
         for entry in sorted(self.storage.iterdir()):
-            if _KEY.fullmatch(entry.name) and not entry.is_symlink():
-                content = entry.read_bytes()
-                file = self.folder.absolute() / _name(entry.name, content)
-                try:
-                    with whole_file(file) as partial:
-                        partial.write_bytes(content)
-                except OSError as error:
-                    raise ToolError(_cannot_write(self.folder, error), fix=_fix(error)) from None
-                entry.unlink()
-                entry.symlink_to(file)
+            if entry.is_symlink() or not _CCACHE_KEY.fullmatch(entry.name):
+                continue
+            content = entry.read_bytes()
+            file = self.folder.absolute() / _file_name(entry.name, content)
+            try:
+                with whole_file(file) as partial:
+                    partial.write_bytes(content)
+            except OSError as error:
+                raise _write_error(ToolError, self.folder, error) from None
+            entry.unlink()
+            entry.symlink_to(file)
 
 
-def _name(key: str, content: bytes) -> str:
-    return f"{key}-{hashlib.sha256(key.encode() + content).hexdigest()[:32]}{_SUFFIX}"
+def _file_name(key: str, content: bytes) -> str:
+    """Return a result's name in the user's directory: KEY-HASH.compiled."""
+    digest = hashlib.sha256(key.encode() + content).hexdigest()[:32]
+    return f"{key}-{digest}{_SUFFIX}"
 
 
-def _is_sound(file: Path, key: str) -> bool:
+def _is_intact(file: Path, key: str) -> bool:
+    """Return whether a result can be read, and its name matches its key and content."""
+    if not _CCACHE_KEY.fullmatch(key):
+        return False
     try:
-        return bool(_KEY.fullmatch(key)) and file.is_file() and file.name == _name(key, file.read_bytes())
+        return file.is_file() and file.name == _file_name(key, file.read_bytes())
     except OSError:
         return False

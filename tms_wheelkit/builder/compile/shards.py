@@ -1,50 +1,74 @@
-"""--shard: which files are one shard's, and the attempts that compile them.
+"""Choose the files that one --shard compiles, and run the attempts that compile them.
 
-The project's build runs twice. In the survey every object is a stub, which shows the files that it compiles. All
-shards divide that list by one rule, so they need not talk. In the second run only other shards' objects are stubs.
+The project's build runs twice. In the first run, the survey, every object is a stub; that shows which files
+the build compiles. All shards divide that list by the same rule, so they need not communicate. In the second
+run only the other shards' objects are stubs. `driver/stubs.py` explains stubs and their marks.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from tms_wheelkit import progress
-from tms_wheelkit.builder.compile.records import SeenFile, marks_needed, seen_files
-from tms_wheelkit.builder.inputs import Division, StepFailed
+from tms_wheelkit.builder.compile.records import Outcomes, SeenFile, read_needed_marks, read_seen_files
+from tms_wheelkit.builder.inputs import Attempt, Division, StepFailed
+from tms_wheelkit.builder.job import RawWheel
+from tms_wheelkit.errors import BuildError
 from tms_wheelkit.report.words import counted, some
 from tms_wheelkit.settings.values import Shard
 
-if TYPE_CHECKING:
-    from tms_wheelkit.builder.attempts import Attempts
+# A file's cost is a guess at its compile time, in bytes of source. It uses nothing that differs between machines.
+_HEADER_COST_BY_SUFFIX = {"cu": 60_000, "c": 3_000}
+_CXX_HEADER_COST = 30_000
+_PYBIND11_COST = 120_000
+_INSTANTIATION_COST = 6_000
+_MAX_INSTANTIATIONS_COUNTED = 50
+_MAX_BYTES_COUNTED = 200_000
 
-# A guess at a file's time, from nothing that differs between machines: its headers, and then its own text.
-_COST_OF_HEADERS = {"cu": 60_000, "c": 3_000}
-_COST_OF_CXX_HEADERS = 30_000
-_COST_OF_BINDINGS = 120_000
-_COST_OF_AN_INSTANTIATION = 6_000
-_MOST_INSTANTIATIONS_COUNTED = 50
-_MOST_BYTES_COUNTED = 200_000
-_MOST_STARTED_FIRST = 100
-# A build that names its files at random would ask for new ones for ever.
-_MOST_PROGRAMS = 8
+_MAX_FILES_STARTED_FIRST = 100
+# Without a limit, a build that names its files at random would ask for new ones for ever.
+_MAX_RETRIES_FOR_NEEDED_FILES = 8
 
 
-def _cost(file: SeenFile) -> int:
-    cost = _COST_OF_HEADERS.get(file.source.rpartition(".")[2], _COST_OF_CXX_HEADERS)
-    cost += _COST_OF_BINDINGS * file.is_binding
-    cost += _COST_OF_AN_INSTANTIATION * min(file.instantiations, _MOST_INSTANTIATIONS_COUNTED)
-    return cost + min(file.size, _MOST_BYTES_COUNTED)
+class AttemptRunner(Protocol):
+    """What a shard needs in order to run a job's build several times. `builder/attempts.py` provides it."""
+
+    latest: Attempt
+    outcomes: Outcomes  # of the latest attempt
+
+    def run(self, division: Division | None = None) -> RawWheel:
+        """Run the project's build in a new attempt. Raise StepFailed if it fails."""
+
+    def add_what_it_lacked(self) -> bool:
+        """Add whatever the failed attempt lacked, and return whether there was anything."""
+
+    def error(self) -> BuildError:
+        """Return the error that explains the failed attempt."""
+
+
+def _estimate_cost(file: SeenFile) -> int:
+    """Guess how long a file takes to compile, relative to the other files."""
+    suffix = file.source.rpartition(".")[2]
+    cost = _HEADER_COST_BY_SUFFIX.get(suffix, _CXX_HEADER_COST)
+    if file.is_binding:
+        cost += _PYBIND11_COST
+    cost += _INSTANTIATION_COST * min(file.instantiations, _MAX_INSTANTIATIONS_COUNTED)
+    return cost + min(file.size, _MAX_BYTES_COUNTED)
 
 
 def divide(files: Iterable[SeenFile], count: int) -> list[set[str]]:
-    """The marks of each shard. The costliest file goes first, and each to the shard that has least."""
-    costs: dict[tuple[str, str], int] = {}
+    """Divide the files evenly among `count` shards, and return the marks of each shard's files.
+
+    The costliest file is placed first, and each file goes to the shard that has the least work so far.
+    """
+    costs: Counter[tuple[str, str]] = Counter()
     for file in files:
-        key = file.name, file.mark
-        costs[key] = costs.get(key, 0) + _cost(file)
+        costs[file.name, file.mark] += _estimate_cost(file)
     shares: list[set[str]] = [set() for _ in range(count)]
     loads = [0] * count
+    # Equal costs are ordered by name, so the order in which the build asked for the files does not matter.
     for (_, mark), cost in sorted(costs.items(), key=lambda item: (-item[1], item[0])):
         lightest = loads.index(min(loads))
         shares[lightest].add(mark)
@@ -52,49 +76,66 @@ def divide(files: Iterable[SeenFile], count: int) -> list[set[str]]:
     return shares
 
 
-def compile_share(attempts: "Attempts", shard: Shard) -> None:
+def compile_share(attempts: AttemptRunner, shard: Shard) -> None:
+    """List the files that a job's build compiles, and then compile those that belong to this shard."""
     progress.step("Listing the files that the build compiles")
-    needed, files = run_division(attempts, Division(is_survey=True))
+    needed_by_all, files = run_division(attempts, Division(is_survey=True))
     number, count = shard
-    shares = divide((file for file in files if file.mark not in needed), count)
-    own, everyones = shares[number - 1], frozenset[str]().union(*shares)
-    progress.step(f"Shard {shard} has {len(own)} of {counted(len(everyones), 'file')}")
-    if own:
-        costliest = sorted((file for file in files if file.mark in own), key=_cost, reverse=True)
-        first = tuple(Path(file.source).name for file in costliest[:_MOST_STARTED_FIRST])
-        run_division(
-            attempts, Division(is_survey=False, compiled=needed | own, others=everyones - own, first=first)
+    shares = divide((file for file in files if file.mark not in needed_by_all), count)
+    own_marks = shares[number - 1]
+    all_marks = frozenset[str]().union(*shares)
+    progress.step(f"Shard {shard} has {len(own_marks)} of {counted(len(all_marks), 'file')}")
+
+    if own_marks:
+        own_files = [file for file in files if file.mark in own_marks]
+        own_files.sort(key=_estimate_cost, reverse=True)
+        division = Division(
+            is_survey=False,
+            compiled=needed_by_all | own_marks,
+            others=all_marks - own_marks,
+            first=tuple(Path(file.source).name for file in own_files[:_MAX_FILES_STARTED_FIRST]),
         )
-    if unstored := attempts.outcomes.compiled.keys() - attempts.outcomes.stored.keys():
-        names = sorted(Path(source).name for source in unstored)
+        run_division(attempts, division)
+
+    not_stored = attempts.outcomes.compiled.keys() - attempts.outcomes.stored.keys()
+    if not_stored:
+        names = sorted(Path(source).name for source in not_stored)
         progress.step(f"These cannot be stored, so the last build compiles them again: {some(names)}")
 
 
-def run_division(attempts: "Attempts", division: Division) -> tuple[frozenset[str], list[SeenFile]]:
-    """Returns the marks of what was really compiled, and all the files that the build came to."""
-    programs = 0
+def run_division(attempts: AttemptRunner, division: Division) -> tuple[frozenset[str], list[SeenFile]]:
+    """Run the project's build with stubs, and again with real objects for any stubs that it cannot do with.
+
+    Return the marks of the objects that were really compiled, and all the objects that the build asked for.
+    """
+    retries = 0
     while True:
         try:
-            attempts.run(division).path.unlink()
-            return division.compiled, seen_files(attempts.latest)
+            attempts.run(division).path.unlink()  # a wheel with stubs is of no use
+            return division.compiled, read_seen_files(attempts.latest)
         except StepFailed:
-            files = seen_files(attempts.latest)
-        if (needed := marks_needed(attempts.latest) - division.compiled) and programs < _MOST_PROGRAMS:
-            programs += 1
+            files = read_seen_files(attempts.latest)
+
+        needed = read_needed_marks(attempts.latest) - division.compiled
+        if needed and retries < _MAX_RETRIES_FOR_NEEDED_FILES:
+            retries += 1
             progress.step(
                 f"Building again, with the {counted(len(needed), 'file')} that it cannot do without"
             )
             division = replace(division, compiled=division.compiled | needed)
-        elif not attempts.add_what_it_lacked():
-            if not _may_be_for_a_stub(files, division, attempts.outcomes.failed):
-                raise attempts.error()
-            progress.step(
-                "The build stopped, perhaps at a stub. The last build compiles any files that it did not "
-                f"reach; the log is {attempts.latest.log}"
-            )
-            return division.compiled, files
+            continue
+        if attempts.add_what_it_lacked():
+            continue
+        if not _stub_may_have_caused_failure(files, division, attempts.outcomes.failed):
+            raise attempts.error()
+        progress.step(
+            "The build stopped, perhaps at a stub. The last build compiles any files that it did not "
+            f"reach; the log is {attempts.latest.log}"
+        )
+        return division.compiled, files
 
 
-def _may_be_for_a_stub(files: list[SeenFile], division: Division, failed: Collection[str]) -> bool:
+def _stub_may_have_caused_failure(files: list[SeenFile], division: Division, failed: Collection[str]) -> bool:
+    """Return whether the failed build got at least one stub, and none of its real compiles failed."""
     compiled = [file for file in files if file.mark in division.compiled]
     return len(compiled) < len(files) and not any(file.source in failed for file in compiled)

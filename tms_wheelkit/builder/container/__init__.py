@@ -1,1 +1,1 @@
-"""Builds in a manylinux CUDA container, through cibuildwheel."""
+"""The container backend, which builds in a manylinux image with CUDA, through cibuildwheel."""

@@ -1,22 +1,22 @@
-"""The container backend: build through cibuildwheel, and take out what repair needs."""
+"""The steps of one attempt on the container backend: run cibuildwheel, and copy out what repair needs."""
 
 import filecmp
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
 from tms_wheelkit import progress
-from tms_wheelkit.builder.container.compilers import ATTEMPT, PAYLOAD, CompileResults
+from tms_wheelkit.builder.container.compile_results import CompileResults
 from tms_wheelkit.builder.container.engine import Engine, last_line
-from tms_wheelkit.builder.container.image import chosen_image, full_name
-from tms_wheelkit.builder.container.invocation import Invocation
+from tms_wheelkit.builder.container.image import choose_image_name, full_name
+from tms_wheelkit.builder.container.invocation import CibuildwheelCommand
 from tms_wheelkit.builder.container.options import read_project_options
-from tms_wheelkit.builder.container.payload import PAYLOAD_IN_PROJECT, write_payload
-from tms_wheelkit.builder.container.setup import Setup, set_up
+from tms_wheelkit.builder.container.payload import ATTEMPT_DIR, PAYLOAD_DIR, PAYLOAD_IN_PROJECT, write_payload
+from tms_wheelkit.builder.container.setup import ContainerSetup, set_up_container
 from tms_wheelkit.builder.inputs import ENTER_SCRIPT, Attempt, BuildInputs, StepFailed
 from tms_wheelkit.builder.job import POLICY, Job, RawWheel
 from tms_wheelkit.builder.requirements import pins
@@ -34,6 +34,8 @@ from tms_wheelkit.settings.keys import Settings
 
 
 class ContainerBackend:
+    """The backend that builds in a manylinux container with CUDA, through cibuildwheel."""
+
     in_container = True
 
     def __init__(self, session: Session, settings: Settings) -> None:
@@ -43,69 +45,86 @@ class ContainerBackend:
                 fix="in a container, use --before-build, as in 'dnf install -y numactl-devel'",
             )
         self._session = session
-        self._engine, self._image, self._excluded = settings.engine, settings.image, settings.exclude
-        self._kept: str | None = None  # for --keep-build
+        self._settings = settings
+        self._kept_container: str | None = None  # the id of the container that --keep-build has kept
 
     def check(self, inputs: BuildInputs, *, dry_run: bool) -> None:
-        job, folder = inputs.job, inputs.project.folder
-        if dry_run:  # which must pull nothing
-            progress.step(
-                f"The image for {job} is {chosen_image(job, self._image, read_project_options(folder, job))}"
-            )
+        """Raise an error if there is no engine, or if the image cannot build the job.
+
+        A dry run must pull nothing, so it only prints the image's name.
+        """
+        job, project_dir = inputs.job, inputs.project.folder
+        if dry_run:
+            image = choose_image_name(job, self._settings.image, read_project_options(project_dir, job))
+            progress.step(f"The image for {job} is {image}")
             return
-        if inputs.cpu and sys.platform != "linux":
-            raise SettingsError("--cpu works on Linux only", fix="put -mcpu in the project's own flags")
         if inputs.cpu:
+            if sys.platform != "linux":
+                raise SettingsError("--cpu works on Linux only", fix="put -mcpu in the project's own flags")
             find_cpu(inputs.cpu, self._session)
-        set_up(
-            inputs, packages_in_source(source_files(folder), job), self._engine, self._image, self._session
-        )
+        self._set_up(inputs, packages_in_source(source_files(project_dir), job))
 
     def build(self, attempt: Attempt) -> RawWheel:
-        setup = set_up(attempt.inputs, attempt.cuda_packages, self._engine, self._image, self._session)
+        """Build the wheel in a new container, and collect the libraries it needs. Raise StepFailed on failure."""
+        setup = self._set_up(attempt.inputs, attempt.cuda_packages)
         attempt = attempt.with_cuda_home(str(setup.toolkit.home))
         if setup.project.has_repair_command:
             progress.step(
                 "The repair-wheel-command of [tool.cibuildwheel] is not run: our repair replaces it"
             )
-        if self._kept:  # as its folder is, now that there is another attempt
-            setup.engine.capture("rm", "--force", "--volumes", self._kept)
-        results, output = CompileResults(attempt), attempt.folder.absolute() / "output"
-        with ExitStack() as ending:
-            label = ending.enter_context(setup.engine.labelled(keep=attempt.is_kept))
-            ending.callback(remove_tree, copy_root(attempt.source) / PAYLOAD_IN_PROJECT)
-            write_payload(setup, attempt, results, self._session, self._excluded)
+        if self._kept_container:  # only the latest attempt is kept
+            setup.engine.capture("rm", "--force", "--volumes", self._kept_container)
+
+        results = CompileResults(attempt)
+        output_dir = attempt.folder.absolute() / "output"
+        with ExitStack() as cleanup:
+            label = cleanup.enter_context(setup.engine.cleanup_label(keep=attempt.is_kept))
+            cleanup.callback(remove_tree, copy_root(attempt.source) / PAYLOAD_IN_PROJECT)
+            write_payload(setup, attempt, results, self._session, self._settings.exclude)
             progress.step(f"Compiling in {setup.facts.image.name}, with {setup.engine.name}")
             try:
-                status = Invocation(setup, attempt, self._session.index.sources).run(output, label)
+                status = CibuildwheelCommand(setup, attempt, self._session.index.sources).run(
+                    output_dir, label
+                )
             finally:
                 with uninterrupted():
-                    trouble = self._take_results(setup.engine, label, attempt, results)
+                    copy_error = self._stop_and_copy_results(setup.engine, label, attempt, results)
+
         if status:
             raise StepFailed
-        if trouble and attempt.division:
+        if copy_error and attempt.division:
             raise ToolError(
-                f"cannot copy the shard's objects out of the container: {trouble}", fix="free some space"
+                f"cannot copy the shard's objects out of the container: {copy_error}", fix="free some space"
             )
-        if trouble:
-            progress.step(f"The compile results could not be kept: {trouble}")
-        _renew_libraries(attempt.lib_dirs, output / "libraries")
-        return _collected(setup, attempt.job, output)
+        if copy_error:
+            progress.step(f"The compile results could not be kept: {copy_error}")
+        _update_lib_dirs(attempt.lib_dirs, output_dir / "libraries")
+        return _read_output(setup, attempt.job, output_dir)
 
-    def _take_results(
+    def _set_up(self, inputs: BuildInputs, cuda_packages: Collection[str]) -> ContainerSetup:
+        """Choose the engine, the image and the requirements for a job, with the user's --engine and --image."""
+        settings = self._settings
+        return set_up_container(
+            inputs, cuda_packages, self._session, engine_name=settings.engine, image_name=settings.image
+        )
+
+    def _stop_and_copy_results(
         self, engine: Engine, label: str, attempt: Attempt, results: CompileResults
     ) -> str | None:
-        """However the build ended. Returns why not, if they could not be had."""
-        if not (container := engine.stopped(label)):
+        """Stop the build's container and copy the compile results out. Return the reason if that fails."""
+        container = engine.stop_container(label)
+        if not container:
             return "the container is gone"
         if attempt.is_kept:
-            self._kept = container
+            self._kept_container = container
             _write_enter_script(attempt.folder / ENTER_SCRIPT, engine, container)
             progress.step(f"The container is kept until you run {engine.name} rm --force {container}")
+
         copy = attempt.folder.absolute() / "returned"
         try:
-            if (done := engine.capture("cp", f"{container}:{ATTEMPT}", copy)).returncode:
-                return last_line(done.stderr)
+            copied = engine.capture("cp", f"{container}:{ATTEMPT_DIR}", copy)
+            if copied.returncode:
+                return last_line(copied.stderr)
             results.unpack(copy)
         except (OSError, WheelkitError) as error:
             return str(error)
@@ -115,44 +134,52 @@ class ContainerBackend:
 
 
 def _write_enter_script(path: Path, engine: Engine, container: str) -> None:
+    """Write the script with which a user enters the container that --keep-build has kept."""
     write_script(
         path,
         "# Starts a shell in the build's container, or runs the command that it is given.",
         "[ $# = 0 ] && set -- /bin/bash -i",
         "terminal=; [ -t 0 ] && terminal=--tty",
         f"{engine.name} start {container} > /dev/null || exit",
-        f'exec {engine.name} exec --interactive $terminal {container} {PAYLOAD / ENTER_SCRIPT} "$@"',
+        f'exec {engine.name} exec --interactive $terminal {container} {PAYLOAD_DIR / ENTER_SCRIPT} "$@"',
     )
 
 
-def _renew_libraries(lib_dirs: Sequence[Path], collected: Path) -> None:
-    """The build may have changed these folders in the container, and repair looks first in our copies."""
-    for library in collected.iterdir():
-        for old in (folder / library.name for folder in lib_dirs):
-            if old.is_file() and not filecmp.cmp(old, library, shallow=False):
-                old.unlink()
-                link_or_copy(library, old)
+def _update_lib_dirs(lib_dirs: Sequence[Path], collected_dir: Path) -> None:
+    """Replace each library in the host's copy of a --lib-dir with the one collected in the container.
+
+    The build may have changed the library there, and repair looks in the host's copy first.
+    """
+    for library in collected_dir.iterdir():
+        for folder in lib_dirs:
+            on_host = folder / library.name
+            if on_host.is_file() and not filecmp.cmp(on_host, library, shallow=False):
+                on_host.unlink()
+                link_or_copy(library, on_host)
 
 
-def _collected(setup: Setup, job: Job, output: Path) -> RawWheel:
-    libraries = output / "libraries"
-    for library in libraries.iterdir():
+def _read_output(setup: ContainerSetup, job: Job, output_dir: Path) -> RawWheel:
+    """Describe the wheel that `inside/collect.py` handed over, and delete any collected GPU driver library."""
+    libraries_dir = output_dir / "libraries"
+    for library in libraries_dir.iterdir():
         if catalogue.is_driver(library.name):
             library.unlink()
-    found = json.loads((output / "installed.json").read_text("utf-8"))
+
+    installed = json.loads((output_dir / "installed.json").read_text("utf-8"))
     versions: dict[str, str] = {
-        canonicalize_name(name): version for name, version in found["packages"].items()
+        canonicalize_name(name): version for name, version in installed["packages"].items()
     }
-    tools = found["tools"] | {
+    tools = installed["tools"] | {
         "cuda": str(setup.toolkit.version),
         "python": str(job.python),
         "image": setup.base.name,
     }
+    is_default_image = setup.base.name == full_name(POLICY, job.arch)
     return RawWheel(
-        path=next(output.glob("*.whl")),
+        path=next(output_dir.glob("*.whl")),
         gpus=setup.gpus,
-        lib_dirs=(libraries,),
+        lib_dirs=(libraries_dir,),
         built_against=pins(setup.requirements.wanted, versions),
         tools=tuple((name, version) for name, version in tools.items() if version),
-        plat=POLICY if setup.base.name == full_name(POLICY, job.arch) else None,
+        plat=POLICY if is_default_image else None,
     )

@@ -1,4 +1,4 @@
-"""docker or podman: finding one that answers, fetching images, and leaving no container behind."""
+"""Use docker or podman: find an engine that works, pull images, and leave no container behind."""
 
 import os
 import re
@@ -16,54 +16,65 @@ from tms_wheelkit.files import DATA
 from tms_wheelkit.platforms import Arch, arch_named
 
 ENGINES = ("docker", "podman")
-LABEL = "tms-wheelkit.run"
+_LABEL_NAME = "tms-wheelkit.run"
 _PLATFORMS: dict[Arch, str] = {"aarch64": "linux/arm64", "x86_64": "linux/amd64"}
-_ANSWER_SECONDS = 60
+_VERSION_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Image:
+class ContainerImage:
+    """An image that the engine has locally."""
+
     name: str
     id: str
     arch: Arch
 
     @property
     def run_arguments(self) -> list[str]:
-        """The last arguments of `run` or `create` before the command."""
+        """The arguments that select this image for `run` or `create`. The container's command follows them."""
         return [f"--platform={_PLATFORMS[self.arch]}", "--pull=never", self.name]
 
 
 @dataclass(frozen=True)
 class Engine:
+    """A container engine's command line: docker or podman."""
+
     name: str
 
     def capture(self, *arguments: str | Path) -> "subprocess.CompletedProcess[str]":
+        """Run a command of the engine, and return its status and output even if it fails."""
         return process.capture([self.name, *arguments])
 
     def run(self, *arguments: str | Path) -> str:
+        """Run a command of the engine, and return its output. Raise an error if it fails."""
         return process.run([self.name, *arguments], fix=f"check that {self.name} works, and has disk space")
 
-    def local_image(self, name: str, arch: Arch) -> Image | None:
+    def local_image(self, name: str, arch: Arch) -> ContainerImage | None:
+        """Return the named image if the engine already has it for this architecture."""
         # Docker's containerd store keeps several platforms under one name, and shows the host's unless asked.
         for options in ((), (f"--platform={_PLATFORMS[arch]}",)):
-            image_id, found = self._inspect(name, *options)
-            if arch_named(found) == arch:
-                return Image(name, image_id, arch)
+            image_id, image_arch = self._inspect(name, *options)
+            if arch_named(image_arch) == arch:
+                return ContainerImage(name, image_id, arch)
         return None
 
-    def image(self, name: str, arch: Arch, *, offline: bool) -> Image:
-        """The image for `arch`, pulled only if the engine does not have it."""
-        # Anything else would be read as an option, or as one of podman's other transports.
+    def image(self, name: str, arch: Arch, *, offline: bool) -> ContainerImage:
+        """Return the named image for this architecture, and pull it first if the engine does not have it."""
+        # Any other name would be read as an option, or as one of podman's other transports.
         if not re.fullmatch(r"[A-Za-z0-9\[][\w.:/@\[\]-]*", name, re.ASCII):
             raise SettingsError(f"{name!r} is not an image name", fix="write REGISTRY/NAME:TAG")
-        if image := self.local_image(name, arch):
+        image = self.local_image(name, arch)
+        if image:
             return image
-        failure = None if offline else self._pull(name, arch)
-        if image := self.local_image(name, arch):
+        pull_message = None if offline else self._pull(name, arch)
+        image = self.local_image(name, arch)
+        if image:
             return image
-        if other := self._inspect(name)[1]:
+
+        _, other_arch = self._inspect(name)
+        if other_arch:
             raise SettingsError(
-                f"the image {name} is for {arch_named(other) or other}, not {arch}",
+                f"the image {name} is for {arch_named(other_arch) or other_arch}, not {arch}",
                 fix="name one for this architecture; {arch} in --image is filled in for each build",
             )
         if offline:
@@ -71,89 +82,91 @@ class Engine:
                 f"{self.name} does not have the image {name}", fix="run once without --offline"
             )
         raise NetworkError(
-            f"{self.name} does not have the image {name} for {arch}, and cannot pull it: {failure}",
+            f"{self.name} does not have the image {name} for {arch}, and cannot pull it: {pull_message}",
             fix=f"check the name, the network and `{self.name} login`, or name another --image"
-            + _or_toolchain(),
+            + _toolchain_hint(),
         )
 
     def _inspect(self, name: str, *options: str) -> tuple[str, str]:
-        """A local image's id and architecture, or two empty strings."""
-        words = self.capture(
-            "image", "inspect", *options, "--format={{.Id}} {{.Architecture}}", name
-        ).stdout.split()
-        return (words[0], words[1]) if len(words) == 2 else ("", "")
+        """Return a local image's id and architecture, or two empty strings if there is no such image."""
+        result = self.capture("image", "inspect", *options, "--format={{.Id}} {{.Architecture}}", name)
+        fields = result.stdout.split()
+        if len(fields) != 2:
+            return "", ""
+        return fields[0], fields[1]
 
     def _pull(self, name: str, arch: Arch) -> str:
-        """Returns the engine's last words, which say why if it failed."""
+        """Pull an image. Return the last line of the engine's output, which gives the reason if it failed."""
         progress.step(f"Pulling {name}")
         with cache.scratch("pull") as folder:
-            process.stream(
-                [self.name, "pull", f"--platform={_PLATFORMS[arch]}", name],
-                folder / "log",
-                spare_daemons=True,
-            )
+            command = [self.name, "pull", f"--platform={_PLATFORMS[arch]}", name]
+            process.stream(command, folder / "log", spare_daemons=True)
             return last_line((folder / "log").read_text("utf-8"))
 
     @contextmanager
-    def labelled(self, *, keep: bool = False) -> Iterator[str]:
-        """Yield an option that marks containers as ours. However the block ends, they are removed, or only stopped."""
-        label = f"{LABEL}={os.urandom(8).hex()}"
-        ending = [
-            sys.executable,
-            "-IS",
-            str(DATA / "remove_containers.py"),
-            self.name,
-            label,
-            "" if keep else "remove",
-        ]
-        with process.afterwards(ending):
+    def cleanup_label(self, *, keep: bool = False) -> Iterator[str]:
+        """Yield a --label option. However the block ends, the containers made with it are then removed.
+
+        With `keep`, they are only stopped.
+        """
+        label = f"{_LABEL_NAME}={os.urandom(8).hex()}"
+        script = str(DATA / "remove_containers.py")
+        action = "" if keep else "remove"
+        with process.afterwards([sys.executable, "-IS", script, self.name, label, action]):
             yield f"--label={label}"
 
-    def stopped(self, label: str) -> str | None:
-        """Stop the container that was made with this option, if there is one, and return its id."""
-        found = self.capture("ps", "--all", "--quiet", f"--filter={label.removeprefix('--')}").stdout.split()
-        if found:
-            self.capture("kill", *found)
-        return next(iter(found), None)
+    def stop_container(self, label_option: str) -> str | None:
+        """Stop the container that was made with this --label option, and return its id, or None if it is gone."""
+        label_filter = f"--filter={label_option.removeprefix('--')}"
+        containers = self.capture("ps", "--all", "--quiet", label_filter).stdout.split()
+        if not containers:
+            return None
+        self.capture("kill", *containers)
+        return containers[0]
 
 
-def find_engine(candidates: Sequence[str] = ENGINES) -> Engine:
-    """The first that answers."""
-    troubles = {}
+def find_engine(candidates: Sequence[str]) -> Engine:
+    """Return the first of these engines that works, or raise an error that says what is wrong with each."""
+    problems = {}
     for name in dict.fromkeys(candidates):
-        trouble = engine_trouble(name)
-        if not trouble:
+        problem = engine_trouble(name)
+        if not problem:
             return Engine(name)
-        troubles[name] = trouble
-    if any("permission denied" in trouble.lower() for trouble in troubles.values()):
+        problems[name] = problem
+
+    installed = [name for name in problems if shutil.which(name)]
+    if any("permission denied" in problem.lower() for problem in problems.values()):
         fix = "add your user to the docker group, or use podman"
-    elif installed := [name for name in troubles if shutil.which(name)]:
+    elif installed:
         fix = f"start {' or '.join(installed)}"
     else:
-        fix = f"install {' or '.join(troubles)}"
-    said = "; ".join(f"{name} {trouble}" for name, trouble in troubles.items())
-    raise ToolError(f"no container engine: {said}", fix=fix + _or_toolchain())
+        fix = f"install {' or '.join(problems)}"
+    details = "; ".join(f"{name} {problem}" for name, problem in problems.items())
+    raise ToolError(f"no container engine: {details}", fix=fix + _toolchain_hint())
 
 
 def engine_trouble(name: str) -> str | None:
-    """Why the engine cannot be used, as words that follow its name."""
+    """Return why an engine cannot be used, as in "is not installed", or None if it works."""
     if not shutil.which(name):
         return "is not installed"
     try:
-        answer = process.capture([name, "version"], timeout=_ANSWER_SECONDS)
+        result = process.capture([name, "version"], timeout=_VERSION_TIMEOUT_SECONDS)
     except ToolError:
         return "does not answer"
-    if answer.returncode:
-        return f"does not answer ({last_line(answer.stderr or answer.stdout)})"
-    # cibuildwheel reads each engine's version in its own form, so it must get the true name.
-    if name == "docker" and re.match(r"Client:\s+Podman", answer.stdout):
+    if result.returncode:
+        return f"does not answer ({last_line(result.stderr or result.stdout)})"
+    # cibuildwheel reads each engine's version in that engine's own format, so it must get the true name.
+    if name == "docker" and re.match(r"Client:\s+Podman", result.stdout):
         return "is another name for podman here"
     return None
 
 
 def last_line(output: str) -> str:
-    return (output.strip().splitlines() or ["it printed nothing"])[-1].strip()
+    """Return the last line of a program's output, for use in an error message."""
+    lines = output.strip().splitlines()
+    return lines[-1].strip() if lines else "it printed nothing"
 
 
-def _or_toolchain() -> str:
+def _toolchain_hint() -> str:
+    """Return the words that add the toolchain backend to a suggested fix. That backend runs only on Linux."""
     return ", or use --backend toolchain, which needs no container" if sys.platform == "linux" else ""

@@ -1,4 +1,4 @@
-"""The image that a build runs in: which it is, what it holds, and adding what it lacks of CUDA."""
+"""Choose the image that a build runs in, find out what it holds, and add the parts of CUDA that it lacks."""
 
 import configparser
 import hashlib
@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path, PurePosixPath
 
+from cibuildwheel.oci_container import OCIContainer
+
 from tms_wheelkit import cache, progress
 from tms_wheelkit.builder.compile.link_order import DEFAULT_SCRIPT_ARGUMENTS
-from tms_wheelkit.builder.container.engine import Engine, Image, last_line
+from tms_wheelkit.builder.container.engine import ContainerImage, Engine, last_line
 from tms_wheelkit.builder.container.options import ProjectOptions
 from tms_wheelkit.builder.job import POLICY, Job
 from tms_wheelkit.cuda import catalogue
@@ -33,71 +35,81 @@ from tms_wheelkit.runtime.toolkit import (
 from tms_wheelkit.session import Session
 from tms_wheelkit.version import __version__
 
+# The scripts that run inside a container.
 INSIDE = Path(__file__).parent / "inside"
-_REPOSITORY = "localhost/tms-wheelkit-cuda"
+_EXTENDED_IMAGE_REPOSITORY = "localhost/tms-wheelkit-cuda"
 # Not /usr/local/cuda-X.Y, where a project's before-all may install NVIDIA's RPMs.
-_HOME = "/opt/cuda"
-_INSTALLER = "install_cuda.sh"
-_ADDER = "add_libraries.sh"
+_ADDED_CUDA_HOME = "/opt/cuda"
+_INSTALL_CUDA_SCRIPT = "install_cuda.sh"
+_ADD_LIBRARIES_SCRIPT = "add_libraries.sh"
 
 
-def chosen_image(job: Job, image: str | None, project: ProjectOptions) -> str:
+def choose_image_name(job: Job, image: str | None, project: ProjectOptions) -> str:
+    """Return the full name of a job's image: that of --image, else the project's, else the default."""
     return full_name(job.fill(image or project.image or POLICY), job.arch)
 
 
 def full_name(image: str, arch: Arch) -> str:
-    """cibuildwheel's short names, such as manylinux_2_28, stand for the images that it pins."""
+    """Expand a short name such as manylinux_2_28 to the image that cibuildwheel pins. Other names are kept."""
+    pins_file = resources.files("cibuildwheel").joinpath("resources/pinned_docker_images.cfg")
     pins = configparser.ConfigParser(inline_comment_prefixes=("#",))
-    pins.read_string(
-        resources.files("cibuildwheel").joinpath("resources/pinned_docker_images.cfg").read_text("utf-8")
-    )
+    pins.read_string(pins_file.read_text("utf-8"))
     return pins[arch].get(image, image)
 
 
 @dataclass(frozen=True)
-class Toolkit:
+class ImageToolkit:
+    """A CUDA toolkit that is installed in an image."""
+
     version: CudaVersion
     home: PurePosixPath
-    gpu_codes: frozenset[int]
-    files: frozenset[str]  # the names in its directories of headers and libraries, and in the system's
+    gpu_codes: frozenset[int]  # the GPUs that its nvcc supports
+    files: frozenset[str]  # the names in its include and library directories, and in the system's
 
     def has(self, package: catalogue.Package) -> bool:
-        """Return whether a build can include and link what the package holds."""
+        """Return whether the image has the headers and libraries of one of NVIDIA's packages."""
         headers = [name.rstrip("/") for name in catalogue.table("headers").get(package.name, "").split()]
-        libraries = [] if is_always_there(package.name) else [f"lib{name}.so" for name in package.link_names]
-        return all(not names or not self.files.isdisjoint(names) for names in (headers, libraries))
+        if headers and self.files.isdisjoint(headers):
+            return False
+        if is_always_there(package.name) or not package.link_names:
+            return True
+        return any(f"lib{name}.so" in self.files for name in package.link_names)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImageFacts:
-    image: Image
-    toolkits: tuple[Toolkit, ...]
-    pythons: frozenset[str]  # folder names in /opt/python
-    installs_pythons: bool  # manylinux can fetch those that it lacks
-    has_uv: bool
-    cmake: tuple[int, ...]  # its version, if it has one
-    glibc: tuple[int, int]
-    cores: int  # on macOS these two are the engine's virtual machine's
-    memory: int
-    linker_output: str
+    """What `inside/probe.sh` found in an image."""
 
-    def toolkit(self, cuda: CudaVersion) -> Toolkit | None:
-        """The toolkit for `cuda`, or None if the image has none at all."""
+    image: ContainerImage
+    toolkits: tuple[ImageToolkit, ...]
+    pythons: frozenset[str]  # the directory names in /opt/python
+    installs_pythons: bool  # whether it can download a Python that it lacks, as manylinux can
+    has_uv: bool
+    cmake: tuple[int, ...]  # CMake's version, or () if it has none
+    glibc: tuple[int, int]
+    cores: int  # on macOS, the cores and the memory are those of the engine's virtual machine
+    memory: int
+    linker_output: str  # what its ld prints for DEFAULT_SCRIPT_ARGUMENTS
+
+    def find_toolkit(self, cuda: CudaVersion) -> ImageToolkit | None:
+        """Return the image's toolkit for a CUDA version, or None if the image has no CUDA at all.
+
+        Raise an error if it has only other versions.
+        """
+        if not self.toolkits:
+            return None
         for toolkit in self.toolkits:
             if toolkit.version.release == cuda.release:
                 return toolkit
-        if not self.toolkits:
-            return None
-        found = list(dict.fromkeys(str(toolkit.version) for toolkit in self.toolkits))
+        versions = list(dict.fromkeys(str(toolkit.version) for toolkit in self.toolkits))
         raise SettingsError(
-            f"the image {self.image.name} has CUDA {' and '.join(found)}, not {cuda}",
-            fix=f"pass --cuda {found[0]}, or name another image; {{cuda}} in --image is filled in",
+            f"the image {self.image.name} has CUDA {' and '.join(versions)}, not {cuda}",
+            fix=f"pass --cuda {versions[0]}, or name another image; {{cuda}} in --image is filled in",
         )
 
     def require_python(self, python: PythonVersion) -> None:
-        from cibuildwheel.oci_container import OCIContainer
-
-        # cibuildwheel runs its own small jobs with this one, so the images that it pins have it.
+        """Raise an error unless the image has, or can install, this Python, and has cibuildwheel's own."""
+        # cibuildwheel runs its own small jobs with this Python, so every image that it pins has it.
         utility = PurePosixPath(OCIContainer.UTILITY_PYTHON).parents[1]
         if utility.name not in self.pythons:
             raise SettingsError(
@@ -111,45 +123,56 @@ class ImageFacts:
             )
 
 
-def probe(engine: Engine, image: Image) -> ImageFacts:
+def probe_image(engine: Engine, image: ContainerImage) -> ImageFacts:
+    """Run a short script in an image, with no network, and return what the image holds."""
     script = (INSIDE / "probe.sh").read_text("utf-8")
     command = ["/bin/bash", "-c", script, "probe", *DEFAULT_SCRIPT_ARGUMENTS]
-    with engine.labelled() as label:
+    with engine.cleanup_label() as label:
         result = engine.capture("run", "--rm", "--network=none", label, *image.run_arguments, *command)
-    facts, marker, linker_output = result.stdout.partition("\nlinker\n")
-    if result.returncode or not marker:
-        raise _cannot_start(engine, image, result.stderr or result.stdout)
+    facts, separator, linker_output = result.stdout.partition("\nlinker\n")
+    if result.returncode or not separator:
+        raise _cannot_start_error(engine, image, result.stderr or result.stdout)
 
     def values(name: str) -> list[str]:
+        """Return the rest of each line that starts with this word."""
         return re.findall(rf"^{name} (.+)$", facts, re.MULTILINE)
 
+    cmake_version: list[int] = []
+    for version in values("cmake"):
+        cmake_version += map(int, version.split("."))
+    glibc_minors = re.findall(r"(?m)^glibc 2\.(\d+)", facts)
+    memory_kib = max([0, *map(int, values("memory"))])
     return ImageFacts(
         image=image,
-        toolkits=tuple(map(_toolkit, values("toolkit"))),
+        toolkits=tuple(map(_parse_toolkit, values("toolkit"))),
         pythons=frozenset(PurePosixPath(folder).name for folder in values("python")),
         installs_pythons=bool(values("installs-pythons")),
         has_uv=bool(values("uv")),
-        cmake=tuple(int(part) for version in values("cmake") for part in version.split(".")),
-        glibc=(2, max(map(int, re.findall(r"(?m)^glibc 2\.(\d+)", facts)), default=DEFAULT_GLIBC[1])),
+        cmake=tuple(cmake_version),
+        glibc=(2, max(map(int, glibc_minors), default=DEFAULT_GLIBC[1])),
         cores=max([1, *map(int, values("cores"))]),
-        memory=max([0, *map(int, values("memory"))]) * 1024,
+        memory=memory_kib * 1024,
         linker_output=linker_output,
     )
 
 
-def _toolkit(line: str) -> Toolkit:
-    release, codes, files, home = line.split(" ", 3)
+def _parse_toolkit(line: str) -> ImageToolkit:
+    """Parse the probe's line for a toolkit: its release, its GPUs, its files and its directory."""
+    release, gpus, files, home = line.split(" ", 3)
     major, minor = map(int, release.split("."))
-    numbers = frozenset(map(int, re.findall(r"sm_(\d+)", codes)))
-    return Toolkit(
-        CudaVersion(major, minor), PurePosixPath(home or "/"), numbers, frozenset(files.split(","))
+    return ImageToolkit(
+        version=CudaVersion(major, minor),
+        home=PurePosixPath(home or "/"),
+        gpu_codes=frozenset(map(int, re.findall(r"sm_(\d+)", gpus))),
+        files=frozenset(files.split(",")),
     )
 
 
-def _cannot_start(engine: Engine, image: Image, output: str) -> WheelkitError:
-    # An emulator that is registered without binfmt's F flag is looked for, in vain, inside the container.
-    lost_emulator = image.arch != host_arch() and re.search(r"(?m)^exec \S+: no such file", output)
-    if "exec format error" not in output.lower() and not lost_emulator:
+def _cannot_start_error(engine: Engine, image: ContainerImage, output: str) -> WheelkitError:
+    """Return the error for an image that did not start, given the engine's output."""
+    # If an emulator is registered without binfmt's F flag, the kernel looks for it inside the container.
+    emulator_not_found = image.arch != host_arch() and re.search(r"(?m)^exec \S+: no such file", output)
+    if "exec format error" not in output.lower() and not emulator_not_found:
         return ToolError(
             f"{engine.name} cannot start {image.name}: {last_line(output)}",
             fix=f"the image needs /bin/bash; check that `{engine.name} run --rm {image.name} true` works",
@@ -167,66 +190,84 @@ def _cannot_start(engine: Engine, image: Image, output: str) -> WheelkitError:
 def write_toolkit(
     home: Path, arch: Arch, cuda: CudaVersion, session: Session, packages: Iterable[str]
 ) -> None:
-    """A toolkit for a container of `arch`. Running the script at its top, in that container, completes it."""
+    """Write a CUDA toolkit for a container of `arch` into `home`, with these further packages of NVIDIA's.
+
+    To complete it, run its install_cuda.sh in that container.
+    """
     lay_out_cuda(home, arch, cuda, session, packages, host=arch)
     for soname, source in link_stub_sources(home / "include").items():
         (home / "lib" / "stubs" / f"{soname}.c").write_text(source, "utf-8")
-    shutil.copyfile(INSIDE / _INSTALLER, home / _INSTALLER)
+    shutil.copyfile(INSIDE / _INSTALL_CUDA_SCRIPT, home / _INSTALL_CUDA_SCRIPT)
 
 
 def with_cuda(
-    engine: Engine, base: Image, cuda: CudaVersion, session: Session, packages: Iterable[str] = ()
-) -> Image:
-    """Return `base` with a toolkit added."""
+    engine: Engine, base: ContainerImage, cuda: CudaVersion, session: Session, packages: Iterable[str] = ()
+) -> ContainerImage:
+    """Return an image that is `base` with a CUDA toolkit and these further packages of NVIDIA's."""
     names = sorted(set(packages))
-    toolkit = choose_toolkit(session.index, base.arch, cuda, names, host=base.arch).identity(session.index)
+    toolkit = choose_toolkit(session.index, base.arch, cuda, names, host=base.arch)
 
     def fill(folder: Path) -> None:
         progress.step(f"{base.name} has no CUDA: adding {cuda} to it")
         write_toolkit(folder, base.arch, cuda, session, names)
 
-    return _extended(engine, base, cuda, toolkit, fill, [f"{_HOME}/{_INSTALLER}"])
+    script = [f"{_ADDED_CUDA_HOME}/{_INSTALL_CUDA_SCRIPT}"]
+    return _extend_image(
+        engine, base, cuda, identity=toolkit.identity(session.index), fill=fill, script=script
+    )
 
 
 def with_libraries(
-    engine: Engine, base: Image, toolkit: Toolkit, session: Session, packages: Collection[str]
-) -> Image:
-    """Return `base` with those of NVIDIA's packages that its toolkit lacks, and that this or every build needs."""
+    engine: Engine, base: ContainerImage, toolkit: ImageToolkit, session: Session, packages: Collection[str]
+) -> ContainerImage:
+    """Return an image that is `base` with any of NVIDIA's packages that the build needs and its toolkit lacks.
+
+    The build needs `packages`, and those that every build needs.
+    """
     index, cuda = session.index, toolkit.version
     known = [package for package in catalogue.packages().values() if package.cuda_major in (cuda.major, None)]
-    at_hand = {package.name for package in known if toolkit.has(package)}
-    wanted = {*packages, *(package.name for package in known if is_always_there(package.name))}
-    if wanted <= at_hand:  # then no index is needed
+    present = {package.name for package in known if toolkit.has(package)}
+    always_needed = {package.name for package in known if is_always_there(package.name)}
+    if always_needed.union(packages) <= present:  # checked first, since it needs no index
         return base
     release = toolkit_release(index, cuda, base.arch)
-    needed = target_wheels(index, release, base.arch, sorted(packages), at_hand)
-    if not (wheels := [wheel for wheel in needed if wheel.name not in at_hand]):
+    needed = target_wheels(index, release, base.arch, sorted(packages), present)
+    missing = [wheel for wheel in needed if wheel.name not in present]
+    if not missing:
         return base
 
     def fill(folder: Path) -> None:
-        progress.step(f"{base.name} lacks {some([wheel.name for wheel in wheels], 10)}: adding pip's")
-        lay_out_libraries(folder, wheels, session)
-        shutil.copyfile(INSIDE / _ADDER, folder / _ADDER)
+        progress.step(f"{base.name} lacks {some([wheel.name for wheel in missing], 10)}: adding pip's")
+        lay_out_libraries(folder, missing, session)
+        shutil.copyfile(INSIDE / _ADD_LIBRARIES_SCRIPT, folder / _ADD_LIBRARIES_SCRIPT)
 
-    contents = (toolkit.home, [index.identity(wheel) for wheel in wheels])
-    return _extended(engine, base, cuda, contents, fill, [f"/opt/added-cuda/{_ADDER}", str(toolkit.home)])
+    identity = (toolkit.home, [index.identity(wheel) for wheel in missing])
+    script = [f"/opt/added-cuda/{_ADD_LIBRARIES_SCRIPT}", str(toolkit.home)]
+    return _extend_image(engine, base, cuda, identity=identity, fill=fill, script=script)
 
 
-def _extended(
+def _extend_image(
     engine: Engine,
-    base: Image,
+    base: ContainerImage,
     cuda: CudaVersion,
-    contents: object,
+    *,
+    identity: object,
     fill: Callable[[Path], None],
     script: list[str],
-) -> Image:
-    """Copy a directory into `base`, and run the script at its top. The engine keeps the result for the next build."""
-    digest = hashlib.sha256(repr((__version__, base.id, contents)).encode()).hexdigest()[:12]
-    name = f"{_REPOSITORY}:{cuda}-{base.arch}-{digest}"
+) -> ContainerImage:
+    """Return an image that is `base` with added files. The engine keeps it, so it is made only once.
+
+    `fill` writes the files, and `identity` stands for them in the image's name. `script` is the path in the
+    image of a script among those files, and its arguments. The files are copied to that script's directory,
+    and the script is then run.
+    """
+    digest = hashlib.sha256(repr((__version__, base.id, identity)).encode()).hexdigest()[:12]
+    name = f"{_EXTENDED_IMAGE_REPOSITORY}:{cuda}-{base.arch}-{digest}"
     with cache.locked(cache.section("cuda") / f"image-{digest}"):
-        if image := engine.local_image(name, base.arch):
+        image = engine.local_image(name, base.arch)
+        if image:
             return image
-        with cache.scratch("toolkit") as folder, engine.labelled() as label:
+        with cache.scratch("toolkit") as folder, engine.cleanup_label() as label:
             fill(folder / "cuda")
             command = ["/bin/bash", *script]
             container = engine.run("create", "--network=none", label, *base.run_arguments, *command).strip()

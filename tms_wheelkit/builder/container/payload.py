@@ -1,121 +1,196 @@
-"""The folder that goes into the container: our scripts, their plan, and the build requirements' wheels."""
+"""Write the payload: the directory with everything that this tool puts into the container.
+
+It holds the scripts of `inside/` and their plan, the compiler driver and its cache, the start-up hooks, and
+the wheels of the build requirements. It travels inside the project, which cibuildwheel copies into the
+container. Unlike a mount, that also works with a remote engine.
+"""
 
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
 
 from auditwheel._vendor import whichprovides  # type: ignore[import-untyped]
 
-from tms_wheelkit import urls
+from tms_wheelkit import progress, urls
 from tms_wheelkit.analysis.requirements import name_of
-from tms_wheelkit.builder.compile.install import NO_CACHE
-from tms_wheelkit.builder.container.compilers import (
-    ATTEMPT,
-    PAYLOAD,
-    PROJECT,
-    CompileResults,
-    write_driver,
-)
+from tms_wheelkit.builder.compile import install, translate_x86
+from tms_wheelkit.builder.compile.link_order import write_link_order
+from tms_wheelkit.builder.container.compile_results import CACHE_DIR_NAME, OBJECTS_DIR_NAME, CompileResults
 from tms_wheelkit.builder.container.image import INSIDE
-from tms_wheelkit.builder.container.setup import Setup
+from tms_wheelkit.builder.container.setup import ContainerSetup
 from tms_wheelkit.builder.hooks import write_startup_hook
 from tms_wheelkit.builder.inputs import Attempt, for_pep517
 from tms_wheelkit.builder.requirements import merged_requirements
 from tms_wheelkit.builder.source.copy import copy_root
 from tms_wheelkit.cuda import catalogue
-from tms_wheelkit.files import link_or_copy, remove_tree
+from tms_wheelkit.errors import NetworkError
+from tms_wheelkit.files import clone_tree, link_or_copy, remove_tree
 from tms_wheelkit.index.config import Sources, index_address
 from tms_wheelkit.loader import manylinux
 from tms_wheelkit.net import authorities_file, netrc_login
 from tms_wheelkit.runtime.installer import FIXED_DATE
 from tms_wheelkit.session import Session
 
-# It travels inside the project, which cibuildwheel copies: unlike a mount, that reaches a remote engine.
 PAYLOAD_IN_PROJECT = ".tms-wheelkit-payload"
-_PROXY = re.compile(r"(?i)(https?|all|no)_proxy")
-_LOOPBACK = re.compile(r"(^|[/@])(localhost|127(\.\d+){3}|\[::1\])([:/]|$)")
+# Paths in the container.
+PROJECT_DIR = PurePosixPath("/project")
+PAYLOAD_DIR = PurePosixPath("/opt/tms-wheelkit-payload")  # the payload is moved here before the build
+ATTEMPT_DIR = PAYLOAD_DIR / "attempt"  # the counterpart of the attempt's directory on the host
+CCACHE_DIR = ATTEMPT_DIR / CACHE_DIR_NAME
+
+_PROXY_VARIABLE = re.compile(r"(?i)(https?|all|no)_proxy")
+_LOOPBACK_ADDRESS = re.compile(r"(^|[/@])(localhost|127(\.\d+){3}|\[::1\])([:/]|$)")
 
 
 def write_payload(
-    setup: Setup, attempt: Attempt, results: CompileResults, session: Session, excluded: Sequence[str]
+    setup: ContainerSetup,
+    attempt: Attempt,
+    results: CompileResults,
+    session: Session,
+    excluded: Sequence[str],
 ) -> None:
-    top, job, inputs, index = copy_root(attempt.source), attempt.job, attempt.inputs, session.index
-    folder = top / PAYLOAD_IN_PROJECT
-    remove_tree(folder)
-    (folder / "wheels").mkdir(parents=True)
-    driver = write_driver(setup, attempt, folder, session)
-    results.pack(folder / ATTEMPT.name)
+    """Write the payload into the project's copy. `excluded` has the patterns of --exclude."""
+    payload = copy_root(attempt.source) / PAYLOAD_IN_PROJECT
+    remove_tree(payload)
+    (payload / "wheels").mkdir(parents=True)
+
+    _write_driver(setup, attempt, payload, session)
+    results.pack(payload / ATTEMPT_DIR.name)
     for script in ("prepare.py", "collect.py"):
-        shutil.copyfile(INSIDE / script, folder / script)
-    shutil.copyfile(whichprovides.__file__, folder / "whichprovides.py")
-    write_startup_hook(folder / "site", in_container=True)
-    requirements = setup.requirements
-    for wheel in requirements.wheels:
-        link_or_copy(index.download(wheel), folder / "wheels" / wheel.filename)
-    _write_network_files(folder, index.sources)
-    plan = {
-        "package": attempt.source.relative_to(top).as_posix(),
+        shutil.copyfile(INSIDE / script, payload / script)
+    shutil.copyfile(whichprovides.__file__, payload / "whichprovides.py")
+    write_startup_hook(payload / "site", in_container=True)
+    for wheel in setup.requirements.wheels:
+        link_or_copy(session.index.download(wheel), payload / "wheels" / wheel.filename)
+    for name, content in _network_files(session.index.sources).items():
+        (payload / name).touch(0o600)
+        (payload / name).write_bytes(content)
+    (payload / "plan.json").write_text(json.dumps(_make_plan(setup, attempt, excluded)), "utf-8")
+
+
+def _make_plan(setup: ContainerSetup, attempt: Attempt, excluded: Sequence[str]) -> dict[str, object]:
+    """Return the contents of plan.json, which tells `inside/prepare.py` and `inside/collect.py` what to do."""
+    job, inputs = attempt.job, attempt.inputs
+    project_root = copy_root(attempt.source)
+    python = f"/opt/python/{job.python.interpreter_tag}-{job.python.abi_tag}/bin/python"
+    for_pip = setup.requirements.wanted if setup.requirements.needs_installer else ()
+    from_user = merged_requirements((), inputs.build_requires, job)
+    return {
+        "package_dir": attempt.source.relative_to(project_root).as_posix(),
         "cuda": f"{job.cuda.major}.{job.cuda.minor}",
-        "driver": driver,
+        "driver_command": install.driver_command(python, ATTEMPT_DIR),
         "needs_cache": bool(attempt.objects),
-        "no_cache": NO_CACHE,
-        "requirements": [*map(str, requirements.wanted)] if requirements.needs_installer else [],
-        "users_choice": [*map(name_of, merged_requirements((), inputs.build_requires, job))],
+        "cache_bypass_script": install.CACHE_BYPASS_SCRIPT,
+        "unresolved_requirements": [str(requirement) for requirement in for_pip],
+        "overridden_packages": [name_of(requirement) for requirement in from_user],
         "before_build": inputs.before_build,
         "date": FIXED_DATE,
         "ask_backend": setup.project.isolated,
-        "config_settings": for_pep517(config_settings(setup, attempt)),
-        "lib_dirs": [str(PROJECT / each.relative_to(top)) for each in attempt.lib_dirs],
-        "never_collect": sorted({*_provided_elsewhere(), *excluded}),
+        "config_settings": for_pep517(merged_config_settings(setup, attempt)),
+        "lib_dirs": [str(PROJECT_DIR / folder.relative_to(project_root)) for folder in attempt.lib_dirs],
+        "never_collect": sorted({*_provided_library_patterns(), *excluded}),
     }
-    (folder / "plan.json").write_text(json.dumps(plan), "utf-8")
 
 
-def _write_network_files(folder: Path, sources: Sources) -> None:
-    for name, content in _network_files(sources).items():
-        (folder / name).touch(0o600)
-        (folder / name).write_bytes(content)
+def merged_config_settings(setup: ContainerSetup, attempt: Attempt) -> dict[str, list[str]]:
+    """Return the config settings of the project's cibuildwheel options, overridden by the user's."""
+    return setup.project.config_settings | attempt.inputs.config_settings
 
 
-def _network_files(sources: Sources) -> dict[str, bytes]:
-    """What pip needs to reach the host's indexes, by the variable that names each. Only their own logins travel."""
-    named = {"PIP_CERT": authorities_file(sources), "PIP_CLIENT_CERT": sources.client_cert}
-    files = {name: Path(file).read_bytes() for name, file in named.items() if file}
-    addresses = filter(urls.is_http, map(index_address, (*sources.indexes, *sources.find_links)))
-    entries = {
-        f"machine {_quoted(urls.origin(url)[1])} login {_quoted(login[0])} password {_quoted(login[1])}\n"
-        for url in addresses
-        if (login := netrc_login(url))
-    }
-    return files | ({"NETRC": "".join(sorted(entries)).encode()} if entries else {})
+def _provided_library_patterns() -> list[str]:
+    """Return patterns for the libraries that every system, the GPU driver, Python or NVIDIA's packages provide."""
+    patterns = [*manylinux.system_libraries(), "libcuda.so*", "libnvidia-*", "libpython3*"]
+    for package in catalogue.packages().values():
+        patterns += [f"{soname.partition('.so')[0]}.so*" for soname in package.sonames]
+    return patterns
 
 
-def _quoted(word: str) -> str:
-    """Only where it has to be, since Python 3.10 does not read escapes."""
-    return '"' + re.sub(r'(["\\])', r"\\\1", word) + '"' if re.search(r'[\s"\\]|^$', word) else word
+def _write_driver(setup: ContainerSetup, attempt: Attempt, payload: Path, session: Session) -> None:
+    """Install the compiler driver with the container's paths, and add the files that it needs to the payload.
+
+    `inside/prepare.py` writes the launchers, since the compilers are known only after the project's before-all.
+    """
+    gcc_flags: list[str] = []
+    if attempt.inputs.translate_x86:
+        clone_tree(translate_x86.provision_headers(session), payload / "x86-headers", private=False)
+        gcc_flags.append(f"-idirafter{PAYLOAD_DIR}/x86-headers")
+    if attempt.inputs.symbols:
+        gcc_flags += write_link_order(
+            attempt.inputs.symbols,
+            setup.facts.linker_output,
+            payload / "link-order",
+            seen_as=PAYLOAD_DIR / "link-order",
+        )
+    _add_ccache(attempt, payload / "ccache", session)
+    settings = install.shared_settings(attempt, setup.gpus, setup.capacity, session)._replace(
+        source=str(PROJECT_DIR),
+        temporary="/tmp",
+        gcc_flags=gcc_flags,
+        ccache=f"{PAYLOAD_DIR}/ccache/bin/ccache",
+        objects=install.storage_url(ATTEMPT_DIR / OBJECTS_DIR_NAME) if attempt.objects else "",
+        stub_compiler=f"{PAYLOAD_DIR}/gcc",
+    )
+    install.write_driver(attempt, settings, seen_as=ATTEMPT_DIR)
+
+
+def _add_ccache(attempt: Attempt, folder: Path, session: Session) -> None:
+    """Copy ccache and its libraries into `folder`. If it cannot be downloaded, build without a compile cache.
+
+    So a network that reaches only an index and a registry is enough, unless --objects needs the cache.
+    """
+    try:
+        prefix = install.provision_build_tools(attempt.job.arch, session)
+    except NetworkError as error:
+        if attempt.objects:
+            raise
+        progress.step(f"Building with no compile cache: {error.message}")
+        return
+    for file in (prefix / "bin" / "ccache", *prefix.glob("lib/*.so.[0-9]")):
+        copy = folder / file.relative_to(prefix)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        link_or_copy(file, copy)
 
 
 def network_variables(sources: Sources) -> dict[str, str]:
-    """A proxy on this machine's loopback is out of a container's reach."""
-    proxies = {
-        name: value
-        for name, value in os.environ.items()
-        if _PROXY.fullmatch(name) and (name.lower() == "no_proxy" or not _LOOPBACK.search(value))
-    }
-    return proxies | {name: str(PAYLOAD / name) for name in _network_files(sources)}
+    """Return the variables that give pip in the container the host's proxies, certificates and logins."""
+    variables = {}
+    for name, value in os.environ.items():
+        if not _PROXY_VARIABLE.fullmatch(name):
+            continue
+        # A container cannot reach a proxy on this machine's loopback address.
+        if name.lower() == "no_proxy" or not _LOOPBACK_ADDRESS.search(value):
+            variables[name] = value
+    for name in _network_files(sources):
+        variables[name] = str(PAYLOAD_DIR / name)
+    return variables
 
 
-def config_settings(setup: Setup, attempt: Attempt) -> dict[str, list[str]]:
-    own = {key: list(values) for key, values in setup.project.config_settings.items()}
-    return own | attempt.inputs.config_settings
+def _network_files(sources: Sources) -> dict[str, bytes]:
+    """Return the contents of the files that pip needs for the host's indexes, by the variable that names each."""
+    paths = {"PIP_CERT": authorities_file(sources), "PIP_CLIENT_CERT": sources.client_cert}
+    files = {name: Path(path).read_bytes() for name, path in paths.items() if path}
+    netrc = _netrc_for_indexes(sources)
+    if netrc:
+        files["NETRC"] = netrc.encode()
+    return files
 
 
-def _provided_elsewhere() -> Iterator[str]:
-    """Patterns for what every machine, the driver, Python or pip provides."""
-    yield from manylinux.system_libraries()
-    yield from ("libcuda.so*", "libnvidia-*", "libpython3*")
-    for package in catalogue.packages().values():
-        yield from (f"{soname.partition('.so')[0]}.so*" for soname in package.sonames)
+def _netrc_for_indexes(sources: Sources) -> str:
+    """Return a netrc file with the logins for the indexes, and none of the user's other logins."""
+    entries = set()
+    for url in map(index_address, (*sources.indexes, *sources.find_links)):
+        login = netrc_login(url) if urls.is_http(url) else None
+        if login:
+            host = _netrc_quote(urls.origin(url)[1])
+            entries.add(f"machine {host} login {_netrc_quote(login[0])} password {_netrc_quote(login[1])}\n")
+    return "".join(sorted(entries))
+
+
+def _netrc_quote(word: str) -> str:
+    """Quote a word for a netrc file, but only if it needs that, since Python 3.10 does not read escapes."""
+    if not re.search(r'[\s"\\]|^$', word):
+        return word
+    return '"' + re.sub(r'(["\\])', r"\\\1", word) + '"'

@@ -1,1 +1,1 @@
-"""Building with no container: the target's Python under an emulator, and compilers at native speed."""
+"""The toolchain backend, which needs no container: the target's Python is emulated, and compilers run natively."""

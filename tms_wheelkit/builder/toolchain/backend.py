@@ -1,6 +1,5 @@
-"""The toolchain backend: the target's Python under an emulator, and compilers at native speed."""
+"""The steps of one attempt on the toolchain backend, from installing the build requirements to the raw wheel."""
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +14,8 @@ from tms_wheelkit.builder.requirements import merged_requirements, pins, with_fi
 from tms_wheelkit.builder.source.nvidia_packages import has_cmake_lists
 from tms_wheelkit.builder.toolchain.compilers import Toolchain, add_to_cuda_home, write_toolchain
 from tms_wheelkit.builder.toolchain.environment import BuildEnvironment
-from tms_wheelkit.builder.toolchain.pep517 import Hooks
-from tms_wheelkit.builder.toolchain.places import with_plain_paths
+from tms_wheelkit.builder.toolchain.paths import plain_path
+from tms_wheelkit.builder.toolchain.pep517 import Pep517Frontend
 from tms_wheelkit.builder.toolchain.variables import build_variables, write_enter_script
 from tms_wheelkit.cuda.gpus import GpuTarget, targets_for_toolkit
 from tms_wheelkit.cuda.torch import TORCH
@@ -28,10 +27,12 @@ from tms_wheelkit.runtime.host import require_linux
 from tms_wheelkit.runtime.toolkit import CudaFolder, choose_toolkit, provision_cuda
 from tms_wheelkit.session import Session
 
-_SETUPTOOLS_WITHOUT_WHEEL = Version("70.1")  # earlier ones also ask for the package `wheel`
+_SETUPTOOLS_WITHOUT_WHEEL = Version("70.1")  # earlier versions also ask for the package `wheel`
 
 
 class ToolchainBackend:
+    """The backend that builds on this machine, with downloaded compilers and the target's Python."""
+
     in_container = False
 
     def __init__(self, session: Session, conda_packages: tuple[str, ...]) -> None:
@@ -39,126 +40,161 @@ class ToolchainBackend:
         self._conda_packages = conda_packages
 
     def check(self, inputs: BuildInputs, *, dry_run: bool) -> None:
+        """Raise an error if this machine, CUDA, torch, the GPUs or the CPU rule the job out.
+
+        A dry run leaves out the checks that need large downloads.
+        """
         require_linux()
         cache.check_fit_for_programs()
         job, index = inputs.job, self._session.index
         choose_toolkit(index, job.arch, job.cuda, host=host_arch())
-        wanted = merged_requirements(inputs.project.build_requires, inputs.build_requires, job)
-        with_fitting_torch(wanted, job, Platform(job.arch, job.python), index)
-        if not dry_run:
-            _gpus(inputs, provision_cuda(job.arch, job.cuda, self._session))
-            self._libraries(job.arch)
-            if inputs.cpu:
-                find_cpu(inputs.cpu, self._session)
+        requirements = merged_requirements(inputs.project.build_requires, inputs.build_requires, job)
+        with_fitting_torch(requirements, job, Platform(job.arch, job.python), index)
+        if dry_run:
+            return
+        _gpu_targets(inputs, provision_cuda(job.arch, job.cuda, self._session))
+        self._provision_conda_packages(job.arch)
+        if inputs.cpu:
+            find_cpu(inputs.cpu, self._session)
 
     def build(self, attempt: Attempt) -> RawWheel:
+        """Set up the build's environment and compilers, and build the wheel. Raise StepFailed if that fails."""
         job, inputs = attempt.job, attempt.inputs
-        declared = [*inputs.project.build_requires, *_expected_tools(attempt)]
+        declared = [*inputs.project.build_requires, *_implicit_requirements(attempt)]
         environment = BuildEnvironment(attempt, self._session)
-        wanted = merged_requirements(declared, inputs.build_requires, job)
-        environment.install(wanted)
-        if torch := environment.venv.versions().get(TORCH):
-            attempt.found_torch(torch)
-        cuda = self._cuda(attempt, environment)
+        requirements = merged_requirements(declared, inputs.build_requires, job)
+        environment.install(requirements)
+        torch_version = environment.venv.versions().get(TORCH)
+        if torch_version:
+            attempt.found_torch(torch_version)
+
+        cuda = self._provision_cuda(attempt, environment)
         toolchain = write_toolchain(
-            attempt, self._session, cuda, _gpus(inputs, cuda), self._libraries(job.arch), environment.venv
+            attempt,
+            self._session,
+            cuda=cuda,
+            gpus=_gpu_targets(inputs, cuda),
+            conda_prefix=self._provision_conda_packages(job.arch),
+            venv=environment.venv,
         )
         attempt = attempt.with_cuda_home(str(toolchain.cuda_home))
-        inputs = attempt.inputs
+        frontend = _make_frontend(attempt, toolchain, environment)
+
         # A server that the before-build command starts lives until the wheel is built.
         with ExitStack() as background:
-            hooks = self._hooks(attempt, toolchain, environment, background)
-            if inputs.before_build:
-                progress.step("Running the before-build command")
-                for_pip = pip_variables(self._session.index.sources, local=True).items()
-                hooks.shell(inputs.before_build, {k: v for k, v in for_pip if k not in inputs.variables})
-            elif wheel := _built_without_asking(attempt, environment, hooks):
-                return _described(wheel, toolchain, environment, wanted)
-            wanted = merged_requirements([*declared, *hooks.requirements()], inputs.build_requires, job)
-            if environment.install(wanted):
-                add_to_cuda_home(toolchain, self._cuda(attempt, environment))
-                hooks = self._hooks(attempt, toolchain, environment, background)
-            progress.step("Compiling")
-            wheel = hooks.build_wheel(attempt.folder / "dist")
-        return _described(wheel, toolchain, environment, wanted)
+            if attempt.inputs.before_build:
+                self._run_before_build(attempt.inputs, frontend, background)
+            else:
+                wheel = _try_build_without_asking(attempt, environment, frontend)
+                if wheel:
+                    return _describe_wheel(wheel, toolchain, environment, requirements)
 
-    def _cuda(self, attempt: Attempt, environment: BuildEnvironment) -> CudaFolder:
+            declared += frontend.backend_requirements()
+            requirements = merged_requirements(declared, inputs.build_requires, job)
+            if environment.install(requirements):
+                add_to_cuda_home(toolchain, self._provision_cuda(attempt, environment))
+                frontend = _make_frontend(attempt, toolchain, environment)
+            progress.step("Compiling")
+            wheel = frontend.build_wheel(attempt.folder / "dist")
+        return _describe_wheel(wheel, toolchain, environment, requirements)
+
+    def _provision_cuda(self, attempt: Attempt, environment: BuildEnvironment) -> CudaFolder:
+        """Return a CUDA toolkit with the libraries that the source uses and those that the environment has."""
         job = attempt.job
         return provision_cuda(
-            job.arch, job.cuda, self._session, attempt.cuda_packages, borrow_from=environment.origins
+            job.arch, job.cuda, self._session, attempt.cuda_packages, borrow_from=environment.unpacked_wheels
         )
 
-    def _libraries(self, arch: Arch) -> Path | None:
-        """The prefix of the user's conda packages."""
+    def _provision_conda_packages(self, arch: Arch) -> Path | None:
+        """Return a prefix with the user's conda packages installed, or None if the user named none."""
         if not self._conda_packages:
             return None
         packages = conda.PackageSet(conda.CONDA_PLATFORMS[arch], tuple(sorted(self._conda_packages)))
         return conda.prefix(f"libraries-{arch}", packages, self._session)
 
-    def _hooks(
-        self, attempt: Attempt, toolchain: Toolchain, environment: BuildEnvironment, background: ExitStack
-    ) -> Hooks:
-        variables = build_variables(attempt, toolchain, environment.venv)
-        # A command may change torch, or install another.
-        if not attempt.inputs.before_build:
-            variables |= _lazy_torch_variables(environment)
-        if attempt.is_kept:
-            write_enter_script(attempt, variables)
-        python = Path(with_plain_paths(str(environment.venv.python)))
-        settings = for_pep517(attempt.inputs.config_settings)
-        return Hooks(attempt.source, python, variables, settings, attempt.log, background)
+    def _run_before_build(self, inputs: BuildInputs, frontend: Pep517Frontend, background: ExitStack) -> None:
+        """Run the --before-build command, with pip set to use this run's indexes unless --env says otherwise."""
+        progress.step("Running the before-build command")
+        for_pip = pip_variables(self._session.index.sources, local=True)
+        not_overridden = {name: value for name, value in for_pip.items() if name not in inputs.variables}
+        frontend.run_before_build(inputs.before_build, not_overridden, lifetime=background)
+
+
+def _make_frontend(attempt: Attempt, toolchain: Toolchain, environment: BuildEnvironment) -> Pep517Frontend:
+    """Return a frontend for the environment as it is now. For --keep-build, also write the `enter` script."""
+    variables = build_variables(attempt, toolchain, environment.venv)
+    if not attempt.inputs.before_build:  # that command may change torch, or install another
+        variables |= _lazy_torch_variables(environment)
+    if attempt.is_kept:
+        write_enter_script(attempt, variables)
+    return Pep517Frontend(
+        source=attempt.source,
+        python=plain_path(environment.venv.python),
+        variables=variables,
+        config_settings=for_pep517(attempt.inputs.config_settings),
+        log=attempt.log,
+    )
 
 
 def _lazy_torch_variables(environment: BuildEnvironment) -> dict[str, str]:
-    """Name the file in which `hooks/lazy_torch.py` keeps the answers of the installed torch wheel."""
-    for origin in environment.origins:
-        if any(origin.glob(f"{TORCH}-*.dist-info")):
-            name = f"{origin.parent.name}-{cache.hash_of_code('builder/hooks')[:12]}.json"
+    """Return the variable that names the file in which `hooks/lazy_torch.py` keeps this torch wheel's answers."""
+    for folder in environment.unpacked_wheels:
+        if any(folder.glob(f"{TORCH}-*.dist-info")):
+            name = f"{folder.parent.name}-{cache.hash_of_code('builder/hooks')[:12]}.json"
             return {"WHEELKIT_TORCH_ANSWERS": str(cache.section("hints") / name)}
     return {}
 
 
-def _built_without_asking(attempt: Attempt, environment: BuildEnvironment, hooks: Hooks) -> Path | None:
-    """Asking setuptools what it requires runs setup.py once more, which takes a second or more under the emulator.
+def _try_build_without_asking(
+    attempt: Attempt, environment: BuildEnvironment, frontend: Pep517Frontend
+) -> Path | None:
+    """Build a plain setuptools project without asking it for its requirements. Return None if it must be asked.
 
-    The answer is only ever `setup_requires`. If that turns up after all, the start-up hook stops the build at once.
+    Asking runs setup.py once more, which takes a second or more under the emulator, and the answer is only
+    ever `setup_requires`. If the project turns out to have those, `hooks/startup.py` stops the build at once.
     """
-    setuptools = Version(environment.venv.versions().get("setuptools", "0"))
-    if not attempt.inputs.project.is_plain_setuptools or setuptools < _SETUPTOOLS_WITHOUT_WHEEL:
+    setuptools_version = Version(environment.venv.versions().get("setuptools", "0"))
+    if not attempt.inputs.project.is_plain_setuptools or setuptools_version < _SETUPTOOLS_WITHOUT_WHEEL:
         return None
     progress.step("Compiling")
-    sign = attempt.folder / "has-setup-requires"
-    hooks = replace(hooks, variables={**hooks.variables, "WHEELKIT_NOT_ASKED": str(sign)})
+    flag_file = attempt.folder / "has-setup-requires"
+    frontend = replace(frontend, variables={**frontend.variables, "WHEELKIT_NOT_ASKED": str(flag_file)})
     try:
-        return hooks.build_wheel(attempt.folder / "dist")
+        return frontend.build_wheel(attempt.folder / "dist")
     except StepFailed:
-        if not sign.exists():
-            raise
-    return None
+        if flag_file.exists():
+            return None
+        raise
 
 
-def _gpus(inputs: BuildInputs, cuda: CudaFolder) -> tuple[GpuTarget, ...]:
+def _gpu_targets(inputs: BuildInputs, cuda: CudaFolder) -> tuple[GpuTarget, ...]:
+    """Return the GPUs to compile for. Raise an error if this toolkit does not support one of them."""
     return targets_for_toolkit(inputs.gpus, inputs.job.arch, cuda.gpu_codes, inputs.job.cuda)
 
 
-def _expected_tools(attempt: Attempt) -> Iterator[str]:
-    """What projects expect a build machine to have. Without ninja, torch compiles one file at a time."""
-    yield "ninja"
+def _implicit_requirements(attempt: Attempt) -> list[str]:
+    """Return the tools that projects expect on a build machine without declaring them."""
+    tools = ["ninja"]  # without it, torch compiles one file at a time
     if has_cmake_lists(attempt.source):
-        yield "cmake"
+        tools.append("cmake")
     if attempt.inputs.before_build:
-        yield "pip"
+        tools.append("pip")
+    return tools
 
 
-def _described(
-    wheel: Path, toolchain: Toolchain, environment: BuildEnvironment, wanted: list[Requirement]
+def _describe_wheel(
+    wheel: Path, toolchain: Toolchain, environment: BuildEnvironment, requirements: list[Requirement]
 ) -> RawWheel:
+    """Return the built wheel together with the tools, requirements and libraries that it was built with."""
     compilers, cuda = toolchain.compilers, toolchain.cuda
+    lib_dirs = list(compilers.library_dirs)
+    if toolchain.conda_prefix:
+        lib_dirs.append(toolchain.conda_prefix / "lib")
     return RawWheel(
         path=wheel,
         gpus=toolchain.gpus,
-        lib_dirs=(*compilers.library_dirs, *([toolchain.libraries / "lib"] if toolchain.libraries else [])),
-        built_against=pins(wanted, environment.venv.versions()),
+        lib_dirs=tuple(lib_dirs),
+        built_against=pins(requirements, environment.venv.versions()),
         tools=(
             ("gcc", compilers.gcc_version),
             ("nvcc", cuda.nvcc_version),

@@ -1,4 +1,7 @@
-"""The compilers and CUDA_HOME as a project's build sees them. Each attempt gets its own, and may write to them."""
+"""Write the compilers and the CUDA_HOME that a project's build sees.
+
+Each attempt gets its own copy, so the build may write to them.
+"""
 
 import sys
 from dataclasses import dataclass
@@ -8,7 +11,7 @@ from tms_wheelkit import cache, process
 from tms_wheelkit.builder.compile import install, link_order, translate_x86
 from tms_wheelkit.builder.inputs import Attempt, Capacity
 from tms_wheelkit.builder.source.copy import copy_root
-from tms_wheelkit.builder.toolchain.places import cache_spellings, prefix_maps, with_plain_paths
+from tms_wheelkit.builder.toolchain.paths import cache_spellings, plain_path, prefix_maps
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.files import clone_tree
@@ -21,75 +24,97 @@ from tms_wheelkit.runtime.toolkit import CudaFolder
 from tms_wheelkit.runtime.venv import Venv
 from tms_wheelkit.session import Session
 
-_NVCC_PARTS = ("bin/cudafe++", "bin/nvlink", "nvvm/bin/cicc")
+# The programs in CUDA_HOME that go through the compiler driver, each with its role there.
+_CUDA_PROGRAM_ROLES = {
+    "bin/nvcc": "nvcc",
+    "bin/cudafe++": "nvcc-part",
+    "bin/nvlink": "nvcc-part",
+    "nvvm/bin/cicc": "nvcc-part",
+}
+# The names that a build may call, each with the build tool that it runs.
+_BUILD_TOOL_NAMES = {"pkg-config": "pkgconf", "pkgconf": "pkgconf", "make": "make", "gmake": "make"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Toolchain:
-    root: Path  # by a path with no spaces
+    """One attempt's compilers, CUDA toolkit and extra libraries."""
+
+    root: Path  # spelled without spaces
     compilers: Compilers
-    cuda: CudaFolder  # what CUDA_HOME is a copy of
+    cuda: CudaFolder  # the toolkit in the cache, of which `cuda_home` is a copy
     gpus: tuple[GpuTarget, ...]
-    libraries: Path | None  # the prefix of the user's conda packages
+    conda_prefix: Path | None  # where the user's conda packages are installed
     capacity: Capacity
 
     @property
-    def foreign(self) -> bool:
+    def is_cross(self) -> bool:
+        """Whether the target's architecture differs from this machine's."""
         return self.compilers.arch != host_arch()
 
     @property
     def bin(self) -> Path:
+        """The directory with gcc, binutils, make and pkg-config."""
         return self.root / "bin"
 
     @property
     def cuda_home(self) -> Path:
+        """The attempt's copy of the CUDA toolkit."""
         return self.root / "cuda"
 
     @property
-    def driver_stubs(self) -> Path:
-        """The GPU driver's stubs by their sonames, for a build that loads what it has linked."""
+    def gpu_driver_stubs(self) -> Path:
+        """The directory with the GPU driver's stubs under their sonames, for a build that loads what it links."""
         return self.root / "driver"
 
 
 def write_toolchain(
     attempt: Attempt,
     session: Session,
+    *,
     cuda: CudaFolder,
     gpus: tuple[GpuTarget, ...],
-    libraries: Path | None,
+    conda_prefix: Path | None,
     venv: Venv,
 ) -> Toolchain:
-    machine = process.usable_cores(), process.usable_memory(), process.free_memory()
+    """Write the compiler driver, the launchers for gcc and nvcc, and CUDA_HOME into the attempt's directory."""
+    cores, memory, free_memory = process.usable_cores(), process.usable_memory(), process.free_memory()
     toolchain = Toolchain(
-        Path(with_plain_paths(str(attempt.folder / "toolchain"))),
-        provision_compilers(attempt.job.arch, session),
-        cuda,
-        gpus,
-        libraries and Path(with_plain_paths(str(libraries))),
-        Capacity.of(attempt.inputs, *machine, with_torch=TORCH in venv.versions()),
+        root=plain_path(attempt.folder / "toolchain"),
+        compilers=provision_compilers(attempt.job.arch, session),
+        cuda=cuda,
+        gpus=gpus,
+        conda_prefix=plain_path(conda_prefix) if conda_prefix else None,
+        capacity=Capacity.of(attempt.inputs, cores, memory, free_memory, with_torch=TORCH in venv.versions()),
     )
-    tools = install.provision_build_tools(host_arch(), session) / "bin"
-    _write_driver(attempt, toolchain, tools / "ccache", venv, session)
+    build_tools = install.provision_build_tools(host_arch(), session) / "bin"
+    _write_driver(attempt, toolchain, build_tools / "ccache", venv, session)
     driver = install.driver_command(sys.executable, attempt.folder.resolve())
-    _write_programs(toolchain, driver, tools)
+    _write_bin(toolchain, driver, build_tools)
     _write_cuda_home(toolchain, driver)
     return toolchain
 
 
 def add_to_cuda_home(toolchain: Toolchain, cuda: CudaFolder) -> None:
-    """Add the libraries that came with later requirements. What the project has changed stays."""
+    """Add to CUDA_HOME the files of a toolkit with more libraries. Files that the project has changed stay."""
     if cuda.home != toolchain.cuda.home:
         clone_tree(cuda.home, toolchain.cuda_home, private=True, without=[cache.MANIFEST], replace=False)
 
 
 def _write_driver(attempt: Attempt, toolchain: Toolchain, ccache: Path, venv: Venv, session: Session) -> None:
-    folder, source = attempt.folder.resolve(), copy_root(attempt.source).resolve()
-    # Names for the copy and for torch's headers that are the same for every project folder and every Python.
+    """Install the compiler driver, with the settings for this machine's paths."""
+    folder = attempt.folder.resolve()
+    source = copy_root(attempt.source).resolve()
+    # Links to the project and to torch's headers, whose names are the same for every project and every Python.
     (folder / "source").symlink_to(source.relative_to(folder))
     (folder / "packages").symlink_to(venv.site_packages.relative_to(attempt.folder))
     real_cache = str(cache.location().resolve())
-    gcc_flags, linker_flags = _flags(attempt, toolchain, session)
-    settings = install.shared_settings(attempt, toolchain.gpus, toolchain.capacity, session)._replace(
+    links = dict.fromkeys(cache_spellings(), real_cache)
+    links[str(source)] = str(folder / "source")
+
+    gcc_flags = _gcc_flags(attempt, toolchain, session)
+    settings = install.shared_settings(attempt, toolchain.gpus, toolchain.capacity, session)
+    next_pythons = [provision_python(attempt.job.arch, version, session) for version in attempt.next_pythons]
+    settings = settings._replace(
         source=str(source),
         temporary=str(folder / "tmp"),
         gcc_flags=gcc_flags,
@@ -97,81 +122,90 @@ def _write_driver(attempt: Attempt, toolchain: Toolchain, ccache: Path, venv: Ve
         has_device_runtime=toolchain.cuda.has_device_runtime,
         host_compiler=str(toolchain.bin / "g++"),
         tool_cache=real_cache,
-        links=dict.fromkeys(cache_spellings(), real_cache) | {str(source): str(folder / "source")},
+        links=links,
         prefix_maps=prefix_maps(folder, source),
         ccache=str(ccache),
         pinned_compilers=str(toolchain.compilers.root),
         objects=install.storage_url(attempt.objects) if attempt.objects else "",
         stub_compiler=str(toolchain.compilers.cc),
-        python_headers=_headers(venv.target),
-        next_python_headers=[
-            _headers(provision_python(attempt.job.arch, each, session)) for each in attempt.next_pythons
-        ],
+        python_headers=_headers_path_suffix(venv.target),
+        next_python_headers=[_headers_path_suffix(python) for python in next_pythons],
     )
-    install.write_driver(attempt, settings, folder, linker_flags)
+    install.write_driver(attempt, settings, folder, _linker_flags(toolchain))
 
 
-def _headers(python: TargetPython) -> str:
+def _headers_path_suffix(python: TargetPython) -> str:
+    """Return the end of the path to a Python's headers: the part that differs between Pythons."""
     return f"{python.root.name}/include/python{python.version}"
 
 
-def _flags(attempt: Attempt, toolchain: Toolchain, session: Session) -> tuple[list[str], list[str]]:
-    """Return the flags for gcc, and those for the linker."""
+def _link_dirs(toolchain: Toolchain) -> list[Path]:
+    """Return the library directories that every link searches."""
     # Spelled as in CUDA_HOME, so that CMake sees that the compiler searches there, and adds no RPATH.
-    home = toolchain.cuda_home
-    includes = [home / "include", home / "include" / "cccl"]
-    folders = [home / "lib64", home / "lib64" / "stubs"]
-    if toolchain.libraries:
-        includes.append(toolchain.libraries / "include")
-        folders.append(toolchain.libraries / "lib")
+    folders = [toolchain.cuda_home / "lib64", toolchain.cuda_home / "lib64" / "stubs"]
+    if toolchain.conda_prefix:
+        folders.append(toolchain.conda_prefix / "lib")
+    return folders
+
+
+def _gcc_flags(attempt: Attempt, toolchain: Toolchain, session: Session) -> list[str]:
+    """Return the flags that every gcc command gets, and write the linker script for --prioritized-text."""
+    include_dirs = [toolchain.cuda_home / "include", toolchain.cuda_home / "include" / "cccl"]
+    if toolchain.conda_prefix:
+        include_dirs.append(toolchain.conda_prefix / "include")
     if attempt.inputs.translate_x86:
-        includes.append(translate_x86.provision_headers(session))
-    gcc_flags = [*(f"-idirafter{folder}" for folder in includes), *(f"-L{folder}" for folder in folders)]
-    if attempt.inputs.symbols:
-        ask_linker = [str(toolchain.compilers.ld), *link_order.DEFAULT_SCRIPT_ARGUMENTS]
-        default = process.run(ask_linker, fix="run tms-wheelkit cache clean")
-        gcc_flags += link_order.write_link_order(
-            attempt.inputs.symbols, default, toolchain.root / "link-order"
-        )
-    linker_flags = [f"-rpath-link={folder}" for folder in (*folders, toolchain.driver_stubs)]
-    return gcc_flags, [*linker_flags, "--exclude-libs=libstdc++.a"]
+        include_dirs.append(translate_x86.provision_headers(session))
+    flags = [f"-idirafter{folder}" for folder in include_dirs]
+    flags += [f"-L{folder}" for folder in _link_dirs(toolchain)]
+
+    symbols = attempt.inputs.symbols
+    if symbols:
+        print_script = [str(toolchain.compilers.ld), *link_order.DEFAULT_SCRIPT_ARGUMENTS]
+        linker_output = process.run(print_script, fix="run tms-wheelkit cache clean")
+        flags += link_order.write_link_order(symbols, linker_output, toolchain.root / "link-order")
+    return flags
 
 
-def _write_launcher(path: Path, driver: str, role: str, real: Path) -> None:
-    write_script(path, f'exec {driver} {words(role, real)} "$0" "$@"')
+def _linker_flags(toolchain: Toolchain) -> list[str]:
+    """Return the flags that ld gets in every link."""
+    folders = [*_link_dirs(toolchain), toolchain.gpu_driver_stubs]
+    flags = [f"-rpath-link={folder}" for folder in folders]
+    return [*flags, "--exclude-libs=libstdc++.a"]
+
+
+def _write_driver_launcher(path: Path, driver: str, role: str, real_program: Path) -> None:
+    """Write a script that runs a compiler through the driver. `driver` is the command that starts the driver."""
+    write_script(path, f'exec {driver} {words(role, real_program)} "$0" "$@"')
 
 
 def _write_cuda_home(toolchain: Toolchain, driver: str) -> None:
+    """Copy the CUDA toolkit, and put launchers in place of nvcc and its tools."""
     home = toolchain.cuda_home
     copy_layers([Layer(toolchain.cuda.home)], home.resolve())
-    toolchain.driver_stubs.mkdir()
+    toolchain.gpu_driver_stubs.mkdir()
     for stub in (home / "lib" / "stubs").glob("*.so"):
-        (toolchain.driver_stubs / f"{stub.name}.1").symlink_to(stub)
-    for name in ("bin/nvcc", *_NVCC_PARTS):
-        real = (home / name).rename(
-            home / f"{name}-real"
-        )  # it stays in its folder, by which it finds the rest
-        _write_launcher(home / name, driver, "nvcc-part" if name in _NVCC_PARTS else "nvcc", real)
+        (toolchain.gpu_driver_stubs / f"{stub.name}.1").symlink_to(stub)
+    for name, role in _CUDA_PROGRAM_ROLES.items():
+        # The real program stays in its directory, from which it finds the rest of the toolkit.
+        real_program = (home / name).rename(home / f"{name}-real")
+        _write_driver_launcher(home / name, driver, role, real_program)
 
 
-def _write_programs(toolchain: Toolchain, driver: str, build_tools: Path) -> None:
+def _write_bin(toolchain: Toolchain, driver: str, build_tools: Path) -> None:
+    """Fill the toolchain's bin directory with the target's compilers and binutils, and the build tools."""
     folder, arch = toolchain.bin, toolchain.compilers.arch
     for name in ("ccache", "sccache"):
-        write_script(folder / name, install.NO_CACHE)
+        write_script(folder / name, install.CACHE_BYPASS_SCRIPT)
     for tool in toolchain.compilers.tools.iterdir():
         if tool.name in DRIVERS:
-            _write_launcher(folder / tool.name, driver, "gcc", tool)
+            _write_driver_launcher(folder / tool.name, driver, "gcc", tool)
         else:
             (folder / tool.name).symlink_to(tool)
-        # The names that a build written for Debian, or for a cross compiler, calls.
+        # A build that is written for Debian, or for a cross compiler, calls the tool by this name.
         (folder / f"{arch}-linux-gnu-{tool.name}").symlink_to(tool.name)
-    for name, tool_name in {
-        "pkg-config": "pkgconf",
-        "pkgconf": "pkgconf",
-        "make": "make",
-        "gmake": "make",
-    }.items():
+    for name, tool_name in _BUILD_TOOL_NAMES.items():
         (folder / name).symlink_to(build_tools / tool_name)
-    if toolchain.foreign:
-        write_script(folder / "uname", f'command -p uname "$@" | sed {words(f"s/{host_arch()}/{arch}/g")}')
+    if toolchain.is_cross:  # shells and Makefiles run natively, but must see the target's architecture
+        replace_arch = words(f"s/{host_arch()}/{arch}/g")
+        write_script(folder / "uname", f'command -p uname "$@" | sed {replace_arch}')
         write_script(folder / "arch", f"echo {arch}")

@@ -1,4 +1,4 @@
-"""The virtual environment that one attempt runs in. It is the attempt's own, so the project may change it."""
+"""Create an attempt's virtual environment, and install the build requirements into it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,110 +23,145 @@ from tms_wheelkit.runtime.python import provision_python
 from tms_wheelkit.runtime.venv import create_venv
 from tms_wheelkit.session import Session
 
-# These packages only carry a program, which the build must be able to run natively.
+# These packages only carry a program. A cross build gets this machine's wheel of each, which runs natively.
 _HOST_PROGRAMS = ("cmake", "ninja", "patchelf", "swig")
 
 
 class BuildEnvironment:
+    """The virtual environment of one attempt. Nothing else uses it, so the project may change it."""
+
     def __init__(self, attempt: Attempt, session: Session) -> None:
-        self._job, self._session, self._build = attempt.job, session, attempt.build_requirement
+        self._job = attempt.job
+        self._session = session
+        self._build_requirement = attempt.build_requirement
         self._target = provision_python(self._job.arch, self._job.python, session)
-        self._wanted: set[Requirement] = set()
-        self._wheels: dict[IndexFile, Path] = {}  # each with the site-packages that it came from
-        self._made: dict[str, Path] = {}  # the wheels for sdists and URLs, by name
+        self._requirements: set[Requirement] = set()  # all that `install` has had to install
+        self._installed: dict[IndexFile, Path] = {}  # each wheel, with its unpacked copy in the cache
+        self._local_wheels: dict[str, Path] = {}  # the wheels for sdists and URLs, by package name
         self.venv = create_venv(attempt.folder / "environment", self._target, session)
         write_startup_hook(self.venv.site_packages)
 
     @property
-    def origins(self) -> list[Path]:
-        """Where its packages lie unchanged."""
-        return list(self._wheels.values())
+    def unpacked_wheels(self) -> list[Path]:
+        """The directories in the cache that hold an unchanged copy of each installed wheel."""
+        return list(self._installed.values())
 
-    def install(self, wanted: Sequence[Requirement]) -> bool:
-        """Returns whether anything was lacking. What a before-build command installed stays, if it will do."""
-        lacking = [one for one in wanted if one not in self._wanted and not self._has(one)]
-        if not lacking:
+    def install(self, requirements: Sequence[Requirement]) -> bool:
+        """Install the requirements that are not yet met, and return whether there were any.
+
+        A package that a before-build command installed is kept if it meets the requirement.
+        """
+        missing = [requirement for requirement in requirements if not self._is_met(requirement)]
+        if not missing:
             return False
-        progress.step(f"Installing the build requirements: {urls.redacted(', '.join(map(str, lacking)))}")
-        self._wanted.update(lacking)
-        asked = sorted(self._wanted, key=str)
-        programs = [one for one in asked if self._target.system and name_of(one) in _HOST_PROGRAMS]
-        self._install_for_target([one for one in asked if one not in programs])
-        if self._target.system:
-            self._install_for_host(programs)
+        progress.step(f"Installing the build requirements: {urls.redacted(', '.join(map(str, missing)))}")
+        self._requirements.update(missing)
+
+        is_cross = bool(self._target.system)
+        for_host, for_target = [], []
+        for requirement in sorted(self._requirements, key=str):
+            if is_cross and name_of(requirement) in _HOST_PROGRAMS:
+                for_host.append(requirement)
+            else:
+                for_target.append(requirement)
+        self._install_for_target(for_target)
+        if is_cross:
+            self._install_for_host(for_host)
         check_installed_torch(self.venv.site_packages, self._job)
         return True
 
-    def _has(self, requirement: Requirement) -> bool:
+    def _is_met(self, requirement: Requirement) -> bool:
+        """Return whether a requirement was installed earlier, or an installed version satisfies it."""
+        if requirement in self._requirements:
+            return True
         version = self.venv.versions().get(name_of(requirement))
-        is_plain = not requirement.extras and not requirement.url
-        return version is not None and is_plain and requirement.specifier.contains(version, prereleases=True)
+        if version is None or requirement.extras or requirement.url:
+            return False
+        return requirement.specifier.contains(version, prereleases=True)
 
-    def _install_for_target(self, wanted: Sequence[Requirement]) -> None:
-        """Install wheels. One that has to be built may bring further requirements, so all are then chosen again."""
+    def _install_for_target(self, requirements: Sequence[Requirement]) -> None:
+        """Resolve the requirements for the target and install them, building any that has no wheel.
+
+        A wheel that was just built may have further requirements, so everything is then resolved again.
+        """
         platform = Platform(self._job.arch, self._job.python, self._target.glibc)
+        requirements = list(requirements)
         while True:
-            session = self._session.with_files(
-                {name: [(wheel.name, wheel.as_uri())] for name, wheel in self._made.items()}
-            )
-            by_name = [Requirement(plain(one)) if name_of(one) in self._made else one for one in wanted]
-            chosen = choose_requirements(by_name, self._job, platform, session.index)
+            local_files = {name: [(wheel.name, wheel.as_uri())] for name, wheel in self._local_wheels.items()}
+            session = self._session.with_files(local_files)
+            to_resolve = [self._without_fetched_url(requirement) for requirement in requirements]
+            chosen = choose_requirements(to_resolve, self._job, platform, session.index)
             if not chosen.urls and not chosen.sdists:
                 break
-            # An extension must be built against the torch that it will be imported beside.
+
+            # An extension must be built against the torch that it will be imported with.
             for file in chosen.wheels:
                 if file.name == TORCH:
                     session = session.with_only(TORCH, file.version)
             for requirement in chosen.urls:
-                self._made[name_of(requirement)] = self._wheel_of(self._fetched(requirement), session)
+                source = self._fetch_url(requirement)
+                self._local_wheels[name_of(requirement)] = self._build_if_needed(source, session)
             for file in chosen.sdists:
-                self._made[file.name] = self._wheel_of(session.index.download(file), session)
-            wanted = [*wanted, *(one for one in chosen.urls if one not in wanted)]
-        self._add(chosen.wheels)
+                sdist = session.index.download(file)
+                self._local_wheels[file.name] = self._build_if_needed(sdist, session)
+            requirements += [requirement for requirement in chosen.urls if requirement not in requirements]
+        self._install_wheels(chosen.wheels)
 
-    def _fetched(self, requirement: Requirement) -> str | Path:
-        """Return the file or directory at a requirement's URL. A git URL stays as it is."""
+    def _without_fetched_url(self, requirement: Requirement) -> Requirement:
+        """Return the requirement by name alone if its wheel is already local, and otherwise unchanged."""
+        if name_of(requirement) in self._local_wheels:
+            return Requirement(plain(requirement))
+        return requirement
+
+    def _fetch_url(self, requirement: Requirement) -> str | Path:
+        """Return the file or directory at a requirement's URL, downloading it if needed. A git URL is kept."""
         url = requirement.url or ""
         if url.startswith("git+"):
             return url
-        if path := urls.local_path(url):
+        path = urls.local_path(url)
+        if path:
             return path
         if not urls.is_http(url):
             raise SettingsError(
                 f"the build requirement {requirement} cannot be fetched", fix="use https, file or git+"
             )
         address, _, fragment = self._session.http.take_credentials(url).partition("#")
-        name = unquote(urlsplit(address).path).rpartition("/")[2]
+        filename = unquote(urlsplit(address).path).rpartition("/")[2]
         sha256 = parse_qs(fragment).get("sha256", [None])[0]
-        return self._session.index.download(
-            IndexFile(canonicalize_name(requirement.name), Version("0"), name, address, sha256)
-        )
+        file = IndexFile(canonicalize_name(requirement.name), Version("0"), filename, address, sha256)
+        return self._session.index.download(file)
 
-    def _wheel_of(self, source: str | Path, session: Session) -> Path:
+    def _build_if_needed(self, source: str | Path, session: Session) -> Path:
+        """Return `source` if it is a wheel, and otherwise the wheel that is built from it for the target."""
         if isinstance(source, Path) and source.suffix == ".whl":
             return source
-        return self._build(source, self._job, session)
+        return self._build_requirement(source, self._job, session)
 
     def _install_for_host(self, programs: Sequence[Requirement]) -> None:
-        """Also in place of the target's, where another requirement has brought one."""
+        """Install this machine's wheels of programs such as cmake and ninja.
+
+        Where another requirement has brought in the target's wheel of one, the same version replaces it.
+        """
+        requirements = list(programs)
         named = set(map(name_of, programs))
         versions = self.venv.versions()
-        brought = [
-            Requirement(f"{name}=={versions[name]}")
-            for name in _HOST_PROGRAMS
-            if name in versions.keys() - named
-        ]
-        platform = Platform(host_arch(), self._job.python, host_glibc())
-        chosen = choose_requirements([*programs, *brought], self._job, platform, self._session.index)
-        wheels = [file for file in chosen.wheels if file.name in _HOST_PROGRAMS]
-        if missing := chosen.names - {file.name for file in wheels}:
-            raise SettingsError(
-                f"the build needs a wheel of {min(missing)} for this machine", fix=PIN_ANOTHER
-            )
-        self._add(wheels)
+        for name in _HOST_PROGRAMS:
+            if name in versions and name not in named:
+                requirements.append(Requirement(f"{name}=={versions[name]}"))
 
-    def _add(self, wheels: Sequence[IndexFile]) -> None:
-        new = [file for file in wheels if file not in self._wheels]
-        replaced = {file.name for file in new}
-        self._wheels = {file: origin for file, origin in self._wheels.items() if file.name not in replaced}
-        self._wheels |= zip(new, self.venv.add(new), strict=True)
+        platform = Platform(host_arch(), self._job.python, host_glibc())
+        chosen = choose_requirements(requirements, self._job, platform, self._session.index)
+        wheels = [file for file in chosen.wheels if file.name in _HOST_PROGRAMS]
+        without_wheel = chosen.names - {file.name for file in wheels}
+        if without_wheel:
+            raise SettingsError(
+                f"the build needs a wheel of {min(without_wheel)} for this machine", fix=PIN_ANOTHER
+            )
+        self._install_wheels(wheels)
+
+    def _install_wheels(self, wheels: Sequence[IndexFile]) -> None:
+        """Install the wheels that are not yet installed, each in place of any other wheel of its package."""
+        new = [file for file in wheels if file not in self._installed]
+        new_names = {file.name for file in new}
+        self._installed = {file: copy for file, copy in self._installed.items() if file.name not in new_names}
+        self._installed.update(zip(new, self.venv.add(new), strict=True))

@@ -1,7 +1,7 @@
-"""Let a compiler start only when there is a job slot and memory for it.
+"""Let a compiler start only when there is a job slot and enough memory for it.
 
-Each running compiler holds a ticket: a locked file with its bytes of memory in its name. The kernel frees the lock
-however its holder ends.
+Each running compiler holds a ticket: a locked file whose name starts with the bytes of memory reserved for
+that compiler. The kernel frees the lock when the holder ends, even if it is killed.
 """
 
 import fcntl
@@ -11,8 +11,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from .settings import ATTEMPT, PEAKS, Settings, record_file
+from .settings import ATTEMPT_DIR, PEAKS, Settings, record_path
 
+# What compilers, shells and build tools print when a process runs out of memory.
 OUT_OF_MEMORY = (
     r"Killed signal terminated program|internal compiler error: Killed|died due to signal 9\b"
     r"|terminated with signal 9\b|virtual memory exhausted|out of memory allocating|: memory exhausted"
@@ -20,55 +21,76 @@ OUT_OF_MEMORY = (
     r"|^Killed$|: +\d+ Killed\b|died with <Signals\.SIGKILL|failed with exit (?:code|status) (?:-9|137)\b"
 )
 KILLED_ALONE = "tms-wheelkit: out of memory even with no other compiler running: "
-_TICKETS = f"{ATTEMPT}/tickets"
-_MARGIN = 1.2  # over a measured peak
-_SECONDS_BETWEEN_LOOKS = 0.02
-_SECONDS_BETWEEN_IDLE_LOOKS = 0.5
-_LOOKS_AT_AN_IDLE_CORE = 4
+
+_TICKETS_DIR = f"{ATTEMPT_DIR}/tickets"
+_QUEUE_LOCK = f"{_TICKETS_DIR}.line"
+_MARGIN_OVER_PEAK = 1.2
+_POLL_SECONDS = 0.02
+_IDLE_POLL_SECONDS = 0.5
+_IDLE_POLLS_NEEDED = 4
 
 
 @contextmanager
-def admitted(settings: Settings, memory_needed: Callable[[], int] | None = None) -> Iterator[None]:
-    """Wait for room, and hold it. A program that takes this process's place goes on holding it."""
+def job_slot(settings: Settings, memory_needed: Callable[[], int] | None = None) -> Iterator[None]:
+    """Wait for a job slot and for memory, and hold both while the block runs.
+
+    `memory_needed` is a function because the estimate improves as other compilers finish. If the block
+    replaces this process with exec, the new program holds the slot.
+    """
     if not settings.jobs and not memory_needed:
         yield
         return
-    os.makedirs(_TICKETS, exist_ok=True)
-    with open(f"{_TICKETS}.line", "w") as line:
-        fcntl.flock(line, fcntl.LOCK_EX)  # only the first in line looks, so small files cannot starve it
-        while True:
-            taken = _sizes_taken()
-            # What exceeds all the memory runs when nothing else does.
-            size = min(memory_needed(), settings.memory) if memory_needed else 0
-            has_slot = not settings.jobs or len(taken) < settings.jobs
-            if has_slot and sum(taken) + size <= settings.memory:
-                break
-            while _sizes_taken() == taken:
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
-        ticket = os.open(f"{_TICKETS}/{size}-{os.urandom(6).hex()}", os.O_RDWR | os.O_CREAT, 0o600)
+    os.makedirs(_TICKETS_DIR, exist_ok=True)
+    with open(_QUEUE_LOCK, "w") as queue:
+        # Only the first process in the queue looks for room, so small files cannot starve a large one.
+        fcntl.flock(queue, fcntl.LOCK_EX)
+        size = _wait_for_room(settings, memory_needed)
+        ticket = os.open(f"{_TICKETS_DIR}/{size}-{os.urandom(6).hex()}", os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(ticket, fcntl.LOCK_EX)
     os.set_inheritable(ticket, True)
     try:
         yield
     finally:
-        fcntl.flock(ticket, fcntl.LOCK_UN)  # a server that the compiler started may still have the file open
+        # Closing is not enough: a server that the compiler started may still have the file open.
+        fcntl.flock(ticket, fcntl.LOCK_UN)
         os.close(ticket)
 
 
+def _wait_for_room(settings: Settings, memory_needed: Callable[[], int] | None) -> int:
+    """Wait until one more compiler fits, and return the bytes of memory to reserve for it."""
+    while True:
+        reserved = _reserved_sizes()
+        # A compile that needs more than all the memory reserves all of it, and so runs alone.
+        size = min(memory_needed(), settings.memory) if memory_needed else 0
+        has_slot = not settings.jobs or len(reserved) < settings.jobs
+        if has_slot and sum(reserved) + size <= settings.memory:
+            return size
+        while _reserved_sizes() == reserved:
+            time.sleep(_POLL_SECONDS)
+
+
 def wait_for_idle_core(settings: Settings) -> None:
-    """Wait until a core has had no compiler for a while. It has none for a moment between any two files."""
-    looks = 0
-    while looks < _LOOKS_AT_AN_IDLE_CORE:
-        time.sleep(_SECONDS_BETWEEN_IDLE_LOOKS)
-        with open(f"{_TICKETS}.line", "w") as line:
-            fcntl.flock(line, fcntl.LOCK_EX)
-            looks = looks + 1 if len(_sizes_taken()) < (settings.jobs or settings.cores) else 0
+    """Wait until a core has had no compiler for several polls in a row.
+
+    One poll is not enough, since a core is idle for a moment between any two files.
+    """
+    slots = settings.jobs or settings.cores
+    idle_polls = 0
+    while idle_polls < _IDLE_POLLS_NEEDED:
+        time.sleep(_IDLE_POLL_SECONDS)
+        with open(_QUEUE_LOCK, "w") as queue:
+            fcntl.flock(queue, fcntl.LOCK_EX)
+            if len(_reserved_sizes()) < slots:
+                idle_polls += 1
+            else:
+                idle_polls = 0
 
 
-def _sizes_taken() -> list[int]:
+def _reserved_sizes() -> list[int]:
+    """Return the bytes that each running compiler has reserved, and delete the tickets of finished ones."""
     sizes = []
-    for name in sorted(os.listdir(_TICKETS)):
-        with open(f"{_TICKETS}/{name}", "r+b") as ticket:
+    for name in sorted(os.listdir(_TICKETS_DIR)):
+        with open(f"{_TICKETS_DIR}/{name}", "r+b") as ticket:
             try:
                 fcntl.flock(ticket, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 os.unlink(ticket.name)
@@ -77,19 +99,30 @@ def _sizes_taken() -> list[int]:
     return sizes
 
 
-def expected_memory(source: str, settings: Settings) -> int:
-    """Estimate a compiler's bytes from the peaks of the project's files, in this build and earlier ones."""
-    with open(record_file(PEAKS), "rb") as file:
+def estimate_memory(source: str, settings: Settings) -> int:
+    """Estimate the bytes of memory that compiling a source file takes, on all of nvcc's threads."""
+    threads = 1
+    if os.path.splitext(source)[1] == ".cu":
+        # Each thread runs a compiler for one GPU, and they reach their peaks together.
+        threads = max(1, min(settings.nvcc_threads, len(settings.gpus)))
+    return int(_memory_per_thread(source, settings) * threads)
+
+
+def _memory_per_thread(source: str, settings: Settings) -> float:
+    """Estimate one compiler's memory from the peaks recorded in this build and earlier ones."""
+    with open(record_path(PEAKS), "rb") as file:
         peaks = b"\n" + file.read()
-    suffix = os.path.splitext(source)[1]
+
     before, found, _ = peaks.rpartition(b" %s\n" % os.fsencode(source))
-    own = before.rpartition(b"\n")[2]
-    if found and own.isdigit():
-        each = int(own) * _MARGIN
-    elif similar := re.findall(rb"\n(\d+) .*%s(?=\n)" % re.escape(os.fsencode(suffix)), peaks):
-        each = max(max(map(int, similar)) * _MARGIN, settings.least_cuda_memory if suffix == ".cu" else 0)
-    else:
-        each = settings.usual_memory
-    # nvcc's threads each run a compiler, and their peaks coincide.
-    at_once = min(settings.nvcc_threads, len(settings.gpus)) if suffix == ".cu" else 1
-    return int(each * max(at_once, 1))
+    own_peak = before.rpartition(b"\n")[2]
+    if found and own_peak.isdigit():
+        return int(own_peak) * _MARGIN_OVER_PEAK
+
+    suffix = os.path.splitext(source)[1]
+    same_language = re.findall(rb"\n(\d+) .*%s(?=\n)" % re.escape(os.fsencode(suffix)), peaks)
+    if not same_language:
+        return settings.usual_memory
+    estimate = max(map(int, same_language)) * _MARGIN_OVER_PEAK
+    if suffix == ".cu":
+        return max(estimate, settings.least_cuda_memory)
+    return estimate

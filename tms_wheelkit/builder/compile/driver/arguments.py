@@ -7,27 +7,32 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from .settings import FOLDER
+from .settings import DRIVER_DIR
 
-INPUT = ""  # the `option` of an input file
-_MOST_NESTED_FILES = 20
+INPUT = ""  # the `option` of an argument that is an input file
+OBJECT_OPTIONS = ("-c", "-dc", "-dw")  # these ask for an object file
+SEARCH_OPTIONS = ("-I", "-isystem", "-idirafter", "-iquote")
+DEPENDENCY_OPTIONS = ("-MD", "-MMD", "-MP", "-MF", "-MT", "-MQ")
+_QUESTION_OPTIONS = ("-E", "-M", "-MM", "-v", "-###", "-dryrun")
 _SOURCE_SUFFIXES = (".c", ".cc", ".cp", ".cpp", ".CPP", ".cxx", ".c++", ".C", ".cu")
-OBJECT_PHASES = ("-c", "-dc", "-dw")
-_QUESTIONS = ("-E", "-M", "-MM", "-v", "-###", "-dryrun")
+_MAX_OPTIONS_FILE_DEPTH = 20
 
 
-class Unreadable(Exception):
-    """The command is faulty, and the compiler itself will say how."""
+class InvalidCommand(Exception):
+    """Raised for a command that cannot be parsed. It is run unchanged, so the compiler reports the error."""
 
 
 class Syntax(NamedTuple):
-    with_value: list[str]  # the options that take the next word
-    joined: tuple[str, ...]  # those whose value may follow with nothing between, as in -Ipath
-    aliases: dict[str, str]  # other names of options, and the names that the driver knows them by
-    quotes: str = "'\""  # in an options file
+    """How one tool reads its command line."""
+
+    with_value: list[str]  # the options that take the next word as their value
+    joined: tuple[str, ...]  # the options whose value may follow directly, as in -Ipath
+    aliases: dict[str, str]  # other spellings of options, each with the canonical name that the driver uses
+    quotes: str = "'\""  # the quote characters of an options file
 
 
 def _pairs(text: str) -> dict[str, str]:
+    """Turn a text of the form "key value key value ..." into a dictionary."""
     words = text.split()
     return dict(zip(words[::2], words[1::2], strict=True))
 
@@ -46,8 +51,13 @@ _GCC_ALIASES = """
     --include-with-prefix-after -iwithprefix  --include-with-prefix-before -iwithprefixbefore  --library-directory -L
     --prefix -B  --preprocess -E  --shared -shared  --specs -specs  --undefine-macro -U  --user-dependencies -MM
     --verbose -v  --write-dependencies -MD  --write-user-dependencies -MMD"""
-GCC = Syntax(_GCC_WITH_VALUE.split(), (*_GCC_JOINED.split(), "-m", "-Wl,", "-Wp,"), _pairs(_GCC_ALIASES))
+GCC = Syntax(
+    with_value=_GCC_WITH_VALUE.split(),
+    joined=(*_GCC_JOINED.split(), "-m", "-Wl,", "-Wp,"),
+    aliases=_pairs(_GCC_ALIASES),
+)
 
+# Each of nvcc's options has a long name and a short name, and the driver uses the short one.
 _NVCC_WITH_VALUE = """
     --output-file -o  --pre-include -include  --library -l  --define-macro -D  --undefine-macro -U  --include-path -I
     --system-include -isystem  --library-path -L  --output-directory -odir  --compiler-bindir -ccbin  --x -x
@@ -76,141 +86,171 @@ _NVCC_SWITCHES = """
     --keep -keep  --save-temps -keep  -save-temps -keep  --clean-targets -clean  --dont-use-profile -noprof
     --no-compress -no-compress  --generate-line-info -lineinfo  --link -link"""
 NVCC = Syntax(
-    list(_pairs(_NVCC_WITH_VALUE).values()),
-    ("-D", "-U", "-I", "-L", "-l"),
-    _pairs(_NVCC_WITH_VALUE + _NVCC_SWITCHES),
+    with_value=list(_pairs(_NVCC_WITH_VALUE).values()),
+    joined=("-D", "-U", "-I", "-L", "-l"),
+    aliases=_pairs(_NVCC_WITH_VALUE + _NVCC_SWITCHES),
     quotes='"',
 )
+
+# Only the linker's options that name a directory.
 LINKER = Syntax(
-    ["-L", "-rpath", "-rpath-link"],
-    ("-L", "-R"),
-    _pairs("--library-path -L  --rpath -rpath  -R -rpath  --rpath-link -rpath-link"),
+    with_value=["-L", "-rpath", "-rpath-link"],
+    joined=("-L", "-R"),
+    aliases=_pairs("--library-path -L  --rpath -rpath  -R -rpath  --rpath-link -rpath-link"),
 )
 
 
-class ListedWord(str):
-    """A word from an options file. nvcc reads quotes differently there, so it must go back into such a file."""
+class OptionsFileWord(str):
+    """A word that came from an options file.
 
-    as_written: str
+    nvcc reads quotes differently there than on its command line, so the word must be passed on in such a file.
+    """
+
+    as_written: str  # with its quotes and backslashes
 
 
 class Argument(NamedTuple):
-    option: str  # as the driver knows it: "-I" for --include-directory too
+    """One option with its value, or one input file."""
+
+    option: str  # the canonical name: "-I" also for --include-directory
     value: str
-    words: tuple[str, ...]
+    words: tuple[str, ...]  # as they were written
 
     def with_value(self, value: str) -> "Argument":
-        """Return the argument with another value, and in the same spelling."""
+        """Return this argument with another value, in the same spelling."""
         if value == self.value:
             return self
+        # Plain strings, because a changed word no longer matches its `as_written`.
         *first, last = map(str, self.words)
         return Argument(self.option, value, (*first, last.removesuffix(self.value) + value))
 
 
 class Command(NamedTuple):
+    """The parsed arguments of one compiler call. Methods take options by their canonical names."""
+
     syntax: Syntax
     arguments: Sequence[Argument]
 
     def has(self, *options: str) -> bool:
+        """Return whether the command has any of these options."""
         return any(argument.option in options for argument in self.arguments)
 
     def values(self, *options: str) -> list[str]:
+        """Return all the values of these options, in order."""
         return [argument.value for argument in self.arguments if argument.option in options]
 
     def value(self, option: str) -> str:
-        """Return the option's last value, which is the one that counts, or "" if it has none."""
-        return ["", *self.values(option)][-1]
+        """Return the option's last value, which is the one that the compiler uses, or "" if it is absent."""
+        values = self.values(option)
+        return values[-1] if values else ""
 
     def with_arguments(self, arguments: Sequence[Argument]) -> "Command":
+        """Return a command for the same tool with other arguments."""
         return Command(self.syntax, arguments)
 
     def without(self, *options: str) -> "Command":
-        return self.with_arguments([each for each in self.arguments if each.option not in options])
+        """Return the command without these options and their values."""
+        kept = [argument for argument in self.arguments if argument.option not in options]
+        return self.with_arguments(kept)
 
     def plus(self, *words: str) -> "Command":
+        """Return the command with these words added at the end."""
         return self.with_arguments([*self.arguments, *parse(words, self.syntax).arguments])
 
     @property
     def is_question(self) -> bool:
-        """Whether the caller wants text from the compiler, such as the list of its include folders."""
-        return self.has(*_QUESTIONS)
+        """Whether the command asks the compiler for text, as -E and -v do, instead of compiling."""
+        return self.has(*_QUESTION_OPTIONS)
 
     @property
     def makes_object(self) -> bool:
-        return self.has(*OBJECT_PHASES) and not self.has("-S", *_QUESTIONS)
+        """Whether the command compiles to an object file, without linking."""
+        return self.has(*OBJECT_OPTIONS) and not self.has("-S", *_QUESTION_OPTIONS)
 
     @property
     def source(self) -> str:
         """The last C, C++ or CUDA file among the inputs, or ""."""
-        return ["", *(name for name in self.values(INPUT) if name.endswith(_SOURCE_SUFFIXES))][-1]
+        for name in reversed(self.values(INPUT)):
+            if name.endswith(_SOURCE_SUFFIXES):
+                return name
+        return ""
 
     @property
     def output(self) -> str:
+        """The value of -o. Without -o, the default name of the object file, or "" if none is made."""
         if self.has("-o") or not self.makes_object:
             return self.value("-o")
         return os.path.splitext(os.path.basename(self.source))[0] + ".o"
 
     @property
     def words(self) -> list[str]:
-        return [word for argument in self.arguments for word in argument.words]
-
-    def to_run(self) -> list[str]:
-        """Return the words for the compiler. Those that came in an options file go in one again."""
+        """All words of the command, with the contents of options files in place."""
         words: list[str] = []
-        for is_listed, group in groupby(self.words, key=lambda word: isinstance(word, ListedWord)):
-            if is_listed:
-                file = _write_options_file(
-                    [word.as_written for word in group if isinstance(word, ListedWord)]
-                )
-                words.append(f"--options-file={file}" if self.syntax is NVCC else f"@{file}")
-            else:
-                words += group
+        for argument in self.arguments:
+            words += argument.words
         return words
+
+    def to_argv(self) -> list[str]:
+        """Return the words to run the compiler with. Words from an options file are written to one again."""
+        argv: list[str] = []
+        for from_file, group in groupby(self.words, key=lambda word: isinstance(word, OptionsFileWord)):
+            if not from_file:
+                argv += group
+                continue
+            written = [word.as_written for word in group if isinstance(word, OptionsFileWord)]
+            prefix = "--options-file=" if self.syntax is NVCC else "@"
+            argv.append(prefix + _write_options_file(written))
+        return argv
 
 
 def parse(words: Sequence[str], syntax: Syntax) -> Command:
-    return Command(syntax, list(_arguments(words, syntax)))
+    """Parse a command without reading its options files."""
+    return Command(syntax, list(_parse_arguments(words, syntax)))
 
 
 def parse_with_options_files(words: Sequence[str], syntax: Syntax, depth: int = 0) -> Command:
-    """Parse a command, with the contents of its options files in their place."""
-    if depth > _MOST_NESTED_FILES:
-        raise Unreadable
+    """Parse a command, replacing each options file with the arguments that it holds."""
+    if depth > _MAX_OPTIONS_FILE_DEPTH:
+        raise InvalidCommand
     if syntax is GCC:
-        expanded = [each for word in words for each in _expand_for_gcc(word)]
-        return (
-            parse(words, GCC)
-            if expanded == list(words)
-            else parse_with_options_files(expanded, GCC, depth + 1)
-        )
+        # gcc expands @FILE before it parses anything, so a file can hold the value of an option outside it.
+        expanded = _expand_at_files(words)
+        if expanded == list(words):
+            return parse(words, GCC)
+        return parse_with_options_files(expanded, GCC, depth + 1)
+
     arguments: list[Argument] = []
-    for argument in _arguments(words, syntax):
-        if argument.option == "-optf":
-            listed = [word for name in argument.value.split(",") for word in _read_options_file(name, syntax)]
-            arguments += parse_with_options_files(listed, syntax, depth + 1).arguments
-        else:
+    for argument in _parse_arguments(words, syntax):
+        if argument.option != "-optf":
             arguments.append(argument)
+            continue
+        from_files = []
+        for path in argument.value.split(","):
+            from_files += _read_options_file(path, syntax)
+        arguments += parse_with_options_files(from_files, syntax, depth + 1).arguments
     return Command(syntax, arguments)
 
 
-def _arguments(words: Sequence[str], syntax: Syntax) -> Iterator[Argument]:
+def _parse_arguments(words: Sequence[str], syntax: Syntax) -> Iterator[Argument]:
+    """Yield the arguments that the words form. An unknown option is taken to be one word long."""
     remaining = iter(words)
     for word in remaining:
         name, equals, value = word.partition("=")
-        option = _usual_name(name, syntax)
+        option = _canonical_name(name, syntax)
         if not word.startswith("-") or word == "-":
             yield Argument(INPUT, word, (word,))
         elif option in syntax.with_value and not equals:
-            if (following := next(remaining, None)) is None:
-                raise Unreadable
-            yield Argument(option, following, (word, following))
-        elif syntax is NVCC and word.startswith(
-            ("-gencode ", "-arch ")
-        ):  # nvcc refuses these, but we replace them
-            yield Argument(word.split()[0], word.partition(" ")[2], (word,))
+            next_word = next(remaining, None)
+            if next_word is None:
+                raise InvalidCommand
+            yield Argument(option, next_word, (word, next_word))
+        elif syntax is NVCC and word.startswith(("-gencode ", "-arch ")):
+            # nvcc refuses an option and its value in one word, but the driver replaces these two anyway.
+            option, _, value = word.partition(" ")
+            yield Argument(option, value, (word,))
         elif syntax is GCC and word.startswith("--machine-"):
             yield Argument("-m", word.removeprefix("--machine-"), (word,))
-        # To gcc, the = of -I=path belongs to the path. To nvcc, -lto is not -l with a value.
+        # For gcc, the = of -I=path belongs to the path. For nvcc, -lto is an option and not -l with a value.
         elif word.startswith(syntax.joined) and (syntax is GCC or option not in syntax.aliases.values()):
             prefix = next(filter(word.startswith, syntax.joined))
             yield Argument(syntax.aliases.get(prefix, prefix), word.removeprefix(prefix), (word,))
@@ -218,50 +258,62 @@ def _arguments(words: Sequence[str], syntax: Syntax) -> Iterator[Argument]:
             yield Argument(option, value, (word,))
 
 
-def _usual_name(name: str, syntax: Syntax) -> str:
-    if syntax is GCC and name.startswith("--") and name not in (*syntax.aliases, *syntax.with_value):
-        # gcc takes any start of a long option that is the start of no other.
-        longer = [each for each in (*syntax.aliases, *syntax.with_value) if each.startswith(name)]
-        if len(longer) == 1:
-            name = longer[0]
+def _canonical_name(name: str, syntax: Syntax) -> str:
+    """Return the name that the driver uses for an option, such as -o for --output."""
+    if syntax is GCC and name.startswith("--"):
+        # gcc accepts any unambiguous abbreviation of a long option.
+        known = (*syntax.aliases, *syntax.with_value)
+        completions = [option for option in known if option.startswith(name)]
+        if len(completions) == 1:
+            name = completions[0]
     return syntax.aliases.get(name, name)
 
 
-def _expand_for_gcc(word: str) -> Sequence[str]:
-    if word.startswith("@") and os.path.isfile(word[1:]):
-        return _read_options_file(word[1:], GCC)
-    return [word]
+def _expand_at_files(words: Sequence[str]) -> list[str]:
+    """Replace each @FILE with the words of that file. As in gcc, it stays if there is no such file."""
+    expanded: list[str] = []
+    for word in words:
+        if word.startswith("@") and os.path.isfile(word[1:]):
+            expanded += _read_options_file(word[1:], GCC)
+        else:
+            expanded.append(word)
+    return expanded
 
 
-def _read_options_file(path: str, syntax: Syntax) -> list[ListedWord]:
+def _read_options_file(path: str, syntax: Syntax) -> list[OptionsFileWord]:
+    """Return the words of an options file."""
     try:
         with open(path, "rb") as file:
             return split_words(os.fsdecode(file.read()), syntax.quotes)
     except OSError:
-        raise Unreadable from None
+        raise InvalidCommand from None
 
 
-def split_words(text: str, quotes: str) -> list[ListedWord]:
+def split_words(text: str, quotes: str) -> list[OptionsFileWord]:
     """Split text at white space. Quotes hold a word together, and a backslash escapes any character."""
     escaped = r"\\(.)"
     quoted = [rf"{quote}((?:\\.|[^\\{quote}])*){quote}?" for quote in quotes]
-    special = re.compile("|".join([escaped, *quoted]), re.DOTALL)
+    escaped_or_quoted = re.compile("|".join([escaped, *quoted]), re.DOTALL)
 
-    def plain(found: re.Match[str]) -> str:
-        return found[1] or re.sub(escaped, r"\1", "".join(found.groups("")), flags=re.DOTALL)
+    def unquote(match: re.Match[str]) -> str:
+        if match[1]:  # an escaped character outside quotes
+            return match[1]
+        inside_quotes = "".join(match.groups(""))
+        return re.sub(escaped, r"\1", inside_quotes, flags=re.DOTALL)
 
     words = []
-    for found in re.finditer(rf"(?:{special.pattern}|\S)+", text, re.DOTALL | re.ASCII):
-        word = ListedWord(special.sub(plain, found[0]))
-        word.as_written = found[0]
+    for match in re.finditer(rf"(?:{escaped_or_quoted.pattern}|\S)+", text, re.DOTALL | re.ASCII):
+        word = OptionsFileWord(escaped_or_quoted.sub(unquote, match[0]))
+        word.as_written = match[0]
         words.append(word)
     return words
 
 
 def _write_options_file(words: Sequence[str]) -> str:
+    """Write the words to an options file that is named after its contents, and return its path."""
     content = os.fsencode(" ".join(words))
-    path = f"{FOLDER}/options-{hashlib.sha256(content).hexdigest()[:32]}"
+    path = f"{DRIVER_DIR}/options-{hashlib.sha256(content).hexdigest()[:32]}"
     with open(f"{path}.{os.getpid()}", "wb") as file:
         file.write(content)
-    os.replace(file.name, path)  # another compiler may be reading the same
+    os.replace(file.name, path)  # atomically, since another compiler may be reading the same file
     return path

@@ -1,4 +1,4 @@
-"""Start the real compiler, and tell the launchers that it calls in turn what started them."""
+"""Run the real compiler, with variables that tell a nested call of the driver who started it."""
 
 import os
 import select
@@ -6,78 +6,108 @@ from typing import NamedTuple, NoReturn
 
 from .arguments import GCC, Command
 
-# Set for all that a compiler starts, to a value of `Parent`.
-PARENT = "WHEELKIT_PARENT"
-# The folder in which the parts of a compile that is to be cached note what they read.
-NOTES = "WHEELKIT_NOTES"
+# Set to a value of `Parent` for every program that a compiler starts.
+PARENT_VARIABLE = "WHEELKIT_PARENT"
+# The notes directory of a compile that may be cached. Each step of the compile lists the files it read there.
+NOTES_VARIABLE = "WHEELKIT_NOTES"
+_STDIN, _STDOUT, _STDERR = 0, 1, 2
 
 
 class Parent:
-    GCC = "gcc"
-    NVCC = "nvcc"
-    NVCC_ANSWERS = "nvcc-answers"  # a question, such as -E or --dryrun
-    NVCC_LISTS_INPUTS = "nvcc-lists-inputs"  # for the cache's key
+    """The compilers that can start the driver again, and why they do."""
+
+    GCC = "gcc"  # for link-time optimization
+    NVCC = "nvcc"  # to compile
+    NVCC_ANSWERS = "nvcc-answers"  # to answer a question, such as -E or --dryrun
+    NVCC_LISTS_INPUTS = "nvcc-lists-inputs"  # to list its input files for the cache key
 
 
-class Ended(NamedTuple):
-    status: int  # as a shell gives it
+class ProgramResult(NamedTuple):
+    """The exit status and captured output of a program."""
+
+    status: int  # as a shell reports it: 128 + N after signal N
     stdout: bytes
     stderr: bytes
 
 
-def run(
+def run_program(
     program: str,
-    words: list[str],
-    variables: dict[str, str],
+    argv: list[str],
+    environment: dict[str, str],
+    *,
     stdin: bytes | None = None,
-    kept: tuple[int, ...] = (),
-) -> Ended:
-    """Run a program, and collect the `kept` ones of its outputs 1 and 2. `stdin` must fit in a pipe.
+    capture: tuple[int, ...] = (),
+) -> ProgramResult:
+    """Run a program, and collect what it writes to the file descriptors in `capture` (1, 2 or both).
 
-    Importing `subprocess` would take a third as long as compiling a small file. Open files are inherited, such as
-    make's job server.
+    `stdin` must fit in a pipe's buffer. The program inherits open files, such as make's job server. This
+    does not use `subprocess`, because importing that takes a third as long as compiling a small file.
     """
-    pipes = {number: os.pipe() for number in kept}
-    given = {number: write_end for number, (_, write_end) in pipes.items()}
+    outputs = {_STDOUT: bytearray(), _STDERR: bytearray()}
+    child_ends = {}  # each of the child's descriptors, with the pipe that replaces it
+    buffers = {}  # each pipe to read, with the buffer for its output
+    for descriptor in capture:
+        read_end, child_ends[descriptor] = os.pipe()
+        buffers[read_end] = outputs[descriptor]
     if stdin is not None:
-        given[0], feed = os.pipe()
-        os.write(feed, stdin)
-        os.close(feed)
-    actions = [(os.POSIX_SPAWN_DUP2, file, number) for number, file in given.items()]
-    child = os.posix_spawn(program, words, variables, file_actions=actions)
-    for file in given.values():
-        os.close(file)
-    outputs = {1: bytearray(), 2: bytearray()}
-    reading = {read_end: outputs[number] for number, (read_end, _) in pipes.items()}
-    while reading:
-        for file in select.select(list(reading), [], [])[0]:
-            if piece := os.read(file, 1 << 16):
-                reading[file] += piece
-            else:
-                os.close(file)
-                del reading[file]
+        child_ends[_STDIN], write_end = os.pipe()
+        os.write(write_end, stdin)
+        os.close(write_end)
+
+    actions = [(os.POSIX_SPAWN_DUP2, pipe, descriptor) for descriptor, pipe in child_ends.items()]
+    child = os.posix_spawn(program, argv, environment, file_actions=actions)
+    for pipe in child_ends.values():
+        os.close(pipe)
+    _drain_pipes(buffers)
+
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    return Ended(status if status >= 0 else 128 - status, bytes(outputs[1]), bytes(outputs[2]))
+    if status < 0:
+        status = 128 - status
+    return ProgramResult(status, bytes(outputs[_STDOUT]), bytes(outputs[_STDERR]))
 
 
-class Compiler(NamedTuple):
+def _drain_pipes(buffers: dict[int, bytearray]) -> None:
+    """Read each pipe into its buffer until it ends, and close it."""
+    open_pipes = list(buffers)
+    while open_pipes:
+        ready, _, _ = select.select(open_pipes, [], [])
+        for pipe in ready:
+            chunk = os.read(pipe, 1 << 16)
+            buffers[pipe] += chunk
+            if not chunk:
+                os.close(pipe)
+                open_pipes.remove(pipe)
+
+
+class RealCompiler(NamedTuple):
+    """The gcc or nvcc behind a launcher script, and the environment to run it in."""
+
     program: str
-    name: str  # the launcher's path. Compilers print this as their name, and find their parts by it.
-    first_flags: list[str]  # before the project's, and no part of a key
+    name: str  # its argv[0]. A compiler prints this as its name, and looks for its own tools beside it.
+    first_flags: list[str]  # these go before the project's flags, and are not part of the cache key
     environment: dict[str, str]
 
-    def with_variables(self, variables: dict[str, str]) -> "Compiler":
+    def with_variables(self, variables: dict[str, str]) -> "RealCompiler":
+        """Return this compiler with more environment variables."""
         return self._replace(environment=self.environment | variables)
 
     def replace_process(self, command: Command) -> NoReturn:
-        os.execve(self.program, self._words(command), self._variables(command))
+        """Run the command in place of this process."""
+        os.execve(self.program, self._argv(command), self._environment_for(command))
 
-    def run(self, command: Command, *, keeps_stdout: bool = True, stdin: bytes | None = None) -> Ended:
-        kept = (1, 2) if keeps_stdout else (2,)
-        return run(self.program, self._words(command), self._variables(command), stdin, kept)
+    def run(
+        self, command: Command, *, capture_stdout: bool = True, stdin: bytes | None = None
+    ) -> ProgramResult:
+        """Run the command as a child process. Its stderr is always captured."""
+        capture = (_STDOUT, _STDERR) if capture_stdout else (_STDERR,)
+        environment = self._environment_for(command)
+        return run_program(self.program, self._argv(command), environment, stdin=stdin, capture=capture)
 
-    def _words(self, command: Command) -> list[str]:
-        return [self.name, *self.first_flags, *command.to_run()]
+    def _argv(self, command: Command) -> list[str]:
+        return [self.name, *self.first_flags, *command.to_argv()]
 
-    def _variables(self, command: Command) -> dict[str, str]:
-        return self.environment | {PARENT: Parent.GCC} if command.syntax is GCC else self.environment
+    def _environment_for(self, command: Command) -> dict[str, str]:
+        """Return the environment, in which gcc is named as the parent. For nvcc, the caller has done that."""
+        if command.syntax is GCC:
+            return self.environment | {PARENT_VARIABLE: Parent.GCC}
+        return self.environment

@@ -1,7 +1,8 @@
-"""Tell, without running the preprocessor again, whether it would find the same files.
+"""Find out, without running the preprocessor again, whether it would read the same headers.
 
-It finds a header by trying a name in one folder after another. So it finds the same as long as each name that it
-tried, in each folder that it may have tried, gives what it gave before: the same contents, or no file.
+The preprocessor finds a header by trying its name in one directory after another. So it reads the same
+headers as long as each name that it tried, in each directory that it may have tried, still gives what it
+gave before: the same contents, or no file.
 """
 
 import hashlib
@@ -10,97 +11,126 @@ import re
 import stat
 from collections.abc import Iterable, Iterator
 
-# The preprocessor prints each #include, but not what __has_include asks for. That has to be read from the files.
-_PROBES = ("__has_include", "__has_include_next", "__has_include__", "__has_include_next__")
+# The preprocessor can print each #include, but not the names that these look for. Those are read from the files.
+_HAS_INCLUDE = ("__has_include", "__has_include_next", "__has_include__", "__has_include_next__")
 _COMMENT_OR_STRING = r'(?s)("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/'
-_DEFINITION = r"[ \t]*#[ \t]*define[ \t]+(\w+)(?:\(([^)]*)\))?"
-_TESTED = r"(?:\bdefined\s*\(?|#\s*(?:(?:el)?ifn?def|undef|define))\s*$"
-_LITERAL = r'\s*\(\s*(?:"([^"]*)"|<([^>]*)>)\s*\)'
+# The groups are the macro's name and its parameters.
+_MACRO_DEFINITION = r"[ \t]*#[ \t]*define[ \t]+(\w+)(?:\(([^)]*)\))?"
+# What comes before a macro's name where it is defined, undefined or tested for, instead of called.
+_NOT_A_CALL = r"(?:\bdefined\s*\(?|#\s*(?:(?:el)?ifn?def|undef|define))\s*$"
+# ("name") or (<name>).
+_LITERAL_ARGUMENT = r'\s*\(\s*(?:"([^"]*)"|<([^>]*)>)\s*\)'
 
 
 class UnknownLookup(Exception):
-    """A file looks for a header whose name only the preprocessor can work out."""
+    """Raised when only the preprocessor itself can tell which headers it would read."""
 
 
-def hash_of_found(files: Iterable[str], names: Iterable[str], folders: Iterable[str]) -> tuple[str, int]:
-    """Return a hash of these files and of each that a name gives in a folder, and the latest ctime among them."""
-    digest, latest = hashlib.sha256(), 0
+def hash_headers(files: Iterable[str], names: Iterable[str], folders: Iterable[str]) -> tuple[str, int]:
+    """Hash `files`, and every file that exists under one of the `names` in one of the `folders`.
+
+    Return the hash, and the latest change time (ctime) among all those files.
+    """
+    labelled_paths = [("", path) for path in files]
+    labelled_paths += _find_headers(names, folders)
+    digest = hashlib.sha256()
+    latest_change = 0
     hashes: dict[str, bytes] = {}
-    for place, path in [*(("", file) for file in files), *_found(names, folders)]:
+    for label, path in labelled_paths:
         if path not in hashes:
-            # A file with torch's headers reads five thousand, so this uses the quickest calls.
+            # A file that includes torch reads five thousand headers, so this uses the quickest calls.
             file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             status = os.fstat(file)
-            is_file = stat.S_ISREG(status.st_mode)
-            hashes[path] = hashlib.sha256(os.read(file, status.st_size)).digest() if is_file else b""
+            if stat.S_ISREG(status.st_mode):
+                hashes[path] = hashlib.sha256(os.read(file, status.st_size)).digest()
+                latest_change = max(latest_change, status.st_ctime_ns)
+            else:
+                hashes[path] = b""
             os.close(file)
-            latest = max(latest, status.st_ctime_ns if is_file else 0)
-        digest.update(place.encode(errors="surrogateescape") + hashes[path])
-    return digest.hexdigest(), latest
+        digest.update(label.encode(errors="surrogateescape") + hashes[path])
+    return digest.hexdigest(), latest_change
 
 
-def _found(names: Iterable[str], folders: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Yield each folder's number with each name that it has, and the path."""
-    wanted: dict[str, set[str]] = {}  # the last parts of the names, by what comes before them
+def _find_headers(names: Iterable[str], folders: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Yield a label and a path for each name that exists in each directory.
+
+    The label holds the directory's position in the list and the name, so it is the same in every run.
+    """
+    # Group the names by their directory part, such as "sys/", so that each directory is listed only once.
+    basenames_by_prefix: dict[str, set[str]] = {}
     for name in names:
-        before, slash, last = name.rpartition("/")
-        wanted.setdefault(before + slash, set()).add(last)
-    for number, folder in enumerate(folders):
-        own = {"", ".", "..", *_listing(folder)}
-        for before, lasts in wanted.items():
-            if before.partition("/")[0] not in own:
+        head, slash, basename = name.rpartition("/")
+        basenames_by_prefix.setdefault(head + slash, set()).add(basename)
+
+    for position, folder in enumerate(folders):
+        top_entries = {"", ".", "..", *_list_directory(folder)}
+        for prefix, basenames in basenames_by_prefix.items():
+            if prefix.partition("/")[0] not in top_entries:
                 continue
-            parent = os.path.join(folder, before)
-            there = _listing(parent) if before else own
-            if any(name.removesuffix(".gch") in lasts for name in there if name.endswith(".gch")):
-                raise UnknownLookup  # a precompiled header takes the place of its text
-            for last in sorted(lasts.intersection(there)):
-                yield f"{number} {before}{last}", parent + last
+            parent = os.path.join(folder, prefix)
+            entries = _list_directory(parent) if prefix else top_entries
+            if any(entry.removesuffix(".gch") in basenames for entry in entries if entry.endswith(".gch")):
+                raise UnknownLookup  # gcc would read the precompiled header instead of the text
+            for basename in sorted(basenames.intersection(entries)):
+                yield f"{position} {prefix}{basename}", parent + basename
 
 
-def _listing(folder: str) -> list[str]:
+def _list_directory(folder: str) -> list[str]:
+    """Return the names in a directory, or none if there is no such directory."""
     try:
         return os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
         return []
 
 
-def probed_names(texts: list[str]) -> set[str]:
-    """Return each name that these files may give to __has_include, by itself or through a macro that passes it on."""
+def has_include_names(texts: list[str]) -> set[str]:
+    """Return each header name that these source texts may pass to __has_include, directly or through a macro.
+
+    Raise UnknownLookup if a name may be made by a macro, or if a text uses #embed.
+    """
     if any("embed" in text and re.search(r"#\s*embed\b|__has_embed", text) for text in texts):
         raise UnknownLookup
+
     names: set[str] = set()
-    expanded: set[str] = set()  # the words of those names in which macros are expanded
-    probes = list(_PROBES)
-    for probe in probes:
-        for before, after in _uses(probe, texts):
-            definition = re.match(_DEFINITION, before)
-            macro, parameters = definition.groups("") if definition else ("", "")
-            if literal := re.match(_LITERAL, after):
-                names.add(literal[1] or literal[2] or "")
-                words = set(re.findall(r"\w+", literal[2] or ""))
+    expandable_words: set[str] = set()  # words of a <name> that would be replaced if they were macros
+    lookup_macros = list(_HAS_INCLUDE)  # grows during the loop, by each macro that wraps one of these
+    for lookup_macro in lookup_macros:
+        for before, after in _find_calls(lookup_macro, texts):
+            definition = re.match(_MACRO_DEFINITION, before)
+            enclosing_macro, parameters = definition.groups("") if definition else ("", "")
+            literal = re.match(_LITERAL_ARGUMENT, after)
+            if literal:
+                quoted_name, bracketed_name = literal.groups("")
+                names.add(quoted_name or bracketed_name)
+                words = set(re.findall(r"\w+", bracketed_name))
                 if words & set(re.findall(r"\w+", parameters)):
                     raise UnknownLookup
-                if macro or probe not in _PROBES:
-                    expanded |= words
+                if enclosing_macro or lookup_macro not in _HAS_INCLUDE:
+                    expandable_words |= words
             elif parameters and re.match(rf"\s*\(\s*{re.escape(parameters.strip())}\s*\)", after):
-                if macro not in probes:
-                    probes.append(macro)
+                # As in `#define HAS(name) __has_include(name)`.
+                if enclosing_macro not in lookup_macros:
+                    lookup_macros.append(enclosing_macro)
             else:
                 raise UnknownLookup
-    is_a_macro = rf"define[ \t]+(?:{'|'.join(sorted(expanded))})\b"
-    if expanded and any(re.search(is_a_macro, text) for text in texts):
+
+    defines_a_word = rf"define[ \t]+(?:{'|'.join(sorted(expandable_words))})\b"
+    if expandable_words and any(re.search(defines_a_word, text) for text in texts):
         raise UnknownLookup
     return names
 
 
-def _uses(macro: str, texts: list[str]) -> Iterator[tuple[str, str]]:
-    """Yield its line's text before and after each use of a macro. To define it or test for it is no use."""
+def _find_calls(macro: str, texts: list[str]) -> Iterator[tuple[str, str]]:
+    """Yield, for each call of a macro, the text of its line before and after the macro's name."""
     for text in texts:
         if macro not in text:
             continue
-        joined = re.sub(r"\\\r?\n", "", text)
-        for line in re.sub(_COMMENT_OR_STRING, lambda found: found[1] or " ", joined).splitlines():
-            for found in re.finditer(rf"\b{macro}\b", line) if macro in line else ():
-                if not re.search(_TESTED, line[: found.start()]):
-                    yield line[: found.start()], line[found.end() :]
+        without_continuations = re.sub(r"\\\r?\n", "", text)
+        without_comments = re.sub(_COMMENT_OR_STRING, lambda match: match[1] or " ", without_continuations)
+        for line in without_comments.splitlines():
+            if macro not in line:
+                continue
+            for match in re.finditer(rf"\b{macro}\b", line):
+                before, after = line[: match.start()], line[match.end() :]
+                if not re.search(_NOT_A_CALL, before):
+                    yield before, after

@@ -1,13 +1,13 @@
-"""The compile cache's key. The compilers are asked what they will run and read; we do not go by their flags.
+"""Compute the compile cache's key by asking the compiler what it will run and read, not by reading its flags.
 
 The key is a hash of:
 
-- the command, less the folders that it searches and the folder that it writes to;
-- the plan: the programs that the compiler will run, with their arguments, as `gcc -###` or `nvcc --dryrun` prints them;
-- each file that the plan names, such as a program or an options file, and each that those name;
+- the command, without the directories that it searches and the directory that it writes to;
+- the plan: the programs that the compiler will run and their arguments, from `gcc -###` or `nvcc --dryrun`;
+- each file that the plan names, such as a program or an options file, and each file that those name;
 - the preprocessed text of each pass (`passes.py`), and the contents of each file that went into it.
 
-After a compile, `Key.covers_the_compile` checks that it read and wrote nothing else.
+After a compile, `CompileKey.covers_the_compile` checks that the compiler read and wrote nothing else.
 """
 
 import hashlib
@@ -17,218 +17,287 @@ import re
 import stat
 import time
 
-from .arguments import GCC, INPUT, Command, split_words
-from .compiler import NOTES, PARENT, Compiler, Parent
-from .passes import DEPENDENCY_OPTIONS, Pass, Uncacheable, answer, preprocess, read, without_places
-from .paths import is_below, without_run_folders
-from .settings import ENTRY_POINT, FOLDER, Settings
+from .arguments import DEPENDENCY_OPTIONS, GCC, INPUT, Command, split_words
+from .compiler import NOTES_VARIABLE, PARENT_VARIABLE, Parent, RealCompiler
+from .passes import PreprocessorPass, Uncacheable, ask, preprocess, read_bytes, without_directories
+from .paths import apply_prefix_maps, is_below
+from .settings import DRIVER_DIR, ENTRY_POINT, Settings
 
 _OPTIONS_WITH_UNNAMED_FILES = "-dumpbase -dumpdir -keep -clean -odir -time -fdevice-time-trace -ldir -noprof"
-# The compilers' parts read these, and what they do shows in no plan.
+# The compilers' own tools read these environment variables, and no plan shows their effect.
 _HIDDEN_VARIABLES = """
     DEPENDENCIES DEPENDENCIES_OUTPUT SUNPRO_DEPENDENCIES AS_SECURE_LOG_FILE CICC_PATH USR_INCLUDE
     LLVM_OVERRIDE_PRODUCER"""
-_HIDDEN_PREFIXES = ("EDG_", "DUMP_KNOBS", "LIBNVVM", "NV_NVVM", "NVVM")
-# What the code that nvcc generates for the host includes.
+_HIDDEN_VARIABLE_PREFIXES = ("EDG_", "DUMP_KNOBS", "LIBNVVM", "NV_NVVM", "NVVM")
+# The host code that nvcc generates includes these headers, which no pass over the source reads.
 _NVCC_LATE_INCLUDES = b"""
 #define __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__
 #include "crt/host_runtime.h"
 #include "crt/host_runtime.h"
 #include "fatbinary_section.h"
 """
-_NVCC_PARTS = ("bin", "nvvm/bin", "nvvm/lib64", "nvvm/libdevice")
-_PASSES = "passes"
-FileState = tuple[int, int, int] | None  # the inode, size and date; None where there is no file
+_NVCC_TOOL_DIRS = ("bin", "nvvm/bin", "nvvm/lib64", "nvvm/libdevice")
+
+# Files in the notes directory.
+_PASSES_FILE = "passes"  # one line of JSON for each of nvcc's passes
+_READ_LIST_PREFIX = "read-by-"  # each of these lists, in make's syntax, the files that one step read
+ASSEMBLER_READ_LIST = "read-by-assembler"
+
+# A regular file's inode, size and modification time, or None if there is no such file.
+FileState = tuple[int, int, int] | None
 
 
-class Key:
-    """Making a key also writes the dependency file, if the command asks for one."""
+class CompileKey:
+    """The cache key of one compile. `str()` gives the hash.
 
-    def __init__(self, compiler: Compiler, command: Command, settings: Settings, notes: str) -> None:
-        _refuse_unusual(command, compiler.environment)
-        self._command, self._settings, self._notes = command, settings, notes
+    Making a key raises Uncacheable if no key can cover the compile. It also writes the dependency file if the
+    command asks for one, since a cache hit will not run the compiler.
+    """
+
+    def __init__(self, compiler: RealCompiler, command: Command, settings: Settings, notes_dir: str) -> None:
+        _check_cacheable(command, compiler.environment)
+        self._command = command
+        self._settings = settings
+        self._notes_dir = notes_dir
         self._hash = hashlib.sha256(settings.identity.encode())
-        self._files: dict[str, FileState] = {}
-        self._named: list[bytes] = []  # the hashes of the files that the plan names
-        self._old_output = _state(command.output)
-        self._began = os.stat(notes).st_mtime_ns
-        if command.syntax is GCC:
-            passes, plan = [preprocess(compiler, _writing_dependencies(command), settings, notes)], []
-        else:
-            passes, plan = _nvcc_passes(compiler, command, notes), _nvcc_plan(compiler, command)
-            plan += _nvcc_parts(os.path.dirname(os.path.dirname(compiler.program)))
-        self._add_words(without_places(command).words)
-        for each in passes:
-            self._add_words([each.content_hash])
-            self._files |= {file: _state(file) for file in each.files if file not in self._files}
-            plan += each.plan
-        # A file that was written since may have been read as it was before.
-        now = time.time_ns()
-        if any(state and self._began <= state[2] <= now for state in self._files.values()):
-            raise Uncacheable
-        self._add_words(plan)
-        self._preprocessed = set(self._files.values())
-        self._add_named_files(plan)
-        self._hash.update(b"".join(sorted(self._named)))
+        self._files: dict[str, FileState] = {}  # every path that the key depends on, even if it is absent
+        self._named_file_hashes: list[bytes] = []
+        self._old_output = _file_state(command.output)
+        self._start_time = os.stat(notes_dir).st_mtime_ns  # from the same clock as the dates of files
 
-    @property
-    def files(self) -> list[str]:
-        return list(self._files)
+        if command.syntax is GCC:
+            passes = [preprocess(compiler, _with_explicit_dependency_file(command), settings, notes_dir)]
+            plan = []
+        else:
+            passes = _nvcc_passes(compiler, command, notes_dir)
+            plan = _nvcc_plan(compiler, command) + _nvcc_tools(compiler)
+
+        self._add_words(without_directories(command).words)
+        for one_pass in passes:
+            self._add_words([one_pass.content_hash])
+            self._files |= {path: _file_state(path) for path in one_pass.files if path not in self._files}
+            plan += one_pass.plan
+        self._check_no_file_just_changed()
+
+        self._add_words(plan)
+        self._preprocessed_files = set(self._files.values())
+        self._add_named_files(plan)
+        self._hash.update(b"".join(sorted(self._named_file_hashes)))
 
     def __str__(self) -> str:
         return self._hash.hexdigest()
 
+    @property
+    def files(self) -> list[str]:
+        """The paths that the key depends on."""
+        return list(self._files)
+
+    def _check_no_file_just_changed(self) -> None:
+        """Raise Uncacheable if a file was written while the key was made: its old text may have been hashed."""
+        now = time.time_ns()
+        for state in self._files.values():
+            if state and self._start_time <= state[2] <= now:
+                raise Uncacheable
+
+    def _add_words(self, words: list[str]) -> None:
+        self._hash.update(self._stable_digest(b"\0".join(map(os.fsencode, words))))
+
+    def _stable_digest(self, content: bytes) -> bytes:
+        """Return a hash of the content that does not depend on the names of this run's directories."""
+        return hashlib.sha256(apply_prefix_maps(content, self._settings)).digest()
+
+    def _add_named_files(self, words: list[str]) -> None:
+        """Add to the key each file that a word, or part of a word, names, as in -Wa,@FILE.
+
+        Every part is tried as a path, so this also works for options that the driver does not know.
+        """
+        candidates: set[str] = set()
+        for word in words:
+            candidates.update([word], re.split(r"[=,@]", word), word.split("=", 1))
+        output = self._command.output
+        candidates -= {output, os.path.basename(output), self._command.value("-MF")}
+        for path in candidates:
+            if path not in self._files and not is_below(path, self._settings.pinned_compilers):
+                self._add_named_file(path)
+
+    def _add_named_file(self, path: str) -> None:
+        """Add a file to the key if it exists. If it is text, also add the files that it names."""
+        state = _file_state(path)
+        self._files[path] = state
+        if not state or state in self._preprocessed_files:
+            return
+        with open(path, "rb") as file:
+            is_program = file.read(4) == b"\x7fELF"
+        if is_program:  # some are very large, so a program counts by its size and date
+            _, size, mtime_ns = state
+            content = b"%d %d" % (size, mtime_ns // 10**9)
+        else:
+            content = read_bytes(path)
+        if ENTRY_POINT.encode() in content:  # a launcher of the driver, which names this machine's Python
+            return
+        self._named_file_hashes.append(self._stable_digest(os.fsencode(path) + b"\0" + content))
+        if not is_program and b"\0" not in content:
+            self._add_named_files([*split_words(os.fsdecode(content), GCC.quotes)])
+
     def covers_the_compile(self) -> bool:
-        """Return whether the compile that has just ended read only what is in the key, and wrote only its object."""
-        if _state(self._command.output) in (None, self._old_output):
+        """Return whether the finished compile read only files that are in the key, and wrote only its object."""
+        if _file_state(self._command.output) in (None, self._old_output):
             return False
-        if any(_state(path) != state for path, state in self._files.items()):
+        if any(_file_state(path) != state for path, state in self._files.items()):
             return False
-        lists = [name for name in os.listdir(self._notes) if name.startswith("read-by-")]
-        if "read-by-assembler" not in lists or not all(map(self._covers_list, lists)):
+        read_lists = [name for name in os.listdir(self._notes_dir) if name.startswith(_READ_LIST_PREFIX)]
+        if ASSEMBLER_READ_LIST not in read_lists or not all(map(self._covers_read_list, read_lists)):
             return False
-        return not self._wrote_beside()
+        return not self._wrote_file_named_after_source() and not self._wrote_file_named_after_object()
 
-    def _covers_list(self, name: str) -> bool:
-        """Check a list in make's syntax. Temporary files are gone by now, and the assembler lists the source too."""
-        text = (
-            os.fsdecode(read(f"{self._notes}/{name}"))
-            .partition(": ")[2]
-            .replace("\\\n", " ")
-            .replace("$$", "$")
-        )
-        words = split_words(text, quotes="") if "\\" in text else text.split()
-        listed = [path for path in words if os.path.exists(path)]
-        if name == "read-by-assembler":
-            return set(listed) <= {os.path.basename(self._command.source)}
-        return set(map(_state, listed)) <= set(self._files.values())
+    def _covers_read_list(self, name: str) -> bool:
+        """Return whether the key has every file that one step of the compile says it read."""
+        listed = _read_dependency_file(f"{self._notes_dir}/{name}")
+        files = [path for path in listed if os.path.exists(path)]  # temporary files are gone by now
+        if name == ASSEMBLER_READ_LIST:  # it lists the source's name, and must list nothing else
+            return set(files) <= {os.path.basename(self._command.source)}
+        return set(map(_file_state, files)) <= set(self._files.values())
 
-    def _wrote_beside(self) -> bool:
-        """Look for a new file that is named after the object or the source, such as k.dwo or k.c.sarif."""
+    def _wrote_file_named_after_source(self) -> bool:
+        """Return whether the working directory has a new file such as k.c.sarif for the source k.c."""
         source = os.path.basename(self._command.source)
-        for other in os.listdir("."):
-            is_another_object = ".o." in f"{other}." or other.endswith(".d")
-            if other.startswith(f"{source}.") and not is_another_object and self._is_new(other):
+        for name in os.listdir("."):
+            is_object_or_dependencies = ".o." in f"{name}." or name.endswith(".d")
+            if name.startswith(f"{source}.") and not is_object_or_dependencies and self._is_new(name):
                 return True
-        folder, name = os.path.split(self._command.output)
-        for other in os.listdir(folder or "."):
-            if not other.startswith(os.path.splitext(name)[0] + ".") or other == name or other.endswith(".d"):
+        return False
+
+    def _wrote_file_named_after_object(self) -> bool:
+        """Return whether the output directory has a new file such as k.dwo for the object k.o."""
+        folder, output = os.path.split(self._command.output)
+        stem = os.path.splitext(output)[0]
+        for name in os.listdir(folder or "."):
+            if not name.startswith(f"{stem}.") or name == output or name.endswith(".d"):
                 continue
-            # Another compile that runs now may be making k.cuda.o.
-            if not other.startswith(f"{name}.") and ".o." in f"{other}.":
+            # Another compile may be making k.cuda.o at the same time.
+            if not name.startswith(f"{output}.") and ".o." in f"{name}.":
                 continue
-            if self._is_new(os.path.join(folder, other)):
+            if self._is_new(os.path.join(folder, name)):
                 return True
         return False
 
     def _is_new(self, path: str) -> bool:
-        state = _state(path)
-        return bool(state and state[2] >= self._began and state not in self._files.values())
-
-    def _add_words(self, words: list[str]) -> None:
-        self._add_content(b"\0".join(map(os.fsencode, words)))
-
-    def _add_content(self, content: bytes) -> None:
-        self._hash.update(self._digest(content))
-
-    def _digest(self, content: bytes) -> bytes:
-        return hashlib.sha256(without_run_folders(content, self._settings)).digest()
-
-    def _add_named_files(self, words: list[str]) -> None:
-        """Add each file that a word or a part of one names, as in -Wa,@FILE. We need not know the option."""
-        outputs = {self._command.output, os.path.basename(self._command.output), self._command.value("-MF")}
-        names = {name for word in words for name in (word, *re.split(r"[=,@]", word), *word.split("=", 1))}
-        for name in names - outputs:
-            if name not in self._files and not is_below(name, self._settings.pinned_compilers):
-                self._add_named_file(name)
-
-    def _add_named_file(self, path: str) -> None:
-        state = _state(path)
-        self._files[path] = state
-        if not state or state in self._preprocessed:
-            return
-        with open(path, "rb") as file:
-            is_program = file.read(4) == b"\x7fELF"
-        # A program counts by its size and date, since some are very large.
-        content = b"%d %d" % (state[1], state[2] // 10**9) if is_program else read(path)
-        if ENTRY_POINT.encode() in content:  # one of our launchers, which names this machine's Python
-            return
-        self._named.append(self._digest(os.fsencode(path) + b"\0" + content))
-        if not is_program and b"\0" not in content:
-            self._add_named_files([*split_words(os.fsdecode(content), GCC.quotes)])
+        """Return whether a file was written since the key was begun, and is not one of the key's inputs."""
+        state = _file_state(path)
+        if not state:
+            return False
+        return state[2] >= self._start_time and state not in self._files.values()
 
 
-def _nvcc_parts(cuda_home: str) -> list[str]:
-    folders = filter(os.path.isdir, (f"{cuda_home}/{part}" for part in _NVCC_PARTS))
-    files = [f"{folder}/{name}" for folder in folders for name in sorted(os.listdir(folder))]
-    return [file for file in files if f"{file}-real" not in files]  # the others are our launchers
-
-
-def note_pass(gcc: Compiler, command: Command, settings: Settings) -> None:
-    """For a pass that nvcc asks its host compiler for, write what nvcc reads and leave a note for the key."""
-    if command.has(*DEPENDENCY_OPTIONS):
-        raise Uncacheable
-    notes = gcc.environment[NOTES]
-    passes = [preprocess(gcc, command, settings, notes)]
-    with open(command.output, "wb") as output:
-        output.write(os.fsencode(passes[0].markers))
-    if not os.path.exists(f"{notes}/{_PASSES}"):
-        late = command.without(INPUT, "-o", "-include").plus("-U__CUDACC__", "-")
-        passes.append(preprocess(gcc, late, settings, notes, _NVCC_LATE_INCLUDES)._replace(plan=[]))
-    with open(f"{notes}/{_PASSES}", "a") as file:
-        file.writelines(f"{json.dumps(each)}\n" for each in passes)
-
-
-def noting_what_is_read(command: Command, notes: str, *, lists_headers: bool) -> Command:
-    """Return a gcc command that also leaves the lists which `Key.covers_the_compile` reads."""
-    command = command.plus(f"-specs={FOLDER}/assembler.specs")
-    return command.plus("-MD", "-MF", f"{notes}/read-by-{os.getpid()}") if lists_headers else command
-
-
-def _nvcc_passes(nvcc: Compiler, command: Command, notes: str) -> list[Pass]:
-    """`nvcc -E` shows only the first GPU's pass, but `nvcc -M` runs them all, and our host compiler notes each."""
-    command = _writing_dependencies(command)
-    phase = "-MM" if command.has("-MMD") else "-M"
-    question = command.without("-c", "-o", "-MD", "-MMD", "-objtemp").plus(phase)
-    answer(nvcc.with_variables({PARENT: Parent.NVCC_LISTS_INPUTS, NOTES: notes}), question)
-    if not os.path.exists(f"{notes}/{_PASSES}"):  # the project's host compiler is not behind the driver
-        raise Uncacheable
-    return [Pass(*json.loads(line)) for line in read(f"{notes}/{_PASSES}").splitlines()]
-
-
-def _nvcc_plan(nvcc: Compiler, command: Command) -> list[str]:
-    question = without_places(command).plus("--dryrun")
-    lines = answer(nvcc.with_variables({PARENT: Parent.NVCC_ANSWERS}), question, "stderr").splitlines()
-    steps = [line for line in lines if not line.startswith((b"#$ PATH=", b"#$ LD_LIBRARY_PATH="))]
-    return [word for line in steps for word in split_words(os.fsdecode(line), quotes='"')]
-
-
-def _refuse_unusual(command: Command, environment: dict[str, str]) -> None:
+def _check_cacheable(command: Command, environment: dict[str, str]) -> None:
+    """Raise Uncacheable unless the command makes one object from one source, with no hidden files or variables."""
     is_one_object = command.makes_object and len(command.values(INPUT)) == 1 and len(command.values("-o")) < 2
     if not is_one_object or not set(command.values("-x")) <= {"c", "c++", "cu"}:
         raise Uncacheable
-    if any(name == "-" or name.startswith("/dev/") for name in command.values("-o", "-MF")):
+    if any(path == "-" or path.startswith("/dev/") for path in command.values("-o", "-MF")):
         raise Uncacheable
     if command.has(*_OPTIONS_WITH_UNNAMED_FILES.split()):
         raise Uncacheable
     hidden = _HIDDEN_VARIABLES.split()
-    if any(name in hidden or name.startswith(_HIDDEN_PREFIXES) for name in environment):
+    if any(name in hidden or name.startswith(_HIDDEN_VARIABLE_PREFIXES) for name in environment):
         raise Uncacheable
 
 
-def _writing_dependencies(command: Command) -> Command:
-    """Name the dependency file and its target, which a compiler would take from -o."""
-    if command.has("-MD", "-MMD"):
-        if not command.has("-MF"):
-            command = command.plus("-MF", f"{os.path.splitext(command.output)[0]}.d")
-        if not command.has("-MT", "-MQ"):
-            command = command.plus("-MQ" if command.syntax is GCC else "-MT", command.output)
+def with_read_lists(command: Command, notes_dir: str, *, list_headers: bool) -> Command:
+    """Return a gcc command that also lists the files it reads, for `CompileKey.covers_the_compile`.
+
+    The assembler always writes a list. With `list_headers`, the preprocessor does too.
+    """
+    command = command.plus(f"-specs={DRIVER_DIR}/assembler.specs")
+    if list_headers:
+        command = command.plus("-MD", "-MF", f"{notes_dir}/{_READ_LIST_PREFIX}{os.getpid()}")
     return command
 
 
-def _state(path: str) -> FileState:
+def _nvcc_passes(nvcc: RealCompiler, command: Command, notes_dir: str) -> list[PreprocessorPass]:
+    """Return nvcc's preprocessor passes, for the host and for each GPU.
+
+    `nvcc -E` shows only the first GPU's pass, but `nvcc -M` runs them all. It runs them through its host
+    compiler, which is this driver again, and that calls `record_nvcc_pass`.
+    """
+    command = _with_explicit_dependency_file(command)
+    phase = "-MM" if command.has("-MMD") else "-M"
+    question = command.without("-c", "-o", "-MD", "-MMD", "-objtemp").plus(phase)
+    ask(nvcc.with_variables({PARENT_VARIABLE: Parent.NVCC_LISTS_INPUTS, NOTES_VARIABLE: notes_dir}), question)
+    passes_file = f"{notes_dir}/{_PASSES_FILE}"
+    if not os.path.exists(passes_file):  # the project's host compiler does not go through the driver
+        raise Uncacheable
+    return [PreprocessorPass(*json.loads(line)) for line in read_bytes(passes_file).splitlines()]
+
+
+def record_nvcc_pass(gcc: RealCompiler, command: Command, settings: Settings) -> None:
+    """Describe one preprocessor pass of `nvcc -M` in the notes directory, and write the output that nvcc reads."""
+    if command.has(*DEPENDENCY_OPTIONS):
+        raise Uncacheable
+    notes_dir = gcc.environment[NOTES_VARIABLE]
+    passes_file = f"{notes_dir}/{_PASSES_FILE}"
+    passes = [preprocess(gcc, command, settings, notes_dir)]
+    with open(command.output, "wb") as output:
+        output.write(os.fsencode(passes[0].markers))
+
+    if not os.path.exists(passes_file):  # the first pass also covers the headers of nvcc's generated code
+        from_stdin = command.without(INPUT, "-o", "-include").plus("-U__CUDACC__", "-")
+        late_pass = preprocess(gcc, from_stdin, settings, notes_dir, stdin=_NVCC_LATE_INCLUDES)
+        passes.append(late_pass._replace(plan=[]))
+    with open(passes_file, "a") as file:
+        file.writelines(f"{json.dumps(one_pass)}\n" for one_pass in passes)
+
+
+def _nvcc_plan(nvcc: RealCompiler, command: Command) -> list[str]:
+    """Ask nvcc which programs it will run, and return their names and arguments as one list of words."""
+    question = without_directories(command).plus("--dryrun")
+    output = ask(nvcc.with_variables({PARENT_VARIABLE: Parent.NVCC_ANSWERS}), question)
+    plan: list[str] = []
+    for line in output.stderr.splitlines():
+        if not line.startswith((b"#$ PATH=", b"#$ LD_LIBRARY_PATH=")):  # these differ between machines
+            plan += split_words(os.fsdecode(line), quotes='"')
+    return plan
+
+
+def _nvcc_tools(nvcc: RealCompiler) -> list[str]:
+    """Return the paths of the programs and libraries that nvcc compiles with."""
+    cuda_home = os.path.dirname(os.path.dirname(nvcc.program))
+    files = []
+    for subdirectory in _NVCC_TOOL_DIRS:
+        folder = f"{cuda_home}/{subdirectory}"
+        if os.path.isdir(folder):
+            files += [f"{folder}/{name}" for name in sorted(os.listdir(folder))]
+    # Where NAME-real exists, NAME is only a launcher of the driver.
+    return [path for path in files if f"{path}-real" not in files]
+
+
+def _with_explicit_dependency_file(command: Command) -> Command:
+    """Return the command with -MF and the dependency target spelled out, so that -o can be removed."""
+    if not command.has("-MD", "-MMD"):
+        return command
+    if not command.has("-MF"):
+        command = command.plus("-MF", f"{os.path.splitext(command.output)[0]}.d")
+    if not command.has("-MT", "-MQ"):
+        target_option = "-MQ" if command.syntax is GCC else "-MT"
+        command = command.plus(target_option, command.output)
+    return command
+
+
+def _read_dependency_file(path: str) -> list[str]:
+    """Return the prerequisites that a dependency file in make's syntax lists."""
+    _, _, text = os.fsdecode(read_bytes(path)).partition(": ")
+    text = text.replace("\\\n", " ").replace("$$", "$")
+    if "\\" not in text:
+        return text.split()  # much faster, and the usual case
+    return list(split_words(text, quotes=""))
+
+
+def _file_state(path: str) -> FileState:
+    """Return a regular file's inode, size and modification time, or None for any other path."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
         return None
-    return (status.st_ino, status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns

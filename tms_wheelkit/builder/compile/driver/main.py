@@ -1,6 +1,7 @@
-"""What happens to one call of a compiler: parse it, rewrite it, look it up in the cache, wait for room, and run it.
+"""Handle one call of a compiler: parse it, rewrite it, look it up in the cache, wait for a slot, and run it.
 
-A launcher gives these arguments: its role, the real program, its own path, and then the words of the call.
+A launcher script passes these arguments: its role, the real program, its own path, and then the arguments of
+the call. The role is "gcc", "nvcc", or "nvcc-part" for a tool that nvcc runs, such as cicc.
 """
 
 import os
@@ -14,27 +15,30 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from . import next_pythons, paths
-from .admission import KILLED_ALONE, OUT_OF_MEMORY, admitted, expected_memory
-from .arguments import GCC, INPUT, NVCC, Command, Unreadable, parse_with_options_files, split_words
-from .compiler import NOTES, PARENT, Compiler, Ended, Parent
-from .gcc_flags import names_this_cpu, rewrite_for_gcc
-from .key import Key, note_pass, noting_what_is_read
+from .admission import KILLED_ALONE, OUT_OF_MEMORY, estimate_memory, job_slot
+from .arguments import GCC, INPUT, NVCC, Command, InvalidCommand, parse_with_options_files, split_words
+from .compiler import NOTES_VARIABLE, PARENT_VARIABLE, Parent, ProgramResult, RealCompiler
+from .gcc_flags import asks_for_native_cpu, rewrite_for_gcc
+from .key import CompileKey, record_nvcc_pass, with_read_lists
 from .nvcc_flags import rewrite_for_nvcc
-from .passes import Uncacheable
-from .settings import ATTEMPT, COMMANDS, OUTCOMES, PEAKS, Settings, read_settings, record
-from .store import Result, Store
-from .stubs import stand_in
+from .passes import Uncacheable, read_bytes
+from .settings import ATTEMPT_DIR, COMMANDS, OUTCOMES, PEAKS, Settings, add_record, read_settings
+from .store import CcacheStore, CompileCacheEntry
+from .stubs import try_stub
 
-_PROBE_FOLDERS = ("/CMakeScratch/", "/CMakeTmp/", "/CompilerId", "/meson-private/")
+# Where CMake and Meson put their probes: the small compiles with which they test the compiler.
+_PROBE_DIRS = ("/CMakeScratch/", "/CMakeTmp/", "/CompilerId", "/meson-private/")
 
 
 def main() -> NoReturn:
-    # Python's own handling of these must not reach the compiler, or print a traceback.
+    """Handle the compiler call in `sys.argv`, and exit with its status."""
+    # Python's own handling of these signals would print a traceback, or be inherited by the compiler.
     for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    role, program, name, *words = sys.argv[1:]
+    role, program, launcher, *words = sys.argv[1:]
     try:
-        status = _handle(role, Compiler(program, name, [], _given_environment()), words, read_settings())
+        compiler = RealCompiler(program, name=launcher, first_flags=[], environment=_original_environment())
+        status = _handle_call(role, compiler, words, read_settings())
         sys.stdout.flush()
         sys.stderr.flush()
     except OSError as error:
@@ -42,221 +46,283 @@ def main() -> NoReturn:
     os._exit(status)  # Python's own clean-up would only cost time
 
 
-def _given_environment() -> dict[str, str]:
-    """Return the variables that this process got. Python may have set LC_CTYPE since."""
+def _original_environment() -> dict[str, str]:
+    """Return the environment that this process was started with. Python may have added LC_CTYPE since."""
     with open("/proc/self/environ", "rb") as file:
         entries = [entry.partition("=") for entry in os.fsdecode(file.read()).split("\0")]
     return {name: value for name, _, value in entries if name}
 
 
-def _handle(role: str, compiler: Compiler, words: list[str], settings: Settings) -> int:
-    parent = compiler.environment.get(PARENT)
+def _handle_call(role: str, compiler: RealCompiler, words: list[str], settings: Settings) -> int:
+    """Parse and rewrite a call, and run it in the way that suits its caller. Return the exit status."""
+    parent = compiler.environment.get(PARENT_VARIABLE)
     if role == "nvcc-part":
-        _run_unchanged(compiler, _for_nvcc_part(words, settings) if parent == Parent.NVCC else words)
-    if parent == Parent.GCC:  # link-time optimization calls gcc again, with flags that are already ours
-        _run_unchanged(compiler, words)
+        if parent == Parent.NVCC:
+            words = _rewrite_for_nvcc_tool(words, settings)
+        _exec_unparsed(compiler, words)
+    if parent == Parent.GCC:  # link-time optimization calls gcc again, with flags that are already rewritten
+        _exec_unparsed(compiler, words)
+
     try:
         if role == "nvcc":
-            compiler, command = _as_nvcc(compiler, words, settings)
+            compiler, command = _prepare_nvcc(compiler, words, settings)
         else:
-            compiler, command = _as_gcc(compiler, words, settings)
-    except Unreadable:
-        _run_unchanged(compiler, words)
+            compiler, command = _prepare_gcc(compiler, words, settings)
+    except InvalidCommand:
+        _exec_unparsed(compiler, words)
+
     if parent and role == "gcc":
-        return _serve_nvcc(compiler, command, settings)
-    if not command.is_question:  # an answer, such as the include folders for CMake, needs whole paths
-        command = paths.with_relative_paths(command, settings)
-        # Compilers write $PWD into debug information, if it leads to the working folder.
-        compiler = compiler.with_variables({"PWD": "/proc/self/cwd"})
-        if settings.stub_compiler and not _is_probe(command, settings):
-            status = stand_in(command, settings)
-            if status is not None:
-                return status
-        record(COMMANDS, " ".join([os.path.basename(compiler.name), *command.words]))
-    # A compiler that reads from a pipe would wait for the slot of the one that writes to it.
-    if any(name in ("-", "/dev/stdin") or name.startswith("/dev/fd/") for name in command.values(INPUT)):
-        compiler.replace_process(command)
-    if command.is_question or not command.source:
-        with admitted(settings):
-            compiler.replace_process(command)
-    return _compile_or_reuse(compiler, command, settings)
+        return _run_as_host_compiler(compiler, command, settings)
+    return _run_for_build(compiler, command, settings)
 
 
-def _run_unchanged(compiler: Compiler, words: list[str]) -> NoReturn:
+def _exec_unparsed(compiler: RealCompiler, words: list[str]) -> NoReturn:
+    """Replace this process with the real program, which gets exactly these arguments."""
     os.execve(compiler.program, [compiler.name, *words], compiler.environment)
 
 
-def _as_gcc(gcc: Compiler, words: list[str], settings: Settings) -> tuple[Compiler, Command]:
+def _prepare_gcc(gcc: RealCompiler, words: list[str], settings: Settings) -> tuple[RealCompiler, Command]:
+    """Return gcc with this run's prefix maps, and the parsed and rewritten command."""
     command = parse_with_options_files(words, GCC)
-    if names_this_cpu(command) and command.source and not _is_probe(command, settings):
-        record(OUTCOMES, f"native {command.source}")
-    # Ours go first, so that a project's own prefix maps win.
+    if asks_for_native_cpu(command) and command.source and not _is_probe(command, settings):
+        add_record(OUTCOMES, f"native {command.source}")
+    # These go first, so that a project's own prefix maps win.
     maps = [f"-ffile-prefix-map={folder}={name}" for folder, name in settings.prefix_maps.items()]
     return gcc._replace(first_flags=maps), rewrite_for_gcc(command, settings)
 
 
-def _as_nvcc(nvcc: Compiler, words: list[str], settings: Settings) -> tuple[Compiler, Command]:
-    variables = dict(nvcc.environment)
-    # These flags may name GPUs too. Their quotes are part of the words, as on a command line.
-    before, after = (
-        [word.as_written for word in split_words(variables.pop(name, ""), NVCC.quotes)]
-        for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
-    )
+def _prepare_nvcc(nvcc: RealCompiler, words: list[str], settings: Settings) -> tuple[RealCompiler, Command]:
+    """Return nvcc with the environment to run it in, and the parsed and rewritten command."""
+    environment = dict(nvcc.environment)
+    # The flags in these variables may name GPUs too, so they move into the command.
+    before = _split_nvcc_variable(environment.pop("NVCC_PREPEND_FLAGS", ""))
+    after = _split_nvcc_variable(environment.pop("NVCC_APPEND_FLAGS", ""))
     command = rewrite_for_nvcc(parse_with_options_files([*before, *words, *after], NVCC), settings)
-    variables[PARENT] = Parent.NVCC_ANSWERS if command.is_question else Parent.NVCC
-    # nvcc looks for its parts beside its name, and would not follow a link.
-    return nvcc._replace(name=nvcc.program.removesuffix("-real"), environment=variables), command
+    environment[PARENT_VARIABLE] = Parent.NVCC_ANSWERS if command.is_question else Parent.NVCC
+    # nvcc looks for its tools beside its name, and would not follow a link.
+    return nvcc._replace(name=nvcc.program.removesuffix("-real"), environment=environment), command
 
 
-def _serve_nvcc(gcc: Compiler, command: Command, settings: Settings) -> int:
-    """Be nvcc's host compiler. nvcc's whole run is cached and admitted, so this needs neither."""
-    parent, notes, output = gcc.environment[PARENT], gcc.environment.get(NOTES), command.output
+def _split_nvcc_variable(flags: str) -> list[str]:
+    """Split the value of NVCC_APPEND_FLAGS or NVCC_PREPEND_FLAGS as nvcc does: quotes stay in the words."""
+    return [word.as_written for word in split_words(flags, NVCC.quotes)]
+
+
+def _rewrite_for_nvcc_tool(words: list[str], settings: Settings) -> list[str]:
+    """Return the arguments of cicc, cudafe++ or nvlink without the names of this run's directories.
+
+    The first two hash the source's path into the names of anonymous namespaces. nvlink records its -L paths.
+    """
+    rewritten = []
+    for previous, word in zip(["", *words], words, strict=False):
+        if previous == "--orig_src_path_name":
+            word = os.fsdecode(paths.apply_prefix_maps(os.fsencode(word), settings))
+        elif word.startswith("-L/"):
+            word = f"-L{paths.stable_path(word[2:], settings)}"
+        rewritten.append(word)
+    return rewritten
+
+
+def _run_as_host_compiler(gcc: RealCompiler, command: Command, settings: Settings) -> int:
+    """Run a gcc command that comes from nvcc, and return the exit status.
+
+    nvcc's whole run is cached and holds a job slot, so this call needs neither.
+    """
+    parent = gcc.environment[PARENT_VARIABLE]
+    notes_dir = gcc.environment.get(NOTES_VARIABLE)
+    output = command.output
     is_pass = command.has("-E") and output.endswith((".ii", ".i"))
     if parent == Parent.NVCC_LISTS_INPUTS and is_pass:
         try:
-            note_pass(gcc, command, settings)
+            record_nvcc_pass(gcc, command, settings)
         except Uncacheable:
             return 1
-        paths.make_markers_relative(output, settings)
+        paths.stabilize_line_markers(output, settings)
         return 0
+
     if any(word.startswith("-flto") for word in command.words):
-        # nvcc defines its device code in inline assembly, which link-time optimization parts from its users.
+        # nvcc defines its device code in inline assembly, which link-time optimization separates from its users.
         command = command.plus("-fno-lto")
     if command.source.endswith(".cudafe1.cpp"):
-        # nvcc's temporary files lie beside the object, often in a folder that is named for one Python.
+        # nvcc's temporary files lie beside the object, often in a directory that is named after one Python.
         name = os.path.basename(output)
-        command = command.plus(*(f"-fdebug-prefix-map={each}.=/nvcc/{name}." for each in (output, name)))
-    if parent == Parent.NVCC and notes and (is_pass or command.makes_object):
-        command = noting_what_is_read(command, notes, lists_headers=True)
+        for prefix in (output, name):
+            command = command.plus(f"-fdebug-prefix-map={prefix}.=/nvcc/{name}.")
+    if parent == Parent.NVCC and notes_dir and (is_pass or command.makes_object):
+        command = with_read_lists(command, notes_dir, list_headers=True)
     if parent != Parent.NVCC or not is_pass:
         gcc.replace_process(command)
-    done = gcc.run(command, keeps_stdout=False)
-    sys.stderr.buffer.write(done.stderr)
-    if not done.status:
-        paths.make_markers_relative(output, settings)
-    return done.status
+
+    result = gcc.run(command, capture_stdout=False)
+    sys.stderr.buffer.write(result.stderr)
+    if result.status == 0:
+        paths.stabilize_line_markers(output, settings)
+    return result.status
 
 
-def _for_nvcc_part(words: list[str], settings: Settings) -> list[str]:
-    """cicc and cudafe++ hash the source's path into the names of anonymous namespaces. nvlink notes its -L folders."""
-    changed = []
-    for previous, word in zip(["", *words], words, strict=False):
-        if previous == "--orig_src_path_name":
-            word = os.fsdecode(paths.without_run_folders(os.fsencode(word), settings))
-        elif word.startswith("-L/"):
-            word = f"-L{paths.relative(word[2:], settings)}"
-        changed.append(word)
-    return changed
+def _run_for_build(compiler: RealCompiler, command: Command, settings: Settings) -> int:
+    """Run a command that comes from the project's build, and return the exit status."""
+    if not command.is_question:  # an answer, such as the include directories for CMake, needs absolute paths
+        command = paths.with_stable_paths(command, settings)
+        # Compilers write $PWD into debug information, if it leads to the working directory.
+        compiler = compiler.with_variables({"PWD": "/proc/self/cwd"})
+        if settings.stub_compiler and not _is_probe(command, settings):
+            status = try_stub(command, settings)
+            if status is not None:
+                return status
+        add_record(COMMANDS, " ".join([os.path.basename(compiler.name), *command.words]))
+
+    # A compiler that reads from a pipe takes no slot: it would wait for the compiler that writes to the pipe.
+    if any(path in ("-", "/dev/stdin") or path.startswith("/dev/fd/") for path in command.values(INPUT)):
+        compiler.replace_process(command)
+    if command.is_question or not command.source:
+        with job_slot(settings):
+            compiler.replace_process(command)
+
+    status, is_worth_repeating = _compile_or_reuse(compiler, command, settings)
+    if is_worth_repeating:
+        _compile_for_next_pythons(compiler, command, settings)
+    return status
 
 
 def _is_probe(command: Command, settings: Settings) -> bool:
-    """Return whether this is a build system's test of the compiler, which is not counted or left to another shard."""
+    """Return whether a command is a build system's test of the compiler, which is not counted or stubbed."""
     output = os.path.abspath(command.output)
-    if (
-        any(folder in output for folder in _PROBE_FOLDERS)
-        or os.path.basename(output).partition(".")[0] == "conftest"
-    ):
+    if any(folder in output for folder in _PROBE_DIRS):
         return True
-    is_a_target = ".dir/" in output.partition("/CMakeFiles/")[2] or ".p/" in output  # of CMake or Meson
-    if is_a_target or not command.source:
+    if os.path.basename(output).partition(".")[0] == "conftest":  # autoconf's
+        return True
+    is_cmake_target = ".dir/" in output.partition("/CMakeFiles/")[2]
+    is_meson_target = ".p/" in output
+    if is_cmake_target or is_meson_target or not command.source:
         return False
     return paths.is_below(os.path.realpath(command.source), settings.temporary)
 
 
 def _compile_or_reuse(
-    compiler: Compiler, command: Command, settings: Settings, *, is_guess: bool = False
-) -> int:
-    is_probe, began = _is_probe(command, settings), time.monotonic()
-    as_given = compiler, command
-    is_for_next_pythons = False
+    compiler: RealCompiler, command: Command, settings: Settings, *, is_counted: bool = True
+) -> tuple[int, bool]:
+    """Take the command's object from the cache, or else compile it and store it.
+
+    Return the exit status, and whether the file is worth compiling ahead for the next Pythons.
+    """
+    is_probe = _is_probe(command, settings)
+    start_time = time.monotonic()
 
     def count(outcome: str) -> None:
-        if not is_probe and not is_guess:
-            record(OUTCOMES, f"{outcome} {command.source}")
+        if is_counted and not is_probe:
+            add_record(OUTCOMES, f"{outcome} {command.source}")
 
-    with _notes_folder() as notes:
-        key = store = None
-        with suppress(Uncacheable), admitted(settings):
-            key = Key(compiler, command, settings, notes) if settings.ccache else None
-        if key:
-            store = Store(str(key), settings, notes, compiler.environment)
-            if result := store.get():
-                _write_object(command.output, result.content)
-                _print(result.stdout, result.stderr)
-                count("reused")
-                return 0
-            compiler = compiler.with_variables({NOTES: notes})
-            if command.syntax is GCC:
-                command = noting_what_is_read(command, notes, lists_headers=False)
-        if is_probe:
-            with admitted(settings):
-                done = compiler.run(command, keeps_stdout=bool(key))
-        else:
-            done = _compile_within_memory(compiler, command, settings, keeps_stdout=bool(key))
-        _print(done.stdout, done.stderr)
-        count("failed" if done.status else "compiled")
-        if key and store and not done.status and key.covers_the_compile():
-            with open(command.output, "rb") as file:
-                store.put(Result(done.stdout, done.stderr, file.read()))
-            count("stored")
-            is_slow = time.monotonic() - began >= next_pythons.LEAST_SECONDS
-            is_for_next_pythons = is_slow and next_pythons.differs_by_python(command, key.files, settings)
-    if is_for_next_pythons and not is_guess:
-        _compile_for_next_pythons(*as_given, settings)
-    return done.status
+    with _notes_directory() as notes_dir:
+        key = _make_key(compiler, command, settings, notes_dir)
+        if not key:
+            result = _compile(compiler, command, settings, is_probe=is_probe, capture_stdout=False)
+            count("failed" if result.status else "compiled")
+            return result.status, False
+
+        store = CcacheStore(str(key), settings, notes_dir, compiler.environment)
+        entry = store.get()
+        if entry:
+            _write_object(command.output, entry.content)
+            _print_output(entry.stdout, entry.stderr)
+            count("reused")
+            return 0, False
+
+        compiler = compiler.with_variables({NOTES_VARIABLE: notes_dir})
+        if command.syntax is GCC:
+            command = with_read_lists(command, notes_dir, list_headers=False)
+        result = _compile(compiler, command, settings, is_probe=is_probe, capture_stdout=True)
+        count("failed" if result.status else "compiled")
+        if result.status or not key.covers_the_compile():
+            return result.status, False
+
+        store.put(CompileCacheEntry(read_bytes(command.output), result.stdout, result.stderr))
+        count("stored")
+        is_slow = time.monotonic() - start_time >= next_pythons.MIN_COMPILE_SECONDS
+        return 0, is_slow and next_pythons.differs_by_python(command, key.files, settings)
 
 
-def _compile_for_next_pythons(compiler: Compiler, command: Command, settings: Settings) -> None:
-    """Do so in a process of its own, for which the build does not wait."""
-    if os.fork():
+def _make_key(
+    compiler: RealCompiler, command: Command, settings: Settings, notes_dir: str
+) -> CompileKey | None:
+    """Return the command's cache key, or None if the cache is off or the compile cannot be cached."""
+    with suppress(Uncacheable), job_slot(settings):  # making a key may run the preprocessor
+        if settings.ccache:
+            return CompileKey(compiler, command, settings, notes_dir)
+    return None
+
+
+def _compile_for_next_pythons(compiler: RealCompiler, command: Command, settings: Settings) -> None:
+    """Start a background process that puts this file's objects for the next Pythons into the cache."""
+    if os.fork() != 0:
         return
     try:
-        for each in next_pythons.commands_in_background(command, settings):
-            _compile_or_reuse(compiler, each, settings, is_guess=True)
+        next_pythons.detach_from_build()
+        for next_command in next_pythons.commands_when_idle(command, settings):
+            _compile_or_reuse(compiler, next_command, settings, is_counted=False)
     finally:
         os._exit(0)
 
 
+def _compile(
+    compiler: RealCompiler, command: Command, settings: Settings, *, is_probe: bool, capture_stdout: bool
+) -> ProgramResult:
+    """Run the compiler and print its output. A probe is small, so it waits for a slot but not for memory."""
+    if is_probe:
+        with job_slot(settings):
+            result = compiler.run(command, capture_stdout=capture_stdout)
+    else:
+        result = _compile_within_memory(compiler, command, settings, capture_stdout=capture_stdout)
+    _print_output(result.stdout, result.stderr)
+    return result
+
+
 def _compile_within_memory(
-    compiler: Compiler, command: Command, settings: Settings, *, keeps_stdout: bool
-) -> Ended:
-    """Run the compiler once there is memory for it, and again alone if it is killed."""
+    compiler: RealCompiler, command: Command, settings: Settings, *, capture_stdout: bool
+) -> ProgramResult:
+    """Run the compiler once there is memory for it. If it runs out of memory, run it again alone."""
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")  # so that the kernel kills a compiler, and not the build
     source = command.source
-    with admitted(settings, lambda: expected_memory(source, settings)):
-        threads = [f"--threads={settings.nvcc_threads}"] if command.syntax is NVCC else []
-        done = compiler.run(command.plus(*threads), keeps_stdout=keeps_stdout)
-        _record_peak(done, source)
-    if _was_killed(done):
-        record(OUTCOMES, f"killed {source}")
-        with admitted(settings, lambda: settings.memory):
-            done = compiler.run(command, keeps_stdout=keeps_stdout)
-            _record_peak(done, source)
-        if _was_killed(done):
-            return done._replace(
-                stderr=done.stderr + os.fsencode(f"{KILLED_ALONE}{os.path.basename(source)}\n")
-            )
-    return done
+    with_threads = command
+    if command.syntax is NVCC:
+        with_threads = command.plus(f"--threads={settings.nvcc_threads}")
+    with job_slot(settings, memory_needed=lambda: estimate_memory(source, settings)):
+        result = compiler.run(with_threads, capture_stdout=capture_stdout)
+        _record_peak_memory(result, source)
+    if not _ran_out_of_memory(result):
+        return result
+
+    add_record(OUTCOMES, f"killed {source}")
+    with job_slot(settings, memory_needed=lambda: settings.memory):
+        result = compiler.run(command, capture_stdout=capture_stdout)
+        _record_peak_memory(result, source)
+    if not _ran_out_of_memory(result):
+        return result
+    message = os.fsencode(f"{KILLED_ALONE}{os.path.basename(source)}\n")
+    return result._replace(stderr=result.stderr + message)
 
 
-def _was_killed(done: Ended) -> bool:
-    if done.status == 128 + signal.SIGKILL:
+def _ran_out_of_memory(result: ProgramResult) -> bool:
+    """Return whether a compiler was killed, or failed with a message about memory."""
+    if result.status == 128 + signal.SIGKILL:
         return True
-    return bool(done.status and re.search(OUT_OF_MEMORY.encode(), done.stderr, re.MULTILINE))
+    return bool(result.status and re.search(OUT_OF_MEMORY.encode(), result.stderr, re.MULTILINE))
 
 
-def _record_peak(done: Ended, source: str) -> None:
+def _record_peak_memory(result: ProgramResult, source: str) -> None:
+    """Record the most memory that the finished compiler used, for later estimates."""
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
-    if _was_killed(done):
-        record(PEAKS, f"{2 * peak} {source}")  # it would have taken more
-    elif not done.status:
-        record(PEAKS, f"{peak} {source}")
+    if _ran_out_of_memory(result):
+        add_record(PEAKS, f"{2 * peak} {source}")  # it needed more than it got
+    elif result.status == 0:
+        add_record(PEAKS, f"{peak} {source}")
 
 
 @contextmanager
-def _notes_folder() -> Iterator[str]:
-    folder = f"{ATTEMPT}/notes/{os.urandom(8).hex()}"
+def _notes_directory() -> Iterator[str]:
+    """Yield a new temporary directory, in which the steps of one compile list the files that they read."""
+    folder = f"{ATTEMPT_DIR}/notes/{os.urandom(8).hex()}"
     os.makedirs(folder)
     try:
         yield folder
@@ -267,12 +333,13 @@ def _notes_folder() -> Iterator[str]:
 
 
 def _write_object(path: str, content: bytes) -> None:
+    """Write an object as a new file, as the assembler does, so that a hard link to the old one is unchanged."""
     with suppress(FileNotFoundError):
-        os.unlink(path)  # as the assembler does, so that a hard link to the old one keeps its bytes
+        os.unlink(path)
     with open(path, "wb") as file:
         file.write(content)
 
 
-def _print(stdout: bytes, stderr: bytes) -> None:
+def _print_output(stdout: bytes, stderr: bytes) -> None:
     sys.stdout.buffer.write(stdout)
     sys.stderr.buffer.write(stderr)

@@ -1,105 +1,147 @@
-"""The changes to an nvcc command. docs/reference/compiling.md lists them; all else is passed on as it came."""
+"""Rewrite an nvcc command. docs/reference/compiling.md lists the changes; everything else is passed on."""
 
 import os
 import re
 import zlib
 from collections.abc import Sequence
 
-from .arguments import OBJECT_PHASES, Command
-from .gcc_flags import with_target_folders
-from .paths import without_run_folders
+from .arguments import OBJECT_OPTIONS, Command
+from .gcc_flags import replace_host_paths
+from .paths import apply_prefix_maps
 from .settings import Settings
 
 _GPU_OPTIONS = ("-gencode", "-arch", "-code")
 # Each of these makes a file for a single GPU.
-_ONE_GPU_PHASES = ("-ptx", "-cubin", "-optix-ir", "-ltoir")
-_THOR_IN_CUDA_12 = "101"  # a family of its own
+_SINGLE_GPU_OPTIONS = ("-ptx", "-cubin", "-optix-ir", "-ltoir")
+_THOR_IN_CUDA_12 = "101"  # a family of its own, despite its number
 
 
 def rewrite_for_nvcc(command: Command, settings: Settings) -> Command:
+    """Return an nvcc command that compiles for the target and its GPUs, with a reproducible result."""
     if settings.cuda_home:
-        command = with_target_folders(command, settings)
+        command = replace_host_paths(command, settings)
     if settings.host_compiler:
         command = command.without("-ccbin").plus("-ccbin", settings.host_compiler)
-    # The number of threads is ours to choose, and is added when the compiler starts.
-    arguments = [each for each in command.arguments if not re.fullmatch(r"-t\d*", each.option)]
-    command = _with_target_gpus(command.with_arguments(arguments), settings)
-    for_fatbinary = re.search("compress(-mode|=false)", ",".join(command.values("-Xfatbin")))
-    if settings.is_cuda_13 and not for_fatbinary and not command.has("-compress-mode", "-no-compress"):
+    command = _without_threads(command)
+    command = _with_target_gpus(command, settings)
+    if settings.is_cuda_13 and not _chooses_compression(command):
         command = command.plus("--compress-mode=size")
     if not settings.has_device_runtime and not command.has("-cudadevrt"):
         command = command.plus("--cudadevrt=none")
-    # nvcc's usual temporary files have its process id in their names, and so would the object.
+    return _with_reproducible_names(command, settings)
+
+
+def _without_threads(command: Command) -> Command:
+    """Return the command without --threads. The driver adds its own number when it starts the compiler."""
+    kept = [argument for argument in command.arguments if not re.fullmatch(r"-t\d*", argument.option)]
+    return command.with_arguments(kept)
+
+
+def _chooses_compression(command: Command) -> bool:
+    """Return whether the command itself says how to compress GPU code."""
+    if re.search("compress(-mode|=false)", ",".join(command.values("-Xfatbin"))):
+        return True
+    return command.has("-compress-mode", "-no-compress")
+
+
+def _with_reproducible_names(command: Command, settings: Settings) -> Command:
+    """Return the command with the flags that keep nvcc's process id out of the object file."""
+    # By default the id is in the names of nvcc's temporary files, which end up in the object.
     if not command.has("-E", "-M", "-MM", "-keep", "-objtemp") and not command.output.startswith("/dev/"):
         command = command.plus("--objdir-as-tempdir")
-    # So would the private names of a file that defines only templates. The seed must differ from file to file.
+    # It is also in the private names of a file that defines only templates. Each file needs its own seed.
     if settings.is_cuda_13 and command.source and not command.has("-frandom-seed"):
-        identity = without_run_folders(
-            os.fsencode(" ".join([command.source, *command.values("-D")])), settings
-        )
-        command = command.plus(f"--frandom-seed={zlib.crc32(identity)}")
+        source_and_macros = os.fsencode(" ".join([command.source, *command.values("-D")]))
+        seed = zlib.crc32(apply_prefix_maps(source_and_macros, settings))
+        command = command.plus(f"--frandom-seed={seed}")
     return command
 
 
 def _with_target_gpus(command: Command, settings: Settings) -> Command:
-    named = re.findall(r"(sm|compute|lto)_(\d+[af]?)\b", " ".join(command.values(*_GPU_OPTIONS)))
-    if command.has(*_ONE_GPU_PHASES):
+    """Return the command with the GPUs of --gpu in place of the GPUs that the project names."""
+    if command.has(*_SINGLE_GPU_OPTIONS):
         if command.value("-arch") == "native":
             return command.without("-arch").plus(f"-arch=sm_{settings.gpus[0]}")
         return command
-    specific = [code for _, code in named if not code.isdecimal()]
-    is_general = not specific or len(specific) < len(named)
-    codes = _codes_to_compile(settings.gpus, specific, is_general=is_general)
-    if not codes:  # the file is written for other GPUs alone
+
+    # Pairs of a kind and a code, such as ("sm", "90a"). A code with a suffix is specific to a GPU or a family.
+    named = re.findall(r"(sm|compute|lto)_(\d+[af]?)\b", " ".join(command.values(*_GPU_OPTIONS)))
+    specific_codes = [code for _, code in named if not code.isdecimal()]
+    is_portable = not specific_codes or len(specific_codes) < len(named)
+    codes = _codes_to_compile(settings.gpus, specific_codes, is_portable=is_portable)
+    if not codes:  # the file is written only for other GPUs
         return command
-    command, kinds = _with_kinds_of_code(
-        command.without(*_GPU_OPTIONS), {kind for kind, _ in named}, settings
-    )
-    flags = [f"-gencode=arch=compute_{code},code={kind}_{code}" for code in codes for kind in kinds]
-    if is_general:
+
+    named_kinds = {kind for kind, _ in named}
+    command, kinds = _choose_code_kinds(command.without(*_GPU_OPTIONS), named_kinds, settings)
+    flags = []
+    for code in codes:
+        flags += [f"-gencode=arch=compute_{code},code={kind}_{code}" for kind in kinds]
+    if is_portable:
         flags += [f"-gencode=arch=compute_{code},code=compute_{code}" for code in settings.ptx]
     return command.plus(*flags)
 
 
-def _codes_to_compile(gpus: Sequence[str], specific: list[str], *, is_general: bool) -> list[str]:
-    """Where the project asks for a GPU's own instructions (90a for 90), its code may not compile without them."""
+def _codes_to_compile(gpus: Sequence[str], specific_codes: list[str], *, is_portable: bool) -> list[str]:
+    """Return the code, such as "90" or "90a", to compile for each GPU that the file can be compiled for.
+
+    A specific code of the project's (90a for 90) is kept, since the file may not compile without its
+    instructions. A GPU that has no such code is left out, unless the file `is_portable`.
+    """
     codes = []
     for gpu in gpus:
-        exact = [code for code in specific if code in (gpu, f"{gpu}a")]
-        families = [code for code in specific if _is_family_of(code, gpu)]
-        if exact or families:
-            codes.append(exact[0] if exact else families[-1])
-        elif is_general:
+        exact = [code for code in specific_codes if code in (gpu, f"{gpu}a")]
+        families = [code for code in specific_codes if _family_includes(code, gpu)]
+        if exact:
+            codes.append(exact[0])
+        elif families:
+            codes.append(families[-1])
+        elif is_portable:
             codes.append(gpu)
     return list(dict.fromkeys(codes))
 
 
-def _is_family_of(code: str, gpu: str) -> bool:
+def _family_includes(code: str, gpu: str) -> bool:
+    """Return whether `code` names a family, such as 100f, whose code runs on the GPU."""
     if not code.endswith("f") or not gpu.isdecimal():
         return False
-    first = code.removesuffix("f")
-    if _THOR_IN_CUDA_12 in (first, gpu):
-        return first == gpu
-    return first[:-1] == gpu[:-1] and int(first) <= int(gpu)
+    first_member = code.removesuffix("f")
+    if _THOR_IN_CUDA_12 in (first_member, gpu):
+        return first_member == gpu
+    is_same_major = first_member[:-1] == gpu[:-1]
+    return is_same_major and int(first_member) <= int(gpu)
 
 
-def _with_kinds_of_code(command: Command, named: set[str], settings: Settings) -> tuple[Command, list[str]]:
-    """Return the command, and what to make for each GPU: machine code ("sm"), code for the linker ("lto"), or both."""
-    if not command.has("-dlto") and "lto" not in named:
+def _choose_code_kinds(
+    command: Command, named_kinds: set[str], settings: Settings
+) -> tuple[Command, list[str]]:
+    """Choose what to make for each GPU: machine code ("sm"), code for the linker to optimize ("lto"), or both.
+
+    Return the command, changed to suit the choice, and the kinds.
+    """
+    has_dlto = command.has("-dlto")
+    if not has_dlto and "lto" not in named_kinds:
         return command, ["sm"]
-    is_link = not command.has(*OBJECT_PHASES, "-fatbin", "-lib")
-    # Link-time optimization needs the device runtime. nvcc also refuses -dlto with a list of GPUs where it compiles,
-    # so a command that both compiles and links must do without.
+
+    is_link = not command.has(*OBJECT_OPTIONS, "-fatbin", "-lib")
+    # Link-time optimization needs the device runtime. nvcc also refuses -dlto with a list of GPUs when it
+    # compiles, so a command that both compiles and links must do without the optimization.
     lacks_runtime = not settings.has_device_runtime and not command.has("-fatbin")
-    if lacks_runtime or (is_link and command.has("-dlto") and command.source.endswith(".cu")):
-        return _relocatable(command.without("-dlto")), ["sm"]
-    if command.has("-dlto"):
-        return (command, ["sm"]) if is_link else (_relocatable(command.without("-dlto")), ["lto"])
-    return command, [kind for kind in ("sm", "lto") if kind in named]
+    compiles_and_links = is_link and command.source.endswith(".cu")
+    if lacks_runtime or (has_dlto and compiles_and_links):
+        return _without_dlto(command), ["sm"]
+    if not has_dlto:
+        return command, [kind for kind in ("sm", "lto") if kind in named_kinds]
+    if is_link:
+        return command, ["sm"]
+    return _without_dlto(command), ["lto"]
 
 
-def _relocatable(command: Command) -> Command:
-    """Ask for relocatable device code, as -dlto does even beside -dw."""
+def _without_dlto(command: Command) -> Command:
+    """Return the command without -dlto, but with the relocatable device code that -dlto implies even with -dw."""
+    command = command.without("-dlto")
     if command.has("-dw"):
         return command.without("-dw").plus("-dc")
-    return command if command.has("-dc") else command.without("-rdc").plus("-rdc=true")
+    if command.has("-dc"):
+        return command
+    return command.without("-rdc").plus("-rdc=true")

@@ -1,74 +1,87 @@
-"""Keep the folders of one run, whose names are random, out of objects and of the cache's keys."""
+"""Keep the directories of one run, whose names are random, out of object files and cache keys."""
 
 import os
 import re
 from functools import cache
 
-from .arguments import INPUT, Command
-from .settings import ATTEMPT, Settings
+from .arguments import INPUT, SEARCH_OPTIONS, Command
+from .settings import ATTEMPT_DIR, Settings
 
-SEARCH_OPTIONS = ("-I", "-isystem", "-idirafter", "-iquote")
-# A line of preprocessed text that names a file. A 1 follows the name where the file is entered.
+# A line of preprocessed text that names a file, such as `# 1 "a.h" 1`. The groups are the text before the
+# name, the name, and the text after it. The flag 1 after the name means that the file starts here.
 LINE_MARKER = rb'\n(# \d+ ")([^"\\\n]*(?:\\.[^"\\\n]*)*)("[ \d]*)'
 
 
 def is_below(path: str, folder: str) -> bool:
+    """Return whether `path` is `folder` or lies in it, by their text alone. Nothing is below ""."""
     return bool(folder) and f"{path}/".startswith(f"{folder}/")
 
 
-def with_relative_paths(command: Command, settings: Settings) -> Command:
-    """Return the command with its source and include folders named the same in every run."""
+def with_stable_paths(command: Command, settings: Settings) -> Command:
+    """Return the command with paths to its source and headers that are the same in every run."""
     arguments = []
     for argument in command.arguments:
         is_source = argument.option == INPUT and argument.value == command.source
         if is_source or argument.option in (*SEARCH_OPTIONS, "-include"):
-            argument = argument.with_value(relative(argument.value, settings))
+            argument = argument.with_value(stable_path(argument.value, settings))
         arguments.append(argument)
     return command.with_arguments(arguments)
 
 
-def relative(path: str, settings: Settings) -> str:
-    """Return a path to the same file that holds no name of this run, if there is one."""
-    here = os.getcwd()
-    if not any(is_below(here, folder) for folder in (settings.source, ATTEMPT, settings.temporary)):
+def stable_path(path: str, settings: Settings) -> str:
+    """Return a path to the same file that is the same in every run, if there is one. It is usually relative."""
+    cwd = os.getcwd()
+    if not any(is_below(cwd, folder) for folder in (settings.source, ATTEMPT_DIR, settings.temporary)):
         return path
+
     for folder, link in settings.links.items():
-        if is_below(path, folder) and not is_below(here, folder):
+        if is_below(path, folder) and not is_below(cwd, folder):
             path = link + path.removeprefix(folder)
-    packages, found, rest = path.partition("/site-packages/")
-    if found and os.path.realpath(packages + found) == os.path.realpath(f"{ATTEMPT}/packages"):
-        path = f"{ATTEMPT}/packages/{rest}"
-    for folder in (here, settings.source, ATTEMPT, settings.tool_cache):
-        if is_below(path, folder) and is_below(here, folder):
-            way_up = "../" * here.removeprefix(folder).count("/")
-            result = way_up + path.removeprefix(folder).lstrip("/")
-            return f"./{result}" if result.startswith(("-", "@", "=")) else result or "."
+    # The path of site-packages has the Python version in it, and the attempt's link to it does not.
+    packages_link = f"{ATTEMPT_DIR}/packages"
+    prefix, site_packages, rest = path.partition("/site-packages/")
+    if site_packages and os.path.realpath(prefix + site_packages) == os.path.realpath(packages_link):
+        path = f"{packages_link}/{rest}"
+
+    for folder in (cwd, settings.source, ATTEMPT_DIR, settings.tool_cache):
+        if is_below(path, folder) and is_below(cwd, folder):
+            levels_up = cwd.removeprefix(folder).count("/")
+            relative = "../" * levels_up + path.removeprefix(folder).lstrip("/")
+            if relative.startswith(("-", "@", "=")):  # a compiler would give these a special meaning
+                return f"./{relative}"
+            return relative or "."
     return path
 
 
-def make_markers_relative(preprocessed: str, settings: Settings) -> None:
-    """Rewrite the names of the headers in a preprocessed file, since nvcc copies them into -lineinfo."""
-    names: dict[bytes, bytes] = {}
+def stabilize_line_markers(preprocessed_file: str, settings: Settings) -> None:
+    """Put stable paths into the line markers of a preprocessed file, since nvcc copies them for -lineinfo."""
+    stable_names: dict[bytes, bytes] = {}
 
-    def rewritten(marker: re.Match[bytes]) -> bytes:
-        if marker[2] not in names:
-            names[marker[2]] = os.fsencode(relative(os.fsdecode(marker[2]), settings))
-        return b"\n" + marker[1] + names[marker[2]] + marker[3]
+    def rewrite(marker: re.Match[bytes]) -> bytes:
+        start, name, flags = marker.groups()
+        if name not in stable_names:
+            stable_names[name] = os.fsencode(stable_path(os.fsdecode(name), settings))
+        return b"\n" + start + stable_names[name] + flags
 
-    with open(preprocessed, "rb") as file:
-        text = re.sub(LINE_MARKER, rewritten, b"\n" + file.read())
-    with open(preprocessed, "wb") as rewritten_file:
-        rewritten_file.write(text[1:])
+    with open(preprocessed_file, "rb") as file:
+        text = re.sub(LINE_MARKER, rewrite, b"\n" + file.read())
+    with open(preprocessed_file, "wb") as rewritten:
+        rewritten.write(text[1:])
+
+
+def apply_prefix_maps(text: bytes, settings: Settings) -> bytes:
+    """Replace this run's directories in a text with the fixed names that they have in object files.
+
+    The random names of Python's temporary files are replaced too.
+    """
+    for folder, name in _encode_prefix_maps(*settings.prefix_maps.items()):
+        text = text.replace(folder, name)
+    if b"/tmp/tmp" in text:  # much faster than the pattern
+        text = re.sub(rb"/tmp/tmp\w{8}\b", b"/tmp/random", text)
+    return text
 
 
 @cache
-def _encoded(*prefix_maps: tuple[str, str]) -> list[tuple[bytes, bytes]]:
-    """Return the maps as bytes, the innermost folder first."""
+def _encode_prefix_maps(*prefix_maps: tuple[str, str]) -> list[tuple[bytes, bytes]]:
+    """Return the prefix maps as bytes, with the innermost directory first."""
     return [(os.fsencode(folder), os.fsencode(name)) for folder, name in reversed(prefix_maps)]
-
-
-def without_run_folders(text: bytes, settings: Settings) -> bytes:
-    """Return text with the names that compilers give this run's folders in an object."""
-    for folder, name in _encoded(*settings.prefix_maps.items()):
-        text = text.replace(folder, name)
-    return re.sub(rb"/tmp/tmp\w{8}\b", b"/tmp/random", text) if b"/tmp/tmp" in text else text

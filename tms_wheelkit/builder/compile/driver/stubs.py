@@ -1,7 +1,9 @@
-"""In a shard: write a stub in place of what is left to other shards.
+"""In a shard, write a stub in place of each object that another shard compiles.
 
-A stub is a real ELF file with no code of the project's, and it never passes through the compile cache. It holds a
-mark for each object that it stands for, and so does whatever is linked from it. A program notes its marks if it is run.
+A stub is a real ELF file with none of the project's code, and it never goes into the compile cache. Each
+object has a mark: a short hash that identifies it on every machine. A stub holds the marks of the objects
+that it replaces, and so does every file that is linked from it. If the build runs a stub program, that
+program records its marks as needed and fails.
 """
 
 import hashlib
@@ -11,126 +13,178 @@ import os
 import re
 
 from .arguments import INPUT, NVCC, Command
-from .compiler import run
+from .compiler import run_program
 from .paths import is_below
-from .settings import ATTEMPT, FOLDER, NEEDED, OUTCOMES, SEEN, Settings, record, record_file
+from .settings import (
+    ATTEMPT_DIR,
+    BEGAN,
+    DRIVER_DIR,
+    NEEDED,
+    OUTCOMES,
+    SEEN,
+    Settings,
+    add_record,
+    record_path,
+)
 
-MARK = rb"WHEELKIT_STUB_([0-9a-f]{16})"
+MARK_PATTERN = rb"WHEELKIT_STUB_([0-9a-f]{16})"
 _CUDA_LIBRARY = r"(?:^-l:?(?:lib)?|/lib)(?:cuda|cudart|cublas|cufft|nvrtc)(?:_static)?(?:$|\.so|\.a)"
-# Its date is the start of the build.
-BEGAN = "began"
-# Below this, a C or C++ file that the build has written may be a question to the compiler.
-_LARGEST_PROBE = 4096
-_BINDINGS = (b"PYBIND11_MODULE", b"<torch/extension.h>", b"<torch/python.h>")
-# Written out, or as a macro's call that is alone on its line.
+# A smaller C or C++ file that the build itself has written may be a probe: a test of the compiler.
+_MAX_PROBE_BYTES = 4096
+_SIGNS_OF_PYBIND11 = (b"PYBIND11_MODULE", b"<torch/extension.h>", b"<torch/python.h>")
+# An explicit template instantiation, either written out or as a macro call that is alone on its line.
 _INSTANTIATION = rb"(?m)^(?:template +[a-z_]|[A-Z_]+\(.*\);?\s*$)"
-_PROGRAM = """
+_STUB_MAIN = """
 #include <fcntl.h>
 #include <unistd.h>
 int main(void) { write(open(NOTES, O_WRONLY | O_APPEND | O_CREAT, 0600), marks, sizeof marks - 1); return 1; }
 """
 
 
-def stand_in(command: Command, settings: Settings) -> int | None:
-    """Return the command's exit status, or None if the compiler has to run."""
-    if settings.stops_at_nvcc and command.syntax is NVCC and command.source and not _is_in_probe_folder():
-        record(OUTCOMES, f"nvcc {command.source}")
-        return 1
-    if settings.stops_at_nvcc and any(re.search(_CUDA_LIBRARY, word) for word in command.words):
-        record(OUTCOMES, f"links_cuda {command.output}")
-    if command.makes_object:
-        return _for_object(command, settings) if command.source else None
-    return _for_link(command, settings) if command.output else None
+def try_stub(command: Command, settings: Settings) -> int | None:
+    """Write a stub as the command's output and return an exit status, or return None if the compiler must run."""
+    if settings.stops_at_nvcc:
+        if command.syntax is NVCC and command.source and not _is_in_probe_directory():
+            add_record(OUTCOMES, f"nvcc {command.source}")
+            return 1
+        if any(re.search(_CUDA_LIBRARY, word) for word in command.words):
+            add_record(OUTCOMES, f"links_cuda {command.output}")
+    if command.makes_object and command.source:
+        return _try_stub_object(command, settings)
+    if not command.makes_object and command.output:
+        return _try_stub_link(command, settings)
+    return None
 
 
-def _is_in_probe_folder() -> bool:
-    """Tell whether CMake or Meson is trying the compiler out, which they also do with no output named."""
+def _is_in_probe_directory() -> bool:
+    """Return whether the working directory is one where CMake or Meson tests the compiler, even with no -o."""
     return os.path.basename(os.getcwd()).startswith(("CompilerId", "meson-private"))
 
 
-def _for_object(command: Command, settings: Settings) -> int | None:
+def _try_stub_object(command: Command, settings: Settings) -> int | None:
+    """Record that the build asked for an object, and write a stub for it unless this shard compiles it."""
     source, output = command.source, command.output
-    # Other compiles read a precompiled header.
-    if not os.path.isfile(source) or output.endswith((".gch", ".pch")) or _may_be_a_probe(command, settings):
+    is_precompiled_header = output.endswith((".gch", ".pch"))  # other compiles read it, so it must be real
+    if not os.path.isfile(source) or is_precompiled_header or _may_be_probe(command, settings):
         return None
-    name = _steady_name(source, output)
+
+    name = _stable_object_name(source, output)
     mark = hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
-    with open(source, "rb") as file:
-        text = file.read()
-    facts = {
-        "size": len(text),
-        "is_binding": any(word in text for word in _BINDINGS),
-        "instantiations": len(re.findall(_INSTANTIATION, text)),
-    }
-    record(SEEN, json.dumps({"mark": mark, "source": source, "name": name, **facts}))
-    # A file that the survey did not see has no shard, and so is compiled.
-    if mark in settings.compiled or not (settings.is_survey or mark in settings.left_to_others):
+    _record_seen_file(source, name, mark)
+    if mark in settings.compiled:
         return None
-    if dependencies := command.value("-MF"):
-        open(dependencies, "w").close()
+    # A file that the survey did not see belongs to no shard, and so is compiled.
+    if not settings.is_survey and mark not in settings.left_to_others:
+        return None
+
+    dependency_file = command.value("-MF")
+    if dependency_file:
+        open(dependency_file, "w").close()
     return _write_stub(output, {mark}, ["-c"], settings)
 
 
-def _for_link(command: Command, settings: Settings) -> int | None:
-    for_linker = [word for words in command.values("-Wl,", "-Xlinker") for word in words.split(",")]
-    inputs = {*command.values(INPUT), *for_linker} - {command.output}
-    for folder in command.values("-L"):
-        inputs |= {f"{folder}/lib{name}.{suffix}" for name in command.values("-l") for suffix in ("a", "so")}
-    # torch's and CUDA's libraries are gigabytes, and hold no marks.
-    marks = {mark for file in inputs if _is_in_build(file, settings) for mark in _marks_in(file)}
+def _record_seen_file(source: str, name: str, mark: str) -> None:
+    """Record an object, with the facts from which `compile/shards.py` estimates its compile time."""
+    with open(source, "rb") as file:
+        text = file.read()
+    facts = {
+        "mark": mark,
+        "source": source,
+        "name": name,
+        "size": len(text),
+        "is_binding": any(sign in text for sign in _SIGNS_OF_PYBIND11),
+        "instantiations": len(re.findall(_INSTANTIATION, text)),
+    }
+    add_record(SEEN, json.dumps(facts))
+
+
+def _try_stub_link(command: Command, settings: Settings) -> int | None:
+    """Write a stub in place of a link's output, if any of its inputs holds a stub."""
+    marks: set[str] = set()
+    for path in _link_inputs(command):
+        if _is_in_build(path, settings):  # torch's and CUDA's libraries are gigabytes, and hold no marks
+            marks |= _marks_in(path)
     if not marks:
         return None
-    if not _is_in_build(command.output, settings):  # where a later build could find it
-        record(NEEDED, "\n".join(marks))
+    if not _is_in_build(command.output, settings):  # a later build could find a stub there
+        add_record(NEEDED, "\n".join(marks))
         return 1
+
     if command.has("-shared"):
-        return _write_stub(command.output, marks, ["-shared"], settings)
-    return _write_stub(command.output, marks, ["-c"] if command.has("-dlink", "-lib", "-r") else [], settings)
+        flags = ["-shared"]
+    elif command.has("-dlink", "-lib", "-r"):
+        flags = ["-c"]
+    else:
+        flags = []
+    return _write_stub(command.output, marks, flags, settings)
 
 
-def _is_in_build(file: str, settings: Settings) -> bool:
-    folders = (settings.source, settings.temporary)
-    return any(is_below(os.path.realpath(file), folder) for folder in folders)
+def _link_inputs(command: Command) -> set[str]:
+    """Return every path that a link command may read. Some of them may not exist."""
+    paths = set(command.values(INPUT))
+    for linker_words in command.values("-Wl,", "-Xlinker"):
+        paths.update(linker_words.split(","))
+    paths.discard(command.output)
+    for folder in command.values("-L"):
+        for library in command.values("-l"):
+            paths.update([f"{folder}/lib{library}.a", f"{folder}/lib{library}.so"])
+    return paths
 
 
-def _may_be_a_probe(command: Command, settings: Settings) -> bool:
-    """A stub would answer a probe wrongly, so this takes more for one than `main.py` does."""
+def _is_in_build(path: str, settings: Settings) -> bool:
+    """Return whether a path lies in the project's copy or in the build's temporary directory."""
+    real_path = os.path.realpath(path)
+    return is_below(real_path, settings.source) or is_below(real_path, settings.temporary)
+
+
+def _may_be_probe(command: Command, settings: Settings) -> bool:
+    """Return whether a compile might be the build's test of the compiler.
+
+    A stub would give such a test the wrong answer, so this says yes more often than `main._is_probe`.
+    """
     if not _is_in_build(command.output, settings):
         return True
-    if re.search(r"\.(dir|p)/", os.path.abspath(command.output)):  # a target of CMake or meson
+    if re.search(r"\.(dir|p)/", os.path.abspath(command.output)):  # a target of CMake or Meson
         return False
     if not is_below(os.path.realpath(command.output), settings.source):
         return True
     status = os.stat(command.source)
-    is_new = status.st_ctime_ns > os.stat(record_file(BEGAN)).st_ctime_ns
-    return is_new and not command.source.endswith(".cu") and status.st_size < _LARGEST_PROBE
+    is_generated = status.st_ctime_ns > os.stat(record_path(BEGAN)).st_ctime_ns
+    return is_generated and not command.source.endswith(".cu") and status.st_size < _MAX_PROBE_BYTES
 
 
-def _steady_name(source: str, output: str) -> str:
-    """Name an object the same in every attempt, though its path may have its source's whole path in it."""
-    paths = os.path.relpath(source), os.path.relpath(output)
-    name = " ".join(path for path in paths if f"/{os.path.basename(ATTEMPT)}/" not in path)
+def _stable_object_name(source: str, output: str) -> str:
+    """Return a name for an object that is the same in every attempt and on every machine."""
+    # An object's path may contain its source's absolute path, and so the attempt's random name.
+    attempt_name = f"/{os.path.basename(ATTEMPT_DIR)}/"
+    paths = [os.path.relpath(source), os.path.relpath(output)]
+    name = " ".join(path for path in paths if attempt_name not in path)
     return re.sub(r"\btmp\w{8}\b", "tmp", name or os.path.basename(source))
 
 
 def _marks_in(path: str) -> set[str]:
+    """Return the marks of the stubs in an object, archive or library. An unreadable file has none."""
     try:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
-            if content[:8] == b"!<thin>\n":  # an archive that only names its members
-                names = map(os.fsdecode, re.findall(rb"([^\n]+\.o)/\n", content))
-                return {
-                    mark for name in names for mark in _marks_in(os.path.join(os.path.dirname(path), name))
-                }
-            return {mark.decode() for mark in re.findall(MARK, content)}
+            if content[:8] != b"!<thin>\n":
+                return {mark.decode() for mark in re.findall(MARK_PATTERN, content)}
+            members = re.findall(rb"([^\n]+\.o)/\n", content)  # a thin archive only names its members
     except (OSError, ValueError):
         return set()
+    marks: set[str] = set()
+    for member in members:
+        marks |= _marks_in(os.path.join(os.path.dirname(path), os.fsdecode(member)))
+    return marks
 
 
 def _write_stub(output: str, marks: set[str], flags: list[str], settings: Settings) -> int:
+    """Compile a stub that holds these marks, and return gcc's exit status. With no flags it is a program."""
     text = "".join(f"WHEELKIT_STUB_{mark}\n" for mark in sorted(marks))
-    code = f"__attribute__((used)) static const char marks[] = {json.dumps(text)};{'' if flags else _PROGRAM}"
-    notes = f"-DNOTES={json.dumps(record_file(NEEDED), ensure_ascii=False)}"
-    with open(f"{FOLDER}/stub-{os.getpid()}.c", "w") as source:
+    code = f"__attribute__((used)) static const char marks[] = {json.dumps(text)};"
+    if not flags:
+        code += _STUB_MAIN
+    with open(f"{DRIVER_DIR}/stub-{os.getpid()}.c", "w") as source:
         source.write(code)
-    command = [settings.stub_compiler, "-w", "-fPIC", notes, *flags, source.name, "-o", output]
-    return run(command[0], command, dict(os.environ)).status
+    define_record = f"-DNOTES={json.dumps(record_path(NEEDED), ensure_ascii=False)}"
+    argv = [settings.stub_compiler, "-w", "-fPIC", define_record, *flags, source.name, "-o", output]
+    return run_program(settings.stub_compiler, argv, dict(os.environ)).status

@@ -1,1 +1,1 @@
-"""Scripts that are copied into the container. They import nothing of this package."""
+"""Scripts that are copied into the container and run there. They import nothing from tms_wheelkit."""

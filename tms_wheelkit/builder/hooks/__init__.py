@@ -1,4 +1,7 @@
-"""The modules that a build's Python imports as it starts, on either backend. They import nothing of this package."""
+"""The modules that a build's Python imports when it starts, on both backends.
+
+They are copied into the build's site-packages as `_wheelkit_NAME.py`, so they import nothing from tms_wheelkit.
+"""
 
 import py_compile
 import shutil
@@ -6,11 +9,13 @@ from pathlib import Path
 
 
 def write_startup_hook(site_packages: Path, *, in_container: bool = False) -> None:
-    at_start = ["startup", "pure_wheel"] if in_container else ["startup"]
+    """Copy the hook modules into site-packages, with a .pth file that makes Python import them at start-up."""
+    imported_at_start = ["startup", "pure_wheel"] if in_container else ["startup"]
     site_packages.mkdir(exist_ok=True)
-    for name in (*at_start, "parallel_compile", "lazy_torch"):
-        copy = shutil.copyfile(Path(__file__).with_name(f"{name}.py"), site_packages / f"_wheelkit_{name}.py")
-        py_compile.compile(str(copy))  # which a Python of our own version then need not do under the emulator
-    (site_packages / "_wheelkit_startup.pth").write_text(
-        "".join(f"import _wheelkit_{name}\n" for name in at_start)
-    )
+    for name in (*imported_at_start, "parallel_compile", "lazy_torch"):
+        copy = site_packages / f"_wheelkit_{name}.py"
+        shutil.copyfile(Path(__file__).with_name(f"{name}.py"), copy)
+        # If the build's Python has the same version as this one, it need not compile them under the emulator.
+        py_compile.compile(str(copy))
+    imports = "".join(f"import _wheelkit_{name}\n" for name in imported_at_start)
+    (site_packages / "_wheelkit_startup.pth").write_text(imports)

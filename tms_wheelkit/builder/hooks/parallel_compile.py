@@ -1,8 +1,8 @@
-"""Lets setuptools compile an extension's files at the same time, where it would do one after another.
+"""Make setuptools compile an extension's files at the same time, instead of one after another.
 
-The project's Python still runs in one thread and in order, because many a setup.py switches the compiler object
-to nvcc and back around each file. Only the wait is put off: until that Python next touches a file or starts
-a program, or else until the extension's last file.
+The project's Python code still runs in order and in one thread, because many setup.py files switch the
+compiler object to nvcc and back around each file. Only the wait for each compiler is postponed: until that
+code next touches a file or starts a program, or else until the extension's last file.
 """
 
 import os
@@ -12,59 +12,77 @@ import sys
 import threading
 from typing import Any
 
-SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu")
-TOUCHES_FILES = ("open", "os.", "shutil.", "subprocess.")
+SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu")
+# Prefixes of the audit events with which Python code could see or disturb an unfinished compile.
+FILE_EVENTS = ("open", "os.", "shutil.", "subprocess.")
 
 
-class Compilers:
+class CompilerPool:
+    """The compilers that run in the background for one extension."""
+
     def __init__(self, jobs: int) -> None:
-        self.jobs, self.running, self.is_busy = jobs, selectors.PollSelector(), False
-        self.begin(0)
+        self.jobs = jobs
+        # Each entry's data is a process, the path of its object, and the chunks that it has printed.
+        self.running = selectors.PollSelector()
+        self.is_starting = False  # whether the audit events come from this class itself
+        self.reset(total=0)
 
-    def begin(self, total: int) -> None:
-        self.done, self.total, self.failure = 0, total, ""
+    def reset(self, total: int) -> None:
+        """Prepare for an extension with `total` files."""
+        self.total = total
+        self.finished = 0
+        self.failure = ""  # the message for the first compiler that failed
 
-    def start(self, command: Any) -> bool:
-        """Returns False for a command that has to run alone."""
+    def try_start(self, command: Any) -> bool:
+        """Start a compile in the background. Return False if the caller has to run the command itself."""
         words = [os.fsdecode(word) for word in command]
-        if "-c" not in words or "-o" not in words[:-1] or not any(word.endswith(SOURCES) for word in words):
+        has_source = any(word.endswith(SOURCE_SUFFIXES) for word in words)
+        if "-c" not in words or "-o" not in words[:-1] or not has_source:
             return False
         output = words[words.index("-o") + 1]
-        is_taken = any(key.data[1] == output for key in self.running.get_map().values())
-        self.wait(0 if is_taken else self.jobs - 1)
+        if any(key.data[1] == output for key in self.running.get_map().values()):
+            self.wait()  # a running compiler writes the same object
+        else:
+            self.wait(max_running=self.jobs - 1)
         if self.failure:
             return True
-        self.is_busy = True
+
+        self.is_starting = True
         try:
             process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        except OSError:  # setuptools has its own words for this
+        except OSError:  # setuptools has its own message for this
             return False
         finally:
-            self.is_busy = False
+            self.is_starting = False
         assert process.stdout
         self.running.register(process.stdout, selectors.EVENT_READ, (process, output, []))
         return True
 
-    def wait(self, most: int = 0) -> None:
-        """Until no more than `most` are running. Each one's messages are printed together."""
-        while len(self.running.get_map()) > most:
+    def wait(self, max_running: int = 0) -> None:
+        """Wait until no more than `max_running` compilers are running."""
+        while len(self.running.get_map()) > max_running:
             for key, _ in self.running.select():
-                process, _, said = key.data
-                said.append(os.read(key.fd, 1 << 16))
-                if not said[-1]:
+                process, _, chunks = key.data
+                chunk = os.read(key.fd, 1 << 16)
+                if chunk:
+                    chunks.append(chunk)
+                else:
                     self.running.unregister(key.fd)
-                    process.stdout.close()
-                    self.done += 1
-                    # As ninja prints it, for the progress line.
-                    print(f"[{self.done}/{self.total}] {' '.join(process.args)}", flush=True)
-                    sys.stderr.write(b"".join(said).decode(errors="replace"))
-                    if process.wait() and not self.failure:
-                        self.failure = (
-                            f"command {process.args[0]!r} failed with exit code {process.returncode}"
-                        )
+                    self.finish(process, b"".join(chunks))
 
-    def audit(self, event: str, arguments: Any) -> None:
-        if event.startswith(TOUCHES_FILES) and not self.is_busy and is_main_thread():
+    def finish(self, process: Any, messages: bytes) -> None:
+        """Print the command and all the messages of a compiler that has ended, and note if it failed."""
+        process.stdout.close()
+        self.finished += 1
+        # In ninja's format, which the progress line reads.
+        print(f"[{self.finished}/{self.total}] {' '.join(process.args)}", flush=True)
+        sys.stderr.write(messages.decode(errors="replace"))
+        if process.wait() and not self.failure:
+            self.failure = f"command {process.args[0]!r} failed with exit code {process.returncode}"
+
+    def on_audit_event(self, event: str, arguments: Any) -> None:
+        """Wait for all compilers before the project's code touches a file or starts a program."""
+        if event.startswith(FILE_EVENTS) and not self.is_starting and is_main_thread():
             self.wait()
 
 
@@ -73,38 +91,40 @@ def is_main_thread() -> bool:
 
 
 def install(jobs: int) -> None:
+    """Patch distutils so that `CCompiler.compile` runs up to `jobs` compilers at once."""
+    # Imported here because setuptools provides distutils, once it has been imported itself.
     from distutils.ccompiler import CCompiler
     from distutils.errors import CompileError
 
-    compile_in_turn = CCompiler.compile
-    compilers: list[Compilers] = []
-    name = "call" if hasattr(CCompiler, "call") else "spawn"
-    run = getattr(CCompiler, name)
+    original_compile = CCompiler.compile
+    spawn_name = "call" if hasattr(CCompiler, "call") else "spawn"  # the method that runs one command
+    original_spawn = getattr(CCompiler, spawn_name)
+    pools: list[CompilerPool] = []  # empty until the pool is first needed
 
     def compile(self: Any, sources: Any, *arguments: Any, **options: Any) -> Any:
-        # A project with threads, or with a way of its own to start compilers, is left to them.
-        is_plain = is_main_thread() and name not in vars(self) and getattr(type(self), name) is run
-        if not is_plain or len(sources) < 2:
-            return compile_in_turn(self, sources, *arguments, **options)
-        if not compilers:  # an audit hook cannot be taken off, and slows all that follows
-            compilers.append(Compilers(jobs))
-            sys.addaudithook(compilers[0].audit)
-        pool = compilers[0]
-        pool.begin(len(sources))
+        # A project that uses threads, or starts compilers in its own way, is left alone.
+        overrides_spawn = spawn_name in vars(self) or getattr(type(self), spawn_name) is not original_spawn
+        if overrides_spawn or not is_main_thread() or len(sources) < 2:
+            return original_compile(self, sources, *arguments, **options)
+        if not pools:  # not earlier, since an audit hook slows everything and cannot be removed
+            pools.append(CompilerPool(jobs))
+            sys.addaudithook(pools[0].on_audit_event)
+        pool = pools[0]
+        pool.reset(total=len(sources))
 
-        def start(command: Any, **more: Any) -> None:
-            if more or not pool.start(command):
+        def spawn(command: Any, **spawn_options: Any) -> None:
+            if spawn_options or not pool.try_start(command):
                 pool.wait()
                 if not pool.failure:
-                    run(self, command, **more)
+                    original_spawn(self, command, **spawn_options)
             if pool.failure:
                 raise CompileError(pool.failure)
 
-        setattr(self, name, start)
+        setattr(self, spawn_name, spawn)
         try:
-            objects = compile_in_turn(self, sources, *arguments, **options)
+            objects = original_compile(self, sources, *arguments, **options)
         finally:
-            vars(self).pop(name, None)
+            vars(self).pop(spawn_name, None)
             pool.wait()
         if pool.failure:
             raise CompileError(pool.failure)

@@ -1,4 +1,4 @@
-"""What the compile cache reuses. test_cache_key.py holds it to never reuse too much."""
+"""What the compile cache reuses. test_key.py holds it to never reuse too much."""
 
 import sys
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.builder.compile.test_cache_key import FILES
+from tests.builder.compile.driver.test_key import FILES
 from tests.support.driver import (
     bare_gcc,
     bare_nvcc,

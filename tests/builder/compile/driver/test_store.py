@@ -1,5 +1,6 @@
 """What the compile cache reuses. test_key.py holds it to never reuse too much."""
 
+import os
 import sys
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests.support.long_compiles import salt
 from tests.support.projects import MODULE, build, write_files
 from tests.support.toolchain_builds import seed_cache
+from tms_wheelkit.builder.compile.driver.store import CompileCacheEntry, LocalStore
 
 
 def test_a_flag_for_another_tool_does_not_turn_the_cache_off(cached):
@@ -25,6 +27,20 @@ def test_the_place_of_the_tools_own_python_does_not_count(cached, tmp_path):
     launcher.write_text(launcher.read_text().replace(sys.executable, str(tmp_path / "python")))
     cached.run(files, command)
     assert cached.take_outcomes()[-1] == "reused"
+
+
+@pytest.mark.quick
+def test_stored_passes_are_limited_and_the_ones_in_use_stay(tmp_path):
+    stores = [LocalStore(f"{number:064x}", {"CCACHE_DIR": str(tmp_path)}) for number in range(100)]
+    for store in stores:
+        store.put(CompileCacheEntry(b"pass"))
+        files = [path for path in tmp_path.rglob("*") if path.is_file()]
+        for file in files:  # as if a minute had passed
+            earlier = file.stat().st_mtime - 60
+            os.utime(file, (earlier, earlier))
+        assert stores[0].get() and store.get()
+    assert len(files) == 16
+    assert not stores[1].get()
 
 
 def test_flags_from_nvccs_variables_are_held_to_the_gpus(cached):

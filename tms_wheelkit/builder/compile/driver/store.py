@@ -12,6 +12,8 @@ NO_OP_COMPILER = "idle"  # the name of an empty script in the driver's directory
 # The variables that the driver's ccache gets. Other CCACHE_ variables are meant for a project's own ccache.
 _CCACHE_VARIABLES = ("CCACHE_DIR", "CCACHE_MAXSIZE", "CCACHE_RECACHE", "CCACHE_REMOTE_STORAGE")
 _CCACHE_OPTIONS = ("compiler_check=none", "compiler_type=other", "direct_mode=false", "sloppiness=locale")
+# `LocalStore` has 256 directories, so it keeps at most 4,096 entries. One takes up to about 150 KB, with torch.
+_MAX_ENTRIES_PER_DIRECTORY = 16
 
 
 class CompileCacheEntry(NamedTuple):
@@ -87,27 +89,40 @@ class CcacheStore:
 class LocalStore:
     """One key's entry as a plain file in ccache's directory, which is quicker to read than to start ccache.
 
-    It is for the small entries of preprocessor passes, when no other machine needs them.
+    It is for the small entries of preprocessor passes, when no other machine needs them. ccache's size limit
+    does not cover these files, so the store itself removes the ones that were used least recently.
     """
 
     def __init__(self, key: str, environment: dict[str, str]) -> None:
-        self._path = f"{environment['CCACHE_DIR']}/passes/{key}"
+        self._folder = f"{environment['CCACHE_DIR']}/passes/{key[:2]}"
+        self._path = f"{self._folder}/{key}"
         self._always_misses = "CCACHE_RECACHE" in environment
 
     def get(self) -> CompileCacheEntry | None:
         """Return the stored entry, or None if there is none or it is damaged."""
         if self._always_misses:
             return None
+        with suppress(OSError):
+            os.utime(self._path)  # mark it as used, as ccache does with its own entries
         with suppress(OSError, zlib.error), open(self._path, "rb") as file:
             return CompileCacheEntry(zlib.decompress(file.read()))
         return None
 
     def put(self, entry: CompileCacheEntry) -> None:
         """Store an entry's content, in place of any earlier one."""
-        os.makedirs(os.path.dirname(self._path), exist_ok=True)
+        os.makedirs(self._folder, exist_ok=True)
         with open(f"{self._path}.{os.getpid()}", "wb") as file:
             file.write(zlib.compress(entry.content, 1))
         os.replace(file.name, self._path)
+        self._remove_oldest()
+
+    def _remove_oldest(self) -> None:
+        """Keep this entry's directory within its limit, by removing the files that were used least recently."""
+        paths = [f"{self._folder}/{name}" for name in os.listdir(self._folder)]
+        with suppress(OSError):  # another compiler may be removing the same files
+            paths.sort(key=os.path.getmtime, reverse=True)
+            for path in paths[_MAX_ENTRIES_PER_DIRECTORY:]:
+                os.unlink(path)
 
 
 def store_for_pass(

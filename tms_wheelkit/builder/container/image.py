@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path, PurePosixPath
 
-from cibuildwheel.oci_container import OCIContainer
-
 from tms_wheelkit import cache, progress
 from tms_wheelkit.builder.compile.link_order import DEFAULT_SCRIPT_ARGUMENTS
 from tms_wheelkit.builder.container.engine import ContainerImage, Engine, last_line
@@ -109,6 +107,9 @@ class ImageFacts:
 
     def require_python(self, python: PythonVersion) -> None:
         """Raise an error unless the image has, or can install, this Python, and has cibuildwheel's own."""
+        # Imported here because cibuildwheel is slow to import, and a toolchain build loads this module too.
+        from cibuildwheel.oci_container import OCIContainer
+
         # cibuildwheel runs its own small jobs with this Python, so every image that it pins has it.
         utility = PurePosixPath(OCIContainer.UTILITY_PYTHON).parents[1]
         if utility.name not in self.pythons:

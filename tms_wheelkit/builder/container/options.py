@@ -5,10 +5,6 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cibuildwheel.errors import FatalError
-from cibuildwheel.options import CommandLineArguments, EnvironmentFormat, Options
-from cibuildwheel.platforms.linux import all_python_configurations
-
 from tms_wheelkit.builder.job import Job
 from tms_wheelkit.errors import SettingsError
 
@@ -59,6 +55,11 @@ def build_identifier(job: Job) -> str:
 
 def read_project_options(source: Path, job: Job) -> ProjectOptions:
     """Return the cibuildwheel options of the project in `source`. Raise an error if cibuildwheel refuses them."""
+    # Imported here because cibuildwheel takes about 0.2 s to import, and a toolchain build loads this module too.
+    from cibuildwheel.errors import FatalError
+    from cibuildwheel.options import CommandLineArguments, EnvironmentFormat, Options
+    from cibuildwheel.platforms.linux import all_python_configurations
+
     identifier = build_identifier(job)
     if all(known.identifier != identifier for known in all_python_configurations()):
         raise SettingsError(

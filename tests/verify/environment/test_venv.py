@@ -136,5 +136,5 @@ def test_a_file_that_cannot_be_opened_is_not_blamed_on_the_version(index, monkey
         raise PermissionError(13, "Permission denied", path)
 
     install(binary(index, "demo"))
-    monkeypatch.setattr("tms_wheelkit.verify.environment.on_disk._member", refuse)
+    monkeypatch.setattr("tms_wheelkit.verify.environment.on_disk._read_member", refuse)
     assert check(index)["errors"]["demo"][1] == "check its permissions"

@@ -9,15 +9,22 @@ from tms_wheelkit.analysis.requirements import can_supply
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library
 from tms_wheelkit.index.selection import applies
-from tms_wheelkit.report.causes import BrokenImport, LacksLibrary, LacksSymbols, OldDriver, OpensOtherCuda
+from tms_wheelkit.report.causes import (
+    BrokenImport,
+    Cause,
+    LacksLibrary,
+    LacksSymbols,
+    OldDriver,
+    OpensOtherCuda,
+)
 from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.remedies import AddRequirements, Build, RemovePackage
-from tms_wheelkit.verify.environment.fixes import Fixes
+from tms_wheelkit.verify.environment.fixes import FixFinder
 from tms_wheelkit.verify.environment.model import PackageAnalysis
 from tms_wheelkit.verify.findings import Fix, Outcome, with_fix
 
-_OF_THE_LOAD = ("import-failed", "load-failed")
-_OF_WARNINGS = {
+_REAL_LOAD_CHECKS = ("import-failed", "load-failed")
+_WARNING_FIXES = {
     "load-order": "import that first",
     "file-conflict": "keep one of the two packages",
     "no-gpu-code": "if you need its GPU support, name your GPU with --gpu to look for a version that has it",
@@ -25,91 +32,134 @@ _OF_WARNINGS = {
     "executable-stack": "on such a system, install it from tms-wheelkit repair --clear-execstack",
     "platform-tag": "use a system that is new enough, or another version of the package",
 }
+_DEFAULT_WARNING_FIX = "it matters only if you use that part of the package"
+_DEFAULT_ERROR_FIX = "try another version of the package, or report it to its makers"
 
 
-def with_advice(package: PackageAnalysis, outcomes: Sequence[Outcome], fixes: Fixes) -> list[Outcome]:
-    findings = [each for each in outcomes if isinstance(each, Finding)]
-    own = {each: _own_fix(package, each) for each in findings}
-    errors = [each for each in findings if each.severity == "error" and not own[each]]
-    # Other versions are not loaded, so one can be advised only for a fault that the static checks see.
-    static = [each for each in errors if each.check not in _OF_THE_LOAD]
-    if static:
-        of_errors = _replacement(package, static, fixes)
+def with_advice(package: PackageAnalysis, outcomes: Sequence[Outcome], fixes: FixFinder) -> list[Outcome]:
+    """Return a package's outcomes, with each fix for the wheel's maker replaced by one for its user."""
+    findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
+    direct_fixes = {found: _direct_fix(package, found) for found in findings}
+    errors = [found for found in findings if found.severity == "error"]
+
+    # The errors with no direct fix share one. Other versions are never loaded,
+    # so a version can be advised only for a fault that the static checks see.
+    unfixed = [found for found in errors if not direct_fixes[found] and found.check not in _REAL_LOAD_CHECKS]
+    if unfixed:
+        shared_fix = _replacement_fix(package, unfixed, fixes)
     else:
-        others = (own[each] for each in findings if each.severity == "error")
-        of_errors = next(
-            filter(None, others), "try another version of the package, or report it to its makers"
-        )
+        fixes_of_errors = filter(None, (direct_fixes[found] for found in errors))
+        shared_fix = next(fixes_of_errors, _DEFAULT_ERROR_FIX)
 
-    def advised(found: Finding) -> Finding:
-        usual = _OF_WARNINGS.get(found.check, "it matters only if you use that part of the package")
-        return with_fix(found, own[found] or (of_errors if found.severity == "error" else usual))
+    def with_user_fix(found: Finding) -> Finding:
+        if found.severity == "error":
+            return with_fix(found, direct_fixes[found] or shared_fix)
+        return with_fix(found, direct_fixes[found] or _WARNING_FIXES.get(found.check, _DEFAULT_WARNING_FIX))
 
-    return [advised(each) if isinstance(each, Finding) else each for each in outcomes]
+    return [with_user_fix(outcome) if isinstance(outcome, Finding) else outcome for outcome in outcomes]
 
 
-def _replacement(package: PackageAnalysis, errors: Sequence[Finding], fixes: Fixes) -> Fix:
-    name, causes = package.inventory.name, {each.cause for each in errors}
-    suppliers = {each.supplier if isinstance(each, LacksSymbols) else None for each in causes}
-    supplier = suppliers.pop() if len(suppliers) == 1 and TORCH not in suppliers else None
-    if supplier and (other_supplier := fixes.of_supplier(name, supplier)):
-        return other_supplier
-    opened = (library for each in causes if isinstance(each, OpensOtherCuda) for library in each.libraries)
-    fix = fixes.of(
+def _replacement_fix(package: PackageAnalysis, errors: Sequence[Finding], fixes: FixFinder) -> Fix:
+    """Return one fix for all these errors: usually another version of the package or its supplier, or a build."""
+    name = package.inventory.name
+    causes = {found.cause for found in errors}
+    supplier = _supplier_to_blame(causes)
+    if supplier:
+        supplier_fix = fixes.find_supplier_version(name, supplier)
+        if supplier_fix:
+            return supplier_fix
+
+    lacking = _absent_libraries(package)
+    for cause in causes:
+        if isinstance(cause, OpensOtherCuda):
+            lacking += cause.libraries
+    fix = fixes.find_fix(
         name,
         package.inventory.version,
-        needs_cuda=holds_cuda(package.inventory) or any(each.check == "no-gpu-code" for each in errors),
-        adding=[each.name for each in _nvidias_for(package, [*_missing_names(package), *opened])],
+        needs_cuda=holds_cuda(package.inventory) or any(found.check == "no-gpu-code" for found in errors),
+        adding=[nvidia.name for nvidia in _nvidia_packages_with(package, lacking)],
     )
-    if isinstance(fix, Build) and OldDriver() in causes:
-        return "install a newer driver, or choose packages for an older CUDA"
-    is_stray = supplier and supplier not in package.required
-    return RemovePackage(supplier) if supplier and is_stray and isinstance(fix, Build) else fix
+    if isinstance(fix, Build):
+        if OldDriver() in causes:
+            return "install a newer driver, or choose packages for an older CUDA"
+        if supplier and supplier not in package.required:
+            return RemovePackage(supplier)
+    return fix
 
 
-def _own_fix(package: PackageAnalysis, found: Finding) -> Fix | None:
-    """Return the fix where no other version of the package would help."""
+def _supplier_to_blame(causes: set[Cause | None]) -> str | None:
+    """Return the package, other than torch, whose missing symbols are the only cause of the errors."""
+    suppliers = {cause.supplier if isinstance(cause, LacksSymbols) else None for cause in causes}
+    if len(suppliers) != 1 or TORCH in suppliers:
+        return None
+    return suppliers.pop()
+
+
+def _direct_fix(package: PackageAnalysis, found: Finding) -> Fix | None:
+    """Return the fix for a finding that no other version of the package would cure, or None for other findings."""
+    if found.remedy:
+        return found.remedy
     match found.cause:
-        case _ if found.remedy:
-            return found.remedy
         case BrokenImport():
             return found.fix
         case LacksLibrary(name) if not package.has_or_requires(name):
-            return _for_library(package, name, is_error=found.severity == "error")
+            return _missing_library_fix(package, name, is_error=found.severity == "error")
     return None
 
 
-def _for_library(package: PackageAnalysis, library: str, *, is_error: bool) -> Fix:
+def _missing_library_fix(package: PackageAnalysis, library: str, *, is_error: bool) -> Fix:
+    """Return how to get a library that neither the package nor its requirements have."""
     if is_torch_library(library):
-        return "use a torch with CUDA" if TORCH in package.environment.packages else AddRequirements((TORCH,))
+        if TORCH in package.environment.packages:
+            return "use a torch with CUDA"
+        return AddRequirements((TORCH,))
     if packages_with(package, library):
-        return AddRequirements(_for_nvidias_libraries(package))
+        return AddRequirements(_nvidia_requirements(package))
     if is_error or catalogue.is_nvidia(library):
         return f"install it on the machine, and pass --exclude {shlex.quote(library)}"
     return "if you use that part of the package, install the library on the machine"
 
 
-def _missing_names(package: PackageAnalysis) -> list[str]:
-    return [each.step.name for each in package.missing_libraries if not package.tree.named(each.step.name)]
+def _absent_libraries(package: PackageAnalysis) -> list[str]:
+    """Return the names of the libraries that the package needs, and that no package of the environment has."""
+    names = (missing.step.name for missing in package.missing_libraries)
+    return [name for name in names if not package.tree.named(name)]
 
 
-def _nvidias_for(package: PackageAnalysis, libraries: Sequence[str]) -> list[catalogue.Package]:
-    """Return the packages that hold these libraries, where NVIDIA has one."""
-    found = {each.name: each for library in libraries for each in packages_with(package, library)[:1]}
-    return [found[name] for name in sorted(found)]
+def _nvidia_packages_with(package: PackageAnalysis, libraries: Sequence[str]) -> list[catalogue.Package]:
+    """Return the NVIDIA packages that hold these libraries, sorted by name. Other libraries are ignored."""
+    by_name = {}
+    for library in libraries:
+        candidates = packages_with(package, library)
+        if candidates:
+            by_name[candidates[0].name] = candidates[0]
+    return [by_name[name] for name in sorted(by_name)]
 
 
-def _for_nvidias_libraries(package: PackageAnalysis) -> tuple[str, ...]:
-    """Return what installs all that it misses: the package's own extras for that, or else NVIDIA's packages."""
-    metadata, platform, extras, others = package.inventory.metadata, package.platform, set(), []
-    for wanted in _nvidias_for(package, _missing_names(package)):
-        lines = [
-            line for line in metadata.requires if can_supply(line, wanted) and not applies(line, platform)
-        ]
-        fitting = (extra for extra in metadata.extras for line in lines if applies(line, platform, [extra]))
-        if extra := next(fitting, None):
+def _nvidia_requirements(package: PackageAnalysis) -> tuple[str, ...]:
+    """Return the requirements that install the NVIDIA libraries that a package lacks. Its own extras come first."""
+    extras = set()
+    requirements: list[str] = []
+    for nvidia in _nvidia_packages_with(package, _absent_libraries(package)):
+        extra = _extra_that_installs(package, nvidia)
+        if extra:
             extras.add(extra)
         else:
-            others.append(wanted.name)
-    with_extras = [f"{package.inventory.name}[{','.join(sorted(extras))}]"] if extras else []
-    return (*with_extras, *others)
+            requirements.append(nvidia.name)
+    if extras:
+        requirements.insert(0, f"{package.inventory.name}[{','.join(sorted(extras))}]")
+    return tuple(requirements)
+
+
+def _extra_that_installs(package: PackageAnalysis, nvidia: catalogue.Package) -> str | None:
+    """Return the package's first extra that installs one of NVIDIA's packages."""
+    metadata = package.inventory.metadata
+    optional = [
+        requirement
+        for requirement in metadata.requires
+        if can_supply(requirement, nvidia) and not applies(requirement, package.platform)
+    ]
+    for extra in metadata.extras:
+        if any(applies(requirement, package.platform, [extra]) for requirement in optional):
+            return extra
+    return None

@@ -1,6 +1,9 @@
-"""What stops one package from working in its environment. Most of it is verify's checks, for a user's eyes."""
+"""Find what stops one package from working in its environment.
 
-from collections.abc import Iterator, Sequence
+Most of this is verify's checks, with their findings reworded and reweighed for the package's user.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from tms_wheelkit.analysis.cuda_use import has_device_code
@@ -12,7 +15,7 @@ from tms_wheelkit.cuda.torch import TORCH, is_torch_library, minor_in_label
 from tms_wheelkit.loader.distributions import package_of_any_version, system_package
 from tms_wheelkit.loader.manylinux import system_libraries
 from tms_wheelkit.report.causes import LacksLibrary, LacksSymbols, OpensOtherCuda, OtherCuda
-from tms_wheelkit.report.model import Finding, Severity, Skipped
+from tms_wheelkit.report.model import Finding, Skipped
 from tms_wheelkit.report.remedies import InstallSystemPackages
 from tms_wheelkit.report.words import counted, some
 from tms_wheelkit.verify.checks.alternatives import weighed_as_groups
@@ -22,201 +25,255 @@ from tms_wheelkit.verify.environment.model import PackageAnalysis
 from tms_wheelkit.verify.findings import Outcome, error, finding, note
 from tms_wheelkit.wheel.names import TESTS_AND_DOCS
 
-# Every system that runs Python has these.
+# Every system that runs Python has these apt packages.
 _IN_THE_BASE_SYSTEM = ("libc6", "libgcc-s1", "libstdc++6", "zlib1g")
 
 
-def faults_of(package: PackageAnalysis) -> list[Outcome]:
-    """Return the static checks' errors, warnings and omissions. A finding's fix is still the maker's."""
+def static_faults(package: PackageAnalysis) -> list[Outcome]:
+    """Return the errors, warnings and skipped checks of a package, without loading it.
+
+    Each finding still has the fix for the wheel's maker. `with_advice` replaces it.
+    """
     outcomes = [
         *check_archive(package.inventory, package.options, for_maker=False),
         *check_binaries(package),
-        *_label_of_another_torch(package),
-        *_opens_another_cuda(package),
-        *_what_nothing_can_load_first(package),
-        *_damaged_files(package),
+        *_check_torch_label(package),
+        *_check_opened_cuda(package),
+        *_check_preloaded_libraries(package),
+        *_check_damaged_files(package),
     ]
     outcomes = weighed_as_groups(package, outcomes)
-    found = [each for each in outcomes if isinstance(each, Finding) and each.severity != "note"]
-    found = [_for_users(package, each) for each in found if not _is_needless(package, each, found)]
-    skipped = [each for each in outcomes if isinstance(each, Skipped)]
-    return [*dict.fromkeys(found), *dict.fromkeys(skipped)]
+    findings = [
+        outcome for outcome in outcomes if isinstance(outcome, Finding) and outcome.severity != "note"
+    ]
+    kept = [found for found in findings if not _is_needless(package, found, findings)]
+    reworded = [_reword_for_user(package, found) for found in kept]
+    skipped = [outcome for outcome in outcomes if isinstance(outcome, Skipped)]
+    return [*dict.fromkeys(reworded), *dict.fromkeys(skipped)]
 
 
-def needs_compiler(package: PackageAnalysis) -> Iterator[Finding]:
-    """Note a package that ships CUDA source, and has the code to hand it to nvcc."""
+def check_needs_compiler(package: PackageAnalysis) -> Iterator[Finding]:
+    """Yield a note if a package ships CUDA source, and has code that compiles it with nvcc when it runs."""
     names = (member.name for member in package.inventory.members)
     sources = [name for name in names if name.endswith(".cu") and not TESTS_AND_DOCS.search(name)]
     if not sources or package.is_torch:
         return
-    # One with kernels of its own, such as CuPy, may know of nvcc and yet use NVRTC.
+    # A package with kernels of its own, such as CuPy, may mention nvcc and yet use NVRTC.
     calls_nvcc = package.hints.mentions("nvcc") and not has_device_code(package.inventory)
     if calls_nvcc or package.hints.mentions("cpp_extension"):
         message = f"compiles CUDA when it runs, from {counted(len(sources), '.cu file')}"
         yield note("needs-compiler", None, message, fix="install nvcc and a C++ compiler on the target")
 
 
-def with_system_libraries_joined(package: PackageAnalysis, outcomes: Sequence[Outcome]) -> list[Outcome]:
-    """Make one finding of all those about a library that a distribution supplies."""
-    lacking = [each for each in outcomes if isinstance(each, Finding) and each.check == "system-library"]
+def join_system_libraries(package: PackageAnalysis, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Return the outcomes with all `system-library` findings joined into one, whose fix is one apt command."""
+    lacking = [found for found in outcomes if isinstance(found, Finding) and found.check == "system-library"]
     if not lacking:
         return list(outcomes)
-    packages = {_system_package_for(package, each.file, each.subject or "") for each in lacking}
-    if package.environment.machine_libraries is not None:
-        state = "this machine lacks" if package.environment.site_packages else "the target lacks"
-    else:
+    apt_packages = {_apt_package_for(package, found.file, found.subject or "") for found in lacking}
+    if package.environment.machine_libraries is None:
         state = "the target's system must supply"
-        # manylinux counts on these, but a machine that lacks the others often lacks them too.
-        packages.update(map(system_package, package.needed_names & system_libraries()))
-    worst = min(lacking, key=lambda each: each.severity != "error")
-    libraries = some(dict.fromkeys(each.subject or "" for each in (worst, *lacking)))
+        # manylinux assumes these, but a machine that lacks the others often lacks them too.
+        apt_packages.update(map(system_package, package.needed_names & system_libraries()))
+    elif package.environment.site_packages:
+        state = "this machine lacks"
+    else:
+        state = "the target lacks"
+    to_install = sorted(name for name in apt_packages if name and name not in _IN_THE_BASE_SYSTEM)
+
+    worst = next((found for found in lacking if found.severity == "error"), lacking[0])
+    libraries = dict.fromkeys(found.subject or "" for found in (worst, *lacking))
+    is_one_file = all(found.file == worst.file for found in lacking)
     joined = finding(
         worst.severity,
         "system-library",
-        worst.file if all(each.file == worst.file for each in lacking) else None,
-        f"needs {libraries}, which {state}",
+        worst.file if is_one_file else None,
+        f"needs {some(libraries)}, which {state}",
         subject=worst.subject,
-        fix=InstallSystemPackages(
-            tuple(sorted(each for each in packages if each and each not in _IN_THE_BASE_SYSTEM))
-        ),
+        fix=InstallSystemPackages(tuple(to_install)),
     )
-    return [joined, *(each for each in outcomes if each not in lacking)]
+    others = [outcome for outcome in outcomes if outcome not in lacking]
+    return [joined, *others]
 
 
-def _system_package_for(package: PackageAnalysis, label: str | None, library: str) -> str | None:
-    """Return the apt package for a library that a file lacks. For a file of a group, any version will do."""
+def _apt_package_for(package: PackageAnalysis, file_label: str | None, library: str) -> str | None:
+    """Return the apt package for a library that a file lacks. If the file has alternatives, any version will do."""
     if package.has_or_requires(library):
         return None
-    file = next((file for file in package.own if file.label == label), None)
-    return package_of_any_version(library) if file and package.alternatives(file) else system_package(library)
+    file = next((file for file in package.own if file.label == file_label), None)
+    if file and package.alternatives(file):
+        return package_of_any_version(library)
+    return system_package(library)
 
 
-def _damaged_files(package: PackageAnalysis) -> Iterator[Finding]:
-    unpacked = {member.name for member in package.inventory.members if member.sha256}
-    for defect in package.inventory.defects:
-        if defect.check == "elf-malformed" or (defect.fatal and defect.file and defect.file not in unpacked):
-            yield error(defect.check, defect.file, defect.message, fix="")
-
-
-def _is_needless(package: PackageAnalysis, found: Finding, others: Sequence[Finding]) -> bool:
-    """Whether a missing library is one of the package's own that it can do without, or another finding explains it."""
+def _is_needless(package: PackageAnalysis, found: Finding, findings: Sequence[Finding]) -> bool:
+    """Return whether to drop a finding about a missing library, as harmless or as explained by a CUDA mismatch."""
     if not isinstance(found.cause, LacksLibrary):
         return False
     library = found.cause.name
     if found.severity == "warning" and package.own_by_name.get(library):
-        return True  # the order in which a package loads its own files is its own affair
-    is_explained = any(
-        isinstance(each.cause, OtherCuda | OpensOtherCuda)
-        and (each.file == found.file or _is_all_for_another_cuda(package))
-        for each in others
-    )
+        return True  # the package decides in which order it loads its own files
+    mismatched_files = [
+        other.file for other in findings if isinstance(other.cause, OtherCuda | OpensOtherCuda)
+    ]
+    if not mismatched_files:
+        return False
+    is_explained = found.file in mismatched_files or _is_all_for_another_cuda(package)
     return is_explained and catalogue.is_nvidia(library)
 
 
 def _is_all_for_another_cuda(package: PackageAnalysis) -> bool:
+    """Return whether the package links CUDA, but none of the CUDA majors that the environment has."""
     supplied = supplied_majors(package.resolved.distributions)
     return bool(supplied and package.majors) and package.majors.isdisjoint(supplied)
 
 
-def _for_users(package: PackageAnalysis, found: Finding) -> Finding:
-    """Word and weigh a finding for one who installs the package, and knows what is installed beside it."""
+def _reword_for_user(package: PackageAnalysis, found: Finding) -> Finding:
+    """Return a finding with the check, severity and message that fit the package's user and environment."""
     torch = None if package.is_torch else package.environment.packages.get(TORCH)
     match found.cause:
         case LacksSymbols(supplier) if torch and supplier == TORCH:
             message = f"was built for another torch than {torch.distribution.version}: it {found.message}"
             return replace(found, check="torch-abi", message=message)
         case OtherCuda() if _is_all_for_another_cuda(package):
-            supplied = supplied_majors(package.resolved.distributions)
-            needed, there = (some(map(str, sorted(majors))) for majors in (package.majors, supplied))
-            names = {each.step.name for each in package.missing_libraries if cuda_majors([each.step.name])}
-            lacking = some(sorted(names))
-            message = f"is built for CUDA {needed} and needs {lacking}, but the environment has CUDA {there}"
-            return replace(found, severity="error", message=message)
-        case LacksLibrary(name) if _system_package_for(package, found.file, name):
-            is_known = package.environment.machine_libraries is not None
-            return replace(found, check="system-library", severity=found.severity if is_known else "warning")
+            return replace(found, severity="error", message=_describe_cuda_mismatch(package))
+        case LacksLibrary(name) if _apt_package_for(package, found.file, name):
+            is_machine_known = package.environment.machine_libraries is not None
+            severity = found.severity if is_machine_known else "warning"
+            return replace(found, check="system-library", severity=severity)
         case LacksLibrary(name) if torch and is_torch_library(name) and not package.tree.named(name):
-            return replace(
-                found, message=f"needs {name}, which torch {torch.distribution.version} does not have"
-            )
+            message = f"needs {name}, which torch {torch.distribution.version} does not have"
+            return replace(found, message=message)
         case LacksLibrary(name) if not package.has_or_requires(name):
-            missing = (each for each in package.missing_libraries if each.step.name == name)
-            start = next((needs(each) for each in missing if each.file.label == found.file), f"needs {name}")
-            return replace(found, message=f"{start}, which nothing that it requires has")
-    return replace(found, severity="warning") if _may_not_matter(package, found) else found
+            need = _describe_need(package, found.file, name)
+            return replace(found, message=f"{need}, which nothing that it requires has")
+    if _may_not_matter(package, found):
+        return replace(found, severity="warning")
+    return found
+
+
+def _describe_cuda_mismatch(package: PackageAnalysis) -> str:
+    """Return the message for a package that is built for another CUDA than the environment has."""
+    needed = _list_majors(package.majors)
+    supplied = _list_majors(supplied_majors(package.resolved.distributions))
+    missing_names = {missing.step.name for missing in package.missing_libraries}
+    lacking = some(sorted(name for name in missing_names if cuda_majors([name])))
+    return f"is built for CUDA {needed} and needs {lacking}, but the environment has CUDA {supplied}"
+
+
+def _list_majors(majors: Iterable[int]) -> str:
+    """Return CUDA majors as text, such as "12 and 13"."""
+    return some(map(str, sorted(majors)))
+
+
+def _describe_need(package: PackageAnalysis, file_label: str | None, library: str) -> str:
+    """Return the start of a message, which says that a file needs a library and through which other file."""
+    for missing in package.missing_libraries:
+        if missing.step.name == library and missing.file.label == file_label:
+            return needs(missing)
+    return f"needs {library}"
 
 
 def _may_not_matter(package: PackageAnalysis, found: Finding) -> bool:
-    """Faults that a maker must fix for all machines and uses, and that this user may never meet."""
+    """Return whether a fault shows only on some machines or in some uses, so that this user may never meet it."""
     if found.check == "page-size":
         return not package.is_for_large_pages
     if found.check == "wrong-architecture":
-        is_all_foreign = not package.own
-        return not (is_all_foreign or ".cpython-" in (found.file or "") or ".abi3." in (found.file or ""))
+        path = found.file or ""
+        is_extension_module = ".cpython-" in path or ".abi3." in path
+        has_files_for_target = bool(package.own)
+        return has_files_for_target and not is_extension_module
     return found.check in ("executable-stack", "platform-tag")
 
 
-def _what_nothing_can_load_first(package: PackageAnalysis) -> Iterator[Outcome]:
-    """A wheel alone may count on the torch or the CUDA that its users bring. Here it is known what they bring."""
-    if package.resolved.unmet:  # which is an error of its own
-        return
+def _check_damaged_files(package: PackageAnalysis) -> Iterator[Finding]:
+    """Report malformed ELF files, and files that could not be unpacked."""
+    unpacked = {member.name for member in package.inventory.members if member.sha256}
+    for defect in package.inventory.defects:
+        is_unreadable = defect.fatal and defect.file and defect.file not in unpacked
+        if defect.check == "elf-malformed" or is_unreadable:
+            yield error(defect.check, defect.file, defect.message, fix="")
+
+
+def _check_preloaded_libraries(package: PackageAnalysis) -> Iterator[Outcome]:
+    """Report libraries that the package expects to be loaded already, but that no package of the environment has.
+
+    A wheel alone may rely on the torch or the CUDA that its users install. Here, what they install is known.
+    """
+    if package.resolved.unmet:
+        return  # the unmet requirement has its own error
     has_its_cuda = not package.majors.isdisjoint(supplied_majors(package.resolved.distributions))
     for missing in package.missing_libraries:
         name = missing.step.name
         if missing.verdict != "preloaded" or package.tree.named(name) or package.own_by_name.get(name):
             continue
-        if package.is_from_a_distribution(name):
+        if package.comes_from_apt(name):
             continue
-        if unread := _unread_suppliers(package, name):
+        unread = _unread_suppliers(package, name)
+        if unread:
             reason = f"{name} may come from {some(unread)}, whose files are unknown"
             yield Skipped(check="library-not-found", reason=reason)
             continue
-        # Python code that loads a library may find it on the machine, as torch does not.
-        is_needed = missing.preloader == TORCH and is_indispensable(package, missing.load.root)
-        # Otherwise it is one of several libraries, each for another CUDA.
-        if is_needed or is_torch_library(name) or not has_its_cuda:
-            is_for_gpu = (
-                missing.preloader == TORCH and package.options.gpu and TORCH in package.environment.packages
-            )
-            message = f"needs {name}, which no package of the environment has"
-            severity: Severity = "error" if is_needed or is_for_gpu else "warning"
-            cause = LacksLibrary(name)
-            yield finding(
-                severity, "library-not-found", missing.file, message, subject=name, fix="", cause=cause
-            )
+        # Other Python code that preloads a library may find it on the machine. torch does not look there.
+        relies_on_torch = missing.preloader == TORCH
+        is_needed = relies_on_torch and is_indispensable(package, missing.load.root)
+        if has_its_cuda and not is_needed and not is_torch_library(name):
+            continue  # the file is one of several, each for a different CUDA
+        is_needed_on_gpu = relies_on_torch and package.options.gpu and TORCH in package.environment.packages
+        yield finding(
+            "error" if is_needed or is_needed_on_gpu else "warning",
+            "library-not-found",
+            missing.file,
+            f"needs {name}, which no package of the environment has",
+            subject=name,
+            fix="",
+            cause=LacksLibrary(name),
+        )
 
 
 def _unread_suppliers(package: PackageAnalysis, library: str) -> list[str]:
-    """An sdist of another project brings neither NVIDIA's libraries nor torch's."""
-    has_known_maker = catalogue.is_nvidia(library) or is_torch_library(library)
-    return [
-        problem.name
-        for problem in package.resolved.unread
-        if not has_known_maker or problem.kind != "source-only" or problem.name == TORCH
-    ]
+    """Return the required packages whose files are unknown, and which may hold a library."""
+    unread = list(package.resolved.unread)
+    if catalogue.is_nvidia(library) or is_torch_library(library):
+        # Another project's sdist brings neither NVIDIA's libraries nor torch's.
+        unread = [problem for problem in unread if problem.kind != "source-only" or problem.name == TORCH]
+    return [problem.name for problem in unread]
 
 
-def _label_of_another_torch(package: PackageAnalysis) -> Iterator[Finding]:
-    torch, version = package.environment.packages.get(TORCH), package.inventory.version
-    minor = minor_in_label(version)
-    if torch and minor and minor != torch.distribution.version.release[:2] and package.torch_abi == "c++":
+def _check_torch_label(package: PackageAnalysis) -> Iterator[Finding]:
+    """Report a C++ extension whose local version, such as +torch2.9, names another torch than the installed one."""
+    torch = package.environment.packages.get(TORCH)
+    version = package.inventory.version
+    built_for = minor_in_label(version)
+    if not (torch and built_for):
+        return
+    if built_for != torch.distribution.version.release[:2] and package.torch_abi == "c++":
         message = f"was built for another torch than {torch.distribution.version}, as +{version.local} says"
         yield error("torch-abi", None, message, subject=TORCH, fix="")
 
 
-def _opens_another_cuda(package: PackageAnalysis) -> Iterator[Finding]:
-    """What is opened by name fails only at the first call, long after the import."""
+def _check_opened_cuda(package: PackageAnalysis) -> Iterator[Finding]:
+    """Report files that dlopen libraries of a CUDA major that the environment lacks.
+
+    Such a file imports well, and fails only at its first CUDA call.
+    """
     supplied = supplied_majors(package.resolved.distributions)
-    for file, facts in package.own.items():
+    for file, elf in package.own.items():
         absent = sorted(
             name
-            for name in facts.dlopen_names
+            for name in elf.dlopen_names
             if cuda_majors([name]) and not package.tree.named(name) and not package.is_excluded(name)
         )
-        majors = cuda_majors([*facts.dlopen_names, *package.needed_names])
-        if absent and supplied and majors.isdisjoint(supplied) and not catalogue.is_nvidia(file.name):
-            message = f"opens {some(absent)}, but the environment has CUDA {some(map(str, sorted(supplied)))}"
-            is_sure = has_device_code(package.inventory)
-            severity: Severity = "error" if is_sure else "warning"
-            cause = OpensOtherCuda(tuple(absent))
-            yield finding(severity, "cuda-mismatch", file, message, subject=absent[0], fix="", cause=cause)
+        if not absent or not supplied or catalogue.is_nvidia(file.name):
+            continue
+        usable_majors = cuda_majors([*elf.dlopen_names, *package.needed_names])
+        if usable_majors.isdisjoint(supplied):
+            yield finding(
+                "error" if has_device_code(package.inventory) else "warning",
+                "cuda-mismatch",
+                file,
+                f"opens {some(absent)}, but the environment has CUDA {_list_majors(supplied)}",
+                subject=absent[0],
+                fix="",
+                cause=OpensOtherCuda(tuple(absent)),
+            )

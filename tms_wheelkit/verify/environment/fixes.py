@@ -1,10 +1,11 @@
-"""What to do about a package that fails: the nearest version that works, or else the command that builds it."""
+"""Find the fix for a package that fails: the nearest version that works, or else the command that builds it."""
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice, zip_longest
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -28,30 +29,42 @@ from tms_wheelkit.scan.cuda_source import builds_with_torch, find_cuda_file
 from tms_wheelkit.sdist import unpack
 from tms_wheelkit.session import Session
 from tms_wheelkit.verify.checks.dependencies import overlaps
-from tms_wheelkit.verify.environment.cpu_only import cpu_only, plainly_lacks_cuda
-from tms_wheelkit.verify.environment.faults import faults_of
+from tms_wheelkit.verify.environment.cpu_only import check_cpu_only, only_sibling_requires_cuda
+from tms_wheelkit.verify.environment.faults import static_faults
 from tms_wheelkit.verify.environment.model import Environment, Installed
 from tms_wheelkit.verify.findings import Fix
 from tms_wheelkit.verify.published import announce_download, has_platform_tag
 from tms_wheelkit.wheel.inventory import Inventory
 
-_MOST_RESOLVED, _MOST_READ = 8, 3
+# For one package: how many other versions are resolved, and how many of those are downloaded and checked.
+_MAX_RESOLVED = 8
+_MAX_CHECKED = 3
+# The CUDA major in a name such as nvidia-cublas-cu12 or cupy-cuda12x.
 _CUDA_IN_NAME = re.compile(r"(?<=-cu)1\d(?=$|-)|(?<=-cuda)1\d")
 
 
 def nearest_first(files: Sequence[IndexFile], version: Version | None) -> list[IndexFile]:
-    """Return the files of other versions, a newer and an older in turn. `files` has the newest first."""
-    newer = [file for file in reversed(files) if version and file.version > version]
-    older = [file for file in files if not version or file.version < version]
-    return [file for pair in zip_longest(newer, older) for file in pair if file]
+    """Return the files of other versions, from near to far, a newer and an older one in turn.
+
+    `files` must have the newest first.
+    """
+    if not version:
+        return list(files)
+    newer = [file for file in reversed(files) if file.version > version]
+    older = [file for file in files if file.version < version]
+    ordered: list[IndexFile] = []
+    for pair in zip_longest(newer, older):
+        ordered += filter(None, pair)
+    return ordered
 
 
 def sdist_of(index: Index, name: str, version: Version) -> IndexFile | None:
+    """Return a release's sdist, preferring one that is not yanked, and then a .tar.gz."""
     sdists = (file for file in index.listing(name).files(version) if not file.is_wheel)
     return max(sdists, key=lambda file: (not file.yanked, file.filename.endswith(".tar.gz")), default=None)
 
 
-def _look_inside(sdist: IndexFile, index: Index) -> tuple[bool, bool]:
+def _inspect_sdist(sdist: IndexFile, index: Index) -> tuple[bool, bool]:
     """Return whether an sdist has CUDA, and whether its build uses torch."""
 
     def read() -> list[bool]:
@@ -63,226 +76,295 @@ def _look_inside(sdist: IndexFile, index: Index) -> tuple[bool, bool]:
     return has_cuda, uses_torch
 
 
-class Fixes:
-    """Each fix is tried beside those before it, so that they can all be applied together."""
+class _VersionTrial(NamedTuple):
+    """Another version's wheel, and the environment that installing it would give."""
+
+    file: IndexFile
+    environment: Environment
+
+
+class FixFinder:
+    """Finds the fixes for the packages of one environment, by checking other versions in their place.
+
+    Once it has advised another torch, it tries later fixes beside that torch, so that all can be applied together.
+    """
 
     def __init__(self, environment: Environment, options: WheelOptions, session: Session) -> None:
-        """`session` sees every version, whatever a lock or a constraint allows."""
-        self._environment, self._options, self._session = (
-            replace(environment, session=session),
-            options,
-            session,
-        )
+        """`session` must see every version, whatever a lock or a constraint allows."""
+        self._environment = replace(environment, session=session)
+        self._platform = environment.platform
+        self._options = options
+        self._session = session
+        self._index = session.index
         self._chosen_torch: Version | None = None
 
-    def of(self, name: str, version: Version | None, *, needs_cuda: bool, adding: Sequence[str] = ()) -> Fix:
-        """Return another version that works, or else `adding` if that helps, or else a build."""
-        tried: list[Version] = []
+    def find_fix(
+        self, name: str, version: Version | None, *, needs_cuda: bool, adding: Sequence[str] = ()
+    ) -> Fix:
+        """Return the fix for a package: a version that works, or else `adding` these requirements, or a build."""
+        failing = []
         with suppress(NetworkError):
-            if version and name not in self._environment.packages and (file := self._fitting(name, version)):
-                return (
-                    f"the index has {file.filename}: lock again for this target, or loosen what rules it out"
-                )
-            for file, trial in self._trials(name, version, needs_cuda):
-                if self._all_work(file, trial, needs_cuda):
-                    return self._taken(name, file, trial)
-                tried += [file.version] if file.name == name else []
-            if self.is_mended_by(name, adding):
+            if version and name not in self._environment.packages:
+                file = self._index.best_wheel(Requirement(f"{name}=={version}"), self._platform)
+                if file and not placeholder_kind(self._index, file):
+                    return f"the index has {file.filename}: lock again for this target, or loosen what rules it out"
+            for trial in self._trials(name, version, needs_cuda=needs_cuda):
+                if self._new_packages_work(trial, needs_cuda=needs_cuda):
+                    return self._accept(name, trial)
+                if trial.file.name == name:
+                    failing.append(trial.file.version)
+            if self._works_after_adding(name, adding):
                 return AddRequirements(tuple(adding))
-        return replace(self.build(name, version, needs_cuda=needs_cuda), failing=tuple(sorted(tried)))
+        return replace(self.build_fix(name, version, needs_cuda=needs_cuda), failing=tuple(sorted(failing)))
 
-    def of_supplier(self, name: str, supplier: str) -> UseVersion | None:
-        """Return a version of the package whose library lacks a symbol, with which `name` works."""
+    def find_supplier_version(self, name: str, supplier: str) -> UseVersion | None:
+        """Return a version of `supplier` with which package `name` works. The installed one lacks symbols."""
         version = self._environment.packages[supplier].distribution.version
         with suppress(NetworkError):
-            for file, trial in self._trials(supplier, version, needs_cuda=False):
-                is_fit = name not in self._also_changing(file, trial) and self._works(trial, name, False)
-                if is_fit and self._all_work(file, trial, needs_cuda=False):
-                    return self._taken(supplier, file, trial)
+            for trial in self._trials(supplier, version, needs_cuda=False):
+                if name in self._must_also_change(trial) or not self._works(name, trial.environment):
+                    continue
+                if self._new_packages_work(trial, needs_cuda=False):
+                    return self._accept(supplier, trial)
         return None
 
-    def is_mended_by(self, name: str, adding: Sequence[str]) -> bool:
-        """Whether the package works once these are installed too, and they overwrite no other's files."""
-        trial: Environment | None = self._environment
-        for each in adding:
-            file = self._session.index.best_wheel(Requirement(each), self._environment.platform)
-            if not (file and trial and (trial := self._with(file, trial))):
-                return False
-        if not (adding and trial) or overlaps(trial.resolution) != overlaps(self._environment.resolution):
-            return False
-        return self._works(trial, name, needs_cuda=False)
+    def is_on_index(self, name: str) -> bool:
+        """Return whether any index lists a version of a package."""
+        return bool(self._index.listing(name).versions)
 
-    def _all_work(self, file: IndexFile, trial: Environment, needs_cuda: bool) -> bool:
-        """Whether this wheel works, and all that it newly brings."""
-        new = {
-            name: package
-            for name, package in trial.packages.items()
-            if package.is_checked and not self._is_kept(package)
-        }
-        files = filter(None, (package.file for package in new.values()))
-        announce_download(files, self._session.index, f"to try {file.name} {file.version}")
-        names = dict.fromkeys([file.name, *new])
-        return all(self._works(trial, each, needs_cuda and each == file.name) for each in names)
-
-    def _is_kept(self, package: Installed) -> bool:
-        old = self._environment.packages.get(package.distribution.name)
-        return old is not None and old.distribution.version == package.distribution.version
-
-    def knows(self, name: str) -> bool:
-        return bool(self._session.index.listing(name).versions)
-
-    def _fitting(self, name: str, version: Version) -> IndexFile | None:
-        file = self._session.index.best_wheel(Requirement(f"{name}=={version}"), self._environment.platform)
-        return None if file is None or placeholder_kind(self._session.index, file) else file
-
-    def build(self, name: str, version: Version | None, *, needs_cuda: bool = False) -> Build:
+    def build_fix(self, name: str, version: Version | None, *, needs_cuda: bool = False) -> Build:
         """Return the command that builds a release, with only the flags that its source has a use for."""
-        environment, index = self._environment, self._session.index
         release = Version(version.public) if version else None
-        sdist, has_cuda, uses_torch = None, None, None
+        sdist = None
+        has_cuda = None  # None stands for unknown, here and in uses_torch
+        uses_torch = None
         with suppress(NetworkError, InputError):
-            sdist = sdist_of(index, name, release) if release else None
+            sdist = sdist_of(self._index, name, release) if release else None
             if sdist:
-                has_cuda, uses_torch = _look_inside(sdist, index)
+                has_cuda, uses_torch = _inspect_sdist(sdist, self._index)
         repository = None
-        if version and (not sdist or (needs_cuda and has_cuda is False)):
-            repository, uses_torch = repository_of(index, name, version), None
+        sdist_lacks_cuda = needs_cuda and has_cuda is False
+        if version and (not sdist or sdist_lacks_cuda):
+            repository = repository_of(self._index, name, version)
+            uses_torch = None  # the repository may differ from the sdist
         if uses_torch is None:
-            uses_torch = self._may_use_torch(environment, name, version)
-        flags = ["--arch", environment.platform.arch, "--python", str(environment.platform.python)]
+            uses_torch = self._may_use_torch(self._environment, name, version)
+
+        flags = ["--arch", self._platform.arch, "--python", str(self._platform.python)]
         if self._options.gpu and (needs_cuda or has_cuda is not False):
             flags += ["--gpu", ",".join(map(str, self._options.gpu))]
-        if name != TORCH and TORCH in environment.packages and uses_torch:
-            torch = environment.packages[TORCH].distribution.version
+        if name != TORCH and TORCH in self._environment.packages and uses_torch:
+            torch = self._environment.packages[TORCH].distribution.version
             flags += ["--torch", f"{torch.major}.{torch.minor}"]
         return Build(
             name,
             release,
-            tuple(flags),
-            bool(sdist),
+            flags=tuple(flags),
+            has_sdist=bool(sdist),
             repository=repository,
             has_cuda=has_cuda,
             needs_cuda=needs_cuda,
         )
 
     def _may_use_torch(self, environment: Environment, name: str, version: Version | None) -> bool:
+        """Return whether a release's binaries use torch. A release with no wheel to look at is assumed to."""
         package = environment.packages.get(name)
-        if package and package.is_checked and isinstance(package.inventory, Inventory):
-            return environment.analysis(package.inventory, self._options).torch_abi is not None
-        index = self._session.index
-        with suppress(NetworkError):
-            for file in index.listing(name).files(version) if version and not package else ():
-                if file.is_wheel:  # for another machine
-                    has_torch = any(name_of(each) == TORCH for each in index.requires(file))
-                    return has_torch or any("torch" in path for path in index.layout(file).libraries)
-        return not package
-
-    def _trials(
-        self, name: str, version: Version | None, needs_cuda: bool
-    ) -> Iterator[tuple[IndexFile, Environment]]:
-        """Those that leave the other packages as they are come first."""
-        platform, index = self._environment.platform, self._session.index
-        is_compiled = any(map(has_platform_tag, index.listing(name).files(version) if version else ()))
-        files = (
-            file
-            for file in self._candidates(name, version)
-            if not (is_compiled and file.filename.endswith("-any.whl"))  # an early stub, or a fallback
-            and not (needs_cuda and plainly_lacks_cuda(file.name, file.version, platform, index))
-        )
-        trials = [
-            (file, trial)
-            for file in islice(files, _MOST_RESOLVED)
-            if (trial := self._with(file, self._environment))
-        ]
-        trials = [pair for pair in trials if self._is_possible(*pair)]
-        newest = max(trials, key=lambda pair: pair[0].version, default=None)
-        trials.sort(key=lambda pair: TORCH in self._also_changing(*pair))
-        # A fault is often fixed long after, so the last to be read is the newest.
-        order = dict([*trials[: _MOST_READ - 1], *filter(None, [newest]), *trials])
-        return islice(order.items(), _MOST_READ)
-
-    def _is_possible(self, file: IndexFile, trial: Environment) -> bool:
-        """Whether it leaves torch's fix in place, and what must change with it has versions that take it."""
-        others = self._also_changing(file, trial)
-        if TORCH in others and self._chosen_torch:
+        if package:
+            if package.is_checked and isinstance(package.inventory, Inventory):
+                return environment.analysis(package.inventory, self._options).torch_abi is not None
             return False
-        together = map(Requirement, [f"{file.name}=={file.version}", *filter(self.knows, others)])
-        problems = resolve(self._session.index, together, trial.platform).problems if others else ()
-        return not any(problem.kind == "conflict" for problem in problems)
+        if version:
+            with suppress(NetworkError):
+                for file in self._index.listing(name).files(version):
+                    if file.is_wheel:  # a wheel for another machine tells as much
+                        if any(name_of(requirement) == TORCH for requirement in self._index.requires(file)):
+                            return True
+                        return any("torch" in path for path in self._index.layout(file).libraries)
+        return True
 
-    def _candidates(self, name: str, version: Version | None) -> Iterator[IndexFile]:
-        """The package of this name for the environment's CUDA, the newest version, and the others from near to far."""
-        platform, index = self._environment.platform, self._session.index
+    def _trials(self, name: str, version: Version | None, *, needs_cuda: bool) -> list[_VersionTrial]:
+        """Return the few other versions of a package that are worth checking. Those that keep torch come first."""
+        trials = []
+        for file in islice(self._promising_wheels(name, version, needs_cuda=needs_cuda), _MAX_RESOLVED):
+            environment = self._with_wheel(file, self._environment)
+            if environment:
+                trials.append(_VersionTrial(file, environment))
+        trials = [trial for trial in trials if self._is_installable(trial)]
+        if not trials:
+            return []
+        newest = max(trials, key=lambda trial: trial.file.version)
+        trials.sort(key=lambda trial: TORCH in self._must_also_change(trial))
+        # A fault is often fixed only long after, so the newest version takes the last place.
+        ordered = [*trials[: _MAX_CHECKED - 1], newest, *trials]
+        without_repeats = {trial.file: trial for trial in ordered}
+        return list(without_repeats.values())[:_MAX_CHECKED]
+
+    def _promising_wheels(
+        self, name: str, version: Version | None, *, needs_cuda: bool
+    ) -> Iterator[IndexFile]:
+        """Yield the candidate wheels, less those whose name or metadata shows that they will not do."""
+        files = self._index.listing(name).files(version) if version else []
+        is_compiled = any(map(has_platform_tag, files))
+        for file in self._candidate_wheels(name, version):
+            if is_compiled and file.filename.endswith("-any.whl"):
+                continue  # an early stub, or a pure Python fallback
+            if needs_cuda and only_sibling_requires_cuda(
+                file.name, file.version, self._platform, self._index
+            ):
+                continue
+            yield file
+
+    def _candidate_wheels(self, name: str, version: Version | None) -> Iterator[IndexFile]:
+        """Yield the wheels that might replace a version, best first.
+
+        The package's variant for the environment's CUDA comes first (cupy-cuda13x for cupy-cuda12x), then its other
+        versions from near to far.
+        """
         major = max(supplied_majors(list(self._environment.resolution.installed)), default=None)
-        if major and (renamed := _CUDA_IN_NAME.sub(str(major), name)) != name:
-            files = list(choices(index.listing(renamed), SpecifierSet(), platform, wheels_only=True))
-            same = [file for file in files if file.version == version]
-            yield from dict.fromkeys([*(same or nearest_first(files, version))[:1], *files[:1]])
-        files = list(choices(index.listing(name), SpecifierSet(), platform, wheels_only=True))
-        nearest = nearest_first(files, version)
-        has_newer = version and files and files[0].version > version
-        yield from dict.fromkeys(
-            [*nearest[: _MOST_RESOLVED - 1], *files[:1], *nearest] if has_newer else nearest
-        )
+        variant = _CUDA_IN_NAME.sub(str(major), name) if major else name
+        if variant != name:
+            wheels = self._wheels_newest_first(variant)
+            same_version = [file for file in wheels if file.version == version]
+            closest = same_version or nearest_first(wheels, version)
+            yield from dict.fromkeys(closest[:1] + wheels[:1])
 
-    def _with(self, file: IndexFile, environment: Environment) -> Environment | None:
-        """As after `pip install name==version`, which keeps what is installed wherever that fits."""
-        index = self._session.index
-        alone = resolve(index, [Requirement(f"{file.name}=={file.version}")], environment.platform)
-        offered: dict[str, Distribution] = {each.name: each for each in alone.installed}
-        packages, queue = dict(environment.packages), [str(file.name)]
-        for name in queue:
-            if name not in offered:
-                if any(problem.name == name and problem.kind != "source-only" for problem in alone.problems):
+        wheels = self._wheels_newest_first(name)
+        ordered = nearest_first(wheels, version)
+        if version and wheels and wheels[0].version > version:
+            ordered.insert(_MAX_RESOLVED - 1, wheels[0])  # so that the newest is always resolved
+        yield from dict.fromkeys(ordered)
+
+    def _wheels_newest_first(self, name: str) -> list[IndexFile]:
+        """Return the wheel that pip would pick of each version of a package."""
+        return list(choices(self._index.listing(name), SpecifierSet(), self._platform, wheels_only=True))
+
+    def _is_installable(self, trial: _VersionTrial) -> bool:
+        """Return whether the packages that must change with a version can do so. An advised torch may not change."""
+        changing = self._must_also_change(trial)
+        if not changing:
+            return True
+        if TORCH in changing and self._chosen_torch:
+            return False
+        requirements = [Requirement(f"{trial.file.name}=={trial.file.version}")]
+        requirements += [Requirement(name) for name in changing if self.is_on_index(name)]
+        resolution = resolve(self._index, requirements, self._platform)
+        return not any(problem.kind == "conflict" for problem in resolution.problems)
+
+    def _with_wheel(self, file: IndexFile, environment: Environment) -> Environment | None:
+        """Return the environment after `pip install name==version`, or None if that would fail.
+
+        Like pip, this keeps each installed package that meets the new wheel's requirements.
+        """
+        alone = resolve(self._index, [Requirement(f"{file.name}=={file.version}")], self._platform)
+        resolved: dict[str, Distribution] = {each.name: each for each in alone.installed}
+        if file.name not in resolved:
+            return None
+        unresolvable = {problem.name for problem in alone.problems if problem.kind != "source-only"}
+        packages = dict(environment.packages)
+        to_install = [str(file.name)]
+        for name in to_install:
+            if name not in resolved:
+                if name in unresolvable:
                     return None
                 continue
-            packages[name] = Installed.from_index(offered[name], self._session, self._options.jobs)
-            for each in offered[name].requires:
-                there = packages.get(name_of(each))
-                is_met = (
-                    there and not each.extras and each.specifier.contains(there.distribution.version, True)
-                )
-                queue += [name_of(each)] if not is_met and name_of(each) not in queue else []
-        problems = tuple(problem for problem in environment.problems if problem.name not in queue)
-        return replace(environment, packages=packages, problems=problems) if file.name in offered else None
+            packages[name] = Installed.from_index(resolved[name], self._session, self._options.jobs)
+            for requirement in resolved[name].requires:
+                required = name_of(requirement)
+                if required not in to_install and not _is_met_by(requirement, packages.get(required)):
+                    to_install.append(required)
+        problems = tuple(problem for problem in environment.problems if problem.name not in to_install)
+        return replace(environment, packages=packages, problems=problems)
 
-    def _also_changing(self, file: IndexFile, trial: Environment) -> list[str]:
-        """The packages whose versions cannot stay."""
-        before = {
-            name: each.distribution for name, each in self._environment.packages.items() if name != file.name
-        }
-        return [
-            name
-            for name, old in before.items()
-            if trial.packages[name].distribution.version != old.version
-            or any(
-                name_of(r) == file.name and not r.specifier.contains(file.version, True) for r in old.requires
+    def _must_also_change(self, trial: _VersionTrial) -> list[str]:
+        """Return the other packages that a trial replaces, or whose requirements rule its version out."""
+        file = trial.file
+        changing = []
+        for name, package in self._environment.packages.items():
+            if name == file.name:
+                continue
+            is_replaced = (
+                trial.environment.packages[name].distribution.version != package.distribution.version
             )
-        ]
+            bounds = (each.specifier for each in package.distribution.requires if name_of(each) == file.name)
+            if is_replaced or not all(bound.contains(file.version, prereleases=True) for bound in bounds):
+                changing.append(name)
+        return changing
 
-    def _works(self, trial: Environment, name: str, needs_cuda: bool) -> bool:
-        package = trial.packages[name]
-        if not package.is_checked:
-            return not needs_cuda or package.is_nvidias
-        if not isinstance(package.inventory, Inventory) or (needs_cuda and not holds_cuda(package.inventory)):
+    def _works_after_adding(self, name: str, requirements: Sequence[str]) -> bool:
+        """Return whether a package works once these are installed too, and they overwrite no other package's files."""
+        if not requirements:
             return False
-        analysis = trial.analysis(package.inventory, self._options)
-        found = (each for each in (*faults_of(analysis), *cpu_only(analysis)) if isinstance(each, Finding))
-        faults = (each for each in found if each.check != "system-library")  # apt mends those
-        return not any(each.severity == "error" or each.check == "torch-abi" for each in faults)
+        environment = self._environment
+        for requirement in requirements:
+            file = self._index.best_wheel(Requirement(requirement), self._platform)
+            extended = self._with_wheel(file, environment) if file else None
+            if not extended:
+                return False
+            environment = extended
+        if overlaps(environment.resolution) != overlaps(self._environment.resolution):
+            return False
+        return self._works(name, environment)
 
-    def _taken(self, name: str, file: IndexFile, trial: Environment) -> UseVersion:
+    def _new_packages_work(self, trial: _VersionTrial, *, needs_cuda: bool) -> bool:
+        """Return whether a trial's wheel passes the checks, and so does each package that it adds or replaces."""
+        file = trial.file
+        new = {
+            name: package
+            for name, package in trial.environment.packages.items()
+            if package.is_checked and not self._is_already_installed(package)
+        }
+        downloads = [package.file for package in new.values() if package.file]
+        announce_download(downloads, self._index, f"to try {file.name} {file.version}")
+        if not self._works(file.name, trial.environment, needs_cuda=needs_cuda):
+            return False
+        return all(self._works(name, trial.environment) for name in new if name != file.name)
+
+    def _is_already_installed(self, package: Installed) -> bool:
+        """Return whether the environment has the same version of a package."""
+        installed = self._environment.packages.get(package.distribution.name)
+        return installed is not None and installed.distribution.version == package.distribution.version
+
+    def _works(self, name: str, environment: Environment, *, needs_cuda: bool = False) -> bool:
+        """Return whether a package passes the static checks in an environment, and has CUDA if it must."""
+        package = environment.packages[name]
+        if not package.is_checked:
+            return not needs_cuda or package.is_from_nvidia
+        if not isinstance(package.inventory, Inventory):
+            return False
+        if needs_cuda and not holds_cuda(package.inventory):
+            return False
+        analysis = environment.analysis(package.inventory, self._options)
+        for outcome in (*static_faults(analysis), *check_cpu_only(analysis)):
+            if not isinstance(outcome, Finding) or outcome.check == "system-library":  # apt fixes those
+                continue
+            if outcome.severity == "error" or outcome.check == "torch-abi":
+                return False
+        return True
+
+    def _accept(self, name: str, trial: _VersionTrial) -> UseVersion:
+        """Return the fix that puts a trial's version in place of package `name`. A new torch holds for later fixes."""
+        file = trial.file
         listed = self._environment.places or self._environment.packages
+        also_changing = [
+            other for other in self._must_also_change(trial) if other in listed and other != name
+        ]
+        uses_torch = self._may_use_torch(trial.environment, file.name, file.version)
         fix = UseVersion(
             file.name,
             file.version,
             in_place_of=None if file.name == name else name,
-            also_changing=tuple(
-                each for each in self._also_changing(file, trial) if each in listed and each != name
-            ),
-            beside_torch=self._chosen_torch if self._may_use_torch(trial, file.name, file.version) else None,
+            also_changing=tuple(also_changing),
+            beside_torch=self._chosen_torch if uses_torch else None,
         )
-        # Only torch's fix decides those of others, and none of theirs may undo it.
+        # The fix for torch decides the fixes for other packages, and none of those may undo it.
         if file.name == TORCH:
-            self._environment, self._chosen_torch = trial, file.version
+            self._environment = trial.environment
+            self._chosen_torch = file.version
         return fix
+
+
+def _is_met_by(requirement: Requirement, package: Installed | None) -> bool:
+    """Return whether an installed package meets a requirement. One with extras may need more, so it never does."""
+    if not package or requirement.extras:
+        return False
+    return requirement.specifier.contains(package.distribution.version, prereleases=True)

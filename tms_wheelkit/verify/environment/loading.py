@@ -1,8 +1,9 @@
-"""--load for an environment: install all of it, and try each package in a process of its own."""
+"""Run --load for an environment: install all of it, and load each package in a process of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 
 from tms_wheelkit import process, progress
 from tms_wheelkit.analysis.options import WheelOptions
@@ -21,61 +22,77 @@ from tms_wheelkit.verify.real_load import RealLoad, files_by_extra, try_files
 def load_environment(
     environment: Environment, packages: Mapping[str, PackageAnalysis], options: WheelOptions
 ) -> dict[str, RealLoad]:
+    """Install the environment, load each of `packages` in it, and return the results by package name."""
     arch = environment.platform.arch
     progress.step(
         f"Installing {counted(len(environment.packages), 'package')} for {arch}, to load {len(packages):,}"
     )
-    with _installation(environment, options) as site:
+    with _install(environment, options) as installation:
+        load_one = partial(_load_package, installation)
+        results = process.in_parallel(load_one, list(packages.values()), installation.jobs)
+        loads = dict(zip(packages, results, strict=True))
 
-        def load(package: PackageAnalysis) -> RealLoad:
-            left_out = RealLoad()
-            files = files_by_extra(package, left_out)[NO_EXTRA]
-            problems = package.resolved.base.problems
-            own = replace(site, not_installed=problems, is_system=package.is_system)
-            progress.step(f"Loading {package.inventory.name}")
-            result = try_files(package, own, files, NO_EXTRA)
-            result.outcomes += left_out.outcomes
-            return result
-
-        loads = dict(
-            zip(packages, process.in_parallel(load, list(packages.values()), site.jobs), strict=True)
-        )
-    failing = {
-        module
-        for name, each in loads.items()
-        if any(map(_is_own_failure, each.outcomes))
-        for module in main_modules(packages[name].inventory)
-    }
-    for name, each in loads.items():
-        each.device = load_device_code(packages[name])
-        each.outcomes = [kept for outcome in each.outcomes if (kept := _for_users(outcome, failing))]
+    failing_modules: set[str] = set()
+    for name, load in loads.items():
+        if any(map(_is_own_failure, load.outcomes)):
+            failing_modules.update(main_modules(packages[name].inventory))
+    for name, load in loads.items():
+        load.device = load_device_code(packages[name])
+        load.outcomes = list(_outcomes_for_user(load.outcomes, failing_modules))
     return loads
 
 
-def _installation(environment: Environment, options: WheelOptions) -> AbstractContextManager[Installation]:
-    platform, session = environment.platform, environment.installed_from or environment.session
+def _install(environment: Environment, options: WheelOptions) -> AbstractContextManager[Installation]:
+    """Return a temporary installation of the environment: its wheels unpacked, or its site-packages copied."""
+    platform = environment.platform
+    session = environment.installed_from or environment.session
     if not environment.site_packages:
         return installed_together(
             environment.resolution, platform, session, jobs=options.jobs, cpu=options.cpu
         )
-    libraries = (path for each in environment.packages.values() for path in each.distribution.libraries)
-    outside = [path for path in libraries if path.startswith("../")]
+    outside = []  # libraries that are installed outside site-packages
+    for package in environment.packages.values():
+        outside += [path for path in package.distribution.libraries if path.startswith("../")]
     return copied(environment.site_packages, outside, platform, session, jobs=options.jobs, cpu=options.cpu)
 
 
+def _load_package(installation: Installation, package: PackageAnalysis) -> RealLoad:
+    """Import a package's modules and load its other binaries."""
+    left_out = RealLoad()
+    files = files_by_extra(package, left_out)[NO_EXTRA]
+    installation = replace(
+        installation, not_installed=package.resolved.base.problems, is_system=package.is_system
+    )
+    progress.step(f"Loading {package.inventory.name}")
+    result = try_files(package, installation, files, NO_EXTRA)
+    result.outcomes += left_out.outcomes
+    return result
+
+
 def _is_own_failure(outcome: Outcome) -> bool:
-    """Return whether this is an error that blames no other module. Two packages could else excuse each other."""
+    """Return whether an outcome is an error that blames no other package's module.
+
+    Only such an error may excuse another package. Otherwise two packages could excuse each other.
+    """
     if isinstance(outcome, Skipped):
         return False
     return outcome.severity == "error" and not isinstance(outcome.cause, BrokenImport)
 
 
-def _for_users(outcome: Outcome, failing: set[str]) -> Outcome | None:
-    """Return a load's outcome as the user should see it, or None. `failing` modules have an error of their own."""
-    if isinstance(outcome, Skipped):
-        return outcome
-    if isinstance(outcome.cause, BrokenImport) and outcome.cause.module.partition(".")[0] in failing:
-        return replace(outcome, severity="warning") if outcome.severity == "error" else None
-    # Of the notes, only one about the whole package tells its user something: that it was not imported.
-    is_of_package = outcome.check == "import-failed" and "." not in (outcome.subject or ".")
-    return outcome if outcome.severity != "note" or is_of_package else None
+def _outcomes_for_user(outcomes: Iterable[Outcome], failing_modules: set[str]) -> Iterator[Outcome]:
+    """Yield the outcomes of a load that its user should see.
+
+    An error that comes from one of `failing_modules`, which have errors of their own, becomes a warning.
+    """
+    for outcome in outcomes:
+        if isinstance(outcome, Skipped):
+            yield outcome
+            continue
+        cause = outcome.cause
+        if isinstance(cause, BrokenImport) and cause.module.partition(".")[0] in failing_modules:
+            if outcome.severity == "error":
+                yield replace(outcome, severity="warning")
+        elif outcome.severity != "note":
+            yield outcome
+        elif outcome.check == "import-failed" and outcome.subject and "." not in outcome.subject:
+            yield outcome  # the only note that matters to a user: a top-level package was not imported

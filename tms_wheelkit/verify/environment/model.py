@@ -1,4 +1,4 @@
-"""An environment's packages, and the analysis of one of them among the others."""
+"""The packages of an environment, and the analysis of one package among the others."""
 
 import posixpath
 from collections.abc import Callable, Iterable, Mapping
@@ -26,7 +26,8 @@ from tms_wheelkit.session import Session
 from tms_wheelkit.verify.published import has_platform_tag, read_published
 from tms_wheelkit.wheel.inventory import Inventory
 
-_GRACE_GPUS = (90, 100, 103, 107)  # whose machines usually have 64 KiB pages
+# The GPUs that come with a Grace CPU. Such machines usually have 64 KiB pages.
+_GRACE_GPUS = (90, 100, 103, 107)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,14 +35,15 @@ class Installed:
     """A package of the environment, whether it is on the disk or would come from an index."""
 
     distribution: Distribution
-    has_binaries: bool | None  # None where its files are unknown
+    has_binaries: bool | None  # None if its files are unknown
     read: Callable[[], Inventory]
-    file: IndexFile | None = None
-    read_library: Callable[[str], Elf | None] | None = None  # for one on the disk
-    damage: tuple[Finding, ...] = ()  # what installing it again would fix
+    file: IndexFile | None = None  # its wheel, if it comes from an index
+    read_library: Callable[[str], Elf | None] | None = None  # reads one ELF file, if it is on the disk
+    damage: tuple[Finding, ...] = ()  # faults that installing it again would fix
 
     @classmethod
     def from_index(cls, distribution: Distribution, session: Session, jobs: int | None) -> "Installed":
+        """Return the package for a resolved distribution. Its wheel is downloaded only when it is read."""
         index = session.index
         file = index.file_of(distribution)
         has_binaries = bool(distribution.libraries) or has_platform_tag(file)
@@ -50,19 +52,24 @@ class Installed:
             key = ("inventory", file.url, index.identity(file))
             return session.once(key, lambda: read_published(file, index, jobs))
 
-        return cls(distribution, has_binaries, read, file)
+        return cls(distribution, has_binaries=has_binaries, read=read, file=file)
 
     @property
-    def is_nvidias(self) -> bool:
-        """Such a library picks among its own kernels, so its fatbins do not tell which GPUs it runs on."""
+    def is_from_nvidia(self) -> bool:
+        """Whether this is one of NVIDIA's CUDA packages."""
         return self.distribution.name == TOOLKIT or bool(catalogue.package_named(self.distribution.name))
 
     @property
     def is_checked(self) -> bool:
-        return bool(self.has_binaries) and not self.is_nvidias
+        """Whether the package has binaries that the checks run on.
+
+        NVIDIA's are left out: they pick among their own kernels, so their fatbins do not tell which GPUs they run on.
+        """
+        return bool(self.has_binaries) and not self.is_from_nvidia
 
     @cached_property
     def inventory(self) -> Inventory | InputError | NetworkError:
+        """The package's files and metadata, or the error that reading them gave."""
         try:
             return self.read()
         except (InputError, NetworkError) as error:
@@ -70,79 +77,95 @@ class Installed:
 
     @cached_property
     def wanted_libraries(self) -> set[str]:
-        """The names that its files link or open."""
-        elves = filter(None, self.elves.values() if self.is_checked else ())
-        return {posixpath.basename(name) for elf in elves for name in (*elf.needed, *elf.dlopen_names)}
+        """The file names of the libraries that the package links or opens. Empty unless it is checked."""
+        if not self.is_checked:
+            return set()
+        names: set[str] = set()
+        for elf in filter(None, self.elves.values()):
+            names.update(map(posixpath.basename, (*elf.needed, *elf.dlopen_names)))
+        return names
 
     @cached_property
     def elves(self) -> dict[str, Elf | None]:
-        members = self.inventory.members if isinstance(self.inventory, Inventory) else ()
-        return {member.installed_path: member.elf for member in members}
+        """The ELF facts of each file, by installed path. A file that is no ELF file has None."""
+        if not isinstance(self.inventory, Inventory):
+            return {}
+        return {member.installed_path: member.elf for member in self.inventory.members}
 
 
 @dataclass(frozen=True)
 class Environment:
+    """The packages that are installed together on one platform, and the requirements that could not be met."""
+
     platform: Platform
     session: Session
     packages: Mapping[str, Installed]
     problems: tuple[Problem, ...] = ()
-    places: Mapping[str, str] = field(default_factory=dict)  # by name: the file and line that ask for it
-    conda_libraries: frozenset[str] = frozenset()  # by name
-    unread: frozenset[str] = frozenset()  # packages that are there or may be, and whose files are unknown
-    site_packages: Path | None = None  # for one on the disk
-    machine_libraries: frozenset[str] | None = None  # by name, where the machine is known
-    given_up: tuple[Tried, ...] = ()
-    installed_from: Session | None = None  # for the real load, if it is to take the same files from elsewhere
+    places: Mapping[str, str] = field(default_factory=dict)  # package name -> the file:line that requires it
+    conda_libraries: frozenset[str] = frozenset()  # the file names in a conda environment's lib/
+    unread: frozenset[str] = frozenset()  # packages that are or may be installed, but whose files are unknown
+    site_packages: Path | None = None  # None unless the environment is on the disk
+    machine_libraries: frozenset[str] | None = None  # the target machine's library names, if they are known
+    given_up: tuple[Tried, ...] = ()  # the files that the resolver tried and then dropped
+    installed_from: Session | None = None  # where the real load gets the same wheels, if not from `session`
 
     @cached_property
     def resolution(self) -> Resolution:
+        """The packages and problems, in the form that the resolver returns."""
         return Resolution(tuple(package.distribution for package in self.packages.values()), self.problems)
 
     def required_by(self, names: Iterable[str]) -> set[str]:
-        """These, and all that they bring in."""
+        """Return these package names, and all that they require directly or indirectly."""
         found = set(names)
         queue = list(found)
         for name in queue:
-            requires = self.packages[name].distribution.requires if name in self.packages else ()
-            new = set(map(name_of, requires)) - found
-            found |= new
-            queue += new
+            if name in self.packages:
+                new = set(map(name_of, self.packages[name].distribution.requires)) - found
+                found |= new
+                queue += new
         return found
 
     def leading_to(self, name: str) -> list[str]:
-        """Return the package and all that bring it in, nearest first."""
+        """Return the package's name, then all that require it directly or indirectly, nearest first."""
         queue = [name]
-        for each in queue:
-            askers = self.packages[each].distribution.required_by if each in self.packages else ()
-            queue += [asker for asker in askers if asker not in queue]
+        for current in queue:
+            if current in self.packages:
+                dependents = self.packages[current].distribution.required_by
+                queue += [dependent for dependent in dependents if dependent not in queue]
         return queue
 
     def place_of(self, name: str) -> str | None:
-        """Return the nearest line that brings the package in."""
-        return next(filter(None, map(self.places.get, self.leading_to(name))), None)
+        """Return the `file:line` that requires a package, or else the nearest one that requires it indirectly."""
+        for dependent in self.leading_to(name):
+            if self.places.get(dependent):
+                return self.places[dependent]
+        return None
 
-    def around(self, name: str) -> list[Distribution]:
-        """Return the other packages whose libraries this one can come to load, in the environment's order."""
-        found = self.required_by([name, TORCH]) | self._nvidias
+    def possible_suppliers(self, name: str) -> list[Distribution]:
+        """Return the other packages whose libraries a package may load, in the environment's order."""
         queue = [name]
-        for each in queue:
-            for library in self.packages[each].wanted_libraries:
-                suppliers = [other for other in self._suppliers.get(library, ()) if other not in queue]
-                queue += suppliers
-        names = sorted((found | set(queue)) & self.packages.keys() - {name}, key=self._order.__getitem__)
-        return [self.packages[each].distribution for each in names]
+        for current in queue:
+            for library in self.packages[current].wanted_libraries:
+                suppliers = self._packages_by_library.get(library, ())
+                queue += [supplier for supplier in suppliers if supplier not in queue]
+        found = self.required_by([name, TORCH]) | self._nvidia_packages | set(queue)
+        others = (found & self.packages.keys()) - {name}
+        return [
+            self.packages[other].distribution for other in sorted(others, key=self._positions.__getitem__)
+        ]
 
     @cached_property
-    def _order(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self.packages)}
+    def _positions(self) -> dict[str, int]:
+        """The position of each package in `packages`."""
+        return {name: position for position, name in enumerate(self.packages)}
 
     @cached_property
-    def _nvidias(self) -> set[str]:
-        return {name for name, package in self.packages.items() if package.is_nvidias}
+    def _nvidia_packages(self) -> set[str]:
+        return {name for name, package in self.packages.items() if package.is_from_nvidia}
 
     @cached_property
-    def _suppliers(self) -> dict[str, list[str]]:
-        """The packages that hold each library, by its file's name."""
+    def _packages_by_library(self) -> dict[str, list[str]]:
+        """The names of the packages that hold each library, by the library's file name."""
         suppliers: dict[str, list[str]] = {}
         for name, package in self.packages.items():
             for library in set(map(posixpath.basename, package.distribution.libraries)):
@@ -150,53 +173,73 @@ class Environment:
         return suppliers
 
     def analysis(self, inventory: Inventory, options: WheelOptions) -> "PackageAnalysis":
+        """Return the analysis of one of the environment's packages."""
         return PackageAnalysis(inventory, self.platform, options, self.session, self)
 
 
 @dataclass
 class PackageAnalysis(WheelAnalysis):
-    """A package finds libraries in the whole environment, whether or not it requires their packages."""
+    """The analysis of a package that finds libraries in its whole environment, not only in its requirements."""
 
     environment: Environment
     is_for_maker = False
 
     @cached_property
     def resolved(self) -> ResolvedRequirements:
+        """The packages that may supply libraries to this one, and the problems with its own requirements."""
         name = self.inventory.name
-        # Another line's fault must neither excuse nor explain this package's. Extensions often leave torch unsaid.
-        own = self.environment.required_by([name, TORCH])
-        problems = [problem for problem in self.environment.problems if problem.name in own - {name}]
-        for each in sorted(
-            self.environment.unread & self.required - {name, *(problem.name for problem in problems)}
-        ):
-            problems.append(Problem("source-only", canonicalize_name(each), each, None, "it was not read"))
-        resolution = Resolution(tuple(self.environment.around(name)), tuple(problems))
+        # An unrelated package's problem must not excuse or explain a fault of this one.
+        # torch counts as related, since extensions often do not declare it.
+        related = self.environment.required_by([name, TORCH]) - {name}
+        problems = [problem for problem in self.environment.problems if problem.name in related]
+        with_problem = {problem.name for problem in problems}
+        unread = (self.environment.unread & self.required) - with_problem - {name}
+        for other in sorted(unread):
+            problems.append(Problem("source-only", canonicalize_name(other), other, None, "it was not read"))
+        resolution = Resolution(tuple(self.environment.possible_suppliers(name)), tuple(problems))
         return ResolvedRequirements(self.platform, self.inventory.metadata.requires, {NO_EXTRA: resolution})
 
     @cached_property
+    def required(self) -> set[str]:
+        """The names of this package and all that it requires, with torch if it uses torch."""
+        roots: list[str] = [self.inventory.name]
+        if self.uses_torch:
+            roots.append(TORCH)
+        return self.environment.required_by(roots)
+
+    @cached_property
     def pythons(self) -> list[PythonVersion]:
+        """The Pythons that the package must work on: only the environment's."""
         return [self.platform.python]
 
     @cached_property
     def uses_torch(self) -> bool:
-        """That torch is installed beside it is not enough."""
-        required = self.environment.required_by([self.inventory.name])
-        return not self.is_torch and (TORCH in required or any(map(is_torch_library, self.needed_names)))
+        """Whether the package requires or links torch. Being installed beside torch is not enough."""
+        if self.is_torch:
+            return False
+        requires_torch = TORCH in self.environment.required_by([self.inventory.name])
+        return requires_torch or any(map(is_torch_library, self.needed_names))
 
     def hints_of(self, distribution: Distribution) -> PythonHints | None:
+        """Return what another package's Python code shows, or None if that package cannot be read."""
         inventory = self.environment.packages[distribution.name].inventory
         return PythonHints(inventory) if isinstance(inventory, Inventory) else None
 
     def is_system(self, name: str) -> bool:
-        machine = self.environment.machine_libraries
-        if name in self.environment.conda_libraries or name in (machine or ()):
+        """Return whether the target machine has a library, or can be assumed to have it."""
+        if name in self.environment.conda_libraries:
             return True
-        # manylinux counts on libGL and X11, which many a container lacks.
-        is_lacking = machine is not None and name in system_libraries() and system_package(name)
-        return self.is_excluded(name) if is_lacking else super().is_system(name)
+        machine_libraries = self.environment.machine_libraries
+        if machine_libraries is not None:
+            if name in machine_libraries:
+                return True
+            # manylinux assumes libGL and X11, but many containers lack them, as this machine does.
+            if name in system_libraries() and system_package(name):
+                return self.is_excluded(name)
+        return super().is_system(name)
 
-    def is_from_a_distribution(self, name: str) -> bool:
-        """Whether it is a library for apt to install. A copy in some unrelated package changes nothing."""
+    def comes_from_apt(self, name: str) -> bool:
+        """Return whether a library is one to install with apt. A copy in an unrelated package does not count."""
         return not self.has_or_requires(name) and system_package(name) is not None
 
     def has_or_requires(self, name: str) -> bool:
@@ -204,41 +247,46 @@ class PackageAnalysis(WheelAnalysis):
         return name in self.own_by_name or self.is_brought_by_requirement(name)
 
     def is_left_to_the_machine(self, name: str) -> bool:
-        is_unknown = self.environment.machine_libraries is None
-        return self.is_system(name) or (is_unknown and self.is_from_a_distribution(name))
+        """Return whether the target has a library, or is unknown and can get the library with apt."""
+        is_machine_unknown = self.environment.machine_libraries is None
+        return self.is_system(name) or (is_machine_unknown and self.comes_from_apt(name))
 
     def is_brought_by_requirement(self, name: str) -> bool:
+        """Return whether a required package has a library. For NVIDIA's libraries, any package will do."""
         suppliers = [distribution.name for distribution, _ in self.resolved.shipping(name)]
-        return bool(suppliers) and (catalogue.is_nvidia(name) or not self.required.isdisjoint(suppliers))
-
-    @cached_property
-    def required(self) -> set[str]:
-        return self.environment.required_by([self.inventory.name, *([TORCH] if self.uses_torch else [])])
+        if not suppliers:
+            return False
+        return catalogue.is_nvidia(name) or not self.required.isdisjoint(suppliers)
 
     def is_worth_reporting(self, missing: MissingLibrary) -> bool:
-        """Whether a library that something may load first is a risk which the user can do anything about."""
+        """Return whether to report a missing library. A preloaded one is reported only if the user can act on it."""
         name = missing.step.name
-        if missing.verdict != "preloaded" or self.is_from_a_distribution(name):
+        if missing.verdict != "preloaded" or self.comes_from_apt(name):
             return True
-        is_its_own_affair = name in self.own_by_name or self.hints.has_file(missing.preloader or "")
-        # One that no package has is the concern of another check.
-        return bool(self.tree.named(name)) and not is_its_own_affair
+        if name in self.own_by_name or self.hints.has_file(missing.preloader or ""):
+            return False  # the package itself has the library, or the code that loads it
+        # faults.py reports a library that no package has.
+        return bool(self.tree.named(name))
 
     def leaves_to_its_user(self, module: str) -> bool:
+        """Return False: the environment is all that its user installs, so it must have every module."""
         return False
 
     @property
     def may_have_large_pages(self) -> bool:
+        """Whether to check for 64 KiB pages: the target is such an aarch64 machine, and is not this one."""
         is_elsewhere = self.environment.site_packages is None or self.environment.machine_libraries is None
         return is_elsewhere and self.platform.arch == "aarch64" and self.is_for_large_pages
 
     @property
     def is_for_large_pages(self) -> bool:
+        """Whether --machine, or else --gpu, names a machine with 64 KiB pages."""
         if self.options.machine:
             return self.options.machine.has_large_pages
         return any(gpu.sm in _GRACE_GPUS for gpu in self.options.gpu)
 
     def library(self, distribution: Distribution, path: str, *, symbols: bool = False) -> Elf | None:
+        """Return the ELF facts of another package's library, from what is already read or on the disk if possible."""
         package = self.environment.packages[distribution.name]
         if package.is_checked:
             return package.elves.get(path)

@@ -1,10 +1,10 @@
-"""The environment that is installed in a directory, read from its files alone."""
+"""Read the environment that is installed in a directory, from its files alone and without running its Python."""
 
 import csv
 import hashlib
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -43,287 +43,362 @@ from tms_wheelkit.wheel.metadata import Fields
 from tms_wheelkit.wheel.names import LIBRARY_NAME, TESTS_AND_DOCS
 from tms_wheelkit.wheel.read import content_defects, false_modules
 
-_PYTHON_FOLDER = re.compile(r"python3\.(\d+)(t?)")
+_PYTHON_FOLDER = re.compile(r"python3\.(?P<minor>\d+)(?P<free_threaded>t?)")
 _NEVER_BINARY = (".py", ".pyc", ".pyi", ".h", ".hpp", ".cuh", ".txt", ".json")
 
 
-class _Record:
-    """A .dist-info directory. Raises ValueError or csv.Error if it cannot be read."""
+class _DistInfo:
+    """The .dist-info directory of an installed package. Raises ValueError or csv.Error if it cannot be read."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._found = found = PathDistribution(folder)
-        if not (found.read_text("METADATA") or found.read_text("PKG-INFO")):
+        self.site_packages = folder.parent
+        self._distribution = PathDistribution(folder)
+        if not (self._read("METADATA") or self._read("PKG-INFO")):
             raise ValueError("it has no metadata")
-        self.fields = found.metadata
-        self.name = canonicalize_name(self.fields.get_all("Name", [""])[0])
-        self.version = Version(self.fields.get_all("Version", [""])[0])
-        self.requires = tuple(filter(None, map(parse_requirement, self.fields.get_all("Requires-Dist", []))))
-        tags = Fields(self._text("WHEEL").encode()).values("Tag")
-        self.tags = frozenset(tag for text in tags for tag in parse_tag(text))
-        # Each with the size that it had. PathDistribution.files would leave out those that are gone.
-        self.paths = {
-            posixpath.normpath(row[0]): int(row[-1]) if row[-1].isdecimal() else 0
-            for row in csv.reader(self._text("RECORD").splitlines())
-            if row and not row[0].endswith(".pyc")
-        }
+        self.metadata = self._distribution.metadata
+        self.name = canonicalize_name(self.metadata.get_all("Name", [""])[0])
+        self.version = Version(self.metadata.get_all("Version", [""])[0])
+        requirements = map(parse_requirement, self.metadata.get_all("Requires-Dist", []))
+        self.requires = tuple(filter(None, requirements))
+        tag_lines = Fields(self._read("WHEEL").encode()).values("Tag")
+        self.tags = frozenset(tag for line in tag_lines for tag in parse_tag(line))
+        # The size of each file in RECORD, by path. PathDistribution.files would leave out files that are gone.
+        self.sizes: dict[str, int] = {}
+        for row in csv.reader(self._read("RECORD").splitlines()):
+            if row and not row[0].endswith(".pyc"):
+                path, size = row[0], row[-1]
+                self.sizes[posixpath.normpath(path)] = int(size) if size.isdecimal() else 0
 
-    def _text(self, name: str) -> str:
-        return self._found.read_text(name) or ""
+    def _read(self, filename: str) -> str:
+        """Return the text of a file in the directory, or "" if there is no such file."""
+        return self._distribution.read_text(filename) or ""
 
     @property
     def why_unread(self) -> str | None:
-        if re.search(r'"editable": *true', self._text("direct_url.json")):
+        """The reason why the package's files cannot be checked, or None if they can."""
+        if re.search(r'"editable": *true', self._read("direct_url.json")):
             return "it is an editable, whose files lie elsewhere"
-        return None if self.paths else "it has no RECORD, so its files are unknown"
+        if not self.sizes:
+            return "it has no RECORD, so its files are unknown"
+        return None
 
 
-def read_environment(prefix: Path, session: Session, likely: Arch) -> tuple[Environment, list[Outcome]]:
-    """With what could not be read. `likely` is its architecture if nothing in it tells."""
-    site, python = _site_packages(prefix)
-    records, unread, notes = _records(site)
-    platform = Platform(_arch(records, site, likely), python)
-    requires = _in_force(records, platform)
-    askers: dict[str, list[NormalizedName]] = {}
-    for name, requirements in requires.items():
-        for required in dict.fromkeys(map(name_of, requirements)):
-            askers.setdefault(required, []).append(name)
-    packages = {}
-    for name, record in records.items():
-        there = frozenset(
-            path for path in record.paths if LIBRARY_NAME.search(path) and (site / path).is_file()
-        )
-        distribution = Distribution(
-            name,
-            record.version,
-            record.folder.name,
-            tuple(requires[name]),
-            tuple(askers.get(name, ())),
-            there,
-        )
-        is_native = bool(there) or any(tag.platform != "any" for tag in record.tags)
-        packages[str(name)] = Installed(
-            distribution,
-            None if name in unread else is_native,
-            partial(_inventory, record),
-            read_library=cache(partial(_elf, site)),
-            damage=tuple(_damage(record, platform)),
-        )
-    problems = [*_unmet(requires, records, unread), *_placeholders(packages)]
-    reasons = [f"{name} was not read: {why}" for name, why in unread.items()]
-    unknown = set[str](unread)
-    if _sees_other_packages(site):
-        # What seems to be missing may lie there.
-        problems = [p._replace(kind="unknown") if p.kind == "unavailable" else p for p in problems]
-        unknown |= {TORCH} - packages.keys()  # extensions often leave it unsaid
-        reasons.append("the system's packages, which the environment includes, were not read")
-    if strays := _stray_libraries(site, packages):
-        reasons.append(f"no RECORD lists {some(strays)}, which may be loaded in place of what was read")
+_DistInfos = Mapping[NormalizedName, _DistInfo]
+_RequirementsByPackage = Mapping[NormalizedName, list[Requirement]]
+
+
+def read_environment(prefix: Path, session: Session, default_arch: Arch) -> tuple[Environment, list[Outcome]]:
+    """Return the environment at `prefix`, and the warnings and skipped checks that reading it gave.
+
+    `default_arch` is its architecture if nothing in it shows one.
+    """
+    site, python = _find_site_packages(prefix)
+    dist_infos, unread, duplicates = _read_dist_infos(site)
+    platform = Platform(_detect_arch(dist_infos, site, default_arch), python)
+    requires = _active_requirements(dist_infos, platform)
+    packages = _installed_packages(dist_infos, requires, unread, platform)
+    problems = [*_unmet_requirements(requires, dist_infos, unread), *_placeholders(packages)]
+
+    skip_reasons = [f"{name} was not read: {why}" for name, why in unread.items()]
+    unknown: set[str] = set(unread)
+    if _includes_system_packages(site):
+        # A package that seems to be missing may be among the system's.
+        for position, problem in enumerate(problems):
+            if problem.kind == "unavailable":
+                problems[position] = problem._replace(kind="unknown")
+        if TORCH not in packages:
+            unknown.add(TORCH)  # extensions often do not declare it
+        skip_reasons.append("the system's packages, which the environment includes, were not read")
+    strays = _stray_libraries(site, packages)
+    if strays:
+        skip_reasons.append(f"no RECORD lists {some(strays)}, which may be loaded in place of what was read")
     lib = site.parent.parent
-    conda = (
-        frozenset(path.name for path in lib.glob("*.so*"))
-        if (lib.parent / "conda-meta").is_dir()
-        else frozenset()
-    )
-    if conda:
-        reasons.append(f"conda's libraries in {lib} were not read")
+    conda_libraries = _conda_libraries(lib)
+    if conda_libraries:
+        skip_reasons.append(f"conda's libraries in {lib} were not read")
+
     environment = Environment(
         platform,
         session,
         packages,
-        tuple(problems),
-        conda_libraries=conda,
+        problems=tuple(problems),
+        conda_libraries=conda_libraries,
         unread=frozenset(unknown),
         site_packages=site,
         machine_libraries=libraries_on_this_machine() if platform.arch == host_arch() else None,
     )
-    return environment, [*notes, *(Skipped(check="library-not-found", reason=reason) for reason in reasons)]
+    skipped = [Skipped(check="library-not-found", reason=reason) for reason in skip_reasons]
+    return environment, [*duplicates, *skipped]
 
 
-def _records(site: Path) -> tuple[dict[NormalizedName, _Record], dict[NormalizedName, str], list[Finding]]:
-    """By name; why each that cannot be checked cannot; and a warning for each that is installed twice."""
-    records: dict[NormalizedName, _Record] = {}
-    unread, twice = {}, []
+def _find_site_packages(prefix: Path) -> tuple[Path, PythonVersion]:
+    """Return an environment's one site-packages directory, and its Python. `prefix` may be that directory itself."""
+    found = {}
+    for folder in (prefix.absolute(), *prefix.glob("lib*/python3.*/*-packages")):
+        if not (folder.name.endswith("-packages") and folder.is_dir()):
+            continue
+        site = folder.resolve()  # conda links python3.1 to python3.12, and venv links lib64 to lib
+        match = _PYTHON_FOLDER.fullmatch(site.parent.name)
+        if match:
+            found[site] = PythonVersion(int(match["minor"]), bool(match["free_threaded"]))
+    if not found:
+        trouble = "has no lib/python3.*/site-packages" if prefix.exists() else "does not exist"
+        raise InputError(
+            f"{prefix} is no Python environment: it {trouble}",
+            fix="name the directory that holds bin/ and lib/",
+        )
+    site, python = found.popitem()
+    if found:
+        raise InputError(f"{prefix} has several directories of packages", fix=f"name one, such as {site}")
+    return site, python
+
+
+def _read_dist_infos(site: Path) -> tuple[_DistInfos, dict[NormalizedName, str], list[Finding]]:
+    """Read the metadata of every package in site-packages.
+
+    Return three things: the metadata by package name, the reason for each package whose files cannot be checked,
+    and a warning for each package that is installed twice.
+    """
+    dist_infos: dict[NormalizedName, _DistInfo] = {}
+    unread = {}
+    duplicates = []
     for folder in sorted((*site.glob("*.dist-info"), *site.glob("*.egg-info"), *site.glob("*.egg-link"))):
         try:
-            record = _Record(folder)
+            info = _DistInfo(folder)
         except (ValueError, csv.Error):
             unread[canonicalize_name(folder.stem.partition("-")[0])] = f"{folder.name} cannot be read"
             continue
-        if (other := records.get(record.name)) and other.version != record.version:
+        other = dist_infos.get(info.name, info)
+        if other.version != info.version:
             message = f"both {other.folder.name} and {folder.name} are installed, and the newer was checked"
-            fix = f"pip uninstall {record.name} twice, and install it again"
-            twice.append(replace(warning("record-mismatch", None, message, fix=fix), wheel=record.name))
-        records[record.name] = max(record, other or record, key=lambda each: (each.version, bool(each.paths)))
-    return records, unread | {name: why for name, each in records.items() if (why := each.why_unread)}, twice
+            fix = f"pip uninstall {info.name} twice, and install it again"
+            duplicates.append(replace(warning("record-mismatch", None, message, fix=fix), wheel=info.name))
+        dist_infos[info.name] = max(info, other, key=lambda each: (each.version, bool(each.sizes)))
+    for name, info in dist_infos.items():
+        reason = info.why_unread
+        if reason:
+            unread[name] = reason
+    return dist_infos, unread, duplicates
 
 
-def _in_force(
-    records: Mapping[NormalizedName, _Record], platform: Platform
-) -> dict[NormalizedName, list[Requirement]]:
-    """With the extras that packages ask of each other. Nothing records those that the user asked for."""
-    requires: dict[NormalizedName, list[Requirement]] = {name: [] for name in records}
-    queue = [(name, "") for name in records]
+def _detect_arch(dist_infos: _DistInfos, site: Path, default: Arch) -> Arch:
+    """Return the architecture of the environment's Python or, if that is a link or absent, of most of its packages."""
+    if len(site.parents) > 2:
+        python = site.parents[2] / "bin" / "python"
+        elf = None if python.is_symlink() else _try_read_elf(site, str(python))
+        arch = arch_named(elf.machine) if elf else None
+        if arch:
+            return arch
+    platform_tags = [tag.platform for info in dist_infos.values() for tag in info.tags]
+    counts = {each: len([tag for tag in platform_tags if tag.endswith(each)]) for each in ARCHES}
+    return max(ARCHES, key=lambda each: (counts[each], each == default))
+
+
+def _active_requirements(dist_infos: _DistInfos, platform: Platform) -> _RequirementsByPackage:
+    """Return each package's requirements whose markers hold.
+
+    That includes the extras that packages require of each other. Nothing records the extras that the user asked for.
+    """
+    requires: dict[NormalizedName, list[Requirement]] = {name: [] for name in dist_infos}
+    queue = [(name, "") for name in dist_infos]
     for name, extra in queue:
-        for each in records[name].requires if name in records else ():
-            if applies(each, platform, [extra]) and each not in requires[name]:
-                requires[name].append(each)
-                wanted = ((canonicalize_name(each.name), other) for other in sorted(each.extras))
-                queue += [pair for pair in wanted if pair not in queue]
+        if name not in dist_infos:
+            continue
+        for requirement in dist_infos[name].requires:
+            if applies(requirement, platform, [extra]) and requirement not in requires[name]:
+                requires[name].append(requirement)
+                required = canonicalize_name(requirement.name)
+                with_extras = [(required, its_extra) for its_extra in sorted(requirement.extras)]
+                queue += [pair for pair in with_extras if pair not in queue]
     return requires
 
 
-def _damage(record: _Record, platform: Platform) -> Iterator[Finding]:
-    site, fix = record.folder.parent, Reinstall(record.name, record.version)
-    gone = [path for path in record.paths if not (site / path).is_file()]
-    yield from _gone_files(gone, record, fix)
-    for path in sorted(record.paths.keys() - gone):
-        size = record.paths[path]
-        if LIBRARY_NAME.search(path) and (site / path).stat().st_size < size and not _is_whole(site / path):
-            yield error("record-mismatch", path, "is cut short", fix=fix)
-    compiled = {tag for tag in record.tags if tag.abi.startswith(("cp3", "abi3"))}
-    if compiled and not any((tag.interpreter, tag.abi) in python_tags(platform.python) for tag in compiled):
-        yield error(
-            "python-abi",
-            None,
-            f"it is {min(map(str, compiled))}, and not for Python {platform.python}",
-            fix=fix,
+def _installed_packages(
+    dist_infos: _DistInfos, requires: _RequirementsByPackage, unread: Container[str], platform: Platform
+) -> dict[str, Installed]:
+    """Return the environment's packages by name. Their binaries are read only when a check needs them."""
+    dependents: dict[str, list[NormalizedName]] = {}
+    for name, requirements in requires.items():
+        for required in dict.fromkeys(map(name_of, requirements)):
+            dependents.setdefault(required, []).append(name)
+    packages: dict[str, Installed] = {}
+    for name, info in dist_infos.items():
+        site = info.site_packages
+        libraries = [path for path in info.sizes if LIBRARY_NAME.search(path) and (site / path).is_file()]
+        distribution = Distribution(
+            name=name,
+            version=info.version,
+            filename=info.folder.name,
+            requires=tuple(requires[name]),
+            required_by=tuple(dependents.get(name, ())),
+            libraries=frozenset(libraries),
         )
-    other = next(arch for arch in ARCHES if arch != platform.arch)
-    if record.tags and all(tag.platform.endswith(other) for tag in record.tags):
-        yield error("wrong-architecture", None, f"it is for {other}, and not for {platform.arch}", fix=fix)
-
-
-def _gone_files(gone: Sequence[str], record: _Record, fix: Reinstall) -> Iterator[Finding]:
-    """An upgrade deletes the files that moved to another package. Images are often slimmed of others on purpose."""
-    inside = [path for path in gone if not path.startswith(("../", f"{record.folder.name}/"))]
-    used = [path for path in inside if not TESTS_AND_DOCS.search(path) and not _is_compiled(record, path)]
-    used += [path for path in gone if path.startswith("../") and LIBRARY_NAME.search(path)]
-    if used:
-        code = [path for path in used if path.endswith(".py") or LIBRARY_NAME.search(path)]
-        first, *more = dict.fromkeys([*code, *used])
-        message = "is in its RECORD, but not on the disk"
-        if more:
-            message += f"; nor {'is' if len(more) == 1 else 'are'} {counted(len(more), 'more file')}"
-        yield finding("error" if code else "warning", "file-missing", first, message, fix=fix)
-
-
-def _is_compiled(record: _Record, path: str) -> bool:
-    """Python imports x.pyc in place of an x.py that is gone."""
-    return path.endswith(".py") and (record.folder.parent / f"{path}c").is_file()
-
-
-def _is_whole(path: Path) -> bool:
-    """A library that the user has stripped is smaller than it was, and still ends with its section headers."""
-    with suppress(OSError, MalformedError), path.open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC and bool(Image(FileSource(file)).sections)
-    return False
-
-
-def _stray_libraries(site: Path, packages: Mapping[str, Installed]) -> list[str]:
-    listed = {path for package in packages.values() for path in package.distribution.libraries}
-    folders = {posixpath.dirname(path) for path in listed if not path.startswith("..")}
-    found = (path.relative_to(site).as_posix() for folder in folders for path in (site / folder).glob("*.so"))
-    return sorted(set(found) - listed)
-
-
-def _site_packages(prefix: Path) -> tuple[Path, PythonVersion]:
-    folders = [prefix.absolute(), *prefix.glob("lib*/python3.*/*-packages")]
-    # conda links python3.1 to python3.12, and venv links lib64 to lib.
-    real = dict.fromkeys(
-        each.resolve() for each in folders if each.name.endswith("-packages") and each.is_dir()
-    )
-    found = [(site, name) for site in real if (name := _PYTHON_FOLDER.fullmatch(site.parent.name))]
-    if len(found) == 1:
-        return found[0][0], PythonVersion(int(found[0][1][1]), bool(found[0][1][2]))
-    if found:
-        raise InputError(
-            f"{prefix} has several directories of packages", fix=f"name one, such as {found[-1][0]}"
+        has_binaries = bool(libraries) or any(tag.platform != "any" for tag in info.tags)
+        packages[name] = Installed(
+            distribution,
+            has_binaries=None if name in unread else has_binaries,
+            read=partial(_read_inventory, info),
+            read_library=cache(partial(_try_read_elf, site)),
+            damage=tuple(_find_damage(info, platform)),
         )
-    trouble = "has no lib/python3.*/site-packages" if prefix.exists() else "does not exist"
-    raise InputError(
-        f"{prefix} is no Python environment: it {trouble}", fix="name the directory that holds bin/ and lib/"
-    )
+    return packages
 
 
-def _sees_other_packages(site: Path) -> bool:
+def _unmet_requirements(
+    requires: _RequirementsByPackage, dist_infos: _DistInfos, unread: Container[str]
+) -> Iterator[Problem]:
+    """Yield a problem for each requirement that is not installed, or is installed in a version that does not fit."""
+    for dependent, requirements in requires.items():
+        for requirement in requirements:
+            name = canonicalize_name(requirement.name)
+            problem = partial(Problem, name=name, requirement=plain(requirement), required_by=dependent)
+            if name in dist_infos:
+                if not requirement.specifier.contains(dist_infos[name].version, prereleases=True):
+                    yield problem(kind="conflict", detail=f"{dependent} requires {plain(requirement)}")
+            elif name not in unread:
+                yield problem(kind="unavailable", detail="it is not installed")
+
+
+def _placeholders(packages: Mapping[str, Installed]) -> Iterator[Problem]:
+    """Yield a problem for each installed package that only reserves the name of one of NVIDIA's packages."""
+    for package in packages.values():
+        name = package.distribution.name
+        version = package.distribution.version
+        is_empty = not package.distribution.libraries and version < FIRST_REAL_VERSION
+        if catalogue.real_name(name) or (is_empty and holds_libraries(name)):
+            detail = f"version {version} only holds the name"
+            yield Problem("placeholder", name, requirement=name, required_by=None, detail=detail)
+
+
+def _includes_system_packages(site: Path) -> bool:
+    """Return whether a virtual environment was made with --system-site-packages."""
     with suppress(OSError):
         config = (site.parent.parent.parent / "pyvenv.cfg").read_bytes()
         return bool(re.search(rb"(?im)^include-system-site-packages *= *true", config))
     return False
 
 
-def _arch(records: Mapping[NormalizedName, _Record], site: Path, likely: Arch) -> Arch:
-    """That of its Python or, where that cannot be seen from here, of most of its packages."""
-    python = site.parents[2] / "bin" / "python" if len(site.parents) > 2 else site
-    if not python.is_symlink() and (elf := _elf(site, str(python))) and (arch := arch_named(elf.machine)):
-        return arch
-    platforms = [tag.platform for record in records.values() for tag in record.tags]
-    return max(ARCHES, key=lambda arch: (sum(name.endswith(arch) for name in platforms), arch == likely))
+def _stray_libraries(site: Path, packages: Mapping[str, Installed]) -> list[str]:
+    """Return the .so files that lie beside the packages' libraries, but that no RECORD lists."""
+    listed = {path for package in packages.values() for path in package.distribution.libraries}
+    found: set[str] = set()
+    for folder in {posixpath.dirname(path) for path in listed if not path.startswith("..")}:
+        found.update(path.relative_to(site).as_posix() for path in (site / folder).glob("*.so"))
+    return sorted(found - listed)
 
 
-def _elf(site: Path, path: str) -> Elf | None:
+def _conda_libraries(lib: Path) -> frozenset[str]:
+    """Return the names of the libraries in an environment's lib/, if it is a conda environment."""
+    if not (lib.parent / "conda-meta").is_dir():
+        return frozenset()
+    return frozenset(path.name for path in lib.glob("*.so*"))
+
+
+def _find_damage(info: _DistInfo, platform: Platform) -> Iterator[Finding]:
+    """Yield the faults that reinstalling a package would fix: lost or truncated files, and the wrong wheel."""
+    site = info.site_packages
+    fix = Reinstall(info.name, info.version)
+    gone = [path for path in info.sizes if not (site / path).is_file()]
+    yield from _report_gone_files(gone, info, fix)
+    for path in sorted(info.sizes.keys() - gone):
+        has_shrunk = LIBRARY_NAME.search(path) and (site / path).stat().st_size < info.sizes[path]
+        if has_shrunk and not _is_whole_elf(site / path):
+            yield error("record-mismatch", path, "is cut short", fix=fix)
+
+    abi_tags = {tag for tag in info.tags if tag.abi.startswith(("cp3", "abi3"))}
+    if abi_tags and not any((tag.interpreter, tag.abi) in python_tags(platform.python) for tag in abi_tags):
+        message = f"it is {min(map(str, abi_tags))}, and not for Python {platform.python}"
+        yield error("python-abi", None, message, fix=fix)
+    other_arch = next(arch for arch in ARCHES if arch != platform.arch)
+    if info.tags and all(tag.platform.endswith(other_arch) for tag in info.tags):
+        yield error(
+            "wrong-architecture", None, f"it is for {other_arch}, and not for {platform.arch}", fix=fix
+        )
+
+
+def _report_gone_files(gone: Sequence[str], info: _DistInfo, fix: Reinstall) -> Iterator[Finding]:
+    """Yield one finding for the files of RECORD that are gone: an error if any is code, or else a warning.
+
+    An upgrade deletes files that moved to another package. Tests, docs and metadata do not count, since container
+    images often drop them on purpose.
+    """
+    inside = [path for path in gone if not path.startswith(("../", f"{info.folder.name}/"))]
+    needed = [path for path in inside if not TESTS_AND_DOCS.search(path) and not _has_pyc(info, path)]
+    needed += [path for path in gone if path.startswith("../") and LIBRARY_NAME.search(path)]
+    if not needed:
+        return
+    code = [path for path in needed if path.endswith(".py") or LIBRARY_NAME.search(path)]
+    first, *more = dict.fromkeys(code + needed)
+    message = "is in its RECORD, but not on the disk"
+    if more:
+        verb = "is" if len(more) == 1 else "are"
+        message += f"; nor {verb} {counted(len(more), 'more file')}"
+    yield finding("error" if code else "warning", "file-missing", first, message, fix=fix)
+
+
+def _has_pyc(info: _DistInfo, path: str) -> bool:
+    """Return whether a .py file has a .pyc beside it, which Python imports if the source is gone."""
+    return path.endswith(".py") and (info.site_packages / f"{path}c").is_file()
+
+
+def _is_whole_elf(path: Path) -> bool:
+    """Return whether an ELF file still ends with its section headers. A stripped one does; a truncated one does not."""
+    with suppress(OSError, MalformedError), path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC and bool(Image(FileSource(file)).sections)
+    return False
+
+
+def _try_read_elf(site: Path, path: str) -> Elf | None:
+    """Return the ELF facts of an installed file, or None if it cannot be read or is no ELF file."""
     with suppress(OSError):
         return read_elf(site / path)
     return None
 
 
-def _unmet(
-    requires: Mapping[NormalizedName, list[Requirement]],
-    records: Mapping[NormalizedName, _Record],
-    unread: Mapping[NormalizedName, str],
-) -> Iterator[Problem]:
-    for asker, requirements in requires.items():
-        for each in requirements:
-            name = canonicalize_name(each.name)
-            problem = partial(Problem, name=name, requirement=plain(each), required_by=asker)
-            if name in records and not each.specifier.contains(records[name].version, prereleases=True):
-                yield problem(kind="conflict", detail=f"{asker} requires {plain(each)}")
-            elif name not in records and name not in unread:
-                yield problem(kind="unavailable", detail="it is not installed")
-
-
-def _placeholders(packages: Mapping[str, Installed]) -> Iterator[Problem]:
-    for each in (package.distribution for package in packages.values()):
-        is_hollow = not each.libraries and each.version < FIRST_REAL_VERSION
-        if catalogue.real_name(each.name) or (is_hollow and holds_libraries(each.name)):
-            yield Problem(
-                "placeholder", each.name, each.name, None, f"version {each.version} only holds the name"
-            )
-
-
-def _inventory(record: _Record) -> Inventory:
-    site = record.folder.parent
+def _read_inventory(info: _DistInfo) -> Inventory:
+    """Read an installed package into an Inventory, so that the checks for wheels can run on it."""
+    site = info.site_packages
+    members = []
+    contents = {}
     try:
-        read = {path: _member(site, path) for path in record.paths if (site / path).is_file()}
+        for path in info.sizes:
+            if (site / path).is_file():
+                member, contents[path] = _read_member(site, path)
+                members.append(member)
     except OSError as error:
         raise InputError(
             f"cannot read {error.filename}: {error.strerror}", fix="check its permissions"
         ) from None
-    members = tuple(member for member, _ in read.values())
-    extras = tuple(record.fields.get_all("Provides-Extra", []))
+    metadata = Metadata(
+        raw=b"",
+        requires=info.requires,
+        extras=tuple(info.metadata.get_all("Provides-Extra", [])),
+        requires_python=info.metadata.get_all("Requires-Python", [None])[0],
+    )
+    no_directory = Directory(offset=0, size=0, stated_count=0, shift=0, trailing=0, ends_agree=True)
     return Inventory(
-        path=record.folder,
+        path=info.folder,
         size=0,
         sha256="",
-        name=record.name,
-        version=record.version,
-        tags=record.tags,
-        declared_tags=record.tags,
-        dist_info=record.folder.name,
-        metadata=Metadata(
-            b"", record.requires, extras, next(iter(record.fields.get_all("Requires-Python", [])), None)
-        ),
-        members=members,
-        defects=(*content_defects({path: each[1] for path, each in read.items()}), *false_modules(members)),
-        archive=Archive(record.folder, 0, (), Directory(0, 0, 0, 0, 0, ends_agree=True), ()),
+        name=info.name,
+        version=info.version,
+        tags=info.tags,
+        declared_tags=info.tags,
+        dist_info=info.folder.name,
+        metadata=metadata,
+        members=tuple(members),
+        defects=(*content_defects(contents), *false_modules(members)),
+        archive=Archive(info.folder, size=0, entries=(), directory=no_directory, stamp=()),
         installed_in=site,
     )
 
 
-def _member(site: Path, path: str) -> tuple[Member, Content]:
+def _read_member(site: Path, path: str) -> tuple[Member, Content]:
+    """Read an installed file as if it were a member of a wheel."""
     status = (site / path).stat()
-    # RECORD's hash would miss a file that the user has replaced, and hashing gigabytes is slow.
+    # The file's status stands in for its hash. RECORD's hash would miss a file that the user has replaced,
+    # and hashing gigabytes is slow.
     state = repr((status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     content = Content()
     if not path.endswith(_NEVER_BINARY):

@@ -1,4 +1,4 @@
-"""What a project's own files require: pyproject.toml and uv.lock, and how to export other tools' files."""
+"""Read the requirements of pyproject.toml and uv.lock, and say how to export other tools' files."""
 
 import os
 import shutil
@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import uv
+from packaging.markers import Marker
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
@@ -31,149 +33,183 @@ _EXPORTS = {
 
 
 def refuse_other_tools_file(file: Path) -> None:
+    """Raise an error for a file of Poetry, Pipenv or conda, with the command that exports it."""
     if file.name in _EXPORTS:
-        raise _needs_export(file, _EXPORTS[file.name])
+        raise _needs_export_error(file, _EXPORTS[file.name])
 
 
-def _needs_export(file: Path, command: str) -> InputError:
+def _needs_export_error(file: Path, command: str) -> InputError:
     return InputError(f"{file} is in another tool's format", fix=f"give -r the result of: {command}")
 
 
 def export_uv_lock(file: Path, extras: Sequence[str], groups: Sequence[str]) -> str:
     """Return what uv would install from its lock, less the project itself, as the text of a pylock.toml."""
-    read_toml(file)  # for its errors, which say more than uv's
+    read_toml(file)  # only to raise for bad TOML, with a clearer error than uv's
     options = ["--frozen", "--offline", "--no-cache", "--no-emit-project", "--format=pylock.toml"]
-    options += [*(f"--extra={name}" for name in extras), *(f"--group={name}" for name in groups)]
+    options += [f"--extra={name}" for name in extras]
+    options += [f"--group={name}" for name in groups]
     with cache.scratch("uv") as project:
         if file.with_name("pyproject.toml").is_file():
             project = file.parent
-        else:  # uv would look for a project in the directories above
+        else:  # use a copy, since uv would look for a project in the directories above the lock
             shutil.copy(file, project)
-        done = process.capture([uv.find_uv_bin(), "export", *options], cwd=project, env=os.environ)
-    if done.returncode:
+        result = process.capture([uv.find_uv_bin(), "export", *options], cwd=project, env=os.environ)
+    if result.returncode:
         raise InputError(
-            f"uv export cannot read {file}: {' '.join(done.stderr.split())}",
+            f"uv export cannot read {file}: {' '.join(result.stderr.split())}",
             fix="check --extra and --group, or lock again with uv lock",
         )
-    return done.stdout
+    return result.stdout
 
 
-class Declared(NamedTuple):
+class DeclaredRequirement(NamedTuple):
+    """A requirement of a pyproject.toml, not yet parsed."""
+
     place: str  # file:line
-    text: str  # as a line of a requirements file
+    text: str  # in the syntax of a requirements file
+
+
+# The extras and groups that are being expanded, each as (kind, name). One that includes itself is not entered again.
+_Expanding = tuple[tuple[str, str], ...]
 
 
 class Pyproject:
-    """The entries of a pyproject.toml. A table of the wrong form raises TypeError, AttributeError or KeyError."""
+    """The requirements of a pyproject.toml. A table of the wrong form raises TypeError, AttributeError or KeyError."""
 
     def __init__(self, file: Path) -> None:
-        self._file, document = file, read_toml(file)
+        document = read_toml(file)
+        self._file = file
         self._lines = read_text_file(file, "the project").split("\n")
-        self._project, tools = document.get("project", {}), document.get("tool", {})
+        self._project = document.get("project", {})
+        tools = document.get("tool", {})
         self._uv = tools.get("uv", {})
-        self._sources = _by_name(self._uv.get("sources", {}))
+        self._sources = _with_canonical_keys(self._uv.get("sources", {}))
         self._is_dynamic = "dependencies" in self._project.get("dynamic", ()) or "project" not in document
-        self._extras = _by_name(self._project.get("optional-dependencies", {}))
-        self._groups = _by_name(document.get("dependency-groups", {}))
+        self._extras = _with_canonical_keys(self._project.get("optional-dependencies", {}))
+        self._groups = _with_canonical_keys(document.get("dependency-groups", {}))
         if "dev-dependencies" in self._uv:
             self._groups["dev"] = [*self._groups.get("dev", ()), *self._uv["dev-dependencies"]]
         if self._is_dynamic and "poetry" in tools:
-            raise _needs_export(file, _FROM_POETRY)
+            raise _needs_export_error(file, _FROM_POETRY)
         self._is_package = "project" in document or file.with_name("setup.py").is_file()
         self.requires_python = SpecifierSet(self._project.get("requires-python", ""))
 
-    def requirements(self, extras: Sequence[str], groups: Sequence[str]) -> Iterator[Declared]:
-        """Yield the dependencies, with these extras and groups. Where only a build can tell them, yield the project."""
+    def requirements(self, extras: Sequence[str], groups: Sequence[str]) -> Iterator[DeclaredRequirement]:
+        """Yield the dependencies, with these extras and groups. If only a build can list them, yield the project."""
         has_dynamic_extras = "optional-dependencies" in self._project.get("dynamic", ())
-        if self._is_package and (self._is_dynamic or (extras and has_dynamic_extras)):
-            listed = f"[{','.join(extras)}]" if extras else ""
-            yield Declared(str(self._file), self._file.absolute().parent.as_uri() + listed)
+        needs_build = self._is_dynamic or (extras and has_dynamic_extras)
+        if self._is_package and needs_build:
+            text = self._file.absolute().parent.as_uri()
+            if extras:
+                text += f"[{','.join(extras)}]"
+            yield DeclaredRequirement(str(self._file), text)
         else:
-            yield from self._entries(self._project.get("dependencies", []), ())
+            yield from self._expand_list(self._project.get("dependencies", []), ())
             for extra in extras:
-                yield from self._listed("extra", extra, ())
+                yield from self._expand_named("extra", extra, ())
         for group in groups:
-            yield from self._listed("group", group, ())
+            yield from self._expand_named("group", group, ())
 
-    def uv_entries(self, key: str) -> list[Declared]:
-        return [Declared(self._place(text), text) for text in self._uv.get(key, [])]
+    def uv_requirements(self, key: str) -> list[DeclaredRequirement]:
+        """Return the requirements under a key of [tool.uv], such as constraint-dependencies."""
+        return [DeclaredRequirement(self._place_of(text), text) for text in self._uv.get(key, [])]
 
     @property
-    def followed(self) -> set[str]:
-        """The keys of [tool.uv] that the entries reflect."""
+    def followed_uv_keys(self) -> set[str]:
+        """The keys of [tool.uv] that this class takes into account."""
         sources = (f"sources.{name}" for name in self._uv.get("sources", {}))
         return {"constraint-dependencies", "override-dependencies", *sources}
 
-    def _listed(self, kind: str, name: str, within: tuple[object, ...]) -> Iterator[Declared]:
-        """Yield the entries of an extra or a group. Those `within` are under way, and are not entered again."""
-        table, key = self._extras if kind == "extra" else self._groups, canonicalize_name(name)
+    def _expand_named(self, kind: str, name: str, expanding: _Expanding) -> Iterator[DeclaredRequirement]:
+        """Yield the requirements of one extra or dependency group. `kind` is "extra" or "group"."""
+        table = self._extras if kind == "extra" else self._groups
+        key = canonicalize_name(name)
         if key not in table:
             fix = f"it has {some(table, 10)}" if table else f"leave --{kind} out"
             raise SettingsError(f"{self._file} has no {kind} {name}", fix=fix)
-        if (kind, key) not in within:
-            yield from self._entries(table[key], (*within, (kind, key)))
+        if (kind, key) not in expanding:
+            yield from self._expand_list(table[key], (*expanding, (kind, key)))
 
-    def _entries(self, items: Any, within: tuple[object, ...]) -> Iterator[Declared]:
+    def _expand_list(self, items: Any, expanding: _Expanding) -> Iterator[DeclaredRequirement]:
+        """Yield the requirements of a TOML list, following included groups and the project's own extras."""
         if not isinstance(items, list):
             raise TypeError(f"{items!r} is not a list")
         for item in items:
             if isinstance(item, dict):
-                yield from self._listed("group", item["include-group"], within)
+                yield from self._expand_named("group", item["include-group"], expanding)
                 continue
-            place, requirement = self._place(item), parse_requirement(item)
+            place = self._place_of(item)
+            requirement = parse_requirement(item)
             if not requirement:
-                yield Declared(place, item)
-                continue
-            name, marker = canonicalize_name(requirement.name), str(requirement.marker or "")
-            if name == canonicalize_name(self._project.get("name", "")):
+                yield DeclaredRequirement(place, item)  # the caller reports what is wrong with it
+            elif canonicalize_name(requirement.name) == canonicalize_name(self._project.get("name", "")):
                 for extra in sorted(requirement.extras):
-                    for entry in self._listed("extra", extra, within):
-                        yield entry._replace(text=_with_marker(entry.text, marker))
-                continue
-            yield Declared(place, item)
-            sources = self._sources.get(name, [])
-            for source in sources if isinstance(sources, list) else [sources]:
-                if url := self._url_of(name, source):
-                    text = _with_marker(f"{name}[{','.join(sorted(requirement.extras))}] @ {url}", marker)
-                    yield Declared(place, _with_marker(text, source.get("marker", "")))
+                    for declared in self._expand_named("extra", extra, expanding):
+                        yield declared._replace(text=_with_marker(declared.text, requirement.marker))
+            else:
+                yield DeclaredRequirement(place, item)
+                for text in self._url_requirements(requirement):
+                    yield DeclaredRequirement(place, text)
 
-    def _url_of(self, name: str, source: dict[str, Any]) -> str | None:
+    def _url_requirements(self, requirement: Requirement) -> Iterator[str]:
+        """Yield `name @ URL` for each URL that [tool.uv.sources] gives for a requirement."""
+        name = canonicalize_name(requirement.name)
+        sources = self._sources.get(name, [])
+        if not isinstance(sources, list):
+            sources = [sources]
+        for source in sources:
+            url = self._source_url(name, source)
+            if url:
+                text = f"{name}[{','.join(sorted(requirement.extras))}] @ {url}"
+                text = _with_marker(text, requirement.marker)
+                yield _with_marker(text, source.get("marker"))
+
+    def _source_url(self, name: str, source: dict[str, Any]) -> str | None:
         """Return the URL that an entry of [tool.uv.sources] stands for. One that names an index has none."""
         folder = self._file.absolute().parent
-        below = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
+        fragment = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
         if "git" in source:
+            url = f"git+{source['git'].removeprefix('git+')}"
             ref = source.get("rev") or source.get("tag") or source.get("branch")
-            return f"git+{source['git'].removeprefix('git+')}" + (f"@{ref}" if ref else "") + below
+            if ref:
+                url += f"@{ref}"
+            return url + fragment
         if "url" in source:
-            return f"{source['url']}{below}"
+            return f"{source['url']}{fragment}"
         if "path" in source:
             return Path(os.path.normpath(folder / source["path"])).as_uri()
         if not source.get("workspace"):
             return None
         for pattern in self._uv.get("workspace", {}).get("members", ()):
             for file in sorted(folder.glob(f"{pattern}/pyproject.toml")):
-                if canonicalize_name(read_toml(file).get("project", {}).get("name", "")) == name:
+                member_name = read_toml(file).get("project", {}).get("name", "")
+                if canonicalize_name(member_name) == name:
                     return file.parent.as_uri()
         raise InputError(
             f"{self._file} takes {name} from a workspace, and lists no such member",
             fix="give -r the workspace's uv.lock",
         )
 
-    def _place(self, text: str) -> str:
-        spellings = (f"'{text}'", '"' + text.replace('"', '\\"') + '"')
+    def _place_of(self, text: str) -> str:
+        """Return the `file:line` where a string first appears, or the file alone if it is not found."""
+        single_quoted = f"'{text}'"
+        double_quoted = '"' + text.replace('"', '\\"') + '"'
         for number, line in enumerate(self._lines, 1):
-            if not line.lstrip().startswith("#") and any(each in line for each in spellings):
+            if not line.lstrip().startswith("#") and (single_quoted in line or double_quoted in line):
                 return f"{self._file}:{number}"
         return str(self._file)
 
 
-def _by_name(table: dict[str, Any]) -> dict[str, Any]:
+def _with_canonical_keys(table: dict[str, Any]) -> dict[str, Any]:
     return {canonicalize_name(name): value for name, value in table.items()}
 
 
-def _with_marker(text: str, marker: str) -> str:
+def _with_marker(text: str, marker: Marker | str | None) -> str:
+    """Return a requirement's text with a marker added to any that it has. Invalid text is returned unchanged."""
     requirement = parse_requirement(text)
     if not (marker and requirement):
         return text
-    both = f"({requirement.marker}) and ({marker})" if requirement.marker else marker
-    return plain(requirement) + (f" @ {requirement.url}" if requirement.url else "") + f" ; {both}"
+    if requirement.marker:
+        marker = f"({requirement.marker}) and ({marker})"
+    url = f" @ {requirement.url}" if requirement.url else ""
+    return f"{plain(requirement)}{url} ; {marker}"

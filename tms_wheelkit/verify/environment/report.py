@@ -1,7 +1,7 @@
-"""The report on an environment: each package's faults, worded for its user, and each with its fix."""
+"""Make the report on an environment: each package's faults, worded for its user, and each with its fix."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -16,7 +16,7 @@ from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.gpus import current_number, describe
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import InputError, NetworkError
-from tms_wheelkit.index.model import IndexFile, Problem
+from tms_wheelkit.index.model import Problem
 from tms_wheelkit.index.selection import pinned_version
 from tms_wheelkit.index.store import SMALL_FILE
 from tms_wheelkit.net import NotCached, UnusableFile
@@ -28,11 +28,11 @@ from tms_wheelkit.verify.checks.dependencies import overlaps
 from tms_wheelkit.verify.checks.files import conflicts_with
 from tms_wheelkit.verify.checks.gpu import gpu_grid
 from tms_wheelkit.verify.environment.advice import with_advice
-from tms_wheelkit.verify.environment.cpu_only import cpu_only, sibling_to_read
-from tms_wheelkit.verify.environment.faults import faults_of, needs_compiler, with_system_libraries_joined
-from tms_wheelkit.verify.environment.fixes import Fixes
+from tms_wheelkit.verify.environment.cpu_only import check_cpu_only, sibling_to_read
+from tms_wheelkit.verify.environment.faults import check_needs_compiler, join_system_libraries, static_faults
+from tms_wheelkit.verify.environment.fixes import FixFinder
 from tms_wheelkit.verify.environment.model import Environment, Installed, PackageAnalysis
-from tms_wheelkit.verify.findings import Fix, Outcome, error, finding, note
+from tms_wheelkit.verify.findings import Fix, Outcome, error, note, warning
 from tms_wheelkit.verify.published import announce_download, has_platform_tag, is_for_glibc
 from tms_wheelkit.wheel.inventory import Inventory
 
@@ -40,22 +40,12 @@ if TYPE_CHECKING:
     from tms_wheelkit.verify.real_load import RealLoad
 
 _UNAVAILABLE = "dependency-unavailable"
-_OTHER_INDEX = "add its maker's index with --extra-index-url"
-
-
-def _report(outcomes: Sequence[Outcome], packages: Sequence[Package]) -> Report:
-    findings = tuple(each for each in outcomes if isinstance(each, Finding))
-    from_apt = (each.remedy for each in findings if isinstance(each.remedy, InstallSystemPackages))
-    return Report(
-        command="verify",
-        packages=tuple(packages),
-        system_packages=tuple(sorted({name for each in from_apt for name in each.names})),
-        findings=findings,
-        skipped=tuple(dict.fromkeys(each for each in outcomes if isinstance(each, Skipped))),
-    )
+_ADD_MAKERS_INDEX = "add its maker's index with --extra-index-url"
 
 
 class Reporter:
+    """Runs every check on the packages of one environment, and makes the report."""
+
     def __init__(
         self,
         environment: Environment,
@@ -64,246 +54,318 @@ class Reporter:
         *,
         is_one_of_several: bool = False,
     ) -> None:
-        self._environment, self._options, self._index = environment, options, environment.session.index
-        self._platform, self._is_on_disk = environment.platform, bool(environment.site_packages)
-        self._fixes = Fixes(environment, options, session)
-        self._where = f"{self._platform.arch} and Python {self._platform.python}"
-        # As a directory, so that the package's name alone still matches in --ignore.
-        self._prefix = f"{self._platform.arch}-{self._platform.python}/" if is_one_of_several else ""
+        """`session` is where fixes look for other versions. `is_one_of_several` adds the target to package labels."""
+        self._environment = environment
+        self._packages = environment.packages
+        self._platform = environment.platform
+        self._index = environment.session.index
+        self._is_on_disk = bool(environment.site_packages)
+        self._options = options
+        self._fixes = FixFinder(environment, options, session)
+        self._target_name = f"{self._platform.arch} and Python {self._platform.python}"
+        # The prefix has the form of a directory, so that the package's name alone still matches in --ignore.
+        self._label_prefix = f"{self._platform.arch}-{self._platform.python}/" if is_one_of_several else ""
         self._gpus = sorted({current_number(gpu.sm) for gpu in options.gpu})
         self._loads: dict[str, RealLoad] = {}
 
     def report(self, known: Sequence[Outcome]) -> Report:
-        """`known` has what the caller has found out."""
-        packages, analyses = self._environment.packages, self._analyses()
-        outcomes = [*known, *self._shared_paths(), *self._not_read(), *self._load(analyses)]
-        kernels = [name for name, each in analyses.items() if has_device_code(each.inventory)]
-        if kernels and not self._gpus:
-            message = f"the GPU code of {some(kernels)} may not be for your GPU"
+        """Check the environment and return the report. It starts with `known`, the caller's own outcomes."""
+        analyses = self._analyse_packages()
+        outcomes = list(known)
+        outcomes += self._check_nvidia_overlaps()
+        outcomes += self._report_unread_packages()
+        outcomes += self._run_real_load(analyses)
+        with_kernels = [name for name, analysis in analyses.items() if has_device_code(analysis.inventory)]
+        if with_kernels and not self._gpus:
+            message = f"the GPU code of {some(with_kernels)} may not be for your GPU"
             outcomes.append(note("gpu-unsupported", None, message, fix="name your GPU with --gpu"))
+
         problems: dict[str, list[Problem]] = {}
         for problem in self._environment.problems:
             problems.setdefault(problem.name, []).append(problem)
-        # The fix for torch decides those of its extensions.
-        names = sorted({*packages, *problems}, key=lambda name: (name != TORCH, name))
-        for name in names:
-            own = [*self._of_problems(problems[name])] if name in problems else []
-            damage = packages[name].damage if name in packages else ()
-            own += damage
-            if name in analyses and not any(each.severity == "error" for each in damage):
-                own += self._of_package(analyses[name])
-            outcomes += (replace(each, wheel=name) for each in own)
-        rows = [self._row(name, analyses.get(name), problems.get(name, ())) for name in sorted(names)]
-        return _report(
-            [replace(each, wheel=each.wheel and self._prefix + each.wheel) for each in outcomes], rows
-        )
+        names = sorted({*self._packages, *problems})
+        # torch comes first, since its fix decides the fixes of its extensions.
+        for name in sorted(names, key=lambda name: name != TORCH):
+            found = self._package_outcomes(name, analyses.get(name), problems.get(name, ()))
+            outcomes += [replace(outcome, wheel=name) for outcome in found]
+        rows = [self._table_row(name, analyses.get(name), problems.get(name, ())) for name in names]
+        return _make_report([self._with_label_prefix(outcome) for outcome in outcomes], rows)
 
-    def _load(self, analyses: dict[str, PackageAnalysis]) -> Iterator[Outcome]:
-        if not self._options.load:
-            return
-        from tms_wheelkit.verify.environment.loading import load_environment
-        from tms_wheelkit.verify.real_load import not_loaded, why_not_here
+    def _with_label_prefix(self, outcome: Outcome) -> Outcome:
+        if not outcome.wheel:
+            return outcome
+        return replace(outcome, wheel=self._label_prefix + outcome.wheel)
 
-        if reason := why_not_here(self._platform, self._environment.session):
-            yield not_loaded(reason)
-        elif any(
-            each.is_checked and name not in analyses for name, each in self._environment.packages.items()
-        ):
-            yield not_loaded("a package could not be read")
-        else:
-            wanted = {name: each for name, each in analyses.items() if self._is_worth_loading(name)}
-            self._loads = load_environment(self._environment, wanted, self._options)
-
-    def _is_worth_loading(self, name: str) -> bool:
-        """A pure package that only others ask for is imported by them, in the way that it is meant to be."""
-        package = self._environment.packages[name]
-        return package.is_checked or name in self._environment.places or not package.distribution.required_by
-
-    def _is_read(self, name: str) -> bool:
-        """A pure package is read only where that can tell something: it may hold device code, or not import."""
-        package = self._environment.packages[name]
-        is_pure = package.has_binaries is False and not package.is_nvidias
-        is_to_load = self._options.load and self._is_worth_loading(name)
-        return package.is_checked or (
-            is_pure and (is_to_load or (bool(self._gpus) and self._may_hold_code(package)))
-        )
-
-    def _may_hold_code(self, package: Installed) -> bool:
-        """Tell from the list of a large wheel's files. A small one costs no more to download."""
-        with suppress(NetworkError):
-            if package.file and (self._index.size(package.file) or 0) > SMALL_FILE:
-                return self._index.layout(package.file).may_hold_code
-        return True
-
-    def _analyses(self) -> dict[str, PackageAnalysis]:
-        checked = {
-            name: package for name, package in self._environment.packages.items() if self._is_read(name)
-        }
-        announce_download(
-            filter(None, (package.file for package in checked.values())), self._index, "to read them"
-        )
+    def _analyse_packages(self) -> dict[str, PackageAnalysis]:
+        """Read each package that is worth reading, and return the analyses of those that could be read."""
+        to_read = {name: package for name, package in self._packages.items() if self._is_worth_reading(name)}
+        downloads = [package.file for package in to_read.values() if package.file]
+        announce_download(downloads, self._index, "to read them")
         inventories = {
-            name: each.inventory for name, each in checked.items() if isinstance(each.inventory, Inventory)
+            name: package.inventory
+            for name, package in to_read.items()
+            if isinstance(package.inventory, Inventory)
         }
-        with suppress(NetworkError):  # each package's own check says so
+        with suppress(NetworkError):  # check_cpu_only reports it for each package
             siblings = [sibling_to_read(each, self._platform, self._index) for each in inventories.values()]
             announce_download(
                 filter(None, siblings), self._index, "for the other architecture, to find CPU builds"
             )
         return {name: self._environment.analysis(each, self._options) for name, each in inventories.items()}
 
-    def _not_read(self) -> Iterator[Outcome]:
-        packages = self._environment.packages
-        if not (packages or self._environment.problems):
-            yield Skipped(check=_UNAVAILABLE, reason=f"there is no package to check for {self._where}")
-        for name, package in packages.items():
-            failure = package.inventory if self._is_read(name) else None
-            if isinstance(failure, NetworkError):
-                if not self._index.offline:
-                    raise failure
-                if package.is_checked:
-                    yield replace(
-                        self._unchecked("library-not-found", f"it was not read: {failure.message}"),
-                        wheel=name,
-                    )
-            elif isinstance(failure, InputError):
-                fix = failure.fix if self._is_on_disk and failure.fix else "use another version"
-                yield replace(
-                    error("archive-format", None, failure.message, subject=name, fix=fix), wheel=name
-                )
+    def _is_worth_reading(self, name: str) -> bool:
+        """Return whether to read a package's files. A pure one is read only to be loaded, or for its device code."""
+        package = self._packages[name]
+        if package.is_checked:
+            return True
+        is_pure = package.has_binaries is False and not package.is_from_nvidia
+        if not is_pure:
+            return False
+        if self._options.load and self._is_worth_loading(name):
+            return True
+        return bool(self._gpus) and self._may_hold_code(package)
 
-    def _unchecked(self, check: str, reason: str) -> Outcome:
-        """Say that the cache lacks something. A GPU that was named then cannot get its OK."""
-        if self._gpus and self._index.offline and not self._is_on_disk:
-            return error(check, None, reason, fix="run once without --offline")
-        return Skipped(check=check, reason=reason)
+    def _is_worth_loading(self, name: str) -> bool:
+        """Return whether --load imports a package by itself.
 
-    def _shared_paths(self) -> Iterator[Finding]:
+        A pure package that only other packages require is left for them to import, in the way that they need.
+        """
+        package = self._packages[name]
+        return package.is_checked or name in self._environment.places or not package.distribution.required_by
+
+    def _may_hold_code(self, package: Installed) -> bool:
+        """Return False if a large wheel's file list shows no binary code. A small wheel is as cheap to download."""
+        with suppress(NetworkError):
+            if package.file and (self._index.size(package.file) or 0) > SMALL_FILE:
+                return self._index.layout(package.file).may_hold_code
+        return True
+
+    def _check_nvidia_overlaps(self) -> Iterator[Finding]:
+        """Report each pair of NVIDIA packages that write the same library."""
         for (first, second), path in overlaps(self._environment.resolution).items():
-            askers = {
-                each: self._environment.packages[each].distribution.required_by for each in (first, second)
-            }
-            both = " and ".join(f"{name} (for {some(by)})" if by else name for name, by in askers.items())
+            both = f"{self._name_with_dependents(first)} and {self._name_with_dependents(second)}"
             message = f"{both} both write {path}, and the last to be installed wins"
             fix = "choose packages of one CUDA major"
             yield replace(error("cuda-mismatch", None, message, subject=second, fix=fix), wheel=first)
 
-    def _of_package(self, package: PackageAnalysis) -> list[Outcome]:
-        outcomes = [*faults_of(package), *cpu_only(package), *self._conflicts(package)]
-        if load := self._loads.get(package.inventory.name):
-            outcomes = load.last_word(package, outcomes)
-        outcomes = with_system_libraries_joined(package, outcomes)
-        return [*with_advice(package, outcomes, self._fixes), *needs_compiler(package)]
+    def _name_with_dependents(self, name: str) -> str:
+        """Return a package's name, with the packages that require it: "nvidia-nccl-cu12 (for torch)"."""
+        dependents = self._packages[name].distribution.required_by
+        return f"{name} (for {some(dependents)})" if dependents else name
 
-    def _conflicts(self, package: PackageAnalysis) -> Iterator[Outcome]:
-        """Warn of code that another package overwrites. Many such pairs work, as OpenCV's two do."""
-        name, packages = package.inventory.name, self._environment.packages
-        if self._is_on_disk or not packages[name].is_checked:
+    def _report_unread_packages(self) -> Iterator[Outcome]:
+        """Report the packages that could not be read. A network error is raised, unless the run is offline."""
+        if not (self._packages or self._environment.problems):
+            yield Skipped(check=_UNAVAILABLE, reason=f"there is no package to check for {self._target_name}")
+        for name, package in self._packages.items():
+            if not self._is_worth_reading(name):
+                continue
+            failure = package.inventory
+            if isinstance(failure, NetworkError):
+                if not self._index.offline:
+                    raise failure
+                if package.is_checked:
+                    outcome = self._not_checked("library-not-found", f"it was not read: {failure.message}")
+                    yield replace(outcome, wheel=name)
+            elif isinstance(failure, InputError):
+                fix = failure.fix if self._is_on_disk and failure.fix else "use another version"
+                outcome = error("archive-format", None, failure.message, subject=name, fix=fix)
+                yield replace(outcome, wheel=name)
+
+    def _not_checked(self, check: str, reason: str) -> Outcome:
+        """Return a skipped check. Offline with --gpu it is an error, since an OK would vouch for that GPU."""
+        if self._gpus and self._index.offline and not self._is_on_disk:
+            return error(check, None, reason, fix="run once without --offline")
+        return Skipped(check=check, reason=reason)
+
+    def _run_real_load(self, analyses: dict[str, PackageAnalysis]) -> list[Outcome]:
+        """With --load, load the packages and keep the results. Return an error if nothing could be loaded."""
+        if not self._options.load:
+            return []
+        # Imported here because they bring in all of runtime/, which would add 60 ms to every run without --load.
+        from tms_wheelkit.verify.environment.loading import load_environment
+        from tms_wheelkit.verify.real_load import not_loaded, why_not_here
+
+        reason = why_not_here(self._platform, self._environment.session)
+        if reason:
+            return [not_loaded(reason)]
+        if any(package.is_checked and name not in analyses for name, package in self._packages.items()):
+            return [not_loaded("a package could not be read")]
+        to_load = {name: analysis for name, analysis in analyses.items() if self._is_worth_loading(name)}
+        self._loads = load_environment(self._environment, to_load, self._options)
+        return []
+
+    def _package_outcomes(
+        self, name: str, analysis: PackageAnalysis | None, problems: Sequence[Problem]
+    ) -> list[Outcome]:
+        """Return all outcomes for one package. The files of a badly damaged one are not checked further."""
+        outcomes = self._report_problems(problems) if problems else []
+        damage = self._packages[name].damage if name in self._packages else ()
+        outcomes += damage
+        if analysis and not any(found.severity == "error" for found in damage):
+            outcomes += self._check_files(analysis)
+        return outcomes
+
+    def _check_files(self, package: PackageAnalysis) -> list[Outcome]:
+        """Return the outcomes of a package's static checks and real load, each with a fix for its user."""
+        outcomes = [*static_faults(package), *check_cpu_only(package), *self._check_file_conflicts(package)]
+        load = self._loads.get(package.inventory.name)
+        if load:
+            outcomes = load.last_word(package, outcomes)
+        outcomes = join_system_libraries(package, outcomes)
+        return [*with_advice(package, outcomes, self._fixes), *check_needs_compiler(package)]
+
+    def _check_file_conflicts(self, package: PackageAnalysis) -> Iterator[Outcome]:
+        """Warn of code that another package overwrites. It is no error: many such pairs work, as OpenCV's do."""
+        name = package.inventory.name
+        if self._is_on_disk or not self._packages[name].is_checked:
             return
-        tops = {member.installed_path.partition("/")[0] for member in package.inventory.members}
-        others = sorted({other for top in (*tops, None) for other in self._writers.get(top, ())} - {name})
-        for each in conflicts_with(package, [packages[other].distribution for other in others]):
-            if isinstance(each, Skipped):
-                yield each
-            elif each.severity == "error":
-                yield replace(each, severity="warning")
+        rivals = set(self._packages_by_top_level.get(None, ()))
+        for top_level in {member.installed_path.partition("/")[0] for member in package.inventory.members}:
+            rivals.update(self._packages_by_top_level.get(top_level, ()))
+        distributions = [self._packages[rival].distribution for rival in sorted(rivals - {name})]
+        for outcome in conflicts_with(package, distributions):
+            if isinstance(outcome, Skipped):
+                yield outcome
+            elif outcome.severity == "error":
+                yield replace(outcome, severity="warning")
 
     @cached_property
-    def _writers(self) -> dict[str | None, list[str]]:
-        """The packages that write to each entry of site-packages. Under None are those whose list is unknown."""
+    def _packages_by_top_level(self) -> dict[str | None, list[str]]:
+        """The packages that write to each entry of site-packages. Those with an unknown file list are under None."""
         writers: dict[str | None, list[str]] = {}
-        for name, package in self._environment.packages.items():
-            tops: Sequence[str | None] = [None]
-            with suppress(NotCached, UnusableFile):
-                tops = list(self._index.layout(package.file).tops) if package.file else []
-            for top in tops:
-                writers.setdefault(top, []).append(name)
+        for name, package in self._packages.items():
+            if not package.file:
+                continue
+            top_levels: Iterable[str | None]
+            try:
+                top_levels = self._index.layout(package.file).tops
+            except (NotCached, UnusableFile):
+                top_levels = [None]
+            for top_level in top_levels:
+                writers.setdefault(top_level, []).append(name)
         return writers
 
-    def _of_problems(self, problems: Sequence[Problem]) -> Iterator[Outcome]:
-        """All concern one package."""
+    def _report_problems(self, problems: Sequence[Problem]) -> list[Outcome]:
+        """Return the outcomes for the resolver's problems with one package. The first problem decides their kind."""
         problem = problems[0]
-        name, place = problem.name, self._environment.place_of(problem.required_by or problem.name)
-        askers = some(dict.fromkeys(each.required_by for each in problems if each.required_by))
-        what = problem.requirement + (f", which {askers} requires," if askers else "")
-        if problem.kind == "unknown":
-            yield self._unchecked(_UNAVAILABLE, f"{what} was not looked up: {problem.detail}")
-        elif problem.kind == "conflict":
-            yield from (self._conflict(each, None if each.required_by else place) for each in problems)
-        elif self._is_on_disk and problem.kind == "unavailable":
-            fix = f"pip install {shlex.quote(problem.requirement)}"
-            yield error("dependency-missing", None, f"{what} is not installed", subject=name, fix=fix)
-        elif problem.kind == "placeholder" and not problem.installs and (real := catalogue.real_name(name)):
-            message = f"{what} is a placeholder, with no library in it"
-            yield error(_UNAVAILABLE, place, message, subject=name, fix=f"use {real}")
-        else:
-            yield from self._without_wheel(problem, what, place)
+        name = problem.name
+        place = self._environment.place_of(problem.required_by or name)
+        dependents = dict.fromkeys(each.required_by for each in problems if each.required_by)
+        what = problem.requirement
+        if dependents:
+            what += f", which {some(dependents)} requires,"
 
-    def _conflict(self, problem: Problem, place: str | None) -> Finding:
-        there = self._environment.packages.get(problem.name)
+        if problem.kind == "unknown":
+            return [self._not_checked(_UNAVAILABLE, f"{what} was not looked up: {problem.detail}")]
+        if problem.kind == "conflict":
+            return [self._conflict_finding(each, None if each.required_by else place) for each in problems]
+        if problem.kind == "unavailable" and self._is_on_disk:
+            fix = f"pip install {shlex.quote(problem.requirement)}"
+            return [error("dependency-missing", None, f"{what} is not installed", subject=name, fix=fix)]
+        if problem.kind == "placeholder" and not problem.installs:
+            real_name = catalogue.real_name(name)
+            if real_name:
+                message = f"{what} is a placeholder, with no library in it"
+                return [error(_UNAVAILABLE, place, message, subject=name, fix=f"use {real_name}")]
+        return [self._no_wheel_finding(problem, what, place)]
+
+    def _conflict_finding(self, problem: Problem, place: str | None) -> Finding:
+        """Return the error for requirements that no one version meets."""
+        chosen = self._packages.get(problem.name)
         fix = "loosen one of the two"
         message = problem.detail
-        if there and self._is_on_disk:
-            message = f"{there.distribution.version} is installed, but {problem.detail}"
+        if chosen and self._is_on_disk:
+            message = f"{chosen.distribution.version} is installed, but {problem.detail}"
             fix = f"pip install {shlex.quote(problem.requirement)}, or a {problem.required_by} that takes this one"
-        elif there and not problem.required_by:
-            fix = f"use {problem.name}=={there.distribution.version}, which the others take"
+        elif chosen and not problem.required_by:
+            fix = f"use {problem.name}=={chosen.distribution.version}, which the others take"
         return error("dependency-conflict", place, message, subject=problem.name, fix=fix)
 
-    def _without_wheel(self, problem: Problem, what: str, place: str | None) -> Iterator[Outcome]:
-        name, version = problem.name, self._version_meant(problem)
-        files: Sequence[IndexFile] = self._index.listing(name).files(version) if version else ()
+    def _no_wheel_finding(self, problem: Problem, what: str, place: str | None) -> Finding:
+        """Return the finding for a requirement with no usable wheel. `what` names it in the message.
+
+        It is a warning if pip would install the package anyway and it is likely to work, and an error otherwise.
+        """
+        name = problem.name
+        version = self._intended_version(problem)
+        files = self._index.listing(name).files(version) if version else []
         is_compiled = any(is_for_glibc(file) and has_platform_tag(file) for file in files)
         if problem.installs or (problem.kind == "source-only" and not is_compiled):
-            fix: Fix = _OTHER_INDEX if problem.installs else self._fixes.build(name, version)
-            yield finding(
-                "warning",
-                _UNAVAILABLE,
-                place,
-                f"{what} was not read: {problem.detail}",
-                subject=name,
-                fix=fix,
+            fix: Fix = _ADD_MAKERS_INDEX if problem.installs else self._fixes.build_fix(name, version)
+            return warning(
+                _UNAVAILABLE, place, f"{what} was not read: {problem.detail}", subject=name, fix=fix
             )
-            return
-        trouble = "is a placeholder" if problem.kind == "placeholder" else f"has no wheel for {self._where}"
-        fix = "check its name, or add the index that has it with --extra-index-url"
-        if self._index.listing(name).versions or self._fixes.knows(name):
-            fix = self._fixes.of(name, version, needs_cuda=False)
-        if problem.kind == "placeholder" and isinstance(fix, Build):
-            fix = f"{_OTHER_INDEX}, or give the git+ URL of its repository"
-        yield error(_UNAVAILABLE, place, f"{what} {trouble}: {problem.detail}", subject=name, fix=fix)
 
-    def _version_meant(self, problem: Problem) -> Version | None:
+        fix = "check its name, or add the index that has it with --extra-index-url"
+        if self._index.listing(name).versions or self._fixes.is_on_index(name):
+            fix = self._fixes.find_fix(name, version, needs_cuda=False)
+        trouble = f"has no wheel for {self._target_name}"
+        if problem.kind == "placeholder":
+            trouble = "is a placeholder"
+            if isinstance(fix, Build):
+                fix = f"{_ADD_MAKERS_INDEX}, or give the git+ URL of its repository"
+        return error(_UNAVAILABLE, place, f"{what} {trouble}: {problem.detail}", subject=name, fix=fix)
+
+    def _intended_version(self, problem: Problem) -> Version | None:
+        """Return the version that an unmet requirement stands for: pip's pick, the newest that fits, or its pin."""
         if problem.file:
             return problem.file.version
         versions = self._index.listing(problem.name).versions
         specifier = Requirement(problem.requirement).specifier
         return max(specifier.filter(versions), default=pinned_version(specifier))
 
-    def _row(self, name: str, analysis: PackageAnalysis | None, problems: Sequence[Problem]) -> Package:
-        package: Installed | None = self._environment.packages.get(name)
-        version = package.distribution.version if package else None
-        if not package and not self._is_on_disk and problems[0].kind != "unknown":
-            version = self._version_meant(problems[0])
-        grid = gpu_grid(analysis.inventory, self._options, analysis) if analysis else {}
+    def _table_row(self, name: str, analysis: PackageAnalysis | None, problems: Sequence[Problem]) -> Package:
+        """Return a package's row in the report's table of packages."""
+        package = self._packages.get(name)
+        dependents = {problem.required_by for problem in problems if problem.required_by}
+        version = None
+        if package:
+            version = package.distribution.version
+            dependents.update(package.distribution.required_by)
+        elif not self._is_on_disk and problems[0].kind != "unknown":
+            version = self._intended_version(problems[0])
+
+        gpus = {}
+        uses_cuda = False
+        cuda_majors = []
+        if analysis:
+            grid = gpu_grid(analysis.inventory, self._options, analysis)
+            if grid:
+                gpus = {f"sm_{sm}": grid[f"sm_{sm}"] for sm in self._gpus}
+            uses_cuda = holds_cuda(analysis.inventory) or any(check_needs_compiler(analysis))
+            cuda_majors = sorted(analysis.majors)
+
         load = self._loads.get(name)
-        uses_cuda = bool(analysis and (holds_cuda(analysis.inventory) or any(needs_compiler(analysis))))
-        askers = {each.required_by for each in problems} | set(
-            package.distribution.required_by if package else ()
-        )
+        is_pure = package is not None and package.has_binaries is False
+        target = [self._platform.arch, f"Python {self._platform.python}", *map(describe, self._gpus)]
         return Package(
             name=name,
-            label=self._prefix + name,
+            label=self._label_prefix + name,
             version=str(version) if version else None,
-            target=some(
-                [self._platform.arch, f"Python {self._platform.python}", *map(describe, self._gpus)], 9
-            ),
-            read=bool(analysis) or bool(package and package.has_binaries is False),
+            target=some(target, 9),
+            read=bool(analysis) or is_pure,
             uses_cuda=uses_cuda,
-            cuda=tuple(map(str, sorted(analysis.majors))) if analysis else (),
-            gpus={f"sm_{sm}": grid[f"sm_{sm}"] for sm in self._gpus if grid},
+            cuda=tuple(map(str, cuda_majors)),
+            gpus=gpus,
             loaded=bool(load and load.loaded),
             loaded_on=tuple(load.device.gpus) if load else (),
-            origin=None if self._is_on_disk or not package else "index",
-            required_by=tuple(sorted(filter(None, askers))),
+            origin="index" if package and not self._is_on_disk else None,
+            required_by=tuple(sorted(dependents)),
         )
+
+
+def _make_report(outcomes: Sequence[Outcome], packages: Sequence[Package]) -> Report:
+    """Return the report for these outcomes, with one list of all the apt packages that their fixes name."""
+    findings = tuple(outcome for outcome in outcomes if isinstance(outcome, Finding))
+    apt_packages: set[str] = set()
+    for found in findings:
+        if isinstance(found.remedy, InstallSystemPackages):
+            apt_packages.update(found.remedy.names)
+    return Report(
+        command="verify",
+        packages=tuple(packages),
+        system_packages=tuple(sorted(apt_packages)),
+        findings=findings,
+        skipped=tuple(dict.fromkeys(outcome for outcome in outcomes if isinstance(outcome, Skipped))),
+    )

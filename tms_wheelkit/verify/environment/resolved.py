@@ -1,4 +1,4 @@
-"""The environment that pip would make of what is wanted, and what only the files that want it can get wrong."""
+"""Resolve requirements files into the environment that pip would make, and check their locks and hashes."""
 
 import hashlib
 from collections import defaultdict
@@ -20,64 +20,68 @@ from tms_wheelkit.report.model import Severity, Skipped
 from tms_wheelkit.report.words import some
 from tms_wheelkit.session import Session
 from tms_wheelkit.verify.environment.model import Environment, Installed
-from tms_wheelkit.verify.environment.requirement_files import Line, Wanted
+from tms_wheelkit.verify.environment.requirement_files import Line, Wanted, marker_holds
 from tms_wheelkit.verify.findings import Outcome, error, finding
 
 # pip-compile leaves these out of a lock, since most environments have them.
-_USUALLY_THERE = ("pip", "setuptools", "wheel")
+_USUALLY_INSTALLED = ("pip", "setuptools", "wheel")
 _UNAVAILABLE = "dependency-unavailable"
 _LOCK_AGAIN = "lock again for this target, as with uv pip compile --universal"
-
-
-def held_session(wanted: Wanted, session: Session) -> Session:
-    """Return the session that sees only the files which the lines' URLs, hashes, options and constraints allow."""
-    lines, limits = _by_name(wanted.lines), _by_name(wanted.constraints)
-    named = {EVERY_PROJECT, *lines, *limits}.union(
-        *wanted.wheels.sides.values(), *wanted.prereleases.sides.values()
-    )
-    rules = {name: _rule(wanted, name, lines[name], limits[name]) for name in named}
-    return session.with_files(_given(wanted)).with_rules(rules)
-
-
-def _given(wanted: Wanted) -> dict[str, tuple[Row, ...]]:
-    return {
-        name_of(line.requirement): line.files for line in (*wanted.constraints, *wanted.lines) if line.files
-    }
 
 
 def resolved_environment(
     wanted: Wanted, platform: Platform, session: Session, options: WheelOptions
 ) -> Environment:
-    """`wanted` has only the lines that hold on the platform."""
-    lines, limits = _by_name(wanted.lines), _by_name(wanted.constraints)
-    unlimited, held = session.with_files(_given(wanted)), held_session(wanted, session)
-    resolution = resolve(held.index, map(_without_marker, wanted.lines), platform)
-    # Another line gives these, so the index's release of the same name says nothing.
-    elsewhere = frozenset(each.name for each in wanted.unchecked if each.name)
-    places = {name_of(line.requirement): line.place for line in reversed(wanted.lines)}
-    libraries = options.machine.libraries if options.machine else None
+    """Return the environment that pip would install. `wanted` must have only the lines that hold on the platform."""
+    lines = _group_by_name(wanted.lines)
+    constraints = _group_by_name(wanted.constraints)
+    unrestricted = session.with_files(_named_files(wanted))
+    restricted = held_session(wanted, session)
+    resolution = resolve(restricted.index, map(_without_marker, wanted.lines), platform)
+
+    # An unchecked line installs these, so the index's release of the same name tells nothing.
+    unread = frozenset(line.name for line in wanted.unchecked if line.name)
+    packages: dict[str, Installed] = {
+        distribution.name: Installed.from_index(distribution, restricted, options.jobs)
+        for distribution in resolution.installed
+        if distribution.name not in unread
+    }
+    machine_libraries = options.machine.libraries if options.machine else None
     environment = Environment(
         platform,
-        held,
-        {
-            each.name: Installed.from_index(each, held, options.jobs)
-            for each in resolution.installed
-            if each.name not in elsewhere
-        },
-        places=places,
-        unread=elsewhere,
-        machine_libraries=None if libraries is None else frozenset(libraries),
+        restricted,
+        packages,
+        # Reversed, so that the first line for a package wins.
+        places={name_of(line.requirement): line.place for line in reversed(wanted.lines)},
+        unread=unread,
+        machine_libraries=None if machine_libraries is None else frozenset(machine_libraries),
         given_up=resolution.given_up,
     )
-    problems = (
-        _placed(problem, lines[problem.name], limits[problem.name], unlimited.index, environment)
+    problems = [
+        _with_places(problem, lines[problem.name], constraints[problem.name], unrestricted.index, environment)
         for problem in resolution.problems
-        if problem.name not in elsewhere
-    )
+        if problem.name not in unread
+    ]
     return replace(environment, problems=tuple(problems))
 
 
-def _by_name(lines: Iterable[Line]) -> defaultdict[str, list[Line]]:
+def held_session(wanted: Wanted, session: Session) -> Session:
+    """Return a session that sees only the files which the lines' URLs, hashes, options and constraints allow."""
+    lines = _group_by_name(wanted.lines)
+    constraints = _group_by_name(wanted.constraints)
+    names = {EVERY_PROJECT, *lines, *constraints, *wanted.wheels.names, *wanted.prereleases.names}
+    rules = {name: _rule_for(name, wanted, lines[name], constraints[name]) for name in names}
+    return session.with_files(_named_files(wanted)).with_rules(rules)
+
+
+def _named_files(wanted: Wanted) -> dict[str, tuple[Row, ...]]:
+    """Return the files that lines name by URL, path or lock, by package. They replace what the index lists."""
+    return {
+        name_of(line.requirement): line.files for line in (*wanted.constraints, *wanted.lines) if line.files
+    }
+
+
+def _group_by_name(lines: Iterable[Line]) -> defaultdict[str, list[Line]]:
     groups: defaultdict[str, list[Line]] = defaultdict(list)
     for line in lines:
         groups[name_of(line.requirement)].append(line)
@@ -85,128 +89,177 @@ def _by_name(lines: Iterable[Line]) -> defaultdict[str, list[Line]]:
 
 
 def _without_marker(line: Line) -> Requirement:
-    root = copy(line.requirement)
-    root.marker = None
-    return root
+    """Return a copy of a line's requirement with no marker."""
+    requirement = copy(line.requirement)
+    requirement.marker = None
+    return requirement
 
 
-def _rule(wanted: Wanted, name: str, lines: list[Line], limits: list[Line]) -> Rule:
+def _rule_for(name: str, wanted: Wanted, lines: list[Line], constraints: list[Line]) -> Rule:
+    """Return which of a package's files pip may pick, given its lines and constraints and the file's options."""
     specifier = SpecifierSet()
-    for line in limits:
-        specifier &= line.requirement.specifier
-    if any(line.files for line in (*lines, *limits)):
+    for constraint in constraints:
+        specifier &= constraint.requirement.specifier
+    if any(line.files for line in lines + constraints):
         return Rule(specifier)
     return Rule(
         specifier,
-        hashes=_common_hashes([*lines, *limits]),
-        wheels=wanted.wheels.of(name),
-        prereleases=wanted.prereleases.of(name),
+        hashes=_common_hashes(lines + constraints),
+        wheels=wanted.wheels.value_for(name),
+        prereleases=wanted.prereleases.value_for(name),
         prefers_wheels="--prefer-binary" in wanted.switches,
     )
 
 
 def _common_hashes(lines: Sequence[Line]) -> frozenset[str]:
+    """Return the hashes that every line with hashes lists."""
     listed = [line.hashes for line in lines if line.hashes]
     return frozenset.intersection(*listed) if listed else frozenset()
 
 
-def _placed(
-    problem: Problem, lines: list[Line], limits: list[Line], unlimited: Index, environment: Environment
+def _with_places(
+    problem: Problem,
+    lines: list[Line],
+    constraints: list[Line],
+    unrestricted: Index,
+    environment: Environment,
 ) -> Problem:
-    """Return the problem with the lines that cause it."""
+    """Return a resolver's problem with the `file:line` of each requirement and constraint that causes it."""
     places = {f"{line.requirement.name}{line.requirement.specifier}": line.place for line in reversed(lines)}
-    sides = tuple(
-        side._replace(place=environment.place_of(side.by) if side.by else places[side.requirement])
-        for side in problem.sides
-    )
-    versions = unlimited.listing(problem.name).versions if limits else []
-    for text in (problem.requirement, *(side.requirement for side in sides)):
+    sides = []
+    for side in problem.sides:
+        place = environment.place_of(side.by) if side.by else places[side.requirement]
+        sides.append(side._replace(place=place))
+    blocking = _blocking_constraints(problem, constraints, unrestricted)
+
+    detail = problem.detail
+    naming_files = [line for line in constraints + lines if line.files]
+    if sides:
+        detail = describe_conflict(tuple(sides))
+    elif naming_files:
+        detail += f", among the files that {naming_files[-1].place} names"
+    if blocking:
+        described = [f"{constraint.requirement} of {constraint.place}" for constraint in blocking]
+        detail += f" (under {some(described)})"
+    return problem._replace(detail=detail, sides=tuple(sides), constraints=blocking)
+
+
+def _blocking_constraints(
+    problem: Problem, constraints: list[Line], unrestricted: Index
+) -> tuple[Demand, ...]:
+    """Return the constraints that rule out a version which would meet all the requirements of a problem."""
+    versions = unrestricted.listing(problem.name).versions if constraints else []
+    for text in (problem.requirement, *(side.requirement for side in problem.sides)):
         versions = list(Requirement(text).specifier.filter(versions, prereleases=True))
-    constraints = tuple(
-        Demand(str(line.requirement), place=line.place)
-        for line in limits
-        if not all(line.requirement.specifier.contains(version, prereleases=True) for version in versions)
-    )
-    detail = describe_conflict(sides) if sides else problem.detail
-    if not sides and (givers := [line.place for line in (*limits, *lines) if line.files]):
-        detail += f", among the files that {givers[-1]} names"
-    if constraints:
-        detail += f" (under {some(f'{each.requirement} of {each.place}' for each in constraints)})"
-    return problem._replace(detail=detail, sides=sides, constraints=constraints)
+    blocking = []
+    for line in constraints:
+        if not all(line.requirement.specifier.contains(version, prereleases=True) for version in versions):
+            blocking.append(Demand(str(line.requirement), place=line.place))
+    return tuple(blocking)
 
 
 def lock_faults(wanted: Wanted, environment: Environment) -> Iterator[Outcome]:
-    """A lock that was made on x86_64 can lack the hashes, and the packages, that another architecture needs."""
+    """Check that locks and hashes cover the target.
+
+    A lock that was made on x86_64 can lack the hashes, and the packages, that another architecture needs.
+    """
     platform = environment.platform
     for lock in wanted.locks:
-        if lock.environments and not any(each.holds(platform) for each in lock.environments):
-            message = f"is locked for {some(str(each.marker) for each in lock.environments)}, and not for this target"
+        if lock.environments and not any(marker_holds(marker, platform) for marker in lock.environments):
+            message = f"is locked for {some(map(str, lock.environments))}, and not for this target"
             yield error(_UNAVAILABLE, str(lock.file), message, fix=_LOCK_AGAIN)
-    lines, limits = _by_name(wanted.lines), _by_name(wanted.constraints)
-    chosen = [
-        (each.file, each.distribution.required_by) for each in environment.packages.values() if each.file
-    ]
-    chosen += [
-        (each.file, (each.required_by,) if each.required_by else ())
-        for each in environment.problems
-        if each.file
-    ]
-    # pip checks each file that it downloads. Unless it wants hashes throughout, METADATA alone will do to try one.
-    tried = [each for each in environment.given_up if wanted.is_hashed or not each.file.has_metadata]
-    for file, askers in (*chosen, *tried):
+
+    lines = _group_by_name(wanted.lines)
+    constraints = _group_by_name(wanted.constraints)
+    is_locked = bool(wanted.locks) or wanted.requires_hashes
+    for file, dependents in _files_pip_downloads(wanted, environment):
         name = file.name
-        if lines[name] or limits[name]:
-            faults = _hash_faults(
-                file, lines[name], limits[name], environment.session.index, is_hashed=wanted.is_hashed
+        if lines[name] or constraints[name]:
+            fault = _check_hash(
+                file,
+                lines[name],
+                constraints[name],
+                environment.session.index,
+                requires_hashes=wanted.requires_hashes,
             )
-            yield from (replace(each, wheel=name) for each in faults)
-        elif (wanted.locks or wanted.is_hashed) and any(lines[each] or limits[each] for each in askers):
-            message = f"{some(askers)} requires it on {platform.arch}, but the lock does not list it"
-            severity: Severity = "warning" if name in _USUALLY_THERE else "error"
-            yield replace(
-                finding(severity, "dependency-missing", None, message, subject=name, fix=_LOCK_AGAIN),
-                wheel=name,
-            )
+            if fault:
+                yield replace(fault, wheel=name)
+        elif is_locked and any(lines[dependent] or constraints[dependent] for dependent in dependents):
+            message = f"{some(dependents)} requires it on {platform.arch}, but the lock does not list it"
+            severity: Severity = "warning" if name in _USUALLY_INSTALLED else "error"
+            fault = finding(severity, "dependency-missing", None, message, subject=name, fix=_LOCK_AGAIN)
+            yield replace(fault, wheel=name)
 
 
-def _hash_faults(
-    file: IndexFile, lines: list[Line], limits: list[Line], index: Index, *, is_hashed: bool
-) -> Iterator[Outcome]:
-    """Check the chosen file as pip does: by the line that names it, else by the first, else by the constraints."""
-    direct = [line for line in (*lines, *limits) if line.files]
-    # pip comes to a line with extras last, unless it also limits the version.
-    ordered = sorted(lines, key=lambda line: bool(line.requirement.extras and not line.requirement.specifier))
-    line = (direct or ordered or limits)[0]
-    hashes = line.hashes or (frozenset() if direct else _common_hashes(limits))
-    if is_hashed or not hashes:
-        hashes |= line.url_hashes | {
-            f"sha256:{row[2]}" for row in line.files if row[0] == file.filename and row[2]
-        }
-    severity: Severity = "error"
+def _files_pip_downloads(
+    wanted: Wanted, environment: Environment
+) -> Iterator[tuple[IndexFile, Sequence[str]]]:
+    """Yield each file that pip would download, and so check the hash of, with the packages that require it."""
+    for package in environment.packages.values():
+        if package.file:
+            yield package.file, package.distribution.required_by
+    for problem in environment.problems:
+        if problem.file:
+            yield problem.file, [problem.required_by] if problem.required_by else []
+    for tried in environment.given_up:
+        # To try a version, pip fetches only its METADATA if it can, unless hashes are required.
+        if wanted.requires_hashes or not tried.file.has_metadata:
+            yield tried.file, tried.askers
+
+
+def _check_hash(
+    file: IndexFile, lines: list[Line], constraints: list[Line], index: Index, *, requires_hashes: bool
+) -> Outcome | None:
+    """Check a chosen file's hash as pip does, and return the fault, if any."""
+    line, hashes = _expected_hashes(file, lines, constraints, requires_hashes=requires_hashes)
     try:
-        if not hashes and is_hashed:
-            why = "it has no hash, and where one line has a hash, pip wants one on every line"
-        elif hashes and not has_one_of(hashes, file, index):
-            why = f"none of its hashes is that of {file.filename}"
-        elif is_hashed and not any(is_pinned(each.requirement.specifier) for each in (*lines, *limits)):
-            severity, why = "warning", "it has a hash, so older releases of pip want it pinned with =="
-        else:
-            return
+        is_mismatch = bool(hashes) and not has_one_of(hashes, file, index)
     except NotCached:
-        yield Skipped(check=_UNAVAILABLE, reason=f"its hash was not checked: {index.why_not_cached}")
-        return
-    yield finding(severity, _UNAVAILABLE, line.place, why, subject=file.name, fix=_LOCK_AGAIN)
+        return Skipped(check=_UNAVAILABLE, reason=f"its hash was not checked: {index.why_not_cached}")
+    severity: Severity = "error"
+    if requires_hashes and not hashes:
+        message = "it has no hash, and where one line has a hash, pip wants one on every line"
+    elif is_mismatch:
+        message = f"none of its hashes is that of {file.filename}"
+    elif requires_hashes and not any(is_pinned(each.requirement.specifier) for each in lines + constraints):
+        severity = "warning"
+        message = "it has a hash, so older releases of pip want it pinned with =="
+    else:
+        return None
+    return finding(severity, _UNAVAILABLE, line.place, message, subject=file.name, fix=_LOCK_AGAIN)
+
+
+def _expected_hashes(
+    file: IndexFile, lines: list[Line], constraints: list[Line], *, requires_hashes: bool
+) -> tuple[Line, frozenset[str]]:
+    """Return the line that pip checks a file against, and the hashes that pip accepts.
+
+    That is the line that names the file itself, or else the first requirement, or else the first constraint.
+    """
+    naming_files = [line for line in lines + constraints if line.files]
+    # pip handles a line with extras last, unless the line also limits the version.
+    ordered = sorted(lines, key=lambda line: bool(line.requirement.extras and not line.requirement.specifier))
+    line = (naming_files or ordered or constraints)[0]
+    hashes = line.hashes
+    if not hashes and not naming_files:
+        hashes = _common_hashes(constraints)
+    if requires_hashes or not hashes:
+        hashes |= line.url_hashes
+        for filename, _url, sha256, *_ in line.files:
+            if filename == file.filename and sha256:
+                hashes |= {f"sha256:{sha256}"}
+    return line, hashes
 
 
 def has_one_of(hashes: frozenset[str], file: IndexFile, index: Index) -> bool:
-    """Go by the SHA-256 that the index lists, and download the file for any other hash."""
-    kinds = {each.partition(":")[0] for each in hashes}
+    """Return whether a file has one of these hashes. It is downloaded only for a hash that the index does not list."""
+    algorithms = {each.partition(":")[0] for each in hashes}
     if file.sha256:
         if f"sha256:{file.sha256}" in hashes:
             return True
-        kinds.discard("sha256")
-    for kind in sorted(kinds):
+        algorithms.discard("sha256")
+    for algorithm in sorted(algorithms):
         with index.download(file).open("rb") as stream:
-            if f"{kind}:{hashlib.file_digest(stream, kind).hexdigest()}" in hashes:
+            if f"{algorithm}:{hashlib.file_digest(stream, algorithm).hexdigest()}" in hashes:
                 return True
     return False

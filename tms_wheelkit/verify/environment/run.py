@@ -1,4 +1,4 @@
-"""`verify -r` and `verify --venv`: every package's faults at once, each with its fix."""
+"""Run `verify -r` and `verify --venv`, which report the faults of every package, each with its fix."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,107 +18,135 @@ from tms_wheelkit.session import open_session
 from tms_wheelkit.settings.keys import Settings, named_arches, only_flags, refuse_flags
 from tms_wheelkit.verify.environment.on_disk import read_environment
 from tms_wheelkit.verify.environment.report import Reporter
-from tms_wheelkit.verify.environment.requirement_files import Condition, Line, Wanted, read_wanted, wheel_line
+from tms_wheelkit.verify.environment.requirement_files import (
+    Line,
+    Wanted,
+    check_marker,
+    read_wanted,
+    wheel_line,
+)
 from tms_wheelkit.verify.environment.resolved import lock_faults, resolved_environment
 from tms_wheelkit.verify.findings import Outcome, error
 from tms_wheelkit.verify.inputs import requirement_in, wheels_in
 from tms_wheelkit.verify.published import with_arch_of_machine
 
-_UNAVAILABLE = "dependency-unavailable"
-_FOR_WHEELS = "is for wheels, and not for -r or --venv"
+_ONLY_FOR_WHEELS = "is for wheels, and not for -r or --venv"
 
 
-def verify_environment(beside: Sequence[str | Path], settings: Settings) -> Report:
+def verify_environment(arguments: Sequence[str | Path], settings: Settings) -> Report:
+    """Check the packages that -r or --venv names. `arguments` are wheels and requirements to add to -r."""
     if settings.baseline:
-        raise SettingsError(f"--baseline {_FOR_WHEELS}", fix="leave it out")
-    refuse_flags(settings, "plat max-size prioritized-text deep", _FOR_WHEELS)
+        raise SettingsError(f"--baseline {_ONLY_FOR_WHEELS}", fix="leave it out")
+    refuse_flags(settings, "plat max-size prioritized-text deep", _ONLY_FOR_WHEELS)
     if not settings.load:
         refuse_flags(settings, "cpu", "matters to -r and --venv only with --load")
     if not settings.venv:
-        return _of_files(beside, settings)
+        return _verify_requirements(arguments, settings)
     refuse_flags(settings, "machine extra group", "is not for --venv")
-    if beside or settings.requirement:
+    if arguments or settings.requirement:
         raise SettingsError(
             "--venv checks only what is installed", fix="verify the rest in a call of its own"
         )
-    return _of_folder(settings.venv, settings)
+    return _verify_venv(settings.venv, settings)
 
 
-def _of_files(beside: Sequence[str | Path], settings: Settings) -> Report:
+def _verify_requirements(arguments: Sequence[str | Path], settings: Settings) -> Report:
+    """Resolve the files of -r for each target architecture and Python, and check what would be installed."""
     wanted = read_wanted(settings.requirement, settings.extra, settings.group)
-    if not (wanted.lines or beside or any(lock.content.packages for lock in wanted.locks)):
-        why = f": {wanted.unchecked[0].place}: {wanted.unchecked[0].reason}" if wanted.unchecked else ""
-        files = some(map(str, settings.requirement))
-        raise InputError(
-            f"{files} has no requirement that can be checked{why}", fix="name a requirements file"
-        )
-    wanted.lines += named_beside(beside, settings)
-    options, reports = WheelOptions.of(settings), []
-    targets = list(
-        product(named_arches(settings) or [host_arch()], settings.python or [PythonVersion.running()])
-    )
+    has_locked_packages = any(lock.content.packages for lock in wanted.locks)
+    if not (wanted.lines or arguments or has_locked_packages):
+        message = f"{some(map(str, settings.requirement))} has no requirement that can be checked"
+        if wanted.unchecked:
+            message += f": {wanted.unchecked[0].place}: {wanted.unchecked[0].reason}"
+        raise InputError(message, fix="name a requirements file")
+    wanted.lines += named_beside(arguments, settings)
+
+    options = WheelOptions.of(settings)
+    glibc = options.machine.glibc if options.machine else None
+    arches = named_arches(settings) or [host_arch()]
+    pythons = settings.python or [PythonVersion.running()]
+    platforms = [Platform(arch, python, glibc) for arch, python in product(arches, pythons)]
+    reports = []
     with open_session(settings, wanted.project, wanted.indexes) as session:
         wanted.note_unfollowed(settings, session.index.sources)
-        for arch, python in targets:
-            platform = Platform(arch, python, options.machine.glibc if options.machine else None)
-            whole = wanted.for_platform(platform)
-            own = session.for_target({"arch": arch, "python": str(python)}).with_overrides(whole.replaced)
-            environment = resolved_environment(whole, platform, own, options)
-            reporter = Reporter(environment, options, own, is_one_of_several=len(targets) > 1)
-            reports.append(
-                reporter.report([*unchecked_lines(whole), *dict.fromkeys(lock_faults(whole, environment))])
-            )
+        for platform in platforms:
+            wanted_here = wanted.for_platform(platform)
+            target = {"arch": platform.arch, "python": str(platform.python)}
+            target_session = session.for_target(target).with_overrides(wanted_here.replaced)
+            environment = resolved_environment(wanted_here, platform, target_session, options)
+            reporter = Reporter(environment, options, target_session, is_one_of_several=len(platforms) > 1)
+            file_outcomes = list(unchecked_lines(wanted_here))
+            file_outcomes += dict.fromkeys(lock_faults(wanted_here, environment))
+            reports.append(reporter.report(file_outcomes))
     return merged("verify", reports)
 
 
+def _verify_venv(prefix: Path, settings: Settings) -> Report:
+    """Check the packages that are installed in the environment at `prefix`."""
+    with open_session(settings) as session:
+        arches = named_arches(settings) or [host_arch()]
+        environment, outcomes = read_environment(prefix, session, default_arch=arches[0])
+        platform = environment.platform
+        flags = only_flags(with_arch_of_machine(settings))
+        names_other_arch = flags.arch and platform.arch not in flags.arch
+        names_other_python = flags.python and platform.python not in flags.python
+        if names_other_arch or names_other_python:
+            raise SettingsError(
+                f"{prefix} is for {platform.arch} and Python {platform.python}",
+                fix="to check it for another machine, give its pip freeze to -r",
+            )
+        return Reporter(environment, WheelOptions.of(settings), session).report(outcomes)
+
+
 def unchecked_lines(wanted: Wanted) -> Iterator[Outcome]:
+    """Yield an error for each line that pip would refuse, and a skipped check for each other unchecked line."""
     for line in wanted.unchecked:
         if line.is_invalid:
             yield error_at(line.place, "metadata-invalid", line.reason, fix="correct that line")
         else:
-            yield Skipped(check=_UNAVAILABLE, reason=f"{line.place} was not checked: {line.reason}")
+            reason = f"{line.place} was not checked: {line.reason}"
+            yield Skipped(check="dependency-unavailable", reason=reason)
 
 
 def error_at(place: str, check: str, message: str, *, fix: str) -> Finding:
+    """Return an error at a place, which is either `file:line` or a text such as "the command line"."""
     file, _, number = place.rpartition(":")
     if not number.isdecimal():
         return error(check, place, message, fix=fix)
     return replace(error(check, file, message, fix=fix), line=int(number))
 
 
-def named_beside(beside: Sequence[str | Path], settings: Settings) -> Iterator[Line]:
-    """Of the wheels for one project, the installer picks. That none fits the target is a finding."""
-    wheels: dict[str, Line] = {}
-    for argument in beside:
-        if requirement := requirement_in(argument, settings):
+def named_beside(arguments: Sequence[str | Path], settings: Settings) -> Iterator[Line]:
+    """Yield a requirement line for each requirement, and each project's wheels, on the command line.
+
+    Several wheels of one project make one line, so that the resolver picks the one that fits the target.
+    """
+    wheel_lines: dict[str, Line] = {}
+    for argument in arguments:
+        requirement = requirement_in(argument, settings)
+        if requirement:
             try:
-                condition = Condition(requirement.marker).checked()
+                check_marker(requirement.marker)
             except ValueError as problem:
                 raise InputError(f"{argument}: {problem}", fix="correct the marker") from None
-            yield Line("the command line", requirement, condition)
+            yield Line("the command line", requirement, requirement.marker)
             continue
         for path in wheels_in(Path(argument)):
-            try:
-                line = wheel_line(str(path), path.absolute().as_uri())
-            except InvalidWheelFilename:
-                raise InputError(f"{path} is no wheel", fix="give a requirements file with -r") from None
-            if not path.is_file():
-                raise InputError(f"{path} does not exist", fix="check the path")
-            if first := wheels.get(name := line.requirement.name):
+            line = _local_wheel_line(path)
+            name = line.requirement.name
+            if name in wheel_lines:
+                first = wheel_lines[name]
                 line = Line(first.place, Requirement(name), files=first.files + line.files)
-            wheels[name] = line
-    yield from wheels.values()
+            wheel_lines[name] = line
+    yield from wheel_lines.values()
 
 
-def _of_folder(prefix: Path, settings: Settings) -> Report:
-    with open_session(settings) as session:
-        environment, outcomes = read_environment(prefix, session, (*named_arches(settings), host_arch())[0])
-        platform, flags = environment.platform, only_flags(with_arch_of_machine(settings))
-        if platform.arch not in (flags.arch or [platform.arch]) or platform.python not in (
-            flags.python or [platform.python]
-        ):
-            raise SettingsError(
-                f"{prefix} is for {platform.arch} and Python {platform.python}",
-                fix="to check it for another machine, give its pip freeze to -r",
-            )
-        return Reporter(environment, WheelOptions.of(settings), session).report(outcomes)
+def _local_wheel_line(path: Path) -> Line:
+    """Return the requirement line that installs a wheel on the disk."""
+    try:
+        line = wheel_line(str(path), path.absolute().as_uri())
+    except InvalidWheelFilename:
+        raise InputError(f"{path} is no wheel", fix="give a requirements file with -r") from None
+    if not path.is_file():
+        raise InputError(f"{path} does not exist", fix="check the path")
+    return line

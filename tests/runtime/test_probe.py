@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tms_wheelkit.runtime.probe import Plan, run_probe
+from tms_wheelkit.runtime.probe import ProbePlan, run_probe
 
 pytestmark = pytest.mark.quick
 # As a thread that the module started might, but always just after its step is written down as done.
@@ -30,7 +30,7 @@ def test_a_death_between_steps_fails_the_one_before(tmp_path, source, expected):
         f"import runpy, sys; sys.path.append({str(tmp_path)!r}); del sys.argv[:2]; "
         "runpy.run_path(sys.argv[0], run_name='__main__')"
     )
-    plan = Plan(steps=["first", "json"], timeout=60, root=tmp_path)
+    plan = ProbePlan(steps=["first", "json"], timeout=60, root=tmp_path)
     results = run_probe([sys.executable, "-c", start], plan, {}, folder, lambda kind, name: "n")
     assert [(result.step, result.died) for result in results] == expected
     assert all(result.ok == (result.died is None) for result in results)

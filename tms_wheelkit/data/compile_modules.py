@@ -1,6 +1,6 @@
-"""Write bytecode for the Python that runs this. It is never imported.
+"""Compile modules to bytecode for the Python that runs this script. It is never imported.
 
-Arguments: where the modules are, where their bytecode goes, and a file of their names.
+Arguments: the directory with the modules, the directory for their bytecode, and a file that lists their paths.
 """
 
 import importlib.util
@@ -9,8 +9,12 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    source, output, names = sys.argv[1:]
-    for name in Path(names).read_text("utf-8").splitlines():
-        bytecode = f"{output}/{importlib.util.cache_from_source(name)}"
-        by_date = py_compile.PycInvalidationMode.TIMESTAMP
-        py_compile.compile(f"{source}/{name}", bytecode, name, invalidation_mode=by_date, quiet=2)
+    source, output, module_list = sys.argv[1:]
+    for name in Path(module_list).read_text("utf-8").splitlines():
+        py_compile.compile(
+            f"{source}/{name}",
+            cfile=f"{output}/{importlib.util.cache_from_source(name)}",
+            dfile=name,
+            invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP,
+            quiet=2,
+        )

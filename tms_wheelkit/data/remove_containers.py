@@ -1,16 +1,16 @@
-"""Stop the containers that have a label, and remove them if the last argument is not empty. It is never imported.
+"""Stop the containers that have a label. This is a script of its own, so that it runs even if the build is killed.
 
-It is a program of its own, so that it also runs after the build was killed.
+Arguments: the container engine, the label, and a text that, unless it is empty, means to remove the containers too.
 """
 
 import subprocess
 import sys
 
 if __name__ == "__main__":
-    engine, label, removes = sys.argv[1:]
-    ask = [engine, "ps", "--all", "--quiet", f"--filter=label={label}"]
-    containers = subprocess.check_output(ask, text=True).split()
+    engine, label, should_remove = sys.argv[1:]
+    list_command = [engine, "ps", "--all", "--quiet", f"--filter=label={label}"]
+    containers = subprocess.check_output(list_command, text=True).split()
     if containers:
-        subprocess.run([engine, "kill", *containers])  # or podman's rm would first wait ten seconds
-    if containers and removes:
-        subprocess.run([engine, "rm", "--force", "--volumes", *containers])
+        subprocess.run([engine, "kill", *containers])  # without this, podman's rm would wait ten seconds
+        if should_remove:
+            subprocess.run([engine, "rm", "--force", "--volumes", *containers])

@@ -1,1 +1,1 @@
-"""Compilers, CUDA, the target's Python and its environments, and the real load."""
+"""Provide compilers, CUDA, the emulator and the target's Python, and load wheels with them for real."""

@@ -1,4 +1,4 @@
-"""Compilers that run at native speed and make manylinux_2_28 code, and a way to run that code."""
+"""Provide compilers that run at native speed and make manylinux_2_28 code, and a way to run that code."""
 
 import shutil
 from dataclasses import dataclass
@@ -7,17 +7,20 @@ from pathlib import Path
 from tms_wheelkit import cache, progress
 from tms_wheelkit.platforms import LOADERS, Arch, host_arch
 from tms_wheelkit.runtime import conda, old_runtime
-from tms_wheelkit.runtime.conda import package_set
 from tms_wheelkit.runtime.emulator import Emulator, provision_emulator
 from tms_wheelkit.runtime.host import once_in_a_session, words, write_launcher, write_script
 from tms_wheelkit.session import Session
 
+# Each name that a build may call, with the gcc program that it runs.
 DRIVERS = {"gcc": "gcc", "cc": "gcc", "g++": "g++", "c++": "g++", "cpp": "cpp"}
+# gcc's run-time libraries that manylinux does not promise, so that a wheel must bundle them.
 _BUNDLED_RUNTIMES = ("libgomp.so.1", "libatomic.so.1", "libquadmath.so.0")
 
 
 @dataclass(frozen=True)
 class Compilers:
+    """The paths of the gcc and binutils for one target architecture, which are installed in `root`."""
+
     arch: Arch
     root: Path
 
@@ -27,7 +30,7 @@ class Compilers:
 
     @property
     def tools(self) -> Path:
-        """gcc, g++ and binutils by their plain names."""
+        """The directory with gcc, g++ and binutils under their plain names."""
         return self.root / "wheelkit" / "bin"
 
     @property
@@ -48,10 +51,12 @@ class Compilers:
 
     @property
     def sysroot(self) -> Path:
+        """The directory with the target's glibc headers and libraries."""
         return self.root / self.triple / "sysroot"
 
     @property
     def loader(self) -> Path:
+        """The sysroot's ld.so."""
         return self.sysroot / "lib64" / LOADERS[self.arch]
 
     @property
@@ -60,95 +65,105 @@ class Compilers:
 
     @property
     def library_dirs(self) -> tuple[Path, ...]:
-        """The compiler's run-time libraries that manylinux does not promise, for repair to copy in."""
+        """The directories with gcc's run-time libraries that manylinux does not promise, for repair to copy in."""
         return (self.root / "wheelkit" / "runtime",)
 
     @property
     def run_prefix(self) -> tuple[str, ...]:
-        """Runs a target program on the sysroot's glibc and libstdc++, and a script as it is."""
+        """The command prefix that runs a target program on the sysroot's libraries. A script runs as it is."""
         return (str(self.root / "wheelkit" / "run"),)
 
 
 @once_in_a_session
 def provision_compilers(arch: Arch, session: Session) -> Compilers:
-    packages = package_set("compilers", host_arch(), arch)
-    old_packages = package_set(f"old-libstdcxx-{arch}", host_arch(), arch)
+    """Return the compilers for a target architecture, and install them in the cache first if needed."""
+    packages = conda.package_set("compilers", host_arch(), arch)
+    old_libstdcxx_packages = conda.package_set(f"old-libstdcxx-{arch}", host_arch(), arch)
     emulator = provision_emulator(arch, session)
 
     def fill(folder: Path) -> None:
         progress.step(f"Setting up the compilers for {arch}")
         compilers = Compilers(arch, folder)
         conda.install(packages, folder, session)
-        old_library = compilers.sysroot / "lib64" / "libstdc++.so.6"
-        with cache.scratch("libstdcxx") as old:
-            conda.install(old_packages, old, session)
-            shutil.copy(next(old.rglob(old_library.name)), old_library)
+        old_libstdcxx = compilers.sysroot / "lib64" / "libstdc++.so.6"
+        with cache.scratch("libstdcxx") as scratch:
+            conda.install(old_libstdcxx_packages, scratch, session)
+            shutil.copy(next(scratch.rglob(old_libstdcxx.name)), old_libstdcxx)
         _write_tools(compilers)
-        _collect_runtimes(compilers)
-        old_runtime.write_link_folder(_link_folder(compilers), old_library, compilers.tools)
-        _write_runner(compilers, emulator)
+        _copy_runtime_libraries(compilers)
+        old_runtime.write_link_folder(_link_folder(compilers), old_libstdcxx, compilers.tools)
+        _write_run_script(compilers, emulator)
 
     inputs = (
         cache.hash_of_code("runtime/compilers.py", "runtime/old_runtime.py"),
         conda.identity(packages),
-        conda.identity(old_packages),
-        str(emulator and emulator.program),
+        conda.identity(old_libstdcxx_packages),
+        str(emulator.program if emulator else None),
     )
     return Compilers(arch, cache.part("toolchain", f"compilers-{arch}", inputs, fill))
 
 
 def _link_folder(compilers: Compilers) -> Path:
+    """Return the directory that comes first on -L, and makes programs link to the old libstdc++."""
     return compilers.root / "wheelkit" / "link"
 
 
 def _gcc_folder(compilers: Compilers) -> Path:
+    """Return gcc's own directory, lib/gcc/TRIPLE/VERSION."""
     return next(compilers.root.glob(f"lib/gcc/{compilers.triple}/*/crtbegin.o")).parent
 
 
 def _write_tools(compilers: Compilers) -> None:
-    real = compilers.root / "bin"
+    """Fill `compilers.tools` with conda's programs under their plain names, with gcc set up for manylinux."""
+    conda_bin = compilers.root / "bin"
     compilers.tools.mkdir(parents=True)
-    for program in real.glob(f"{compilers.triple}-*"):
+    for program in conda_bin.glob(f"{compilers.triple}-*"):
         name = program.name.removeprefix(f"{compilers.triple}-")
-        if name.startswith("gcc-"):  # these find their plugin by the name that they are run under
+        if name.startswith(
+            "gcc-"
+        ):  # gcc-ar and its kin find their plugin by the name that they are run under
             write_launcher(compilers.tools / name, program)
         else:
             (compilers.tools / name).symlink_to(program)
-    # conda's specs put an RPATH into the toolchain on everything that is linked.
+    # conda's specs file would give everything that is linked an RPATH into the toolchain.
     (_gcc_folder(compilers) / "specs").unlink(missing_ok=True)
+    # This one keeps the symbols of the static part of libstdc++ out of a library's exports.
     specs = compilers.root / "wheelkit" / "link.specs"
-    specs.write_text(f"*link:\n+ %{{!r:--exclude-libs {':'.join(old_runtime.HIDDEN_ARCHIVES)}}}\n")
+    hidden_archives = ":".join(old_runtime.HIDDEN_ARCHIVES)
+    specs.write_text(f"*link:\n+ %{{!r:--exclude-libs {hidden_archives}}}\n")
     for name, driver in DRIVERS.items():
-        program = real / f"{compilers.triple}-{driver}"
+        program = conda_bin / f"{compilers.triple}-{driver}"
         write_launcher(compilers.tools / name, program, f"-specs={specs}", f"-L{_link_folder(compilers)}")
 
 
-def _collect_runtimes(compilers: Compilers) -> None:
-    def find(soname: str) -> Path | None:
-        places = (_gcc_folder(compilers), compilers.root / compilers.triple / "lib", compilers.root / "lib")
-        return next((place / soname for place in places if (place / soname).exists()), None)
+def _copy_runtime_libraries(compilers: Compilers) -> None:
+    """Copy the run-time libraries that wheels bundle to `library_dirs`, and libgcc_s to the sysroot."""
+    (runtime_folder,) = compilers.library_dirs
+    runtime_folder.mkdir()
+    destinations = dict.fromkeys(_BUNDLED_RUNTIMES, runtime_folder)
+    destinations["libgcc_s.so.1"] = compilers.sysroot / "lib64"
+    search_path = (_gcc_folder(compilers), compilers.root / compilers.triple / "lib", compilers.root / "lib")
+    for soname, destination in destinations.items():
+        for folder in search_path:
+            if (folder / soname).exists():
+                shutil.copy(folder / soname, destination)
+                break
 
-    (runtime,) = compilers.library_dirs
-    runtime.mkdir()
-    for library in filter(None, map(find, _BUNDLED_RUNTIMES)):
-        shutil.copy(library, runtime)
-    if unwinder := find("libgcc_s.so.1"):
-        shutil.copy(unwinder, compilers.sysroot / "lib64")
 
-
-def _write_runner(compilers: Compilers, emulator: Emulator | None) -> None:
-    own = ":".join(map(str, (*compilers.library_dirs, compilers.sysroot / "lib64")))
-    search = f'"${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}"{words(own)}'
+def _write_run_script(compilers: Compilers, emulator: Emulator | None) -> None:
+    """Write the script of `run_prefix`, which starts a program with the sysroot's ld.so, under qemu if needed."""
+    toolchain_folders = ":".join(map(str, (*compilers.library_dirs, compilers.sysroot / "lib64")))
+    search_path = f'"${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}"{words(toolchain_folders)}'
     qemu = f"{emulator.shell_command} -L {words(compilers.sysroot)}" if emulator else ""
     write_script(
         Path(compilers.run_prefix[0]),
         """[ "$(head -c 2 "$1")" = '#!' ] && exec "$@\"""",
-        # Given a link, ld.so would take the link's folder for $ORIGIN, which the kernel does not.
+        # Resolve a symlink first: ld.so would take the link's directory as $ORIGIN, and the kernel would not.
         '[ -L "$1" ] && program=$(readlink -f "$1") && shift && set -- "$program" "$@"',
-        # ld.so cannot start a static program.
+        # A static program has no INTERP segment, and ld.so cannot start it.
         f'case $(LC_ALL=C {words(compilers.readelf)} -lW "$1" 2>/dev/null) in',
         "    *' INTERP '*) ;;",
         f"""    *' LOAD '*) exec {qemu} "$@" ;;""",
         "esac",
-        f'exec {qemu} {words(compilers.loader)} --inhibit-cache --library-path {search} "$@"',
+        f'exec {qemu} {words(compilers.loader)} --inhibit-cache --library-path {search_path} "$@"',
     )

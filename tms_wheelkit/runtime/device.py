@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tms_wheelkit import process
 from tms_wheelkit.errors import ToolError
 from tms_wheelkit.runtime.host import once_in_a_session
-from tms_wheelkit.runtime.probe import ending
+from tms_wheelkit.runtime.probe import describe_exit
 from tms_wheelkit.session import Session
 
 _PROBE = [sys.executable, "-IS", str(Path(__file__).with_name("device_probe.py"))]
@@ -19,28 +19,37 @@ _LOADING_SECONDS = 1800  # the driver may have to compile PTX
 
 
 class Device(NamedTuple):
-    number: int
+    """A GPU of this machine."""
+
+    number: int  # the driver's index for it
     name: str
-    sm: int
+    sm: int  # its compute capability: 90 for 9.0
 
 
 @once_in_a_session
 def devices_here(session: Session) -> list[Device]:
-    """Return one GPU of each compute capability. There are none without a driver that works."""
-    done = process.capture(_PROBE, timeout=_LISTING_SECONDS)
-    found = [] if done.returncode else [Device(*each) for each in json.loads(done.stdout)]
-    return list({device.sm: device for device in reversed(found)}.values())
+    """Return this machine's first GPU of each compute capability. There are none without a working driver."""
+    result = process.capture(_PROBE, timeout=_LISTING_SECONDS)
+    if result.returncode:
+        return []
+    devices = [Device(*fields) for fields in json.loads(result.stdout)]
+    first_by_sm = {device.sm: device for device in reversed(devices)}
+    return list(first_by_sm.values())
 
 
-def load_on(device: Device, file: Path, places: Sequence[tuple[int, int]]) -> list[str | None]:
-    """Load the fatbin at each (offset, size) of a file in a scratch folder. Return the driver's error for each."""
-    Path(f"{file}.json").write_text(json.dumps(places), "ascii")
+def load_on(device: Device, file: Path, ranges: Sequence[tuple[int, int]]) -> list[str | None]:
+    """Load the fatbin at each (offset, size) of a file on a GPU. Return the driver's error for each, or None.
+
+    The file must be in a scratch directory, since the ranges are written beside it.
+    """
+    Path(f"{file}.json").write_text(json.dumps(ranges), "ascii")
     # By default the driver looks at a kernel's code only at its first launch.
-    eager = {**os.environ, "CUDA_MODULE_LOADING": "EAGER"}
-    done = process.capture([*_PROBE, str(device.number), file], env=eager, timeout=_LOADING_SECONDS)
-    answers: list[str | None] = [] if done.returncode else json.loads(done.stdout)
-    if len(answers) != len(places):
+    env = {**os.environ, "CUDA_MODULE_LOADING": "EAGER"}
+    result = process.capture([*_PROBE, str(device.number), file], env=env, timeout=_LOADING_SECONDS)
+    errors: list[str | None] = [] if result.returncode else json.loads(result.stdout)
+    if len(errors) != len(ranges):
         raise ToolError(
-            ending(done.returncode, done.stderr), fix="see whether nvidia-smi shows the GPU as free"
+            describe_exit(result.returncode, result.stderr),
+            fix="see whether nvidia-smi shows the GPU as free",
         )
-    return answers
+    return errors

@@ -1,9 +1,9 @@
 """Import torch for a wheel's load while the wheel is still being compiled.
 
-A process imports torch in a fresh environment, and waits. The load then begins as always, in a process of its own. If
-that one comes to `import torch` with nothing done that could change how torch imports, it stops, and the waiting
-process takes the steps over. Otherwise it goes on, and the head start is lost. So a wheel never gains from a torch
-that it did not import itself.
+An early process imports torch in a fresh environment, and waits. Once the wheel is built, its load starts as usual, in
+a process of its own. If that process reaches `import torch` without doing anything that could change how torch
+imports, it stops, and the early process runs the load's steps. Otherwise it carries on, and the early import is
+wasted. So a wheel never passes only because torch was imported for it.
 """
 
 import os
@@ -19,107 +19,132 @@ from packaging.utils import canonicalize_name
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.runtime.load import Installation
 from tms_wheelkit.runtime.machine import Machine
-from tms_wheelkit.runtime.probe import Answer, LoadResult
+from tms_wheelkit.runtime.probe import NO, RESTART, YES, Answer, LoadResult
 
 _SECONDS_TO_CLEAN_UP = 5
 
+_Install = Callable[[], AbstractContextManager[Installation]]
+
 
 class HeadStart:
+    """One early process that imports torch, and the background thread that answers its questions."""
+
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._site: Installation | None = None
-        self._process_id = 0  # while the process runs
-        self._refused: list[tuple[str, str]] = []  # the questions of torch's import that got a no
-        self._allowed: list[str] = []  # the machine's libraries that it was let open
-        self._mapped: set[str] | None = None  # the files that it loaded, once the process waits
-        self._at_start: object = None
-        self._top_level: set[str] = set()
+        self._installation: Installation | None = None  # until `take_installation` hands it out
+        self._process_id = 0  # 0 unless the early process is running
+
+        # What torch's import depended on. The load may use the early process only if none of it has changed.
+        self._startup_state: object = None
+        self._refused: list[tuple[str, str]] = []  # the (kind, name) of each question that got a no
+        self._allowed_libraries: list[str] = []  # the machine's libraries that torch was allowed to open
+        self._mapped: set[str] | None = None  # the files that torch loaded; None until it is imported
+        self._top_level_names: set[str] = set()  # the entries of site-packages after the import
+
         self._steps: Sequence[str] | None = None
         self._results: list[LoadResult] | None = None
-        self._is_waiting, self._may_go_on, self._has_ended, self._is_closed = (
-            threading.Event() for _ in range(4)
-        )
+        self._import_finished = threading.Event()  # torch is imported, or the attempt has failed
+        self._may_continue = threading.Event()  # the early process has its steps, or will get none
+        self._process_ended = threading.Event()
+        self._closed = threading.Event()  # the build is over, so the environment may be removed
 
     @contextmanager
-    def running(self, install: Callable[[], AbstractContextManager[Installation]]) -> Iterator[None]:
-        """Make the environment with `install` and import torch in it, both in the background."""
+    def running(self, install: _Install) -> Iterator[None]:
+        """Make the environment with `install` and import torch in it, in the background. Clean up on exit."""
         thread = threading.Thread(target=self._run, args=[install], daemon=True)
         thread.start()
         try:
             yield
         finally:
-            self._is_closed.set()
-            self._may_go_on.set()
+            self._closed.set()
+            self._may_continue.set()
             with suppress(ProcessLookupError):
                 if self._process_id:
                     os.killpg(self._process_id, signal.SIGKILL)
             thread.join(_SECONDS_TO_CLEAN_UP)
 
     def take_installation(self) -> Installation | None:
-        """Wait for the import, and return its environment to the first caller."""
-        self._is_waiting.wait()
-        site, self._site = self._site, None
-        return site if self._mapped is not None else None
+        """Wait for torch's import, and return its environment. Return None if it failed, or to any later caller."""
+        self._import_finished.wait()
+        installation, self._installation = self._installation, None
+        return installation if self._mapped is not None else None
 
     def _take_over(
-        self, site: Installation, steps: Sequence[str], machine: Machine, mapped: Sequence[str]
+        self, installation: Installation, steps: Sequence[str], machine: Machine, mapped: Sequence[str]
     ) -> list[LoadResult] | None:
-        """Try the steps in the waiting process. Return None if they have to be tried in a new one."""
-        if not self._is_as_before(site, machine, mapped):
+        """Run a load's steps in the early process. Return None if they must run in a new process."""
+        if not self._would_import_the_same(installation, machine, mapped):
             return None
         self._steps = steps
-        self._may_go_on.set()
-        self._has_ended.wait()
+        self._may_continue.set()
+        self._process_ended.wait()
         return self._results
 
-    def _is_as_before(self, site: Installation, machine: Machine, mapped: Sequence[str]) -> bool:
+    def _would_import_the_same(
+        self, installation: Installation, machine: Machine, mapped: Sequence[str]
+    ) -> bool:
         """Return whether torch would import in the same way now, in a process that has loaded the `mapped` files."""
-        if self._may_go_on.is_set() or self._mapped is None or not self._mapped.issuperset(mapped):
+        is_waiting = not self._may_continue.is_set()
+        if not is_waiting or self._mapped is None or not self._mapped.issuperset(mapped):
             return False
-        if machine != self._machine or site.read_at_start() != self._at_start:
+        if machine != self._machine or installation.startup_state() != self._startup_state:
             return False
-        added = [path for path in site.site_packages.iterdir() if path.name not in self._top_level]
-        # torch imports the plugins that entry points name.
-        plugins = (point.group for path in added for point in PathDistribution(path).entry_points)
-        if any(group.startswith(TORCH) for group in plugins):
-            return False
-        names = {canonicalize_name(path.name.partition(".")[0].partition("-")[0]) for path in added}
-        for kind, name in self._refused:
-            if site.would_supply(kind, name) or canonicalize_name(name.partition(".")[0]) in names:
+        added = [
+            path for path in installation.site_packages.iterdir() if path.name not in self._top_level_names
+        ]
+        for path in added:
+            # torch imports the plugins that entry points name.
+            if any(
+                entry_point.group.startswith(TORCH) for entry_point in PathDistribution(path).entry_points
+            ):
                 return False
-        return all(site.would_supply("library", name) for name in self._allowed)
+        added_names = {canonicalize_name(path.name.partition(".")[0].partition("-")[0]) for path in added}
+        for kind, name in self._refused:
+            if (
+                installation.can_supply(kind, name)
+                or canonicalize_name(name.partition(".")[0]) in added_names
+            ):
+                return False
+        return all(installation.can_supply("library", name) for name in self._allowed_libraries)
 
-    def _run(self, install: Callable[[], AbstractContextManager[Installation]]) -> None:
+    def _run(self, install: _Install) -> None:
+        """Make the environment and run the early process. Keep the environment until the build is over."""
         try:
-            # The load itself meets any failure again, and reports it.
-            with suppress(Exception), install() as site:
-                self._site, self._at_start = site, site.read_at_start()
-                site.take_over = partial(self._take_over, site)
+            # Failures are ignored here: the load itself meets them again, and reports them.
+            with suppress(Exception), install() as installation:
+                self._startup_state = installation.startup_state()
+                self._installation = installation
+                installation.take_over = partial(self._take_over, installation)
                 try:
-                    self._results = site.probe([], self._machine, partial(self._answer, site))
+                    self._results = installation.probe([], self._machine, partial(self._answer, installation))
                 finally:
-                    self._end()
-                    self._is_closed.wait()
+                    self._mark_ended()
+                    self._closed.wait()
         finally:
-            self._end()
+            self._mark_ended()
 
-    def _end(self) -> None:
+    def _mark_ended(self) -> None:
+        """Record that the early process is gone, and wake every thread that waits for it."""
         self._process_id = 0
-        for event in (self._may_go_on, self._is_waiting, self._has_ended):
-            event.set()
+        self._may_continue.set()
+        self._import_finished.set()
+        self._process_ended.set()
 
-    def _answer(self, site: Installation, kind: str, name: str) -> Answer:
+    def _answer(self, installation: Installation, kind: str, name: str) -> Answer:
+        """Answer a question of the early process, and remember the answers that torch's import depended on."""
         if kind == "started":
             self._process_id = int(name)
-            return "r" if self._is_closed.is_set() else "y"
+            return RESTART if self._closed.is_set() else YES
         if kind == "steps":
-            self._mapped, self._top_level = set(name.split("\0")), set(os.listdir(site.site_packages))  # noqa: PTH208
-            self._is_waiting.set()
-            self._may_go_on.wait()
-            return list(self._steps) if self._steps else "r"
-        answer = site.answer(kind, name)
-        if self._mapped is None and answer == "n":
+            self._top_level_names = {path.name for path in installation.site_packages.iterdir()}
+            self._mapped = set(name.split("\0"))
+            self._import_finished.set()
+            self._may_continue.wait()
+            return list(self._steps) if self._steps else RESTART
+        answer = installation.answer(kind, name)
+        is_importing_torch = self._mapped is None
+        if is_importing_torch and answer == NO:
             self._refused.append((kind, name))
-        elif self._mapped is None and kind == "library":
-            self._allowed.append(name)
+        elif is_importing_torch and kind == "library":
+            self._allowed_libraries.append(name)
         return answer

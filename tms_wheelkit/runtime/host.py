@@ -1,4 +1,4 @@
-"""Running programs on this machine: its own compilers and flags kept out, and writing launcher scripts."""
+"""Run programs on this machine without its own compilers and flags, and write launcher scripts."""
 
 import functools
 import os
@@ -15,8 +15,9 @@ from tms_wheelkit.session import Session
 
 P = ParamSpec("P")
 T = TypeVar("T")
-# A project's own switches pass through, as does what it needs to reach the network.
-_LEAKS = re.compile(
+# The variables that would let this machine's compilers, libraries or Python leak into a build or a load.
+# All others pass through, such as a project's own switches and what it needs to reach the network.
+_HOST_SETTINGS = re.compile(
     r"""
     CC|CXX|CPP|FC|F77|F90|AR|AS|LD|NM|RANLIB|STRIP|OBJCOPY|OBJDUMP|READELF|LDSHARED|LDCXXSHARED|(CC|CXX)_(LD|FOR_BUILD)
     |(C|CXX|CPP|LD|F|AR|AS|ARCH|CUDA|MAKE|NVCC|NINJA)FLAGS|LIBS|LDLIBS
@@ -32,48 +33,55 @@ _LEAKS = re.compile(
 
 
 def clean_environment() -> dict[str, str]:
-    kept = {name: value for name, value in os.environ.items() if not _LEAKS.fullmatch(name)}
+    """Return this process's environment variables, without those that steer compilers, the loader or Python."""
+    kept = {name: value for name, value in os.environ.items() if not _HOST_SETTINGS.fullmatch(name)}
     return kept | {"PYTHONNOUSERSITE": "1"}
 
 
 def require_linux() -> None:
+    """Raise an error unless this machine runs Linux, which the toolchain needs."""
     if sys.platform != "linux":
         raise SettingsError("the toolchain runs on Linux only", fix="use --backend container")
 
 
 def words(*arguments: str | PurePath) -> str:
+    """Return the arguments quoted for the shell, and joined by spaces."""
     return shlex.join(map(str, arguments))
 
 
 def write_script(path: Path, *lines: str) -> Path:
-    return write_executable(path, "\n".join(["#!/bin/sh", *lines, ""]))
-
-
-def write_executable(path: Path, text: str) -> Path:
+    """Write an executable shell script in place of any file or link at `path`, and return `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
-    path.write_text(text, "utf-8", "surrogateescape")
+    path.write_text("\n".join(["#!/bin/sh", *lines, ""]), "utf-8", "surrogateescape")
     path.chmod(0o755)
     return path
 
 
 def write_launcher(path: Path, *command: str | Path) -> Path:
-    """A script that runs `command` with its own arguments added."""
+    """Write a script that runs `command` followed by the script's own arguments, and return `path`."""
     return write_script(path, f'exec {words(*command)} "$@"')
 
 
 def host_glibc() -> Glibc:
-    major, minor = (os.confstr("CS_GNU_LIBC_VERSION") or "").split()[-1].split(".")[:2]
+    """Return the version of this machine's glibc."""
+    description = os.confstr("CS_GNU_LIBC_VERSION") or ""  # such as "glibc 2.36"
+    major, minor = description.split()[-1].split(".")[:2]
     return int(major), int(minor)
 
 
-def once_in_a_session(provision: Callable[P, T]) -> Callable[P, T]:
-    """Checking a part of the cache takes a walk through its files, so each is checked once in a run."""
+def once_in_a_session(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a function so that it runs once in a session for each set of arguments.
 
-    @functools.wraps(provision)
-    def remembered(*arguments: P.args, **options: P.kwargs) -> T:
-        session = next(each for each in arguments if isinstance(each, Session))
-        key = (provision, *(each for each in arguments if each is not session), *options.items())
-        return session.once(key, lambda: provision(*arguments, **options))
+    The function must get the Session as a positional argument. This saves checking a part of the cache again,
+    which takes a walk through its files.
+    """
 
-    return remembered
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        session = next(argument for argument in args if isinstance(argument, Session))
+        other_args = [argument for argument in args if argument is not session]
+        key = (function, *other_args, *kwargs.items())
+        return session.once(key, lambda: function(*args, **kwargs))
+
+    return wrapper

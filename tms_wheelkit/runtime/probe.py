@@ -1,4 +1,12 @@
-"""Run `load_probe.py` under the target's Python, answer its questions, and read its journal."""
+"""Run `load_probe.py` under the target's Python, answer its questions, and read its journal.
+
+The two processes talk through the files of one directory:
+
+- `plan` tells the probe what to do, and `steps` gives it the steps if the plan had none.
+- `journal` gets one Python tuple for each event, and `output` gets all that the wheel's code prints.
+- `questions` and `answers` are FIFOs. A question is a (kind, name) pair. With the kinds "library", "module" and
+  "project", the probe asks for something that it lacks. "started", "steps" and "torch" are for head_start.py.
+"""
 
 import ast
 import math
@@ -7,31 +15,37 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Final, Literal
 
 from tms_wheelkit import process
 from tms_wheelkit.urls import redacted
 
 _PROBE = Path(__file__).with_name("load_probe.py")
-_LONGEST_OUTPUT = 1 << 20
-# yes, no, or restart: the environment has changed in a way that a running Python would miss.
-# A process that waits for its steps gets those.
-Answer = Literal["y", "n", "r"] | list[str]
+_MAX_OUTPUT_BYTES = 1 << 20
+
+YES: Final = "y"
+NO: Final = "n"
+RESTART: Final = (
+    "r"  # ends the probe, as when the environment has changed in a way that a running Python would miss
+)
+Answer = Literal["y", "n", "r"] | list[str]  # a list gives the steps to a probe that waits for them
 
 
 @dataclass
 class LoadResult:
-    """What came of one step: the import of a module, or the dlopen of a file."""
+    """The result of one step: the import of a module, or the dlopen of a file."""
 
     step: str
-    error: str | None = None  # with a line for each exception that led to it
-    died: int | None = None  # how the process ended, if it did: an exit status, or minus a signal
-    importing: Sequence[str] = ()  # the imports that were under way when it failed, outermost first
+    error: str | None = None  # it has a line for each exception that led to it
+    died: int | None = None  # if the process ended in this step: its exit status, or minus a signal's number
+    importing: Sequence[str] = ()  # the imports that were under way when it failed, the outermost first
     absent: str | None = None  # the module that was not found
-    flushed_by: list[str] = field(default_factory=list)  # the imports or files that turned subnormals off
+    flushed_by: list[str] = field(
+        default_factory=list
+    )  # the modules or files that turned subnormal floats off
     output: str = ""  # what the process printed, such as LD_DEBUG's trace
-    mapped: list[Path] = field(default_factory=list)  # all that the process had afterwards
-    # By the name that it was asked for under: each file that this step mapped.
+    mapped: list[Path] = field(default_factory=list)  # every file that the process had loaded after the step
+    # The files that this step loaded, each by the name under which it was asked for.
     loaded: dict[str, Path] = field(default_factory=dict)
     # Those of `loaded` that came from this machine or its Python, not from a wheel or the driver's stubs.
     outside: dict[str, Path] = field(default_factory=dict)
@@ -42,118 +56,157 @@ class LoadResult:
 
     @property
     def failed_at(self) -> str:
-        """The step itself, or the package on the way to it that did not import."""
-        around = (name for name in self.importing if is_within(self.step, name))
-        return min(around, key=len, default=self.step)
+        """The outermost package of the step's module that failed to import, or else the step itself."""
+        packages = (name for name in self.importing if is_within(self.step, name))
+        return min(packages, key=len, default=self.step)
 
 
 def is_within(module: str, package: str) -> bool:
+    """Return whether a module is a package, or is inside it."""
     return f"{module}.".startswith(f"{package}.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class ProbePlan:
+    """What the probe must do."""
+
     # Dotted names to import, and absolute paths to open. With none, it imports torch and then asks for them.
     steps: Sequence[str]
-    timeout: float  # for each import or dlopen
-    cxx_runtime: Path | None = None
-    root: Path  # ctypes may open what lies below it
+    timeout: float  # in seconds, for each import or dlopen
+    cxx_runtime: Path | None = None  # a libstdc++ to load before the steps
+    root: Path  # the files below it come from wheels, so ctypes may open them
 
 
 def run_probe(
     python: process.Command,
-    plan: Plan,
+    plan: ProbePlan,
     environment: Mapping[str, str],
     folder: Path,
     answer: Callable[[str, str], Answer],
 ) -> list[LoadResult] | None:
-    """A result for each step that was tried, or None after the answer to restart. `folder` is empty."""
-    fields = ([*plan.steps], math.ceil(plan.timeout), str(plan.cxx_runtime or ""), f"{plan.root.resolve()}/")
-    (folder / "plan").write_text(ascii(fields), "ascii")
-    for name in ("journal", "output"):
-        (folder / name).touch()
-    for name in ("questions", "answers"):
-        os.mkfifo(folder / name)
-    (home := folder / "home").mkdir()
+    """Run the probe in an empty directory, and call `answer` for each of its questions.
+
+    Return a result for each step that it tried, or None if it was told to restart.
+    """
+    _prepare_folder(folder, plan)
+    home = folder / "home"
+    home.mkdir()
     variables = {"PATH": os.defpath, "LANG": "C.UTF-8", "HOME": str(home), "TMPDIR": str(home), **environment}
-    # -S: a .pth file could load something before a library that is to load alone.
-    options = "-IS" if plan.steps and all(step.startswith("/") for step in plan.steps) else "-I"
+    # Without -S, a .pth file could load something before a library that must load by itself.
+    only_opens_files = plan.steps and all(step.startswith("/") for step in plan.steps)
+    command = [*python, "-IS" if only_opens_files else "-I", _PROBE, folder]
+    status = 0
+    stderr = ""
 
-    def reply() -> tuple[int, str]:
+    def answer_questions() -> None:
         while line := questions.readline().strip():
-            said = answer(*ast.literal_eval(line.decode()))
-            if isinstance(said, list):
-                (folder / "steps").write_text(ascii(said), "ascii")
-                said = "y"
-            answers.write(said.encode())
-        return 0, ""
+            kind, name = ast.literal_eval(line.decode())
+            reply = answer(kind, name)
+            if isinstance(reply, list):
+                (folder / "steps").write_text(ascii(reply), "ascii")
+                reply = YES
+            answers.write(reply.encode())
 
-    def run() -> tuple[int, str]:
+    def run_process() -> None:
+        nonlocal status, stderr
         try:
-            # The probe times itself. This limit is for a wheel that takes over its alarm.
-            done = process.capture(
-                [*python, options, _PROBE, folder], env=variables, cwd=home, timeout=60 * plan.timeout
-            )
+            # The probe times each step with an alarm. This limit is for a wheel that takes over that alarm.
+            result = process.capture(command, env=variables, cwd=home, timeout=60 * plan.timeout)
         finally:
-            questions.write(b"\n")
-        return done.returncode, done.stderr
+            questions.write(b"\n")  # an empty line ends answer_questions
+        status, stderr = result.returncode, result.stderr
 
-    # Open both ways, a pipe neither waits for the other end nor ends with it.
-    with (folder / "questions").open("r+b", 0) as questions, (folder / "answers").open("r+b", 0) as answers:
-        _, (status, said) = process.in_parallel(lambda work: work(), [reply, run], 2)
-    return _read_journal(folder, plan, status, said)
+    # A FIFO that is open for both reading and writing neither waits for the other process nor closes with it.
+    with (
+        (folder / "questions").open("r+b", buffering=0) as questions,
+        (folder / "answers").open("r+b", buffering=0) as answers,
+    ):
+        process.in_parallel(lambda task: task(), [answer_questions, run_process], 2)
+    return _read_journal(folder, plan, status, stderr)
 
 
-def _read_journal(folder: Path, plan: Plan, status: int, said: str) -> list[LoadResult] | None:
-    def printed(start: int, end: int) -> str:
-        with (folder / "output").open("rb") as file:
-            file.seek(start := max(start, end - _LONGEST_OUTPUT))
-            return file.read(end - start).decode(errors="replace")
+def _prepare_folder(folder: Path, plan: ProbePlan) -> None:
+    """Write the plan, and create the other files and FIFOs that the probe opens."""
+    fields = (
+        list(plan.steps),
+        math.ceil(plan.timeout),
+        str(plan.cxx_runtime or ""),
+        f"{plan.root.resolve()}/",
+    )
+    (folder / "plan").write_text(ascii(fields), "ascii")
+    (folder / "journal").touch()
+    (folder / "output").touch()
+    os.mkfifo(folder / "questions")
+    os.mkfifo(folder / "answers")
 
+
+def _read_journal(folder: Path, plan: ProbePlan, status: int, stderr: str) -> list[LoadResult] | None:
+    """Return the results in the journal of a probe that has ended, or None if it ended to restart."""
+    output = folder / "output"
     results: list[LoadResult] = []
     mapped: list[Path] = []
-    current, start, importing = LoadResult([*plan.steps, ""][0]), 0, "('importing', [])"
-    is_done = False
+    # If the probe dies before its first step, that step gets the blame.
+    current = LoadResult(plan.steps[0] if plan.steps else "")
+    is_step_done = False
+    output_start = 0
+    last_importing_line = "('importing', [])"
     for line in (folder / "journal").read_text("ascii", "replace").splitlines():
-        if line.startswith("('importing'"):  # torch has thousands, and only the last one matters
-            importing = line
+        if line.startswith(
+            "('importing'"
+        ):  # not parsed yet: torch has thousands, and only the last one matters
+            last_importing_line = line
             continue
         match ast.literal_eval(line):
             case ("restart",):
                 return None
-            case ("step", step, start):
-                current, is_done = LoadResult(step), False
-            case ("flushes", name):
-                current.flushed_by.append(name)
+            case ("step", step, output_size):
+                current = LoadResult(step)
+                is_step_done = False
+                output_start = output_size
+            case ("flushes", culprit):
+                current.flushed_by.append(culprit)
             case ("mapped", names):
                 paths = [Path(os.path.normpath(name)) for name in names if "/" in name]
+                mapped = mapped + paths  # a new list, since earlier results keep the old one
+                current.mapped = mapped
                 current.loaded = {path.name: path for path in paths}
-                current.mapped = mapped = mapped + paths
-            case ("done", failure, end):
+            case ("done", failure, output_size):
                 current.error, current.importing, current.absent = failure or (None, (), None)
-                current.output, is_done = printed(start, end), True
+                current.output = _read_output(output, output_start, output_size)
+                is_step_done = True
                 results.append(current)
-    if is_done and status:  # between two steps, so of a thread or timer that an earlier one started
-        results.pop()
-    if status or not is_done:
-        current.died, current.importing, current.loaded = status, ast.literal_eval(importing)[1], {}
-        current.output = said + printed(start, (folder / "output").stat().st_size)
-        current.error = ending(status, current.output)
-        if status == -signal.SIGALRM:
-            current.error = f"loading did not end within {plan.timeout:g} s"
+    if is_step_done and status == 0:
+        return results
+
+    # The process died. If it did so between two steps, a thread or a timer of the earlier step is to blame.
+    if not is_step_done:
         results.append(current)
+    current.died = status
+    _, current.importing = ast.literal_eval(last_importing_line)
+    current.loaded = {}
+    current.output = stderr + _read_output(output, output_start, output.stat().st_size)
+    if status == -signal.SIGALRM:
+        current.error = f"loading did not end within {plan.timeout:g} s"
+    else:
+        current.error = describe_exit(status, current.output)
     return results
 
 
-def ending(status: int, output: str) -> str:
-    lines = (
-        line.strip()
-        for line in reversed(redacted(output).splitlines())
-        if not line.startswith("qemu: uncaught")
-    )
-    said = " ".join(reversed([line for line in lines if line][:3]))[-400:]
+def _read_output(path: Path, start: int, end: int) -> str:
+    """Return the text between two offsets of the probe's output. Of a long text, only the end is returned."""
+    start = max(start, end - _MAX_OUTPUT_BYTES)
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(end - start).decode(errors="replace")
+
+
+def describe_exit(status: int, output: str) -> str:
+    """Return a message that says how a loading process ended, with the last lines that it printed."""
+    lines = [line.strip() for line in redacted(output).splitlines() if not line.startswith("qemu: uncaught")]
+    last_lines = [line for line in lines if line][-3:]
+    last_words = " ".join(last_lines)[-400:]
     if status < 0:
-        how = f"the process was killed while loading ({signal.strsignal(-status)})"
+        message = f"the process was killed while loading ({signal.strsignal(-status)})"
     else:
-        how = f"the process ended with exit {status} while loading"
-    return f"{how}: {said}" if said else how
+        message = f"the process ended with exit {status} while loading"
+    return f"{message}: {last_words}" if last_words else message

@@ -1,4 +1,4 @@
-"""A virtual environment for the target's Python, put together from wheels that the cache holds unpacked."""
+"""Make a virtual environment for the target's Python, from wheels that the cache holds unpacked."""
 
 import os
 import re
@@ -23,16 +23,18 @@ from tms_wheelkit.runtime.spare_copies import Layer, copy_layers
 from tms_wheelkit.session import Session
 
 _RARELY_IMPORTED = re.compile(r"/(tests?|testing|benchmarks)/")
+_MODULES_PER_JOB = 50  # each further process that compiles bytecode needs this many to be worth starting
+_MODULES_WORTH_A_MESSAGE = 1000
 
 
 @dataclass(frozen=True)
 class Venv:
-    """It has copies of its files, which a project's Python may write to, and their bytecode."""
+    """A virtual environment. Its packages are copies with bytecode, so a project's code may write to them."""
 
     root: Path
     target: TargetPython
     session: Session
-    files: set[IndexFile] = field(default_factory=set)  # the wheels that were added
+    files: set[IndexFile] = field(default_factory=set)  # the wheels that `add` has installed
 
     @property
     def bin(self) -> Path:
@@ -47,61 +49,73 @@ class Venv:
         return self.root / "lib" / f"python{self.target.version}" / SITE_PACKAGES
 
     def versions(self) -> dict[str, str]:
-        """Of what is installed, by name."""
-        names = (folder.stem.partition("-") for folder in self.site_packages.glob("*.dist-info"))
-        return {canonicalize_name(name): version for name, _, version in names}
+        """Return the version of each installed package, by name."""
+        versions: dict[str, str] = {}
+        for dist_info in self.site_packages.glob("*.dist-info"):
+            name, _, version = dist_info.stem.partition("-")
+            versions[canonicalize_name(name)] = version
+        return versions
 
     def add(self, files: Sequence[IndexFile]) -> list[Path]:
-        """Install these wheels, in place of any other versions. Return the site-packages that each came from."""
+        """Install an index's wheels in place of any other versions. Return each one's site-packages in the cache."""
         folders = unpacked_wheels(self.session.index, files)
         for file in files:
-            self._remove(file.name)
+            self._uninstall(file.name)
         self.files.update(files)
         layers = [Layer(folder, SITE_PACKAGES) for folder in folders]
-        layers += [Layer(self._bytecode(folder), private=False) for folder in folders]
-        if layers and not self.versions():
+        layers += [Layer(self._cached_bytecode(folder), private=False) for folder in folders]
+        if layers and not self.versions():  # only an empty environment can start from a spare copy
             copy_layers(layers, self.site_packages)
         else:
-            for part, below, private in layers:
-                clone_tree(part / below, self.site_packages, private=private, without=[cache.MANIFEST])
+            for layer in layers:
+                source = layer.part / layer.below
+                clone_tree(source, self.site_packages, private=layer.private, without=[cache.MANIFEST])
         for folder in folders:
             self._add_scripts_and_data(folder, private=True)
         return [folder / SITE_PACKAGES for folder in folders]
 
     def add_unpublished(self, wheel: Path) -> None:
-        """Install a wheel that is seen once, and so stays out of the cache."""
+        """Install a wheel from the disk. It is needed only once, so it stays out of the cache."""
         with cache.scratch("wheel") as folder:
             unpack_wheel(wheel, folder)
             clone_tree(folder / SITE_PACKAGES, self.site_packages, private=False)
             self._add_scripts_and_data(folder, private=False)
             if self.target.system:
-                self._compile(folder / SITE_PACKAGES, self.site_packages)
+                self._compile_bytecode(folder / SITE_PACKAGES, self.site_packages)
 
-    def _bytecode(self, folder: Path) -> Path:
-        fill = partial(self._compile, folder / SITE_PACKAGES)
-        return cache.part("bytecode", folder.name, self.target.version, fill, movable=True)
+    def _cached_bytecode(self, unpacked: Path) -> Path:
+        """Return the directory in the cache with the bytecode of an unpacked wheel, and compile it first if needed."""
+        fill = partial(self._compile_bytecode, unpacked / SITE_PACKAGES)
+        return cache.part("bytecode", unpacked.name, self.target.version, fill, movable=True)
 
-    def _add_scripts_and_data(self, folder: Path, *, private: bool) -> None:
-        clone_tree(folder, self.root, private=private, without=[SITE_PACKAGES, cache.MANIFEST])
-        # To the shell this starts our Python, and to Python it is a string. A #! line takes no spaces.
-        start = os.fsencode(f"#!/bin/sh\n'''exec' {words(self.python)} \"$0\" \"$@\"\n' '''\n")
-        for script in filter(Path.is_file, folder.glob("bin/*")):
+    def _add_scripts_and_data(self, unpacked: Path, *, private: bool) -> None:
+        """Install an unpacked wheel's files outside site-packages, and make its scripts use this Python."""
+        clone_tree(unpacked, self.root, private=private, without=[SITE_PACKAGES, cache.MANIFEST])
+        # A #! line cannot hold a path with spaces. The shell takes these lines as an exec, and Python as a string.
+        header = os.fsencode(f"#!/bin/sh\n'''exec' {words(self.python)} \"$0\" \"$@\"\n' '''\n")
+        for script in filter(Path.is_file, unpacked.glob("bin/*")):
             with script.open("rb") as file:
-                text = file.read() if file.read(len(SCRIPT_START)) == SCRIPT_START else None
-            if text is not None:
-                (own := self.bin / script.name).unlink()
-                own.write_bytes(start + text)
-                own.chmod(0o755)
+                if file.read(len(SCRIPT_START)) != SCRIPT_START:
+                    continue
+                code = file.read()
+            installed = self.bin / script.name
+            installed.unlink()
+            installed.write_bytes(header + code)
+            installed.chmod(0o755)
 
-    def _remove(self, name: str) -> None:
-        for folder in list(self.site_packages.glob("*.dist-info")):
-            if canonicalize_name(folder.stem.partition("-")[0]) == name:
-                for file in PathDistribution(folder).files or ():
+    def _uninstall(self, name: str) -> None:
+        """Remove a package's files, if it is installed."""
+        for dist_info in list(self.site_packages.glob("*.dist-info")):
+            if canonicalize_name(dist_info.stem.partition("-")[0]) == name:
+                for file in PathDistribution(dist_info).files or ():
                     (self.site_packages / file).unlink(missing_ok=True)
-                remove_tree(folder)
+                remove_tree(dist_info)
 
-    def _compile(self, source: Path, output: Path) -> None:
-        """With a native Python. Without bytecode, `import torch` takes a minute under the emulator."""
+    def _compile_bytecode(self, source: Path, output: Path) -> None:
+        """Compile the modules in `source` to bytecode in `output`, with a native Python of the target's version.
+
+        Without bytecode, `import torch` takes a minute under the emulator.
+        """
         modules = [
             name
             for name in cache.listing(source)
@@ -109,28 +123,30 @@ class Venv:
         ]
         if not modules:
             return
-        if len(modules) > 1000:
+        if len(modules) > _MODULES_WORTH_A_MESSAGE:
             progress.step(f"Compiling the Python modules of {next(source.glob('*.dist-info')).stem}")
-        jobs = min(process.usable_cores(), 1 + len(modules) // 50)
+        jobs = min(process.usable_cores(), 1 + len(modules) // _MODULES_PER_JOB)
         command = [self._native_python(), "-IS", DATA / "compile_modules.py", source, output]
-        with cache.scratch("bytecode") as lists:
-            for job in range(jobs):
-                (lists / str(job)).write_text("\n".join(modules[job::jobs]), "utf-8")
+
+        def compile_listed(module_list: Path) -> None:
             fix = "run tms-wheelkit cache clean, and try again"
-            process.in_parallel(
-                lambda share: process.run([*command, share], env=clean_environment(), fix=fix),
-                [*lists.iterdir()],
-                jobs,
-            )
+            process.run([*command, module_list], env=clean_environment(), fix=fix)
+
+        with cache.scratch("bytecode") as scratch:
+            module_lists = [scratch / str(job) for job in range(jobs)]
+            for job, module_list in enumerate(module_lists):
+                module_list.write_text("\n".join(modules[job::jobs]), "utf-8")
+            process.in_parallel(compile_listed, module_lists, jobs)
 
     def _native_python(self) -> str | Path:
+        """Return a Python of the target's version that runs on this machine without the emulator."""
         if sys.implementation.name == "cpython" and PythonVersion.running() == self.target.version:
             return sys.executable
         return provision_python(host_arch(), self.target.version, self.session).executable
 
 
 def create_venv(folder: Path, target: TargetPython, session: Session) -> Venv:
-    """Written from outside, since `-m venv` takes seconds under the emulator."""
+    """Create an empty virtual environment. It is written directly, since `-m venv` takes seconds under the emulator."""
     venv = Venv(folder, target, session)
     venv.site_packages.mkdir(parents=True)
     venv.bin.mkdir()
@@ -146,5 +162,5 @@ def create_venv(folder: Path, target: TargetPython, session: Session) -> Venv:
 
 
 def files_of(resolution: Resolution, index: Index) -> list[IndexFile]:
-    """The wheels that were chosen: never a placeholder or an sdist."""
-    return [index.file_of(chosen) for chosen in resolution.installed]
+    """Return the wheels that a resolution chose. None of them is a placeholder or an sdist."""
+    return [index.file_of(distribution) for distribution in resolution.installed]

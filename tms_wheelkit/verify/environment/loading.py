@@ -12,7 +12,7 @@ from tms_wheelkit.analysis.target import main_modules
 from tms_wheelkit.report.causes import BrokenImport
 from tms_wheelkit.report.model import Skipped
 from tms_wheelkit.report.words import counted
-from tms_wheelkit.runtime.load import Installation, copied, installed_together
+from tms_wheelkit.runtime.load import Installation, installed_as_copy, installed_together
 from tms_wheelkit.verify.device_load import load_device_code
 from tms_wheelkit.verify.environment.model import Environment, PackageAnalysis
 from tms_wheelkit.verify.findings import Outcome
@@ -53,7 +53,9 @@ def _install(environment: Environment, options: WheelOptions) -> AbstractContext
     outside = []  # libraries that are installed outside site-packages
     for package in environment.packages.values():
         outside += [path for path in package.distribution.libraries if path.startswith("../")]
-    return copied(environment.site_packages, outside, platform, session, jobs=options.jobs, cpu=options.cpu)
+    return installed_as_copy(
+        environment.site_packages, outside, platform, session, jobs=options.jobs, cpu=options.cpu
+    )
 
 
 def _load_package(installation: Installation, package: PackageAnalysis) -> RealLoad:

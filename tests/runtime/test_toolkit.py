@@ -1,28 +1,17 @@
-"""The target's Python, the CUDA folder and the driver's stubs."""
+"""The CUDA toolkit that is assembled in the cache."""
 
-import json
 import re
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.session import PINNED_PYTHONS, default_session, open_index
+from tests.support.session import default_session, open_index
 from tms_wheelkit.cuda.versions import CudaVersion
-from tms_wheelkit.platforms import ARCHES, PythonVersion
 from tms_wheelkit.runtime.compilers import provision_compilers
-from tms_wheelkit.runtime.driver import driver_stubs
-from tms_wheelkit.runtime.python import provision_python
 from tms_wheelkit.runtime.toolkit import provision_cuda
-from tms_wheelkit.runtime.venv import create_venv
 from tms_wheelkit.settings.keys import Settings
 
-FACTS = """
-import json, platform, ssl, subprocess, sys, sysconfig
-child = subprocess.check_output([sys.executable, "-c", "import sys; print(sys.prefix)"], text=True).strip()
-variables = sysconfig.get_config_vars("SOABI", "LDSHARED")
-print(json.dumps([platform.machine(), child, sysconfig.get_path("purelib"), variables]))
-"""
 KERNEL = """
 #include <cuda.h>
 #include <nvml.h>
@@ -36,41 +25,6 @@ def output(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout
-
-
-def marks(version):
-    return () if version == PythonVersion.running() else pytest.mark.real
-
-
-@pytest.mark.parametrize("arch", ARCHES)
-@pytest.mark.parametrize(
-    "version", [pytest.param(one, marks=marks(one), id=str(one)) for one in PINNED_PYTHONS]
-)
-def test_a_venv_is_the_targets(tmp_path, arch, version):
-    python = provision_python(arch, version, default_session())
-    venv = create_venv(tmp_path / "my venv", python, default_session())
-    facts = json.loads(output(venv.python, "-c", FACTS, env=python.environment()))
-    abi = f"cpython-{version.abi_tag[2:]}-{arch}-linux-gnu"
-    assert facts == [arch, str(venv.root), str(venv.site_packages), [abi, "gcc -pthread -shared"]]
-
-
-def test_a_newer_wheel_gets_a_newer_glibc():
-    foreign = next(
-        arch for arch in ARCHES if provision_python(arch, PythonVersion.running(), default_session()).system
-    )
-    for wanted, given in (((2, 17), "2.28"), ((2, 34), "2.39")):
-        python = provision_python(foreign, PythonVersion.running(), default_session(), glibc=wanted)
-        code = "import os; print(os.confstr('CS_GNU_LIBC_VERSION'))"
-        assert output(python.executable, "-c", code, env=python.environment()) == f"glibc {given}\n"
-
-
-def test_a_stub_reports_that_there_is_no_driver():
-    python = provision_python("aarch64", PythonVersion.running(), default_session())
-    wanted = {"libcuda.so.1": ["cuInit", "not C; at all"], "libnvidia-ml.so.1": ["nvmlInit_v2"]}
-    folder = driver_stubs("aarch64", wanted, default_session())
-    code = "from ctypes import CDLL; print(CDLL('libcuda.so.1').cuInit(0), CDLL('libnvidia-ml.so.1').nvmlInit_v2())"
-    environment = python.environment({"LD_LIBRARY_PATH": str(folder)})
-    assert output(python.executable, "-c", code, env=environment) == "34 9\n"
 
 
 def compile_kernel(tmp_path, arch, version):

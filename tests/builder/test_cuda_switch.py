@@ -7,11 +7,11 @@ import pytest
 from tests.support.long_compiles import salt
 from tests.support.projects import build, wheels_in, write_files
 from tests.support.wheels import make_wheel
-from tms_wheelkit.builder.cuda_switch import with_cuda_on
+from tms_wheelkit.builder.cuda_switch import turn_cuda_on
 from tms_wheelkit.builder.inputs import BuildInputs
 from tms_wheelkit.builder.plan import plan_jobs
 from tms_wheelkit.builder.source.project import read_project
-from tms_wheelkit.builder.source.switches import likely_switches, switches_against_downloads
+from tms_wheelkit.builder.source.switches import force_build_switches, likely_switches
 from tms_wheelkit.scan.cuda_source import find_cuda_file
 from tms_wheelkit.settings.keys import Settings
 
@@ -94,8 +94,8 @@ def test_the_likely_switches(tmp_path, files, expected):
 @pytest.mark.quick
 def test_only_a_setup_py_that_downloads_is_forced_to_build(tmp_path):
     code = "FORCE = os.getenv('DEMO_FORCE_BUILD', 'FALSE') == 'TRUE'\n"
-    assert switches_against_downloads(write_files(tmp_path, {"setup.py": code})) == []
-    [switch] = switches_against_downloads(write_files(tmp_path, {"setup.py": f"{code}urlretrieve(url)"}))
+    assert force_build_switches(write_files(tmp_path, {"setup.py": code})) == []
+    [switch] = force_build_switches(write_files(tmp_path, {"setup.py": f"{code}urlretrieve(url)"}))
     assert str(switch) == "--env DEMO_FORCE_BUILD=TRUE"
 
 
@@ -149,7 +149,7 @@ def test_the_switch_is_the_one_that_leads_to_nvcc_and_the_user_overrules_it(tmp_
 def test_no_switch_is_tried_against_a_users_no(tmp_path, given, is_off):
     settings = Settings(**given)
     inputs = BuildInputs.of(*plan_jobs(settings), read_project(tmp_path), settings)
-    plain = with_cuda_on(SimpleNamespace(inputs=inputs), None, inherits=False)
+    plain = turn_cuda_on(SimpleNamespace(inputs=inputs), inherits_env=False)
     assert plain.fix_for_no_cuda.startswith("leave out your setting") == is_off
 
 

@@ -11,7 +11,7 @@ from tests.support.projects import build, git, wheels_in, write_files
 from tests.support.wheels import members_of
 from tms_wheelkit import build_wheels
 from tms_wheelkit.builder import attempts
-from tms_wheelkit.builder.source.fetch import open_named
+from tms_wheelkit.builder.source.fetch import fetch_source
 from tms_wheelkit.errors import InputError, NetworkError
 from tms_wheelkit.settings.keys import Settings
 
@@ -27,7 +27,7 @@ def server(tmp_path, monkeypatch):
 
 
 def fetched(named, server, **settings):
-    with open_named(named, Settings(index_url=server.url, **{"python": "3.12"} | settings)) as source:
+    with fetch_source(named, Settings(index_url=server.url, **{"python": "3.12"} | settings)) as source:
         return str(source)
 
 
@@ -141,7 +141,7 @@ def origin(tmp_path_factory):
 )
 def test_a_git_url_gives_its_ref_with_tags_and_submodules(origin, ref, which):
     ref = ref.format(short=git(origin, "rev-parse", "--short", "v1^{commit}"))
-    with open_named(f"git+{origin.as_uri()}{ref}", Settings(offline=True)) as source:
+    with fetch_source(f"git+{origin.as_uri()}{ref}", Settings(offline=True)) as source:
         assert (source.folder / "which").read_text() == which
         assert (source.folder / "outer/inner/inner.h").exists() == (which == "main")
         assert git(source.folder, "describe").startswith("v1")
@@ -177,7 +177,7 @@ def test_a_login_reaches_the_submodules_and_is_kept_nowhere(origin, server):
         server.others |= {f"/{name}/{file.relative_to(folder)}": file.read_bytes() for file in files}
     server.login = ("ci", "S3CRET")
     url = server.root.replace("://", "://ci:S3CRET@") + "/demo.git"
-    with open_named(f"git+{url}@main", Settings()) as source:
+    with fetch_source(f"git+{url}@main", Settings()) as source:
         assert (source.folder / "outer/inner/inner.h").exists() and "S3CRET" not in repr(source)
         assert not any(
             b"S3CRET" in file.read_bytes() for file in filter(Path.is_file, source.folder.rglob("*"))

@@ -21,8 +21,8 @@ from tests.support.projects import tiny_project, wheels_in, write_files
 from tests.support.verifying import CUDART, found, header_values, repair
 from tests.support.wheels import make_wheel, members_of
 from tms_wheelkit import cache
-from tms_wheelkit.builder.finish import Built, finish
-from tms_wheelkit.builder.job import RawWheel
+from tms_wheelkit.builder.finish import finish
+from tms_wheelkit.builder.job import CompiledWheel, RawWheel
 from tms_wheelkit.builder.source.copy import Source
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.errors import NetworkError
@@ -44,7 +44,7 @@ def work():
 
 def compiled(folder, files=None, cuda="13.0", tag="py3-none-any", requires=(), **facts):
     path = make_wheel(folder / cuda, files or {"demo/__init__.py": ""}, tag=tag, requires=requires)
-    return Built(job(cuda, ARCH), RawWheel(path=path, **({"gpus": (), "date": DATE} | facts)))
+    return CompiledWheel(job(cuda, ARCH), RawWheel(path=path, **({"gpus": (), "date": DATE} | facts)))
 
 
 def with_own_library(work):

@@ -100,7 +100,9 @@ def test_backend_choice(monkeypatch, system, given, backend):
 def test_which_pythons_a_wheel_covers(tag, served):
     name, pythons = f"a-1-{tag}-linux_aarch64.whl", ["3.10", "3.11", "3.13", "3.13t"]
     tags = parse_wheel_filename(name)[3]
-    assert [python for python in pythons if plan.covers(tags, PythonVersion.parse(python))] == served
+    assert [
+        python for python in pythons if plan.tags_cover_python(tags, PythonVersion.parse(python))
+    ] == served
 
 
 @pytest.mark.parametrize(

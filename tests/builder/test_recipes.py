@@ -37,7 +37,9 @@ PYPROJECT = '[project]\nname = "wheelkit_demo"\n'
 
 @pytest.fixture
 def made_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(recipes, "FILE", write_files(tmp_path, {"recipes.toml": RECIPES}) / "recipes.toml")
+    monkeypatch.setattr(
+        recipes, "BUILT_IN_RECIPES", write_files(tmp_path, {"recipes.toml": RECIPES}) / "recipes.toml"
+    )
 
 
 def recipe_of(project, **settings):
@@ -46,8 +48,8 @@ def recipe_of(project, **settings):
 
 @pytest.mark.quick
 def test_the_shipped_recipes_are_those_in_configs_and_can_be_found():
-    assert (CONFIGS / "recipes.toml").read_bytes() == recipes.FILE.read_bytes()
-    names = [recipe.name for recipe in read_recipes(recipes.FILE)]
+    assert (CONFIGS / "recipes.toml").read_bytes() == recipes.BUILT_IN_RECIPES.read_bytes()
+    names = [recipe.name for recipe in read_recipes(recipes.BUILT_IN_RECIPES)]
     assert names and names == sorted(map(canonicalize_name, names))
     manual = (Path(CONFIGS).parent / "docs/reference/projects.md").read_text()
     assert [name for name in names if f"| {name} " not in manual] == []
@@ -92,7 +94,7 @@ def test_the_user_and_the_project_win_name_by_name(made_up, tmp_path, monkeypatc
     assert settings.config_settings == {"a": ("user",), "b": ("recipe",)}
     assert settings.conda_packages == ("zstd>1", "libnuma")
     wanted = merged_requirements(
-        recipe.completing(project).build_requires, settings.build_requires, *plan_jobs(given)
+        recipe.apply_to_project(project).build_requires, settings.build_requires, *plan_jobs(given)
     )
     assert [*map(str, wanted)] == ["Torch==2.11.0", "cython<4", "cython>=3", "numpy"]
     contained = recipe.as_defaults(Settings(), in_container=True)

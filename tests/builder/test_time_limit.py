@@ -11,7 +11,7 @@ from tests.support.long_compiles import build_elsewhere, many_files
 from tests.support.processes import has_ended
 from tests.support.projects import build, wheels_in
 from tms_wheelkit import Settings, build_wheels
-from tms_wheelkit.builder.time_limit import TimeIsUp, uninterrupted, within
+from tms_wheelkit.builder.time_limit import TimeIsUp, time_limit, uninterrupted
 
 # Once its files are compiled, it has the limit's alarm ring, so that no machine is too slow for the test.
 RUNS_OUT = """
@@ -47,7 +47,7 @@ def test_a_limit_that_lets_nothing_finish_says_so(tmp_path):
 @pytest.mark.quick
 def test_saving_is_not_cut_short_and_the_limit_still_holds_after_it():
     saved, before = False, signal.getsignal(signal.SIGALRM)
-    with pytest.raises(TimeIsUp), within(0.3):
+    with pytest.raises(TimeIsUp), time_limit(0.3):
         with uninterrupted():
             time.sleep(0.5)
             saved = True

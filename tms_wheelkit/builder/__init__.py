@@ -1,1 +1,1 @@
-"""From a source tree to wheels: jobs, the two backends, and merging."""
+"""Build wheels from source: plan the jobs, compile on one of two backends, and finish the wheels."""

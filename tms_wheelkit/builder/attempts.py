@@ -1,296 +1,221 @@
-"""For each job a fresh copy, an attempt, a diagnosis, and again: the steps that both backends share."""
+"""The attempts at one job, on either backend: make a fresh copy, run the build, and learn from its failure."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
-from packaging.utils import parse_wheel_filename
-from packaging.version import Version
-
 from tms_wheelkit import cache, progress
-from tms_wheelkit.analysis.target import host_elves
-from tms_wheelkit.builder import build_hints, cuda_switch, plan
-from tms_wheelkit.builder.compile import shards
+from tms_wheelkit.builder import build_hints, plan
 from tms_wheelkit.builder.compile.objects import Objects
-from tms_wheelkit.builder.compile.records import Outcomes, Tally, check_has_no_stub, read_outcomes, recording
-from tms_wheelkit.builder.diagnose import log as diagnose
-from tms_wheelkit.builder.finish import Built
-from tms_wheelkit.builder.inputs import (
-    Attempt,
-    Backend,
-    BuildInputs,
-    Division,
-    RequirementBuilder,
-    StepFailed,
-)
+from tms_wheelkit.builder.compile.records import Outcomes, Tally, read_outcomes, recording
+from tms_wheelkit.builder.diagnose.log import add_missing_to_hints, build_error
+from tms_wheelkit.builder.inputs import Attempt, Backend, BuildInputs, Division, RequirementBuilder
 from tms_wheelkit.builder.job import Job, RawWheel, new_log
 from tms_wheelkit.builder.source.copy import (
     Source,
-    contents_of,
+    file_hashes,
     lib_dirs_within,
     private_copy,
     source_date,
     source_sha256,
 )
 from tms_wheelkit.builder.source.nvidia_packages import packages_in_source
-from tms_wheelkit.builder.time_limit import uninterrupted
-from tms_wheelkit.cuda.torch import admits_named, torch_abi
-from tms_wheelkit.errors import BuildError, ToolError, WheelkitError
+from tms_wheelkit.errors import BuildError
 from tms_wheelkit.platforms import PythonVersion
-from tms_wheelkit.repair.python_tags import true_tags
 from tms_wheelkit.report.remedies import AddFlags
 from tms_wheelkit.report.words import some
 from tms_wheelkit.scan.cuda_source import find_cuda_file, source_files
 from tms_wheelkit.settings.keys import Settings, changed
-from tms_wheelkit.settings.values import Shard
-from tms_wheelkit.wheel.inventory import Inventory
-from tms_wheelkit.wheel.read import read_wheel
 
-_TRANSLATE = "--translate-x86"
+_TRANSLATE_X86 = "--translate-x86"
 
 
-@dataclass(frozen=True)
-class Builder:
+@dataclass(frozen=True, kw_only=True)
+class BuildContext:
+    """What all jobs of one source share."""
+
     source: Source
-    backends: Mapping[Job, Backend]  # each with its own indexes
+    backends: Mapping[Job, Backend]  # in the order of the jobs; each sees its own job's indexes
     settings: Settings
-    work: Path
+    work: Path  # the directory in which each attempt gets its own
     objects: Objects | None
     tally: Tally
     build_requirement: RequirementBuilder
-    start_load: Callable[[BuildInputs, str], None]  # given the version of the build's torch
-
-    def build_each(self, wanted: Sequence[BuildInputs]) -> Iterator[Built]:
-        """Yield each wheel as soon as it is built, until a build fails."""
-        built: list[Built] = []
-        for number, inputs in enumerate(wanted, 1):
-            job = inputs.job
-            if earlier := next((done for done in built if _covers(done, job)), None):
-                progress.step(f"No build is needed for {job}: {earlier.wheel.path.name} covers it")
-                continue
-            _announce(job, number, len(wanted))
-            try:
-                new = Built(job, self._build(inputs))
-            except (WheelkitError, OSError):
-                if built:
-                    progress.step("That build failed, so the wheels built so far are the last")
-                raise
-            built.append(new)
-            yield new
+    start_load: Callable[[BuildInputs, str], None]  # starts the early load, given the build's torch version
 
     def pythons_after(self, job: Job) -> tuple[PythonVersion, ...]:
-        """Return the Pythons of the later jobs that differ from this one in nothing else."""
+        """Return the Pythons of the later jobs that differ from this one only in their Python."""
         jobs = list(self.backends)
-        return tuple(
-            each.python for each in jobs[jobs.index(job) + 1 :] if replace(each, python=job.python) == job
-        )
-
-    def compile_shares(self, wanted: Sequence[BuildInputs], shard: Shard) -> None:
-        for number, inputs in enumerate(wanted, 1):
-            _announce(inputs.job, number, len(wanted))
-            with self._saving_objects():
-                shards.compile_share(self._start(inputs), shard)
-
-    def _start(self, inputs: BuildInputs) -> "Attempts":
-        """Return the attempts at a job, with whatever makes the project compile its CUDA."""
-        inherits = not self.backends[inputs.job].in_container
-        attempts = Attempts(self, cuda_switch.compiling_from_source(inputs, inherits=inherits))
-        if not attempts.cuda_file or "no-gpu-code" in self.settings.ignore:
-            return attempts
-        return cuda_switch.with_cuda_on(attempts, partial(Attempts, self), inherits=inherits)
-
-    def _build(self, inputs: BuildInputs) -> RawWheel:
-        attempts = self._start(inputs)
-        with self._saving_objects():
-            while True:
-                try:
-                    wheel = attempts.run()
-                    check_has_no_stub(wheel.path)
-                    return wheel
-                except StepFailed:
-                    if not attempts.add_what_it_lacked():
-                        raise attempts.error() from None
-
-    @contextmanager
-    def _saving_objects(self) -> Iterator[None]:
-        """However the job ends. Only a shard has nothing else to show, and so fails if they cannot be saved."""
-        try:
-            yield
-        finally:
-            try:
-                with uninterrupted():
-                    if self.objects:
-                        self.objects.save()
-            except ToolError as error:
-                if self.settings.shard:
-                    raise
-                progress.step(f"Not all objects are saved: {error}")
-
-
-def _announce(job: Job, number: int, count: int) -> None:
-    progress.step(f"Building for {job}" + (f" ({number} of {count})" if count > 1 else ""))
+        later_jobs = jobs[jobs.index(job) + 1 :]
+        return tuple(later.python for later in later_jobs if replace(later, python=job.python) == job)
 
 
 class Attempts:
-    """The attempts at one job, on either backend. Each has a fresh copy, and what the earlier ones found out."""
+    """The attempts at one job. Each gets a fresh copy of the source, and all that the earlier ones found out."""
 
-    latest: Attempt
-    fix_for_no_cuda = ""
+    latest: Attempt  # set by the first `run`
 
-    def __init__(self, builder: Builder, inputs: BuildInputs) -> None:
-        self._builder, self.inputs, self._backend = builder, inputs, builder.backends[inputs.job]
-        source, settings = builder.source, builder.settings
-        self._unused: tuple[Path, Path] | None = self._fresh_copy()
-        _, copy = self._unused
-        contents = contents_of(copy)
-        self._digest = source_sha256(source, contents)
+    def __init__(self, context: BuildContext, inputs: BuildInputs) -> None:
+        self.inputs = inputs
+        self.outcomes = Outcomes()  # what the compilers did in the latest attempt
+        self.fix_for_no_cuda = ""  # shown if the wheel turns out to have no CUDA
+        self._context = context
+        self._backend = context.backends[inputs.job]
+        source, settings = context.source, context.settings
+
+        # The first attempt's copy is made now, so that the source can be read as the build will see it.
+        folder, copy = self._fresh_copy()
+        self._unused_copy: tuple[Path, Path] | None = (folder, copy)
+        hashes = file_hashes(copy)
+        self._source_sha256 = source_sha256(source, hashes)
         self._date = source_date(source, copy) if inputs.date is None else inputs.date
-        self._packages = packages_in_source(source_files(copy), inputs.job)
+        self._cuda_packages = packages_in_source(source_files(copy), inputs.job)
         self.cuda_file = find_cuda_file(copy)
-        given = (type(self._backend).__name__, settings.image, settings.conda_packages, inputs.identity)
         self._patches = tuple((patch.path.name, patch.sha256) for patch in source.patches)
-        self._hints_file = build_hints.hints_file(copy, contents, (*given, *self._patches))
+
+        options = (type(self._backend).__name__, settings.image, settings.conda_packages, inputs.identity)
+        self._hints_file = build_hints.hints_file(copy, hashes, (*options, *self._patches))
         self.hints = build_hints.load(self._hints_file)
-        self._build_name = f"{self._digest} {plan.local_label(inputs.job, settings)}"
-        # The same wheel as last time is not loaded again, and a shard makes none.
-        self._needs_load = not settings.shard and self.hints.last_built != self._build_name
-        self.outcomes = Outcomes()  # of the latest
+        self._wheel_id = f"{self._source_sha256} {plan.local_label(inputs.job, settings)}"
+        # A wheel that is the same as last time is not loaded again, and a shard makes no wheel.
+        self._needs_load = not settings.shard and self.hints.last_built != self._wheel_id
+
+    def with_inputs(self, inputs: BuildInputs) -> "Attempts":
+        """Start a separate series of attempts at the same job, with other inputs."""
+        return Attempts(self._context, inputs)
 
     def run(self, division: Division | None = None) -> RawWheel:
-        """Raises StepFailed if the project's build does."""
-        builder, inputs, hints = self._builder, self.inputs, self.hints
-        if not self._unused:
-            cache.remove_from_scratch(self.latest.folder)
-        (folder, copy), self._unused = self._unused or self._fresh_copy(), None
-        self.latest = Attempt(
-            inputs=replace(inputs, project=inputs.project.with_undeclared(hints.imports)),
-            source=copy,
-            folder=folder,
-            log=new_log("build", builder.source.folder.name, inputs.job),
-            date=self._date,
-            cuda_packages=frozenset({*self._packages, *hints.cuda_packages}),
-            hints=hints,
-            build_requirement=builder.build_requirement,
-            lib_dirs=tuple(lib_dirs_within(builder.source, builder.settings, copy).values()),
-            is_kept=builder.settings.keep_build,
-            objects=builder.objects.storage if builder.objects else None,
-            division=division,
-            next_pythons=() if division else builder.pythons_after(inputs.job),
-            found_torch=self._start_load,
-        )
+        """Make one attempt, and return its wheel. Raise StepFailed if the project's build fails.
+
+        With a `division`, some or all objects are stubs, so the wheel is of no use.
+        """
+        self.latest = self._new_attempt(division)
         try:
             with recording(self.latest):
                 wheel = self._backend.build(self.latest)
         finally:
-            self._count()
+            self._read_outcomes()
         if not division:
-            hints.last_built = self._build_name
-        build_hints.save(self._hints_file, hints)
-        return self._described(wheel)
+            self.hints.last_built = self._wheel_id
+        build_hints.save(self._hints_file, self.hints)
+        return self._with_source_details(wheel)
+
+    def _new_attempt(self, division: Division | None) -> Attempt:
+        """Return the next attempt, in a copy that no build has run in. The last attempt's directory is removed."""
+        context, inputs = self._context, self.inputs
+        if self._unused_copy:
+            folder, copy = self._unused_copy
+            self._unused_copy = None
+        else:
+            cache.remove_from_scratch(self.latest.folder)
+            folder, copy = self._fresh_copy()
+        return Attempt(
+            inputs=replace(inputs, project=inputs.project.with_undeclared(self.hints.imports)),
+            source=copy,
+            folder=folder,
+            log=new_log("build", context.source.folder.name, inputs.job),
+            date=self._date,
+            cuda_packages=frozenset({*self._cuda_packages, *self.hints.cuda_packages}),
+            hints=self.hints,
+            build_requirement=context.build_requirement,
+            lib_dirs=tuple(lib_dirs_within(context.source, context.settings, copy).values()),
+            is_kept=context.settings.keep_build,
+            objects=context.objects.storage if context.objects else None,
+            division=division,
+            next_pythons=() if division else context.pythons_after(inputs.job),
+            found_torch=self._start_load_once,
+        )
 
     @property
     def reached_cuda(self) -> bool:
-        """Whether the latest survey came to nvcc or, for a source without kernels, linked a library of CUDA's."""
+        """Whether the latest survey called nvcc or, if the source has no kernels, linked a CUDA library."""
         has_kernels = (self.cuda_file or "").endswith(".cu")
         return bool(self.outcomes.nvcc or (self.outcomes.links_cuda and not has_kernels))
 
     def remember_switches(self, switches: Sequence[str]) -> None:
+        """Save the switches that make the build compile CUDA, so that the next build needs no survey."""
         self.hints.switches = list(switches)
         build_hints.save(self._hints_file, self.hints)
 
     def remove_folder(self) -> None:
-        cache.remove_from_scratch(self._unused[0] if self._unused else self.latest.folder)
+        """Remove the directory that these attempts still have on disk."""
+        folder = self._unused_copy[0] if self._unused_copy else self.latest.folder
+        cache.remove_from_scratch(folder)
 
     def add_what_it_lacked(self) -> bool:
-        """Returns whether another attempt would get something that the latest lacked."""
-        if self.outcomes.nvcc:  # the survey has its answer
+        """Give the next attempt what the latest one lacked, and return whether there was anything to give."""
+        if self.outcomes.nvcc:  # a survey stopped at nvcc on purpose
             return False
-        if added := diagnose.add_what_it_lacked(self.latest, self._backend):
+        added = add_missing_to_hints(self.latest, in_container=self._backend.in_container)
+        if not added and self._should_translate_x86():
+            switches = (*self.inputs.switches, _TRANSLATE_X86)
+            self.inputs = replace(self.inputs, translate_x86=True, switches=switches)
+            added = _TRANSLATE_X86
+        if added:
             progress.step(f"Building again, with {added}; the failed attempt's log is {self.latest.log}")
-        return bool(added) or self._translate_if_that_helps()
+        return bool(added)
 
-    def _translate_if_that_helps(self) -> bool:
-        """Only a fetched source is translated unasked. Its user cannot edit it, as the maker of a local one can."""
-        if self.inputs.job.arch != "aarch64" or not self._builder.source.fetched:
+    def _should_translate_x86(self) -> bool:
+        """Return whether to add --translate-x86 without being asked.
+
+        That is done only for a fetched source, because the user cannot edit it as they could a local one.
+        """
+        if self.inputs.job.arch != "aarch64" or not self._context.source.fetched:
             return False
-        if self.error().remedy != AddFlags((_TRANSLATE,)):
-            return False
-        self.inputs = replace(self.inputs, translate_x86=True, switches=(*self.inputs.switches, _TRANSLATE))
-        progress.step(f"Building again, with {_TRANSLATE}; the failed attempt's log is {self.latest.log}")
-        return True
+        return self.error().remedy == AddFlags((_TRANSLATE_X86,))
 
     def error(self) -> BuildError:
-        latest, builder = self.latest, self._builder
-        return diagnose.build_error(
-            latest.job,
-            latest.log,
-            copy=latest.source,
-            source=builder.source,
-            given=changed(builder.settings, translate_x86=self.inputs.translate_x86),
+        """Return the error that explains why the latest attempt failed."""
+        return build_error(
+            self.latest.job,
+            self.latest.log,
+            copy=self.latest.source,
+            source=self._context.source,
+            settings=changed(self._context.settings, translate_x86=self.inputs.translate_x86),
             in_container=self._backend.in_container,
         )
 
-    def _start_load(self, torch: str) -> None:
+    def _start_load_once(self, torch: str) -> None:
+        """Start the early load, in the first attempt that can give a real wheel."""
         if self._needs_load and not self.latest.division:
             self._needs_load = False
-            self._builder.start_load(self.inputs, torch)
+            self._context.start_load(self.inputs, torch)
 
-    def _count(self) -> None:
-        self.outcomes = outcomes = read_outcomes(self.latest)
-        self._builder.tally.add((self._builder.source.folder, self.inputs.job), outcomes)
-        if outcomes.killed:
-            names = [Path(source).name for source in outcomes.killed]
+    def _read_outcomes(self) -> None:
+        """Read and count what the compilers did in the latest attempt, and tell the user of anything unusual."""
+        self.outcomes = read_outcomes(self.latest)
+        self._context.tally.add((self._context.source.folder, self.inputs.job), self.outcomes)
+        if self.outcomes.killed:
+            names = [Path(source).name for source in self.outcomes.killed]
             progress.step(f"Killed for memory, and started again alone: {some(names)}")
-        if outcomes.native and not self.inputs.cpu:
+        if self.outcomes.native and not self.inputs.cpu:
             progress.step(
                 "Left -march=native out, since the wheel must run on other CPUs than this machine's"
             )
 
-    def _described(self, wheel: RawWheel) -> RawWheel:
-        source, settings, project = self._builder.source, self._builder.settings, self.latest.inputs.project
-        moved = lib_dirs_within(source, settings, self.latest.source)
-        # A folder that the build did not make either is no reason to lose the wheel: repair names what it lacks.
-        lib_dirs = filter(Path.is_dir, (moved.get(each, each) for each in settings.lib_dir))
+    def _with_source_details(self, wheel: RawWheel) -> RawWheel:
+        """Return the backend's wheel, completed with what is known about its source and the added switches."""
+        source, settings = self._context.source, self._context.settings
+        in_copy = lib_dirs_within(source, settings, self.latest.source)
+        lib_dirs = [in_copy.get(folder, folder) for folder in settings.lib_dir]
+        # A directory that the build did not create is no reason to lose the wheel: repair names what is missing.
+        lib_dirs = [folder for folder in lib_dirs if folder.is_dir()]
         return replace(
             wheel,
             lib_dirs=(*lib_dirs, *wheel.lib_dirs),
-            source_sha256=self._digest,
+            source_sha256=self._source_sha256,
             commit=source.commit,
             patches=self._patches,
             date=self._date,
-            undeclared=project.supplied(self.inputs.build_requires),
+            undeclared=self.latest.inputs.project.undeclared_except(self.inputs.build_requires),
             cuda_file=self.cuda_file,
             switches=self.inputs.switches,
             fix_for_no_cuda=self.fix_for_no_cuda,
         )
 
     def _fresh_copy(self) -> tuple[Path, Path]:
-        builder = self._builder
-        folder = Path(tempfile.mkdtemp(prefix="", dir=builder.work))
-        return folder, private_copy(builder.source, self.inputs.job, builder.settings, folder)
-
-
-def _covers(done: Built, job: Job) -> bool:
-    """An abi3 or py3-none wheel covers other Pythons, and one without binaries other architectures too."""
-    wheel = done.wheel.path
-    if done.job.cuda != job.cuda or not plan.covers(parse_wheel_filename(wheel.name)[3], job.python):
-        return False
-    inventory = read_wheel(wheel, hash_file=False)
-    if not plan.covers(true_tags(inventory, [done.job.python]), job.python):
-        return False
-    if done.job.torch != job.torch and not _covers_later_torch(done, inventory, job):
-        return False
-    if done.job.arch == job.arch:
-        return True
-    return wheel.stem.endswith("-any") and not any(member.elf for member in inventory.members)
-
-
-def _covers_later_torch(done: Built, inventory: Inventory, job: Job) -> bool:
-    """It does if it keeps to torch's stable ABI, and its author's requirement admits that torch."""
-    if not done.job.torch or not job.torch or Version(done.job.torch) > Version(job.torch):
-        return False
-    is_stable = torch_abi(elf for _, elf in host_elves(inventory)) == "stable"
-    return is_stable and admits_named(inventory.metadata.requires, job.torch)
+        """Create a directory for one attempt, and return it with the private copy of the project inside it."""
+        context = self._context
+        folder = Path(tempfile.mkdtemp(prefix="", dir=context.work))
+        return folder, private_copy(context.source, self.inputs.job, context.settings, folder)

@@ -1,6 +1,6 @@
-"""What an earlier build of the same inputs found out, so that a rebuild does not take the same detours.
+"""Remember what a build found out by trial, so that a rebuild of the same inputs does not try again.
 
-A hint only saves time: it is kept under all that could change it, so the build would find the same again.
+A hint only saves time. It is stored under a key of all that could change it, so a build would find it again.
 """
 
 import hashlib
@@ -17,50 +17,62 @@ from tms_wheelkit.builder.source.copy import copy_root
 from tms_wheelkit.builder.source.nvidia_packages import COMPILED_SUFFIX
 from tms_wheelkit.files import whole_file
 
-# The shell's own bookkeeping, the compile cache's switches, and what a CI runner or a scheduler says of this run.
-_DECIDES_NOTHING = re.compile(
+# Variables that cannot change a hint: the shell's own, the compile cache's, and those in which a CI runner or a
+# scheduler describes the current run.
+_IRRELEVANT_VARIABLE = re.compile(
     r"_|(OLD)?PWD|SHLVL|HOSTNAME|INVOCATION_ID|JOURNAL_STREAM|SYSTEMD_EXEC_PID|ImageVersion"
     r"|(CCACHE|GITHUB|ACTIONS|RUNNER|STATS|CI|GITLAB|SLURM|MEMORY_PRESSURE)_\w+|WHEELKIT_(INPUTS|HOST_PATHS)"
 )
+# A preprocessor directive, or Cython's import or include, with its continuation lines.
 _DIRECTIVE = re.compile(rb"(?m)^[ \t]*(?:#|cdef extern|(?:from \S+ )?c?import |include ).*(?:\\\r?\n.*)*")
 
 
 @dataclass
 class BuildHints:
+    """What earlier attempts found that the build needs."""
+
+    # NVIDIA's packages that a failed attempt lacked.
     cuda_packages: list[str] = field(default_factory=list)
-    # As requirements: what a failed attempt could not import.
+    # The requirements for the modules that a failed attempt could not import.
     imports: list[str] = field(default_factory=list)
+    # Whether the build runs programs that it compiled for the target, and so needs the emulator.
     runs_foreign_programs: bool = False
-    switches: list[str] | None = None  # those with which the build was seen to compile CUDA
-    # Stands for the source and the label of the last wheel that was built. The same again is not loaded anew.
+    # The switches with which the build was seen to compile CUDA. None if that was never surveyed.
+    switches: list[str] | None = None
+    # The source's hash and the local label of the last wheel. The same wheel is not loaded again.
     last_built: str = ""
 
 
-def hints_file(copy: Path, contents: Mapping[Path, str], given: object) -> Path:
-    """Named after the settings, the inherited variables and the source. Editing a kernel's body changes nothing."""
+def hints_file(copy: Path, file_hashes: Mapping[Path, str], options: object) -> Path:
+    """Return the path of the hints for this source, these build options and the current environment variables.
+
+    Of a compiled file only the directives count, so editing a kernel's body keeps the hints.
+    """
     inherited = sorted(
         (name, urls.redacted(value))
         for name, value in os.environ.items()
-        if not _DECIDES_NOTHING.fullmatch(name)
+        if not _IRRELEVANT_VARIABLE.fullmatch(name)
     )
     top = copy_root(copy)
-    digest = hashlib.sha256(ascii((given, inherited, str(copy.relative_to(top)))).encode())
-    for name, content in contents.items():
+    digest = hashlib.sha256(ascii((options, inherited, str(copy.relative_to(top)))).encode())
+    for name, file_hash in file_hashes.items():
         digest.update(bytes(name) + b"\0")
         if COMPILED_SUFFIX.fullmatch(name.suffix) and not (top / name).is_symlink():
             digest.update(b"\n".join(_DIRECTIVE.findall((top / name).read_bytes())))
         else:
-            digest.update(os.fsencode(content))
+            digest.update(os.fsencode(file_hash))
     return cache.section("hints") / f"{digest.hexdigest()[:32]}.json"
 
 
 def load(file: Path) -> BuildHints:
-    with suppress(OSError, ValueError, TypeError):
+    """Read the hints, or return empty ones if the file is missing or damaged."""
+    try:
         return BuildHints(**json.loads(file.read_bytes()))
-    return BuildHints()
+    except (OSError, ValueError, TypeError):
+        return BuildHints()
 
 
 def save(file: Path, hints: BuildHints) -> None:
-    # A full disk must not cost the wheel.
+    """Write the hints. A failure is ignored, so that a full disk does not cost the wheel."""
     with suppress(OSError), whole_file(file) as partial:
         partial.write_text(json.dumps(asdict(hints)))

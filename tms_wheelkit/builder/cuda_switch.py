@@ -2,108 +2,123 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from tms_wheelkit import progress
+from tms_wheelkit.builder.attempts import Attempts
 from tms_wheelkit.builder.compile.shards import run_division
 from tms_wheelkit.builder.inputs import BuildInputs, Division
-from tms_wheelkit.builder.source.switches import (
-    Switch,
-    likely_switches,
-    switches_against_downloads,
-    turns_cuda_off,
-)
+from tms_wheelkit.builder.source.switches import Switch, force_build_switches, likely_switches, turns_cuda_off
 from tms_wheelkit.builder.source.undeclared_imports import may_import
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import BuildError, SettingsError
 from tms_wheelkit.report.words import some
 
-if TYPE_CHECKING:
-    from tms_wheelkit.builder.attempts import Attempts
-
-_MOST_SWITCHES = 4
+_MAX_SWITCHES_TRIED = 4
 _ARGUMENT = re.compile(r"--[\w-]+")
 _DEFINITION = re.compile(r"""(?:-D)?(\w[\w-]*)(?::\w+)?=['"]?(\w*)""")
-_WITH_TORCH = "--build-requires torch"
-_CPU_WHEEL = "for a wheel without CUDA, add --ignore no-gpu-code"
+_CMAKE_VARIABLES = ("CMAKE_ARGS", "SKBUILD_CMAKE_ARGS", "SKBUILD_CMAKE_DEFINE")
+_FIX_FOR_CPU_WHEEL = "for a wheel without CUDA, add --ignore no-gpu-code"
 
 
-def compiling_from_source(inputs: BuildInputs, *, inherits: bool) -> BuildInputs:
-    """Return the inputs, with any variable that keeps the project from downloading its wheel."""
-    given = _users_settings(inputs, inherits=inherits)
-    for switch in switches_against_downloads(inputs.project.folder):
+def force_build_from_source(inputs: BuildInputs, *, inherits_env: bool) -> BuildInputs:
+    """Return the inputs, with any variable that keeps the project from downloading a built wheel.
+
+    `inherits_env` is whether the build sees this process's environment variables.
+    """
+    given = _given_options(inputs, inherits_env=inherits_env)
+    for switch in force_build_switches(inputs.project.folder):
         if switch.name not in given:
             inputs = _with_switch(inputs, switch, given)
     return inputs
 
 
-def with_cuda_on(
-    plain: "Attempts", start: Callable[[BuildInputs], "Attempts"], *, inherits: bool
-) -> "Attempts":
-    """Return the attempts that compile the project's CUDA, or else `plain` with a fix for that.
+def turn_cuda_on(default: Attempts, *, inherits_env: bool) -> Attempts:
+    """Return the attempts that compile the project's CUDA: `default`, or new ones with a switch added.
 
-    `inherits` is whether the build sees this process's variables.
+    If the user turned CUDA off, or no switch turns it on, return `default` with a `fix_for_no_cuda`.
     """
-    inputs = plain.inputs
-    given, likely = _users_settings(inputs, inherits=inherits), likely_switches(inputs.project.folder)
+    inputs = default.inputs
+    given = _given_options(inputs, inherits_env=inherits_env)
+    likely = likely_switches(inputs.project.folder)
     for name, value in given.items():
         if turns_cuda_off(name, value, likely):
-            plain.fix_for_no_cuda = f"leave out your setting of {name}; or, {_CPU_WHEEL}"
-            return plain
-    switches = [switch for switch in likely if switch.name not in given][:_MOST_SWITCHES]
-    trials = list(_trials(inputs, switches, given))
-    plain.fix_for_no_cuda = f"its build files show no further switch for CUDA; {_CPU_WHEEL}"
-    if not trials or plain.hints.switches == list(inputs.switches):
-        return plain
-    for trial in trials:
-        if plain.hints.switches == list(trial.switches):
-            return _in_place_of(plain, start(trial))
+            default.fix_for_no_cuda = f"leave out your setting of {name}; or, {_FIX_FOR_CPU_WHEEL}"
+            return default
+
+    switches = [switch for switch in likely if switch.name not in given][:_MAX_SWITCHES_TRIED]
+    candidates = _candidate_inputs(inputs, switches, given)
+    default.fix_for_no_cuda = f"its build files show no further switch for CUDA; {_FIX_FOR_CPU_WHEEL}"
+    if not candidates:
+        return default
+
+    # An earlier build of the same inputs may have found the answer.
+    remembered = default.hints.switches
+    if remembered == list(inputs.switches):
+        return default
+    for candidate in candidates:
+        if remembered == list(candidate.switches):
+            return _switch_to(default.with_inputs(candidate), default)
+    return _survey_candidates(default, candidates, switches)
+
+
+def _survey_candidates(
+    default: Attempts, candidates: Sequence[BuildInputs], switches: Sequence[Switch]
+) -> Attempts:
+    """Survey the default build and then each candidate, and return the first that reaches CUDA, or the default."""
     progress.step("Looking whether the build compiles its CUDA")
-    fails_anyway = _survey(plain)
-    if plain.reached_cuda:
-        plain.remember_switches(inputs.switches)
-        return plain
+    default_failure = _survey(default)
+    if default.reached_cuda:
+        default.remember_switches(default.inputs.switches)
+        return default
+
     failures = []
-    for trial in trials:
-        attempts = start(trial)
+    for candidate in candidates:
+        attempts = default.with_inputs(candidate)
         failure = _survey(attempts)
         if attempts.reached_cuda:
-            return _in_place_of(plain, attempts)
+            return _switch_to(attempts, default)
         attempts.remove_folder()
         if failure:
-            failures.append(f"with {trial.switches[-1]}, {failure}")
-    names = some([switch.name for switch in switches] or [TORCH], _MOST_SWITCHES)
-    outcome = failures[0] if failures else f"its build compiles no CUDA with {names} either"
-    if not fails_anyway:
+            failures.append(f"with {candidate.switches[-1]}, {failure}")
+
+    if failures:
+        outcome = failures[0]
+    else:
+        names = [switch.name for switch in switches] or [TORCH]
+        outcome = f"its build compiles no CUDA with {some(names, _MAX_SWITCHES_TRIED)} either"
+    if not default_failure:
         progress.step(f"Found no switch that turns CUDA on: {outcome}")
-    plain.fix_for_no_cuda = f"{outcome}; {_CPU_WHEEL}"
-    return plain
+    default.fix_for_no_cuda = f"{outcome}; {_FIX_FOR_CPU_WHEEL}"
+    return default
 
 
-def _in_place_of(plain: "Attempts", chosen: "Attempts") -> "Attempts":
+def _switch_to(chosen: Attempts, default: Attempts) -> Attempts:
+    """Give up the default attempts for those with the chosen switches, and remember the choice."""
     progress.step(f"CUDA is off by default, so building with {' '.join(chosen.inputs.switches)}")
-    plain.remember_switches(chosen.inputs.switches)
-    plain.remove_folder()
-    chosen.fix_for_no_cuda = f"the build compiles CUDA, but leaves it out of the wheel; {_CPU_WHEEL}"
+    default.remember_switches(chosen.inputs.switches)
+    default.remove_folder()
+    chosen.fix_for_no_cuda = f"the build compiles CUDA, but leaves it out of the wheel; {_FIX_FOR_CPU_WHEEL}"
     return chosen
 
 
-def _trials(
+def _candidate_inputs(
     inputs: BuildInputs, switches: Sequence[Switch], given: Mapping[str, str]
-) -> Iterator[BuildInputs]:
-    """Yield the inputs with each switch. Then the same with torch, if setup.py goes on without that."""
-    yield from (_with_switch(inputs, switch, given) for switch in switches)
+) -> list[BuildInputs]:
+    """Return the inputs to try: one for each switch, and then the same with torch if setup.py may import that."""
+    candidates = [_with_switch(inputs, switch, given) for switch in switches]
     project = inputs.project.with_undeclared([TORCH])
-    is_absent = project.supplied(inputs.build_requires) != inputs.project.supplied(inputs.build_requires)
-    if is_absent and may_import(project.folder, TORCH):
-        with_torch = replace(inputs, project=project, switches=(*inputs.switches, _WITH_TORCH))
-        yield with_torch
-        yield from (_with_switch(with_torch, switch, given) for switch in switches)
+    users = inputs.build_requires
+    lacks_torch = project.undeclared_except(users) != inputs.project.undeclared_except(users)
+    if lacks_torch and may_import(project.folder, TORCH):
+        with_torch = replace(inputs, project=project, switches=(*inputs.switches, "--build-requires torch"))
+        candidates.append(with_torch)
+        candidates += [_with_switch(with_torch, switch, given) for switch in switches]
+    return candidates
 
 
-def _survey(attempts: "Attempts") -> str | None:
+def _survey(attempts: Attempts) -> str | None:
     """Run the build with stubs for objects, as far as its first call of nvcc. Return why it failed, if it did."""
     try:
         with progress.only_transfers():
@@ -113,17 +128,23 @@ def _survey(attempts: "Attempts") -> str | None:
     return None
 
 
-def _users_settings(inputs: BuildInputs, *, inherits: bool) -> dict[str, str]:
-    """Return the variables that the build gets, with the options that they and its config settings define."""
-    given = {**(os.environ if inherits else {}), **inputs.variables}
-    words = [given.get(name, "") for name in ("CMAKE_ARGS", "SKBUILD_CMAKE_ARGS", "SKBUILD_CMAKE_DEFINE")]
-    words += [f"{key}={value} {value}" for key, values in inputs.config_settings.items() for value in values]
+def _given_options(inputs: BuildInputs, *, inherits_env: bool) -> dict[str, str]:
+    """Return all that the user has set for the build: its variables, and the options in them and in -C."""
+    variables = dict(os.environ) if inherits_env else {}
+    variables.update(inputs.variables)
+    words = [variables.get(name, "") for name in _CMAKE_VARIABLES]
+    for key, values in inputs.config_settings.items():
+        # The option may be the key, as in cmake.define.X=ON, or inside the value, as in setup-args=-DX=ON.
+        words += [f"{key}={value} {value}" for value in values]
     text = " ".join(words)
-    return given | dict.fromkeys(_ARGUMENT.findall(text), "ON") | dict(_DEFINITION.findall(text))
+    arguments = dict.fromkeys(_ARGUMENT.findall(text), "ON")
+    definitions = dict(_DEFINITION.findall(text))
+    return variables | arguments | definitions
 
 
 def _with_switch(inputs: BuildInputs, switch: Switch, given: Mapping[str, str]) -> BuildInputs:
-    flag, key, value = switch.spelling
+    """Return the inputs with a switch added to their config settings or their variables."""
+    flag, key, value = switch.as_flag
     inputs = replace(inputs, switches=(*inputs.switches, str(switch)))
     if flag == "-C":
         values = [*inputs.config_settings.get(key, ()), value]

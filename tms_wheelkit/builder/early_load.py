@@ -1,4 +1,4 @@
-"""Begin the load of a torch extension beside its compile: `import torch` does not depend on the wheel."""
+"""Start the real load of a torch extension while it compiles, since `import torch` does not depend on the wheel."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -18,20 +18,26 @@ from tms_wheelkit.runtime.load import begun_early, installed_for_torch
 from tms_wheelkit.runtime.machine import Machine
 from tms_wheelkit.session import Session
 
-# Each waiting process takes about an eighth of this, which is less than the compilers leave free.
-_MEMORY_FOR_EACH = 4 << 30
+# The free memory that is needed for each early load. One takes about an eighth of this while it waits, which is
+# less than the compilers leave free.
+_MEMORY_PER_LOAD = 4 << 30
 
 
-def start_load(inputs: BuildInputs, torch: str, session: Session) -> AbstractContextManager[None]:
-    """Start it for what the wheel will probably be. The load finds out whether that was right."""
-    job, waiting = inputs.job, begun_early(session)
-    if len(waiting) >= process.free_memory() // _MEMORY_FOR_EACH:
+def start_early_load(inputs: BuildInputs, torch: str, session: Session) -> AbstractContextManager[None]:
+    """Return a context in which torch is installed and imported in the background, if there is memory for that.
+
+    This guesses what the wheel will require. The real load later checks whether the guess was right.
+    """
+    job = inputs.job
+    waiting = begun_early(session)
+    if len(waiting) >= process.free_memory() // _MEMORY_PER_LOAD:
         return nullcontext()
     session = session.for_target(job.placeholders).with_only(TORCH, Version(torch))
-    requirements = [Requirement(TORCH), *filter(None, map(parse_requirement, inputs.project.requires))]
-    platform, glibc = Platform(job.arch, job.python), promised_glibc([f"{POLICY}_{job.arch}"])
+    requirements = [Requirement(TORCH)]
+    requirements += filter(None, map(parse_requirement, inputs.project.requires))
+    platform = Platform(job.arch, job.python)
+    glibc = promised_glibc([f"{POLICY}_{job.arch}"])
+    install = partial(installed_for_torch, requirements, platform, glibc, session, inputs.cpu)
     head_start = HeadStart(Machine(large_pages=job.arch == "aarch64", old_cxx_runtime=True))
     waiting[job.arch, job.python, Version(torch)] = head_start.take_installation
-    return head_start.running(
-        partial(installed_for_torch, requirements, platform, glibc, session, inputs.cpu)
-    )
+    return head_start.running(install)

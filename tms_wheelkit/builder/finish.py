@@ -1,4 +1,4 @@
-"""From the backends' raw wheels to the output folder: mark, merge, repair, verify and load, test, deliver."""
+"""Take the backends' raw wheels to the output directory: mark, merge, repair, verify, load, test and deliver."""
 
 import shlex
 import sys
@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 from packaging.version import Version
 
@@ -15,10 +15,10 @@ from tms_wheelkit import cache, progress
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.target import host_elves
 from tms_wheelkit.builder import plan
-from tms_wheelkit.builder.job import Job, RawWheel, new_log
+from tms_wheelkit.builder.job import CompiledWheel, Job, RawWheel, new_log
 from tms_wheelkit.builder.source.copy import Source, private_copy
 from tms_wheelkit.builder.time_limit import uninterrupted
-from tms_wheelkit.builder.unfinished import Unfinished, save_unfinished
+from tms_wheelkit.builder.unfinished import UnfinishedWheel, save_unfinished
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library
 from tms_wheelkit.errors import BuildError, Interrupted, WheelkitError
 from tms_wheelkit.failures import explained
@@ -39,106 +39,112 @@ from tms_wheelkit.wheel.metadata import Fields
 from tms_wheelkit.wheel.read import read_wheel
 from tms_wheelkit.wheel.rewrite import rewrite_wheel
 
-_LINES_SHOWN = 5
-
-
-class Built(NamedTuple):
-    job: Job
-    wheel: RawWheel
+_TEST_OUTPUT_LINES_SHOWN = 5
 
 
 def finish(
-    builds: Iterable[Built],
+    compiled: Iterable[CompiledWheel],
     source: Source,
     settings: Settings,
     session: Session,
     work: Path,
-    earlier: Sequence[Path] = (),
+    *,
+    earlier_wheels: Sequence[Path] = (),
     explain: Callable[[BaseException], WheelkitError] = explained,
 ) -> Report:
-    """Take the wheels as they are built, and then finish them. However this ends, it reports, and no wheel is lost.
+    """Collect the wheels as they are compiled, and then finish them. However this ends, no wheel is lost.
 
-    The `earlier` wheels, of the call's other sources, may meet requirements and are never overwritten.
+    Iterating `compiled` runs the builds. Any failure becomes the report's `error`, through `explain` if it is
+    unexpected. `earlier_wheels`, of the call's other sources, may meet requirements and are never overwritten.
     """
-    run = _Finisher(settings, work)
+    finisher = _Finisher(settings, work)
     try:
-        with noting_failure(run.reports):
-            for built in builds:
-                run.undelivered.append(Unfinished((built.job,), built.wheel))
-        run.finish(source, session, earlier)
+        with noting_failure(finisher.reports):
+            for job, raw in compiled:
+                finisher.undelivered.append(UnfinishedWheel((job,), raw))
+        finisher.deliver(source, session, earlier_wheels)
     except (Exception, KeyboardInterrupt) as raised:
-        run.reports.append(Report(command="build", error=explain(raised)))
-    advice = run.keep()
-    report = merged("build", run.reports)
+        finisher.reports.append(Report(command="build", error=explain(raised)))
+
+    advice = finisher.save_undelivered()
+    report = merged("build", finisher.reports)
     if report.error and advice:
-        # Running the command again is no way to finish a wheel that is compiled.
-        own = None if isinstance(report.error, Interrupted) else report.error.fix
-        report.error.fix = f"{own}; {advice}" if own else advice
+        # After Ctrl-C the usual fix is to run the command again, which is not how to finish a compiled wheel.
+        if report.error.fix and not isinstance(report.error, Interrupted):
+            advice = f"{report.error.fix}; {advice}"
+        report.error.fix = advice
     return report
 
 
 class _Finisher:
+    """Takes one source's wheels through the steps after the compile, and tracks those not yet delivered."""
+
     def __init__(self, settings: Settings, work: Path) -> None:
-        self.settings, self._work = settings, work
-        self.undelivered: list[Unfinished] = []
+        self.undelivered: list[UnfinishedWheel] = []
         self.reports: list[Report] = []
+        self._settings = settings
+        self._work = work
 
-    def finish(self, source: Source, session: Session, earlier: Sequence[Path]) -> None:
-        settings, batch = self.settings, Batch(earlier, self.reports)
-        surveyed: dict[Survey, Unfinished] = {}
+    def deliver(self, source: Source, session: Session, earlier_wheels: Sequence[Path]) -> None:
+        """Mark and merge the wheels, and hand them to repair, which checks each and puts it in its directory."""
+        settings = self._settings
+        batch = Batch(earlier_wheels, self.reports)
+        surveyed: dict[Survey, UnfinishedWheel] = {}
 
-        def check_as_built(survey: Survey, written: Inventory, report: Report) -> Report:
+        def add_build_checks(survey: Survey, repaired: Inventory, report: Report) -> Report:
             wheel = surveyed[survey]
-            report = _with_advice(report, wheel.raw)
+            report = _with_build_advice(report, wheel.raw)
             if settings.test_command:
-                report = _tested(report, written, wheel.jobs, source, settings, survey.session)
+                report = _with_test_results(report, repaired, wheel.jobs, source, settings, survey.session)
             summary = replace(report.wheels[0], torch=wheel.raw.torch, switches=wheel.raw.switches)
             return replace(report, wheels=(summary,))
 
         for wheel in self._merge(self._mark()):
             with noting_failure(self.reports):
                 assert wheel.inventory
-                options, own = _options(wheel, settings), _session_of(wheel, wheel.inventory, session)
-                surveyed[batch.survey(wheel.inventory, options, own, wheel.folder(settings))] = wheel
+                options = _repair_options(wheel, settings)
+                wheel_session = _session_for_wheel(wheel, wheel.inventory, session)
+                survey = batch.survey(wheel.inventory, options, wheel_session, wheel.output_folder(settings))
+                surveyed[survey] = wheel
         try:
-            batch.repair(settings, self._work, check_as_built)
+            batch.repair(settings, self._work, add_build_checks)
         finally:
             for survey, wheel in surveyed.items():
                 wheel.inventory = survey.written or wheel.inventory
                 if survey.is_delivered:
                     self.undelivered.remove(wheel)
 
-    def keep(self) -> str:
-        """Put what was not delivered in rejected/, and return how to finish it."""
+    def save_undelivered(self) -> str:
+        """Put the wheels that were not delivered in rejected/, and return the advice on how to finish them."""
         if not self.undelivered:
             return ""
         with uninterrupted():
             reports = list(self.reports)
-            # `repair` can neither mark nor merge, so that is done now if it can be.
+            # The user's `repair` can neither mark nor merge, so try both once more, and report no new failure.
             with suppress(Exception):
                 self._merge(self._mark())
-            saved, advice = save_unfinished(self.undelivered, self.settings)
+            saved, advice = save_unfinished(self.undelivered, self._settings)
             self.reports = [*reports, saved]
         return advice
 
-    def _mark(self) -> list[Unfinished]:
-        settings = self.settings
+    def _mark(self) -> list[UnfinishedWheel]:
+        """Mark each wheel that is not marked yet, and return all the marked ones."""
+        settings = self._settings
         for wheel in self.undelivered:
-            with noting_failure(self.reports):
-                wheel.inventory = wheel.inventory or mark_wheel(
-                    wheel.raw,
-                    wheel.jobs[0],
-                    self._scratch(),
-                    label=plan.local_label(wheel.jobs[0], settings),
-                    jobs=settings.jobs,
-                )
+            if not wheel.inventory:
+                job = wheel.jobs[0]
+                with noting_failure(self.reports):
+                    label = plan.local_label(job, settings)
+                    wheel.inventory = mark_wheel(
+                        wheel.raw, job, self._scratch(), label=label, jobs=settings.jobs
+                    )
         return [wheel for wheel in self.undelivered if wheel.inventory]
 
-    def _merge(self, wheels: list[Unfinished]) -> list[Unfinished]:
-        """Builds that do not fit together go on apart."""
-        if not plan.merges(self.settings):
+    def _merge(self, wheels: list[UnfinishedWheel]) -> list[UnfinishedWheel]:
+        """Merge the wheels that differ only in CUDA, for --merge-cuda. Those that do not fit together stay apart."""
+        if not plan.merges(self._settings):
             return wheels
-        groups: dict[object, list[Unfinished]] = {}
+        groups: dict[object, list[UnfinishedWheel]] = {}
         for wheel in wheels:
             job = wheel.jobs[0]
             groups.setdefault((job.arch, job.python, job.torch), []).append(wheel)
@@ -147,45 +153,47 @@ class _Finisher:
             with noting_failure(self.reports):
                 try:
                     results.append(self._merge_group(group))
-                except BuildError as refusal:
+                except BuildError as error:
                     results += group
-                    apart = f"the unmerged wheels go to subdirectories of {self.settings.output_dir}"
-                    raise BuildError(refusal.message, fix=f"{refusal.fix}; {apart}") from None
+                    note = f"the unmerged wheels go to subdirectories of {self._settings.output_dir}"
+                    raise BuildError(error.message, fix=f"{error.fix}; {note}") from None
         return results
 
-    def _merge_group(self, group: Sequence[Unfinished]) -> Unfinished:
-        settings, raws = self.settings, [wheel.raw for wheel in group]
+    def _merge_group(self, group: Sequence[UnfinishedWheel]) -> UnfinishedWheel:
+        """Merge one target's wheels for all CUDA versions into one, which replaces them among the undelivered."""
+        settings = self._settings
+        name = group[0].raw.path.name
         if len(group) < len(settings.cuda):
             raise BuildError(
-                f"cannot merge {raws[0].path.name}: not every CUDA version gave such a wheel",
+                f"cannot merge {name}: not every CUDA version gave such a wheel",
                 fix="give the wheels the same Python and ABI tags for every CUDA version",
             )
-        progress.step(f"Merging the builds of {raws[0].path.name}")
+        progress.step(f"Merging the builds of {name}")
         by_major = {wheel.jobs[0].cuda.major: wheel.inventory for wheel in group if wheel.inventory}
         result = merge_wheels(by_major, self._scratch(), jobs=settings.jobs)
-        plats = [raw.plat or "" for raw in raws]
-        raw = replace(
-            raws[0],
-            gpus=tuple(dict.fromkeys(gpu for raw in raws for gpu in raw.gpus)),
-            lib_dirs=tuple(dict.fromkeys(folder for raw in raws for folder in raw.lib_dirs)),
-            plat=max(plats, key=lambda plat: promised_glibc([plat]) or ()) if all(plats) else None,
+        merged_wheel = UnfinishedWheel(
+            jobs=tuple(wheel.jobs[0] for wheel in group),
+            raw=_combine_build_facts([wheel.raw for wheel in group]),
+            inventory=result.inventory,
         )
-        whole = Unfinished(tuple(wheel.jobs[0] for wheel in group), raw, result.inventory)
-        self.undelivered = [*(wheel for wheel in self.undelivered if wheel not in group), whole]
-        notes = tuple(_picked(name, major, raw.path.name) for name, major in result.picked.items())
+        others = [wheel for wheel in self.undelivered if wheel not in group]
+        self.undelivered = [*others, merged_wheel]
+        notes = tuple(_merged_member_note(member, major, name) for member, major in result.picked.items())
         self.reports.append(triage(Report(command="build", findings=notes), settings.ignore, settings.strict))
-        return whole
+        return merged_wheel
 
     def _scratch(self) -> Path:
+        """Create an empty directory in the build's own."""
         return Path(tempfile.mkdtemp(dir=self._work))
 
 
 def mark_wheel(
     raw: RawWheel, job: Job, folder: Path, *, label: str | None = None, jobs: int | None = None
 ) -> Inventory:
-    """Write it into `folder` with its provenance, and with nothing of the clock, the umask or the backend's order.
+    """Write a raw wheel into `folder` with its provenance and its local label, and return the new inventory.
 
-    From here on the wheel itself says what it was built against, so any later repair gives the same result.
+    The result does not depend on the clock, the umask or the backend's order of files. It also records what it
+    was built against, so that any later repair gives the same result.
     """
     inventory = read_wheel(raw.path, jobs=jobs, hash_file=False)
     provenance = sbom.Provenance(
@@ -197,27 +205,45 @@ def mark_wheel(
         tools=raw.tools,
         built_against=raw.built_against,
     )
-    version = plan.labelled(inventory.version, label or "")
+    version = plan.with_local_label(inventory.version, label or "")
     written = sbom.with_builds(inventory, version, [provenance.formula()])
-    file_name, renamed = raw.path.name, {}
+    file_name = raw.path.name
+    renamed = {}
     if version != inventory.version:
-        fields = Fields(inventory.metadata.raw)
-        fields.edit("Version", lambda _: str(version))
-        written[f"{inventory.dist_info}/METADATA"] = bytes(fields)
-        old_stem = inventory.dist_info.removesuffix(".dist-info")
-        new_stem = f"{old_stem.rpartition('-')[0]}-{version}"
-        renamed = {
-            name: new_stem + name.removeprefix(old_stem)
-            for name in (*(member.name for member in inventory.members), *written)
-            if name.startswith((f"{old_stem}.dist-info/", f"{old_stem}.data/"))
-        }
+        metadata = Fields(inventory.metadata.raw)
+        metadata.edit("Version", lambda _: str(version))
+        written[f"{inventory.dist_info}/METADATA"] = bytes(metadata)
+        names = [member.name for member in inventory.members] + list(written)
+        renamed = _renames_for_version(names, inventory.dist_info, version)
         project, _, tags = file_name.split("-", 2)
         file_name = f"{project}-{version}-{tags}"
     changes = WheelChanges(write=written, rename=renamed, sort=True, date=raw.date)
     return rewrite_wheel(inventory, changes, folder / file_name, jobs=jobs)
 
 
-def _picked(member: str, major: int, wheel_name: str) -> Finding:
+def _renames_for_version(names: Iterable[str], dist_info: str, version: Version) -> dict[str, str]:
+    """Return the new name of each member in the .dist-info and .data directories, whose names hold the version."""
+    old_stem = dist_info.removesuffix(".dist-info")
+    new_stem = f"{old_stem.rpartition('-')[0]}-{version}"
+    prefixes = (f"{old_stem}.dist-info/", f"{old_stem}.data/")
+    return {name: new_stem + name.removeprefix(old_stem) for name in names if name.startswith(prefixes)}
+
+
+def _combine_build_facts(raws: Sequence[RawWheel]) -> RawWheel:
+    """Return the facts of a merged wheel: the first build's, with all GPUs and lib dirs, and the newest policy."""
+    gpus = chain.from_iterable(raw.gpus for raw in raws)
+    lib_dirs = chain.from_iterable(raw.lib_dirs for raw in raws)
+    policies = [raw.plat for raw in raws if raw.plat]
+    newest_policy = None
+    if len(policies) == len(raws):
+        newest_policy = max(policies, key=lambda policy: promised_glibc([policy]) or ())
+    return replace(
+        raws[0], gpus=tuple(dict.fromkeys(gpus)), lib_dirs=tuple(dict.fromkeys(lib_dirs)), plat=newest_policy
+    )
+
+
+def _merged_member_note(member: str, major: int, wheel_name: str) -> Finding:
+    """Return the note on a member that differs between the merged builds, of which one copy was taken."""
     return Finding(
         check="merged-member",
         severity="note",
@@ -228,23 +254,27 @@ def _picked(member: str, major: int, wheel_name: str) -> Finding:
     )
 
 
-def _session_of(wheel: Unfinished, inventory: Inventory, session: Session) -> Session:
-    """A newer patch of its torch, or a build of it for another CUDA, would meet its requirement too."""
+def _session_for_wheel(wheel: UnfinishedWheel, inventory: Inventory, session: Session) -> Session:
+    """Return the session in which to check a wheel. If it links torch, that sees only the torch of its build.
+
+    Otherwise a newer patch release, or a torch for another CUDA, could be chosen to meet its requirement.
+    """
     session = session.for_target(wheel.jobs[0].placeholders)
-    links_torch = any(is_torch_library(name) for _, elf in host_elves(inventory) for name in elf.needed)
+    links_torch = any(any(map(is_torch_library, elf.needed)) for _, elf in host_elves(inventory))
     if wheel.raw.torch and links_torch and len(wheel.jobs) == 1:
         return session.with_only(TORCH, Version(wheel.raw.torch))
     return session
 
 
-def _options(wheel: Unfinished, settings: Settings) -> WheelOptions:
+def _repair_options(wheel: UnfinishedWheel, settings: Settings) -> WheelOptions:
+    """Return the options with which a built wheel is repaired and verified."""
     return replace(
         WheelOptions.of(settings),
         arch=(wheel.jobs[0].arch,),
         cuda=tuple(job.cuda for job in wheel.jobs),
         python=(wheel.jobs[0].python,),
         gpu=wheel.raw.gpus,
-        keep_gpu=(),  # --gpu has chosen them
+        keep_gpu=(),  # --gpu has chosen the GPUs already
         gpu_is_default=not settings.gpu,
         is_build=True,
         cuda_file=wheel.raw.cuda_file,
@@ -254,12 +284,13 @@ def _options(wheel: Unfinished, settings: Settings) -> WheelOptions:
     )
 
 
-def _with_advice(report: Report, wheel: RawWheel) -> Report:
-    """Add what only the build can tell: why the wheel has no CUDA, and what the project should declare."""
-    findings = list(report.findings)
-    for place, found in enumerate(findings):
-        if (found.check, found.severity) == ("no-gpu-code", "error") and wheel.fix_for_no_cuda:
-            findings[place] = replace(found, fix=wheel.fix_for_no_cuda)
+def _with_build_advice(report: Report, wheel: RawWheel) -> Report:
+    """Return the report with what only the build knows: why the wheel has no CUDA, and what is undeclared."""
+    findings = []
+    for finding in report.findings:
+        if finding.check == "no-gpu-code" and finding.severity == "error" and wheel.fix_for_no_cuda:
+            finding = replace(finding, fix=wheel.fix_for_no_cuda)
+        findings.append(finding)
     if wheel.undeclared:
         findings.append(
             Finding(
@@ -273,7 +304,7 @@ def _with_advice(report: Report, wheel: RawWheel) -> Report:
     return replace(report, findings=tuple(findings))
 
 
-def _tested(
+def _with_test_results(
     report: Report,
     wheel: Inventory,
     jobs: Sequence[Job],
@@ -281,34 +312,34 @@ def _tested(
     settings: Settings,
     session: Session,
 ) -> Report:
-    """The report, with what came of --test-command for each of the wheel's CUDA versions."""
+    """Run --test-command for each of the wheel's CUDA versions, and return the report with the results."""
     outcomes: list[Finding | Skipped] = []
     if sys.platform != "linux":
         outcomes.append(Skipped(check="test-failed", reason="the real loader runs only on a Linux machine"))
     else:
         try:
             for job in jobs:
-                outcomes += _run_test(wheel, job, source, settings, session)
+                outcomes += _run_test_command(wheel, job, source, settings, session)
         except WheelkitError as error:
             if report.ok:
                 raise
-            # The findings already reject the wheel, and say more than its installer does.
+            # The findings already reject the wheel, and say more than the installer's error does.
             outcomes.append(Skipped(check="test-failed", reason=error.message))
-    findings = (replace(each, wheel=str(wheel.path)) for each in outcomes if isinstance(each, Finding))
-    skipped = (each for each in outcomes if isinstance(each, Skipped))
+    findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
+    skipped = [outcome for outcome in outcomes if isinstance(outcome, Skipped)]
     return replace(report, findings=(*report.findings, *findings), skipped=(*report.skipped, *skipped))
 
 
-def _run_test(
+def _run_test_command(
     wheel: Inventory, job: Job, source: Source, settings: Settings, session: Session
 ) -> Iterator[Finding | Skipped]:
+    """Install the wheel for one job and run the test command. Yield its failure, and what was not installed."""
     progress.step(f"Running the test command for {job}")
     command = job.fill(settings.test_command or "")
     extras = {f"cu{job.cuda.major}"}.intersection(wheel.metadata.extras)
+    platform = Platform(job.arch, job.python)
     with (
-        installed(
-            wheel.path, Platform(job.arch, job.python), session, extras=extras, cpu=settings.cpu
-        ) as installation,
+        installed(wheel.path, platform, session, extras=extras, cpu=settings.cpu) as installation,
         cache.scratch("test") as folder,
     ):
         for problem in installation.not_installed:
@@ -316,18 +347,18 @@ def _run_test(
                 check="test-failed", reason=f"tested without `{problem.requirement}`: {problem.detail}"
             )
         if "{project}" in command:
-            # A fresh copy: the one that was built in holds binaries that could pass for the wheel's.
-            command = command.replace(
-                "{project}", shlex.quote(str(private_copy(source, job, settings, folder)))
-            )
+            # Use a fresh copy, because the one that was built in has binaries that could pass for the wheel's.
+            project = private_copy(source, job, settings, folder)
+            command = command.replace("{project}", shlex.quote(str(project)))
         log = new_log("test", source.folder.name, job)
         status = installation.run(command, log, env=job.fill_values(settings.env))
     if status:
         ending = f"was killed by signal {-status}" if status < 0 else f"ended with exit {status}"
-        said = [line[:300] for line in log.read_text("utf-8", "replace").splitlines() if line.strip()]
+        output = [line[:300] for line in log.read_text("utf-8", "replace").splitlines() if line.strip()]
         yield Finding(
             check="test-failed",
             severity="error",
-            message="\n".join([f"the test command {ending}", *said[-_LINES_SHOWN:]]),
+            wheel=str(wheel.path),
+            message="\n".join([f"the test command {ending}", *output[-_TEST_OUTPUT_LINES_SHOWN:]]),
             fix=f"read its whole output in {log}",
         )

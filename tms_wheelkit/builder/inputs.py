@@ -1,4 +1,4 @@
-"""All that one attempt at a build is given, the same for both backends, and what a backend does with it."""
+"""What a backend is given for one attempt at a build, and the variables that both backends set."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -24,59 +24,45 @@ from tms_wheelkit.settings.placeholders import filled
 from tms_wheelkit.settings.text_files import read_symbol_list
 from tms_wheelkit.settings.values import special_cpu
 
-DATE_VARIABLE = "SOURCE_DATE_EPOCH"
-ENTER_SCRIPT = "enter"
-_CUDA_HOMES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_ROOT", "CUDAToolkit_ROOT")
+_DATE_VARIABLE = "SOURCE_DATE_EPOCH"
+ENTER_SCRIPT = "enter"  # opens a shell in a build that was kept
+_CUDA_HOME_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_ROOT", "CUDAToolkit_ROOT")
 _MEMORY_PER_COMPILER = 2 << 30
-# What a file takes while it is looked up in the compile cache, and while it waits for room.
+# The memory that a file takes while it is looked up in the compile cache, and while it waits for its turn.
 _MEMORY_PER_JOB = 1 << 30
-# Given a source as `build` takes it, the job and the indexes, it returns the source's wheel.
+# Builds a build requirement. It takes a SOURCE of `build`, the job and the session, and returns the wheel.
 RequirementBuilder = Callable[[str | Path, Job, Session], Path]
 
 
 @dataclass(frozen=True, kw_only=True)
 class BuildInputs:
-    """What the user and the project ask for one job, with the placeholders filled in."""
+    """What the user and the project ask of one job, with the placeholders filled in."""
 
     job: Job
     project: Project
-    build_requires: tuple[str, ...]  # the user's
+    build_requires: tuple[str, ...]  # the user's; the project's own are in `project`
     variables: dict[str, str]
     config_settings: dict[str, list[str]]
     before_build: str
-    gpus: tuple[GpuTarget, ...]  # none stands for the toolkit's default
-    symbols: tuple[str, ...]  # for prioritized text
+    gpus: tuple[GpuTarget, ...]  # empty for the toolkit's default
+    symbols: tuple[str, ...]  # of --prioritized-text
     translate_x86: bool
-    cpu: str | None  # none stands for the baseline
-    compilers_at_once: int | None
-    date: int | None  # if the user names one
-    switches: tuple[str, ...] = ()  # what was added to the user's settings, as flags
-
-    @property
-    def identity(self) -> object:
-        """All but where the project lies, and what only changes the speed."""
-        return replace(self, project=replace(self.project, folder=Path()), compilers_at_once=None, date=None)
-
-    def with_cuda_home(self, home: str) -> "BuildInputs":
-        """The one placeholder that only a backend can fill in."""
-        fill = partial(filled, values={"cuda_home": home})
-        return replace(
-            self,
-            variables={name: fill(value) for name, value in self.variables.items()},
-            config_settings={key: [*map(fill, values)] for key, values in self.config_settings.items()},
-            before_build=fill(self.before_build),
-        )
+    cpu: str | None  # None for the architecture's baseline
+    compilers_at_once: int | None  # --jobs
+    date: int | None  # SOURCE_DATE_EPOCH, if the user sets it
+    switches: tuple[str, ...] = ()  # the flags that were added to the user's
 
     @classmethod
     def of(cls, job: Job, project: Project, settings: Settings) -> "BuildInputs":
+        """Return the inputs that the settings give for a job."""
         variables = job.fill_values(settings.env)
         return cls(
             job=job,
             project=project,
-            build_requires=_with_its_torch(settings.build_requires, job, project),
+            build_requires=_with_jobs_torch(settings.build_requires, job, project),
             variables=variables,
             config_settings={
-                key: [*map(job.fill, values)] for key, values in settings.config_settings.items()
+                key: list(map(job.fill, values)) for key, values in settings.config_settings.items()
             },
             before_build=job.fill(settings.before_build or ""),
             gpus=settings.gpu,
@@ -84,97 +70,135 @@ class BuildInputs:
             translate_x86=settings.translate_x86 and job.arch == "aarch64",
             cpu=special_cpu(settings.cpu, job.arch),
             compilers_at_once=settings.jobs,
-            date=_date(variables.get(DATE_VARIABLE, os.environ.get(DATE_VARIABLE, "")).strip()),
+            date=_source_date_epoch(variables),
+        )
+
+    @property
+    def identity(self) -> object:
+        """These inputs without what cannot change a build's hints: the project's path, --jobs and the date."""
+        return replace(self, project=replace(self.project, folder=Path()), compilers_at_once=None, date=None)
+
+    def with_cuda_home(self, home: str) -> "BuildInputs":
+        """Return the inputs with {cuda_home} filled in, whose value only the backend knows."""
+        fill = partial(filled, values={"cuda_home": home})
+        return replace(
+            self,
+            variables={name: fill(value) for name, value in self.variables.items()},
+            config_settings={key: list(map(fill, values)) for key, values in self.config_settings.items()},
+            before_build=fill(self.before_build),
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Division:
-    """Which objects a shard's attempt makes, by their marks. A survey leaves out all but the `compiled`."""
+    """Which objects an attempt really compiles, and which are stubs. Objects are named by their marks."""
 
+    # In a survey, which only lists the build's files, every object is a stub except those in `compiled`.
     is_survey: bool
-    stops_at_nvcc: bool = False  # for a survey that only asks whether any CUDA is compiled
+    # Whether a survey ends at the first call of nvcc, because it only asks whether any CUDA is compiled.
+    stops_at_nvcc: bool = False
     compiled: frozenset[str] = frozenset()
-    others: frozenset[str] = frozenset()  # left to the other shards
-    first: tuple[
-        str, ...
-    ] = ()  # the names of the sources to start with, so that no long one is left to the end
+    # The objects that are left to the other shards.
+    others: frozenset[str] = frozenset()
+    # The names of the source files to start with, so that no slow one is left to the end.
+    first: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
+    """All that a backend needs for one run of the project's build."""
+
     inputs: BuildInputs
     source: Path  # a fresh copy of the project, below `folder`
-    folder: Path  # the attempt's own, which outlives repair if it succeeds
+    folder: Path  # the attempt's own directory; if the build succeeds, it stays until after repair
     log: Path
-    date: int
-    cuda_packages: frozenset[str]  # NVIDIA's, beyond the compiler and the runtime
+    date: int  # for SOURCE_DATE_EPOCH
+    cuda_packages: frozenset[str]  # NVIDIA's packages, besides the compiler and the runtime
     hints: BuildHints
     build_requirement: RequirementBuilder
     lib_dirs: tuple[Path, ...] = ()  # each --lib-dir that lies in `source`
-    is_kept: bool = False  # the backend then writes ENTER_SCRIPT into `folder`
+    is_kept: bool = False  # --keep-build, for which the backend writes ENTER_SCRIPT into `folder`
     objects: Path | None = None  # ccache's storage for --objects
-    division: Division | None = None  # in a shard, whose wheel is worthless
-    next_pythons: tuple[PythonVersion, ...] = ()  # those that the same is built for after this
-    found_torch: Callable[[str], None] = lambda version: (
-        None
-    )  # to be called once the cache holds the build's torch
+    division: Division | None = None  # set in a shard or a survey, whose wheel has stubs and is discarded
+    next_pythons: tuple[PythonVersion, ...] = ()  # those that the same source is built for next
+    # The backend calls this with the version of the build's torch, once that is in the cache.
+    found_torch: Callable[[str], None] = lambda version: None
 
     @property
     def job(self) -> Job:
         return self.inputs.job
 
     def with_cuda_home(self, home: str) -> "Attempt":
+        """Return the attempt with {cuda_home} filled in."""
         return replace(self, inputs=self.inputs.with_cuda_home(home))
 
 
 class StepFailed(Exception):
-    """The project's own code failed; the log says why."""
+    """Raised when the project's own code fails. The attempt's log says why."""
 
 
 class Backend(Protocol):
-    in_container: bool  # otherwise its shells and make run on this machine's CPU, whatever the target
+    """A way to run a project's build: with the toolchain, or in a container."""
+
+    # If False, the build's shells and make run on this machine's CPU, whatever the target is.
+    in_container: bool
 
     def check(self, inputs: BuildInputs, *, dry_run: bool) -> None:
-        """Refuse a job that cannot work. Called for all jobs before any compile. A dry run downloads nothing large."""
+        """Raise an error for a job that cannot work.
+
+        This is called for all jobs before any is compiled. A dry run downloads nothing large.
+        """
 
     def build(self, attempt: Attempt) -> RawWheel:
-        """Raises StepFailed if the project's build does."""
+        """Run the project's build, and return its wheel. Raise StepFailed if the build fails."""
 
 
-def _with_its_torch(requirements: tuple[str, ...], job: Job, project: Project) -> tuple[str, ...]:
+def _with_jobs_torch(requirements: tuple[str, ...], job: Job, project: Project) -> tuple[str, ...]:
+    """Return the user's build requirements, with the job's --torch in place of any other torch."""
     if not job.torch:
         return requirements
-    others = (line for line in requirements if name_of(Requirement(line)) != torch.TORCH)
-    return (*others, f"{torch.TORCH}{torch.releases_named(job.torch) & project.torch_bounds}")
+    others = [line for line in requirements if name_of(Requirement(line)) != torch.TORCH]
+    specifier = torch.releases_named(job.torch) & project.torch_bounds
+    return (*others, f"{torch.TORCH}{specifier}")
 
 
 def uses_compile_cache(variables: Mapping[str, str]) -> bool:
+    """Return whether the compile cache is on. CCACHE_DISABLE, in --env or inherited, turns it off."""
     return not variables.get("CCACHE_DISABLE", os.environ.get("CCACHE_DISABLE"))
 
 
-def _date(text: str) -> int | None:
-    if text and not (text.isascii() and text.isdigit() and len(text) < 12):
+def _source_date_epoch(variables: Mapping[str, str]) -> int | None:
+    """Return SOURCE_DATE_EPOCH from --env or from this process's environment, or None if it is not set."""
+    text = variables.get(_DATE_VARIABLE, os.environ.get(_DATE_VARIABLE, "")).strip()
+    if not text:
+        return None
+    if not (text.isascii() and text.isdigit() and len(text) < 12):
         raise SettingsError(
-            f"{DATE_VARIABLE} is {text!r}",
+            f"{_DATE_VARIABLE} is {text!r}",
             fix="set it to seconds since 1970, as `git log -1 --format=%ct` prints",
         )
-    return int(text) if text else None
+    return int(text)
 
 
 def default_variables(attempt: Attempt, cuda_home: str) -> dict[str, str]:
-    """For every build. The project's own settings may change these."""
-    return dict.fromkeys(_CUDA_HOMES, cuda_home) | {
-        DATE_VARIABLE: str(attempt.date),
-        "PYTHONHASHSEED": "0",  # or a setup.py that keeps its sources in a set links them in any order
-        "PYTHONUNBUFFERED": "1",
-        **({"WHEELKIT_FIRST": "/".join(attempt.division.first)} if attempt.division else {}),
-        "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses projects that ask for less
-    }
+    """Return the environment variables that every build gets. The project's own settings may override them."""
+    variables = dict.fromkeys(_CUDA_HOME_VARIABLES, cuda_home)
+    variables[_DATE_VARIABLE] = str(attempt.date)
+    # Otherwise a setup.py that keeps its sources in a set links them in a random order.
+    variables["PYTHONHASHSEED"] = "0"
+    variables["PYTHONUNBUFFERED"] = "1"
+    if attempt.division:
+        variables["WHEELKIT_FIRST"] = "/".join(attempt.division.first)
+    # CMake 4 refuses projects that ask for an older version than this.
+    variables["CMAKE_POLICY_VERSION_MINIMUM"] = "3.5"
+    return variables
 
 
 def gpu_variables(job: Job, gpus: tuple[GpuTarget, ...]) -> dict[str, str]:
-    """The GPUs as torch, CMake and our start-up hook spell them, for builds that choose their sources by GPU."""
+    """Return the variables that name the GPUs for torch, CMake and the start-up hook.
+
+    They are for builds that choose their source files by GPU.
+    """
     return torch.build_variables(job.cuda, gpus) | {
         "CUDAARCHS": cmake_architectures(gpus),
         "WHEELKIT_GPUS": " ".join(dict.fromkeys(str(gpu.sm) for gpu in gpus)),
@@ -182,47 +206,60 @@ def gpu_variables(job: Job, gpus: tuple[GpuTarget, ...]) -> dict[str, str]:
 
 
 def cmake_architectures(gpus: tuple[GpuTarget, ...]) -> str:
-    """Not every CMake knows the families, such as 100f."""
-    entries = (f"{gpu.sm}{gpu.suffix.replace('f', '')}{'' if gpu.ptx else '-real'}" for gpu in gpus)
+    """Return the GPUs as a value for CMAKE_CUDA_ARCHITECTURES, such as "90a-real;100"."""
+    entries = []
+    for gpu in gpus:
+        # Not every CMake knows the family targets, such as 100f.
+        name = f"{gpu.sm}{gpu.suffix.replace('f', '')}"
+        entries.append(name if gpu.ptx else f"{name}-real")
     return ";".join(dict.fromkeys(entries))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Capacity:
     """How much a machine can compile at once."""
 
-    jobs: int  # the files that the build system may start; the driver holds back those that find no memory
+    jobs: int  # how many compiles the build system may start; the driver holds back those that lack memory
     nvcc_threads: int  # for how many GPUs each nvcc compiles at once
-    per_compiler: int  # the bytes that one compiler is expected to take, where nothing else is known
+    per_compiler: int  # the bytes that one compiler is expected to take, if nothing else is known
     free_memory: int
 
     @classmethod
     def of(cls, inputs: BuildInputs, cores: int, memory: int, free: int, *, with_torch: bool) -> "Capacity":
+        """Return the capacity of a machine with these cores and this total and free memory. --jobs overrides it."""
         usual = torch.MEMORY_PER_COMPILER if with_torch else _MEMORY_PER_COMPILER
-        each = inputs.project.memory_per_compiler or usual
+        per_compiler = inputs.project.memory_per_compiler or usual
         if inputs.compilers_at_once:
-            return cls(inputs.compilers_at_once, 1, each, free)
-        room = max(1, memory // each)
-        threads = min(cores, room // min(cores, room))
-        return cls(max(1, min(cores, memory // _MEMORY_PER_JOB)), threads, each, free)
+            jobs, threads = inputs.compilers_at_once, 1
+        else:
+            jobs = max(1, min(cores, memory // _MEMORY_PER_JOB))
+            # nvcc gets more threads only if there is memory for several compilers on each core.
+            compilers_in_memory = max(1, memory // per_compiler)
+            threads = min(cores, max(1, compilers_in_memory // cores))
+        return cls(jobs=jobs, nvcc_threads=threads, per_compiler=per_compiler, free_memory=free)
 
     @property
     def variables(self) -> dict[str, str]:
+        """The variables that tell torch's and CMake's builds how many compiles to start at once."""
         return {"MAX_JOBS": str(self.jobs), "CMAKE_BUILD_PARALLEL_LEVEL": str(self.jobs)}
 
 
 def pip_variables(sources: Sources, *, local: bool) -> dict[str, str]:
-    """Our indexes, for a pip that the build runs. `local` is whether it can see this machine's folders."""
+    """Return the variables that point a pip, which the build may run, at this run's indexes.
 
-    def usable(urls: tuple[str, ...]) -> list[str]:
-        return [url for url in urls if (local if url.startswith("file:") else not sources.offline)]
+    `local` is whether that pip can see this machine's directories.
+    """
 
-    indexes = usable(sources.indexes)
+    def is_reachable(url: str) -> bool:
+        return local if url.startswith("file:") else not sources.offline
+
+    indexes = list(filter(is_reachable, sources.indexes))
+    main_index = indexes[0] if indexes else DEFAULT_INDEX
     variables = {
         "PIP_NO_INDEX": "" if indexes else "1",
-        "PIP_INDEX_URL": "".join(url for url in indexes[:1] if url != DEFAULT_INDEX),
+        "PIP_INDEX_URL": "" if main_index == DEFAULT_INDEX else main_index,
         "PIP_EXTRA_INDEX_URL": " ".join(indexes[1:]),
-        "PIP_FIND_LINKS": " ".join(usable(sources.find_links)),
+        "PIP_FIND_LINKS": " ".join(filter(is_reachable, sources.find_links)),
         "PIP_TRUSTED_HOST": " ".join(sources.trusted_hosts),
         "PIP_PROXY": sources.proxy,
     }
@@ -230,4 +267,5 @@ def pip_variables(sources: Sources, *, local: bool) -> dict[str, str]:
 
 
 def for_pep517(config_settings: dict[str, list[str]]) -> dict[str, str | list[str]]:
+    """Return config settings as a PEP 517 backend takes them: a string for one value, and a list for several."""
     return {key: values[0] if len(values) == 1 else values for key, values in config_settings.items()}

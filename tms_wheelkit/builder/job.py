@@ -1,4 +1,4 @@
-"""One build: what is asked for, and what comes of it."""
+"""A job, which is one target to build for, and the wheel and the log that come of it."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from tms_wheelkit import cache
 from tms_wheelkit.cuda.gpus import GpuTarget
@@ -16,12 +17,14 @@ from tms_wheelkit.settings.placeholders import filled, target_values
 
 POLICY = "manylinux_2_28"  # of the toolchain, and of the default image
 _LOGS_KEPT = 200
-# The last part of a build's log, which its diagnosis does not read.
+# The heading of the last part of a build's log, which the diagnosis does not read.
 COMMANDS_HEADING = "The commands as the compilers got them, from our driver:\n"
 
 
 @dataclass(frozen=True)
 class Job:
+    """One combination of architecture, CUDA, Python and torch to build for."""
+
     arch: Arch
     cuda: CudaVersion
     python: PythonVersion
@@ -29,23 +32,25 @@ class Job:
 
     @property
     def placeholders(self) -> dict[str, str]:
+        """The values of placeholders such as {arch} and {cuda} for this job."""
         return target_values(self.arch, self.cuda, self.python, self.torch)
 
     def fill(self, text: str) -> str:
+        """Return the text with this job's placeholders filled in."""
         return filled(text, self.placeholders)
 
     def fill_values(self, table: Mapping[str, str]) -> dict[str, str]:
+        """Return the table with this job's placeholders filled in, in its values."""
         return {name: self.fill(value) for name, value in table.items()}
 
     def __str__(self) -> str:
-        return f"{self.arch}, CUDA {self.cuda}, Python {self.python}" + (
-            f", torch {self.torch}" if self.torch else ""
-        )
+        text = f"{self.arch}, CUDA {self.cuda}, Python {self.python}"
+        return f"{text}, torch {self.torch}" if self.torch else text
 
 
 @dataclass(frozen=True, kw_only=True)
 class RawWheel:
-    """A wheel as the project's build left it."""
+    """A wheel as the project's build left it, before repair, with the facts about its build."""
 
     path: Path
     gpus: tuple[GpuTarget, ...]  # what the compiler was told to target
@@ -58,20 +63,31 @@ class RawWheel:
     date: int = 0  # for the wheel's members, in seconds: SOURCE_DATE_EPOCH, or else the source's own
     undeclared: tuple[str, ...] = ()  # the build requirements that were added for its setup.py's imports
     cuda_file: str | None = None  # a file that shows that the source has CUDA
-    switches: tuple[str, ...] = ()  # the flags that were added, since the project needs them
-    fix_for_no_cuda: str = ""  # in case the wheel has none
+    switches: tuple[str, ...] = ()  # the flags that were added because the project needs them
+    fix_for_no_cuda: str = ""  # the fix to show if the wheel has no CUDA
     plat: str | None = None  # the manylinux policy that the compilers keep to, if they promise one
 
     @property
     def torch(self) -> str | None:
-        """The version that it was built against."""
-        pins = (pin.partition("==") for pin in self.built_against)
-        return next((version for name, _, version in pins if name == TORCH), None)
+        """The version of torch that the wheel was built against, if any."""
+        for pin in self.built_against:
+            name, _, version = pin.partition("==")
+            if name == TORCH:
+                return version
+        return None
+
+
+class CompiledWheel(NamedTuple):
+    """A raw wheel, and the job that it was built for."""
+
+    job: Job
+    wheel: RawWheel
 
 
 def new_log(kind: str, project: str, job: Job) -> Path:
-    """An empty log, which stays in the cache. Names begin with the time, so the oldest sort first and go."""
+    """Create an empty log file in the cache, and remove the oldest logs if there are too many."""
     folder = cache.section("logs")
+    # A log's name begins with its time, so the oldest sort first.
     for old in sorted(folder.glob("[0-9]*.log"))[:-_LOGS_KEPT]:
         old.unlink(missing_ok=True)
     when = time.strftime("%Y%m%d-%H%M%S", time.gmtime())

@@ -1,4 +1,4 @@
-"""From settings to the builds to make, refusing before any compile what could not end well."""
+"""Turn the settings into jobs, name their wheels and directories, and refuse early what could not succeed."""
 
 import re
 import sys
@@ -13,7 +13,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
 
 from tms_wheelkit.builder.job import Job
-from tms_wheelkit.builder.requirements import lack_of_torch
+from tms_wheelkit.builder.requirements import why_torch_is_missing
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA, CudaVersion, check_buildable
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.index.model import Platform
@@ -28,9 +28,13 @@ _LOCAL_VERSION = re.compile(r"[a-z0-9]+(?:[._-][a-z0-9]+)*")
 
 
 def plan_jobs(settings: Settings) -> list[Job]:
-    """Oldest torch and Python first: if their wheel turns out to use a stable ABI, it covers the later ones."""
+    """Return a job for each combination of architecture, CUDA, torch and Python that the settings name.
+
+    The oldest torch and Python come first: if their wheel uses a stable ABI, it covers the later ones.
+    """
     arches = named_arches(settings) or (host_arch(),)
     cudas = settings.cuda or (DEFAULT_CUDA,)
+    torches: Sequence[str | None] = sorted(settings.torch, key=Version) or [None]
     pythons = sorted(settings.python or (PythonVersion.running(),))
     _check_cuda_versions(cudas, settings)
     for arch in arches:
@@ -38,9 +42,9 @@ def plan_jobs(settings: Settings) -> list[Job]:
             raise SettingsError(
                 f"--plat {settings.plat} is not a tag for {arch}", fix="leave the architecture out of the tag"
             )
-    torches: Sequence[str | None] = sorted(settings.torch, key=Version) or [None]
     jobs = [
-        Job(a, cuda, python, torch) for a, cuda, torch, python in product(arches, cudas, torches, pythons)
+        Job(arch=arch, cuda=cuda, python=python, torch=torch)
+        for arch, cuda, torch, python in product(arches, cudas, torches, pythons)
     ]
     if label_template(settings):
         _check_labels(jobs, settings)
@@ -50,66 +54,133 @@ def plan_jobs(settings: Settings) -> list[Job]:
 def with_a_torch(
     jobs: Sequence[Job], settings: Settings, session: Session, bounds: str = ""
 ) -> tuple[list[Job], list[str]]:
-    """The jobs whose --torch the indexes have, and a sentence on each of the others."""
-    reasons = {job: lack_of_torch(job, bounds, session.for_target(job.placeholders).index) for job in jobs}
-    lacking = {job: reason for job, reason in reasons.items() if reason}
-    if merges(settings):  # a merged wheel needs every CUDA's build
-        lacking |= {
-            each: lacking.get(each, f"it is to be merged with the build for CUDA {job.cuda}")
-            for job in lacking
-            for each in (replace(job, cuda=cuda) for cuda in settings.cuda)
-        }
-    if len(lacking) == len(jobs):
+    """Return the jobs whose --torch the indexes have, and a sentence on why each of the others is left out.
+
+    `bounds` are those of the project's own requirement on torch.
+    """
+    missing: dict[Job, str] = {}
+    for job in jobs:
+        if reason := why_torch_is_missing(job, bounds, session.for_target(job.placeholders).index):
+            missing[job] = reason
+
+    left_out = dict(missing)
+    if merges(settings):
+        # A merged wheel needs the build for every CUDA.
+        for job, cuda in product(missing, settings.cuda):
+            sibling = replace(job, cuda=cuda)
+            if sibling not in missing:
+                left_out[sibling] = f"it is to be merged with the build for CUDA {job.cuda}"
+    if len(left_out) == len(jobs):
         raise SettingsError(
-            f"no build is left: {some(list(dict.fromkeys(filter(None, reasons.values()))))}",
+            f"no build is left: {some(dict.fromkeys(missing.values()))}",
             fix="name another --torch, --cuda or --python, or add PyTorch's own index with --extra-index-url: "
             "its address for each CUDA ends in /whl/cu{cuda_major}{cuda_minor}",
         )
-    left_out = [f"{job} is left out: {lacking[job]}" for job in jobs if job in lacking]
-    return [job for job in jobs if job not in lacking], left_out
+    sentences = [f"{job} is left out: {left_out[job]}" for job in jobs if job in left_out]
+    return [job for job in jobs if job not in left_out], sentences
+
+
+def choose_backend(settings: Settings) -> BackendName:
+    """Return the backend that --backend names. The default is the toolchain on Linux, unless an image is named."""
+    on_linux = sys.platform == "linux"
+    if settings.backend == "toolchain" and not on_linux:
+        raise SettingsError("the toolchain backend runs on Linux only", fix="use --backend container")
+    if settings.backend == "toolchain" or (settings.backend == "auto" and on_linux and not settings.image):
+        refuse_flags(settings, "image engine", "is for --backend container")
+        return "toolchain"
+    return "container"
+
+
+def describe_job(job: Job, settings: Settings) -> str:
+    """Return the line that --dry-run prints for a job."""
+    line = str(job)
+    if settings.gpu:
+        line += f" for {', '.join(map(str, settings.gpu))}"
+    backend = choose_backend(settings)
+    line += f": {backend} backend"
+    if backend == "container" and settings.image:
+        line += f" in {job.fill(settings.image)}"
+    line += f", into {output_folder(job, settings)}"
+    if merges(settings):
+        line += ", merged"
+    elif label := local_label(job, settings):
+        line += f", as +{label}"
+    return line
+
+
+def merges(settings: Settings) -> bool:
+    """Return whether the builds for several CUDA versions are merged into one wheel."""
+    return settings.merge_cuda and len(settings.cuda) > 1
 
 
 def label_template(settings: Settings) -> str:
-    """Return --local-label, of which --local-version is only the default value."""
-    if settings.local_label or not settings.local_version:
-        return settings.local_label or ""
-    return "cu{cuda_major}{cuda_minor}" + ("torch{torch}" if settings.torch else "")
+    """Return the template of the local label: --local-label, or the default that --local-version stands for."""
+    if settings.local_label:
+        return settings.local_label
+    if not settings.local_version:
+        return ""
+    return "cu{cuda_major}{cuda_minor}torch{torch}" if settings.torch else "cu{cuda_major}{cuda_minor}"
 
 
 def local_label(job: Job, settings: Settings) -> str:
-    """Return what is added to the wheel's version after a +, if anything is."""
+    """Return the label that is added to the wheel's version after a +, or "" if there is none."""
     return job.fill(label_template(settings)).lower()
 
 
-def labelled(version: Version, label: str) -> Version:
-    """Return a wheel's version, such as 1.0+cu130. The project's own local version stays: 1.0+g1a2b.cu130."""
-    if not label or re.search(rf"(?<![a-z0-9]){re.escape(label)}(?!\d)", version.local or ""):
+def with_local_label(version: Version, label: str) -> Version:
+    """Return the version with a label, as in 1.0+cu130. The project's own local version stays: 1.0+g1a2b.cu130."""
+    has_label = re.search(rf"(?<![a-z0-9]){re.escape(label)}(?!\d)", version.local or "")
+    if not label or has_label:
         return version
-    return Version(f"{version}{'.' if version.local else '+'}{label}")
+    separator = "." if version.local else "+"
+    return Version(f"{version}{separator}{label}")
 
 
 def is_wheel_of(file_name: str, name: str, version: Version, job: Job, settings: Settings) -> bool:
     """Return whether a wheel has the name that this job would give it, or one that covers the job."""
     try:
-        its_name, its_version, _, tags = parse_wheel_filename(file_name)
+        wheel_name, wheel_version, _, tags = parse_wheel_filename(file_name)
     except InvalidWheelFilename:
         return False
     label = local_label(job, settings)
+    if wheel_name != name or wheel_version != with_local_label(version, label):
+        return False
+    if not tags_cover_python(tags, job.python):
+        return False
     # With no label, a pure wheel may be only the project's fallback for other machines.
-    systems = [tag.platform for tag in tags if label or tag.platform != "any"]
-    return (
-        (its_name, its_version) == (name, labelled(version, label))
-        and covers(tags, job.python)
-        and any(system_rank(system, Platform(job.arch, job.python)) is not None for system in systems)
-    )
+    platform_tags = [tag.platform for tag in tags if label or tag.platform != "any"]
+    return any(system_rank(tag, Platform(job.arch, job.python)) is not None for tag in platform_tags)
+
+
+def tags_cover_python(tags: Iterable[Tag], python: PythonVersion) -> bool:
+    """Return whether an installer for this Python would accept a wheel with these tags, platform aside."""
+    return any((tag.interpreter, tag.abi) in python_tags(python) for tag in tags)
+
+
+def output_folder(job: Job, settings: Settings, *, is_raw: bool = False) -> Path:
+    """Return the directory for a job's wheel. `is_raw` is whether it is not yet labelled or merged.
+
+    The wheels for several CUDA or torch versions get a subdirectory each, unless their file names differ.
+    """
+    folder = settings.output_dir
+    if local_label(job, settings) and not is_raw:
+        return folder
+    is_merged = settings.merge_cuda and not is_raw
+    if len(settings.cuda) > 1 and not is_merged:
+        folder /= job.cuda.tag
+    if len(settings.torch) > 1:
+        folder /= f"torch{job.torch}"
+    return folder
 
 
 def shares_names(settings: Settings) -> bool:
-    several = len(settings.torch) > 1 or (len(settings.cuda) > 1 and not settings.merge_cuda)
-    return several and not label_template(settings)
+    """Return whether the wheels for several CUDA or torch versions would have the same file names."""
+    has_several_cudas = len(settings.cuda) > 1 and not settings.merge_cuda
+    return (has_several_cudas or len(settings.torch) > 1) and not label_template(settings)
 
 
 def check_names_differ(settings: Settings) -> None:
+    """Check that all the wheels get different file names, as an index requires."""
     if shares_names(settings):
         raise SettingsError(
             "the wheels for several CUDA or torch versions have the same names, and an index holds one of each",
@@ -117,8 +188,25 @@ def check_names_differ(settings: Settings) -> None:
         )
 
 
+def check_requires_python(requires_python: str | None, jobs: Sequence[Job]) -> None:
+    """Check that the project's Requires-Python allows the Python of every job."""
+    for python in dict.fromkeys(job.python for job in jobs):
+        if not admits_python(requires_python, python):
+            raise SettingsError(
+                f"the project requires Python {requires_python}, which {python} is not",
+                fix="name another with --python",
+            )
+
+
+def check_shard_has_objects(settings: Settings) -> None:
+    """Check that --shard comes with --objects."""
+    if settings.shard and not settings.objects:
+        raise SettingsError("--shard needs a directory for what it compiles", fix="add --objects DIR")
+
+
 def _check_labels(jobs: Sequence[Job], settings: Settings) -> None:
-    first: dict[object, Job] = {}
+    """Check that each job's local label is valid, and that no two jobs' wheels would get the same name."""
+    job_by_name: dict[object, Job] = {}
     for job in jobs:
         label = local_label(job, settings)
         if not _LOCAL_VERSION.fullmatch(label):
@@ -126,15 +214,16 @@ def _check_labels(jobs: Sequence[Job], settings: Settings) -> None:
                 f"--local-label gives {label!r}, which is no valid local version",
                 fix="name a --torch" if "{torch}" in label else "use letters, digits, dots and placeholders",
             )
-        other = first.setdefault((job.arch, job.python, Version(f"0+{label}")), job)
+        other = job_by_name.setdefault((job.arch, job.python, Version(f"0+{label}")), job)
         if other != job:
-            lacks = "{torch}" if other.cuda == job.cuda else "{cuda_major}{cuda_minor}"
+            placeholder = "{torch}" if other.cuda == job.cuda else "{cuda_major}{cuda_minor}"
             raise SettingsError(
-                f"--local-label gives +{label} both for {other} and for {job}", fix=f"add {lacks} to it"
+                f"--local-label gives +{label} both for {other} and for {job}", fix=f"add {placeholder} to it"
             )
 
 
 def _check_cuda_versions(cudas: Sequence[CudaVersion], settings: Settings) -> None:
+    """Check that each CUDA version can be built for, and that their wheels can be told apart or merged."""
     if settings.merge_cuda and label_template(settings):
         raise SettingsError(
             "--merge-cuda makes one wheel for all CUDA versions, and a local version one for each",
@@ -152,51 +241,4 @@ def _check_cuda_versions(cudas: Sequence[CudaVersion], settings: Settings) -> No
             raise SettingsError(
                 f"CUDA {one} and {other} would collide in a merged wheel, which has one cu{one.major} extra",
                 fix="merge one version of each major; the older works for the newer's users too",
-            )
-
-
-def merges(settings: Settings) -> bool:
-    return settings.merge_cuda and len(settings.cuda) > 1
-
-
-def output_folder(job: Job, settings: Settings, *, is_raw: bool = False) -> Path:
-    """Wheels for several CUDA or torch versions have the same names, until they are merged or labelled."""
-    folder, is_labelled = settings.output_dir, bool(local_label(job, settings)) and not is_raw
-    if len(settings.cuda) > 1 and not is_labelled and (is_raw or not settings.merge_cuda):
-        folder /= job.cuda.tag
-    return folder / f"torch{job.torch}" if len(settings.torch) > 1 and not is_labelled else folder
-
-
-def choose_backend(settings: Settings) -> BackendName:
-    on_linux = sys.platform == "linux"
-    if settings.backend == "toolchain" and not on_linux:
-        raise SettingsError("the toolchain backend runs on Linux only", fix="use --backend container")
-    if settings.backend == "toolchain" or (settings.backend == "auto" and on_linux and not settings.image):
-        refuse_flags(settings, "image engine", "is for --backend container")
-        return "toolchain"
-    return "container"
-
-
-def describe_plan(jobs: Sequence[Job], backend: BackendName, settings: Settings) -> tuple[str, ...]:
-    def line(job: Job) -> str:
-        image = f" in {job.fill(settings.image)}" if backend == "container" and settings.image else ""
-        gpus = f" for {', '.join(map(str, settings.gpu))}" if settings.gpu else ""
-        label = local_label(job, settings)
-        form = ", merged" if merges(settings) else f", as +{label}" if label else ""
-        return f"{job}{gpus}: {backend} backend{image}, into {output_folder(job, settings)}{form}"
-
-    return tuple(map(line, jobs))
-
-
-def covers(tags: Iterable[Tag], python: PythonVersion) -> bool:
-    """Tell whether an installer would take a wheel with these tags for `python`, platform aside."""
-    return any((tag.interpreter, tag.abi) in python_tags(python) for tag in tags)
-
-
-def check_requires_python(allowed: str | None, jobs: Sequence[Job]) -> None:
-    for python in dict.fromkeys(job.python for job in jobs):
-        if not admits_python(allowed, python):
-            raise SettingsError(
-                f"the project requires Python {allowed}, which {python} is not",
-                fix="name another with --python",
             )

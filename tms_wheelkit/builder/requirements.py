@@ -1,9 +1,13 @@
-"""Choosing a build's requirements, for both backends. Its torch must be one for its CUDA, which no installer knows."""
+"""Choose a build's requirements, for both backends.
+
+The build's torch must be one that was made for the build's CUDA, which no installer knows how to choose.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
@@ -22,39 +26,59 @@ from tms_wheelkit.report.remedies import AddFlags, in_words
 from tms_wheelkit.runtime.venv import files_of
 from tms_wheelkit.urls import redacted
 
-_TORCHES_TRIED = 16  # back to well before the oldest CUDA that we build with
+_MAX_TORCH_RELEASES = 16  # reaches back to well before the oldest CUDA that can be built with
 PIN_ANOTHER = "use --build-requires to pin a version that has such a wheel, or add an index that has one"
 
 
 class NoFittingTorch(SettingsError):
-    """The indexes have none for a job's architecture, CUDA and Python."""
+    """Raised when the indexes have no torch for a job's architecture, CUDA and Python."""
 
-    cuda: CudaVersion | None = None  # of the torch that was found in its place
+    cuda: CudaVersion | None = None  # the CUDA of the torch that was found instead
 
 
 @dataclass(frozen=True)
 class BuildRequirements:
+    """A build's requirements, and the files that meet them."""
+
     wanted: tuple[Requirement, ...]
     wheels: tuple[IndexFile, ...] = ()
-    # Whether these are not all, since some have only an sdist or a URL.
+    # Whether `wheels` is incomplete, because some requirements have only an sdist or a URL.
     needs_installer: bool = False
     sdists: tuple[IndexFile, ...] = ()
-    urls: tuple[Requirement, ...] = ()  # those of the wheels' own requirements too
+    urls: tuple[Requirement, ...] = ()  # the requirements with a URL, including those of the wheels
 
     @property
     def names(self) -> frozenset[str]:
+        """The normalized names of the packages that were asked for."""
         return frozenset(map(name_of, self.wanted))
 
 
+class _TorchWheel(NamedTuple):
+    """A wheel of torch on the index."""
+
+    file: IndexFile
+    cuda: CudaVersion | None  # the CUDA that it was built for, if its version or metadata names one
+
+    def is_for(self, cuda: CudaVersion) -> bool:
+        """Return whether it was built for exactly this major and minor version of CUDA."""
+        return self.cuda is not None and self.cuda.release == cuda.release
+
+
 def merged_requirements(declared: Iterable[str], given: Iterable[str], job: Job) -> list[Requirement]:
-    """Those in force for the job, without markers. One of the user's replaces the project's namesakes."""
-    own = _in_force(map(job.fill, given), job)
-    replaced = set(map(name_of, own))
-    return sorted({*(one for one in _in_force(declared, job) if name_of(one) not in replaced), *own}, key=str)
+    """Return the project's and the user's build requirements that apply to a job, without their markers.
+
+    A requirement that the user has `given` replaces all `declared` ones for the same package.
+    """
+    users = _applicable_requirements(map(job.fill, given), job)
+    replaced = set(map(name_of, users))
+    projects = _applicable_requirements(declared, job)
+    kept = [requirement for requirement in projects if name_of(requirement) not in replaced]
+    return sorted({*kept, *users}, key=str)
 
 
-def _in_force(lines: Iterable[str], job: Job) -> list[Requirement]:
-    found = []
+def _applicable_requirements(lines: Iterable[str], job: Job) -> list[Requirement]:
+    """Parse requirements, and return those whose markers hold for the job, without the markers."""
+    applicable = []
     for line in lines:
         try:
             requirement = Requirement(line)
@@ -64,33 +88,46 @@ def _in_force(lines: Iterable[str], job: Job) -> list[Requirement]:
             ) from None
         if selection.applies(requirement, Platform(job.arch, job.python)):
             requirement.marker = None
-            found.append(requirement)
-    return found
+            applicable.append(requirement)
+    return applicable
 
 
 def choose_requirements(
     wanted: Sequence[Requirement], job: Job, platform: Platform, index: Index
 ) -> BuildRequirements:
-    """The wheels for `platform`, whose glibc is the one that they will be loaded on."""
+    """Resolve a build's requirements to files. `platform` has the glibc that they will be loaded on."""
     wanted = with_fitting_torch(wanted, job, platform, index)
     resolution = resolve(index, wanted, platform)
-    indirect = (one for each in resolution.installed for one in each.requires)
-    by_url = {name_of(one): one for one in (*indirect, *wanted) if one.url}
+
+    indirect: list[Requirement] = []
+    for distribution in resolution.installed:
+        indirect += distribution.requires
+    with_url = {name_of(requirement): requirement for requirement in (*indirect, *wanted) if requirement.url}
     for problem in resolution.problems:
-        if problem.name not in by_url:
-            _refuse_if_hopeless(problem, platform, index)
-    # A URL beats the index's file that another requirement asks for, unless the index was given the URL's wheel.
-    unfetched = {name: one for name, one in by_url.items() if name not in index.sources.given}
-    wheels = (file for file in files_of(resolution, index) if file.name not in unfetched)
-    files = (problem.file for problem in resolution.problems if problem.name not in unfetched)
-    sdists = (file for file in files if file and not file.is_wheel)
+        if problem.name not in with_url:
+            _check_can_be_built(problem, platform, index)
+
+    # A URL wins over the index's file of the same project, unless the index was already given the URL's wheel.
+    to_fetch = {
+        name: requirement for name, requirement in with_url.items() if name not in index.sources.given
+    }
+    wheels = [file for file in files_of(resolution, index) if file.name not in to_fetch]
+    sdists = [
+        problem.file
+        for problem in resolution.problems
+        if problem.file and not problem.file.is_wheel and problem.name not in to_fetch
+    ]
     return BuildRequirements(
-        tuple(wanted), tuple(wheels), bool(resolution.problems), tuple(sdists), tuple(unfetched.values())
+        wanted=tuple(wanted),
+        wheels=tuple(wheels),
+        needs_installer=bool(resolution.problems),
+        sdists=tuple(sdists),
+        urls=tuple(to_fetch.values()),
     )
 
 
-def _refuse_if_hopeless(problem: Problem, platform: Platform, index: Index) -> None:
-    """Raise an error, unless there is an sdist to build."""
+def _check_can_be_built(problem: Problem, platform: Platform, index: Index) -> None:
+    """Check that a requirement with no usable wheel can still be installed, as from an sdist."""
     if problem.kind == "source-only" or problem.installs:
         return
     if index.offline and not index.listing(problem.name).complete:
@@ -105,104 +142,122 @@ def _refuse_if_hopeless(problem: Problem, platform: Platform, index: Index) -> N
 def with_fitting_torch(
     requirements: Sequence[Requirement], job: Job, platform: Platform, index: Index
 ) -> list[Requirement]:
-    """The requirements with torch pinned to the newest that was built for the job's CUDA."""
-    asked = [one for one in requirements if name_of(one) == TORCH and not one.url]
-    if not asked:
-        return list(requirements)
-    file = _choose_torch(SpecifierSet(",".join(str(one.specifier) for one in asked)), job, platform, index)
-    # With ==, 2.11.0 would also admit 2.11.0+cu128.
-    return [*(one for one in requirements if one not in asked), Requirement(f"{TORCH}==={file.version}")]
+    """Return the requirements, with torch pinned to the newest release that was built for the job's CUDA."""
+    on_torch = [item for item in requirements if name_of(item) == TORCH and not item.url]
+    others = [item for item in requirements if item not in on_torch]
+    if not on_torch:
+        return others
+    specifier = SpecifierSet(",".join(str(requirement.specifier) for requirement in on_torch))
+    file = _choose_torch(specifier, job, platform, index)
+    # With ==, 2.11.0 would also allow 2.11.0+cu128.
+    return [*others, Requirement(f"{TORCH}==={file.version}")]
 
 
-def with_torch_remedy(lack: NoFittingTorch, job: Job, bounds: str, index: Index) -> NoFittingTorch:
-    """Return the error with the oldest --torch that would do, which is the nearest to a pin that is too old."""
-    torches = islice(_torches(SpecifierSet(bounds), Platform(job.arch, job.python), index), _TORCHES_TRIED)
-    fitting = [file.version for file, cuda in torches if cuda and cuda.release == job.cuda.release]
-    if (
-        not fitting and bounds
-    ):  # another torch for the build alone would give a wheel that cannot be installed
+def with_torch_remedy(error: NoFittingTorch, job: Job, bounds: str, index: Index) -> NoFittingTorch:
+    """Return the error with a better fix: the oldest --torch that works, which is nearest to an outdated pin.
+
+    `bounds` are those of the project's own requirement on torch.
+    """
+    wheels = _torch_wheels(SpecifierSet(bounds), Platform(job.arch, job.python), index)
+    fitting = [wheel.file.version for wheel in wheels if wheel.is_for(job.cuda)]
+    if not fitting and bounds:
+        # Building with a torch outside the bounds would give a wheel that cannot be installed.
         fix = (
             f"the project requires torch{bounds}, and the index has none such for CUDA {job.cuda}: widen that with "
             "--patch, or add PyTorch's own index for an older CUDA with --extra-index-url, and name that --cuda"
         )
-        return NoFittingTorch(lack.message, fix=fix)
+        return NoFittingTorch(error.message, fix=fix)
     if not fitting:
-        return lack
-    remedy = AddFlags(("--torch", f"{fitting[-1].major}.{fitting[-1].minor}"))
+        return error
+    oldest = fitting[-1]
+    remedy = AddFlags(("--torch", f"{oldest.major}.{oldest.minor}"))
     fix = f"{in_words(remedy)}, which is for CUDA {job.cuda}"
-    if lack.cuda:
-        fix += f"; or use --cuda {lack.cuda}"
-    return NoFittingTorch(lack.message, fix=fix, remedy=remedy)
+    if error.cuda:
+        fix += f"; or use --cuda {error.cuda}"
+    return NoFittingTorch(error.message, fix=fix, remedy=remedy)
 
 
-def lack_of_torch(job: Job, bounds: str, index: Index) -> str | None:
-    """Why the indexes cannot serve a job's --torch, within the `bounds` that the project's users are held to."""
-    if job.torch:
-        try:
-            _choose_torch(
-                torch.releases_named(job.torch) & bounds, job, Platform(job.arch, job.python), index
-            )
-        except NoFittingTorch as lack:
-            return lack.message + (f" (the project requires torch{bounds})" if bounds else "")
+def why_torch_is_missing(job: Job, bounds: str, index: Index) -> str | None:
+    """Return why the indexes have no torch for a job's --torch within the project's `bounds`, or None if they do."""
+    if not job.torch:
+        return None
+    try:
+        _choose_torch(torch.releases_named(job.torch) & bounds, job, Platform(job.arch, job.python), index)
+    except NoFittingTorch as error:
+        return f"{error.message} (the project requires torch{bounds})" if bounds else error.message
     return None
 
 
 def check_installed_torch(site_packages: Path, job: Job) -> None:
-    """For a torch that came by a URL or through another requirement, or whose metadata names no CUDA."""
-    if (found := torch.installed_torch(site_packages)) and not (
-        found.cuda and torch.fits_cuda(found.cuda, job.cuda)
-    ):
-        raise _mismatch(found.version, found.cuda, job)
+    """Check that the installed torch, if there is one, fits the job's CUDA.
+
+    This catches a torch that came by a URL or through another requirement, or whose metadata names no CUDA.
+    """
+    installed = torch.installed_torch(site_packages)
+    if not installed:
+        return
+    if not installed.cuda or not torch.fits_cuda(installed.cuda, job.cuda):
+        raise _wrong_cuda_error(installed.version, installed.cuda, job)
 
 
 def _choose_torch(specifier: SpecifierSet, job: Job, platform: Platform, index: Index) -> IndexFile:
-    seen: list[tuple[IndexFile, CudaVersion | None]] = []
-    for file, cuda in islice(_torches(specifier, platform, index), _TORCHES_TRIED):
-        if cuda and cuda.release == job.cuda.release:
-            return file
-        seen.append((file, cuda))
-    if not seen:
+    """Return the newest torch that was built for the job's CUDA, or else the newest that works with it."""
+    others = []
+    for wheel in _torch_wheels(specifier, platform, index):
+        if wheel.is_for(job.cuda):
+            return wheel.file
+        others.append(wheel)
+    if not others:
         raise NoFittingTorch(
             f"the index has no wheel of torch{specifier} for {job.arch} and Python {job.python}",
             fix="pick another torch with --build-requires, or another --python",
         )
-    if later_minor := next((file for file, cuda in seen if cuda and torch.fits_cuda(cuda, job.cuda)), None):
-        return later_minor
-    file, cuda = seen[0]
-    # Among a --torch's jobs, one that fails so late would stop the rest.
-    is_trusted = selection.is_pinned(specifier) and (file.version.local or not job.torch)
-    if not cuda and is_trusted and file.version.local != "cpu":
-        return file  # it may carry its CUDA inside, which shows once it is installed
-    raise _mismatch(str(file.version), cuda, job)
+    for wheel in others:
+        if wheel.cuda and torch.fits_cuda(wheel.cuda, job.cuda):
+            return wheel.file
+
+    # A pinned torch that names no CUDA may carry one inside, which shows only once it is installed. With --torch
+    # that chance is taken only for a local version, because a job that fails so late stops the later jobs.
+    newest = others[0]
+    local = newest.file.version.local
+    may_carry_cuda = not newest.cuda and local != "cpu"
+    if may_carry_cuda and selection.is_pinned(specifier) and (local or not job.torch):
+        return newest.file
+    raise _wrong_cuda_error(str(newest.file.version), newest.cuda, job)
 
 
-def _torches(
-    specifier: SpecifierSet, platform: Platform, index: Index
-) -> Iterator[tuple[IndexFile, CudaVersion | None]]:
-    def in_force(file: IndexFile) -> Iterator[Requirement]:
-        yield from (one for one in index.requires(file) if selection.applies(one, platform))
+def _torch_wheels(specifier: SpecifierSet, platform: Platform, index: Index) -> Iterator[_TorchWheel]:
+    """Yield the index's newest wheels of torch that meet the specifier, newest first."""
 
-    index.files(TORCH)  # offline, this says that the list is not in the cache
-    for file in selection.choices(index.listing(TORCH), specifier, platform, wheels_only=True):
-        yield file, torch.cuda_of_release(file.version, in_force(file))
+    def requirements_of(file: IndexFile) -> Iterator[Requirement]:
+        # A generator, so that no metadata is fetched if the version alone names the CUDA.
+        for requirement in index.requires(file):
+            if selection.applies(requirement, platform):
+                yield requirement
+
+    index.files(TORCH)  # raises an error if this run is offline and the list is not in the cache
+    files = selection.choices(index.listing(TORCH), specifier, platform, wheels_only=True)
+    for file in islice(files, _MAX_TORCH_RELEASES):
+        yield _TorchWheel(file, torch.cuda_of_release(file.version, requirements_of(file)))
 
 
-def _mismatch(version: str, cuda: CudaVersion | None, job: Job) -> NoFittingTorch:
-    another = (
+def _wrong_cuda_error(version: str, cuda: CudaVersion | None, job: Job) -> NoFittingTorch:
+    """Return the error for a torch that was built for another CUDA than the job's, or for none."""
+    pick_another = (
         f"pick a torch for CUDA {job.cuda} with --build-requires, "
         "or add the PyTorch index for that CUDA with --extra-index-url"
     )
     if cuda is None:
-        return NoFittingTorch(f"torch {version} for {job.arch} was built without CUDA", fix=another)
-    lack = NoFittingTorch(
+        return NoFittingTorch(f"torch {version} for {job.arch} was built without CUDA", fix=pick_another)
+    error = NoFittingTorch(
         f"torch {version} for {job.arch} needs CUDA {cuda}, and this build is for CUDA {job.cuda}",
-        fix=f"use --cuda {cuda}, {another}",
+        fix=f"use --cuda {cuda}, {pick_another}",
     )
-    lack.cuda = cuda
-    return lack
+    error.cuda = cuda
+    return error
 
 
 def pins(wanted: Iterable[Requirement], installed: Mapping[str, str]) -> tuple[str, ...]:
-    """The versions that a wheel was built against: of what was asked for, and of any torch."""
-    named = {TORCH, *map(name_of, wanted)} & installed.keys()
-    return tuple(f"{name}=={installed[name]}" for name in sorted(named))
+    """Return `name==version` for each installed package that the build asked for, and for any installed torch."""
+    names = {TORCH, *map(name_of, wanted)} & installed.keys()
+    return tuple(f"{name}=={installed[name]}" for name in sorted(names))

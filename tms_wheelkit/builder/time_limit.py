@@ -1,4 +1,4 @@
-"""--time-limit ends a run as Ctrl-C does, and `uninterrupted` holds both off while results are saved."""
+"""End a run at --time-limit as Ctrl-C would, and hold both off while results are saved."""
 
 import signal
 import threading
@@ -7,44 +7,56 @@ from contextlib import ExitStack, contextmanager
 
 from tms_wheelkit.errors import SettingsError
 
-# For ending the compilers and saving their results.
+# The run is stopped this long before the limit, to leave time for ending the compilers and saving their results.
 _SECONDS_TO_STOP = 30
 
 
 class TimeIsUp(KeyboardInterrupt):
-    """Of this kind so that all that cleans up after Ctrl-C does so for it too."""
+    """Raised at the time limit. It is a KeyboardInterrupt, so the same clean-up runs."""
 
 
-def _stop(*_: object) -> None:
+def _on_alarm(*_: object) -> None:
+    """Cancel the timer, and raise TimeIsUp."""
     signal.setitimer(signal.ITIMER_REAL, 0)
     raise TimeIsUp
 
 
 @contextmanager
-def within(seconds: float | None) -> Iterator[None]:
+def time_limit(seconds: float | None) -> Iterator[None]:
+    """Raise TimeIsUp inside the block, shortly before `seconds` have passed. None means no limit."""
     if seconds is None:
         yield
         return
-    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "setitimer"):
+    if not _is_main_thread() or not hasattr(signal, "setitimer"):
         raise SettingsError(
             "a time limit works only on Linux and macOS, and in a program's main thread",
             fix="leave --time-limit out",
         )
-    with ExitStack() as stack:
-        stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, _stop))
-        stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
-        # It rings each second until it is heard.
-        signal.setitimer(signal.ITIMER_REAL, seconds - min(_SECONDS_TO_STOP, seconds / 10), 1)
+    with ExitStack() as restore:
+        previous = signal.signal(signal.SIGALRM, _on_alarm)
+        restore.callback(signal.signal, signal.SIGALRM, previous)
+        restore.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+        delay = seconds - min(_SECONDS_TO_STOP, seconds / 10)
+        # The alarm repeats every second, in case `uninterrupted` swallows it.
+        signal.setitimer(signal.ITIMER_REAL, delay, 1)
         yield
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """An impatient user presses Ctrl-C twice, and a CI runner follows SIGINT with SIGTERM."""
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
+    """Ignore Ctrl-C, the time limit, and every other signal that is handled like them, inside the block.
+
+    An impatient user presses Ctrl-C twice, and a CI runner follows SIGINT with SIGTERM.
+    """
+    with ExitStack() as restore:
+        if _is_main_thread():
             for number in signal.valid_signals():
-                if signal.getsignal(number) in (signal.default_int_handler, _stop):
-                    # Not SIG_IGN: Linux does not repeat an alarm that was ignored.
-                    stack.callback(signal.signal, number, signal.signal(number, lambda *_: None))
+                if signal.getsignal(number) in (signal.default_int_handler, _on_alarm):
+                    # Not SIG_IGN, because Linux does not repeat an alarm that was ignored.
+                    previous = signal.signal(number, lambda *_: None)
+                    restore.callback(signal.signal, number, previous)
         yield
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -1,1 +1,1 @@
-"""From the log of a failed build to a cause and a fix."""
+"""Read the log of a failed build, and find its cause and a fix."""

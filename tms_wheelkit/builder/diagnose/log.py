@@ -1,25 +1,25 @@
-"""Why a project's build failed, read from its log: the first real error, and any known cause."""
+"""Find out from its log why a project's build failed: the first real error, and any known cause."""
 
 import os
 import re
 import shlex
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 
 from tms_wheelkit import cache
 from tms_wheelkit.builder.compile.driver.admission import KILLED_ALONE, OUT_OF_MEMORY
 from tms_wheelkit.builder.diagnose.known_causes import (
-    COLOUR,
-    Advice,
+    COLOUR_CODE,
+    BuildAdvice,
+    is_missing_source_file,
     known_cause,
-    lacks_a_source,
-    missing_compiler,
-    what_it_lacks,
-    x86_lines,
+    locate_x86_code,
+    missing_compiler_advice,
+    missing_input_advice,
 )
-from tms_wheelkit.builder.inputs import Attempt, Backend
+from tms_wheelkit.builder.inputs import Attempt
 from tms_wheelkit.builder.job import COMMANDS_HEADING, Job
 from tms_wheelkit.builder.source.copy import COPY_FOLDER, Source
 from tms_wheelkit.builder.source.nvidia_packages import packages_in_failure
@@ -32,9 +32,9 @@ from tms_wheelkit.report.remedies import AddFlags, Build, in_words
 from tms_wheelkit.scan.build_needs import FOR_MISSING_SOURCE
 from tms_wheelkit.settings.keys import Settings
 
-_LONGEST_LINE = 1000
-_LINES_AROUND = 12
-_ENOUGH_ROOM = 1 << 30
+_MAX_ERROR_LENGTH = 1000
+_CONTEXT_LINES = 12  # on each side of an error
+_ENOUGH_FREE_BYTES = 1 << 30
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 _COMPILER_ERROR = re.compile(
     r"^\S.*?(?::\d+:|\(\d+\):) (?:fatal |catastrophic |internal compiler )?[Ee]rror(?: #[\w-]+)?:"
@@ -52,186 +52,236 @@ _ANY_ERROR = re.compile(r"(?i)^(?!.*Backend subprocess exited)\W*(?:error|fatal)
 _FOREIGN_PROGRAM = re.compile(
     r"Exec format error|cannot execute binary file|(?<!sh): 1: Syntax error: |ELF.*: not found"
 )
-_PLACE = re.compile(r"([^\s:()/][^\s:()]*)[:(](\d+)[:)]")
-_CMAKE_PLACE = re.compile(r"CMake Error (at .*?)(?: \(\w+\))?:")
+_FILE_AND_LINE = re.compile(r"([^\s:()/][^\s:()]*)[:(](\d+)[:)]")
+_CMAKE_LOCATION = re.compile(r"CMake Error (at .*?)(?: \(\w+\))?:")
 _BOILERPLATE = re.compile(r"^(?:TIP |ERROR Backend |\* |\W*$)")
 
 
-def add_what_it_lacked(attempt: Attempt, backend: Backend) -> str | None:
-    """Note in the hints what the next attempt needs, and say what that is, if anything would help."""
+def add_missing_to_hints(attempt: Attempt, *, in_container: bool) -> str | None:
+    """Add what a failed attempt lacked to its hints: NVIDIA's packages, the emulator, or a Python package.
+
+    Return what was added, in words, or None if another attempt would get nothing new.
+    """
     job, log, hints = attempt.job, attempt.log, attempt.hints
-    error, _ = first_error(log)
-    if new := sorted(packages_in_failure("\n".join(_lines(log)), job) - attempt.cuda_packages):
-        hints.cuda_packages += new
-        return ", ".join(new)
-    is_cross = job.arch != host_arch() and not backend.in_container
-    if is_cross and not hints.runs_foreign_programs and any(map(_FOREIGN_PROGRAM.search, _lines(log))):
+
+    new_packages = sorted(packages_in_failure("\n".join(_read_lines(log)), job) - attempt.cuda_packages)
+    if new_packages:
+        hints.cuda_packages += new_packages
+        return ", ".join(new_packages)
+
+    is_cross_build = job.arch != host_arch() and not in_container
+    if is_cross_build and not hints.runs_foreign_programs and _find_line(log, _FOREIGN_PROGRAM):
         hints.runs_foreign_programs = True
         return "the emulator for the programs that the build compiles and runs"
-    module, project = missing_module(error), attempt.inputs.project
-    if (
-        module
-        and (known := module[1])
-        and known not in hints.imports
-        and project.with_undeclared([known]) != project
-    ):
-        hints.imports.append(known)
-        return known
+
+    error, _ = first_error(log)
+    module = missing_module(error)
+    if module and module.requirement and module.requirement not in hints.imports:
+        project = attempt.inputs.project
+        if project.with_undeclared([module.requirement]) != project:
+            hints.imports.append(module.requirement)
+            return module.requirement
     return None
 
 
 def build_error(
     job: Job,
     log: Path,
-    fix: str | None = None,
     *,
     copy: Path | None = None,
     source: Source | None = None,
-    given: Settings | None = None,
+    settings: Settings | None = None,
     in_container: bool = False,
 ) -> BuildError:
-    """The error for a build that ended badly: its first real error, any known cause, and the log's path.
+    """Return the error for a failed build: its first real error, the fix for a known cause, and the log's path.
 
-    `copy` is the folder that the `source` was built in.
+    `copy` is the private copy of `source` in which the build ran.
     """
-    given = given or Settings()
-    failed, see_log = f"the build for {job} failed", f"the full log is {log}"
-    if line := next(filter(_DISK_FULL.search, _lines(log)), None):
-        full = _full_disk(line, in_container=in_container)
-        return BuildError(f"{failed}: {full.message}", fix=f"{full.fix}; {see_log}")
-    if alone := next((line for line in _lines(log) if line.startswith(KILLED_ALONE)), None):
-        return BuildError(
-            f"{failed}: the compiler ran out of memory on {alone.removeprefix(KILLED_ALONE)}, even alone",
-            fix=f"give the build more memory or swap; what is compiled so far is kept; {see_log}",
-        )
-    if any(re.search(OUT_OF_MEMORY, line) for line in _lines(log)):
-        fewer = None if given.jobs == 1 else AddFlags(("--jobs", "1"))
-        fix = f"{in_words(fewer)}, or name fewer GPUs" if fewer else "give the build more memory or swap"
-        return BuildError(
-            f"{failed}: a compiler was killed or ran out of memory", fix=f"{fix}; {see_log}", remedy=fewer
-        )
-    error, context = first_error(log)
-    if copy:
-        error = _with_path_in_project(error, context, copy)
-    advice = Advice(fix) if fix else _advice(error, context, source, given, in_container=in_container)
-    text, remedy = advice.text.rstrip("."), AddFlags(advice.flags) if advice.flags else None
-    if advice.is_for_scan and source and not source.commit:
-        text += f". `{shlex.join(['tms-wheelkit', 'scan', str(source.sdist or source.folder)])}` lists every such line"
-    if copy and job.arch == "aarch64":
-        error += x86_lines(copy, error)
-    message = f"{failed}: {error.removesuffix('.')}"
-    if source and lacks_a_source(error) and (whole := _from_repository(source)):
-        return BuildError(message, fix=f"{in_words(whole)}; {see_log}", remedy=whole)
-    return BuildError(message, fix=f"{text}; {see_log}", remedy=remedy)
-
-
-def _advice(
-    error: str, context: str, source: Source | None, given: Settings, *, in_container: bool
-) -> Advice:
-    advice = None if in_container else missing_compiler(error, context)
-    advice = advice or known_cause(context, translated=given.translate_x86)
-    if not advice and lacks_a_source(error):
-        fix = "add it with --patch" if source and source.commit else FOR_MISSING_SOURCE
-        return Advice(f"the source lacks a file that it builds: {fix}")
-    advice = advice or what_it_lacks(error, context, given, in_container=in_container)
-    if advice:
-        return advice
-    if given.keep_build:
-        return Advice("try the failing step in the build's shell, and pass any edit with --patch")
-    return Advice("run it again with --keep-build, for a shell in which to try the failing step")
-
-
-def _from_repository(source: Source) -> Build | None:
-    """Return the build of an sdist's repository, if its metadata names one."""
-    project = read_project(source.folder) if source.is_sdist else None
-    if not project or not project.repository:
-        return None
-    return Build(project.name or "", project.version, (), has_sdist=True, repository=project.repository)
-
-
-def _with_path_in_project(error: str, context: str, copy: Path) -> str:
-    """Name the error's file from the project's top. The compiler names it from wherever it was run."""
-    place = _PLACE.match(error)
-    if not place:
-        return error
-    # From outside the project, our driver reaches it through a link named source.
-    tail = re.sub(r"^(?:\.\./)+(?:source/)?", "", os.path.normpath(place[1]))
-    folders = (Path(parent) for parent, _, names in os.walk(copy) if Path(tail).name in names)
-    files = [file for folder in folders if str(file := folder / Path(tail).name).endswith(f"/{tail}")]
-    if len(files) > 1:  # the compiler quotes the line
-        files = [file for file in files if _is_quoted(file, int(place[2]), context)]
-    return str(files[0].relative_to(copy)) + error[place.end(1) :] if len(files) == 1 else error
-
-
-def _is_quoted(file: Path, number: int, context: str) -> bool:
-    line = (
-        "".join(file.read_text("utf-8", "replace").splitlines()[number - 1 : number])
-        if file.is_file()
-        else ""
+    settings = settings or Settings()
+    cause = _out_of_resources(log, settings, in_container=in_container)
+    if not cause:
+        cause = _project_error(job, log, copy, source, settings, in_container=in_container)
+    return BuildError(
+        f"the build for {job} failed: {cause.message}",
+        fix=f"{cause.fix}; the full log is {log}",
+        remedy=cause.remedy,
     )
-    return bool(line.strip()) and "".join(line.split()) in "".join(context.split())
 
 
-def _full_disk(line: str, *, in_container: bool) -> WheelkitError:
-    """A build writes to the cache, to the engine's storage if it is in a container, and wherever the project says."""
-    if in_container and free_bytes(cache.location()) > _ENOUGH_ROOM:
+def _out_of_resources(log: Path, settings: Settings, *, in_container: bool) -> WheelkitError | None:
+    """Return the cause and the fix if the build ran out of disk space or memory."""
+    if line := _find_line(log, _DISK_FULL):
+        return _full_disk_error(line, in_container=in_container)
+    for line in _read_lines(log):
+        if line.startswith(KILLED_ALONE):
+            return BuildError(
+                f"the compiler ran out of memory on {line.removeprefix(KILLED_ALONE)}, even alone",
+                fix="give the build more memory or swap; what is compiled so far is kept",
+            )
+    if _find_line(log, re.compile(OUT_OF_MEMORY)):
+        message = "a compiler was killed or ran out of memory"
+        if settings.jobs == 1:
+            return BuildError(message, fix="give the build more memory or swap")
+        one_job = AddFlags(("--jobs", "1"))
+        return BuildError(message, fix=f"{in_words(one_job)}, or name fewer GPUs", remedy=one_job)
+    return None
+
+
+def _full_disk_error(line: str, *, in_container: bool) -> WheelkitError:
+    """Return the error that names the full disk: the container engine's, the cache's, or one that `line` names."""
+    if in_container and free_bytes(cache.location()) > _ENOUGH_FREE_BYTES:
         return WheelkitError(
             "the container engine's disk is full", fix="remove images and containers that you do not need"
         )
-    named = [] if in_container else re.findall(r"(?<![\w.])/[^\s'\"`:]+", line)
-    return full_disk(cache.location(), *map(Path, named))
+    paths = [] if in_container else re.findall(r"(?<![\w.])/[^\s'\"`:]+", line)
+    return full_disk(cache.location(), *map(Path, paths))
+
+
+def _project_error(
+    job: Job, log: Path, copy: Path | None, source: Source | None, settings: Settings, *, in_container: bool
+) -> BuildError:
+    """Return the first real error of the project's own build, with the best fix that is known for it."""
+    error, context = first_error(log)
+    if copy:
+        error = _with_project_relative_path(error, context, copy)
+    advice = _choose_advice(error, context, source, settings, in_container=in_container)
+    if copy and job.arch == "aarch64":
+        error += locate_x86_code(copy, error)
+    message = error.removesuffix(".")
+
+    if source and is_missing_source_file(error):
+        from_repository = _build_from_repository(source)
+        if from_repository:
+            return BuildError(message, fix=in_words(from_repository), remedy=from_repository)
+
+    fix = advice.text.rstrip(".")
+    if advice.is_for_scan and source and not source.commit:
+        command = shlex.join(["tms-wheelkit", "scan", str(source.sdist or source.folder)])
+        fix += f". `{command}` lists every such line"
+    return BuildError(message, fix=fix, remedy=AddFlags(advice.flags) if advice.flags else None)
+
+
+def _choose_advice(
+    error: str, context: str, source: Source | None, settings: Settings, *, in_container: bool
+) -> BuildAdvice:
+    """Return the most specific advice for an error. The last resort is to debug it in the build's shell."""
+    if not in_container:
+        advice = missing_compiler_advice(error, context)
+        if advice:
+            return advice
+    if advice := known_cause(context, translated=settings.translate_x86):
+        return advice
+    if is_missing_source_file(error):
+        fix = "add it with --patch" if source and source.commit else FOR_MISSING_SOURCE
+        return BuildAdvice(f"the source lacks a file that it builds: {fix}")
+    if advice := missing_input_advice(error, context, settings, in_container=in_container):
+        return advice
+    if settings.keep_build:
+        return BuildAdvice("try the failing step in the build's shell, and pass any edit with --patch")
+    return BuildAdvice("run it again with --keep-build, for a shell in which to try the failing step")
+
+
+def _build_from_repository(source: Source) -> Build | None:
+    """Return the remedy of building an sdist's project from its repository, if its metadata names one."""
+    if not source.is_sdist:
+        return None
+    project = read_project(source.folder)
+    if not project.repository:
+        return None
+    return Build(project.name or "", project.version, flags=(), has_sdist=True, repository=project.repository)
+
+
+def _with_project_relative_path(error: str, context: str, copy: Path) -> str:
+    """Return the error with its file's path from the project's top, and not from where the compiler ran."""
+    location = _FILE_AND_LINE.match(error)
+    if not location:
+        return error
+    # From outside the project, the compiler driver reaches it through a link named "source".
+    tail = re.sub(r"^(?:\.\./)+(?:source/)?", "", os.path.normpath(location[1]))
+    name = Path(tail).name
+    files = [Path(parent, name) for parent, _, names in os.walk(copy) if name in names]
+    files = [file for file in files if str(file).endswith(f"/{tail}")]
+    if len(files) > 1:
+        # The compiler quotes the faulty line, which tells files of the same name apart.
+        files = [file for file in files if _is_line_quoted(file, int(location[2]), context)]
+    if len(files) != 1:
+        return error
+    return str(files[0].relative_to(copy)) + error[location.end(1) :]
+
+
+def _is_line_quoted(file: Path, number: int, context: str) -> bool:
+    """Return whether the file's line with this number appears in `context`, whitespace aside."""
+    if not file.is_file():
+        return False
+    lines = file.read_text("utf-8", "replace").splitlines()
+    if not 1 <= number <= len(lines):
+        return False
+    line = "".join(lines[number - 1].split())
+    return bool(line) and line in "".join(context.split())
 
 
 def first_error(log: Path) -> tuple[str, str]:
-    """The line that best says what went wrong, and the text around it."""
-    # A compiler's later errors follow from its first. Of the others, the build survived all but the last.
+    """Return the line of a log that best says what went wrong, and the text around it."""
+    # A compiler's later errors follow from its first. Of other errors, the build survived all but the last.
     for pattern, choose in (
         (_COMPILER_ERROR, min),
         (_BUILD_TOOL_ERROR, min),
         (_PYTHON_ERROR, max),
         (_ANY_ERROR, max),
     ):
-        number = choose((n for n, line in enumerate(_lines(log)) if pattern.search(line)), default=None)
+        matching = (number for number, line in enumerate(_read_lines(log)) if pattern.search(line))
+        number = choose(matching, default=None)
         if number is not None:
-            start = max(number - _LINES_AROUND, 0)
-            around = list(islice(_lines(log), start, number + _LINES_AROUND + 1))
-            line, *after = around[number - start :]
-            return _shortened(_with_detail(line, after)), "\n".join(around)
-    tail = deque((line for line in _lines(log) if not _BOILERPLATE.match(line)), maxlen=_LINES_AROUND)
-    return _shortened(tail[-1]) if tail else "it printed nothing", "\n".join(tail)
+            start = max(number - _CONTEXT_LINES, 0)
+            context = list(islice(_read_lines(log), start, number + _CONTEXT_LINES + 1))
+            line, *following = context[number - start :]
+            return _shorten(_with_continuation(line, following)), "\n".join(context)
+
+    tail = deque((line for line in _read_lines(log) if not _BOILERPLATE.match(line)), maxlen=_CONTEXT_LINES)
+    if not tail:
+        return "it printed nothing", ""
+    return _shorten(tail[-1]), "\n".join(tail)
 
 
-def _with_detail(line: str, after: list[str]) -> str:
-    """CMake's error line only says where; the words follow it."""
+def _with_continuation(line: str, following: list[str]) -> str:
+    """Join an error line that ends in a colon with the paragraph after it. CMake's first line only says where."""
     if not line.endswith(":"):
         return line
-    words, *rest = "\n".join(after).partition("Call Stack")[0].strip().split("\n\n")
-    if words.endswith((":", "such as")) and rest:
-        words += f" {rest[0]}"
-    place = _CMAKE_PLACE.fullmatch(line)
-    return " ".join(
-        [*words.rstrip(".").split(), f"({place[1]})"] if place and words else [line, *words.split()]
-    )
+    text = "\n".join(following).partition("Call Stack")[0]
+    paragraph, *later = text.strip().split("\n\n")
+    if paragraph.endswith((":", "such as")) and later:
+        paragraph += f" {later[0]}"
+    location = _CMAKE_LOCATION.fullmatch(line)
+    if location and paragraph:
+        return " ".join([*paragraph.rstrip(".").split(), f"({location[1]})"])
+    return " ".join([line, *paragraph.split()])
 
 
-def _shortened(line: str) -> str:
-    """The project's files are named from its folder, a package's from its top, and the cache's by their last part."""
+def _shorten(line: str) -> str:
+    """Shorten the paths in an error line, and cut out its middle if it is still too long."""
+    # A package's file is named from site-packages, the project's from its top, and the cache's by its last part.
     line = re.sub(r"[^\s'\"(]*/site-packages/", "", line)
-    line = re.sub(
-        rf"[^\s'\"(]*/{COPY_FOLDER}/[^/\s]+/", "", line.replace(f"{cache.location()}/", "/<cache>/")
-    )
+    line = line.replace(f"{cache.location()}/", "/<cache>/")
+    line = re.sub(rf"[^\s'\"(]*/{COPY_FOLDER}/[^/\s]+/", "", line)
     line = re.sub(r"/<cache>/[^\s'\":]*/", ".../", line).replace("/<cache>/", ".../")
-    return (
-        line
-        if len(line) <= _LONGEST_LINE
-        else f"{line[: _LONGEST_LINE // 2]} ... {line[-_LONGEST_LINE // 2 :]}"
-    )
+    if len(line) <= _MAX_ERROR_LENGTH:
+        return line
+    half = _MAX_ERROR_LENGTH // 2
+    return f"{line[:half]} ... {line[-half:]}"
 
 
-def _lines(log: Path) -> Iterator[str]:
+def _find_line(log: Path, pattern: re.Pattern[str]) -> str | None:
+    """Return the first line of a log in which the pattern is found."""
+    return next(filter(pattern.search, _read_lines(log)), None)
+
+
+def _read_lines(log: Path) -> Iterator[str]:
+    """Yield a log's lines without colour codes, up to the list of compiler commands at its end."""
     if not log.exists():
         return
     with log.open(encoding="utf-8", errors="replace") as file:
-        for line in takewhile(COMMANDS_HEADING.__ne__, file):
-            # Command lines can be a megabyte long; no error is.
-            yield COLOUR.sub("", line[: 4 * _LONGEST_LINE]).strip()
+        for line in file:
+            if line == COMMANDS_HEADING:
+                return
+            # A command line can be a megabyte long, but no error is.
+            yield COLOUR_CODE.sub("", line[: 4 * _MAX_ERROR_LENGTH]).strip()

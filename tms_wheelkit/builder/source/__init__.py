@@ -1,1 +1,1 @@
-"""The project to build: fetching, copying and patching it, and reading what it needs."""
+"""The project to build: fetch it, copy and patch it, and read what it needs."""

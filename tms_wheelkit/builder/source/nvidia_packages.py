@@ -1,4 +1,4 @@
-"""Which of NVIDIA's packages a project needs beyond the compiler, read from its source or a failed build."""
+"""Find which of NVIDIA's packages a project needs besides the compiler, from its source or from a failed build."""
 
 import re
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from tms_wheelkit.scan.cuda_source import BUILD_FILE, source_files
 
 COMPILED_SUFFIX = re.compile(r"\.(c|cc|cpp|cxx|cuh?|hh?|hpp|hxx|inl|inc|ipp|tpp|pyx|pxd)")
 _INCLUDE = re.compile(rb'(?m)^\s*(?:#\s*include|cdef\s+extern\s+from)\s*[<"]((?:cu|nv|npp|nccl)[^>"\n]+)[>"]')
-_LINKED = re.compile(rb"""(?:CUDA::|-l|["'])((?:cu|nv|npp|nccl)\w+)|CUDA_(\w+)_LIBRAR""")
+_LINKED_LIBRARY = re.compile(rb"""(?:CUDA::|-l|["'])((?:cu|nv|npp|nccl)\w+)|CUDA_(\w+)_LIBRAR""")
 _MISSING_HEADER = re.compile(r'fatal error: ([\w./-]+): No such file|cannot open source file "([\w./-]+)"')
 _MISSING_LIBRARY = re.compile(
     r"cannot find -l(\w+)|CUDA::(\w+)|CUDA_(\w+)_LIBRARY|Could NOT find (\w+)"
@@ -24,52 +24,67 @@ _MISSING_LIBRARY = re.compile(
 
 
 def has_cmake_lists(source: Path) -> bool:
-    """In the project, or anywhere in the repository that it was copied with."""
+    """Return whether the project, or the repository that it was copied with, has a CMakeLists.txt."""
     files = chain(source_files(source), source_files(copy_root(source)))
     return any(file.name == "CMakeLists.txt" for file in files)
 
 
 def packages_in_source(files: Iterable[Path], job: Job) -> set[str]:
-    """NVIDIA's packages whose headers the source includes or whose libraries its build files name."""
-    headers: set[bytes] = set()
-    libraries: set[bytes] = set()
-    own_names = set()
+    """Return NVIDIA's packages whose headers the source includes, or whose libraries its build files name."""
+    included: set[bytes] = set()
+    linked: set[bytes] = set()
+    own_files = set()
     for file in files:
-        own_names.add(file.name)
+        own_files.add(file.name)
         if COMPILED_SUFFIX.fullmatch(file.suffix):
-            headers.update(_INCLUDE.findall(file.read_bytes()))
+            included.update(_INCLUDE.findall(file.read_bytes()))
         elif BUILD_FILE.fullmatch(file.name):
-            libraries.update(b"".join(groups) for groups in _LINKED.findall(file.read_bytes()))
-    names = (header.decode("latin-1") for header in headers)
-    found = _for_headers((name for name in names if name.rpartition("/")[2] not in own_names), job)
-    # A word in a build file is weak evidence, and the packages outside the toolkit are the largest.
-    linked = _for_libraries((name.decode() for name in libraries), job)
-    return {package.name for package in (*found, *(package for package in linked if package.in_toolkit))}
+            linked.update(b"".join(groups) for groups in _LINKED_LIBRARY.findall(file.read_bytes()))
+    headers = [header.decode("latin-1") for header in included]
+    headers = [header for header in headers if header.rpartition("/")[2] not in own_files]
+    packages = _packages_for_headers(headers, job)
+    # A word in a build file is weak evidence, so it never adds a package from outside the toolkit: those are large.
+    libraries = [name.decode() for name in linked]
+    packages += [package for package in _packages_for_libraries(libraries, job) if package.in_toolkit]
+    return {package.name for package in packages}
 
 
 def packages_in_failure(output: str, job: Job) -> set[str]:
+    """Return NVIDIA's packages that have the headers and libraries which a build's output reports as missing."""
     headers = map("".join, _MISSING_HEADER.findall(output))
     libraries = map("".join, _MISSING_LIBRARY.findall(output))
-    return {package.name for package in (*_for_headers(headers, job), *_for_libraries(libraries, job))}
+    packages = _packages_for_headers(headers, job) + _packages_for_libraries(libraries, job)
+    return {package.name for package in packages}
 
 
 def packages_for_torch(job: Job) -> set[str]:
-    """Those whose headers torch's own include."""
-    return {package.name for package in _for_headers(INCLUDED_HEADERS, job)}
+    """Return NVIDIA's packages whose headers are included by torch's own."""
+    return {package.name for package in _packages_for_headers(INCLUDED_HEADERS, job)}
 
 
-def _for_headers(headers: Iterable[str], job: Job) -> list[Package]:
-    return _first_usable((catalogue.packages_for_header(name, job.cuda.major) for name in set(headers)), job)
+def _packages_for_headers(headers: Iterable[str], job: Job) -> list[Package]:
+    """Return the packages to add for these headers."""
+    candidates = (catalogue.packages_for_header(name, job.cuda.major) for name in set(headers))
+    return _choose_packages(candidates, job)
 
 
-def _for_libraries(names: Iterable[str], job: Job) -> list[Package]:
-    spellings = {
-        spelling for name in names for spelling in (name, name.lower(), name.removesuffix("_static"))
-    }
-    return _first_usable((catalogue.packages_for_link_name(name, job.cuda.major) for name in spellings), job)
+def _packages_for_libraries(names: Iterable[str], job: Job) -> list[Package]:
+    """Return the packages to add for these libraries, named as after -l or as CMake names them."""
+    spellings: set[str] = set()
+    for name in names:
+        spellings.update((name, name.lower(), name.removesuffix("_static")))
+    candidates = (catalogue.packages_for_link_name(name, job.cuda.major) for name in spellings)
+    return _choose_packages(candidates, job)
 
 
-def _first_usable(choices: Iterable[tuple[Package, ...]], job: Job) -> list[Package]:
-    usable = ([package for package in packages if job.arch in package.arches] for packages in choices)
-    wanted = (packages for packages in usable if not any(is_always_there(one.name) for one in packages))
-    return [max(packages, key=lambda package: package.in_toolkit) for packages in wanted if packages]
+def _choose_packages(candidates: Iterable[tuple[Package, ...]], job: Job) -> list[Package]:
+    """Choose one package from each group of alternatives, unless every build has one of them already.
+
+    It must exist for the job's architecture, and a part of the CUDA toolkit is preferred.
+    """
+    chosen = []
+    for alternatives in candidates:
+        usable = [package for package in alternatives if job.arch in package.arches]
+        if usable and not any(is_always_there(package.name) for package in usable):
+            chosen.append(max(usable, key=lambda package: package.in_toolkit))
+    return chosen

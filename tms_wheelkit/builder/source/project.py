@@ -1,10 +1,11 @@
-"""What a project's own files say about building it, read once and without running anything."""
+"""Read what a project's own files say about building it, without running any of its code."""
 
 import ast
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -12,7 +13,7 @@ from packaging.version import InvalidVersion, Version
 
 from tms_wheelkit.analysis.python_syntax import last_name, parsed, source_of
 from tms_wheelkit.analysis.requirements import name_of
-from tms_wheelkit.builder.source.undeclared_imports import imported_by_setup, setup_modules
+from tms_wheelkit.builder.source.undeclared_imports import requirements_for_setup_imports, setup_modules
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.index.contents import parse_requirement, project_urls
@@ -20,126 +21,173 @@ from tms_wheelkit.index.repository import repository_in
 from tms_wheelkit.settings.sources import read_toml
 from tms_wheelkit.wheel.metadata import Fields
 
-_WITHOUT_PYPROJECT = ("setuptools>=40.8.0",)  # as pip and build assume
-_SETUPTOOLS = ("setuptools", "setuptools.build_meta", "setuptools.build_meta:__legacy__")
+_DEFAULT_BUILD_REQUIRES = ("setuptools>=40.8.0",)  # as pip and build assume
+_SETUPTOOLS_BACKENDS = ("setuptools", "setuptools.build_meta", "setuptools.build_meta:__legacy__")
 _SETUP_REQUIRES = re.compile(r"setup[-_]requires|fetch_build_egg")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Project:
-    folder: Path  # the original or a patched copy of it, which is only ever read
+    """What is known about a project before it is built."""
+
+    folder: Path  # the original or a patched copy, which is only read
     build_requires: tuple[str, ...]
     requires_python: str | None
-    undeclared: tuple[str, ...] = ()  # those of the build requirements that were added for its imports
-    setup_imports: tuple[str, ...] = ()  # as requirements
-    is_plain_setuptools: bool = False  # its backend is setuptools' own, and it names no setup_requires
-    requires: tuple[str, ...] = ()  # what its wheel will require, as far as its files say plainly
-    # An extension serves only the torch that it was built with, so its own bounds hold for the build too.
+    # Those of `build_requires` that the project does not declare, and that were added for its imports.
+    undeclared: tuple[str, ...] = ()
+    # The requirements for the well-known packages that its setup.py imports.
+    setup_imports: tuple[str, ...] = ()
+    # Whether its backend is setuptools' own, and it uses no setup_requires.
+    is_plain_setuptools: bool = False
+    # What its wheel will require, as far as its files state that literally.
+    requires: tuple[str, ...] = ()
+    # The bounds of its torch requirement. They hold for the build too, because an extension works only with
+    # the torch that it was built with.
     torch_bounds: str = ""
-    # None where only its build can tell.
-    name: str | None = None
-    version: Version | None = None
-    repository: str | None = None  # as an sdist's metadata names it
+    name: str | None = None  # None if only the build can tell
+    version: Version | None = None  # None if only the build can tell
+    repository: str | None = None  # the URL in an sdist's metadata
     memory_per_compiler: int | None = None  # in bytes, from its recipe
 
     def with_undeclared(self, requirements: Iterable[str]) -> "Project":
-        """A declared package is not added again, unless its newest release has lost the module."""
-        declared = _names(self.build_requires)
-        lacking = (
-            line
-            for line in requirements
-            if Requirement(line).specifier or name_of(Requirement(line)) not in declared
-        )
-        bounded = (TORCH + self.torch_bounds if line == TORCH else line for line in lacking)
-        new = [line for line in bounded if line not in self.build_requires]
+        """Return the project with these added to its build requirements, as undeclared ones.
+
+        A package that is declared is added again only if the requirement has a bound. That is the case
+        when the package's newest release has lost the imported module.
+        """
+        declared = _package_names(self.build_requires)
+        new = []
+        for line in requirements:
+            requirement = Requirement(line)
+            if name_of(requirement) in declared and not requirement.specifier:
+                continue
+            if line == TORCH:
+                line += self.torch_bounds
+            if line not in self.build_requires:
+                new.append(line)
         return replace(self, build_requires=(*self.build_requires, *new), undeclared=(*self.undeclared, *new))
 
-    def supplied(self, given: Iterable[str]) -> tuple[str, ...]:
-        """The undeclared requirements that the user has not named either."""
-        named = _names(given)
+    def undeclared_except(self, users_requirements: Iterable[str]) -> tuple[str, ...]:
+        """Return the undeclared build requirements, except for the packages that the user has named."""
+        named = _package_names(users_requirements)
         return tuple(line for line in self.undeclared if name_of(Requirement(line)) not in named)
 
 
-def _names(requirements: Iterable[str]) -> set[str]:
-    return {name_of(each) for each in map(parse_requirement, requirements) if each}
+def _package_names(lines: Iterable[str]) -> set[str]:
+    """Return the normalized names in the valid requirements."""
+    return {name_of(requirement) for requirement in map(parse_requirement, lines) if requirement}
 
 
 def read_project(folder: Path) -> Project:
-    pyproject, metadata = folder / "pyproject.toml", folder / "PKG-INFO"
+    """Read a project from its pyproject.toml, its PKG-INFO and its setup.py, whichever of these it has."""
+    pyproject, pkg_info = folder / "pyproject.toml", folder / "PKG-INFO"
     document = read_toml(pyproject) if pyproject.is_file() else {}
-    fields = Fields(metadata.read_bytes()) if metadata.is_file() else None
+    metadata = Fields(pkg_info.read_bytes()) if pkg_info.is_file() else None
+    project_table = _table(document, "project")
+    build_system = _table(document, "build-system")
+    backend = build_system.get("build-backend", "setuptools")
+    runs_setup_py = str(backend).startswith("setuptools")
 
-    def stated(key: str) -> str | None:
-        if isinstance(table := document.get("project"), dict) and key.lower() in table:
-            return str(table[key.lower()])
-        return fields.value(key) if fields else None
+    def declared(field: str) -> str | None:
+        if field.lower() in project_table:
+            return str(project_table[field.lower()])
+        return metadata.value(field) if metadata else None
 
-    system = document.get("build-system")
-    backend = system.get("build-backend", "setuptools") if isinstance(system, dict) else "setuptools"
-    has_own_backend = isinstance(system, dict) and "backend-path" in system
-    runs_setup = str(backend).startswith("setuptools")
-    imported = imported_by_setup(folder) if runs_setup else []
-    name = stated("Name") or (_text_in_setup(folder, "name") if runs_setup else None)
-    lines = fields.values("Requires-Dist") if fields else []
-    torches = [each for each in map(parse_requirement, lines) if each and name_of(each) == TORCH]
-    bounds = ",".join(str(each.specifier) for each in torches if each.specifier and not each.marker)
+    name, version = declared("Name"), declared("Version")
+    if runs_setup_py:
+        name = name or _setup_string(folder, "name")
+        version = version or _setup_string(folder, "version")
+    requires_dist = metadata.values("Requires-Dist") if metadata else []
+    is_stock_backend = backend in _SETUPTOOLS_BACKENDS and "backend-path" not in build_system
     return Project(
-        folder,
-        _build_requires(system),
-        stated("Requires-Python"),
+        folder=folder,
+        build_requires=_build_requires(document.get("build-system")),
+        requires_python=declared("Requires-Python"),
         name=canonicalize_name(name) if name else None,
-        version=_version(stated("Version") or (_text_in_setup(folder, "version") if runs_setup else None)),
-        setup_imports=tuple(imported),
-        requires=tuple(lines or _stated_requirements(document, folder)),
-        torch_bounds=bounds,
-        repository=repository_in(project_urls(fields)) if fields else None,
-        is_plain_setuptools=backend in _SETUPTOOLS
-        and not has_own_backend
-        and not _names_setup_requires(folder),
+        version=_parse_version(version),
+        setup_imports=tuple(requirements_for_setup_imports(folder)) if runs_setup_py else (),
+        requires=tuple(requires_dist or _declared_dependencies(project_table, folder)),
+        torch_bounds=_torch_bounds(requires_dist),
+        repository=repository_in(project_urls(metadata)) if metadata else None,
+        is_plain_setuptools=is_stock_backend and not _uses_setup_requires(folder),
     )
 
 
-def _names_setup_requires(folder: Path) -> bool:
+def _table(document: dict[str, Any], name: str) -> dict[str, Any]:
+    """Return a table of pyproject.toml, or an empty one if it is missing or is no table."""
+    table = document.get(name)
+    return table if isinstance(table, dict) else {}
+
+
+def _torch_bounds(requires_dist: Iterable[str]) -> str:
+    """Return the version bounds that the requirements put on torch on every platform, such as ">=2.4"."""
+    bounds = []
+    for requirement in map(parse_requirement, requires_dist):
+        if requirement and name_of(requirement) == TORCH and requirement.specifier and not requirement.marker:
+            bounds.append(str(requirement.specifier))
+    return ",".join(bounds)
+
+
+def _uses_setup_requires(folder: Path) -> bool:
+    """Return whether setup.py or setup.cfg may ask setuptools to fetch further build requirements."""
     texts = [source_of(module.tree) for module in setup_modules(folder)]
-    if (settings := folder / "setup.cfg").is_file():
-        texts.append(settings.read_text("utf-8", "replace"))
+    setup_cfg = folder / "setup.cfg"
+    if setup_cfg.is_file():
+        texts.append(setup_cfg.read_text("utf-8", "replace"))
     return any(map(_SETUP_REQUIRES.search, texts))
 
 
-def _text_in_setup(folder: Path, argument: str) -> str | None:
-    text = _given_to_setup(folder, argument)
-    return text if isinstance(text, str) else None
-
-
-def _stated_requirements(document: Mapping[str, object], folder: Path) -> list[str]:
-    table = document.get("project")
-    lines = table.get("dependencies") if isinstance(table, dict) else None
-    lines = lines or _given_to_setup(folder, "install_requires")
+def _declared_dependencies(project_table: dict[str, Any], folder: Path) -> list[str]:
+    """Return the dependencies in pyproject.toml, or else setup.py's install_requires."""
+    lines = project_table.get("dependencies") or _setup_argument(folder, "install_requires")
     return list(map(str, lines)) if isinstance(lines, list | tuple) else []
 
 
-def _given_to_setup(folder: Path, argument: str) -> object:
-    """Return the literal that setup.py gives to setup(), itself or through a variable that is set once."""
-    tree = parsed((folder / "setup.py").read_bytes()) if (folder / "setup.py").is_file() else None
-    nodes = list(ast.walk(tree)) if tree else []
-    calls = (node for node in nodes if isinstance(node, ast.Call) and last_name(node.func) == "setup")
-    values = [keyword.value for call in calls for keyword in call.keywords if keyword.arg == argument]
-    if len(values) == 1 and isinstance(variable := values[0], ast.Name):
-        assignments = (node for node in nodes if isinstance(node, ast.Assign))
-        values = [each.value for each in assignments if last_name(each.targets[0]) == variable.id]
-        if argument == "version":  # a suffix makes it another version
-            additions = (node for node in nodes if isinstance(node, ast.AugAssign))
-            values += [each.value for each in additions if last_name(each.target) == variable.id]
+def _setup_string(folder: Path, argument: str) -> str | None:
+    """Return an argument of setup() if it is a literal string."""
+    value = _setup_argument(folder, argument)
+    return value if isinstance(value, str) else None
+
+
+def _setup_argument(folder: Path, argument: str) -> object:
+    """Return the literal that setup.py passes to setup(), directly or through a variable that is set once."""
+    setup_py = folder / "setup.py"
+    tree = parsed(setup_py.read_bytes()) if setup_py.is_file() else None
+    if not tree:
+        return None
+    nodes = list(ast.walk(tree))
+    values: list[ast.expr] = []
+    for node in nodes:
+        if isinstance(node, ast.Call) and last_name(node.func) == "setup":
+            values += [keyword.value for keyword in node.keywords if keyword.arg == argument]
+    if len(values) == 1 and isinstance(values[0], ast.Name):
+        # A suffix that is appended makes another version, but a list that grows still has its first items.
+        values = _assigned_values(nodes, values[0].id, count_additions=argument == "version")
+    if len(values) != 1:
+        return None
     try:
-        return ast.literal_eval(values[0]) if len(values) == 1 else None
+        return ast.literal_eval(values[0])
     except (ValueError, TypeError, RecursionError):
         return None
 
 
-def _build_requires(table: object) -> tuple[str, ...]:
-    if table is None:
-        return _WITHOUT_PYPROJECT
-    requires = table.get("requires") if isinstance(table, dict) else None
+def _assigned_values(nodes: Iterable[ast.AST], variable: str, *, count_additions: bool) -> list[ast.expr]:
+    """Return the expressions that are assigned to a variable and, if asked, those that += adds to it."""
+    values = []
+    for node in nodes:
+        match node:
+            case ast.Assign(targets=[target, *_]) if last_name(target) == variable:
+                values.append(node.value)
+            case ast.AugAssign(target=target) if count_additions and last_name(target) == variable:
+                values.append(node.value)
+    return values
+
+
+def _build_requires(build_system: object) -> tuple[str, ...]:
+    """Return the requirements in the [build-system] table, or the default if there is no such table."""
+    if build_system is None:
+        return _DEFAULT_BUILD_REQUIRES
+    requires = build_system.get("requires") if isinstance(build_system, dict) else None
     if not isinstance(requires, list) or not all(isinstance(line, str) for line in requires):
         raise InputError(
             "the project's [build-system] has no list of requirements",
@@ -148,7 +196,8 @@ def _build_requires(table: object) -> tuple[str, ...]:
     return tuple(requires)
 
 
-def _version(text: str | None) -> Version | None:
+def _parse_version(text: str | None) -> Version | None:
+    """Parse a version, or return None if it is missing or invalid."""
     try:
         return Version(text or "")
     except InvalidVersion:

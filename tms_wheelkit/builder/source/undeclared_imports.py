@@ -1,4 +1,4 @@
-"""The well-known packages that a project's build takes for granted, read from its setup.py or from a failure."""
+"""Find the well-known packages that a build imports without declaring them, from its setup.py or its failure."""
 
 import ast
 import re
@@ -11,61 +11,96 @@ from typing import NamedTuple
 from tms_wheelkit.analysis.python_syntax import parsed, run_with, source_of, top_level_imports, unguarded
 from tms_wheelkit.files import DATA
 
-_SETUP = "setup.py"
+_SETUP_PY = "setup.py"
 _NO_MODULE = re.compile(r"No module named '(\w+)'")
-# These packages carry CMake's files for themselves.
+# These Python packages ship their own CMake configuration files.
 _NO_CMAKE_PACKAGE = re.compile(r"package configuration file provided by ['\"](Torch|pybind11|nanobind)['\"]")
 
 
+class SetupModule(NamedTuple):
+    """setup.py, or one of the project's modules that it imports."""
+
+    tree: ast.Module
+    imports: list[str]  # what it always imports, as paths without a suffix
+
+
+class MissingModule(NamedTuple):
+    """A module that a failed build could not import."""
+
+    name: str
+    requirement: str | None  # the package that has it, if that is known
+
+
 @cache
-def _known() -> dict[str, str]:
+def _known_modules() -> dict[str, str]:
+    """Return the requirement for each well-known module."""
     return tomllib.loads((DATA / "build_imports.toml").read_text("utf-8"))
 
 
-class SetupModule(NamedTuple):
-    tree: ast.Module
-    imports: list[str]  # the sure ones, as paths without a suffix
-
-
 def setup_modules(project: Path) -> Iterator[SetupModule]:
-    """setup.py, and the project's own modules that it cannot do without."""
-    names = [_SETUP]
-    for name in names:
-        if (project / name).is_file() and (tree := parsed((project / name).read_bytes())):
-            yield SetupModule(tree, imports := list(_sure_imports(name, tree)))
-            for module in imports:
-                parts = module.split("/")
-                packages = (f"{'/'.join(parts[:depth])}/__init__.py" for depth in range(1, len(parts) + 1))
-                names += (file for file in (*packages, f"{module}.py") if file not in names and parts[0])
+    """Yield setup.py, and the project's own modules that it always imports, directly or not."""
+    queue = [_SETUP_PY]
+    for name in queue:
+        file = project / name
+        tree = parsed(file.read_bytes()) if file.is_file() else None
+        if not tree:
+            continue
+        imports = list(_unconditional_imports(name, tree))
+        yield SetupModule(tree, imports)
+        for module in imports:
+            queue += [path for path in _files_run_by_import(module) if path not in queue]
 
 
-def _sure_imports(name: str, tree: ast.Module) -> Iterator[str]:
-    """Not those that are merely tried, or made under a condition: installing one could change what is built."""
+def _files_run_by_import(module: str) -> list[str]:
+    """Return the files that importing a module such as a/b may run: a/__init__.py, a/b/__init__.py and a/b.py."""
+    parts = module.split("/")
+    if not parts[0]:
+        return []
+    packages = ["/".join(parts[:depth]) for depth in range(1, len(parts) + 1)]
+    return [f"{package}/__init__.py" for package in packages] + [f"{module}.py"]
+
+
+def _unconditional_imports(name: str, tree: ast.Module) -> Iterator[str]:
+    """Yield what a module always imports.
+
+    An import in a `try` or under a condition is left out, because installing it could change what is built.
+    """
     nodes: Iterable[ast.AST] = unguarded(tree)
-    if name == _SETUP:  # whose functions are there to be called by this run
-        mains = (n for n in ast.walk(tree) if isinstance(n, ast.If) and "__main__" in source_of(n.test))
-        nodes = run_with(tree, [tree, *(statement for main in mains for statement in main.body)])
+    if name == _SETUP_PY:
+        # setup.py is run as a script, so its `__main__` blocks and the functions that it calls count too.
+        roots: list[ast.AST] = [tree]
+        for node in ast.walk(tree):
+            if isinstance(node, ast.If) and "__main__" in source_of(node.test):
+                roots += node.body
+        nodes = run_with(tree, roots)
     return top_level_imports([node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)], name)
 
 
-def imported_by_setup(project: Path) -> list[str]:
-    """As requirements."""
-    tops = {path.partition("/")[0] for module in setup_modules(project) for path in module.imports}
-    outside = (top for top in tops if not (project / f"{top}.py").exists())
-    return sorted(
-        _known()[top] for top in outside if top in _known() and not (project / top / "__init__.py").exists()
-    )
+def requirements_for_setup_imports(project: Path) -> list[str]:
+    """Return the requirements for the well-known modules that setup.py imports and the project does not have."""
+    names: set[str] = set()
+    for module in setup_modules(project):
+        names.update(path.partition("/")[0] for path in module.imports)
+    requirements = []
+    for name in names & _known_modules().keys():
+        is_own = (project / f"{name}.py").exists() or (project / name / "__init__.py").exists()
+        if not is_own:
+            requirements.append(_known_modules()[name])
+    return sorted(requirements)
 
 
 def may_import(project: Path, package: str) -> bool:
-    """Tell whether setup.py imports a package anywhere, even if it only tries to."""
+    """Return whether setup.py imports a package anywhere, even in a `try` or under a condition."""
     statement = re.compile(rf"(?m)^\s*(?:import|from) {package}\b")
     return any(statement.search(source_of(module.tree)) for module in setup_modules(project))
 
 
-def missing_module(error: str) -> tuple[str, str | None] | None:
-    """The module that an error names, with its requirement if that is known."""
-    if found := _NO_CMAKE_PACKAGE.search(error):
-        return found[1].lower(), _known()[found[1].lower()]
-    found = _NO_MODULE.search(error)
-    return (found[1], _known().get(found[1])) if found else None
+def missing_module(error: str) -> MissingModule | None:
+    """Return the module whose absence a Python or CMake error reports."""
+    if match := _NO_CMAKE_PACKAGE.search(error):
+        name = match[1].lower()
+    elif match := _NO_MODULE.search(error):
+        name = match[1]
+    else:
+        return None
+    return MissingModule(name, _known_modules().get(name))

@@ -1,1 +1,4 @@
-"""`build -r`: from a requirements file to a directory that installs on the target."""
+"""`build -r`: turn requirements files into a directory of wheels that installs on the target.
+
+The packages that the files need, directly or not, are called the set.
+"""

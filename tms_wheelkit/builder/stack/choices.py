@@ -1,4 +1,4 @@
-"""The set as it stands: the user's lines, and all that has been decided about them."""
+"""The current state of a set: the user's lines, and every decision that has been made about them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,161 +19,230 @@ from tms_wheelkit.verify.environment.model import Environment
 from tms_wheelkit.verify.environment.requirement_files import Line, Wanted, parse_line, without_bounds
 from tms_wheelkit.verify.environment.resolved import held_session, resolved_environment
 
-_MOST_VERSIONS_TRIED = 24
-_CHOSEN = "the version that was chosen"
+_MAX_VERSIONS_TRIED = 24
 
 
 @dataclass(frozen=True)
 class Choices:
-    """Each decision makes a new one, so that it can be tried before it is taken. Packages go by their names."""
+    """The decisions about a set. Each decision returns a new instance, so it can be tried before it is taken.
 
-    asked: Wanted  # with only the lines that hold on the platform
+    The keys of all mappings are package names.
+    """
+
+    asked: Wanted  # the user's lines that apply to the platform
     platform: Platform
     session: Session
     options: WheelOptions
-    skipped: Mapping[str, Sequence[str]]  # each with the places that asked for it
+    # The packages of --skip, each with the places that asked for it.
+    skipped: Mapping[str, Sequence[str]]
+    # The versions that were chosen.
     versions: Mapping[str, Version] = field(default_factory=dict)
-    moved: Mapping[str, str] = field(default_factory=dict)  # the pins that no longer hold, each with why
+    # The packages whose pins were dropped, each with the reason.
+    moved: Mapping[str, str] = field(default_factory=dict)
+    # The packages that were replaced, each with the name of its replacement.
     renamed: Mapping[str, str] = field(default_factory=dict)
-    added: tuple[Line, ...] = ()  # what packages need, and do not require
-    built: Mapping[str, tuple[Row, ...]] = field(default_factory=dict)  # our wheel comes first
-    foreseen: tuple[Line, ...] = ()  # what the sources that are still to be built say that they require
+    # What packages need without requiring it.
+    added: tuple[Line, ...] = ()
+    # The files of each package that was built. The built wheel comes first.
+    built: Mapping[str, tuple[Row, ...]] = field(default_factory=dict)
+    # What the sources that are still to be built say that their wheels will require.
+    expected: tuple[Line, ...] = ()
 
     @cached_property
     def wanted(self) -> Wanted:
-        """The lines and constraints, without the versions that were chosen."""
-        lines = [*map(self._as_decided, self.asked.lines), *self.added, *self.foreseen]
-        limits = [*map(self._as_decided, self.asked.constraints)]
-        limits += [Line("its build", Requirement(name), files=rows) for name, rows in self.built.items()]
-        # Until it is built, a source hides the index's project of its name.
+        """The lines and constraints after all decisions, except for the chosen versions."""
+        lines = [self._updated_line(line) for line in self.asked.lines]
+        lines += self.added
+        lines += self.expected
+        constraints = [self._updated_line(line) for line in self.asked.constraints]
+        for name, rows in self.built.items():
+            constraints.append(Line("its build", Requirement(name), files=rows))
+        # Until it is built, a source hides the index's project of the same name.
         unbuilt = {line.name: None for line in self.asked.unchecked if line.name and line.source}
         lines = [line for line in lines if name_of(line.requirement) not in unbuilt]
-        return replace(self.asked, lines=lines, constraints=limits, replaced=self.asked.replaced | unbuilt)
+        return replace(
+            self.asked, lines=lines, constraints=constraints, replaced=self.asked.replaced | unbuilt
+        )
 
-    def _as_decided(self, line: Line) -> Line:
+    def _updated_line(self, line: Line) -> Line:
+        """Return a user's line without its bounds if its pin moved, and without its hashes if it was built."""
         name = name_of(line.requirement)
         if name in self.moved:
             requirement = without_bounds(line.requirement)
             requirement.name = self.renamed.get(name, name)
             return Line(line.place, requirement)
-        return Line(line.place, line.requirement) if name in self.built else line
+        if name in self.built:
+            return Line(line.place, line.requirement)
+        return line
 
     @cached_property
     def environment(self) -> Environment:
-        chosen = [Line(_CHOSEN, Requirement(f"{name}==={each}")) for name, each in self.versions.items()]
-        chosen = [line for line in chosen if line.requirement.name not in self.built]
-        wanted = replace(self.wanted, constraints=[*self.wanted.constraints, *chosen])
+        """The packages that the set resolves to."""
+        constraints = list(self.wanted.constraints)
+        for name, version in self.versions.items():
+            if name not in self.built:
+                constraints.append(Line("the version that was chosen", Requirement(f"{name}==={version}")))
+        wanted = replace(self.wanted, constraints=constraints)
         return resolved_environment(wanted, self.platform, self.any_version, self.options)
 
     @cached_property
     def any_version(self) -> Session:
-        """The session that sees every version of all that was not built."""
+        """A session that sees every version of the packages that were not built."""
         return self.session.with_overrides(self.wanted.replaced).with_files(self.built)
 
     @cached_property
     def within_pins(self) -> Session:
-        """The session that sees only the versions which the lines allow."""
+        """A session that sees only the versions that the lines allow."""
         wanted = replace(self.wanted, constraints=[*self.wanted.constraints, *self.wanted.lines])
         return held_session(wanted, self.any_version)
 
-    def pins(self, name: str) -> list[Line]:
-        """Return the user's lines that bound a package, whether or not they have been moved."""
-        lines = (*self.asked.lines, *self.asked.constraints)
-        own = (line for line in lines if name_of(line.requirement) == name)
-        return [line for line in own if line.requirement.specifier or line.files or line.hashes]
+    @cached_property
+    def unmet(self) -> set[str]:
+        """The names of the packages for which no version meets all requirements."""
+        problems = self.environment.problems
+        return {problem.name for problem in problems if problem.kind in ("conflict", "unavailable")}
 
-    def with_version(self, use: UseVersion, why: str, *, may_move: bool) -> "Choices | None":
-        """Return the set with this version, or None if that breaks a pin or another package."""
+    def _is_no_worse_than(self, other: "Choices") -> bool:
+        """Return whether every package that is unmet here is unmet in `other` too."""
+        return self.unmet <= other.unmet
+
+    def pins(self, name: str) -> list[Line]:
+        """Return the user's lines that restrict a package's version, even if that pin has been moved."""
+        return [
+            line
+            for line in (*self.asked.lines, *self.asked.constraints)
+            if name_of(line.requirement) == name and (line.requirement.specifier or line.files or line.hashes)
+        ]
+
+    def with_version(self, use: UseVersion, reason: str, *, may_move_pins: bool) -> "Choices | None":
+        """Return the set with this version, or None if that would break a pin or another package."""
         name = use.in_place_of or use.name
-        kept = {each: version for each, version in self.versions.items() if each not in use.also_changing}
+        kept = {other: version for other, version in self.versions.items() if other not in use.also_changing}
         trial = replace(self, versions={**kept, use.name: use.version})
-        pins = [] if name in self.moved else self.pins(name)
-        is_allowed = all(line.requirement.specifier.contains(use.version, prereleases=True) for line in pins)
+
         if use.in_place_of:
             is_listed = any(name_of(line.requirement) == name for line in self.asked.lines)
-            if not (may_move and is_listed):
+            if not may_move_pins or not is_listed:
                 return None
-            trial = replace(trial, moved={**self.moved, name: why}, renamed={**self.renamed, name: use.name})
-        elif not is_allowed:
-            if not may_move:
+            trial = replace(
+                trial, moved={**self.moved, name: reason}, renamed={**self.renamed, name: use.name}
+            )
+        elif not self._pins_allow(name, use.version):
+            if not may_move_pins:
                 return None
-            trial = replace(trial, moved={**self.moved, name: why})
-        if may_move and not trial.unmet <= self.unmet:
+            trial = replace(trial, moved={**self.moved, name: reason})
+
+        if may_move_pins and not trial._is_no_worse_than(self):
             trial = trial.without_conflicts(f"it must fit {use.name} {use.version}") or trial
-        return trial if trial.unmet <= self.unmet else None
+        return trial if trial._is_no_worse_than(self) else None
 
-    def with_added(self, requirements: Sequence[str], place: str) -> "Choices | None":
-        """Return the set with these lines too, or None if they are not new or do not fit."""
-        known = {str(line.requirement) for line in self.added}
-        new = [Line(place, Requirement(text)) for text in requirements if text not in known]
-        new = [line for line in new if self.asked.replaced.get(name_of(line.requirement), True)]
+    def _pins_allow(self, name: str, version: Version) -> bool:
+        """Return whether the pins that still hold for a package allow this version."""
+        if name in self.moved:
+            return True
+        return all(line.requirement.specifier.contains(version, prereleases=True) for line in self.pins(name))
+
+    def with_requirements(self, requirements: Sequence[str], needed_by: str) -> "Choices | None":
+        """Return the set with these requirements added, or None if none is new or they cause a conflict."""
+        already_added = {str(line.requirement) for line in self.added}
+        removed = {name for name, replacement in self.asked.replaced.items() if not replacement}
+        new = []
+        for text in requirements:
+            requirement = Requirement(text)
+            if text not in already_added and name_of(requirement) not in removed:
+                new.append(Line(needed_by, requirement))
+        if not new:
+            return None
         trial = replace(self, added=(*self.added, *new))
-        return trial if new and trial.unmet <= self.unmet else None
+        return trial if trial._is_no_worse_than(self) else None
 
-    def with_url(self, requirement: Requirement, asker: str) -> "Choices":
-        """Return the set with a line for a package's URL, unless the user names another. Raises ValueError."""
-        name, bare = name_of(requirement), without_bounds(requirement)
-        line = parse_line(f"{asker}'s {name}", f"{bare} @ {requirement.url}")
+    def with_url(self, requirement: Requirement, required_by: str) -> "Choices":
+        """Return the set with a line for a URL requirement, unless the package already has a source.
+
+        Raise ValueError if the URL is invalid.
+        """
+        name = name_of(requirement)
+        bare = without_bounds(requirement)
+        line = parse_line(f"{required_by}'s {name}", f"{bare} @ {requirement.url}")
         asked = replace(self.asked, replaced={**self.asked.replaced, name: bare})
-        if name not in (*self.built, *(each.name for each in asked.unchecked)):
+        has_source = name in self.built or any(other.name == name for other in asked.unchecked)
+        if not has_source:
             if isinstance(line, Line):
                 asked.lines = [line, *asked.lines]
             else:
                 asked.unchecked = [*asked.unchecked, line]
         return replace(self, asked=asked)
 
-    @cached_property
-    def unmet(self) -> set[str]:
-        """The packages of which no version meets all that is required."""
-        return {each.name for each in self.environment.problems if each.kind in ("conflict", "unavailable")}
+    def without_conflicts(self, reason: str) -> "Choices | None":
+        """Return the set with a few pins moved so that it has fewer conflicts, or None if that does not help.
 
-    def without_conflicts(self, why: str) -> "Choices | None":
-        """Return the set with few pins moved so that its requirements agree, or None if moving pins does not help.
-
-        All the pins that take part are dropped. Then each is put back, or as near as it will go.
+        All pins that take part in a conflict are dropped. Then each is put back, or as near to it as fits.
         """
-        names = list(dict.fromkeys(self._pins_in_conflict()))
-        result = replace(self, moved={**self.moved, **dict.fromkeys(names, why)})
-        if not names or not result.unmet < self.unmet:
+        names = self._pins_in_conflict()
+        if not names:
+            return None
+        result = replace(self, moved={**self.moved, **dict.fromkeys(names, reason)})
+        if not result.unmet < self.unmet:
             return None
         for name in names:
-            result = next((each for each in result._nearer(name) if each.unmet <= result.unmet), result)
+            for candidate in result._versions_near_pin(name):
+                if candidate._is_no_worse_than(result):
+                    result = candidate
+                    break
         return result
 
-    def _pins_in_conflict(self) -> Iterator[str]:
-        """Yield the packages whose pins take part in a conflict. The contested ones come last, and so give way."""
+    def _pins_in_conflict(self) -> list[str]:
+        """Return the packages whose pins take part in a conflict and may still move.
+
+        The packages that the conflicts are about come last, so their pins are the first to give way.
+        """
         environment = self.environment
-        askers: list[str] = []
-        contested = []
+        contested: list[str] = []
+        dependents: list[str] = []
         for problem in environment.problems:
             is_ruled_out = bool(problem.constraints) or problem.name in environment.packages
             if problem.kind == "conflict" or (problem.kind == "unavailable" and is_ruled_out):
-                askers += filter(None, (problem.required_by, *(side.by for side in problem.sides)))
                 contested.append(problem.name)
-        above = [name for asker in askers for name in reversed(environment.leading_to(asker))]
-        for name in (*(name for name in above if name not in contested), *contested):
-            if self.pins(name) and not any(name in each for each in (self.moved, self.versions, self.built)):
-                yield name
+                for dependent in [problem.required_by] + [side.by for side in problem.sides]:
+                    if dependent:
+                        dependents += reversed(environment.leading_to(dependent))
+        names = [name for name in dependents if name not in contested] + contested
+        decided = {*self.moved, *self.versions, *self.built}
+        return [name for name in dict.fromkeys(names) if self.pins(name) and name not in decided]
 
-    def _nearer(self, name: str) -> Iterator["Choices"]:
-        """Yield the set with a dropped pin put back, and then with the versions around that pin."""
-        yield replace(self, moved={each: why for each, why in self.moved.items() if each != name})
-        admitted = SpecifierSet()
-        for other, package in self.environment.packages.items():
-            is_held = other in self.versions or (other not in self.moved and self.pins(other))
-            for requirement in package.distribution.requires if is_held else ():
-                if name_of(requirement) == name:
-                    admitted &= requirement.specifier
-        files = list(selection.choices(self.any_version.index.listing(name), admitted, self.platform))
-        bound = self._version_named(name)
-        nearest = [*(file for file in files if file.version == bound), *nearest_first(files, bound)]
-        for file in nearest[:_MOST_VERSIONS_TRIED]:
-            if file.is_wheel or not any(each.is_wheel for each in files):
+    def _versions_near_pin(self, name: str) -> Iterator["Choices"]:
+        """Yield the set with a dropped pin put back, and then with each version near that pin, nearest first."""
+        yield replace(self, moved={other: reason for other, reason in self.moved.items() if other != name})
+
+        listing = self.any_version.index.listing(name)
+        files = list(selection.choices(listing, self._allowed_by_fixed_packages(name), self.platform))
+        pinned = self._pinned_version(name)
+        nearest = [file for file in files if file.version == pinned]
+        nearest += nearest_first(files, pinned)
+        has_wheels = any(file.is_wheel for file in files)
+        for file in nearest[:_MAX_VERSIONS_TRIED]:
+            if file.is_wheel or not has_wheels:
                 yield replace(self, versions={**self.versions, name: file.version})
 
-    def _version_named(self, name: str) -> Version | None:
-        clauses = (clause.version for line in self.pins(name) for clause in line.requirement.specifier)
+    def _allowed_by_fixed_packages(self, name: str) -> SpecifierSet:
+        """Return the versions of `name` that are allowed by all packages whose own version is chosen or pinned."""
+        allowed = SpecifierSet()
+        for other, package in self.environment.packages.items():
+            is_pinned = other not in self.moved and self.pins(other)
+            if other in self.versions or is_pinned:
+                for requirement in package.distribution.requires:
+                    if name_of(requirement) == name:
+                        allowed &= requirement.specifier
+        return allowed
+
+    def _pinned_version(self, name: str) -> Version | None:
+        """Return the highest version that the user's pins of a package mention."""
+        versions: list[Version] = []
         try:
-            return max((Version(text.removesuffix(".*")) for text in clauses), default=None)
+            for line in self.pins(name):
+                versions += [
+                    Version(clause.version.removesuffix(".*")) for clause in line.requirement.specifier
+                ]
         except InvalidVersion:
             return None
+        return max(versions, default=None)

@@ -1,4 +1,4 @@
-"""Deciding what a set takes from the index and what it builds, by applying the fixes that `verify -r` finds."""
+"""Decide what a set takes from the index and what it builds, by applying the fixes that `verify -r` finds."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 
 from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.builder.stack.choices import Choices
-from tms_wheelkit.builder.stack.sources import SetSource, Sources, build_key, torch_of
+from tms_wheelkit.builder.stack.sources import SetSource, SourceFinder, build_key, torch_version
 from tms_wheelkit.builder.stack.wheelhouse import Wheelhouse
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import InputError, NetworkError, SettingsError, WheelkitError
@@ -26,200 +26,144 @@ from tms_wheelkit.verify.environment.report import Reporter
 from tms_wheelkit.verify.environment.requirement_files import Line
 from tms_wheelkit.verify.published import has_platform_tag
 
-_MOST_ROUNDS = 100
+_MAX_ROUNDS = 100
+_FindingsByPackage = dict[str, list[Finding]]
 
 
 @dataclass
-class Plan:
-    choices: Choices
-    report: Report = field(
-        default_factory=lambda: Report(command="build")
-    )  # the static checks', before --ignore
-    builds: dict[SetSource, str] = field(default_factory=dict)  # each with why it is needed
-    # By package, or by the place of a line: why there is no source for it.
-    no_source: dict[str, WheelkitError] = field(default_factory=dict)
-    moves: dict[str, UseVersion] = field(default_factory=dict)  # what would work, if a pin could move
+class SetPlan:
+    """The versions that a set will have, and the builds that are still needed for it."""
 
-    def in_order(self) -> list[SetSource]:
-        """Return the builds, each after those that it needs."""
+    choices: Choices
+    # The findings of the static checks, before --ignore is applied.
+    report: Report = field(default_factory=lambda: Report(command="build"))
+    # The sources to build, each with the reason.
+    builds: dict[SetSource, str] = field(default_factory=dict)
+    # Why no source was found, by the package's name or by the place of its line.
+    source_errors: dict[str, WheelkitError] = field(default_factory=dict)
+    # By package, a version that would work if --relax were allowed to move its pin.
+    possible_moves: dict[str, UseVersion] = field(default_factory=dict)
+
+    def build_order(self) -> list[SetSource]:
+        """Return the sources to build: torch first, and each after the builds that it needs."""
         ordered: list[SetSource] = []
-        started = set()
+        visited = set()
 
         def visit(source: SetSource) -> None:
-            if source not in started:
-                started.add(source)
-                for other in self.sources_for((*source.build_requires, *source.requires)):
-                    visit(other)
-                ordered.append(source)
+            if source in visited:
+                return
+            visited.add(source)
+            for dependency in self.builds_needed_by((*source.build_requires, *source.requires)):
+                visit(dependency)
+            ordered.append(source)
 
         for source in sorted(self.builds, key=lambda source: source.label != TORCH):
             visit(source)
         return ordered
 
-    def sources_for(self, requirements: Iterable[Requirement]) -> list[SetSource]:
-        """Return the builds that these requirements need, themselves or through others."""
+    def builds_needed_by(self, requirements: Iterable[Requirement]) -> list[SetSource]:
+        """Return the planned builds that these requirements need, directly or through other packages."""
         names = self.choices.environment.required_by(map(name_of, requirements))
         return [source for source in self.builds if source.label in names]
 
 
-class Planner:
-    def __init__(
-        self, choices: Choices, sources: Sources, wheelhouse: Wheelhouse, settings: Settings
-    ) -> None:
-        self.choices, self._sources, self._wheelhouse, self._settings = choices, sources, wheelhouse, settings
-        self.reused: list[SetSource] = []
-        self._found: dict[object, SetSource | WheelkitError] = {}
-        self._tried: set[tuple[str, object]] = set()
+class SetPlanner:
+    """Makes the plans for one set. Each decision replaces `choices`, which is how a change is detected."""
 
-    def plan(self) -> Plan:
-        """Check the set and apply its fixes, until that changes nothing."""
-        for _ in range(_MOST_ROUNDS):
-            self._follow_urls()
+    def __init__(
+        self, choices: Choices, finder: SourceFinder, wheelhouse: Wheelhouse, settings: Settings
+    ) -> None:
+        self.choices = choices
+        self.reused: list[SetSource] = []  # the sources whose wheels an earlier run built
+        self._finder = finder
+        self._wheelhouse = wheelhouse
+        self._settings = settings
+        self._lookups: dict[object, SetSource | WheelkitError] = {}
+        self._tried_versions: set[tuple[str, object]] = set()
+
+    def plan(self) -> SetPlan:
+        """Check the set and apply its fixes until that changes nothing, and return the resulting plan."""
+        for _ in range(_MAX_ROUNDS):
+            self._add_url_requirements()
             if self._settings.relax:
                 self.choices = self.choices.without_conflicts("version conflict") or self.choices
-            plan = Plan(self.choices)
-            self._improve(plan)
-            if self.choices is plan.choices:
+            plan = SetPlan(self.choices)
+            self._run_round(plan)
+            if not self._is_outdated(plan):
                 return plan
         raise InputError(
             "the versions of these requirements do not settle", fix="pin torch and its extensions"
         )
 
-    def key_of(self, source: SetSource) -> str:
-        others = {each.label: each for each in self._found.values() if isinstance(each, SetSource)}
-        return build_key(source, self.choices.environment, self._settings, others)
+    def build_key(self, source: SetSource) -> str:
+        """Return the key under which the wheelhouse records this source's build."""
+        known = {found.label: found for found in self._lookups.values() if isinstance(found, SetSource)}
+        return build_key(source, self.choices.environment, self._settings, known)
 
-    def join(self, source: SetSource, wheel: Path) -> None:
-        """Make a wheel that was built part of the set."""
-        choices, name = self.choices, source.name_of(wheel)
-        asked, versions = choices.asked, dict(choices.versions)
+    def add_built_wheel(self, source: SetSource, wheel: Path) -> None:
+        """Make the wheel that was built from `source` part of the set."""
+        choices = self.choices
+        name = source.check_project_name(wheel)
+
         rows: list[Row] = [(wheel.name, wheel.absolute().as_uri())]
-        if not source.line and source.version:
-            # The release's wheels for other machines tell whether ours should have had CUDA.
-            files = choices.within_pins.index.listing(name).files(source.version)
-            others = (
-                file
-                for file in files
-                if has_platform_tag(file) and choices.platform.arch not in file.filename
-            )
-            rows += [(file.filename, file.url, file.sha256, file.size) for file in others]
+        if source.version and not source.line:
+            # The release's wheels for other architectures show whether the built one should have CUDA.
+            for file in choices.within_pins.index.listing(name).files(source.version):
+                if has_platform_tag(file) and choices.platform.arch not in file.filename:
+                    rows.append((file.filename, file.url, file.sha256, file.size))
+
+        asked = choices.asked
         if source.line:
+            # The line that named the source becomes an ordinary requirement, which the wheel meets.
             requirement = Requirement(f"{name}[{','.join(sorted(source.line.extras))}]")
+            lines = [*asked.lines, Line(source.line.place, requirement)]
             rest = [line for line in asked.unchecked if line._replace(name=source.line.name) != source.line]
-            asked = replace(asked, lines=[*asked.lines, Line(source.line.place, requirement)], unchecked=rest)
-        if (torch := torch_of(choices.environment)) and TORCH in map(name_of, source.build_requires):
+            asked = replace(asked, lines=lines, unchecked=rest)
+
+        versions = dict(choices.versions)
+        torch = torch_version(choices.environment)
+        if torch and source.builds_with_torch:
+            # The wheel works only with the torch that it was built against.
             versions.setdefault(TORCH, torch)
-        self.choices = replace(
-            choices, asked=asked, versions=versions, built={**choices.built, name: tuple(rows)}
-        )
+        built = {**choices.built, name: tuple(rows)}
+        self.choices = replace(choices, asked=asked, versions=versions, built=built)
 
-    def _check(self, session: Session) -> Report:
-        """`session` has the versions that a fix may name."""
-        return Reporter(self.choices.environment, self.choices.options, session).report(())
+    def _is_outdated(self, plan: SetPlan) -> bool:
+        """Return whether a decision has changed the set since `plan` was started."""
+        return self.choices is not plan.choices
 
-    def _faults(self, report: Report) -> dict[str, list[Finding]]:
-        """Return, by package, the errors and the warnings that a program can act on."""
-        faults: dict[str, list[Finding]] = {}
-        for found in triage(report, self._settings.ignore, strict=False).findings:
-            is_lack = isinstance(found.remedy, AddRequirements) and TORCH not in found.remedy.requirements
-            if found.wheel and (found.severity == "error" or is_lack or isinstance(found.remedy, Build)):
-                faults.setdefault(found.wheel, []).append(found)
-        return faults
-
-    def _improve(self, plan: Plan) -> None:
-        """Fill in the plan, or else stop at the first step that changes the set."""
-        self._open_lines(plan)
-        if self.choices is not plan.choices:
+    def _run_round(self, plan: SetPlan) -> None:
+        """Fill in the plan, but stop at the first step that changes the set."""
+        self._plan_listed_sources(plan)
+        if self._is_outdated(plan):
             return
-        plan.report = self._check(plan.choices.within_pins)
-        faults = self._faults(plan.report)
-        beyond_pins = cache(lambda: self._faults(self._check(plan.choices.any_version)))
-        # torch's version decides those of its extensions.
-        for names in ([TORCH] if TORCH in faults else [], [name for name in faults if name != TORCH]):
-            stuck = [name for name in names if not self._apply(name, faults[name], may_move=False)]
-            if self.choices is plan.choices:
-                for name in stuck:
-                    self._build_or_move(plan, name, faults[name], beyond_pins)
-            if self.choices is not plan.choices:
-                return
-        foreseen = tuple(line for source in plan.builds for line in self._foreseen(source))
-        if foreseen != self.choices.foreseen:
-            self.choices = replace(self.choices, foreseen=foreseen)
+
+        self._fix_packages(plan)
+        if self._is_outdated(plan):
             return
-        # Only now is the set's torch certain.
-        for source, wheel in {source: self._wheel_of(source) for source in plan.builds}.items():
+
+        expected: list[Line] = []
+        for source in plan.builds:
+            expected += self._expected_requirements(source)
+        if tuple(expected) != self.choices.expected:
+            self.choices = replace(self.choices, expected=tuple(expected))
+            return
+
+        # This comes last, because only now is the set's torch certain.
+        earlier_wheels = {source: self._earlier_wheel(source) for source in plan.builds}
+        for source, wheel in earlier_wheels.items():
             if wheel:
-                self.join(source, wheel)
+                self.add_built_wheel(source, wheel)
                 self.reused.append(source)
 
-    def _apply(self, name: str, faults: Sequence[Finding], *, may_move: bool, why: str | None = None) -> bool:
-        """Apply the first of a package's fixes that fits the set. Return whether there was one."""
-        for found in faults:
-            better = None
-            if isinstance(found.remedy, AddRequirements):
-                better = self.choices.with_added(found.remedy.requirements, name)
-            elif isinstance(use := found.remedy, UseVersion) and (use.name, use.version) not in self._tried:
-                better = self.choices.with_version(use, why or cause_in_words(found), may_move=may_move)
-                if better:
-                    self._tried.add((use.name, use.version))
-            if better:
-                self.choices = better
-                return True
-        return False
-
-    def _build_or_move(
-        self,
-        plan: Plan,
-        name: str,
-        faults: Sequence[Finding],
-        beyond_pins: Callable[[], dict[str, list[Finding]]],
-    ) -> None:
-        """Plan a package's build. With --relax its pin moves, unless it has an sdist whose build has not failed."""
-        to_build = [found for found in faults if isinstance(found.remedy, Build)]
-        if name in self.choices.built or not (to_build or any(each.severity == "error" for each in faults)):
-            return
-        source = None
-        if to_build and isinstance(build := to_build[0].remedy, Build):
-            find = partial(self._sources.of_release, build, plan.choices.within_pins)
-            source = self._find(plan, name, (name, build.version, build.needs_cuda), find)
-        has_failed = source and self._wheelhouse.has_failed(self.key_of(source))
-        if not source or has_failed or source.is_remote:
-            others = beyond_pins().get(name, [])
-            why = "its build failed" if has_failed else None
-            if self._settings.relax and self._apply(name, others, may_move=True, why=why):
-                return
-            for found in others:
-                if isinstance(found.remedy, UseVersion):
-                    plan.moves[name] = found.remedy
-        if source and not self._wheel_of(source):
-            source = self._find(plan, name, source, partial(self._reachable, source))
-        if source:
-            plan.builds[source] = cause_in_words(to_build[0])
-
-    def _reachable(self, source: SetSource) -> SetSource:
-        self._sources.check_reachable(source)
-        return source
-
-    def _find(self, plan: Plan, label: str, key: object, find: Callable[[], SetSource]) -> SetSource | None:
-        """Look for a source once. If there is none, tell the plan why."""
-        if key not in self._found:
-            try:
-                self._found[key] = find()
-            except (InputError, NetworkError, SettingsError) as error:
-                self._found[key] = error
-        found = self._found[key]
-        if isinstance(found, WheelkitError):
-            plan.no_source[label] = found
-            return None
-        return found
-
-    def _open_lines(self, plan: Plan) -> None:
-        """Plan the builds that the user's own lines name, and learn their projects' names."""
+    def _plan_listed_sources(self, plan: SetPlan) -> None:
+        """Plan a build for each of the user's lines that names a source, and learn its project's name."""
         lines = []
         for line in self.choices.asked.unchecked:
             if line.source and not line.is_invalid:
-                find = partial(self._sources.of_line, line, self.choices.session)
-                if source := self._find(plan, line.place, (line.place, line.source), find):
+                find = partial(self._finder.for_line, line, self.choices.session)
+                source = self._find_once(plan, label=line.place, key=(line.place, line.source), find=find)
+                if source:
                     plan.builds[source] = f"{line.place} names it"
                     line = line._replace(name=None if source.label == line.place else source.label)
             lines.append(line)
@@ -227,21 +171,136 @@ class Planner:
             asked = replace(self.choices.asked, unchecked=lines)
             self.choices = replace(self.choices, asked=asked.replacing(asked.replaced))
 
-    def _wheel_of(self, source: SetSource) -> Path | None:
-        torch = None if source.label == TORCH else torch_of(self.choices.environment)
-        return self._wheelhouse.built(self.key_of(source), torch)
+    def _fix_packages(self, plan: SetPlan) -> None:
+        """Run the static checks, and give each package that fails a fix or a build."""
+        plan.report = self._check(plan.choices.within_pins)
+        findings = self._actionable_findings(plan.report)
 
-    def _foreseen(self, source: SetSource) -> Iterator[Line]:
+        @cache
+        def findings_without_pins() -> _FindingsByPackage:
+            return self._actionable_findings(self._check(plan.choices.any_version))
+
+        # torch goes first, because its version decides those of its extensions.
+        torch = [name for name in findings if name == TORCH]
+        others = [name for name in findings if name != TORCH]
+        for names in (torch, others):
+            unfixed = []
+            for name in names:
+                if not self._apply_first_fix(name, findings[name], may_move_pins=False):
+                    unfixed.append(name)
+            if self._is_outdated(plan):
+                return
+            for name in unfixed:
+                self._plan_build_or_move_pin(plan, name, findings[name], findings_without_pins)
+            if self._is_outdated(plan):
+                return
+
+    def _check(self, session: Session) -> Report:
+        """Run the static checks on the set. The findings' fixes name only versions that `session` sees."""
+        return Reporter(self.choices.environment, self.choices.options, session).report(())
+
+    def _actionable_findings(self, report: Report) -> _FindingsByPackage:
+        """Return each package's errors, and its other findings that a build or an added requirement fixes."""
+        by_package: _FindingsByPackage = {}
+        for finding in triage(report, self._settings.ignore, strict=False).findings:
+            remedy = finding.remedy
+            lacks_requirement = isinstance(remedy, AddRequirements) and TORCH not in remedy.requirements
+            is_actionable = finding.severity == "error" or lacks_requirement or isinstance(remedy, Build)
+            if finding.wheel and is_actionable:
+                by_package.setdefault(finding.wheel, []).append(finding)
+        return by_package
+
+    def _apply_first_fix(
+        self, name: str, findings: Sequence[Finding], *, may_move_pins: bool, reason: str | None = None
+    ) -> bool:
+        """Apply the first of a package's fixes that fits the set, and return whether there was one."""
+        for finding in findings:
+            remedy = finding.remedy
+            fixed = None
+            if isinstance(remedy, AddRequirements):
+                fixed = self.choices.with_requirements(remedy.requirements, needed_by=name)
+            elif isinstance(remedy, UseVersion) and (remedy.name, remedy.version) not in self._tried_versions:
+                why = reason or cause_in_words(finding)
+                fixed = self.choices.with_version(remedy, why, may_move_pins=may_move_pins)
+                if fixed:
+                    self._tried_versions.add((remedy.name, remedy.version))
+            if fixed:
+                self.choices = fixed
+                return True
+        return False
+
+    def _plan_build_or_move_pin(
+        self,
+        plan: SetPlan,
+        name: str,
+        findings: Sequence[Finding],
+        findings_without_pins: Callable[[], _FindingsByPackage],
+    ) -> None:
+        """Plan the build of a package that no version within its pins can fix.
+
+        With --relax its pin moves instead, unless it has a source on disk whose build has not failed before.
+        """
+        build_finding = next((finding for finding in findings if isinstance(finding.remedy, Build)), None)
+        has_error = any(finding.severity == "error" for finding in findings)
+        if name in self.choices.built or not (build_finding or has_error):
+            return
+
+        source = None
+        if build_finding and isinstance(build_finding.remedy, Build):
+            build = build_finding.remedy
+            find = partial(self._finder.for_release, build, plan.choices.within_pins)
+            source = self._find_once(plan, label=name, key=(name, build.version, build.needs_cuda), find=find)
+
+        has_failed = source and self._wheelhouse.has_failed(self.build_key(source))
+        if not source or has_failed or source.is_remote:
+            unpinned = findings_without_pins().get(name, [])
+            reason = "its build failed" if has_failed else None
+            if self._settings.relax and self._apply_first_fix(
+                name, unpinned, may_move_pins=True, reason=reason
+            ):
+                return
+            for finding in unpinned:
+                if isinstance(finding.remedy, UseVersion):
+                    plan.possible_moves[name] = finding.remedy
+
+        if source and not self._earlier_wheel(source):
+            check = partial(self._finder.require_reachable, source)
+            source = self._find_once(plan, label=name, key=source, find=check)
+        if source and build_finding:
+            plan.builds[source] = cause_in_words(build_finding)
+
+    def _find_once(
+        self, plan: SetPlan, *, label: str, key: object, find: Callable[[], SetSource]
+    ) -> SetSource | None:
+        """Return the source that `find` gives, calling it once for each `key`. Record a failure in the plan."""
+        if key not in self._lookups:
+            try:
+                self._lookups[key] = find()
+            except (InputError, NetworkError, SettingsError) as error:
+                self._lookups[key] = error
+        result = self._lookups[key]
+        if isinstance(result, WheelkitError):
+            plan.source_errors[label] = result
+            return None
+        return result
+
+    def _earlier_wheel(self, source: SetSource) -> Path | None:
+        """Return the wheel that an earlier run built from this source, if it still fits the set."""
+        torch = None if source.label == TORCH else torch_version(self.choices.environment)
+        return self._wheelhouse.find_built_wheel(self.build_key(source), torch)
+
+    def _expected_requirements(self, source: SetSource) -> Iterator[Line]:
+        """Yield what the source says its wheel will require on the target, after overrides and --skip."""
         extras = source.line.extras if source.line else ()
-        for requirement in source.requires:
-            kept = self.choices.asked.replaced.get(name_of(requirement), requirement)
-            if kept and not kept.url and applies(requirement, self.choices.platform, extras):
-                yield Line(source.label, kept)
+        for declared in source.requires:
+            requirement = self.choices.asked.replaced.get(name_of(declared), declared)
+            if requirement and not requirement.url and applies(declared, self.choices.platform, extras):
+                yield Line(source.label, requirement)
 
-    def _follow_urls(self) -> None:
-        """Take a URL that a package requires as one more line. pip would fetch it on the target."""
-        for asker, package in self.choices.environment.packages.items():
+    def _add_url_requirements(self) -> None:
+        """Add a line for each URL that a package requires, which pip would otherwise fetch on the target."""
+        for name, package in self.choices.environment.packages.items():
             for requirement in package.distribution.requires:
                 if requirement.url and name_of(requirement) not in self.choices.asked.replaced:
-                    with suppress(ValueError):  # the checks report it
-                        self.choices = self.choices.with_url(requirement, asker)
+                    with suppress(ValueError):  # the checks report an invalid URL
+                        self.choices = self.choices.with_url(requirement, required_by=name)

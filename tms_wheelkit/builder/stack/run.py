@@ -1,4 +1,4 @@
-"""`build -r`, from top to bottom: read the files, plan, build, fetch, prove, and write locked.txt."""
+"""The steps of `build -r`: read the files, plan, build, download, load, and write locked.txt."""
 
 import hashlib
 import os
@@ -16,15 +16,15 @@ from tms_wheelkit import cache, net, process, progress, urls
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.requirements import name_of
 from tms_wheelkit.builder.job import Job
-from tms_wheelkit.builder.plan import plan_jobs
-from tms_wheelkit.builder.source.fetch import Named
+from tms_wheelkit.builder.plan import check_shard_has_objects, plan_jobs
+from tms_wheelkit.builder.source.fetch import SourceArgument
 from tms_wheelkit.builder.stack import summary
 from tms_wheelkit.builder.stack.choices import Choices
-from tms_wheelkit.builder.stack.plan import Plan, Planner
-from tms_wheelkit.builder.stack.prove import install_command, locked_text, prove
-from tms_wheelkit.builder.stack.sources import SetSource, Sources, build_for_set
+from tms_wheelkit.builder.stack.plan import SetPlan, SetPlanner
+from tms_wheelkit.builder.stack.prove import install_command, locked_text, verify_wheelhouse
+from tms_wheelkit.builder.stack.sources import SetSource, SourceFinder, build_for_set
 from tms_wheelkit.builder.stack.wheelhouse import Wheelhouse
-from tms_wheelkit.builder.time_limit import TimeIsUp, within
+from tms_wheelkit.builder.time_limit import TimeIsUp, time_limit
 from tms_wheelkit.cuda.torch import TORCH, releases_named
 from tms_wheelkit.errors import (
     BuildError,
@@ -45,97 +45,125 @@ from tms_wheelkit.verify.environment.requirement_files import Line, Wanted, pars
 from tms_wheelkit.verify.environment.run import named_beside
 from tms_wheelkit.verify.run import noting_failure
 
-_COMMAND_LINE = "the command line"
-_GO_ON = "run the command again, and it goes on from there"
 
+def build_stack(extra_sources: Sequence[SourceArgument], settings: Settings) -> Report:
+    """Fill the output directory with a wheel for every package that the requirements files need.
 
-def build_stack(beside: Sequence[Named], settings: Settings) -> Report:
-    """Fill the output directory with a wheel for every package that the files, and the sources beside them, need."""
-    stack = ExitStack()
-    run = _Run(settings, stack)
-    stop: WheelkitError | None = None
+    `extra_sources` are the wheels and sources on the command line, which count as further requirements.
+    """
+    cleanup = ExitStack()
+    build = _SetBuild(settings, cleanup)
+    error: WheelkitError | None = None
     try:
-        with stack, within(settings.time_limit):
-            run.fill(beside)
+        with cleanup, time_limit(settings.time_limit):
+            build.run(extra_sources)
     except TimeIsUp:
-        stop = TimeLimitError("stopped at the time limit", fix=_GO_ON)
+        error = TimeLimitError(
+            "stopped at the time limit", fix="run the command again, and it goes on from there"
+        )
     except (Exception, KeyboardInterrupt) as raised:
-        stop = explained(raised)
-    whole = merged("build", [run.report, *run.failures.values(), Report(command="build", error=stop)])
+        error = explained(raised)
+    reports = [build.report, *build.failures.values(), Report(command="build", error=error)]
     return replace(
-        whole,
-        driver=run.report.driver,
-        install=run.report.install,
-        compiles=run.compiles,
+        merged("build", reports),
+        driver=build.report.driver,
+        install=build.report.install,
+        compiles=build.compiles,
         is_of_a_built_set=True,
     )
 
 
-class _Run:
-    def __init__(self, settings: Settings, stack: ExitStack) -> None:
-        self._settings, self._stack = settings, stack
+class _SetBuild:
+    """One run of `build -r`. Its results are attributes, so that they can be reported after an interruption."""
+
+    _wheelhouse: Wheelhouse
+    _planner: SetPlanner
+
+    def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
         self.report = Report(command="build")
-        self.failures: dict[str, Report] = {}  # of the builds, by their sources' labels
+        self.failures: dict[str, Report] = {}  # the reports of the failed builds, by their sources' labels
         self.compiles: Compiles | None = None
+        self._settings = settings
+        self._cleanup = cleanup
         self._attempted: set[SetSource] = set()
 
-    def fill(self, beside: Sequence[Named]) -> None:
-        settings, stack, job = self._settings, self._stack, _the_one_job(self._settings)
-        wanted = _read(beside, settings)
-        session = stack.enter_context(open_session(settings, wanted.project, wanted.indexes))
-        session = session.for_target(job.placeholders)
-        wanted.note_unfollowed(settings, session.index.sources)
-        options = replace(WheelOptions.of(settings), load=False)
-        platform = Platform(job.arch, job.python, options.machine.glibc if options.machine else None)
-        if not (settings.dry_run or settings.shard):
-            place = hashlib.sha256(os.fsencode(os.path.realpath(settings.output_dir))).hexdigest()
-            stack.enter_context(cache.locked(cache.section("hints") / f"wheelhouse-{place[:12]}"))
-        wheelhouse = Wheelhouse(settings.output_dir, _inputs(wanted), session.index)
-        asked, skipped = _without_skipped(wanted.for_platform(platform), settings.skip)
-        choices = Choices(asked, platform, session, options, skipped)
-        planner = Planner(choices, Sources(settings, job, stack), wheelhouse, settings)
+    def run(self, extra_sources: Sequence[SourceArgument]) -> None:
+        """Run all the steps in order."""
+        self._set_up(extra_sources)
 
-        plan = self._plan(planner)
-        lines = tuple(summary.plan_lines(plan, self.report, planner.reused, wheelhouse, settings))
-        if settings.dry_run:
+        plan = self._make_plan()
+        lines = tuple(
+            summary.describe_plan(plan, self.report, self._planner.reused, self._wheelhouse, self._settings)
+        )
+        if self._settings.dry_run:
             self.report = replace(self.report, plan=lines)
             return
         for line in lines:
             progress.step(f"Plan: {line}")
 
-        # A wheel that was built may require more than its source said.
-        while builds := [source for source in plan.in_order() if source not in self._attempted]:
-            for source in builds:
-                self._attempt(source, plan, planner, wheelhouse)
-            plan = self._plan(planner)
-        if settings.shard:
+        plan = self._build_all(plan)
+        if self._settings.shard:
             return
 
         if not self.report.ok:
-            wheelhouse.unlock()
-        self._fetch(plan, wheelhouse)
+            self._wheelhouse.remove_locked_file()
+        self._download(plan)
         if self.report.ok and not self.failures:
-            self._prove(plan, wheelhouse)
+            self._verify_and_lock(plan)
 
-    def _plan(self, planner: Planner) -> Plan:
-        plan = planner.plan()
-        # With --relax, a published version may have taken the place of a build that failed.
-        needed = {source.label for source in plan.builds if source in self._attempted}
-        self.failures = {label: report for label, report in self.failures.items() if label in needed}
+    def _set_up(self, extra_sources: Sequence[SourceArgument]) -> None:
+        """Read the requirements, and open the indexes and the output directory."""
+        settings = self._settings
+        job = _single_job(settings)
+        wanted = _read_requirements(extra_sources, settings)
+        session = self._cleanup.enter_context(open_session(settings, wanted.project, wanted.indexes))
+        session = session.for_target(job.placeholders)
+        wanted.note_unfollowed(settings, session.index.sources)
+        options = replace(WheelOptions.of(settings), load=False)
+        glibc = options.machine.glibc if options.machine else None
+        platform = Platform(job.arch, job.python, glibc)
+
+        if not settings.dry_run and not settings.shard:
+            # Only one run at a time may write to an output directory.
+            digest = hashlib.sha256(os.fsencode(os.path.realpath(settings.output_dir))).hexdigest()
+            self._cleanup.enter_context(cache.locked(cache.section("hints") / f"wheelhouse-{digest[:12]}"))
+        self._wheelhouse = Wheelhouse(settings.output_dir, _input_files(wanted), session.index)
+
+        asked, skipped = _remove_skipped(wanted.for_platform(platform), settings.skip)
+        choices = Choices(asked=asked, platform=platform, session=session, options=options, skipped=skipped)
+        finder = SourceFinder(settings, job, self._cleanup)
+        self._planner = SetPlanner(choices, finder, self._wheelhouse, settings)
+
+    def _make_plan(self) -> SetPlan:
+        """Plan the set as it now stands, and update the report to match."""
+        plan = self._planner.plan()
+        # With --relax, a published version may have replaced a build that failed.
+        still_needed = {source.label for source in plan.builds if source in self._attempted}
+        self.failures = {label: report for label, report in self.failures.items() if label in still_needed}
         self.report = summary.set_report(plan, plan.report, self.failures, self._settings)
         return plan
 
-    def _attempt(self, source: SetSource, plan: Plan, planner: Planner, wheelhouse: Wheelhouse) -> None:
-        """Build one source, and note its failure. Only Ctrl-C and the time limit stop the others."""
+    def _build_all(self, plan: SetPlan) -> SetPlan:
+        """Build every source that the set needs, and return the final plan."""
+        while True:
+            pending = [source for source in plan.build_order() if source not in self._attempted]
+            if not pending:
+                return plan
+            for source in pending:
+                self._try_to_build(source, plan)
+            # A built wheel may require more than its source declared.
+            plan = self._make_plan()
+
+    def _try_to_build(self, source: SetSource, plan: SetPlan) -> None:
+        """Build one source, and record it if that fails. Only Ctrl-C and the time limit are raised."""
         self._attempted.add(source)
-        outcomes: list[Report] = []
-        with noting_failure(outcomes):
-            if lacking := [
-                each for each in plan.sources_for(source.build_requires) if each.label in self.failures
-            ]:
-                raise BuildError(f"its build needs {lacking[0]}, which failed")
-            outcomes.append(self._build(source, plan, planner, wheelhouse))
-        [report] = outcomes
+        reports: list[Report] = []
+        with noting_failure(reports):
+            for dependency in plan.builds_needed_by(source.build_requires):
+                if dependency.label in self.failures:
+                    raise BuildError(f"its build needs {dependency}, which failed")
+            reports.append(self._build(source, plan))
+        [report] = reports
         if isinstance(report.error, TimeLimitError | Interrupted):
             raise report.error
         if not report.ok:
@@ -144,63 +172,75 @@ class _Run:
             self.failures[source.label] = replace(report, error=error)
             progress.step(f"Giving up on {error.message.splitlines()[0]}")
 
-    def _build(self, source: SetSource, plan: Plan, planner: Planner, wheelhouse: Wheelhouse) -> Report:
-        """Build one source, and add its wheel to the set and the directory."""
+    def _build(self, source: SetSource, plan: SetPlan) -> Report:
+        """Build one source, and add its wheel to the set and to the output directory."""
         progress.step(f"Building {source}")
-        choices, key, is_shard = planner.choices, planner.key_of(source), bool(self._settings.shard)
+        choices = self._planner.choices
+        key = self._planner.build_key(source)
+        is_shard = bool(self._settings.shard)
         if not is_shard:
-            wheelhouse.unlock()
-            wheelhouse.note_build(key, has_failed=False)
-        # In the cache, where a wheel that is rejected can stay, and overwrites nothing of the user's.
+            self._wheelhouse.remove_locked_file()
+            self._wheelhouse.record_build(key, has_failed=False)
+
+        # Build into the cache, where a rejected wheel can stay and overwrites none of the user's files.
         output = Path(tempfile.mkdtemp(prefix="wheel-", dir=cache.section("kept")))
         settings = changed(self._settings, output_dir=output)
-        if any(source in plan.sources_for(other.build_requires) for other in plan.builds):
-            settings = changed(settings, shard=None)  # every shard needs all of this wheel
+        if any(source in plan.builds_needed_by(other.build_requires) for other in plan.builds):
+            # Another build needs this wheel, so every shard must build all of it.
+            settings = changed(settings, shard=None)
         report = build_for_set(source, choices.environment, choices.built, choices.session, settings)
-        if done := report.compiles:
+        if report.compiles:
             before = self.compiles or Compiles(0, 0)
-            self.compiles = Compiles(before.run + done.run, before.reused + done.reused)
+            self.compiles = Compiles(before.run + report.compiles.run, before.reused + report.compiles.reused)
+
         if report.ok and report.wheels:
             wheel = Path(report.wheels[0].path)
-            source.name_of(wheel)
-            planner.join(source, wheel if is_shard else wheelhouse.put(wheel, key, report.wheels[0].torch))
+            source.check_project_name(wheel)
+            if not is_shard:
+                wheel = self._wheelhouse.add(wheel, build_key=key, torch=report.wheels[0].torch)
+            self._planner.add_built_wheel(source, wheel)
         if report.ok or not report.wheels:
-            self._stack.callback(remove_tree, output)
-        is_its_fault = isinstance(report.error, BuildError) or not (report.ok or report.error)
-        if is_its_fault and not is_shard:
-            wheelhouse.note_build(key, has_failed=True)
+            self._cleanup.callback(remove_tree, output)
+
+        # Other errors, such as a lost network, say nothing about the source.
+        was_rejected = not report.ok and not report.error
+        if not is_shard and (was_rejected or isinstance(report.error, BuildError)):
+            self._wheelhouse.record_build(key, has_failed=True)
         return report
 
-    def _fetch(self, plan: Plan, wheelhouse: Wheelhouse) -> None:
+    def _download(self, plan: SetPlan) -> None:
+        """Put the set's published wheels in the output directory."""
         index = plan.choices.environment.session.index
-        files = [file for file in summary.files_to_fetch(plan, self.report) if not wheelhouse.has(file)]
-        if files:
-            progress.step(f"Filling {wheelhouse.folder}")
-        for wheel in process.in_parallel(index.download, files, net.CONNECTIONS):
-            wheelhouse.put(wheel)
+        wheels = summary.published_wheels(plan, self.report)
+        missing = [file for file in wheels if not self._wheelhouse.has(file)]
+        if missing:
+            progress.step(f"Filling {self._wheelhouse.folder}")
+        for wheel in process.in_parallel(index.download, missing, net.CONNECTIONS):
+            self._wheelhouse.add(wheel)
 
-    def _prove(self, plan: Plan, wheelhouse: Wheelhouse) -> None:
-        choices, settings = plan.choices, self._settings
-        wheels = (package.distribution.filename for package in choices.environment.packages.values())
-        hashes = {name: wheelhouse.hash_of(name) or "" for name in wheels}
-        self.report = summary.set_report(plan, prove(choices, wheelhouse, hashes, settings), (), settings)
+    def _verify_and_lock(self, plan: SetPlan) -> None:
+        """Install and load the output directory's wheels, and write locked.txt if they pass."""
+        choices, wheelhouse = plan.choices, self._wheelhouse
+        filenames = [package.distribution.filename for package in choices.environment.packages.values()]
+        hashes = {filename: wheelhouse.hash_of(filename) or "" for filename in filenames}
+        checked = verify_wheelhouse(choices, wheelhouse, hashes, self._settings)
+        self.report = summary.set_report(plan, checked, failed=(), settings=self._settings)
         if not self.report.ok:
-            wheelhouse.unlock()
+            wheelhouse.remove_locked_file()
             return
-        wheelhouse.lock(locked_text(choices, hashes), hashes)
-        self.report = replace(
-            self.report, install=shlex.join(install_command(choices, str(wheelhouse.folder)))
-        )
+        wheelhouse.write_locked_file(locked_text(choices, hashes), wheels=hashes)
+        command = install_command(choices, str(wheelhouse.folder))
+        self.report = replace(self.report, install=shlex.join(command))
 
 
-def _the_one_job(settings: Settings) -> Job:
+def _single_job(settings: Settings) -> Job:
+    """Return the one target of the run. Raise an error for several, and for flags that -r does not take."""
     refuse_flags(
         settings,
         "patch test-command merge-cuda strip prioritized-text plat max-size deep",
         "is for one project's wheel, and not for -r",
     )
-    if settings.shard and not settings.objects:
-        raise SettingsError("--shard needs a directory for what it compiles", fix="add --objects DIR")
+    check_shard_has_objects(settings)
     job, *others = plan_jobs(settings)
     if others:
         raise SettingsError(
@@ -210,30 +250,17 @@ def _the_one_job(settings: Settings) -> Job:
     return job
 
 
-def _read(beside: Sequence[Named], settings: Settings) -> Wanted:
+def _read_requirements(extra_sources: Sequence[SourceArgument], settings: Settings) -> Wanted:
+    """Return the requirements of the files and of the command line, with --torch as a constraint."""
     wanted = read_wanted(settings.requirement, settings.extra, settings.group)
-    wheels = [
-        named for named in beside if os.fspath(named).endswith(".whl") and "://" not in os.fspath(named)
-    ]
-    wanted.lines += named_beside(list(map(Path, wheels)), settings)
-    for named in (each for each in beside if each not in wheels):
-        text = os.fspath(named)
-        try:
-            is_path = os.path.lexists(text) or not isinstance(named, str)
-            line = parse_line(_COMMAND_LINE, Path(text).absolute().as_uri() if is_path else text)
-        except ValueError:
-            raise InputError(
-                f"{text} is no path, git+ URL or requirement", fix="check its spelling"
-            ) from None
-        if isinstance(line, Line):
-            wanted.lines.append(line)
-        else:
-            wanted.unchecked.append(line._replace(place=urls.redacted(text)))
-    if not (
-        wanted.lines
-        or wanted.locks
-        or any(line.hides_packages or line.is_invalid for line in wanted.unchecked)
-    ):
+    wheels = [Path(argument) for argument in extra_sources if _is_local_wheel(argument)]
+    wanted.lines += named_beside(wheels, settings)
+    for argument in extra_sources:
+        if not _is_local_wheel(argument):
+            _add_source_argument(wanted, argument)
+
+    has_unread_lines = any(line.hides_packages or line.is_invalid for line in wanted.unchecked)
+    if not wanted.lines and not wanted.locks and not has_unread_lines:
         raise InputError(
             f"{some(map(str, settings.requirement))} has no requirement", fix="name a requirements file"
         )
@@ -242,16 +269,43 @@ def _read(beside: Sequence[Named], settings: Settings) -> Wanted:
     return wanted
 
 
-def _inputs(wanted: Wanted) -> list[Path]:
-    wheels = (urls.local_path(row[1]) for line in (*wanted.lines, *wanted.constraints) for row in line.files)
-    return [*wanted.files, *filter(None, wheels)]
+def _is_local_wheel(argument: SourceArgument) -> bool:
+    text = os.fspath(argument)
+    return text.endswith(".whl") and "://" not in text
 
 
-def _without_skipped(wanted: Wanted, names: Sequence[str]) -> tuple[Wanted, dict[str, list[str]]]:
-    """Return the lines without these packages, and for each the places that asked for it."""
+def _add_source_argument(wanted: Wanted, argument: SourceArgument) -> None:
+    """Add a path, a git+ URL or a requirement from the command line, as if a file listed it."""
+    text = os.fspath(argument)
+    try:
+        is_path = os.path.lexists(text) or not isinstance(argument, str)
+        line = parse_line("the command line", Path(text).absolute().as_uri() if is_path else text)
+    except ValueError:
+        raise InputError(f"{text} is no path, git+ URL or requirement", fix="check its spelling") from None
+    if isinstance(line, Line):
+        wanted.lines.append(line)
+    else:
+        wanted.unchecked.append(line._replace(place=urls.redacted(text)))
+
+
+def _input_files(wanted: Wanted) -> list[Path]:
+    """Return the requirements files and the local wheels that they name, which must never be overwritten."""
+    files = list(wanted.files)
+    for line in (*wanted.lines, *wanted.constraints):
+        for _, url, *_ in line.files:
+            if path := urls.local_path(url):
+                files.append(path)
+    return files
+
+
+def _remove_skipped(wanted: Wanted, names: Sequence[str]) -> tuple[Wanted, dict[str, list[str]]]:
+    """Return the requirements without the packages of --skip, and the places that asked for each of those."""
     places: dict[str, list[str]] = {canonicalize_name(name): [] for name in names}
     for line in wanted.lines:
-        places.get(name_of(line.requirement), []).append(line.place)
-    for source in wanted.unchecked:
-        places.get(source.name or "", []).append(source.place)
+        name = name_of(line.requirement)
+        if name in places:
+            places[name].append(line.place)
+    for unchecked in wanted.unchecked:
+        if unchecked.name and unchecked.name in places:
+            places[unchecked.name].append(unchecked.place)
     return wanted.replacing(dict.fromkeys(places)), places

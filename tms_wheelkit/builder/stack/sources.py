@@ -1,8 +1,8 @@
-"""The sources that a set needs built: finding each, what it says of itself, and its build."""
+"""Find the source of each package that a set needs built, read what it declares, and build it."""
 
 import hashlib
 import urllib.parse
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,16 +13,17 @@ from packaging.version import Version
 
 from tms_wheelkit import cache, urls
 from tms_wheelkit.analysis.requirements import name_of, supplied_majors
+from tms_wheelkit.builder.build_sources import build_sources
 from tms_wheelkit.builder.job import Job
-from tms_wheelkit.builder.run import build_sources
 from tms_wheelkit.builder.source.copy import (
     Source,
     check_is_project,
-    contents_of,
+    file_hashes,
     private_copy,
     source_sha256,
 )
-from tms_wheelkit.builder.source.fetch import check_reachable, open_named
+from tms_wheelkit.builder.source.fetch import fetch_recipe_source, fetch_source, preferred_sdist
+from tms_wheelkit.builder.source.git_url import check_reachable, find_subdirectory
 from tms_wheelkit.builder.source.project import read_project
 from tms_wheelkit.builder.source.recipes import find_recipe
 from tms_wheelkit.cuda.torch import TORCH, cuda_of_release
@@ -36,54 +37,65 @@ from tms_wheelkit.report.remedies import Build, git_source
 from tms_wheelkit.scan.cuda_source import find_cuda_file
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings, changed
-from tms_wheelkit.verify.environment.fixes import sdist_of
 from tms_wheelkit.verify.environment.model import Environment
 from tms_wheelkit.verify.environment.requirement_files import Unchecked
 from tms_wheelkit.verify.environment.resolved import has_one_of
 
 # The settings that can change a wheel's bytes, besides the target.
-_DECIDING = (
-    *(
-        "backend",
-        "image",
-        "env",
-        "config_settings",
-        "build_requires",
-        "conda_packages",
-        "translate_x86",
-        "cpu",
-    ),
-    *("before_build", "local_version", "local_label", "link_mode", "lib_dir", "exclude", "clear_execstack"),
+_SETTINGS_IN_BUILD_KEY = (
+    "backend",
+    "image",
+    "env",
+    "config_settings",
+    "build_requires",
+    "conda_packages",
+    "translate_x86",
+    "cpu",
+    "before_build",
+    "local_version",
+    "local_label",
+    "link_mode",
+    "lib_dir",
+    "exclude",
+    "clear_execstack",
 )
-# Only the whole set can tell whether a wheel's requirements are met.
-_LEFT_TO_THE_SET = ("dependency-unavailable", "dependency-conflict")
+# A single build ignores these checks: only the whole set shows whether a wheel's requirements are met.
+_CHECKS_LEFT_TO_THE_SET = ("dependency-unavailable", "dependency-conflict")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class SetSource:
     """A package of the set that has to be built."""
 
-    label: str  # its name or, where only its build can tell that, its line's place
+    label: str  # its name, or the place of its line if only the build can tell the name
     version: Version | None
-    source: Source | str  # text is a release's git+ URL, which is fetched only to be built
-    identity: str  # changes when the source does
-    requires: tuple[Requirement, ...]  # as far as can be told before the build
+    source: Source | str  # a string is a release's git+ URL, which is not fetched until it is built
+    identity: str  # changes whenever the source does
+    requires: tuple[Requirement, ...]  # as far as they are known before the build
     build_requires: tuple[Requirement, ...] = ()
-    cuda_file: str | None = None
-    line: Unchecked | None = None  # if the user named it
-
-    @property
-    def may_have_cuda(self) -> bool:
-        return self.is_remote or bool(self.cuda_file)
+    cuda_file: str | None = None  # a file that shows that the source has CUDA
+    line: Unchecked | None = None  # the user's line, if one names this source
 
     @property
     def is_remote(self) -> bool:
+        """Whether the source is a git URL that has not been fetched."""
         return isinstance(self.source, str)
 
-    def name_of(self, wheel: Path) -> str:
-        """Return the project of a wheel that its build gave, which must be the one that was asked for."""
+    @property
+    def may_have_cuda(self) -> bool:
+        """Whether the source has CUDA code, or has not been fetched and so might."""
+        return self.is_remote or bool(self.cuda_file)
+
+    @property
+    def builds_with_torch(self) -> bool:
+        """Whether torch is one of the build requirements."""
+        return any(name_of(requirement) == TORCH for requirement in self.build_requires)
+
+    def check_project_name(self, wheel: Path) -> str:
+        """Check that the wheel built from this source is of the project that was asked for, and return its name."""
         name = canonicalize_name(wheel.name.partition("-")[0])
-        if (self.line.name if self.line else self.label) not in (None, name):
+        expected = self.line.name if self.line else self.label
+        if expected is not None and expected != name:
             raise InputError(f"its build gives {wheel.name}", fix=f"require it as {name}")
         return name
 
@@ -91,136 +103,158 @@ class SetSource:
         return f"{self.label} {self.version}" if self.version else self.label
 
 
-class Sources:
-    """Opens sources, which stay on the disk until `stack` closes. Each method raises why there is none."""
+class SourceFinder:
+    """Finds and opens sources, which stay on disk until `cleanup` closes. If there is none, an error says why."""
 
-    def __init__(self, settings: Settings, job: Job, stack: ExitStack) -> None:
-        self._settings, self._job, self._stack = settings, job, stack
+    def __init__(self, settings: Settings, job: Job, cleanup: ExitStack) -> None:
+        self._settings = settings
+        self._job = job
+        self._cleanup = cleanup
 
-    def of_line(self, line: Unchecked, session: Session) -> SetSource:
+    def for_line(self, line: Unchecked, session: Session) -> SetSource:
+        """Return the source that a user's line names: a git+ URL, a directory, or an archive's path or URL."""
         url = line.source or ""
-        address, _, fragment = url.partition("#")
         if url.startswith("git+"):
-            return self._described(self._open(url), line.name, None, line)
+            return self._read(self._open(url), line.name, line=line)
+
+        address, _, fragment = url.partition("#")
         path = urls.local_path(address)
-        if not (path or urls.is_http(address)):
+        if not path and not urls.is_http(address):
             raise InputError(f"{urls.shown(address)} cannot be fetched", fix="use a path, https or git+")
-        if not (path and path.is_dir()):
+        if not path or not path.is_dir():
             filename = urllib.parse.unquote(urllib.parse.urlsplit(address).path).rpartition("/")[2]
             name = canonicalize_name(line.name or "source")
-            file = IndexFile(name, Version("0"), filename, session.http.take_credentials(address))
-            _check_hash(file, line.hashes, session)
-            path = path or session.index.download(file)
+            archive = IndexFile(name, Version("0"), filename, session.http.take_credentials(address))
+            _check_hash(archive, line.hashes, session)
+            path = path or session.index.download(archive)
         source = self._open(path)
-        below = urllib.parse.parse_qs(fragment).get("subdirectory", [""])[0]
-        folder = (source.folder / below).resolve()
-        if not folder.is_relative_to(source.folder) or not folder.is_dir():
-            raise InputError(f"{source} has no directory {below}", fix="check #subdirectory=")
-        return self._described(replace(source, folder=folder), line.name, None, line)
+        subdirectory = urllib.parse.parse_qs(fragment).get("subdirectory", [""])[0]
+        folder = find_subdirectory(source.folder, subdirectory, label=str(source))
+        return self._read(replace(source, folder=folder), line.name, line=line)
 
-    def of_release(self, build: Build, session: Session) -> SetSource:
-        """Return the source of a published release: its recipe's, its sdist, or its tag in its repository."""
+    def for_release(self, build: Build, session: Session) -> SetSource:
+        """Return the source of a published release: its recipe's git URL, its sdist, or its repository's tag."""
         name, version, index = build.name, build.version, session.index
-        rule = index.listing(name).rule
-        if not version or rule.wheels:
-            raise InputError("--only-binary rules out a build" if version else "no release fits")
+        listing = index.listing(name)
+        if not version:
+            raise InputError("no release fits")
+        if listing.rule.wheels:
+            raise InputError("--only-binary rules out a build")
+
         recipe = find_recipe(name, version, self._settings)
         if recipe and recipe.source:
-            source = self._open(recipe.source.replace("{version}", str(version)))
-            return self._described(replace(source, release=(name, version)), name, version)
-        sdist = sdist_of(index, name, version)
-        if sdist and not build.repository:
-            _check_hash(sdist, rule.hashes, session)
-            source = replace(self._open(index.download(sdist)), fetched=sdist.filename)
-            found = self._described(source, name, version)
-            if found.cuda_file or not build.needs_cuda:
-                return found
-        if not build.repository:
-            lack = "its sdist has no CUDA" if sdist else "it has no sdist"
-            raise InputError(f"{lack}, and its metadata names no repository")
-        url = git_source(build.repository, version)
-        wheels = [file for file in index.listing(name).files(version) if file.is_wheel]
-        return SetSource(name, version, url, url, index.requires(wheels[0]) if wheels else ())
+            source = self._cleanup.enter_context(fetch_recipe_source(recipe, version, self._settings))
+            return self._read(source, name, version)
 
-    def check_reachable(self, source: SetSource) -> None:
+        if build.repository:
+            url = git_source(build.repository, version)
+            wheels = [file for file in listing.files(version) if file.is_wheel]
+            requires = index.requires(wheels[0]) if wheels else ()
+            return SetSource(label=name, version=version, source=url, identity=url, requires=requires)
+
+        sdist = preferred_sdist(listing.files(version))
+        if not sdist:
+            raise InputError("it has no sdist, and its metadata names no repository")
+        _check_hash(sdist, listing.rule.hashes, session)
+        source = replace(self._open(index.download(sdist)), fetched=sdist.filename)
+        found = self._read(source, name, version)
+        if build.needs_cuda and not found.cuda_file:
+            raise InputError("its sdist has no CUDA, and its metadata names no repository")
+        return found
+
+    def require_reachable(self, source: SetSource) -> SetSource:
+        """Return the source, or raise an error if it is a git URL that cannot be reached."""
         if isinstance(source.source, str):
             check_reachable(source.source, offline=self._settings.offline)
+        return source
 
-    def _open(self, named: str | Path) -> Source:
-        return self._stack.enter_context(open_named(named, self._settings))
+    def _open(self, path_or_url: str | Path) -> Source:
+        """Fetch or unpack a source, and keep it until the run ends."""
+        return self._cleanup.enter_context(fetch_source(path_or_url, self._settings))
 
-    def _described(
-        self, source: Source, name: str | None, version: Version | None, line: Unchecked | None = None
+    def _read(
+        self, source: Source, name: str | None, version: Version | None = None, line: Unchecked | None = None
     ) -> SetSource:
+        """Read what a source declares. `name` and `version` win over its own, if they are known."""
         check_is_project(source, source.folder)
         project = read_project(source.folder)
-        if recipe := find_recipe(name or project.name, version or project.version, self._settings):
-            project = recipe.completing(project)
+        name = name or project.name
+        version = version or project.version
+        if recipe := find_recipe(name, version, self._settings):
+            project = recipe.apply_to_project(project)
+
         if source.is_temporary:
-            identity = source.commit or source_sha256(source, {})
+            digest = source.commit or source_sha256(source, {})
             cuda_file = find_cuda_file(source.folder)
         else:
+            # Only the files that a build would get count, and a private copy has exactly those.
             with cache.scratch("source") as folder:
                 copy = private_copy(source, self._job, self._settings, folder)
-                identity, cuda_file = source_sha256(source, contents_of(copy)), find_cuda_file(copy)
+                digest = source_sha256(source, file_hashes(copy))
+                cuda_file = find_cuda_file(copy)
+
+        place, url = "", ""
+        if line:
+            place, url = line.place, urls.redacted(line.source or "")
         return SetSource(
-            label=name or project.name or (line.place if line else ""),
-            version=version or project.version,
+            label=name or place,
+            version=version,
             source=source,
-            identity=f"{identity} {urls.redacted(line.source or '') if line else ''}",
-            requires=tuple(filter(None, map(parse_requirement, project.requires))),
-            build_requires=tuple(
-                filter(None, map(parse_requirement, (*project.build_requires, *project.setup_imports)))
-            ),
+            identity=f"{digest} {url}",
+            requires=_valid_requirements(project.requires),
+            build_requires=_valid_requirements((*project.build_requires, *project.setup_imports)),
             cuda_file=cuda_file,
             line=line,
         )
 
 
+def _valid_requirements(lines: Iterable[str]) -> tuple[Requirement, ...]:
+    """Parse requirements, and leave out the invalid ones."""
+    return tuple(requirement for requirement in map(parse_requirement, lines) if requirement)
+
+
 def _check_hash(file: IndexFile, hashes: frozenset[str], session: Session) -> None:
+    """Check that a file has one of the hashes that the user's line lists, if it lists any."""
     if hashes and not has_one_of(hashes, file, session.index):
         raise InputError(f"none of its hashes is that of {file.filename}", fix="lock again")
 
 
-def torch_of(environment: Environment) -> Version | None:
+def torch_version(environment: Environment) -> Version | None:
+    """Return the version of the set's torch, or None if it has none."""
     package = environment.packages.get(TORCH)
     return package.distribution.version if package else None
 
 
-def cuda_of(environment: Environment, settings: Settings) -> CudaVersion:
-    """Return the CUDA to build with: the one that was named, torch's, or one of the set's or the driver's major."""
+def cuda_for_builds(environment: Environment, settings: Settings) -> CudaVersion:
+    """Return the CUDA to build with: that of --cuda, or else torch's, or else one that fits the set or the driver."""
     if settings.cuda:
         return settings.cuda[0]
     torch = environment.packages.get(TORCH)
     cuda = cuda_of_release(torch.distribution.version, torch.distribution.requires) if torch else None
     if not cuda:
-        majors = list(supplied_majors(list(environment.resolution.installed)))
-        newest = settings.driver_cuda.major if settings.driver_cuda else DEFAULT_CUDA.major
-        major = max(majors, default=min(newest, DEFAULT_CUDA.major))
+        default_major = DEFAULT_CUDA.major
+        if settings.driver_cuda:
+            default_major = min(settings.driver_cuda.major, default_major)
+        major = max(supplied_majors(list(environment.resolution.installed)), default=default_major)
         runtime = environment.packages.get(f"nvidia-cuda-runtime-cu{major}")
         cuda = CudaVersion(major, runtime.distribution.version.minor if runtime else 0)
     return cuda if cuda.release >= OLDEST_BUILDABLE.release else OLDEST_BUILDABLE
 
 
 def build_key(
-    source: SetSource, environment: Environment, settings: Settings, others: Mapping[str, SetSource]
+    source: SetSource, environment: Environment, settings: Settings, known_sources: Mapping[str, SetSource]
 ) -> str:
-    """Return a hash of all that decides a source's wheel, but for torch. `others` are the set's sources."""
-    recipe = find_recipe(source.label, source.version, settings)
-    patches = [sha256_of(file) for file in recipe.settings.patch if file.is_file()] if recipe else []
-    needed = (name_of(each) for each in source.build_requires)
-    parts = [
-        source.identity,
-        (environment.platform.arch, environment.platform.python),
-        (cuda_of(environment, settings), settings.gpu) if source.may_have_cuda else None,
-        [
-            getattr(each, name)
-            for each in (settings, *([recipe.settings] if recipe else []))
-            for name in _DECIDING
-        ],
-        patches,
-        [others[name].identity for name in needed if name in others],
-    ]
+    """Return a hash of everything that decides a source's wheel, except the version of torch."""
+    values = [getattr(settings, name) for name in _SETTINGS_IN_BUILD_KEY]
+    patches = []
+    if recipe := find_recipe(source.label, source.version, settings):
+        values += [getattr(recipe.settings, name) for name in _SETTINGS_IN_BUILD_KEY]
+        patches = [sha256_of(file) for file in recipe.settings.patch if file.is_file()]
+    target = (environment.platform.arch, environment.platform.python)
+    cuda = (cuda_for_builds(environment, settings), settings.gpu) if source.may_have_cuda else None
+    needed = map(name_of, source.build_requires)
+    dependencies = [known_sources[name].identity for name in needed if name in known_sources]
+    parts = [source.identity, target, cuda, values, patches, dependencies]
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -231,26 +265,29 @@ def build_for_set(
     session: Session,
     settings: Settings,
 ) -> Report:
-    """Build a source against the set's torch and CUDA. It may use the wheels that were `built` before it."""
-    files = dict(built)
+    """Build a source against the set's torch and CUDA. The wheels in `built` may serve as build requirements."""
+    usable = dict(built)
     for requirement in source.build_requires:
         package = environment.packages.get(name_of(requirement))
         if package and not requirement.specifier.contains(package.distribution.version, prereleases=True):
-            files.pop(package.distribution.name, None)
-    session = session.with_files(files)
-    if (torch := environment.packages.get(TORCH)) and torch.file and source.label != TORCH:
+            usable.pop(package.distribution.name, None)
+    session = session.with_files(usable)
+
+    torch = environment.packages.get(TORCH)
+    if torch and torch.file and source.label != TORCH:
         given = environment.session.index.sources.given
         session = session.with_files({TORCH: given[TORCH]} if TORCH in given else {})
         session = session.with_only(TORCH, torch.file.version)
-    own = changed(
+
+    build_settings = changed(
         settings,
         arch=(environment.platform.arch,),
         python=(environment.platform.python,),
-        cuda=(cuda_of(environment, settings),),
+        cuda=(cuda_for_builds(environment, settings),),
         gpu=settings.gpu if source.may_have_cuda else (),
         torch=(),
         merge_cuda=False,
         time_limit=None,
-        ignore=(*settings.ignore, *_LEFT_TO_THE_SET),
+        ignore=(*settings.ignore, *_CHECKS_LEFT_TO_THE_SET),
     )
-    return build_sources([source.source], own, session)
+    return build_sources([source.source], build_settings, session)

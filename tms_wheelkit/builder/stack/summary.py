@@ -1,17 +1,20 @@
-"""What the user is told of a set: its plan, what stands in its way, and how it differs from their files."""
+"""Describe a set to the user: its plan, its findings, and how it differs from the requirements files."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from tms_wheelkit.analysis.requirements import name_of, supplied_majors
-from tms_wheelkit.builder.stack.plan import Plan
+from tms_wheelkit.builder.stack.choices import Choices
+from tms_wheelkit.builder.stack.plan import SetPlan
 from tms_wheelkit.builder.stack.prove import unmet_requirements
-from tms_wheelkit.builder.stack.sources import SetSource, cuda_of, torch_of
+from tms_wheelkit.builder.stack.sources import SetSource, cuda_for_builds, torch_version
 from tms_wheelkit.builder.stack.wheelhouse import Wheelhouse
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.cuda.versions import LOWEST_DRIVER
 from tms_wheelkit.errors import NetworkError
+from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import IndexFile
 from tms_wheelkit.index.resolve import plain
 from tms_wheelkit.report.causes import LoadFault
@@ -26,210 +29,240 @@ from tms_wheelkit.verify.environment.run import error_at, unchecked_lines
 from tms_wheelkit.verify.findings import Outcome, error, with_fix
 
 _UNAVAILABLE = "dependency-unavailable"
-_SIZES_NAMED = 5
+_MAX_DOWNLOADS_NAMED = 5
 
 
-def set_report(plan: Plan, checked: Report, failed: Collection[str], settings: Settings) -> Report:
-    """Return the report on the set. `checked` has its packages' findings, and the builds in `failed` gave no wheel."""
+def set_report(plan: SetPlan, checked: Report, failed: Collection[str], settings: Settings) -> Report:
+    """Return the report on a set.
+
+    `checked` has the findings about its packages, and `failed` the labels of the builds that gave no wheel.
+    """
     outcomes = [
-        *_of_lines(plan, failed, settings),
-        *_of_packages(plan, checked, failed, settings),
+        *_line_findings(plan, failed),
+        *_lock_findings(plan.choices, settings),
+        *_package_findings(plan, checked, failed, settings),
         *checked.skipped,
     ]
-    packages = tuple(_rows(plan, checked.packages, failed))
-    majors = [int(package.cuda[0]) for package in packages if package.cuda]
-    majors += supplied_majors(list(plan.choices.environment.resolution.installed))
+    packages = tuple(_package_rows(plan, checked.packages, failed))
+    cuda_majors = [int(package.cuda[0]) for package in packages if package.cuda]
+    cuda_majors += supplied_majors(list(plan.choices.environment.resolution.installed))
     report = Report(
         command="build",
         packages=packages,
         system_packages=checked.system_packages,
-        driver=LOWEST_DRIVER.get(max(majors, default=0)),
-        differences=tuple(_differences(plan, settings)),
-        findings=tuple(each for each in outcomes if isinstance(each, Finding)),
-        skipped=tuple(each for each in outcomes if isinstance(each, Skipped)),
+        driver=LOWEST_DRIVER.get(max(cuda_majors, default=0)),
+        differences=tuple(_differences(plan.choices, settings)),
+        findings=tuple(outcome for outcome in outcomes if isinstance(outcome, Finding)),
+        skipped=tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped)),
     )
     return triage(report, settings.ignore, settings.strict)
 
 
-def _of_lines(plan: Plan, failed: Collection[str], settings: Settings) -> Iterator[Outcome]:
-    """Yield the faults of the user's files. A line that `verify -r` may pass over is an error here."""
-    choices, environment = plan.choices, plan.choices.environment
-    lost = [line for line in choices.asked.unchecked if line.hides_packages and not line.is_invalid]
-    others = [line for line in choices.asked.unchecked if line not in lost]
-    yield from unchecked_lines(replace(choices.asked, unchecked=others))
-    for line in lost:
-        if lack := plan.no_source.get(line.place):
-            yield error_at(line.place, _UNAVAILABLE, lack.message, fix=lack.fix or "correct that line")
+def _line_findings(plan: SetPlan, failed: Collection[str]) -> Iterator[Outcome]:
+    """Yield the findings about the user's lines. One that gives no wheel is an error, though `verify -r` skips it."""
+    asked = plan.choices.asked
+    without_wheel = [line for line in asked.unchecked if line.hides_packages and not line.is_invalid]
+    others = [line for line in asked.unchecked if line not in without_wheel]
+    yield from unchecked_lines(replace(asked, unchecked=others))
+    for line in without_wheel:
+        if cause := plan.source_errors.get(line.place):
+            yield error_at(line.place, _UNAVAILABLE, cause.message, fix=cause.fix or "correct that line")
         elif not line.source:
             yield error_at(
                 line.place, _UNAVAILABLE, line.reason, fix="name what it stands for in the file itself"
             )
     for source in plan.builds:
         if source.line and source.label in failed:
-            found = error(
-                _UNAVAILABLE, source.line.place, "its build failed", fix=_after_failure(source.label)
-            )
-            yield replace(found, wheel=source.label)
-    # A lock cannot know of a wheel that was built, nor of what that or a fix brings.
-    ours = environment.required_by(
-        [*choices.built, *(name_of(line.requirement) for line in (*choices.added, *choices.foreseen))]
-    )
-    for fault in dict.fromkeys(lock_faults(choices.asked, environment)):
-        is_addition = fault.check == "dependency-missing" and (settings.relax or fault.wheel in ours)
-        if not is_addition and fault.wheel not in (*choices.moved, *choices.built):
-            yield fault
+            fix = _fix_for_failed_build(source.label)
+            finding = error(_UNAVAILABLE, source.line.place, "its build failed", fix=fix)
+            yield replace(finding, wheel=source.label)
 
 
-def _after_failure(name: str) -> str:
+def _lock_findings(choices: Choices, settings: Settings) -> Iterator[Outcome]:
+    """Yield the ways in which the set breaks the user's lock, except those that this command caused."""
+    # A lock cannot list a wheel that was built, nor the packages that such a wheel or a fix brings in.
+    new_names = list(choices.built)
+    new_names += [name_of(line.requirement) for line in (*choices.added, *choices.expected)]
+    brought_in = choices.environment.required_by(new_names)
+    for finding in dict.fromkeys(lock_faults(choices.asked, choices.environment)):
+        is_addition = finding.check == "dependency-missing" and (
+            settings.relax or finding.wheel in brought_in
+        )
+        was_replaced = finding.wheel in choices.moved or finding.wheel in choices.built
+        if not is_addition and not was_replaced:
+            yield finding
+
+
+def _fix_for_failed_build(name: str) -> str:
     return f"see the error below; to go on without it, pass --skip {name}"
 
 
-def _of_packages(
-    plan: Plan, checked: Report, failed: Collection[str], settings: Settings
+def _package_findings(
+    plan: SetPlan, checked: Report, failed: Collection[str], settings: Settings
 ) -> Iterator[Outcome]:
+    """Yield the findings about the set's packages, without those that a planned build may resolve."""
     environment = plan.choices.environment
     pending = {source.label for source in plan.builds if source.label not in failed}
     without_wheel = {problem.name for problem in environment.problems} - environment.packages.keys()
-    for found in checked.findings:
-        name = found.wheel or ""
-        awaited = (
-            pending & environment.required_by([name, TORCH]) if isinstance(found.cause, LoadFault) else ()
-        )
-        if name in pending and found.check != "dependency-conflict":
+    for finding in checked.findings:
+        name = finding.wheel or ""
+        if name in pending and finding.check != "dependency-conflict":
             continue
+        awaited: set[str] = set()
+        if isinstance(finding.cause, LoadFault):
+            awaited = pending & environment.required_by([name, TORCH])
         if awaited:
-            yield Skipped(
-                check=found.check, wheel=name, reason=f"it is checked once {some(sorted(awaited))} is built"
-            )
-        elif name in without_wheel or found.severity == "error":
-            yield _with_next_step(replace(found, severity="error"), plan, failed, settings)
+            reason = f"it is checked once {some(sorted(awaited))} is built"
+            yield Skipped(check=finding.check, wheel=name, reason=reason)
+        elif name in without_wheel or finding.severity == "error":
+            yield _with_remaining_fix(replace(finding, severity="error"), plan, failed, settings)
         else:
-            yield found
+            yield finding
     for problem in environment.problems:
         if problem.kind == "unknown":
             message = f"{problem.requirement} was not looked up: {problem.detail}"
-            yield replace(
-                error(_UNAVAILABLE, None, message, fix="run again with the index in reach"),
-                wheel=problem.name,
-            )
+            finding = error(_UNAVAILABLE, None, message, fix="run again with the index in reach")
+            yield replace(finding, wheel=problem.name)
 
 
-def _with_next_step(found: Finding, plan: Plan, failed: Collection[str], settings: Settings) -> Finding:
-    """Return an error with the fix that is left, now that those which a program can apply have been tried."""
-    name, choices = found.wheel or "", plan.choices
-    if name in plan.moves and not settings.relax:
-        return with_fix(found, f"{in_words(plan.moves[name])}; --relax does that")
-    if found.check == "dependency-conflict" and not settings.relax:
-        return with_fix(found, f"{found.fix}; --relax moves pins")
-    if found.check == "load-failed" and not name:
-        return with_fix(found, "to write locked.txt without that proof, pass --ignore load-failed")
-    if not isinstance(found.remedy, Build):
-        return found
+def _with_remaining_fix(
+    finding: Finding, plan: SetPlan, failed: Collection[str], settings: Settings
+) -> Finding:
+    """Return an error with the fix that is left to the user, now that the automatic fixes have been tried."""
+    name = finding.wheel or ""
+    if name in plan.possible_moves and not settings.relax:
+        return with_fix(finding, f"{in_words(plan.possible_moves[name])}; --relax does that")
+    if finding.check == "dependency-conflict" and not settings.relax:
+        return with_fix(finding, f"{finding.fix}; --relax moves pins")
+    if finding.check == "load-failed" and not name:
+        return with_fix(finding, "to write locked.txt without that proof, pass --ignore load-failed")
+    if not isinstance(finding.remedy, Build):
+        return finding
     if name in failed:
-        return with_fix(found, _after_failure(name))
-    lack = (
-        plan.no_source[name].message if name in plan.no_source else "the wheel that was built has this fault"
-    )
-    ways = f"--skip {name}" + (
-        f" or --ignore {found.check}:{name}" if name in choices.environment.packages else ""
-    )
-    return with_fix(found, f"{lack}\nname a source for it, as `{name} @ git+URL@TAG`, or pass {ways}")
+        return with_fix(finding, _fix_for_failed_build(name))
+    if name in plan.source_errors:
+        cause = plan.source_errors[name].message
+    else:
+        cause = "the wheel that was built has this fault"
+    flags = f"--skip {name}"
+    if name in plan.choices.environment.packages:
+        flags += f" or --ignore {finding.check}:{name}"
+    return with_fix(finding, f"{cause}\nname a source for it, as `{name} @ git+URL@TAG`, or pass {flags}")
 
 
-def _rows(plan: Plan, checked: Sequence[Package], failed: Collection[str]) -> Iterator[Package]:
-    builds = {source.label: source for source in plan.builds}
-    rows = {package.name: package for package in checked}
+def _package_rows(plan: SetPlan, checked: Sequence[Package], failed: Collection[str]) -> Iterator[Package]:
+    """Yield the report's row for each package, by name: those that were checked, and those still to be built."""
     platform = plan.choices.platform
     target = checked[0].target if checked else f"{platform.arch} and Python {platform.python}"
+    rows = {package.name: package for package in checked}
+    builds = {source.label: source for source in plan.builds}
     for name, source in builds.items():
-        version = str(source.version) if source.version else None
         row = Package(
             name=name,
             label=name,
-            version=version,
+            version=str(source.version) if source.version else None,
             target=target,
             read=False,
             uses_cuda=bool(source.cuda_file),
         )
-        if name not in failed:
+        if name in failed:
+            rows.setdefault(name, row)
+        else:
             rows[name] = replace(row, origin="built", required_by=rows.get(name, row).required_by)
-        rows.setdefault(name, row)
     for name, row in sorted(rows.items()):
-        askers = {line.place for line in plan.choices.foreseen if name_of(line.requirement) == name}
+        required_by = {line.place for line in plan.choices.expected if name_of(line.requirement) == name}
+        required_by.update(row.required_by)
         origin = "built" if name in plan.choices.built else row.origin
-        yield replace(row, origin=origin, required_by=tuple(sorted({*row.required_by, *askers})))
+        yield replace(row, origin=origin, required_by=tuple(sorted(required_by)))
 
 
-def _differences(plan: Plan, settings: Settings) -> Iterator[Difference]:
-    choices, packages = plan.choices, plan.choices.environment.packages
-    files = some(map(str, settings.requirement))
+def _differences(choices: Choices, settings: Settings) -> Iterator[Difference]:
+    """Yield how the set differs from the user's files: pins that moved, and packages added or skipped."""
+    packages = choices.environment.packages
+    difference = partial(Difference, baseline=some(map(str, settings.requirement)))
 
-    def difference(name: str, what: str, before: str, after: str) -> Difference:
-        return Difference(baseline=files, target=name, what=what, before=before, after=after)
-
-    def now(name: str) -> str:
+    def pin_of(name: str) -> str:
         return f"{name}=={packages[name].distribution.version}" if name in packages else name
 
-    for name, why in choices.moved.items():
-        lines = choices.pins(name) or [
-            line for line in choices.asked.lines if name_of(line.requirement) == name
-        ]
+    for name, reason in choices.moved.items():
+        lines = choices.pins(name)
+        if not lines:
+            lines = [line for line in choices.asked.lines if name_of(line.requirement) == name]
         before = some(f"{plain(line.requirement)} ({line.place})" for line in lines)
-        yield difference(name, f"moved: {why}", before, now(choices.renamed.get(name, name)))
+        after = pin_of(choices.renamed.get(name, name))
+        yield difference(target=name, what=f"moved: {reason}", before=before, after=after)
     for line in choices.added:
-        after = plain(line.requirement) if line.requirement.extras else now(name_of(line.requirement))
-        yield difference(name_of(line.requirement), f"added: {line.place} needs it", "", after)
+        name = name_of(line.requirement)
+        after = plain(line.requirement) if line.requirement.extras else pin_of(name)
+        yield difference(target=name, what=f"added: {line.place} needs it", before="", after=after)
     unmet = list(unmet_requirements(choices))
     for name, places in choices.skipped.items():
-        askers = [*places, *(asker for asker, requirement in unmet if name_of(requirement) == name)]
-        yield difference(
-            name, "skipped", f"required by {some(dict.fromkeys(askers), 10) or 'nothing'}", "left out"
-        )
+        dependents = [package for package, requirement in unmet if name_of(requirement) == name]
+        required_by = some(dict.fromkeys([*places, *dependents]), 10) or "nothing"
+        yield difference(target=name, what="skipped", before=f"required by {required_by}", after="left out")
 
 
-def files_to_fetch(plan: Plan, report: Report) -> list[IndexFile]:
-    """Return the published wheels of the set that are free of errors."""
-    failing = {found.wheel for found in report.findings if found.severity == "error"}
-    left_out = {*failing, *plan.choices.built, *(source.label for source in plan.builds)}
-    return [
-        each.file
-        for name, each in plan.choices.environment.packages.items()
-        if each.file and name not in left_out
-    ]
+def published_wheels(plan: SetPlan, report: Report) -> list[IndexFile]:
+    """Return the set's wheels that come from an index and have no errors."""
+    left_out = {finding.wheel for finding in report.findings if finding.severity == "error"}
+    left_out.update(plan.choices.built)
+    left_out.update(source.label for source in plan.builds)
+    packages = plan.choices.environment.packages
+    return [package.file for name, package in packages.items() if package.file and name not in left_out]
 
 
-def plan_lines(
-    plan: Plan, report: Report, reused: Sequence[SetSource], wheelhouse: Wheelhouse, settings: Settings
+def describe_plan(
+    plan: SetPlan, report: Report, reused: Sequence[SetSource], wheelhouse: Wheelhouse, settings: Settings
 ) -> Iterator[str]:
-    index, files = plan.choices.environment.session.index, files_to_fetch(plan, report)
-    sizes = {file: 0 for file in files if not wheelhouse.has(file)}
+    """Yield the lines of the plan: what is downloaded, what is kept, what is built, and what cannot be had."""
+    index = plan.choices.environment.session.index
+    wheels = published_wheels(plan, report)
+    sizes = {file: 0 for file in wheels if not wheelhouse.has(file)}
     for file in sizes:
         with suppress(NetworkError):
             sizes[file] = index.size(file) or 0
     if sizes:
-        largest = sorted(sizes, key=sizes.__getitem__, reverse=True)
-        names = some(
-            [f"{file.name} {file.version} ({human_size(sizes[file])})" for file in largest], _SIZES_NAMED
-        )
-        cached = sum(size for file, size in sizes.items() if index.is_downloaded(file))
-        total = human_size(sum(sizes.values())) + (f", {human_size(cached)} of it at hand" if cached else "")
-        yield f"download {counted(len(sizes), 'wheel')} ({total}): {names}"
-    if kept := len(files) - len(sizes) + len(reused):
-        built = f", with the builds of {some(map(str, reused), 10)}" if reused else ""
-        yield f"keep {counted(kept, 'wheel')} in {wheelhouse.folder}{built}"
-    for source in plan.in_order():
-        yield f"build {source} ({plan.builds[source]}) from {_origin(source, plan, settings)}"
-    errors = [found for found in report.findings if found.severity == "error"]
-    for line in dict.fromkeys(f"{found.wheel or place(found)} ({cause_in_words(found)})" for found in errors):
-        yield f"cannot have {line}"
+        yield _describe_downloads(sizes, index)
+
+    kept = len(wheels) - len(sizes) + len(reused)
+    if kept:
+        builds = f", with the builds of {some(map(str, reused), 10)}" if reused else ""
+        yield f"keep {counted(kept, 'wheel')} in {wheelhouse.folder}{builds}"
+
+    for source in plan.build_order():
+        yield f"build {source} ({plan.builds[source]}) from {_describe_source(source, plan, settings)}"
+
+    obstacles = [
+        f"cannot have {finding.wheel or place(finding)} ({cause_in_words(finding)})"
+        for finding in report.findings
+        if finding.severity == "error"
+    ]
+    yield from dict.fromkeys(obstacles)
 
 
-def _origin(source: SetSource, plan: Plan, settings: Settings) -> str:
+def _describe_downloads(sizes: Mapping[IndexFile, int], index: Index) -> str:
+    """Return the plan's line on downloads, with their total size and the largest wheels."""
+    largest_first = sorted(sizes, key=lambda file: sizes[file], reverse=True)
+    names = [f"{file.name} {file.version} ({human_size(sizes[file])})" for file in largest_first]
+    total = human_size(sum(sizes.values()))
+    cached = sum(size for file, size in sizes.items() if index.is_downloaded(file))
+    if cached:
+        total += f", {human_size(cached)} of it at hand"
+    return f"download {counted(len(sizes), 'wheel')} ({total}): {some(names, _MAX_DOWNLOADS_NAMED)}"
+
+
+def _describe_source(source: SetSource, plan: SetPlan, settings: Settings) -> str:
+    """Return where a source comes from, whether it has CUDA, and the CUDA and torch that it is built against."""
     environment = plan.choices.environment
     text = str(source.source)
     if not source.is_remote:
         text += f", which has CUDA in {source.cuda_file}" if source.cuda_file else ", which has no CUDA"
-    against = [f"CUDA {cuda_of(environment, settings)}"] if source.may_have_cuda else []
-    if (torch := torch_of(environment)) and TORCH in map(name_of, source.build_requires):
+    against = []
+    if source.may_have_cuda:
+        against.append(f"CUDA {cuda_for_builds(environment, settings)}")
+    torch = torch_version(environment)
+    if torch and source.builds_with_torch:
         against.append(f"torch {torch}")
-    return f"{text}, against {some(against)}" if against else text
+    if against:
+        text += f", against {some(against)}"
+    return text

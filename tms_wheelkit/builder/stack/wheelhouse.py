@@ -1,4 +1,4 @@
-"""The output directory, with a record of which of its files this command wrote."""
+"""The output directory of `build -r`, with a record of the files that this command wrote there."""
 
 import hashlib
 import os
@@ -16,127 +16,158 @@ from tms_wheelkit.files import check_output_folder, whole_file
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import IndexFile
 
-LOCKED = "locked.txt"
-_ELSEWHERE = "move it away, or name another --output-dir"
+LOCKED_FILE = "locked.txt"
 
 
-class _Written(msgspec.Struct):
+class _WrittenFile(msgspec.Struct):
+    """A file that this command wrote."""
+
     sha256: str
     build: str | None = None  # the key of the build that made it
-    torch: str | None = None  # that it was built against
+    torch: str | None = None  # the version that it was built against
 
 
-class _Record(msgspec.Struct):
-    files: dict[str, _Written]
+class _WheelhouseRecord(msgspec.Struct):
+    """The content of the record file."""
+
+    files: dict[str, _WrittenFile]
     failed: list[str] = []  # the keys of the builds whose last attempt failed
 
 
 class Wheelhouse:
-    """A file is in the record before it appears, and locked.txt is gone before any wheel changes."""
+    """The output directory. It never overwrites or removes a file that the record does not list unchanged.
+
+    A run may be interrupted at any point. So a file is recorded before it is written, and locked.txt is
+    removed before any wheel changes.
+    """
 
     def __init__(self, folder: Path, inputs: Iterable[Path], index: Index) -> None:
-        self.folder, self._index = folder, index
+        self.folder = folder
+        self._index = index
         self._inputs = set(map(os.path.realpath, inputs))
-        self._record = _Record({})
         check_output_folder(folder)
-        if os.path.lexists(record := folder / WHEELHOUSE_RECORD):
-            try:
-                self._record = msgspec.json.decode(record.read_bytes(), type=_Record)
-            except msgspec.DecodeError:
-                raise SettingsError(
-                    f"{record} is damaged", fix="empty the directory, or name another"
-                ) from None
-        self._check_free(LOCKED)
+        self._record = _read_record(folder / WHEELHOUSE_RECORD)
+        self._check_may_write(LOCKED_FILE)
 
     def hash_of(self, name: str) -> str | None:
-        """Return the SHA-256 of a file here. It is read again only once the file has changed."""
-        return self._hash(self.folder / name) if (self.folder / name).is_file() else None
+        """Return the SHA-256 of a file in the directory, or None if there is no such file."""
+        path = self.folder / name
+        return self._cached_hash(path) if path.is_file() else None
 
     def has(self, file: IndexFile) -> bool:
-        """Return whether a published wheel is here. Of one that the index gives no hash for, its download tells."""
-        if not (here := self.hash_of(file.filename)):
+        """Return whether a published wheel is in the directory. If the index gives no hash, this downloads it."""
+        actual = self.hash_of(file.filename)
+        if not actual:
             return False
-        return here == (file.sha256 or self._hash(self._index.download(file)))
+        expected = file.sha256 or self._cached_hash(self._index.download(file))
+        return actual == expected
 
-    def built(self, key: str, torch: Version | None) -> Path | None:
-        """Return the wheel of an earlier build with this key, unless that was against another torch."""
+    def find_built_wheel(self, build_key: str, torch: Version | None) -> Path | None:
+        """Return the wheel of an earlier build with this key, unless it was built against another torch."""
         for name, written in self._record.files.items():
-            is_for_torch = not torch or written.torch in (None, str(torch))
-            if written.build == key and is_for_torch and self._is_as_written(name):
+            fits_torch = not torch or written.torch in (None, str(torch))
+            if written.build == build_key and fits_torch and self._is_as_written(name):
                 return self.folder / name
         return None
 
-    def has_failed(self, key: str) -> bool:
-        return key in self._record.failed
+    def has_failed(self, build_key: str) -> bool:
+        """Return whether the last build with this key failed."""
+        return build_key in self._record.failed
 
-    def note_build(self, key: str, *, has_failed: bool) -> None:
-        others = [each for each in self._record.failed if each != key]
-        self._record.failed = [*others, key] if has_failed else others
-        self._save()
+    def record_build(self, build_key: str, *, has_failed: bool) -> None:
+        """Record whether the build with this key failed."""
+        self._record.failed = [key for key in self._record.failed if key != build_key]
+        if has_failed:
+            self._record.failed.append(build_key)
+        self._save_record()
 
-    def put(self, wheel: Path, build: str | None = None, torch: str | None = None) -> Path:
-        """Copy a wheel here, unless it is here already."""
-        written, path = _Written(self._hash(wheel), build, torch), self.folder / wheel.name
+    def add(self, wheel: Path, build_key: str | None = None, torch: str | None = None) -> Path:
+        """Copy a wheel into the directory, unless it is there already, and return its path there."""
+        written = _WrittenFile(self._cached_hash(wheel), build_key, torch)
+        path = self.folder / wheel.name
         if self.hash_of(wheel.name) != written.sha256:
-            self._check_free(wheel.name)
-            self.unlock()
-            self._claim(wheel.name, written)
+            self._check_may_write(wheel.name)
+            self.remove_locked_file()
+            self._prepare_to_write(wheel.name, written)
             with whole_file(path) as partial:
                 shutil.copyfile(wheel, partial)
-        elif build and self._is_as_written(wheel.name):
+        elif build_key and self._is_as_written(wheel.name):
             self._record.files[wheel.name] = written
-            self._save()
+            self._save_record()
         return path
 
-    def unlock(self) -> None:
-        self._remove(LOCKED)
+    def remove_locked_file(self) -> None:
+        """Remove locked.txt, whose presence says that the directory is complete and has passed."""
+        self._remove(LOCKED_FILE)
 
-    def lock(self, text: str, wheels: Collection[str]) -> None:
-        """Remove the wheels that earlier runs wrote and that are not among these, and write locked.txt."""
-        written = _Written(hashlib.sha256(text.encode()).hexdigest())
-        is_current = self.hash_of(LOCKED) == written.sha256
+    def write_locked_file(self, text: str, wheels: Collection[str]) -> None:
+        """Write locked.txt, after removing the wheels of earlier runs that are not among `wheels`."""
+        written = _WrittenFile(hashlib.sha256(text.encode()).hexdigest())
+        is_current = self.hash_of(LOCKED_FILE) == written.sha256
         if not is_current:
-            self._check_free(LOCKED)
-            self.unlock()
-        for name in self._record.files.keys() - {LOCKED, *wheels}:
+            self._check_may_write(LOCKED_FILE)
+            self.remove_locked_file()
+        for name in self._record.files.keys() - {LOCKED_FILE, *wheels}:
             self._remove(name)
         if not is_current:
-            self._claim(LOCKED, written)
-            with whole_file(self.folder / LOCKED) as partial:
+            self._prepare_to_write(LOCKED_FILE, written)
+            with whole_file(self.folder / LOCKED_FILE) as partial:
                 partial.write_bytes(text.encode())
 
-    def _hash(self, path: Path) -> str:
+    def _cached_hash(self, path: Path) -> str:
+        """Return a file's SHA-256 through the index client, which reads the file again only if it has changed."""
         file = IndexFile(canonicalize_name("file"), Version("0"), path.name, path.absolute().as_uri())
         return self._index.identity(file)
 
     def _is_as_written(self, name: str) -> bool:
+        """Return whether this command wrote the file, and nobody has changed it since."""
         written = self._record.files.get(name)
-        return bool(written and Path(name).name == name and self.hash_of(name) == written.sha256)
+        # An edited record could name a path outside the directory.
+        if not written or Path(name).name != name:
+            return False
+        return self.hash_of(name) == written.sha256
 
     def _is_input(self, name: str) -> bool:
+        """Return whether the file is one of this run's requirements files, or a wheel that they name."""
         return os.path.realpath(self.folder / name) in self._inputs
 
-    def _check_free(self, name: str) -> None:
+    def _check_may_write(self, name: str) -> None:
+        """Check that writing this file would overwrite neither an input nor a file of the user's."""
         path = self.folder / name
         if self._is_input(name):
             raise SettingsError(
                 f"the result would overwrite the input {path}", fix="name another --output-dir"
             )
         if os.path.lexists(path) and not self._is_as_written(name):
-            raise SettingsError(f"{path} is in the way, and is not as this command wrote it", fix=_ELSEWHERE)
+            raise SettingsError(
+                f"{path} is in the way, and is not as this command wrote it",
+                fix="move it away, or name another --output-dir",
+            )
 
-    def _claim(self, name: str, written: _Written) -> None:
+    def _prepare_to_write(self, name: str, written: _WrittenFile) -> None:
+        """Remove the old file of this name, and record the one that is about to be written."""
         self._remove(name)
         self._record.files[name] = written
-        self._save()
+        self._save_record()
 
     def _remove(self, name: str) -> None:
+        """Take a file off the record, and delete it if it is unchanged. An input is left alone."""
         if name in self._record.files and not self._is_input(name):
             if self._is_as_written(name):
                 (self.folder / name).unlink()
             del self._record.files[name]
-            self._save()
+            self._save_record()
 
-    def _save(self) -> None:
+    def _save_record(self) -> None:
         with whole_file(self.folder / WHEELHOUSE_RECORD) as partial:
             partial.write_bytes(msgspec.json.encode(self._record))
+
+
+def _read_record(path: Path) -> _WheelhouseRecord:
+    """Return the record that an earlier run left, or an empty one."""
+    if not os.path.lexists(path):
+        return _WheelhouseRecord(files={})
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_WheelhouseRecord)
+    except msgspec.DecodeError:
+        raise SettingsError(f"{path} is damaged", fix="empty the directory, or name another") from None

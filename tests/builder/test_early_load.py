@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.builder.test_torch_axis import CXX_FUNCTION, INIT, extension, torch_wheel
+from tests.builder.test_build_torch_versions import CXX_FUNCTION, INIT, extension, torch_wheel
 from tests.support.projects import build, write_files
 from tests.support.wheels import make_wheel
 

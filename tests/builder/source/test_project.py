@@ -1,4 +1,4 @@
-"""A setup.py that is nested more deeply than Python can write out again."""
+"""Reading a project whose setup.py is nested more deeply than Python can write out again."""
 
 import pytest
 

@@ -76,6 +76,7 @@ def built(source, *flags, exit_code=0, env=None):
             },
             ["--env A_CUDA=yes", "--env SKIP_CUDA=FALSE"],
         ),
+        ({"setup.py": "ext = os.getenv('DEMO_EXT')\nif ext == 'True':\n    pass"}, ["--env DEMO_EXT=True"]),
         ({"setup.py": "'--cuda' in sys.argv, '--no-cuda' in sys.argv"}, ["-C --build-option=--cuda"]),
         (
             {"setup.py": "call('make')", "Makefile": "GPU ?= no\nCUDA_LIB ?= /a\nifdef USE_CUDA\nendif"},

@@ -170,6 +170,16 @@ Call Stack (most recent call first):
             "failed: torch/include/ATen/ATen.h:5:2",
             "name an older torch",
         ),
+        (
+            'src/a.cu(167): error: class "cudaDeviceProp" has no member "clockRate"',
+            "src/a.cu(167)",
+            "--cuda 12.9",
+        ),
+        (
+            "src/a.cpp:3:9: error: 'struct cudaDeviceProp' has no member named 'computeMode'",
+            "src/a.cpp:3:9",
+            "--cuda 12.9",
+        ),
         ("error: can't find Rust compiler", "Rust", "no Rust compiler"),
         (
             "CMake Error at CMakeLists.txt:1 (project):\n  No CMAKE_Fortran_COMPILER could be found.",

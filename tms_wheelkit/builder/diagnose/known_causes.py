@@ -48,6 +48,10 @@ _CUDA_HEADER = (
 _CUDA_LIBRARY = (
     r"cuda\w*|cu(?:blas|sparse|solver|fft|rand|dnn|pti|file)\w*|nccl|nv(?:rtc|JitLink|ToolsExt|idia-ml)"
 )
+_REMOVED_IN_CUDA_13 = (
+    "clockRate|computeMode|cooperativeMultiDeviceLaunch|deviceOverlap|kernelExecTimeoutEnabled"
+    "|maxTexture1DLinear|memoryClockRate|singleToDoublePrecisionPerfRatio"
+)
 _NAMES_VARIABLE = re.compile(r"(?i:\benv(?:ironment)? ?var)|^KeyError: '[A-Z][A-Z0-9_]+'$")
 _VARIABLE = re.compile(r"\b[A-Z][A-Z0-9]*_[A-Z0-9_]+\b|(?<=^KeyError: ')\w+")
 # The assembler's and the linker's errors about x86 code, which name no line of the source.
@@ -177,6 +181,13 @@ _CAUSES: tuple[tuple[str, Callable[[str], BuildAdvice | _X86Code]], ...] = (
         _from_template(
             "this torch needs {}, and the project asks for an older standard: "
             "name an older torch with --build-requires, or raise the standard with --patch"
+        ),
+    ),
+    (
+        rf"error: .*cudaDeviceProp'.* has no member (?:named )?'({_REMOVED_IN_CUDA_13})'",
+        _from_template(
+            "CUDA 13 removed cudaDeviceProp's {}: build with --cuda 12.9, "
+            "or use cudaDeviceGetAttribute in a --patch"
         ),
     ),
     (_missing_header_pattern(_CUDA_HEADER), _missing_cuda_file),

@@ -154,12 +154,7 @@ def _argument_switches(nodes: Sequence[ast.AST]) -> Iterator[Switch]:
 
 def _variable_switches(nodes: Sequence[ast.AST]) -> Iterator[Switch]:
     """Yield a switch for each environment variable that is read and whose name is about GPUs or building."""
-    # For each node on the left of a comparison, the expression on the right.
-    compared_with: dict[ast.AST, ast.expr] = {}
-    for node in nodes:
-        if isinstance(node, ast.Compare):
-            compared_with.update(dict.fromkeys(ast.walk(node.left), node.comparators[0]))
-
+    compared_with = _comparisons(nodes)
     values: dict[str, str | None] = {}
     for node in nodes:
         name, default = _variable_read_by(node)
@@ -171,6 +166,21 @@ def _variable_switches(nodes: Sequence[ast.AST]) -> Iterator[Switch]:
     for name, value in values.items():
         if value:
             yield Switch("variable", name, value)
+
+
+def _comparisons(nodes: Sequence[ast.AST]) -> dict[ast.AST, ast.expr]:
+    """Return what each node's value is compared with, either where it stands or through a Python variable."""
+    compared_with: dict[ast.AST, ast.expr] = {}
+    for node in nodes:
+        if isinstance(node, ast.Compare):
+            compared_with.update(dict.fromkeys(ast.walk(node.left), node.comparators[0]))
+    by_variable = {node.id: right for node, right in compared_with.items() if isinstance(node, ast.Name)}
+    for node in nodes:
+        match node:
+            case ast.Assign([ast.Name(variable)], value) if variable in by_variable:
+                for part in ast.walk(value):
+                    compared_with.setdefault(part, by_variable[variable])
+    return compared_with
 
 
 def _variable_read_by(node: ast.AST) -> tuple[str, str]:

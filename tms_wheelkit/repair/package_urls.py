@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
-from auditwheel._vendor.whichprovides import whichprovides  # type: ignore[import-untyped]
+from whichprovides import whichprovides  # type: ignore[import-untyped]
 
 from tms_wheelkit.files import sha256_of
 

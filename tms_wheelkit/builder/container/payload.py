@@ -12,7 +12,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from auditwheel._vendor import whichprovides  # type: ignore[import-untyped]
+import whichprovides  # type: ignore[import-untyped]
 
 from tms_wheelkit import progress, urls
 from tms_wheelkit.analysis.requirements import name_of

@@ -1,4 +1,4 @@
-"""What to write in place of x86-only code. Tests give the code between backticks to the aarch64 compiler."""
+"""The fixes for x86-only code. Tests compile the code between backticks with the aarch64 compiler."""
 
 import re
 from functools import cache
@@ -11,7 +11,7 @@ _COUNTER = 'unsigned long ticks; asm volatile("mrs %0, cntvct_el0" : "=r"(ticks)
 _FEATURES = "unsigned long features = getauxval(AT_HWCAP);"
 _FENCE = "__atomic_thread_fence(__ATOMIC_SEQ_CST);"
 
-# A pattern for intrinsics and instructions, the statement that does their job on aarch64, and its header.
+# Each row has a pattern for intrinsics and instructions, the statement that replaces them on aarch64, and its header.
 REPLACEMENTS: tuple[tuple[str, str, str | None], ...] = (
     (r"(_mm_|__|__builtin_ia32_)?pause|rep", _YIELD, None),
     (r"(_+|__builtin_ia32_)?rdtscp?", _COUNTER, None),
@@ -40,6 +40,7 @@ REPLACEMENTS: tuple[tuple[str, str, str | None], ...] = (
     (r"__m(128|256|512)d", "float64x2_t c;", "arm_neon.h"),
     (r"__m(128|256|512)i", "int32x4_t c;", "arm_neon.h"),
 )
+_REPLACEMENT_HEADERS = {"cpuid.h": "sys/auxv.h", "mm_malloc.h": "stdlib.h"}
 
 FOR_TARGET = f"put the function under {_GUARD}"
 FOR_CHAR = "write `signed char` (`int` for what getc returns), or compile with -fsigned-char"
@@ -50,34 +51,38 @@ FOR_FLAG_IN_CMAKE = 'pass it only under `if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_
 
 
 def or_translate(fix: str, subject: str) -> str:
-    """`fix`, after --translate-x86 where that works for this header, intrinsic or flag."""
+    """Return `fix`, with an offer of --translate-x86 first if that handles this header, intrinsic or flag."""
     if subject in x86.TRANSLATED_HEADERS or re.fullmatch(f"{x86.TRANSLATED_INTRINSIC}|{x86.FLAG}", subject):
         return f"build with --translate-x86, or {fix}"
     return fix
 
 
 def for_header(name: str) -> str:
-    other = {"cpuid.h": "sys/auxv.h", "mm_malloc.h": "stdlib.h"}.get(name)
-    other = other or ("arm_neon.h" if name.endswith("intrin.h") else None)
-    guard = f"put it under {_GUARD}"
-    return f"{guard}, and on aarch64 use `#include <{other}>`" if other else guard
+    """Return the fix for an `#include` of an x86-only header."""
+    replacement = "arm_neon.h" if name.endswith("intrin.h") else _REPLACEMENT_HEADERS.get(name)
+    if replacement:
+        return f"put it under {_GUARD}, and on aarch64 use `#include <{replacement}>`"
+    return f"put it under {_GUARD}"
 
 
 @cache
 def for_intrinsic(name: str) -> str:
-    return _replacement(name) or (
-        f"put it under {_GUARD}, and on aarch64 use plain C, or NEON with `#include <arm_neon.h>`"
-    )
+    """Return the fix for a use of an x86 intrinsic."""
+    general = f"put it under {_GUARD}, and on aarch64 use plain C, or NEON with `#include <arm_neon.h>`"
+    return _fix_with_replacement(name) or general
 
 
 @cache
 def for_assembly(mnemonic: str) -> str:
-    return _replacement(mnemonic) or f"put it under {_GUARD}, with plain C for other architectures"
+    """Return the fix for an x86 instruction in inline assembly."""
+    general = f"put it under {_GUARD}, with plain C for other architectures"
+    return _fix_with_replacement(mnemonic) or general
 
 
-def _replacement(name: str) -> str | None:
+def _fix_with_replacement(name: str) -> str | None:
+    """Return a fix that gives the aarch64 code for an intrinsic or instruction, or None if none is listed."""
     for pattern, statement, header in REPLACEMENTS:
         if match := re.fullmatch(pattern, name):
-            needs = f" with `#include <{header}>`" if header else ""
-            return f"put it under {_GUARD}, and on aarch64 write `{match.expand(statement)}`{needs}"
+            include = f" with `#include <{header}>`" if header else ""
+            return f"put it under {_GUARD}, and on aarch64 write `{match.expand(statement)}`{include}"
     return None

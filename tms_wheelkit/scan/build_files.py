@@ -1,4 +1,4 @@
-"""What a project's build files say: which sources are compiled, with which macros and flags."""
+"""Work out from a project's build files which sources are compiled, and with which macros and flags."""
 
 import posixpath
 import re
@@ -7,15 +7,18 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from tms_wheelkit.scan import x86
-from tms_wheelkit.scan.c.macros import UNDEFINED, UNKNOWN, Meanings, defined_as
+from tms_wheelkit.scan.c.macros import UNDEFINED, UNKNOWN, Definitions, defined_as
 from tms_wheelkit.scan.cmake import read_cmake
-from tms_wheelkit.scan.paths import COMPILED, Globber, is_aside, is_pattern, kind_of, names_other_system
+from tms_wheelkit.scan.conditions import regex_matches
+from tms_wheelkit.scan.line_based import is_makefile, read_line_based
+from tms_wheelkit.scan.paths import COMPILED, Globber, is_auxiliary, is_pattern, kind_of, names_other_system
 from tms_wheelkit.scan.python import read_python
-from tms_wheelkit.scan.reach import ALWAYS, GAP, NEVER, Reach, Truth, Word, maybe, undecided
-from tms_wheelkit.scan.reader import Place, Reader, matches
-from tms_wheelkit.scan.tree import Tree
+from tms_wheelkit.scan.reach import ALWAYS, GAP, NEVER, Reach, Word, maybe
+from tms_wheelkit.scan.tree import SourceTree
 from tms_wheelkit.scan.word_faults import may_name_platform
 
+_MAIN_BUILD_FILES = ("setup.py", "CMakeLists.txt", "meson.build")
+# A Python file with one of these compiles something.
 _COMPILES = re.compile(
     r"Extension\(|cpp_extension|compile_args|extra_c(?:uda_c)?flags|-gencode|CUDA_ARCH_LIST|set_source\("
     r"""|["'](?:g\+\+|gcc|nvcc)["' ]"""
@@ -27,272 +30,237 @@ _LOOKS_AT_ARCHITECTURE = re.compile(
 
 
 class BuildFiles:
-    def __init__(self, tree: Tree) -> None:
-        self.unread: dict[str, str] = {}
+    """The words of all a project's build files, and what they say of each source, macro and flag."""
+
+    def __init__(self, tree: SourceTree) -> None:
+        self.unread: dict[str, str] = {}  # why each of these build files could not be read
         self._tree = tree
-        self._has_main_build = any(
-            path in tree.texts for path in ("setup.py", "CMakeLists.txt", "meson.build")
-        )
-        self._scripts = set(filter(self._is_script, tree.of_kind("python")))
-        self._drivers = [*self._scripts, *tree.of_kind("cmake", "recipe")]
-        words = [*self._python_words(), *self._cmake_words(), *self._recipe_words()]
+        self._has_main_build = any(path in tree.texts for path in _MAIN_BUILD_FILES)
+        self._build_scripts = {path for path in tree.of_kind("python") if self._is_build_script(path)}
+        self._build_files = [*self._build_scripts, *tree.of_kind("cmake", "line-based")]
+
+        words = [*self._python_words(), *self._cmake_words(), *self._line_based_words()]
         self._removals = [word for word in words if word.removed and word.reach.possible]
-        gone = {
-            (word.file, word.text): word.reach for word in sorted(self._removals, key=lambda one: one.reach)
-        }
-        patterns = [word for word in self._removals if word.removed == "pattern"]
-        for flag in (word for word in words if word.text.startswith("-m")):
-            if found := [
-                one.reach for one in patterns if one.file == flag.file and matches(one.text, flag.text)
-            ]:
-                gone[flag.file, flag.text] = max(found)
-        self.words = [
-            word._replace(reach=_unless(word.reach, gone.get((word.file, word.text), NEVER)))
-            for word in words
-            if not word.removed
-        ]
-        self.words = [self._tied_to_sources(word) if word.for_sources else word for word in self.words]
-        self._definitions: dict[str, list[tuple[Reach, str]]] = defaultdict(list)
+        self.words = _apply_removals(words, self._removals)
+        # This is a second step because source_reach reads self.words.
+        self.words = [self._limited_by_sources(word) if word.for_sources else word for word in self.words]
+
+        self._macro_values: dict[str, list[tuple[Reach, str]]] = defaultdict(list)
         for word in self.words:
-            if match := _DEFINE.fullmatch(word.text):
-                self._definitions[match[1]].append((word.reach, "1" if match[2] is None else match[2]))
+            if define := _DEFINE.fullmatch(word.text):
+                name, value = define.groups(default="1")
+                self._macro_values[name].append((word.reach, value))
 
-    def _tied_to_sources(self, word: Word) -> Word:
-        unknown = maybe("it is given to sources that may not be compiled")
-        compiled = max(
-            self.source_reach(path) if path in self._tree.texts else unknown for path in word.for_sources
-        )
-        reach = word.reach.given(
-            None if word.text.startswith("-D") else True, "it is defined for some sources only"
-        )
-        return word._replace(reach=reach.within(compiled))
+    def flag_reach(self, flag: str) -> Reach:
+        """Return how surely the build passes a flag."""
+        return max((word.reach for word in self.words if flag in word.text), default=NEVER)
 
-    def _is_script(self, path: str) -> bool:
-        if self._has_main_build and is_aside(path):
+    def macro_definitions(self, name: str) -> Definitions | None:
+        """Return what the build may define a macro as, or None if no build file mentions the macro."""
+        if name in self._names_in_templates:
+            return UNKNOWN
+        if name not in self._macro_values:
+            return UNKNOWN if name in self._names_in_build_files else None
+        is_always_defined = any(reach.certain for reach, _ in self._macro_values[name])
+        possible = [value for reach, value in self._macro_values[name] if reach.possible]
+        definitions = [defined_as(None if GAP in value else value) for value in possible]
+        start: Definitions = frozenset() if is_always_defined else UNDEFINED
+        return start.union(*definitions)
+
+    def names_source(self, path: str) -> bool:
+        """Return whether a build file names this source, by its path or by a pattern."""
+        return path in self._named_sources
+
+    def source_reach(self, path: str) -> Reach:
+        """Return how surely the build compiles a file that no other file includes."""
+        if path in self._named_sources:
+            return self._named_sources[path]
+        if not self._build_files:
+            return ALWAYS
+        if kind_of(path) == "header" and self._named_sources:
+            return maybe(f"no source includes {path}")
+        folder, name = posixpath.split(path)
+        is_optional = is_auxiliary(path) or self._is_platform_specific(path) or name.lower().endswith(".asm")
+        # An ordinary file beside compiled ones is assumed to be found in a way that scan did not follow.
+        is_plain_neighbour = (
+            folder in self._compiled_folders
+            and not x86.is_mentioned(name)
+            and name.partition(".")[0] not in self._names_in_build_files
+        )
+        if is_optional or (self._named_sources and not is_plain_neighbour):
+            return maybe(f"no build file clearly names {path}")
+        return ALWAYS
+
+    def _is_build_script(self, path: str) -> bool:
+        """Return whether a Python file compiles something for this project."""
+        if self._has_main_build and is_auxiliary(path):
             return False
         return posixpath.basename(path) == "setup.py" or bool(_COMPILES.search(self._tree.texts[path]))
 
     def _python_words(self) -> Iterator[Word]:
+        """Yield all words of the build scripts. Of other Python, yield the words that may name a platform."""
         for path in self._tree.of_kind("python"):
-            text = self._tree.texts[path]
-            is_script = path in self._scripts
-            if not is_script and (is_aside(path) or not may_name_platform(text)):
-                continue
-            is_main = path == "setup.py" or (not self._has_main_build and not is_aside(path))
-            reach = ALWAYS if is_main or not is_script else maybe(f"the build may not run {path}")
-            try:
-                words = read_python(path, text, reach)
-            except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-                self.unread[path] = f"this Python cannot parse it ({error})"
-                continue
-            # Other Python compiles nothing: only the binaries that it names matter.
-            yield from (
-                word
-                for word in words
-                if is_script or may_name_platform(word.text) or x86.arm_is_mentioned(word.text)
-            )
+            if path in self._build_scripts:
+                is_main = path == "setup.py" or (not self._has_main_build and not is_auxiliary(path))
+                reach = ALWAYS if is_main else maybe(f"the build may not run {path}")
+                yield from self._read_python_file(path, reach)
+            elif not is_auxiliary(path) and may_name_platform(self._tree.texts[path]):
+                for word in self._read_python_file(path, ALWAYS):
+                    if may_name_platform(word.text) or x86.arm_is_mentioned(word.text):
+                        yield word
+
+    def _read_python_file(self, path: str, reach: Reach) -> list[Word]:
+        """Return a Python file's words. If it cannot be parsed, note that in `unread` and return none."""
+        try:
+            return read_python(path, self._tree.texts[path], reach)
+        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+            self.unread[path] = f"this Python cannot parse it ({error})"
+            return []
 
     def _cmake_words(self) -> list[Word]:
+        """Return the words of all CMake files."""
         python_side = [path for path in ("setup.py", "pyproject.toml") if path in self._tree.texts]
         try:
-            return read_cmake(self._tree, self._names_in(python_side))
+            return read_cmake(self._tree, set_outside=self._names_in(python_side))
         except RecursionError:
             self.unread["CMakeLists.txt"] = "its commands are too deeply nested to follow"
             return []
 
-    def _recipe_words(self) -> Iterator[Word]:
-        for path in self._tree.of_kind("recipe"):
-            is_main = "/" not in path and not (_is_makefile(path) and self._has_main_build)
-            if is_main or not (is_aside(path) or x86.is_mentioned(path)):
-                reach = ALWAYS if is_main else maybe(f"the build may not use {path}")
-                try:
-                    yield from _read_recipe(path, self._tree.texts[path], reach)
-                except RecursionError:
-                    self.unread[path] = "its conditions are too deeply nested to follow"
+    def _line_based_words(self) -> Iterator[Word]:
+        """Yield the words of the Makefiles, Meson files and settings files that the build may use."""
+        for path in self._tree.of_kind("line-based"):
+            is_main = "/" not in path and not (is_makefile(path) and self._has_main_build)
+            if not is_main and (is_auxiliary(path) or x86.is_mentioned(path)):
+                continue
+            reach = ALWAYS if is_main else maybe(f"the build may not use {path}")
+            try:
+                yield from read_line_based(path, self._tree.texts[path], reach)
+            except RecursionError:
+                self.unread[path] = "its conditions are too deeply nested to follow"
+
+    def _limited_by_sources(self, word: Word) -> Word:
+        """Return a flag that is set for some sources only, with its reach lowered to that of those sources."""
+        unknown = maybe("it is given to sources that may not be compiled")
+        compiled = max(
+            self.source_reach(path) if path in self._tree.texts else unknown for path in word.for_sources
+        )
+        reach = word.reach
+        if word.text.startswith("-D"):
+            reach = reach.only_if(None, "it is defined for some sources only")
+        return word._replace(reach=reach.limited_by(compiled))
 
     def _names_in(self, paths: Iterable[str]) -> set[str]:
-        found = {name for path in paths for name in re.findall(r"\w+", self._tree.texts[path])}
-        return found | {name[1:] for name in found if name.startswith("D")}
+        """Return every identifier in these files. `-DNAME` also counts as NAME."""
+        names = set()
+        for path in paths:
+            names.update(re.findall(r"\w+", self._tree.texts[path]))
+        return names | {name[1:] for name in names if name.startswith("D")}
 
     @cached_property
-    def _templated(self) -> set[str]:
+    def _names_in_templates(self) -> set[str]:
+        """The identifiers in templates such as config.h.in."""
         return self._names_in(self._tree.of_kind("template"))
 
     @cached_property
-    def _mentioned(self) -> set[str]:
-        return self._names_in(self._drivers)
-
-    def has_flag(self, flag: str) -> Reach:
-        return max((word.reach for word in self.words if flag in word.text), default=NEVER)
-
-    def macro(self, name: str) -> Meanings | None:
-        """What the build defines `name` as; None if it knows nothing of it."""
-        if name in self._templated:
-            return UNKNOWN
-        if name not in self._definitions:
-            return UNKNOWN if name in self._mentioned else None
-        given = [(reach, value) for reach, value in self._definitions[name] if reach.possible]
-        meanings = UNDEFINED if not any(reach.certain for reach, _ in given) else frozenset()
-        return meanings.union(*(defined_as(None if GAP in value else value) for _, value in given))
+    def _names_in_build_files(self) -> set[str]:
+        """The identifiers in all build files."""
+        return self._names_in(self._build_files)
 
     @cached_property
-    def _named(self) -> dict[str, Reach]:
-        """The sources that the build files name, by their paths or by patterns."""
+    def _named_sources(self) -> dict[str, Reach]:
+        """The sources that the build files name by path or by pattern, each with how surely it is compiled."""
         globber = Globber(self._tree.of_kind(*COMPILED))
+        removed = self._removed_sources(globber)
         named: dict[str, Reach] = {}
-        removed: dict[str, Reach] = {}
-        for word in self._removals:
-            if word.removed == "pattern":
-                paths = [path for path in self._tree.of_kind(*COMPILED) if matches(word.text, f"/{path}")]
-            else:
-                paths = _meant_by(word, globber)[0]
-            removed |= {path: max(word.reach, removed.get(path, NEVER)) for path in paths}
         for word in self.words:
             if kind_of(word.text) not in COMPILED:
                 continue
-            paths, is_exact = _meant_by(word, globber)
+            paths, is_exact = _sources_named_by(word, globber)
+            is_glob = is_pattern(word.text)
             for path in paths:
-                is_open = not is_exact or (is_pattern(word.text) and self._may_be_picked_out(path))
-                reach = word.reach.given(None if is_open else True, f"{word.file} may not mean this file")
-                if is_pattern(word.text):
-                    reach = _unless(reach, removed.get(path, NEVER))
+                reach = word.reach
+                if not is_exact or (is_glob and self._is_platform_specific(path)):
+                    reach = reach.only_if(None, f"{word.file} may not mean this file")
+                if is_glob:
+                    reach = _unless_removed(reach, removed.get(path, NEVER))
                 if is_exact or reach.possible:
                     named[path] = max(named.get(path, NEVER), reach)
         return named
 
-    @cached_property
-    def _looks_at_architecture(self) -> bool:
-        return any(_LOOKS_AT_ARCHITECTURE.search(self._tree.texts[path]) for path in self._drivers)
-
-    def _may_be_picked_out(self, path: str) -> bool:
-        return names_other_system(path) or (self._looks_at_architecture and x86.is_mentioned(path))
-
-    def names_source(self, path: str) -> bool:
-        return path in self._named
+    def _removed_sources(self, globber: Globber) -> dict[str, Reach]:
+        """Return the sources that a build file removes from a list, each with how surely it is removed."""
+        sources = self._tree.of_kind(*COMPILED)
+        removed: dict[str, Reach] = {}
+        for word in self._removals:
+            if word.removed == "pattern":
+                paths = [path for path in sources if regex_matches(word.text, f"/{path}")]
+            else:
+                paths, _ = _sources_named_by(word, globber)
+            for path in paths:
+                removed[path] = max(word.reach, removed.get(path, NEVER))
+        return removed
 
     @cached_property
     def _compiled_folders(self) -> set[str]:
-        return {posixpath.dirname(path) for path, reach in self._named.items() if reach.certain}
+        """The directories that hold a source which is surely compiled."""
+        return {posixpath.dirname(path) for path, reach in self._named_sources.items() if reach.certain}
 
-    def source_reach(self, path: str) -> Reach:
-        """Whether a file that no other includes is compiled."""
-        if path in self._named:
-            return self._named[path]
-        if not self._drivers:
-            return ALWAYS
-        if kind_of(path) == "header" and self._named:
-            return maybe(f"no source includes {path}")
-        folder, name = posixpath.split(path)
-        is_optional = is_aside(path) or self._may_be_picked_out(path) or name.lower().endswith(".asm")
-        # Among named sources, a plain neighbour is taken to be found by means that were not followed.
-        is_neighbour = (
-            folder in self._compiled_folders
-            and not x86.is_mentioned(name)
-            and name.partition(".")[0] not in self._mentioned
-        )
-        if is_optional or (self._named and not is_neighbour):
-            return maybe(f"no build file clearly names {path}")
-        return ALWAYS
+    @cached_property
+    def _looks_at_architecture(self) -> bool:
+        """Whether any build file asks which architecture it builds for."""
+        return any(_LOOKS_AT_ARCHITECTURE.search(self._tree.texts[path]) for path in self._build_files)
+
+    def _is_platform_specific(self, path: str) -> bool:
+        """Return whether a source's name suggests that the build picks it only for another platform."""
+        return names_other_system(path) or (self._looks_at_architecture and x86.is_mentioned(path))
 
 
-def _unless(reach: Reach, removal: Reach) -> Reach:
-    return reach.given(False if removal.certain else None if removal.possible else True, removal.doubt)
+def _apply_removals(words: list[Word], removals: list[Word]) -> list[Word]:
+    """Return the words that are not removals, with a lower reach for those that the same file removes."""
+    removed: dict[tuple[str, str], Reach] = {}
+    for removal in removals:
+        key = (removal.file, removal.text)
+        removed[key] = max(removal.reach, removed.get(key, NEVER))
+    patterns = [removal for removal in removals if removal.removed == "pattern"]
+    for word in words:
+        if not word.text.startswith("-m"):
+            continue
+        same_file = [pattern for pattern in patterns if pattern.file == word.file]
+        reaches = [pattern.reach for pattern in same_file if regex_matches(pattern.text, word.text)]
+        if reaches:
+            removed[word.file, word.text] = max(reaches)
+    return [
+        word._replace(reach=_unless_removed(word.reach, removed.get((word.file, word.text), NEVER)))
+        for word in words
+        if not word.removed
+    ]
 
 
-def _meant_by(word: Word, globber: Globber) -> tuple[list[str], bool]:
-    """The files that a word may mean, and whether it surely means all of them."""
+def _unless_removed(reach: Reach, removal: Reach) -> Reach:
+    """Return how surely a list has an item that is added as surely as `reach`, and removed as `removal`."""
+    if removal.certain:
+        return NEVER
+    if removal.possible:
+        return reach.only_if(None, removal.doubt)
+    return reach
+
+
+def _sources_named_by(word: Word, globber: Globber) -> tuple[list[str], bool]:
+    """Return the files that a path or pattern may mean, and whether it surely means all of them."""
     text = word.text.replace("\\", "/")
     if GAP not in text:
-        # A name starts at its file's directory or at the project's top, for which a leading slash stands.
-        for folder in ("",) if text.startswith("/") else (posixpath.dirname(word.file), ""):
-            if found := globber.matching(posixpath.normpath(posixpath.join(folder, text.lstrip("/")))):
+        # A path starts at its build file's directory or at the project's top. A leading slash means the top.
+        folders = [""] if text.startswith("/") else [posixpath.dirname(word.file), ""]
+        for folder in folders:
+            pattern = posixpath.normpath(posixpath.join(folder, text.lstrip("/")))
+            if found := globber.matching(pattern):
                 return found, True
+    # Where it starts is not known, so look for its end in any directory.
     tail = posixpath.normpath(text).replace("../", "").lstrip("/")
-    tail = tail.removeprefix(GAP).lstrip("/") if tail.startswith(f"{GAP}/") else tail
+    if tail.startswith(f"{GAP}/"):
+        tail = tail.removeprefix(GAP).lstrip("/")
     if not re.search(r"\w.*\.|/", tail):  # a bare suffix, as in f"{name}.c"
         return [], False
     found = globber.matching(tail, anywhere=True)
-    return found, GAP not in tail and (len(found) == 1 or ("/" in tail and is_pattern(tail)))
-
-
-_CONDITIONAL = re.compile(r"\s*(?:(else\s+|el)?(if(?:n?eq|n?def)?)\b(.*)|(else)\b|(endif)\b)")
-_COMMENT = re.compile(r"""(?:[^#"']|"[^"]*"|'[^']*'|["'])*""")
-_MAKE_REFERENCE = re.compile(r"\$\([^()]*\)|\$\{[^{}]*\}")
-_ONLY_TRIED = re.compile(r"(?:has|supported)_(?:multi_)?argument|\.compiles\(|cc-option|\$\(filter|\becho\b")
-_SHELL_TEST = re.compile(r"(?:^|[;&|@])\s*(?:if|case)\s")
-_CHOICE = re.compile(r"(\$\(if\s[^()]*\)|\s\?\s.*)")  # Make's $(if a,b,c), and Meson's a ? b : c
-_BUILD_TABLE = re.compile(r"tool\.(?:setuptools|scikit-build|meson-python|py-build-cmake)|build_ext|bdist")
-_BUILD_KEY = re.compile(r"(?i)sources|args|flags|define|[-_]dirs|plat[-_]name|architectures")
-
-
-def _is_makefile(path: str) -> bool:
-    return not path.endswith(("meson.build", ".toml", ".cfg"))
-
-
-def _read_recipe(path: str, text: str, reach: Reach) -> Iterator[Word]:
-    """A Makefile, meson.build, pyproject.toml or setup.cfg, line by line."""
-    is_settings, is_make = path.endswith((".toml", ".cfg")), _is_makefile(path)
-    reader = Reader(reach, {})
-    table = key = ""
-    truth: Truth = True
-    unfinished = 0  # above 0 while the statement that `truth` is about goes on in the next line
-    for number, whole in enumerate(text.split("\n"), 1):
-        line = code[0] if "#" in whole and (code := _COMMENT.match(whole)) else whole
-        assigned = re.match(r"\s*(?:export\s+)?([\w.-]+)\s*([?:+]?)=", line)
-        branch = _CONDITIONAL.match(line)
-        if is_settings:  # only the tables that configure a build
-            if heading := re.fullmatch(r"\s*\[+([\w.\"' -]+)\]+\s*", line):
-                table = heading[1]
-            key = assigned[1] if assigned else "" if heading else key
-            builds = bool(_BUILD_TABLE.match(table) and _BUILD_KEY.search(f"{table} {key}"))
-            if not builds:
-                continue
-            truth = None if "overrides" in table else True
-        elif unfinished > 0 and not (branch and not is_make):
-            unfinished = line.endswith("\\") if is_make else unfinished + _brackets_opened(line)
-        elif branch and not (is_make and branch[2] == "if") and not line.rstrip().endswith("\\"):
-            unfinished = 0
-            condition = _recipe_condition(branch[2], branch[3]) if branch[2] else "1"
-            if branch[2] and not branch[1]:
-                reader.open(reader.holds(condition), line)
-            elif reader.blocks:
-                reader.close() if branch[5] else reader.otherwise(condition, line)
-            continue
-        else:
-            truth, unfinished = _statement_counts(line, assigned[1] if assigned else "", is_make=is_make)
-        context = f"{assigned[1] if assigned else ''}{' nvcc' if 'nvcc' in line.lower() else ''}"
-        place = Place(context=context, fallback=bool(assigned and assigned[2] == "?"))
-        place = place.given(truth, "it depends on how this setting is used")
-        if not is_settings and _ONLY_TRIED.search(line):
-            place = place.given(False, "")
-        for index, part in enumerate(_CHOICE.split(_MAKE_REFERENCE.sub(GAP, line))):
-            own = place.given(None, undecided(line)) if index % 2 else place
-            for word in re.findall(r"""[^\s"'\[\]();]+""", part):
-                word = re.sub(r"^[A-Z_]+[+:?]?=(?=.)", "", word.strip(","))
-                reader.add(Word(word, path, number), own)
-    return reader.words()
-
-
-def _statement_counts(line: str, variable: str, *, is_make: bool) -> tuple[Truth, int]:
-    """Whether the words of a statement that starts here count, and above 0 if that holds for the next line too."""
-    if not is_make and (tried := _ONLY_TRIED.search(line)):
-        return False, _brackets_opened(line[tried.start() :])
-    is_for_x86 = x86.is_mentioned(variable or "".join(re.findall(r"^[^=\t:]*:", line)))
-    if is_for_x86 or (is_make and _SHELL_TEST.search(line)):
-        return None, line.endswith("\\") if is_make else _brackets_opened(line)
-    return True, 0
-
-
-def _brackets_opened(code: str) -> int:
-    code = re.sub("'''|'[^']*'", "", code)
-    return sum(map(code.count, "([{")) - sum(map(code.count, ")]}"))
-
-
-def _recipe_condition(keyword: str, text: str) -> str:
-    """Make's tests, in the words of the other languages."""
-    is_negated = keyword.startswith("ifn")
-    if keyword.endswith("eq"):
-        is_negated ^= bool(re.search(r"\(\s*,|,\s*\)\s*$", text))  # compared with nothing
-        names = re.findall(r"\w+", re.sub(r"\$[({](?:\w+|shell [^()]*)[)}]|\$\(\w+", "", text))
-        text = text.partition(",")[0].replace("$", "") if names == ["1"] else f"? in {names}"
-    return f"not ({text})" if is_negated else text
+    is_glob_in_folder = "/" in tail and is_pattern(tail)
+    return found, GAP not in tail and (len(found) == 1 or is_glob_in_folder)

@@ -1,4 +1,4 @@
-"""CMake's syntax, for the reader of words."""
+"""Read the words of a project's CMake files, following `include` and `add_subdirectory`."""
 
 import posixpath
 import re
@@ -7,19 +7,27 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from tms_wheelkit.scan import x86
-from tms_wheelkit.scan.paths import Globber, is_aside, names_other_system
-from tms_wheelkit.scan.reach import ALWAYS, GAP, NEVER, Truth, Word, maybe, undecided
-from tms_wheelkit.scan.reader import NOT_USED, REFERENCE, Holder, Place, Reader, Value, is_foreign
-from tms_wheelkit.scan.tree import Tree
+from tms_wheelkit.scan.collector import (
+    NON_BUILDING_CALL,
+    VARIABLE_REFERENCE,
+    WordCollector,
+    WordHolder,
+    WordPosition,
+)
+from tms_wheelkit.scan.conditions import Value, names_other_platform
+from tms_wheelkit.scan.paths import Globber, is_auxiliary, names_other_system
+from tms_wheelkit.scan.reach import ALWAYS, GAP, NEVER, Reach, Truth, Word, maybe, undecided
+from tms_wheelkit.scan.tree import SourceTree
 
-_CMAKE_TOKEN = re.compile(
+_TOKEN = re.compile(
     r"""\#\[(=*)\[.*?\]\1\] | \#[^\n]*
       | \[(=*)\[(?P<bracket>.*?)\]\2\]
       | "(?P<quoted>(?:[^"\\]++|\\.)*+)"
       | (?P<plain>[()] | (?:[^\s()\#"\\]++|\\.|"[^"\n]*+")++)""",
     re.DOTALL | re.VERBOSE,
 )
-_CMAKE_TARGET: dict[str, Value] = {
+# CMake's own variables in a release build for aarch64 Linux with GCC.
+_TARGET_VALUES: dict[str, Value] = {
     **dict.fromkeys(("CMAKE_SYSTEM_PROCESSOR", "CMAKE_HOST_SYSTEM_PROCESSOR"), "aarch64"),
     **dict.fromkeys(("CMAKE_SYSTEM_NAME", "CMAKE_HOST_SYSTEM_NAME"), "Linux"),
     **dict.fromkeys(("CMAKE_C_COMPILER_ID", "CMAKE_CXX_COMPILER_ID"), "GNU"),
@@ -28,272 +36,391 @@ _CMAKE_TARGET: dict[str, Value] = {
     "CMAKE_SIZEOF_VOID_P": "8",
     "CMAKE_BUILD_TYPE": "Release",
 }
-# Variables that CMake, FindCUDA or torch read by themselves.
+# Variables that CMake, FindCUDA or torch read without being told to.
 _READ_BY_CMAKE = re.compile(
     r"CMAKE_(?!REQUIRED)\w+_(?:FLAGS(?:_RELEASE)?|ARCHITECTURES|COMPILER|PATH)|CUDA_(?:NVCC_FLAGS|TOOLKIT_ROOT_DIR)"
     r"|CUDAToolkit_ROOT|(?:ENV\{)?TORCH_CUDA_ARCH_LIST\}?"
 )
-_RULE = re.compile(
+# Commands whose arguments surely go into the build.
+_BUILDING_COMMAND = re.compile(
     r"add_(?:library|executable|compile_\w+|definitions|link_options)|target_\w+|(?:include|link)_directories"
     r"|link_libraries|set_(?:\w+_)?propert(?:y|ies)|\w+_add_(?:module|library|executable)"
 )
+# Only a toolchain file does this.
 _SETS_SYSTEM = re.compile(r"(?i)set\s*\(\s*CMAKE_SYSTEM_NAME\b")
-_PIECE = re.compile(r'(?:\$\w*\{(?:[^{}]|\{[^{}]*\})*\}|[^\s;"\\<>$]|\\(?!["\n]))+')
+_SETS_PROJECT_VARIABLE = re.compile(r"(?i:\b(?:set|option)\s*\()\s*(?!CMAKE_|CUDA)(\w+)")
+# One word of an argument, which may hold a list or a command line.
+_WORD = re.compile(r'(?:\$\w*\{(?:[^{}]|\{[^{}]*\})*\}|[^\s;"\\<>$]|\\(?!["\n]))+')
+# The start of a generator expression that always gives its value in such a build.
 _SURE_EXPRESSION = re.compile(r"\$<(?=\$<|COMPILE_LANGUAGE:|BUILD_INTERFACE:|CONFIG:Release|\w+_ID:GNU)")
+_PLAIN_WORD = Word("", "", 0)
 
 
-_Scope = tuple[Holder | None, ChainMap[str, Holder]]  # a function, and the variables outside it
-_BLANK = Word("", "", 0)
+class CMakeArgument(NamedTuple):
+    """One argument of a CMake command."""
 
-
-class _Argument(NamedTuple):
     text: str
     line: int
     quoted: bool
 
 
-def read_cmake(tree: Tree, set_outside: Collection[str]) -> list[Word]:
-    """`set_outside` has the variables that the Python build may pass."""
-    return _CMake(tree, set_outside).read()
+class _OuterScope(NamedTuple):
+    """The function and variables to go back to at the end of a function or a file."""
+
+    function: WordHolder | None
+    holders: ChainMap[str, WordHolder]
 
 
-class _CMake:
-    def __init__(self, tree: Tree, set_outside: Collection[str]) -> None:
+def read_cmake(tree: SourceTree, set_outside: Collection[str]) -> list[Word]:
+    """Return the words of all CMake files. `set_outside` has the variables that the Python build may pass."""
+    return _CMakeReader(tree, set_outside).read()
+
+
+class _CMakeReader:
+    """Walks the commands of a project's CMake files, and reports them to a WordCollector."""
+
+    def __init__(self, tree: SourceTree, set_outside: Collection[str]) -> None:
         self._texts = {path: tree.texts[path] for path in tree.of_kind("cmake")}
         self._globber = Globber(self._texts)
-        self._named = set(set_outside)  # with the directories that commands which are not followed may build
-        own = re.findall(
-            r"(?i:\b(?:set|option)\s*\()\s*(?!CMAKE_|CUDA)(\w+)", "\n".join(self._texts.values())
-        )
-        unset = {name: "" for name in own if name not in set_outside}
-        self._reader = Reader(ALWAYS, unset | _CMAKE_TARGET)
-        self._visited: dict[str, int] = {}
-        self._functions: dict[str, Holder] = {}
-        self._rebound: set[str] = set()  # by a function, at some time that is not followed
-        self._path = self._folder = ""
+        # Names of directories that Python, or a command that is not followed, may build.
+        self._mentioned_folders = set(set_outside)
+        # The project's own variables start empty, unless the Python build may pass them.
+        variables = _SETS_PROJECT_VARIABLE.findall("\n".join(self._texts.values()))
+        empty = {name: "" for name in variables if name not in set_outside}
+        self._collector = WordCollector(ALWAYS, empty | _TARGET_VALUES)
+        self._read_at_level: dict[str, int] = {}  # for each file, the surest reach that it was read with
+        self._functions: dict[str, WordHolder] = {}
+        self._set_by_functions: set[str] = set()  # these variables may change at any time
+        self._path = ""  # the file that is being read
+        self._folder = ""  # its CMAKE_CURRENT_SOURCE_DIR
         self._in_macro = False
 
     def read(self) -> list[Word]:
-        for path in sorted(self._texts, key=lambda path: (path.lower().endswith(".cmake"), path.count("/"))):
-            is_toolchain_file = path.lower().endswith(".cmake") and _SETS_SYSTEM.search(self._texts[path])
-            if path in self._visited or is_toolchain_file:
+        """Read the topmost CMakeLists.txt, then each file that it did not lead to, and return all their words."""
+        for path in sorted(self._texts, key=lambda path: (_is_module(path), path.count("/"))):
+            is_toolchain_file = _is_module(path) and _SETS_SYSTEM.search(self._texts[path])
+            if path in self._read_at_level or is_toolchain_file:
                 continue
-            self._reader.reach = ALWAYS
-            if is_aside(path) or self._visited:
-                # It can still be built, by a command that was not followed or from Python.
-                is_named = posixpath.basename(posixpath.dirname(path)) in self._named
-                is_used = not self._visited or is_named or not is_aside(path)
-                is_used = is_used and not x86.is_mentioned(path) and not names_other_system(path)
-                self._reader.reach = maybe(f"no other CMake file clearly uses {path}") if is_used else NEVER
-            self._reader.set("CMAKE_SOURCE_DIR", f"/{posixpath.dirname(path)}")
-            self._enter(path, is_folder=True)
-        return list(self._reader.words())
+            self._collector.reach = self._reach_of_unreferenced(path)
+            self._collector.set_value("CMAKE_SOURCE_DIR", f"/{posixpath.dirname(path)}")
+            self._read_file(path, is_folder=True)
+        return self._collector.finish()
 
-    def _enter(self, path: str, *, is_folder: bool) -> None:
-        reader, outer = self._reader, (self._path, self._folder)
-        if self._visited.get(path, -1) >= reader.reach.level:
+    def _reach_of_unreferenced(self, path: str) -> Reach:
+        """Return how surely the build uses a CMake file that no file read so far leads to."""
+        is_first = not self._read_at_level
+        if is_first and not is_auxiliary(path):
+            return ALWAYS
+        if x86.is_mentioned(path) or names_other_system(path):
+            return NEVER
+        # Python, or a command that was not followed, may still build it.
+        is_mentioned = posixpath.basename(posixpath.dirname(path)) in self._mentioned_folders
+        if is_first or is_mentioned or not is_auxiliary(path):
+            return maybe(f"no other CMake file clearly uses {path}")
+        return NEVER
+
+    def _read_file(self, path: str, *, is_folder: bool) -> None:
+        """Read a file, unless it was read as surely before. With `is_folder` it gets a directory's own scope."""
+        collector = self._collector
+        if self._read_at_level.get(path, -1) >= collector.reach.level:
             return
-        self._visited[path], self._path = reader.reach.level, path
+        self._read_at_level[path] = collector.reach.level
+        outer_path, outer_folder = self._path, self._folder
+        self._path = path
         if is_folder:
-            self._folder, reader.holders = posixpath.dirname(path), reader.holders.new_child()
-        with reader.block(repeats=is_folder, catches=True):
-            reach, functions, depth = reader.reach, [(reader.function, reader.holders)], len(reader.blocks)
+            self._folder = posixpath.dirname(path)
+            collector.holders = collector.holders.new_child()
+        with collector.block(may_not_run=is_folder, catches_exit=True):
+            reach = collector.reach
+            depth = len(collector.blocks)
+            scopes = [_OuterScope(collector.function, collector.holders)]
             for name, arguments in cmake_commands(self._texts[path]):
-                reader.set("CMAKE_CURRENT_SOURCE_DIR", None if reader.function else f"/{self._folder}")
-                reader.set("CMAKE_CURRENT_LIST_DIR", f"/{posixpath.dirname(path)}")
-                if not name.startswith(("else", "end")) or len(reader.blocks) > depth:
-                    self._command(name, arguments, functions)
-            (reader.function, reader.holders), reader.reach = functions[0], reach
-            # At a directory's end, so that flags which were set for a probe and then restored do not count.
-            for name in filter(_READ_BY_CMAKE.fullmatch, reader.holders.maps[0]):
-                reader.use(reader.holders[name], Place(ALWAYS.given(is_folder, "")))
+                source_dir = None if collector.function else f"/{self._folder}"
+                collector.set_value("CMAKE_CURRENT_SOURCE_DIR", source_dir)
+                collector.set_value("CMAKE_CURRENT_LIST_DIR", f"/{posixpath.dirname(path)}")
+                is_unmatched = name.startswith(("else", "end")) and len(collector.blocks) <= depth
+                if not is_unmatched:
+                    self._read_command(name, arguments, scopes)
+            collector.function, collector.holders = scopes[0]
+            collector.reach = reach
+            # These count at a directory's end only, so flags that were set for a probe and then restored do not.
+            for name, holder in collector.holders.maps[0].items():
+                if _READ_BY_CMAKE.fullmatch(name):
+                    collector.add_use(holder, WordPosition(ALWAYS if is_folder else NEVER))
         if is_folder:
-            reader.holders = reader.holders.parents
-        self._path, self._folder = outer
+            collector.holders = collector.holders.parents
+        self._path, self._folder = outer_path, outer_folder
 
-    def _command(self, name: str, arguments: list[_Argument], functions: list[_Scope]) -> None:
-        reader, texts = self._reader, [argument.text for argument in arguments]
+    def _read_command(self, name: str, arguments: list[CMakeArgument], scopes: list[_OuterScope]) -> None:
+        """Read one command. Those that control the flow are handled here, and the others are passed on."""
+        collector = self._collector
+        texts = [argument.text for argument in arguments]
         match name, texts:
             case "if" | "while", _:
-                reader.open(reader.holds(self._condition(arguments)), f"{name}({' '.join(texts)})")
+                truth = collector.truth_of(self._condition_text(arguments))
+                collector.open_block(truth, f"{name}({' '.join(texts)})")
             case "elseif", _:
-                reader.otherwise(self._condition(arguments), f"{name}({' '.join(texts)})")
+                collector.next_branch(self._condition_text(arguments), f"{name}({' '.join(texts)})")
             case "else", _:
-                reader.otherwise()
+                collector.next_branch()
             case "function" | "macro", _:
-                reader.open()
-                functions.append((reader.function, reader.holders))
-                reader.function = self._functions.setdefault("".join(texts[:1]).lower(), Holder(NEVER))
-                # Its callers' values are not followed.
-                reader.values, reader.holders = ChainMap({}, _CMAKE_TARGET), reader.holders.new_child()
+                collector.open_block()
+                scopes.append(_OuterScope(collector.function, collector.holders))
+                function = texts[0].lower() if texts else ""
+                collector.function = self._functions.setdefault(function, WordHolder(reach_if_unused=NEVER))
+                collector.values = ChainMap({}, _TARGET_VALUES)  # the callers' values are not known
+                collector.holders = collector.holders.new_child()
                 self._in_macro = name == "macro"
             case "endif" | "endforeach" | "endwhile" | "endfunction" | "endmacro", _:
-                reader.close(repeats=name != "endif", catches=name != "endif")
-                if name in ("endfunction", "endmacro") and len(functions) > 1:
-                    reader.function, reader.holders = functions.pop()
+                collector.close_block(may_not_run=name != "endif", catches_exit=name != "endif")
+                if name in ("endfunction", "endmacro") and len(scopes) > 1:
+                    collector.function, collector.holders = scopes.pop()
                     self._in_macro = False
             case "return" | "continue" | "break", _:
-                reader.leave()
+                collector.exit_branch()
             case "add_subdirectory" | "include", [target, *_]:
-                for spelling in reader.spell(target):
-                    self._follow(spelling, is_folder=name != "include")
-            case "option" | "set" | "unset", [variable, *value]:
-                self._set(name, variable, value, arguments[1:])
+                for expanded in collector.expand(target):
+                    self._follow(expanded, is_folder=name == "add_subdirectory")
+            case "option" | "set" | "unset", [variable, *_]:
+                self._read_set(variable, arguments[1:], is_option=name == "option")
             case _:
-                self._other_command(name, arguments)
+                self._read_other_command(name, arguments)
 
-    def _set(self, command: str, name: str, value: list[str], arguments: list[_Argument]) -> None:
-        reader = self._reader
-        end = value.index("CACHE") if "CACHE" in value else len(value)
-        is_default = command == "option" or end < len(value)
-        spelt = reader.spell(";".join(value[1:] if command == "option" else value[:end]))
-        if command != "option":
+    def _read_set(self, name: str, arguments: list[CMakeArgument], *, is_option: bool) -> None:
+        """Read `set`, `unset` or `option` for the variable `name`. `arguments` are those after the name."""
+        collector = self._collector
+        texts = [argument.text for argument in arguments]
+        is_default = is_option or "CACHE" in texts
+        if is_option:
+            expansions = collector.expand(";".join(texts[1:]))  # the first is the help text
+        else:
+            end = texts.index("CACHE") if is_default else len(texts)
+            expansions = collector.expand(";".join(texts[:end]))
             self._assign(name, arguments[:end], is_default=is_default)
-        if self._in_macro or "PARENT_SCOPE" in value or (reader.function and is_default):
-            self._rebound.add(name)
-        if not is_default or reader.values.get(name) == "" or "FORCE" in value or "INTERNAL" in value:
-            is_known = len(spelt) == 1 and "$" not in spelt[0] and name not in self._rebound
-            reader.set(name, spelt[0] if is_known else None)
+        if self._in_macro or "PARENT_SCOPE" in texts or (collector.function and is_default):
+            self._set_by_functions.add(name)
+        if not is_default or collector.values.get(name) == "" or "FORCE" in texts or "INTERNAL" in texts:
+            is_plain = len(expansions) == 1 and "$" not in expansions[0]
+            is_known = is_plain and name not in self._set_by_functions
+            collector.set_value(name, expansions[0] if is_known else None)
 
-    def _other_command(self, name: str, arguments: list[_Argument]) -> None:
-        reader, texts = self._reader, [argument.text for argument in arguments]
-        match name, texts:
+    def _read_other_command(self, name: str, arguments: list[CMakeArgument]) -> None:
+        """Read a command that changes a variable in a known way, or else read it as a call."""
+        collector = self._collector
+        match name, [argument.text for argument in arguments]:
             case "list" | "string", ["APPEND" | "PREPEND" | "INSERT", variable, *_]:
-                self._assign(variable, arguments[2:], keeps=True)
+                self._assign(variable, arguments[2:], keeps_old=True)
             case "string", ["TOLOWER" | "TOUPPER" | "STRIP", text, variable]:
-                reader.set(variable, reader.spell(text)[0])
+                collector.set_value(variable, collector.expand(text)[0])
             case "list", ["REMOVE_ITEM", _, *_]:
-                self._add(arguments[2:], Place(), _BLANK._replace(removed="text"))
+                self._add_words(arguments[2:], WordPosition(), _PLAIN_WORD._replace(removed="text"))
             case "list", ["FILTER", _, "EXCLUDE", "REGEX", pattern]:
-                reader.add(Word(pattern, self._path, arguments[0].line, removed="pattern"), Place())
-            case ("list", ["FILTER" | "REMOVE_AT", variable, *_]) | (
-                "string",
-                ["REPLACE", _, _, variable, *_],
+                removal = Word(pattern, self._path, arguments[0].line, removed="pattern")
+                collector.add_word(removal, WordPosition())
+            case (
+                ("list", ["FILTER" | "REMOVE_AT", variable, *_])
+                | ("string", ["REPLACE", _, _, variable, *_])
+                | ("string", ["REGEX", "REPLACE", _, _, variable, *_])
             ):
-                self._assign(variable, [], keeps=None)
-            case "string", ["REGEX", "REPLACE", _, _, variable, *_]:
-                self._assign(variable, [], keeps=None)
-            case "file", ["GLOB" | "GLOB_RECURSE" as mode, variable, *_]:
-                deep = "**/" if mode == "GLOB_RECURSE" else ""
-                found = (
-                    one._replace(text=re.sub(r"(?=[^/]*$)", deep, one.text, count=1)) for one in arguments
-                )
-                self._assign(variable, list(found)[2:])
-            case "foreach", [variable, *items]:
-                reader.open()
-                if items[:2] == ["IN", "LISTS"]:
-                    arguments = [one._replace(text=f"${{{one.text}}}") for one in arguments]
-                self._assign(variable, arguments[1:])
-                reader.set(variable, None if re.search(r"\$|RANGE|LISTS", "".join(items)) else tuple(items))
+                self._assign(variable, [], keeps_old=None)
+            case "file", ["GLOB", variable, *_]:
+                self._assign(variable, arguments[2:])
+            case "file", ["GLOB_RECURSE", variable, *_]:
+                self._assign(variable, [_as_recursive_glob(pattern) for pattern in arguments[2:]])
+            case "foreach", [variable, *_]:
+                self._start_foreach(variable, arguments[1:])
             case "project", [project, *_]:
-                for variable in ("PROJECT_SOURCE_DIR", f"{project}_SOURCE_DIR"):
-                    reader.set(variable, f"/{self._folder}")
+                collector.set_value("PROJECT_SOURCE_DIR", f"/{self._folder}")
+                collector.set_value(f"{project}_SOURCE_DIR", f"/{self._folder}")
             case _:
-                self._call(name, arguments)
+                self._read_call(name, arguments)
 
-    def _condition(self, arguments: Sequence[_Argument]) -> str:
+    def _start_foreach(self, variable: str, items: list[CMakeArgument]) -> None:
+        """Open a loop, whose variable holds the words of all its items."""
+        self._collector.open_block()
+        texts = tuple(item.text for item in items)
+        if texts[:2] == ("IN", "LISTS"):
+            items = [item._replace(text=f"${{{item.text}}}") for item in items]
+        self._assign(variable, items)
+        is_literal = not re.search(r"\$|RANGE|LISTS", "".join(texts))
+        self._collector.set_value(variable, texts if is_literal else None)
+
+    def _condition_text(self, arguments: Sequence[CMakeArgument]) -> str:
+        """Return an `if` command's arguments as text for the evaluator, with variables bare and strings quoted."""
         terms = [""]
         for text, _, quoted in arguments:
-            is_operand = terms[-1] == "MATCHES" or (
-                terms[-1].endswith("EQUAL") and text not in self._reader.values
-            )
-            if reference := REFERENCE.fullmatch(text):
+            previous = terms[-1]
+            is_variable = text in self._collector.values
+            is_string = quoted or previous == "MATCHES" or (previous.endswith("EQUAL") and not is_variable)
+            if reference := VARIABLE_REFERENCE.fullmatch(text):
                 terms.append(reference[1])
             elif "{" in text:
                 terms.append("?")
+            elif is_string:
+                terms.append('"' + text.replace('"', "") + '"')
             else:
-                terms.append('"' + text.replace('"', "") + '"' if quoted or is_operand else text)
+                terms.append(text)
         return " ".join(terms)
 
     def _assign(
-        self, name: str, arguments: Sequence[_Argument], *, keeps: Truth = False, is_default: bool = False
+        self,
+        name: str,
+        arguments: Sequence[CMakeArgument],
+        *,
+        keeps_old: Truth = False,
+        is_default: bool = False,
     ) -> None:
-        reader = self._reader
+        """Store the words of `arguments` in a variable. `keeps_old` tells whether its earlier words stay."""
+        collector = self._collector
         doubt = f"it depends on how {name} is used"
-        is_dropped = name.startswith("CMAKE_") and not (reader.function and _READ_BY_CMAKE.fullmatch(name))
-        new = Holder(NEVER if is_dropped else maybe(doubt))
-        may_lose = name in self._rebound or (is_default and name in reader.holders)
-        place = Place(holder=new, context=name, fallback=is_default).given(None if may_lose else True, doubt)
-        keeps = is_default or any(f"${{{name}}}" in argument.text for argument in arguments) or keeps
-        self._add(arguments, place)
-        reader.replace(name, new, keeps=keeps)
-        if keeps is not False and not is_default:
-            reader.set(name, None)
+        # Where one of CMake's own variables matters, _read_file records a use. It cannot do so inside a function.
+        is_read_unseen = collector.function and _READ_BY_CMAKE.fullmatch(name)
+        needs_a_use = name.startswith("CMAKE_") and not is_read_unseen
+        holder = WordHolder(reach_if_unused=NEVER if needs_a_use else maybe(doubt))
+        may_be_overridden = name in self._set_by_functions or (is_default and name in collector.holders)
+        reach = maybe(doubt) if may_be_overridden else ALWAYS
+        self._add_words(arguments, WordPosition(reach, holder, context=name, fallback=is_default))
+        if is_default or any(f"${{{name}}}" in argument.text for argument in arguments):
+            keeps_old = True
+        collector.rebind(name, holder, keeps_old=keeps_old)
+        if keeps_old is not False and not is_default:
+            collector.set_value(name, None)
 
     def _follow(self, target: str, *, is_folder: bool) -> None:
+        """Read the file that `add_subdirectory(target)` or `include(target)` names, if the project has it."""
         path = posixpath.normpath(posixpath.join(f"/{self._folder}", target)).lstrip("/")
         if is_folder:
             path = posixpath.join(path, "CMakeLists.txt")
         elif path not in self._texts and GAP not in target:
+            # It names a module. CMAKE_MODULE_PATH is not tracked, so take the nearest file of that name.
             modules = self._globber.matching(f"{target}.cmake", anywhere=True)
-            path = max(modules, key=lambda one: len(posixpath.commonprefix([one, path])), default="")
+            path = max(modules, key=lambda module: len(posixpath.commonprefix([module, path])), default="")
         if path in self._texts:
-            self._enter(path, is_folder=is_folder)
-        elif self._reader.reach.possible:
-            self._named.add(posixpath.basename(target))
+            self._read_file(path, is_folder=is_folder)
+        elif self._collector.reach.possible:
+            self._mentioned_folders.add(posixpath.basename(target))
 
-    def _call(self, name: str, arguments: Sequence[_Argument]) -> None:
-        reader, texts = self._reader, [argument.text for argument in arguments]
-        reader.use(self._functions.get(name), Place())
-        place = Place(context=name, fallback=name.startswith("find_"))
-        is_probe = bool(NOT_USED.search(name)) and x86.is_in_probe(" ".join(texts))
-        if name in self._functions or not _RULE.fullmatch(name):
-            is_idle = is_probe or name == "message" or name.startswith(("check_", "try_"))
-            place = place.given(False if is_idle else None, f"it depends on what {name}() does with it")
-            for text in filter(str.isidentifier, texts):  # any of them may be a result
-                if name not in ("message", "mark_as_advanced") and text not in _CMAKE_TARGET:
-                    reader.set(text, "" if is_probe else None)
-        if reader.reach.possible and name.startswith(("fetchcontent_", "externalproject_", "cpm")):
-            self._named.update(re.split("[/;]", ";".join(texts)))
-        if name == "set_source_files_properties" or texts[:1] == ["SOURCE"]:  # which compiles nothing
-            end = next(index for index, text in enumerate([*texts, "PROPERT"]) if text.startswith("PROPERT"))
-            sources = (posixpath.join(self._folder, *reader.spell(text)[:1]) for text in texts[:end])
-            paths = tuple(posixpath.normpath(path).lstrip("/") for path in sources if path[-6:] != "SOURCE")
-            self._add(arguments[end:], place, _BLANK._replace(for_sources=paths))
+    def _read_call(self, name: str, arguments: Sequence[CMakeArgument]) -> None:
+        """Collect the arguments of a command or a function. They surely count only for CMake's building commands."""
+        collector = self._collector
+        texts = [argument.text for argument in arguments]
+        collector.add_use(self._functions.get(name), WordPosition())
+        position = WordPosition(context=name, fallback=name.startswith("find_"))
+        if name in self._functions or not _BUILDING_COMMAND.fullmatch(name):
+            is_x86_probe = bool(NON_BUILDING_CALL.search(name)) and x86.probe_needs_x86(" ".join(texts))
+            builds_nothing = is_x86_probe or name == "message" or name.startswith(("check_", "try_"))
+            doubt = f"it depends on what {name}() does with it"
+            position = position.only_if(False if builds_nothing else None, doubt)
+            if name not in ("message", "mark_as_advanced"):
+                self._set_results(texts, "" if is_x86_probe else None)
+        if collector.reach.possible and name.startswith(("fetchcontent_", "externalproject_", "cpm")):
+            self._mentioned_folders.update(re.split("[/;]", ";".join(texts)))
+        if name == "set_source_files_properties" or texts[:1] == ["SOURCE"]:
+            self._read_source_properties(arguments, position)
         else:
-            self._add(arguments, place)
+            self._add_words(arguments, position)
 
-    def _add(self, arguments: Sequence[_Argument], outer: Place, like: Word = _BLANK) -> None:
-        key = ""
+    def _set_results(self, texts: Sequence[str], value: Value) -> None:
+        """Give `value` to each argument that could name a variable, since a call may put its result in any."""
+        for text in texts:
+            if text.isidentifier() and text not in _TARGET_VALUES:
+                self._collector.set_value(text, value)
+
+    def _read_source_properties(self, arguments: Sequence[CMakeArgument], position: WordPosition) -> None:
+        """Collect flags that are set for some sources only. Naming a source there does not compile it."""
+        paths = []
+        properties: Sequence[CMakeArgument] = []
+        for index, argument in enumerate(arguments):
+            if argument.text.startswith("PROPERT"):
+                properties = arguments[index:]
+                break
+            path = posixpath.join(self._folder, *self._collector.expand(argument.text)[:1])
+            if not path.endswith("SOURCE"):
+                paths.append(posixpath.normpath(path).lstrip("/"))
+        self._add_words(properties, position, _PLAIN_WORD._replace(for_sources=tuple(paths)))
+
+    def _add_words(
+        self, arguments: Sequence[CMakeArgument], outer: WordPosition, prototype: Word = _PLAIN_WORD
+    ) -> None:
+        """Split `arguments` into words, and collect each as a copy of `prototype`."""
+        keyword = ""  # the last argument in capitals, such as PRIVATE or COMPILE_DEFINITIONS
         for text, line, _ in arguments:
-            place = outer.inside(f"{key} CUDA" if ":CUDA>" in text else key)
-            key = text if text.isupper() and text.isidentifier() else key
+            position = outer.inside(f"{keyword} CUDA" if ":CUDA>" in text else keyword)
+            if text.isupper() and text.isidentifier():
+                keyword = text
             if "$<" in text:
-                test = text.rpartition(">:")[0]
-                is_off = not re.search("NOT|OR:|IF:|GNU", test) and any(
-                    map(is_foreign, re.findall(r"\w+", test))
-                )
-                is_on = text.count("$<") == len(_SURE_EXPRESSION.findall(text)) or None
-                place = place.given(False if is_off else is_on, undecided(text))
+                position = position.only_if(_generator_expression_applies(text), undecided(text))
                 text = re.sub(r"\$<\w*:?|>:", lambda mark: " " * len(mark[0]), text)
-            position = 0
-            for piece in _PIECE.finditer(text):
-                line, position = line + text.count("\n", position, piece.start()), piece.start()
-                for name in REFERENCE.findall(piece[0]):
-                    self._reader.use(self._reader.holders.get(name), place)
-                template = re.sub(r"\$\w+\{[^{}]*\}", GAP, piece[0])
-                if "definitions" in place.context.lower() and not template.startswith("-"):
-                    template = f"-D{template}"
-                for spelling in self._reader.spell_word(template):
-                    self._reader.add(like._replace(text=spelling, file=self._path, line=line), place)
+            offset = 0
+            for word in _WORD.finditer(text):
+                line += text.count("\n", offset, word.start())
+                offset = word.start()
+                self._add_word(prototype._replace(text=word[0], file=self._path, line=line), position)
+
+    def _add_word(self, word: Word, position: WordPosition) -> None:
+        """Collect one word with its variables filled in, and record the use of those variables."""
+        collector = self._collector
+        for name in VARIABLE_REFERENCE.findall(word.text):
+            collector.add_use(collector.holders.get(name), position)
+        template = re.sub(r"\$\w+\{[^{}]*\}", GAP, word.text)  # $ENV{NAME}
+        if "definitions" in position.context.lower() and not template.startswith("-"):
+            template = f"-D{template}"
+        for text in collector.expand_word(template):
+            collector.add_word(word._replace(text=text), position)
 
 
-def cmake_commands(text: str) -> Iterator[tuple[str, list[_Argument]]]:
-    name, depth, line, position, unfinished = "", 0, 1, 0, 0
-    arguments: list[_Argument] = []
-    for match in _CMAKE_TOKEN.finditer(text):
+def _is_module(path: str) -> bool:
+    """Return whether a CMake file is a .cmake file, and not a CMakeLists.txt."""
+    return path.lower().endswith(".cmake")
+
+
+def _as_recursive_glob(pattern: CMakeArgument) -> CMakeArgument:
+    """Return a pattern of GLOB_RECURSE as a plain glob: src/*.c becomes src/**/*.c."""
+    folder, slash, name = pattern.text.rpartition("/")
+    return pattern._replace(text=f"{folder}{slash}**/{name}")
+
+
+def _generator_expression_applies(text: str) -> Truth:
+    """Return whether an argument such as `$<condition:value>` gives its value on aarch64 Linux."""
+    condition = text.rpartition(">:")[0]
+    names = re.findall(r"\w+", condition)
+    if any(map(names_other_platform, names)) and not re.search("NOT|OR:|IF:|GNU", condition):
+        return False
+    if text.count("$<") == len(_SURE_EXPRESSION.findall(text)):
+        return True
+    return None
+
+
+def cmake_commands(text: str) -> Iterator[tuple[str, list[CMakeArgument]]]:
+    """Parse a CMake file, and yield each command's name in lower case, with its arguments."""
+    name = ""
+    arguments: list[CMakeArgument] = []  # the first is the opening parenthesis
+    depth = 0  # of parentheses
+    open_expressions = 0  # a generator expression may go on over several arguments
+    line = 1
+    offset = 0
+    for match in _TOKEN.finditer(text):
         if match[0].startswith("#"):
             continue
-        newlines = text.count("\n", position, match.start())
-        line, position, plain = line + newlines, match.start(), match["plain"]
-        depth += (plain == "(") - (plain == ")")
-        word = plain or match["quoted"] or match["bracket"] or ""
+        newlines = text.count("\n", offset, match.start())
+        line += newlines
+        offset = match.start()
+        plain = match["plain"]
+        if plain == "(":
+            depth += 1
+        elif plain == ")":
+            depth -= 1
         if depth <= 0:
-            if plain == ")" and not depth:
+            if plain == ")" and depth == 0:
                 yield name.lower(), arguments[1:]
-            name, depth, arguments, unfinished = plain or "", 0, [], 0
-        elif unfinished:  # a generator expression may run on over several arguments
-            arguments[-1] = arguments[-1]._replace(text=arguments[-1].text + ("\n" * newlines or " ") + word)
+            name = plain or ""
+            arguments = []
+            depth = open_expressions = 0
+            continue
+        word = plain or match["quoted"] or match["bracket"] or ""
+        if open_expressions:
+            space = "\n" * newlines or " "
+            arguments[-1] = arguments[-1]._replace(text=arguments[-1].text + space + word)
         else:
-            arguments.append(_Argument(word, line, not plain))
-        unfinished = max(0, unfinished + word.count("$<") - word.count(">")) if arguments else 0
+            arguments.append(CMakeArgument(word, line, quoted=not plain))
+        open_expressions = max(0, open_expressions + word.count("$<") - word.count(">"))

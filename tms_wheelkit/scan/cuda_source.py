@@ -1,15 +1,15 @@
-"""Whether a project's source has CUDA, and whether its build uses torch."""
+"""Tell whether a project's source has CUDA, and whether its build uses torch."""
 
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tms_wheelkit.scan.paths import is_aside
+from tms_wheelkit.scan.paths import is_auxiliary
 
 BUILD_FILE = re.compile(r"setup\.py|CMakeLists\.txt|meson\.build|(GNU)?[Mm]akefile|.*\.cmake")
-# Seldom built. If one is, the failure names what it lacks.
-_PASSED_OVER = re.compile(r"\..*|(unit_?)?test(s| cases)?|examples?|samples?|docs?|bench(marks?)?")
+# These directories are seldom built. If one is, the build's failure names what it lacks.
+_SKIPPED_FOLDER = re.compile(r"\..*|(unit_?)?test(s| cases)?|examples?|samples?|docs?|bench(marks?)?")
 _C_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".pyx")
 _USES_CUDA = re.compile(
     rb"""(?m)^\s*(?:#\s*include|cdef\s+extern\s+from)\s*[<"](?:cuda|cublas|cufft|cudnn|nvrtc|nccl)\w*\.h"""
@@ -19,28 +19,33 @@ _USES_CUDA = re.compile(
 _USES_TORCH = re.compile(
     rb"""(?m)^\s*(?:(?:import|from) torch\b|find_package\(\s*Torch|requires\s*=\s*\[[^\]]*["']torch\b)"""
 )
+_INCLUDES_TORCH = re.compile(rb'[<"](torch|ATen)/')
 
 
 def source_files(source: Path) -> Iterator[Path]:
+    """Yield a project's files in a fixed order, skipping hidden directories, tests, examples and docs."""
     for parent, folders, names in os.walk(source):
-        folders[:] = sorted(name for name in folders if not _PASSED_OVER.fullmatch(name))
-        yield from filter(Path.is_file, (Path(parent, name) for name in sorted(names)))
+        folders[:] = sorted(name for name in folders if not _SKIPPED_FOLDER.fullmatch(name))
+        for name in sorted(names):
+            file = Path(parent, name)
+            if file.is_file():
+                yield file
 
 
 def find_cuda_file(source: Path) -> str | None:
     """Return a file that shows that a project has CUDA, or None if it has none.
 
-    That is a .cu file or, failing one, a source or a build file that uses CUDA. Headers and vendored libraries do not
-    count for the latter: Eigen and Boost name CUDA in projects that never compile for it.
+    A .cu file is preferred. Otherwise it is a source or build file that uses CUDA, but not a header or a vendored
+    file: Eigen and Boost name CUDA in projects that never compile for it.
     """
-    names = [file.relative_to(source).as_posix() for file in source_files(source)]
-    for name in names:
-        if name.endswith(".cu"):
-            return name
-    for name in names:
-        is_read = BUILD_FILE.fullmatch(name.rpartition("/")[2]) or name.endswith(_C_SOURCES)
-        if is_read and not is_aside(name) and _USES_CUDA.search((source / name).read_bytes()):
-            return name
+    paths = [file.relative_to(source).as_posix() for file in source_files(source)]
+    for path in paths:
+        if path.endswith(".cu"):
+            return path
+    for path in paths:
+        is_candidate = BUILD_FILE.fullmatch(path.rpartition("/")[2]) or path.endswith(_C_SOURCES)
+        if is_candidate and not is_auxiliary(path) and _USES_CUDA.search((source / path).read_bytes()):
+            return path
     return None
 
 
@@ -50,6 +55,6 @@ def builds_with_torch(source: Path) -> bool:
         if BUILD_FILE.fullmatch(file.name) or file.name == "pyproject.toml":
             if _USES_TORCH.search(file.read_bytes()):
                 return True
-        elif file.name.endswith((*_C_SOURCES, ".cu")) and re.search(rb'[<"](torch|ATen)/', file.read_bytes()):
+        elif file.name.endswith((*_C_SOURCES, ".cu")) and _INCLUDES_TORCH.search(file.read_bytes()):
             return True
     return False

@@ -1,4 +1,4 @@
-"""What a file's path says about it, and finding files by pattern."""
+"""Tell a file's kind and role from its path, and find files by glob pattern."""
 
 import posixpath
 import re
@@ -9,11 +9,12 @@ from typing import Literal
 
 from tms_wheelkit.scan.reach import GAP
 
-Kind = Literal["c", "c++", "cuda", "assembly", "header", "cmake", "python", "recipe", "template"]
-COMPILED: tuple[Kind, ...] = ("c", "c++", "cuda", "assembly")
-PREPROCESSED: tuple[Kind, ...] = (*COMPILED, "header")
+# A "line-based" file is a Makefile, meson.build, pyproject.toml or setup.cfg. Of a "template", only the names are read.
+FileKind = Literal["c", "c++", "cuda", "assembly", "header", "cmake", "python", "line-based", "template"]
+COMPILED: tuple[FileKind, ...] = ("c", "c++", "cuda", "assembly")
+PREPROCESSED: tuple[FileKind, ...] = (*COMPILED, "header")
 
-_SUFFIXES: dict[Kind, str] = {
+_SUFFIXES: dict[FileKind, str] = {
     "c": ".c",
     "c++": ".cc .cpp .cxx .c++ .cppm",
     "cuda": ".cu",
@@ -21,101 +22,117 @@ _SUFFIXES: dict[Kind, str] = {
     "header": ".h .hh .hpp .hxx .h++ .cuh .inl .inc .ipp .tpp .tcc .icc .def",
     "cmake": ".cmake",
     "python": ".py",
-    "recipe": ".mk .mak",
+    "line-based": ".mk .mak",
     "template": ".in .cmakein .ac .am .m4 .pyx .pxd .bazel .bzl",
 }
-_BY_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
-_BY_NAME: dict[str, Kind] = {
+_KIND_BY_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+_KIND_BY_NAME: dict[str, FileKind] = {
     "cmakelists.txt": "cmake",
-    "makefile": "recipe",
-    "gnumakefile": "recipe",
-    "meson.build": "recipe",
-    "pyproject.toml": "recipe",
-    "setup.cfg": "recipe",
+    "makefile": "line-based",
+    "gnumakefile": "line-based",
+    "meson.build": "line-based",
+    "pyproject.toml": "line-based",
+    "setup.cfg": "line-based",
 }
-_NOT_THE_PRODUCT = (
+_HEADER_LANGUAGES: dict[str, FileKind] = {".hpp": "c++", ".hh": "c++", ".hxx": "c++", ".cuh": "cuda"}
+_TEST_OR_TOOL_NAME = (
     r"(?:\w+[-_])?(?:test(?:s|ing)?|bench(?:marks?)?|examples?|samples?|fuzz\w*)|docs?|demos?|tools|scripts"
 )
-_VENDORED = (
+_VENDORED_NAME = (
     r"contrib|_?vendor(?:ed)?(?:[-_]\w+)?|(?:third|3rd)[-_]?party|extern(?:als?)?(?:[-_]\w+)?|_?deps|dependencies"
     r"|subprojects|submodules"
 )
-_ASIDE = re.compile(rf"(?:^|/)(?:{_NOT_THE_PRODUCT}|{_VENDORED})/", re.IGNORECASE)
-_TEST_OR_TOOL = re.compile(rf"(?:^|/)(?:{_NOT_THE_PRODUCT})/", re.IGNORECASE)
+_TEST_OR_TOOL = re.compile(rf"(?:^|/)(?:{_TEST_OR_TOOL_NAME})/", re.IGNORECASE)
+_AUXILIARY = re.compile(rf"(?:^|/)(?:{_TEST_OR_TOOL_NAME}|{_VENDORED_NAME})/", re.IGNORECASE)
 _OTHER_SYSTEM = re.compile(
     r"(?<![a-z])(?:win(?:32|64|dows)?|msvc|mingw|darwin|mac(?:os)?|osx)(?![a-z])", re.I
 )
+_WILDCARD_REGEXES = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]", GAP: ".*"}
 
 
 @lru_cache(maxsize=65536)
-def kind_of(path: str) -> Kind | None:
+def kind_of(path: str) -> FileKind | None:
+    """Return a file's kind from its name, or None if scan does not read such files."""
     name = posixpath.basename(path)
     if name.endswith(".C"):
         return "c++"
     name = name.lower()
     if name.endswith((".h.cmake", ".hpp.cmake")):
         return "template"
+    if name in _KIND_BY_NAME:
+        return _KIND_BY_NAME[name]
     suffix = posixpath.splitext(name)[1]
-    # Some libraries, like the standard one, give their headers no suffix.
-    return _BY_NAME.get(name) or (_BY_SUFFIX.get(suffix) if suffix or name.startswith(".") else "header")
+    if not suffix and not name.startswith("."):
+        return "header"  # some libraries, like the standard one, give their headers no suffix
+    return _KIND_BY_SUFFIX.get(suffix)
 
 
-def language_of(path: str) -> Kind:
-    """What a file is compiled as. Of most headers that is not known."""
-    by_suffix: dict[str, Kind] = {".hpp": "c++", ".hh": "c++", ".hxx": "c++", ".cuh": "cuda"}
-    return by_suffix.get(posixpath.splitext(path)[1].lower()) or kind_of(path) or "header"
+def language_of(path: str) -> FileKind:
+    """Return the language that a file is compiled as, or "header" for a header that could be in any."""
+    suffix = posixpath.splitext(path)[1].lower()
+    return _HEADER_LANGUAGES.get(suffix) or kind_of(path) or "header"
 
 
-def is_aside(path: str) -> bool:
-    """Whether the file is among tests, examples or bundled libraries, of which a build takes only a part."""
-    return bool(_ASIDE.search(path))
+def is_auxiliary(path: str) -> bool:
+    """Return whether a file is among tests, examples, tools or vendored libraries, which a build may not use."""
+    return bool(_AUXILIARY.search(path))
 
 
 def is_test_or_tool(path: str) -> bool:
+    """Return whether a file is in a directory of tests, benchmarks, examples, docs or tools."""
     return bool(_TEST_OR_TOOL.search(path))
 
 
 def names_other_system(text: str) -> bool:
+    """Return whether the text names Windows or macOS."""
     return bool(_OTHER_SYSTEM.search(text))
 
 
-_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]", GAP: ".*"}
-
-
 def is_pattern(text: str) -> bool:
+    """Return whether a path has a wildcard or an unknown part."""
     return any(mark in text for mark in ("*", "?", GAP))
 
 
 class Globber:
-    """Finds files by the patterns that build files use, looking only where a match can be."""
+    """Matches the glob patterns of build files against a list of paths, without testing every path."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self._paths = list(paths)
-        self._by_tail = by_tail(self._paths)
-        self._by_part: dict[str, list[str]] = defaultdict(list)
+        self._by_tail = paths_by_tail(self._paths)
+        self._by_component: dict[str, list[str]] = defaultdict(list)
         for path in self._paths:
-            for part in set(path.split("/")):
-                self._by_part[part].append(path)
-        self._known: dict[tuple[str, bool], list[str]] = {}
+            for component in set(path.split("/")):
+                self._by_component[component].append(path)
+        self._results: dict[tuple[str, bool], list[str]] = {}
 
     def matching(self, pattern: str, *, anywhere: bool = False) -> list[str]:
-        """Paths that match from the project's top, or with `anywhere` from any directory."""
-        if not is_pattern(pattern) and anywhere:
+        """Return the paths that match from the project's top, or with `anywhere` from any directory."""
+        if anywhere and not is_pattern(pattern):
             return self._by_tail.get(pattern, [])
-        if (pattern, anywhere) not in self._known:
-            named = (self._by_part.get(part, []) for part in pattern.split("/") if not is_pattern(part))
-            candidates = min(named, key=len, default=self._paths)
-            parts = re.split(rf"(\*\*/?|[*?]|{GAP}+)", pattern)
-            text = "".join(
-                _WILDCARDS.get(part[:1] if GAP in part else part) or re.escape(part) for part in parts
-            )
-            regex = f"(?:.*/)?{text}" if anywhere else text
-            self._known[pattern, anywhere] = [path for path in candidates if re.fullmatch(regex, path)]
-        return self._known[pattern, anywhere]
+        if (pattern, anywhere) not in self._results:
+            regex = _glob_to_regex(pattern)
+            if anywhere:
+                regex = f"(?:.*/)?{regex}"
+            found = [path for path in self._candidates(pattern) if re.fullmatch(regex, path)]
+            self._results[pattern, anywhere] = found
+        return self._results[pattern, anywhere]
+
+    def _candidates(self, pattern: str) -> list[str]:
+        """Return the paths that have the pattern's rarest literal component. No other path can match."""
+        literals = [component for component in pattern.split("/") if not is_pattern(component)]
+        groups = [self._by_component.get(component, []) for component in literals]
+        return min(groups, key=len, default=self._paths)
 
 
-def by_tail(paths: Iterable[str]) -> dict[str, list[str]]:
-    """Each path under its name, under `folder/name`, and so on up to the whole."""
+def _glob_to_regex(pattern: str) -> str:
+    """Translate a glob pattern to a regular expression. An unknown part matches anything."""
+    pattern = re.sub(f"{GAP}+", GAP, pattern)
+    parts = re.split(rf"(\*\*/?|[*?{GAP}])", pattern)
+    return "".join(_WILDCARD_REGEXES.get(part) or re.escape(part) for part in parts)
+
+
+def paths_by_tail(paths: Iterable[str]) -> dict[str, list[str]]:
+    """Index paths by each of their endings: a/b/c.h is listed under c.h, b/c.h and a/b/c.h."""
     found = defaultdict(list)
     for path in paths:
         parts = path.split("/")

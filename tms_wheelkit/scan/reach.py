@@ -1,4 +1,4 @@
-"""Whether an aarch64 build comes to a line, in three-valued logic, and the words and faults found there."""
+"""Whether an aarch64 build reaches a line (never, maybe or always), and the words and faults found there."""
 
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -6,44 +6,57 @@ from typing import Literal, NamedTuple
 from tms_wheelkit.report.model import Finding
 from tms_wheelkit.urls import redacted
 
-Truth = bool | None  # None: it cannot be decided
+# The value of a condition. None means that it cannot be decided without running the build.
+Truth = bool | None
+# In a word's text, this character stands for a part that is not known until the build runs.
+GAP = "\0"
 _LONGEST_QUOTE = 70
 
 
 def negated(truth: Truth) -> Truth:
+    """Return the opposite of a truth. An undecided one stays undecided."""
     return None if truth is None else not truth
 
 
 def all_of(truths: Iterable[Truth]) -> Truth:
+    """Return False if any truth is false, else None if any is undecided, else True."""
     seen = set(truths)
-    return False if False in seen else None if None in seen else True
+    if False in seen:
+        return False
+    return None if None in seen else True
 
 
 def any_of(truths: Iterable[Truth]) -> Truth:
+    """Return True if any truth is true, else None if any is undecided, else False."""
     return negated(all_of(map(negated, truths)))
 
 
 class Reach(NamedTuple):
-    """Ordered from never to always, so that `min` means "and" and `max` means "or"."""
+    """How surely a build reaches a line. Reaches are ordered, so `min` means "and" and `max` means "or"."""
 
-    level: int
-    doubt: str = ""  # reads on from "unless" or "if": what a maybe depends on
+    level: int  # 0 for never, 1 for maybe, 2 for always
+    doubt: str = ""  # why it is only a maybe, worded to follow "may not be reached:"
 
     @property
     def possible(self) -> bool:
+        """Whether the build may reach the line."""
         return self.level > 0
 
     @property
     def certain(self) -> bool:
+        """Whether every build reaches the line."""
         return self.level > 1
 
-    def given(self, truth: Truth, doubt: str) -> "Reach":
-        """This reach, behind one more condition. The outermost doubt is the one that is kept."""
+    def only_if(self, truth: Truth, doubt: str) -> "Reach":
+        """Return the reach of code behind one more condition. `doubt` is used if this is the first undecided one."""
         if truth is False:
             return NEVER
-        return Reach(1, doubt) if truth is None and self.certain else self
+        if truth is None and self.certain:
+            return maybe(doubt)
+        return self
 
-    def within(self, outer: "Reach") -> "Reach":
+    def limited_by(self, outer: "Reach") -> "Reach":
+        """Return the less sure of the two reaches, or `outer` if they are equally sure."""
         return self if self.level < outer.level else outer
 
 
@@ -52,17 +65,20 @@ ALWAYS = Reach(2)
 
 
 def maybe(doubt: str) -> Reach:
+    """Return the reach of a line that the build may or may not reach, with the reason."""
     return Reach(1, doubt)
 
 
 def undecided(guard: str) -> str:
-    """The doubt that a condition leaves."""
+    """Return the words "it depends on `guard`", with the guard shortened and its secrets removed."""
     text = " ".join(redacted(guard).split())
-    return f"it depends on `{text[:_LONGEST_QUOTE]}{'...' if len(text) > _LONGEST_QUOTE else ''}`"
+    if len(text) > _LONGEST_QUOTE:
+        text = f"{text[:_LONGEST_QUOTE]}..."
+    return f"it depends on `{text}`"
 
 
 class Fault(NamedTuple):
-    """Something that is wrong on aarch64, should the build come to it."""
+    """Code that is wrong on aarch64, if the build reaches it."""
 
     check: str
     file: str
@@ -73,7 +89,8 @@ class Fault(NamedTuple):
     fatal: bool = True  # whether the compiler stops at it
     fatal_in: tuple[str, ...] = ()  # the languages that stop at it, if only some do
 
-    def finding(self, reach: Reach) -> Finding:
+    def to_finding(self, reach: Reach) -> Finding:
+        """Return an error if the fault is fatal and surely reached, and otherwise a warning."""
         return Finding(
             check=self.check,
             severity="error" if self.fatal and reach.certain else "warning",
@@ -85,21 +102,19 @@ class Fault(NamedTuple):
         )
 
 
-GAP = "\0"  # in a word's text: a part that is not known until the build runs
-
-
 class Word(NamedTuple):
-    """A flag, path or other string. A macro definition is spelt `-DNAME=VALUE` whatever the language."""
+    """A flag, path or other string in a build file. A macro definition is always spelled `-DNAME=VALUE`."""
 
     text: str
     file: str
     line: int
     reach: Reach = ALWAYS
-    context: str = ""  # the variables, keys and commands that it goes to
-    fallback: bool = False  # a default or one of several guesses, not the only choice
-    for_sources: tuple[str, ...] = ()  # it counts only if one of these is compiled
-    removed: Literal["text", "pattern"] | None = None  # it is taken out of a list, as it is or as a regex
+    context: str = ""  # the names of the variables, keys and commands that the word is passed to
+    fallback: bool = False  # it is a default or one of several guesses, not the only choice
+    for_sources: tuple[str, ...] = ()  # it counts only if one of these files is compiled
+    removed: Literal["text", "pattern"] | None = None  # it is removed from a list, literally or as a regex
 
     @property
     def shown(self) -> str:
+        """The text for a message, with "..." for each unknown part."""
         return self.text.replace(GAP, "...")

@@ -1,4 +1,4 @@
-"""`scan`: from a directory or an sdist to a report."""
+"""The `scan` command: read a project's source, and report what will break on aarch64."""
 
 import tempfile
 from collections import Counter
@@ -9,30 +9,31 @@ from tms_wheelkit.report.model import Finding, Report, Skipped
 from tms_wheelkit.report.triage import triage
 from tms_wheelkit.scan import advice, x86
 from tms_wheelkit.scan.build_files import BuildFiles
-from tms_wheelkit.scan.build_needs import build_needs
+from tms_wheelkit.scan.build_needs import check_build_needs
 from tms_wheelkit.scan.c.preprocess import Preprocessor
-from tms_wheelkit.scan.c.survey import Survey, worth_following
+from tms_wheelkit.scan.c.survey import CSurvey, files_to_preprocess
 from tms_wheelkit.scan.c.text import CText
-from tms_wheelkit.scan.paths import PREPROCESSED, is_aside, language_of
+from tms_wheelkit.scan.paths import PREPROCESSED, is_auxiliary, language_of
 from tms_wheelkit.scan.reach import Fault, Reach
 from tms_wheelkit.scan.tree import read_tree
 from tms_wheelkit.scan.word_faults import word_faults
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.sources import with_project_settings
 
-# Code behind one undecided guard is one question, however long it is.
-MOST_WARNINGS_PER_GUARD = 5
+# All the code behind one undecided guard raises the same question, so a few warnings are enough.
+_MOST_WARNINGS_PER_GUARD = 5
 
 
 def scan_source(source: Path, settings: Settings) -> Report:
+    """Scan a project directory, an sdist or one file for code that will not build or run on aarch64."""
     tree = read_tree(source)
     if source.is_file() and "pyproject.toml" in tree.texts:
-        settings = _with_own_settings(settings, tree.texts["pyproject.toml"])
+        settings = _with_sdist_settings(settings, tree.texts["pyproject.toml"])
     build = BuildFiles(tree)
     unread = tree.unread | build.unread
     sources = {path: CText(path, tree.texts[path]) for path in tree.of_kind(*PREPROCESSED)}
-    faults = [*word_faults(build.words), *_source_faults(sources, build, unread)]
-    findings = (*_findings(faults), *build_needs(tree, build, sources, settings.conda_packages))
+    faults = [*word_faults(build.words), *_c_faults(sources, build, unread)]
+    findings = (*_to_findings(faults), *check_build_needs(tree, build, sources, settings.conda_packages))
     skipped = [
         Skipped(check="source", reason=f"{path} was not scanned: {why}") for path, why in unread.items()
     ]
@@ -42,54 +43,58 @@ def scan_source(source: Path, settings: Settings) -> Report:
     return triage(report, settings.ignore, strict=settings.strict)
 
 
-def _with_own_settings(settings: Settings, pyproject: str) -> Settings:
-    """An sdist's settings hold, as a directory's do."""
+def _with_sdist_settings(settings: Settings, pyproject: str) -> Settings:
+    """Return `settings` with those in the text of an sdist's pyproject.toml, as if the sdist were unpacked."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "pyproject.toml").write_text(pyproject, "utf-8")
         return with_project_settings(settings, Path(folder), temporary=True)
 
 
-def _source_faults(
+def _c_faults(
     sources: dict[str, CText], build: BuildFiles, unread: dict[str, str]
 ) -> Iterator[tuple[Fault, Reach]]:
-    survey = Survey(sources)
-    preprocessor = Preprocessor(survey, build.macro)
-    starts = {path: build.source_reach(path) for path in survey.starts(build.names_source)}
-    for path, reach in worth_following(starts, survey.active_files(), survey.includers):
+    """Yield the faults in C, C++ and CUDA that the build may reach. Add to `unread` any file that is given up."""
+    survey = CSurvey(sources)
+    preprocessor = Preprocessor(survey, build.macro_definitions)
+    entry_files = {path: build.source_reach(path) for path in survey.entry_files(build.names_source)}
+    for path, reach in files_to_preprocess(entry_files, survey.relevant_files(), survey.includers):
         try:
             if reach.possible:
-                preprocessor.compile(path, language_of(path), reach)
+                preprocessor.preprocess(path, language_of(path), reach)
         except RecursionError:
             unread[path] = "its conditionals or includes are nested too deeply"
-    signed = build.has_flag("-fsigned-char")
+
+    signed_char = build.flag_reach("-fsigned-char")
     for fault, reach in preprocessor.reached.items():
-        # The flag does not reach nvcc's own front end.
-        if fault.check == "char-signedness" and signed.possible and fault.fatal_in != ("cuda",):
-            reach = reach.given(False if signed.certain else None, "the build may pass -fsigned-char")
+        # The flag does not reach nvcc's own front end, so it cannot fix what only nvcc refuses.
+        if fault.check == "char-signedness" and signed_char.possible and fault.fatal_in != ("cuda",):
+            if signed_char.certain:
+                continue
+            reach = reach.only_if(None, "the build may pass -fsigned-char")
         if reach.possible:
             yield fault, reach
 
 
-def _findings(faults: Iterable[tuple[Fault, Reach]]) -> Iterator[Finding]:
-    """In the order of the files; for each line, the gravest of each check, and every flag."""
+def _to_findings(faults: Iterable[tuple[Fault, Reach]]) -> Iterator[Finding]:
+    """Yield findings by file and line. A line gets each of its flags, and the worst fault of each other check."""
     seen: set[tuple[str, int, str, str]] = set()
-    per_guard: Counter[tuple[str, str, str]] = Counter()
-    ranked = sorted(
-        faults,
-        key=lambda pair: (
-            pair[0].file,
-            pair[0].line,
-            -pair[1].level,
-            not pair[0].fatal,
-            "_m" not in pair[0].subject[:2],
-        ),
-    )
-    for fault, reach in ranked:
-        key = (fault.file, fault.line, fault.check, fault.subject if fault.check == "x86-flag" else "")
+    count_by_guard: Counter[tuple[str, str, str]] = Counter()
+    for fault, reach in sorted(faults, key=_report_order):
+        flag = fault.subject if fault.check == "x86-flag" else ""
+        key = (fault.file, fault.line, fault.check, flag)
         if key in seen:
             continue
         seen.add(key)
-        per_guard[guard := (fault.file, fault.check, reach.doubt)] += 1
-        is_set_apart = is_aside(fault.file) or x86.is_mentioned(fault.file)
-        if reach.certain or per_guard[guard] <= (1 if is_set_apart else MOST_WARNINGS_PER_GUARD):
-            yield fault._replace(fix=advice.or_translate(fault.fix, fault.subject)).finding(reach)
+        guard = (fault.file, fault.check, reach.doubt)
+        count_by_guard[guard] += 1
+        is_likely_unused = is_auxiliary(fault.file) or x86.is_mentioned(fault.file)
+        most_warnings = 1 if is_likely_unused else _MOST_WARNINGS_PER_GUARD
+        if reach.certain or count_by_guard[guard] <= most_warnings:
+            fix = advice.or_translate(fault.fix, fault.subject)
+            yield fault._replace(fix=fix).to_finding(reach)
+
+
+def _report_order(found: tuple[Fault, Reach]) -> tuple[str, int, int, bool, bool]:
+    """Return a sort key: by file and line, then sure faults first, then fatal ones, then _mm_ functions."""
+    fault, reach = found
+    return fault.file, fault.line, -reach.level, not fault.fatal, not fault.subject.startswith("_m")

@@ -1,4 +1,4 @@
-"""Faults in words and strings: x86 flags, GPU lists without ARM's GPUs, and hard-coded names and paths."""
+"""Find faults in words and strings: x86 flags, GPU lists without ARM's GPUs, and hard-coded names and paths."""
 
 import posixpath
 import re
@@ -10,8 +10,12 @@ from tms_wheelkit.scan.paths import PREPROCESSED, kind_of, names_other_system
 from tms_wheelkit.scan.reach import GAP, Fault, Reach, Word
 
 _FLAG = re.compile(rf"(?:^|(?<=[=,:]))({x86.FLAG}|-march=native)(?=$|[,;\\])")
-_GPU_CONTEXT = re.compile(r"(?i)cuda_?arch|compute_?capabilit")
+_NVCC_CONTEXT = re.compile(r"(?i)nvcc|cuda(?!extension)")
+_FLAG_FIXES = {"python": advice.FOR_FLAG_IN_PYTHON, "cmake": advice.FOR_FLAG_IN_CMAKE}
+
+_GPU_LIST_CONTEXT = re.compile(r"(?i)cuda_?arch|compute_?capabilit")
 _LISTED_GPU = re.compile(r"([5-9]|1\d)\.?(\d)[af]?(\+PTX|-real|-virtual)?")
+_OPEN_GPU_CHOICES = ("native", "all", "all-major", "hopper", "blackwell", "auto")
 _GENCODE = re.compile(
     rf"(?:code|arch|architecture)=\\?[\"\[]*((?:(?:sm|compute)_[\w{GAP}]+,?)+|{GAP}|native|all)"
 )
@@ -20,137 +24,133 @@ _GPU_FIX = (
     "add 9.0 (GH200), 10.0 (GB200) and 12.0+PTX, or leave the list to TORCH_CUDA_ARCH_LIST or CUDAARCHS"
 )
 
+_X86_NAME = re.compile(r"x86_64|amd64|x86-64(?=\.so|-linux)|(?<=linux[-_])x64")
+_FILE_LIKE = re.compile(r"/|linux|\.(?:so|a|o|whl|tar|tgz|zip|deb|rpm|bin)\b", re.IGNORECASE)
+_CUDA_FOLDER = re.compile(r"(?:/usr/local|/opt)/cuda(?:-[\d.]+)?(?![\w-])")
+_PLATFORM_HINTS = ("x86_64", "x86-64", "amd64", "-x64", "_x64", "/local/cuda", "/opt/cuda")
+_ARM_NAMES = ("aarch64", "arm64", "sbsa")
+
 
 def word_faults(words: Sequence[Word]) -> Iterator[tuple[Fault, Reach]]:
+    """Yield the faults in the words of build files, each with how surely the build reaches it."""
     by_file: dict[str, list[Word]] = defaultdict(list)
     for word in words:
         by_file[word.file].append(word)
     for file_words in by_file.values():
-        texts = [word.shown for word in file_words if x86.arm_is_mentioned(word.text)]
-        live = [word for word in file_words if word.reach.possible]
-        for word in live:
+        arm_texts = [word.shown for word in file_words if x86.arm_is_mentioned(word.text)]
+        reachable = [word for word in file_words if word.reach.possible]
+        for word in reachable:
             if "-m" in word.text or "-fcf" in word.text:
-                yield from ((fault, word.reach) for fault in _flag_faults(word))
+                for fault in _flag_faults(word):
+                    yield fault, word.reach
             if may_name_platform(word.text):
-                yield from ((fault, word.reach) for fault in name_faults(word, texts))
-        yield from _gpu_list_faults(live)
+                for fault in hard_coded_faults(word, arm_texts):
+                    yield fault, word.reach
+        yield from _gpu_list_faults(reachable)
+
+
+def _warning(check: str, word: Word, subject: str, *, message: str, fix: str) -> Fault:
+    """Return a fault at a word's line that does not stop the compiler."""
+    return Fault(check, word.file, word.line, subject, message=message, fix=fix, fatal=False)
 
 
 def _flag_faults(word: Word) -> Iterator[Fault]:
+    """Yield a fault for each x86-only flag in a word, and for -march=native."""
     for flag in _FLAG.findall(word.text):
+        if flag == "-m64" and _NVCC_CONTEXT.search(word.context):
+            continue  # nvcc has its own -m64
         if flag == "-march=native":
             message = "passes -march=native, which cross compilers refuse and which ties a wheel to one CPU"
-            yield Fault("x86-flag", word.file, word.line, flag, message, "drop the flag", fatal=False)
-        elif flag != "-m64" or not re.search(
-            r"(?i)nvcc|cuda(?!extension)", word.context
-        ):  # nvcc has its own -m64
-            fixes = {"python": advice.FOR_FLAG_IN_PYTHON, "cmake": advice.FOR_FLAG_IN_CMAKE}
-            fix = fixes.get(kind_of(word.file) or "", advice.FOR_FLAG_ANYWHERE)
-            yield Fault(
-                "x86-flag", word.file, word.line, flag, f"passes {flag}, which only x86 compilers accept", fix
-            )
+            yield _warning("x86-flag", word, flag, message=message, fix="drop the flag")
+        else:
+            message = f"passes {flag}, which only x86 compilers accept"
+            fix = _FLAG_FIXES.get(kind_of(word.file) or "", advice.FOR_FLAG_ANYWHERE)
+            yield Fault("x86-flag", word.file, word.line, flag, message=message, fix=fix)
 
 
 def _gpu_list_faults(words: Sequence[Word]) -> Iterator[tuple[Fault, Reach]]:
-    """One file's GPUs count as one list."""
-    listed = [(word, gpu) for word in words for gpu in _gpus(word)]
-    numbers = {gpu for _, gpu in listed if gpu}
-    if listed and all(gpu and gpu < _FIRST_ARM_SERVER_GPU for _, gpu in listed):
-        first = min((word for word, _ in listed), key=lambda word: word.line)
+    """Yield a fault if one file's words, taken together, ask for no PTX and for no GPU that ARM machines have."""
+    numbers = set()
+    listing_words = []
+    for word in words:
+        for number in _gpus_named_by(word):
+            if not number or number >= _FIRST_ARM_SERVER_GPU:
+                return
+            numbers.add(number)
+            listing_words.append(word)
+    if numbers:
+        first = min(listing_words, key=lambda word: word.line)
         subject = ", ".join(f"sm_{number}" for number in sorted(numbers))
         message = f"builds only for {subject} and has no PTX, so it cannot run on GH200, GB200, Thor or GB10"
-        reach = max(word.reach for word, _ in listed)
-        yield Fault("gpu-list", first.file, first.line, subject, message, _GPU_FIX, fatal=False), reach
+        reach = max(word.reach for word in listing_words)
+        yield _warning("gpu-list", first, subject, message=message, fix=_GPU_FIX), reach
 
 
-def _gpus(word: Word) -> Iterator[int | None]:
-    """The GPUs that a word asks code for. None stands for PTX, or for a GPU chosen while building."""
-    if matches := list(_GENCODE.finditer(word.text)):
-        last = matches[-1]
-        # A bare -arch=sm_80 adds PTX too. So does a -gencode whose code we cannot see.
-        for code in last[1].strip(",").split(",") if last[0].startswith("code") else [""]:
+def _gpus_named_by(word: Word) -> Iterator[int | None]:
+    """Yield the sm number of each GPU that a word asks code for, and None for PTX or a GPU that the build picks."""
+    if options := list(_GENCODE.finditer(word.text)):
+        last = options[-1]
+        if not last[0].startswith("code"):
+            yield None  # a bare -arch=sm_80 adds PTX too, and so may a -gencode whose code is not seen
+            return
+        for code in last[1].strip(",").split(","):
             real = re.fullmatch(r"sm_(\d+)[af]?", code)
             yield int(real[1]) if real else None
-    elif _GPU_CONTEXT.search(word.context):
+    elif _GPU_LIST_CONTEXT.search(word.context):
         is_torch = "TORCH" in word.context.upper() or "ARCH_LIST" in word.context.upper()
         for entry in re.split(r"[;,\s]+", word.text):
-            gpu = _LISTED_GPU.fullmatch(entry)
-            if gpu:
-                # To CMake a bare number means code and PTX; to torch, code alone.
-                is_real = gpu[3] == "-real" or (not gpu[3] and (is_torch or "." in entry))
-                yield int(gpu[1] + gpu[2]) if is_real else None
-            elif GAP in entry or entry.lower() in (
-                "native",
-                "all",
-                "all-major",
-                "hopper",
-                "blackwell",
-                "auto",
-            ):
+            if gpu := _LISTED_GPU.fullmatch(entry):
+                major, minor, suffix = gpu.groups()
+                # To CMake a bare number means machine code and PTX. To torch it means machine code alone.
+                lacks_ptx = suffix == "-real" or (not suffix and (is_torch or "." in entry))
+                yield int(major + minor) if lacks_ptx else None
+            elif GAP in entry or entry.lower() in _OPEN_GPU_CHOICES:
                 yield None
 
 
-_X86_NAME = re.compile(r"x86_64|amd64|x86-64(?=\.so|-linux)|(?<=linux[-_])x64")
-_FILE_LIKE = re.compile(r"/|linux|\.(?:so|a|o|whl|tar|tgz|zip|deb|rpm|bin)\b", re.IGNORECASE)
-_CUDA_FOLDER = re.compile(r"(?:/usr/local|/opt)/cuda(?:-[\d.]+)?(?![\w-])")
-_HINTS = ("x86_64", "x86-64", "amd64", "-x64", "_x64", "/local/cuda", "/opt/cuda")
-_ARM_NAMES = ("aarch64", "arm64", "sbsa")
-
-
 def may_name_platform(text: str) -> bool:
-    return any(map(text.__contains__, _HINTS))
+    """Return whether the text may name x86_64 or CUDA's usual directory. This is a fast first test."""
+    return any(hint in text for hint in _PLATFORM_HINTS)
 
 
-def name_faults(word: Word, neighbours: Collection[str]) -> Iterator[Fault]:
-    """`neighbours` are the other strings of the same file."""
+def hard_coded_faults(word: Word, arm_texts: Collection[str]) -> Iterator[Fault]:
+    """Yield a fault for each x86-only file name and each fixed CUDA directory in a word.
+
+    `arm_texts` are the strings of the same file that mention ARM.
+    """
     for name in word.shown.split():
-        if _is_for_x86_only(name, neighbours):
-            yield Fault(
-                "hard-coded-platform",
-                word.file,
-                word.line,
-                name,
-                f"has the architecture written into {name}",
-                _platform_fix(name, word.file),
-                fatal=False,
-            )
-        if (folder := _CUDA_FOLDER.search(name)) and not word.fallback:
-            yield Fault(
-                "hard-coded-cuda-path",
-                word.file,
-                word.line,
-                folder[0],
-                f"takes CUDA to be in {folder[0]}",
-                _cuda_fix(word.file),
-                fatal=False,
-            )
+        if _is_for_x86_only(name, arm_texts):
+            message = f"has the architecture written into {name}"
+            fix = _platform_fix(name, word.file)
+            yield _warning("hard-coded-platform", word, name, message=message, fix=fix)
+        folder = _CUDA_FOLDER.search(name)
+        if folder and not word.fallback:
+            message = f"takes CUDA to be in {folder[0]}"
+            yield _warning("hard-coded-cuda-path", word, folder[0], message=message, fix=_cuda_fix(word.file))
 
 
-def _is_for_x86_only(name: str, neighbours: Collection[str]) -> bool:
-    if not (_X86_NAME.search(name) and _FILE_LIKE.search(name)) or _is_source(name):
+def _is_for_x86_only(name: str, arm_texts: Collection[str]) -> bool:
+    """Return whether `name` is a file or directory for x86_64 Linux, with no ARM equivalent in `arm_texts`."""
+    if not (_X86_NAME.search(name) and _FILE_LIKE.search(name)):
         return False
+    if posixpath.splitext(name)[1] and kind_of(name) in PREPROCESSED:
+        return False  # a source may well be named for the architecture that it is written for
     if x86.arm_is_mentioned(name) or names_other_system(name) or re.search(r"apple|macosx|android", name):
         return False
-    equivalents = [_X86_NAME.sub(arm, name).split("...")[-1] or arm for arm in _ARM_NAMES]
-    return not any(
-        arm in text
-        for text in neighbours
-        if x86.arm_is_mentioned(text)
-        for arm in equivalents
-        if x86.arm_is_mentioned(arm)
-    )
-
-
-def _is_source(name: str) -> bool:
-    """A source may well be named for the architecture that it is written for."""
-    return bool(posixpath.splitext(name)[1]) and kind_of(name) in PREPROCESSED
+    for arm in _ARM_NAMES:
+        # Only the part after the last unknown piece can be compared.
+        equivalent = _X86_NAME.sub(arm, name).split("...")[-1] or arm
+        if x86.arm_is_mentioned(equivalent) and any(equivalent in text for text in arm_texts):
+            return False
+    return True
 
 
 def _platform_fix(name: str, file: str) -> str:
+    """Return the fix for a name with x86_64 written into it, in the language of `file`."""
     if "targets/" in name:
         return "use CUDA's include and lib64, which are links to the right target (sbsa-linux on ARM servers)"
     if file.endswith(".py"):
-        if "cpython-" in name or re.search(r"linux-gnu\.so", name):
+        if "cpython-" in name or "linux-gnu.so" in name:
             return 'take a module\'s suffix from `sysconfig.get_config_var("EXT_SUFFIX")`'
         return "take the architecture from `platform.machine()`"
     if kind_of(file) == "cmake":
@@ -159,6 +159,7 @@ def _platform_fix(name: str, file: str) -> str:
 
 
 def _cuda_fix(file: str) -> str:
+    """Return the fix for a hard-coded CUDA directory, in the language of `file`."""
     if file.endswith(".py"):
         return 'use `os.environ.get("CUDA_HOME", "/usr/local/cuda")`'
     if kind_of(file) == "cmake":

@@ -1,4 +1,4 @@
-"""The names that only an x86 compiler knows: headers, intrinsics, instructions and flags."""
+"""Patterns for the names that only an x86 compiler knows: headers, intrinsics, instructions and flags."""
 
 import re
 
@@ -9,6 +9,7 @@ HEADER = (
     r"|cmpccxadd|hreset|xtest|sgx|raoint|)intrin\.h"
     r"|cpuid\.h|mm_malloc\.h|mm3dnow\.h|sys/io\.h|asm/(?:msr|prctl|ldt)\.h)"
 )
+# An intrinsic is a function or macro, such as _mm_pause, or a type, such as __m128.
 FUNCTION = (
     r"(?:_mm(?:256|512)?_[a-z24]\w+|_m_(?:empty|prefetchw?|p[a-z]+|(?:to|from)_int\w*)|_MM_[A-Z]\w+"
     r"|__builtin_ia32_\w+|__builtin_cpu_(?:init|is|supports)|__?rdtscp?|__rdpmc|__pause"
@@ -20,6 +21,7 @@ FUNCTION = (
 )
 TYPE = r"(?:__m(?:64|(?:128|256|512)(?:[dih]|bh)?(?:_u)?)|__mmask(?:8|16|32|64)|__float80)"
 INTRINSIC = rf"(?:{FUNCTION}|{TYPE})"
+# The instruction set extensions, as in -mavx2.
 _EXTENSION = (
     r"(?:mmx|3dnowa?|s?sse[\d.a]*|avx[\w.-]*|amx-\w+|fma4?|f16c|bmi2?|popcnt|lzcnt|abm|adx|aes|vaes|pclmul"
     r"|vpclmulqdq|sha|gfni|xop|cx16|movbe|rdrnd|rdseed|rtm|xsave\w*|prfchw|fsgsbase|crc32|clflushopt|clwb"
@@ -36,7 +38,7 @@ FLAG = (
     r"|-m(?:no-)?(?:red-zone|vzeroupper)|-mstackrealign|-mprefer-vector-width=\w+|-mcmodel=medium"
     r"|-fcf-protection(?:=(?:full|branch|return))?(?!=))"
 )
-# Each of these is no instruction of A64 or of PTX, whose inline assembly looks much the same.
+# Instructions. Any that A64 or PTX also has is left out, since their inline assembly looks much the same.
 MNEMONIC = (
     r"(?:pause|rep[enz]*|lock|[lms]fence|rdtscp?|rdpmc|rdrand|rdseed|cpuid|xgetbv|int3?|ud2|emms|vzero\w+"
     r"|clflush\w*|prefetch(?:t[012]|nta|w)|(?:cmp)?xchg(?:[bwlq]|8b|16b)?|xadd[bwlq]?|bs[fr][wlq]?|bswap[lq]?"
@@ -48,7 +50,7 @@ MNEMONIC = (
 REGISTER = r"(?:[er][abcd]x|[er][sd]i|[er][sb]p|rip|[xyz]mm\d+)"
 
 _EVERY_PART = ("avx512", "avx2", "fma", "f16c", "aes", "clmul", "gfni")
-# The headers that --translate-x86 provides, each with its parts of SIMDe. gcc lets no others be included directly.
+# The headers that --translate-x86 provides, each with its parts of SIMDe. gcc forbids including others directly.
 TRANSLATED_HEADERS: dict[str, tuple[str, ...]] = {
     "mm_malloc.h": (),
     "popcntintrin.h": (),
@@ -64,12 +66,11 @@ TRANSLATED_HEADERS: dict[str, tuple[str, ...]] = {
     "immintrin.h": _EVERY_PART,
     "x86intrin.h": (*_EVERY_PART, "xop"),
 }
-# SIMDe has most of these, and only the compiler can tell which.
+# The intrinsics that --translate-x86 may provide. SIMDe has most of them, and only compiling shows which.
 TRANSLATED_INTRINSIC = rf"(?:_mm\w+|_m_\w+|_MM_\w+|__?rdtsc|_[lt]zcnt_u(?:32|64)|(?!__float80){TYPE})"
 
 _HEADER = re.compile(HEADER)
 _TARGET = re.compile(rf"(?:no-)?{_EXTENSION}|(?:arch|tune)={CPU}")
-# An x86 word inside a longer name: kernels_avx2.c, HAVE_SSE41, arch/x86/.
 _MENTION = re.compile(
     r"(?<![a-z])(?:x86|x64|amd64|i[3-6]86|ia32|intel|s?sse(?![a-z])|avx|mmx|amx|fma3|bmi2|aesni|p?clmul"
     r"|haswell|skylake|icelake|westmere)",
@@ -79,27 +80,30 @@ _ARM_MENTION = re.compile(r"aarch64|arm64|sbsa|(?<![a-z])(?:arm|neon)(?![a-uw-z]
 
 
 def is_header(name: str) -> bool:
+    """Return whether only x86 compilers have this header."""
     return bool(_HEADER.fullmatch(name))
 
 
 def is_target(name: str) -> bool:
-    """Whether `name`, in `__attribute__((target(...)))`, is a feature or CPU model of x86."""
+    """Return whether `name`, in `__attribute__((target(...)))`, is a feature or CPU model of x86."""
     return bool(_TARGET.fullmatch(name))
 
 
 def is_mentioned(text: str) -> bool:
+    """Return whether the text names x86 or one of its extensions, as in kernels_avx2.c, HAVE_SSE41 or arch/x86/."""
     return bool(_MENTION.search(text))
 
 
 def arm_is_mentioned(text: str) -> bool:
+    """Return whether the text names ARM or NEON."""
     return bool(_ARM_MENTION.search(text))
 
 
 def names_only_x86(text: str) -> bool:
-    """Whether `text` is the name of an x86 architecture, or a pattern for several, and of no ARM one."""
+    """Return whether a name or pattern names an x86 architecture, and no ARM one."""
     return bool(re.search(r"(?i)x86|amd64|x64|i[3-6.]86", text)) and not arm_is_mentioned(text)
 
 
-def is_in_probe(text: str) -> bool:
-    """Whether a test compilation with this code or flag fails on aarch64."""
+def probe_needs_x86(text: str) -> bool:
+    """Return whether a test compilation with this code or flag works only on x86."""
     return bool(re.search(rf"(?<![\w-])(?:{FLAG}|{INTRINSIC}|{HEADER})(?![\w-])|/arch:(?:AVX|SSE)", text))

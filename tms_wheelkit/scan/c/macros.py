@@ -1,8 +1,8 @@
-"""What each macro may be at one point of one compilation, and what an `#if` then comes to."""
+"""Track what each macro may be defined as during a compilation, and evaluate `#if` conditions from that."""
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,95 +11,114 @@ from tms_wheelkit.scan import x86
 from tms_wheelkit.scan.reach import Fault, Truth, all_of, any_of
 
 
-class Site(NamedTuple):
-    """A place in the code that may be at fault: by itself, or through the macro that it names."""
+class Suspect(NamedTuple):
+    """A place in the code that has a fault, or that names a macro which may expand to one."""
 
     fault: Fault | None
-    name: str | None = None  # defining this name takes the fault away
-    called: bool = True
-    argument_of: tuple[str, int] | None = None  # a macro that may leave it out, and which argument it is
-    certain_only: bool = False  # not worth a warning where it may never be reached
+    name: str | None = None  # if this name is defined, its definition counts in place of `fault`
+    is_called: bool = True  # whether arguments follow the name, as a function-like macro needs
+    argument_of: tuple[str, int] | None = None  # a macro that may drop this code, and which argument it is in
+    certain_only: bool = False  # report the fault only if it is surely reached
 
 
 @dataclass(frozen=True)
 class Macro:
-    body: str | None  # None: not known
-    parameters: tuple[str, ...] | None = None
-    sites: tuple[Site, ...] = ()
+    """One definition of a macro."""
+
+    body: str | None  # None if it is not known
+    parameters: tuple[str, ...] | None = None  # None for an object-like macro
+    suspects: tuple[Suspect, ...] = ()  # those in its body
 
 
-Meanings = frozenset[Macro | None]  # None: not defined
-UNDEFINED: Meanings = frozenset({None})
-DEFINED: Meanings = frozenset({Macro(None)})
+# All the definitions that a name may have at one point. None among them means that it may be undefined.
+Definitions = frozenset[Macro | None]
+UNDEFINED: Definitions = frozenset({None})
+DEFINED: Definitions = frozenset({Macro(None)})
 UNKNOWN = UNDEFINED | DEFINED
-Snapshot = dict[str, Meanings | None]  # None: still as it was when the compilation began
+# The definitions of some names. None means that a name is still as it was when the compilation began.
+Snapshot = dict[str, Definitions | None]
 
 
-def defined_as(body: str | None) -> Meanings:
+def defined_as(body: str | None) -> Definitions:
+    """Return the definitions of an object-like macro that surely has this body."""
     return frozenset({Macro(body)})
 
 
-def is_defined(meanings: Meanings) -> Truth:
-    return True if None not in meanings else False if len(meanings) == 1 else None
+def is_defined(definitions: Definitions) -> Truth:
+    """Return whether a macro is defined, or None if it may or may not be."""
+    if None not in definitions:
+        return True
+    return False if len(definitions) == 1 else None
 
 
-class Macros:
-    """Logs the old value of each name that is read or written, to undo a branch and to remember a header."""
+class MacroTable:
+    """The macros of one compilation.
 
-    def __init__(self, initial: Callable[[str], Meanings], language: Mapping[str, Meanings]) -> None:
-        self._initial = initial
-        self._values: Snapshot = dict(language)
-        self._log: list[tuple[str, Meanings | None]] = []
+    Each read and write logs the name's old value. With the log, a branch can be undone, and a header's effect
+    can be recorded and replayed.
+    """
 
-    def get(self, name: str) -> Meanings:
+    def __init__(self, initial: Callable[[str], Definitions], predefined: Mapping[str, Definitions]) -> None:
+        self._initial = initial  # gives the definitions of a name that has not been set
+        self._values: Snapshot = dict(predefined)
+        self._log: list[tuple[str, Definitions | None]] = []
+
+    def get(self, name: str) -> Definitions:
+        """Return what a name may be defined as now."""
         value = self._values.get(name)
         self._log.append((name, value))
         return value or self._initial(name)
 
-    def set(self, name: str, meanings: Meanings) -> None:
+    def set(self, name: str, definitions: Definitions) -> None:
+        """Define or undefine a name."""
         self._log.append((name, self._values.get(name)))
-        self._values[name] = meanings
+        self._values[name] = definitions
 
     def mark(self) -> int:
+        """Return the current position in the log, for `touched_since` and `undo`."""
         return len(self._log)
 
-    def since(self, mark: int) -> tuple[Snapshot, Snapshot]:
-        """Every name touched since `mark`: as it was then, and as it is now."""
-        before = dict(reversed(self._log[mark:]))
+    def touched_since(self, mark: int) -> tuple[Snapshot, Snapshot]:
+        """Return the names that were read or written since `mark`, as they were then and as they are now."""
+        before = dict(reversed(self._log[mark:]))  # reversed, so that each name's oldest value wins
         self._log[mark:] = before.items()
-        return before, dict(zip(before, map(self._values.get, before), strict=True))
+        after = dict(zip(before, map(self._values.get, before), strict=True))
+        return before, after
 
     def matches(self, snapshot: Snapshot) -> bool:
+        """Return whether every name in a snapshot has that value now."""
         return list(map(self._values.get, snapshot)) == list(snapshot.values())
 
     def replay(self, before: Snapshot, after: Snapshot) -> None:
+        """Repeat the reads and writes that `touched_since` recorded."""
         self._log += before.items()
         self._values.update(after)
 
     def undo(self, mark: int) -> Snapshot:
-        """Go back to `mark`, and return what had changed."""
-        before, after = self.since(mark)
+        """Restore the macros to their state at `mark`, and return the changes that were undone."""
+        before, after = self.touched_since(mark)
         self._values.update(before)
         return {name: value for name, value in after.items() if value is not before[name]}
 
-    def join(self, outcomes: Iterable[Snapshot]) -> None:
-        """Go on from the end of any one of several branches."""
-        outcomes = list(outcomes)
-        for name in {name for outcome in outcomes for name in outcome}:
+    def merge(self, branches: Sequence[Snapshot]) -> None:
+        """Give each name every definition that it may have after any one of these branches."""
+        changed: set[str] = set()
+        for name in changed.union(*branches):
             old = self.get(name)
-            new = frozenset[Macro | None]().union(*(outcome.get(name) or old for outcome in outcomes))
+            new: Definitions = frozenset().union(*(branch.get(name) or old for branch in branches))
             if new != old:
                 self.set(name, new)
 
 
-_Number = int | None
-_UNKNOWN = "@"
+_Number = int | None  # None if it is not known
+_UNKNOWN_TOKEN = "@"
 _TOKEN = re.compile(
     r"""__has_include(?:_next)?\s*\(\s*[<"][^>"]*[>"]\s*\)|\w+|'[^']*'|&&|\|\||<<|>>|[<>=!]=|##|\S"""
 )
 _ALIASES = {"and": "&&", "or": "||", "not": "!", "not_eq": "!=", "true": "1", "false": "0"}
 _MOST_EXPANSIONS = 2000
 _LONGEST_ALIAS_CHAIN = 8
+# Each binary operator has its precedence and its function. As in C, division rounds toward zero.
 _BINARY: dict[str, tuple[int, Callable[[int, int], int]]] = {
     "|": (3, operator.or_),
     "^": (4, operator.xor),
@@ -122,175 +141,216 @@ _PRECEDENCE = {"||": 1, "&&": 2} | {symbol: rank for symbol, (rank, _) in _BINAR
 _UNARY: dict[str, Callable[[int], int]] = {"!": operator.not_, "-": operator.neg, "+": int, "~": operator.inv}
 
 
-def evaluate(condition: str, lookup: Callable[[str], Meanings], has_header: Callable[[str], Truth]) -> Truth:
+def evaluate(
+    condition: str, lookup: Callable[[str], Definitions], has_header: Callable[[str], Truth]
+) -> Truth:
+    """Return whether the condition of an `#if` holds, or None if that cannot be decided."""
     try:
-        return _value(tuple(_Expander(lookup, has_header).expand(_tokens(condition), frozenset())))
-    except (ValueError, IndexError, RecursionError):  # malformed, or beyond us
+        expanded = _MacroExpander(lookup, has_header).expand(_tokenize(condition), active=frozenset())
+        return _evaluate_tokens(tuple(expanded))
+    except (ValueError, IndexError, RecursionError):  # it is malformed or too complex
         return None
 
 
 @lru_cache(maxsize=65536)
-def _tokens(text: str) -> tuple[str, ...]:
+def _tokenize(text: str) -> tuple[str, ...]:
+    """Split a condition or a macro's body into tokens, with C++'s `and`, `true` and the like as C spells them."""
     return tuple(_ALIASES.get(token, token) for token in _TOKEN.findall(text))
 
 
-def _spelt(truth: Truth) -> str:
-    return _UNKNOWN if truth is None else str(int(truth))
+def _token_for(truth: Truth) -> str:
+    """Return "1", "0" or the token for an unknown value."""
+    return _UNKNOWN_TOKEN if truth is None else str(int(truth))
 
 
-class _Expander:
-    def __init__(self, lookup: Callable[[str], Meanings], has_header: Callable[[str], Truth]) -> None:
+class _MacroExpander:
+    """Expands the macros in one condition.
+
+    In its methods, `active` has the macros that are being expanded, which C does not expand again. `rest` has the
+    tokens that are still to be read, in reverse order.
+    """
+
+    def __init__(self, lookup: Callable[[str], Definitions], has_header: Callable[[str], Truth]) -> None:
         self._lookup = lookup
         self._has_header = has_header
         self._expansions = 0
 
     def expand(self, tokens: tuple[str, ...], active: frozenset[str]) -> list[str]:
-        """Numbers and operators only."""
+        """Return the tokens with every name replaced, so that only numbers, operators and unknowns are left."""
         result: list[str] = []
         rest = list(reversed(tokens))
         while rest:
             token = rest.pop()
             if token == "defined":
-                name = _arguments(rest)[0][0] if rest[-1] == "(" else rest.pop()
-                result.append(_spelt(is_defined(self._lookup(name))))
+                name = _pop_arguments(rest)[0][0] if rest[-1] == "(" else rest.pop()
+                result.append(_token_for(is_defined(self._lookup(name))))
             elif token.startswith("__has_include") and token.endswith(")"):
-                result.append(_spelt(self._has_header(re.split('[<">]', token)[1].strip())))
+                header = re.split('[<">]', token)[1].strip()
+                result.append(_token_for(self._has_header(header)))
             elif token.isidentifier():
-                result += self._name(token, rest, active)
+                result += self._expand_name(token, rest, active)
             else:
                 result.append(token)
         return result
 
-    def _name(self, name: str, rest: list[str], active: frozenset[str]) -> list[str]:
+    def _expand_name(self, name: str, rest: list[str], active: frozenset[str]) -> list[str]:
+        """Expand a name with any arguments that follow it. The result is unknown unless all its definitions agree."""
         self._expansions += 1
         if self._expansions > _MOST_EXPANSIONS:
             raise ValueError(name)
-        arguments = _arguments(rest) if rest and rest[-1] == "(" else None
+        arguments = _pop_arguments(rest) if rest and rest[-1] == "(" else None
         if name == "__has_builtin" and arguments and re.fullmatch(x86.FUNCTION, "".join(arguments[0])):
             return ["0"]
-        meanings = self._lookup(name)
+        definitions = self._lookup(name)
         if name in active:
             return ["0"]
-        # Comparing the expansions of several meanings would take exponential time, and seldom decide anything.
-        if len(meanings) > 1 and not all(macro is None or (macro.body or "").isalnum() for macro in meanings):
-            return [_UNKNOWN]
-        results = {tuple(self._macro(macro, arguments, active, name)) for macro in meanings}
-        return list(results.pop()) if len(results) == 1 else [_UNKNOWN]
+        # Comparing the expansions of several long definitions takes exponential time, and seldom decides anything.
+        if len(definitions) > 1 and any(macro and not (macro.body or "").isalnum() for macro in definitions):
+            return [_UNKNOWN_TOKEN]
+        results = {tuple(self._expand_macro(name, macro, arguments, active)) for macro in definitions}
+        return list(results.pop()) if len(results) == 1 else [_UNKNOWN_TOKEN]
 
-    def _macro(
-        self, macro: Macro | None, arguments: list[list[str]] | None, active: frozenset[str], name: str
+    def _expand_macro(
+        self, name: str, macro: Macro | None, arguments: list[list[str]] | None, active: frozenset[str]
     ) -> list[str]:
+        """Expand a name by one of its definitions. As in C, a name that is not defined counts as 0."""
         if macro is None:
-            return ["0" if arguments is None else _UNKNOWN]
+            return ["0" if arguments is None else _UNKNOWN_TOKEN]
         if macro.body is None:
-            return [_UNKNOWN]
-        body = _tokens(macro.body)
-        if macro.parameters is None:
-            if arguments is not None:  # another name for a function-like macro
-                body += ("(", *[token for argument in arguments for token in (*argument, ",")][:-1], ")")
-            return self.expand(body, active | {name})
-        if arguments is None:
-            return ["0"]
-        return self.expand(
-            self._substitute(body, dict(zip(macro.parameters, arguments, strict=False)), active),
-            active | {name},
-        )
+            return [_UNKNOWN_TOKEN]
+        body = _tokenize(macro.body)
+        if macro.parameters is not None:
+            if arguments is None:
+                return ["0"]
+            body = self._substitute(body, dict(zip(macro.parameters, arguments, strict=False)), active)
+        elif arguments is not None:  # it may be another name for a function-like macro, so put the call back
+            body += _as_call(arguments)
+        return self.expand(body, active | {name})
 
     def _substitute(
         self, body: tuple[str, ...], arguments: dict[str, list[str]], active: frozenset[str]
     ) -> tuple[str, ...]:
+        """Return a macro's body with arguments in place of its parameters, and the two sides of each ## joined."""
         result: list[str] = []
         for index, token in enumerate(body):
-            tokens = arguments.get(token, [token])
             if token == "##":
                 continue
+            replacement = arguments.get(token, [token])
             if index and body[index - 1] == "##":
-                result[-1:] = ["".join(result[-1:] + tokens[:1]), *tokens[1:]]
-            elif "(" in tokens and token in arguments:  # it may call the macro that is being expanded
-                result += self.expand(tuple(tokens), active)
+                pasted = "".join(result[-1:] + replacement[:1])
+                result[-1:] = [pasted, *replacement[1:]]
+            elif token in arguments and "(" in replacement:  # it may call the macro that is being expanded
+                result += self.expand(tuple(replacement), active)
             elif token in arguments and body[index + 1 : index + 2] != ("##",):
-                result += map(self._unaliased, tokens)
+                result += map(self._resolve_alias, replacement)
             else:
-                result += tokens
+                result += replacement
         return tuple(result)
 
-    def _unaliased(self, token: str) -> str:
-        """An argument that stands for one word is replaced first, since an inner macro may paste it."""
+    def _resolve_alias(self, token: str) -> str:
+        """Follow a macro that stands for one other name. This is done early, since an inner macro may paste it."""
         for _ in range(_LONGEST_ALIAS_CHAIN):
-            macro, *others = self._lookup(token) if token.isidentifier() else [None]
-            if others or not macro or macro.parameters is not None or not (macro.body or "").isidentifier():
+            if not token.isidentifier():
                 break
-            token = macro.body or token
+            macro, *others = self._lookup(token)
+            if others or not macro or macro.parameters is not None:
+                break
+            if not macro.body or not macro.body.isidentifier():
+                break
+            token = macro.body
         return token
 
 
-def _arguments(rest: list[str]) -> list[list[str]]:
-    """Take a bracketed list off the end of `rest`, which is in reverse order."""
+def _pop_arguments(rest: list[str]) -> list[list[str]]:
+    """Remove a parenthesized argument list from `rest`, which is in reverse order. Return each argument's tokens."""
     rest.pop()
     arguments: list[list[str]] = [[]]
     depth = 0
-    while (token := rest.pop()) != ")" or depth:
-        depth += (token == "(") - (token == ")")
+    while True:
+        token = rest.pop()
+        if token == ")" and not depth:
+            return arguments
+        if token == "(":
+            depth += 1
+        elif token == ")":
+            depth -= 1
         if token == "," and not depth:
             arguments.append([])
         else:
             arguments[-1].append(token)
-    return arguments
+
+
+def _as_call(arguments: list[list[str]]) -> tuple[str, ...]:
+    """Return the tokens of an argument list, with its parentheses and commas."""
+    tokens = []
+    for argument in arguments:
+        tokens += [*argument, ","]
+    return ("(", *tokens[:-1], ")")
 
 
 @lru_cache(maxsize=65536)
-def _value(tokens: tuple[str, ...]) -> Truth:
+def _evaluate_tokens(tokens: tuple[str, ...]) -> Truth:
+    """Evaluate a condition in which no macro is left."""
+    # Each _parse function pops its tokens off this list. The empty string marks the end.
     rest = ["", *reversed(tokens)]
-    value = _conditional(rest)
-    return _truth(value) if rest == [""] else None
+    value = _parse_conditional(rest)
+    return _to_truth(value) if rest == [""] else None
 
 
-def _truth(value: _Number) -> Truth:
+def _to_truth(value: _Number) -> Truth:
     return None if value is None else bool(value)
 
 
-def _conditional(rest: list[str]) -> _Number:
-    test = _binary(rest, 1)
+def _parse_conditional(rest: list[str]) -> _Number:
+    """Evaluate an expression, which may be `a ? b : c`."""
+    test = _parse_binary(rest, lowest_precedence=1)
     if rest[-1] != "?":
         return test
     rest.pop()
-    first = _conditional(rest)
+    if_true = _parse_conditional(rest)
     _expect(rest, ":")
-    second = _conditional(rest)
+    if_false = _parse_conditional(rest)
     if test is None:
-        return first if first == second else None
-    return first if test else second
+        return if_true if if_true == if_false else None
+    return if_true if test else if_false
 
 
-def _binary(rest: list[str], lowest: int) -> _Number:
-    left = _operand(rest)
-    while (rank := _PRECEDENCE.get(rest[-1], 0)) >= lowest:
+def _parse_binary(rest: list[str], lowest_precedence: int) -> _Number:
+    """Evaluate operands and the binary operators between them, up to one that binds less tightly than given."""
+    left = _parse_operand(rest)
+    while _PRECEDENCE.get(rest[-1], 0) >= lowest_precedence:
         symbol = rest.pop()
-        right = _binary(rest, rank + 1)
-        if symbol in ("&&", "||"):
-            left = (all_of if symbol == "&&" else any_of)((_truth(left), _truth(right)))
-        elif left is None or right is None or (symbol in "/%" and not right):
+        right = _parse_binary(rest, _PRECEDENCE[symbol] + 1)
+        if symbol == "&&":
+            left = all_of((_to_truth(left), _to_truth(right)))
+        elif symbol == "||":
+            left = any_of((_to_truth(left), _to_truth(right)))
+        elif left is None or right is None or (symbol in ("/", "%") and right == 0):
             left = None
         else:
-            left = _BINARY[symbol][1](left, right)
+            _, function = _BINARY[symbol]
+            left = function(left, right)
     return left
 
 
-def _operand(rest: list[str]) -> _Number:
+def _parse_operand(rest: list[str]) -> _Number:
+    """Evaluate a number, an expression in parentheses, or a unary operator with its operand."""
     token = rest.pop()
     if token == "(":
-        value = _conditional(rest)
+        value = _parse_conditional(rest)
         _expect(rest, ")")
         return value
     if token in _UNARY:
-        value = _operand(rest)
+        value = _parse_operand(rest)
         return None if value is None else _UNARY[token](int(value))
-    if token == _UNKNOWN or token.startswith("'"):
+    if token == _UNKNOWN_TOKEN or token.startswith("'"):
         return None
     digits = token.rstrip("uUlL")
-    return int(digits, 8 if digits.isdigit() and digits.startswith("0") else 0)
+    is_octal = digits.isdigit() and digits.startswith("0")
+    return int(digits, 8 if is_octal else 0)
 
 
 def _expect(rest: list[str], token: str) -> None:
+    """Remove the next token, and raise ValueError unless it is `token`."""
     if rest.pop() != token:
         raise ValueError(token)

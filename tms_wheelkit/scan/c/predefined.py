@@ -1,15 +1,15 @@
-"""What GCC and glibc define, and do not define, on aarch64 Linux. Tests hold this to the real compiler."""
+"""The macros that GCC and glibc do and do not define on aarch64 Linux. Tests compare them with the compiler."""
 
 import re
 
 from tms_wheelkit.scan import x86
-from tms_wheelkit.scan.paths import Kind
+from tms_wheelkit.scan.paths import FileKind
 
-_ONES = """__aarch64__ __AARCH64EL__ __ARM_64BIT_STATE __ARM_ARCH_ISA_A64 __ARM_NEON __ARM_FEATURE_FMA
+_DEFINED_AS_ONE = """__aarch64__ __AARCH64EL__ __ARM_64BIT_STATE __ARM_ARCH_ISA_A64 __ARM_NEON __ARM_FEATURE_FMA
     __ARM_FEATURE_CLZ __ARM_FEATURE_UNALIGNED __linux__ __linux __gnu_linux__ __unix__ __unix __ELF__ __LP64__
     _LP64 __STDC__ __STDC_HOSTED__ __CHAR_UNSIGNED__"""
-# None: defined, with a value that depends on the compiler's version or flags.
-_ALWAYS: dict[str, str | None] = dict.fromkeys(_ONES.split(), "1") | {
+# A value of None means that the macro is defined, but its value depends on the compiler's version or flags.
+_ALWAYS: dict[str, str | None] = dict.fromkeys(_DEFINED_AS_ONE.split(), "1") | {
     "__GNUC__": "14",
     "__GNUC_MINOR__": "3",
     "__GNUC_PATCHLEVEL__": "0",
@@ -29,7 +29,7 @@ _ALWAYS: dict[str, str | None] = dict.fromkeys(_ONES.split(), "1") | {
     "__has_builtin": None,
     "__has_attribute": None,
 }
-# From headers that nearly every file includes, directly or not.
+# These come from headers that nearly every file includes, directly or not.
 FROM_LIBC = {
     "__GLIBC__": "2",
     "__WORDSIZE": "64",
@@ -46,14 +46,14 @@ FROM_LIBC = {
 }
 _CPP: dict[str, str | None] = {"__cplusplus": "201703L", "__GNUG__": "14"}
 _CUDA: dict[str, str | None] = {"__CUDACC__": "1", "__NVCC__": "1", "__CUDACC_VER_MAJOR__": None}
-_BY_LANGUAGE: dict[Kind, dict[str, str | None]] = {
+_BY_LANGUAGE: dict[FileKind, dict[str, str | None]] = {
     "c": {"__STDC_VERSION__": "201710L"},
     "c++": _CPP,
     "cuda": _CPP | _CUDA,
     "assembly": {"__ASSEMBLER__": "1"},
 }
-# Defined by some languages only. A .cu file is read as in its host pass, which has no __CUDA_ARCH__.
-LANGUAGE_MACROS = {name for macros in _BY_LANGUAGE.values() for name in macros} | {"__CUDA_ARCH__"}
+# Only some languages define these. A .cu file is read as in its host pass, which has no __CUDA_ARCH__.
+LANGUAGE_MACROS = {"__CUDA_ARCH__"}.union(*_BY_LANGUAGE.values())
 
 _X86 = (
     r"_*(?:x86_64|amd64|i[3-6]86|ia32|k8|X86|X64|AMD64|I86|IA32|THW_INTEL|INTEL)_*|__(?:tune|code_model)_\w+"
@@ -78,7 +78,6 @@ _OTHER_COMPILERS = (
     r"|CUDACC_RTC|SYCL_DEVICE_ONLY|OPENCL_VERSION|INTELLISENSE)(?:__)?"
 )
 _FOREIGN = re.compile("|".join((_X86, _OTHER_ARCHITECTURES, _OTHER_SYSTEMS, _OTHER_COMPILERS)))
-# Names that system headers or flags define, even where a project has a fallback for them.
 _SYSTEM = re.compile(
     r"__(?:ARM_|has_|cpp_|GLIBC|STDC|NR_)\w*|_(?:POSIX|GLIBCXX|OPENMP)\w*|NDEBUG|CUDA(?:RT)?_VERSION"
 )
@@ -90,23 +89,25 @@ STANDARD_HEADER = re.compile(
 )
 
 
-def predefined(language: Kind) -> dict[str, str | None]:
+def predefined_macros(language: FileKind) -> dict[str, str | None]:
+    """Return the macros that the compiler itself defines for a language, with their values."""
     return _ALWAYS | _BY_LANGUAGE.get(language, {})
 
 
 def is_foreign(name: str) -> bool:
-    """Whether only another architecture, system or compiler defines this macro."""
+    """Return whether only another architecture, system or compiler defines this macro."""
     if probed := re.fullmatch(r"(?:\w+_)?HAVE_(\w+)_H", name):  # as configure scripts name them
         return x86.is_header(f"{probed[1].lower()}.h")
     return name.startswith(("_", "WIN", "TARGET_", "i386")) and bool(_FOREIGN.fullmatch(name))
 
 
-def is_system(name: str) -> bool:
+def is_system_macro(name: str) -> bool:
+    """Return whether system headers or flags may define this macro, even if a project has a fallback for it."""
     return bool(_SYSTEM.fullmatch(name))
 
 
 def has_header(name: str) -> bool | None:
-    """What `__has_include` says of a header that is not the project's."""
+    """Return what `__has_include` says of a header that is not the project's, or None if that is not known."""
     if x86.is_header(name) or name.lower() == "windows.h":
         return False
     return True if STANDARD_HEADER.fullmatch(name) else None

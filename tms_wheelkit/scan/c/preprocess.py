@@ -1,4 +1,4 @@
-"""Follows each compilation through its conditionals and headers, and records the faults that it comes to."""
+"""Follow each compilation through its conditionals and headers, and record the faults that it reaches."""
 
 import posixpath
 import re
@@ -11,203 +11,230 @@ from tms_wheelkit.scan.c.macros import (
     DEFINED,
     UNDEFINED,
     UNKNOWN,
+    Definitions,
     Macro,
-    Macros,
-    Meanings,
-    Site,
+    MacroTable,
     Snapshot,
+    Suspect,
     defined_as,
     evaluate,
     is_defined,
 )
-from tms_wheelkit.scan.c.outline import Assign, Branch, Include, Node, Outline, declared, outline
-from tms_wheelkit.scan.c.survey import SIMDE_ALIASES, Survey, unused_parameters
-from tms_wheelkit.scan.c.text import Included
-from tms_wheelkit.scan.paths import Kind, is_aside
+from tms_wheelkit.scan.c.outline import Branch, Define, Include, Node, Outline, declaration_key, make_outline
+from tms_wheelkit.scan.c.survey import SIMDE_ALIASES, CSurvey, unused_parameters
+from tms_wheelkit.scan.c.text import IncludeTarget
+from tms_wheelkit.scan.paths import FileKind, is_auxiliary
 from tms_wheelkit.scan.reach import ALWAYS, NEVER, Fault, Reach, Truth, any_of, negated, undecided
 
-# Libraries that give x86's intrinsics to other architectures.
-_SSE_SHIM, _FULL_SHIM = declared("SSE"), declared("every intrinsic")
+# These made-up macros are defined by including a library, such as sse2neon, that provides x86's intrinsics on ARM.
+_SSE_PROVIDED = declaration_key("SSE")
+_ALL_PROVIDED = declaration_key("every intrinsic")
 _SSE_NAME = re.compile(r"_mm_|_m_|_MM_|__m64|__m128|_rdtsc")
-_SIMPLE_TEST = re.compile(r"(!?)\s*defined\s*(?:\(\s*(\w+)\s*\)|\s(\w+))")
-_REMEMBERED_READINGS = 12
+_DEFINED_TEST = re.compile(r"(!?)\s*defined\s*(?:\(\s*(\w+)\s*\)|\s(\w+))")
+_MOST_EFFECTS_KEPT = 12
 
 
 class Preprocessor:
-    def __init__(self, survey: Survey, from_build: Callable[[str], Meanings | None]) -> None:
+    """Walks the outlines of source files as the compiler would, and gathers the faults in `reached`."""
+
+    def __init__(self, survey: CSurvey, from_build: Callable[[str], Definitions | None]) -> None:
         self.reached: dict[Fault, Reach] = {}
         self._survey = survey
-        self._from_build = from_build
-        self._initial = cache(self._initial_meanings)
-        self._outline_of_included = cache(self._outline)
-        # What reading a header did, by the macros that it touched. Most includes repeat an earlier one.
-        self._readings: dict[tuple[str, int, Kind], list[tuple[Snapshot, Snapshot]]] = defaultdict(list)
-        self._macros = Macros(self._initial, {})
+        self._from_build = from_build  # gives what the build files define a macro as
+        self._initial = cache(self._initial_definitions)
+        self._cached_outline = cache(self._outline)
+        # For each header, the macros that it touched, before and after. Most includes repeat an earlier one.
+        self._effects: dict[tuple[str, int, FileKind], list[tuple[Snapshot, Snapshot]]] = defaultdict(list)
         self._read_before: set[str] = set()
-        self._stack: list[str] = []
-        self._language: Kind = "header"
-        self._ceiling = ALWAYS  # whether the file in hand is compiled at all
+        # The rest is the state of the current compilation.
+        self._macros = MacroTable(self._initial, {})
+        self._include_stack: list[str] = []
+        self._language: FileKind = "header"
+        self._source_reach = ALWAYS  # how surely its source is compiled at all
 
-    def compile(self, path: str, language: Kind, reach: Reach) -> None:
-        """Give the files that are surely compiled first. `language` is "header" for one that nothing includes."""
+    def preprocess(self, path: str, language: FileKind, reach: Reach) -> None:
+        """Follow the compilation of one file, which the build compiles as surely as `reach`.
+
+        Call this for the surely compiled files first. `language` is "header" for a header that nothing includes.
+        """
         start = dict.fromkeys(predefined.LANGUAGE_MACROS, UNKNOWN if language == "header" else UNDEFINED)
-        start |= {name: defined_as(body) for name, body in predefined.predefined(language).items()}
-        self._macros = Macros(self._initial, start)
-        self._stack = []
+        start |= {name: defined_as(body) for name, body in predefined.predefined_macros(language).items()}
+        self._macros = MacroTable(self._initial, start)
+        self._include_stack = []
         self._language = language
-        self._ceiling = reach
-        self._read(path, ALWAYS)
+        self._source_reach = reach
+        self._read_file(path, ALWAYS)
 
-    def _initial_meanings(self, name: str) -> Meanings:
-        if name.startswith(declared("")):
+    def _initial_definitions(self, name: str) -> Definitions:
+        """Return what a name may be defined as before the project's code defines it."""
+        if name.startswith(declaration_key("")):
             return UNDEFINED
         if name in predefined.FROM_LIBC:
             return defined_as(predefined.FROM_LIBC[name])
-        given = self._from_build(name)
-        if predefined.is_foreign(name) and not (given and is_defined(given)):
+        from_build = self._from_build(name)
+        if predefined.is_foreign(name) and not (from_build and is_defined(from_build)):
             return UNDEFINED
-        if given:
-            return given
+        if from_build:
+            return from_build
         # A macro that the project defines for itself is not expected to come from anywhere else.
-        own = name in self._survey.intrinsics or (
-            self._survey.is_followed(name) and not predefined.is_system(name)
-        )
-        return UNDEFINED if own else UNKNOWN
+        is_project_macro = self._survey.tracks_macro(name) and not predefined.is_system_macro(name)
+        return UNDEFINED if is_project_macro or name in self._survey.intrinsics else UNKNOWN
 
     def _outline(self, path: str) -> Outline:
-        return outline(self._survey.sources[path], self._survey)
+        return make_outline(self._survey.sources[path], self._survey)
 
-    def _read(self, path: str, reach: Reach) -> None:
-        """`path` may stand for a group of files, of which any one is meant."""
+    def _read_file(self, path: str, reach: Reach) -> None:
+        """Follow a file, or replay an earlier reading of it. `path` may stand for a group of files."""
         group = self._survey.includes.groups.get(path)
-        # A file that nothing includes is read once. Keeping its outline would only slow the garbage collector.
-        outlined = self._outline_of_included if self._survey.includers.get(path) else self._outline
-        nodes, once = ([], None) if group else outlined(path)
+        if group:
+            nodes, include_guard = Outline([], None)
+        elif self._survey.includers.get(path):
+            nodes, include_guard = self._cached_outline(path)
+        else:  # it is read only once, and keeping its outline would slow the garbage collector
+            nodes, include_guard = self._outline(path)
         macros = self._macros
-        # A header that may have been read already is read again: either way it has been, afterwards.
-        if path in self._stack or (once and is_defined(macros.get(once))):
+        # A header that only may have been read is read again, so that afterwards it surely has been.
+        if path in self._include_stack or (include_guard and is_defined(macros.get(include_guard))):
             return
-        readings = self._readings[path, reach.level, self._language]
-        for before, after in readings:
+        effects = self._effects[path, reach.level, self._language]
+        for before, after in effects:
             if macros.matches(before):
                 macros.replay(before, after)
                 return
         mark = macros.mark()
-        if once:
-            macros.set(once, DEFINED)
-        self._stack.append(path)
+        if include_guard:
+            macros.set(include_guard, DEFINED)
+        self._include_stack.append(path)
         if group:
-            self._read_any(group, reach)
-        self._run(nodes, reach)
-        self._stack.pop()
+            self._read_any_of(group, reach)
+        self._follow(nodes, reach)
+        self._include_stack.pop()
         if path in self._read_before:
-            readings[:] = [macros.since(mark), *readings[: _REMEMBERED_READINGS - 1]]
+            effects.insert(0, macros.touched_since(mark))
+            del effects[_MOST_EFFECTS_KEPT:]
         self._read_before.add(path)
 
-    def _run(self, nodes: Iterable[Node], reach: Reach) -> None:
+    def _follow(self, nodes: Iterable[Node], reach: Reach) -> None:
+        """Follow the nodes of an outline in order."""
         for node in nodes:
-            if isinstance(node, Site):
-                self._visit(node, reach, set())
-            elif isinstance(node, Assign):
-                self._macros.set(*node)
+            if isinstance(node, Suspect):
+                self._check_suspect(node, reach, expanded=set())
+            elif isinstance(node, Define):
+                self._macros.set(node.name, node.definitions)
             elif isinstance(node, Include):
-                self._include(node, reach)
+                self._follow_include(node, reach)
             else:
-                self._choose(node, reach)
+                self._follow_branches(node, reach)
 
-    def _choose(self, branches: list[Branch], reach: Reach) -> None:
+    def _follow_branches(self, branches: list[Branch], reach: Reach) -> None:
+        """Follow each branch of an `#if` chain that may be taken, and merge the macros that they define."""
         macros = self._macros
-        outcomes: list[Snapshot] = []
+        changes: list[Snapshot] = []
         start = macros.mark()
         for branch in branches:
             truth = evaluate(branch.condition, macros.get, self._has_header)
             if truth is None:
-                reach = reach.given(None, undecided(branch.guard))
+                reach = reach.only_if(None, undecided(branch.guard))
                 mark = macros.mark()
-                self._assume(branch.condition, True)
-                self._run(branch.nodes, reach)
-                outcomes.append(macros.undo(mark))
-                self._assume(branch.condition, False)
+                self._assume(branch.condition, holds=True)
+                self._follow(branch.nodes, reach)
+                changes.append(macros.undo(mark))
+                self._assume(branch.condition, holds=False)
             elif truth:
-                self._run(branch.nodes, reach)
+                self._follow(branch.nodes, reach)
                 break
-        if outcomes:
-            macros.join([*outcomes, macros.undo(start)])
+        if changes:
+            macros.merge([*changes, macros.undo(start)])
 
-    def _assume(self, condition: str, holds: bool) -> None:
-        if test := _SIMPLE_TEST.fullmatch(condition):
-            name = test[2] or test[3]
-            self._macros.set(
-                name, self._macros.get(name) - UNDEFINED if holds != bool(test[1]) else UNDEFINED
-            )
+    def _assume(self, condition: str, *, holds: bool) -> None:
+        """If a condition is just `defined(X)` or `!defined(X)`, narrow X's definitions to fit its outcome."""
+        test = _DEFINED_TEST.fullmatch(condition)
+        if not test:
+            return
+        name = test[2] or test[3]
+        is_set = not holds if test[1] == "!" else holds
+        self._macros.set(name, self._macros.get(name) - UNDEFINED if is_set else UNDEFINED)
 
     def _has_header(self, name: str) -> Truth:
-        found = self._survey.includes.find(name, posixpath.dirname(self._stack[-1]), quoted=True)
-        known = predefined.has_header(name)
-        return True if found.beside else known
+        """Evaluate `__has_include` in the current file."""
+        target = self._survey.includes.find(name, posixpath.dirname(self._include_stack[-1]), quoted=True)
+        return True if target.is_beside else predefined.has_header(name)
 
-    def _include(self, node: Include, reach: Reach) -> None:
-        name, files, _, group = node.included
+    def _follow_include(self, node: Include, reach: Reach) -> None:
+        """Follow an `#include` into the project's header, or note the intrinsics that a known library provides."""
+        name, files, _, group = node.target
         if node.fault:
             self._record(node.fault, reach)
         if re.search(r"sse2neon|neon2sse|sse_to_neon", name, re.IGNORECASE):
-            self._macros.set(_SSE_SHIM, DEFINED)
+            self._macros.set(_SSE_PROVIDED, DEFINED)
         elif re.search(r"avx2neon|avx2ki", name, re.IGNORECASE):
-            self._macros.set(_FULL_SHIM, DEFINED)
+            self._macros.set(_ALL_PROVIDED, DEFINED)
         elif re.search(r"simde/x86/|simde[\w-]*\.h", name) and not files:
-            self._macros.set(_FULL_SHIM, self._macros.get(SIMDE_ALIASES))
+            self._macros.set(_ALL_PROVIDED, self._macros.get(SIMDE_ALIASES))
         elif files:
-            self._read(group or files[0], reach)
+            self._read_file(group or files[0], reach)
 
-    def _read_any(self, group: Included, reach: Reach) -> None:
-        outcomes = []
+    def _read_any_of(self, group: IncludeTarget, reach: Reach) -> None:
+        """Follow each file that an ambiguous `#include` may mean, and merge the macros that they define."""
+        changes = []
         for path in group.files:
             mark = self._macros.mark()
-            self._read(path, reach.given(None, f"several files are called {group.name}"))
-            outcomes.append(self._macros.undo(mark))
-        self._macros.join(outcomes)
+            self._read_file(path, reach.only_if(None, f"several files are called {group.name}"))
+            changes.append(self._macros.undo(mark))
+        self._macros.merge(changes)
 
-    def _visit(self, site: Site, reach: Reach, expanded: set[str]) -> None:
-        if site.argument_of:
-            wrapper, position = site.argument_of
-            kept = {_keeps_argument(macro, position) for macro in self._macros.get(wrapper)}
-            reach = reach.given(kept.pop() if len(kept) == 1 else None, f"{wrapper} may leave it out")
-        if not reach.possible or (site.certain_only and not min(reach, self._ceiling).certain):
+    def _check_suspect(self, suspect: Suspect, reach: Reach, expanded: set[str]) -> None:
+        """Record a suspect's fault, or those in the macro that it names. `expanded` has the macros already seen."""
+        if suspect.argument_of:
+            caller, index = suspect.argument_of
+            answers = {_keeps_argument(macro, index) for macro in self._macros.get(caller)}
+            is_kept = answers.pop() if len(answers) == 1 else None
+            reach = reach.only_if(is_kept, f"{caller} may leave it out")
+        if not reach.possible:
             return
-        if not site.name:
-            self._record(site.fault, reach)
+        if suspect.certain_only and not (reach.certain and self._source_reach.certain):
             return
-        meanings = UNDEFINED if site.name in expanded else self._macros.get(site.name)
-        if len(meanings) > 1:
-            reach = reach.given(None, f"it depends on how {site.name} is defined")
-        for macro in meanings:
-            if macro and (site.called or macro.parameters is None):
-                expanded.add(site.name)
-                for inner in macro.sites:
-                    if inner.name == site.name or inner.name not in expanded:
-                        self._visit(inner, reach, expanded)
-            elif site.fault:
-                doubt = f"the project may provide {site.name} itself"
-                self._record(site.fault, reach.given(negated(self._is_provided(site.name)), doubt))
+        name = suspect.name
+        if not name:
+            self._record(suspect.fault, reach)
+            return
+        definitions = UNDEFINED if name in expanded else self._macros.get(name)
+        if len(definitions) > 1:
+            reach = reach.only_if(None, f"it depends on how {name} is defined")
+        for macro in definitions:
+            if macro and (suspect.is_called or macro.parameters is None):
+                expanded.add(name)
+                for inner in macro.suspects:
+                    if inner.name == name or inner.name not in expanded:
+                        self._check_suspect(inner, reach, expanded)
+            elif suspect.fault:
+                is_missing = negated(self._is_provided(name))
+                self._record(
+                    suspect.fault, reach.only_if(is_missing, f"the project may provide {name} itself")
+                )
 
-    def _is_provided(self, name: str) -> Truth:
-        providers = [declared(name), _FULL_SHIM]
-        if _SSE_NAME.match(name):
-            providers.append(_SSE_SHIM)
+    def _is_provided(self, intrinsic: str) -> Truth:
+        """Return whether the project has declared an intrinsic itself, or included a library that provides it."""
+        providers = [declaration_key(intrinsic), _ALL_PROVIDED]
+        if _SSE_NAME.match(intrinsic):
+            providers.append(_SSE_PROVIDED)
         return any_of(is_defined(self._macros.get(provider)) for provider in providers)
 
     def _record(self, fault: Fault | None, reach: Reach) -> None:
-        # A doubtful line of a bundled library that may not even be compiled is too remote to report.
-        if not fault or (not reach.certain and not self._ceiling.certain and is_aside(fault.file)):
+        """Add a fault to `reached`, unless it has been reached as surely before."""
+        # A doubtful line of a vendored library that may not even be compiled is too remote to report.
+        if not fault or (not reach.certain and not self._source_reach.certain and is_auxiliary(fault.file)):
             return
         if fault.fatal_in:
             fault = fault._replace(fatal=self._language in fault.fatal_in)
-        reach = reach if reach.level <= self._ceiling.level else self._ceiling
+        reach = self._source_reach.limited_by(reach)
         if reach.level > self.reached.get(fault, NEVER).level:
             self.reached[fault] = reach
 
 
-def _keeps_argument(macro: Macro | None, position: int) -> bool:
+def _keeps_argument(macro: Macro | None, index: int) -> bool:
+    """Return whether the argument at `index` ends up as code when the macro is expanded."""
     if macro is None or macro.body is None or not macro.parameters:
         return True
-    return not unused_parameters([macro.parameters[min(position, len(macro.parameters) - 1)]], macro.body)
+    parameter = macro.parameters[min(index, len(macro.parameters) - 1)]  # the last may be `...`
+    return not unused_parameters([parameter], macro.body)

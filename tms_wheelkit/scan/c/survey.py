@@ -1,4 +1,4 @@
-"""One quick look at every C file, which tells the preprocessor what it may pass over."""
+"""Look once at every C file, to learn which files and macros the preprocessor must follow and which it may skip."""
 
 import re
 from bisect import bisect_left
@@ -6,93 +6,102 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache
 
-from tms_wheelkit.scan.c.faults import assembly_faults, char_faults, intrinsics_among
-from tms_wheelkit.scan.c.text import CText, Directive, Includes, words_of
-from tms_wheelkit.scan.paths import kind_of
-from tms_wheelkit.scan.reach import ALWAYS, Fault, Reach, Word
-from tms_wheelkit.scan.word_faults import may_name_platform, name_faults
-from tms_wheelkit.scan.x86 import arm_is_mentioned, is_header, is_mentioned
+from tms_wheelkit.scan import x86
+from tms_wheelkit.scan.c.faults import assembly_faults, char_faults, intrinsics_among, string_faults
+from tms_wheelkit.scan.c.text import CText, Directive, IncludeResolver, words_of
+from tms_wheelkit.scan.paths import FileKind, kind_of
+from tms_wheelkit.scan.reach import Fault, Reach
 
-DEFINITION = re.compile(r"\s*(\w+)(?:\(([^)]*)\))?")
+# What follows `#define`: the macro's name, and its parameters if it has any.
+MACRO_HEAD = re.compile(r"\s*(\w+)(?:\(([^)]*)\))?")
 SIMDE_ALIASES = "SIMDE_ENABLE_NATIVE_ALIASES"
+# Up to this many sources are all preprocessed. After that, one is preprocessed only if it includes something new.
+_MOST_FOLLOWED_IN_FULL = 200
 
 
-class Survey:
+class CSurvey:
+    """The faults of all C files, whatever guards them, and the names and includes that can lead to one."""
+
     def __init__(self, sources: Mapping[str, CText]) -> None:
         self.sources = sources
-        self.includes = Includes(sources)
-        self.includers: dict[str, set[str]] = defaultdict(set)
+        self.includes = IncludeResolver(sources)
+        self.includers: dict[str, set[str]] = defaultdict(set)  # for each file, the files that include it
         self._is_used = cache(self._is_named_twice)
-        self.faults = {path: dict(self._faults(source)) for path, source in sources.items()}
+        self.faults = {path: self._faults_by_offset(source) for path, source in sources.items()}
         self._fault_offsets = {path: sorted(faults) for path, faults in self.faults.items()}
-        self.intrinsics = intrinsics_among(set[str]().union(*(source.words for source in sources.values())))
-        self.discarding_names: set[str] = set()  # macros that leave out an argument
-        self._bodies: dict[str, set[str]] = defaultdict(set)  # the words in every definition of each macro
-        self._tested_in: dict[str, set[str]] = defaultdict(set)
-        self._set_in: dict[str, set[str]] = defaultdict(set)
+        all_words: set[str] = set()
+        for source in sources.values():
+            all_words |= source.words
+        self.intrinsics = intrinsics_among(all_words)
+
+        self.discarding_macros: set[str] = set()  # those that drop an argument
+        self._body_words: dict[str, set[str]] = defaultdict(set)  # for each macro, from all its definitions
+        self._tested_in: dict[str, set[str]] = defaultdict(set)  # for each file, the words in its conditions
+        self._defined_in: dict[str, set[str]] = defaultdict(set)  # for each file, the macros that it defines
         self._faulty_macros: set[str] = set()
         self._suspect_files = {path for path, faults in self.faults.items() if faults}
         for source in sources.values():
             self._read_directives(source)
-        for group, included in self.includes.groups.items():
-            for path in included.files:
+        for group, target in self.includes.groups.items():
+            for path in target.files:
                 self.includers[path].add(group)
-        users: dict[str, set[str]] = defaultdict(set)
-        for name, body in self._bodies.items():
-            for word in body:
-                users[word].add(name)
-        # Intrinsics, and the macros that lead to one or to another fault.
-        self.suspect_names = closure(self.intrinsics | self._faulty_macros, users)
-        tested = closure({SIMDE_ALIASES}.union(*self._tested_in.values()), self._bodies)
-        if "##" in tested:  # a condition may paste a name together from these
-            starts = tuple(word for word in tested if word.endswith("_") and word.strip("_"))
-            ends = tuple(word for word in tested if word.startswith("_") and word.strip("_"))
-            pasted = (name for name in self._bodies if name.startswith(starts) or name.endswith(ends))
-            tested = closure([*tested, *pasted], self._bodies)
-        self.relevant_names = self.suspect_names | self.discarding_names | tested
-        self._suspect_files.update(
-            path for path, source in sources.items() if not source.words.isdisjoint(self.suspect_names)
-        )
 
-    def is_followed(self, name: str) -> bool:
-        """Whether the project defines this macro, and every definition of it is kept track of."""
-        return name in self._bodies and name in self.relevant_names
+        # The intrinsics, and the macros that expand to an intrinsic or to another fault.
+        self.suspect_names = _closure(self.intrinsics | self._faulty_macros, _inverted(self._body_words))
+        self.relevant_names = self.suspect_names | self.discarding_macros | self._tested_names()
+        for path, source in sources.items():
+            if not source.words.isdisjoint(self.suspect_names):
+                self._suspect_files.add(path)
 
-    def starts(self, is_compiled: Callable[[str], bool]) -> list[str]:
-        """The files from which everything suspect can be reached: sources, and headers that none includes."""
-        worth = closure(self._suspect_files, self.includers)
-        starts = {path for path in worth if is_compiled(path) or not self.includers[path] - {path}}
-        included: dict[str, set[str]] = defaultdict(set)
-        for path in worth:
-            for includer in self.includers[path]:
-                included[includer].add(path)
-        starts |= worth - closure(starts, included)  # these only include each other
-        return sorted(starts & self.sources.keys())
+    def tracks_macro(self, name: str) -> bool:
+        """Return whether the project defines this macro, and the outlines keep every definition of it."""
+        return name in self._body_words and name in self.relevant_names
 
-    def active_files(self) -> set[str]:
-        """Those that hold something suspect, or set a macro that another file tests."""
-        testers: dict[str, set[str]] = defaultdict(set)
-        for path, tested in self._tested_in.items():
-            for name in tested:
-                testers[name].add(path)
-        return self._suspect_files | {
-            path
-            for path, macros in self._set_in.items()
-            if any(not testers[name] <= {path} for name in macros)
-        }
+    def entry_files(self, is_compiled: Callable[[str], bool]) -> list[str]:
+        """Return the files to start at in order to reach all suspect code: sources, and headers that none includes."""
+        leading = _closure(self._suspect_files, self.includers)  # these lead to suspect code
+        entries = {path for path in leading if is_compiled(path) or self.includers[path] <= {path}}
+        includes = _inverted({path: self.includers[path] for path in leading})
+        entries |= leading - _closure(entries, includes)  # these only include each other
+        return sorted(entries & self.sources.keys())
+
+    def relevant_files(self) -> set[str]:
+        """Return the files that hold suspect code, or define a macro that another file tests."""
+        files_testing = _inverted(self._tested_in)
+        relevant = set(self._suspect_files)
+        for path, macros in self._defined_in.items():
+            if any(not files_testing[name] <= {path} for name in macros):
+                relevant.add(path)
+        return relevant
+
+    def _tested_names(self) -> set[str]:
+        """Return every name that a condition tests, directly or through macros."""
+        tested = _closure({SIMDE_ALIASES}.union(*self._tested_in.values()), self._body_words)
+        if "##" not in tested:
+            return tested
+        # A condition may paste a name together from a prefix such as HAS_ or a suffix such as _VERSION.
+        prefixes = tuple(word for word in tested if word.endswith("_") and word.strip("_"))
+        suffixes = tuple(word for word in tested if word.startswith("_") and word.strip("_"))
+        pasted = {name for name in self._body_words if name.startswith(prefixes) or name.endswith(suffixes)}
+        return _closure(tested | pasted, self._body_words)
 
     def _is_named_twice(self, name: str) -> bool:
-        uses = (
-            use for source in self.sources.values() if name in source.words for use in source.find([name])
-        )
-        return next(uses, None) is not None and next(uses, None) is not None
+        """Return whether a name occurs more than once in the project, as a function that is called does."""
+        count = 0
+        for source in self.sources.values():
+            if name in source.words:
+                for _ in source.find_words([name]):
+                    count += 1
+                    if count == 2:
+                        return True
+        return False
 
-    def _faults(self, source: CText) -> Iterator[tuple[int, Fault]]:
-        yield from assembly_faults(source, self._is_used)
-        yield from char_faults(source)
-        yield from _name_faults(source)
+    def _faults_by_offset(self, source: CText) -> dict[int, Fault]:
+        """Return the faults in a file's assembly, chars and strings."""
+        return dict([*assembly_faults(source, self._is_used), *char_faults(source), *string_faults(source)])
 
     def _read_directives(self, source: CText) -> None:
+        """Note what a file tests, defines and includes."""
         for directive in source.directives:
             if directive.name.startswith(("if", "elif")):
                 self._tested_in[source.path] |= words_of(directive.rest)
@@ -100,37 +109,44 @@ class Survey:
                 self._read_definition(source.path, directive)
             elif directive.name == "error":
                 tested = " ".join(self._tested_in[source.path])
-                if "CHAR_" in tested or is_mentioned(tested):
+                if "CHAR_" in tested or x86.is_mentioned(tested):
                     self._suspect_files.add(source.path)
-            elif included := self.includes.of(source, directive):
-                if is_header(included.name):
+            elif target := self.includes.resolve(source, directive):
+                if x86.is_header(target.name):
                     self._suspect_files.add(source.path)
-                for path in [included.group] if included.group else included.files:
+                included = (target.group,) if target.group else target.files
+                for path in included:
                     self.includers[path].add(source.path)
 
     def _read_definition(self, path: str, directive: Directive) -> None:
-        if not (match := DEFINITION.match(directive.rest)):
+        """Note the words in a `#define`, and whether it drops an argument or holds a fault."""
+        head = MACRO_HEAD.match(directive.rest)
+        if not head:
             return
-        name, body = match[1], directive.rest[match.end() :]
-        self._set_in[path].add(name)
-        self._bodies[name] |= words_of(body) | ({"##"} if "##" in body else set())
-        if match[2] and unused_parameters(match[2].split(","), body):
-            self.discarding_names.add(name)
-        first = bisect_left(self._fault_offsets[path], directive.start)
-        following = self._fault_offsets[path][first : first + 1]
-        if following and following[0] < directive.end:
+        name, parameters = head.groups()
+        body = directive.rest[head.end() :]
+        self._defined_in[path].add(name)
+        self._body_words[name] |= words_of(body)
+        if "##" in body:
+            self._body_words[name].add("##")
+        if parameters and unused_parameters(parameters.split(","), body):
+            self.discarding_macros.add(name)
+        offsets = self._fault_offsets[path]
+        first = bisect_left(offsets, directive.start)
+        if first < len(offsets) and offsets[first] < directive.end:
             self._faulty_macros.add(name)
 
 
 def unused_parameters(parameters: Iterable[str], body: str) -> list[str]:
-    """The parameters of a macro that its body leaves out, or only turns into text."""
-    used = words_of(
-        re.sub(r"##\s*(?!__VA_ARGS__)\w+|\w+\s*##|(?<!#)#\s*\w+", " ", body) if "#" in body else body
-    )
+    """Return the parameters that a macro's body leaves out, or only pastes or turns into a string."""
+    if "#" in body:
+        body = re.sub(r"##\s*(?!__VA_ARGS__)\w+|\w+\s*##|(?<!#)#\s*\w+", " ", body)
+    used = words_of(body)
     return [name for name in parameters if (name.strip().removesuffix("...") or "__VA_ARGS__") not in used]
 
 
-def closure(start: Iterable[str], edges: Mapping[str, set[str]]) -> set[str]:
+def _closure(start: Iterable[str], edges: Mapping[str, set[str]]) -> set[str]:
+    """Return `start` and everything that can be reached from it along `edges`."""
     found = set(start)
     waiting = list(found)
     while waiting:
@@ -140,50 +156,44 @@ def closure(start: Iterable[str], edges: Mapping[str, set[str]]) -> set[str]:
     return found
 
 
-def _name_faults(source: CText) -> Iterator[tuple[int, Fault]]:
-    """File names and directories in strings and includes."""
-    if not may_name_platform(source.text):
-        return
-    literals = list(source.strings(0, len(source.code)))
-    literals += [
-        (d.start, d.rest.strip(" <>")) for d in source.directives if d.name == "include" and "<" in d.rest
-    ]
-    texts = [text for _, text in literals if arm_is_mentioned(text)]
-    guesses = "getenv" in source.words
-    for offset, text in literals:
-        if may_name_platform(text):
-            word = Word(text, source.path, source.line(offset), ALWAYS, fallback=guesses)
-            for fault in name_faults(word, texts):
-                yield offset, fault
+def _inverted(edges: Mapping[str, set[str]]) -> dict[str, set[str]]:
+    """Return a graph with every edge turned around. A node that is not in it has no edges."""
+    inverted: dict[str, set[str]] = defaultdict(set)
+    for start, ends in edges.items():
+        for end in ends:
+            inverted[end].add(start)
+    return inverted
 
 
-# Up to this many sources, every one is followed. Past it, one is followed if it brings something new.
-FOLLOWED_IN_FULL = 200
-
-
-def worth_following(
-    starts: Mapping[str, Reach], active: Collection[str], includers: Mapping[str, set[str]]
+def files_to_preprocess(
+    entry_files: Mapping[str, Reach], relevant: Collection[str], includers: Mapping[str, set[str]]
 ) -> Iterator[tuple[str, Reach]]:
-    """Those surely compiled first. `active` files hold something suspect, or define a macro that is tested."""
-    includes = _included_sets(active, includers) if len(starts) > FOLLOWED_IN_FULL else {}
-    covered: dict[object, int] = {}
-    for number, (path, reach) in enumerate(sorted(starts.items(), key=lambda start: -start[1].level)):
-        language, brings = kind_of(path), includes.get(path, 0)
-        if number < FOLLOWED_IN_FULL or brings & ~covered.get(language, 0):
-            covered[language] = covered.get(language, 0) | brings
+    """Yield the entry files, the surely compiled ones first.
+
+    In a large project, skip one whose `relevant` files were all included by earlier ones of the same language.
+    """
+    included = _included_bits(relevant, includers) if len(entry_files) > _MOST_FOLLOWED_IN_FULL else {}
+    covered: dict[FileKind | None, int] = defaultdict(int)
+    surest_first = sorted(entry_files.items(), key=lambda entry: -entry[1].level)
+    for number, (path, reach) in enumerate(surest_first):
+        language = kind_of(path)
+        new_bits = included.get(path, 0) & ~covered[language]
+        if number < _MOST_FOLLOWED_IN_FULL or new_bits:
+            covered[language] |= new_bits
             yield path, reach
 
 
-def _included_sets(active: Iterable[str], includers: Mapping[str, set[str]]) -> dict[str, int]:
-    """For each file, the active files that it is or includes, as the bits of a number."""
-    sets = {path: 1 << bit for bit, path in enumerate(active)}
-    changed = set(sets)
+def _included_bits(relevant: Iterable[str], includers: Mapping[str, set[str]]) -> dict[str, int]:
+    """Return for each file the set of relevant files that it is or includes, as a number with one bit for each."""
+    bits = {path: 1 << index for index, path in enumerate(relevant)}
+    changed = set(bits)
     while changed:
         grown = set()
         for path in changed:
             for includer in includers.get(path, ()):
-                if sets[path] & ~(old := sets.get(includer, 0)):
-                    sets[includer] = old | sets[path]
+                old = bits.get(includer, 0)
+                if bits[path] & ~old:
+                    bits[includer] = old | bits[path]
                     grown.add(includer)
         changed = grown
-    return sets
+    return bits

@@ -25,7 +25,7 @@ def macros(language, *flags, text="", arch="aarch64"):
 
 @pytest.mark.parametrize("language", ["c", "c++"])
 def test_predefined_macros_have_the_compilers_values(language):
-    table = predefined.predefined(language) | predefined.FROM_LIBC
+    table = predefined.predefined_macros(language) | predefined.FROM_LIBC
     tests = {name: f"({name}) == {value}" if value else f"defined({name})" for name, value in table.items()}
     text = "#include <limits.h>\n#include <stdint.h>\n#include <endian.h>\n"
     text += "".join(f"#if !({test})\n#error {name}\n#endif\n" for name, test in tests.items())

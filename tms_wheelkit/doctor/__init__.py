@@ -1,1 +1,1 @@
-"""Diagnosis of this machine's CUDA set-up."""
+"""The `doctor` command, which diagnoses this machine's CUDA set-up, and `env`, which provides a working one."""

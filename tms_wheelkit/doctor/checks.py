@@ -1,4 +1,4 @@
-"""Each check is a function from the machine's facts to its problems: building, running, and NVIDIA's packages."""
+"""Doctor's checks. Each one is a function from a machine's facts to findings, with a command that fixes each."""
 
 import re
 from collections import Counter, defaultdict
@@ -10,19 +10,23 @@ from tms_wheelkit.cuda.gpus import current_number
 from tms_wheelkit.cuda.torch import INCLUDED_HEADERS, TORCH
 from tms_wheelkit.cuda.versions import LOWEST_DRIVER, OLDEST_BUILDABLE, CudaVersion
 from tms_wheelkit.doctor import fixes
-from tms_wheelkit.doctor.compiler import identify, is_accepted, newest_accepted, nvcc_takes_any_compiler
-from tms_wheelkit.doctor.fixes import problem
-from tms_wheelkit.doctor.host import exists, load_needs, real, text_of
-from tms_wheelkit.doctor.machine import Machine
-from tms_wheelkit.doctor.python_environment import Distribution, PythonEnvironment
+from tms_wheelkit.doctor.compiler import (
+    identify_compiler,
+    newest_accepted_major,
+    nvcc_accepts,
+    nvcc_takes_any_compiler,
+)
+from tms_wheelkit.doctor.host import exists, load_requirements, read_or_empty, real_path
+from tms_wheelkit.doctor.machine import MachineFacts
+from tms_wheelkit.doctor.python_environment import PythonEnvironment, PythonPackage
 from tms_wheelkit.doctor.toolkits import (
     CICC,
     CUDART,
     HOME_VARIABLES,
     NVCC,
     RUNTIME_HEADERS,
-    Gap,
-    Toolkit,
+    InstalledToolkit,
+    MissingFile,
 )
 from tms_wheelkit.report.model import Finding, Report, Severity
 from tms_wheelkit.report.triage import triage
@@ -33,357 +37,456 @@ _SMALLEST_PAGE = 4096
 _LARGEST_STUB = 1 << 20  # the driver's own library is tens of megabytes
 
 
-def toolkit_fix(machine: Machine, version: CudaVersion | None) -> str:
-    """Switch to a whole toolkit of that major: one that is here already, or one from `env`."""
+def diagnosis(machine: MachineFacts) -> Report:
+    """Run every check on a machine's facts, and return the report."""
+    checks = (
+        _check_cuda_exists,
+        _check_cuda_is_complete,
+        _check_cuda_versions_agree,
+        _check_compiler,
+        _check_container_engine,
+        _check_driver_works,
+        _check_driver_is_new_enough,
+        _check_gpus_are_supported,
+        _check_driver_stub,
+        _check_page_size,
+        _check_cuda_majors_agree,
+        _check_placeholder_packages,
+        _check_packages_are_whole,
+        _check_shadowed_libraries,
+        _check_torch_fits,
+    )
+    findings: list[Finding] = []
+    for check in checks:
+        findings += check(machine)
+    return triage(Report(command="doctor", findings=tuple(findings)), ignore=(), strict=False)
+
+
+def _finding(check: str, severity: Severity, subject: object, message: str, fix: str) -> Finding:
+    """Return a finding about `subject`, which may be a path or a name."""
+    return Finding(check=check, severity=severity, subject=str(subject), message=message, fix=fix)
+
+
+# The toolkit and the compiler
+
+
+def _switch_toolkit_fix(machine: MachineFacts, version: CudaVersion | None) -> str:
+    """Return the command that switches to a whole toolkit of this major version: an installed one, or from `env`.
+
+    With no version, the major version is torch's, or else the driver's.
+    """
     version = version or machine.python.torch_cuda
-    if not version and (major := machine.driver.cuda_major):
-        version = CudaVersion(major, 0)
+    if not version and machine.driver.cuda_major:
+        version = CudaVersion(machine.driver.cuda_major, 0)
     for toolkit in machine.toolkits:
-        fits = toolkit.version and (not version or toolkit.version.major == version.major)
-        if (
-            fits
-            and toolkit.can_build
-            and toolkit is not machine.picked
-            and toolkit.version == toolkit.nvcc_version
-        ):
+        if not toolkit.version or toolkit is machine.picked:
+            continue
+        is_whole = toolkit.can_build and toolkit.version == toolkit.nvcc_version
+        if is_whole and (not version or toolkit.version.major == version.major):
             return fixes.use_toolkit(toolkit.home)
     return fixes.provide_toolkit(version)
 
 
-def cuda_missing(machine: Machine) -> Iterator[Finding]:
+def _check_cuda_exists(machine: MachineFacts) -> Iterator[Finding]:
+    """Check that there is a toolkit where a build would look for one."""
     if machine.picked:
         return
-    home, fix = machine.picked_home, toolkit_fix(machine, None)
+    home = machine.picked_home
+    fix = _switch_toolkit_fix(machine, None)
     if machine.picked_by in HOME_VARIABLES:
-        yield problem(
-            "cuda-missing", "error", home, f"{machine.picked_by} is {home}, which does not exist", fix
-        )
+        message = f"{machine.picked_by} is {home}, which does not exist"
+        yield _finding("cuda-missing", "error", home, message, fix)
     else:
         message = f"a plain `pip install .` finds no CUDA: CUDA_HOME is not set, nor is there nvcc on PATH or {home}"
-        yield problem("cuda-missing", "warning", home, message, fix)
+        yield _finding("cuda-missing", "warning", home, message, fix)
 
 
-def cuda_incomplete(machine: Machine) -> Iterator[Finding]:
-    if not (toolkit := machine.picked):
+def _check_cuda_is_complete(machine: MachineFacts) -> Iterator[Finding]:
+    """Check that the picked toolkit's nvcc runs, and that builds would find its headers and libraries."""
+    toolkit = machine.picked
+    if not toolkit:
         return
-    fix = toolkit_fix(machine, toolkit.version)
-    if toolkit.nvcc_trouble:
-        message = f"{toolkit.nvcc} does not run: {toolkit.nvcc_trouble}"
-        yield problem("cuda-incomplete", "error", NVCC, message, fix)
-    absent = [gap for gap in toolkit.gaps if not gap.nearby and gap.name not in INCLUDED_HEADERS]
+    fix = _switch_toolkit_fix(machine, toolkit.version)
+    if toolkit.nvcc_error:
+        message = f"{toolkit.nvcc} does not run: {toolkit.nvcc_error}"
+        yield _finding("cuda-incomplete", "error", NVCC, message, fix)
+
+    absent = [file for file in toolkit.missing if not file.found_in and file.name not in INCLUDED_HEADERS]
     if absent:
-        names = (f"{gap.name} ({gap.detail})" if gap.detail else gap.name for gap in absent)
+        names = [f"{file.name} ({file.detail})" if file.detail else file.name for file in absent]
         message = f"{toolkit.home}, which a build picks by {machine.picked_by}, lacks {some(names, 8)}"
-        yield problem("cuda-incomplete", _severity(absent), absent[0].name, message, fix)
-    if misplaced := [gap for gap in toolkit.gaps if gap.nearby]:
-        folders = some(dict.fromkeys(str(gap.nearby) for gap in misplaced))
+        yield _finding("cuda-incomplete", _severity_of_missing(absent), absent[0].name, message, fix)
+
+    misplaced = [file for file in toolkit.missing if file.found_in]
+    if misplaced:
+        names = [file.name for file in misplaced]
+        folders = some(dict.fromkeys(str(file.found_in) for file in misplaced))
         message = (
-            f"builds look in include and lib64 of {toolkit.home}, so they miss "
-            f"{some((gap.name for gap in misplaced), 8)} in {folders}"
+            f"builds look in include and lib64 of {toolkit.home}, so they miss {some(names, 8)} in {folders}"
         )
-        fix = fix if absent else _search_fix(machine, misplaced)
-        yield problem("cuda-incomplete", _severity(misplaced), misplaced[0].name, message, fix)
-    math = [gap.name for gap in toolkit.gaps if gap.name in INCLUDED_HEADERS and not gap.nearby]
-    if math and not absent and machine.python.torch_cuda:
-        message = f"{toolkit.home} lacks {some(math)}, which torch's CUDA headers include"
-        yield problem("cuda-incomplete", "warning", math[0], message, fixes.provide_toolkit(toolkit.version))
+        if not absent:
+            fix = _search_path_fix(machine, misplaced)
+        yield _finding("cuda-incomplete", _severity_of_missing(misplaced), names[0], message, fix)
+
+    for_torch = [file.name for file in toolkit.missing if not file.found_in and file.name in INCLUDED_HEADERS]
+    if for_torch and not absent and machine.python.torch_cuda:
+        message = f"{toolkit.home} lacks {some(for_torch)}, which torch's CUDA headers include"
+        fix = fixes.provide_toolkit(toolkit.version)
+        yield _finding("cuda-incomplete", "warning", for_torch[0], message, fix)
 
 
-def _severity(gaps: Sequence[Gap]) -> Severity:
-    """Some projects need no nvcc, no CCCL and no driver library. All need these."""
-    return "error" if any(gap.name in (*RUNTIME_HEADERS, CUDART, CICC) for gap in gaps) else "warning"
+def _severity_of_missing(files: Sequence[MissingFile]) -> Severity:
+    """Return "error" if every project needs one of these files. Some need no nvcc, CCCL or driver library."""
+    essential = (*RUNTIME_HEADERS, CUDART, CICC)
+    return "error" if any(file.name in essential for file in files) else "warning"
 
 
-def _search_fix(machine: Machine, gaps: Sequence[Gap]) -> str:
-    commands = []
-    for variable, is_library in (("CPATH", False), ("LIBRARY_PATH", True)):
-        if folders := [gap.nearby for gap in gaps if gap.nearby and gap.name.endswith(".so") == is_library]:
-            commands.append(fixes.export_list(variable, [*folders, *machine.host.folders(variable)]))
-    return "; ".join(commands)
+def _search_path_fix(machine: MachineFacts, misplaced: Sequence[MissingFile]) -> str:
+    """Return the commands that add the directories of these files to CPATH and LIBRARY_PATH."""
+    added: dict[str, list[Path]] = {"CPATH": [], "LIBRARY_PATH": []}
+    for file in misplaced:
+        if file.found_in:
+            added["LIBRARY_PATH" if file.name.endswith(".so") else "CPATH"].append(file.found_in)
+    return "; ".join(
+        fixes.export_search_path(variable, folders + machine.host.search_path(variable))
+        for variable, folders in added.items()
+        if folders
+    )
 
 
-def cuda_mixed(machine: Machine) -> Iterator[Finding]:
-    """setup.py goes by CUDA_HOME, and CMake by the nvcc on PATH."""
-    if not (toolkit := machine.picked):
+def _check_cuda_versions_agree(machine: MachineFacts) -> Iterator[Finding]:
+    """Check that the picked toolkit's headers match its own nvcc, and the nvcc on PATH, which CMake uses."""
+    toolkit = machine.picked
+    if not toolkit or not toolkit.version:
         return
-    own, headers = toolkit.nvcc_version, toolkit.version
-    if own and headers and own != headers:
-        message = f"{toolkit.home} has nvcc {own} and the headers of CUDA {headers}"
-        severity: Severity = "warning" if own.major == headers.major else "error"
-        yield problem("cuda-mixed", severity, toolkit.home, message, toolkit_fix(machine, own))
+    nvcc_version, header_version = toolkit.nvcc_version, toolkit.version
+    if nvcc_version and nvcc_version != header_version:
+        message = f"{toolkit.home} has nvcc {nvcc_version} and the headers of CUDA {header_version}"
+        severity: Severity = "warning" if nvcc_version.major == header_version.major else "error"
+        yield _finding(
+            "cuda-mixed", severity, toolkit.home, message, _switch_toolkit_fix(machine, nvcc_version)
+        )
     other = _toolkit_on_path(machine)
-    if other and headers and other.nvcc_version and other is not toolkit and other.nvcc_version != headers:
+    if other and other is not toolkit and other.nvcc_version and other.nvcc_version != header_version:
         message = (
-            f"{machine.picked_by} is CUDA {headers}, but the nvcc on PATH, which CMake takes, "
+            f"{machine.picked_by} is CUDA {header_version}, but the nvcc on PATH, which CMake takes, "
             f"is {other.nvcc_version} ({other.nvcc})"
         )
-        fix = fixes.first_on_path(toolkit.home / "bin") if toolkit.nvcc else toolkit_fix(machine, headers)
-        yield problem("cuda-mixed", "warning", other.nvcc, message, fix)
+        if toolkit.nvcc:
+            fix = fixes.prepend_to_path(toolkit.home / "bin")
+        else:
+            fix = _switch_toolkit_fix(machine, header_version)
+        yield _finding("cuda-mixed", "warning", other.nvcc, message, fix)
 
 
-def _toolkit_on_path(machine: Machine) -> Toolkit | None:
+def _toolkit_on_path(machine: MachineFacts) -> InstalledToolkit | None:
+    """Return the toolkit whose nvcc is the first on PATH."""
     nvcc = machine.host.which(NVCC)
-    return next((one for one in machine.toolkits if nvcc and one.nvcc and real(one.nvcc) == real(nvcc)), None)
-
-
-def compiler(machine: Machine) -> Iterator[Finding]:
-    toolkit, used = machine.picked, machine.nvcc_compiler
-    provided = fixes.provide_toolkit(toolkit.version if toolkit else None)
-    if not machine.compiler:
-        chosen = machine.host.environ.get("CXX")
-        message = f"CXX is {chosen}, which does not run" if chosen else "there is no C++ compiler on PATH"
-        yield problem("compiler", "error" if chosen else "warning", chosen or "g++", message, provided)
-    elif toolkit and toolkit.nvcc and not used:
-        message = "nvcc finds no host compiler: it runs NVCC_CCBIN, or else gcc"
-        yield problem("compiler", "error", "gcc", message, fixes.export("NVCC_CCBIN", machine.compiler.path))
-    elif toolkit and toolkit.nvcc and used and not is_accepted(used, toolkit.host_config):
-        if nvcc_takes_any_compiler(machine.host):
-            return
-        newest = newest_accepted(toolkit.host_config, used.family)
-        message = f"nvcc {toolkit.nvcc_version} refuses {used}: it accepts {used.family} up to {newest}"
-        yield problem("compiler", "error", used.path, message, _older_gcc(machine, toolkit) or provided)
-
-
-def _older_gcc(machine: Machine, toolkit: Toolkit) -> str | None:
-    for major in range(newest_accepted(toolkit.host_config, "gcc") or 0, _OLDEST_GCC - 1, -1):
-        if found := identify(machine.host, f"g++-{major}"):
-            chosen = {"NVCC_CCBIN": found.path, "CUDAHOSTCXX": found.path, "CXX": Path(found.path.name)}
-            return "; ".join(fixes.export(name, path) for name, path in chosen.items())
+    for toolkit in machine.toolkits:
+        if nvcc and toolkit.nvcc and real_path(toolkit.nvcc) == real_path(nvcc):
+            return toolkit
     return None
 
 
-def container_engine(machine: Machine) -> Iterator[Finding]:
-    """Only the container backend needs one."""
+def _check_compiler(machine: MachineFacts) -> Iterator[Finding]:
+    """Check that there is a C++ compiler, and that nvcc finds a host compiler which it accepts."""
+    toolkit = machine.picked
+    env_fix = fixes.provide_toolkit(toolkit.version if toolkit else None)
+    if not machine.compiler:
+        if chosen := machine.host.environ.get("CXX"):
+            yield _finding("compiler", "error", chosen, f"CXX is {chosen}, which does not run", env_fix)
+        else:
+            yield _finding("compiler", "warning", "g++", "there is no C++ compiler on PATH", env_fix)
+        return
+    if not toolkit or not toolkit.nvcc:
+        return
+    compiler = machine.nvcc_compiler
+    if not compiler:
+        message = "nvcc finds no host compiler: it runs NVCC_CCBIN, or else gcc"
+        yield _finding("compiler", "error", "gcc", message, fixes.export("NVCC_CCBIN", machine.compiler.path))
+    elif not nvcc_accepts(compiler, toolkit.host_config) and not nvcc_takes_any_compiler(machine.host):
+        newest = newest_accepted_major(toolkit.host_config, compiler.family)
+        message = (
+            f"nvcc {toolkit.nvcc_version} refuses {compiler}: it accepts {compiler.family} up to {newest}"
+        )
+        yield _finding(
+            "compiler", "error", compiler.path, message, _older_gcc_fix(machine, toolkit) or env_fix
+        )
+
+
+def _older_gcc_fix(machine: MachineFacts, toolkit: InstalledToolkit) -> str | None:
+    """Return the commands that select the newest installed g++ that a toolkit accepts, if there is one."""
+    newest = newest_accepted_major(toolkit.host_config, "gcc") or 0
+    for major in range(newest, _OLDEST_GCC - 1, -1):
+        if found := identify_compiler(machine.host, f"g++-{major}"):
+            variables = {
+                "NVCC_CCBIN": str(found.path),
+                "CUDAHOSTCXX": str(found.path),
+                "CXX": found.path.name,
+            }
+            return "; ".join(fixes.export(name, value) for name, value in variables.items())
+    return None
+
+
+def _check_container_engine(machine: MachineFacts) -> Iterator[Finding]:
+    """Note each installed container engine, if none of them works. Only the container backend needs one."""
     if not all(machine.engines.values()):
         return
+    is_linux = machine.system.startswith("Linux")
     for name, trouble in machine.engines.items():
         if name == "podman":
-            fix = "podman system migrate" if machine.system.startswith("Linux") else "podman machine start"
+            fix = "podman system migrate" if is_linux else "podman machine start"
         elif "permission denied" in (trouble or "").lower():
             fix = 'sudo usermod -aG docker "$USER" && newgrp docker'
         else:
-            fix = (
-                "sudo systemctl start docker"
-                if machine.system.startswith("Linux")
-                else "docker desktop start"
-            )
-        yield problem(
-            "container-engine", "note", name, f"{name} {trouble}; only --backend container needs it", fix
-        )
+            fix = "sudo systemctl start docker" if is_linux else "docker desktop start"
+        message = f"{name} {trouble}; only --backend container needs it"
+        yield _finding("container-engine", "note", name, message, fix)
 
 
-def _install_driver(machine: Machine) -> str:
-    system = " ".join(
-        re.findall(r"^ID(?:_LIKE)?=(.*)", text_of(machine.host.root / "etc/os-release"), re.MULTILINE)
-    )
+# The driver and the GPUs
+
+
+def _install_driver_fix(machine: MachineFacts) -> str:
+    """Return the command that installs NVIDIA's driver on this Linux distribution."""
+    os_release = read_or_empty(machine.host.root / "etc/os-release")
+    system = " ".join(re.findall(r"^ID(?:_LIKE)?=(.*)", os_release, re.MULTILINE))
     if "ubuntu" in system:
         return "sudo ubuntu-drivers install && sudo reboot"
-    manager = "apt-get" if "debian" in system else "zypper" if "suse" in system else "dnf"
+    manager = "dnf"
+    if "debian" in system:
+        manager = "apt-get"
+    elif "suse" in system:
+        manager = "zypper"
     return f"sudo {manager} install nvidia-open && sudo reboot"
 
 
-def driver(machine: Machine) -> Iterator[Finding]:
-    found = machine.driver
+def _check_driver_works(machine: MachineFacts) -> Iterator[Finding]:
+    """Check that nvidia-smi runs, and that a machine with an NVIDIA GPU has a driver."""
+    driver = machine.driver
     in_container = any(exists(machine.host.root / mark) for mark in (".dockerenv", "run/.containerenv"))
-    fix = "docker run --gpus all IMAGE" if in_container else _install_driver(machine)
-    if found.trouble and "version mismatch" in found.trouble:
-        message = f"the driver's libraries are not those of the running kernel module ({found.trouble})"
-        yield problem("driver", "error", "nvidia-smi", message, "sudo reboot")
-    elif found.trouble:
-        severity: Severity = "error" if found.has_hardware else "warning"
-        yield problem("driver", severity, "nvidia-smi", f"nvidia-smi fails: {found.trouble}", fix)
-    elif found.has_hardware and not found.version:
-        yield problem(
-            "driver", "warning", "nvidia-smi", "there is an NVIDIA GPU, but no driver in reach", fix
-        )
+    fix = "docker run --gpus all IMAGE" if in_container else _install_driver_fix(machine)
+    if driver.error and "version mismatch" in driver.error:
+        message = f"the driver's libraries are not those of the running kernel module ({driver.error})"
+        yield _finding("driver", "error", "nvidia-smi", message, "sudo reboot")
+    elif driver.error:
+        severity: Severity = "error" if driver.has_hardware else "warning"
+        yield _finding("driver", severity, "nvidia-smi", f"nvidia-smi fails: {driver.error}", fix)
+    elif driver.has_hardware and not driver.version:
+        message = "there is an NVIDIA GPU, but no driver in reach"
+        yield _finding("driver", "warning", "nvidia-smi", message, fix)
 
 
-def driver_too_old(machine: Machine) -> Iterator[Finding]:
-    found, python = machine.driver, machine.python
-    if not (major := found.cuda_major):
+def _check_driver_is_new_enough(machine: MachineFacts) -> Iterator[Finding]:
+    """Check that the driver can run what the picked toolkit builds, and the installed CUDA packages."""
+    driver = machine.driver
+    major = driver.cuda_major
+    if not major:
         return
-    has = f"driver {found.version} runs CUDA up to {found.cuda or f'{major}.x'}"
-
-    def needs(wanted: int) -> str:
-        return (
-            f"needs driver {LOWEST_DRIVER[wanted]} or later"
-            if wanted in LOWEST_DRIVER
-            else "needs a newer one"
-        )
+    limit = f"driver {driver.version} runs CUDA up to {driver.cuda or f'{major}.x'}"
+    update_fix = _install_driver_fix(machine)
 
     toolkit = machine.picked
-    version = toolkit and (toolkit.nvcc_version or toolkit.version)
+    version = (toolkit.nvcc_version or toolkit.version) if toolkit else None
     if toolkit and version and version.major > major:
-        message = f"{has}, and what CUDA {version} builds {needs(version.major)}"
-        fix = toolkit_fix(machine, CudaVersion(major, 0)) if major >= 12 else _install_driver(machine)
-        yield problem("driver-too-old", "error", toolkit.home, message, fix)
-    elif toolkit and version and found.cuda and version.release > found.cuda.release:
-        message = f"{has}, so it cannot compile the PTX of CUDA {version}; code built for this very GPU runs"
-        fix = (
-            fixes.provide_toolkit(found.cuda)
-            if found.cuda.release >= OLDEST_BUILDABLE.release
-            else _install_driver(machine)
-        )
-        yield problem("driver-too-old", "warning", toolkit.home, message, fix)
-    if newer := [
-        one for one in python.cuda_distributions if (one.cuda_major or 0) > major and not one.is_placeholder
-    ]:
-        wanted = newer[0].cuda_major or 0
+        message = f"{limit}, and what CUDA {version} builds {_needs_driver(version.major)}"
+        fix = _switch_toolkit_fix(machine, CudaVersion(major, 0)) if major >= 12 else update_fix
+        yield _finding("driver-too-old", "error", toolkit.home, message, fix)
+    elif toolkit and version and driver.cuda and version.release > driver.cuda.release:
         message = (
-            f"{has}, and the installed CUDA {wanted} ({some(one.name for one in newer)}) {needs(wanted)}"
+            f"{limit}, so it cannot compile the PTX of CUDA {version}; code built for this very GPU runs"
         )
-        yield problem("driver-too-old", "error", newer[0].name, message, _install_driver(machine))
+        can_provide = driver.cuda.release >= OLDEST_BUILDABLE.release
+        fix = fixes.provide_toolkit(driver.cuda) if can_provide else update_fix
+        yield _finding("driver-too-old", "warning", toolkit.home, message, fix)
+
+    too_new = {
+        package.name: package.cuda_major
+        for package in machine.python.cuda_packages
+        if package.cuda_major and package.cuda_major > major and not package.is_placeholder
+    }
+    if too_new:
+        name, needed = next(iter(too_new.items()))
+        message = f"{limit}, and the installed CUDA {needed} ({some(too_new)}) {_needs_driver(needed)}"
+        yield _finding("driver-too-old", "error", name, message, update_fix)
 
 
-def gpu_unsupported(machine: Machine) -> Iterator[Finding]:
+def _needs_driver(cuda_major: int) -> str:
+    """Return the words that say which driver a major version of CUDA needs."""
+    if cuda_major in LOWEST_DRIVER:
+        return f"needs driver {LOWEST_DRIVER[cuda_major]} or later"
+    return "needs a newer one"
+
+
+def _check_gpus_are_supported(machine: MachineFacts) -> Iterator[Finding]:
+    """Check that the picked toolkit's nvcc can compile for each of the machine's GPUs."""
     toolkit = machine.picked
     if not toolkit or not toolkit.gpu_codes:
         return
+    supported = {current_number(code) for code in toolkit.gpu_codes}
     for gpu in dict.fromkeys(machine.driver.gpus):
-        if gpu.sm and current_number(gpu.sm) not in map(current_number, toolkit.gpu_codes):
-            message = f"nvcc {toolkit.nvcc_version} cannot compile for {gpu.name} (sm_{gpu.sm})"
-            if gpu.sm < toolkit.gpu_codes[0]:
-                yield problem(
-                    "gpu-unsupported", "error", gpu.name, message, fixes.provide_toolkit(OLDEST_BUILDABLE)
-                )
-            else:
-                fix = fixes.provide_toolkit(machine.driver.cuda)
-                yield problem("gpu-unsupported", "warning", gpu.name, f"{message}, only for older ones", fix)
+        if not gpu.sm or current_number(gpu.sm) in supported:
+            continue
+        message = f"nvcc {toolkit.nvcc_version} cannot compile for {gpu.name} (sm_{gpu.sm})"
+        if gpu.sm < toolkit.gpu_codes[0]:
+            yield _finding(
+                "gpu-unsupported", "error", gpu.name, message, fixes.provide_toolkit(OLDEST_BUILDABLE)
+            )
+        else:
+            fix = fixes.provide_toolkit(machine.driver.cuda)
+            yield _finding("gpu-unsupported", "warning", gpu.name, f"{message}, only for older ones", fix)
 
 
-def driver_stub(machine: Machine) -> Iterator[Finding]:
-    """A stub is for linking. Loaded in place of the driver, it makes every CUDA call fail."""
-    folders = machine.host.folders("LD_LIBRARY_PATH")
-    stubs = [
-        folder
-        for folder in folders
-        if exists(library := folder / "libcuda.so.1")
-        and "stubs" in real(library).parts
-        and library.stat().st_size < _LARGEST_STUB
-    ]
+def _check_driver_stub(machine: MachineFacts) -> Iterator[Finding]:
+    """Check that LD_LIBRARY_PATH has no stub of the driver. A stub is for linking, and fails every CUDA call."""
+    folders = machine.host.search_path("LD_LIBRARY_PATH")
+    stubs = [folder for folder in folders if _is_stub(folder / "libcuda.so.1")]
     if stubs:
         message = (
             f"LD_LIBRARY_PATH has {stubs[0]}, whose stub of libcuda.so.1 is loaded in place of the driver"
         )
-        fix = fixes.export_list("LD_LIBRARY_PATH", (folder for folder in folders if folder not in stubs))
-        yield problem("driver-stub", "error" if machine.driver.version else "warning", stubs[0], message, fix)
+        fix = fixes.export_search_path(
+            "LD_LIBRARY_PATH", [folder for folder in folders if folder not in stubs]
+        )
+        severity: Severity = "error" if machine.driver.version else "warning"
+        yield _finding("driver-stub", severity, stubs[0], message, fix)
 
 
-def page_size(machine: Machine) -> Iterator[Finding]:
+def _is_stub(library: Path) -> bool:
+    """Return whether a library exists, is small, and really lies in a directory called stubs."""
+    return exists(library) and "stubs" in real_path(library).parts and library.stat().st_size < _LARGEST_STUB
+
+
+# The Python packages
+
+
+def _check_page_size(machine: MachineFacts) -> Iterator[Finding]:
+    """Check that every package's libraries can load with this kernel's page size."""
     size = machine.host.page_size
     if size <= _SMALLEST_PAGE:
         return
-    for distribution in machine.python.distributions.values():
-        misfits = [path.name for path in distribution.libraries if (load_needs(path) or ("", size))[1] < size]
-        if misfits:
+    for package in machine.python.packages.values():
+        unloadable = []
+        for library in package.libraries:
+            needs = load_requirements(library)
+            if needs and needs.largest_page_size < size:
+                unloadable.append(library.name)
+        if unloadable:
+            message = f"{some(unloadable)} of {package} cannot load with this kernel's {size >> 10} KiB pages"
+            flags = ("--force-reinstall", "--no-deps", "--no-binary", ":all:")
+            fix = machine.python.pip_command("install", *flags, package.name)
+            yield _finding("page-size", "error", package.name, message, fix)
+
+
+def _reinstall_fix(python: PythonEnvironment, packages: Iterable[PythonPackage]) -> str:
+    """Return the command that installs the same versions of these packages again."""
+    pins = [f"{package.name}=={package.version}" for package in packages]
+    return python.pip_command("install", "--force-reinstall", "--no-deps", *pins)
+
+
+def _check_cuda_majors_agree(machine: MachineFacts) -> Iterator[Finding]:
+    """Check that torch and the CUDA packages are all for one major version of CUDA."""
+    python = machine.python
+    packages = [
+        package for package in python.cuda_packages if package.cuda_major and not package.is_placeholder
+    ]
+    if not packages:
+        return
+    kept = python.torch_cuda.major if python.torch_cuda else _most_needed_major(packages)
+    staying = [package for package in packages if package.cuda_major == kept]
+    leaving = [package for package in packages if package.cuda_major != kept]
+    if not leaving:
+        return
+    staying_names = [package.name for package in staying]
+    if python.torch_cuda:
+        staying_names.insert(0, TORCH)
+    leaving_names = [package.name for package in leaving]
+    message = f"packages for CUDA {kept} ({some(staying_names)}) are mixed with {some(leaving_names)}"
+    fix = python.pip_command("uninstall", *leaving_names)
+
+    leaving_files: set[Path] = set()
+    for package in leaving:
+        leaving_files.update(package.libraries)
+    overwritten = [package for package in staying if not leaving_files.isdisjoint(package.libraries)]
+    if overwritten:  # uninstalling either package removes the files that they share
+        message += f", which write the same files as {some(package.name for package in overwritten)}"
+        fix += f" && {_reinstall_fix(python, overwritten)}"
+    yield _finding("mixed-cuda-majors", "error" if overwritten else "warning", leaving_names[0], message, fix)
+
+
+def _most_needed_major(packages: Sequence[PythonPackage]) -> int:
+    """Return the major version of CUDA to keep: one that a package not from NVIDIA is for, then the commonest."""
+    counts = Counter(package.cuda_major for package in packages if package.cuda_major)
+    required = {package.cuda_major for package in packages if not package.is_nvidia}
+    return max(counts, key=lambda major: (major in required, counts[major], major))
+
+
+def _check_placeholder_packages(machine: MachineFacts) -> Iterator[Finding]:
+    """Check that none of NVIDIA's empty placeholder packages is installed."""
+    python = machine.python
+    for package in python.cuda_packages:
+        if not package.is_placeholder:
+            continue
+        real_name = catalogue.real_name(package.name) or package.name
+        message = f"{package} is a placeholder that holds no library; the real package is {real_name}"
+        fix = python.pip_command("uninstall", package.name)
+        if real_name != package.name and real_name in python.packages:
+            yield _finding("placeholder-package", "warning", package.name, message, fix)
+        else:
+            requirement = f"{real_name}>=0.1" if real_name == package.name else real_name
+            fix += f" && {python.pip_command('install', requirement)}"
+            yield _finding("placeholder-package", "error", package.name, message, fix)
+
+
+def _check_packages_are_whole(machine: MachineFacts) -> Iterator[Finding]:
+    """Check that each CUDA package still has all the libraries that it installed."""
+    for package in machine.python.cuda_packages:
+        lost = [library.name for library in package.libraries if not exists(library)]
+        if lost:
             message = (
-                f"{some(misfits)} of {distribution} cannot load with this kernel's {size >> 10} KiB pages"
+                f"{package} has lost {some(lost)}, as when a package that shared its files is uninstalled"
             )
-            install = machine.python.pip(
-                "install", "--force-reinstall", "--no-deps", "--no-binary", ":all:", distribution.name
-            )
-            yield problem("page-size", "error", distribution.name, message, install)
+            fix = _reinstall_fix(machine.python, [package])
+            yield _finding("package-damaged", "error", package.name, message, fix)
 
 
-def _reinstall(python: PythonEnvironment, distributions: Iterable[Distribution]) -> str:
-    pins = (f"{one.name}=={one.version}" for one in distributions)
-    return python.pip("install", "--force-reinstall", "--no-deps", *pins)
-
-
-def mixed_majors(machine: Machine) -> Iterator[Finding]:
-    python = machine.python
-    known = [one for one in python.cuda_distributions if one.cuda_major and not one.is_placeholder]
-    counts = Counter(one.cuda_major or 0 for one in known)
-    torch_major = python.torch_cuda.major if python.torch_cuda else None
-    if len({*counts, torch_major} - {None}) < 2:
-        return
-    # torch decides; then what was built for a CUDA, ahead of NVIDIA's libraries, which it only requires.
-    users = {one.cuda_major for one in known if not one.is_nvidia}
-    kept = torch_major or max(counts, key=lambda major: (major in users, counts[major], major))
-    staying = [one for one in known if one.cuda_major == kept]
-    leaving = [one for one in known if one.cuda_major != kept]
-    leaving_files = {path for one in leaving for path in one.libraries}
-    overwritten = [one for one in staying if not leaving_files.isdisjoint(one.libraries)]
-    names = [one.name for one in staying]
-    if torch_major:
-        names.insert(0, TORCH)
-    message = f"packages for CUDA {kept} ({some(names)}) are mixed with {some(one.name for one in leaving)}"
-    fix = python.pip("uninstall", *(one.name for one in leaving))
-    if overwritten:  # uninstalling either one removes the files that they share
-        message += f", which write the same files as {some(one.name for one in overwritten)}"
-        fix += f" && {_reinstall(python, overwritten)}"
-    yield problem("mixed-cuda-majors", "error" if overwritten else "warning", leaving[0].name, message, fix)
-
-
-def placeholders(machine: Machine) -> Iterator[Finding]:
-    python = machine.python
-    for one in (one for one in python.cuda_distributions if one.is_placeholder):
-        meant = catalogue.real_name(one.name) or one.name
-        message = f"{one} is a placeholder that holds no library; the real package is {meant}"
-        fix = python.pip("uninstall", one.name)
-        has_real_one = meant != one.name and meant in python.distributions
-        if not has_real_one:
-            fix += f" && {python.pip('install', f'{meant}>=0.1' if meant == one.name else meant)}"
-        severity: Severity = "warning" if has_real_one else "error"
-        yield problem("placeholder-package", severity, one.name, message, fix)
-
-
-def damaged(machine: Machine) -> Iterator[Finding]:
-    for one in machine.python.cuda_distributions:
-        if gone := [path.name for path in one.libraries if not exists(path)]:
-            message = f"{one} has lost {some(gone)}, as when a package that shared its files is uninstalled"
-            yield problem("package-damaged", "error", one.name, message, _reinstall(machine.python, [one]))
-
-
-def shadowed(machine: Machine) -> Iterator[Finding]:
-    """LD_LIBRARY_PATH comes before a RUNPATH, so its copy wins over the one that a wheel requires."""
-    folders = machine.host.folders("LD_LIBRARY_PATH")
-    shadows: dict[Path, list[str]] = defaultdict(list)
-    for one in (one for one in machine.python.cuda_distributions if one.is_nvidia):
-        for library in one.libraries:
-            for folder in (folder for folder in folders if exists(folder / library.name)):
-                if real(folder / library.name) == real(library):
-                    break
-                shadows[folder].append(library.name)
-    fix = fixes.export_list("LD_LIBRARY_PATH", (folder for folder in folders if folder not in shadows))
-    for folder, names in shadows.items():
+def _check_shadowed_libraries(machine: MachineFacts) -> Iterator[Finding]:
+    """Check that LD_LIBRARY_PATH, which comes before a RUNPATH, has no other copy of a library of NVIDIA's packages."""
+    folders = machine.host.search_path("LD_LIBRARY_PATH")
+    shadowed: dict[Path, list[str]] = defaultdict(list)
+    for package in machine.python.cuda_packages:
+        if not package.is_nvidia:
+            continue
+        for library in package.libraries:
+            for folder in _folders_shadowing(library, folders):
+                shadowed[folder].append(library.name)
+    fix = fixes.export_search_path(
+        "LD_LIBRARY_PATH", [folder for folder in folders if folder not in shadowed]
+    )
+    for folder, names in shadowed.items():
         message = f"LD_LIBRARY_PATH has {folder}, whose {some(dict.fromkeys(names))} can be loaded in place of pip's"
-        yield problem("library-shadowed", "warning", folder, message, fix)
+        yield _finding("library-shadowed", "warning", folder, message, fix)
 
 
-def torch_mismatch(machine: Machine) -> Iterator[Finding]:
+def _folders_shadowing(library: Path, search_path: Sequence[Path]) -> Iterator[Path]:
+    """Yield the directories that hold another file of a library's name, and come before the library's own."""
+    for folder in search_path:
+        if exists(folder / library.name):
+            if real_path(folder / library.name) == real_path(library):
+                return
+            yield folder
+
+
+def _check_torch_fits(machine: MachineFacts) -> Iterator[Finding]:
+    """Check that torch is for the picked toolkit's major version, and has CUDA if the machine has a GPU."""
     python, toolkit = machine.python, machine.picked
-    if not (torch := python.torch):
+    torch, cuda = python.torch, python.torch_cuda
+    if not torch:
         return
-    wanted = python.torch_cuda
-    if wanted and toolkit and toolkit.version and toolkit.version.major != wanted.major:
-        message = f"{torch} is for CUDA {wanted}, and refuses to build extensions with CUDA {toolkit.version}"
-        yield problem("torch-mismatch", "warning", TORCH, message, toolkit_fix(machine, wanted))
-    elif not wanted and machine.driver.gpus:
+    if cuda and toolkit and toolkit.version and toolkit.version.major != cuda.major:
+        message = f"{torch} is for CUDA {cuda}, and refuses to build extensions with CUDA {toolkit.version}"
+        yield _finding("torch-mismatch", "warning", TORCH, message, _switch_toolkit_fix(machine, cuda))
+    elif not cuda and machine.driver.gpus:
         message = f"{torch} was built without CUDA, so it cannot use the GPU"
-        fix = python.pip("install", "--upgrade", "--force-reinstall", TORCH)
-        yield problem("torch-mismatch", "warning", TORCH, message, fix)
-
-
-_CHECKS = (
-    cuda_missing,
-    cuda_incomplete,
-    cuda_mixed,
-    compiler,
-    container_engine,
-    driver,
-    driver_too_old,
-    gpu_unsupported,
-    driver_stub,
-    page_size,
-    mixed_majors,
-    placeholders,
-    damaged,
-    shadowed,
-    torch_mismatch,
-)
-
-
-def diagnosis(machine: Machine) -> Report:
-    findings: tuple[Finding, ...] = tuple(finding for check in _CHECKS for finding in check(machine))
-    return triage(Report(command="doctor", findings=findings), ignore=(), strict=False)
+        fix = python.pip_command("install", "--upgrade", "--force-reinstall", TORCH)
+        yield _finding("torch-mismatch", "warning", TORCH, message, fix)

@@ -1,53 +1,48 @@
-"""Problems, and the commands that fix them. Each command runs as it is in bash, zsh and fish."""
+"""Write the shell commands that fix a machine's problems. Each one runs unchanged in bash, zsh and fish."""
 
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from tms_wheelkit.cuda.versions import OLDEST_BUILDABLE, CudaVersion
-from tms_wheelkit.report.model import Finding, Severity
 
 
-def problem(check: str, severity: Severity, subject: object, message: str, fix: str) -> Finding:
-    return Finding(check=check, severity=severity, subject=str(subject), message=message, fix=fix)
-
-
-def quote(text: str | Path) -> str:
-    """Quotes and backslashes go outside the quoting, since fish and sh read them differently inside."""
+def shell_quote(text: str | Path) -> str:
+    """Quote text as one word for any of the three shells."""
     if re.fullmatch(r"[\w/.:+,-][\w/.:+,=@-]*", str(text), re.ASCII):
         return str(text)
-    parts = filter(None, re.split(r"(['\\])", str(text)))
-    return "".join(f"\\{part}" if part in "'\\" else f"'{part}'" for part in parts) or "''"
+    quoted = ""
+    for part in re.split(r"(['\\])", str(text)):
+        if part in ("'", "\\"):
+            quoted += f"\\{part}"  # outside the quotes, since fish and sh read these differently inside
+        elif part:
+            quoted += f"'{part}'"
+    return quoted or "''"
 
 
 def export(name: str, value: str | Path) -> str:
-    return f"export {name}={quote(value)}"
+    """Return the command that sets a variable."""
+    return f"export {name}={shell_quote(value)}"
 
 
-def export_list(name: str, folders: Iterable[str | Path]) -> str:
+def export_search_path(name: str, folders: Iterable[str | Path]) -> str:
+    """Return the command that sets a variable to a list of directories, without repeats."""
     return export(name, ":".join(dict.fromkeys(map(str, folders))))
 
 
-def first_on_path(*folders: Path) -> str:
-    return f'{export_list("PATH", folders)}:"$PATH"'
+def prepend_to_path(*folders: Path) -> str:
+    """Return the command that puts directories at the start of PATH."""
+    return f'{export_search_path("PATH", folders)}:"$PATH"'
 
 
 def use_toolkit(home: Path) -> str:
-    return f"{export('CUDA_HOME', home)}; {first_on_path(home / 'bin')}"
+    """Return the commands that make builds use the CUDA toolkit in `home`."""
+    return f"{export('CUDA_HOME', home)}; {prepend_to_path(home / 'bin')}"
 
 
 def provide_toolkit(version: CudaVersion | None) -> str:
-    """`env`, for the nearest CUDA that it can provide."""
-    release = max(version.release, OLDEST_BUILDABLE.release) if version else None
-    flag = f" --cuda {release[0]}.{release[1]}" if release else ""
-    return f'eval "$(tms-wheelkit env{flag})"'
-
-
-def pip(python: Path, action: str, *arguments: str, with_uv: bool) -> str:
-    """An environment that uv made has no pip."""
-    words = " ".join(map(quote, arguments))
-    if with_uv:
-        return f"uv pip {action} --python {quote(python)} {words}"
-    if action == "uninstall":
-        action += " -y"
-    return f"{quote(python)} -m pip {action} {words}"
+    """Return the `tms-wheelkit env` command for this CUDA version, or for the oldest one that `env` has."""
+    if not version:
+        return 'eval "$(tms-wheelkit env)"'
+    major, minor = max(version.release, OLDEST_BUILDABLE.release)
+    return f'eval "$(tms-wheelkit env --cuda {major}.{minor})"'

@@ -1,13 +1,11 @@
-"""A diagnosis as text, Markdown or JSON. `data/doctor.schema.json` describes the JSON."""
+"""Write a diagnosis as text, Markdown or JSON. `data/doctor.schema.json` describes the JSON."""
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
-from tms_wheelkit.doctor.compiler import Compiler
-from tms_wheelkit.doctor.machine import Machine
-from tms_wheelkit.doctor.toolkits import Toolkit
+from tms_wheelkit.doctor.machine import InstalledDriver, MachineFacts
+from tms_wheelkit.doctor.python_environment import PythonEnvironment, PythonPackage
 from tms_wheelkit.report import render
 from tms_wheelkit.report.model import Report
 from tms_wheelkit.report.words import counted, one_line, some, verdict
@@ -16,78 +14,109 @@ from tms_wheelkit.version import __version__
 DOCTOR_FORMAT = 1
 
 
-def facts(machine: Machine) -> Iterator[tuple[str, list[str]]]:
-    host, driver, python = machine.host, machine.driver, machine.python
-    yield "system", [f"{machine.system} on {host.arch}, {host.page_size >> 10} KiB pages"]
-    yield (
-        "CUDA",
-        [line for toolkit in machine.toolkits for line in _toolkit_lines(toolkit, machine)] or ["none"],
-    )
-    compilers = [f"{one} ({one.path})" for one in (machine.compiler,) if one]
-    if machine.nvcc_compiler and str(machine.nvcc_compiler) != str(machine.compiler):
-        compilers.append(f"for nvcc: {machine.nvcc_compiler} ({machine.nvcc_compiler.path})")
-    yield "compiler", compilers or ["none"]
-    yield "driver", [(driver.version or "none") + (f", runs CUDA up to {driver.cuda}" if driver.cuda else "")]
-    gpus = Counter(gpu.name + (f" (sm_{gpu.sm})" if gpu.sm else "") for gpu in driver.gpus)
-    yield "GPU", [f"{count} x {name}" if count > 1 else name for name, count in gpus.items()] or ["none"]
-    engines = [
-        f"{name} {'is not usable' if trouble else 'answers'}" for name, trouble in machine.engines.items()
-    ]
-    yield "engine", engines or ["none"]
-    lines = [f"{python.version} at {python.executable} ({python.found_by})"]
-    if torch := python.torch:
-        lines.append(
-            f"{torch} for CUDA {python.torch_cuda}" if python.torch_cuda else f"{torch} without CUDA"
-        )
-    majors = Counter(one.cuda_major for one in python.cuda_distributions if one.cuda_major)
-    lines += [f"{counted(count, 'package')} for CUDA {major}" for major, count in sorted(majors.items())]
-    yield "Python", lines
-
-
-def _toolkit_lines(toolkit: Toolkit, machine: Machine) -> Iterator[str]:
-    how = f"a build picks it, by {machine.picked_by}" if toolkit is machine.picked else toolkit.found_by[0]
-    yield f"{toolkit.version or 'unknown version'} at {toolkit.home} ({toolkit.layout} layout; {how})"
-    if toolkit.gaps:
-        yield f"  a build would miss {some((gap.name for gap in toolkit.gaps), 6)}"
-
-
-def render_text(machine: Machine, report: Report, paint: render.Paint) -> str:
-    lines = [
-        f"{paint(f'{label if index == 0 else str():9}', 'dim')} {one_line(line)}"
-        for label, described in facts(machine)
-        for index, line in enumerate(described)
-    ]
-    if package := next(iter(machine.python.cuda_distributions), machine.python.torch):
-        command = shlex.join(["tms-wheelkit", "verify", "--venv", str(package.metadata.parent)])
+def render_text(machine: MachineFacts, report: Report, paint: render.Paint) -> str:
+    """Return a machine's facts and findings as text for a terminal."""
+    lines = []
+    for label, facts in _describe(machine).items():
+        for fact in facts:
+            lines.append(f"{paint(label.ljust(9), 'dim')} {one_line(fact)}")
+            label = ""
+    if packages := _listed_packages(machine.python):
+        command = shlex.join(["tms-wheelkit", "verify", "--venv", str(packages[0].dist_info.parent)])
         lines += ["", f"For an ImportError, or to check each package's binaries: {one_line(command)}"]
     return "\n".join([*lines, "", render.render_text(report, paint)])
 
 
-def render_markdown(machine: Machine, report: Report) -> str:
+def render_markdown(machine: MachineFacts, report: Report) -> str:
+    """Return a machine's facts and findings as two Markdown tables."""
+    facts = [[label, "\n".join(lines)] for label, lines in _describe(machine).items()]
+    findings = [
+        [finding.severity, finding.check, finding.message, finding.fix] for finding in report.findings
+    ]
     parts = [
         f"## tms-wheelkit doctor: {verdict(report)}",
-        render.table(["Part", "Found"], [[label, "\n".join(lines)] for label, lines in facts(machine)]),
-        render.table(
-            ["Severity", "Check", "Problem", "Fix"],
-            [[f.severity, f.check, f.message, f.fix] for f in report.findings],
-        ),
+        render.table(["Part", "Found"], facts),
+        render.table(["Severity", "Check", "Problem", "Fix"], findings),
     ]
-    return "\n\n".join(filter(None, parts))
+    return "\n\n".join(part for part in parts if part)
 
 
-def _text(value: object) -> str | None:
+def _describe(machine: MachineFacts) -> dict[str, list[str]]:
+    """Return the lines that describe each part of a machine, by the part's label."""
+    host, driver = machine.host, machine.driver
+    driver_line = driver.version or "none"
+    if driver.cuda:
+        driver_line += f", runs CUDA up to {driver.cuda}"
+    engines = [
+        f"{name} {'is not usable' if trouble else 'answers'}" for name, trouble in machine.engines.items()
+    ]
+    return {
+        "system": [f"{machine.system} on {host.arch}, {host.page_size >> 10} KiB pages"],
+        "CUDA": _describe_toolkits(machine) or ["none"],
+        "compiler": _describe_compilers(machine) or ["none"],
+        "driver": [driver_line],
+        "GPU": _describe_gpus(driver) or ["none"],
+        "engine": engines or ["none"],
+        "Python": _describe_python(machine.python),
+    }
+
+
+def _describe_toolkits(machine: MachineFacts) -> list[str]:
+    """Return a line for each toolkit, and another if it lacks files."""
+    lines = []
+    for toolkit in machine.toolkits:
+        how = f"a build picks it, by {machine.picked_by}" if toolkit is machine.picked else toolkit.found_by
+        lines.append(
+            f"{toolkit.version or 'unknown version'} at {toolkit.home} ({toolkit.layout} layout; {how})"
+        )
+        if toolkit.missing:
+            lines.append(f"  a build would miss {some([file.name for file in toolkit.missing], 6)}")
+    return lines
+
+
+def _describe_compilers(machine: MachineFacts) -> list[str]:
+    """Return a line for the C++ compiler, and one for nvcc's host compiler if that is another version."""
+    lines = []
+    if machine.compiler:
+        lines.append(f"{machine.compiler} ({machine.compiler.path})")
+    if machine.nvcc_compiler and str(machine.nvcc_compiler) != str(machine.compiler):
+        lines.append(f"for nvcc: {machine.nvcc_compiler} ({machine.nvcc_compiler.path})")
+    return lines
+
+
+def _describe_gpus(driver: InstalledDriver) -> list[str]:
+    """Return a line for each model of GPU, with how many there are."""
+    counts = Counter(f"{gpu.name} (sm_{gpu.sm})" if gpu.sm else gpu.name for gpu in driver.gpus)
+    return [f"{count} x {name}" if count > 1 else name for name, count in counts.items()]
+
+
+def _describe_python(python: PythonEnvironment) -> list[str]:
+    """Return lines for the interpreter, for torch, and for the number of packages for each CUDA."""
+    lines = [f"{python.version} at {python.executable} ({python.found_by})"]
+    if python.torch_cuda:
+        lines.append(f"{python.torch} for CUDA {python.torch_cuda}")
+    elif python.torch:
+        lines.append(f"{python.torch} without CUDA")
+    majors = Counter(package.cuda_major for package in python.cuda_packages if package.cuda_major)
+    lines += [f"{counted(count, 'package')} for CUDA {major}" for major, count in sorted(majors.items())]
+    return lines
+
+
+def _listed_packages(python: PythonEnvironment) -> list[PythonPackage]:
+    """Return the CUDA packages, followed by torch if it is installed."""
+    return [*python.cuda_packages, python.torch] if python.torch else python.cuda_packages
+
+
+def _str_or_none(value: object) -> str | None:
     return None if value is None else str(value)
 
 
-def _compiler(compiler: Compiler | None) -> dict[str, str] | None:
-    if not compiler:
-        return None
-    return {"path": str(compiler.path), "family": compiler.family, "version": compiler.version}
-
-
-def to_dict(machine: Machine, report: Report) -> dict[str, Any]:
+def to_dict(machine: MachineFacts, report: Report) -> dict[str, Any]:
+    """Return a machine's facts and findings as the data of `--format json`."""
     driver, python = machine.driver, machine.python
-    listed = [*python.cuda_distributions, *filter(None, [python.torch])]
+    compiler = None
+    if found := machine.compiler:
+        compiler = {"path": str(found.path), "family": found.family, "version": found.version}
     return {
         "format": DOCTOR_FORMAT,
         "tool_version": __version__,
@@ -99,32 +128,32 @@ def to_dict(machine: Machine, report: Report) -> dict[str, Any]:
         "toolkits": [
             {
                 "home": str(toolkit.home),
-                "version": _text(toolkit.version),
+                "version": _str_or_none(toolkit.version),
                 "layout": toolkit.layout,
                 "picked": toolkit is machine.picked,
-                "nvcc": _text(toolkit.nvcc),
-                "missing": [gap.name for gap in toolkit.gaps],
+                "nvcc": _str_or_none(toolkit.nvcc),
+                "missing": [file.name for file in toolkit.missing],
             }
             for toolkit in machine.toolkits
         ],
-        "compiler": _compiler(machine.compiler),
-        "driver": {"version": driver.version, "cuda": _text(driver.cuda)} if driver.version else None,
-        "gpus": [{"name": gpu.name, "code": gpu.sm and f"sm_{gpu.sm}"} for gpu in driver.gpus],
+        "compiler": compiler,
+        "driver": {"version": driver.version, "cuda": _str_or_none(driver.cuda)} if driver.version else None,
+        "gpus": [{"name": gpu.name, "code": f"sm_{gpu.sm}" if gpu.sm else None} for gpu in driver.gpus],
         "engines": {name: trouble is None for name, trouble in machine.engines.items()},
         "python": {
             "executable": str(python.executable),
             "version": python.version,
-            "packages": {one.name: one.version for one in listed},
+            "packages": {package.name: package.version for package in _listed_packages(python)},
         },
         "libraries": None if machine.libraries is None else sorted(machine.libraries),
         "findings": [
             {
-                "check": f.check,
-                "severity": f.severity,
-                "subject": f.subject,
-                "message": f.message,
-                "fix": f.fix,
+                "check": finding.check,
+                "severity": finding.severity,
+                "subject": finding.subject,
+                "message": finding.message,
+                "fix": finding.fix,
             }
-            for f in report.findings
+            for finding in report.findings
         ],
     }

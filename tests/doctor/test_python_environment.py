@@ -55,7 +55,7 @@ def test_mixed_majors_are_fixed_in_torchs_favour(machine):
     (machine.bin / "uv").symlink_to(Path(sys.executable).with_name("uv"))
     machine.apply(problem.fix)
     assert machine.problems("mixed-cuda-majors", "package-damaged") == []
-    assert "nvidia-cuda-runtime-cu12" in machine.examine().python.distributions
+    assert "nvidia-cuda-runtime-cu12" in machine.examine().python.packages
 
 
 def test_two_majors_that_write_one_file(machine):

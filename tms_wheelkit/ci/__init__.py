@@ -1,1 +1,1 @@
-"""Release automation: the build matrix and a project's first settings and workflow."""
+"""Release automation on GitHub: the `init` and `matrix` commands, the action, and publishing."""

@@ -1,4 +1,4 @@
-"""The GitHub action's inputs, outputs and job summary."""
+"""Turn the GitHub action's inputs into a command line, and write its outputs and job summary."""
 
 import glob
 import json
@@ -18,23 +18,28 @@ from tms_wheelkit.settings.sources import from_environment, has_settings, variab
 INPUTS_VARIABLE = "WHEELKIT_INPUTS"
 _HOST_PATHS_VARIABLE = "WHEELKIT_HOST_PATHS"
 _COMMANDS = ("build", "verify", "matrix", "release", "load", "publish")
+# The inputs that are settings of the same name.
 _SETTINGS = ("arch", "cuda", "python", "torch", "gpu", "output-dir", "objects", "shard", "time-limit")
-# GitHub ends a job on its own runners after six hours, and nothing is then saved.
+# GitHub ends a job on its own runners after six hours, and then nothing is saved.
 _HOSTED_TIME_LIMIT = "5h30m"
-# GitHub drops a step's summary whole if it is over 1 MiB.
+# GitHub drops a step's whole summary if it is over 1 MiB.
 _SUMMARY_BYTES = 1_000_000
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """The action's inputs by name. One that was not given reads as an empty string."""
+
     values: Mapping[str, str]
 
     @classmethod
     def from_environment(cls) -> "Inputs":
+        """Read the inputs that action.yml passes as JSON, and check the command's name."""
         given = json.loads(os.environ[INPUTS_VARIABLE])
-        inputs = cls(
-            {name: _as_seen_here(str(text).strip()) for name, text in given.items() if text is not None}
-        )
+        values = {
+            name: _map_host_paths(str(text).strip()) for name, text in given.items() if text is not None
+        }
+        inputs = cls(values)
         if inputs["command"] not in _COMMANDS:
             raise SettingsError(
                 f"unknown command {inputs['command']!r}", fix=f"use one of {', '.join(_COMMANDS)}"
@@ -46,111 +51,138 @@ class Inputs:
 
     @property
     def has_list(self) -> bool:
-        return is_list(Path(self["source"]))
+        """Whether `source` is a list of packages, and not a project."""
+        return is_package_list(Path(self["source"]))
 
     @property
     def skips_published(self) -> bool:
-        """A branch or a pull request of a project may change its code and keep its version, so it is built."""
+        """Whether to skip published wheels. A project's branch may change code under one version, so it never does."""
         return self["skip-published"] == "true" and bool(pushed_tag() or self.has_list)
 
     def arguments(self) -> list[str]:
-        """The command line. Each input stays one word, and none can pass for a flag."""
-        command, source = self["command"], self["source"] or "."
+        """Return the command line for the tool. Each input stays one word, and none can be mistaken for a flag."""
+        command = self["command"]
         flags = [f"--{name}={self[name]}" for name in _SETTINGS if self[name] and self._has_flag(name)]
-        flags += [*self._config(), *self._args()]
+        flags += self._config_flags() + self._extra_arguments()
         if command == "matrix" and self["publishes-to"]:
             flags += [f"--publishes-to={self['publishes-to']}", f"--only-missing={self.skips_published}"]
-        return [
-            command,
-            *flags,
-            "--format=json",
-            "--",
-            *(self.wheels() if command == "verify" else [source]),
-        ]
+        operands = self.wheels() if command == "verify" else [self["source"] or "."]
+        return [command, *flags, "--format=json", "--", *operands]
 
     def variables(self) -> dict[str, str]:
-        """Settings for which the command has no flag, such as the architectures that verify expects."""
-        variables = {variable_of(KEYS[n]): self[n] for n in _SETTINGS if self[n] and not self._has_flag(n)}
-        limit = variable_of(KEYS["time-limit"])  # a variable, so that the input and `args` beat it
-        if is_hosted() and not os.environ.get(limit):
-            variables.setdefault(limit, _HOSTED_TIME_LIMIT)
+        """Return the variables for settings that the command has no flag for, such as verify's expected `arch`."""
+        variables = {}
+        for name in _SETTINGS:
+            if self[name] and not self._has_flag(name):
+                variables[variable_of(KEYS[name])] = self[name]
+        # The default time limit is a variable, so that the input and `args` override it.
+        time_limit = variable_of(KEYS["time-limit"])
+        if is_hosted() and not os.environ.get(time_limit):
+            variables.setdefault(time_limit, _HOSTED_TIME_LIMIT)
         return variables
 
     def show_arguments(self, wheel: str) -> list[str]:
-        """`show` must look requirements up where the command did."""
-        shared = {f"--{key.name}": key for key in KEYS.values() if "show" in key.commands.split()}
-        flags, words = self._config(), iter(self._args())
+        """Return the command line of `show` for a wheel, with the flags in `args` that `show` also has.
+
+        That way `show` looks requirements up where the main command did.
+        """
+        keys_by_flag = {f"--{key.name}": key for key in KEYS.values() if "show" in key.commands.split()}
+        flags = self._config_flags()
+        words = iter(self._extra_arguments())
         for word in words:
-            if key := shared.get(word.partition("=")[0]):
-                has_value = "=" in word or key.reader.default is False
-                flags += [word] if has_value else [word, next(words, "")]
+            key = keys_by_flag.get(word.partition("=")[0])
+            if not key:
+                continue
+            flags.append(word)
+            is_switch = key.reader.default is False
+            if "=" not in word and not is_switch:
+                flags.append(next(words, ""))
         return ["show", *flags, "--format=markdown", "--", wheel]
 
     def settings(self) -> Settings:
-        """Those of the variables and the file, for what is done before a command runs."""
-        settings, file = from_environment(os.environ), self._settings_file()
+        """Return the settings from the environment and the settings file, for steps that run before a command."""
+        settings = from_environment(os.environ)
+        file = self._settings_file()
         return with_settings_file(settings, file) if file else settings
 
-    def _config(self) -> list[str]:
-        """verify and show would otherwise read the working directory's settings, and not the source's."""
-        return [f"--config={file}"] if (file := self._settings_file()) else []
+    def wheels(self) -> list[str]:
+        """Return the paths that the lines of `wheels` name. A pattern that matches nothing is kept as it is."""
+        paths = []
+        for line in self["wheels"].splitlines():
+            pattern = line.strip()
+            if not pattern:
+                continue
+            matches = [] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
+            paths += sorted(matches) or [pattern]
+        return paths
+
+    def _config_flags(self) -> list[str]:
+        """Return `--config`, if there is a settings file. Without it, verify would read the working directory's."""
+        file = self._settings_file()
+        return [f"--config={file}"] if file else []
 
     def _settings_file(self) -> Path | None:
+        """Return the file that `config` names, or else the source's pyproject.toml if that has settings."""
+        if self["config"]:
+            return Path(self["config"])
         pyproject = Path(self["source"], "pyproject.toml")
-        return Path(self["config"]) if self["config"] else pyproject if has_settings(pyproject) else None
+        return pyproject if has_settings(pyproject) else None
 
-    def _args(self) -> list[str]:
+    def _extra_arguments(self) -> list[str]:
+        """Return the input `args`, split as a shell would split it."""
         try:
             return shlex.split(self["args"].replace("\\\n", " "))
         except ValueError as error:
             raise SettingsError(f"args: {error}", fix="quote its words as in a shell") from None
 
     def _has_flag(self, name: str) -> bool:
+        """Return whether a setting is passed to the command as a flag, and not as a variable."""
         if self["command"] == "verify" and name in ("arch", "python"):
-            return False  # as flags, they would leave the other wheels out
+            return False  # as flags, they would make verify skip the other wheels
         return self["command"] in KEYS[name].commands.split()
 
-    def wheels(self) -> list[str]:
-        lines = filter(None, map(str.strip, self["wheels"].splitlines()))
-        return [wheel for line in lines for wheel in _expanded(line)]
 
-
-def is_list(source: Path) -> bool:
-    """Return whether it is a list of packages, which has a source of `build` on each line."""
+def is_package_list(source: Path) -> bool:
+    """Return whether a source is a .txt file with a package to build on each line."""
     return source.suffix == ".txt" and not source.is_dir()
 
 
 def is_hosted() -> bool:
+    """Return whether the job runs on one of GitHub's own runners."""
     return os.environ.get("RUNNER_ENVIRONMENT") == "github-hosted"
 
 
-def _as_seen_here(text: str) -> str:
-    """In a `container:` job, runner.temp and github.workspace are the host's paths, and the variables have ours."""
-    for variable, on_host in json.loads(os.environ.get(_HOST_PATHS_VARIABLE, "{}")).items():
-        if on_host:
-            text = os.environ[variable].join(re.split(rf"(?<![\w./-]){re.escape(on_host)}(?![\w.-])", text))
+def _map_host_paths(text: str) -> str:
+    """Replace the host's paths in an input with the container's.
+
+    In a `container:` job, the expressions runner.temp and github.workspace give the host's paths, but the
+    variables RUNNER_TEMP and GITHUB_WORKSPACE give the container's.
+    """
+    for variable, host_path in json.loads(os.environ.get(_HOST_PATHS_VARIABLE, "{}")).items():
+        if host_path:
+            parts = re.split(rf"(?<![\w./-]){re.escape(host_path)}(?![\w.-])", text)
+            text = os.environ[variable].join(parts)
     return text
 
 
-def _expanded(pattern: str) -> list[str]:
-    matches = [] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
-    return sorted(matches) or [pattern]
-
-
 def passed_wheels(report: Report) -> list[str]:
+    """Return the paths of the wheels that passed. A failure that belongs to no one wheel fails them all."""
     failed = {finding.wheel for finding in report.findings if report.fails(finding)}
-    return [wheel.path for wheel in report.wheels if not failed & {wheel.path, None} and wheel.sha256]
+    if None in failed:
+        return []
+    return [wheel.path for wheel in report.wheels if wheel.path not in failed and wheel.sha256]
 
 
 def set_outputs(outputs: Mapping[str, str]) -> None:
+    """Set outputs of the current step."""
     with Path(os.environ["GITHUB_OUTPUT"]).open("a", encoding="utf-8", errors="surrogateescape") as file:
         for name, value in outputs.items():
-            end = os.urandom(16).hex()  # so that no value can end itself and start another
-            file.write(f"{name}<<{end}\n{value}\n{end}\n")
+            delimiter = os.urandom(16).hex()  # random, so that no value can end itself and start another
+            file.write(f"{name}<<{delimiter}\n{value}\n{delimiter}\n")
 
 
 def write_summary(parts: Iterable[str]) -> None:
-    """As many whole parts as fit."""
+    """Add parts of Markdown to the job's summary, as many whole ones as GitHub has room for."""
     room = _SUMMARY_BYTES
     with Path(os.environ["GITHUB_STEP_SUMMARY"]).open("ab") as file:
         for part in parts:

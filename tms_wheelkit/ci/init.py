@@ -1,20 +1,20 @@
-"""Writing a project's settings and release workflow. What is there already stays as it is."""
+"""The `init` command: write a project's settings and release workflow, without changing what is there already."""
 
 import json
 import os
 import re
 import shutil
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import tomlkit
 
 from tms_wheelkit.builder.plan import check_names_differ, label_template, output_folder, plan_jobs
-from tms_wheelkit.ci.action import is_list
+from tms_wheelkit.ci.action import is_package_list
 from tms_wheelkit.ci.origin import Origin
-from tms_wheelkit.ci.survey import Suggestion, survey
+from tms_wheelkit.ci.survey import SuggestedSetting, survey
 from tms_wheelkit.errors import InputError, SettingsError
 from tms_wheelkit.files import whole_file
 from tms_wheelkit.settings.keys import Settings, changed, named_arches
@@ -25,7 +25,9 @@ _RECIPES = "recipes.toml"
 
 
 @dataclass(frozen=True)
-class Outcome:
+class InitFile:
+    """A file that `init` wrote or left alone, with a note for the user."""
+
     path: Path
     written: bool
     note: str = ""
@@ -33,45 +35,52 @@ class Outcome:
 
 def init_project(
     source: Path, settings: Settings, origin: Origin | None, publish: str | None
-) -> tuple[Outcome, Outcome]:
-    """Write the settings and the workflow for a project's directory, or for a list of packages.
+) -> tuple[InitFile, InitFile]:
+    """Write the settings and the workflow for a project's directory or a list of packages, and return both files.
 
-    `publish` is pypi or github, for a workflow that publishes there when a version is tagged.
+    `publish` is "pypi" or "github", for a workflow that publishes there when a version is tagged.
     """
-    project = source.parent if is_list(source) else source
+    project = source.parent if is_package_list(source) else source
     if project == source and not any((project / name).is_file() for name in ("pyproject.toml", "setup.py")):
         raise InputError(
             f"{project.absolute()} has no pyproject.toml or setup.py",
             fix="name the project's directory, or a .txt file that lists packages",
         )
-    plan_jobs(settings)  # refuses what could never be built
-    folder, place = _place_in_repository(project)
-    workflow = folder / "wheels.yml"
+    plan_jobs(settings)  # this refuses settings that could never be built
+    root, project_path = _find_repository(project)
+    workflow = root / ".github" / "workflows" / "wheels.yml"
     if has_settings(project / "pyproject.toml"):
         _check_publishable(with_project_settings(Settings(), project), publish)
     if os.path.lexists(workflow):
         advice = f"; delete it to get one for --publish {publish}" if publish else ""
-        kept = Outcome(workflow, False, f"it exists already{advice}")
+        kept = InitFile(workflow, written=False, note=f"it exists already{advice}")
         return _write_settings(source, project, settings, publish), kept
     if not origin:
         raise SettingsError(
             "this tms-wheelkit was not installed from GitHub, so the workflow must be told where it is",
             fix="add --uses OWNER/NAME@REF, with its repository and a tag or commit",
         )
-    outcome = _write_settings(source, project, settings, publish)
-    inputs = {"source": _quoted(place)}
-    if is_list(source):
-        for name, file in (("source", source.name), ("config", outcome.path.name)):
-            inputs[name] = _quoted(Path(place, file).as_posix())
-    text = _build_job(inputs, _default_branches(folder.parent.parent), origin, publish)
+
+    settings_file = _write_settings(source, project, settings, publish)
+    if is_package_list(source):
+        inputs = {
+            "source": _yaml_string(Path(project_path, source.name).as_posix()),
+            "config": _yaml_string(Path(project_path, settings_file.path.name).as_posix()),
+        }
+    else:
+        inputs = {"source": _yaml_string(project_path)}
+    if publish:
+        inputs |= {"publishes-to": publish, "skip-published": "true"}
+    text = _build_workflow(inputs, _default_branches(root), origin)
     if publish:
         text += _publish_job(with_project_settings(Settings(), project), origin, publish)
     with whole_file(workflow) as partial:
         partial.write_text(text, "utf-8", newline="\n")
-    return outcome, Outcome(workflow, True)
+    return settings_file, InitFile(workflow, written=True)
 
 
 def _check_publishable(saved: Settings, publish: str | None) -> None:
+    """Check that the wheels that a project's existing settings give could be published on PyPI or GitHub."""
     if publish == "pypi" and label_template(saved):
         raise SettingsError(
             "PyPI refuses the local versions that local-version and local-label give",
@@ -81,42 +90,56 @@ def _check_publishable(saved: Settings, publish: str | None) -> None:
         check_names_differ(saved)
 
 
-def _write_settings(source: Path, project: Path, settings: Settings, publish: str | None) -> Outcome:
+def _write_settings(source: Path, project: Path, settings: Settings, publish: str | None) -> InitFile:
+    """Add [tool.tms-wheelkit] to pyproject.toml, from the flags and the project's files, unless it is there."""
     file = project / "pyproject.toml"
+    given = _explicit_settings(settings)
     if has_settings(file):
-        saved = _chosen(with_project_settings(Settings(), project))
-        unused = [key for key, chosen in _chosen(settings).items() if saved.get(key) != chosen]
-        advice = f"; change {', '.join(unused)} there by hand" if unused else ""
-        return Outcome(file, False, f"it has [tool.{TABLE}] already{advice}")
+        saved = _explicit_settings(with_project_settings(Settings(), project))
+        differing = [key for key in given if saved.get(key) != given[key]]
+        advice = f"; change {', '.join(differing)} there by hand" if differing else ""
+        return InitFile(file, written=False, note=f"it has [tool.{TABLE}] already{advice}")
     old = file.read_bytes() if file.exists() else b""
     document = read_toml(file) if old else {}
-    entries = {each.key: each for each in survey(project, document)} | _chosen(settings)
-    if is_list(source) and (project / _RECIPES).is_file():
-        entries["recipes"] = Suggestion("recipes", [_RECIPES])
-    if publish == "github":  # also for one of each, so that more can be added to a published version
-        entries["local-version"] = Suggestion("local-version", True, "a channel for each CUDA and torch")
+    table = {suggestion.key: suggestion for suggestion in survey(project, document)} | given
+    if is_package_list(source) and (project / _RECIPES).is_file():
+        table["recipes"] = SuggestedSetting("recipes", [_RECIPES])
+    if publish == "github":  # even for one CUDA and torch, so that more can be added to a published version
+        table["local-version"] = SuggestedSetting("local-version", True, "a channel for each CUDA and torch")
     with whole_file(file.resolve()) as partial:
-        partial.write_bytes(_with_table(old, entries, file))
+        partial.write_bytes(_append_table(old, table.values(), file))
         if file.exists():
             shutil.copymode(file, partial)
-    return Outcome(file, True, f"added [tool.{TABLE}]")
+    return InitFile(file, written=True, note=f"added [tool.{TABLE}]")
 
 
-def _chosen(settings: Settings) -> dict[str, Suggestion]:
-    lists: dict[str, tuple[object, ...]] = {"arch": named_arches(settings)}
-    lists |= {key: getattr(settings, key) for key in ("cuda", "python", "torch", "gpu")}
-    chosen = {key: Suggestion(key, [*map(str, values)]) for key, values in lists.items() if values}
-    return chosen | ({"native-arm": Suggestion("native-arm", True)} if settings.native_arm else {})
+def _explicit_settings(settings: Settings) -> dict[str, SuggestedSetting]:
+    """Return those of the settings that `init` saves which have been given a value, by key."""
+    lists: dict[str, Iterable[object]] = {
+        "arch": named_arches(settings),
+        "cuda": settings.cuda,
+        "python": settings.python,
+        "torch": settings.torch,
+        "gpu": settings.gpu,
+    }
+    explicit = {key: SuggestedSetting(key, list(map(str, values))) for key, values in lists.items() if values}
+    if settings.native_arm:
+        explicit["native-arm"] = SuggestedSetting("native-arm", True)
+    return explicit
 
 
-def _with_table(old: bytes, entries: Mapping[str, Suggestion], file: Path) -> bytes:
-    """Appended, so that every byte that was there stays."""
-    lines = [f"[tool.{TABLE}]"]
-    for key, value, reason in entries.values():
-        lines.append(tomlkit.dumps({key: value}).strip() + (f"  # {reason}" if reason else ""))
+def _append_table(old: bytes, table: Iterable[SuggestedSetting], file: Path) -> bytes:
+    """Return the bytes of pyproject.toml with [tool.tms-wheelkit] appended, and every old byte unchanged."""
     newline = b"\r\n" if b"\r\n" in old else b"\n"
-    gap = b"" if not old or old.endswith(newline * 2) else newline * (1 if old.endswith(b"\n") else 2)
-    new = old + gap + b"".join(line.encode() + newline for line in lines)
+    new = old
+    if old and not old.endswith(newline * 2):  # leave one empty line
+        new += newline if old.endswith(b"\n") else newline * 2
+    new += f"[tool.{TABLE}]".encode() + newline
+    for key, value, reason in table:
+        line = tomlkit.dumps({key: value}).strip()
+        if reason:
+            line += f"  # {reason}"
+        new += line.encode() + newline
     try:
         tomllib.loads(new.decode("utf-8-sig"))
     except ValueError as error:
@@ -127,40 +150,44 @@ def _with_table(old: bytes, entries: Mapping[str, Suggestion], file: Path) -> by
     return new
 
 
-def _place_in_repository(project: Path) -> tuple[Path, str]:
-    """The directory of the repository's workflows, and the project's path as a workflow names it."""
-    inside = project.resolve()
-    root = next((folder for folder in (inside, *inside.parents) if (folder / ".git").exists()), inside)
-    folder = (project if root == inside else root) / ".github" / "workflows"
-    source = inside.relative_to(root).as_posix()
+def _find_repository(project: Path) -> tuple[Path, str]:
+    """Return the top of the project's git repository (or the project itself), and the project's path from there."""
+    real_project = project.resolve()
+    root = real_project
+    for folder in (real_project, *real_project.parents):
+        if (folder / ".git").exists():
+            root = folder
+            break
+    relative = real_project.relative_to(root).as_posix()
     try:
-        return folder, os.fsencode(source).decode()
+        project_path = os.fsencode(relative).decode()
     except UnicodeError:
         raise InputError(
-            f"the directory name {source} is not UTF-8, so no workflow can name it",
+            f"the directory name {relative} is not UTF-8, so no workflow can name it",
             fix="rename the directory",
         ) from None
+    # Messages show the path as the user gave it, where that is the top.
+    return project if root == real_project else root, project_path
 
 
 def _default_branches(root: Path) -> list[str]:
-    """A clone knows its origin's. A name that would need quoting in a pattern is left to the user."""
+    """Return the default branch of a clone's origin, or main and master if it is unknown or would need quoting."""
     head = root / ".git" / "refs" / "remotes" / "origin" / "HEAD"
     text = head.read_text("ascii", "replace") if head.is_file() else ""
     found = re.fullmatch(r"ref: refs/remotes/origin/([\w./-]+)\s*", text, re.ASCII)
     return [found[1]] if found else ["main", "master"]
 
 
-def _quoted(text: str) -> str:
-    """As a YAML string in which GitHub finds no expression."""
+def _yaml_string(text: str) -> str:
+    """Return text as a quoted YAML string in which GitHub finds no expression."""
     quoted = json.dumps(text.replace("${{", "${{ '${{' }}"), ensure_ascii=False)
-    # JSON leaves these as they are, but YAML refuses them or takes them for line breaks.
+    # JSON leaves these characters as they are, but YAML refuses them or takes them for line breaks.
     return re.sub(r"[\x7f-\x9f\u2028\u2029\ufffe\uffff]", lambda match: f"\\u{ord(match[0]):04x}", quoted)
 
 
-def _build_job(inputs: dict[str, str], branches: list[str], origin: Origin, publish: str | None) -> str:
-    if publish:
-        inputs = inputs | {"publishes-to": publish, "skip-published": "true"}
-    return _template("wheels.yml") % {
+def _build_workflow(inputs: dict[str, str], branches: list[str], origin: Origin) -> str:
+    """Return the text of a workflow that calls the reusable build workflow with these inputs."""
+    return _read_template("wheels.yml") % {
         "branches": json.dumps(branches),
         "uses": f"{origin.repository}/.github/workflows/build-wheels.yml@{origin.ref}",
         "inputs": "\n".join(f"      {name}: {value}" for name, value in inputs.items()),
@@ -168,13 +195,14 @@ def _build_job(inputs: dict[str, str], branches: list[str], origin: Origin, publ
 
 
 def _publish_job(settings: Settings, origin: Origin, publish: str) -> str:
+    """Return the text of the job that publishes on GitHub or PyPI."""
     if publish == "github":
-        return _template("github-job.yml") % {"uses": f"{origin.repository}@{origin.ref}"}
-    # Of several CUDA or torch versions' wheels with the same names, an index can hold one: the first.
-    first, *_ = plan_jobs(changed(settings, torch=settings.torch[:1]))
-    published = output_folder(first, changed(settings, output_dir=Path("dist")))
-    return _template("pypi-job.yml") % {"folder": published.as_posix()}
+        return _read_template("github-job.yml") % {"uses": f"{origin.repository}@{origin.ref}"}
+    # Wheels for several CUDA or torch versions have the same names, so PyPI gets only the first version's.
+    first_job = plan_jobs(changed(settings, torch=settings.torch[:1]))[0]
+    folder = output_folder(first_job, changed(settings, output_dir=Path("dist")))
+    return _read_template("pypi-job.yml") % {"folder": folder.as_posix()}
 
 
-def _template(name: str) -> str:
+def _read_template(name: str) -> str:
     return (_TEMPLATES / name).read_text("utf-8")

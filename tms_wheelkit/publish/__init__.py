@@ -1,1 +1,1 @@
-"""`index`: a static package index, and its front page."""
+"""The `index` command, which writes a static package index (a "site") with a front page."""

@@ -1,4 +1,7 @@
-"""From a wheel to what a site keeps of it. No index is asked, so the answer is the same on any day."""
+"""Read a wheel that is to be published into an entry for the site's list.
+
+No index is asked, so a wheel gets the same entry on any day.
+"""
 
 import hashlib
 import re
@@ -31,60 +34,68 @@ METADATA_SUFFIX = ".metadata"
 _PROJECT_NAME = re.compile(r"[a-z0-9](?:[a-z0-9-]*[a-z0-9])?")
 
 
-class Incoming(NamedTuple):
+class IncomingWheel(NamedTuple):
+    """A wheel that has been read and checked, and is to be added to a site."""
+
     path: Path
-    listed: Listed
+    entry: Listed
     metadata: bytes
 
 
-def read_incoming(path: Path, base_url: str | None, options: WheelOptions) -> Incoming:
+def read_incoming(path: Path, base_url: str | None, options: WheelOptions) -> IncomingWheel:
+    """Read a wheel, and raise InputError if it cannot be published. `base_url` is where it is hosted, if elsewhere."""
     inventory = read_wheel(path)
-    _check_names(inventory)
+    _check_file_name(inventory)
     check_installable(inventory)
     summary = summarize(inventory, options)
     platform = Platform(arch_of(inventory) or "x86_64", python_of(inventory))
-    requires = [each for each in inventory.metadata.requires if applies(each, platform)]
+    requires = [requirement for requirement in inventory.metadata.requires if applies(requirement, platform)]
     abi = None if inventory.name == TORCH else torch_abi(elf for _, elf in host_elves(inventory))
-    listed = Listed(
+    entry = Listed(
         file=path.name,
         sha256=inventory.sha256,
         size=inventory.size,
-        url=base_url and base_url + quote(path.name),
+        url=base_url + quote(path.name) if base_url else None,
         metadata_sha256=hashlib.sha256(inventory.metadata.raw).hexdigest(),
         metadata_at_url=bool(base_url) and _has_metadata_file(inventory),
         requires_python=inventory.metadata.requires_python,
-        requires=tuple(sorted(set(map(name_of, requires)))),
-        cuda=_cuda(inventory, requires, summary.cuda),
+        requires=tuple(sorted({name_of(requirement) for requirement in requires})),
+        cuda=_cuda_versions(inventory, requires, linked_majors=summary.cuda),
         torch=admitted_torches(inventory.version, requires, abi),
         torch_abi=abi,
         gpus={int(gpu.removeprefix("sm_")): support for gpu, support in summary.gpus.items()},
     )
     try:
-        check_readable(listed)
+        check_readable(entry)
     except ValueError as error:
         raise InputError(
             f"{path} names a version of CUDA or torch that an index cannot list: {error}",
             fix="correct its Requires-Dist, and build it again",
         ) from None
-    return Incoming(path, listed, inventory.metadata.raw)
+    return IncomingWheel(path, entry, inventory.metadata.raw)
 
 
 def _has_metadata_file(inventory: Inventory) -> bool:
-    """Return whether the wheel's METADATA lies beside it, to be uploaded with it."""
+    """Return whether a .metadata file lies beside the wheel, to be uploaded with it. Refuse one that is wrong."""
     file = Path(f"{inventory.path}{METADATA_SUFFIX}")
     if file.exists() and file.read_bytes() != inventory.metadata.raw:
         raise InputError(f"{file} is not the METADATA of that wheel", fix="extract it again, or delete it")
     return file.exists()
 
 
-def _check_names(inventory: Inventory) -> None:
-    """From an index, pip does not take even a local version that only the file name has."""
-    path, fields = inventory.path, Fields(inventory.metadata.raw)
+def _check_file_name(inventory: Inventory) -> None:
+    """Check that an index can list the wheel's file name, and that its name and version are those in METADATA.
+
+    From an index, pip refuses a wheel even if only its local version differs.
+    """
+    path = inventory.path
     if not path.name.isprintable() or "\\" in path.name or not _PROJECT_NAME.fullmatch(inventory.name):
         raise InputError(f"{path} has a name that an index cannot list", fix="name it as it was built")
-    name, version = fields.value("Name") or "", fields.value("Version") or ""
+    fields = Fields(inventory.metadata.raw)
+    name = fields.value("Name") or ""
+    version = fields.value("Version") or ""
     try:
-        agree = (canonicalize_name(name), Version(version)) == (inventory.name, inventory.version)
+        agree = canonicalize_name(name) == inventory.name and Version(version) == inventory.version
     except InvalidVersion:
         agree = False
     if not agree:
@@ -94,10 +105,12 @@ def _check_names(inventory: Inventory) -> None:
         )
 
 
-def _cuda(inventory: Inventory, requires: Sequence[Requirement], linked: Sequence[str]) -> tuple[str, ...]:
-    """Each major that it links, with its minor where the label, a requirement or the PTX tells that."""
+def _cuda_versions(
+    inventory: Inventory, requires: Sequence[Requirement], linked_majors: Sequence[str]
+) -> tuple[str, ...]:
+    """Return the CUDA versions that a wheel is for, with the minor if its label, requirements or PTX tell that."""
     named = cuda_of_release(inventory.version, requires)
     major, minor = named.release if named else built_with(inventory)
-    if not linked:
+    if not linked_majors:
         return (f"{major}.{minor}",) if major else ()
-    return tuple(f"{major}.{minor}" if each == str(major) else each for each in linked)
+    return tuple(f"{major}.{minor}" if linked == str(major) else linked for linked in linked_majors)

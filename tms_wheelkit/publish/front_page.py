@@ -1,5 +1,6 @@
-"""The page for people. All its facts are in the HTML; its script only filters them and fills in the address."""
+"""Render a site's page for people. Every fact is in the HTML; its script only filters rows and fills in the address."""
 
+from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from html import escape
 from itertools import groupby
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from tms_wheelkit.cuda.gpus import known_gpus
 from tms_wheelkit.platforms import PythonVersion, known_pythons
 from tms_wheelkit.publish import fit
-from tms_wheelkit.publish.fit import ANY_SYSTEM, SITE_URL, GpuFit, Minor, System
+from tms_wheelkit.publish.fit import ANY_SYSTEM, SITE_URL, GpuFit, SystemFit, TorchMinor
 from tms_wheelkit.publish.pages import GENERATOR
 from tms_wheelkit.publish.state import PLAIN_CHANNEL, Listed
 from tms_wheelkit.report.words import counted, human_size, some
@@ -18,10 +19,10 @@ from tms_wheelkit.report.words import counted, human_size, some
 _COLUMNS = ("Architecture", "Python", "CUDA", "torch", "GPUs", "Size")
 
 
-class _Kind(NamedTuple):
-    """What the wheels of one row share: all but their Python."""
+class _RowKey(NamedTuple):
+    """What the wheels in one row of a table have in common. They differ only in their Python."""
 
-    system: System
+    system: SystemFit
     cuda: tuple[str, ...]
     torch: str | None
     torch_abi: str | None
@@ -29,112 +30,152 @@ class _Kind(NamedTuple):
 
 
 def front_page(wheels: Sequence[Listed]) -> str:
-    """Return the page for those of the wheels, which are in order, that are not yanked."""
+    """Return the front page's HTML. The wheels must be sorted by project and version; yanked ones are left out."""
     title = f"Wheels of {escape(some(dict.fromkeys(wheel.name for wheel in wheels), 2))}"
     wheels = [wheel for wheel in wheels if not wheel.yanked]
     torches = fit.torch_choices(wheels)
-    in_plain = {wheel.name for wheel in wheels if wheel.channel == PLAIN_CHANNEL}
-    projects = {name: list(own) for name, own in groupby(wheels, lambda wheel: wheel.name)}
+    plain_projects = {wheel.name for wheel in wheels if wheel.channel == PLAIN_CHANNEL}
+    sections: list[str] = []
+    for _, project_wheels in groupby(wheels, lambda wheel: wheel.name):
+        sections += _project_section(list(project_wheels), torches, plain_projects)
     template = Template(Path(__file__).with_name("front_page.html").read_text("utf-8"))
     return template.substitute(
         generator=GENERATOR,
         title=title,
         count=counted(len(wheels), "wheel"),
         site_url=SITE_URL,
-        filters="\n".join(_filters(wheels, torches)),
-        projects="\n".join(line for own in projects.values() for line in _project(own, torches, in_plain)),
+        filters="\n".join(_filter_menus(wheels, torches)),
+        projects="\n".join(sections),
     )
 
 
-def _filters(wheels: Sequence[Listed], torches: Sequence[Minor]) -> Iterator[str]:
-    """They offer what the site lacks too, so that a reader is told when nothing fits."""
-    systems = {system.name for wheel in wheels for system in fit.systems(wheel.tags)} - {ANY_SYSTEM}
-    pythons = {each for wheel in wheels for each in fit.pythons(wheel.tags, wheel.requires_python)}
-    majors = {int(cuda.partition(".")[0]) for wheel in wheels for cuda in wheel.cuda}
+def _filter_menus(wheels: Sequence[Listed], torches: Sequence[TorchMinor]) -> Iterator[str]:
+    """Yield a menu for each filter. The menus also offer what the site lacks, so a reader learns if nothing fits."""
+    systems: set[str] = set()
+    pythons = set(known_pythons())
+    cuda_majors: set[int] = set()
+    for wheel in wheels:
+        systems.update(system.name for system in fit.fitting_systems(wheel.tags))
+        pythons.update(fit.fitting_pythons(wheel.tags, wheel.requires_python))
+        cuda_majors.update(int(cuda.partition(".")[0]) for cuda in wheel.cuda)
+    systems.discard(ANY_SYSTEM)
+    if systems:
+        systems |= {"aarch64", "x86_64"}
+    if cuda_majors:
+        cuda_majors |= {12, 13}
     gpus = known_gpus().values() if any(wheel.gpus for wheel in wheels) else ()
-    choices = {
+    menus = {
         "GPU": {str(gpu.sm): f"{gpu.label} (sm_{gpu.sm})" for gpu in gpus},
-        "Architecture": {name: name for name in sorted(systems and systems | {"aarch64", "x86_64"})},
-        "CUDA": {str(major): f"{major}.x" for major in sorted(majors and majors | {12, 13})},
+        "Architecture": {name: name for name in sorted(systems)},
+        "CUDA": {str(major): f"{major}.x" for major in sorted(cuda_majors)},
         "torch": {f"{major}.{minor}": f"{major}.{minor}" for major, minor in torches},
-        "Python": {str(python): str(python) for python in sorted({*pythons, *known_pythons()})},
+        "Python": {str(python): str(python) for python in sorted(pythons)},
     }
-    for label, options in choices.items():
-        if options:
-            listed = "".join(f'<option value="{escape(key)}">{escape(text)}' for key, text in options.items())
-            yield f'<label>{label}<select name="{label.lower()}"><option value="">any{listed}</select></label>'
+    for label, choices in menus.items():
+        if choices:
+            options = "".join(
+                f'<option value="{escape(key)}">{escape(text)}' for key, text in choices.items()
+            )
+            yield f'<label>{label}<select name="{label.lower()}"><option value="">any{options}</select></label>'
 
 
-def _project(wheels: Sequence[Listed], torches: Sequence[Minor], in_plain: Container[str]) -> Iterator[str]:
+def _project_section(
+    wheels: Sequence[Listed], torches: Sequence[TorchMinor], plain_projects: Container[str]
+) -> Iterator[str]:
+    """Yield the lines of one project's section: a table and install commands for each version, the newest first."""
     yield f'<section id="{wheels[0].name}">\n<h2>{wheels[0].name}</h2>'
     for version, group in groupby(reversed(wheels), lambda wheel: wheel.version):
-        first, *_ = own = _latest_builds(group)
-        early = " data-pre" if version.is_prerelease else ""
-        yield f'<article data-version="{version.public}"{early}>'
+        version_wheels = _latest_builds(group)
+        first = version_wheels[0]
+        prerelease = " data-pre" if version.is_prerelease else ""
+        yield f'<article data-version="{version.public}"{prerelease}>'
         yield f'<h3>{first.version} <a href="{first.folder}/">files</a></h3>'
-        yield f"<table><thead><tr>{''.join(f'<th>{column}' for column in _COLUMNS)}<tbody>"
-        rows: dict[_Kind, list[Listed]] = {}
-        for wheel in own:
-            for system in fit.systems(wheel.tags):
-                kind = _Kind(system, wheel.cuda, wheel.torch, wheel.torch_abi, fit.gpus(wheel, system))
-                rows.setdefault(kind, []).append(wheel)
-        yield from (_row(kind, rows[kind], torches) for kind in sorted(rows, key=lambda kind: kind.system))
-        yield "</table>"
-        requires = {name for wheel in own for name in wheel.requires}
-        for installer, command in fit.install_commands(first, requires, in_plain).items():
+        yield from _table(version_wheels, torches)
+        requires = {name for wheel in version_wheels for name in wheel.requires}
+        for installer, command in fit.install_commands(first, requires, plain_projects).items():
             yield f'<div class="command" data-installer="{installer}"><pre>{escape(command)}</pre></div>'
         yield "</article>"
     yield "</section>"
 
 
 def _latest_builds(wheels: Iterable[Listed]) -> list[Listed]:
-    """Of wheels that differ only in their build number, installers take the highest."""
-    by_tags = {wheel.tags: wheel for wheel in sorted(wheels, key=lambda wheel: wheel.identity[2])}
+    """Return the wheels by file name. Of those that differ only in build number, keep the highest, as pip does."""
+    by_tags = {wheel.tags: wheel for wheel in sorted(wheels, key=lambda wheel: wheel.build_tag)}
     return sorted(by_tags.values(), key=lambda wheel: wheel.file)
 
 
-def _row(kind: _Kind, wheels: Sequence[Listed], torches: Sequence[Minor]) -> str:
-    pythons = sorted({each for wheel in wheels for each in fit.pythons(wheel.tags, wheel.requires_python)})
-    admitted = (f"{each[0]}.{each[1]}" for each in torches if fit.admits_torch(kind.torch or "", each))
-    # A filter has no attribute where any choice fits.
-    filters = {
-        "gpu": None if kind.gpus is None else [str(each.gpu.sm) for each in kind.gpus],
-        "architecture": None if kind.system.name == ANY_SYSTEM else [kind.system.name],
-        "cuda": [cuda.partition(".")[0] for cuda in kind.cuda] or None,
-        "torch": admitted if kind.torch else None,
-        "python": map(str, pythons),
-    }
-    other_pythons = sorted({f"{tag.interpreter}-{tag.abi}" for wheel in wheels for tag in wheel.tags})
+def _table(wheels: Sequence[Listed], torches: Sequence[TorchMinor]) -> Iterator[str]:
+    """Yield the lines of the table for one version's wheels."""
+    rows: dict[_RowKey, list[Listed]] = defaultdict(list)
+    for wheel in wheels:
+        for system in fit.fitting_systems(wheel.tags):
+            gpus = fit.fitting_gpus(wheel, system)
+            rows[_RowKey(system, wheel.cuda, wheel.torch, wheel.torch_abi, gpus)].append(wheel)
+    headings = "".join(f"<th>{column}" for column in _COLUMNS)
+    yield f"<table><thead><tr>{headings}<tbody>"
+    for key in sorted(rows, key=lambda key: key.system):
+        yield _row(key, rows[key], torches)
+    yield "</table>"
+
+
+def _row(key: _RowKey, wheels: Sequence[Listed], torches: Sequence[TorchMinor]) -> str:
+    """Return the HTML of one row of a table."""
+    pythons: set[PythonVersion] = set()
+    python_tags: set[str] = set()  # shown for wheels that fit no CPython
+    for wheel in wheels:
+        pythons.update(fit.fitting_pythons(wheel.tags, wheel.requires_python))
+        python_tags.update(f"{tag.interpreter}-{tag.abi}" for tag in wheel.tags)
     cells = (
-        _remarked(*kind.system),
-        escape(_in_ranges(pythons) or ", ".join(other_pythons)),
-        escape(", ".join(kind.cuda) or "not named"),
-        _remarked(*fit.torch_words(kind.torch, kind.torch_abi)),
-        _gpu_list(kind.gpus),
+        _with_remark(key.system.name, key.system.remark),
+        escape(_python_ranges(pythons) or ", ".join(sorted(python_tags))),
+        escape(", ".join(key.cuda) or "not named"),
+        _with_remark(*fit.describe_torch(key.torch, key.torch_abi)),
+        _gpu_cell(key.gpus),
         human_size(max(wheel.size for wheel in wheels)),
     )
-    data = "".join(
-        f' data-{key}="{escape(" ".join(own))}"' for key, own in filters.items() if own is not None
-    )
-    return f"<tr{data}>" + "".join(f"<td><div>{cell}</div>" for cell in cells)
+    attributes = _filter_attributes(key, sorted(pythons), torches)
+    return f"<tr{attributes}>" + "".join(f"<td><div>{cell}</div>" for cell in cells)
 
 
-def _remarked(text: str, remark: str) -> str:
-    return escape(text) + (f" <small>{escape(remark)}</small>" if remark else "")
+def _filter_attributes(key: _RowKey, pythons: Sequence[PythonVersion], torches: Sequence[TorchMinor]) -> str:
+    """Return the attributes that list the choices that a row fits. A filter gets none if every choice fits."""
+    choices = {}
+    if key.gpus is not None:
+        choices["gpu"] = [str(gpu.sm) for gpu, _ in key.gpus]
+    if key.system.name != ANY_SYSTEM:
+        choices["architecture"] = [key.system.name]
+    if key.cuda:
+        choices["cuda"] = [cuda.partition(".")[0] for cuda in key.cuda]
+    if key.torch:
+        admitted = [torch for torch in torches if fit.admits_torch(key.torch, torch)]
+        choices["torch"] = [f"{major}.{minor}" for major, minor in admitted]
+    choices["python"] = [str(python) for python in pythons]
+    return "".join(f' data-{name}="{escape(" ".join(values))}"' for name, values in choices.items())
 
 
-def _gpu_list(gpus: Sequence[GpuFit] | None) -> str:
+def _with_remark(text: str, remark: str) -> str:
+    """Return text as HTML, followed by a remark in small type if there is one."""
+    if remark:
+        return f"{escape(text)} <small>{escape(remark)}</small>"
+    return escape(text)
+
+
+def _gpu_cell(gpus: Sequence[GpuFit] | None) -> str:
+    """Return the HTML that lists a row's GPUs."""
     if gpus is None:
         return "has no compiled GPU code"
-    return (
-        " ".join(f"<span>{_remarked(gpu.label, remark)}</span>" for gpu, remark in gpus)
-        or "none of those listed"
-    )
+    if not gpus:
+        return "none of those listed"
+    return " ".join(f"<span>{_with_remark(gpu.label, remark)}</span>" for gpu, remark in gpus)
 
 
-def _in_ranges(pythons: Sequence[PythonVersion]) -> str:
-    """3.10 to 3.13, 3.14t"""
-    ordered = enumerate(sorted(pythons, key=lambda python: (python.free_threaded, python.minor)))
-    runs = groupby(ordered, lambda pair: (pair[1].free_threaded, pair[1].minor - pair[0]))
-    names = ([str(python) for _, python in run] for _, run in runs)
-    return ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(run) for run in names)
+def _python_ranges(pythons: Iterable[PythonVersion]) -> str:
+    """Return Python versions as text, with three or more in a row as a range: "3.10 to 3.13, 3.14t"."""
+    runs: list[list[PythonVersion]] = []
+    for python in sorted(pythons, key=lambda python: (python.free_threaded, python.minor)):
+        if runs and runs[-1][-1] == PythonVersion(python.minor - 1, python.free_threaded):
+            runs[-1].append(python)
+        else:
+            runs.append([python])
+    texts = [f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return ", ".join(texts)

@@ -1,12 +1,15 @@
 """Refuse a wheel that pip cannot install, since a published file is never replaced.
 
-What only PyPI or uv refuses is left to verify, where a finding can be set aside.
+What only PyPI or uv refuses is left to verify, where a finding can be ignored.
 """
 
 import csv
 import zipfile
 from collections.abc import Iterator
 from importlib.metadata import PathDistribution
+
+from distlib import DistlibException  # type: ignore[import-untyped]
+from distlib.util import get_export_entry  # type: ignore[import-untyped]
 
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.wheel.inventory import Inventory
@@ -18,24 +21,24 @@ _SCRIPT_GROUPS = ("console_scripts", "gui_scripts")
 
 
 def check_installable(inventory: Inventory) -> None:
-    misplaced = {*name_defects(inventory.archive.entries), *collisions(inventory.members)}
-    vital = {member.name for member in inventory.members if not member.sha256}  # those that are damaged
-    vital.add(f"{inventory.dist_info}/WHEEL")
+    """Raise InputError for the first fault of a wheel that would stop pip."""
+    bad_names = {*name_defects(inventory.archive.entries), *collisions(inventory.members)}
+    damaged = {member.name for member in inventory.members if not member.sha256}
     for defect in inventory.defects:
         file = defect.file or ""
-        is_vital = file in vital or file.endswith(".dist-info")
-        stops_pip = defect.check == "archive-format" and (is_vital or defect in misplaced)
-        if defect.fatal and stops_pip:
+        is_essential = file == f"{inventory.dist_info}/WHEEL" or file.endswith(".dist-info")
+        stops_pip = is_essential or file in damaged or defect in bad_names
+        if defect.fatal and defect.check == "archive-format" and stops_pip:
             raise InputError(f"{inventory.path}: {file} {defect.message}", fix=defect.fix)
-    for reason in _other_reasons(inventory):
+    for reason in _reasons_pip_fails(inventory):
         raise InputError(
             f"pip cannot install {inventory.path}: {reason}",
             fix="correct that and build it again; tms-wheelkit verify may say more",
         )
 
 
-def _other_reasons(inventory: Inventory) -> Iterator[str]:
-    """Read the wheel with the standard library, as pip does, and yield what fails."""
+def _reasons_pip_fails(inventory: Inventory) -> Iterator[str]:
+    """Read the wheel with the standard library, as pip does, and yield a reason for each part that fails."""
     metadata = inventory.metadata
     if len(Fields(metadata.raw).values("Requires-Dist")) != len(metadata.requires):
         yield "a Requires-Dist cannot be parsed"
@@ -50,19 +53,18 @@ def _other_reasons(inventory: Inventory) -> Iterator[str]:
     try:
         with zipfile.ZipFile(inventory.path) as archive:
             for name in archive.namelist():
-                archive.open(name).close()  # checks its headers; its bytes have been checked
+                archive.open(name).close()  # this checks the member's headers; its bytes were checked earlier
             yield from _script_faults(PathDistribution(zipfile.Path(archive, f"{inventory.dist_info}/")))
     except (zipfile.BadZipFile, RuntimeError, ValueError) as error:
         yield f"its archive cannot be read ({error})"
 
 
 def _script_faults(distribution: PathDistribution) -> Iterator[str]:
-    from distlib import DistlibException, util  # type: ignore[import-untyped]
-
+    """Yield a reason for each script in entry_points.txt that pip could not write."""
     try:
         for script in distribution.entry_points:
             if script.group in _SCRIPT_GROUPS:
-                entry = util.get_export_entry(f"{script.name} = {script.value}")
+                entry = get_export_entry(f"{script.name} = {script.value}")
                 if not entry or not entry.suffix:
                     yield f"the script {script.name} is not given as module:function"
                 if script.name.startswith(("/", "../")):

@@ -1,6 +1,7 @@
-"""The pages that installers read: PEP 503's HTML, and each project's page as PEP 691's JSON too."""
+"""Render the pages that installers read: PEP 503's HTML, and each project's page as PEP 691's JSON too."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from html import escape
@@ -9,47 +10,53 @@ from tms_wheelkit.publish.state import Listed
 
 PAGE = "index.html"
 JSON_PAGE = "index.json"
-# These tell a page that may be written again from somebody else's.
+# These marks show that this tool wrote a page, and so may replace it.
 GENERATOR = '<meta name="generator" content="tms-wheelkit">'
 JSON_GENERATOR = '"_generator": "tms-wheelkit"'
+# Every HTML page but the front page has this mark.
 FOR_INSTALLERS = '<meta name="pypi:repository-version" content="1.0">'
 
 
 def installer_pages(wheels: Sequence[Listed]) -> dict[str, str]:
-    """By path. Each page comes after those that it links to."""
-    projects: dict[str, list[Listed]] = {}
-    channels: dict[str, dict[str, str]] = {}
+    """Return the text of each project's and channel's page by its path. A page follows those that it links to."""
+    wheels_by_folder: dict[str, list[Listed]] = defaultdict(list)
     for wheel in wheels:
-        projects.setdefault(wheel.folder, []).append(wheel)
-        channels.setdefault(wheel.channel, {})[wheel.name] = f'<a href="{wheel.name}/">{wheel.name}</a>'
+        wheels_by_folder[wheel.folder].append(wheel)
     pages = {}
-    for at, own in projects.items():
-        pages[f"{at}/{PAGE}"] = _page(f"Links for {own[0].name}", map(_anchor, own))
-        pages[f"{at}/{JSON_PAGE}"] = _json_page(own)
-    return pages | {f"{at}/{PAGE}": _page(f"Projects in {at}", own.values()) for at, own in channels.items()}
+    links_by_channel: dict[str, list[str]] = defaultdict(list)
+    for folder, project_wheels in wheels_by_folder.items():
+        name, channel = project_wheels[0].name, project_wheels[0].channel
+        pages[f"{folder}/{PAGE}"] = _html_page(f"Links for {name}", map(_wheel_link, project_wheels))
+        pages[f"{folder}/{JSON_PAGE}"] = _json_page(project_wheels)
+        links_by_channel[channel].append(f'<a href="{name}/">{name}</a>')
+    for channel, links in links_by_channel.items():
+        pages[f"{channel}/{PAGE}"] = _html_page(f"Projects in {channel}", links)
+    return pages
 
 
-def _anchor(wheel: Listed) -> str:
+def _wheel_link(wheel: Listed) -> str:
+    """Return the HTML link to a wheel, with its hash and the attributes that installers read."""
     attributes = {"href": f"{wheel.link}#sha256={wheel.sha256}"}
     if wheel.requires_python:
         attributes["data-requires-python"] = wheel.requires_python
     if wheel.uploaded:
-        attributes["data-upload-time"] = _in_utc(wheel.uploaded)
+        attributes["data-upload-time"] = _timestamp(wheel.uploaded)
     if wheel.yanked:
         attributes["data-yanked"] = ""
     if wheel.has_metadata:
         for name in ("data-core-metadata", "data-dist-info-metadata"):
             attributes[name] = f"sha256={wheel.metadata_sha256}"
-    spelt = " ".join(f'{name}="{escape(value)}"' for name, value in attributes.items())
-    return f"<a {spelt}>{escape(wheel.file)}</a>"
+    text = " ".join(f'{name}="{escape(value)}"' for name, value in attributes.items())
+    return f"<a {text}>{escape(wheel.file)}</a>"
 
 
-def _in_utc(time: datetime) -> str:
+def _timestamp(time: datetime) -> str:
+    """Return a time in UTC, in the form that PEP 700 asks for."""
     return time.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def _json_page(wheels: Sequence[Listed]) -> str:
-    """Return the only form of a project's page from which pip reads upload times."""
+    """Return a project's page as JSON, the only form from which pip reads upload times."""
     files = [
         {
             "filename": wheel.file,
@@ -57,9 +64,9 @@ def _json_page(wheels: Sequence[Listed]) -> str:
             "hashes": {"sha256": wheel.sha256},
             "size": wheel.size,
             "requires-python": wheel.requires_python,
-            "upload-time": wheel.uploaded and _in_utc(wheel.uploaded),
+            "upload-time": _timestamp(wheel.uploaded) if wheel.uploaded else None,
             "yanked": wheel.yanked,
-            "core-metadata": wheel.has_metadata and {"sha256": wheel.metadata_sha256},
+            "core-metadata": {"sha256": wheel.metadata_sha256} if wheel.has_metadata else False,
         }
         for wheel in wheels
     ]
@@ -72,7 +79,8 @@ def _json_page(wheels: Sequence[Listed]) -> str:
     return json.dumps(page, indent=1) + "\n"
 
 
-def _page(title: str, anchors: Iterable[str]) -> str:
+def _html_page(title: str, links: Iterable[str]) -> str:
+    """Return an HTML page for installers, with one link on each line."""
     lines = (
         "<!DOCTYPE html>",
         '<html lang="en">',
@@ -84,7 +92,7 @@ def _page(title: str, anchors: Iterable[str]) -> str:
         "</head>",
         "<body>",
         f"<h1>{escape(title)}</h1>",
-        *(f"{anchor}<br>" for anchor in anchors),
+        *(f"{link}<br>" for link in links),
         "</body>",
         "</html>",
     )

@@ -1,4 +1,4 @@
-"""Which wheels an index or a site has already. One that cannot be read is an error, and never empty."""
+"""Look up which wheels an index or a site has already. One that cannot be read is an error, and never empty."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,62 +7,66 @@ from tms_wheelkit import urls
 from tms_wheelkit.errors import InputError, NetworkError
 from tms_wheelkit.files import with_home
 from tms_wheelkit.publish.pages import FOR_INSTALLERS, GENERATOR, PAGE
-from tms_wheelkit.publish.site import lost_list
-from tms_wheelkit.publish.state import STATE_FILE, Listed, parse_state, read_state
+from tms_wheelkit.publish.state import STATE_FILE, Listed, lost_state_error, parse_state, read_state
 from tms_wheelkit.session import Session
 
-# Given a project's name, returns the file names of its wheels, yanked ones too.
-Published = Callable[[str], list[str]]
+# A function from a project's name to the file names of its published wheels, yanked ones included.
+WheelLookup = Callable[[str], list[str]]
 _LARGEST_LIST = 64 << 20
 _LARGEST_FRONT_PAGE = 8 << 20
 
 
-def published_at(location: str, session: Session) -> Published:
-    """Read a site that `index` wrote, or else any index. `location` is a URL or a directory."""
+def published_at(location: str, session: Session) -> WheelLookup:
+    """Return a lookup of the wheels at a URL or in a directory, which is a site that `index` wrote or any index."""
     if urls.is_http(location):
-        return _at_url(location.rstrip("/") + "/", session)
+        return _lookup_at_url(location.rstrip("/") + "/", session)
     folder = urls.local_path(location) or Path(with_home(location))
     if not folder.is_dir():
-        # Not shown, since a login in it can be taken out only after a scheme.
+        # The location is not shown, since a login in it can be hidden only if it follows a scheme.
         raise InputError("--skip-published names no directory and no HTTP URL", fix="name the index or site")
     if (folder / STATE_FILE).exists():
-        return among(read_state(folder))
+        return lookup_in_list(read_state(folder))
     if (folder / PAGE).is_file() and _is_front_page((folder / PAGE).read_bytes()):
-        raise lost_list(str(folder))
-    return on_index(folder.absolute().as_uri(), session)
+        raise lost_state_error(str(folder))
+    return lookup_on_index(folder.absolute().as_uri(), session)
 
 
-def among(wheels: list[Listed]) -> Published:
+def lookup_in_list(wheels: list[Listed]) -> WheelLookup:
+    """Return a lookup of the wheels in a site's list."""
     return lambda name: [wheel.file for wheel in wheels if wheel.name == name]
 
 
-def on_index(url: str, session: Session) -> Published:
+def lookup_on_index(url: str, session: Session) -> WheelLookup:
+    """Return a lookup that asks the package index at `url`."""
     index = session.with_one_index(url).index
     return lambda name: [file.filename for file in index.files(name) if file.is_wheel]
 
 
-def _at_url(url: str, session: Session) -> Published:
+def _lookup_at_url(url: str, session: Session) -> WheelLookup:
+    """Return a lookup in the site's list at `url` if there is one, and otherwise on the index there."""
     urls.remember_secrets_in(url)
     url = session.http.take_credentials(url)
-    # An index has a project's page here, if anything, and a bucket answers 403.
-    listed = session.http.read(url + STATE_FILE, {"Cache-Control": "max-age=0"}, _LARGEST_LIST)
-    if listed.ok:
-        return among(parse_state((listed.body or b"").decode("utf-8-sig", "replace"), urls.shown(listed.url)))
+    # Any failure means that there is no list: an index takes the name for a project's, and a bucket answers 403.
+    state = session.http.read(url + STATE_FILE, {"Cache-Control": "max-age=0"}, _LARGEST_LIST)
+    if state.ok:
+        text = (state.body or b"").decode("utf-8-sig", "replace")
+        return lookup_in_list(parse_state(text, urls.shown(state.url)))
 
-    def checked(name: str) -> list[str]:
-        if files := on_index(url, session)(name):
+    def lookup(name: str) -> list[str]:
+        """Return a project's wheels. If there are none, first make sure that `url` really is an index."""
+        if files := lookup_on_index(url, session)(name):
             return files
-        # A wrong address has no page for the project either.
         top = session.http.read(url, {}, _LARGEST_FRONT_PAGE)
         if not top.ok:
             refusal = top.refusal()
             raise NetworkError(f"--skip-published: {refusal.message}", fix=refusal.fix)
         if _is_front_page(top.body or b""):
-            raise lost_list(urls.shown(url))
+            raise lost_state_error(urls.shown(url))
         return []
 
-    return checked
+    return lookup
 
 
 def _is_front_page(page: bytes) -> bool:
+    """Return whether a page is the front page of a site that this tool wrote."""
     return GENERATOR.encode() in page and FOR_INSTALLERS.encode() not in page

@@ -1,4 +1,4 @@
-"""What a site keeps of its wheels. Every page is made from this, so the wheels are never needed again."""
+"""Read and write a site's list of wheels. Every page is made from this list, so the wheels are not needed again."""
 
 import re
 from collections.abc import Iterable
@@ -20,120 +20,148 @@ from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.settings.text_files import read_text_file
 
-# Not hidden, since uploads to static hosts leave out hidden files. No channel's name has a hyphen.
+# It is not hidden, since uploads to static hosts leave out hidden files. Its hyphens keep it from being a channel.
 STATE_FILE = "tms-wheelkit-index.json"
-# Raise it with any change to Listed, and go on reading the earlier ones: sites outlive releases.
+# Raise this with any change to an entry's fields, and keep reading the earlier formats: sites outlive releases.
 FORMAT = 2
+# The channel of wheels that have no local version.
 PLAIN_CHANNEL = "simple"
-RESTORE = "restore it from a copy of the published site"
+_RESTORE = "restore it from a copy of the published site"
 
-Identity = tuple[NormalizedName, Version, BuildTag, frozenset[Tag]]
 _Sha256 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 _Name = Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9]+(-[a-z0-9]+)*\Z")]
 _Cuda = Annotated[str, msgspec.Meta(pattern=r"\A[0-9]{1,3}(\.[0-9]{1,3})?\Z")]
 
 
 class Listed(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, dict=True):
-    """One published wheel."""
+    """One published wheel, as the site's list stores it."""
 
     file: Annotated[str, msgspec.Meta(pattern=r"\A[^/\\]+\Z")]
     sha256: _Sha256
     size: int
-    url: str | None = None  # None where the site holds the wheel
+    url: str | None = None  # None if the site itself holds the wheel
     metadata_sha256: _Sha256
-    metadata_at_url: bool = False  # its .metadata file was uploaded beside it
+    metadata_at_url: bool = False  # whether its .metadata file was uploaded beside it
     uploaded: Annotated[datetime, msgspec.Meta(tz=True)] | None = None  # None in a list of format 1
     yanked: bool = False
     requires_python: str | None = None
-    requires: tuple[_Name, ...] = ()  # the names of those that no extra is needed for
+    requires: tuple[_Name, ...] = ()  # the names of its requirements, without those of extras
     cuda: tuple[_Cuda, ...] = ()
-    torch: str | None = None  # the releases that it admits: empty for all, None if it needs no torch
+    torch: str | None = None  # a specifier for the torch that it needs: empty for any, None if it needs none
     torch_abi: Literal["c++", "stable"] | None = None
-    gpus: dict[int, str] = {}  # by sm number; one that is absent was not known then
+    gpus: dict[
+        int, str
+    ] = {}  # its support for each sm number; a GPU that is absent was not known at the time
 
     @cached_property
-    def identity(self) -> Identity:
-        """Two files that agree in this are one to an installer, however their names are spelt."""
+    def identity(self) -> tuple[NormalizedName, Version, BuildTag, frozenset[Tag]]:
+        """The parsed file name. Files with the same identity are one wheel to an installer, however spelled."""
         return parse_wheel_filename(self.file)
 
     @property
     def name(self) -> NormalizedName:
+        """The project's name."""
         return self.identity[0]
 
     @property
     def version(self) -> Version:
+        """The version, with any local label."""
         return self.identity[1]
 
     @property
+    def build_tag(self) -> BuildTag:
+        """The build number in the file name, or an empty tuple."""
+        return self.identity[2]
+
+    @property
     def tags(self) -> frozenset[Tag]:
+        """The Python, ABI and platform tags."""
         return self.identity[3]
 
     @property
     def channel(self) -> str:
+        """The index within the site that lists the wheel: its local version, or "simple"."""
         return self.version.local or PLAIN_CHANNEL
 
     @property
     def folder(self) -> str:
-        """Of its project's page, from the top of the site."""
+        """The directory of the project's page, from the top of the site."""
         return f"{self.channel}/{self.name}"
 
     @property
     def has_metadata(self) -> bool:
-        """Installers look for the file at the wheel's own URL, and fail if a page promises it in vain."""
+        """Whether a .metadata file lies beside the wheel. Installers fail if a page promises one that is absent."""
         return self.metadata_at_url or not self.url
 
     @property
     def link(self) -> str:
-        """From its project's page."""
+        """The wheel's URL, absolute or relative to its project's page."""
         return self.url or quote(self.file)
 
 
-class _Header(msgspec.Struct):
+class _StateHeader(msgspec.Struct):
+    """The part of the list's file that is the same in every format."""
+
     format: int
 
 
-class _State(_Header, forbid_unknown_fields=True):
+class _StateFile(_StateHeader, forbid_unknown_fields=True):
+    """The whole of the list's file."""
+
     wheels: list[Listed]
 
 
-def torch_requirement(releases: str) -> Requirement:
-    """The one parser of `Listed.torch`, so that what passed the check can be used. Raises ValueError."""
-    if re.search(r"\d{100}", releases):  # packaging takes any length, and int() later does not
+def torch_requirement(specifier: str) -> Requirement:
+    """Return the requirement for an entry's `torch` field, or raise ValueError.
+
+    Both the list's check and the pages use this, so a list that passed the check can always be rendered.
+    """
+    if re.search(r"\d{100}", specifier):  # packaging takes a number of any length, but int() later does not
         raise ValueError("a version of torch has too many digits")
     requirement = Requirement(TORCH)
-    requirement.specifier = SpecifierSet(releases)
+    requirement.specifier = SpecifierSet(specifier)
     return requirement
 
 
 def read_state(site: Path) -> list[Listed]:
-    if not (file := site / STATE_FILE).exists():
+    """Return the wheels in a site's list, or none if it has no list."""
+    file = site / STATE_FILE
+    if not file.exists():
         return []
     return parse_state(read_text_file(file, "the site's list of wheels"), str(file))
 
 
 def parse_state(text: str, file: str) -> list[Listed]:
+    """Return the wheels in the text of a list. Raise InputError, naming `file`, if it is damaged or too new."""
     try:
-        if (number := msgspec.json.decode(text, type=_Header).format) > FORMAT:
+        header = msgspec.json.decode(text, type=_StateHeader)
+        if header.format > FORMAT:
             raise InputError(
-                f"{file} has format {number}, and this release reads up to {FORMAT}",
+                f"{file} has format {header.format}, and this release reads up to {FORMAT}",
                 fix="upgrade tms-wheelkit",
             )
-        wheels = msgspec.json.decode(text, type=_State).wheels
-        _check(wheels)
+        wheels = msgspec.json.decode(text, type=_StateFile).wheels
+        _check_entries(wheels)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise InputError(f"{file} is damaged: {error}", fix=RESTORE) from None
+        raise InputError(f"{file} is damaged: {error}", fix=_RESTORE) from None
     return wheels
 
 
+def lost_state_error(site: str) -> InputError:
+    """Return the error for a site that has pages but no list."""
+    return InputError(f"{site} has lost {STATE_FILE}, which lists its wheels", fix=_RESTORE)
+
+
 def check_readable(wheel: Listed) -> None:
-    """Raises ValueError for an entry that `read_state` would refuse, and the whole list with it."""
+    """Raise ValueError for an entry that could not be read back, since it would make the whole list unreadable."""
     try:
-        _check([msgspec.json.decode(msgspec.json.encode(wheel), type=Listed)])
+        _check_entries([msgspec.json.decode(msgspec.json.encode(wheel), type=Listed)])
     except msgspec.DecodeError as error:
         raise ValueError(error) from None
 
 
-def _check(wheels: Iterable[Listed]) -> None:
+def _check_entries(wheels: Iterable[Listed]) -> None:
+    """Raise ValueError for a bad file name, torch specifier or URL, or for a wheel that is listed twice."""
     seen = set()
     for wheel in wheels:
         torch_requirement(wheel.torch or "")
@@ -145,10 +173,11 @@ def _check(wheels: Iterable[Listed]) -> None:
 
 
 def in_order(wheels: Iterable[Listed]) -> list[Listed]:
+    """Return wheels sorted by project, version and file name."""
     return sorted(wheels, key=lambda wheel: (wheel.name, wheel.version, wheel.file))
 
 
 def state_bytes(wheels: Iterable[Listed]) -> bytes:
-    """A line for each wheel, which keeps a diff short."""
+    """Return the contents of the list's file. Each wheel has one line, which keeps a diff short."""
     lines = b",\n".join(map(msgspec.json.encode, wheels))
     return b'{"format":%d,"wheels":[\n%s\n]}\n' % (FORMAT, lines)

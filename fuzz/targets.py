@@ -18,25 +18,25 @@ from tests.support.wheels import make_wheel
 from tms_wheelkit.builder.diagnose.log import first_error
 from tms_wheelkit.builder.source.project import read_project
 from tms_wheelkit.builder.source.switches import likely_switches
-from tms_wheelkit.ci.survey import survey
+from tms_wheelkit.ci.suggest_settings import suggest_settings
 from tms_wheelkit.cuda.fatbin import HeaderSpotter, containers_of, read_containers
 from tms_wheelkit.cuda.prune import prune
-from tms_wheelkit.elf.image import BytesSource, MalformedError
+from tms_wheelkit.elf.image import BytesSource, MalformedFileError
 from tms_wheelkit.errors import InputError, NetworkError, SettingsError
 from tms_wheelkit.index.config import read_sources
 from tms_wheelkit.index.model import Platform, group_by_version
 from tms_wheelkit.index.pages import parse_page
 from tms_wheelkit.platforms import PythonVersion
-from tms_wheelkit.publish.front_page import front_page
-from tms_wheelkit.publish.pages import installer_pages
-from tms_wheelkit.publish.state import STATE_FILE, in_order, read_state, state_bytes
+from tms_wheelkit.publish.front_page import render_front_page
+from tms_wheelkit.publish.pages import render_installer_pages
+from tms_wheelkit.publish.state import STATE_FILE, encode_state, read_state, sorted_wheels
 from tms_wheelkit.repair import sbom
 from tms_wheelkit.repair.run import repair_wheels
 from tms_wheelkit.scan.run import scan_source
 from tms_wheelkit.sdist import open_sdist
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.sources import read_toml, with_project_settings
-from tms_wheelkit.verify.environment.requirement_files import read_wanted
+from tms_wheelkit.verify.environment.requirement_files import read_requirement_files
 from tms_wheelkit.verify.run import verify_wheels
 from tms_wheelkit.wheel.contents import read_binary
 from tms_wheelkit.wheel.read import read_members, read_wheel
@@ -105,19 +105,19 @@ def elf(data: bytes) -> None:
     if facts and facts.is_dynamic and not facts.defects:
         assert facts.segments
         file = _saved("elf", data, "k.so") / "k.so"
-        with suppress(MalformedError):
+        with suppress(MalformedFileError):
             prune(file, _H100)
         assert file.stat().st_size == len(data)
 
 
 def fatbin(data: bytes) -> None:
-    with suppress(MalformedError):
+    with suppress(MalformedFileError):
         found = list(read_containers(BytesSource(data), 0, len(data)))
         assert sum(code.size for container in found for code in container.fatbin) <= len(data)
     spotter, step = HeaderSpotter(), 64 + len(data) // 3
     excerpts = [e for at in range(0, len(data), step) for e in spotter.excerpts(data[at : at + step])]
     assert excerpts == sorted(excerpts)
-    with suppress(MalformedError):
+    with suppress(MalformedFileError):
         assert containers_of(BytesSource(data), spotter.starts) == containers_of(BytesSource(data))
     assert all(data.startswith(excerpt, offset) for offset, excerpt in excerpts)
 
@@ -142,7 +142,7 @@ def build_files(data: bytes) -> None:
     likely_switches(folder)
     read_project(folder)
     with suppress(SettingsError):
-        list(survey(folder, {}))
+        list(suggest_settings(folder, {}))
 
 
 def settings(data: bytes) -> None:
@@ -150,7 +150,7 @@ def settings(data: bytes) -> None:
     for read in (
         lambda: with_project_settings(Settings(), folder),
         lambda: read_project(folder),
-        lambda: list(survey(folder, read_toml(folder / "pyproject.toml"))),
+        lambda: list(suggest_settings(folder, read_toml(folder / "pyproject.toml"))),
     ):
         with suppress(InputError, SettingsError):
             read()
@@ -159,7 +159,7 @@ def settings(data: bytes) -> None:
 def requirements(data: bytes) -> None:
     for name in ("requirements.txt", "pylock.toml"):
         with suppress(InputError, SettingsError):
-            read_wanted([_saved("requirements", data, name) / name]).for_platform(_SPARK)
+            read_requirement_files([_saved("requirements", data, name) / name]).for_platform(_SPARK)
 
 
 def installer_config(data: bytes) -> None:
@@ -179,11 +179,11 @@ def index_page(data: bytes) -> None:
 
 def site(data: bytes) -> None:
     try:
-        wheels = in_order(read_state(_saved("site", data, STATE_FILE)))
+        wheels = sorted_wheels(read_state(_saved("site", data, STATE_FILE)))
     except (InputError, SettingsError):
         return
-    assert read_state(_saved("site", state_bytes(wheels), STATE_FILE)) == wheels
-    for page in (front_page(wheels), *installer_pages(wheels).values()):
+    assert read_state(_saved("site", encode_state(wheels), STATE_FILE)) == wheels
+    for page in (render_front_page(wheels), *render_installer_pages(wheels).values()):
         assert "<injected" not in page
 
 

@@ -17,7 +17,7 @@ from tms_wheelkit.elf.read import read_elf
 from tms_wheelkit.loader.known_symbols import DATA, PYTHON_NAME
 from tms_wheelkit.platforms import ARCHES, PythonVersion, known_pythons
 from tms_wheelkit.runtime import conda
-from tms_wheelkit.runtime.driver import link_stub_sources
+from tms_wheelkit.runtime.driver_stubs import link_stub_sources
 from tms_wheelkit.session import Session, open_session
 from tms_wheelkit.settings.keys import Settings
 
@@ -40,7 +40,9 @@ WITH_DRIVER_HEADERS = ("nvidia-cuda-runtime-cu12", "nvidia-cuda-runtime", "nvidi
 @contextmanager
 def unpacked(packages: conda.PackageSet, names: str, session: Session) -> Iterator[Path]:
     """Those of the locked packages whose names match."""
-    chosen = [archive for archive in packages.pinned() or () if re.match(rf"({names})-\d", archive.name)]
+    chosen = [
+        archive for archive in packages.locked_archives() or () if re.match(rf"({names})-\d", archive.name)
+    ]
     assert chosen, f"the lock lacks {packages}"
     with tempfile.TemporaryDirectory() as folder:
         conda.install_archives(chosen, packages.platform, Path(folder), session)
@@ -58,7 +60,7 @@ def system(session: Session) -> dict[str, set[str]]:
     for arch, host in zip(ARCHES, reversed(ARCHES), strict=True):
         newest = conda.emulator_set(host, arch, conda.GLIBC_VERSIONS[-1])
         for packages in (conda.package_set("compilers", "x86_64", arch), newest):
-            if packages.pinned():
+            if packages.locked_archives():
                 with unpacked(packages, r"sysroot_[\w-]+?", session) as folder:
                     found["libc.so.6"] |= exports(folder, *(f"*/sysroot/lib64/{n}" for n in IN_EVERY_PROCESS))
                     for name in OF_GLIBC:
@@ -101,7 +103,7 @@ def late_symbols(session: Session) -> dict[str, set[str]]:
             for name in LATER_IN_LIBC:
                 homes |= dict.fromkeys(symbol_versions(folder, name).keys() - old.keys(), name)
         new = {}
-        if (packages := conda.emulator_set(host, arch, conda.GLIBC_VERSIONS[-1])).pinned():
+        if (packages := conda.emulator_set(host, arch, conda.GLIBC_VERSIONS[-1])).locked_archives():
             with unpacked(packages, r"sysroot_[\w-]+?", session) as folder:
                 new = symbol_versions(folder, *always)
         # A symbol that moved into libc keeps its old versions beside the one of the move.
@@ -132,7 +134,7 @@ def pythons(session: Session) -> dict[str, set[str]]:
     """A Python that the toolchain lacks is left out, and verify is then lenient with it."""
     found = {}
     for python in known_pythons():
-        if (packages := conda.python_set("x86_64", python)).pinned():
+        if (packages := conda.python_set("x86_64", python)).locked_archives():
             with unpacked(packages, "python", session) as folder:
                 names = exports(folder, f"bin/python{python}", f"lib/libpython{python}.so.1.0")
             found[str(python)] = set(filter(PYTHON_NAME.match, names))

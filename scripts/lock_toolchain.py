@@ -38,7 +38,7 @@ def package_sets() -> Iterator[PackageSet]:
 
 def pins(packages: PackageSet, session: Session, *, update: bool) -> dict[str, list[str]]:
     """Of the set, or else of its essential part. A mirror may lack what is pinned already, and that stays."""
-    archives = packages.pinned()
+    archives = packages.locked_archives()
     if update or not archives:
         try:
             archives = conda.solve(packages, session)

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tms_wheelkit.failures import explained
+from tms_wheelkit.failures import as_wheelkit_error
 
 
 def test_a_tree_that_does_not_fit_is_a_full_disk(tmp_path):
@@ -15,4 +15,4 @@ def test_a_tree_that_does_not_fit_is_a_full_disk(tmp_path):
     (tmp_path / "from/file").touch()
     with pytest.raises(shutil.Error) as raised:
         shutil.copytree(tmp_path / "from", tmp_path / "to", copy_function=full)
-    assert explained(raised.value).message.startswith(f"the disk is full at {tmp_path}/to/file")
+    assert as_wheelkit_error(raised.value).message.startswith(f"the disk is full at {tmp_path}/to/file")

@@ -49,9 +49,9 @@ def test_an_installed_copy_builds_the_demo(tmp_path, repository, source):
             "install",
             "--python",
             tmp_path / "env",
-            *installer.source_options(index.sources),
+            *installer.uv_index_options(index.sources),
             requirement,
-            env=os.environ | installer.source_variables(index.sources),
+            env=os.environ | installer.uv_index_variables(index.sources),
         )
     project = shutil.copytree(CSRC, tmp_path / "project")
     printed = run(

@@ -14,7 +14,7 @@ from tests.support.index_server import IndexServer, isolate
 from tests.support.session import open_index
 from tests.support.wheels import make_wheel
 from tms_wheelkit import cache, net, progress, urls
-from tms_wheelkit.cli.main import explained
+from tms_wheelkit.cli.main import as_wheelkit_error
 from tms_wheelkit.errors import NetworkError
 from tms_wheelkit.session import open_session
 from tms_wheelkit.settings.keys import Settings
@@ -102,7 +102,7 @@ def test_no_secret_reaches_the_api_a_progress_line_or_a_crash_log(server, tmp_pa
     with progress.listening(listener):
         progress.step(url)
         progress.output(url)
-    crash = explained(ValueError(url))
+    crash = as_wheelkit_error(ValueError(url))
     assert report.error
     assert "s3cret" not in repr([report, json.dumps(report.to_dict()), heard, str(crash), cached_bytes()])
     assert server.root.encode() in cached_bytes()
@@ -134,7 +134,7 @@ def test_a_dropped_look_ahead_does_not_fail_the_host(server, monkeypatch):
             ended.set()
 
     with open_index(Settings(index_url=server.url)) as index:
-        index.look_ahead(guess)
+        index.prefetch(guess)
         ended.wait()
         assert not server.faults
         assert index.files("demo")
@@ -239,7 +239,7 @@ def test_a_new_token_finds_the_files_that_the_old_one_fetched_and_neither_is_kep
             Settings(index_url=f"{server.url_with('ci', token)}?token={token}", **settings)
         ) as index:
             (file,) = index.files("demo")
-            return index.identity(file), index.download(file)
+            return index.content_hash(file), index.download(file)
 
     first = run("s3cret1")
     assert server.requests[-1].path.endswith(".whl?X-Amz-Signature=s3cret1")
@@ -262,7 +262,7 @@ def test_a_local_files_identity_follows_its_content(server, tmp_path, size):
         os.utime(wheel, (1, 1))
         with open_index(Settings(no_index=True, find_links=str(wheel.parent))) as index:
             (file,) = index.files("demo")
-            assert index.identity(file) == hashlib.sha256(wheel.read_bytes()).hexdigest()
+            assert index.content_hash(file) == hashlib.sha256(wheel.read_bytes()).hexdigest()
             return index.metadata(file).requires
 
     assert (seen("aaa"), seen("bbb")) == (["aaa"], ["bbb"])

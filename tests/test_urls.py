@@ -11,7 +11,7 @@ from tests.support.index_server import IndexServer, isolate
 from tests.support.session import open_index
 from tms_wheelkit import cache, net, urls
 from tms_wheelkit.errors import NetworkError
-from tms_wheelkit.scan.reach import undecided
+from tms_wheelkit.scan.reach import doubt_about
 from tms_wheelkit.settings.keys import Settings
 
 pytestmark = pytest.mark.quick
@@ -42,7 +42,7 @@ def test_variables_are_filled_in_as_by_pip(monkeypatch):
     for name, value in {"A_1": r"a\1", "EMPTY": "", "lower": "x"}.items():
         monkeypatch.setenv(name, value)
     line = "${A_1}${A_1} $A_1 ${EMPTY} ${NOT_SET_HERE} ${lower} ${} $${A_1}}"
-    assert [(1, urls.with_variables(line))] == list(expand_env_variables([(1, line)]))
+    assert [(1, urls.expand_variables(line))] == list(expand_env_variables([(1, line)]))
 
 
 @pytest.mark.parametrize(
@@ -60,9 +60,11 @@ def test_variables_are_filled_in_as_by_pip(monkeypatch):
 )
 def test_a_filled_in_secret_is_hidden(monkeypatch, name, value, line, shown):
     monkeypatch.setenv(name, value)
-    filled = urls.with_variables(line)
+    filled = urls.expand_variables(line)
     assert value in filled
-    assert urls.redacted(filled) == urls.shown(filled) == (shown or line) == urls.redacted(shown or line)
+    assert (
+        urls.redacted(filled) == urls.for_display(filled) == (shown or line) == urls.redacted(shown or line)
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,14 +80,14 @@ def test_a_filled_in_secret_is_hidden(monkeypatch, name, value, line, shown):
 )
 def test_a_harmless_value_stays(monkeypatch, name, value, line):
     monkeypatch.setenv(name, value)
-    filled = urls.with_variables(line)
+    filled = urls.expand_variables(line)
     assert urls.redacted(f"{filled} {value}") == f"{filled} {value}"
 
 
 @pytest.mark.parametrize("word", ["1", "torch", "password", "x86_64"])
 def test_a_common_word_as_a_secret_garbles_no_other_text(monkeypatch, word):
     monkeypatch.setenv("TOKEN", word)
-    urls.with_variables("https://me:${TOKEN}@host.test/a/${TOKEN}/simple")
+    urls.expand_variables("https://me:${TOKEN}@host.test/a/${TOKEN}/simple")
     text = f"{word} is at https://host.test/{word}/"
     assert urls.redacted(text) == text
 
@@ -125,7 +127,7 @@ def test_a_configured_secret_is_hidden_outside_urls_too(server, tmp_path, monkey
 
 def test_a_token_in_a_links_path_is_not_cached(server, monkeypatch):
     monkeypatch.setenv("TOKEN", SECRET)
-    server.link_prefix = urls.with_variables(server.root + "/${TOKEN}/files")
+    server.link_prefix = urls.expand_variables(server.root + "/${TOKEN}/files")
     for _ in range(2):
         with open_index(Settings(index_url=server.url)) as index:
             assert SECRET in index.files("demo")[0].url
@@ -133,7 +135,7 @@ def test_a_token_in_a_links_path_is_not_cached(server, monkeypatch):
 
 
 def test_a_quoted_condition_is_redacted_before_it_is_cut():
-    assert "S3c" not in undecided(f'url == "https://me:{SECRET * 20}@host.test/"')
+    assert "S3c" not in doubt_about(f'url == "https://me:{SECRET * 20}@host.test/"')
 
 
 @pytest.mark.parametrize("place", ["url", "query", "netrc", "netrc after a redirect"])

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from tms_wheelkit import progress
 from tms_wheelkit.errors import SettingsError, ToolError
-from tms_wheelkit.files import remove_tree, whole_file, with_home
+from tms_wheelkit.files import atomic_write, expand_home, remove_tree
 
 if sys.platform != "win32":
     import fcntl
@@ -66,7 +66,7 @@ def location() -> Path:
     """Return the cache directory: the one that the variable names, or else the user's default."""
     chosen = os.environ.get(CACHE_VARIABLE)
     if chosen:
-        return with_home(chosen).absolute()
+        return expand_home(chosen).absolute()
     # Every command imports this module, and `doctor` must start with few libraries.
     import platformdirs
 
@@ -104,7 +104,7 @@ def section(name: str) -> Path:
     return path
 
 
-def check_fit_for_programs() -> None:
+def check_path_suits_compilers() -> None:
     """Check that compilers and the loader can use the cache's path. Reading wheels works under any path."""
     for path in (str(location()), os.path.realpath(location())):
         found = _UNUSABLE_IN_A_PATH.search(path)
@@ -163,7 +163,7 @@ def part(
     """
     made_for = ""
     if not movable:
-        check_fit_for_programs()
+        check_path_suits_compilers()
         made_for = str(location())
     key = repr(inputs).replace(str(_store()), "")
     digest = hashlib.sha256(key.encode()).hexdigest()
@@ -184,7 +184,7 @@ def _make_part(path: Path, made_for: str, fill: Callable[[Path], None]) -> None:
     path.mkdir()
     try:
         fill(path)
-        with whole_file(path / MANIFEST) as partial:
+        with atomic_write(path / MANIFEST) as partial:
             manifest = {"place": made_for, "files": listing(path)}
             partial.write_text(json.dumps(manifest))
     except BaseException:
@@ -366,7 +366,7 @@ def _existing_sections() -> list[Path]:
     return [_store() / name for name in _SECTIONS if (_store() / name).exists()]
 
 
-def kept_wheels() -> list[Path]:
+def undelivered_wheels() -> list[Path]:
     """Return the compiled wheels that are in the cache because the output directory could not take them."""
     return sorted(_store().glob(f"{_UNDELIVERED}/*/*.whl"))
 

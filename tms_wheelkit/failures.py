@@ -15,7 +15,7 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _CHECK_PATH = "check the path and its permissions"
 
 
-def explained(raised: BaseException) -> WheelkitError:
+def as_wheelkit_error(raised: BaseException) -> WheelkitError:
     """Return any exception as a WheelkitError. An unexpected one is reported as a bug, with a log."""
     if isinstance(raised, WheelkitError):
         return raised
@@ -36,16 +36,16 @@ def from_os_error(error: OSError) -> ToolError:
         # copytree continues after a failure, and keeps only the text of each one.
         _, destination, reason = error.args[0][0]
         if any(os.strerror(code) in reason for code in _DISK_FULL):
-            return full_disk(Path(destination))
+            return full_disk_error(Path(destination))
         return ToolError(reason, fix=_CHECK_PATH)
     if error.errno in _DISK_FULL:
         destination = error.filename2 or error.filename  # a failed copy names its source first
-        return full_disk(Path(os.fsdecode(destination))) if destination else full_disk()
+        return full_disk_error(Path(os.fsdecode(destination))) if destination else full_disk_error()
     where = f" ({error.filename})" if error.filename else ""
     return ToolError(f"{error.strerror or error}{where}", fix=_CHECK_PATH)
 
 
-def full_disk(*suspects: Path) -> ToolError:
+def full_disk_error(*suspects: Path) -> ToolError:
     """Return the error for a full disk. It names whichever of these paths has the least free space.
 
     With no paths, the choice is between the cache and the temporary directory.

@@ -17,7 +17,7 @@ DATA = Path(__file__).parent / "data"  # the tables, C sources and scripts that 
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a hidden path beside `path` to write to. It is renamed to `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{os.urandom(8).hex()}.part")
@@ -119,6 +119,6 @@ def check_output_folder(folder: Path) -> None:
         )
 
 
-def with_home(text: str) -> Path:
+def expand_home(text: str) -> Path:
     """Return the path with `~` expanded. An unknown `~user` stays as in a shell; Path.expanduser raises."""
     return Path(os.path.expanduser(text))  # noqa: PTH111

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tms_wheelkit import cache, progress, urls
 from tms_wheelkit.errors import NetworkError, SettingsError
 from tms_wheelkit.failures import from_os_error
-from tms_wheelkit.files import sha256_of, with_home
+from tms_wheelkit.files import expand_home, sha256_of
 from tms_wheelkit.version import __version__
 
 if TYPE_CHECKING:
@@ -31,7 +31,9 @@ if TYPE_CHECKING:
 
 CONNECTIONS = 12
 FRESH_SECONDS = 600
-AS_STORED = {"Accept-Encoding": "identity"}  # headers that ask for a file's bytes without compression
+NO_COMPRESSION_HEADERS = {
+    "Accept-Encoding": "identity"
+}  # headers that ask for a file's bytes without compression
 _CHUNK_SIZE = 1 << 18
 _CONNECT_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS = 0.25
@@ -42,7 +44,7 @@ _CHECK_NETWORK = "check the network, the proxy and the URL, or use --offline"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class NetworkOptions:
     """The settings for reaching servers."""
 
     proxy: str | None = field(repr=False)
@@ -95,7 +97,7 @@ class Reply(NamedTuple):
     def ok(self) -> bool:
         return self.status < 400
 
-    def refusal(self) -> NetworkError:
+    def status_error(self) -> NetworkError:
         """Return the error for this reply's failing status, with a fix that suits the status."""
         if self.status == 407:
             fix = "give the proxy's credentials in its URL"
@@ -105,31 +107,31 @@ class Reply(NamedTuple):
             fix = "check the credentials, which were sent and refused"
         else:
             fix = "give credentials in the URL or in ~/.netrc"
-        return NetworkError(f"{urls.shown(self.url)} answers HTTP {self.status}", fix=fix)
+        return NetworkError(f"{urls.for_display(self.url)} answers HTTP {self.status}", fix=fix)
 
     def require_file(self, filename: str) -> None:
         """Check that the server sent the file. Raise UnusableFile if it is gone, else NetworkError."""
         if self.status in (404, 410):
             raise UnusableFile(filename, f"is listed, but its link answers HTTP {self.status}")
         if not self.ok:
-            raise self.refusal()
+            raise self.status_error()
 
 
 class _ThreadState(threading.local):
     """Settings that apply only to the requests of the current thread."""
 
     # Set while fetching ahead. The result may never be needed, so a failure is neither retried nor remembered.
-    is_guess = False
+    is_prefetch = False
     cancelled = threading.Event()  # stops this thread's download and retries; the default is never set
 
 
-class Client:
+class HttpClient:
     """The HTTP client of one run. Threads may share it."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: NetworkOptions) -> None:
         self.options = options
         self.offline = options.offline
-        self.errand = _ThreadState()
+        self.thread_state = _ThreadState()
         self._lock = threading.Lock()
         self._sessions: list[Session] = []  # at most one; a list, so that copies of the client share it
         self._unreachable: dict[urls.Origin, NetworkError] = {}
@@ -142,7 +144,7 @@ class Client:
         for session in self._sessions:
             session.close()
 
-    def cached_only(self) -> "Client":
+    def cached_only(self) -> "HttpClient":
         """Return an offline copy of this client, which only reads the cache."""
         other = copy.copy(self)
         other.offline = True
@@ -197,7 +199,7 @@ class Client:
         may_change = not (sha256 or identity)
 
         def cached_copy() -> Path | None:
-            path = kept_download(key, filename, sha256)
+            path = cached_download(key, filename, sha256)
             if path and may_change and not self.offline and not is_fresh(path):
                 return None
             return path
@@ -212,8 +214,8 @@ class Client:
             path.parent.mkdir(exist_ok=True)
             with cache.locked(path.parent):
                 if not cached_copy():  # another run may have fetched it meanwhile
-                    self.errand.cancelled = cancelled or _ThreadState.cancelled
-                    headers = {} if may_change else AS_STORED
+                    self.thread_state.cancelled = cancelled or _ThreadState.cancelled
+                    headers = {} if may_change else NO_COMPRESSION_HEADERS
                     self._fetch(url, headers, path, sha256)
             return path
         except OSError as error:
@@ -262,7 +264,7 @@ class Client:
                 output.seek(0)
                 digest = hashlib.file_digest(output, "sha256")
                 for chunk in _body_chunks(response):
-                    if self.errand.cancelled.is_set():
+                    if self.thread_state.cancelled.is_set():
                         raise NetworkError(f"the download of {filename} was cancelled")
                     output.write(chunk)
                     digest.update(chunk)
@@ -275,7 +277,7 @@ class Client:
         Redirects are followed here and not by requests, so that each step gets its own origin's login and trust.
         """
         if self.offline:
-            raise NotCached(urls.shown(url))
+            raise NotCached(urls.for_display(url))
         location = url
         for _ in range(_MOST_REDIRECTS):
             response = self._send(self.take_credentials(location), headers)
@@ -284,7 +286,7 @@ class Client:
                 pause = _retry_after(response.headers)
                 when = f"in {pause:.0f} s" if pause > _LONGEST_PAUSE_SECONDS else "later"
                 raise NetworkError(
-                    f"{urls.shown(location)} answers HTTP {response.status_code}",
+                    f"{urls.for_display(location)} answers HTTP {response.status_code}",
                     fix=f"try again {when}, or use --offline",
                 )
             if not response.is_redirect:
@@ -293,7 +295,9 @@ class Client:
             location = urls.absolute(response.url, response.headers["location"])
             if not urls.is_http(location):
                 break
-        raise NetworkError(f"{urls.shown(url)} redirects without end, or away from HTTP", fix="check the URL")
+        raise NetworkError(
+            f"{urls.for_display(url)} redirects without end, or away from HTTP", fix="check the URL"
+        )
 
     def _send(self, url: str, headers: Mapping[str, str]) -> "Response":
         """Send one GET request, with retries. Fail at once for an origin that was unreachable before."""
@@ -307,7 +311,7 @@ class Client:
             raise NetworkError(earlier.message, fix=earlier.fix)
         with self._lock:
             if not self._sessions:
-                self._sessions.append(_new_session(options, self.errand))
+                self._sessions.append(_new_session(options, self.thread_state))
         login = self._login_for(url)
         skips_verification = host in options.trusted_hosts or f"{host}:{port}" in options.trusted_hosts
         try:
@@ -328,7 +332,7 @@ class Client:
         except (requests.RequestException, ValueError) as error:
             failure = _connection_failure(host, error)
         # The retries are used up, so the run has failed. Its other wheels need not wait for the same failure.
-        if not (self.errand.is_guess or self.errand.cancelled.is_set()):
+        if not (self.thread_state.is_prefetch or self.thread_state.cancelled.is_set()):
             self._unreachable[origin] = failure
         raise failure
 
@@ -346,7 +350,7 @@ class Client:
         return self._logins[best]
 
 
-def kept_download(key: str, filename: str, sha256: str | None) -> Path | None:
+def cached_download(key: str, filename: str, sha256: str | None) -> Path | None:
     """Return a download from the cache, or None if it is missing or damaged.
 
     The file is hashed again only if it has changed since it was last checked.
@@ -416,7 +420,8 @@ def _body_chunks(response: "Response") -> Iterator[bytes]:
         yield from response.iter_content(_CHUNK_SIZE)
     except requests.RequestException:
         raise _BrokenTransfer(
-            f"the transfer of {urls.shown(response.url)} broke off", fix="check the network and try again"
+            f"the transfer of {urls.for_display(response.url)} broke off",
+            fix="check the network and try again",
         ) from None
 
 
@@ -432,7 +437,7 @@ def _read_body(response: "Response", limit: int) -> bytes | None:
     return bytes(body)
 
 
-def _new_session(options: Options, thread: _ThreadState) -> "Session":
+def _new_session(options: NetworkOptions, thread: _ThreadState) -> "Session":
     """Return a requests session with the run's TLS trust and retry policy."""
     import requests.adapters
     import urllib3
@@ -469,7 +474,7 @@ def _new_session(options: Options, thread: _ThreadState) -> "Session":
     return session
 
 
-def _configured_authorities(options: Options) -> set[str]:
+def _configured_authorities(options: NetworkOptions) -> set[str]:
     """Return the files and folders of CA certificates that pip's settings or requests' variables name."""
     paths = {options.cert} if options.cert else set()
     for variable in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
@@ -482,7 +487,7 @@ def _configured_authorities(options: Options) -> set[str]:
 def netrc_login(url: str) -> tuple[str, str] | None:
     """Return the user name and password for a URL from the netrc file, as requests would find them."""
     names = [os.environ["NETRC"]] if "NETRC" in os.environ else ["~/.netrc", "~/_netrc"]
-    path = next(filter(os.path.exists, map(with_home, names)), None)
+    path = next(filter(os.path.exists, map(expand_home, names)), None)
     if path is None:
         return None
     try:
@@ -497,7 +502,7 @@ def netrc_login(url: str) -> tuple[str, str] | None:
     return user or account, password
 
 
-def authorities_file(options: Options) -> Path | None:
+def ca_bundle_file(options: NetworkOptions) -> Path | None:
     """Return one file with all trusted CA certificates, for uv and for a container.
 
     Return None if neither the system nor the settings have any, so that only requests' own bundle is trusted.
@@ -520,7 +525,7 @@ def authorities_file(options: Options) -> Path | None:
     return cache.part("toolchain", "authorities", text, fill, movable=True) / "authorities.pem"
 
 
-def _tls_context(options: Options) -> ssl.SSLContext:
+def _tls_context(options: NetworkOptions) -> ssl.SSLContext:
     """Return a TLS context that trusts the system's CAs, and those that pip or requests is set to use.
 
     SSL_CERT_FILE and SSL_CERT_DIR replace the system's. The context also holds any client certificate.
@@ -563,7 +568,7 @@ def _retry_policy(retries: int, thread: _ThreadState) -> "Retry":
             """Count a failed try. Give up at once if another try is useless or not worth the wait."""
             response, error = given.get("response"), given.get("error")
             too_long = response is not None and _retry_after(response.headers) > _LONGEST_PAUSE_SECONDS
-            if too_long or _is_untrusted(error) or thread.is_guess or thread.cancelled.is_set():
+            if too_long or _is_untrusted(error) or thread.is_prefetch or thread.cancelled.is_set():
                 raise MaxRetryError(given["_pool"], url, error) from error
             return super().increment(method, url, *more, **given)
 

@@ -47,7 +47,7 @@ def host_arch() -> Arch:
     return parse_arch(platform.machine())
 
 
-def split_tag(tag: str) -> tuple[Glibc, str] | None:
+def parse_manylinux_tag(tag: str) -> tuple[Glibc, str] | None:
     """Return a manylinux tag's glibc version and architecture (empty if it has none). None for other tags."""
     match = re.fullmatch(r"manylinux_(\d+)_(\d+)(?:_(\w+))?", tag)
     if match:
@@ -58,7 +58,7 @@ def split_tag(tag: str) -> tuple[Glibc, str] | None:
 
 def promised_glibc(tags: Iterable[str]) -> Glibc | None:
     """Return the oldest glibc that any of these platform tags allows, or None if none is a manylinux tag."""
-    manylinux_tags = filter(None, map(split_tag, tags))
+    manylinux_tags = filter(None, map(parse_manylinux_tag, tags))
     return min((glibc for glibc, _ in manylinux_tags), default=None)
 
 

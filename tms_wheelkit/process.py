@@ -159,7 +159,7 @@ def _running_until_stdin_closes(
 
 
 @contextmanager
-def afterwards(command: Command) -> Iterator[None]:
+def run_afterwards(command: Command) -> Iterator[None]:
     """Run a command when the block ends, even if that is because this process was killed."""
     if os.name == "nt":  # Windows has no shell that could wait for this process
         try:

@@ -31,7 +31,7 @@ _MemberKind = Literal["file", "folder", "symlink", "hardlink", "special"]
 
 
 @dataclass(frozen=True)
-class Member:
+class SdistMember:
     """A file, folder or link in an sdist, whether that is a tar or a ZIP archive."""
 
     name: str
@@ -54,7 +54,7 @@ class Member:
 
 
 @contextmanager
-def open_sdist(archive: Path) -> Iterator[Iterator[Member]]:
+def open_sdist(archive: Path) -> Iterator[Iterator[SdistMember]]:
     """Yield an iterator over an sdist's members, which refuses unsafe names and sizes past the limits.
 
     Damage that shows inside the block, for example while a member is read, is raised as an InputError.
@@ -69,7 +69,7 @@ def open_sdist(archive: Path) -> Iterator[Iterator[Member]]:
         raise InputError(f"{archive} is cut short or corrupt ({error})", fix=_DOWNLOAD_AGAIN) from None
 
 
-def _check_members(archive: Path, members: Iterator[Member]) -> Iterator[Member]:
+def _check_members(archive: Path, members: Iterator[SdistMember]) -> Iterator[SdistMember]:
     """Yield the members, and raise InputError at the first that is unsafe or exceeds a limit."""
     allowed_by_ratio = max(_RATIO_APPLIES_ABOVE, MAX_RATIO * archive.stat().st_size)
     budget = min(MAX_UNPACKED_BYTES, allowed_by_ratio)
@@ -107,10 +107,10 @@ def unpack(archive: Path, destination: Path) -> Path:
     return project
 
 
-def _extract(archive: Path, members: Iterator[Member], root: Path) -> None:
+def _extract(archive: Path, members: Iterator[SdistMember], root: Path) -> None:
     """Write the members below `root`. Raise InputError if a symlink leads out of it."""
     # Symlinks are made last, so that nothing is ever written through one.
-    symlinks: list[tuple[Member, Path]] = []
+    symlinks: list[tuple[SdistMember, Path]] = []
     for member in members:
         path = root / member.path
         folder = path if member.kind == "folder" else path.parent
@@ -128,13 +128,13 @@ def _extract(archive: Path, members: Iterator[Member], root: Path) -> None:
         _check_link_stays_inside(archive, member, path, root)
 
 
-def _check_link_stays_inside(archive: Path, link: Member, path: Path, root: Path) -> None:
+def _check_link_stays_inside(archive: Path, link: SdistMember, path: Path, root: Path) -> None:
     """Raise InputError about this link if `path`, with all symlinks resolved, is outside `root`."""
     if "\0" in link.target or not Path(os.path.realpath(path)).is_relative_to(root):
         raise _unsafe_error(archive, link.name, "is a link that leaves the archive's directory")
 
 
-def _write_file(member: Member, path: Path) -> None:
+def _write_file(member: SdistMember, path: Path) -> None:
     """Write a file member, with the mode 644 or 755 and a date that is not in the future."""
     with path.open("wb") as file, member.open() as content:
         shutil.copyfileobj(content, file)
@@ -144,7 +144,7 @@ def _write_file(member: Member, path: Path) -> None:
     os.utime(path, (mtime, mtime))
 
 
-def _read_members(archive: Path) -> Generator[Member, None, None]:
+def _read_members(archive: Path) -> Generator[SdistMember, None, None]:
     """Return the members of a tar or ZIP archive. For any other file, raise an error that says what it is."""
     try:
         with archive.open("rb") as file:
@@ -164,7 +164,7 @@ def _read_members(archive: Path) -> Generator[Member, None, None]:
     raise InputError(f"{archive} is not an sdist", fix="name a project directory, or a .tar.gz or .zip sdist")
 
 
-def _tar_members(archive: Path) -> Generator[Member, None, None]:
+def _tar_members(archive: Path) -> Generator[SdistMember, None, None]:
     """Yield the members of a tar archive, which may be compressed."""
 
     def open_file(info: tarfile.TarInfo) -> IO[bytes]:
@@ -172,7 +172,7 @@ def _tar_members(archive: Path) -> Generator[Member, None, None]:
 
     with tarfile.open(archive) as tar:
         for info in tar:
-            yield Member(
+            yield SdistMember(
                 name=info.name,
                 kind=_tar_kind(info),
                 size=info.size,
@@ -199,7 +199,7 @@ def _tar_kind(info: tarfile.TarInfo) -> _MemberKind:
     return "special"
 
 
-def _zip_members(archive: Path) -> Generator[Member, None, None]:
+def _zip_members(archive: Path) -> Generator[SdistMember, None, None]:
     """Yield the members of a ZIP archive."""
     size = archive.stat().st_size
     with zipfile.ZipFile(archive) as file:
@@ -213,7 +213,7 @@ def _zip_members(archive: Path) -> Generator[Member, None, None]:
             yield _zip_member(file, info)
 
 
-def _zip_member(file: zipfile.ZipFile, info: zipfile.ZipInfo) -> Member:
+def _zip_member(file: zipfile.ZipFile, info: zipfile.ZipInfo) -> SdistMember:
     """Return one entry of a ZIP archive as a member."""
     # A ZIP names no time zone, and may hold month 0. UTC gives every machine the same date.
     year, month, *rest = info.date_time
@@ -225,7 +225,7 @@ def _zip_member(file: zipfile.ZipFile, info: zipfile.ZipInfo) -> Member:
         kind = "symlink"
         with file.open(info) as link:
             target = os.fsdecode(link.read(_LONGEST_LINK))
-    return Member(
+    return SdistMember(
         name=info.filename,
         kind=kind,
         size=info.file_size if kind == "file" else 0,

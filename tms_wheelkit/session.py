@@ -11,9 +11,9 @@ from packaging.version import Version
 
 from tms_wheelkit import cache, net
 from tms_wheelkit.index.client import Index
-from tms_wheelkit.index.config import FileIndexes, Sources, has_placeholders, read_sources
-from tms_wheelkit.index.model import Row, Rule
-from tms_wheelkit.index.store import Once
+from tms_wheelkit.index.config import IndexSources, RequirementsFileIndexes, has_placeholders, read_sources
+from tms_wheelkit.index.model import FileRow, FileRule
+from tms_wheelkit.index.store import Memo
 from tms_wheelkit.settings.keys import Settings
 
 T = TypeVar("T")
@@ -24,11 +24,11 @@ class Session:
     """The HTTP client and the indexes of one run. Its methods return copies that see the indexes differently."""
 
     index: Index
-    http: net.Client
-    _known: Once  # what servers have said, and what has been set up, in this run
+    http: net.HttpClient
+    _known: Memo  # what servers have said, and what has been set up, in this run
     _settings: Settings
     _project: Path | None
-    _file_indexes: FileIndexes | None
+    _file_indexes: RequirementsFileIndexes | None
 
     @property
     def depends_on_target(self) -> bool:
@@ -45,13 +45,17 @@ class Session:
     def for_target(self, values: Mapping[str, str]) -> "Session":
         """Return a session with these values for the placeholders in the indexes' addresses.
 
-        The settings are read again, so only the effects of `with_only` and `with_files` carry over. Call the
+        The settings are read again, so only the effects of `with_only_version` and `with_files` carry over. Call the
         other `with_` methods afterwards.
         """
         if not self.depends_on_target:
             return self
         sources = read_sources(self._settings, self._project, values, self._file_indexes)
-        sources = replace(sources, only=self.index.sources.only, given=self.index.sources.given)
+        sources = replace(
+            sources,
+            only_versions=self.index.sources.only_versions,
+            explicit_files=self.index.sources.explicit_files,
+        )
         return self.index.once(("target", sources), lambda: self._with_sources(sources))
 
     def with_links(self, folders: Sequence[Path]) -> "Session":
@@ -68,17 +72,19 @@ class Session:
         alone = replace(self.index.sources, indexes=(url,), find_links=links, preferred=(), pinned={})
         return self._with_sources(alone)
 
-    def with_only(self, name: str, version: Version) -> "Session":
+    def with_only_version(self, name: str, version: Version) -> "Session":
         """Return a session that hides a project's other versions, if the project has this version."""
-        sources = replace(self.index.sources, only=(*self.index.sources.only, (name, version)))
+        sources = replace(
+            self.index.sources, only_versions=(*self.index.sources.only_versions, (name, version))
+        )
         return self.index.once(("only", sources), lambda: self._with_sources(sources))
 
-    def with_files(self, files: Mapping[str, Sequence[Row]]) -> "Session":
+    def with_files(self, files: Mapping[str, Sequence[FileRow]]) -> "Session":
         """Return a session in which these projects have these files and no others."""
         if not files:
             return self
-        given = {**self.index.sources.given, **files}
-        return self._with_sources(replace(self.index.sources, given=given))
+        given = {**self.index.sources.explicit_files, **files}
+        return self._with_sources(replace(self.index.sources, explicit_files=given))
 
     def with_overrides(self, overrides: Mapping[str, Requirement | None]) -> "Session":
         """Return a session in which these requirements replace what packages require of their projects."""
@@ -86,7 +92,7 @@ class Session:
             return self
         return self._with_sources(replace(self.index.sources, overrides=overrides))
 
-    def with_rules(self, rules: Mapping[str, Rule]) -> "Session":
+    def with_rules(self, rules: Mapping[str, FileRule]) -> "Session":
         """Return a session that chooses files as pip does for a requirements file with these rules."""
         return self._with_sources(replace(self.index.sources, rules=rules))
 
@@ -96,22 +102,22 @@ class Session:
         offline = replace(self, http=self.http.cached_only(), _known=self._known.copy())
         return offline._with_sources(replace(self.index.sources, offline=True))
 
-    def _with_sources(self, sources: Sources) -> "Session":
+    def _with_sources(self, sources: IndexSources) -> "Session":
         """Return a copy of this session whose index client searches these sources."""
         return replace(self, index=Index(sources, self.http, self._known))
 
 
 @contextmanager
 def open_session(
-    settings: Settings, project: Path | None = None, file_indexes: FileIndexes | None = None
+    settings: Settings, project: Path | None = None, file_indexes: RequirementsFileIndexes | None = None
 ) -> Iterator[Session]:
     """Open the session of a run. Each command opens one, and passes it down.
 
     The search for uv's configuration starts at `project`, or else at the working directory.
     """
     sources = read_sources(settings, project, file_indexes=file_indexes)
-    known = Once()
-    with cache.in_use(), closing(net.Client(sources)) as http:
+    known = Memo()
+    with cache.in_use(), closing(net.HttpClient(sources)) as http:
         yield Session(
             index=Index(sources, http, known),
             http=http,

@@ -103,7 +103,7 @@ def cache_key(url: str) -> str:
     return f"{_without_conda_token(address).rstrip('/')}?{'&'.join(kept)}"
 
 
-def shown(url: str) -> str:
+def for_display(url: str) -> str:
     """Return a URL as messages show it: without login, secrets, query and fragment. A file: URL becomes a path."""
     address = without_credentials(_without_remembered(url))
     address = address.partition("?")[0].partition("#")[0]
@@ -115,7 +115,7 @@ def _without_conda_token(address: str) -> str:
     return re.sub(r"/t/[^/]+(?=/conda-forge/)", "", address)
 
 
-def with_variables(text: str) -> str:
+def expand_variables(text: str) -> str:
     """Fill in each ${NAME} that has a value, as pip does, and remember the secrets that the result holds."""
     filled, *rest = _VARIABLE.split(text)
     for name, following in zip(rest[::2], rest[1::2], strict=True):

@@ -12,7 +12,7 @@ from scripts.catalogue.exports import read_exports
 from scripts.catalogue.libraries import read_versions
 from scripts.catalogue.survey import Project, survey, toolkit_wheels
 from tms_wheelkit.cuda.catalogue import DATA
-from tms_wheelkit.files import whole_file
+from tms_wheelkit.files import atomic_write
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.toolkit import read_pins
 from tms_wheelkit.platforms import ARCHES
@@ -80,7 +80,7 @@ def read_libraries(index: Index, projects: list[Project], budget: int, jobs: int
 
 
 def write(name: str, table: tables.Table, depth: int) -> None:
-    with whole_file(DATA / f"{name}.json") as partial:
+    with atomic_write(DATA / f"{name}.json") as partial:
         partial.write_text(to_json(table, depth) + "\n", encoding="utf-8")
 
 

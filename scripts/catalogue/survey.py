@@ -83,7 +83,7 @@ def survey(index: Index, pool: ThreadPoolExecutor) -> list[Project]:
 
 
 def _read(index: Index, file: IndexFile, arch: Arch) -> Wheel:
-    names = index.remembered(file, "names", lambda: index.read_archive(file, lambda zip_: zip_.namelist()))
+    names = index.cached_fact(file, "names", lambda: index.read_archive(file, lambda zip_: zip_.namelist()))
     return Wheel(
         file,
         arch,

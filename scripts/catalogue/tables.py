@@ -10,7 +10,7 @@ from packaging.version import Version
 from scripts.catalogue.survey import Project, Wheel, toolkit_wheels
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import Platform
-from tms_wheelkit.index.selection import applies
+from tms_wheelkit.index.selection import marker_applies
 from tms_wheelkit.platforms import ARCHES, PythonVersion
 
 Table = dict[str, Any]
@@ -120,7 +120,9 @@ def toolkit_entries(index: Index) -> Table:
 
 def _on_linux(requirement: Requirement, extra: str) -> str | None:
     arches = [
-        arch for arch in ARCHES if applies(requirement, Platform(arch, PythonVersion.running()), [extra])
+        arch
+        for arch in ARCHES
+        if marker_applies(requirement, Platform(arch, PythonVersion.running()), [extra])
     ]
     only = f"; platform_machine == '{arches[0]}'" if len(arches) == 1 else ""
     return f"{requirement.name}{requirement.specifier}{only}" if arches else None

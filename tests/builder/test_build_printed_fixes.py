@@ -9,7 +9,7 @@ from tests.support.cli import call_cli, run_cli
 from tests.support.index_server import IndexServer
 from tests.support.projects import CALLS_CUDART, MODULE, build, git, tiny_project, wheels_in, write_files
 from tests.support.wheels import make_wheel
-from tms_wheelkit.index.repository import repository_in
+from tms_wheelkit.index.repository import repository_from_urls
 
 NAME = "wheelkit_demo"
 SETUP = f'from setuptools import setup\nsetup(name="{NAME}", version="2.0", py_modules=[])\n'
@@ -73,7 +73,7 @@ def test_a_recipe_of_the_users_brings_the_source_and_a_patch(tmp_path, repositor
     ],
 )
 def test_the_repository_among_a_projects_urls(urls, expected):
-    assert repository_in(urls) == expected
+    assert repository_from_urls(urls) == expected
 
 
 def test_a_build_pin_on_a_torch_without_cuda(tmp_path):

@@ -14,9 +14,9 @@ from tests.support.projects import MODULE, build, tiny_project, wheels_in, write
 from tests.support.toolchain_builds import PROJECTS
 from tests.support.wheels import make_wheel
 from tms_wheelkit.builder.hooks import write_startup_hook
-from tms_wheelkit.cuda.torch import admits_named
+from tms_wheelkit.cuda.torch import allows_torch_version
 from tms_wheelkit.platforms import host_arch
-from tms_wheelkit.settings.placeholders import filled
+from tms_wheelkit.settings.placeholders import fill_placeholders
 
 ARCH = host_arch()
 CXX_FUNCTION, STABLE_FUNCTION = "_ZN3c107versionEv", "aoti_torch_version"
@@ -121,7 +121,7 @@ def test_a_stable_abi_extension_is_built_once_and_named_for_its_torch(tmp_path, 
     ],
 )
 def test_a_minor_release_stands_for_its_late_patches_too(line, named, expected):
-    assert admits_named([Requirement(line)], named) == expected
+    assert allows_torch_version([Requirement(line)], named) == expected
 
 
 @pytest.mark.quick
@@ -244,4 +244,4 @@ def test_an_index_that_needs_a_torch_says_so(index):
 def test_only_our_placeholders_are_filled_in():
     values = {"cuda": "13.0", "python": "{cuda}"}
     text = "{cuda} {python} {torch} {other} ${python} ${cuda} {{cuda}}"
-    assert filled(text, values) == "13.0 {cuda} {torch} {other} ${python} ${cuda} {13.0}"
+    assert fill_placeholders(text, values) == "13.0 {cuda} {torch} {other} ${python} ${cuda} {13.0}"

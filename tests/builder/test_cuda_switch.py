@@ -149,7 +149,7 @@ def test_the_switch_is_the_one_that_leads_to_nvcc_and_the_user_overrules_it(tmp_
 )
 def test_no_switch_is_tried_against_a_users_no(tmp_path, given, is_off):
     settings = Settings(**given)
-    inputs = BuildInputs.of(*plan_jobs(settings), read_project(tmp_path), settings)
+    inputs = BuildInputs.for_job(*plan_jobs(settings), read_project(tmp_path), settings)
     plain = turn_cuda_on(SimpleNamespace(inputs=inputs), inherits_env=False)
     assert plain.fix_for_no_cuda.startswith("leave out your setting") == is_off
 

@@ -23,7 +23,7 @@ from tests.support.wheels import make_wheel, members_of
 from tms_wheelkit import cache
 from tms_wheelkit.builder.finish import finish
 from tms_wheelkit.builder.job import CompiledWheel, RawWheel
-from tms_wheelkit.builder.source.copy import Source
+from tms_wheelkit.builder.source.copy import ProjectSource
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.errors import NetworkError
 from tms_wheelkit.platforms import host_arch
@@ -60,7 +60,7 @@ def with_own_library(work):
 def finished(built, work, output, **given):
     settings = Settings(output_dir=output, **given)
     with open_session(settings) as session:
-        return finish(built, Source(work), settings, session, work)
+        return finish(built, ProjectSource(work), settings, session, work)
 
 
 def keep_unfinished(built, settings):
@@ -72,7 +72,7 @@ def keep_unfinished(built, settings):
 
     work = built.wheel.path.parent
     with open_session(settings) as session:
-        return finish(builds(), Source(work), settings, session, work).error.fix
+        return finish(builds(), ProjectSource(work), settings, session, work).error.fix
 
 
 def follow(advice):

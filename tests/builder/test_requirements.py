@@ -3,7 +3,11 @@ from packaging.requirements import Requirement
 
 from tests.support.wheels import make_wheel
 from tms_wheelkit.builder.job import Job
-from tms_wheelkit.builder.requirements import check_installed_torch, choose_requirements, merged_requirements
+from tms_wheelkit.builder.requirements import (
+    check_installed_torch,
+    merged_requirements,
+    resolve_build_requirements,
+)
 from tms_wheelkit.builder.source import nvidia_packages
 from tms_wheelkit.builder.source.project import read_project
 from tms_wheelkit.cuda.versions import CudaVersion
@@ -50,7 +54,7 @@ def choose(tmp_path):
     def chosen(requirement, cuda):
         with open_session(Settings(no_index=True, find_links=[str(tmp_path)])) as session:
             platform = Platform("aarch64", PythonVersion(12))
-            wheels = choose_requirements(
+            wheels = resolve_build_requirements(
                 [Requirement(requirement)], job(cuda), platform, session.index
             ).wheels
         return next(str(file.version) for file in wheels if file.name == "torch")

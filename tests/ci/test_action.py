@@ -95,7 +95,7 @@ def test_a_build_gives_outputs_a_summary_and_a_cache(runner):
 def test_a_failed_or_cancelled_build_keeps_what_it_compiled_and_no_half_toolchain(runner):
     fails = "import subprocess; subprocess.run(['gcc', '-c', 'new.c']); raise SystemExit('no')"
     write_files(runner.workspace, {"setup.py": fails, "new.c": f"int salt_{os.urandom(8).hex()};"})
-    inputs = action.Inputs({"command": "build", "source": "."})
+    inputs = action.ActionInputs({"command": "build", "source": "."})
     before = job_cache.compiled_key(inputs).rpartition("-")[2]
     runner.cancel_after = "run"
     runner.action({})
@@ -122,8 +122,8 @@ def test_a_python_3_12_on_the_path_is_used_in_place_of_setup_pythons(runner, tmp
 def test_only_githubs_own_runners_get_a_time_limit(monkeypatch, variables, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert action.Inputs({"command": "build"}).variables() == expected
-    assert "--time-limit=2h" in action.Inputs({"command": "build", "time-limit": "2h"}).arguments()
+    assert action.ActionInputs({"command": "build"}).variables() == expected
+    assert "--time-limit=2h" in action.ActionInputs({"command": "build", "time-limit": "2h"}).command_line()
 
 
 def test_verify_annotates_a_fault_and_fails_the_step(runner):
@@ -238,7 +238,7 @@ def test_a_copied_workflow_says_when_it_is_not_told_where_the_tool_is(runner):
 @pytest.mark.quick
 def test_jobs_share_a_toolchain_entry_but_not_their_compile_results():
     one, other, x86 = (
-        action.Inputs({"command": "build", "arch": "aarch64", "python": "3.11", **more})
+        action.ActionInputs({"command": "build", "arch": "aarch64", "python": "3.11", **more})
         for more in ({}, {"python": "3.12", "torch": "2.11", "shard": "1/2"}, {"arch": "x86_64"})
     )
     assert job_cache.toolchain_key(one) == job_cache.toolchain_key(other) != job_cache.toolchain_key(x86)
@@ -250,7 +250,7 @@ def test_results_that_a_build_did_not_use_leave_its_entry(tmp_path, monkeypatch)
     compiler = binaries.compilers(host_arch()).cc
     monkeypatch.setenv("TMS_WHEELKIT_CACHE_DIR", str(tmp_path / "cache"))
     write_files(tmp_path, {"old.c": "int old;", "kept.c": "int kept;"})
-    inputs = action.Inputs({"command": "build"})
+    inputs = action.ActionInputs({"command": "build"})
 
     def key_after_compiling(name):
         command = [
@@ -284,7 +284,7 @@ def test_a_summary_over_the_limit_is_cut_between_wheels(tmp_path, monkeypatch):
 
 @pytest.mark.quick
 def test_the_summary_uses_the_indexes_that_the_command_used():
-    inputs = action.Inputs(
+    inputs = action.ActionInputs(
         {"source": "absent", "args": "--strict --offline --find-links 'a b' -C x=1 --index-url=u"}
     )
-    assert inputs.show_arguments("w.whl")[1:-3] == ["--offline", "--find-links", "a b", "--index-url=u"]
+    assert inputs.show_command_line("w.whl")[1:-3] == ["--offline", "--find-links", "a b", "--index-url=u"]

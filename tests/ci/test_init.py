@@ -9,7 +9,7 @@ import yaml
 from tests.support.cli import call_cli, run_cli
 from tms_wheelkit.builder.container.options import read_project_options
 from tms_wheelkit.builder.job import Job
-from tms_wheelkit.ci.origin import Origin, origin_of
+from tms_wheelkit.ci.origin import ToolOrigin, origin_of
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.platforms import PythonVersion
 
@@ -192,8 +192,8 @@ def test_bad_input_writes_nothing(tmp_path, pyproject, arguments, said):
 @pytest.mark.parametrize(
     ("url", "expected"),
     [
-        ("https://github.com/owner/tool.git", Origin("owner/tool", "abc123")),
-        ("ssh://git@github.com/owner/my.tool", Origin("owner/my.tool", "abc123")),
+        ("https://github.com/owner/tool.git", ToolOrigin("owner/tool", "abc123")),
+        ("ssh://git@github.com/owner/my.tool", ToolOrigin("owner/my.tool", "abc123")),
         ("https://github.com.example.test/owner/tool", None),
         ("file:///srv/tool", None),
     ],
@@ -214,7 +214,7 @@ def test_the_origin_of_an_install_from_a_clone_is_its_last_published_commit(tmp_
     git("remote", "add", "origin", "git@github.com:owner/tool.git")
     git("update-ref", "refs/remotes/origin/HEAD", "HEAD")
     git("commit", "--allow-empty", "-m", "local")
-    assert origin_of(record) == Origin("owner/tool", git("rev-parse", "HEAD~"))
+    assert origin_of(record) == ToolOrigin("owner/tool", git("rev-parse", "HEAD~"))
 
 
 def test_a_folder_that_no_workflow_can_name_is_refused_before_anything_is_written(tmp_path):

@@ -13,7 +13,7 @@ from tests.support.github_server import GitHubServer
 from tests.support.index_server import IndexServer
 from tests.support.projects import write_files
 from tests.support.wheels import make_wheel, members_of
-from tms_wheelkit.ci.release import gather
+from tms_wheelkit.ci.release import gather_release
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.platforms import ARCHES
 
@@ -133,7 +133,7 @@ def test_what_could_not_be_published_is_refused_before_it_is(runner, tag, place,
 @pytest.mark.quick
 def test_the_release_is_not_gathered_inside_one_of_its_parts(tmp_path):
     with pytest.raises(SettingsError, match="is inside"):
-        gather([tmp_path], tmp_path / "dist")
+        gather_release([tmp_path], tmp_path / "dist")
     assert not list(tmp_path.iterdir())
 
 

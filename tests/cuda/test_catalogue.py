@@ -38,7 +38,10 @@ def names(packages):
     ],
 )
 def test_who_ships_a_soname(soname, packages, major):
-    assert (names(catalogue.packages_for(soname)), catalogue.cuda_major_of(soname)) == (packages, major)
+    assert (names(catalogue.packages_for_library(soname)), catalogue.cuda_major_of(soname)) == (
+        packages,
+        major,
+    )
 
 
 @pytest.mark.quick
@@ -54,8 +57,8 @@ def test_nvidias_libraries_the_drivers_and_their_look_alikes():
         "libcudart.so.py",
         "libnvme.so.1",
     }
-    assert set(filter(catalogue.is_nvidia, nvidia | driver | others)) == nvidia
-    assert set(filter(catalogue.is_driver, nvidia | driver | others)) == driver
+    assert set(filter(catalogue.is_nvidia_library, nvidia | driver | others)) == nvidia
+    assert set(filter(catalogue.is_driver_library, nvidia | driver | others)) == driver
 
 
 @pytest.mark.quick
@@ -81,10 +84,10 @@ def test_unmangle(file_name, soname):
 
 @pytest.mark.quick
 def test_real_names():
-    assert catalogue.real_name("NVIDIA_cuda_runtime_cu13") == "nvidia-cuda-runtime"
-    assert catalogue.real_name("nvidia-cublas-cu116") == "nvidia-cublas-cu11"
+    assert catalogue.package_behind_placeholder("NVIDIA_cuda_runtime_cu13") == "nvidia-cuda-runtime"
+    assert catalogue.package_behind_placeholder("nvidia-cublas-cu116") == "nvidia-cublas-cu11"
     for name in ("nvidia-nccl-cu13", "nvidia-cublas", "nvidia-nvvm-cu12", "rmm-cu13"):
-        assert catalogue.real_name(name) is None
+        assert catalogue.package_behind_placeholder(name) is None
 
 
 @pytest.mark.quick
@@ -99,7 +102,7 @@ def test_ranges_and_folders():
         "nvidia/cu13/lib",
         "nvidia/cusparselt/lib",
     )
-    assert {package.component for package in catalogue.packages_for("libcurand.so.10")} == {"curand"}
+    assert {package.component for package in catalogue.packages_for_library("libcurand.so.10")} == {"curand"}
 
 
 @pytest.mark.quick
@@ -114,11 +117,11 @@ def test_headers_and_link_names():
 @pytest.mark.quick
 def test_facts_follow_the_version():
     nvrtc = catalogue.package_named("nvidia-cuda-nvrtc")
-    old = nvrtc.known_facts("libnvrtc.so.13", "aarch64", Version("13.0.88"))
+    old = nvrtc.library_facts("libnvrtc.so.13", "aarch64", Version("13.0.88"))
     assert (old.search_path, "libnvrtc-builtins.so.13.0" in old.dlopen_names) == ((), True)
     assert (
         "libnvrtc-builtins.so.13.77"
-        in nvrtc.known_facts("libnvrtc.so.13", "aarch64", Version("13.77")).dlopen_names
+        in nvrtc.library_facts("libnvrtc.so.13", "aarch64", Version("13.77")).dlopen_names
     )
 
 
@@ -126,7 +129,7 @@ def test_facts_follow_the_version():
 def test_every_library_of_cuda_12_and_later_has_facts():
     for package in (package for package in catalogue.packages().values() if package.cuda_major != 11):
         for soname in package.sonames:
-            assert any(package.known_facts(soname, arch) for arch in package.arches), (package.name, soname)
+            assert any(package.library_facts(soname, arch) for arch in package.arches), (package.name, soname)
 
 
 def check_against_the_wheel(line, arch):
@@ -142,12 +145,14 @@ def check_against_the_wheel(line, arch):
             folder, _, soname = path.rpartition("/")
             data = index.read_archive(file, lambda archive, path=path: archive.read(path))
             tags = list(next(ELFFile(io.BytesIO(data)).iter_segments("PT_DYNAMIC")).iter_tags())
-            facts = package.known_facts(soname, arch, file.version) or Elf(machine=arch, kind="library")
+            facts = package.library_facts(soname, arch, file.version) or Elf(machine=arch, kind="library")
             for tag in ("rpath", "runpath"):
                 real = [getattr(each, tag) for each in tags if hasattr(each, tag)]
                 assert ":".join(real) == ":".join(getattr(facts, tag) or ()), (soname, tag)
             needed = [each.needed for each in tags if hasattr(each, "needed")]
-            assert set(filter(catalogue.is_nvidia, needed)) == set(filter(catalogue.is_nvidia, facts.needed))
+            assert set(filter(catalogue.is_nvidia_library, needed)) == set(
+                filter(catalogue.is_nvidia_library, facts.needed)
+            )
             assert folder in package.folders
             assert file.version in package.version_range(soname)
 

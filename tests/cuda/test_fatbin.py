@@ -208,5 +208,5 @@ def test_entries_past_the_limit_are_refused(monkeypatch):
     monkeypatch.setattr(fatbin, "MAX_ENTRIES", 10)
     assert len(list(fatbin.read_containers(BytesSource(SOUND * 10), 0, len(SOUND) * 10))) == 10
     for data in (SOUND * 11, fatbin_bytes() * 11, fatbin_bytes(*[(CUBIN, 90, 0)] * 11)):
-        with pytest.raises(fatbin.MalformedError, match="limit of 10"):
+        with pytest.raises(fatbin.MalformedFileError, match="limit of 10"):
             list(fatbin.read_containers(BytesSource(data), 0, len(data)))

@@ -74,4 +74,4 @@ def test_a_label_names_a_torch_only_where_it_has_one_reading(label, minor):
     ],
 )
 def test_a_minor_release_means_any_of_its_patches(line, named, is_admitted):
-    assert torch.admits_named([Requirement(line)], named) == is_admitted
+    assert torch.allows_torch_version([Requirement(line)], named) == is_admitted

@@ -9,7 +9,7 @@ from elftools.elf.elffile import ELFFile
 
 from tests.support.binaries import compilers, library, program
 from tests.support.elf_bytes import ElfBytes
-from tms_wheelkit.elf.facts import Import, Segment
+from tms_wheelkit.elf.facts import ImportedSymbol, Segment
 from tms_wheelkit.elf.image import PIECE_SIZE
 from tms_wheelkit.elf.read import read_elf, read_elf_stream
 
@@ -45,7 +45,7 @@ def expected_facts(path):
             binding = symbol["st_info"]["bind"]
             if binding != "STB_LOCAL" and symbol["st_shndx"] == "SHN_UNDEF":
                 version = numbered.get(table and table.get_symbol(index)["ndx"], (None, None))
-                imports.append(Import(name, *version, binding == "STB_WEAK"))
+                imports.append(ImportedSymbol(name, *version, binding == "STB_WEAK"))
             elif binding != "STB_LOCAL":
                 exports.add(name)
         definitions = elf.get_section_by_name(".gnu.version_d")
@@ -86,7 +86,7 @@ def test_facts_agree_with_pyelftools_and_survive_stripping(arch, hash_style, tmp
     elf = assert_agrees(path)
     assert (elf.machine, elf.kind) == (arch, "library")
     assert "café" in elf.symbols.exports
-    assert Import("optional", weak=True) in elf.symbols.imports
+    assert ImportedSymbol("optional", weak=True) in elf.symbols.imports
     assert read_elf(ElfBytes(path).without_sections().saved(tmp_path / "bare")) == elf
 
 
@@ -159,7 +159,7 @@ def test_a_32_bit_library():
     source = "extern int other; int *answer = &other;"
     elf = read_elf(library("lib32.so", source=source, flags=["-m32", "-nostdlib"], arch="x86_64"))
     assert (elf.machine, elf.kind, elf.soname, elf.defects) == ("i686", "library", "lib32.so", ())
-    assert elf.symbols.imports == (Import("other"),)
+    assert elf.symbols.imports == (ImportedSymbol("other"),)
 
 
 def test_a_big_endian_library():

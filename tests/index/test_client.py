@@ -217,7 +217,7 @@ def test_retry_after_sets_the_pause(server):
     server.faults = [(429, {"Retry-After": "7"})]
     pauses = []
     with open_session(Settings(index_url=server.url)) as session:
-        session.http.errand.cancelled = SimpleNamespace(wait=pauses.append, is_set=bool)
+        session.http.thread_state.cancelled = SimpleNamespace(wait=pauses.append, is_set=bool)
         session.index.files("demo")
     assert pauses == [7]
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from tests.support.binaries import compilers, library, program
 from tms_wheelkit.elf.read import read_elf
-from tms_wheelkit.loader.model import load
-from tms_wheelkit.loader.tree import File, Tree
+from tms_wheelkit.loader.model import simulate_load
+from tms_wheelkit.loader.tree import InstalledFile, InstalledTree
 from tms_wheelkit.platforms import ARCHES, PythonVersion, host_arch
 
 ARCH = host_arch()
@@ -105,13 +105,13 @@ def test_the_model_loads_what_glibc_loads(root, graph):
         site = Path(temporary, "lib", "python3.12", "site-packages").resolve()
         for name, spec in {ROOT: root, **graph}.items():
             link(site / name, *spec)
-        files = [File.own(name, name, read_elf(site / name)) for name in (ROOT, *graph)]
+        files = [InstalledFile.from_wheel(name, name, read_elf(site / name)) for name in (ROOT, *graph)]
         lister = program(source=LISTER, flags=("-ldl",), arch=ARCH)
         real = subprocess.run(
             [*compilers(ARCH).run_prefix, lister, site / ROOT], capture_output=True, text=True, cwd=temporary
         )
 
-    modelled = load(files[0], Tree(files, (), ARCH, PythonVersion(12)), lambda name: False)
+    modelled = simulate_load(files[0], InstalledTree(files, (), ARCH, PythonVersion(12)), lambda name: False)
 
     if real.returncode:
         assert "cannot open shared object file" in real.stdout, real.stdout + real.stderr

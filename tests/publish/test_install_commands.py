@@ -13,7 +13,7 @@ import uv
 from tests.support.index_server import IndexServer, isolate
 from tests.support.sites import elements, publish, served, wheel
 from tms_wheelkit.platforms import PythonVersion, host_arch
-from tms_wheelkit.runtime.host import words, write_script
+from tms_wheelkit.runtime.host import shell_quote, write_script
 
 pytestmark = pytest.mark.quick
 each_installer = pytest.mark.parametrize("installer", ["pip", "uv"])
@@ -26,7 +26,7 @@ def shell(tmp_path, monkeypatch):
     """Runs a command in an empty environment, whose default index has demo and dep."""
     isolate(monkeypatch, tmp_path)
     venv.create(root := tmp_path / "venv", symlinks=True)
-    pip = words(sys.executable, "-m", "pip", "--python", root / "bin" / "python")
+    pip = shell_quote(sys.executable, "-m", "pip", "--python", root / "bin" / "python")
     write_script(root / "bin" / "pip", f'exec {pip} "$@"')
     (root / "bin" / "uv").symlink_to(uv.find_uv_bin())
     with IndexServer(tmp_path / "default") as default:
@@ -56,7 +56,9 @@ def command_for(site, url, installer, pin):
 
 
 def origins(shell, *modules):
-    return shell(words("python", "-c", f"for name in {modules}: print(__import__(name).origin)")).split()
+    return shell(
+        shell_quote("python", "-c", f"for name in {modules}: print(__import__(name).origin)")
+    ).split()
 
 
 @each_installer

@@ -9,7 +9,7 @@ from tests.support.cli import call_cli
 from tests.support.index_server import isolate
 from tests.support.raw_zip import raw_zip
 from tests.support.wheels import make_wheel
-from tests.wheel import test_defects as wheels
+from tests.wheel import test_read_defects as wheels
 
 RECORD, ENTRY_POINTS = f"{wheels.INFO}/RECORD", f"{wheels.INFO}/entry_points.txt"
 WHOLE = wheels.members()

@@ -7,7 +7,7 @@ from tests.support.verifying import calling
 from tests.support.wheels import make_wheel, members_of
 from tms_wheelkit import Settings, repair_wheel
 from tms_wheelkit.platforms import PythonVersion
-from tms_wheelkit.repair.python_tags import true_tags
+from tms_wheelkit.repair.python_tags import narrowed_tags
 from tms_wheelkit.wheel.read import read_wheel
 
 OF_311 = "cpython-311-aarch64-linux-gnu.so"
@@ -38,7 +38,7 @@ def test_a_build_tags_for_its_own_python_and_for_no_other(tmp_path):
     def tags(suffix, minor):
         binary = module(source=calling("_PyObject_GetDictPtr"))
         wheel = read_wheel(make_wheel(tmp_path, {f"demo/_C.{suffix}": binary}, tag="py3-none-any"))
-        return [*map(str, true_tags(wheel, [PythonVersion(minor)]))]
+        return [*map(str, narrowed_tags(wheel, [PythonVersion(minor)]))]
 
     assert tags("so", 12) == ["cp312-cp312-any"]
     assert tags(OF_311, 12) == ["py3-none-any"]

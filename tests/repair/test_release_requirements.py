@@ -15,10 +15,10 @@ from tests.support.verifying import (
 )
 from tests.support.wheels import X86_64, make_wheel
 from tms_wheelkit.index.model import Platform
-from tms_wheelkit.index.selection import applies
+from tms_wheelkit.index.selection import marker_applies
 from tms_wheelkit.platforms import ARCHES, PythonVersion
-from tms_wheelkit.repair.draft import Requires
-from tms_wheelkit.repair.release_requirements import WheelList, one_list
+from tms_wheelkit.repair.draft import PlannedRequirements
+from tms_wheelkit.repair.release_requirements import WheelRequirements, merge_requirements
 
 X86 = 'platform_machine == "x86_64"'
 
@@ -43,10 +43,11 @@ def test_each_wheel_keeps_exactly_its_own_lines(having):
     platforms = [Platform(arch, PythonVersion(minor)) for minor in (11, 12, 13) for arch in ARCHES][:5]
     lists = [[line] * (having >> at & 1) for at in range(len(platforms))]
     wheels = [
-        WheelList(p, True, frozenset(), Requires(own, [])) for p, own in zip(platforms, lists, strict=True)
+        WheelRequirements(p, True, frozenset(), PlannedRequirements(own, []))
+        for p, own in zip(platforms, lists, strict=True)
     ]
-    [shared] = one_list(wheels).lines
-    assert [applies(shared, platform) for platform in platforms] == list(map(bool, lists))
+    [shared] = merge_requirements(wheels).lines
+    assert [marker_applies(shared, platform) for platform in platforms] == list(map(bool, lists))
 
 
 def test_a_hidden_placeholder_becomes_one_line_for_both_architectures(tmp_path):

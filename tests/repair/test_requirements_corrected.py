@@ -13,7 +13,7 @@ from tests.support.verifying import (
     repair,
 )
 from tms_wheelkit.index.model import Platform
-from tms_wheelkit.index.selection import applies
+from tms_wheelkit.index.selection import marker_applies
 from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.repair import markers
 
@@ -74,7 +74,7 @@ def test_a_line_that_fits_only_the_other_architecture_stays_its_own(tmp_path, ne
 def test_a_widened_marker_still_holds_on_windows(marker):
     arm = Platform("aarch64", PythonVersion(12))
     line = markers.widened(Requirement(f"dep; {marker}"), arm)
-    assert applies(line, arm) and applies(line, Platform("x86_64", arm.python))
+    assert marker_applies(line, arm) and marker_applies(line, Platform("x86_64", arm.python))
     assert line.marker.evaluate({"platform_system": "Windows", "platform_machine": "AMD64"})
 
 

@@ -16,7 +16,7 @@ from tests.support.verifying import elf_in, repair, repaired_twice, verify
 from tests.support.wheels import make_wheel, members_of
 from tms_wheelkit.cuda.coverage import DeviceLibraries
 from tms_wheelkit.cuda.gpus import DeviceCode, GpuTarget, known_gpus, parse_gpu
-from tms_wheelkit.cuda.prune import needed
+from tms_wheelkit.cuda.prune import needed_entries
 from tms_wheelkit.elf.edit import find_patchelf
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.wheel.read import read_wheel
@@ -46,7 +46,7 @@ def words(fatbin):
 )
 def test_what_a_gpu_could_choose(held, gpu, kept):
     fatbin = fatbin_of(held)
-    assert words(fatbin[place] for place in needed(fatbin, [parse_gpu(gpu)])) == kept
+    assert words(fatbin[place] for place in needed_entries(fatbin, [parse_gpu(gpu)])) == kept
 
 
 numbers = st.sampled_from(sorted(known_gpus()))
@@ -63,7 +63,7 @@ entries = st.builds(
 @pytest.mark.quick
 @given(st.lists(entries, min_size=1, max_size=6), numbers, st.sampled_from([(12, 8), (13, 2)]))
 def test_no_verdict_is_lowered(fatbin, sm, toolkit):
-    kept = [fatbin[place] for place in needed(fatbin, [GpuTarget(sm)])]
+    kept = [fatbin[place] for place in needed_entries(fatbin, [GpuTarget(sm)])]
     before, after = (DeviceLibraries({"a": [each]}, toolkit).coverage(sm) for each in (fatbin, kept))
     assert before.support == after.support
 

@@ -43,8 +43,8 @@ def install_for_aarch64(venv, python):
         *(find_uv_bin(), "pip", "install", "--no-config", "--no-cache", "--compile-bytecode"),
         *("--python", sys.executable, "--prefix", venv, "--python-platform", "aarch64-manylinux_2_28"),
         *("-r", ROOT / "pyproject.toml", "-c", ROOT / "requirements-dev.txt"),
-        *installer.source_options(sources),
-        env=os.environ | installer.source_variables(sources),
+        *installer.uv_index_options(sources),
+        env=os.environ | installer.uv_index_variables(sources),
     )
     (next(venv.glob("lib/*/site-packages")) / "checkout.pth").write_text(f"{ROOT}\n")
 

@@ -147,7 +147,7 @@ def test_a_set_that_cannot_be_had_gives_way_to_its_essential_part(channel, tmp_p
     packages = conda.PackageSet("linux-64", ("demo", "absent"), essential=essential)
     for settings in (Settings(), Settings(offline=True)):
         with open_session(settings) as session:
-            folder = conda.prefix("tools", packages, session)
+            folder = conda.cached_prefix("tools", packages, session)
         assert (folder / "hello").read_text() == "1"
     command = [
         folder / "bin" / "ccache",
@@ -163,15 +163,17 @@ def test_a_set_that_cannot_be_had_gives_way_to_its_essential_part(channel, tmp_p
 def test_a_channel_that_fails_is_not_taken_to_lack_a_package(channel):
     channel.faults = [(503, {})] * 50
     with open_session(Settings()) as session, pytest.raises(NetworkError, match=r"repodata\.json"):
-        conda.prefix("build-tools", conda.PackageSet("linux-64", ("demo",), essential=ESSENTIAL), session)
+        conda.cached_prefix(
+            "build-tools", conda.PackageSet("linux-64", ("demo",), essential=ESSENTIAL), session
+        )
 
 
 @pytest.mark.parametrize("host", ARCHES)
 def test_all_that_a_native_build_needs_is_pinned(host):
     tools = conda.package_set("build-tools", host, host)
     sets = [conda.package_set(name, host, host) for name in ("compilers", f"old-libstdcxx-{host}", "simde")]
-    sets.append(tools if tools.pinned() else tools.essential.packages)
-    assert [str(one) for one in sets if not one.pinned()] == []
+    sets.append(tools if tools.locked_archives() else tools.essential.packages)
+    assert [str(one) for one in sets if not one.locked_archives()] == []
 
 
 def test_the_lock_pins_what_the_specs_name():
@@ -182,4 +184,4 @@ def test_the_lock_pins_what_the_specs_name():
         conda.package_set("build-tools", "x86_64", "x86_64"),
     ]
     sets += [conda.emulator_set("x86_64", "aarch64", glibc) for glibc in conda.GLIBC_VERSIONS]
-    assert [str(one) for one in sets if not one.pinned()] == []
+    assert [str(one) for one in sets if not one.locked_archives()] == []

@@ -13,7 +13,7 @@ from tests.support.session import open_index
 from tms_wheelkit import cache
 from tms_wheelkit.errors import NetworkError
 from tms_wheelkit.index.config import read_sources
-from tms_wheelkit.runtime.installer import source_variables, unpacked_wheels, write_pip
+from tms_wheelkit.runtime.installer import unpacked_wheels, uv_index_variables, write_pip
 from tms_wheelkit.settings.keys import Settings
 
 pytestmark = pytest.mark.quick
@@ -32,7 +32,7 @@ def test_uv_trusts_the_companys_authority(tmp_path, monkeypatch, named_in):
     def install():
         sources = read_sources(Settings(index_url=server.url))
         write_pip(tmp_path, tmp_path / "env/bin/python", sources)
-        variables = os.environ | source_variables(sources)
+        variables = os.environ | uv_index_variables(sources)
         return subprocess.run([tmp_path / "pip", "install", "demo"], env=variables).returncode
 
     with IndexServer(tmp_path / "index", tls=context) as server:
@@ -64,7 +64,7 @@ def test_uv_goes_past_the_codes_that_its_settings_ignore(tmp_path, monkeypatch, 
         monkeypatch.setenv("UV_NO_CONFIG", "1")
         write_pip(python.parent, python, sources)
         command = [python.parent / "pip", "install", "private"]
-        subprocess.run(command, env=os.environ | source_variables(sources), capture_output=True)
+        subprocess.run(command, env=os.environ | uv_index_variables(sources), capture_output=True)
     installed = {path.name for path in tmp_path.glob("env/lib/*/site-packages/*.py")}
     assert installed == ({"private.py", "demo.py"} if is_forgiven else set())
     assert not any(

@@ -79,7 +79,7 @@ def test_says_which_file_each_soname_came_from(installation):
     assert result.ok, result.error
     assert result.loaded["libprovided.so.1"] == installation.site_packages / "provider/lib/libprovided.so.1"
     assert result.loaded["libsibling.so"] == installation.site_packages / "demo/libsibling.so"
-    assert not result.outside
+    assert not result.loaded_from_host
 
 
 def test_each_library_loads_first_and_alone(installation):
@@ -93,7 +93,7 @@ def test_a_library_from_the_machine_is_told_apart(installation, tmp_path):
     copy = tmp_path / "libsibling.so"
     copy.write_bytes((installation.site_packages / "demo/libsibling.so").read_bytes())
     result = load(installation, copy, "demo/liblost.so")
-    assert result.ok and load(installation, copy).outside == {"libsibling.so": copy}
+    assert result.ok and load(installation, copy).loaded_from_host == {"libsibling.so": copy}
 
 
 def test_the_callers_library_path_masks_nothing(installation, monkeypatch):
@@ -104,7 +104,7 @@ def test_the_callers_library_path_masks_nothing(installation, monkeypatch):
 def test_a_stub_replaces_the_driver_and_nothing_else(installation):
     result = load(installation, "demo/libdriver.so")
     assert result.ok and result.loaded["libcuda.so.1"].parent == installation.stubs
-    assert not result.outside
+    assert not result.loaded_from_host
     assert load(installation, "demo/libunbound.so").error == "demo/libunbound.so: undefined symbol: cudaFree"
 
 
@@ -139,7 +139,7 @@ def test_only_requirements_in_force_are_installed(installation):
 def test_a_command_gets_the_targets_python_scripts_and_pip(installation, tmp_path):
     log = tmp_path / "log"
     command = 'ls -A; pwd; demo-script && ! python -c "import optional" 2>&- && pip install -q optional && python -m optional && exit $CODE'  # noqa: E501
-    assert installation.run(command, log, env={"CODE": "7"}) == 7, log.read_text()
+    assert installation.run_shell_command(command, log, env={"CODE": "7"}) == 7, log.read_text()
     folder, said = log.read_text().splitlines()
     assert Path(folder) != Path.cwd()
     assert said == f"script on {installation.target.arch}"

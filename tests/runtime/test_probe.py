@@ -32,5 +32,5 @@ def test_a_death_between_steps_fails_the_one_before(tmp_path, source, expected):
     )
     plan = ProbePlan(steps=["first", "json"], timeout=60, root=tmp_path)
     results = run_probe([sys.executable, "-c", start], plan, {}, folder, lambda kind, name: "n")
-    assert [(result.step, result.died) for result in results] == expected
-    assert all(result.ok == (result.died is None) for result in results)
+    assert [(result.step, result.exit_status) for result in results] == expected
+    assert all(result.ok == (result.exit_status is None) for result in results)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.scanning import compile_file, compilers, found, write
-from tms_wheelkit.builder.diagnose.known_causes import known_cause
+from tms_wheelkit.builder.diagnose.known_causes import known_cause_advice
 from tms_wheelkit.scan import advice, x86
 from tms_wheelkit.scan.c import predefined
 
@@ -86,8 +86,8 @@ def test_every_replacement_compiles(language):
     assert all(any(re.fullmatch(pattern, name) for name in names) for pattern, _, _ in advice.REPLACEMENTS)
     includes, functions = set(), []
     fixes = [
-        *map(advice.for_intrinsic, names),
-        *map(advice.for_header, ["immintrin.h", "cpuid.h", "mm_malloc.h"]),
+        *map(advice.fix_for_intrinsic, names),
+        *map(advice.fix_for_header, ["immintrin.h", "cpuid.h", "mm_malloc.h"]),
     ]
     for number, fix in enumerate(fixes):
         guard, *code = re.findall(r"`([^`]+)`", fix)
@@ -196,5 +196,5 @@ def test_generated_guards_are_evaluated_as_by_the_preprocessor(main, header, tmp
 def test_the_cause_is_read_from_the_compilers_own_words(name, text, flags, expected, tmp_path):
     failed = compile_file(write(tmp_path, {name: text}) / name, *flags)
     assert failed.returncode
-    cause = known_cause(f"gcc -mavx2 -c x86intrin.h\n{failed.stderr}")
+    cause = known_cause_advice(f"gcc -mavx2 -c x86intrin.h\n{failed.stderr}")
     assert cause is None if expected is None else expected in cause.text

@@ -6,7 +6,7 @@ import pytest
 from tests.support.cli import call_cli
 from tms_wheelkit import Settings, SettingsError
 from tms_wheelkit.settings import sources
-from tms_wheelkit.settings.keys import layered
+from tms_wheelkit.settings.keys import merge_settings
 from tms_wheelkit.settings.text_files import read_symbol_list
 
 pytestmark = pytest.mark.quick
@@ -131,7 +131,9 @@ def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path):
         "TMS_WHEELKIT_ENV": "A=v B='v v'",
         "TMS_WHEELKIT_CUDA": "",
     }
-    given = layered(sources.from_environment(variables), sources.from_flags({"jobs": "3", "env": ("A=f=1",)}))
+    given = merge_settings(
+        sources.from_environment(variables), sources.from_flags({"jobs": "3", "env": ("A=f=1",)})
+    )
     settings = from_file(
         tmp_path,
         '[tool.tms-wheelkit]\njobs = 1\narch = "arm64"\ncuda = 12.9\nenv = { B = "t", C = "t" }',

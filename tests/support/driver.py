@@ -17,18 +17,18 @@ from tms_wheelkit import cache
 from tms_wheelkit.builder.compile.driver.arguments import GCC, NVCC, parse
 from tms_wheelkit.builder.compile.driver.gcc_flags import rewrite_for_gcc
 from tms_wheelkit.builder.compile.driver.nvcc_flags import rewrite_for_nvcc
-from tms_wheelkit.builder.compile.driver.settings import Settings
+from tms_wheelkit.builder.compile.driver.settings import DriverSettings
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA
 from tms_wheelkit.files import remove_tree
 from tms_wheelkit.runtime.toolkit import provision_cuda
 
 
 def for_gcc(*words, **settings):
-    return rewrite_for_gcc(parse(words, GCC), Settings(**settings)).words
+    return rewrite_for_gcc(parse(words, GCC), DriverSettings(**settings)).words
 
 
 def for_nvcc(*words, **settings):
-    return rewrite_for_nvcc(parse(words, NVCC), Settings(**settings)).words
+    return rewrite_for_nvcc(parse(words, NVCC), DriverSettings(**settings)).words
 
 
 class Outcome(NamedTuple):

@@ -30,7 +30,7 @@ _OPERATORS = {"&&": " and ", "||": " or ", "!=": "!=", "!": " not "}
 
 def linters():
     packages = PackageSet(CONDA_PLATFORMS[host_arch()], ("actionlint 1.7.*", "shellcheck"))
-    return conda.prefix("actionlint", packages, default_session()) / "bin"
+    return conda.cached_prefix("actionlint", packages, default_session()) / "bin"
 
 
 def actionlint(*files, cwd):

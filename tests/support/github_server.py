@@ -15,7 +15,7 @@ from tests.support.session import default_session
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.runtime import conda
 from tms_wheelkit.runtime.conda import CONDA_PLATFORMS, PackageSet
-from tms_wheelkit.runtime.host import words, write_script
+from tms_wheelkit.runtime.host import shell_quote, write_script
 
 REPOSITORY = "someone/demo"
 _API = f"http://api.github.localhost/repos/{REPOSITORY}"
@@ -70,7 +70,7 @@ class GitHubServer:
     def variables(self):
         """For a job's steps. With this server as its proxy, `gh` can reach nothing else."""
         packages = PackageSet(CONDA_PLATFORMS[host_arch()], ("gh 2.*",))
-        gh = conda.prefix("gh", packages, default_session()) / "bin" / "gh"
+        gh = conda.cached_prefix("gh", packages, default_session()) / "bin" / "gh"
         own = [f"{name}={self.root}" for name in ("HTTP_PROXY", "HTTPS_PROXY")]
         own += [
             "GH_HOST=github.localhost",
@@ -79,7 +79,7 @@ class GitHubServer:
             f"HOME={self.folder}",
         ]
         passed = 'GH_TOKEN="$GH_TOKEN" GH_REPO="$GH_REPO"'
-        write_script(self.folder / "bin/gh", f'exec env -i {passed} {words(*own, gh)} "$@"')
+        write_script(self.folder / "bin/gh", f'exec env -i {passed} {shell_quote(*own, gh)} "$@"')
         return {
             "PATH": f"{self.folder / 'bin'}:{os.environ['PATH']}",
             "GITHUB_SERVER_URL": self.root,

@@ -74,8 +74,8 @@ def cuda_image(podman, arch, prefix=(), cuda="13.0"):
         "from tests.support.session import default_session\n"
         "from tms_wheelkit.builder.container.image import *\n"
         "engine, (name, arch, cuda) = Engine('podman'), sys.argv[1:]\n"
-        "plain = engine.image(name, arch, offline=True)\n"
-        "print(with_cuda(engine, plain, CudaVersion.parse(cuda), default_session()).name)"
+        "plain = engine.get_or_pull_image(name, arch, offline=True)\n"
+        "print(image_with_cuda(engine, plain, CudaVersion.parse(cuda), default_session()).name)"
     )
     plain = plain_image(podman, arch, prefix)
     made = run(*prefix, sys.executable, "-c", script, plain, arch, cuda, env=os.environ | podman.variables)

@@ -10,8 +10,8 @@ from pathlib import Path
 import uv
 
 from tests.support.session import default_session
-from tms_wheelkit.runtime.installer import source_options, source_variables
-from tms_wheelkit.runtime.machine import Machine
+from tms_wheelkit.runtime.installer import uv_index_options, uv_index_variables
+from tms_wheelkit.runtime.machine import SimulatedMachine
 
 INSTALLERS = {
     "pip": [sys.executable, "-m", "pip", "--isolated"],
@@ -21,8 +21,8 @@ INSTALLERS = {
 
 def _uv(*arguments, links=None, text=None):
     sources = default_session().index.sources
-    options = ["--no-index", "--no-cache", "--find-links", links] if links else source_options(sources)
-    environment = os.environ | ({} if links else source_variables(sources))
+    options = ["--no-index", "--no-cache", "--find-links", links] if links else uv_index_options(sources)
+    environment = os.environ | ({} if links else uv_index_variables(sources))
     command = [uv.find_uv_bin(), "pip", *arguments, "--no-config", "--python", sys.executable, *options]
     return subprocess.run(command, input=text, env=environment, capture_output=True, text=True)
 
@@ -53,10 +53,10 @@ def installs(installer, target, wheel):
 def run_python(installation, code, env=None):
     """Run Python code as a --test-command would be. What it prints to either stream is the `stdout`."""
     log = Path(tempfile.mkdtemp(dir=installation.venv.root.parent), "log")
-    status = installation.run(shlex.join(["python", "-c", code]), log, env=env or {})
+    status = installation.run_shell_command(shlex.join(["python", "-c", code]), log, env=env or {})
     return subprocess.CompletedProcess(code, status, log.read_text(), log.read_text())
 
 
 def load(installation, *paths):
     """dlopen these files in one fresh process, and return what came of the last."""
-    return installation.attempt([*map(installation.path_of, paths)], Machine())[-1]
+    return installation.run_steps([*map(installation.path_of, paths)], SimulatedMachine())[-1]

@@ -11,9 +11,9 @@ from pathlib import Path
 from tests.support.binaries import compilers
 from tests.support.session import default_session
 from tms_wheelkit.cuda.versions import CudaVersion
-from tms_wheelkit.doctor.checks import diagnosis
+from tms_wheelkit.doctor.checks import diagnose
 from tms_wheelkit.doctor.host import Host
-from tms_wheelkit.doctor.machine import examine
+from tms_wheelkit.doctor.machine import examine_machine
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.runtime import conda
 from tms_wheelkit.runtime.conda import CONDA_PLATFORMS, PackageSet
@@ -30,7 +30,7 @@ def toolkit(version="13.0", arch=None):
 @cache
 def shell(name):
     packages = PackageSet(CONDA_PLATFORMS[host_arch()], ("bash", "zsh", "fish"))
-    return conda.prefix("shells", packages, default_session()) / "bin" / name
+    return conda.cached_prefix("shells", packages, default_session()) / "bin" / name
 
 
 def place(source, destination, *, without=()):
@@ -98,10 +98,10 @@ class FakeMachine:
             (self.site / path).write_bytes(content)
 
     def examine(self, **facts):
-        return examine(Host(dict(self.environ), self.root, **facts))
+        return examine_machine(Host(dict(self.environ), self.root, **facts))
 
     def problems(self, *checks, **facts):
-        findings = diagnosis(self.examine(**facts)).findings
+        findings = diagnose(self.examine(**facts)).findings
         return [finding for finding in findings if not checks or finding.check in checks]
 
     def run(self, command, **options):

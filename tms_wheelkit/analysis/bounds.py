@@ -10,28 +10,28 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from tms_wheelkit.analysis.requirements import ResolvedRequirements, name_of
+from tms_wheelkit.analysis.requirements import ResolvedRequirements, requirement_name
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.index.model import Distribution
+from tms_wheelkit.index.model import ResolvedPackage
 from tms_wheelkit.index.resolve import resolve
-from tms_wheelkit.index.selection import choices, is_pinned
-from tms_wheelkit.loader.known_symbols import is_pythons, library_defining
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.index.selection import candidate_files, is_pinned
+from tms_wheelkit.loader.known_symbols import is_python_symbol, library_defining
+from tms_wheelkit.loader.tree import InstalledFile
 
 # Instances of the standard library's templates, which any C++ library may export.
 _STANDARD_TEMPLATE = re.compile(r"_Z(?:T[VISTC])?N?K?[RO]?(?:S[tasiod]|9__gnu_cxx)")
 
 
 @dataclass
-class Bound:
+class OpenRequirement:
     """A direct requirement, and the symbols that the wheel takes from the newest version that it admits."""
 
     wheel: WheelAnalysis
     requirement: Requirement
     extra: str
-    distribution: Distribution
+    distribution: ResolvedPackage
     # By library name: each symbol or symbol version, and a file that needs it.
     used: dict[str, dict[str, str]]
 
@@ -39,10 +39,10 @@ class Bound:
     def versions(self) -> list[Version]:
         """The versions that the requirement admits, up to the resolved one, oldest first."""
         listing = self.wheel.index.listing(self.distribution.name)
-        files = choices(listing, self.requirement.specifier, self.wheel.platform, wheels_only=True)
+        files = candidate_files(listing, self.requirement.specifier, self.wheel.platform, wheels_only=True)
         return sorted(file.version for file in files if file.version <= self.distribution.version)
 
-    def lacking(self, version: Version) -> list[tuple[str, str, str]] | None:
+    def missing_symbols(self, version: Version) -> list[tuple[str, str, str]] | None:
         """Return (library, symbol, file that needs it) for each used symbol that a version lacks.
 
         Return None if the version cannot be read.
@@ -62,7 +62,7 @@ class Bound:
                 if not elf:
                     return None
                 defined = defined_names(elf)
-            elif catalogue.is_nvidia(library):
+            elif catalogue.is_nvidia_library(library):
                 defined = frozenset()
             else:
                 continue  # the library may have had another name then, and the machine's copy may be used
@@ -77,13 +77,13 @@ class Bound:
         low, high = 0, len(self.versions) - 1
         while low < high:
             middle = (low + high) // 2
-            if self.lacking(self.versions[middle]) == []:
+            if self.missing_symbols(self.versions[middle]) == []:
                 high = middle
             else:
                 low = middle + 1
         return self.versions[high]
 
-    def raised(self) -> SpecifierSet:
+    def raised_specifier(self) -> SpecifierSet:
         """Return the requirement's specifier, with its lower bound raised to the oldest version that works."""
         lower_bound = f">={self.oldest_working_version().public}"
         others = [str(clause) for clause in self.requirement.specifier if clause.operator not in (">", ">=")]
@@ -97,9 +97,9 @@ def defined_names(elf: Elf) -> frozenset[str]:
     return elf.versions | elf.symbols.exports
 
 
-def open_bounds(
-    wheel: WheelAnalysis, resolved: ResolvedRequirements, own: Mapping[File, Elf]
-) -> Iterator[Bound]:
+def open_requirements(
+    wheel: WheelAnalysis, resolved: ResolvedRequirements, own: Mapping[InstalledFile, Elf]
+) -> Iterator[OpenRequirement]:
     """Yield each direct requirement that is not pinned, and from whose libraries the `own` files take symbols."""
     linked = {name for elf in own.values() for name in elf.needed}
     linked -= {file.name for file in own}
@@ -114,8 +114,8 @@ def open_bounds(
     seen: set[Requirement] = set()
     for extra, resolution in resolved.by_extra.items():
         installed = {str(distribution.name): distribution for distribution in resolution.installed}
-        for requirement in resolved.in_force(extra):
-            distribution = installed.get(name_of(requirement))
+        for requirement in resolved.applicable(extra):
+            distribution = installed.get(requirement_name(requirement))
             if not distribution or requirement in seen or is_pinned(requirement.specifier):
                 continue
             seen.add(requirement)
@@ -129,11 +129,11 @@ def open_bounds(
                 if users:
                     used[name] = users
             if used:
-                yield Bound(wheel, requirement, extra, distribution, used)
+                yield OpenRequirement(wheel, requirement, extra, distribution, used)
 
 
 def _users_by_symbol(
-    name: str, library: Elf | None, own: Mapping[File, Elf], own_exports: frozenset[str]
+    name: str, library: Elf | None, own: Mapping[InstalledFile, Elf], own_exports: frozenset[str]
 ) -> dict[str, str]:
     """Map each symbol that the `own` files take from the library `name` to one file that takes it."""
     if not library:
@@ -149,7 +149,7 @@ def _users_by_symbol(
 
 def _is_defined_elsewhere(symbol: str) -> bool:
     """Return whether a symbol belongs to the C++ standard library, to Python or to a system library."""
-    return bool(_STANDARD_TEMPLATE.match(symbol) or is_pythons(symbol) or library_defining(symbol))
+    return bool(_STANDARD_TEMPLATE.match(symbol) or is_python_symbol(symbol) or library_defining(symbol))
 
 
 def symbols_taken_from(

@@ -12,8 +12,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from tms_wheelkit.analysis.bounds import defined_names, symbols_taken_from
-from tms_wheelkit.analysis.requirements import NO_EXTRA, ResolvedRequirements, name_of
-from tms_wheelkit.analysis.target import host_elves
+from tms_wheelkit.analysis.requirements import NO_EXTRA, ResolvedRequirements, requirement_name
+from tms_wheelkit.analysis.target import host_binaries
 from tms_wheelkit.analysis.torch_pins import TorchPin, oldest_pin
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
@@ -21,40 +21,40 @@ from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.errors import NetworkError
 from tms_wheelkit.index.libraries import library_facts
-from tms_wheelkit.index.model import Distribution
-from tms_wheelkit.index.selection import choices
+from tms_wheelkit.index.model import ResolvedPackage
+from tms_wheelkit.index.selection import candidate_files
 from tms_wheelkit.index.toolkit import lowest_version
-from tms_wheelkit.loader.runtimes import belongs_to_the_machine, is_rdma_core, without_hash
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.loader.runtimes import is_rdma_core, must_match_machine, without_hash
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.net import NotCached, UnusableFile
-from tms_wheelkit.wheel.inventory import Inventory, Member
+from tms_wheelkit.wheel.inventory import Inventory, WheelMember
 
 GOMP = "libgomp.so.1"
 
 
-def real_soname(file: File, elf: Elf) -> str:
+def real_soname(file: InstalledFile, elf: Elf) -> str:
     """Return the soname that a library had before a repair tool mangled it."""
     name = elf.soname or file.name
     return catalogue.unmangle(name) or name
 
 
-def names_of(wheel: WheelAnalysis, file: File) -> set[str]:
+def link_names(wheel: WheelAnalysis, file: InstalledFile) -> set[str]:
     """Return the names by which other files can link one of the wheel's libraries: its file name and soname."""
     return {file.name, wheel.own[file].soname or file.name}
 
 
-def bundled_drivers(wheel: WheelAnalysis) -> dict[File, str]:
+def bundled_drivers(wheel: WheelAnalysis) -> dict[InstalledFile, str]:
     """Return the wheel's copies of NVIDIA's driver libraries, each with its real soname."""
     sonames = {file: real_soname(file, elf) for file, elf in wheel.own.items() if elf.kind == "library"}
-    return {file: soname for file, soname in sonames.items() if catalogue.is_driver(soname)}
+    return {file: soname for file, soname in sonames.items() if catalogue.is_driver_library(soname)}
 
 
-def bundled_from_the_machine(wheel: WheelAnalysis) -> dict[File, str]:
+def bundled_machine_libraries(wheel: WheelAnalysis) -> dict[InstalledFile, str]:
     """Return the removable copies of rdma-core's and Jetson's libraries, each with its name on the machine."""
     copies = {}
     for file, elf in wheel.own.items():
         name = without_hash(elf.soname or file.name)
-        if elf.kind == "library" and belongs_to_the_machine(name) and not catalogue.is_driver(name):
+        if elf.kind == "library" and must_match_machine(name) and not catalogue.is_driver_library(name):
             if is_rdma_core(name):
                 name = re.sub(r"(\.so\.\d+)\..*", r"\1", name)
             copies[file] = name
@@ -65,25 +65,27 @@ def bundled_from_the_machine(wheel: WheelAnalysis) -> dict[File, str]:
     return copies
 
 
-def replaceable_gomps(wheel: WheelAnalysis, resolved: ResolvedRequirements) -> list[File]:
+def replaceable_gomps(wheel: WheelAnalysis, resolved: ResolvedRequirements) -> list[InstalledFile]:
     """Return the wheel's copies of libgomp, if the libgomp of every admitted torch version can replace them."""
     copies = [file for file, elf in wheel.own.items() if without_hash(elf.soname or "").startswith(GOMP)]
     if not copies:
         return []
-    torches = [each for each, _ in resolved.shipping(GOMP, NO_EXTRA) if each.name == TORCH]
+    torches = [each for each, _ in resolved.providers_of(GOMP, NO_EXTRA) if each.name == TORCH]
     if not torches or wheel.is_torch or any(wheel.hints.file_naming(file.name) for file in copies):
         return []
 
-    requirements = resolved.in_force()
+    requirements = resolved.applicable()
     for distribution in resolved.base.installed:
         requirements += distribution.requires
-    admitted = SpecifierSet(",".join(str(each.specifier) for each in requirements if name_of(each) == TORCH))
+    admitted = SpecifierSet(
+        ",".join(str(each.specifier) for each in requirements if requirement_name(each) == TORCH)
+    )
     oldest_version = _oldest_version(wheel, TORCH, admitted) or torches[0].version
-    oldest_torch = release_of(wheel, TORCH, oldest_version)
+    oldest_torch = look_up_release(wheel, TORCH, oldest_version)
 
     used: set[str] = set()
     for file in copies:
-        for name in names_of(wheel, file):
+        for name in link_names(wheel, file):
             used |= _symbols_used_from(wheel, name, ignoring=copies)
     for torch in (oldest_torch, *torches):
         if not torch or _absent_from(wheel, torch, {GOMP: used}) != []:
@@ -93,17 +95,19 @@ def replaceable_gomps(wheel: WheelAnalysis, resolved: ResolvedRequirements) -> l
 
 def _oldest_version(wheel: WheelAnalysis, name: str, specifier: SpecifierSet) -> Version | None:
     """Return the oldest version of a package within `specifier` that has a wheel for the platform."""
-    files = choices(wheel.index.listing(name), specifier, wheel.platform, wheels_only=True)
+    files = candidate_files(wheel.index.listing(name), specifier, wheel.platform, wheels_only=True)
     return min((file.version for file in files), default=None)
 
 
-def release_of(wheel: WheelAnalysis, name: str, version: Version) -> Distribution | None:
+def look_up_release(wheel: WheelAnalysis, name: str, version: Version) -> ResolvedPackage | None:
     """Look up one version of a package, without its requirements. Return None if it cannot be looked up."""
-    files = choices(wheel.index.listing(name), SpecifierSet(f"=={version}"), wheel.platform, wheels_only=True)
+    files = candidate_files(
+        wheel.index.listing(name), SpecifierSet(f"=={version}"), wheel.platform, wheels_only=True
+    )
     with suppress(NotCached, UnusableFile):
         for file in files:
             libraries = frozenset(wheel.index.layout(file).libraries)
-            return Distribution(
+            return ResolvedPackage(
                 name=file.name,
                 version=file.version,
                 filename=file.filename,
@@ -114,7 +118,7 @@ def release_of(wheel: WheelAnalysis, name: str, version: Version) -> Distributio
     return None
 
 
-def _symbols_used_from(wheel: WheelAnalysis, name: str, *, ignoring: Container[File]) -> set[str]:
+def _symbols_used_from(wheel: WheelAnalysis, name: str, *, ignoring: Container[InstalledFile]) -> set[str]:
     """Return the symbols and symbol versions that the wheel's files take from its bundled library `name`."""
     defined: set[str] = set()
     for file in wheel.own_by_name.get(name, ()):
@@ -127,7 +131,7 @@ def _symbols_used_from(wheel: WheelAnalysis, name: str, *, ignoring: Container[F
 
 
 def _absent_from(
-    wheel: WheelAnalysis, provider: Distribution, used: Mapping[str, set[str]]
+    wheel: WheelAnalysis, provider: ResolvedPackage, used: Mapping[str, set[str]]
 ) -> list[str] | None:
     """Return the libraries and symbols of `used` that a package lacks, or None if that is not known."""
     paths = {posixpath.basename(path): path for path in sorted(provider.libraries)}
@@ -154,15 +158,15 @@ class BundledPackage:
     """
 
     wheel: WheelAnalysis
-    package: catalogue.Package
-    copies: dict[File, str]  # each with its real soname
-    users: dict[File, Elf]  # the wheel's files that are not copies of NVIDIA's libraries
+    package: catalogue.NvidiaPackage
+    copies: dict[InstalledFile, str]  # each with its real soname
+    users: dict[InstalledFile, Elf]  # the wheel's files that are not copies of NVIDIA's libraries
     resolved: ResolvedRequirements
 
     @property
-    def stays(self) -> bool:
+    def must_stay(self) -> bool:
         """Whether the copies must stay in the wheel."""
-        return self.is_beyond_pip or bool(self.conflict or self.opener)
+        return self.is_unavailable_from_pip or bool(self.conflict or self.opener)
 
     @cached_property
     def conflict(self) -> str | None:
@@ -177,7 +181,7 @@ class BundledPackage:
             return None
         reason = self._conflict_with_torch(pin)
         if reason and self.resolved.always_installs(self.package.name):
-            pinned = [*self.resolved.in_force(), Requirement(f"{self.package.name}=={pin.version}")]
+            pinned = [*self.resolved.applicable(), Requirement(f"{self.package.name}=={pin.version}")]
             if self.wheel.resolve(pinned, ()).unmet:
                 return None  # the wheel could never be installed beside that torch anyway
         return reason
@@ -235,7 +239,7 @@ class BundledPackage:
         if not any(self._used_symbols.values()):
             return []
         with suppress(NetworkError):
-            provider = release_of(self.wheel, self.package.name, version)
+            provider = look_up_release(self.wheel, self.package.name, version)
             if provider:
                 return _absent_from(self.wheel, provider, self._used_symbols)
         return None
@@ -246,7 +250,7 @@ class BundledPackage:
         linked = {posixpath.basename(name) for elf in self.users.values() for name in elf.needed}
         used: dict[str, set[str]] = {}
         for copy, soname in self.copies.items():
-            for name in names_of(self.wheel, copy) & linked:
+            for name in link_names(self.wheel, copy) & linked:
                 symbols = _symbols_used_from(self.wheel, name, ignoring=self.copies)
                 used.setdefault(soname, set()).update(symbols)
         return used
@@ -272,7 +276,7 @@ class BundledPackage:
         return None
 
     @property
-    def floor(self) -> Version | None:
+    def fallback_lower_bound(self) -> Version | None:
         """The copies' version, to use as a lower bound. None if the bound can be found by comparing symbols."""
         if not self.version:
             return None
@@ -296,17 +300,19 @@ class BundledPackage:
         return None
 
     @cached_property
-    def is_beyond_pip(self) -> bool:
+    def is_unavailable_from_pip(self) -> bool:
         """Whether pip lacks these libraries for the wheel's architecture, as it does cuDNN 8 for aarch64."""
         package = self.package
         arches = set()
         for arch in package.arches:
-            if any(package.known_facts(soname, arch) for soname in self._sonames):
+            if any(package.library_facts(soname, arch) for soname in self._sonames):
                 arches.add(arch)
         if arches:
             return self.wheel.platform.arch not in arches
         # Ask the index only about libraries that the catalogue has not read, so that verify seldom needs it.
-        offered = (self.wheel.is_offered(package.name, package.version_range(each)) for each in self._sonames)
+        offered = (
+            self.wheel.index_has_wheel(package.name, package.version_range(each)) for each in self._sonames
+        )
         return all(answer is False for answer in offered)
 
 
@@ -316,11 +322,11 @@ def bundled_packages(
     """Return the NVIDIA packages whose libraries the wheel bundles. `resolved` replaces the wheel's requirements."""
     if catalogue.package_named(wheel.inventory.name):
         return []
-    copies: dict[catalogue.Package, dict[File, str]] = {}
-    users: dict[File, Elf] = {}
+    copies: dict[catalogue.NvidiaPackage, dict[InstalledFile, str]] = {}
+    users: dict[InstalledFile, Elf] = {}
     for file, elf in wheel.own.items():
         soname = real_soname(file, elf)
-        packages = packages_with(wheel, soname) if elf.kind == "library" else []
+        packages = nvidia_packages_with(wheel, soname) if elf.kind == "library" else []
         if packages:
             copies.setdefault(packages[0], {})[file] = soname
         else:
@@ -331,17 +337,17 @@ def bundled_packages(
     ]
 
 
-def packages_with(wheel: WheelAnalysis, soname: str) -> list[catalogue.Package]:
+def nvidia_packages_with(wheel: WheelAnalysis, soname: str) -> list[catalogue.NvidiaPackage]:
     """Return the NVIDIA packages that ship a library for the platform: the wheel's CUDA majors first, then newest."""
-    packages = [each for each in catalogue.packages_for(soname) if wheel.platform.arch in each.arches]
-    packages.sort(key=lambda each: (each.cuda_major not in wheel.likely_majors, -(each.cuda_major or 0)))
+    packages = [each for each in catalogue.packages_for_library(soname) if wheel.platform.arch in each.arches]
+    packages.sort(key=lambda each: (each.cuda_major not in wheel.likely_cuda_majors, -(each.cuda_major or 0)))
     return packages
 
 
-def identical_libraries(inventory: Inventory) -> list[list[Member]]:
+def identical_libraries(inventory: Inventory) -> list[list[WheelMember]]:
     """Return the groups of libraries in a wheel that have the same contents."""
-    by_content: dict[bytes, list[Member]] = {}
-    for member, elf in host_elves(inventory):
+    by_content: dict[bytes, list[WheelMember]] = {}
+    for member, elf in host_binaries(inventory):
         if elf.kind == "library":
             by_content.setdefault(member.sha256, []).append(member)
     return [copies for copies in by_content.values() if len(copies) > 1]

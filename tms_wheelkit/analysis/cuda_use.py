@@ -9,15 +9,15 @@ from packaging.version import Version
 
 from tms_wheelkit.analysis.device_code import NUMBERED_AS_CUDA, fatbins_by_file
 from tms_wheelkit.analysis.python_hints import PythonHints
-from tms_wheelkit.analysis.requirements import TOOLKIT, name_of, supplied_majors
-from tms_wheelkit.analysis.target import host_elves
+from tms_wheelkit.analysis.requirements import TOOLKIT, installed_cuda_majors, requirement_name
+from tms_wheelkit.analysis.target import host_binaries
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.coverage import toolkit_of_isa
-from tms_wheelkit.cuda.torch import TORCH, TorchAbi, admits_one_minor, is_torch_library, minor_in_label
+from tms_wheelkit.cuda.torch import TORCH, TorchAbi, allows_one_minor_only, is_torch_library, minor_in_label
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.loader.model import Step
-from tms_wheelkit.wheel.inventory import Inventory, Member
+from tms_wheelkit.loader.model import LoadStep
+from tms_wheelkit.wheel.inventory import Inventory, WheelMember
 
 DEVICE_CODE = (".cubin", ".fatbin", ".ptx", ".ltoir")
 _DRIVER_NAMES = ("libcuda.so.1", "libcuda.so")
@@ -27,9 +27,9 @@ CudaUse = Literal["yes", "no", "unknown"]
 def is_cuda_library(name: str) -> bool:
     """Return whether a library name is that of the driver, of an NVIDIA GPU library, or of torch's CUDA part."""
     name = catalogue.unmangle(name) or name
-    if catalogue.is_driver(name) or (is_torch_library(name) and "_cuda" in name):
+    if catalogue.is_driver_library(name) or (is_torch_library(name) and "_cuda" in name):
         return True
-    return catalogue.is_nvidia(name) and not name.startswith("libnvpl")  # NVPL runs on the CPU
+    return catalogue.is_nvidia_library(name) and not name.startswith("libnvpl")  # NVPL runs on the CPU
 
 
 def calls_cuda(elf: Elf) -> bool:
@@ -37,7 +37,7 @@ def calls_cuda(elf: Elf) -> bool:
     return any(is_cuda_library(name) for name in (*elf.needed, *elf.dlopen_names))
 
 
-def is_device_code_file(member: Member) -> bool:
+def is_device_code_file(member: WheelMember) -> bool:
     """Return whether a member is a file of device code, such as a cubin, which the package hands to the driver."""
     return member.name.endswith(DEVICE_CODE) or bool(member.elf and member.elf.machine == "cuda")
 
@@ -49,12 +49,12 @@ def has_device_code(inventory: Inventory) -> bool:
 
 def links_cuda(inventory: Inventory) -> bool:
     """Return whether any binary of a wheel links a CUDA library."""
-    return any(is_cuda_library(name) for _, elf in host_elves(inventory) for name in elf.needed)
+    return any(is_cuda_library(name) for _, elf in host_binaries(inventory) for name in elf.needed)
 
 
-def holds_cuda(inventory: Inventory) -> bool:
+def binaries_use_cuda(inventory: Inventory) -> bool:
     """Return whether a wheel's own files contain device code, or link or open a CUDA library."""
-    return has_device_code(inventory) or any(calls_cuda(elf) for _, elf in host_elves(inventory))
+    return has_device_code(inventory) or any(calls_cuda(elf) for _, elf in host_binaries(inventory))
 
 
 def python_uses_cuda(hints: PythonHints) -> bool:
@@ -64,7 +64,7 @@ def python_uses_cuda(hints: PythonHints) -> bool:
     )
 
 
-def reaches_cuda(wheel: WheelAnalysis) -> CudaUse:
+def uses_cuda_indirectly(wheel: WheelAnalysis) -> CudaUse:
     """Return whether a wheel uses CUDA indirectly: through a required package's library, or from Python."""
     answers = set()
     for load in wheel.loads:
@@ -79,7 +79,7 @@ def reaches_cuda(wheel: WheelAnalysis) -> CudaUse:
     return "unknown" if "unknown" in answers else "no"
 
 
-def _library_uses_cuda(wheel: WheelAnalysis, step: Step) -> CudaUse:
+def _library_uses_cuda(wheel: WheelAnalysis, step: LoadStep) -> CudaUse:
     """Return whether the library that a step asks for is outside the wheel and uses CUDA.
 
     torch's libraries do not count, since even a CPU build of an extension links them.
@@ -94,7 +94,7 @@ def _library_uses_cuda(wheel: WheelAnalysis, step: Step) -> CudaUse:
         return "no"
     if step.file.elf:
         return "yes" if calls_cuda(step.file.elf) else "no"
-    required = map(name_of, provider.requires)
+    required = map(requirement_name, provider.requires)
     if any(catalogue.package_named(name) or name == TOOLKIT for name in required):
         return "yes"
     return "unknown"
@@ -105,10 +105,10 @@ def admitted_torches(version: Version, requires: Sequence[Requirement], abi: Tor
 
     It is empty if all releases will do, and None if the wheel needs no torch.
     """
-    specifiers = [str(each.specifier) for each in requires if name_of(each) == TORCH]
+    specifiers = [str(each.specifier) for each in requires if requirement_name(each) == TORCH]
     releases = SpecifierSet(",".join(specifiers))
     label = minor_in_label(version)
-    if label and abi != "stable" and not admits_one_minor(releases):
+    if label and abi != "stable" and not allows_one_minor_only(releases):
         return f"=={label[0]}.{label[1]}.*"
     return str(releases) if specifiers or abi else None
 
@@ -116,7 +116,7 @@ def admitted_torches(version: Version, requires: Sequence[Requirement], abi: Tor
 def majors_by_ptx(inventory: Inventory) -> set[int | None]:
     """Return the CUDA major versions that built a wheel's fatbins, going by their PTX. A file with no PTX adds None."""
     majors: set[int | None] = set()
-    for member, _ in host_elves(inventory):
+    for member, _ in host_binaries(inventory):
         if member.fatbins:
             isas = [code.isa for fatbin in member.fatbins for code in fatbin if code.kind == "ptx"]
             majors.add(toolkit_of_isa(max(isas)).major if isas else None)
@@ -126,7 +126,7 @@ def majors_by_ptx(inventory: Inventory) -> set[int | None]:
 def installed_cuda(wheel: WheelAnalysis) -> tuple[int, ...] | None:
     """Return the CUDA release that pip installs for a wheel, as (major, minor) or (major,), or None for no CUDA."""
     installed = list(wheel.resolved.base.installed)
-    majors = supplied_majors(installed)
+    majors = installed_cuda_majors(installed)
     if not majors:
         return None
     major = max(majors)

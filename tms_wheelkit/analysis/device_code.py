@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from packaging.version import InvalidVersion, Version
 
-from tms_wheelkit.analysis.requirements import TOOLKIT, name_of
+from tms_wheelkit.analysis.requirements import TOOLKIT, requirement_name
 from tms_wheelkit.cuda.coverage import DeviceLibraries, toolkit_of_isa
 from tms_wheelkit.cuda.gpus import Fatbin
 from tms_wheelkit.wheel.inventory import Inventory
@@ -14,7 +14,7 @@ from tms_wheelkit.wheel.names import TESTS_AND_DOCS
 NUMBERED_AS_CUDA = (TOOLKIT, "nvidia-cuda-runtime", "nvidia-cuda-nvrtc")
 
 
-def built_with(inventory: Inventory) -> tuple[int, int]:
+def oldest_build_cuda(inventory: Inventory) -> tuple[int, int]:
     """Return the oldest CUDA release that can have built a wheel, going by its PTX and its requirements."""
     isas = set()
     for member in inventory.members:
@@ -28,7 +28,7 @@ def _lowest_required_cuda(inventory: Inventory) -> tuple[int, int]:
     """Return the lowest CUDA release in the lower bounds of a wheel's requirements, or (0, 0) if there is none."""
     bounds = []
     for requirement in inventory.metadata.requires:
-        if name_of(requirement) not in NUMBERED_AS_CUDA:
+        if requirement_name(requirement) not in NUMBERED_AS_CUDA:
             continue
         for clause in requirement.specifier:
             if clause.operator in (">=", "==", "~="):
@@ -40,7 +40,7 @@ def _lowest_required_cuda(inventory: Inventory) -> tuple[int, int]:
 
 def device_libraries(inventory: Inventory) -> DeviceLibraries:
     """Return a wheel's device code, in the form that says which GPUs it runs on."""
-    return DeviceLibraries(fatbins_by_file(inventory), built_with(inventory))
+    return DeviceLibraries(fatbins_by_file(inventory), oldest_build_cuda(inventory))
 
 
 def fatbins_by_file(inventory: Inventory) -> dict[str, tuple[Fatbin, ...]]:

@@ -5,7 +5,7 @@ import stat
 
 from tms_wheelkit.analysis.target import arch_of
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.wheel.inventory import Inventory, Member
+from tms_wheelkit.wheel.inventory import Inventory, WheelMember
 from tms_wheelkit.wheel.names import LIBRARY_NAME
 from tms_wheelkit.wheel.read import read_members
 
@@ -13,7 +13,7 @@ _LONGEST_LINK = 4096
 _MOST_HOPS = 40  # the kernel's limit
 
 
-def symlinks(inventory: Inventory) -> list[tuple[Member, Member | None]]:
+def symlinks(inventory: Inventory) -> list[tuple[WheelMember, WheelMember | None]]:
     """Return each symbolic link with its final target. The target is None for a directory, a loop or a missing file."""
     links = (each for each in inventory.members if stat.S_ISLNK(each.mode) and each.size <= _LONGEST_LINK)
     targets = {}
@@ -24,7 +24,7 @@ def symlinks(inventory: Inventory) -> list[tuple[Member, Member | None]]:
         return []
     by_name = {member.name: member for member in inventory.members}
 
-    def follow(name: str) -> Member | None:
+    def follow(name: str) -> WheelMember | None:
         for _ in range(_MOST_HOPS):
             if name not in targets:
                 return by_name.get(name)
@@ -34,12 +34,12 @@ def symlinks(inventory: Inventory) -> list[tuple[Member, Member | None]]:
     return [(by_name[name], follow(name)) for name in targets]
 
 
-def is_on_path(member: Member) -> bool:
+def is_on_path(member: WheelMember) -> bool:
     """Return whether a member is installed into the environment's bin directory."""
     return posixpath.dirname(member.installed_path) == "../../../bin"
 
 
-def unmarked_programs(inventory: Inventory) -> list[Member]:
+def programs_without_execute_bit(inventory: Inventory) -> list[WheelMember]:
     """Return the programs that pip would install without an execute bit."""
     arch = arch_of(inventory)
     binaries = []

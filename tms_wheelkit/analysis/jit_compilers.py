@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tms_wheelkit import cache
-from tms_wheelkit.analysis.requirements import name_of
-from tms_wheelkit.analysis.target import host_elves
+from tms_wheelkit.analysis.requirements import requirement_name
+from tms_wheelkit.analysis.target import host_binaries
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
-from tms_wheelkit.index.store import Entry
-from tms_wheelkit.wheel.inventory import Inventory, Member
+from tms_wheelkit.index.store import CacheEntry
+from tms_wheelkit.wheel.inventory import Inventory, WheelMember
 from tms_wheelkit.wheel.read import search_member
 
 _NVRTC = "libnvrtc.so"
@@ -40,7 +40,7 @@ def newest_compilers(wheel: WheelAnalysis) -> list[JitCompiler]:
 def _bundled_compilers(wheel: WheelAnalysis, prefix: str) -> Iterator[JitCompiler]:
     """Yield the compilers in the wheel whose file names start with `prefix`."""
     tool = prefix.removeprefix("lib").removesuffix(".so")
-    for member, elf in host_elves(wheel.inventory):
+    for member, elf in host_binaries(wheel.inventory):
         name = posixpath.basename(member.name)
         name = catalogue.unmangle(name) or name
         if not name.startswith(prefix) or elf.machine != wheel.platform.arch or not member.sha256:
@@ -50,9 +50,9 @@ def _bundled_compilers(wheel: WheelAnalysis, prefix: str) -> Iterator[JitCompile
             yield JitCompiler(member.name, f"is the {tool}", cuda)
 
 
-def _release_in_banner(inventory: Inventory, member: Member) -> tuple[int, int] | None:
+def _release_in_banner(inventory: Inventory, member: WheelMember) -> tuple[int, int] | None:
     """Return the CUDA release in a compiler's version banner. The search is cached by the file's hash."""
-    entry = Entry(cache.section("index") / "facts", ["analysis/jit_compilers.py"], member.sha256)
+    entry = CacheEntry(cache.section("index") / "facts", ["analysis/jit_compilers.py"], member.sha256)
     banners = entry.read()
     if banners is None:
         banners = [found.decode() for found in search_member(inventory, member.name, _BANNER)]
@@ -63,7 +63,7 @@ def _release_in_banner(inventory: Inventory, member: Member) -> tuple[int, int] 
 
 def _required_ptxas(wheel: WheelAnalysis) -> Iterator[JitCompiler]:
     """Yield the ptxas of each nvcc package that the wheel requires directly."""
-    required = {name_of(requirement) for requirement in wheel.resolved.in_force()}
+    required = {requirement_name(requirement) for requirement in wheel.resolved.applicable()}
     for package in wheel.resolved.base.installed:
         is_direct = package.name in required or wheel.inventory.name in package.required_by
         if is_direct and package.name.startswith(_NVCC_PACKAGE):
@@ -77,7 +77,7 @@ def _required_nvrtc(wheel: WheelAnalysis) -> Iterator[JitCompiler]:
         for name in (*elf.needed, *sorted(elf.dlopen_names)):
             if not name.startswith(_NVRTC):
                 continue
-            for provider, _ in wheel.resolved.shipping(name):
+            for provider, _ in wheel.resolved.providers_of(name):
                 if catalogue.package_named(provider.name):
                     cuda = (provider.version.major, provider.version.minor)
                     yield JitCompiler(file.label, f"gets from {provider.name} the nvrtc", cuda)

@@ -8,15 +8,15 @@ from collections.abc import Iterable
 from functools import cache, cached_property, partial
 from typing import Literal, NamedTuple
 
-from tms_wheelkit.analysis.requirements import supplied_majors
+from tms_wheelkit.analysis.requirements import installed_cuda_majors
 from tms_wheelkit.analysis.wheel_files import WheelFiles
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library
-from tms_wheelkit.elf.facts import Elf, is_module
-from tms_wheelkit.index.model import Distribution
-from tms_wheelkit.loader.model import Load, SearchPath, Step
-from tms_wheelkit.loader.runtimes import belongs_to_the_machine
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.elf.facts import Elf, is_extension_module
+from tms_wheelkit.index.model import ResolvedPackage
+from tms_wheelkit.loader.model import LoadStep, SearchPath, SimulatedLoad
+from tms_wheelkit.loader.runtimes import must_match_machine
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.wheel.names import module_path
 
 # fatal: the file will not load.
@@ -34,9 +34,9 @@ _HOOKED_FUNCTIONS = frozenset(
 class MissingLibrary(NamedTuple):
     """A library that the loader's search does not find, with the verdict on how much that matters."""
 
-    load: Load
-    step: Step
-    file: File  # the wheel's own file that leads to the request
+    load: SimulatedLoad
+    step: LoadStep
+    file: InstalledFile  # the wheel's own file that leads to the request
     verdict: Verdict
     preloader: str | None = None  # what may load the library first
     is_intended: bool = False  # the evidence for the preloader leaves no doubt
@@ -50,18 +50,18 @@ class _PreloadEvidence(NamedTuple):
     package: str | None = None  # the package that has to be imported first
 
 
-def find_missing_libraries(wheel: WheelFiles, loads: Iterable[Load]) -> list[MissingLibrary]:
+def find_missing_libraries(wheel: WheelFiles, loads: Iterable[SimulatedLoad]) -> list[MissingLibrary]:
     """Return the missing libraries of these loads, once per file and library, with the worst verdict of any load."""
     judge = _MissJudge(wheel)
     found = [judge.judge(load, step) for load in loads for step in load.missing]
     found.sort(key=lambda missing: _WORST_FIRST.index(missing.verdict))
-    worst: dict[tuple[File, str], MissingLibrary] = {}
+    worst: dict[tuple[InstalledFile, str], MissingLibrary] = {}
     for missing in found:
         worst.setdefault((missing.file, missing.step.name), missing)
     return list(worst.values())
 
 
-def own_ancestor(load: Load, file: File) -> File:
+def own_ancestor(load: SimulatedLoad, file: InstalledFile) -> InstalledFile:
     """Return the wheel's own file through which a load reaches `file`. That may be `file` itself."""
     while file.distribution:
         parent = load.loaded_by[file]
@@ -79,7 +79,7 @@ class _MissJudge:
         self._evidence_for = cache(partial(_preload_evidence, wheel))
         self._is_indispensable = cache(partial(is_indispensable, wheel))
 
-    def judge(self, load: Load, step: Step) -> MissingLibrary:
+    def judge(self, load: SimulatedLoad, step: LoadStep) -> MissingLibrary:
         """Return the verdict on one failed search of a load."""
         wheel = self._wheel
         name = step.name
@@ -88,7 +88,7 @@ class _MissJudge:
 
         if _may_be_in_unread_requirement(wheel, step):
             return missing("unknown")
-        if belongs_to_the_machine(name) and not wheel.own_by_name.get(name):
+        if must_match_machine(name) and not wheel.own_by_name.get(name):
             return missing("optional")
         if root_elf.kind == "executable" or _is_preload_hook(wheel, root_elf):
             return missing("fatal")  # no Python runs first
@@ -105,13 +105,13 @@ class _MissJudge:
         if preloader:
             return missing("preloaded", preloader)
 
-        if catalogue.is_nvidia(name):
+        if catalogue.is_nvidia_library(name):
             return missing("fatal")
         if self._is_indispensable(load.root) and not step.requester.distribution:
             return missing("fatal")
         return missing("optional")
 
-    def _possible_preloader(self, load: Load, name: str) -> str | None:
+    def _possible_preloader(self, load: SimulatedLoad, name: str) -> str | None:
         """Return a file that may load a library first, going by weak signs: a sibling plugin, or a computed name."""
         wheel = self._wheel
         if not self._is_indispensable(load.root):
@@ -125,7 +125,7 @@ class _MissJudge:
         return self._earlier_module_opening(name, load.root)
 
     @cached_property
-    def _working_modules(self) -> dict[str, Load]:
+    def _working_modules(self) -> dict[str, SimulatedLoad]:
         """The loads of the wheel's extension modules that miss no library, by module path."""
         return {
             module_path(load.root.path): load
@@ -138,7 +138,7 @@ class _MissJudge:
         """The names of the libraries that those modules load."""
         return {step.name for load in self._working_modules.values() for step in load.steps if step.file}
 
-    def _earlier_module_linking(self, name: str, root: File) -> str | None:
+    def _earlier_module_linking(self, name: str, root: InstalledFile) -> str | None:
         """Return an extension module that the package imports before `root`, and that loads the library `name`."""
         if name not in self._loaded_by_modules:
             return None
@@ -148,7 +148,7 @@ class _MissJudge:
                 return load.root.label
         return None
 
-    def _earlier_module_opening(self, name: str, root: File) -> str | None:
+    def _earlier_module_opening(self, name: str, root: InstalledFile) -> str | None:
         """Return an extension module that is imported before `root`, and calls dlopen on `name` or an unknown name."""
         for module in self._wheel.hints.imported_before(root.path):
             load = self._working_modules.get(module)
@@ -161,9 +161,9 @@ class _MissJudge:
         return None
 
 
-def _is_working_module(wheel: WheelFiles, load: Load) -> bool:
+def _is_working_module(wheel: WheelFiles, load: SimulatedLoad) -> bool:
     """Return whether the root of a load is an extension module that finds all its libraries."""
-    return not load.missing and is_module(load.root.path, wheel.own[load.root])
+    return not load.missing and is_extension_module(load.root.path, wheel.own[load.root])
 
 
 def _can_be_opened(wheel: WheelFiles, name: str) -> bool:
@@ -171,16 +171,16 @@ def _can_be_opened(wheel: WheelFiles, name: str) -> bool:
     if wheel.own_by_name.get(name):
         return True
     # To open another package's file, the code has to name that package's folder.
-    folders = [path.partition("/")[0] for _, path in wheel.resolved.shipping(name)]
-    return wheel.is_brought_by_requirement(name) and any(map(wheel.hints.mentions, folders))
+    folders = [path.partition("/")[0] for _, path in wheel.resolved.providers_of(name)]
+    return wheel.is_provided_by_requirement(name) and any(map(wheel.hints.mentions, folders))
 
 
-def is_indispensable(wheel: WheelFiles, root: File) -> bool:
+def is_indispensable(wheel: WheelFiles, root: InstalledFile) -> bool:
     """Return whether users run, import or open a file, so that it is not an optional plugin."""
     elf = wheel.own[root]
     if len(wheel.roots) == 1 and wheel.hints.file_naming(root.name, loosely=True):
         return True  # it is the wheel's only library, however the Python code opens it
-    if not is_module(root.path, elf):
+    if not is_extension_module(root.path, elf):
         return elf.kind == "executable" or bool(wheel.hints.opener_at_import(root.path))
     if root.name.count(".") > 2:
         return False  # a variant such as x.openmpi.abi3.so, which only the package's own finder picks
@@ -195,16 +195,16 @@ def is_indispensable(wheel: WheelFiles, root: File) -> bool:
     return not is_tried_on_demand or wheel.hints.is_imported_with_package(root.path)
 
 
-def _preloader_runs_first(wheel: WheelFiles, package: str | None, root: File) -> bool:
+def _preloader_runs_first(wheel: WheelFiles, package: str | None, root: InstalledFile) -> bool:
     """Return whether `package` is imported before `root` loads. None stands for the wheel's own loading code."""
-    if not is_module(root.path, wheel.own[root]):
+    if not is_extension_module(root.path, wheel.own[root]):
         return not package or wheel.hints.imports(package)
     if package:
         return wheel.hints.is_imported_first(package, root.path)
     return wheel.hints.may_load_before(root.path)
 
 
-def _sibling_that_loads(wheel: WheelFiles, load: Load, name: str) -> File | None:
+def _sibling_that_loads(wheel: WheelFiles, load: SimulatedLoad, name: str) -> InstalledFile | None:
     """Return a plugin in the root's directory that the root needs, and that loads the library `name`.
 
     A plugin that needs a sibling and has no search path to it must be loaded after that sibling and its libraries.
@@ -227,16 +227,16 @@ def _is_preload_hook(wheel: WheelFiles, elf: Elf) -> bool:
     return any(name.startswith("libcudart") for name in elf.needed) and wheel.hints.sets_ld_preload
 
 
-def _may_be_in_unread_requirement(wheel: WheelFiles, step: Step) -> bool:
+def _may_be_in_unread_requirement(wheel: WheelFiles, step: LoadStep) -> bool:
     """Return whether a failed search looked in a directory that a requirement with unknown files may create."""
     unread = wheel.resolved.unread
     if not unread:
         return False
     # A project that has only an sdist does not ship NVIDIA's libraries, though one that fetches its wheel may.
-    if catalogue.is_nvidia(step.name) and all(problem.kind == "source-only" for problem in unread):
+    if catalogue.is_nvidia_library(step.name) and all(problem.kind == "source-only" for problem in unread):
         return False
     if isinstance(step.searched, SearchPath):
-        return step.searched.leaves_the_known
+        return step.searched.has_unknown_folder
     folders = [posixpath.dirname(place.path) for place in step.places if place.path]
     return not all(wheel.tree.has_folder(folder) for folder in folders)
 
@@ -260,10 +260,10 @@ def _evidence_from_torch(wheel: WheelFiles, name: str) -> _PreloadEvidence | Non
     """Return evidence that importing torch loads a library, if it is one of torch's or of torch's CUDA."""
     if not wheel.uses_torch:
         return None
-    shipped = wheel.resolved.shipping(name)
+    shipped = wheel.resolved.providers_of(name)
     if is_torch_library(name) or any(distribution.name == TORCH for distribution, _ in shipped):
         return _PreloadEvidence(TORCH, is_sure=True, package=TORCH)
-    if catalogue.is_nvidia(name) and _torch_may_load(wheel, name):
+    if catalogue.is_nvidia_library(name) and _torch_may_load(wheel, name):
         # If the wheel does not require torch, users install one that fits, and that brings the CUDA runtime.
         is_installed = bool(shipped) or name.startswith("libcudart.")
         is_sure = is_installed or _is_for_another_cuda(wheel, name)
@@ -274,8 +274,8 @@ def _evidence_from_torch(wheel: WheelFiles, name: str) -> _PreloadEvidence | Non
 def _evidence_from_python(wheel: WheelFiles, name: str) -> _PreloadEvidence | None:
     """Return evidence that the wheel's own Python code loads a library."""
     hints = wheel.hints
-    is_nvidia = catalogue.is_nvidia(name)
-    is_shipped = bool(wheel.resolved.shipping(name))
+    is_nvidia = catalogue.is_nvidia_library(name)
+    is_shipped = bool(wheel.resolved.providers_of(name))
     if is_nvidia and hints.calls_pathfinder:
         return _PreloadEvidence("cuda.pathfinder", is_sure=True)
     if (is_shipped or wheel.resolved.unread or wheel.resolved.unmet) and hints.calls_load_library:
@@ -299,8 +299,8 @@ def _evidence_from_imports(wheel: WheelFiles, name: str) -> _PreloadEvidence | N
 
     Importing a package that has extension modules loads its own libraries, and the NVIDIA libraries that it requires.
     """
-    for provider, _ in wheel.resolved.shipping(name):
-        candidates = wheel.resolved.requirers(provider) if catalogue.is_nvidia(name) else [provider]
+    for provider, _ in wheel.resolved.providers_of(name):
+        candidates = wheel.resolved.requirers(provider) if catalogue.is_nvidia_library(name) else [provider]
         for distribution in candidates:
             for package in _packages_with_modules(distribution):
                 if wheel.hints.imports(package):
@@ -311,7 +311,7 @@ def _evidence_from_imports(wheel: WheelFiles, name: str) -> _PreloadEvidence | N
 
 def _torch_may_load(wheel: WheelFiles, name: str) -> bool:
     """Return whether torch may load an NVIDIA library. It loads only those of the CUDA major installed with it."""
-    supplied = supplied_majors(wheel.resolved.distributions)
+    supplied = installed_cuda_majors(wheel.resolved.distributions)
     if not supplied or not catalogue.cuda_major_of(name):
         return True
     return not wheel.majors.isdisjoint(supplied)
@@ -319,7 +319,7 @@ def _torch_may_load(wheel: WheelFiles, name: str) -> bool:
 
 def _is_for_another_cuda(wheel: WheelFiles, name: str) -> bool:
     """Return whether the wheel has files for the installed CUDA major, and only its other files miss this library."""
-    supplied = wheel.majors & supplied_majors(wheel.resolved.distributions).keys()
+    supplied = wheel.majors & installed_cuda_majors(wheel.resolved.distributions).keys()
     if not supplied:
         return False
     for load in wheel.loads:
@@ -329,7 +329,7 @@ def _is_for_another_cuda(wheel: WheelFiles, name: str) -> bool:
     return True
 
 
-def _packages_with_modules(distribution: Distribution) -> list[str]:
+def _packages_with_modules(distribution: ResolvedPackage) -> list[str]:
     """Return the names of a distribution's top-level packages that contain extension modules."""
     modules = (path for path in distribution.libraries if ".cpython-" in path or ".abi3." in path)
     return sorted({path.partition("/")[0].partition(".")[0] for path in modules})

@@ -7,11 +7,11 @@ from tms_wheelkit.analysis.bundled_libraries import real_soname
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.loader.model import Load
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.loader.model import SimulatedLoad
+from tms_wheelkit.loader.tree import InstalledFile
 
 
-def companions(file: File) -> list[str]:
+def companion_libraries(file: InstalledFile) -> list[str]:
     """Return the libraries of its own package that an NVIDIA library opens to work, such as nvrtc's builtins."""
     if not file.elf:
         return []
@@ -23,15 +23,15 @@ def companions(file: File) -> list[str]:
     return sorted(name for name in file.elf.dlopen_names if name.startswith("libnvrtc-builtins.so."))
 
 
-def unreachable_companions(load: Load) -> Iterator[tuple[File, str]]:
+def unreachable_companions(load: SimulatedLoad) -> Iterator[tuple[InstalledFile, str]]:
     """Yield each file of a load that cannot find a companion library, with that library's name."""
     for file in load.files:
-        for name in companions(file):
+        for name in companion_libraries(file):
             if not load.search(file, name).file and not _is_linked_in(load, file, name):
                 yield file, name
 
 
-def _is_linked_in(load: Load, file: File, companion: str) -> bool:
+def _is_linked_in(load: SimulatedLoad, file: InstalledFile, companion: str) -> bool:
     """Return whether a load already has a copy of a companion that defines the file's weak symbols.
 
     nvrtc has weak references to its builtins, and opens nothing if they are defined.
@@ -48,7 +48,7 @@ def _is_linked_in(load: Load, file: File, companion: str) -> bool:
     return False
 
 
-def openable(wheel: WheelAnalysis, file: File, elf: Elf) -> list[list[str]]:
+def dlopened_nvidia_libraries(wheel: WheelAnalysis, file: InstalledFile, elf: Elf) -> list[list[str]]:
     """Return the NVIDIA libraries that a file may open with dlopen, each as the list of names that it tries."""
     if not elf.dlopen_names:
         return []
@@ -56,10 +56,10 @@ def openable(wheel: WheelAnalysis, file: File, elf: Elf) -> list[list[str]]:
     for name in sorted(elf.dlopen_names):
         names_by_library.setdefault(name.partition(".so")[0], []).append(name)
 
-    checked_elsewhere = {*companions(file), real_soname(file, elf), *elf.needed}
+    checked_elsewhere = {*companion_libraries(file), real_soname(file, elf), *elf.needed}
     libraries = []
     for names in names_by_library.values():
-        if not checked_elsewhere.isdisjoint(names) or not catalogue.is_nvidia(names[0]):
+        if not checked_elsewhere.isdisjoint(names) or not catalogue.is_nvidia_library(names[0]):
             continue
         if names[0].startswith("libnvrtc-builtins"):
             continue  # a static nvrtc has them linked in

@@ -6,7 +6,7 @@ from pathlib import Path
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.platforms import Arch, PythonVersion
-from tms_wheelkit.settings.keys import Settings, named_arches
+from tms_wheelkit.settings.keys import Settings, requested_arches
 from tms_wheelkit.settings.machine_file import TargetMachine, read_machine
 
 
@@ -48,4 +48,4 @@ class WheelOptions:
         options = cls(**{name: getattr(settings, name) for name in names})
         is_labelled = settings.local_version or bool(settings.local_label)
         machine = read_machine(settings.machine) if settings.machine else None
-        return replace(options, arch=named_arches(settings), local_version=is_labelled, machine=machine)
+        return replace(options, arch=requested_arches(settings), local_version=is_labelled, machine=machine)

@@ -15,11 +15,11 @@ from typing import NamedTuple
 from tms_wheelkit.analysis.python_syntax import (
     continues_after_error,
     last_name,
-    parsed,
-    run_with,
+    nodes_run_with,
+    parse_source,
     source_of,
     top_level_imports,
-    unguarded,
+    unguarded_nodes,
 )
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.names import module_path
@@ -317,7 +317,7 @@ class PythonHints:
                 if not tree:
                     continue
                 statements: list[ast.stmt] = [
-                    node for node in unguarded(tree) if isinstance(node, ast.Import | ast.ImportFrom)
+                    node for node in unguarded_nodes(tree) if isinstance(node, ast.Import | ast.ImportFrom)
                 ]
                 new = set(top_level_imports(statements, file)) - found
                 found |= new
@@ -374,7 +374,7 @@ class PythonHints:
     def _syntax_tree(self, path: str) -> ast.Module | None:
         """Parse a Python file. Return None if it is absent, imports nothing, or cannot be parsed."""
         source = self._sources.get(path)
-        return parsed(source) if source and b"import" in source else None
+        return parse_source(source) if source and b"import" in source else None
 
     def _read_members(self, is_wanted: Callable[[str], bool]) -> dict[str, bytes]:
         """Return the contents of the wanted members by installed path, skipping those that are large or damaged."""
@@ -437,12 +437,12 @@ def _file_names_in(source: bytes) -> Iterator[str]:
 
 def _all_nodes(source: bytes) -> list[ast.AST]:
     """Return every node of a file. If its syntax is too new for this Python, use the lines that parse alone."""
-    tree = parsed(source)
+    tree = parse_source(source)
     if tree:
         return list(ast.walk(tree))
     nodes: list[ast.AST] = []
     for line in source.splitlines():
-        tree = parsed(line.strip().removeprefix(b"return "))
+        tree = parse_source(line.strip().removeprefix(b"return "))
         if tree:
             nodes += ast.walk(tree)
     return nodes
@@ -499,7 +499,7 @@ def _opens_one_of(tree: ast.Module, names: set[str]) -> bool:
 
 def _opened_at_import(tree: ast.Module, functions: set[str]) -> set[str]:
     """Return the file names, or globs for them, that a module always passes to these functions when imported."""
-    nodes = run_with(tree, [tree])
+    nodes = nodes_run_with(tree, [tree])
     calls = [node for node in nodes if isinstance(node, ast.Call) and last_name(node.func) in functions]
     first_arguments = [call.args[0] for call in calls if call.args]
     return set(_names_in_expressions(first_arguments, nodes))

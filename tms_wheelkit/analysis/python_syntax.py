@@ -26,7 +26,7 @@ def _raises_or_exits(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Raise)
 
 
-def unguarded(node: ast.AST) -> Iterator[ast.AST]:
+def unguarded_nodes(node: ast.AST) -> Iterator[ast.AST]:
     """Yield a node and the nodes in it that always run on Linux, and whose errors nothing catches."""
     pending = [node]  # not recursive, since generated code can nest more deeply than Python's stack allows
     while pending:
@@ -61,7 +61,7 @@ def top_level_imports(statements: list[ast.stmt], path: str) -> Iterator[str]:
                 yield f"{base}/{alias.name}"
 
 
-def parsed(source: bytes) -> ast.Module | None:
+def parse_source(source: bytes) -> ast.Module | None:
     """Parse Python source. Return None if this Python cannot parse it."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -85,17 +85,17 @@ def last_name(function: ast.expr) -> str:
     return function.id if isinstance(function, ast.Name) else ""
 
 
-def run_with(tree: ast.Module, blocks: Iterable[ast.AST]) -> list[ast.AST]:
+def nodes_run_with(tree: ast.Module, blocks: Iterable[ast.AST]) -> list[ast.AST]:
     """Return the nodes that always run when these blocks do, following calls into the module's own functions."""
     unvisited = {each.name: each for each in tree.body if isinstance(each, ast.FunctionDef)}
-    nodes = [node for block in blocks for node in unguarded(block)]
+    nodes = [node for block in blocks for node in unguarded_nodes(block)]
     for node in nodes:  # the list grows as calls are followed
         if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in unvisited):
             continue
         for statement in unvisited.pop(node.func.id).body:
             if _may_return_early(statement):
                 break
-            nodes += unguarded(statement)
+            nodes += unguarded_nodes(statement)
     return nodes
 
 

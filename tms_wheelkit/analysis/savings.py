@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from tms_wheelkit.analysis.cuda_use import is_cuda_library
 from tms_wheelkit.analysis.device_code import device_libraries
-from tms_wheelkit.analysis.target import arch_of, host_elves
+from tms_wheelkit.analysis.target import arch_of, host_binaries
 from tms_wheelkit.cuda.coverage import DeviceLibraries
 from tms_wheelkit.cuda.gpus import Fatbin, GpuTarget, known_gpus
-from tms_wheelkit.cuda.prune import needed
+from tms_wheelkit.cuda.prune import needed_entries
 from tms_wheelkit.cuda.torch import is_torch_library
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.wheel.inventory import Inventory, Member
+from tms_wheelkit.wheel.inventory import Inventory, WheelMember
 
 _OLDEST_GPU_IN_WIDE_USE = 80
 _USUAL_DEFLATE_RATIO = 4
@@ -49,12 +49,12 @@ def savings(inventory: Inventory, named: Sequence[GpuTarget] = ()) -> list[Savin
 
     --keep-gpu is tried with the `named` GPUs, or else with the usual choices.
     """
-    debug_size = sum(_deflated_size(member, elf.debug_size) for member, elf in host_elves(inventory))
+    debug_size = sum(_deflated_size(member, elf.debug_size) for member, elf in host_binaries(inventory))
     found = [Saving(gpus=(), size=debug_size)]
     gpu_choices = [tuple(named)] if named else _usual_gpu_choices(inventory)
     for gpus in gpu_choices:
         size = 0
-        for member, elf in host_elves(inventory):
+        for member, elf in host_binaries(inventory):
             if member.fatbins and not why_not_pruned(member.name, elf, member.fatbins, gpus):
                 size += _saved_by_pruning(member, gpus)
         found.append(Saving(gpus, size))
@@ -78,7 +78,7 @@ def _usual_gpu_choices(inventory: Inventory) -> list[tuple[GpuTarget, ...]]:
     return list(dict.fromkeys(choices))
 
 
-def _saved_by_pruning(member: Member, gpus: Sequence[GpuTarget]) -> int:
+def _saved_by_pruning(member: WheelMember, gpus: Sequence[GpuTarget]) -> int:
     """Estimate the bytes of the wheel that are saved by removing a member's device code for other GPUs."""
     removed_packed = 0
     removed_plain = 0
@@ -86,7 +86,7 @@ def _saved_by_pruning(member: Member, gpus: Sequence[GpuTarget]) -> int:
     for fatbin in member.fatbins:
         layout = tuple(code[:3] for code in fatbin)
         if layout not in kept_by_layout:
-            kept_by_layout[layout] = needed(fatbin, gpus) or {0}
+            kept_by_layout[layout] = needed_entries(fatbin, gpus) or {0}
         kept = kept_by_layout[layout]
         for position, code in enumerate(fatbin):
             if position in kept or code.is_loose:
@@ -98,12 +98,12 @@ def _saved_by_pruning(member: Member, gpus: Sequence[GpuTarget]) -> int:
     return round(removed_packed * _packed_ratio(member)) + _deflated_size(member, removed_plain)
 
 
-def _packed_size(member: Member) -> int:
+def _packed_size(member: WheelMember) -> int:
     """Return the size of a member's device code that nvcc has already compressed."""
     return sum(code.size for fatbin in member.fatbins for code in fatbin if code.is_packed)
 
 
-def _packed_ratio(member: Member) -> float:
+def _packed_ratio(member: WheelMember) -> float:
     """Estimate how many bytes of the wheel each byte of already compressed device code takes, from 0 to 1.
 
     It is 1 unless the member's compressed size is too small for that.
@@ -116,7 +116,7 @@ def _packed_ratio(member: Member) -> float:
     return min(packed_in_wheel / packed, 1)
 
 
-def _deflated_size(member: Member, size: int) -> int:
+def _deflated_size(member: WheelMember, size: int) -> int:
     """Estimate the room in the wheel of `size` bytes of a member, if they compress like its other ordinary bytes."""
     packed = _packed_size(member)
     other_bytes_in_wheel = max(member.compressed_size - packed * _packed_ratio(member), 0)

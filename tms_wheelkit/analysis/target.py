@@ -8,9 +8,9 @@ from packaging.utils import canonicalize_name
 
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.index.model import Platform
-from tms_wheelkit.index.selection import admits_python, python_tags
+from tms_wheelkit.index.selection import allows_python, python_tags
 from tms_wheelkit.platforms import ARCHES, PYTHON_MINORS, Arch, PythonVersion, known_pythons
-from tms_wheelkit.wheel.inventory import Inventory, Member
+from tms_wheelkit.wheel.inventory import Inventory, WheelMember
 from tms_wheelkit.wheel.names import TESTS_AND_DOCS
 
 # The Python to check a wheel for when it fits many. A fixed choice keeps the answer the same on every host.
@@ -19,7 +19,7 @@ _MOST_MAIN_MODULES = 3  # more are plugins in a namespace, or folders that were 
 _NOT_CPUS = ("cuda", "amdgpu", "bpf")
 
 
-def host_elves(inventory: Inventory) -> Iterator[tuple[Member, Elf]]:
+def host_binaries(inventory: Inventory) -> Iterator[tuple[WheelMember, Elf]]:
     """Yield the libraries and programs that run on a CPU, with their ELF facts. Skip object files and GPU code."""
     for member in inventory.members:
         if member.elf and member.elf.kind != "object" and member.elf.machine not in _NOT_CPUS:
@@ -45,7 +45,7 @@ def arch_of(inventory: Inventory) -> Arch | None:
     if tagged:
         return tagged[0]
     # The tag is `any`, or one that no installer knows, such as manylinux2014_sbsa. Go by the binaries.
-    machines = {elf.machine for _, elf in host_elves(inventory)}
+    machines = {elf.machine for _, elf in host_binaries(inventory)}
     for arch in ARCHES:
         if machines == {arch}:
             return arch
@@ -57,7 +57,7 @@ def arches_of(inventory: Inventory) -> list[Arch]:
     main_arch = arch_of(inventory)
     if not main_arch:
         return []
-    machines = {elf.machine for _, elf in host_elves(inventory)}
+    machines = {elf.machine for _, elf in host_binaries(inventory)}
     tags = [tag for tag in platform_tags(inventory) if tag.startswith(("manylinux", "linux"))]
     arches = [main_arch]
     for arch in _arches_in_tags(tags):
@@ -80,7 +80,7 @@ def is_for_one_python(inventory: Inventory) -> bool:
     """Return whether exactly one Python version can install a wheel, counting versions that are yet to come."""
     is_abi3 = any(tag.abi.startswith("abi3") for tag in inventory.tags)
     next_python = PythonVersion(PYTHON_MINORS[-1] + 1)
-    if is_abi3 and admits_python(inventory.metadata.requires_python, next_python):
+    if is_abi3 and allows_python(inventory.metadata.requires_python, next_python):
         return False
     return len(admitted_pythons(inventory)) == 1
 
@@ -94,7 +94,7 @@ def admitted_pythons(inventory: Inventory) -> list[PythonVersion]:
     if not pythons:
         pairs = {(tag.interpreter, tag.abi) for tag in inventory.tags}
         pythons = [python for python in known_pythons() if not pairs.isdisjoint(python_tags(python))]
-    admitted = [python for python in pythons if admits_python(inventory.metadata.requires_python, python)]
+    admitted = [python for python in pythons if allows_python(inventory.metadata.requires_python, python)]
     return admitted or pythons
 
 

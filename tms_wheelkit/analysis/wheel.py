@@ -11,14 +11,14 @@ from tms_wheelkit.analysis.alternatives import Alternatives, FileGroups
 from tms_wheelkit.analysis.device_code import device_libraries
 from tms_wheelkit.analysis.missing_libraries import MissingLibrary, find_missing_libraries
 from tms_wheelkit.analysis.options import WheelOptions
-from tms_wheelkit.analysis.requirements import NO_EXTRA, name_of
+from tms_wheelkit.analysis.requirements import NO_EXTRA, requirement_name
 from tms_wheelkit.analysis.target import platform_of
 from tms_wheelkit.analysis.wheel_files import WheelFiles
 from tms_wheelkit.cuda.coverage import DeviceLibraries
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.index.resolve import resolve
-from tms_wheelkit.index.selection import applies
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.index.selection import marker_applies
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.session import Session
 from tms_wheelkit.wheel.inventory import Inventory
 
@@ -30,7 +30,7 @@ class WheelAnalysis(WheelFiles):
     """A wheel's files, with the conclusions drawn from them: missing libraries, alternatives and GPU support."""
 
     # Whether the findings are for the wheel's author. False for a package of a user's environment.
-    is_for_maker: ClassVar[bool] = True
+    is_for_author: ClassVar[bool] = True
 
     @cached_property
     def missing_libraries(self) -> list[MissingLibrary]:
@@ -47,7 +47,7 @@ class WheelAnalysis(WheelFiles):
         """The groups of files among which the package chooses at run time."""
         return FileGroups(self)
 
-    def alternatives(self, file: File) -> Alternatives | None:
+    def alternatives(self, file: InstalledFile) -> Alternatives | None:
         """Return the group of alternatives that a file belongs to, or None if it is in no group."""
         return self.groups.of(file)
 
@@ -58,20 +58,20 @@ class WheelAnalysis(WheelFiles):
             return self.options.machine.has_large_pages
         return self.platform.arch == "aarch64"
 
-    def is_left_to_the_machine(self, name: str) -> bool:
+    def is_supplied_by_target(self, name: str) -> bool:
         """Return whether users' machines supply this library, even if the machine that runs `--load` lacks it."""
         return self.is_system(name)
 
-    def extra_for(self, file: File) -> str:
+    def extra_for(self, file: InstalledFile) -> str:
         """Return the first extra that installs every library that a file needs, or NO_EXTRA."""
         load = self.load(file)
         needed_packages = {each.distribution.name for each in load.files if each.distribution}
         # The wheel's Python may preload, from an extra's packages, a library that the search misses.
-        preloadable = {step.name for step in load.missing if self.resolved.shipping(step.name)}
+        preloadable = {step.name for step in load.missing if self.resolved.providers_of(step.name)}
         for extra, resolution in self.resolved.by_extra.items():
             installed = {each.name for each in resolution.installed}
             if needed_packages <= installed and all(
-                self.resolved.shipping(name, extra) for name in preloadable
+                self.resolved.providers_of(name, extra) for name in preloadable
             ):
                 return extra
         return NO_EXTRA
@@ -84,23 +84,23 @@ class WheelAnalysis(WheelFiles):
         extras = {self.extra_for(file) for file in self.own}
         return tuple(sorted(extras - {NO_EXTRA}))
 
-    def is_worth_reporting(self, missing: MissingLibrary) -> bool:
+    def should_report(self, missing: MissingLibrary) -> bool:
         """Return whether a missing library gets a finding. A wheel's author is told about all of them."""
         return True
 
-    def leaves_to_its_user(self, module: str) -> bool:
+    def is_installed_by_user(self, module: str) -> bool:
         """Return whether users are meant to install a module themselves, through an extra or with their torch."""
         metadata = self.inventory.metadata
         optional = []
         for requirement in metadata.requires:
-            applies_with_extras = applies(requirement, self.platform, metadata.extras)
-            if applies_with_extras and not applies(requirement, self.platform):
+            applies_with_extras = marker_applies(requirement, self.platform, metadata.extras)
+            if applies_with_extras and not marker_applies(requirement, self.platform):
                 optional.append(requirement)
         if self.hints.imports(TORCH) and not self.resolved.always_installs(TORCH):
             if module in _TORCH_STACK:
                 return True
             optional.append(Requirement(TORCH))
-        others = [each for each in optional if name_of(each) != self.inventory.name]
+        others = [each for each in optional if requirement_name(each) != self.inventory.name]
         return any(canonicalize_name(module) in self._modules_installed_by(each) for each in others)
 
     def _modules_installed_by(self, requirement: Requirement) -> Iterator[str]:
@@ -110,7 +110,7 @@ class WheelAnalysis(WheelFiles):
             yield problem.name
         for distribution in resolution.installed:
             layout = self.index.layout(self.index.file_of(distribution))
-            for top in layout.tops or [distribution.name]:
+            for top in layout.top_level_names or [distribution.name]:
                 yield canonicalize_name(top.partition(".")[0])
 
 

@@ -12,22 +12,22 @@ from packaging.specifiers import SpecifierSet
 
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.python_hints import PythonHints
-from tms_wheelkit.analysis.requirements import ResolvedRequirements, name_of, resolve_requirements
-from tms_wheelkit.analysis.target import admitted_pythons, host_elves
+from tms_wheelkit.analysis.requirements import ResolvedRequirements, requirement_name, resolve_requirements
+from tms_wheelkit.analysis.target import admitted_pythons, host_binaries
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, TorchAbi, is_torch_library, torch_abi
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.errors import InputError, NetworkError
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.libraries import library_facts
-from tms_wheelkit.index.model import Distribution, Platform
-from tms_wheelkit.index.selection import choices
+from tms_wheelkit.index.model import Platform, ResolvedPackage
+from tms_wheelkit.index.selection import candidate_files
 from tms_wheelkit.loader.manylinux import system_libraries
-from tms_wheelkit.loader.model import Load, load
-from tms_wheelkit.loader.tree import File, Tree
+from tms_wheelkit.loader.model import SimulatedLoad, simulate_load
+from tms_wheelkit.loader.tree import InstalledFile, InstalledTree
 from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.session import Session
-from tms_wheelkit.wheel.inventory import Inventory, Member
+from tms_wheelkit.wheel.inventory import Inventory, WheelMember
 from tms_wheelkit.wheel.read import read_wheel
 
 # Another package's wheel is downloaded to read its Python only up to this size.
@@ -37,7 +37,7 @@ _LARGEST_WHEEL_FOR_HINTS = 64 << 20
 @cache
 def _is_on_every_machine(name: str) -> bool:
     """Return whether manylinux or NVIDIA's driver guarantees a library of this name."""
-    return name in system_libraries() or catalogue.is_driver(name)
+    return name in system_libraries() or catalogue.is_driver_library(name)
 
 
 @cache
@@ -52,9 +52,9 @@ def cuda_majors(names: Iterable[str]) -> set[int]:
     return {major for major in majors if major}
 
 
-def linked_majors(inventory: Inventory) -> set[int]:
+def linked_cuda_majors(inventory: Inventory) -> set[int]:
     """Return the CUDA major versions that a wheel's binaries link, counting those of every architecture."""
-    return cuda_majors({name for _, elf in host_elves(inventory) for name in elf.needed})
+    return cuda_majors({name for _, elf in host_binaries(inventory) for name in elf.needed})
 
 
 @dataclass
@@ -77,11 +77,11 @@ class WheelFiles:
         return admitted_pythons(self.inventory)
 
     @cached_property
-    def own(self) -> dict[File, Elf]:
+    def own(self) -> dict[InstalledFile, Elf]:
         """The wheel's own dynamically linked libraries and programs for this architecture."""
         return {
-            File.own(member.installed_path, member.name, elf): elf
-            for member, elf in host_elves(self.inventory)
+            InstalledFile.from_wheel(member.installed_path, member.name, elf): elf
+            for member, elf in host_binaries(self.inventory)
             if elf.is_dynamic and elf.machine == self.platform.arch
         }
 
@@ -95,10 +95,10 @@ class WheelFiles:
         """Resolve a list of requirements as if it were the wheel's Requires-Dist."""
         return resolve_requirements(self.index, self.inventory.name, requires, extras, self.platform)
 
-    def is_offered(self, name: str, specifier: SpecifierSet) -> bool | None:
+    def index_has_wheel(self, name: str, specifier: SpecifierSet) -> bool | None:
         """Return whether the index has a matching wheel for this platform, or None if it does not know the package."""
         listing = self.index.listing(name)
-        if any(choices(listing, specifier, self.platform, wheels_only=True)):
+        if any(candidate_files(listing, specifier, self.platform, wheels_only=True)):
             return True
         if listing.complete and listing.versions:
             return False
@@ -110,15 +110,15 @@ class WheelFiles:
         return PythonHints(self.inventory)
 
     @cached_property
-    def tree(self) -> Tree:
+    def tree(self) -> InstalledTree:
         """The installed files of the wheel and of its requirements."""
-        return self.tree_of(self.own, self.resolved)
+        return self.installed_tree_for(self.own, self.resolved)
 
-    def library(self, distribution: Distribution, path: str, *, symbols: bool = False) -> Elf | None:
+    def library(self, distribution: ResolvedPackage, path: str, *, symbols: bool = False) -> Elf | None:
         """Return the ELF facts of a library in a required package, or None if they cannot be read."""
         return library_facts(self.index, distribution, path, symbols=symbols)
 
-    def hints_of(self, distribution: Distribution) -> PythonHints | None:
+    def hints_of(self, distribution: ResolvedPackage) -> PythonHints | None:
         """Return the hints in another package's Python source, or None if its wheel is large or unreadable."""
         with suppress(InputError, NetworkError):
             file = self.index.file_of(distribution)
@@ -126,20 +126,20 @@ class WheelFiles:
                 return PythonHints(read_wheel(self.index.download(file), hash_file=False))
         return None
 
-    def tree_of(
-        self, own: Iterable[File], resolved: ResolvedRequirements, without: Container[str] = ()
-    ) -> Tree:
+    def installed_tree_for(
+        self, own: Iterable[InstalledFile], resolved: ResolvedRequirements, without: Container[str] = ()
+    ) -> InstalledTree:
         """Return the installed files, given the wheel's binaries and requirements. Paths in `without` are left out."""
         files = list(own)
         # Some repair scripts bundle ld.so itself. It is not checked, but the search must find it.
-        for member, elf in host_elves(self.inventory):
+        for member, elf in host_binaries(self.inventory):
             if elf.kind == "static" and elf.soname and member.installed_path not in without:
-                files.append(File.own(member.installed_path, member.name, elf))
+                files.append(InstalledFile.from_wheel(member.installed_path, member.name, elf))
         for distribution in resolved.distributions:
             for path in sorted(distribution.libraries):
-                files.append(File(path, partial(self.library, distribution, path), distribution))
+                files.append(InstalledFile(path, partial(self.library, distribution, path), distribution))
         paths = [each.installed_path for each in self.inventory.members if each.installed_path not in without]
-        return Tree(files, paths, self.platform.arch, self.platform.python)
+        return InstalledTree(files, paths, self.platform.arch, self.platform.python)
 
     def is_excluded(self, name: str) -> bool:
         """Return whether a library name matches a pattern of --exclude."""
@@ -149,18 +149,18 @@ class WheelFiles:
         """Return whether the user's machine supplies a library: manylinux, the driver or --exclude covers it."""
         return _is_on_every_machine(name) or self.is_excluded(name)
 
-    def is_brought_by_requirement(self, name: str) -> bool:
+    def is_provided_by_requirement(self, name: str) -> bool:
         """Return whether a required package installs a library of this name."""
-        return bool(self.resolved.shipping(name))
+        return bool(self.resolved.providers_of(name))
 
-    def load(self, root: File) -> Load:
+    def load(self, root: InstalledFile) -> SimulatedLoad:
         """Return what ld.so would do to load this file into a fresh process."""
         if root not in self._loads:
-            self._loads[root] = load(root, self.tree, self.is_system)
+            self._loads[root] = simulate_load(root, self.tree, self.is_system)
         return self._loads[root]
 
     @cached_property
-    def _loads(self) -> dict[File, Load]:
+    def _loads(self) -> dict[InstalledFile, SimulatedLoad]:
         """The results of `load` so far."""
         return {}
 
@@ -170,19 +170,19 @@ class WheelFiles:
         return {posixpath.basename(name) for elf in self.own.values() for name in elf.needed}
 
     @cached_property
-    def own_by_name(self) -> dict[str, list[File]]:
+    def own_by_name(self) -> dict[str, list[InstalledFile]]:
         """The wheel's binaries, listed under both their file names and their sonames."""
-        files: dict[str, list[File]] = {}
+        files: dict[str, list[InstalledFile]] = {}
         for file, elf in self.own.items():
             for name in {file.name, elf.soname or file.name}:
                 files.setdefault(name, []).append(file)
         return files
 
     @cached_property
-    def roots(self) -> dict[File, Set[File]]:
+    def roots(self) -> dict[InstalledFile, Set[InstalledFile]]:
         """Each binary that no other binary of the wheel loads, mapped to all the files that it loads."""
-        roots: dict[File, Set[File]] = {}
-        reached: set[File] = set()
+        roots: dict[InstalledFile, Set[InstalledFile]] = {}
+        reached: set[InstalledFile] = set()
         for file, elf in self.own.items():
             if self.needed_names.isdisjoint((file.name, elf.soname)):
                 roots[file] = self.load(file).loaded_by.keys()
@@ -200,12 +200,12 @@ class WheelFiles:
         return roots
 
     @cached_property
-    def loads(self) -> list[Load]:
+    def loads(self) -> list[SimulatedLoad]:
         """The modelled load of each root."""
         return [self.load(root) for root in self.roots]
 
     @cached_property
-    def unloadable(self) -> dict[str, Member]:
+    def unloadable(self) -> dict[str, WheelMember]:
         """The members that are named like libraries but that ld.so would not accept, by file name."""
         loadable = {file.member for file in self.own}
         return {
@@ -214,13 +214,13 @@ class WheelFiles:
             if ".so" in member.name and member.name not in loadable
         }
 
-    def own_files(self, load: Load) -> Iterator[tuple[File, Elf]]:
+    def own_files(self, load: SimulatedLoad) -> Iterator[tuple[InstalledFile, Elf]]:
         """Yield the wheel's own binaries among the files of a load, each with its ELF facts."""
         for file in load.files:
             if file in self.own:
                 yield file, self.own[file]
 
-    def majors_of(self, load: Load) -> set[int]:
+    def majors_of(self, load: SimulatedLoad) -> set[int]:
         """Return the CUDA major versions that the wheel's own binaries in a load link."""
         return cuda_majors({name for _, elf in self.own_files(load) for name in elf.needed})
 
@@ -230,7 +230,7 @@ class WheelFiles:
         return cuda_majors(self.needed_names)
 
     @cached_property
-    def likely_majors(self) -> set[int]:
+    def likely_cuda_majors(self) -> set[int]:
         """The CUDA major versions that the wheel links, or else those of --cuda, or else those it bundles or opens."""
         if self.majors:
             return self.majors
@@ -256,7 +256,9 @@ class WheelFiles:
         """Whether the wheel requires or links torch, so that torch is imported first. False for torch itself."""
         if self.is_torch:
             return False
-        requires_torch = any(name_of(requirement) == TORCH for requirement in self.resolved.in_force())
+        requires_torch = any(
+            requirement_name(requirement) == TORCH for requirement in self.resolved.applicable()
+        )
         if requires_torch or self.resolved.always_installs(TORCH):
             return True
         return any(is_torch_library(name) for name in self.needed_names)

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from tms_wheelkit import cache, progress
 from tms_wheelkit.builder import build_hints, plan
-from tms_wheelkit.builder.compile.objects import Objects
-from tms_wheelkit.builder.compile.records import Outcomes, Tally, read_outcomes, recording
+from tms_wheelkit.builder.compile.objects import ObjectsDirectory
+from tms_wheelkit.builder.compile.records import CompileOutcomes, CompileTally, read_outcomes, record_compiles
 from tms_wheelkit.builder.diagnose.log import add_missing_to_hints, build_error
-from tms_wheelkit.builder.inputs import Attempt, Backend, BuildInputs, Division, RequirementBuilder
-from tms_wheelkit.builder.job import Job, RawWheel, new_log
+from tms_wheelkit.builder.inputs import Backend, BuildAttempt, BuildInputs, RequirementBuilder, StubPlan
+from tms_wheelkit.builder.job import Job, RawWheel, create_log
 from tms_wheelkit.builder.source.copy import (
-    Source,
+    ProjectSource,
     file_hashes,
     lib_dirs_within,
-    private_copy,
+    make_private_copy,
     source_date,
     source_sha256,
 )
@@ -24,9 +24,9 @@ from tms_wheelkit.builder.source.nvidia_packages import packages_in_source
 from tms_wheelkit.errors import BuildError
 from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.report.remedies import AddFlags
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.scan.cuda_source import find_cuda_file, source_files
-from tms_wheelkit.settings.keys import Settings, changed
+from tms_wheelkit.settings.keys import Settings, with_values
 
 _TRANSLATE_X86 = "--translate-x86"
 
@@ -35,12 +35,12 @@ _TRANSLATE_X86 = "--translate-x86"
 class BuildContext:
     """What all jobs of one source share."""
 
-    source: Source
+    source: ProjectSource
     backends: Mapping[Job, Backend]  # in the order of the jobs; each sees its own job's indexes
     settings: Settings
     work: Path  # the directory in which each attempt gets its own
-    objects: Objects | None
-    tally: Tally
+    objects: ObjectsDirectory | None
+    tally: CompileTally
     build_requirement: RequirementBuilder
     start_load: Callable[[BuildInputs, str], None]  # starts the early load, given the build's torch version
 
@@ -51,14 +51,14 @@ class BuildContext:
         return tuple(later.python for later in later_jobs if replace(later, python=job.python) == job)
 
 
-class Attempts:
+class JobAttempts:
     """The attempts at one job. Each gets a fresh copy of the source, and all that the earlier ones found out."""
 
-    latest: Attempt  # set by the first `run`
+    latest: BuildAttempt  # set by the first `run`
 
     def __init__(self, context: BuildContext, inputs: BuildInputs) -> None:
         self.inputs = inputs
-        self.outcomes = Outcomes()  # what the compilers did in the latest attempt
+        self.outcomes = CompileOutcomes()  # what the compilers did in the latest attempt
         self.fix_for_no_cuda = ""  # shown if the wheel turns out to have no CUDA
         self._context = context
         self._backend = context.backends[inputs.job]
@@ -81,27 +81,27 @@ class Attempts:
         # A wheel that is the same as last time is not loaded again, and a shard makes no wheel.
         self._needs_load = not settings.shard and self.hints.last_built != self._wheel_id
 
-    def with_inputs(self, inputs: BuildInputs) -> "Attempts":
+    def with_inputs(self, inputs: BuildInputs) -> "JobAttempts":
         """Start a separate series of attempts at the same job, with other inputs."""
-        return Attempts(self._context, inputs)
+        return JobAttempts(self._context, inputs)
 
-    def run(self, division: Division | None = None) -> RawWheel:
-        """Make one attempt, and return its wheel. Raise StepFailed if the project's build fails.
+    def run(self, stub_plan: StubPlan | None = None) -> RawWheel:
+        """Make one attempt, and return its wheel. Raise ProjectBuildFailed if the project's build fails.
 
-        With a `division`, some or all objects are stubs, so the wheel is of no use.
+        With a `stub_plan`, some or all objects are stubs, so the wheel is of no use.
         """
-        self.latest = self._new_attempt(division)
+        self.latest = self._new_attempt(stub_plan)
         try:
-            with recording(self.latest):
+            with record_compiles(self.latest):
                 wheel = self._backend.build(self.latest)
         finally:
             self._read_outcomes()
-        if not division:
+        if not stub_plan:
             self.hints.last_built = self._wheel_id
         build_hints.save(self._hints_file, self.hints)
         return self._with_source_details(wheel)
 
-    def _new_attempt(self, division: Division | None) -> Attempt:
+    def _new_attempt(self, stub_plan: StubPlan | None) -> BuildAttempt:
         """Return the next attempt, in a copy that no build has run in. The last attempt's directory is removed."""
         context, inputs = self._context, self.inputs
         if self._unused_copy:
@@ -110,21 +110,21 @@ class Attempts:
         else:
             cache.remove_from_scratch(self.latest.folder)
             folder, copy = self._fresh_copy()
-        return Attempt(
+        return BuildAttempt(
             inputs=replace(inputs, project=inputs.project.with_undeclared(self.hints.imports)),
-            source=copy,
+            project_copy=copy,
             folder=folder,
-            log=new_log("build", context.source.folder.name, inputs.job),
+            log=create_log("build", context.source.folder.name, inputs.job),
             date=self._date,
             cuda_packages=frozenset({*self._cuda_packages, *self.hints.cuda_packages}),
             hints=self.hints,
             build_requirement=context.build_requirement,
             lib_dirs=tuple(lib_dirs_within(context.source, context.settings, copy).values()),
-            is_kept=context.settings.keep_build,
+            keep_build=context.settings.keep_build,
             objects=context.objects.storage if context.objects else None,
-            division=division,
-            next_pythons=() if division else context.pythons_after(inputs.job),
-            found_torch=self._start_load_once,
+            stub_plan=stub_plan,
+            next_pythons=() if stub_plan else context.pythons_after(inputs.job),
+            on_torch_cached=self._start_load_once,
         )
 
     @property
@@ -143,7 +143,7 @@ class Attempts:
         folder = self._unused_copy[0] if self._unused_copy else self.latest.folder
         cache.remove_from_scratch(folder)
 
-    def add_what_it_lacked(self) -> bool:
+    def prepare_retry(self) -> bool:
         """Give the next attempt what the latest one lacked, and return whether there was anything to give."""
         if self.outcomes.nvcc:  # a survey stopped at nvcc on purpose
             return False
@@ -170,15 +170,15 @@ class Attempts:
         return build_error(
             self.latest.job,
             self.latest.log,
-            copy=self.latest.source,
+            copy=self.latest.project_copy,
             source=self._context.source,
-            settings=changed(self._context.settings, translate_x86=self.inputs.translate_x86),
+            settings=with_values(self._context.settings, translate_x86=self.inputs.translate_x86),
             in_container=self._backend.in_container,
         )
 
     def _start_load_once(self, torch: str) -> None:
         """Start the early load, in the first attempt that can give a real wheel."""
-        if self._needs_load and not self.latest.division:
+        if self._needs_load and not self.latest.stub_plan:
             self._needs_load = False
             self._context.start_load(self.inputs, torch)
 
@@ -188,7 +188,7 @@ class Attempts:
         self._context.tally.add((self._context.source.folder, self.inputs.job), self.outcomes)
         if self.outcomes.killed:
             names = [Path(source).name for source in self.outcomes.killed]
-            progress.step(f"Killed for memory, and started again alone: {some(names)}")
+            progress.step(f"Killed for memory, and started again alone: {join_names(names)}")
         if self.outcomes.native and not self.inputs.cpu:
             progress.step(
                 "Left -march=native out, since the wheel must run on other CPUs than this machine's"
@@ -197,7 +197,7 @@ class Attempts:
     def _with_source_details(self, wheel: RawWheel) -> RawWheel:
         """Return the backend's wheel, completed with what is known about its source and the added switches."""
         source, settings = self._context.source, self._context.settings
-        in_copy = lib_dirs_within(source, settings, self.latest.source)
+        in_copy = lib_dirs_within(source, settings, self.latest.project_copy)
         lib_dirs = [in_copy.get(folder, folder) for folder in settings.lib_dir]
         # A directory that the build did not create is no reason to lose the wheel: repair names what is missing.
         lib_dirs = [folder for folder in lib_dirs if folder.is_dir()]
@@ -218,4 +218,4 @@ class Attempts:
         """Create a directory for one attempt, and return it with the private copy of the project inside it."""
         context = self._context
         folder = Path(tempfile.mkdtemp(prefix="", dir=context.work))
-        return folder, private_copy(context.source, self.inputs.job, context.settings, folder)
+        return folder, make_private_copy(context.source, self.inputs.job, context.settings, folder)

@@ -15,7 +15,7 @@ from pathlib import Path
 from tms_wheelkit import cache, urls
 from tms_wheelkit.builder.source.copy import copy_root
 from tms_wheelkit.builder.source.nvidia_packages import COMPILED_SUFFIX
-from tms_wheelkit.files import whole_file
+from tms_wheelkit.files import atomic_write
 
 # Variables that cannot change a hint: the shell's own, the compile cache's, and those in which a CI runner or a
 # scheduler describes the current run.
@@ -74,5 +74,5 @@ def load(file: Path) -> BuildHints:
 
 def save(file: Path, hints: BuildHints) -> None:
     """Write the hints. A failure is ignored, so that a full disk does not cost the wheel."""
-    with suppress(OSError), whole_file(file) as partial:
+    with suppress(OSError), atomic_write(file) as partial:
         partial.write_text(json.dumps(asdict(hints)))

@@ -7,17 +7,17 @@ from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from tms_wheelkit import progress
-from tms_wheelkit.analysis.target import host_elves
+from tms_wheelkit.analysis.target import host_binaries
 from tms_wheelkit.builder import cuda_switch, plan
-from tms_wheelkit.builder.attempts import Attempts, BuildContext
+from tms_wheelkit.builder.attempts import BuildContext, JobAttempts
 from tms_wheelkit.builder.compile import shards
 from tms_wheelkit.builder.compile.records import check_has_no_stub
-from tms_wheelkit.builder.inputs import BuildInputs, StepFailed
+from tms_wheelkit.builder.inputs import BuildInputs, ProjectBuildFailed
 from tms_wheelkit.builder.job import CompiledWheel, Job, RawWheel
 from tms_wheelkit.builder.time_limit import uninterrupted
-from tms_wheelkit.cuda.torch import admits_named, torch_abi
+from tms_wheelkit.cuda.torch import allows_torch_version, torch_abi
 from tms_wheelkit.errors import ToolError, WheelkitError
-from tms_wheelkit.repair.python_tags import true_tags
+from tms_wheelkit.repair.python_tags import narrowed_tags
 from tms_wheelkit.settings.values import Shard
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.read import read_wheel
@@ -48,7 +48,7 @@ def compile_shard(context: BuildContext, all_inputs: Sequence[BuildInputs], shar
     for number, inputs in enumerate(all_inputs, 1):
         _announce(inputs.job, number, len(all_inputs))
         with _saving_objects(context):
-            shards.compile_share(_start_attempts(context, inputs), shard)
+            shards.compile_shard_files(_start_attempts(context, inputs), shard)
 
 
 def _build_job(context: BuildContext, inputs: BuildInputs) -> RawWheel:
@@ -60,15 +60,15 @@ def _build_job(context: BuildContext, inputs: BuildInputs) -> RawWheel:
                 wheel = attempts.run()
                 check_has_no_stub(wheel.path)
                 return wheel
-            except StepFailed:
-                if not attempts.add_what_it_lacked():
+            except ProjectBuildFailed:
+                if not attempts.prepare_retry():
                     raise attempts.error() from None
 
 
-def _start_attempts(context: BuildContext, inputs: BuildInputs) -> Attempts:
+def _start_attempts(context: BuildContext, inputs: BuildInputs) -> JobAttempts:
     """Return the attempts at a job, with the switches that make the project compile its CUDA from source."""
     inherits_env = not context.backends[inputs.job].in_container
-    attempts = Attempts(context, cuda_switch.force_build_from_source(inputs, inherits_env=inherits_env))
+    attempts = JobAttempts(context, cuda_switch.force_build_from_source(inputs, inherits_env=inherits_env))
     if not attempts.cuda_file or "no-gpu-code" in context.settings.ignore:
         return attempts
     return cuda_switch.turn_cuda_on(attempts, inherits_env=inherits_env)
@@ -110,7 +110,7 @@ def _covers(earlier: CompiledWheel, job: Job) -> bool:
         return False
     # The file name's tags may promise more than the binaries allow.
     inventory = read_wheel(path, hash_file=False)
-    if not plan.tags_cover_python(true_tags(inventory, [earlier.job.python]), job.python):
+    if not plan.tags_cover_python(narrowed_tags(inventory, [earlier.job.python]), job.python):
         return False
     if earlier.job.torch != job.torch and not _covers_later_torch(earlier, inventory, job):
         return False
@@ -123,5 +123,5 @@ def _covers_later_torch(earlier: CompiledWheel, inventory: Inventory, job: Job) 
     """Return whether a wheel uses only torch's stable ABI, and its requirements allow the job's later torch."""
     if not earlier.job.torch or not job.torch or Version(earlier.job.torch) > Version(job.torch):
         return False
-    is_stable = torch_abi(elf for _, elf in host_elves(inventory)) == "stable"
-    return is_stable and admits_named(inventory.metadata.requires, job.torch)
+    is_stable = torch_abi(elf for _, elf in host_binaries(inventory)) == "stable"
+    return is_stable and allows_torch_version(inventory.metadata.requires, job.torch)

@@ -13,15 +13,15 @@ from tms_wheelkit import cache, progress, urls
 from tms_wheelkit.builder import plan
 from tms_wheelkit.builder.attempts import BuildContext
 from tms_wheelkit.builder.build_jobs import build_jobs, compile_shard
-from tms_wheelkit.builder.compile.objects import Objects, check_objects_folder
-from tms_wheelkit.builder.compile.records import Tally
+from tms_wheelkit.builder.compile.objects import ObjectsDirectory, check_objects_folder
+from tms_wheelkit.builder.compile.records import CompileTally
 from tms_wheelkit.builder.container.backend import ContainerBackend
 from tms_wheelkit.builder.early_load import start_early_load
 from tms_wheelkit.builder.finish import finish
 from tms_wheelkit.builder.inputs import ENTER_SCRIPT, Backend, BuildInputs, uses_compile_cache
 from tms_wheelkit.builder.job import Job
 from tms_wheelkit.builder.requirements import NoFittingTorch, with_torch_remedy
-from tms_wheelkit.builder.source.copy import Source, lib_dirs_within
+from tms_wheelkit.builder.source.copy import ProjectSource, lib_dirs_within
 from tms_wheelkit.builder.source.fetch import SourceArgument
 from tms_wheelkit.builder.source.read import read_source
 from tms_wheelkit.builder.time_limit import TimeIsUp, time_limit
@@ -34,15 +34,15 @@ from tms_wheelkit.errors import (
     TimeLimitError,
     WheelkitError,
 )
-from tms_wheelkit.failures import explained
+from tms_wheelkit.failures import as_wheelkit_error
 from tms_wheelkit.files import check_output_folder
 from tms_wheelkit.repair.libraries import check_lib_dirs
-from tms_wheelkit.report.model import Compiles, Report, Skipped, merged, reworded
-from tms_wheelkit.report.words import counted
+from tms_wheelkit.report.model import CompileCounts, Report, Skipped, error_with_message, merge_reports
+from tms_wheelkit.report.text import counted
 from tms_wheelkit.runtime.python import check_interpreter
 from tms_wheelkit.session import Session, open_session
-from tms_wheelkit.settings.keys import Settings, changed
-from tms_wheelkit.verify.run import noting_failure
+from tms_wheelkit.settings.keys import Settings, with_values
+from tms_wheelkit.verify.run import recording_failure
 
 # The settings that the build of a build requirement inherits. They describe the target and this machine,
 # and not the project that needs it.
@@ -60,7 +60,7 @@ _SETTINGS_FOR_REQUIREMENTS = (
 
 
 def build_sources(
-    sources: Sequence[SourceArgument | Source], settings: Settings, session: Session | None = None
+    sources: Sequence[SourceArgument | ProjectSource], settings: Settings, session: Session | None = None
 ) -> Report:
     """Fetch and check all sources, and then build each. One that fails does not stop the others.
 
@@ -72,14 +72,14 @@ def build_sources(
             build.run(cleanup, session)
     except (Exception, KeyboardInterrupt) as raised:
         build.reports.append(Report(command="build", error=build.explain(raised)))
-    return replace(merged("build", build.reports), compiles=build.tally.total)
+    return replace(merge_reports("build", build.reports), compiles=build.tally.total)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _PreparedSource:
     """A source that has passed every check that can be made without compiling."""
 
-    source: Source
+    source: ProjectSource
     settings: Settings  # the user's, the project's and the recipe's together
     recipe_name: str | None
     session: Session
@@ -96,9 +96,9 @@ class _PreparedSource:
 class _SourcesBuild:
     """One run of `build`. Its results are attributes, so that they can be reported after an interruption."""
 
-    def __init__(self, sources: Sequence[SourceArgument | Source], settings: Settings) -> None:
+    def __init__(self, sources: Sequence[SourceArgument | ProjectSource], settings: Settings) -> None:
         self.reports: list[Report] = []
-        self.tally = Tally()
+        self.tally = CompileTally()
         self._sources = sources
         self._settings = settings
         self._has_several_sources = len(sources) > 1
@@ -138,7 +138,9 @@ class _SourcesBuild:
                 backends=prepared.backends,
                 settings=settings,
                 work=work,
-                objects=Objects.taken_from(settings.objects, work / "objects") if settings.objects else None,
+                objects=ObjectsDirectory.load(settings.objects, work / "objects")
+                if settings.objects
+                else None,
                 tally=self.tally,
                 build_requirement=partial(self._requirement_wheel, prepared, work),
                 start_load=start_load,
@@ -179,7 +181,7 @@ class _SourcesBuild:
             # Even a rejected wheel is used: it is not shipped, and pip would not have checked it.
             return Path(report.wheels[0].path)
 
-        key = ("requirement", os.fspath(argument), job, session.index.sources.only)
+        key = ("requirement", os.fspath(argument), job, session.index.sources.only_versions)
         return needed_by.session.once(key, build)
 
     def explain(self, raised: BaseException) -> WheelkitError:
@@ -190,32 +192,34 @@ class _SourcesBuild:
         if self._is_interrupted and self._finished_wheels():
             fix = "the wheels listed are finished, so run the command again for the other sources"
             return Interrupted("interrupted", fix=fix)
-        return explained(raised)
+        return as_wheelkit_error(raised)
 
     def _finished_wheels(self) -> list[Path]:
         """Return the wheels of the sources that are done."""
         return [Path(wheel.path) for report in self.reports for wheel in report.wheels]
 
     @contextmanager
-    def _recording_failure(self, argument: SourceArgument | Source) -> Iterator[None]:
+    def _recording_failure(self, argument: SourceArgument | ProjectSource) -> Iterator[None]:
         """Turn a source's failure into a report.
 
         With several sources, the error names its source and is shown at once, because the others may take hours.
         """
         first_new = len(self.reports)
-        with noting_failure(self.reports):
+        with recording_failure(self.reports):
             yield
         if not self._has_several_sources or self._is_interrupted:
             return
         for position, report in enumerate(self.reports[first_new:], first_new):
             if report.error:
-                error = reworded(report.error, f"{argument}: {report.error.message}", report.error.fix)
+                error = error_with_message(
+                    report.error, f"{argument}: {report.error.message}", report.error.fix
+                )
                 self.reports[position] = replace(report, error=error)
                 progress.step(f"Giving up on {error.message.splitlines()[0]}")
 
 
 def _prepare(
-    argument: SourceArgument | Source, given: Settings, cleanup: ExitStack, session: Session | None
+    argument: SourceArgument | ProjectSource, given: Settings, cleanup: ExitStack, session: Session | None
 ) -> _PreparedSource:
     """Fetch and read a source, list its jobs, and refuse now whatever would fail after an hour of compiling."""
     source, project, settings, recipe = read_source(argument, given, cleanup)
@@ -234,8 +238,8 @@ def _prepare(
     if not session:
         project_folder = None if source.is_temporary else source.folder
         session = cleanup.enter_context(open_session(settings, project_folder))
-    jobs, left_out = plan.with_a_torch(jobs, settings, session, project.torch_bounds)
-    all_inputs = [BuildInputs.of(job, project, settings) for job in jobs]
+    jobs, left_out = plan.drop_jobs_without_torch(jobs, settings, session, project.torch_bounds)
+    all_inputs = [BuildInputs.for_job(job, project, settings) for job in jobs]
     backends = {
         job: _make_backend(backend_name, session.for_target(job.placeholders), settings) for job in jobs
     }
@@ -253,7 +257,7 @@ def _prepare(
     )
 
 
-def _check_folders(source: Source, settings: Settings) -> None:
+def _check_folders(source: ProjectSource, settings: Settings) -> None:
     """Check the directories of --lib-dir, --output-dir and --objects."""
     # A --lib-dir inside the project need not exist yet, because the build may create it.
     inside = lib_dirs_within(source, settings, source.folder)
@@ -314,7 +318,7 @@ def _kept_folder() -> Iterator[Path]:
 def _requirement_settings(settings: Settings, job: Job, output: Path) -> Settings:
     """Return the settings with which a build requirement is built for this job."""
     inherited = {name: getattr(settings, name) for name in _SETTINGS_FOR_REQUIREMENTS}
-    return changed(
+    return with_values(
         Settings(), **inherited, arch=(job.arch,), cuda=(job.cuda,), python=(job.python,), output_dir=output
     )
 
@@ -325,10 +329,10 @@ def _requirement_error(label: str, error: WheelkitError) -> WheelkitError:
     if isinstance(error, BuildError):
         # The flags that the fix names would not reach the requirement's build from this command.
         fix = f"build that by itself, and name its output directory with --find-links. For that build: {fix}"
-    return reworded(error, f"the build requirement {label}: {error.message}", fix)
+    return error_with_message(error, f"the build requirement {label}: {error.message}", fix)
 
 
-def _time_limit_error(settings: Settings, compiles: Compiles | None) -> TimeLimitError:
+def _time_limit_error(settings: Settings, compiles: CompileCounts | None) -> TimeLimitError:
     """Return the error for a build that ran out of time, which says whether running it again would get further."""
     message = "stopped at the time limit"
     if not compiles:

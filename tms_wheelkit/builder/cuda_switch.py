@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tms_wheelkit import progress
-from tms_wheelkit.builder.attempts import Attempts
-from tms_wheelkit.builder.compile.shards import run_division
-from tms_wheelkit.builder.inputs import BuildInputs, Division
+from tms_wheelkit.builder.attempts import JobAttempts
+from tms_wheelkit.builder.compile.shards import run_with_stubs
+from tms_wheelkit.builder.inputs import BuildInputs, StubPlan
 from tms_wheelkit.builder.source.switches import Switch, force_build_switches, likely_switches, turns_cuda_off
 from tms_wheelkit.builder.source.undeclared_imports import may_import
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import BuildError, SettingsError
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.text import join_names
 
 _MAX_SWITCHES_TRIED = 4
 _ARGUMENT = re.compile(r"--[\w-]+")
@@ -34,7 +34,7 @@ def force_build_from_source(inputs: BuildInputs, *, inherits_env: bool) -> Build
     return inputs
 
 
-def turn_cuda_on(default: Attempts, *, inherits_env: bool) -> Attempts:
+def turn_cuda_on(default: JobAttempts, *, inherits_env: bool) -> JobAttempts:
     """Return the attempts that compile the project's CUDA: `default`, or new ones with a switch added.
 
     If the user turned CUDA off, or no switch turns it on, return `default` with a `fix_for_no_cuda`.
@@ -64,8 +64,8 @@ def turn_cuda_on(default: Attempts, *, inherits_env: bool) -> Attempts:
 
 
 def _survey_candidates(
-    default: Attempts, candidates: Sequence[BuildInputs], switches: Sequence[Switch]
-) -> Attempts:
+    default: JobAttempts, candidates: Sequence[BuildInputs], switches: Sequence[Switch]
+) -> JobAttempts:
     """Survey the default build and then each candidate, and return the first that reaches CUDA, or the default."""
     progress.step("Looking whether the build compiles its CUDA")
     default_failure = _survey(default)
@@ -87,14 +87,14 @@ def _survey_candidates(
         outcome = failures[0]
     else:
         names = [switch.name for switch in switches] or [TORCH]
-        outcome = f"its build compiles no CUDA with {some(names, _MAX_SWITCHES_TRIED)} either"
+        outcome = f"its build compiles no CUDA with {join_names(names, _MAX_SWITCHES_TRIED)} either"
     if not default_failure:
         progress.step(f"Found no switch that turns CUDA on: {outcome}")
     default.fix_for_no_cuda = f"{outcome}; {_FIX_FOR_CPU_WHEEL}"
     return default
 
 
-def _switch_to(chosen: Attempts, default: Attempts) -> Attempts:
+def _switch_to(chosen: JobAttempts, default: JobAttempts) -> JobAttempts:
     """Give up the default attempts for those with the chosen switches, and remember the choice."""
     progress.step(f"CUDA is off by default, so building with {' '.join(chosen.inputs.switches)}")
     default.remember_switches(chosen.inputs.switches)
@@ -118,11 +118,11 @@ def _candidate_inputs(
     return candidates
 
 
-def _survey(attempts: Attempts) -> str | None:
+def _survey(attempts: JobAttempts) -> str | None:
     """Run the build with stubs for objects, as far as its first call of nvcc. Return why it failed, if it did."""
     try:
         with progress.only_transfers():
-            run_division(attempts, Division(is_survey=True, stops_at_nvcc=True))
+            run_with_stubs(attempts, StubPlan(is_survey=True, stops_at_nvcc=True))
     except (BuildError, SettingsError) as error:
         return str(error)
     return None

@@ -13,29 +13,29 @@ from packaging.version import Version
 
 from tms_wheelkit import cache, progress
 from tms_wheelkit.analysis.options import WheelOptions
-from tms_wheelkit.analysis.target import host_elves
+from tms_wheelkit.analysis.target import host_binaries
 from tms_wheelkit.builder import plan
-from tms_wheelkit.builder.job import CompiledWheel, Job, RawWheel, new_log
-from tms_wheelkit.builder.source.copy import Source, private_copy
+from tms_wheelkit.builder.job import CompiledWheel, Job, RawWheel, create_log
+from tms_wheelkit.builder.source.copy import ProjectSource, make_private_copy
 from tms_wheelkit.builder.time_limit import uninterrupted
 from tms_wheelkit.builder.unfinished import UnfinishedWheel, save_unfinished
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library
 from tms_wheelkit.errors import BuildError, Interrupted, WheelkitError
-from tms_wheelkit.failures import explained
+from tms_wheelkit.failures import as_wheelkit_error
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.platforms import promised_glibc
 from tms_wheelkit.repair import sbom
 from tms_wheelkit.repair.merge import merge_wheels
-from tms_wheelkit.repair.run import Batch, Survey
-from tms_wheelkit.report.model import Finding, Report, Skipped, merged
-from tms_wheelkit.report.triage import triage
-from tms_wheelkit.report.words import some
+from tms_wheelkit.repair.run import RepairBatch, WheelRepair
+from tms_wheelkit.report.model import Finding, Report, Skipped, merge_reports
+from tms_wheelkit.report.text import join_names
+from tms_wheelkit.report.triage import apply_ignore_and_strict
 from tms_wheelkit.runtime.load import installed
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
-from tms_wheelkit.verify.run import noting_failure
+from tms_wheelkit.verify.run import recording_failure
 from tms_wheelkit.wheel.inventory import Inventory, WheelChanges
-from tms_wheelkit.wheel.metadata import Fields
+from tms_wheelkit.wheel.metadata import MetadataFields
 from tms_wheelkit.wheel.read import read_wheel
 from tms_wheelkit.wheel.rewrite import rewrite_wheel
 
@@ -44,13 +44,13 @@ _TEST_OUTPUT_LINES_SHOWN = 5
 
 def finish(
     compiled: Iterable[CompiledWheel],
-    source: Source,
+    source: ProjectSource,
     settings: Settings,
     session: Session,
     work: Path,
     *,
     earlier_wheels: Sequence[Path] = (),
-    explain: Callable[[BaseException], WheelkitError] = explained,
+    explain: Callable[[BaseException], WheelkitError] = as_wheelkit_error,
 ) -> Report:
     """Collect the wheels as they are compiled, and then finish them. However this ends, no wheel is lost.
 
@@ -59,7 +59,7 @@ def finish(
     """
     finisher = _Finisher(settings, work)
     try:
-        with noting_failure(finisher.reports):
+        with recording_failure(finisher.reports):
             for job, raw in compiled:
                 finisher.undelivered.append(UnfinishedWheel((job,), raw))
         finisher.deliver(source, session, earlier_wheels)
@@ -67,7 +67,7 @@ def finish(
         finisher.reports.append(Report(command="build", error=explain(raised)))
 
     advice = finisher.save_undelivered()
-    report = merged("build", finisher.reports)
+    report = merge_reports("build", finisher.reports)
     if report.error and advice:
         # After Ctrl-C the usual fix is to run the command again, which is not how to finish a compiled wheel.
         if report.error.fix and not isinstance(report.error, Interrupted):
@@ -85,13 +85,13 @@ class _Finisher:
         self._settings = settings
         self._work = work
 
-    def deliver(self, source: Source, session: Session, earlier_wheels: Sequence[Path]) -> None:
+    def deliver(self, source: ProjectSource, session: Session, earlier_wheels: Sequence[Path]) -> None:
         """Mark and merge the wheels, and hand them to repair, which checks each and puts it in its directory."""
         settings = self._settings
-        batch = Batch(earlier_wheels, self.reports)
-        surveyed: dict[Survey, UnfinishedWheel] = {}
+        batch = RepairBatch(earlier_wheels, self.reports)
+        surveyed: dict[WheelRepair, UnfinishedWheel] = {}
 
-        def add_build_checks(survey: Survey, repaired: Inventory, report: Report) -> Report:
+        def add_build_checks(survey: WheelRepair, repaired: Inventory, report: Report) -> Report:
             wheel = surveyed[survey]
             report = _with_build_advice(report, wheel.raw)
             if settings.test_command:
@@ -100,11 +100,11 @@ class _Finisher:
             return replace(report, wheels=(summary,))
 
         for wheel in self._merge(self._mark()):
-            with noting_failure(self.reports):
+            with recording_failure(self.reports):
                 assert wheel.inventory
                 options = _repair_options(wheel, settings)
                 wheel_session = _session_for_wheel(wheel, wheel.inventory, session)
-                survey = batch.survey(wheel.inventory, options, wheel_session, wheel.output_folder(settings))
+                survey = batch.add(wheel.inventory, options, wheel_session, wheel.output_folder(settings))
                 surveyed[survey] = wheel
         try:
             batch.repair(settings, self._work, add_build_checks)
@@ -133,7 +133,7 @@ class _Finisher:
         for wheel in self.undelivered:
             if not wheel.inventory:
                 job = wheel.jobs[0]
-                with noting_failure(self.reports):
+                with recording_failure(self.reports):
                     label = plan.local_label(job, settings)
                     wheel.inventory = mark_wheel(
                         wheel.raw, job, self._scratch(), label=label, jobs=settings.jobs
@@ -142,7 +142,7 @@ class _Finisher:
 
     def _merge(self, wheels: list[UnfinishedWheel]) -> list[UnfinishedWheel]:
         """Merge the wheels that differ only in CUDA, for --merge-cuda. Those that do not fit together stay apart."""
-        if not plan.merges(self._settings):
+        if not plan.merges_cuda_versions(self._settings):
             return wheels
         groups: dict[object, list[UnfinishedWheel]] = {}
         for wheel in wheels:
@@ -150,7 +150,7 @@ class _Finisher:
             groups.setdefault((job.arch, job.python, job.torch), []).append(wheel)
         results = []
         for group in groups.values():
-            with noting_failure(self.reports):
+            with recording_failure(self.reports):
                 try:
                     results.append(self._merge_group(group))
                 except BuildError as error:
@@ -179,7 +179,9 @@ class _Finisher:
         others = [wheel for wheel in self.undelivered if wheel not in group]
         self.undelivered = [*others, merged_wheel]
         notes = tuple(_merged_member_note(member, major, name) for member, major in result.picked.items())
-        self.reports.append(triage(Report(command="build", findings=notes), settings.ignore, settings.strict))
+        self.reports.append(
+            apply_ignore_and_strict(Report(command="build", findings=notes), settings.ignore, settings.strict)
+        )
         return merged_wheel
 
     def _scratch(self) -> Path:
@@ -210,7 +212,7 @@ def mark_wheel(
     file_name = raw.path.name
     renamed = {}
     if version != inventory.version:
-        metadata = Fields(inventory.metadata.raw)
+        metadata = MetadataFields(inventory.metadata.raw)
         metadata.edit("Version", lambda _: str(version))
         written[f"{inventory.dist_info}/METADATA"] = bytes(metadata)
         names = [member.name for member in inventory.members] + list(written)
@@ -260,9 +262,9 @@ def _session_for_wheel(wheel: UnfinishedWheel, inventory: Inventory, session: Se
     Otherwise a newer patch release, or a torch for another CUDA, could be chosen to meet its requirement.
     """
     session = session.for_target(wheel.jobs[0].placeholders)
-    links_torch = any(any(map(is_torch_library, elf.needed)) for _, elf in host_elves(inventory))
+    links_torch = any(any(map(is_torch_library, elf.needed)) for _, elf in host_binaries(inventory))
     if wheel.raw.torch and links_torch and len(wheel.jobs) == 1:
-        return session.with_only(TORCH, Version(wheel.raw.torch))
+        return session.with_only_version(TORCH, Version(wheel.raw.torch))
     return session
 
 
@@ -297,7 +299,7 @@ def _with_build_advice(report: Report, wheel: RawWheel) -> Report:
                 check="undeclared-import",
                 severity="note",
                 wheel=report.wheels[0].path,
-                message=f"the build got {some(wheel.undeclared, 10)}, which it needs without declaring",
+                message=f"the build got {join_names(wheel.undeclared, 10)}, which it needs without declaring",
                 fix="add them to requires in [build-system], or choose versions with --build-requires",
             )
         )
@@ -308,7 +310,7 @@ def _with_test_results(
     report: Report,
     wheel: Inventory,
     jobs: Sequence[Job],
-    source: Source,
+    source: ProjectSource,
     settings: Settings,
     session: Session,
 ) -> Report:
@@ -331,11 +333,11 @@ def _with_test_results(
 
 
 def _run_test_command(
-    wheel: Inventory, job: Job, source: Source, settings: Settings, session: Session
+    wheel: Inventory, job: Job, source: ProjectSource, settings: Settings, session: Session
 ) -> Iterator[Finding | Skipped]:
     """Install the wheel for one job and run the test command. Yield its failure, and what was not installed."""
     progress.step(f"Running the test command for {job}")
-    command = job.fill(settings.test_command or "")
+    command = job.fill_placeholders(settings.test_command or "")
     extras = {f"cu{job.cuda.major}"}.intersection(wheel.metadata.extras)
     platform = Platform(job.arch, job.python)
     with (
@@ -348,10 +350,10 @@ def _run_test_command(
             )
         if "{project}" in command:
             # Use a fresh copy, because the one that was built in has binaries that could pass for the wheel's.
-            project = private_copy(source, job, settings, folder)
+            project = make_private_copy(source, job, settings, folder)
             command = command.replace("{project}", shlex.quote(str(project)))
-        log = new_log("test", source.folder.name, job)
-        status = installation.run(command, log, env=job.fill_values(settings.env))
+        log = create_log("test", source.folder.name, job)
+        status = installation.run_shell_command(command, log, env=job.fill_values(settings.env))
     if status:
         ending = f"was killed by signal {-status}" if status < 0 else f"ended with exit {status}"
         output = [line[:300] for line in log.read_text("utf-8", "replace").splitlines() if line.strip()]

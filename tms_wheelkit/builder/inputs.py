@@ -9,20 +9,20 @@ from typing import Protocol
 
 from packaging.requirements import Requirement
 
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.builder.build_hints import BuildHints
 from tms_wheelkit.builder.job import Job, RawWheel
 from tms_wheelkit.builder.source.project import Project
 from tms_wheelkit.cuda import torch
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.errors import SettingsError
-from tms_wheelkit.index.config import DEFAULT_INDEX, Sources
+from tms_wheelkit.index.config import DEFAULT_INDEX, IndexSources
 from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
-from tms_wheelkit.settings.placeholders import filled
+from tms_wheelkit.settings.placeholders import fill_placeholders
 from tms_wheelkit.settings.text_files import read_symbol_list
-from tms_wheelkit.settings.values import special_cpu
+from tms_wheelkit.settings.values import non_baseline_cpu
 
 _DATE_VARIABLE = "SOURCE_DATE_EPOCH"
 ENTER_SCRIPT = "enter"  # opens a shell in a build that was kept
@@ -45,7 +45,7 @@ class BuildInputs:
     config_settings: dict[str, list[str]]
     before_build: str
     gpus: tuple[GpuTarget, ...]  # empty for the toolkit's default
-    symbols: tuple[str, ...]  # of --prioritized-text
+    prioritized_symbols: tuple[str, ...]  # of --prioritized-text
     translate_x86: bool
     cpu: str | None  # None for the architecture's baseline
     compilers_at_once: int | None  # --jobs
@@ -53,7 +53,7 @@ class BuildInputs:
     switches: tuple[str, ...] = ()  # the flags that were added to the user's
 
     @classmethod
-    def of(cls, job: Job, project: Project, settings: Settings) -> "BuildInputs":
+    def for_job(cls, job: Job, project: Project, settings: Settings) -> "BuildInputs":
         """Return the inputs that the settings give for a job."""
         variables = job.fill_values(settings.env)
         return cls(
@@ -62,13 +62,16 @@ class BuildInputs:
             build_requires=_with_jobs_torch(settings.build_requires, job, project),
             variables=variables,
             config_settings={
-                key: list(map(job.fill, values)) for key, values in settings.config_settings.items()
+                key: list(map(job.fill_placeholders, values))
+                for key, values in settings.config_settings.items()
             },
-            before_build=job.fill(settings.before_build or ""),
+            before_build=job.fill_placeholders(settings.before_build or ""),
             gpus=settings.gpu,
-            symbols=read_symbol_list(settings.prioritized_text) if settings.prioritized_text else (),
+            prioritized_symbols=read_symbol_list(settings.prioritized_text)
+            if settings.prioritized_text
+            else (),
             translate_x86=settings.translate_x86 and job.arch == "aarch64",
-            cpu=special_cpu(settings.cpu, job.arch),
+            cpu=non_baseline_cpu(settings.cpu, job.arch),
             compilers_at_once=settings.jobs,
             date=_source_date_epoch(variables),
         )
@@ -80,7 +83,7 @@ class BuildInputs:
 
     def with_cuda_home(self, home: str) -> "BuildInputs":
         """Return the inputs with {cuda_home} filled in, whose value only the backend knows."""
-        fill = partial(filled, values={"cuda_home": home})
+        fill = partial(fill_placeholders, values={"cuda_home": home})
         return replace(
             self,
             variables={name: fill(value) for name, value in self.variables.items()},
@@ -90,7 +93,7 @@ class BuildInputs:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Division:
+class StubPlan:
     """Which objects an attempt really compiles, and which are stubs. Objects are named by their marks."""
 
     # In a survey, which only lists the build's files, every object is a stub except those in `compiled`.
@@ -105,35 +108,35 @@ class Division:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attempt:
+class BuildAttempt:
     """All that a backend needs for one run of the project's build."""
 
     inputs: BuildInputs
-    source: Path  # a fresh copy of the project, below `folder`
+    project_copy: Path  # a fresh copy of the project, below `folder`
     folder: Path  # the attempt's own directory; if the build succeeds, it stays until after repair
     log: Path
     date: int  # for SOURCE_DATE_EPOCH
     cuda_packages: frozenset[str]  # NVIDIA's packages, besides the compiler and the runtime
     hints: BuildHints
     build_requirement: RequirementBuilder
-    lib_dirs: tuple[Path, ...] = ()  # each --lib-dir that lies in `source`
-    is_kept: bool = False  # --keep-build, for which the backend writes ENTER_SCRIPT into `folder`
+    lib_dirs: tuple[Path, ...] = ()  # each --lib-dir that lies in `project_copy`
+    keep_build: bool = False  # --keep-build, for which the backend writes ENTER_SCRIPT into `folder`
     objects: Path | None = None  # ccache's storage for --objects
-    division: Division | None = None  # set in a shard or a survey, whose wheel has stubs and is discarded
+    stub_plan: StubPlan | None = None  # set in a shard or a survey, whose wheel has stubs and is discarded
     next_pythons: tuple[PythonVersion, ...] = ()  # those that the same source is built for next
     # The backend calls this with the version of the build's torch, once that is in the cache.
-    found_torch: Callable[[str], None] = lambda version: None
+    on_torch_cached: Callable[[str], None] = lambda version: None
 
     @property
     def job(self) -> Job:
         return self.inputs.job
 
-    def with_cuda_home(self, home: str) -> "Attempt":
+    def with_cuda_home(self, home: str) -> "BuildAttempt":
         """Return the attempt with {cuda_home} filled in."""
         return replace(self, inputs=self.inputs.with_cuda_home(home))
 
 
-class StepFailed(Exception):
+class ProjectBuildFailed(Exception):
     """Raised when the project's own code fails. The attempt's log says why."""
 
 
@@ -149,16 +152,16 @@ class Backend(Protocol):
         This is called for all jobs before any is compiled. A dry run downloads nothing large.
         """
 
-    def build(self, attempt: Attempt) -> RawWheel:
-        """Run the project's build, and return its wheel. Raise StepFailed if the build fails."""
+    def build(self, attempt: BuildAttempt) -> RawWheel:
+        """Run the project's build, and return its wheel. Raise ProjectBuildFailed if the build fails."""
 
 
 def _with_jobs_torch(requirements: tuple[str, ...], job: Job, project: Project) -> tuple[str, ...]:
     """Return the user's build requirements, with the job's --torch in place of any other torch."""
     if not job.torch:
         return requirements
-    others = [line for line in requirements if name_of(Requirement(line)) != torch.TORCH]
-    specifier = torch.releases_named(job.torch) & project.torch_bounds
+    others = [line for line in requirements if requirement_name(Requirement(line)) != torch.TORCH]
+    specifier = torch.torch_specifier(job.torch) & project.torch_bounds
     return (*others, f"{torch.TORCH}{specifier}")
 
 
@@ -180,15 +183,15 @@ def _source_date_epoch(variables: Mapping[str, str]) -> int | None:
     return int(text)
 
 
-def default_variables(attempt: Attempt, cuda_home: str) -> dict[str, str]:
+def default_variables(attempt: BuildAttempt, cuda_home: str) -> dict[str, str]:
     """Return the environment variables that every build gets. The project's own settings may override them."""
     variables = dict.fromkeys(_CUDA_HOME_VARIABLES, cuda_home)
     variables[_DATE_VARIABLE] = str(attempt.date)
     # Otherwise a setup.py that keeps its sources in a set links them in a random order.
     variables["PYTHONHASHSEED"] = "0"
     variables["PYTHONUNBUFFERED"] = "1"
-    if attempt.division:
-        variables["WHEELKIT_FIRST"] = "/".join(attempt.division.first)
+    if attempt.stub_plan:
+        variables["WHEELKIT_FIRST"] = "/".join(attempt.stub_plan.first)
     # CMake 4 refuses projects that ask for an older version than this.
     variables["CMAKE_POLICY_VERSION_MINIMUM"] = "3.5"
     return variables
@@ -216,16 +219,18 @@ def cmake_architectures(gpus: tuple[GpuTarget, ...]) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Capacity:
+class CompileCapacity:
     """How much a machine can compile at once."""
 
     jobs: int  # how many compiles the build system may start; the driver holds back those that lack memory
     nvcc_threads: int  # for how many GPUs each nvcc compiles at once
-    per_compiler: int  # the bytes that one compiler is expected to take, if nothing else is known
+    memory_per_compiler: int  # the bytes that one compiler is expected to take, if nothing else is known
     free_memory: int
 
     @classmethod
-    def of(cls, inputs: BuildInputs, cores: int, memory: int, free: int, *, with_torch: bool) -> "Capacity":
+    def for_machine(
+        cls, inputs: BuildInputs, cores: int, memory: int, free: int, *, with_torch: bool
+    ) -> "CompileCapacity":
         """Return the capacity of a machine with these cores and this total and free memory. --jobs overrides it."""
         usual = torch.MEMORY_PER_COMPILER if with_torch else _MEMORY_PER_COMPILER
         per_compiler = inputs.project.memory_per_compiler or usual
@@ -236,7 +241,7 @@ class Capacity:
             # nvcc gets more threads only if there is memory for several compilers on each core.
             compilers_in_memory = max(1, memory // per_compiler)
             threads = min(cores, max(1, compilers_in_memory // cores))
-        return cls(jobs=jobs, nvcc_threads=threads, per_compiler=per_compiler, free_memory=free)
+        return cls(jobs=jobs, nvcc_threads=threads, memory_per_compiler=per_compiler, free_memory=free)
 
     @property
     def variables(self) -> dict[str, str]:
@@ -244,7 +249,7 @@ class Capacity:
         return {"MAX_JOBS": str(self.jobs), "CMAKE_BUILD_PARALLEL_LEVEL": str(self.jobs)}
 
 
-def pip_variables(sources: Sources, *, local: bool) -> dict[str, str]:
+def pip_variables(sources: IndexSources, *, local: bool) -> dict[str, str]:
     """Return the variables that point a pip, which the build may run, at this run's indexes.
 
     `local` is whether that pip can see this machine's directories.
@@ -266,6 +271,6 @@ def pip_variables(sources: Sources, *, local: bool) -> dict[str, str]:
     return {name: value for name, value in variables.items() if value}
 
 
-def for_pep517(config_settings: dict[str, list[str]]) -> dict[str, str | list[str]]:
+def pep517_config_settings(config_settings: dict[str, list[str]]) -> dict[str, str | list[str]]:
     """Return config settings as a PEP 517 backend takes them: a string for one value, and a list for several."""
     return {key: values[0] if len(values) == 1 else values for key, values in config_settings.items()}

@@ -13,9 +13,9 @@ from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.platforms import Arch, PythonVersion
-from tms_wheelkit.settings.placeholders import filled, target_values
+from tms_wheelkit.settings.placeholders import fill_placeholders, placeholder_values
 
-POLICY = "manylinux_2_28"  # of the toolchain, and of the default image
+MANYLINUX_POLICY = "manylinux_2_28"  # of the toolchain, and of the default image
 _LOGS_KEPT = 200
 # The heading of the last part of a build's log, which the diagnosis does not read.
 COMMANDS_HEADING = "The commands as the compilers got them, from our driver:\n"
@@ -33,15 +33,15 @@ class Job:
     @property
     def placeholders(self) -> dict[str, str]:
         """The values of placeholders such as {arch} and {cuda} for this job."""
-        return target_values(self.arch, self.cuda, self.python, self.torch)
+        return placeholder_values(self.arch, self.cuda, self.python, self.torch)
 
-    def fill(self, text: str) -> str:
+    def fill_placeholders(self, text: str) -> str:
         """Return the text with this job's placeholders filled in."""
-        return filled(text, self.placeholders)
+        return fill_placeholders(text, self.placeholders)
 
     def fill_values(self, table: Mapping[str, str]) -> dict[str, str]:
         """Return the table with this job's placeholders filled in, in its values."""
-        return {name: self.fill(value) for name, value in table.items()}
+        return {name: self.fill_placeholders(value) for name, value in table.items()}
 
     def __str__(self) -> str:
         text = f"{self.arch}, CUDA {self.cuda}, Python {self.python}"
@@ -84,7 +84,7 @@ class CompiledWheel(NamedTuple):
     wheel: RawWheel
 
 
-def new_log(kind: str, project: str, job: Job) -> Path:
+def create_log(kind: str, project: str, job: Job) -> Path:
     """Create an empty log file in the cache, and remove the oldest logs if there are too many."""
     folder = cache.section("logs")
     # A log's name begins with its time, so the oldest sort first.

@@ -17,11 +17,11 @@ from tms_wheelkit.builder.requirements import why_torch_is_missing
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA, CudaVersion, check_buildable
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.index.model import Platform
-from tms_wheelkit.index.selection import admits_python, python_tags, system_rank
+from tms_wheelkit.index.selection import allows_python, platform_tag_rank, python_tags
 from tms_wheelkit.platforms import ARCHES, PythonVersion, host_arch
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.session import Session
-from tms_wheelkit.settings.keys import Settings, named_arches, refuse_flags
+from tms_wheelkit.settings.keys import Settings, refuse_flags, requested_arches
 
 BackendName = Literal["toolchain", "container"]
 _LOCAL_VERSION = re.compile(r"[a-z0-9]+(?:[._-][a-z0-9]+)*")
@@ -32,7 +32,7 @@ def plan_jobs(settings: Settings) -> list[Job]:
 
     The oldest torch and Python come first: if their wheel uses a stable ABI, it covers the later ones.
     """
-    arches = named_arches(settings) or (host_arch(),)
+    arches = requested_arches(settings) or (host_arch(),)
     cudas = settings.cuda or (DEFAULT_CUDA,)
     torches: Sequence[str | None] = sorted(settings.torch, key=Version) or [None]
     pythons = sorted(settings.python or (PythonVersion.running(),))
@@ -51,7 +51,7 @@ def plan_jobs(settings: Settings) -> list[Job]:
     return jobs
 
 
-def with_a_torch(
+def drop_jobs_without_torch(
     jobs: Sequence[Job], settings: Settings, session: Session, bounds: str = ""
 ) -> tuple[list[Job], list[str]]:
     """Return the jobs whose --torch the indexes have, and a sentence on why each of the others is left out.
@@ -64,7 +64,7 @@ def with_a_torch(
             missing[job] = reason
 
     left_out = dict(missing)
-    if merges(settings):
+    if merges_cuda_versions(settings):
         # A merged wheel needs the build for every CUDA.
         for job, cuda in product(missing, settings.cuda):
             sibling = replace(job, cuda=cuda)
@@ -72,7 +72,7 @@ def with_a_torch(
                 left_out[sibling] = f"it is to be merged with the build for CUDA {job.cuda}"
     if len(left_out) == len(jobs):
         raise SettingsError(
-            f"no build is left: {some(dict.fromkeys(missing.values()))}",
+            f"no build is left: {join_names(dict.fromkeys(missing.values()))}",
             fix="name another --torch, --cuda or --python, or add PyTorch's own index with --extra-index-url: "
             "its address for each CUDA ends in /whl/cu{cuda_major}{cuda_minor}",
         )
@@ -99,16 +99,16 @@ def describe_job(job: Job, settings: Settings) -> str:
     backend = choose_backend(settings)
     line += f": {backend} backend"
     if backend == "container" and settings.image:
-        line += f" in {job.fill(settings.image)}"
+        line += f" in {job.fill_placeholders(settings.image)}"
     line += f", into {output_folder(job, settings)}"
-    if merges(settings):
+    if merges_cuda_versions(settings):
         line += ", merged"
     elif label := local_label(job, settings):
         line += f", as +{label}"
     return line
 
 
-def merges(settings: Settings) -> bool:
+def merges_cuda_versions(settings: Settings) -> bool:
     """Return whether the builds for several CUDA versions are merged into one wheel."""
     return settings.merge_cuda and len(settings.cuda) > 1
 
@@ -124,7 +124,7 @@ def label_template(settings: Settings) -> str:
 
 def local_label(job: Job, settings: Settings) -> str:
     """Return the label that is added to the wheel's version after a +, or "" if there is none."""
-    return job.fill(label_template(settings)).lower()
+    return job.fill_placeholders(label_template(settings)).lower()
 
 
 def with_local_label(version: Version, label: str) -> Version:
@@ -136,7 +136,7 @@ def with_local_label(version: Version, label: str) -> Version:
     return Version(f"{version}{separator}{label}")
 
 
-def is_wheel_of(file_name: str, name: str, version: Version, job: Job, settings: Settings) -> bool:
+def is_wheel_for_job(file_name: str, name: str, version: Version, job: Job, settings: Settings) -> bool:
     """Return whether a wheel has the name that this job would give it, or one that covers the job."""
     try:
         wheel_name, wheel_version, _, tags = parse_wheel_filename(file_name)
@@ -149,7 +149,7 @@ def is_wheel_of(file_name: str, name: str, version: Version, job: Job, settings:
         return False
     # With no label, a pure wheel may be only the project's fallback for other machines.
     platform_tags = [tag.platform for tag in tags if label or tag.platform != "any"]
-    return any(system_rank(tag, Platform(job.arch, job.python)) is not None for tag in platform_tags)
+    return any(platform_tag_rank(tag, Platform(job.arch, job.python)) is not None for tag in platform_tags)
 
 
 def tags_cover_python(tags: Iterable[Tag], python: PythonVersion) -> bool:
@@ -173,15 +173,15 @@ def output_folder(job: Job, settings: Settings, *, is_raw: bool = False) -> Path
     return folder
 
 
-def shares_names(settings: Settings) -> bool:
+def wheel_names_collide(settings: Settings) -> bool:
     """Return whether the wheels for several CUDA or torch versions would have the same file names."""
     has_several_cudas = len(settings.cuda) > 1 and not settings.merge_cuda
     return (has_several_cudas or len(settings.torch) > 1) and not label_template(settings)
 
 
-def check_names_differ(settings: Settings) -> None:
+def check_wheel_names_differ(settings: Settings) -> None:
     """Check that all the wheels get different file names, as an index requires."""
-    if shares_names(settings):
+    if wheel_names_collide(settings):
         raise SettingsError(
             "the wheels for several CUDA or torch versions have the same names, and an index holds one of each",
             fix="add local-version = true to the settings",
@@ -191,7 +191,7 @@ def check_names_differ(settings: Settings) -> None:
 def check_requires_python(requires_python: str | None, jobs: Sequence[Job]) -> None:
     """Check that the project's Requires-Python allows the Python of every job."""
     for python in dict.fromkeys(job.python for job in jobs):
-        if not admits_python(requires_python, python):
+        if not allows_python(requires_python, python):
             raise SettingsError(
                 f"the project requires Python {requires_python}, which {python} is not",
                 fix="name another with --python",

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.builder.job import Job
 from tms_wheelkit.cuda import torch
 from tms_wheelkit.cuda.torch import TORCH
@@ -20,14 +20,16 @@ from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.errors import InputError, NetworkError, SettingsError
 from tms_wheelkit.index import selection
 from tms_wheelkit.index.client import Index
-from tms_wheelkit.index.model import IndexFile, Platform, Problem
+from tms_wheelkit.index.model import IndexFile, Platform, RequirementProblem
 from tms_wheelkit.index.resolve import resolve
-from tms_wheelkit.report.remedies import AddFlags, in_words
+from tms_wheelkit.report.remedies import AddFlags, describe_remedy
 from tms_wheelkit.runtime.venv import files_of
 from tms_wheelkit.urls import redacted
 
 _MAX_TORCH_RELEASES = 16  # reaches back to well before the oldest CUDA that can be built with
-PIN_ANOTHER = "use --build-requires to pin a version that has such a wheel, or add an index that has one"
+FIX_PIN_ANOTHER_VERSION = (
+    "use --build-requires to pin a version that has such a wheel, or add an index that has one"
+)
 
 
 class NoFittingTorch(SettingsError):
@@ -50,7 +52,7 @@ class BuildRequirements:
     @property
     def names(self) -> frozenset[str]:
         """The normalized names of the packages that were asked for."""
-        return frozenset(map(name_of, self.wanted))
+        return frozenset(map(requirement_name, self.wanted))
 
 
 class _TorchWheel(NamedTuple):
@@ -69,10 +71,10 @@ def merged_requirements(declared: Iterable[str], given: Iterable[str], job: Job)
 
     A requirement that the user has `given` replaces all `declared` ones for the same package.
     """
-    users = _applicable_requirements(map(job.fill, given), job)
-    replaced = set(map(name_of, users))
+    users = _applicable_requirements(map(job.fill_placeholders, given), job)
+    replaced = set(map(requirement_name, users))
     projects = _applicable_requirements(declared, job)
-    kept = [requirement for requirement in projects if name_of(requirement) not in replaced]
+    kept = [requirement for requirement in projects if requirement_name(requirement) not in replaced]
     return sorted({*kept, *users}, key=str)
 
 
@@ -86,30 +88,34 @@ def _applicable_requirements(lines: Iterable[str], job: Job) -> list[Requirement
             raise InputError(
                 f"the build requirement {redacted(line)!r} is not valid", fix="write it as in torch>=2.9"
             ) from None
-        if selection.applies(requirement, Platform(job.arch, job.python)):
+        if selection.marker_applies(requirement, Platform(job.arch, job.python)):
             requirement.marker = None
             applicable.append(requirement)
     return applicable
 
 
-def choose_requirements(
+def resolve_build_requirements(
     wanted: Sequence[Requirement], job: Job, platform: Platform, index: Index
 ) -> BuildRequirements:
     """Resolve a build's requirements to files. `platform` has the glibc that they will be loaded on."""
-    wanted = with_fitting_torch(wanted, job, platform, index)
+    wanted = pin_torch_for_cuda(wanted, job, platform, index)
     resolution = resolve(index, wanted, platform)
 
     indirect: list[Requirement] = []
     for distribution in resolution.installed:
         indirect += distribution.requires
-    with_url = {name_of(requirement): requirement for requirement in (*indirect, *wanted) if requirement.url}
+    with_url = {
+        requirement_name(requirement): requirement for requirement in (*indirect, *wanted) if requirement.url
+    }
     for problem in resolution.problems:
         if problem.name not in with_url:
             _check_can_be_built(problem, platform, index)
 
     # A URL wins over the index's file of the same project, unless the index was already given the URL's wheel.
     to_fetch = {
-        name: requirement for name, requirement in with_url.items() if name not in index.sources.given
+        name: requirement
+        for name, requirement in with_url.items()
+        if name not in index.sources.explicit_files
     }
     wheels = [file for file in files_of(resolution, index) if file.name not in to_fetch]
     sdists = [
@@ -126,7 +132,7 @@ def choose_requirements(
     )
 
 
-def _check_can_be_built(problem: Problem, platform: Platform, index: Index) -> None:
+def _check_can_be_built(problem: RequirementProblem, platform: Platform, index: Index) -> None:
     """Check that a requirement with no usable wheel can still be installed, as from an sdist."""
     if problem.kind == "source-only" or problem.installs:
         return
@@ -135,15 +141,15 @@ def _check_can_be_built(problem: Problem, platform: Platform, index: Index) -> N
     raise SettingsError(
         f"the build requirement {problem.requirement} cannot be installed for {platform.arch} and "
         f"Python {platform.python}: {problem.detail}",
-        fix=PIN_ANOTHER,
+        fix=FIX_PIN_ANOTHER_VERSION,
     )
 
 
-def with_fitting_torch(
+def pin_torch_for_cuda(
     requirements: Sequence[Requirement], job: Job, platform: Platform, index: Index
 ) -> list[Requirement]:
     """Return the requirements, with torch pinned to the newest release that was built for the job's CUDA."""
-    on_torch = [item for item in requirements if name_of(item) == TORCH and not item.url]
+    on_torch = [item for item in requirements if requirement_name(item) == TORCH and not item.url]
     others = [item for item in requirements if item not in on_torch]
     if not on_torch:
         return others
@@ -171,7 +177,7 @@ def with_torch_remedy(error: NoFittingTorch, job: Job, bounds: str, index: Index
         return error
     oldest = fitting[-1]
     remedy = AddFlags(("--torch", f"{oldest.major}.{oldest.minor}"))
-    fix = f"{in_words(remedy)}, which is for CUDA {job.cuda}"
+    fix = f"{describe_remedy(remedy)}, which is for CUDA {job.cuda}"
     if error.cuda:
         fix += f"; or use --cuda {error.cuda}"
     return NoFittingTorch(error.message, fix=fix, remedy=remedy)
@@ -182,7 +188,7 @@ def why_torch_is_missing(job: Job, bounds: str, index: Index) -> str | None:
     if not job.torch:
         return None
     try:
-        _choose_torch(torch.releases_named(job.torch) & bounds, job, Platform(job.arch, job.python), index)
+        _choose_torch(torch.torch_specifier(job.torch) & bounds, job, Platform(job.arch, job.python), index)
     except NoFittingTorch as error:
         return f"{error.message} (the project requires torch{bounds})" if bounds else error.message
     return None
@@ -232,11 +238,11 @@ def _torch_wheels(specifier: SpecifierSet, platform: Platform, index: Index) -> 
     def requirements_of(file: IndexFile) -> Iterator[Requirement]:
         # A generator, so that no metadata is fetched if the version alone names the CUDA.
         for requirement in index.requires(file):
-            if selection.applies(requirement, platform):
+            if selection.marker_applies(requirement, platform):
                 yield requirement
 
     index.files(TORCH)  # raises an error if this run is offline and the list is not in the cache
-    files = selection.choices(index.listing(TORCH), specifier, platform, wheels_only=True)
+    files = selection.candidate_files(index.listing(TORCH), specifier, platform, wheels_only=True)
     for file in islice(files, _MAX_TORCH_RELEASES):
         yield _TorchWheel(file, torch.cuda_of_release(file.version, requirements_of(file)))
 
@@ -257,7 +263,7 @@ def _wrong_cuda_error(version: str, cuda: CudaVersion | None, job: Job) -> NoFit
     return error
 
 
-def pins(wanted: Iterable[Requirement], installed: Mapping[str, str]) -> tuple[str, ...]:
+def installed_pins(wanted: Iterable[Requirement], installed: Mapping[str, str]) -> tuple[str, ...]:
     """Return `name==version` for each installed package that the build asked for, and for any installed torch."""
-    names = {TORCH, *map(name_of, wanted)} & installed.keys()
+    names = {TORCH, *map(requirement_name, wanted)} & installed.keys()
     return tuple(f"{name}=={installed[name]}" for name in sorted(names))

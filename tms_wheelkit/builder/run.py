@@ -8,10 +8,10 @@ from tms_wheelkit.builder.source.fetch import SourceArgument
 from tms_wheelkit.builder.source.read import read_source as read_source  # for ci/matrix.py
 from tms_wheelkit.builder.stack.run import build_stack
 from tms_wheelkit.errors import Interrupted
-from tms_wheelkit.report.model import Report, merged
+from tms_wheelkit.report.model import Report, merge_reports
 from tms_wheelkit.settings.keys import Settings, refuse_flags
 from tms_wheelkit.settings.machine_file import with_machine
-from tms_wheelkit.verify.run import noting_failure
+from tms_wheelkit.verify.run import recording_failure
 
 
 def build_wheels(source: str | os.PathLike[str] | None = None, settings: Settings | None = None) -> Report:
@@ -22,20 +22,20 @@ def build_wheels(source: str | os.PathLike[str] | None = None, settings: Setting
     it are still finished.
     """
     sources = [] if source is None else [source]
-    report = build_named(sources, settings or Settings())
+    report = run_build_command(sources, settings or Settings())
     if isinstance(report.error, Interrupted):
         # Ctrl-C must stop the calling program too.
         raise KeyboardInterrupt(str(report.error))
     return report
 
 
-def build_named(sources: Sequence[SourceArgument], settings: Settings) -> Report:
+def run_build_command(sources: Sequence[SourceArgument], settings: Settings) -> Report:
     """Run the build command: build these sources or, with -r, the set that they are added to."""
     failures: list[Report] = []
-    with noting_failure(failures):
+    with recording_failure(failures):
         settings = with_machine(settings)
         if settings.requirement:
             return build_stack(sources, settings)
         refuse_flags(settings, "extra group relax skip", "is for -r")
         return build_sources(sources or ["."], settings)
-    return merged("build", failures)
+    return merge_reports("build", failures)

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tms_wheelkit import cache
-from tms_wheelkit.analysis.requirements import spelled
+from tms_wheelkit.analysis.requirements import format_requirement
 from tms_wheelkit.builder import plan
 from tms_wheelkit.builder.job import Job, RawWheel
 from tms_wheelkit.errors import WheelkitError
-from tms_wheelkit.files import link_or_copy, remove_tree, sha256_of, whole_file
-from tms_wheelkit.repair.package_urls import NOTE_SUFFIX, package_url
-from tms_wheelkit.repair.run import left_in_place
+from tms_wheelkit.files import atomic_write, link_or_copy, remove_tree, sha256_of
+from tms_wheelkit.repair.package_urls import PURL_SUFFIX, package_url
+from tms_wheelkit.repair.run import older_wheel_finding
 from tms_wheelkit.report.model import Finding, Report, WheelSummary
 from tms_wheelkit.settings.keys import KEYS, Settings
 from tms_wheelkit.urls import redacted
@@ -108,7 +108,7 @@ def _save(wheel: UnfinishedWheel, settings: Settings, taken: Sequence[Path]) -> 
 def _save_in(folder: Path, wheel: UnfinishedWheel) -> _SavedWheel:
     """Save a wheel in a directory, with those of its libraries that are in the cache, which may be cleaned."""
     path = folder / wheel.path.name
-    with whole_file(path) as partial:
+    with atomic_write(path) as partial:
         link_or_copy(wheel.path, partial)
     libraries = path.with_suffix(".libs")
     remove_tree(libraries)
@@ -131,7 +131,7 @@ def _copy_libraries(lib_dir: Path, destination: Path) -> None:
         if not file.exists():
             link_or_copy(library, file)
             if url := package_url(library.resolve()):
-                Path(f"{file}{NOTE_SUFFIX}").write_text(url, "utf-8")
+                Path(f"{file}{PURL_SUFFIX}").write_text(url, "utf-8")
         link = destination / library.name
         if not link.exists():
             link.symlink_to(file.name)
@@ -196,7 +196,7 @@ def _repeated_flags(command: str, job: Job, settings: Settings) -> list[str]:
         if value is True:
             flags.append(f"--{name}")
         elif not _may_hold_secret(name, settings):
-            flags += [job.fill(f"--{name}={text}") for text in _values_as_text(name, settings)]
+            flags += [job.fill_placeholders(f"--{name}={text}") for text in _values_as_text(name, settings)]
     return flags
 
 
@@ -237,7 +237,7 @@ def _findings(saved: _SavedWheel, instructions: str, settings: Settings) -> Iter
     # An earlier run's wheel has the platform tag that repair gave it.
     pattern = f"{glob.escape(stem)}-{re.sub('^linux_', '*_', platform)}"
     for older in sorted(saved.wheel.output_folder(settings).glob(pattern)):
-        yield left_in_place(older, saved.path, is_passing=True)
+        yield older_wheel_finding(older, saved.path, is_passing=True)
 
 
 def _summary(saved: _SavedWheel) -> WheelSummary:
@@ -248,5 +248,5 @@ def _summary(saved: _SavedWheel) -> WheelSummary:
         sha256=inventory.sha256 if inventory else sha256_of(saved.path),
         size=saved.path.stat().st_size,
         arch=None if saved.path.stem.endswith("-any") else saved.wheel.jobs[0].arch,
-        requires=tuple(map(spelled, inventory.metadata.requires)) if inventory else (),
+        requires=tuple(map(format_requirement, inventory.metadata.requires)) if inventory else (),
     )

@@ -13,7 +13,7 @@ from tms_wheelkit.ci.github import pushed_tag
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.report.model import Report
 from tms_wheelkit.settings.keys import KEYS, Settings
-from tms_wheelkit.settings.sources import from_environment, has_settings, variable_of, with_settings_file
+from tms_wheelkit.settings.sources import from_environment, has_settings, variable_name, with_settings_file
 
 INPUTS_VARIABLE = "WHEELKIT_INPUTS"
 _HOST_PATHS_VARIABLE = "WHEELKIT_HOST_PATHS"
@@ -27,13 +27,13 @@ _SUMMARY_BYTES = 1_000_000
 
 
 @dataclass(frozen=True)
-class Inputs:
+class ActionInputs:
     """The action's inputs by name. One that was not given reads as an empty string."""
 
     values: Mapping[str, str]
 
     @classmethod
-    def from_environment(cls) -> "Inputs":
+    def from_environment(cls) -> "ActionInputs":
         """Read the inputs that action.yml passes as JSON, and check the command's name."""
         given = json.loads(os.environ[INPUTS_VARIABLE])
         values = {
@@ -50,16 +50,16 @@ class Inputs:
         return self.values.get(name, "")
 
     @property
-    def has_list(self) -> bool:
+    def source_is_package_list(self) -> bool:
         """Whether `source` is a list of packages, and not a project."""
         return is_package_list(Path(self["source"]))
 
     @property
     def skips_published(self) -> bool:
         """Whether to skip published wheels. A project's branch may change code under one version, so it never does."""
-        return self["skip-published"] == "true" and bool(pushed_tag() or self.has_list)
+        return self["skip-published"] == "true" and bool(pushed_tag() or self.source_is_package_list)
 
-    def arguments(self) -> list[str]:
+    def command_line(self) -> list[str]:
         """Return the command line for the tool. Each input stays one word, and none can be mistaken for a flag."""
         command = self["command"]
         flags = [f"--{name}={self[name]}" for name in _SETTINGS if self[name] and self._has_flag(name)]
@@ -74,14 +74,14 @@ class Inputs:
         variables = {}
         for name in _SETTINGS:
             if self[name] and not self._has_flag(name):
-                variables[variable_of(KEYS[name])] = self[name]
+                variables[variable_name(KEYS[name])] = self[name]
         # The default time limit is a variable, so that the input and `args` override it.
-        time_limit = variable_of(KEYS["time-limit"])
-        if is_hosted() and not os.environ.get(time_limit):
+        time_limit = variable_name(KEYS["time-limit"])
+        if is_github_hosted_runner() and not os.environ.get(time_limit):
             variables.setdefault(time_limit, _HOSTED_TIME_LIMIT)
         return variables
 
-    def show_arguments(self, wheel: str) -> list[str]:
+    def show_command_line(self, wheel: str) -> list[str]:
         """Return the command line of `show` for a wheel, with the flags in `args` that `show` also has.
 
         That way `show` looks requirements up where the main command did.
@@ -147,7 +147,7 @@ def is_package_list(source: Path) -> bool:
     return source.suffix == ".txt" and not source.is_dir()
 
 
-def is_hosted() -> bool:
+def is_github_hosted_runner() -> bool:
     """Return whether the job runs on one of GitHub's own runners."""
     return os.environ.get("RUNNER_ENVIRONMENT") == "github-hosted"
 

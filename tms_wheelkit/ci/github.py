@@ -16,7 +16,7 @@ from tms_wheelkit.errors import InputError, SettingsError, ToolError
 
 PAGES_BRANCH = "gh-pages"
 SITE_FOLDER = "whl"  # the index is not at the top of the branch, which may hold the project's manual
-SET_PAGES_UP = (
+PAGES_SETUP_FIX = (
     f"in the repository's settings, have Pages deploy from the root of {PAGES_BRANCH}. To start that branch, run "
     f"git push origin $(git commit-tree -m Pages $(git mktree < /dev/null)):refs/heads/{PAGES_BRANCH}"
 )
@@ -206,7 +206,7 @@ def _check_pages_source(pages: dict[str, Any]) -> None:
     if pages.get("build_type") == "workflow" or pages.get("source") != {"branch": PAGES_BRANCH, "path": "/"}:
         raise SettingsError(
             f"Pages does not publish the branch {PAGES_BRANCH}, which holds the index",
-            fix=SET_PAGES_UP,
+            fix=PAGES_SETUP_FIX,
         )
 
 

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import tomlkit
 
-from tms_wheelkit.builder.plan import check_names_differ, label_template, output_folder, plan_jobs
+from tms_wheelkit.builder.plan import check_wheel_names_differ, label_template, output_folder, plan_jobs
 from tms_wheelkit.ci.action import is_package_list
-from tms_wheelkit.ci.origin import Origin
-from tms_wheelkit.ci.survey import SuggestedSetting, survey
+from tms_wheelkit.ci.origin import ToolOrigin
+from tms_wheelkit.ci.suggest_settings import SuggestedSetting, suggest_settings
 from tms_wheelkit.errors import InputError, SettingsError
-from tms_wheelkit.files import whole_file
-from tms_wheelkit.settings.keys import Settings, changed, named_arches
+from tms_wheelkit.files import atomic_write
+from tms_wheelkit.settings.keys import Settings, requested_arches, with_values
 from tms_wheelkit.settings.sources import TABLE, has_settings, read_toml, with_project_settings
 
 _TEMPLATES = Path(__file__).parent / "templates"
@@ -34,7 +34,7 @@ class InitFile:
 
 
 def init_project(
-    source: Path, settings: Settings, origin: Origin | None, publish: str | None
+    source: Path, settings: Settings, origin: ToolOrigin | None, publish: str | None
 ) -> tuple[InitFile, InitFile]:
     """Write the settings and the workflow for a project's directory or a list of packages, and return both files.
 
@@ -74,7 +74,7 @@ def init_project(
     text = _build_workflow(inputs, _default_branches(root), origin)
     if publish:
         text += _publish_job(with_project_settings(Settings(), project), origin, publish)
-    with whole_file(workflow) as partial:
+    with atomic_write(workflow) as partial:
         partial.write_text(text, "utf-8", newline="\n")
     return settings_file, InitFile(workflow, written=True)
 
@@ -87,7 +87,7 @@ def _check_publishable(saved: Settings, publish: str | None) -> None:
             fix=f"use --publish github, or take the setting out of [tool.{TABLE}]",
         )
     if publish == "github":
-        check_names_differ(saved)
+        check_wheel_names_differ(saved)
 
 
 def _write_settings(source: Path, project: Path, settings: Settings, publish: str | None) -> InitFile:
@@ -101,12 +101,12 @@ def _write_settings(source: Path, project: Path, settings: Settings, publish: st
         return InitFile(file, written=False, note=f"it has [tool.{TABLE}] already{advice}")
     old = file.read_bytes() if file.exists() else b""
     document = read_toml(file) if old else {}
-    table = {suggestion.key: suggestion for suggestion in survey(project, document)} | given
+    table = {suggestion.key: suggestion for suggestion in suggest_settings(project, document)} | given
     if is_package_list(source) and (project / _RECIPES).is_file():
         table["recipes"] = SuggestedSetting("recipes", [_RECIPES])
     if publish == "github":  # even for one CUDA and torch, so that more can be added to a published version
         table["local-version"] = SuggestedSetting("local-version", True, "a channel for each CUDA and torch")
-    with whole_file(file.resolve()) as partial:
+    with atomic_write(file.resolve()) as partial:
         partial.write_bytes(_append_table(old, table.values(), file))
         if file.exists():
             shutil.copymode(file, partial)
@@ -116,7 +116,7 @@ def _write_settings(source: Path, project: Path, settings: Settings, publish: st
 def _explicit_settings(settings: Settings) -> dict[str, SuggestedSetting]:
     """Return those of the settings that `init` saves which have been given a value, by key."""
     lists: dict[str, Iterable[object]] = {
-        "arch": named_arches(settings),
+        "arch": requested_arches(settings),
         "cuda": settings.cuda,
         "python": settings.python,
         "torch": settings.torch,
@@ -185,7 +185,7 @@ def _yaml_string(text: str) -> str:
     return re.sub(r"[\x7f-\x9f\u2028\u2029\ufffe\uffff]", lambda match: f"\\u{ord(match[0]):04x}", quoted)
 
 
-def _build_workflow(inputs: dict[str, str], branches: list[str], origin: Origin) -> str:
+def _build_workflow(inputs: dict[str, str], branches: list[str], origin: ToolOrigin) -> str:
     """Return the text of a workflow that calls the reusable build workflow with these inputs."""
     return _read_template("wheels.yml") % {
         "branches": json.dumps(branches),
@@ -194,13 +194,13 @@ def _build_workflow(inputs: dict[str, str], branches: list[str], origin: Origin)
     }
 
 
-def _publish_job(settings: Settings, origin: Origin, publish: str) -> str:
+def _publish_job(settings: Settings, origin: ToolOrigin, publish: str) -> str:
     """Return the text of the job that publishes on GitHub or PyPI."""
     if publish == "github":
         return _read_template("github-job.yml") % {"uses": f"{origin.repository}@{origin.ref}"}
     # Wheels for several CUDA or torch versions have the same names, so PyPI gets only the first version's.
-    first_job = plan_jobs(changed(settings, torch=settings.torch[:1]))[0]
-    folder = output_folder(first_job, changed(settings, output_dir=Path("dist")))
+    first_job = plan_jobs(with_values(settings, torch=settings.torch[:1]))[0]
+    folder = output_folder(first_job, with_values(settings, output_dir=Path("dist")))
     return _read_template("pypi-job.yml") % {"folder": folder.as_posix()}
 
 

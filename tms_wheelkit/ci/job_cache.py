@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tms_wheelkit import cache
-from tms_wheelkit.ci.action import Inputs
+from tms_wheelkit.ci.action import ActionInputs
 from tms_wheelkit.runtime.conda import LOCK_FILE
 from tms_wheelkit.version import __version__
 
@@ -24,7 +24,7 @@ def toolchain_paths() -> str:
     return "\n".join(str(cache.section("downloads") / pattern) for pattern in _TOOLCHAIN_ARCHIVES)
 
 
-def toolchain_key(inputs: Inputs) -> str:
+def toolchain_key(inputs: ActionInputs) -> str:
     """Return the toolchain's cache key, which jobs share whatever their source, Python, torch or shard."""
     chosen = [inputs[name] for name in ("command", "config", "arch", "cuda")]
     runner = [os.environ.get(name, "") for name in ("RUNNER_OS", "RUNNER_ARCH")]
@@ -41,13 +41,13 @@ def compiled_paths() -> str:
     return "\n".join(str(cache.section(name)) for name in _COMPILE_SECTIONS)
 
 
-def compiled_prefix(inputs: Inputs) -> str:
+def compiled_prefix(inputs: ActionInputs) -> str:
     """Return the start of the compile results' key, which is the same for all runs that compile the same files."""
     chosen = [inputs[name] for name in ("source", "python", "torch", "gpu", "shard", "args")]
     return f"tms-wheelkit-compiled-{_digest([toolchain_key(inputs), *chosen])}-"
 
 
-def compiled_key(inputs: Inputs) -> str:
+def compiled_key(inputs: ActionInputs) -> str:
     """Return the compile results' key, which changes whenever a file is compiled, or "" if there are no results."""
     names = sorted(path.name for path in _compile_results())
     if not names:

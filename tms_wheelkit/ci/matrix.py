@@ -14,15 +14,15 @@ from tms_wheelkit import cache, progress
 from tms_wheelkit.builder import plan
 from tms_wheelkit.builder.job import Job
 from tms_wheelkit.builder.run import read_source
-from tms_wheelkit.builder.source.copy import Source
+from tms_wheelkit.builder.source.copy import ProjectSource
 from tms_wheelkit.builder.source.project import Project
 from tms_wheelkit.ci.action import is_package_list
 from tms_wheelkit.errors import InputError, SettingsError, WheelkitError
 from tms_wheelkit.index.contents import parse_requirement
-from tms_wheelkit.index.selection import admits_python, is_pinned
+from tms_wheelkit.index.selection import allows_python, is_pinned
 from tms_wheelkit.platforms import Arch
 from tms_wheelkit.publish.published import WheelLookup
-from tms_wheelkit.report.model import reworded
+from tms_wheelkit.report.model import error_with_message
 from tms_wheelkit.session import open_session
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.text_files import read_text_file
@@ -62,7 +62,7 @@ class MatrixBuild(NamedTuple):
         if not self.name:
             return None
         for file in published(self.name):
-            if self.version and plan.is_wheel_of(file, self.name, self.version, self.job, self.settings):
+            if self.version and plan.is_wheel_for_job(file, self.name, self.version, self.job, self.settings):
                 return file
         return None
 
@@ -96,14 +96,14 @@ def _builds_of_list(file: Path, given: Settings) -> list[MatrixBuild]:
                 source, project, settings, _ = read_source(listed_as, given, stack)
             builds += _builds_of_package(listed_as, source, project, settings)
         except WheelkitError as error:
-            raise reworded(error, f"{file}:{number}: {error.message}", error.fix) from None
+            raise error_with_message(error, f"{file}:{number}: {error.message}", error.fix) from None
     if not builds:
         raise InputError(f"{file} names no package", fix="write one on each line, as in name==1.0")
     return builds
 
 
 def _builds_of_package(
-    listed_as: str, source: Source, project: Project, settings: Settings
+    listed_as: str, source: ProjectSource, project: Project, settings: Settings
 ) -> list[MatrixBuild]:
     """Return one listed package's builds, for those of the list's Pythons and torch versions that it supports."""
     # A recipe's git source was chosen for a release, whose version its own files may not state.
@@ -116,7 +116,7 @@ def _builds_of_package(
         # Pin it, since a new release may appear before the job starts.
         listed_as = f"{requirement.name}=={release_version or version}"
     all_jobs = plan.plan_jobs(settings)
-    jobs = [job for job in all_jobs if admits_python(project.requires_python, job.python)]
+    jobs = [job for job in all_jobs if allows_python(project.requires_python, job.python)]
     if not jobs:
         plan.check_requires_python(project.requires_python, all_jobs)
     if jobs != all_jobs:
@@ -131,16 +131,16 @@ def _jobs_whose_torch_exists(
     """Return the jobs for which an index has a torch within `bounds`, and say why any other is left out."""
     if settings.torch:
         with open_session(settings, project) as session:
-            jobs, reasons = plan.with_a_torch(jobs, settings, session, bounds)
+            jobs, reasons = plan.drop_jobs_without_torch(jobs, settings, session, bounds)
         for reason in reasons:
             progress.step(reason)
     return jobs
 
 
-def unpublished(builds: Sequence[MatrixBuild], published: WheelLookup) -> list[MatrixBuild]:
+def unpublished_builds(builds: Sequence[MatrixBuild], published: WheelLookup) -> list[MatrixBuild]:
     """Return the builds whose wheel is not published, and say which wheels are."""
     for build in builds:
-        plan.check_names_differ(build.settings)
+        plan.check_wheel_names_differ(build.settings)
     wheels = [build.published_wheel(published) for build in builds]
     for wheel in dict.fromkeys(wheels):
         if wheel:
@@ -191,7 +191,7 @@ def _merge_pythons(entries: Iterable[MatrixEntry]) -> list[MatrixEntry]:
 def _matrix_entry(build: MatrixBuild) -> MatrixEntry:
     """Return the job that makes a build. Builds that are merged into one wheel get the same job."""
     job, settings = build.job, build.settings
-    cudas = settings.cuda if plan.merges(settings) else (job.cuda,)
+    cudas = settings.cuda if plan.merges_cuda_versions(settings) else (job.cuda,)
     runner_arch: Arch = job.arch if settings.native_arm else "x86_64"
     in_container = settings.backend == "container" or (settings.backend == "auto" and bool(settings.image))
     name_parts = [job.arch, *(cuda.tag for cuda in cudas)]

@@ -18,14 +18,14 @@ _GITHUB_URL = re.compile(rf"(?:[\w+]+://)?(?:[^/]*@)?github\.com[:/]({_REPOSITOR
 
 
 @dataclass(frozen=True)
-class Origin:
+class ToolOrigin:
     """The repository on GitHub, and the tag or commit in it, that a workflow takes this tool from."""
 
     repository: str
     ref: str
 
     @classmethod
-    def parse(cls, text: str) -> "Origin":
+    def parse(cls, text: str) -> "ToolOrigin":
         """Parse the OWNER/NAME@REF of `--uses`."""
         if match := re.fullmatch(f"({_REPOSITORY})@({_REF})", text.strip(), re.ASCII):
             return cls(match[1], match[2])
@@ -35,7 +35,7 @@ class Origin:
         )
 
 
-def installed_origin() -> Origin | None:
+def installed_origin() -> ToolOrigin | None:
     """Return the GitHub repository and commit that this tool was installed from, or None if it came from elsewhere."""
     try:
         direct_url = metadata.distribution("tms-wheelkit").read_text("direct_url.json")
@@ -44,7 +44,7 @@ def installed_origin() -> Origin | None:
     return origin_of(direct_url) if direct_url else None
 
 
-def origin_of(direct_url: str) -> Origin | None:
+def origin_of(direct_url: str) -> ToolOrigin | None:
     """Return the GitHub origin in the text of a direct_url.json, which may name a git URL or a clone's directory."""
     record = json.loads(direct_url)
     url = record["url"]
@@ -61,9 +61,9 @@ def origin_of(direct_url: str) -> Origin | None:
     return _github_origin(remote.stdout.strip(), commit.stdout.strip())
 
 
-def _github_origin(url: str, commit: str) -> Origin | None:
+def _github_origin(url: str, commit: str) -> ToolOrigin | None:
     """Return the origin for a git URL and a commit, or None if the URL is not on GitHub or the commit is unusable."""
     match = _GITHUB_URL.fullmatch(url)
     if not match or not re.fullmatch(_REF, commit, re.ASCII):
         return None
-    return Origin(match[1], commit)
+    return ToolOrigin(match[1], commit)

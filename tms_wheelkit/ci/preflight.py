@@ -3,7 +3,7 @@
 from tms_wheelkit import cache
 from tms_wheelkit.builder import plan
 from tms_wheelkit.ci import github
-from tms_wheelkit.ci.matrix import MatrixBuild, unpublished
+from tms_wheelkit.ci.matrix import MatrixBuild, unpublished_builds
 from tms_wheelkit.ci.release import check_destination, check_tag_matches, version_in_tag
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.index.config import index_address
@@ -24,19 +24,19 @@ def builds_to_publish(builds: list[MatrixBuild], destination: str, *, skips: boo
             builds = [build._replace(version=version_in_tag(tag) or build.version) for build in builds]
     if destination == "github":
         return _builds_for_github(builds, tag, skips=skips)
-    if not skips or plan.shares_names(first.settings):
+    if not skips or plan.wheel_names_collide(first.settings):
         return builds
     with open_session(first.settings) as session:
         indexes = session.index.sources.indexes
         if not indexes:
             return builds
-        return unpublished(builds, lookup_on_index(index_address(indexes[0]), session))
+        return unpublished_builds(builds, lookup_on_index(index_address(indexes[0]), session))
 
 
 def _builds_for_github(builds: list[MatrixBuild], tag: str | None, *, skips: bool) -> list[MatrixBuild]:
     """Check that the tag's release could take these wheels. With `skips`, return only those that the site lacks."""
     for build in builds:
-        plan.check_names_differ(build.settings)
+        plan.check_wheel_names_differ(build.settings)
         if build.version and build.version.epoch:
             raise InputError(
                 f"{build.name} has version {build.version}, and GitHub renames a file with a ! in its name",
@@ -50,7 +50,7 @@ def _builds_for_github(builds: list[MatrixBuild], tag: str | None, *, skips: boo
         if tag:  # build again any wheel that the site links to but that was deleted from this release
             url = github.assets_url(tag)
             wheels = [wheel for wheel in wheels if wheel.file in assets or not wheel.link.startswith(url)]
-        builds = unpublished(builds, lookup_in_list(wheels))
+        builds = unpublished_builds(builds, lookup_in_list(wheels))
         if tag and builds:
             github.check_can_host_an_index()
     if release:

@@ -14,7 +14,7 @@ from tms_wheelkit.ci.github import GitHubRelease
 from tms_wheelkit.ci.release import check_can_be_assets
 from tms_wheelkit.errors import InputError, SettingsError
 from tms_wheelkit.files import sha256_of
-from tms_wheelkit.publish.facts import METADATA_SUFFIX
+from tms_wheelkit.publish.incoming import METADATA_SUFFIX
 from tms_wheelkit.publish.run import index_wheels, wheels_to_publish
 from tms_wheelkit.publish.site import read_site
 from tms_wheelkit.wheel.read import read_wheel

@@ -16,9 +16,9 @@ from tms_wheelkit.errors import InputError, SettingsError
 from tms_wheelkit.files import clone_tree, remove_tree
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.platforms import ARCHES
-from tms_wheelkit.repair.draft import Requires
-from tms_wheelkit.repair.plan import plan_without_code
-from tms_wheelkit.repair.release_requirements import WheelList, one_list
+from tms_wheelkit.repair.draft import PlannedRequirements
+from tms_wheelkit.repair.plan import plan_pure_wheel
+from tms_wheelkit.repair.release_requirements import WheelRequirements, merge_requirements
 from tms_wheelkit.session import open_session
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.verify.inputs import wheels_in
@@ -30,7 +30,7 @@ _DESTINATIONS = ("pypi", "github")
 _ASSET_LIMIT = 2 << 30
 
 
-def gather(parts: Sequence[Path], folder: Path) -> list[Inventory]:
+def gather_release(parts: Sequence[Path], folder: Path) -> list[Inventory]:
     """Copy the jobs' output directories into a new `folder`, and give each release's wheels one Requires-Dist.
 
     Return the wheels as the jobs made them. Each Python's job makes its own copy of an abi3 wheel, and the first
@@ -70,16 +70,18 @@ def _share_requirements(wheels: Sequence[Inventory]) -> None:
     lists = []
     for wheel in wheels:
         if platform := platform_of(wheel):
-            requires = Requires(list(wheel.metadata.requires), list(wheel.metadata.extras))
+            requires = PlannedRequirements(list(wheel.metadata.requires), list(wheel.metadata.extras))
             platform_wheels.append(wheel)
-            lists.append(WheelList(platform, is_for_one_python(wheel), frozenset(requires.lines), requires))
-    if len({wheel_list.authors for wheel_list in lists}) < 2:
+            lists.append(
+                WheelRequirements(platform, is_for_one_python(wheel), frozenset(requires.lines), requires)
+            )
+    if len({wheel_list.original for wheel_list in lists}) < 2:
         return
-    shared = one_list(lists)
+    shared = merge_requirements(lists)
     for wheel in platform_wheels:
         progress.step(f"Giving {wheel.path.name} the release's Requires-Dist")
         rewritten = wheel.path.parent / ".rewritten" / wheel.path.name
-        rewrite_wheel(wheel, plan_without_code(wheel, shared).changes, rewritten)
+        rewrite_wheel(wheel, plan_pure_wheel(wheel, shared).changes, rewritten)
         rewritten.replace(wheel.path)
         rewritten.parent.rmdir()
 
@@ -88,10 +90,10 @@ class EarlierWheels(NamedTuple):
     """The published wheels that a release is verified with."""
 
     baseline: list[Path]  # those of the version before
-    own: list[Path]  # those of this version that were not built again
+    same_version: list[Path]  # those of this version that were not built again
 
 
-def earlier_wheels(
+def download_earlier_wheels(
     wheels: Sequence[Inventory],
     destination: str,
     settings: Settings,
@@ -105,7 +107,7 @@ def earlier_wheels(
     With `skips`, this version's published wheels are downloaded too. With `is_list`, the wheels come from a list of
     other people's packages, which has no tag to match and no baseline.
     """
-    earlier = EarlierWheels(baseline=[], own=[])
+    earlier = EarlierWheels(baseline=[], same_version=[])
     if not destination:
         return earlier
     check_destination(destination)
@@ -129,7 +131,7 @@ def earlier_wheels(
                 name, [file for file in published.names if file not in built]
             )
             if skips:
-                earlier.own.extend(published.download(by_version.get(version, [])))
+                earlier.same_version.extend(published.download(by_version.get(version, [])))
             if is_list:
                 continue
             if previous := _previous_version(version, by_version):

@@ -21,10 +21,10 @@ from tms_wheelkit.ci import action, job_cache
 from tms_wheelkit.cli import main
 from tms_wheelkit.cli.output import TerminalListener
 from tms_wheelkit.report.model import Finding, Report
-from tms_wheelkit.report.render import escape, render_github, render_markdown, render_text
+from tms_wheelkit.report.render import escape_markdown, render_github, render_markdown, render_text
 
 
-def set_restore_outputs(inputs: action.Inputs) -> int:
+def set_restore_outputs(inputs: action.ActionInputs) -> int:
     """Set the outputs that give the paths and keys of the caches to restore."""
     action.set_outputs({"paths": job_cache.toolchain_paths(), "key": job_cache.toolchain_key(inputs)})
     if inputs["command"] == "build":
@@ -37,7 +37,7 @@ def set_restore_outputs(inputs: action.Inputs) -> int:
     return 0
 
 
-def set_save_outputs(inputs: action.Inputs) -> int:
+def set_save_outputs(inputs: action.ActionInputs) -> int:
     """Set the outputs that say whether, and under which key, the caches are saved.
 
     This is a separate step so that it still runs after a cancelled job has killed the build.
@@ -47,7 +47,7 @@ def set_save_outputs(inputs: action.Inputs) -> int:
     return 0
 
 
-def run(inputs: action.Inputs) -> int:
+def run(inputs: action.ActionInputs) -> int:
     """Run the command that the action's inputs name, and return its exit code."""
     if inputs["command"] == "release":
         return _release(inputs)
@@ -59,38 +59,40 @@ def run(inputs: action.Inputs) -> int:
     exit_code = _run_command(inputs)
     is_cached_build = inputs["command"] == "build" and inputs["cache"] == "true"
     # Only on a hosted runner: a self-hosted one may hold results that other jobs need.
-    if exit_code == 0 and is_cached_build and action.is_hosted():
+    if exit_code == 0 and is_cached_build and action.is_github_hosted_runner():
         job_cache.drop_unused_results(since=start)
     return exit_code
 
 
-def _release(inputs: action.Inputs) -> int:
+def _release(inputs: action.ActionInputs) -> int:
     """Gather the build jobs' wheels into one directory, and verify them against the previous release."""
-    from tms_wheelkit.ci.release import earlier_wheels, gather
+    from tms_wheelkit.ci.release import download_earlier_wheels, gather_release
 
     folder = Path(inputs["output-dir"] or "dist")
     with cache.in_use(), cache.scratch("baseline") as downloads:
         with _workflow_commands_off(), progress.listening(TerminalListener()):
-            wheels = gather([*map(Path, inputs.wheels())], folder)
-            earlier = earlier_wheels(
+            wheels = gather_release([*map(Path, inputs.wheels())], folder)
+            earlier = download_earlier_wheels(
                 wheels,
                 inputs["publishes-to"],
                 inputs.settings(),
                 downloads,
-                is_list=inputs.has_list,
+                is_list=inputs.source_is_package_list,
                 skips=inputs.skips_published,
             )
-        published = [str(wheel) for wheel in earlier.own]
+        published = [str(wheel) for wheel in earlier.same_version]
         baseline = [f"--baseline={wheel}" for wheel in earlier.baseline]
         release = "\n".join([*published, str(folder.absolute())])
         return _verify(inputs, release, baseline, amend=partial(_without_published, published))
 
 
-def _verify(inputs: action.Inputs, wheels: str, flags: list[str], amend: Callable[[Report], Report]) -> int:
+def _verify(
+    inputs: action.ActionInputs, wheels: str, flags: list[str], amend: Callable[[Report], Report]
+) -> int:
     """Run `verify` with extra flags on `wheels`, which has one on each line, and return the exit code."""
     args = f"{shlex.join(flags)} {inputs['args']}"
     verify = {"command": "verify", "wheels": wheels, "output-dir": "", "args": args}
-    return _run_command(action.Inputs({**inputs.values, **verify}), amend)
+    return _run_command(action.ActionInputs({**inputs.values, **verify}), amend)
 
 
 def _without_published(published: list[str], report: Report) -> Report:
@@ -119,7 +121,7 @@ def _require_gpu_load(report: Report) -> Report:
     return replace(report, findings=(*report.findings, *failures))
 
 
-def _publish(inputs: action.Inputs) -> int:
+def _publish(inputs: action.ActionInputs) -> int:
     """Publish the wheels as a GitHub release with an index, and print the index's address."""
     from tms_wheelkit.ci.publish import publish_on_github
 
@@ -130,11 +132,13 @@ def _publish(inputs: action.Inputs) -> int:
     return 0
 
 
-def _run_command(inputs: action.Inputs, amend: Callable[[Report], Report] = lambda report: report) -> int:
+def _run_command(
+    inputs: action.ActionInputs, amend: Callable[[Report], Report] = lambda report: report
+) -> int:
     """Run one command, and write its annotations, job summary and outputs. `amend` may change its report first."""
     os.environ.update(inputs.variables())
     with _workflow_commands_off():
-        report, printed = _run_captured(inputs.arguments())
+        report, printed = _run_captured(inputs.command_line())
         if not isinstance(report, Report):
             click.echo(printed)
             if inputs["command"] == "matrix":
@@ -174,13 +178,13 @@ def _workflow_commands_off() -> Iterator[None]:
         click.echo(f"::{token}::")
 
 
-def _job_summary(report: Report, inputs: action.Inputs) -> Iterator[str]:
+def _job_summary(report: Report, inputs: action.ActionInputs) -> Iterator[str]:
     """Yield the Markdown of the job summary: the report, and then `show` for each wheel."""
     yield render_markdown(report)
     wheels = [Path(wheel.path) for wheel in report.wheels if Path(wheel.path).is_file()]
     for wheel in wheels:
-        failure, details = _run_captured(inputs.show_arguments(str(wheel)))
-        yield f"{escape(wheel.name)} could not be shown." if failure else details
+        failure, details = _run_captured(inputs.show_command_line(str(wheel)))
+        yield f"{escape_markdown(wheel.name)} could not be shown." if failure else details
 
 
 def _run_step(name: str) -> int:
@@ -188,9 +192,9 @@ def _run_step(name: str) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         steps = {"name-caches": set_restore_outputs, "run": run, "name-contents": set_save_outputs}
-        return steps[name](action.Inputs.from_environment())
+        return steps[name](action.ActionInputs.from_environment())
     except (Exception, KeyboardInterrupt) as raised:
-        report = Report(command="action", error=main.explained(raised))
+        report = Report(command="action", error=main.as_wheelkit_error(raised))
     click.echo(render_github(report))
     action.write_summary([render_markdown(report)])
     return report.exit_code

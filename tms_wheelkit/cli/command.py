@@ -13,9 +13,9 @@ from tms_wheelkit.cli.help import CommandWithHelp
 from tms_wheelkit.cli.output import FORMATS, print_report
 from tms_wheelkit.errors import WheelkitError
 from tms_wheelkit.report.model import Report
-from tms_wheelkit.report.remedies import Build, in_words
+from tms_wheelkit.report.remedies import BuildFromSource, describe_remedy
 from tms_wheelkit.settings import sources
-from tms_wheelkit.settings.keys import KEYS, SettingKey, Settings, key_named, layered
+from tms_wheelkit.settings.keys import KEYS, SettingKey, Settings, key_named, merge_settings
 from tms_wheelkit.settings.machine_file import with_machine
 from tms_wheelkit.urls import redacted
 
@@ -63,7 +63,7 @@ def command(
 
 def _add_flags_to_fix(error: WheelkitError | None, flags: dict[str, Any], config: Path | None) -> None:
     """If the error's fix is a `build` command for another source, add this run's flags to that command."""
-    if not error or not error.fix or not isinstance(error.remedy, Build):
+    if not error or not error.fix or not isinstance(error.remedy, BuildFromSource):
         return
     words = [f"--config={config}"] if config else []
     for attribute, raw in flags.items():
@@ -74,7 +74,7 @@ def _add_flags_to_fix(error: WheelkitError | None, flags: dict[str, Any], config
             if value is not True:
                 words.append(value)
     with_flags = replace(error.remedy, flags=tuple(words))
-    error.fix = redacted(error.fix.replace(in_words(error.remedy), in_words(with_flags)))
+    error.fix = redacted(error.fix.replace(describe_remedy(error.remedy), describe_remedy(with_flags)))
     error.remedy = with_flags
 
 
@@ -83,7 +83,7 @@ def _read_settings(flags: dict[str, object], config: Path | None, parameters: di
 
     The file is --config, or the pyproject.toml of the `source` parameter, or that of the working directory.
     """
-    settings = layered(sources.from_environment(os.environ), with_machine(sources.from_flags(flags)))
+    settings = merge_settings(sources.from_environment(os.environ), with_machine(sources.from_flags(flags)))
     if config:
         return sources.with_settings_file(settings, config)
     if "sources" in parameters:  # build reads the file of each source itself

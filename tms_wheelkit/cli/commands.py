@@ -18,8 +18,8 @@ from tms_wheelkit.cli.command import command
 from tms_wheelkit.cli.output import paint, print_json, print_report, print_result
 from tms_wheelkit.errors import Interrupted, SettingsError
 from tms_wheelkit.report.model import Report
-from tms_wheelkit.report.render import annotation
-from tms_wheelkit.report.words import counted, human_size, one_line
+from tms_wheelkit.report.render import github_annotation
+from tms_wheelkit.report.text import counted, escape_control_characters, human_size
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.values import duration
 
@@ -47,7 +47,7 @@ def build(
     SOURCE is a project directory (default: this one), an sdist, a published package such as gsplat==1.5.3, or
     git+URL@REF. It is never changed.
     """
-    from tms_wheelkit.builder.run import build_named
+    from tms_wheelkit.builder.run import run_build_command
 
     listener = click.get_current_context().obj
     if verbose and quiet:
@@ -55,7 +55,7 @@ def build(
     if verbose:
         listener.shows_log = True
     with progress.listening(progress.Listener() if quiet else listener):
-        report = build_named(sources, settings)
+        report = run_build_command(sources, settings)
     if isinstance(report.error, Interrupted) and listener.count.is_under_way:
         message = f"interrupted after compiling {listener.count}"
         return replace(report, error=Interrupted(message, fix=report.error.fix))
@@ -129,7 +129,7 @@ def show(wheel: str, settings: Settings, output_format: str) -> None:
         print_result(overview.render_markdown(found))
     elif output_format == "github":
         plain_text = overview.render_text(found, lambda text, role: text)
-        print_result(annotation("note", plain_text, title=Path(wheel).name))
+        print_result(github_annotation("note", plain_text, title=Path(wheel).name))
     else:
         print_result(overview.render_text(found, paint))
 
@@ -159,7 +159,9 @@ def trace(wheel: str, file: str | None, settings: Settings, output_format: str) 
         # An indented code block, because a file's name could close a fenced one.
         print_result("\n".join(f"    {line}" for line in lines))
     elif output_format == "github":
-        print_result(annotation("note" if found.ok else "error", "\n".join(lines), title=Path(wheel).name))
+        print_result(
+            github_annotation("note" if found.ok else "error", "\n".join(lines), title=Path(wheel).name)
+        )
     else:
         print_result("\n".join(lines).rstrip())
     return 0 if found.ok else 1
@@ -202,19 +204,19 @@ def index(
 
     WHEEL is a wheel or a directory of wheels. A published wheel is never replaced.
     """
-    from tms_wheelkit.publish.run import index_wheels, report_of
+    from tms_wheelkit.publish.run import index_report, index_wheels
 
     if not wheels and not yank:
         raise click.UsageError("name a wheel, a directory of wheels, or a release to --yank")
     outcomes = index_wheels(wheels, site, base_url, yank)
     if output_format != "text":
-        return report_of(outcomes)
+        return index_report(outcomes)
     for outcome in outcomes:
-        print_result(one_line(str(outcome)))
+        print_result(escape_control_characters(str(outcome)))
     count = Counter(outcome.action for outcome in outcomes)
     if wheels:
         total = f"Added {counted(count['add'], 'wheel')} and skipped {count['skip']:,}"
-        print_result(one_line(f"{total}. The front page is {site / 'index.html'}"))
+        print_result(escape_control_characters(f"{total}. The front page is {site / 'index.html'}"))
     return None
 
 
@@ -263,12 +265,12 @@ def doctor(settings: Settings, output_format: str, interpreter: str | None) -> i
     Each problem comes with the command that fixes it. Nothing is changed or downloaded.
     """
     from tms_wheelkit.doctor import render
-    from tms_wheelkit.doctor.checks import diagnosis
+    from tms_wheelkit.doctor.checks import diagnose
     from tms_wheelkit.doctor.host import Host
-    from tms_wheelkit.doctor.machine import examine
+    from tms_wheelkit.doctor.machine import examine_machine
 
-    machine = examine(Host(), interpreter)
-    report = diagnosis(machine)
+    machine = examine_machine(Host(), interpreter)
+    report = diagnose(machine)
     if output_format == "json":
         print_json(render.to_dict(machine, report))
     elif output_format == "markdown":
@@ -319,9 +321,9 @@ def matrix(
 
     SOURCE is a project directory, an sdist, or a .txt file with a package to build on each line.
     """
-    from tms_wheelkit.ci.matrix import github_matrix, planned_builds, unpublished
+    from tms_wheelkit.ci.matrix import github_matrix, planned_builds, unpublished_builds
     from tms_wheelkit.ci.preflight import builds_to_publish
-    from tms_wheelkit.publish.published import published_at
+    from tms_wheelkit.publish.published import lookup_at
     from tms_wheelkit.session import open_session
 
     builds = planned_builds(source, settings, reads_project=bool(publishes_to or settings.skip_published))
@@ -329,7 +331,7 @@ def matrix(
         builds = builds_to_publish(builds, publishes_to, skips=only_missing)
     if settings.skip_published:
         with open_session(settings) as session:
-            builds = unpublished(builds, published_at(settings.skip_published, session))
+            builds = unpublished_builds(builds, lookup_at(settings.skip_published, session))
     print_result(json.dumps(github_matrix(builds, settings.shards)))
 
 
@@ -360,16 +362,16 @@ def init(source: Path, uses: str | None, publish: str | None, settings: Settings
 
     SOURCE is a project directory, or a .txt file with a package to build on each line. Nothing is overwritten.
     """
-    from tms_wheelkit.ci.github import SET_PAGES_UP
+    from tms_wheelkit.ci.github import PAGES_SETUP_FIX
     from tms_wheelkit.ci.init import init_project
-    from tms_wheelkit.ci.origin import Origin, installed_origin
+    from tms_wheelkit.ci.origin import ToolOrigin, installed_origin
 
-    origin = Origin.parse(uses) if uses else installed_origin()
+    origin = ToolOrigin.parse(uses) if uses else installed_origin()
     settings_file, workflow = init_project(source, settings, origin, publish)
     for outcome in (settings_file, workflow):
         verb = "Wrote" if outcome.written else "Kept"
         note = f": {outcome.note}" if outcome.note else ""
-        print_result(one_line(f"{verb} {outcome.path}{note}"))
+        print_result(escape_control_characters(f"{verb} {outcome.path}{note}"))
     if workflow.written and not publish:
         print_result(
             "The workflow builds, and publishes nothing. For one that does, delete it and add --publish."
@@ -377,14 +379,14 @@ def init(source: Path, uses: str | None, publish: str | None, settings: Settings
     if workflow.written and origin:
         print_result(f"The workflow takes tms-wheelkit from {origin.repository} at {origin.ref}.")
     if workflow.written and publish == "github":
-        print_result(f"Before the first tag, {SET_PAGES_UP}")
+        print_result(f"Before the first tag, {PAGES_SETUP_FIX}")
     if source == Path():
         next_step = "build --dry-run"
     elif source.is_dir():
         next_step = f"build --dry-run in {source}"
     else:
         next_step = shlex.join(["matrix", str(source), "--config", str(settings_file.path)])
-    print_result(one_line(f"Next: tms-wheelkit {next_step}"))
+    print_result(escape_control_characters(f"Next: tms-wheelkit {next_step}"))
 
 
 def cache() -> click.Group:
@@ -422,7 +424,7 @@ def clean(settings: Settings, older_than: str | None) -> None:
     """Delete what is in the cache. Later runs download what they need again."""
     freed = store.clean(None if older_than is None else duration(older_than))
     print_result(f"Freed {human_size(freed)} in {store.location()}")
-    for wheel in store.kept_wheels():
+    for wheel in store.undelivered_wheels():
         print_result(
             f"Kept {wheel}, which a build could not deliver. Delete its directory when you no longer need it."
         )

@@ -17,7 +17,7 @@ from tms_wheelkit.cli import commands
 from tms_wheelkit.cli.output import FORMATS, TerminalListener, print_error, print_report
 from tms_wheelkit.errors import SettingsError, WheelkitError
 from tms_wheelkit.report.model import Report
-from tms_wheelkit.settings.values import suggest
+from tms_wheelkit.settings.values import did_you_mean
 from tms_wheelkit.version import __version__
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class _LazyGroup(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in COMMANDS and not ctx.resilient_parsing:
-            raise SettingsError(f"unknown command {args[0]!r}", fix=suggest(args[0], COMMANDS))
+            raise SettingsError(f"unknown command {args[0]!r}", fix=did_you_mean(args[0], COMMANDS))
         return super().resolve_command(ctx, args)
 
 
@@ -84,9 +84,9 @@ def result_of(arguments: Sequence[str]) -> Report | int:
         usage.show()
         return 2
     except click.Abort as abort:  # click wraps KeyboardInterrupt and EOFError in this
-        error = explained(abort.__cause__ or abort)
+        error = as_wheelkit_error(abort.__cause__ or abort)
     except (Exception, KeyboardInterrupt) as raised:
-        error = explained(raised)
+        error = as_wheelkit_error(raised)
     report = Report(command=_command_name(arguments), error=error)
     try:
         print_report(report, _requested_format(arguments))
@@ -100,15 +100,15 @@ def _command_name(arguments: Sequence[str]) -> str:
     return next((word for word in arguments if word in COMMANDS), "")
 
 
-def explained(raised: BaseException) -> WheelkitError:
+def as_wheelkit_error(raised: BaseException) -> WheelkitError:
     """Convert any exception, including click's, into an error with a cause and a next step."""
     if isinstance(raised, click.ClickException):
         context = getattr(raised, "ctx", None)
         where = context.command_path if context else "tms-wheelkit"
         return SettingsError(raised.format_message().rstrip("."), fix=f"see {where} --help")
     if isinstance(raised, click.Abort):
-        return failures.explained(KeyboardInterrupt())
-    return failures.explained(raised)
+        return failures.as_wheelkit_error(KeyboardInterrupt())
+    return failures.as_wheelkit_error(raised)
 
 
 def _requested_format(arguments: Sequence[str]) -> str:

@@ -17,7 +17,7 @@ from tms_wheelkit.errors import BuildError, WheelkitError
 from tms_wheelkit.progress import Advance, Listener
 from tms_wheelkit.report.model import Report
 from tms_wheelkit.report.render import render_github, render_markdown, render_text
-from tms_wheelkit.report.words import human_size, one_line
+from tms_wheelkit.report.text import escape_control_characters, human_size
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -55,13 +55,13 @@ def print_json(document: object) -> None:
 
 def print_error(error: WheelkitError) -> None:
     """Print an error and its fix to stderr."""
-    lines = [one_line(line) for line in error.message.split("\n")]
+    lines = [escape_control_characters(line) for line in error.message.split("\n")]
     # A fix is easy to miss at the end of a long compiler error, so there it gets a line of its own.
     is_long = isinstance(error, BuildError) and len(error.message) > _LONG_MESSAGE
     if error.fix and len(lines) == 1 and not is_long:
-        lines[0] += f"; {one_line(error.fix)}"
+        lines[0] += f"; {escape_control_characters(error.fix)}"
     elif error.fix:
-        lines.append(f"{paint('fix:', 'title')} {one_line(error.fix)}")
+        lines.append(f"{paint('fix:', 'title')} {escape_control_characters(error.fix)}")
     click.echo(f"{paint('error:', 'error')} " + "\n".join(lines), err=True)
 
 
@@ -100,7 +100,7 @@ class TerminalListener(Listener):
         self.count = CompileCount()
         self._status = ""
         self._step_began = time.monotonic()
-        self._print_line(f"{paint('==>', 'note')} {one_line(text)}")
+        self._print_line(f"{paint('==>', 'note')} {escape_control_characters(text)}")
         with self._lock:
             if self._can_redraw and not self._clock.is_alive():
                 self._clock.start()
@@ -116,7 +116,7 @@ class TerminalListener(Listener):
             self._redraw()
 
     def output(self, line: str) -> None:
-        line = one_line(click.unstyle(line))
+        line = escape_control_characters(click.unstyle(line))
         now = time.monotonic()
         self.count.read(line, now)
         if self.shows_log:
@@ -165,7 +165,7 @@ class TerminalListener(Listener):
     def transfer(self, label: str, total: int | None) -> Iterator[Advance]:
         if not sys.stderr.isatty():
             size_note = f" ({human_size(total)})" if total else ""
-            self._print_line(f"    downloading {one_line(label)}{size_note}")
+            self._print_line(f"    downloading {escape_control_characters(label)}{size_note}")
             yield lambda size: None
             return
         with self._lock:
@@ -173,7 +173,7 @@ class TerminalListener(Listener):
             if not self._bars:
                 self._bars = _start_download_bars()
             bars = self._bars
-            task = bars.add_task(one_line(label), total=total)
+            task = bars.add_task(escape_control_characters(label), total=total)
         try:
             yield lambda size: bars.advance(task, size)
         finally:

@@ -33,7 +33,7 @@ _LIBRARY_NAME = re.compile(r"(.+?)(?:[-.][0-9a-f]{8,16})*(\.alt)?\.so((?:\.\d+)*
 
 
 @dataclass(frozen=True, kw_only=True)
-class Package:
+class NvidiaPackage:
     """One of NVIDIA's packages for pip."""
 
     name: NormalizedName
@@ -58,13 +58,13 @@ class Package:
             return SpecifierSet(f">={major}.{minor},<{major}.{int(minor) + 1}")
         return SpecifierSet(self.ranges[soname])
 
-    def known_facts(self, soname: str, arch: Arch, version: Version | None = None) -> Elf | None:
+    def library_facts(self, soname: str, arch: Arch, version: Version | None = None) -> Elf | None:
         """Return the ELF facts of one of the package's libraries, or None if the catalogue has none.
 
         They are those of `version`, or of the nearest version in the catalogue. The default is the oldest.
         """
         variants = {}
-        for variant in table("libraries").get(self.name, {}).get(soname, ()):
+        for variant in read_table("libraries").get(self.name, {}).get(soname, ()):
             for text in variant.get(arch, "").split():
                 variants[Version(text)] = variant
         if not variants:
@@ -97,17 +97,17 @@ def _nearest_version(version: Version, known: list[Version]) -> Version:
 
 
 @cache
-def table(name: str) -> dict[str, Any]:
+def read_table(name: str) -> dict[str, Any]:
     """Return the parsed content of one of the catalogue's JSON files. Most runs need only `packages`."""
     content: dict[str, Any] = json.loads((DATA / f"{name}.json").read_bytes())
     return content
 
 
 @cache
-def packages() -> dict[NormalizedName, Package]:
+def packages() -> dict[NormalizedName, NvidiaPackage]:
     """Return all the packages by name, with those of the newest CUDA major first."""
     found = (
-        Package(
+        NvidiaPackage(
             name=NormalizedName(name),
             component=re.sub(r"^nvidia-|-cu\d\d$", "", name),
             cuda_major=entry["cuda"],
@@ -117,16 +117,16 @@ def packages() -> dict[NormalizedName, Package]:
             link_names=tuple(entry["link_names"].split()),
             ranges=entry["sonames"],
         )
-        for name, entry in table("packages").items()
+        for name, entry in read_table("packages").items()
     )
     newest_first = sorted(found, key=lambda package: package.cuda_major or 0, reverse=True)
     return {package.name: package for package in newest_first}
 
 
 @cache
-def _packages_by_soname() -> dict[str, tuple[Package, ...]]:
+def _packages_by_soname() -> dict[str, tuple[NvidiaPackage, ...]]:
     """Return, for each library name, the packages that ship it."""
-    found: dict[str, tuple[Package, ...]] = {}
+    found: dict[str, tuple[NvidiaPackage, ...]] = {}
     for package in packages().values():
         for soname in package.sonames:
             found[soname] = (*found.get(soname, ()), package)
@@ -141,18 +141,18 @@ def _library_stems() -> frozenset[str]:
 
 def recorded_exports(soname: str, wheel_sha256: str | None) -> list[str]:
     """Return the exports of a library in exactly this wheel, or an empty list if the catalogue lacks them."""
-    for group in table("exports").get(soname, ()):
+    for group in read_table("exports").get(soname, ()):
         if wheel_sha256 in group["wheels"]:
             return list(group["exports"].split())
     return []
 
 
-def package_named(name: str) -> Package | None:
+def package_named(name: str) -> NvidiaPackage | None:
     """Return NVIDIA's package with this name, in any spelling, or None if the catalogue has none."""
     return packages().get(canonicalize_name(name))
 
 
-def packages_for(soname: str) -> tuple[Package, ...]:
+def packages_for_library(soname: str) -> tuple[NvidiaPackage, ...]:
     """Return the packages that ship a library: one for each CUDA major that has it, with the newest first."""
     builtins = _BUILTINS.fullmatch(soname)
     if builtins:
@@ -165,16 +165,16 @@ def cuda_major_of(soname: str) -> int | None:
     """Return the CUDA major that a library belongs to, or None if several majors ship it, or none does."""
     if soname in _IN_OLDER_TOOLKITS_TOO:
         return None
-    majors = {package.cuda_major for package in packages_for(soname)}
+    majors = {package.cuda_major for package in packages_for_library(soname)}
     return majors.pop() if len(majors) == 1 else None
 
 
-def is_driver(soname: str) -> bool:
+def is_driver_library(soname: str) -> bool:
     """Return whether a library comes with the GPU's driver, so that it may be neither bundled nor required."""
     return _DRIVER.fullmatch(soname) is not None
 
 
-def is_nvidia(soname: str) -> bool:
+def is_nvidia_library(soname: str) -> bool:
     """Return whether this names a library of NVIDIA's pip packages, with any version or none.
 
     The driver's libraries do not count.
@@ -184,7 +184,7 @@ def is_nvidia(soname: str) -> bool:
     )
 
 
-def real_name(placeholder_name: str) -> str | None:
+def package_behind_placeholder(placeholder_name: str) -> str | None:
     """Return the real package for a name under which NVIDIA publishes only a placeholder, or None.
 
     For example, nvidia-cublas-cu13 stands for nvidia-cublas.
@@ -212,7 +212,7 @@ def unmangle(file_name: str) -> str | None:
         return None
     stem = f"{match[1]}{match[2] or ''}.so"
     numbers = match[3].split(".")[1:]
-    if is_driver(stem):
+    if is_driver_library(stem):
         return f"{stem}.1"
     # For libx.so.1.2.3, try libx.so.1, then libx.so.1.2, then the whole name.
     names = [".".join([stem, *numbers[:count]]) for count in range(1, len(numbers) + 1)]
@@ -221,12 +221,12 @@ def unmangle(file_name: str) -> str | None:
     elif numbers[0] == "11" and len(numbers) > 2:
         # CUDA 11 kept .11.0 and .11.2 as sonames through all its later minors.
         names += [f"{stem}.11.2", f"{stem}.11.0"]
-    return next((name for name in names if packages_for(name)), None)
+    return next((name for name in names if packages_for_library(name)), None)
 
 
-def packages_for_header(header: str, cuda_major: int) -> tuple[Package, ...]:
+def packages_for_header(header: str, cuda_major: int) -> tuple[NvidiaPackage, ...]:
     """Return the packages for this CUDA major that provide `#include <header>`."""
-    headers = table("headers")
+    headers = read_table("headers")
     # The catalogue lists single headers, and also whole folders such as "cub/".
     folders = [header[: slash.end()] for slash in re.finditer("/", header)]
     wanted = {header, *folders}
@@ -237,11 +237,11 @@ def packages_for_header(header: str, cuda_major: int) -> tuple[Package, ...]:
     )
 
 
-def packages_for_link_name(link_name: str, cuda_major: int) -> tuple[Package, ...]:
+def packages_for_link_name(link_name: str, cuda_major: int) -> tuple[NvidiaPackage, ...]:
     """Return the packages for this CUDA major that provide `-l<link_name>`, shared or static."""
     return tuple(package for package in _packages_for_major(cuda_major) if link_name in package.link_names)
 
 
-def _packages_for_major(cuda_major: int) -> list[Package]:
+def _packages_for_major(cuda_major: int) -> list[NvidiaPackage]:
     """Return the packages for this CUDA major, and those that do not depend on CUDA."""
     return [package for package in packages().values() if package.cuda_major in (cuda_major, None)]

@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import Literal, NamedTuple
 
-from tms_wheelkit.cuda.gpus import DeviceCode, Fatbin, current_number
+from tms_wheelkit.cuda.gpus import DeviceCode, Fatbin, current_sm_number
 from tms_wheelkit.cuda.versions import CudaVersion
 
 Support = Literal["native", "jit", "partial", "unsupported"]
@@ -38,7 +38,7 @@ def runs_on(code: DeviceCode, sm: int, toolkit: tuple[int, int]) -> bool:
     """Return whether a fatbin entry, built with this CUDA release, runs on the GPU with this number."""
     if code.kind == "lto":
         return False
-    built_for, gpu = current_number(code.sm), current_number(sm)
+    built_for, gpu = current_sm_number(code.sm), current_sm_number(sm)
     is_tegra_apart = built_for in _TEGRA or (gpu in _TEGRA and toolkit < _TEGRA_UNIFIED)
     if code.suffix == "a" or (code.kind == "cubin" and is_tegra_apart):
         return built_for == gpu
@@ -99,7 +99,7 @@ class DeviceLibraries:
         code_sets = set(self._loose).union(*self._files.values())
         return any(code.kind == "ptx" for code in chain.from_iterable(code_sets))
 
-    def gap(self, name: str, sm: int) -> list[str]:
+    def unsupported_targets(self, name: str, sm: int) -> list[str]:
         """Return the targets, such as "sm_80" or "PTX 90", of a file's fatbins that cannot run on a GPU."""
         code_sets = list(self._files.get(name, ()))
         if not code_sets:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tms_wheelkit.cuda.gpus import DeviceCode, Fatbin
-from tms_wheelkit.elf.dynamic import Dynamic
+from tms_wheelkit.elf.dynamic import DynamicSection
 from tms_wheelkit.elf.image import (
     MAGIC,
     PF_W,
@@ -24,9 +24,9 @@ from tms_wheelkit.elf.image import (
     PT_LOAD,
     SHT_NOBITS,
     DataSource,
+    ElfImage,
     FileSource,
-    Image,
-    MalformedError,
+    MalformedFileError,
     Section,
     pieces,
 )
@@ -91,7 +91,7 @@ def containers_in_file(path: Path) -> Iterator[FatbinContainer]:
 
 
 def containers_of(source: DataSource, starts: Iterable[int] | None = None) -> list[FatbinContainer]:
-    """Return a file's fatbins. Raise MalformedError if one in the sections that nvcc writes is damaged.
+    """Return a file's fatbins. Raise MalformedFileError if one in the sections that nvcc writes is damaged.
 
     To save a search, pass the `starts` of a HeaderSpotter that has seen the whole file.
     """
@@ -123,7 +123,7 @@ def read_fatbins(source: DataSource, starts: Iterable[int] | None = None) -> tup
     relocatable = list(by_role["relocatable"].values())
     linked: list[Fatbin] = []  # the results of device links
     if len(finished) + len(relocatable) > 1:
-        versions = _wrapper_versions(Image(source))
+        versions = _wrapper_versions(ElfImage(source))
         for offset in list(finished):
             if versions.get(offset) == _DEVICE_LINK_VERSION:
                 linked.append(finished.pop(offset))
@@ -150,17 +150,17 @@ def _is_empty_link(fatbin: Fatbin) -> bool:
     return all(code.size <= _LARGEST_EMPTY_CUBIN for code in fatbin)
 
 
-def _image_of(source: DataSource) -> Image | None:
+def _image_of(source: DataSource) -> ElfImage | None:
     """Return the file as an ELF image, or None if it has no valid ELF header."""
     if source.read(0, len(MAGIC)) != MAGIC:
         return None
     try:
-        return Image(source)
-    except MalformedError:
+        return ElfImage(source)
+    except MalformedFileError:
         return None
 
 
-def _cubin_code(image: Image) -> DeviceCode | None:
+def _cubin_code(image: ElfImage) -> DeviceCode | None:
     """Return the device code that an ELF file is, or None if the file is not a cubin."""
     if image.machine != "cuda":
         return None
@@ -189,19 +189,19 @@ def _ptx_code(source: DataSource) -> DeviceCode | None:
     return DeviceCode("ptx", int(sm), suffix.decode(), size=source.size, isa=(int(major), int(minor)))
 
 
-def _find_section(image: Image, name: str) -> Section | None:
+def _find_section(image: ElfImage, name: str) -> Section | None:
     """Return the first section with this name that has content in the file, or None."""
     return next((s for s in image.sections if s.name == name and s.type != SHT_NOBITS), None)
 
 
-def _containers_in_sections(image: Image) -> Iterator[FatbinContainer]:
+def _containers_in_sections(image: ElfImage) -> Iterator[FatbinContainer]:
     """Yield the fatbins in the two sections where nvcc puts them."""
     for name in (_FINISHED, _RELOCATABLE):
         section = _find_section(image, name)
         if not section:
             continue
         if section.offset + section.size > image.source.size:
-            raise MalformedError(f"is cut short: its {name} section ends past the file")
+            raise MalformedFileError(f"is cut short: its {name} section ends past the file")
         for container in read_containers(image.source, section.offset, section.offset + section.size):
             yield container._replace(role="finished" if name == _FINISHED else "relocatable")
 
@@ -223,7 +223,7 @@ def _containers_elsewhere(
             continue
         try:
             container = _read_container(source, at, source.size, budget)
-        except MalformedError:
+        except MalformedFileError:
             budget.spend()
             continue
         codes = [entry.code for entry in container.entries if entry.code]
@@ -232,7 +232,7 @@ def _containers_elsewhere(
             yield container
 
 
-def _with_roles_from_wrappers(image: Image, containers: list[FatbinContainer]) -> list[FatbinContainer]:
+def _with_roles_from_wrappers(image: ElfImage, containers: list[FatbinContainer]) -> list[FatbinContainer]:
     """Return the fatbins with roles that are worked out from their wrappers, for a file with no fatbin section."""
     versions = _wrapper_versions(image)
     links = [each for each in containers if versions.get(each.offset) == _DEVICE_LINK_VERSION]
@@ -255,16 +255,16 @@ class _Wrapper(NamedTuple):
     fatbin_address: int
 
 
-def _wrapper_versions(image: Image) -> dict[int, int]:
+def _wrapper_versions(image: ElfImage) -> dict[int, int]:
     """Return the version of each registered fatbin's wrapper, by the fatbin's offset in the file."""
     versions = {}
-    with suppress(MalformedError):  # the file's ELF facts report such damage
+    with suppress(MalformedFileError):  # the file's ELF facts report such damage
         wrappers = dict(_wrappers(image))
         pointers = {address: wrapper.fatbin_address for address, wrapper in wrappers.items()}
         # lld and gold may leave a pointer at zero, for the loader to fill in.
         table = image.find(PT_DYNAMIC) if 0 in pointers.values() else None
         if table:
-            for address, _, *addend in Dynamic(image, table.segment.address).relocations():
+            for address, _, *addend in DynamicSection(image, table.segment.address).relocations():
                 if addend and pointers.get(address) == 0:
                     pointers[address] = addend[0]
         for address, fatbin_address in pointers.items():
@@ -273,7 +273,7 @@ def _wrapper_versions(image: Image) -> dict[int, int]:
     return versions
 
 
-def _wrappers(image: Image) -> Iterator[tuple[int, _Wrapper]]:
+def _wrappers(image: ElfImage) -> Iterator[tuple[int, _Wrapper]]:
     """Yield each wrapper, with the address of its pointer field. Without sections, all data is searched."""
     ranges = [(s.offset, s.address, s.size) for s in image.sections if s.name == _WRAPPERS]
     if not image.sections:
@@ -297,10 +297,10 @@ class _HeaderBudget:
         self._left = MAX_ENTRIES
 
     def spend(self) -> None:
-        """Count one header. Raise MalformedError once there are too many."""
+        """Count one header. Raise MalformedFileError once there are too many."""
         self._left -= 1
         if self._left < 0:
-            raise MalformedError(f"has fatbin entries beyond the limit of {MAX_ENTRIES:,}")
+            raise MalformedFileError(f"has fatbin entries beyond the limit of {MAX_ENTRIES:,}")
 
 
 def read_containers(source: DataSource, at: int, end: int) -> Iterator[FatbinContainer]:
@@ -314,13 +314,13 @@ def read_containers(source: DataSource, at: int, end: int) -> Iterator[FatbinCon
 
 
 def _read_container(source: DataSource, at: int, end: int, budget: _HeaderBudget) -> FatbinContainer:
-    """Read the fatbin at an offset. Raise MalformedError if it is damaged or runs past `end`."""
+    """Read the fatbin at an offset. Raise MalformedFileError if it is damaged or runs past `end`."""
     header = source.read(at, min(_CONTAINER.size, end - at))
     if len(header) < _CONTAINER.size or not header.startswith(_MAGIC):
-        raise MalformedError(f"has a damaged fatbin: no header at offset {at:#x}")
+        raise MalformedFileError(f"has a damaged fatbin: no header at offset {at:#x}")
     header_size, size = _CONTAINER.unpack(header)
     if header_size < _CONTAINER.size or at + header_size + size > end:
-        raise MalformedError(f"has a damaged fatbin: the one at offset {at:#x} does not fit its section")
+        raise MalformedFileError(f"has a damaged fatbin: the one at offset {at:#x} does not fit its section")
     entries = []
     for entry in _read_entries(source, at + header_size, at + header_size + size):
         budget.spend()
@@ -352,7 +352,7 @@ def _read_entries(source: DataSource, at: int, end: int) -> Iterator[FatbinEntry
         header = source.read(at, min(_HEADER_READ_SIZE, end - at)).ljust(_HEADER_READ_SIZE, b"\0")
         kind, header_size, size, minor, major, sm, flags = _ENTRY.unpack_from(header)
         if header_size < _ENTRY.size or at + header_size + size > end:
-            raise MalformedError(f"has a damaged fatbin: the entry at offset {at:#x} does not fit it")
+            raise MalformedFileError(f"has a damaged fatbin: the entry at offset {at:#x} does not fit it")
         code = None
         has_no_kernels = False
         if kind in _KINDS:

@@ -19,7 +19,7 @@ from tms_wheelkit.platforms import Arch
 _FIRST_WITH_SUFFIX = {"": 0, "a": 90, "f": 100}
 
 
-class Gpu(NamedTuple):
+class KnownGpu(NamedTuple):
     """A compute capability from data/gpus.toml, which explains each field."""
 
     sm: int
@@ -71,13 +71,13 @@ Fatbin = tuple[DeviceCode, ...]
 
 
 @cache
-def known_gpus() -> dict[int, Gpu]:
+def known_gpus() -> dict[int, KnownGpu]:
     """Return the GPUs of data/gpus.toml, by number."""
     table = tomllib.loads((DATA / "gpus.toml").read_text("utf-8"))
     gpus = {}
     for key, entry in table.items():
         sm = int(key)
-        gpus[sm] = Gpu(
+        gpus[sm] = KnownGpu(
             sm=sm,
             label=entry["label"],
             names=tuple(entry["names"]),
@@ -91,13 +91,13 @@ def known_gpus() -> dict[int, Gpu]:
     return gpus
 
 
-def describe(sm: int) -> str:
+def describe_gpu(sm: int) -> str:
     """Return a GPU's name for messages: `sm_90`, followed by its label in parentheses if it is known."""
-    gpu = known_gpus().get(current_number(sm))
+    gpu = known_gpus().get(current_sm_number(sm))
     return f"sm_{sm} ({gpu.label})" if gpu else f"sm_{sm}"
 
 
-def current_number(sm: int) -> int:
+def current_sm_number(sm: int) -> int:
     """Return the number that CUDA 13 uses for a GPU. It renumbered Thor, and reports use the new number."""
     return next((gpu.sm for gpu in known_gpus().values() if gpu.cuda12_sm == sm), sm)
 
@@ -166,7 +166,7 @@ def _default_targets(arch: Arch, compilable: Collection[int], toolkit: CudaVersi
 
 def _number_in_toolkit(sm: int, compilable: Collection[int]) -> int | None:
     """Return whichever of a GPU's old and new numbers the toolkit can compile for, or None if neither."""
-    gpu = known_gpus().get(current_number(sm))
+    gpu = known_gpus().get(current_sm_number(sm))
     numbers = [gpu.sm, gpu.cuda12_sm] if gpu else [sm]
     return next((number for number in numbers if number in compilable), None)
 

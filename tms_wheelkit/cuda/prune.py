@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 
 from tms_wheelkit.cuda.coverage import is_gpu_specific, runs_on
 from tms_wheelkit.cuda.fatbin import FatbinContainer, containers_of
-from tms_wheelkit.cuda.gpus import DeviceCode, GpuTarget, current_number
+from tms_wheelkit.cuda.gpus import DeviceCode, GpuTarget, current_sm_number
 from tms_wheelkit.elf.image import PIECE_SIZE, FileSource
 
 # Whether a Jetson runs another GPU's machine code depends on the toolkit, so both answers must be safe.
@@ -26,7 +26,9 @@ class Pruned(NamedTuple):
     left_alone: int  # fatbins that have an unknown format, or that the program loads itself
 
 
-def needed(fatbin: Sequence[DeviceCode], gpus: Sequence[GpuTarget], *, all_ptx: bool = False) -> set[int]:
+def needed_entries(
+    fatbin: Sequence[DeviceCode], gpus: Sequence[GpuTarget], *, all_ptx: bool = False
+) -> set[int]:
     """Return the indexes of the entries that the driver could choose for any of these GPUs.
 
     PTX counts if the target asks for it, if it suits the GPU better than any cubin, or if `all_ptx` is set.
@@ -45,13 +47,13 @@ def needed(fatbin: Sequence[DeviceCode], gpus: Sequence[GpuTarget], *, all_ptx: 
 
 def _closeness(code: DeviceCode) -> tuple[int, int]:
     """Return a key that is higher for the entry that suits a GPU better, among those that run on it."""
-    return current_number(code.sm), ("", "f", "a").index(code.suffix)
+    return current_sm_number(code.sm), ("", "f", "a").index(code.suffix)
 
 
 def prune(path: Path, gpus: Sequence[GpuTarget]) -> Pruned:
     """Remove the device code that none of these GPUs would use from a file, in place.
 
-    Raise MalformedError, before any change, if a fatbin is damaged.
+    Raise MalformedFileError, before any change, if a fatbin is damaged.
     """
     removed = left_alone = 0
     with path.open("r+b") as file:
@@ -68,7 +70,7 @@ def _entries_to_keep(container: FatbinContainer, gpus: Sequence[GpuTarget]) -> s
     """Return the indexes of a fatbin's entries that must stay for these GPUs."""
     codes = [entry.code for entry in container.entries if entry.code]
     # If one relocatable part lacks machine code, the driver links all parts again, and may use their PTX.
-    indexes = needed(codes, gpus, all_ptx=container.role == "relocatable")
+    indexes = needed_entries(codes, gpus, all_ptx=container.role == "relocatable")
     runnable = [index for index, code in enumerate(codes) if code.kind != "lto"]
 
     def cost(index: int) -> tuple[bool, bool, int]:

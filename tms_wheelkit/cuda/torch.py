@@ -142,7 +142,7 @@ def abi_range(built_against: Version, newest: Version) -> SpecifierSet:
     return SpecifierSet(f">={built_against},<{newest.major}.{newest.minor + 1}")
 
 
-def admits_one_minor(specifier: SpecifierSet) -> bool:
+def allows_one_minor_only(specifier: SpecifierSet) -> bool:
     """Return whether a specifier allows versions of at most one minor release, future releases included."""
     # No list has the future releases. So try a very old and a very new version, and those around each bound.
     samples = [(1, 0, 0), (99, 0, 0)]
@@ -181,7 +181,7 @@ def build_variables(cuda: CudaVersion, gpus: Sequence[GpuTarget]) -> dict[str, s
     return variables
 
 
-def admits_named(requires: Iterable[Requirement], version: str) -> bool:
+def allows_torch_version(requires: Iterable[Requirement], version: str) -> bool:
     """Return whether a wheel with these requirements allows a --torch value. For 2.11, any patch will do."""
     releases = [version]
     if version.count(".") == 1:
@@ -190,7 +190,7 @@ def admits_named(requires: Iterable[Requirement], version: str) -> bool:
     return all(any(bound.filter(releases)) for bound in bounds)
 
 
-def releases_named(version: str) -> SpecifierSet:
+def torch_specifier(version: str) -> SpecifierSet:
     """Return the specifier for a --torch value: 2.11 means any patch of 2.11."""
     if version.count(".") == 1:
         return SpecifierSet(f"=={version}.*")

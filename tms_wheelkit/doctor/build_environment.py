@@ -18,11 +18,11 @@ from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.platforms import PythonVersion, host_arch
 from tms_wheelkit.runtime.compilers import provision_compilers
 from tms_wheelkit.runtime.host import require_linux
-from tms_wheelkit.runtime.toolkit import CudaFolder, provision_cuda
+from tms_wheelkit.runtime.toolkit import AssembledToolkit, provision_cuda
 from tms_wheelkit.scan.cuda_source import source_files
 from tms_wheelkit.session import Session, open_session
 from tms_wheelkit.settings.keys import Settings
-from tms_wheelkit.settings.placeholders import filled
+from tms_wheelkit.settings.placeholders import fill_placeholders
 
 _HOME_VARIABLES = ("CUDA_HOME", "CUDA_PATH", "CUDAToolkit_ROOT", "CUDA_TOOLKIT_ROOT")
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "CMakeLists.txt", "meson.build")
@@ -46,7 +46,9 @@ def export_lines(settings: Settings, project: Path) -> list[str]:
     lines = [fixes.export(name, value) for name, value in variables.items()]
     lines.append(fixes.prepend_to_path(cuda.home / "bin", *compiler_folders))
     placeholders = job.placeholders | {"cuda_home": str(cuda.home)}
-    lines += [fixes.export(name, filled(value, placeholders)) for name, value in settings.env.items()]
+    lines += [
+        fixes.export(name, fill_placeholders(value, placeholders)) for name, value in settings.env.items()
+    ]
     # With semicolons, the lines also work when an unquoted $(...) joins them with spaces.
     return [f"{line};" for line in lines]
 
@@ -63,7 +65,7 @@ def _target_job(settings: Settings) -> Job:
     return Job(arch, cuda, PythonVersion.running())
 
 
-def _provide_toolkit(job: Job, session: Session, project: Path, host: Host) -> CudaFolder:
+def _provide_toolkit(job: Job, session: Session, project: Path, host: Host) -> AssembledToolkit:
     """Return a toolkit with the libraries that the project uses. Those that came with torch are not downloaded."""
     packages = set()
     if any(exists(project / name) for name in _PROJECT_FILES):
@@ -78,7 +80,7 @@ def _provide_toolkit(job: Job, session: Session, project: Path, host: Host) -> C
     return provision_cuda(job.arch, job.cuda, session, packages, borrow_from=[site_packages])
 
 
-def _cuda_variables(job: Job, cuda: CudaFolder, host: Host) -> dict[str, str]:
+def _cuda_variables(job: Job, cuda: AssembledToolkit, host: Host) -> dict[str, str]:
     """Return the variables that lead compilers, linkers and build systems to a toolkit."""
     variables = dict.fromkeys(_HOME_VARIABLES, str(cuda.home))
     variables["CUDACXX"] = str(cuda.nvcc)
@@ -108,7 +110,7 @@ def _is_from_earlier_env(text: str) -> bool:
 
 
 def _provide_compilers(
-    job: Job, session: Session, cuda: CudaFolder, host: Host
+    job: Job, session: Session, cuda: AssembledToolkit, host: Host
 ) -> tuple[list[Path], dict[str, str]]:
     """Return the PATH directories and variables that select the cache's compilers, or none if the machine's will do."""
     if job.arch != host_arch():
@@ -130,7 +132,7 @@ def _provide_compilers(
     return [compilers.tools], variables | {"CC": compilers.cc.name, "CXX": compilers.cxx.name}
 
 
-def _has_usable_compiler(host: Host, cuda: CudaFolder) -> bool:
+def _has_usable_compiler(host: Host, cuda: AssembledToolkit) -> bool:
     """Return whether the machine has a C++ compiler of its own, and a host compiler that this toolkit accepts."""
     compiler = find_cpp_compiler(host)
     nvcc_compiler = find_nvcc_host_compiler(host)

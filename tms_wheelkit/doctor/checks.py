@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tms_wheelkit.cuda import catalogue
-from tms_wheelkit.cuda.gpus import current_number
+from tms_wheelkit.cuda.gpus import current_sm_number
 from tms_wheelkit.cuda.torch import INCLUDED_HEADERS, TORCH
 from tms_wheelkit.cuda.versions import LOWEST_DRIVER, OLDEST_BUILDABLE, CudaVersion
 from tms_wheelkit.doctor import fixes
@@ -29,15 +29,15 @@ from tms_wheelkit.doctor.toolkits import (
     MissingFile,
 )
 from tms_wheelkit.report.model import Finding, Report, Severity
-from tms_wheelkit.report.triage import triage
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.text import join_names
+from tms_wheelkit.report.triage import apply_ignore_and_strict
 
 _OLDEST_GCC = 8
 _SMALLEST_PAGE = 4096
 _LARGEST_STUB = 1 << 20  # the driver's own library is tens of megabytes
 
 
-def diagnosis(machine: MachineFacts) -> Report:
+def diagnose(machine: MachineFacts) -> Report:
     """Run every check on a machine's facts, and return the report."""
     checks = (
         _check_cuda_exists,
@@ -59,7 +59,9 @@ def diagnosis(machine: MachineFacts) -> Report:
     findings: list[Finding] = []
     for check in checks:
         findings += check(machine)
-    return triage(Report(command="doctor", findings=tuple(findings)), ignore=(), strict=False)
+    return apply_ignore_and_strict(
+        Report(command="doctor", findings=tuple(findings)), ignore=(), strict=False
+    )
 
 
 def _finding(check: str, severity: Severity, subject: object, message: str, fix: str) -> Finding:
@@ -114,23 +116,21 @@ def _check_cuda_is_complete(machine: MachineFacts) -> Iterator[Finding]:
     absent = [file for file in toolkit.missing if not file.found_in and file.name not in INCLUDED_HEADERS]
     if absent:
         names = [f"{file.name} ({file.detail})" if file.detail else file.name for file in absent]
-        message = f"{toolkit.home}, which a build picks by {machine.picked_by}, lacks {some(names, 8)}"
+        message = f"{toolkit.home}, which a build picks by {machine.picked_by}, lacks {join_names(names, 8)}"
         yield _finding("cuda-incomplete", _severity_of_missing(absent), absent[0].name, message, fix)
 
     misplaced = [file for file in toolkit.missing if file.found_in]
     if misplaced:
         names = [file.name for file in misplaced]
-        folders = some(dict.fromkeys(str(file.found_in) for file in misplaced))
-        message = (
-            f"builds look in include and lib64 of {toolkit.home}, so they miss {some(names, 8)} in {folders}"
-        )
+        folders = join_names(dict.fromkeys(str(file.found_in) for file in misplaced))
+        message = f"builds look in include and lib64 of {toolkit.home}, so they miss {join_names(names, 8)} in {folders}"
         if not absent:
             fix = _search_path_fix(machine, misplaced)
         yield _finding("cuda-incomplete", _severity_of_missing(misplaced), names[0], message, fix)
 
     for_torch = [file.name for file in toolkit.missing if not file.found_in and file.name in INCLUDED_HEADERS]
     if for_torch and not absent and machine.python.torch_cuda:
-        message = f"{toolkit.home} lacks {some(for_torch)}, which torch's CUDA headers include"
+        message = f"{toolkit.home} lacks {join_names(for_torch)}, which torch's CUDA headers include"
         fix = fixes.provide_toolkit(toolkit.version)
         yield _finding("cuda-incomplete", "warning", for_torch[0], message, fix)
 
@@ -307,7 +307,7 @@ def _check_driver_is_new_enough(machine: MachineFacts) -> Iterator[Finding]:
     }
     if too_new:
         name, needed = next(iter(too_new.items()))
-        message = f"{limit}, and the installed CUDA {needed} ({some(too_new)}) {_needs_driver(needed)}"
+        message = f"{limit}, and the installed CUDA {needed} ({join_names(too_new)}) {_needs_driver(needed)}"
         yield _finding("driver-too-old", "error", name, message, update_fix)
 
 
@@ -323,9 +323,9 @@ def _check_gpus_are_supported(machine: MachineFacts) -> Iterator[Finding]:
     toolkit = machine.picked
     if not toolkit or not toolkit.gpu_codes:
         return
-    supported = {current_number(code) for code in toolkit.gpu_codes}
+    supported = {current_sm_number(code) for code in toolkit.gpu_codes}
     for gpu in dict.fromkeys(machine.driver.gpus):
-        if not gpu.sm or current_number(gpu.sm) in supported:
+        if not gpu.sm or current_sm_number(gpu.sm) in supported:
             continue
         message = f"nvcc {toolkit.nvcc_version} cannot compile for {gpu.name} (sm_{gpu.sm})"
         if gpu.sm < toolkit.gpu_codes[0]:
@@ -372,7 +372,9 @@ def _check_page_size(machine: MachineFacts) -> Iterator[Finding]:
             if needs and needs.largest_page_size < size:
                 unloadable.append(library.name)
         if unloadable:
-            message = f"{some(unloadable)} of {package} cannot load with this kernel's {size >> 10} KiB pages"
+            message = (
+                f"{join_names(unloadable)} of {package} cannot load with this kernel's {size >> 10} KiB pages"
+            )
             flags = ("--force-reinstall", "--no-deps", "--no-binary", ":all:")
             fix = machine.python.pip_command("install", *flags, package.name)
             yield _finding("page-size", "error", package.name, message, fix)
@@ -401,7 +403,9 @@ def _check_cuda_majors_agree(machine: MachineFacts) -> Iterator[Finding]:
     if python.torch_cuda:
         staying_names.insert(0, TORCH)
     leaving_names = [package.name for package in leaving]
-    message = f"packages for CUDA {kept} ({some(staying_names)}) are mixed with {some(leaving_names)}"
+    message = (
+        f"packages for CUDA {kept} ({join_names(staying_names)}) are mixed with {join_names(leaving_names)}"
+    )
     fix = python.pip_command("uninstall", *leaving_names)
 
     leaving_files: set[Path] = set()
@@ -409,7 +413,7 @@ def _check_cuda_majors_agree(machine: MachineFacts) -> Iterator[Finding]:
         leaving_files.update(package.libraries)
     overwritten = [package for package in staying if not leaving_files.isdisjoint(package.libraries)]
     if overwritten:  # uninstalling either package removes the files that they share
-        message += f", which write the same files as {some(package.name for package in overwritten)}"
+        message += f", which write the same files as {join_names(package.name for package in overwritten)}"
         fix += f" && {_reinstall_fix(python, overwritten)}"
     yield _finding("mixed-cuda-majors", "error" if overwritten else "warning", leaving_names[0], message, fix)
 
@@ -427,7 +431,7 @@ def _check_placeholder_packages(machine: MachineFacts) -> Iterator[Finding]:
     for package in python.cuda_packages:
         if not package.is_placeholder:
             continue
-        real_name = catalogue.real_name(package.name) or package.name
+        real_name = catalogue.package_behind_placeholder(package.name) or package.name
         message = f"{package} is a placeholder that holds no library; the real package is {real_name}"
         fix = python.pip_command("uninstall", package.name)
         if real_name != package.name and real_name in python.packages:
@@ -443,9 +447,7 @@ def _check_packages_are_whole(machine: MachineFacts) -> Iterator[Finding]:
     for package in machine.python.cuda_packages:
         lost = [library.name for library in package.libraries if not exists(library)]
         if lost:
-            message = (
-                f"{package} has lost {some(lost)}, as when a package that shared its files is uninstalled"
-            )
+            message = f"{package} has lost {join_names(lost)}, as when a package that shared its files is uninstalled"
             fix = _reinstall_fix(machine.python, [package])
             yield _finding("package-damaged", "error", package.name, message, fix)
 
@@ -464,7 +466,7 @@ def _check_shadowed_libraries(machine: MachineFacts) -> Iterator[Finding]:
         "LD_LIBRARY_PATH", [folder for folder in folders if folder not in shadowed]
     )
     for folder, names in shadowed.items():
-        message = f"LD_LIBRARY_PATH has {folder}, whose {some(dict.fromkeys(names))} can be loaded in place of pip's"
+        message = f"LD_LIBRARY_PATH has {folder}, whose {join_names(dict.fromkeys(names))} can be loaded in place of pip's"
         yield _finding("library-shadowed", "warning", folder, message, fix)
 
 

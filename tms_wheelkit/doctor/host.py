@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tms_wheelkit import process
-from tms_wheelkit.elf.image import MAGIC, FileSource, Image, MalformedError
+from tms_wheelkit.elf.image import MAGIC, ElfImage, FileSource, MalformedFileError
 from tms_wheelkit.errors import ToolError
 
 _TIMEOUT_SECONDS = 30
@@ -96,9 +96,9 @@ class LoadRequirements(NamedTuple):
 
 def load_requirements(path: Path) -> LoadRequirements | None:
     """Return the architecture and page size that a file needs, or None if it is not a readable ELF file."""
-    with suppress(OSError, MalformedError), path.open("rb") as file:
+    with suppress(OSError, MalformedFileError), path.open("rb") as file:
         if file.read(len(MAGIC)) == MAGIC:
-            image = Image(FileSource(file))
+            image = ElfImage(FileSource(file))
             # A segment can be mapped only if its address and its offset differ by a whole number of pages.
             shifts = [abs(load.address - load.offset) for load in image.loads]
             alignments = [shift & -shift for shift in shifts if shift]  # the lowest bit that is set

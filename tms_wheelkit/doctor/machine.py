@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from tms_wheelkit.builder.container.engine import ENGINES, engine_trouble
+from tms_wheelkit.builder.container.engine import ENGINES, engine_problem
 from tms_wheelkit.cuda.versions import CudaVersion, major_of_driver
 from tms_wheelkit.doctor.compiler import InstalledCompiler, find_cpp_compiler, find_nvcc_host_compiler
 from tms_wheelkit.doctor.host import Host, glob_existing, read_or_empty, real_path
@@ -112,7 +112,7 @@ class MachineFacts:
         return None
 
 
-def examine(host: Host, interpreter: str | None = None) -> MachineFacts:
+def examine_machine(host: Host, interpreter: str | None = None) -> MachineFacts:
     """Gather a machine's facts. `interpreter` names the Python to look at, in place of the active one."""
     python = find_environment(host, interpreter)
     home, picked_by = pick_cuda_home(host)
@@ -126,7 +126,7 @@ def examine(host: Host, interpreter: str | None = None) -> MachineFacts:
         compiler=find_cpp_compiler(host),
         nvcc_compiler=find_nvcc_host_compiler(host),
         driver=_find_driver(host),
-        engines={name: engine_trouble(name) for name in ENGINES if host.which(name)},
+        engines={name: engine_problem(name) for name in ENGINES if host.which(name)},
         python=python,
         glibc=libc_version or None,
         libraries=libraries_on_this_machine(),

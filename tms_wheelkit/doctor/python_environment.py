@@ -45,12 +45,14 @@ class PythonPackage:
     @property
     def is_nvidia(self) -> bool:
         """Whether this is one of NVIDIA's packages, or a placeholder for one."""
-        return bool(catalogue.package_named(self.name) or catalogue.real_name(self.name))
+        return bool(catalogue.package_named(self.name) or catalogue.package_behind_placeholder(self.name))
 
     @property
     def is_placeholder(self) -> bool:
         """Whether this is an empty package that only reserves one of NVIDIA's names."""
-        return bool(catalogue.real_name(self.name)) or (self.is_nvidia and self.version.startswith("0.0."))
+        return bool(catalogue.package_behind_placeholder(self.name)) or (
+            self.is_nvidia and self.version.startswith("0.0.")
+        )
 
     @property
     def cuda_major(self) -> int | None:

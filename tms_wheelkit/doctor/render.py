@@ -8,7 +8,7 @@ from tms_wheelkit.doctor.machine import InstalledDriver, MachineFacts
 from tms_wheelkit.doctor.python_environment import PythonEnvironment, PythonPackage
 from tms_wheelkit.report import render
 from tms_wheelkit.report.model import Report
-from tms_wheelkit.report.words import counted, one_line, some, verdict
+from tms_wheelkit.report.text import counted, escape_control_characters, join_names, verdict
 from tms_wheelkit.version import __version__
 
 DOCTOR_FORMAT = 1
@@ -19,11 +19,14 @@ def render_text(machine: MachineFacts, report: Report, paint: render.Paint) -> s
     lines = []
     for label, facts in _describe(machine).items():
         for fact in facts:
-            lines.append(f"{paint(label.ljust(9), 'dim')} {one_line(fact)}")
+            lines.append(f"{paint(label.ljust(9), 'dim')} {escape_control_characters(fact)}")
             label = ""
     if packages := _listed_packages(machine.python):
         command = shlex.join(["tms-wheelkit", "verify", "--venv", str(packages[0].dist_info.parent)])
-        lines += ["", f"For an ImportError, or to check each package's binaries: {one_line(command)}"]
+        lines += [
+            "",
+            f"For an ImportError, or to check each package's binaries: {escape_control_characters(command)}",
+        ]
     return "\n".join([*lines, "", render.render_text(report, paint)])
 
 
@@ -35,8 +38,8 @@ def render_markdown(machine: MachineFacts, report: Report) -> str:
     ]
     parts = [
         f"## tms-wheelkit doctor: {verdict(report)}",
-        render.table(["Part", "Found"], facts),
-        render.table(["Severity", "Check", "Problem", "Fix"], findings),
+        render.markdown_table(["Part", "Found"], facts),
+        render.markdown_table(["Severity", "Check", "Problem", "Fix"], findings),
     ]
     return "\n\n".join(part for part in parts if part)
 
@@ -70,7 +73,7 @@ def _describe_toolkits(machine: MachineFacts) -> list[str]:
             f"{toolkit.version or 'unknown version'} at {toolkit.home} ({toolkit.layout} layout; {how})"
         )
         if toolkit.missing:
-            lines.append(f"  a build would miss {some([file.name for file in toolkit.missing], 6)}")
+            lines.append(f"  a build would miss {join_names([file.name for file in toolkit.missing], 6)}")
     return lines
 
 

@@ -5,7 +5,7 @@ Each defect is a message that continues a sentence starting with the file's name
 
 from collections.abc import Iterator
 
-from tms_wheelkit.elf.dynamic import Dynamic, DynamicTag
+from tms_wheelkit.elf.dynamic import DynamicSection, DynamicTag
 from tms_wheelkit.elf.facts import Segment
 from tms_wheelkit.elf.image import (
     ET_DYN,
@@ -14,7 +14,7 @@ from tms_wheelkit.elf.image import (
     PT_INTERP,
     PT_LOAD,
     SMALL_PAGE,
-    Image,
+    ElfImage,
     MemoryMap,
     page_up,
 )
@@ -37,7 +37,7 @@ _DF_TEXTREL = 4
 _WITHOUT_PERMISSION = {PF_W: "read-only", PF_X: "not executable"}
 
 
-def header_defects(image: Image, *, is_library: bool) -> Iterator[str]:
+def header_defects(image: ElfImage, *, is_library: bool) -> Iterator[str]:
     """Yield the defects in a file's ELF header and its PT_LOAD segments.
 
     A program is held to fewer rules, since the kernel maps it and checks less than ld.so does.
@@ -61,7 +61,7 @@ def header_defects(image: Image, *, is_library: bool) -> Iterator[str]:
         yield "has PT_LOAD segments that are not in order of address"
 
 
-def _identity_defects(image: Image) -> Iterator[str]:
+def _identity_defects(image: ElfImage) -> Iterator[str]:
     """Yield the defects in the ELF version, the OS ABI and the padding of a library's header."""
     version, system, abi_version = image.ident[6:9]
     if version != 1 or image.header.version != 1:
@@ -95,7 +95,7 @@ def _segment_defect(load: Segment, file_size: int, is_library: bool) -> str | No
     return None
 
 
-def access_defect(dynamic: Dynamic, address: int, page: int) -> str | None:
+def access_defect(dynamic: DynamicSection, address: int, page: int) -> str | None:
     """Return why the loader would crash with pages of this size, or None if it would not.
 
     It crashes if segments overlap so that it cannot write or run what it must. `address` is the address of the
@@ -117,7 +117,7 @@ def access_defect(dynamic: Dynamic, address: int, page: int) -> str | None:
     return None
 
 
-def _accesses(dynamic: Dynamic, address: int, memory: MemoryMap) -> Iterator[tuple[int, int, str]]:
+def _accesses(dynamic: DynamicSection, address: int, memory: MemoryMap) -> Iterator[tuple[int, int, str]]:
     """Yield each address that loading is sure to use, the permission it needs (0 to read), and its name."""
     image, tags = dynamic.image, dynamic.tags
     is_program = image.find(PT_INTERP) is not None
@@ -141,7 +141,7 @@ def _accesses(dynamic: Dynamic, address: int, memory: MemoryMap) -> Iterator[tup
             yield relocated, PF_W, "relocated data"
 
 
-def _may_cover_data(image: Image, memory: MemoryMap) -> bool:
+def _may_cover_data(image: ElfImage, memory: MemoryMap) -> bool:
     """Return whether anything read-only follows the start of the data, or a segment covers the data's end."""
     writable = [load for kind, flags, load in image.program_headers if kind == PT_LOAD and flags & PF_W]
     start = min((load.address for load in writable), default=0)

@@ -5,8 +5,8 @@ from enum import IntEnum
 from operator import itemgetter
 from typing import NamedTuple
 
-from tms_wheelkit.elf.facts import Import, Symbols
-from tms_wheelkit.elf.image import MAX_TABLE_SIZE, PT_TLS, Image, MalformedError, pieces
+from tms_wheelkit.elf.facts import ImportedSymbol, Symbols
+from tms_wheelkit.elf.image import MAX_TABLE_SIZE, PT_TLS, ElfImage, MalformedFileError, pieces
 
 _MAX_DYNAMIC_SIZE = 1 << 20
 _MAX_VERSION_TABLE_SIZE = 1 << 20
@@ -71,7 +71,7 @@ class VersionNeed(NamedTuple):
 class StringTable:
     """The dynamic string table."""
 
-    def __init__(self, image: Image, address: int, size: int) -> None:
+    def __init__(self, image: ElfImage, address: int, size: int) -> None:
         self._image, self._address = image, address
         self._data = self._read(size)
         self._is_extended = False
@@ -88,13 +88,13 @@ class StringTable:
         end = self._data.find("\0", offset) if offset < len(self._data) else -1
         if end < 0:
             if self._is_extended:
-                raise MalformedError("has a library or symbol name outside its string table")
+                raise MalformedFileError("has a library or symbol name outside its string table")
             # The loader ignores the table's stated size, so look past it once.
             self._data, self._is_extended = self._read(MAX_TABLE_SIZE), True
             return self.at(offset)
         self._budget -= end - offset
         if self._budget < 0:
-            raise MalformedError("has names that add up to many times its string table")
+            raise MalformedFileError("has names that add up to many times its string table")
         name = self._data[offset:end]
         return name if name.isascii() else name.encode("latin-1").decode("utf-8", "backslashreplace")
 
@@ -116,17 +116,17 @@ class StringTable:
         return names
 
 
-class Dynamic:
-    """A file's dynamic section. A damaged table raises MalformedError when it is read."""
+class DynamicSection:
+    """A file's dynamic section. A damaged table raises MalformedFileError when it is read."""
 
-    def __init__(self, image: Image, place: int | list[tuple[int, int]]) -> None:
+    def __init__(self, image: ElfImage, place: int | list[tuple[int, int]]) -> None:
         """Read the section at the address `place`, or take `place` as its list of tags and values."""
         self.image = image
         self.entries = list(_read_entries(image, place)) if isinstance(place, int) else place
         self.tags = dict(self.entries)  # of a repeated tag, glibc keeps the last
         for tag, what in ((DynamicTag.STRTAB, "string table"), (DynamicTag.SYMTAB, "symbol table")):
             if tag not in self.tags:
-                raise MalformedError(f"has a dynamic section with no {what}")
+                raise MalformedFileError(f"has a dynamic section with no {what}")
         self.strings = StringTable(image, self.tags[DynamicTag.STRTAB], self.tags.get(DynamicTag.STRSZ, 0))
 
     def text(self, tag: DynamicTag) -> str | None:
@@ -153,13 +153,13 @@ class Dynamic:
         needs = []
         for at, (revision, _, file, first) in self._linked_records(table, 0, "HHIII"):
             if at == 0 and revision != 1:
-                raise MalformedError(f"has version needs of the unsupported revision {revision}")
+                raise MalformedFileError(f"has version needs of the unsupported revision {revision}")
             library = self.strings.at(file)
             for _, (_, flags, number, name) in self._linked_records(table, at + first, "IHHII"):
                 weak = bool(flags & _WEAK_VERSION)
                 needs.append(VersionNeed(number & _VERSION_INDEX_MASK, library, self.strings.at(name), weak))
             if len(needs) > _MAX_VERSIONS:
-                raise MalformedError("has more version needs than symbols can refer to")
+                raise MalformedFileError("has more version needs than symbols can refer to")
         return needs
 
     def versions(self) -> frozenset[str]:
@@ -185,10 +185,10 @@ class Dynamic:
             if step == 0:
                 return
             at += step
-        raise MalformedError("has a symbol version table that runs past its segment")
+        raise MalformedFileError("has a symbol version table that runs past its segment")
 
     def check_tables(self) -> None:
-        """Raise MalformedError if the loader could not use the relocations or the start-up code."""
+        """Raise MalformedFileError if the loader could not use the relocations or the start-up code."""
         list(self._relocation_tables())
         if DynamicTag.INIT in self.tags:
             self.image.locate(self.tags[DynamicTag.INIT], "start-up code")
@@ -205,10 +205,10 @@ class Dynamic:
         with_addend, without_addend = "WWW", "WW"
         record_size = self.image.layout(with_addend).size
         if DynamicTag.RELA in tags and tags.get(DynamicTag.RELAENT) != record_size:
-            raise MalformedError(f"does not give its relocations the size of {record_size} bytes")
+            raise MalformedFileError(f"does not give its relocations the size of {record_size} bytes")
         plt_form = tags.get(DynamicTag.PLTREL, DynamicTag.RELA)
         if plt_form not in (DynamicTag.RELA, DynamicTag.REL):
-            raise MalformedError("has PLT relocations of an unknown form")
+            raise MalformedFileError("has PLT relocations of an unknown form")
         plt_fields = with_addend if plt_form == DynamicTag.RELA else without_addend
         skipped_bytes = 0 if relative else tags.get(DynamicTag.RELACOUNT, 0) * record_size
         for address_tag, size_tag, fields, skip in (
@@ -236,7 +236,7 @@ class Dynamic:
         return (info >> shift for info in infos if kinds is None or info & mask in kinds)
 
 
-def _read_entries(image: Image, address: int) -> Iterator[tuple[int, int]]:
+def _read_entries(image: ElfImage, address: int) -> Iterator[tuple[int, int]]:
     """Yield each tag of the dynamic section at an address, with its value."""
     layout = image.layout("WW")
     table = image.window(address, _MAX_DYNAMIC_SIZE, "dynamic section")
@@ -245,13 +245,13 @@ def _read_entries(image: Image, address: int) -> Iterator[tuple[int, int]]:
             return
         yield tag, value
     if len(table) == _MAX_DYNAMIC_SIZE:  # a shorter table is ended by the zeros after its segment
-        raise MalformedError("has a dynamic section with no end")
+        raise MalformedFileError("has a dynamic section with no end")
 
 
 class SymbolTable:
     """A file's dynamic symbol table."""
 
-    def __init__(self, dynamic: Dynamic) -> None:
+    def __init__(self, dynamic: DynamicSection) -> None:
         self._dynamic = dynamic
         image = dynamic.image
         # The fields are name, binding and type, visibility, and section. The value and the size are skipped.
@@ -261,7 +261,7 @@ class SymbolTable:
             dynamic.tags[DynamicTag.SYMTAB], self._count * self._layout.size, "symbol table"
         )
         if self._count > _MAX_SYMBOLS:
-            raise MalformedError(f"has more dynamic symbols than the limit of {_MAX_SYMBOLS:,}")
+            raise MalformedFileError(f"has more dynamic symbols than the limit of {_MAX_SYMBOLS:,}")
 
     def symbols(self, needs: Iterable[VersionNeed]) -> Symbols:
         """Return the file's imports and exports. `needs` gives each import its version and library."""
@@ -274,7 +274,7 @@ class SymbolTable:
                 continue
             if not section:
                 version, library = by_number.get(numbers[index] & _VERSION_INDEX_MASK, (None, None))
-                imports.append(Import(name_at(name), version, library, info >> 4 == _WEAK))
+                imports.append(ImportedSymbol(name_at(name), version, library, info >> 4 == _WEAK))
             elif other & 3 not in _INTERNAL_OR_HIDDEN:
                 exports.append(name)
         return Symbols(tuple(imports), frozenset(self._dynamic.strings.at_each(exports)))
@@ -312,7 +312,7 @@ class SymbolTable:
         return bool(section)
 
 
-def _symbol_count(dynamic: Dynamic) -> int:
+def _symbol_count(dynamic: DynamicSection) -> int:
     """Return the number of dynamic symbols.
 
     The dynamic section does not state it, since the loader only follows hash chains and relocations.
@@ -332,11 +332,11 @@ def _symbol_count(dynamic: Dynamic) -> int:
     return 1 + max(dynamic.relocated_symbols(), default=0)
 
 
-def gnu_hash_chain(image: Image, address: int) -> tuple[int, Sequence[int], int]:
+def gnu_hash_chain(image: ElfImage, address: int) -> tuple[int, Sequence[int], int]:
     """Return the index of the first symbol in a GNU hash table, the hashes from there on, and where they end."""
     buckets, first, filter_words, _ = image.layout("IIII").unpack(image.table(address, 16, "hash table"))
     if filter_words & (filter_words - 1):
-        raise MalformedError("has a hash table whose filter size is not a power of two")
+        raise MalformedFileError("has a hash table whose filter size is not a power of two")
     address += 16 + filter_words * image.bits // 8
     word = image.layout("I")
     # The highest bucket gives the start of the last chain, and that chain ends at the last symbol.
@@ -350,4 +350,4 @@ def gnu_hash_chain(image: Image, address: int) -> tuple[int, Sequence[int], int]
         if value & 1:  # the lowest bit ends a chain
             hashes = image.table(address, 4 * count, "hash table")
             return first, memoryview(hashes).cast("I"), address + len(hashes)
-    raise MalformedError("has a hash chain with no end")
+    raise MalformedFileError("has a hash chain with no end")

@@ -20,7 +20,7 @@ class Segment(NamedTuple):
     align: int
 
 
-class Import(NamedTuple):
+class ImportedSymbol(NamedTuple):
     """An undefined dynamic symbol. `library` is the DT_NEEDED name that its `version` is tied to."""
 
     name: str
@@ -33,7 +33,7 @@ class Import(NamedTuple):
 class Symbols:
     """The dynamic symbols that a file imports, and the names that it exports."""
 
-    imports: tuple[Import, ...]
+    imports: tuple[ImportedSymbol, ...]
     exports: frozenset[str]
 
 
@@ -115,14 +115,14 @@ class ElfEdit:
             stack_is_executable=elf.stack_is_executable and not self.clear_execstack,
         )
 
-    def _with_new_library(self, symbol: Import) -> Import:
+    def _with_new_library(self, symbol: ImportedSymbol) -> ImportedSymbol:
         """Return an import with its library's new name, if this edit renames that library."""
         if symbol.library and symbol.library in self.replace_needed:
             return symbol._replace(library=self.replace_needed[symbol.library])
         return symbol
 
 
-def is_module(name: str, elf: Elf) -> bool:
+def is_extension_module(name: str, elf: Elf) -> bool:
     """Return whether the file at this path is an extension module, which Python can import."""
     if not name.endswith(".so") or elf.symbols is None:
         return False

@@ -84,7 +84,7 @@ def pieces(source: DataSource, offset: int, size: int, overlap: int = 0) -> Iter
         carried = piece[-overlap:] if overlap else b""
 
 
-class MalformedError(Exception):
+class MalformedFileError(Exception):
     """A file is too damaged to read on. The message continues a sentence that starts with its name."""
 
 
@@ -141,7 +141,7 @@ def page_up(address: int, page: int = SMALL_PAGE) -> int:
 class MemoryMap:
     """A file's memory after loading. Segments are mapped in whole pages, each over the earlier ones."""
 
-    def __init__(self, image: "Image", page: int) -> None:
+    def __init__(self, image: "ElfImage", page: int) -> None:
         self.mappings: list[MemoryRange] = []
         is_program = image.find(PT_INTERP) is not None
         for kind, flags, load in image.program_headers:
@@ -181,8 +181,8 @@ class MemoryMap:
         return next(self.following(address), None)
 
 
-class Image:
-    """An ELF file with its headers parsed on demand. A damaged header raises MalformedError."""
+class ElfImage:
+    """An ELF file with its headers parsed on demand. A damaged header raises MalformedFileError."""
 
     def __init__(self, source: DataSource) -> None:
         self.source = source
@@ -190,10 +190,10 @@ class Image:
         self.ident = start[:16]
         is_32_bit = start[4:5] == b"\1"
         if len(start) < (52 if is_32_bit else 64):
-            raise MalformedError(f"is cut short: its {len(start)} bytes do not hold an ELF header")
+            raise MalformedFileError(f"is cut short: its {len(start)} bytes do not hold an ELF header")
         word_size, byte_order = start[4], start[5]
         if word_size not in (1, 2) or byte_order not in (1, 2):
-            raise MalformedError("has an invalid word size or byte order in its ELF header")
+            raise MalformedFileError("has an invalid word size or byte order in its ELF header")
         self.bits = 32 if is_32_bit else 64
         self.order = "<" if byte_order == 1 else ">"
         self.header = ElfHeader(*self.layout("HHIWWWIHHHHHH").unpack_from(start, 16))
@@ -218,12 +218,12 @@ class Image:
         header = self.header
         layout = self.layout("IIWWWWWW")
         if header.program_count and header.program_entry_size != layout.size:
-            raise MalformedError(
+            raise MalformedFileError(
                 f"has program headers of {header.program_entry_size} bytes each, not {layout.size}"
             )
         table = self.source.read(header.program_offset, header.program_count * layout.size)
         if len(table) < header.program_count * layout.size:
-            raise MalformedError("is cut short: its program headers lie past the end of the file")
+            raise MalformedFileError("is cut short: its program headers lie past the end of the file")
         headers = []
         for row in layout.iter_unpack(table):
             if self.bits == 64:
@@ -251,7 +251,7 @@ class Image:
     def locate(self, address: int, what: str, size: int = 1) -> tuple[int, int]:
         """Return the file offset of an address, and how many bytes of the file are mapped in a row from there.
 
-        If that is fewer than `size`, raise MalformedError. `what` names the data in its message.
+        If that is fewer than `size`, raise MalformedFileError. `what` names the data in its message.
         """
         first = self.memory.at(address)
         if first and first.shift is not None and address + first.shift >= 0:
@@ -264,7 +264,7 @@ class Image:
             available = min(end + first.shift, self.source.size) - offset
             if available >= size:
                 return offset, available
-        raise MalformedError(f"has its {what} outside the segments that are loaded")
+        raise MalformedFileError(f"has its {what} outside the segments that are loaded")
 
     def table(self, address: int, size: int, what: str) -> bytes:
         """Return the `size` bytes at an address. `what` names them in an error."""
@@ -272,7 +272,7 @@ class Image:
             return b""
         offset, _ = self.locate(address, what, size)
         if size > MAX_TABLE_SIZE:
-            raise MalformedError(f"has a {what} over the limit of {MAX_TABLE_SIZE >> 20} MiB")
+            raise MalformedFileError(f"has a {what} over the limit of {MAX_TABLE_SIZE >> 20} MiB")
         return self.source.read(offset, size)
 
     def window(self, address: int, most: int, what: str) -> bytes:

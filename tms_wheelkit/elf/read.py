@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tms_wheelkit.elf.defects import ADDRESS_SPACE, access_defect, header_defects
-from tms_wheelkit.elf.dynamic import Dynamic, DynamicTag, SymbolTable
+from tms_wheelkit.elf.dynamic import DynamicSection, DynamicTag, SymbolTable
 from tms_wheelkit.elf.facts import Elf, ElfKind
 from tms_wheelkit.elf.image import (
     ACCELERATORS,
@@ -28,9 +28,9 @@ from tms_wheelkit.elf.image import (
     SMALL_PAGE,
     BytesSource,
     DataSource,
+    ElfImage,
     FileSource,
-    Image,
-    MalformedError,
+    MalformedFileError,
     pieces,
 )
 
@@ -47,7 +47,7 @@ _LONGEST_TAIL = 8 << 20  # how much of a stream is read after its last segment
 _EXECUTABLE_STACK_BY_DEFAULT = ("x86_64", "x32", "i686", "armv7l", "s390x")
 
 
-def _dlopen_names(dynamic: Dynamic) -> frozenset[str]:
+def _dlopen_names(dynamic: DynamicSection) -> frozenset[str]:
     """Return the names of NVIDIA's libraries that occur among a file's read-only strings."""
     names = set()
     for offset, size in _string_ranges(dynamic):
@@ -71,7 +71,7 @@ def _is_whole_name(match: re.Match[bytes]) -> bool:
     return has_version and not before.isalnum()
 
 
-def _string_ranges(dynamic: Dynamic) -> Iterator[tuple[int, int]]:
+def _string_ranges(dynamic: DynamicSection) -> Iterator[tuple[int, int]]:
     """Yield the offset and size of each part of the file with read-only strings, in order and without overlap."""
     image = dynamic.image
     ranges = [
@@ -118,8 +118,8 @@ def read_elf_stream(chunks: Iterable[bytes]) -> Elf | None:
 
 def _mapped_size(head: bytes) -> int:
     """Return where the last segment ends in a file, or a huge size if its first bytes do not tell."""
-    with suppress(MalformedError):
-        loads = Image(BytesSource(head)).loads
+    with suppress(MalformedFileError):
+        loads = ElfImage(BytesSource(head)).loads
         return max((load.offset + load.file_size for load in loads), default=0) or ADDRESS_SPACE
     return ADDRESS_SPACE
 
@@ -129,8 +129,8 @@ def read_elf_source(source: DataSource) -> Elf | None:
     if source.read(0, len(MAGIC)) != MAGIC:
         return None
     try:
-        image = Image(source)
-    except MalformedError as error:
+        image = ElfImage(source)
+    except MalformedFileError as error:
         return Elf(machine=_UNKNOWN_MACHINE, kind="object", defects=(str(error),))
     if image.header.machine in ACCELERATORS or image.header.type in (ET_REL, ET_CORE):
         return Elf(machine=image.machine, kind="object")
@@ -140,7 +140,7 @@ def read_elf_source(source: DataSource) -> Elf | None:
     return _read_loadable(image)
 
 
-def _read_loadable(image: Image) -> Elf:
+def _read_loadable(image: ElfImage) -> Elf:
     """Return the facts of a library or program. They are read in stages, and a defect keeps the earlier ones."""
     elf = Elf(machine=image.machine, kind="library" if image.header.type == ET_DYN else "executable")
     try:
@@ -153,26 +153,26 @@ def _read_loadable(image: Image) -> Elf:
         if table is None:
             elf = replace(elf, kind=_file_kind(image, {}))
             if elf.kind == "library":
-                raise MalformedError("has no dynamic section")
+                raise MalformedFileError("has no dynamic section")
         else:
-            dynamic = Dynamic(image, table.segment.address)
+            dynamic = DynamicSection(image, table.segment.address)
             elf = replace(elf, kind=_file_kind(image, dynamic.tags))
             elf = _with_names(elf, dynamic)
             elf = _with_symbols(elf, dynamic)
             defect = access_defect(dynamic, table.segment.address, SMALL_PAGE)
             if defect:
-                raise MalformedError(defect)
+                raise MalformedFileError(defect)
             if image.machine == "aarch64":
                 defect = access_defect(dynamic, table.segment.address, LARGE_PAGE)
                 elf = replace(elf, large_page_defect=defect)
-    except MalformedError as error:
+    except MalformedFileError as error:
         # A table that cannot be reached usually comes from a bad segment, so report the segment if there is one.
         causes = header_defects(image, is_library=elf.kind == "library") if elf.segments else ()
         return replace(elf, defects=tuple(causes) or (str(error),))
     return replace(elf, defects=tuple(header_defects(image, is_library=elf.kind == "library")))
 
 
-def _is_debug_file(image: Image) -> bool:
+def _is_debug_file(image: ElfImage) -> bool:
     """Return whether this is a split debug file, which has a binary's headers but not its code."""
     for section in image.sections:
         if section.type == SHT_NOBITS and section.name in (".text", ".dynamic"):
@@ -181,7 +181,7 @@ def _is_debug_file(image: Image) -> bool:
     return bool(code) and not any(load.file_size for load in code)
 
 
-def _file_kind(image: Image, tags: dict[int, int]) -> ElfKind:
+def _file_kind(image: ElfImage, tags: dict[int, int]) -> ElfKind:
     """Return whether a file is a library, a dynamically linked program or a static one."""
     # An interpreter alone does not make a program: libc has one.
     has_interpreter = image.find(PT_INTERP) is not None
@@ -197,13 +197,13 @@ def _file_kind(image: Image, tags: dict[int, int]) -> ElfKind:
     return "library"
 
 
-def _stack_is_executable(image: Image) -> bool:
+def _stack_is_executable(image: ElfImage) -> bool:
     """Return whether the file asks for an executable stack, explicitly or by its architecture's default."""
     stack = image.find(PT_GNU_STACK)
     return bool(stack.flags & PF_X) if stack else image.machine in _EXECUTABLE_STACK_BY_DEFAULT
 
 
-def _with_names(elf: Elf, dynamic: Dynamic) -> Elf:
+def _with_names(elf: Elf, dynamic: DynamicSection) -> Elf:
     """Return the facts with the soname, the needed libraries and the search paths added."""
     return replace(
         elf,
@@ -214,7 +214,7 @@ def _with_names(elf: Elf, dynamic: Dynamic) -> Elf:
     )
 
 
-def _with_symbols(elf: Elf, dynamic: Dynamic) -> Elf:
+def _with_symbols(elf: Elf, dynamic: DynamicSection) -> Elf:
     """Return the facts with the symbols, their versions, the static TLS and the dlopen names added."""
     dynamic.check_tables()
     needs = dynamic.version_needs()

@@ -7,14 +7,14 @@ from pathlib import Path
 from tms_wheelkit import process
 from tms_wheelkit.elf.edit import changes_in_layout
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.elf.image import SHT_NOBITS, FileSource, Image, MalformedError, pieces
+from tms_wheelkit.elf.image import SHT_NOBITS, ElfImage, FileSource, MalformedFileError, pieces
 from tms_wheelkit.elf.read import read_elf
 
 # objcopy numbers the sections anew, and each symbol names its section by number.
 _RENUMBERED = ".dynsym"
 
 
-def strip(path: Path, before: Elf, debug_file: Path, objcopy: Path) -> str | None:
+def strip_debug_info(path: Path, before: Elf, debug_file: Path, objcopy: Path) -> str | None:
     """Move the debug information of `path` to `debug_file`, and return None. `before` are the file's facts.
 
     If that cannot be done safely, leave the file as it is and return the reason.
@@ -53,7 +53,7 @@ def strip(path: Path, before: Elf, debug_file: Path, objcopy: Path) -> str | Non
 def _has_appended_data(path: Path) -> bool:
     """Return whether data follows all that the ELF headers describe, as in a self-extracting program."""
     with path.open("rb") as file:
-        image = Image(FileSource(file))
+        image = ElfImage(FileSource(file))
         ends = [image.header.section_offset + len(image.sections) * image.header.section_entry_size]
         ends += [section.offset + section.size for section in image.sections if section.type != SHT_NOBITS]
         ends += [segment.offset + segment.file_size for segment in image.loads]
@@ -64,13 +64,13 @@ def _loaded_contents(path: Path) -> dict[int, tuple[bytes, list[tuple[int, int]]
     """Return, by each section's address, a hash of the bytes loaded there and the segments' types and flags."""
     contents = {}
     with path.open("rb") as file:
-        image = Image(FileSource(file))
+        image = ElfImage(FileSource(file))
         for name, kind, address, _, size in image.sections:
             if not address or not size or kind == SHT_NOBITS or name == _RENUMBERED:
                 continue
             try:
                 offset, _ = image.locate(address, name, size)
-            except MalformedError:
+            except MalformedFileError:
                 continue
             digest = hashlib.sha256()
             for piece in pieces(image.source, offset, size):

@@ -16,20 +16,20 @@ from packaging.utils import NormalizedName, canonicalize_name
 
 from tms_wheelkit import cache, net
 from tms_wheelkit.index import contents, selection
-from tms_wheelkit.index.config import Sources
+from tms_wheelkit.index.config import IndexSources
 from tms_wheelkit.index.contents import ListedMetadata, RangesUnsupported, RemoteFile, WheelLayout
 from tms_wheelkit.index.model import (
     EVERY_PROJECT,
     NO_RULE,
-    Distribution,
     IndexFile,
     Listing,
     Platform,
     Releases,
+    ResolvedPackage,
     group_by_version,
 )
 from tms_wheelkit.index.pages import ProjectPages
-from tms_wheelkit.index.store import Entry, FileStore, Once
+from tms_wheelkit.index.store import CacheEntry, FileStore, Memo
 from tms_wheelkit.net import NotCached, UnusableFile
 
 T = TypeVar("T")
@@ -43,10 +43,10 @@ class Index:
     It is safe to share between threads. It never makes the same lookup twice, so a run sees one state of the indexes.
     """
 
-    def __init__(self, sources: Sources, http: net.Client, shared: Once) -> None:
+    def __init__(self, sources: IndexSources, http: net.HttpClient, shared: Memo) -> None:
         """`shared` holds the servers' answers, and is the same object for every `Index` of a run."""
         self.sources = sources
-        self.once = Once()  # callers may also use this, for results that depend on these sources
+        self.once = Memo()  # callers may also use this, for results that depend on these sources
         self._http = http
         self._shared = shared
         folder = cache.section("index")
@@ -78,7 +78,7 @@ class Index:
             raise NotCached(f"the list of {name}'s files")
         return [file for version in reversed(listing.versions) for file in listing.files(version)]
 
-    def file_of(self, distribution: Distribution) -> IndexFile:
+    def file_of(self, distribution: ResolvedPackage) -> IndexFile:
         """Return the wheel that the resolver chose for a package."""
         for file in self.listing(distribution.name).files(distribution.version):
             if file.filename == distribution.filename:
@@ -88,7 +88,9 @@ class Index:
     def best_wheel(self, requirement: Requirement, platform: Platform) -> IndexFile | None:
         """Return the newest wheel that fits the requirement and the platform. The requirement's marker is ignored."""
         listing = self.listing(requirement.name)
-        best = next(selection.choices(listing, requirement.specifier, platform, wheels_only=True), None)
+        best = next(
+            selection.candidate_files(listing, requirement.specifier, platform, wheels_only=True), None
+        )
         if best is None and not listing.complete:
             raise NotCached(f"a wheel of {requirement.name}{requirement.specifier}")
         return best
@@ -105,7 +107,7 @@ class Index:
         """Return whether the file is on this machine, as a local file or as a cached download."""
         return self._files.path_on_disk(file) is not None
 
-    def identity(self, file: IndexFile) -> str:
+    def content_hash(self, file: IndexFile) -> str:
         """Return a hash for use in cache keys. It changes with the file's bytes, but not with a token in its URL."""
         return self._files.identity(file)
 
@@ -121,34 +123,34 @@ class Index:
             return self._fetch_metadata_file(file) or self._read_contents(file)[0]
 
         try:
-            return ListedMetadata(*self.remembered(file, "metadata", read))
+            return ListedMetadata(*self.cached_fact(file, "metadata", read))
         except NotCached:
             return self._built_in_contents(file)[0]
 
     def layout(self, file: IndexFile) -> WheelLayout:
         """Return what a wheel installs. Offline, the built-in catalogue answers for a wheel that is not cached."""
         try:
-            return WheelLayout(*self.remembered(file, "layout", lambda: self._read_contents(file)[1]))
+            return WheelLayout(*self.cached_fact(file, "layout", lambda: self._read_contents(file)[1]))
         except NotCached:
             return self._built_in_contents(file)[1]
 
     def checksums(self, file: IndexFile, top: str) -> dict[str, Sequence[int]]:
         """Return the size and CRC of each file that a wheel installs under the top-level name `top`."""
         read = partial(contents.read_checksums, top=top)
-        return dict(self.remembered(file, f"checksums {top}", lambda: self.read_archive(file, read)))
+        return dict(self.cached_fact(file, f"checksums {top}", lambda: self.read_archive(file, read)))
 
     def size(self, file: IndexFile) -> int | None:
         """Return a file's size in bytes, or None if neither the index nor the server gives it."""
         return file.size or self._files.size(file)
 
-    def remembered(self, file: IndexFile, topic: str, compute: Callable[[], object]) -> Any:
+    def cached_fact(self, file: IndexFile, topic: str, compute: Callable[[], object]) -> Any:
         """Return a fact about a file's contents from the cache, and call `compute` if it is not there yet.
 
         `topic` names the fact. The result of `compute` is stored as JSON.
         """
 
         def read_or_compute() -> object:
-            entry = Entry(self._facts_folder, _READING_CODE, self._files.cache_key(file), topic)
+            entry = CacheEntry(self._facts_folder, _READING_CODE, self._files.cache_key(file), topic)
             stored = entry.read()
             if stored is None:
                 stored = [compute()]  # in a list, so that a result of None is not taken for a miss
@@ -173,7 +175,7 @@ class Index:
                     with RemoteFile(self._http, file) as remote, ZipFile(remote) as archive:
                         return read(archive)
                 except RangesUnsupported:
-                    if self._http.errand.is_guess:  # a prefetch never downloads a whole wheel
+                    if self._http.thread_state.is_prefetch:  # a prefetch never downloads a whole wheel
                         raise
                 path = self.download(file)
             with ZipFile(path) as archive:
@@ -184,23 +186,23 @@ class Index:
     def is_cached(self, name: str) -> bool:
         """Return whether `listing` can answer for a project without the network."""
         project = canonicalize_name(name)
-        return project in self.sources.given or self._pages.are_cached(project)
+        return project in self.sources.explicit_files or self._pages.are_cached(project)
 
-    def look_ahead(self, lookup: Callable[[], object]) -> None:
+    def prefetch(self, lookup: Callable[[], object]) -> None:
         """Run a lookup in the background, so that its answer is ready when it is needed.
 
         Errors are ignored here. If the answer is needed, the real lookup tries again and reports its own error.
         """
 
         def work() -> None:
-            self._http.errand.is_guess = True
+            self._http.thread_state.is_prefetch = True
             with self._prefetch_slots, suppress(Exception):
                 lookup()
 
         # Unlike a thread pool, a daemon thread does not make Ctrl-C wait for a slow server.
         threading.Thread(target=work, daemon=True).start()
 
-    def _memo_for(self, file: IndexFile) -> Once:
+    def _memo_for(self, file: IndexFile) -> Memo:
         """Return the in-memory store for facts about a file.
 
         Facts about a local file are not shared with the rest of the run, because the run may rebuild that file.
@@ -210,7 +212,7 @@ class Index:
     def _read_listing(self, name: NormalizedName) -> Listing:
         """Look a project up in all sources, and merge their pages."""
         pages: Sequence[Releases | None]
-        if given := self.sources.given.get(name):
+        if given := self.sources.explicit_files.get(name):
             pages = [group_by_version(name, self._pages.take_credentials(given))]
         else:
             pages = self._pages.releases(name)
@@ -223,7 +225,7 @@ class Index:
         if rules and is_complete and not self.sources.by_uv:
             available.reverse()  # of two copies of a file, pip takes the last
         rule = rules.get(name) or rules.get(EVERY_PROJECT, NO_RULE)
-        only = dict(self.sources.only).get(name)
+        only = dict(self.sources.only_versions).get(name)
         return Listing(name, available, complete=is_complete, only=only, rule=rule)
 
     def _built_in_contents(self, file: IndexFile) -> tuple[ListedMetadata, WheelLayout]:
@@ -239,9 +241,9 @@ class Index:
             return None
         parts = urlsplit(file.url)
         url = parts._replace(path=parts.path + ".metadata").geturl()
-        reply = self._http.read(url, {}, contents.LARGEST_METADATA)
+        reply = self._http.read(url, {}, contents.MAX_METADATA_SIZE)
         if reply.status in (401, 407):
-            raise reply.refusal()
+            raise reply.status_error()
         # Some mirrors copy the page that announces this file, but not the file.
         if not reply.body or b"Metadata-Version:" not in reply.body:
             return None

@@ -22,18 +22,18 @@ from packaging.version import Version
 from tms_wheelkit import net, urls
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA
 from tms_wheelkit.errors import SettingsError
-from tms_wheelkit.files import with_home
-from tms_wheelkit.index.model import Row, Rule
+from tms_wheelkit.files import expand_home
+from tms_wheelkit.index.model import FileRow, FileRule
 from tms_wheelkit.platforms import ARCHES, PythonVersion, host_arch
-from tms_wheelkit.settings.keys import Settings, changed, named_arches, only_flags
-from tms_wheelkit.settings.placeholders import PLACEHOLDER, filled, target_values
+from tms_wheelkit.settings.keys import Settings, only_flags, requested_arches, with_values
+from tms_wheelkit.settings.placeholders import PLACEHOLDER, fill_placeholders, placeholder_values
 from tms_wheelkit.settings.sources import read_toml
 
 # Stands for PyPI. Its address comes from distlib, which a run with a warm cache then need not import.
 DEFAULT_INDEX = "default"
 _PIP_ALIASES = {"default-timeout": "timeout", "pypi-url": "index-url"}
 # The values that pip reads as true.
-YES = ("1", "y", "yes", "t", "true", "on")
+PIP_TRUE_VALUES = ("1", "y", "yes", "t", "true", "on")
 _DEFAULT_TIMEOUT = 20.0
 _DEFAULT_RETRIES = 4
 _UV_INDEX_KEYS = ("default-index", "index", "index-url", "extra-index-url", "find-links")
@@ -78,7 +78,7 @@ class SourceOrigin(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sources(net.Options):
+class IndexSources(net.NetworkOptions):
     """Where to look for packages, and the rules for choosing among them.
 
     URLs are kept as the user gave them, so they may hold credentials.
@@ -91,22 +91,22 @@ class Sources(net.Options):
     # From uv. The only indexes in which each of these projects is looked for.
     pinned: Mapping[str, tuple[str, ...]] = field(repr=False, default_factory=dict, hash=False)
     flat: frozenset[str] = field(repr=False, default=frozenset())  # indexes that are laid out like find-links
-    only: tuple[tuple[str, Version], ...] = ()  # projects of which one version hides all others
+    only_versions: tuple[tuple[str, Version], ...] = ()  # projects of which one version hides all others
     # For each of uv's indexes, the HTTP statuses other than 404 after which uv goes on to the next index.
     absent_codes: Mapping[str, tuple[int, ...]] = field(repr=False, default_factory=dict, hash=False)
     by_uv: bool = False  # uv's settings name an index
     # A requirements file's rules, by project or for EVERY_PROJECT. Empty unless such a file is being resolved.
-    rules: Mapping[str, Rule] = field(repr=False, default_factory=dict, hash=False)
+    rules: Mapping[str, FileRule] = field(repr=False, default_factory=dict, hash=False)
     # The files of the projects that a lock file or a URL names. These projects are not looked up anywhere.
-    given: Mapping[str, Sequence[Row]] = field(repr=False, default_factory=dict, hash=False)
+    explicit_files: Mapping[str, Sequence[FileRow]] = field(repr=False, default_factory=dict, hash=False)
     # The requirement that replaces every package's requirement on a project. None drops the requirement.
     overrides: Mapping[str, Requirement | None] = field(repr=False, default_factory=dict, hash=False)
     # The setting that names each URL.
-    set_by: Mapping[str, SourceOrigin] = field(repr=False, default_factory=dict, compare=False)
+    origins: Mapping[str, SourceOrigin] = field(repr=False, default_factory=dict, compare=False)
 
 
 @dataclass
-class FileIndexes:
+class RequirementsFileIndexes:
     """The index options in a requirements file. Each source is a pair of its URL and its `file:line`."""
 
     # The last -i, which replaces all earlier indexes.
@@ -149,20 +149,20 @@ def read_sources(
     settings: Settings,
     project: Path | None = None,
     target: Mapping[str, str] | None = None,
-    file_indexes: FileIndexes | None = None,
-) -> Sources:
-    """Combine the settings, a requirements file's options, and pip's and uv's configuration into `Sources`.
+    file_indexes: RequirementsFileIndexes | None = None,
+) -> IndexSources:
+    """Combine the settings, a requirements file's options, and pip's and uv's configuration into `IndexSources`.
 
     Placeholders in URLs take their values from `target`, or else from the first target that the settings name.
     uv's files are looked for from `project`, or else from the working directory.
     """
     if has_placeholders(settings):
         settings = _fill_placeholders(settings, {**_first_target(settings), **(target or {})})
-    file = file_indexes or FileIndexes()
+    file = file_indexes or RequirementsFileIndexes()
     pip, pip_origins = pip_options()
     main, extra = _main_and_extra_indexes(settings, file, pip, pip_origins)
     links = _sources_from_pip("find-links", pip, pip_origins)
-    no_index = settings.no_index or file.no_index or pip.get("no-index", "").lower() in YES
+    no_index = settings.no_index or file.no_index or pip.get("no-index", "").lower() in PIP_TRUE_VALUES
 
     # uv's settings count only if nothing else has decided on the main index.
     uv = _UvSettings()
@@ -190,7 +190,7 @@ def read_sources(
         preferred = []
     flat_indexes = [index for index in main + extra if index.is_flat]
     trusted_hosts = pip.get("trusted-host", "").split() + file.trusted_hosts
-    return Sources(
+    return IndexSources(
         indexes=_existing_urls([index for index in main + preferred + extra if not index.is_flat]),
         find_links=_existing_urls(links + flat_indexes),
         preferred=_existing_urls(preferred),
@@ -199,7 +199,9 @@ def read_sources(
         absent_codes={index.url: index.absent_codes for index in preferred},
         by_uv=bool(uv.indexes or pins),
         # Reversed, so that the first setting to name a URL wins.
-        set_by={source.url: source.origin for source in reversed(all_sources) if source.url != DEFAULT_INDEX},
+        origins={
+            source.url: source.origin for source in reversed(all_sources) if source.url != DEFAULT_INDEX
+        },
         proxy=pip.get("proxy") or None,
         cert=_pip_path(pip, "cert"),
         client_cert=_pip_path(pip, "client-cert"),
@@ -211,7 +213,7 @@ def read_sources(
 
 
 def _main_and_extra_indexes(
-    settings: Settings, file: FileIndexes, pip: Mapping[str, str], pip_origins: Mapping[str, str]
+    settings: Settings, file: RequirementsFileIndexes, pip: Mapping[str, str], pip_origins: Mapping[str, str]
 ) -> tuple[list[_Source], list[_Source]]:
     """Return the main index, if one is named, and the extra indexes. uv's settings play no part."""
     if settings.index_url:
@@ -229,7 +231,9 @@ def _main_and_extra_indexes(
     return main, extra + _sources_from_file(file.extra)
 
 
-def unfollowed_uv_settings(sources: Sources, project: Path | None, followed: Collection[str]) -> list[str]:
+def unfollowed_uv_settings(
+    sources: IndexSources, project: Path | None, followed: Collection[str]
+) -> list[str]:
     """Describe each uv setting that may change what uv installs, but that `sources` does not follow.
 
     `followed` lists the keys in the project's pyproject.toml that the caller follows itself.
@@ -246,8 +250,8 @@ def unfollowed_uv_settings(sources: Sources, project: Path | None, followed: Col
         uv_sources += pinned_to
     unfollowed = list(uv.unfollowed)
     for source in uv_sources:
-        if source.url not in sources.set_by:
-            unfollowed.append(f"{urls.shown(source.url)} of {source.origin.name}")
+        if source.url not in sources.origins:
+            unfollowed.append(f"{urls.for_display(source.url)} of {source.origin.name}")
     if uv.value("index-strategy") == "unsafe-first-match":
         unfollowed.append("uv's index-strategy unsafe-first-match")
     if uv.is_on("no-index") and sources.indexes:
@@ -258,25 +262,27 @@ def unfollowed_uv_settings(sources: Sources, project: Path | None, followed: Col
 
 def _first_target(settings: Settings) -> dict[str, str]:
     """Return the values of the placeholders for the first target that the settings name."""
-    arches = named_arches(settings)
+    arches = requested_arches(settings)
     arch = arches[0] if arches else host_arch()
     cuda = settings.cuda[0] if settings.cuda else DEFAULT_CUDA
     python = settings.python[0] if settings.python else PythonVersion.running()
     torch = settings.torch[0] if settings.torch else None
-    return target_values(arch, cuda, python, torch)
+    return placeholder_values(arch, cuda, python, torch)
 
 
 def _fill_placeholders(settings: Settings, values: Mapping[str, str]) -> Settings:
     """Return the settings with the placeholders in their index and find-links URLs filled in."""
 
     def fill(template: str) -> str:
-        address = filled(template, values)
+        address = fill_placeholders(template, values)
         if unfilled := PLACEHOLDER.search(address):
             fix = "write it out, or set torch" if unfilled[1] == "torch" else "write it out"
-            raise SettingsError(f"{unfilled[0]} in {urls.shown(_as_url(address))} has no value here", fix=fix)
+            raise SettingsError(
+                f"{unfilled[0]} in {urls.for_display(_as_url(address))} has no value here", fix=fix
+            )
         return address
 
-    return changed(
+    return with_values(
         settings,
         index_url=settings.index_url and fill(settings.index_url),
         extra_index_url=tuple(map(fill, settings.extra_index_url)),
@@ -291,7 +297,8 @@ def _sources_from_flag(flag: str, values: Sequence[str]) -> list[_Source]:
     for source in sources:
         if _is_missing_path(source.url):
             raise SettingsError(
-                f"{flag}: {urls.shown(source.url)} does not exist", fix="give a directory, or a full URL"
+                f"{flag}: {urls.for_display(source.url)} does not exist",
+                fix="give a directory, or a full URL",
             )
     return sources
 
@@ -323,7 +330,7 @@ def _as_url(text: str, folder: Path = Path()) -> str:
     """Return a URL for a location that is either a URL or a path relative to `folder`."""
     text = text.strip()
     if "://" not in text and not text.startswith("file:"):
-        path = folder / with_home(text)
+        path = folder / expand_home(text)
         if "@" in text and not os.path.exists(path):  # noqa: PTH110 (Path.exists may raise)
             raise SettingsError(
                 "an index location is neither a directory nor a URL", fix="start it with https://"
@@ -353,7 +360,7 @@ def _is_missing_path(url: str) -> bool:
 def _pip_path(pip: Mapping[str, str], option: str) -> str | None:
     """Return the path that a pip option holds, with `~` expanded, or None if the option is not set."""
     path = pip.get(option)
-    return str(with_home(path)) if path else None
+    return str(expand_home(path)) if path else None
 
 
 def _pip_number(pip: Mapping[str, str], option: str, default: float) -> float:
@@ -421,7 +428,7 @@ def _pip_config_files() -> list[Path]:
 
 def _pip_config_folders() -> tuple[list[Path], list[Path]]:
     """Return the system's and the user's directories for pip's configuration."""
-    home = with_home("~")
+    home = expand_home("~")
     if os.name == "nt":
         shared = Path(os.environ.get("PROGRAMDATA", "C:/ProgramData"))
         return [shared / "pip"], [home / "pip", Path(os.environ.get("APPDATA", home)) / "pip"]
@@ -502,7 +509,7 @@ class _UvSettings:
 
     def is_on(self, key: str) -> bool:
         """Return whether a boolean setting is true."""
-        return str(self.value(key)).lower() in YES
+        return str(self.value(key)).lower() in PIP_TRUE_VALUES
 
     def main_indexes(self) -> list[_Source]:
         """Return a list with uv's default index, or PyPI. The list is empty if the default index is explicit."""
@@ -622,13 +629,13 @@ def _uv_config_files(project: Path) -> list[Path]:
     """Return the configuration files that uv would read: the project's, the user's and the system's."""
     if chosen := os.environ.get("UV_CONFIG_FILE"):
         return [Path(chosen).absolute()]
-    if os.environ.get("UV_NO_CONFIG", "").lower() in YES:
+    if os.environ.get("UV_NO_CONFIG", "").lower() in PIP_TRUE_VALUES:
         return []
     if os.name == "nt":
         user_folder = os.environ.get("APPDATA", "")
         system_folders = [os.environ.get("PROGRAMDATA", "C:/ProgramData")]
     else:
-        user_folder = os.environ.get("XDG_CONFIG_HOME") or str(with_home("~/.config"))
+        user_folder = os.environ.get("XDG_CONFIG_HOME") or str(expand_home("~/.config"))
         system_folders = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")
         system_folders.append("/etc")
 

@@ -17,17 +17,17 @@ from packaging.utils import NormalizedName
 
 from tms_wheelkit import net
 from tms_wheelkit.cuda import catalogue
-from tms_wheelkit.index.model import IndexFile, Releases, Row
-from tms_wheelkit.index.store import SMALL_FILE
+from tms_wheelkit.index.model import FileRow, IndexFile, Releases
+from tms_wheelkit.index.store import SMALL_FILE_SIZE
 from tms_wheelkit.net import UnusableFile
-from tms_wheelkit.wheel.metadata import Fields
+from tms_wheelkit.wheel.metadata import MetadataFields
 from tms_wheelkit.wheel.names import LIBRARY_NAME, installed_path
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 TOOLKIT = "cuda-toolkit"
-LARGEST_METADATA = 16 << 20
+MAX_METADATA_SIZE = 16 << 20
 # This much of a wheel's end usually holds its ZIP directory and its METADATA, so one request is enough.
 _TAIL_SIZE = 1 << 17
 _MAX_CHUNK_SIZE = 1 << 24
@@ -49,7 +49,7 @@ class WheelLayout(NamedTuple):
 
     libraries: dict[str, int]  # the size of each shared library, by its path relative to site-packages
     is_empty: bool  # it installs only its own metadata and empty files
-    tops: Sequence[
+    top_level_names: Sequence[
         str
     ] = ()  # the names that it installs at the top of site-packages; `..` for anything outside
     may_hold_code: bool = True  # some file is named like a binary, device code or CUDA source
@@ -57,7 +57,7 @@ class WheelLayout(NamedTuple):
 
 def parse_metadata(text: bytes) -> ListedMetadata:
     """Parse the contents of a METADATA file."""
-    fields = Fields(text)
+    fields = MetadataFields(text)
     return ListedMetadata(
         requires=[" ".join(line.split()) for line in fields.values("Requires-Dist")],
         requires_python=fields.value("Requires-Python"),
@@ -66,7 +66,7 @@ def parse_metadata(text: bytes) -> ListedMetadata:
     )
 
 
-def project_urls(fields: Fields) -> list[str]:
+def project_urls(fields: MetadataFields) -> list[str]:
     """Return the values of Project-URL, Home-page and Download-URL."""
     return fields.values("Project-URL") + fields.values("Home-page") + fields.values("Download-URL")
 
@@ -76,7 +76,7 @@ def read_metadata(archive: ZipFile, filename: str) -> ListedMetadata:
     found = [
         entry for entry in archive.infolist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", entry.filename)
     ]
-    if not found or found[0].file_size > LARGEST_METADATA:
+    if not found or found[0].file_size > MAX_METADATA_SIZE:
         raise UnusableFile(filename, "has no METADATA that can be read")
     return parse_metadata(archive.read(found[0]))
 
@@ -93,7 +93,7 @@ def read_layout(archive: ZipFile) -> WheelLayout:
     return WheelLayout(
         libraries=libraries,
         is_empty=not non_empty,
-        tops=sorted({installed_path(entry.filename).partition("/")[0] for entry in payload}),
+        top_level_names=sorted({installed_path(entry.filename).partition("/")[0] for entry in payload}),
         may_hold_code=bool(libraries)
         or any(PurePosixPath(name).suffix in _CODE_SUFFIXES for name in non_empty),
     )
@@ -140,7 +140,7 @@ class RemoteFile(io.RawIOBase):
     It keeps two chunks in memory: the end of the file, and the chunk that was fetched last.
     """
 
-    def __init__(self, http: net.Client, file: IndexFile) -> None:
+    def __init__(self, http: net.HttpClient, file: IndexFile) -> None:
         self._http = http
         self._file = file
         self._position = 0
@@ -218,8 +218,8 @@ class RemoteFile(io.RawIOBase):
 
     def _fetch(self, byte_range: str, length: int = _TAIL_SIZE) -> _Chunk:
         """Request one range of about `length` bytes. If the file is small, the server may send all of it."""
-        headers = {"Range": f"bytes={byte_range}", **net.AS_STORED}
-        reply = self._http.read(self._file.url, headers, max(length, SMALL_FILE))
+        headers = {"Range": f"bytes={byte_range}", **net.NO_COMPRESSION_HEADERS}
+        reply = self._http.read(self._file.url, headers, max(length, SMALL_FILE_SIZE))
         if reply.status in (400, 405, 416, 501):
             raise RangesUnsupported
         reply.require_file(self._file.filename)
@@ -243,12 +243,12 @@ class RemoteFile(io.RawIOBase):
 def built_in_releases(name: NormalizedName) -> Releases:
     """Return a project's files as the built-in catalogue lists them. This stands in for an index when offline."""
     stem = name.replace("-", "_")
-    releases: dict[str, list[Row]] = {}
+    releases: dict[str, list[FileRow]] = {}
     if name == TOOLKIT:
-        for version in catalogue.table("toolkit"):
+        for version in catalogue.read_table("toolkit"):
             releases[version] = [[f"{stem}-{version}-py2.py3-none-any.whl", ""]]
         return releases
-    for group in catalogue.table("releases").get(name, ()):
+    for group in catalogue.read_table("releases").get(name, ()):
         for tags, versions in group["wheels"].items():
             for word in versions.split():
                 version = word.removesuffix(_YANKED)
@@ -267,7 +267,7 @@ def built_in_contents(file: IndexFile) -> tuple[ListedMetadata, WheelLayout] | N
         return ListedMetadata(requires, requires_python=None, summary=""), WheelLayout({}, is_empty=True)
 
     tags = "-".join(file.filename[:-4].split("-")[-3:])
-    for group in catalogue.table("releases").get(file.name, ()):
+    for group in catalogue.read_table("releases").get(file.name, ()):
         versions = group["wheels"].get(tags, "").replace(_YANKED, "").split()
         if str(file.version) in versions:
             libraries = {}
@@ -282,7 +282,7 @@ def built_in_contents(file: IndexFile) -> tuple[ListedMetadata, WheelLayout] | N
 def toolkit_requirements(version: str) -> list[str]:
     """Return the Requires-Dist lines of one version of `cuda-toolkit`, from the built-in catalogue."""
     lines = []
-    for requirement, extras in catalogue.table("toolkit").get(version, {}).items():
+    for requirement, extras in catalogue.read_table("toolkit").get(version, {}).items():
         separator = " and" if ";" in requirement else ";"
         lines += [f"{requirement}{separator} extra == '{extra}'" for extra in extras.split()]
     return lines

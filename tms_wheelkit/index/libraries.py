@@ -14,7 +14,7 @@ from tms_wheelkit.elf.facts import Elf, Symbols
 from tms_wheelkit.elf.leading_exports import leading_exports
 from tms_wheelkit.elf.read import read_elf, read_elf_stream
 from tms_wheelkit.index.client import Index
-from tms_wheelkit.index.model import Distribution, IndexFile
+from tms_wheelkit.index.model import IndexFile, ResolvedPackage
 from tms_wheelkit.index.unpacked import UnpackedWheel
 from tms_wheelkit.net import NotCached, UnusableFile
 from tms_wheelkit.platforms import ARCHES
@@ -24,7 +24,7 @@ _MAX_LIBRARY_SIZE = 8 << 30
 _CHUNK_SIZE = 1 << 20
 
 
-def library_facts(index: Index, provider: Distribution, path: str, *, symbols: bool = False) -> Elf | None:
+def library_facts(index: Index, provider: ResolvedPackage, path: str, *, symbols: bool = False) -> Elf | None:
     """Return the facts of the library that `provider` installs at `path`, with its symbols only if asked for.
 
     Return None if the file is damaged or is not an ELF, or if the run is offline and the file is not cached.
@@ -48,14 +48,14 @@ def library_facts(index: Index, provider: Distribution, path: str, *, symbols: b
     return None
 
 
-def _facts_in_catalogue(provider: Distribution, path: str) -> Elf | None:
+def _facts_in_catalogue(provider: ResolvedPackage, path: str) -> Elf | None:
     """Return the facts that the built-in catalogue has for one of NVIDIA's libraries, or None."""
     package = catalogue.package_named(provider.name)
     arch = next((arch for arch in ARCHES if provider.filename.endswith(f"_{arch}.whl")), None)
     if not package or not arch:
         return None
     soname = path.rpartition("/")[2]
-    return package.known_facts(soname, arch, provider.version)
+    return package.library_facts(soname, arch, provider.version)
 
 
 def read_library(index: Index, file: IndexFile, path: str, *, symbols: bool) -> Elf | None:
@@ -68,25 +68,25 @@ def read_library(index: Index, file: IndexFile, path: str, *, symbols: bool) -> 
     symbols_topic = f"symbols {path}"
 
     def read_from_wheel() -> Elf | None:
-        return index.read_archive(file, lambda archive: read_member(archive, path))
+        return index.read_archive(file, lambda archive: read_elf_member(archive, path))
 
     def compute_facts() -> object:
         elf = read_from_wheel()
         if elf is None:
             return None
         # Cache the symbols now, so that the library need not be read again for them.
-        index.remembered(file, symbols_topic, lambda: msgspec.to_builtins(elf.symbols))
+        index.cached_fact(file, symbols_topic, lambda: msgspec.to_builtins(elf.symbols))
         return msgspec.to_builtins(replace(elf, symbols=None, debug_size=0))
 
     def compute_symbols() -> object:
         elf = read_from_wheel()
         return msgspec.to_builtins(elf.symbols) if elf else None
 
-    facts = index.remembered(file, f"elf {path}", compute_facts)
+    facts = index.cached_fact(file, f"elf {path}", compute_facts)
     if facts is None:
         return None
     if symbols:
-        facts = facts | {"symbols": index.remembered(file, symbols_topic, compute_symbols)}
+        facts = facts | {"symbols": index.cached_fact(file, symbols_topic, compute_symbols)}
     return msgspec.convert(facts, Elf)
 
 
@@ -97,7 +97,7 @@ def exports_at_start(index: Index, file: IndexFile, path: str) -> list[str]:
         with archive.open(_find_member(archive, path)) as member:
             return sorted(leading_exports(member.read(_CHUNK_SIZE)) or ())
 
-    return list(index.remembered(file, f"exports {path}", lambda: index.read_archive(file, read)))
+    return list(index.cached_fact(file, f"exports {path}", lambda: index.read_archive(file, read)))
 
 
 def _find_member(archive: ZipFile, path: str) -> ZipInfo:
@@ -105,7 +105,7 @@ def _find_member(archive: ZipFile, path: str) -> ZipInfo:
     return next(entry for entry in archive.infolist() if installed_path(entry.filename) == path)
 
 
-def read_member(archive: ZipFile, path: str) -> Elf | None:
+def read_elf_member(archive: ZipFile, path: str) -> Elf | None:
     """Parse the member that is installed at `path` as an ELF file. Return None if it is not one."""
     entry = _find_member(archive, path)
     if isinstance(archive, UnpackedWheel):

@@ -17,14 +17,14 @@ from tms_wheelkit.wheel.names import variant_label
 
 # One listed file in the form that the cache stores: the fields of IndexFile from `filename` on, in that order.
 # Only the first two, the file name and the URL, are required.
-Row = Sequence[Any]
-Releases = Mapping[str, Sequence[Row]]  # a project's files, by version
+FileRow = Sequence[Any]
+Releases = Mapping[str, Sequence[FileRow]]  # a project's files, by version
 ProblemKind = Literal["unavailable", "placeholder", "source-only", "conflict", "unknown"]
 _SDIST = re.compile(r"(.+)\.(?:tar\.gz|tgz|tar\.bz2|tar\.xz|tar|zip)")
 EVERY_PROJECT = ":all:"
 
 
-class Rule(NamedTuple):
+class FileRule(NamedTuple):
     """The limits that a requirements file's options, constraints and hashes put on one project's files."""
 
     specifier: SpecifierSet = SpecifierSet()
@@ -38,7 +38,7 @@ class Rule(NamedTuple):
         return f"sha256:{sha256}" in self.hashes
 
 
-NO_RULE = Rule()
+NO_RULE = FileRule()
 
 
 @dataclass(frozen=True)
@@ -81,13 +81,13 @@ class Listing:
         *,
         complete: bool,
         only: Version | None = None,
-        rule: Rule = NO_RULE,
+        rule: FileRule = NO_RULE,
     ) -> None:
         """Merge the pages of all sources. If the version `only` is listed, hide all other versions."""
         self.name = name
         self.rule = rule
         self.complete = complete  # False if the run is offline and some index's page is not cached
-        self._rows: dict[Version, list[Row]] = {}
+        self._rows: dict[Version, list[FileRow]] = {}
         self._files: dict[Version, list[IndexFile]] = {}
         for releases in pages:
             for version, rows in releases.items():
@@ -114,9 +114,9 @@ class Listing:
         return self._files[version]
 
 
-def group_by_version(name: NormalizedName, rows: Iterable[Row]) -> Releases:
+def group_by_version(name: NormalizedName, rows: Iterable[FileRow]) -> Releases:
     """Group the rows of a project's wheels and sdists by version. Drop all other rows, as installers do."""
-    releases: dict[str, list[Row]] = {}
+    releases: dict[str, list[FileRow]] = {}
     for row in rows:
         if version := _version_in_filename(row[0], name):
             releases.setdefault(version, []).append(row)
@@ -165,7 +165,7 @@ class Platform:
     glibc: tuple[int, int] | None = None  # None accepts every manylinux tag
 
 
-class Distribution(NamedTuple):
+class ResolvedPackage(NamedTuple):
     """A package that the resolver chose, with its wheel, its requirements and its libraries."""
 
     name: NormalizedName
@@ -176,7 +176,7 @@ class Distribution(NamedTuple):
     libraries: frozenset[str]  # the paths of its *.so and *.so.* files, relative to site-packages
 
 
-class Demand(NamedTuple):
+class ConflictSide(NamedTuple):
     """One side of a conflict: a requirement or a constraint, and where it comes from."""
 
     requirement: str
@@ -185,7 +185,7 @@ class Demand(NamedTuple):
     place: str | None = None  # file:line of the requirement, or of the one that leads to `by`
 
 
-class Problem(NamedTuple):
+class RequirementProblem(NamedTuple):
     """The reason why a requirement could not be resolved to a wheel.
 
     The kinds are:
@@ -203,21 +203,21 @@ class Problem(NamedTuple):
     required_by: NormalizedName | None
     detail: str  # a clause for the user, such as "its wheels are for x86_64 only"
     installs: bool = False  # a placeholder that does install, by fetching the real wheel from elsewhere
-    sides: tuple[Demand, ...] = ()  # for a conflict: the unmet requirement, then those that oppose it
-    constraints: tuple[Demand, ...] = ()  # the constraints that rule out a version which would fit
+    sides: tuple[ConflictSide, ...] = ()  # for a conflict: the unmet requirement, then those that oppose it
+    constraints: tuple[ConflictSide, ...] = ()  # the constraints that rule out a version which would fit
     file: IndexFile | None = None  # the sdist, placeholder or unreadable wheel that pip would pick
 
 
-class Tried(NamedTuple):
+class TriedFile(NamedTuple):
     """A file that pip would fetch while resolving, and the packages that require it."""
 
     file: IndexFile
-    askers: tuple[NormalizedName, ...]
+    required_by: tuple[NormalizedName, ...]
 
 
 class Resolution(NamedTuple):
     """The result of resolving requirements. A problem with one requirement does not stop the others."""
 
-    installed: tuple[Distribution, ...] = ()
-    problems: tuple[Problem, ...] = ()
-    given_up: tuple[Tried, ...] = ()  # files that were tried and then dropped for another version
+    installed: tuple[ResolvedPackage, ...] = ()
+    problems: tuple[RequirementProblem, ...] = ()
+    given_up: tuple[TriedFile, ...] = ()  # files that were tried and then dropped for another version

@@ -16,9 +16,9 @@ from packaging.utils import NormalizedName, canonicalize_name
 from tms_wheelkit import net, urls
 from tms_wheelkit.errors import NetworkError
 from tms_wheelkit.failures import from_os_error
-from tms_wheelkit.index.config import Sources, index_address
-from tms_wheelkit.index.model import Releases, Row, group_by_version
-from tms_wheelkit.index.store import Entry, Once
+from tms_wheelkit.index.config import IndexSources, index_address
+from tms_wheelkit.index.model import FileRow, Releases, group_by_version
+from tms_wheelkit.index.store import CacheEntry, Memo
 
 _ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.1, text/html;q=0.01"
 _MAX_PAGE_SIZE = 256 << 20
@@ -49,17 +49,17 @@ class _JsonPage(TypedDict):
 class ProjectPages:
     """Looks a project up in each configured index and find-links location."""
 
-    def __init__(self, sources: Sources, http: net.Client, folder: Path, shared: Once) -> None:
+    def __init__(self, sources: IndexSources, http: net.HttpClient, folder: Path, shared: Memo) -> None:
         """`folder` is where pages are cached. `shared` holds the servers' answers for the whole run."""
         self._sources = sources
         self._http = http
         self._folder = folder
         self._shared = shared
-        self._once = Once()
-        for source in sources.set_by:
+        self._once = Memo()
+        for source in sources.origins:
             http.take_credentials(source)
             urls.remember_secrets_in(source)
-        self._logins = {source: http.login_key(source) for source in sources.set_by if urls.is_http(source)}
+        self._logins = {source: http.login_key(source) for source in sources.origins if urls.is_http(source)}
 
     def releases(self, name: NormalizedName) -> list[Releases | None]:
         """Return the project's releases in each source, with the find-links locations first.
@@ -109,19 +109,19 @@ class ProjectPages:
             return None
         return group_by_version(name, groups.get(name.partition("-")[0], ()))
 
-    def _links_by_first_word(self, location: str) -> dict[str, list[Row]] | None:
+    def _links_by_first_word(self, location: str) -> dict[str, list[FileRow]] | None:
         """Return a find-links location's files by the first word of their names, so that lookups are quick."""
         path = urls.local_path(location)
         rows = self._local_rows(path) if path else self._remote_page(location, None)
         if rows is None:
             return None
-        groups: dict[str, list[Row]] = {}
+        groups: dict[str, list[FileRow]] = {}
         for row in rows:
             first_word = canonicalize_name(row[0]).partition("-")[0]
             groups.setdefault(first_word, []).append(row)
         return groups
 
-    def _local_rows(self, path: Path) -> list[Row]:
+    def _local_rows(self, path: Path) -> list[FileRow]:
         """Return the rows for a local directory or file. A path that does not exist has none."""
         try:
             if path.is_dir():
@@ -130,20 +130,20 @@ class ProjectPages:
         except OSError as error:
             raise from_os_error(error) from None
 
-    def _rows_for_file(self, path: Path) -> list[Row]:
+    def _rows_for_file(self, path: Path) -> list[FileRow]:
         """Return the links in a local HTML file or, for any other file, one row for the file itself."""
         if path.suffix not in (".html", ".htm"):
             return [[path.name, path.as_uri()]]
         return self.take_credentials(parse_page(path.read_bytes(), path.as_uri(), "text/html"))
 
-    def take_credentials(self, rows: Iterable[Row]) -> list[Row]:
+    def take_credentials(self, rows: Iterable[FileRow]) -> list[FileRow]:
         """Return the rows without the credentials in their URLs, which the HTTP client keeps instead."""
         return [[filename, self._http.take_credentials(url), *rest] for filename, url, *rest in rows]
 
-    def _cache_entry(self, source: str, name: NormalizedName | None) -> Entry:
+    def _cache_entry(self, source: str, name: NormalizedName | None) -> CacheEntry:
         """Return the cache entry for a page. Each login has its own, since an index may show each one other files."""
         key = (source.rstrip("/"), self._logins.get(source), name, self._sources.absent_codes.get(source))
-        return Entry(self._folder, _PARSING_CODE, *key)
+        return CacheEntry(self._folder, _PARSING_CODE, *key)
 
     def _remote_page(self, source: str, name: NormalizedName | None) -> Any:
         """Return a project's `Releases` in a remote index or, if `name` is None, the rows of a find-links page.
@@ -153,14 +153,14 @@ class ProjectPages:
         try:
             return self._shared((source, name), lambda: self._cached_or_fetched(source, name))
         except NetworkError as error:
-            origin = self._sources.set_by.get(source)
+            origin = self._sources.origins.get(source)
             if not origin or origin.name == "--index-url":
                 raise
             fix = error.fix
             if origin.how_to_remove:
                 fix = f"{fix}; to do without it, {origin.how_to_remove}"
             raise NetworkError(
-                f"{error.message} ({origin.name} names {urls.shown(source)})", fix=fix
+                f"{error.message} ({origin.name} names {urls.for_display(source)})", fix=fix
             ) from None
 
     def _cached_or_fetched(self, source: str, name: NormalizedName | None) -> Any:
@@ -190,14 +190,19 @@ class ProjectPages:
         elif name and self._means_no_such_project(reply, source, base):
             rows = []
         else:
-            raise reply.refusal()
+            raise reply.status_error()
         return self._store_page(entry, name, rows, url, reply)
 
     def _store_page(
-        self, entry: Entry, name: NormalizedName | None, rows: list[Row], requested_url: str, reply: net.Reply
+        self,
+        entry: CacheEntry,
+        name: NormalizedName | None,
+        rows: list[FileRow],
+        requested_url: str,
+        reply: net.Reply,
     ) -> Any:
         """Write a fetched page to the cache without its secrets, and return its files for use in this run."""
-        redacted: list[Row] = [[filename, urls.redacted(url), *rest] for filename, url, *rest in rows]
+        redacted: list[FileRow] = [[filename, urls.redacted(url), *rest] for filename, url, *rest in rows]
         has_secrets = redacted != rows
         files = group_by_version(name, redacted) if name else redacted
 
@@ -226,8 +231,8 @@ class ProjectPages:
             return True
         if uv_codes is not None and reply.status == 403:
             raise NetworkError(
-                f"{reply.refusal().message}, and uv stops searching there",
-                fix=f"{reply.refusal().fix}; if the index says that of each project that it lacks, "
+                f"{reply.status_error().message}, and uv stops searching there",
+                fix=f"{reply.status_error().fix}; if the index says that of each project that it lacks, "
                 "give it `ignore-error-codes = [403]` in uv's settings",
             )
         if reply.status != 403:
@@ -254,11 +259,11 @@ def _validators(reply: net.Reply) -> dict[str, str]:
     return headers
 
 
-def parse_page(body: bytes | None, url: str, content_type: str) -> list[Row]:
+def parse_page(body: bytes | None, url: str, content_type: str) -> list[FileRow]:
     """Return the files that a JSON or HTML page links to. `body` is None if the page was too large to read."""
     if body is None:
         raise NetworkError(
-            f"{urls.shown(url)} is larger than {_MAX_PAGE_SIZE >> 20} MiB", fix="check the URL"
+            f"{urls.for_display(url)} is larger than {_MAX_PAGE_SIZE >> 20} MiB", fix="check the URL"
         )
     try:
         if "json" in content_type:
@@ -271,13 +276,13 @@ def parse_page(body: bytes | None, url: str, content_type: str) -> list[Row]:
             parser.feed(body.decode("utf-8", "replace"))
             rows = parser.rows
     except (ValueError, AssertionError):  # HTMLParser raises AssertionError for some malformed pages
-        raise NetworkError(f"{urls.shown(url)} is not an index page", fix="check the URL") from None
+        raise NetworkError(f"{urls.for_display(url)} is not an index page", fix="check the URL") from None
     # A remote page must not be able to point at this machine's files.
     schemes = ("https://", "http://", "file:") if url.startswith("file:") else ("https://", "http://")
     return [row for row in rows if row[1].startswith(schemes)]
 
 
-def _json_row(file: _JsonFile, base: str) -> Row:
+def _json_row(file: _JsonFile, base: str) -> FileRow:
     """Return the row for one file of a JSON page whose URL is `base`."""
     url = urls.absolute(base, file["url"]).partition("#")[0]
     hashes = file.get("hashes") or {}
@@ -302,7 +307,7 @@ class _LinkParser(HTMLParser):
     def __init__(self, base: str) -> None:
         super().__init__()
         self.base = base
-        self.rows: list[Row] = []
+        self.rows: list[FileRow] = []
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         """Add a row for an `<a>` tag, or take the new base URL from a `<base>` tag."""

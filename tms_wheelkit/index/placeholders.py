@@ -26,7 +26,7 @@ _STUB_BACKEND = re.compile(r"""(?m)^\s*build-backend\s*=\s*["'](?:wheel|nvidia)_
 
 def placeholder_kind(index: Index, file: IndexFile) -> PlaceholderKind | None:
     """Return which kind of placeholder a wheel or an sdist is, or None if it is a real package."""
-    if catalogue.real_name(file.name):
+    if catalogue.package_behind_placeholder(file.name):
         # This is a known placeholder name, unless NVIDIA has since published a real wheel under it.
         has_files = file.is_wheel and not index.layout(file).is_empty
         return None if has_files else "name"
@@ -36,7 +36,7 @@ def placeholder_kind(index: Index, file: IndexFile) -> PlaceholderKind | None:
         return "name"
     # The answer depends on the catalogue, which a new release of this tool may change, so that goes into the key.
     topic = f"placeholder {holds_libraries(file.name)}"
-    kind: PlaceholderKind | None = index.remembered(file, topic, lambda: _sdist_kind(index, file))
+    kind: PlaceholderKind | None = index.cached_fact(file, topic, lambda: _sdist_kind(index, file))
     return kind
 
 

@@ -19,16 +19,16 @@ _LABELLED_AS_SOURCE = re.compile(
 )
 
 
-def repository_of(index: Index, name: str, version: Version) -> str | None:
+def find_repository(index: Index, name: str, version: Version) -> str | None:
     """Return the repository URL in the metadata of a release's first wheel, or None if none can be found."""
     with suppress(NetworkError):
         for file in index.listing(name).files(version):
             if file.is_wheel:
-                return repository_in(index.metadata(file).urls)
+                return repository_from_urls(index.metadata(file).urls)
     return None
 
 
-def repository_in(urls: Iterable[str]) -> str | None:
+def repository_from_urls(urls: Iterable[str]) -> str | None:
     """Return the repository URL among the values of Project-URL, Home-page and Download-URL, if there is one."""
     labelled_first = sorted(urls, key=lambda url: not _LABELLED_AS_SOURCE.fullmatch(url))
     for url in labelled_first:

@@ -10,19 +10,19 @@ from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.index import selection
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import (
-    Demand,
-    Distribution,
+    ConflictSide,
     IndexFile,
     Platform,
-    Problem,
     ProblemKind,
+    RequirementProblem,
     Resolution,
+    ResolvedPackage,
 )
 from tms_wheelkit.index.placeholders import placeholder_kind
 from tms_wheelkit.index.search import CandidateFinder, DependencyEdge, Solution, VersionConflict, search
 from tms_wheelkit.net import NotCached, UnusableFile
 from tms_wheelkit.platforms import ARCHES, promised_glibc
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.wheel.names import variant_label
 
 
@@ -41,16 +41,18 @@ def resolve(
     roots = [
         DependencyEdge(parent=None, requirement=requirement)
         for requirement in requirements
-        if selection.applies(requirement, platform, extras)
+        if selection.marker_applies(requirement, platform, extras)
     ]
     if not roots:
         return Resolution()
-    requested = tuple((plain(edge.requirement), bool(edge.requirement.url)) for edge in roots)
+    requested = tuple(
+        (requirement_without_marker(edge.requirement), bool(edge.requirement.url)) for edge in roots
+    )
     key = ("resolve", requested, platform, lowest)
     return index.once(key, lambda: _resolve(index, roots, platform, lowest=lowest))
 
 
-def plain(requirement: Requirement) -> str:
+def requirement_without_marker(requirement: Requirement) -> str:
     """Return a requirement as text, without its marker and without its URL, which may hold a password."""
     extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
     return f"{requirement.name}{extras}{requirement.specifier}"
@@ -74,7 +76,7 @@ def _resolve(
     file_problems = []
     for name, file in solution.files.items():
         result = _inspect_chosen_file(finder, file, incoming[name], outgoing[name])
-        if isinstance(result, Problem):
+        if isinstance(result, RequirementProblem):
             file_problems.append(result._replace(file=file))
         else:
             installed.append(result)
@@ -142,16 +144,20 @@ def _edges_to_set_aside(
     return suspects[-1:]
 
 
-def _problem(edge: DependencyEdge, kind: ProblemKind, detail: str) -> Problem:
+def _problem(edge: DependencyEdge, kind: ProblemKind, detail: str) -> RequirementProblem:
     """Return a problem with the requirement of an edge."""
-    return Problem(
-        kind=kind, name=edge.name, requirement=plain(edge.requirement), required_by=edge.parent, detail=detail
+    return RequirementProblem(
+        kind=kind,
+        name=edge.name,
+        requirement=requirement_without_marker(edge.requirement),
+        required_by=edge.parent,
+        detail=detail,
     )
 
 
 def _requirement_problem(
     finder: CandidateFinder, edge: DependencyEdge, conflict: VersionConflict | None, solution: Solution
-) -> Problem | None:
+) -> RequirementProblem | None:
     """Return why a requirement was not met, or None if it was. `conflict` is given if it was set aside."""
     index = finder.index
     if edge.requirement.url:
@@ -174,9 +180,9 @@ def _requirement_problem(
     return _problem(edge, "conflict", describe_conflict(sides))._replace(sides=sides)
 
 
-def _placeholder_name_problem(edge: DependencyEdge) -> Problem | None:
+def _placeholder_name_problem(edge: DependencyEdge) -> RequirementProblem | None:
     """Return a problem if the requirement uses a name that NVIDIA has only reserved, and otherwise None."""
-    real_name = catalogue.real_name(edge.name)
+    real_name = catalogue.package_behind_placeholder(edge.name)
     if not real_name:
         return None
     return _problem(edge, "placeholder", f"it only holds the name; the real package is {real_name}")
@@ -184,7 +190,7 @@ def _placeholder_name_problem(edge: DependencyEdge) -> Problem | None:
 
 def _conflict_sides(
     finder: CandidateFinder, edge: DependencyEdge, conflict: VersionConflict, solution: Solution
-) -> tuple[Demand, ...]:
+) -> tuple[ConflictSide, ...]:
     """Return the unmet requirement, followed by each requirement that rules it out.
 
     If no single requirement does, it is followed by a minimal set of requirements that do so together.
@@ -215,11 +221,13 @@ def _conflict_sides(
         # An edge that is not in the solution comes from a version that was dropped, so no version is named for it.
         parent_file = solution.files.get(side.parent) if side.parent and side in in_solution else None
         version = parent_file.version if parent_file else None
-        sides.append(Demand(f"{side.requirement.name}{side.requirement.specifier}", side.parent, version))
+        sides.append(
+            ConflictSide(f"{side.requirement.name}{side.requirement.specifier}", side.parent, version)
+        )
     return tuple(dict.fromkeys(sides))
 
 
-def describe_conflict(sides: Sequence[Demand]) -> str:
+def describe_conflict(sides: Sequence[ConflictSide]) -> str:
     """Describe a conflict, as in `the wheel requires a<2, but b 1.0 requires a>=2`."""
     unmet, *opposed = [_describe_demand(side) for side in sides]
     if not opposed:
@@ -227,7 +235,7 @@ def describe_conflict(sides: Sequence[Demand]) -> str:
     return f"{unmet}, but {' and '.join(opposed)}"
 
 
-def _describe_demand(demand: Demand) -> str:
+def _describe_demand(demand: ConflictSide) -> str:
     """Describe one side of a conflict, as in `b 1.0 requires a>=2`."""
     if demand.place and not demand.by:
         return f"{demand.place} asks for {demand.requirement}"
@@ -241,7 +249,7 @@ def _describe_demand(demand: Demand) -> str:
 
 def _inspect_chosen_file(
     finder: CandidateFinder, file: IndexFile, incoming: list[DependencyEdge], outgoing: list[DependencyEdge]
-) -> Distribution | Problem:
+) -> ResolvedPackage | RequirementProblem:
     """Return the package that a chosen file installs, or a problem if it is a placeholder, an sdist or unreadable.
 
     `incoming` holds the requirements on the package, and `outgoing` holds the package's own requirements.
@@ -269,7 +277,7 @@ def _inspect_chosen_file(
     parents = {each.parent for each in incoming if each.parent and each.parent != file.name}
     # Remove duplicates by identity: each line is parsed only once, and comparing markers is slow.
     requires = {id(each.requirement): each.requirement for each in outgoing}
-    return Distribution(
+    return ResolvedPackage(
         name=file.name,
         version=file.version,
         filename=file.filename,
@@ -299,7 +307,7 @@ def _why_sdist(finder: CandidateFinder, sdist: IndexFile) -> str:
         return "--no-binary asks for that"
     files = listing.files(sdist.version)
     for file in files:
-        if file.is_wheel and selection.fits(file, finder.platform):
+        if file.is_wheel and selection.is_installable(file, finder.platform):
             reason = "is yanked" if file.yanked else "has none of the listed hashes"
             return f"{file.filename} {reason}"
     return _why_no_wheel_fits(files, finder.platform)
@@ -334,7 +342,7 @@ def _why_nothing_fits(finder: CandidateFinder, requirement: Requirement) -> str:
         files = [file for file in files if not file.yanked]
     if not files:
         return "every version that fits is yanked"
-    if any(file.version.is_prerelease and selection.fits(file, finder.platform) for file in files):
+    if any(file.version.is_prerelease and selection.is_installable(file, finder.platform) for file in files):
         return "every final release that fits is yanked, and pip takes a pre-release only if asked to"
     return _why_no_wheel_fits(files, finder.platform)
 
@@ -346,13 +354,15 @@ def _why_no_wheel_fits(files: Sequence[IndexFile], platform: Platform) -> str:
 
     any_glibc = Platform(platform.arch, platform.python)
     for_arch = [
-        (wheel, tag) for wheel, tag in tagged if selection.system_rank(tag.platform, any_glibc) is not None
+        (wheel, tag)
+        for wheel, tag in tagged
+        if selection.platform_tag_rank(tag.platform, any_glibc) is not None
     ]
     if wheels and not for_arch:
         labels = [variant_label(wheel.filename) for wheel in wheels]
         variants = sorted({label for label in labels if label})
         if variants:
-            return f"its wheel variants ({some(variants)}) follow a draft standard, and pip passes over them"
+            return f"its wheel variants ({join_names(variants)}) follow a draft standard, and pip passes over them"
         return f"its wheels are for {_describe_systems(tag.platform for _, tag in tagged)} only"
 
     accepted = selection.python_tags(platform.python)
@@ -360,7 +370,7 @@ def _why_no_wheel_fits(files: Sequence[IndexFile], platform: Platform) -> str:
     if wheels and not for_python:
         return f"it has no {platform.arch} wheel for Python {platform.python}"
     remaining = [wheel for wheel, _ in for_python] or files
-    if not any(selection.admits_python(file.requires_python, platform.python) for file in remaining):
+    if not any(selection.allows_python(file.requires_python, platform.python) for file in remaining):
         return f"it requires Python {remaining[-1].requires_python}, not {platform.python}"
 
     glibcs = [promised_glibc([tag.platform]) for _, tag in for_python]

@@ -23,7 +23,7 @@ from resolvelib.structs import RequirementInformation
 from tms_wheelkit.index import contents, selection
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.contents import ListedMetadata
-from tms_wheelkit.index.model import IndexFile, Platform, Tried
+from tms_wheelkit.index.model import IndexFile, Platform, TriedFile
 from tms_wheelkit.net import NotCached, UnusableFile
 
 _NO_METADATA = ListedMetadata(requires=[], requires_python=None, summary="")
@@ -50,7 +50,7 @@ class CandidateFinder:
 
     def files(self, name: NormalizedName, specifier: SpecifierSet) -> Iterator[IndexFile]:
         """Iterate over the best file of each version that the specifier allows, in the order to try them."""
-        choices = selection.choices(self.index.listing(name), specifier, self.platform)
+        choices = selection.candidate_files(self.index.listing(name), specifier, self.platform)
         files = (file for file in choices if file.filename not in self.refused)
         if name in self._oldest_first:
             return iter(sorted(files, key=_oldest_real_wheel_first))
@@ -77,7 +77,7 @@ class CandidateFinder:
             found = []
             for line in self._metadata(file).requires:
                 stated = contents.parse_requirement(line)
-                if not stated or not selection.applies(stated, self.platform, extras):
+                if not stated or not selection.marker_applies(stated, self.platform, extras):
                     continue
                 requirement = self.index.sources.overrides.get(canonicalize_name(stated.name), stated)
                 if requirement:
@@ -89,7 +89,7 @@ class CandidateFinder:
         """Return whether pip would accept the file's METADATA. A file that fails is not offered again."""
         metadata = self._metadata(file)
         python = self.platform.python
-        if not selection.admits_python(metadata.requires_python, python):
+        if not selection.allows_python(metadata.requires_python, python):
             self.refused[file.filename] = f"it requires Python {metadata.requires_python}, not {python}"
         # An invalid requirement matters only for a requirements file, which pip installs. Builds and loads are
         # installed by uv, which accepts such a line.
@@ -107,7 +107,7 @@ class CandidateFinder:
                 continue
             self._prefetched.add(id(requirement))
             if not self.index.is_cached(requirement.name):
-                self.index.look_ahead(partial(self._fetch_best_wheel, requirement))
+                self.index.prefetch(partial(self._fetch_best_wheel, requirement))
 
     def _fetch_best_wheel(self, requirement: Requirement) -> None:
         """Fetch the metadata and layout of a requirement's best wheel, and prefetch that wheel's requirements."""
@@ -184,7 +184,7 @@ class Solution(NamedTuple):
 
     files: dict[NormalizedName, IndexFile]
     edges: list[DependencyEdge]  # every requirement that applies, including those that were set aside
-    tried: list[Tried]
+    tried: list[TriedFile]
 
 
 class VersionConflict(NamedTuple):
@@ -403,7 +403,7 @@ class _Provider(resolvelib.AbstractProvider[VersionRequest, VersionCandidate, Pa
     def __init__(
         self, finder: CandidateFinder, roots: Sequence[DependencyEdge], set_aside: Collection[DependencyEdge]
     ) -> None:
-        self.tried: dict[IndexFile, Tried] = {}
+        self.tried: dict[IndexFile, TriedFile] = {}
         self._finder = finder
         self._set_aside = set_aside
         self._root_count = len(roots)
@@ -530,7 +530,7 @@ class _Provider(resolvelib.AbstractProvider[VersionRequest, VersionCandidate, Pa
                 if file.filename in self._postponed:
                     postponed.append(VersionCandidate(identifier, file))
                 else:
-                    self.tried.setdefault(file, Tried(file, parents))
+                    self.tried.setdefault(file, TriedFile(file, parents))
                     yield VersionCandidate(identifier, file)
             yield from postponed
 

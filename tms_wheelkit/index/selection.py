@@ -20,7 +20,7 @@ from tms_wheelkit.wheel.names import variant_label
 _PATCH = 99
 
 
-def applies(requirement: Requirement, platform: Platform, extras: Collection[str] = ()) -> bool:
+def marker_applies(requirement: Requirement, platform: Platform, extras: Collection[str] = ()) -> bool:
     """Return whether the requirement's marker is true on the platform, with no extra or with one of `extras`."""
     if requirement.marker is None:
         return True
@@ -54,7 +54,7 @@ def marker_environment(platform: Platform) -> dict[str, str]:
 
 
 @cache
-def admits_python(requires_python: str | None, python: PythonVersion) -> bool:
+def allows_python(requires_python: str | None, python: PythonVersion) -> bool:
     """Return whether a Requires-Python value allows this Python."""
     try:
         return SpecifierSet(requires_python or "").contains(f"{python.release}.{_PATCH}")
@@ -62,7 +62,7 @@ def admits_python(requires_python: str | None, python: PythonVersion) -> bool:
         return True  # pip ignores an invalid value
 
 
-def choices(
+def candidate_files(
     listing: Listing, specifier: SpecifierSet, platform: Platform, *, wheels_only: bool = False
 ) -> Iterator[IndexFile]:
     """Yield the best file of each version that pip would consider, in pip's order: normally the newest first."""
@@ -118,7 +118,7 @@ def newest_release(
     def is_allowed(file: IndexFile) -> bool:
         if file.yanked and not is_pinned(specifier):
             return False
-        return all(admits_python(file.requires_python, python) for python in pythons)
+        return all(allows_python(file.requires_python, python) for python in pythons)
 
     for versions in _version_lists(listing, specifier):
         for version in versions:
@@ -165,14 +165,14 @@ def has_upper_bound(specifier: SpecifierSet) -> bool:
     )
 
 
-def fits(file: IndexFile, platform: Platform) -> bool:
+def is_installable(file: IndexFile, platform: Platform) -> bool:
     """Return whether pip can install the file on the platform."""
     return _file_rank(file, platform) is not None
 
 
 def _file_rank(file: IndexFile, platform: Platform) -> tuple[int, ...] | None:
     """Return a sort key that is higher for a file that pip prefers, or None if the file cannot be installed."""
-    if not admits_python(file.requires_python, platform.python):
+    if not allows_python(file.requires_python, platform.python):
         return None
     if not file.is_wheel:
         return (0,)
@@ -191,7 +191,7 @@ def _tag_rank(interpreters: str, abis: str, systems: str, platform: Platform) ->
     positions = python_tags(platform.python)
     ranks = []
     for system in systems.lower().split("."):
-        rank = system_rank(system, platform)
+        rank = platform_tag_rank(system, platform)
         if rank is None:
             continue
         for interpreter, abi in product(interpreters.lower().split("."), abis.lower().split(".")):
@@ -212,7 +212,7 @@ def python_tags(python: PythonVersion) -> dict[tuple[str, str], int]:
     return {pair: position for position, pair in enumerate(pairs)}
 
 
-def system_rank(system: str, platform: Platform) -> int | None:
+def platform_tag_rank(system: str, platform: Platform) -> int | None:
     """Return the rank of a platform tag, which is higher for a newer glibc, or None if the tag does not fit."""
     if system in ("any", f"linux_{platform.arch}"):
         return 0

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from tms_wheelkit import cache, net, urls
-from tms_wheelkit.files import remove_tree, sha256_of, whole_file
+from tms_wheelkit.files import atomic_write, remove_tree, sha256_of
 from tms_wheelkit.index.model import IndexFile
 from tms_wheelkit.index.unpacked import UnpackedWheel, list_members
 
 T = TypeVar("T")
-SMALL_FILE = 1 << 20  # up to this size, reading a whole file costs no more than reading a part
+SMALL_FILE_SIZE = 1 << 20  # up to this size, reading a whole file costs no more than reading a part
 # Up to this size, a wheel stays in the cache beside its unpacked files, so that it can be unpacked again offline.
 LARGEST_KEPT_TWICE = 100 << 20
 # A change to these files invalidates the cache entries that they write.
@@ -23,7 +23,7 @@ UNPACKING_CODE = ("index/unpacked.py",)
 _STORE_CODE = ("index/store.py",)
 
 
-class Entry:
+class CacheEntry:
     """One JSON value in the cache. A damaged entry reads as missing."""
 
     def __init__(self, folder: Path, code: Sequence[str], *key: object) -> None:
@@ -42,7 +42,7 @@ class Entry:
     def write(self, value: object) -> None:
         """Store the value. A full or read-only cache is not an error, since it only slows down the next run."""
         body = json.dumps(value, separators=(",", ":")).encode()
-        with suppress(OSError), whole_file(self._path) as partial:
+        with suppress(OSError), atomic_write(self._path) as partial:
             partial.write_bytes(_checksum(body) + b"\n" + body)
 
     def is_fresh(self) -> bool:
@@ -60,7 +60,7 @@ def _checksum(body: bytes) -> bytes:
     return b"%08x" % zlib.crc32(body)
 
 
-class Once:
+class Memo:
     """An in-memory cache that computes each key's value only once, however many threads ask for it."""
 
     def __init__(self) -> None:
@@ -75,9 +75,9 @@ class Once:
                     self._values[key] = compute()
         return cast(T, self._values[key])
 
-    def copy(self) -> "Once":
+    def copy(self) -> "Memo":
         """Return an independent cache that starts with the values computed so far."""
-        other = Once()
+        other = Memo()
         other._values = self._values.copy()
         return other
 
@@ -85,7 +85,7 @@ class Once:
 class FileStore:
     """Identifies, finds and downloads the files that sources list, whether they are local or on a server."""
 
-    def __init__(self, http: net.Client, folder: Path, shared: Once) -> None:
+    def __init__(self, http: net.HttpClient, folder: Path, shared: Memo) -> None:
         """`folder` holds the cache entries. `shared` holds the servers' answers for the whole run."""
         self._http = http
         self._folder = folder
@@ -94,11 +94,11 @@ class FileStore:
     def cache_key(self, file: IndexFile) -> object:
         """Return a key that changes whenever the file's bytes do.
 
-        Unlike `identity`, this does not hash a large local file, of which only the end may be needed.
+        Unlike `content_hash`, this does not hash a large local file, of which only the end may be needed.
         """
         if path := urls.local_path(file.url):
             state = _size_and_times(path, file)
-            if state[0] > SMALL_FILE:
+            if state[0] > SMALL_FILE_SIZE:
                 return str(path), state
         return self.identity(file)
 
@@ -117,7 +117,7 @@ class FileStore:
 
     def _local_sha256(self, path: Path, file: IndexFile) -> str:
         """Return a local file's SHA-256, from the cache if the file has not changed since it was hashed."""
-        entry = Entry(self._folder, _STORE_CODE, "hash", str(path))
+        entry = CacheEntry(self._folder, _STORE_CODE, "hash", str(path))
         state = _size_and_times(path, file)
         stored = entry.read()
         if stored and stored[1:] == state:
@@ -138,7 +138,7 @@ class FileStore:
         """Return the path of a local or already downloaded file, or None. A local file's hash is not checked."""
         if path := urls.local_path(file.url):
             return path
-        return net.kept_download(self.identity(file), file.filename, file.sha256)
+        return net.cached_download(self.identity(file), file.filename, file.sha256)
 
     def fetch(self, file: IndexFile) -> Path:
         """Download the file if needed, check its hash, and return its path."""
@@ -164,13 +164,13 @@ class FileStore:
         identity = self.identity(file)
         wheel = self._http.download(file.url, file.filename, file.sha256, identity=identity, to_discard=True)
         site_packages = install(wheel).relative_to(cache.location())
-        entry = Entry(self._folder, UNPACKING_CODE, "unpacked", identity)
+        entry = CacheEntry(self._folder, UNPACKING_CODE, "unpacked", identity)
         entry.write([str(site_packages), list_members(wheel)])
         remove_tree(wheel.parent)
 
     def open_unpacked(self, file: IndexFile) -> UnpackedWheel | None:
         """Open the unpacked files of a wheel that `unpack` deleted. Return None for any other wheel."""
-        stored = Entry(self._folder, UNPACKING_CODE, "unpacked", self.identity(file)).read()
+        stored = CacheEntry(self._folder, UNPACKING_CODE, "unpacked", self.identity(file)).read()
         if not stored:
             return None
         site_packages, members = stored
@@ -183,16 +183,16 @@ class FileStore:
         key = ("stamp", urls.cache_key(file.url), file.filename, self._http.login_key(file.url))
 
         def cached_or_fetched() -> list[str]:
-            entry = Entry(self._folder, _STORE_CODE, *key)
+            entry = CacheEntry(self._folder, _STORE_CODE, *key)
             # Offline, links come from cached pages and are redacted, so the stamp is also stored under that form.
-            latest = Entry(self._folder, _STORE_CODE, "latest", *address)
+            latest = CacheEntry(self._folder, _STORE_CODE, "latest", *address)
             stamp: list[str] | None = entry.read()
             if not stamp and self._http.offline:
                 stamp = latest.read()
             if stamp and (self._http.offline or entry.is_fresh()):
                 return stamp
 
-            reply = self._http.read(file.url, net.AS_STORED, limit=0)
+            reply = self._http.read(file.url, net.NO_COMPRESSION_HEADERS, limit=0)
             reply.require_file(file.filename)
             without_query = urls.cache_key(file.url).partition("?")[0]
             stamp = [hashlib.sha256(without_query.encode()).hexdigest()]

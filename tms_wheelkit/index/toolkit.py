@@ -28,7 +28,7 @@ class ToolkitRelease(NamedTuple):
 
     version: Version
     pins: Mapping[str, Version]  # the components that the index has for the architecture
-    named: Mapping[NormalizedName, Version]  # all of the release's components
+    all_pins: Mapping[NormalizedName, Version]  # all of the release's components
 
 
 def toolkit_release(index: Index, cuda: CudaVersion, arch: Arch) -> ToolkitRelease:
@@ -57,7 +57,7 @@ def toolkit_release(index: Index, cuda: CudaVersion, arch: Arch) -> ToolkitRelea
 def lowest_version(index: Index, package: str, cuda: CudaVersion) -> Version | None:
     """Return a component's version in the first release of a CUDA minor that includes the component."""
     # Prefer the catalogue: past releases do not change, and the index may not have `cuda-toolkit`.
-    if in_catalogue := _versions_of_minor(map(Version, catalogue.table("toolkit")), cuda):
+    if in_catalogue := _versions_of_minor(map(Version, catalogue.read_table("toolkit")), cuda):
         requires_by_release = (toolkit_requirements(str(version)) for version in in_catalogue)
     else:
         wheels = _toolkit_wheels(index)
@@ -108,18 +108,20 @@ def _available_components(
     """
     for name in pins:
         if not index.is_cached(name):
-            index.look_ahead(partial(index.listing, name))
+            index.prefetch(partial(index.listing, name))
     platform = Platform(arch, PythonVersion.running())
     available: dict[str, Version] = {}
     flaws = 0
     for name, pin in pins.items():
         listing = index.listing(name)
-        wheel = next(selection.choices(listing, SpecifierSet(f"=={pin}"), platform, wheels_only=True), None)
+        wheel = next(
+            selection.candidate_files(listing, SpecifierSet(f"=={pin}"), platform, wheels_only=True), None
+        )
         if wheel:
             available[name] = wheel.version
             is_flaw = wheel.yanked
         else:
-            other_versions = selection.choices(listing, SpecifierSet(), platform, wheels_only=True)
+            other_versions = selection.candidate_files(listing, SpecifierSet(), platform, wheels_only=True)
             is_flaw = any(arch in other.filename for other in other_versions)
         if is_flaw:
             flaws += 1

@@ -40,7 +40,7 @@ def package_of_any_version(soname: str) -> str | None:
 
 def _belongs_to_pip(soname: str) -> bool:
     """Return whether a library comes with Python or from pip. Debian's builds of these do not suit a wheel."""
-    return catalogue.is_nvidia(soname) or is_torch_library(soname) or soname.startswith("libpython")
+    return catalogue.is_nvidia_library(soname) or is_torch_library(soname) or soname.startswith("libpython")
 
 
 def libraries_on_this_machine() -> frozenset[str] | None:

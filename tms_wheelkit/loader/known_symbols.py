@@ -66,7 +66,7 @@ def defines(soname: str, symbol: str) -> bool | None:
 
 
 @cache
-def late_in_glibc() -> dict[str, tuple[Glibc, str]]:
+def symbols_missing_in_old_glibc() -> dict[str, tuple[Glibc, str]]:
     """Return the symbols that a Python process lacks on an older glibc.
 
     Each maps to the first glibc where every process has it, and to the library that had it before, such as
@@ -80,7 +80,7 @@ def late_in_glibc() -> dict[str, tuple[Glibc, str]]:
     return late
 
 
-def may_bring(soname: str, other: str) -> bool:
+def may_load(soname: str, other: str) -> bool:
     """Return whether loading the system or unknown library `soname` may also load `other`."""
     if soname == other or other in _LINKED_BY.get(soname, ()):
         return True
@@ -97,7 +97,7 @@ def python_symbols(python: PythonVersion) -> frozenset[str] | None:
     return None if names is None else frozenset(names.split())
 
 
-def is_pythons(symbol: str) -> bool:
+def is_python_symbol(symbol: str) -> bool:
     """Return whether any known CPython version defines a symbol."""
     return bool(PYTHON_NAME.match(symbol)) and symbol in _symbols_of_any_python()
 

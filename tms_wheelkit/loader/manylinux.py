@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.platforms import LOADERS, Arch, Glibc, split_tag
+from tms_wheelkit.platforms import LOADERS, Arch, Glibc, parse_manylinux_tag
 
 DEFAULT_GLIBC: Glibc = (2, 28)
 # These come with glibc, but the policies do not list them.
@@ -30,7 +30,7 @@ def _policies() -> dict[Glibc, dict[str, Any]]:
     policies = json.loads((Path(spec.origin).parent / "policy" / "manylinux-policy.json").read_bytes())
     by_glibc = {}
     for policy in policies:
-        tag = split_tag(policy["name"])
+        tag = parse_manylinux_tag(policy["name"])
         if tag:
             glibc, _ = tag
             by_glibc[glibc] = policy

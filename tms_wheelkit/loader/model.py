@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from tms_wheelkit.loader.tree import File, Tree
+from tms_wheelkit.loader.tree import InstalledFile, InstalledTree
 
 EntryKind = Literal["origin", "absolute", "relative", "empty"]
 _TOKEN = re.compile(r"\$(?:\{(ORIGIN|LIB|PLATFORM)\}|(ORIGIN|LIB|PLATFORM)(?!\w))")
@@ -26,7 +26,7 @@ def entry_kind(entry: str) -> EntryKind:
     return "relative" if entry else "empty"
 
 
-def expand(entry: str, owner: File, tree: Tree) -> str | None:
+def expand_entry(entry: str, owner: InstalledFile, tree: InstalledTree) -> str | None:
     """Return the path that a search path entry of `owner` names, or None if it is not in the installation."""
     entry = entry.lstrip("/")
     token = _TOKEN.match(entry)
@@ -44,34 +44,34 @@ def expand(entry: str, owner: File, tree: Tree) -> str | None:
 class SearchPathEntry(NamedTuple):
     """One entry of a file's RPATH or RUNPATH, and the folder that it names."""
 
-    owner: File
+    owner: InstalledFile
     tag: SearchTag
     text: str
     folder: str | None  # None where it names nothing in the installation
 
 
-def _own_entries(file: File, tree: Tree) -> list[SearchPathEntry]:
+def _own_entries(file: InstalledFile, tree: InstalledTree) -> list[SearchPathEntry]:
     """Return the entries of a file's own RUNPATH or RPATH."""
     if file.elf is None:
         return []
     tag: SearchTag = "RPATH" if file.elf.runpath is None else "RUNPATH"
-    return [SearchPathEntry(file, tag, text, expand(text, file, tree)) for text in file.elf.search_path]
+    return [SearchPathEntry(file, tag, text, expand_entry(text, file, tree)) for text in file.elf.search_path]
 
 
 class SearchCandidate(NamedTuple):
     """A path at which the loader looks for a library, the entry that led there, and the file it finds."""
 
-    owner: File
+    owner: InstalledFile
     tag: SearchTag
     entry: str
     path: str | None
-    file: File | None
+    file: InstalledFile | None
 
 
 class SearchPath:
     """The entries in which one file's libraries are searched, with each directory only once."""
 
-    def __init__(self, tree: Tree, entries: Iterable[SearchPathEntry] = ()) -> None:
+    def __init__(self, tree: InstalledTree, entries: Iterable[SearchPathEntry] = ()) -> None:
         self._tree = tree
         first: dict[tuple[str | None, str], SearchPathEntry] = {}
         for entry in entries:
@@ -81,7 +81,7 @@ class SearchPath:
         self.entries = tuple(first.values())
 
     @cached_property
-    def leaves_the_known(self) -> bool:
+    def has_unknown_folder(self) -> bool:
         """Whether an entry names a directory of the installation that no known file is in."""
         return not all(self._tree.has_folder(each.folder) for each in self.entries if each.folder is not None)
 
@@ -100,7 +100,7 @@ class SearchPath:
         return SearchCandidate(entry.owner, entry.tag, entry.text, path, _loadable_file(self._tree, path))
 
 
-def _loadable_file(tree: Tree, path: str | None) -> File | None:
+def _loadable_file(tree: InstalledTree, path: str | None) -> InstalledFile | None:
     """Return the file at a path, unless it is for another architecture: the loader skips such a file."""
     file = None if path is None else tree.at(path)
     if file and file.elf and file.elf.machine != tree.arch:
@@ -108,13 +108,13 @@ def _loadable_file(tree: Tree, path: str | None) -> File | None:
     return file
 
 
-class Step(NamedTuple):
+class LoadStep(NamedTuple):
     """One request for a library, and its result."""
 
-    requester: File
+    requester: InstalledFile
     name: str
     outcome: SearchOutcome
-    file: File | None = None
+    file: InstalledFile | None = None
     searched: SearchPath | SearchCandidate | None = None  # a name with a slash has one place, and no search
     hit: SearchCandidate | None = None
 
@@ -127,46 +127,46 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Load:
+class SimulatedLoad:
     """The result of loading `root` into a fresh process. Unlike glibc, it continues after a missing library."""
 
-    tree: Tree
+    tree: InstalledTree
     is_system: Callable[[str], bool]
-    root: File
-    steps: list[Step] = field(default_factory=list)
-    loaded_by: dict[File, File | None] = field(default_factory=dict)  # in load order
-    missing: list[Step] = field(default_factory=list)
-    _names: dict[str, File] = field(default_factory=dict)  # by requested name and by soname
-    _paths: dict[File, SearchPath] = field(default_factory=dict)
-    _rpath_passed_on: dict[File | None, SearchPath] = field(default_factory=dict)
+    root: InstalledFile
+    steps: list[LoadStep] = field(default_factory=list)
+    loaded_by: dict[InstalledFile, InstalledFile | None] = field(default_factory=dict)  # in load order
+    missing: list[LoadStep] = field(default_factory=list)
+    _names: dict[str, InstalledFile] = field(default_factory=dict)  # by requested name and by soname
+    _paths: dict[InstalledFile, SearchPath] = field(default_factory=dict)
+    _rpath_passed_on: dict[InstalledFile | None, SearchPath] = field(default_factory=dict)
 
     @property
-    def files(self) -> list[File]:
+    def files(self) -> list[InstalledFile]:
         """The loaded files, in load order."""
         return list(self.loaded_by)
 
-    def known_as(self, name: str) -> File | None:
+    def known_as(self, name: str) -> InstalledFile | None:
         """Return the loaded file that a request for this name would reuse, or None."""
         return self._names.get(name)
 
-    def search(self, requester: File, name: str) -> Step:
+    def search(self, requester: InstalledFile, name: str) -> LoadStep:
         """Search for a library on behalf of a loaded file, as both DT_NEEDED and dlopen do. Nothing is loaded."""
         if name in self._names:
-            return Step(requester, name, "reused", self._names[name])
+            return LoadStep(requester, name, "reused", self._names[name])
         searched: SearchPath | SearchCandidate
         if "/" in name:
-            path = expand(name, requester, self.tree)
+            path = expand_entry(name, requester, self.tree)
             searched = SearchCandidate(requester, "RUNPATH", name, path, _loadable_file(self.tree, path))
             hit = searched if searched.file else None
         else:
             searched = self._paths[requester]
             hit = searched.first(name)
         if hit:
-            return Step(requester, name, "found", file=hit.file, searched=searched, hit=hit)
+            return LoadStep(requester, name, "found", file=hit.file, searched=searched, hit=hit)
         outcome: SearchOutcome = "system" if self.is_system(name) else "missing"
-        return Step(requester, name, outcome, searched=searched)
+        return LoadStep(requester, name, outcome, searched=searched)
 
-    def _record_search_path(self, file: File, requester: File | None) -> None:
+    def _record_search_path(self, file: InstalledFile, requester: InstalledFile | None) -> None:
         """Record where a newly loaded file searches, and which RPATH it passes on to the files it loads."""
         inherited = self._rpath_passed_on.get(requester) or SearchPath(self.tree)
         own = _own_entries(file, self.tree)
@@ -179,7 +179,7 @@ class Load:
             self._paths[file] = path
             self._rpath_passed_on[file] = path
 
-    def admit(self, file: File, name: str, requester: File | None) -> bool:
+    def admit(self, file: InstalledFile, name: str, requester: InstalledFile | None) -> bool:
         """Record that `name` led to `file`. Return whether the file is new to the process."""
         self._names.setdefault(name, file)
         if file in self.loaded_by:
@@ -191,15 +191,18 @@ class Load:
         return True
 
 
-def load(
-    root: File, tree: Tree, is_system: Callable[[str], bool], preloaded: Mapping[str, File] | None = None
-) -> Load:
+def simulate_load(
+    root: InstalledFile,
+    tree: InstalledTree,
+    is_system: Callable[[str], bool],
+    preloaded: Mapping[str, InstalledFile] | None = None,
+) -> SimulatedLoad:
     """Simulate loading `root` and, breadth first, all that it needs.
 
     `is_system` says whether a name is left to the machine. A name that is otherwise missing is taken from
     `preloaded`, as if something had loaded that file beforehand.
     """
-    result = Load(tree, is_system, root)
+    result = SimulatedLoad(tree, is_system, root)
     result.admit(root, f"/{root.path}", None)
     queue = [root]
     for requester in queue:
@@ -208,7 +211,7 @@ def load(
         for name in requester.elf.needed:
             step = result.search(requester, name)
             if step.outcome == "missing" and preloaded and name in preloaded:
-                step = Step(requester, name, "found", preloaded[name])
+                step = LoadStep(requester, name, "found", preloaded[name])
             result.steps.append(step)
             if step.outcome == "missing":
                 result.missing.append(step)

@@ -29,9 +29,9 @@ def is_rdma_core(soname: str) -> bool:
     return bool(_RDMA_CORE.fullmatch(soname))
 
 
-def belongs_to_the_machine(soname: str) -> bool:
+def must_match_machine(soname: str) -> bool:
     """Return whether a library must match the machine's kernel or devices, so that a copy is useless."""
-    is_driver = catalogue.is_driver(catalogue.unmangle(soname) or soname)
+    is_driver = catalogue.is_driver_library(catalogue.unmangle(soname) or soname)
     return is_driver or is_rdma_core(soname) or bool(_JETSON.fullmatch(soname))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.index.model import Distribution
+from tms_wheelkit.index.model import ResolvedPackage
 from tms_wheelkit.platforms import Arch, PythonVersion
 
 # Stands for the environment's directory, whose name no search path can know.
@@ -14,16 +14,16 @@ _PREFIX = "/<environment>"
 
 
 @dataclass(frozen=True, eq=False)
-class File:
+class InstalledFile:
     """An installed file, of the wheel or of one of its requirements."""
 
     path: str
     read: Callable[[], Elf | None]  # returns None if the facts are not available
-    distribution: Distribution | None = None  # None for the wheel's own files
+    distribution: ResolvedPackage | None = None  # None for the wheel's own files
     member: str | None = None  # its name in the wheel, for the wheel's own files
 
     @classmethod
-    def own(cls, path: str, member: str, elf: Elf) -> "File":
+    def from_wheel(cls, path: str, member: str, elf: Elf) -> "InstalledFile":
         """Return a file of the wheel itself, whose ELF facts are already known."""
         return cls(path, lambda: elf, member=member)
 
@@ -48,17 +48,17 @@ class File:
         return self.member or self.path
 
 
-class Tree:
+class InstalledTree:
     """The installed files of a wheel and its requirements, by path and by name."""
 
     def __init__(
-        self, files: Iterable[File], other_paths: Iterable[str], arch: Arch, python: PythonVersion
+        self, files: Iterable[InstalledFile], other_paths: Iterable[str], arch: Arch, python: PythonVersion
     ) -> None:
         """If two files have the same path, the first counts. `other_paths` only make their folders exist."""
         self.arch = arch
         self._site = f"{_PREFIX}/lib/python{python}/site-packages"
-        self._files: dict[str, File] = {}
-        self._by_name: dict[str, list[File]] = {}
+        self._files: dict[str, InstalledFile] = {}
+        self._by_name: dict[str, list[InstalledFile]] = {}
         for file in files:
             if self._files.setdefault(file.path, file) is file:
                 self._by_name.setdefault(file.name, []).append(file)
@@ -77,11 +77,11 @@ class Tree:
                 full = posixpath.dirname(full)
         return folders
 
-    def at(self, path: str) -> File | None:
+    def at(self, path: str) -> InstalledFile | None:
         """Return the file at a path, or None."""
         return self._files.get(path)
 
-    def named(self, name: str) -> list[File]:
+    def named(self, name: str) -> list[InstalledFile]:
         """Return the files with this name, in any folder."""
         return self._by_name.get(name, [])
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 from packaging.tags import Tag
 
-from tms_wheelkit.analysis.requirements import is_cuda_requirement, spelled
-from tms_wheelkit.cuda.gpus import Gpu, known_gpus
-from tms_wheelkit.cuda.torch import TORCH, admits_named, admits_one_minor
-from tms_wheelkit.index.selection import admits_python, python_tags
+from tms_wheelkit.analysis.requirements import format_requirement, is_cuda_requirement
+from tms_wheelkit.cuda.gpus import KnownGpu, known_gpus
+from tms_wheelkit.cuda.torch import TORCH, allows_one_minor_only, allows_torch_version
+from tms_wheelkit.index.selection import allows_python, python_tags
 from tms_wheelkit.platforms import ARCHES, PythonVersion, known_pythons, promised_glibc
-from tms_wheelkit.publish.state import PLAIN_CHANNEL, Listed, torch_requirement
+from tms_wheelkit.publish.state import PLAIN_CHANNEL, PublishedWheel, torch_requirement
 
 # This stands for the site's address, which only the reader's browser knows.
 SITE_URL = "SITE_URL"
@@ -35,7 +35,7 @@ class SystemFit(NamedTuple):
 class GpuFit(NamedTuple):
     """A GPU that a wheel runs on, with a remark such as "JIT"."""
 
-    gpu: Gpu
+    gpu: KnownGpu
     remark: str = ""
 
 
@@ -71,11 +71,11 @@ def fitting_pythons(tags: frozenset[Tag], requires_python: str | None) -> tuple[
     return tuple(
         python
         for python in sorted(candidates)
-        if not wheel_tags.isdisjoint(python_tags(python)) and admits_python(requires_python, python)
+        if not wheel_tags.isdisjoint(python_tags(python)) and allows_python(requires_python, python)
     )
 
 
-def fitting_gpus(wheel: Listed, system: SystemFit) -> tuple[GpuFit, ...] | None:
+def fitting_gpus(wheel: PublishedWheel, system: SystemFit) -> tuple[GpuFit, ...] | None:
     """Return the GPUs that can run all of a wheel's kernels on this system, or None if it has no kernels."""
     if not wheel.gpus:
         return None
@@ -115,7 +115,7 @@ def _minors_named_by(specifier: str) -> tuple[TorchMinor, ...]:
     return tuple(sorted(minors))
 
 
-def torch_choices(wheels: Iterable[Listed]) -> list[TorchMinor]:
+def torch_choices(wheels: Iterable[PublishedWheel]) -> list[TorchMinor]:
     """Return the torch versions to offer as a filter: from the oldest that a wheel names to one after the newest."""
     minors_by_major = defaultdict(list)
     for wheel in wheels:
@@ -133,7 +133,7 @@ def admits_torch(specifier: str, minor: TorchMinor) -> bool:
     named = _minors_named_by(specifier)
     if named and minor == named[-1]:  # as with ==2.9.1+cu130, which admits no plain release
         return True
-    return admits_named([torch_requirement(specifier)], f"{minor[0]}.{minor[1]}")
+    return allows_torch_version([torch_requirement(specifier)], f"{minor[0]}.{minor[1]}")
 
 
 @cache
@@ -142,8 +142,8 @@ def describe_torch(specifier: str | None, abi: str | None) -> tuple[str, str]:
     if specifier is None:
         return "not needed", ""
     requirement = torch_requirement(specifier)
-    text = spelled(requirement).removeprefix(TORCH)
-    if not admits_one_minor(requirement.specifier):
+    text = format_requirement(requirement).removeprefix(TORCH)
+    if not allows_one_minor_only(requirement.specifier):
         remark = "built for one release, which it does not name" if abi == "c++" else ""
         return text or "any", remark
     if whole_minor := re.match(r"(?:==|>=|~=)(\d+\.\d+)(?:\.[0*])?(?:,|$)", text):
@@ -152,7 +152,7 @@ def describe_torch(specifier: str | None, abi: str | None) -> tuple[str, str]:
 
 
 def install_commands(
-    wheel: Listed, requires: Iterable[str], plain_projects: Container[str]
+    wheel: PublishedWheel, requires: Iterable[str], plain_projects: Container[str]
 ) -> dict[str, str]:
     """Return the pip and uv commands that install a wheel's version. `plain_projects` are those in simple/."""
     pin = shlex.quote(f"{wheel.name}=={wheel.version}")

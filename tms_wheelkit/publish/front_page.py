@@ -13,8 +13,8 @@ from tms_wheelkit.platforms import PythonVersion, known_pythons
 from tms_wheelkit.publish import fit
 from tms_wheelkit.publish.fit import ANY_SYSTEM, SITE_URL, GpuFit, SystemFit, TorchMinor
 from tms_wheelkit.publish.pages import GENERATOR
-from tms_wheelkit.publish.state import PLAIN_CHANNEL, Listed
-from tms_wheelkit.report.words import counted, human_size, some
+from tms_wheelkit.publish.state import PLAIN_CHANNEL, PublishedWheel
+from tms_wheelkit.report.text import counted, human_size, join_names
 
 _COLUMNS = ("Architecture", "Python", "CUDA", "torch", "GPUs", "Size")
 
@@ -29,9 +29,9 @@ class _RowKey(NamedTuple):
     gpus: tuple[GpuFit, ...] | None
 
 
-def front_page(wheels: Sequence[Listed]) -> str:
+def render_front_page(wheels: Sequence[PublishedWheel]) -> str:
     """Return the front page's HTML. The wheels must be sorted by project and version; yanked ones are left out."""
-    title = f"Wheels of {escape(some(dict.fromkeys(wheel.name for wheel in wheels), 2))}"
+    title = f"Wheels of {escape(join_names(dict.fromkeys(wheel.name for wheel in wheels), 2))}"
     wheels = [wheel for wheel in wheels if not wheel.yanked]
     torches = fit.torch_choices(wheels)
     plain_projects = {wheel.name for wheel in wheels if wheel.channel == PLAIN_CHANNEL}
@@ -49,7 +49,7 @@ def front_page(wheels: Sequence[Listed]) -> str:
     )
 
 
-def _filter_menus(wheels: Sequence[Listed], torches: Sequence[TorchMinor]) -> Iterator[str]:
+def _filter_menus(wheels: Sequence[PublishedWheel], torches: Sequence[TorchMinor]) -> Iterator[str]:
     """Yield a menu for each filter. The menus also offer what the site lacks, so a reader learns if nothing fits."""
     systems: set[str] = set()
     pythons = set(known_pythons())
@@ -80,7 +80,7 @@ def _filter_menus(wheels: Sequence[Listed], torches: Sequence[TorchMinor]) -> It
 
 
 def _project_section(
-    wheels: Sequence[Listed], torches: Sequence[TorchMinor], plain_projects: Container[str]
+    wheels: Sequence[PublishedWheel], torches: Sequence[TorchMinor], plain_projects: Container[str]
 ) -> Iterator[str]:
     """Yield the lines of one project's section: a table and install commands for each version, the newest first."""
     yield f'<section id="{wheels[0].name}">\n<h2>{wheels[0].name}</h2>'
@@ -98,15 +98,15 @@ def _project_section(
     yield "</section>"
 
 
-def _latest_builds(wheels: Iterable[Listed]) -> list[Listed]:
+def _latest_builds(wheels: Iterable[PublishedWheel]) -> list[PublishedWheel]:
     """Return the wheels by file name. Of those that differ only in build number, keep the highest, as pip does."""
     by_tags = {wheel.tags: wheel for wheel in sorted(wheels, key=lambda wheel: wheel.build_tag)}
     return sorted(by_tags.values(), key=lambda wheel: wheel.file)
 
 
-def _table(wheels: Sequence[Listed], torches: Sequence[TorchMinor]) -> Iterator[str]:
+def _table(wheels: Sequence[PublishedWheel], torches: Sequence[TorchMinor]) -> Iterator[str]:
     """Yield the lines of the table for one version's wheels."""
-    rows: dict[_RowKey, list[Listed]] = defaultdict(list)
+    rows: dict[_RowKey, list[PublishedWheel]] = defaultdict(list)
     for wheel in wheels:
         for system in fit.fitting_systems(wheel.tags):
             gpus = fit.fitting_gpus(wheel, system)
@@ -118,7 +118,7 @@ def _table(wheels: Sequence[Listed], torches: Sequence[TorchMinor]) -> Iterator[
     yield "</table>"
 
 
-def _row(key: _RowKey, wheels: Sequence[Listed], torches: Sequence[TorchMinor]) -> str:
+def _row(key: _RowKey, wheels: Sequence[PublishedWheel], torches: Sequence[TorchMinor]) -> str:
     """Return the HTML of one row of a table."""
     pythons: set[PythonVersion] = set()
     python_tags: set[str] = set()  # shown for wheels that fit no CPython

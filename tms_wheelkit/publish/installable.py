@@ -13,16 +13,16 @@ from distlib.util import get_export_entry  # type: ignore[import-untyped]
 
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.wheel.inventory import Inventory
-from tms_wheelkit.wheel.metadata import Fields
-from tms_wheelkit.wheel.names import collisions, name_defects
-from tms_wheelkit.wheel.read import read_info_file
+from tms_wheelkit.wheel.metadata import MetadataFields
+from tms_wheelkit.wheel.names import collision_defects, name_defects
+from tms_wheelkit.wheel.read import read_dist_info_file
 
 _SCRIPT_GROUPS = ("console_scripts", "gui_scripts")
 
 
 def check_installable(inventory: Inventory) -> None:
     """Raise InputError for the first fault of a wheel that would stop pip."""
-    bad_names = {*name_defects(inventory.archive.entries), *collisions(inventory.members)}
+    bad_names = {*name_defects(inventory.archive.entries), *collision_defects(inventory.members)}
     damaged = {member.name for member in inventory.members if not member.sha256}
     for defect in inventory.defects:
         file = defect.file or ""
@@ -40,10 +40,10 @@ def check_installable(inventory: Inventory) -> None:
 def _reasons_pip_fails(inventory: Inventory) -> Iterator[str]:
     """Read the wheel with the standard library, as pip does, and yield a reason for each part that fails."""
     metadata = inventory.metadata
-    if len(Fields(metadata.raw).values("Requires-Dist")) != len(metadata.requires):
+    if len(MetadataFields(metadata.raw).values("Requires-Dist")) != len(metadata.requires):
         yield "a Requires-Dist cannot be parsed"
     try:
-        rows = list(csv.reader(read_info_file(inventory, "RECORD").decode().splitlines()))
+        rows = list(csv.reader(read_dist_info_file(inventory, "RECORD").decode().splitlines()))
         if not all(rows):
             yield "RECORD has an empty line"
     except (UnicodeError, csv.Error):

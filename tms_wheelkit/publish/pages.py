@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from html import escape
 
-from tms_wheelkit.publish.state import Listed
+from tms_wheelkit.publish.state import PublishedWheel
 
 PAGE = "index.html"
 JSON_PAGE = "index.json"
@@ -17,9 +17,9 @@ JSON_GENERATOR = '"_generator": "tms-wheelkit"'
 FOR_INSTALLERS = '<meta name="pypi:repository-version" content="1.0">'
 
 
-def installer_pages(wheels: Sequence[Listed]) -> dict[str, str]:
+def render_installer_pages(wheels: Sequence[PublishedWheel]) -> dict[str, str]:
     """Return the text of each project's and channel's page by its path. A page follows those that it links to."""
-    wheels_by_folder: dict[str, list[Listed]] = defaultdict(list)
+    wheels_by_folder: dict[str, list[PublishedWheel]] = defaultdict(list)
     for wheel in wheels:
         wheels_by_folder[wheel.folder].append(wheel)
     pages = {}
@@ -34,7 +34,7 @@ def installer_pages(wheels: Sequence[Listed]) -> dict[str, str]:
     return pages
 
 
-def _wheel_link(wheel: Listed) -> str:
+def _wheel_link(wheel: PublishedWheel) -> str:
     """Return the HTML link to a wheel, with its hash and the attributes that installers read."""
     attributes = {"href": f"{wheel.link}#sha256={wheel.sha256}"}
     if wheel.requires_python:
@@ -55,7 +55,7 @@ def _timestamp(time: datetime) -> str:
     return time.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def _json_page(wheels: Sequence[Listed]) -> str:
+def _json_page(wheels: Sequence[PublishedWheel]) -> str:
     """Return a project's page as JSON, the only form from which pip reads upload times."""
     files = [
         {

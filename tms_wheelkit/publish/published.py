@@ -5,9 +5,9 @@ from pathlib import Path
 
 from tms_wheelkit import urls
 from tms_wheelkit.errors import InputError, NetworkError
-from tms_wheelkit.files import with_home
+from tms_wheelkit.files import expand_home
 from tms_wheelkit.publish.pages import FOR_INSTALLERS, GENERATOR, PAGE
-from tms_wheelkit.publish.state import STATE_FILE, Listed, lost_state_error, parse_state, read_state
+from tms_wheelkit.publish.state import STATE_FILE, PublishedWheel, lost_state_error, parse_state, read_state
 from tms_wheelkit.session import Session
 
 # A function from a project's name to the file names of its published wheels, yanked ones included.
@@ -16,11 +16,11 @@ _LARGEST_LIST = 64 << 20
 _LARGEST_FRONT_PAGE = 8 << 20
 
 
-def published_at(location: str, session: Session) -> WheelLookup:
+def lookup_at(location: str, session: Session) -> WheelLookup:
     """Return a lookup of the wheels at a URL or in a directory, which is a site that `index` wrote or any index."""
     if urls.is_http(location):
         return _lookup_at_url(location.rstrip("/") + "/", session)
-    folder = urls.local_path(location) or Path(with_home(location))
+    folder = urls.local_path(location) or Path(expand_home(location))
     if not folder.is_dir():
         # The location is not shown, since a login in it can be hidden only if it follows a scheme.
         raise InputError("--skip-published names no directory and no HTTP URL", fix="name the index or site")
@@ -31,7 +31,7 @@ def published_at(location: str, session: Session) -> WheelLookup:
     return lookup_on_index(folder.absolute().as_uri(), session)
 
 
-def lookup_in_list(wheels: list[Listed]) -> WheelLookup:
+def lookup_in_list(wheels: list[PublishedWheel]) -> WheelLookup:
     """Return a lookup of the wheels in a site's list."""
     return lambda name: [wheel.file for wheel in wheels if wheel.name == name]
 
@@ -50,7 +50,7 @@ def _lookup_at_url(url: str, session: Session) -> WheelLookup:
     state = session.http.read(url + STATE_FILE, {"Cache-Control": "max-age=0"}, _LARGEST_LIST)
     if state.ok:
         text = (state.body or b"").decode("utf-8-sig", "replace")
-        return lookup_in_list(parse_state(text, urls.shown(state.url)))
+        return lookup_in_list(parse_state(text, urls.for_display(state.url)))
 
     def lookup(name: str) -> list[str]:
         """Return a project's wheels. If there are none, first make sure that `url` really is an index."""
@@ -58,10 +58,10 @@ def _lookup_at_url(url: str, session: Session) -> WheelLookup:
             return files
         top = session.http.read(url, {}, _LARGEST_FRONT_PAGE)
         if not top.ok:
-            refusal = top.refusal()
+            refusal = top.status_error()
             raise NetworkError(f"--skip-published: {refusal.message}", fix=refusal.fix)
         if _is_front_page(top.body or b""):
-            raise lost_state_error(urls.shown(url))
+            raise lost_state_error(urls.for_display(url))
         return []
 
     return lookup

@@ -14,8 +14,8 @@ from tms_wheelkit.files import check_output_folder
 from tms_wheelkit.index.contents import parse_requirement
 from tms_wheelkit.index.selection import is_pinned
 from tms_wheelkit.platforms import ARCHES
-from tms_wheelkit.publish.facts import read_incoming
 from tms_wheelkit.publish.fit import fitting_systems
+from tms_wheelkit.publish.incoming import read_incoming
 from tms_wheelkit.publish.site import SiteChange, change_site, raise_if_any
 from tms_wheelkit.repair.shrink import DEBUG_FOLDER
 from tms_wheelkit.report.model import Change, Report, WheelSummary
@@ -54,7 +54,7 @@ def index_wheels(
     return change_site(site, incoming, yanks)
 
 
-def report_of(changes: Sequence[SiteChange]) -> Report:
+def index_report(changes: Sequence[SiteChange]) -> Report:
     """Return the report of `index`, with a summary of each wheel that was added, skipped or yanked."""
     summaries = []
     for change in changes:

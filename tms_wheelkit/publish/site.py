@@ -17,15 +17,22 @@ from typing import Literal, NamedTuple
 from packaging.requirements import Requirement
 
 from tms_wheelkit import cache
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.files import remove_tree, sha256_of
 from tms_wheelkit.index.pages import parse_page
-from tms_wheelkit.publish.facts import METADATA_SUFFIX, IncomingWheel
-from tms_wheelkit.publish.front_page import front_page
-from tms_wheelkit.publish.pages import GENERATOR, JSON_GENERATOR, JSON_PAGE, PAGE, installer_pages
-from tms_wheelkit.publish.state import STATE_FILE, Listed, in_order, lost_state_error, read_state, state_bytes
-from tms_wheelkit.report.words import some
+from tms_wheelkit.publish.front_page import render_front_page
+from tms_wheelkit.publish.incoming import METADATA_SUFFIX, IncomingWheel
+from tms_wheelkit.publish.pages import GENERATOR, JSON_GENERATOR, JSON_PAGE, PAGE, render_installer_pages
+from tms_wheelkit.publish.state import (
+    STATE_FILE,
+    PublishedWheel,
+    encode_state,
+    lost_state_error,
+    read_state,
+    sorted_wheels,
+)
+from tms_wheelkit.report.text import join_names
 
 _STAGING_FOLDER = ".tms-wheelkit-staging"
 _MOST_ERRORS_SHOWN = 20
@@ -34,7 +41,7 @@ _MOST_ERRORS_SHOWN = 20
 class SiteChange(NamedTuple):
     """What `index` did with one wheel."""
 
-    wheel: Listed  # as the site has it
+    wheel: PublishedWheel  # as the site has it
     action: Literal["add", "skip", "yank"]
 
     def __str__(self) -> str:
@@ -62,7 +69,7 @@ def raise_if_any(errors: Sequence[InputError]) -> None:
     raise InputError("\n".join(lines))
 
 
-def read_site(site: Path) -> list[Listed]:
+def read_site(site: Path) -> list[PublishedWheel]:
     """Return the wheels that a site has. A directory that is not a site yet has none."""
     _check_replaceable(site / PAGE)
     if (site / PAGE).exists() and not (site / STATE_FILE).exists():
@@ -81,7 +88,7 @@ def change_site(
     with cache.locked(site / STATE_FILE):
         published = read_site(site)
         changes = _plan_additions(published, incoming)
-        wheels = in_order(published + [change.wheel for change in changes if change.action == "add"])
+        wheels = sorted_wheels(published + [change.wheel for change in changes if change.action == "add"])
         # Skipped wheels are copied too, which puts back a file that was lost.
         copies = {
             site / change.wheel.folder / change.wheel.file: wheel
@@ -96,7 +103,7 @@ def change_site(
             entry.uploaded = entry.uploaded or now
 
         _check_no_wheel_is_dropped(site, wheels)
-        pages = installer_pages(wheels) | {PAGE: front_page(wheels)}
+        pages = render_installer_pages(wheels) | {PAGE: render_front_page(wheels)}
         for name in pages:
             _check_page_can_be_written(site, name)
         _check_copies_replace_nothing(copies)
@@ -105,27 +112,31 @@ def change_site(
             for path, wheel in copies.items():
                 _copy_wheel(wheel, path, staged)
                 _write_if_changed(path.with_name(path.name + METADATA_SUFFIX), wheel.metadata, staged)
-            _write_if_changed(site / STATE_FILE, state_bytes(wheels), staged)
+            _write_if_changed(site / STATE_FILE, encode_state(wheels), staged)
             for name, text in pages.items():
                 _write_if_changed(site / name, text.encode(), staged)
     return changes
 
 
-def _yank(release: Requirement, published: Sequence[Listed]) -> list[SiteChange]:
+def _yank(release: Requirement, published: Sequence[PublishedWheel]) -> list[SiteChange]:
     """Mark a release's wheels as yanked. As in pip, ==1.0 also means each 1.0 that has a local version."""
-    of_project = [wheel for wheel in published if wheel.name == name_of(release)]
+    of_project = [wheel for wheel in published if wheel.name == requirement_name(release)]
     wheels = [wheel for wheel in of_project if release.specifier.contains(wheel.version, prereleases=True)]
     if not wheels:
         others = dict.fromkeys(
             f"{wheel.name}=={wheel.version}" for wheel in reversed(of_project or published)
         )
-        raise InputError(f"--yank: the site has no {release}", fix=f"it has {some(others, 5) or 'nothing'}")
+        raise InputError(
+            f"--yank: the site has no {release}", fix=f"it has {join_names(others, 5) or 'nothing'}"
+        )
     for wheel in wheels:
         wheel.yanked = True
     return [SiteChange(wheel, "yank") for wheel in wheels]
 
 
-def _plan_additions(published: Iterable[Listed], incoming: Iterable[IncomingWheel]) -> list[SiteChange]:
+def _plan_additions(
+    published: Iterable[PublishedWheel], incoming: Iterable[IncomingWheel]
+) -> list[SiteChange]:
     """Return an "add" or a "skip" for each incoming wheel. Refuse any that has a known name but other bytes."""
     known = {wheel.identity: wheel for wheel in published}
     added_from = {}  # the paths of the wheels that this run adds
@@ -149,7 +160,7 @@ def _plan_additions(published: Iterable[Listed], incoming: Iterable[IncomingWhee
     return changes
 
 
-def _check_no_wheel_is_dropped(site: Path, wheels: Iterable[Listed]) -> None:
+def _check_no_wheel_is_dropped(site: Path, wheels: Iterable[PublishedWheel]) -> None:
     """Refuse a list that lacks a wheel which a page links to, as after a merge or a restore from an older copy."""
     hashes = {wheel.file: wheel.sha256 for wheel in wheels}
     errors = []

@@ -33,7 +33,7 @@ _Name = Annotated[str, msgspec.Meta(pattern=r"\A[a-z0-9]+(-[a-z0-9]+)*\Z")]
 _Cuda = Annotated[str, msgspec.Meta(pattern=r"\A[0-9]{1,3}(\.[0-9]{1,3})?\Z")]
 
 
-class Listed(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, dict=True):
+class PublishedWheel(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True, dict=True):
     """One published wheel, as the site's list stores it."""
 
     file: Annotated[str, msgspec.Meta(pattern=r"\A[^/\\]+\Z")]
@@ -108,7 +108,7 @@ class _StateHeader(msgspec.Struct):
 class _StateFile(_StateHeader, forbid_unknown_fields=True):
     """The whole of the list's file."""
 
-    wheels: list[Listed]
+    wheels: list[PublishedWheel]
 
 
 def torch_requirement(specifier: str) -> Requirement:
@@ -123,7 +123,7 @@ def torch_requirement(specifier: str) -> Requirement:
     return requirement
 
 
-def read_state(site: Path) -> list[Listed]:
+def read_state(site: Path) -> list[PublishedWheel]:
     """Return the wheels in a site's list, or none if it has no list."""
     file = site / STATE_FILE
     if not file.exists():
@@ -131,7 +131,7 @@ def read_state(site: Path) -> list[Listed]:
     return parse_state(read_text_file(file, "the site's list of wheels"), str(file))
 
 
-def parse_state(text: str, file: str) -> list[Listed]:
+def parse_state(text: str, file: str) -> list[PublishedWheel]:
     """Return the wheels in the text of a list. Raise InputError, naming `file`, if it is damaged or too new."""
     try:
         header = msgspec.json.decode(text, type=_StateHeader)
@@ -152,15 +152,15 @@ def lost_state_error(site: str) -> InputError:
     return InputError(f"{site} has lost {STATE_FILE}, which lists its wheels", fix=_RESTORE)
 
 
-def check_readable(wheel: Listed) -> None:
+def check_readable(wheel: PublishedWheel) -> None:
     """Raise ValueError for an entry that could not be read back, since it would make the whole list unreadable."""
     try:
-        _check_entries([msgspec.json.decode(msgspec.json.encode(wheel), type=Listed)])
+        _check_entries([msgspec.json.decode(msgspec.json.encode(wheel), type=PublishedWheel)])
     except msgspec.DecodeError as error:
         raise ValueError(error) from None
 
 
-def _check_entries(wheels: Iterable[Listed]) -> None:
+def _check_entries(wheels: Iterable[PublishedWheel]) -> None:
     """Raise ValueError for a bad file name, torch specifier or URL, or for a wheel that is listed twice."""
     seen = set()
     for wheel in wheels:
@@ -172,12 +172,12 @@ def _check_entries(wheels: Iterable[Listed]) -> None:
         seen.add(wheel.identity)
 
 
-def in_order(wheels: Iterable[Listed]) -> list[Listed]:
+def sorted_wheels(wheels: Iterable[PublishedWheel]) -> list[PublishedWheel]:
     """Return wheels sorted by project, version and file name."""
     return sorted(wheels, key=lambda wheel: (wheel.name, wheel.version, wheel.file))
 
 
-def state_bytes(wheels: Iterable[Listed]) -> bytes:
+def encode_state(wheels: Iterable[PublishedWheel]) -> bytes:
     """Return the contents of the list's file. Each wheel has one line, which keeps a diff short."""
     lines = b",\n".join(map(msgspec.json.encode, wheels))
     return b'{"format":%d,"wheels":[\n%s\n]}\n' % (FORMAT, lines)

@@ -7,12 +7,12 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from tms_wheelkit.analysis.requirements import ResolvedRequirements, name_of
+from tms_wheelkit.analysis.requirements import ResolvedRequirements, requirement_name
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.elf.facts import Elf, ElfEdit
 from tms_wheelkit.index.model import Platform
-from tms_wheelkit.index.selection import applies
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.index.selection import marker_applies
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.report.model import Change
 from tms_wheelkit.wheel.inventory import Inventory
 
@@ -38,9 +38,9 @@ class Library:
         return self._cached[1]
 
     @property
-    def file(self) -> File:
+    def file(self) -> InstalledFile:
         """The edited library, as a file for the loader model."""
-        return File.own(self.path, self.member, self.elf)
+        return InstalledFile.from_wheel(self.path, self.member, self.elf)
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Draft:
         return cls(wheel, libraries)
 
     @property
-    def elf_files(self) -> dict[File, Elf]:
+    def elf_files(self) -> dict[InstalledFile, Elf]:
         """The ELF files that the repaired wheel will have, with their facts after the edits."""
         return {library.file: library.elf for library in self.libraries.values()}
 
@@ -111,7 +111,7 @@ class Draft:
 
 
 @dataclass
-class Requires:
+class PlannedRequirements:
     """The planned Requires-Dist and Provides-Extra of a repaired wheel."""
 
     lines: list[Requirement]
@@ -120,7 +120,7 @@ class Requires:
     replaced: dict[Requirement, Requirement] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, inventory: Inventory) -> "Requires":
+    def of(cls, inventory: Inventory) -> "PlannedRequirements":
         """Return the requirements and extras that a wheel has now."""
         return cls(list(inventory.metadata.requires), list(inventory.metadata.extras))
 
@@ -135,7 +135,11 @@ class Requires:
 
     def on_package(self, name: str, platform: Platform) -> list[Requirement]:
         """Return the requirements on one package that apply on the platform, with or without an extra."""
-        return [line for line in self.lines if name_of(line) == name and applies(line, platform, self.extras)]
+        return [
+            line
+            for line in self.lines
+            if requirement_name(line) == name and marker_applies(line, platform, self.extras)
+        ]
 
     def resolved(self, wheel: WheelAnalysis) -> ResolvedRequirements:
         """Return what these requirements would install beside the wheel."""

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from tms_wheelkit.analysis.file_modes import symlinks, unmarked_programs
+from tms_wheelkit.analysis.file_modes import programs_without_execute_bit, symlinks
 from tms_wheelkit.wheel.inventory import Defect, Inventory
 from tms_wheelkit.wheel.limits import check_unpacked_size
-from tms_wheelkit.wheel.rewrite import refuse_lasting
+from tms_wheelkit.wheel.rewrite import refuse_unfixable_defects
 
 _MADE_ON_UNIX = 3 << 8  # a ZIP entry's mode counts only if the entry says that it was made on Unix
 
@@ -18,7 +18,7 @@ def refuse_defects_except_links(path: Path, defects: Iterable[Defect]) -> None:
 
     Symbolic links pass for now, because the directory alone does not show where they lead.
     """
-    refuse_lasting(path, (defect for defect in defects if not defect.is_link))
+    refuse_unfixable_defects(path, (defect for defect in defects if not defect.is_link))
 
 
 def with_fixed_modes(inventory: Inventory) -> Inventory:
@@ -61,7 +61,7 @@ def _replace_links_with_copies(inventory: Inventory) -> Inventory:
 
 def _add_execute_bits(inventory: Inventory) -> Inventory:
     """Return the inventory with the execute bits set on each program that lacks them."""
-    programs = {member.name for member in unmarked_programs(inventory)}
+    programs = {member.name for member in programs_without_execute_bit(inventory)}
     if not programs:
         return inventory
     mode = stat.S_IFREG | 0o755

@@ -13,31 +13,31 @@ from packaging.requirements import Requirement
 from tms_wheelkit.analysis.bundled_libraries import (
     GOMP,
     bundled_drivers,
-    bundled_from_the_machine,
+    bundled_machine_libraries,
     bundled_packages,
     identical_libraries,
-    names_of,
-    packages_with,
+    link_names,
+    nvidia_packages_with,
     real_soname,
     replaceable_gomps,
 )
-from tms_wheelkit.analysis.requirements import NO_EXTRA, ResolvedRequirements, name_of
+from tms_wheelkit.analysis.requirements import NO_EXTRA, ResolvedRequirements, requirement_name
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library
-from tms_wheelkit.elf.facts import Elf, ElfEdit, is_module
+from tms_wheelkit.elf.facts import Elf, ElfEdit, is_extension_module
 from tms_wheelkit.elf.read import read_elf
 from tms_wheelkit.errors import InputError, SettingsError
 from tms_wheelkit.files import sha256_of
-from tms_wheelkit.index.model import Distribution
+from tms_wheelkit.index.model import ResolvedPackage
 from tms_wheelkit.loader.manylinux import system_libraries
-from tms_wheelkit.loader.model import expand
-from tms_wheelkit.loader.runtimes import belongs_to_the_machine, is_openmp
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.loader.model import expand_entry
+from tms_wheelkit.loader.runtimes import is_openmp, must_match_machine
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.repair.draft import Draft, Library
-from tms_wheelkit.report.words import human_size, some
+from tms_wheelkit.report.text import human_size, join_names
 from tms_wheelkit.runtime.compilers import provision_compilers
-from tms_wheelkit.wheel.inventory import Inventory, Member
+from tms_wheelkit.wheel.inventory import Inventory, WheelMember
 from tms_wheelkit.wheel.read import read_members
 
 _MAX_SEARCHED_SIZE = 64 * 2**20  # larger members are not searched for the names of libraries
@@ -51,14 +51,14 @@ def unbundle(draft: Draft, resolved: ResolvedRequirements) -> None:
     wheel = draft.wheel
     for file, soname in bundled_drivers(wheel).items():
         _remove_bundled(draft, file, soname, "the driver provides it")
-    for file, soname in bundled_from_the_machine(wheel).items():
+    for file, soname in bundled_machine_libraries(wheel).items():
         _remove_bundled(draft, file, soname, "only the machine's own copy sees its devices")
     for bundled in bundled_packages(wheel, resolved):
-        if bundled.stays:
-            if not bundled.is_beyond_pip and bundled.conflict:
+        if bundled.must_stay:
+            if not bundled.is_unavailable_from_pip and bundled.conflict:
                 draft.kept |= {file.label: bundled.conflict for file in bundled.copies}
             continue
-        draft.lower_bounds[bundled.package.name] = bundled.floor
+        draft.lower_bounds[bundled.package.name] = bundled.fallback_lower_bound
         for file, soname in bundled.copies.items():
             if wheel.is_excluded(soname):
                 _remove_bundled(draft, file, soname, "--exclude leaves it to the user")
@@ -73,11 +73,11 @@ def unbundle_openmp(draft: Draft, resolved: ResolvedRequirements) -> None:
         _remove_bundled(draft, file, GOMP, "torch provides it, and two copies make two thread pools")
 
 
-def _remove_bundled(draft: Draft, file: File, soname: str, reason: str) -> None:
+def _remove_bundled(draft: Draft, file: InstalledFile, soname: str, reason: str) -> None:
     """Remove a bundled library, and make the files that link it need its original soname instead."""
     [member] = [member for member in draft.wheel.inventory.members if member.name == file.label]
     draft.remove(file.label, f"removed, since {reason}: saves {human_size(member.compressed_size)}")
-    for name in sorted(names_of(draft.wheel, file)):
+    for name in sorted(link_names(draft.wheel, file)):
         draft.relink(name, soname)
 
 
@@ -89,7 +89,7 @@ def unlink_libpython(draft: Draft) -> None:
     files = draft.elf_files
     if not any(_is_libpython(name) for elf in files.values() for name in elf.needed):
         return
-    modules = {file for file, elf in files.items() if is_module(file.path, elf)}
+    modules = {file for file, elf in files.items() if is_extension_module(file.path, elf)}
     programs = {file for file, elf in files.items() if elf.kind == "executable"}
     only_for_modules = _with_linked_files(modules, files) - _with_linked_files(programs, files)
     for file in modules | only_for_modules:
@@ -106,7 +106,7 @@ def _is_libpython(needed: str) -> bool:
     return bool(_LIBPYTHON.fullmatch(posixpath.basename(needed)))
 
 
-def _with_linked_files(roots: set[File], files: dict[File, Elf]) -> set[File]:
+def _with_linked_files(roots: set[InstalledFile], files: dict[InstalledFile, Elf]) -> set[InstalledFile]:
     """Return the roots and all the `files` that they link, directly or indirectly.
 
     Files are matched by name alone, because their search paths have not been fixed yet.
@@ -139,13 +139,15 @@ def fix_needed_names(draft: Draft) -> None:
             # The linker records a library that has no soname by the path at which it found it.
             target = None
             if "/" in needed:
-                target = wheel.tree.at(expand(needed, file, wheel.tree) or "")
+                target = wheel.tree.at(expand_entry(needed, file, wheel.tree) or "")
             if target and target.member not in draft.removed:
                 continue
             name = posixpath.basename(needed)
             if target:
                 name = real_soname(target, wheel.own[target])
-            elif name not in in_wheel and not wheel.is_excluded(name) and not wheel.resolved.shipping(name):
+            elif (
+                name not in in_wheel and not wheel.is_excluded(name) and not wheel.resolved.providers_of(name)
+            ):
                 name = file_name_by_soname.get(name) or catalogue.unmangle(name) or name
             draft.relink(needed, name)
 
@@ -171,7 +173,7 @@ def remove_duplicates(draft: Draft) -> None:
                 if copy is kept or copy_folder != folder:
                     continue
                 is_for_linking = has_headers and name.endswith(".so")
-                if name in mentioned or is_for_linking or is_module(copy.name, kept.elf):
+                if name in mentioned or is_for_linking or is_extension_module(copy.name, kept.elf):
                     continue
                 draft.remove(
                     copy.name, f"removed as a copy of {soname}: saves {human_size(copy.compressed_size)}"
@@ -179,7 +181,7 @@ def remove_duplicates(draft: Draft) -> None:
                 draft.relink(name, soname)
 
 
-def _names_mentioned_elsewhere(inventory: Inventory, copies: list[Member]) -> set[str]:
+def _names_mentioned_elsewhere(inventory: Inventory, copies: list[WheelMember]) -> set[str]:
     """Return the copies' file names that occur in the bytes of other members, except as DT_NEEDED entries."""
     names = sorted({posixpath.basename(copy.name) for copy in copies})
     alternatives = b"|".join(re.escape(name.encode()) for name in names)
@@ -200,7 +202,7 @@ def _names_mentioned_elsewhere(inventory: Inventory, copies: list[Member]) -> se
     return mentioned
 
 
-def files_after_copying(wheel: WheelAnalysis) -> dict[File, Elf]:
+def files_after_copying(wheel: WheelAnalysis) -> dict[InstalledFile, Elf]:
     """Return the wheel's ELF files together with those that will be copied in from --lib-dir.
 
     OpenMP is left out, because torch may turn out to provide it.
@@ -242,14 +244,14 @@ def copy_in_libraries(draft: Draft, resolved: ResolvedRequirements, *, with_open
 
 def _should_copy(draft: Draft, name: str, resolved: ResolvedRequirements) -> bool:
     """Return whether a library must be bundled, because neither Python, torch, the machine nor pip provides it."""
-    if name.startswith("libpython") or is_torch_library(name) or belongs_to_the_machine(name):
+    if name.startswith("libpython") or is_torch_library(name) or must_match_machine(name):
         return False
-    if packages_with(draft.wheel, name):
+    if nvidia_packages_with(draft.wheel, name):
         return False
     if name == GOMP and not all(_links_torch(user) for user in draft.external_libraries[name]):
         # Some file needs libgomp but not torch, so a torch that is only in an extra cannot be relied on.
-        return not resolved.shipping(name, NO_EXTRA)
-    return not resolved.shipping(name)
+        return not resolved.providers_of(name, NO_EXTRA)
+    return not resolved.providers_of(name)
 
 
 def _links_torch(library: Library) -> bool:
@@ -283,7 +285,7 @@ def _shares_openmp_with_torch(draft: Draft, name: str, resolved: ResolvedRequire
 
 
 def _openmp_conflict(
-    wheel: WheelAnalysis, torch: Distribution, name: str, needed_versions: set[str]
+    wheel: WheelAnalysis, torch: ResolvedPackage, name: str, needed_versions: set[str]
 ) -> tuple[str, str] | None:
     """Return why torch's OpenMP cannot replace the library `name`, and what to do. None if there is no conflict."""
     torch_paths = {posixpath.basename(path): path for path in sorted(torch.libraries)}
@@ -291,7 +293,10 @@ def _openmp_conflict(
         elf = wheel.library(torch, torch_paths[name])
         if not elf or needed_versions <= elf.versions:
             return None
-        return f"whose own lacks {some(sorted(needed_versions - elf.versions))}", "build it with an older gcc"
+        return (
+            f"whose own lacks {join_names(sorted(needed_versions - elf.versions))}",
+            "build it with an older gcc",
+        )
     torch_openmp = next(filter(is_openmp, torch_paths), None)
     if not torch_openmp:
         return None
@@ -300,11 +305,11 @@ def _openmp_conflict(
     return f"which has {torch_openmp}", "build it with gcc's -fopenmp"
 
 
-def _likely_torch_releases(wheel: WheelAnalysis, resolved: ResolvedRequirements) -> list[Distribution]:
+def _likely_torch_releases(wheel: WheelAnalysis, resolved: ResolvedRequirements) -> list[ResolvedPackage]:
     """Return the torch that the wheel installs or, if it installs none, the newest that each of its extras allows."""
     installed = list(resolved.base.installed)
     if not resolved.always_installs(TORCH):
-        specifiers = {str(line.specifier) for line in resolved.requires if name_of(line) == TORCH}
+        specifiers = {str(line.specifier) for line in resolved.requires if requirement_name(line) == TORCH}
         for specifier in sorted(specifiers) or [""]:
             installed += wheel.resolve([Requirement(TORCH + specifier)], ()).base.installed
     return [distribution for distribution in installed if distribution.name == TORCH]

@@ -7,7 +7,7 @@ from packaging.markers import Marker
 from packaging.requirements import Requirement
 
 from tms_wheelkit.index.model import Platform
-from tms_wheelkit.index.selection import applies
+from tms_wheelkit.index.selection import marker_applies
 from tms_wheelkit.platforms import ARCHES
 
 LINUX = 'platform_system == "Linux"'
@@ -44,9 +44,9 @@ def none_of(variable: str, values: Collection[str]) -> str:
 
 def is_for_other_arch(requirement: Requirement, platform: Platform, extras: Collection[str]) -> bool:
     """Return whether a requirement does not apply on the platform, but would on another architecture."""
-    if applies(requirement, platform, extras):
+    if marker_applies(requirement, platform, extras):
         return False
-    return any(applies(requirement, Platform(arch, platform.python), extras) for arch in ARCHES)
+    return any(marker_applies(requirement, Platform(arch, platform.python), extras) for arch in ARCHES)
 
 
 def widened(requirement: Requirement, platform: Platform) -> Requirement:

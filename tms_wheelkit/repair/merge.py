@@ -16,9 +16,9 @@ from packaging.requirements import Requirement
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.errors import BuildError
 from tms_wheelkit.repair import markers, sbom
-from tms_wheelkit.report.words import some
-from tms_wheelkit.wheel.inventory import AddedFile, Inventory, Member, WheelChanges
-from tms_wheelkit.wheel.metadata import REQUIREMENT_FIELDS, Fields
+from tms_wheelkit.report.text import join_names
+from tms_wheelkit.wheel.inventory import AddedFile, Inventory, WheelChanges, WheelMember
+from tms_wheelkit.wheel.metadata import REQUIREMENT_FIELDS, MetadataFields
 from tms_wheelkit.wheel.read import extract_member, read_members
 from tms_wheelkit.wheel.rewrite import rewrite_wheel
 
@@ -39,7 +39,7 @@ def merge_wheels(wheels: Mapping[int, Inventory], folder: Path, *, jobs: int | N
     file_names = sorted({wheel.path.name for wheel in wheels.values()})
     if len(file_names) > 1:
         raise BuildError(
-            f"cannot merge {some(file_names)}: their names, versions or tags differ",
+            f"cannot merge {join_names(file_names)}: their names, versions or tags differ",
             fix=f"keep the CUDA version out of the project's name and version, {_OR_DO_NOT_MERGE}",
         )
     wheels = dict(sorted(wheels.items()))
@@ -58,7 +58,7 @@ def merge_wheels(wheels: Mapping[int, Inventory], folder: Path, *, jobs: int | N
     refused = [name for name in differing if not _are_interchangeable(copies[name].values())]
     if refused:
         raise BuildError(
-            f"cannot merge the builds of {file_names[0]}: each CUDA version has its own {some(refused)}",
+            f"cannot merge the builds of {file_names[0]}: each CUDA version has its own {join_names(refused)}",
             fix="put the major in such files' names (--env 'NAME={cuda_major}' tells the build), "
             + _OR_DO_NOT_MERGE,
         )
@@ -76,9 +76,11 @@ def merge_wheels(wheels: Mapping[int, Inventory], folder: Path, *, jobs: int | N
     return Merged(merged, picked={name: min(copies[name]) for name in differing})
 
 
-def _copies_by_name(wheels: Mapping[int, Inventory], skip: Collection[str]) -> dict[str, dict[int, Member]]:
+def _copies_by_name(
+    wheels: Mapping[int, Inventory], skip: Collection[str]
+) -> dict[str, dict[int, WheelMember]]:
     """Return the members of all wheels by name and then by CUDA major, without the names in `skip`."""
-    copies: dict[str, dict[int, Member]] = {}
+    copies: dict[str, dict[int, WheelMember]] = {}
     for major, wheel in wheels.items():
         for member in wheel.members:
             if member.name not in skip:
@@ -86,12 +88,12 @@ def _copies_by_name(wheels: Mapping[int, Inventory], skip: Collection[str]) -> d
     return copies
 
 
-def _contents_differ(copies: Collection[Member]) -> bool:
+def _contents_differ(copies: Collection[WheelMember]) -> bool:
     """Return whether the copies of a member have different bytes."""
     return len({member.sha256 for member in copies}) > 1
 
 
-def _merged_lines(wheels: Mapping[int, Inventory], by_major: Mapping[int, Member]) -> bytes:
+def _merged_lines(wheels: Mapping[int, Inventory], by_major: Mapping[int, WheelMember]) -> bytes:
     """Return the distinct lines of all copies of a text file, as one file."""
     lines = []
     for major, member in by_major.items():
@@ -100,7 +102,7 @@ def _merged_lines(wheels: Mapping[int, Inventory], by_major: Mapping[int, Member
     return b"".join(line + b"\n" for line in dict.fromkeys(lines))
 
 
-def _are_interchangeable(copies: Collection[Member]) -> bool:
+def _are_interchangeable(copies: Collection[WheelMember]) -> bool:
     """Return whether the copies are binaries that do not use CUDA, and that link, import and export the same.
 
     Such copies were compiled from one source, and differ only in their build IDs and paths.
@@ -110,7 +112,7 @@ def _are_interchangeable(copies: Collection[Member]) -> bool:
         elf = member.elf
         if not elf or not elf.symbols or not elf.is_dynamic or member.fatbins or elf.dlopen_names:
             return False
-        if any(catalogue.is_nvidia(name) or catalogue.is_driver(name) for name in elf.needed):
+        if any(catalogue.is_nvidia_library(name) or catalogue.is_driver_library(name) for name in elf.needed):
             return False
         if any(_CUDA_FUNCTION.match(symbol.name) for symbol in elf.symbols.imports):
             return False
@@ -139,7 +141,7 @@ def _merged_metadata(wheels: Mapping[int, Inventory]) -> bytes:
         return text if new == old else str(new)
 
     in_base = {merged_form(requirement, base_major) for requirement in base.requires}
-    fields = Fields(base.raw)
+    fields = MetadataFields(base.raw)
     fields.edit("Requires-Dist", edit_base_line)
 
     requirements = []
@@ -156,7 +158,7 @@ def _merged_metadata(wheels: Mapping[int, Inventory]) -> bytes:
 
 def _without_requirements(metadata: bytes) -> bytes:
     """Return METADATA without its requirements and extras, and with uniform line ends, for comparison."""
-    fields = Fields(metadata)
+    fields = MetadataFields(metadata)
     for name in REQUIREMENT_FIELDS:
         fields.remove(name)
     return bytes(fields).replace(b"\r\n", b"\n").rstrip(b"\n")

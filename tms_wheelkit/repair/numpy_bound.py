@@ -9,10 +9,10 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from tms_wheelkit.analysis.wheel import WheelAnalysis
-from tms_wheelkit.elf.facts import is_module
-from tms_wheelkit.index.selection import applies
-from tms_wheelkit.loader.tree import File
-from tms_wheelkit.repair.draft import Requires, with_specifier
+from tms_wheelkit.elf.facts import is_extension_module
+from tms_wheelkit.index.selection import marker_applies
+from tms_wheelkit.loader.tree import InstalledFile
+from tms_wheelkit.repair.draft import PlannedRequirements, with_specifier
 from tms_wheelkit.repair.optional_imports import is_optional
 from tms_wheelkit.wheel.read import search_member
 
@@ -28,7 +28,7 @@ _NUMPY_STRINGS = re.compile(
 _LAST_PYTHON_MINOR = 12  # NumPy 1 does not run on Python 3.13 or later
 
 
-def limit_numpy_version(wheel: WheelAnalysis, requires: Requires) -> None:
+def limit_numpy_version(wheel: WheelAnalysis, requires: PlannedRequirements) -> None:
     """Add `<2` to the wheel's requirement on NumPy if one of its modules was built against NumPy 1."""
     if wheel.platform.python.minor > _LAST_PYTHON_MINOR or wheel.inventory.name == NUMPY:
         return
@@ -43,7 +43,7 @@ def limit_numpy_version(wheel: WheelAnalysis, requires: Requires) -> None:
     for line in too_wide:
         kept = [str(clause) for clause in line.specifier if clause.operator not in ("<", "<=")]
         requires.replace(line, with_specifier(line, SpecifierSet("<2") & ",".join(kept)))
-    if any(applies(line, wheel.platform) for line in lines):
+    if any(marker_applies(line, wheel.platform) for line in lines):
         return
     # The wheel requires NumPy at most in an extra. Add a requirement if NumPy is installed or needed anyway.
     if wheel.resolved.always_installs(NUMPY) or (not lines and not is_optional(wheel, NUMPY, modules)):
@@ -57,10 +57,10 @@ def _allows_numpy_2(requirement: Requirement) -> bool:
     return any(requirement.specifier.filter(samples))
 
 
-def _is_built_against_numpy_1(wheel: WheelAnalysis, file: File) -> bool:
+def _is_built_against_numpy_1(wheel: WheelAnalysis, file: InstalledFile) -> bool:
     """Return whether a file is an extension module that contains NumPy 1's import_array()."""
     elf = wheel.own[file]
-    if not elf.symbols or not is_module(file.path, elf):
+    if not elf.symbols or not is_extension_module(file.path, elf):
         return False
     # import_array() calls these two, so a module without them need not be searched.
     imports = {symbol.name for symbol in elf.symbols.imports}

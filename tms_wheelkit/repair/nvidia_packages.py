@@ -6,21 +6,21 @@ from typing import NamedTuple
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from tms_wheelkit.analysis.bundled_libraries import packages_with
-from tms_wheelkit.analysis.requirements import NO_EXTRA, ResolvedRequirements, supplied_majors
+from tms_wheelkit.analysis.bundled_libraries import nvidia_packages_with
+from tms_wheelkit.analysis.requirements import NO_EXTRA, ResolvedRequirements, installed_cuda_majors
 from tms_wheelkit.analysis.wheel_files import cuda_majors
-from tms_wheelkit.cuda.catalogue import Package
+from tms_wheelkit.cuda.catalogue import NvidiaPackage
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.index.toolkit import lowest_version
 from tms_wheelkit.repair.draft import Draft
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.text import join_names
 
 
 class NvidiaLibrary(NamedTuple):
     """A library that the wheel needs, and the NVIDIA package that provides it."""
 
     soname: str
-    package: Package
+    package: NvidiaPackage
 
 
 def direct_nvidia_libraries(draft: Draft, resolved: ResolvedRequirements) -> list[NvidiaLibrary]:
@@ -78,23 +78,23 @@ def unprovided_libraries(draft: Draft, resolved: ResolvedRequirements) -> set[st
     wheel = draft.wheel
     names = list(dict.fromkeys([*draft.external_libraries, *sorted(draft.unbundled)]))
     for name in names:  # the list grows during the loop
-        for distribution, path in resolved.shipping(name, NO_EXTRA):
+        for distribution, path in resolved.providers_of(name, NO_EXTRA):
             if elf := wheel.library(distribution, path):
                 names += [needed for needed in elf.needed if needed not in names]
     not_in_wheel = set(names) - draft.file_names
-    return {name for name in not_in_wheel if not resolved.shipping(name) and not wheel.is_system(name)}
+    return {name for name in not_in_wheel if not resolved.providers_of(name) and not wheel.is_system(name)}
 
 
 def package_providing(
     draft: Draft, resolved: ResolvedRequirements, soname: str, linked_with: Iterable[str] = ()
-) -> Package | None:
+) -> NvidiaPackage | None:
     """Return the NVIDIA package that provides a library for the wheel's CUDA, or None if no package has it.
 
     Some sonames, such as libcurand.so.10, are the same in every CUDA. The other libraries that the same file
     links, `linked_with`, are then the best evidence of the CUDA major. Raise SettingsError if there is no evidence.
     """
     wheel = draft.wheel
-    candidates = packages_with(wheel, soname)
+    candidates = nvidia_packages_with(wheel, soname)
     if not candidates:
         return None
     if len(candidates) == 1:
@@ -103,21 +103,21 @@ def package_providing(
         cuda_majors(linked_with),
         wheel.majors,
         {cuda.major for cuda in wheel.options.cuda},
-        supplied_majors(resolved.distributions).keys(),
-        wheel.likely_majors,
+        installed_cuda_majors(resolved.distributions).keys(),
+        wheel.likely_cuda_majors,
     )
     for majors in evidence_best_first:
         for package in candidates:
             if package.cuda_major in majors:
                 return package
-    shared = some(str(package.cuda_major) for package in reversed(candidates))
+    shared = join_names(str(package.cuda_major) for package in reversed(candidates))
     raise SettingsError(
         f"{wheel.inventory.path.name} needs {soname}, a name that CUDA {shared} share",
         fix="say which it was built with, as in --cuda 13.0",
     )
 
 
-def version_range(draft: Draft, package: Package, sonames: Sequence[str] = ()) -> SpecifierSet:
+def version_range(draft: Draft, package: NvidiaPackage, sonames: Sequence[str] = ()) -> SpecifierSet:
     """Return the versions of an NVIDIA package that the wheel should require, to get these libraries.
 
     With --cuda, the range starts at the first release of that CUDA minor, so that it fits beside torch's pins.
@@ -143,7 +143,9 @@ def version_range(draft: Draft, package: Package, sonames: Sequence[str] = ()) -
     return SpecifierSet(f">={lower},<{upper}")
 
 
-def _bounds_of_versions_with(package: Package, sonames: Sequence[str]) -> tuple[Version, Version] | None:
+def _bounds_of_versions_with(
+    package: NvidiaPackage, sonames: Sequence[str]
+) -> tuple[Version, Version] | None:
     """Return the lower and upper bound of a package's versions that have these libraries, or None if unknown.
 
     If `sonames` is empty, the bounds cover the versions that have any library.
@@ -168,6 +170,6 @@ def _bounds_of(versions: SpecifierSet) -> tuple[Version, Version]:
     return by_operator[">="], by_operator["<"]
 
 
-def _is_numbered_like_cuda(package: Package) -> bool:
+def _is_numbered_like_cuda(package: NvidiaPackage) -> bool:
     """Return whether a package's major and minor version are those of the CUDA release that it belongs to."""
     return package.component.startswith(("cuda-", "nvjitlink", "nvfatbin", "nvvm", "nvtx"))

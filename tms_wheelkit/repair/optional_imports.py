@@ -3,12 +3,12 @@
 from collections.abc import Collection
 
 from tms_wheelkit.analysis.wheel import WheelAnalysis
-from tms_wheelkit.elf.facts import is_module
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.elf.facts import is_extension_module
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.wheel.names import module_path
 
 
-def required_imports(wheel: WheelAnalysis, files: Collection[File]) -> set[str]:
+def required_imports(wheel: WheelAnalysis, files: Collection[InstalledFile]) -> set[str]:
     """Return the modules without which the top-level packages that hold `files` cannot be imported.
 
     If some file is in no package, look at all the wheel's top-level modules. Names are paths, such as `torch/nn`.
@@ -26,12 +26,12 @@ def required_imports(wheel: WheelAnalysis, files: Collection[File]) -> set[str]:
     return imported
 
 
-def is_optional(wheel: WheelAnalysis, package: str, users: Collection[File]) -> bool:
+def is_optional(wheel: WheelAnalysis, package: str, users: Collection[InstalledFile]) -> bool:
     """Return whether the wheel can be imported and used without `package`, which the ELF files `users` need."""
     # For each extension module, whether loading it loads one of the users.
     needs_package: dict[str, bool] = {}
     for load in wheel.loads:
-        if is_module(load.root.path, wheel.own[load.root]):
+        if is_extension_module(load.root.path, wheel.own[load.root]):
             needs_package[module_path(load.root.path)] = any(file in users for file in load.files)
 
     imported = required_imports(wheel, users)

@@ -10,13 +10,13 @@ from whichprovides import whichprovides  # type: ignore[import-untyped]
 from tms_wheelkit.files import sha256_of
 
 # When a library is copied out of a container or the cache, its package URL is saved beside it with this suffix.
-NOTE_SUFFIX = ".purl"
+PURL_SUFFIX = ".purl"
 _SYSTEM_FOLDERS = ("/usr", "/lib", "/lib64", "/opt")
 
 
 def package_url(library: Path) -> str | None:
     """Return the package URL of the conda or system package that a library belongs to, or None."""
-    note = Path(f"{library}{NOTE_SUFFIX}")
+    note = Path(f"{library}{PURL_SUFFIX}")
     if note.is_file():
         return note.read_text("utf-8", "replace").strip()
     for prefix in library.parents:

@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.tags import parse_tag
 
-from tms_wheelkit.analysis.requirements import spelled
+from tms_wheelkit.analysis.requirements import format_requirement
 from tms_wheelkit.analysis.target import platform_tags
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.elf.facts import ElfEdit
@@ -20,7 +20,7 @@ from tms_wheelkit.loader import manylinux
 from tms_wheelkit.loader.manylinux import newest_system_need
 from tms_wheelkit.platforms import promised_glibc
 from tms_wheelkit.repair import sbom
-from tms_wheelkit.repair.draft import Draft, Library, Requires
+from tms_wheelkit.repair.draft import Draft, Library, PlannedRequirements
 from tms_wheelkit.repair.libraries import (
     copy_in_libraries,
     files_after_copying,
@@ -35,10 +35,10 @@ from tms_wheelkit.repair.requirements import add_missing_requirements, corrected
 from tms_wheelkit.repair.search_paths import LibraryFinder, plan_search_paths
 from tms_wheelkit.repair.torch_requirement import require_torch
 from tms_wheelkit.report.model import Change
-from tms_wheelkit.report.words import human_size, some
+from tms_wheelkit.report.text import human_size, join_names
 from tms_wheelkit.wheel.inventory import AddedFile, Inventory, WheelChanges
-from tms_wheelkit.wheel.metadata import Fields
-from tms_wheelkit.wheel.read import read_info_file
+from tms_wheelkit.wheel.metadata import MetadataFields
+from tms_wheelkit.wheel.read import read_dist_info_file
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,14 @@ class RepairPlan:
     debug_files: Mapping[Path, Path] = field(default_factory=dict)
 
 
-def plan_contents(wheel: WheelAnalysis) -> tuple[Draft, Requires]:
+def plan_contents(wheel: WheelAnalysis) -> tuple[Draft, PlannedRequirements]:
     """Decide which libraries the wheel will bundle, and which packages it must require for the rest."""
     _check_cuda_option(wheel)
     draft = Draft.of(wheel)
     files = files_after_copying(wheel)
 
     # What can be unbundled depends on which torch the wheel will require, so work that out first.
-    with_torch = Requires.of(wheel.inventory)
+    with_torch = PlannedRequirements.of(wheel.inventory)
     require_torch(wheel, with_torch, files)
     unbundle(draft, with_torch.resolved(wheel))
     remove_duplicates(draft)
@@ -79,13 +79,13 @@ def _check_cuda_option(wheel: WheelAnalysis) -> None:
     named = {cuda.major for cuda in wheel.options.cuda}
     if named and wheel.majors and named.isdisjoint(wheel.majors):
         raise SettingsError(
-            f"{wheel.inventory.path.name} links CUDA {some(map(str, sorted(wheel.majors)))}, "
-            f"but --cuda says {some(map(str, wheel.options.cuda))}",
+            f"{wheel.inventory.path.name} links CUDA {join_names(map(str, sorted(wheel.majors)))}, "
+            f"but --cuda says {join_names(map(str, wheel.options.cuda))}",
             fix="name the version that its binaries were built with",
         )
 
 
-def finish_plan(draft: Draft, requires: Requires) -> RepairPlan:
+def finish_plan(draft: Draft, requires: PlannedRequirements) -> RepairPlan:
     """Plan the search paths, the tags and the metadata for the final requirements, and return the whole plan."""
     wheel = draft.wheel
     inventory = wheel.inventory
@@ -123,17 +123,17 @@ def finish_plan(draft: Draft, requires: Requires) -> RepairPlan:
         file_name=file_name,
         changes=_wheel_changes(draft, written),
         described=tuple(draft.changes),
-        requires=tuple(map(spelled, requires.lines)),
+        requires=tuple(map(format_requirement, requires.lines)),
     )
 
 
-def plan_without_code(inventory: Inventory, requires: Requires) -> RepairPlan:
+def plan_pure_wheel(inventory: Inventory, requires: PlannedRequirements) -> RepairPlan:
     """Return the plan for a wheel without native code, in which only the requirements can change."""
     return RepairPlan(
         file_name=inventory.path.name,
         changes=WheelChanges(write=_new_metadata(inventory, requires)),
         described=(*_requirement_changes(inventory, requires), *_archive_fixes(inventory)),
-        requires=tuple(map(spelled, requires.lines)),
+        requires=tuple(map(format_requirement, requires.lines)),
     )
 
 
@@ -174,7 +174,9 @@ def _record_edit(draft: Draft, library: Library) -> None:
     for name in edit.remove_needed:
         draft.record("needed", member, f"no longer needs {name}: the interpreter has its symbols")
     if edit.add_needed:
-        draft.record("needed", member, f"also needs {some(edit.add_needed)}, so that pip's copy comes first")
+        draft.record(
+            "needed", member, f"also needs {join_names(edit.add_needed)}, so that pip's copy comes first"
+        )
     if edit.clear_execstack:
         draft.record("stack", member, "no longer asks for an executable stack")
 
@@ -211,7 +213,7 @@ def _new_platform_tag(draft: Draft) -> str | None:
     return manylinux.tag_for(requested_glibc or max(needed_glibc, manylinux.DEFAULT_GLIBC), arch)
 
 
-def _requirement_changes(inventory: Inventory, requires: Requires) -> list[Change]:
+def _requirement_changes(inventory: Inventory, requires: PlannedRequirements) -> list[Change]:
     """Return a change for each requirement that is new, or that replaces one of the wheel's."""
     before = inventory.metadata.requires
     originals = {new: old for old, new in requires.replaced.items() if old in before}
@@ -219,14 +221,14 @@ def _requirement_changes(inventory: Inventory, requires: Requires) -> list[Chang
     for line in requires.lines:
         if line in before:
             continue
-        message = f"requires {spelled(line)}"
+        message = f"requires {format_requirement(line)}"
         if line in originals:
-            message += f" in place of {spelled(originals[line])}"
+            message += f" in place of {format_requirement(originals[line])}"
         changes.append(Change(action="requirement", message=message))
     return changes
 
 
-def _new_metadata(inventory: Inventory, requires: Requires) -> dict[str, bytes]:
+def _new_metadata(inventory: Inventory, requires: PlannedRequirements) -> dict[str, bytes]:
     """Return the METADATA member with the new requirements, as `{name: contents}`. Empty if nothing changes."""
     written: set[Requirement] = set()
 
@@ -240,12 +242,12 @@ def _new_metadata(inventory: Inventory, requires: Requires) -> dict[str, bytes]:
         if new is None or (new != old and new in written):
             return None
         written.add(new)
-        return text if new == old else spelled(new)
+        return text if new == old else format_requirement(new)
 
-    fields = Fields(inventory.metadata.raw)
+    fields = MetadataFields(inventory.metadata.raw)
     fields.edit("Requires-Dist", edit_line)
     fields.add_requirements(
-        [spelled(line) for line in dict.fromkeys(requires.lines) if line not in written],
+        [format_requirement(line) for line in dict.fromkeys(requires.lines) if line not in written],
         [extra for extra in requires.extras if extra not in inventory.metadata.extras],
     )
     contents = bytes(fields)
@@ -266,13 +268,13 @@ def _new_wheel_file(draft: Draft, file_name: str) -> dict[str, bytes]:
         message = f"tagged {python}-{abi} in place of {old_python}-{old_abi}, as its modules need"
         draft.record("tag", None, message)
     if platform != old_platform:
-        draft.record("tag", None, f"tagged {platform} in place of {some(platform_tags(inventory))}")
+        draft.record("tag", None, f"tagged {platform} in place of {join_names(platform_tags(inventory))}")
     elif file_name == inventory.path.name and tags != inventory.declared_tags:
         draft.record("tag", member, "now has the file name's tags")
 
     if tags == inventory.declared_tags:
         return {}
-    fields = Fields(read_info_file(inventory, "WHEEL"))
+    fields = MetadataFields(read_dist_info_file(inventory, "WHEEL"))
     fields.remove("Tag")
     fields.add(("Tag", tag) for tag in sorted(map(str, tags)))
     return {member: bytes(fields)}

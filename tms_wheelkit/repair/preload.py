@@ -12,13 +12,13 @@ import tokenize
 from collections.abc import Iterable
 from pathlib import Path
 
-from tms_wheelkit.analysis.opened_libraries import companions
+from tms_wheelkit.analysis.opened_libraries import companion_libraries
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import InputError
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.repair.draft import Draft, Library
 from tms_wheelkit.repair.search_paths import LibraryFinder
-from tms_wheelkit.wheel.inventory import Inventory, Member
+from tms_wheelkit.wheel.inventory import Inventory, WheelMember
 from tms_wheelkit.wheel.read import read_members
 
 MODULE = "_wheelkit_preload"
@@ -56,7 +56,7 @@ def preload_files(draft: Draft, finder: LibraryFinder) -> dict[str, bytes]:
     return written
 
 
-def _outermost_packages(inventory: Inventory) -> dict[str, Member]:
+def _outermost_packages(inventory: Inventory) -> dict[str, WheelMember]:
     """Return the `__init__.py` of each package in site-packages that is not inside another, by its directory."""
     init_files = {
         posixpath.dirname(member.installed_path): member
@@ -81,7 +81,7 @@ def _preload_module(libraries: list[Library], finder: LibraryFinder) -> bytes:
     rows: list[tuple[str, tuple[str, ...]]] = []  # a file name pattern, and the directories to look in
     packages_to_import: set[str] = set()
 
-    def add_after_its_dependencies(library: Library, file: File, seen: set[File]) -> None:
+    def add_after_its_dependencies(library: Library, file: InstalledFile, seen: set[InstalledFile]) -> None:
         """Add the rows for the files that `file` needs, and then its own row."""
         seen.add(file)
         if file.distribution and file.distribution.name == TORCH:
@@ -89,7 +89,7 @@ def _preload_module(libraries: list[Library], finder: LibraryFinder) -> bytes:
             if finder.resolved.always_installs(TORCH):
                 packages_to_import.add(TORCH)
             return
-        for name in (*finder.installed_needs(file), *companions(file)):
+        for name in (*finder.installed_needs(file), *companion_libraries(file)):
             dependency = finder.find(library, name)
             if dependency and dependency.distribution and dependency not in seen:
                 add_after_its_dependencies(library, dependency, seen)

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from packaging.tags import Tag
 
-from tms_wheelkit.analysis.target import admitted_pythons, arch_of, host_elves, module_suffixes
-from tms_wheelkit.elf.facts import is_module
-from tms_wheelkit.loader.known_symbols import is_pythons, stable_since
+from tms_wheelkit.analysis.target import admitted_pythons, arch_of, host_binaries, module_suffixes
+from tms_wheelkit.elf.facts import is_extension_module
+from tms_wheelkit.loader.known_symbols import is_python_symbol, stable_since
 from tms_wheelkit.platforms import Arch, PythonVersion
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.names import module_path
 
 
-def true_tags(inventory: Inventory, built_for: Sequence[PythonVersion] = ()) -> frozenset[Tag]:
+def narrowed_tags(inventory: Inventory, built_for: Sequence[PythonVersion] = ()) -> frozenset[Tag]:
     """Return the wheel's tags, narrowed to the Pythons that can import all its extension modules.
 
     If that would leave out a Python in `built_for`, the tags stay as they are, so that the checks report the fault.
@@ -57,12 +57,12 @@ def _inspect_modules(inventory: Inventory, arch: Arch) -> tuple[dict[str, set[st
     """
     suffixes_by_module: dict[str, set[str]] = {}
     stable_minors = set()
-    for member, elf in host_elves(inventory):
-        if not elf.symbols or elf.machine != arch or not is_module(member.installed_path, elf):
+    for member, elf in host_binaries(inventory):
+        if not elf.symbols or elf.machine != arch or not is_extension_module(member.installed_path, elf):
             continue
         suffix = member.name.rpartition("/")[2].partition(".")[2]
         suffixes_by_module.setdefault(module_path(member.installed_path), set()).add(suffix)
         for symbol in elf.symbols.imports:
-            if is_pythons(symbol.name) and not symbol.weak:
+            if is_python_symbol(symbol.name) and not symbol.weak:
                 stable_minors.add(stable_since(symbol.name))
     return suffixes_by_module, stable_minors

@@ -10,29 +10,29 @@ from itertools import chain
 from packaging.requirements import Requirement
 
 from tms_wheelkit.index.model import Platform
-from tms_wheelkit.index.selection import applies
+from tms_wheelkit.index.selection import marker_applies
 from tms_wheelkit.repair import markers
-from tms_wheelkit.repair.draft import Requires
+from tms_wheelkit.repair.draft import PlannedRequirements
 
 
 @dataclass(frozen=True)
-class WheelList:
+class WheelRequirements:
     """The requirements that one wheel would have if it were repaired alone."""
 
     platform: Platform
     has_one_python: bool  # False for abi3 and py3 wheels, for which `platform` names only one of many Pythons
-    authors: frozenset[Requirement]  # the wheel's requirements before the repair
-    requires: Requires
+    original: frozenset[Requirement]  # the wheel's requirements before the repair
+    requires: PlannedRequirements
 
 
-def one_list(wheels: Sequence[WheelList]) -> Requires:
+def merge_requirements(wheels: Sequence[WheelRequirements]) -> PlannedRequirements:
     """Return one list of requirements for all these wheels, under which each still installs what it needs.
 
     A requirement that only some of the wheels have gets a marker for their platforms.
     """
     widened = _widened_requirements(wheels)
     own_lines = [[widened.get(line, line) for line in wheel.requires.lines] for wheel in wheels]
-    shared = Requires(
+    shared = PlannedRequirements(
         lines=list(dict.fromkeys(chain.from_iterable(own_lines))),
         extras=list(dict.fromkeys(extra for wheel in wheels for extra in wheel.requires.extras)),
     )
@@ -46,14 +46,14 @@ def one_list(wheels: Sequence[WheelList]) -> Requires:
         lacking = [
             wheel
             for wheel in wheels
-            if wheel.platform not in platforms and applies(line, wheel.platform, shared.extras)
+            if wheel.platform not in platforms and marker_applies(line, wheel.platform, shared.extras)
         ]
         if lacking:
             shared.replace(line, markers.narrowed(line, _distinguishing_marker(having, lacking)))
     return shared
 
 
-def _widened_requirements(wheels: Sequence[WheelList]) -> dict[Requirement, Requirement]:
+def _widened_requirements(wheels: Sequence[WheelRequirements]) -> dict[Requirement, Requirement]:
     """Map each requirement whose marker was widened for some wheel to its new form, which suits all the wheels."""
     widened = {}
     for wheel in wheels:
@@ -65,7 +65,7 @@ def _widened_requirements(wheels: Sequence[WheelList]) -> dict[Requirement, Requ
     return widened
 
 
-def _distinguishing_marker(having: Sequence[WheelList], lacking: Sequence[WheelList]) -> str:
+def _distinguishing_marker(having: Sequence[WheelRequirements], lacking: Sequence[WheelRequirements]) -> str:
     """Return a marker that is true for the wheels `having` and false for the wheels `lacking`.
 
     It tests only the architecture if that is enough, or else only the Python version, or else both.
@@ -89,7 +89,7 @@ def _distinguishing_marker(having: Sequence[WheelList], lacking: Sequence[WheelL
     return " or ".join(alternatives)
 
 
-def _python_marker(having: Sequence[WheelList], lacking: Sequence[WheelList]) -> str:
+def _python_marker(having: Sequence[WheelRequirements], lacking: Sequence[WheelRequirements]) -> str:
     """Return a marker on python_version that is true for `having` and false for `lacking`. It may be empty."""
     # No marker can tell a free-threaded Python from the normal one, so both get a requirement that either needs.
     excluded = _python_versions(lacking) - _python_versions(having)
@@ -98,6 +98,6 @@ def _python_marker(having: Sequence[WheelList], lacking: Sequence[WheelList]) ->
     return markers.none_of("python_version", excluded)
 
 
-def _python_versions(wheels: Sequence[WheelList]) -> set[str]:
+def _python_versions(wheels: Sequence[WheelRequirements]) -> set[str]:
     """Return the wheels' Python versions, such as `3.12`."""
     return {wheel.platform.python.release for wheel in wheels}

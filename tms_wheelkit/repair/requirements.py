@@ -5,24 +5,24 @@ from collections.abc import Collection, Mapping, Sequence
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from tms_wheelkit.analysis.bounds import open_bounds
+from tms_wheelkit.analysis.bounds import open_requirements
 from tms_wheelkit.analysis.requirements import (
     NO_EXTRA,
     TOOLKIT,
     ResolvedRequirements,
-    can_supply,
+    asks_for_package,
     is_cuda_requirement,
-    name_of,
+    requirement_name,
 )
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
-from tms_wheelkit.cuda.catalogue import Package
+from tms_wheelkit.cuda.catalogue import NvidiaPackage
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.index.selection import applies
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.index.selection import marker_applies
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.repair import markers
-from tms_wheelkit.repair.draft import Draft, Requires, with_specifier
+from tms_wheelkit.repair.draft import Draft, PlannedRequirements, with_specifier
 from tms_wheelkit.repair.numpy_bound import limit_numpy_version
 from tms_wheelkit.repair.nvidia_packages import (
     NvidiaLibrary,
@@ -34,14 +34,14 @@ from tms_wheelkit.repair.nvidia_packages import (
 from tms_wheelkit.repair.torch_requirement import require_torch
 
 
-def corrected_requirements(draft: Draft, files: Mapping[File, Elf]) -> Requires:
+def corrected_requirements(draft: Draft, files: Mapping[InstalledFile, Elf]) -> PlannedRequirements:
     """Return the wheel's requirements with their mistakes corrected, and with the right torch and NumPy.
 
     torch is settled here, before NVIDIA's packages are added, because it installs some of those itself.
     `files` are the wheel's ELF files and those that will be copied in.
     """
     wheel = draft.wheel
-    requires = Requires.of(wheel.inventory)
+    requires = PlannedRequirements.of(wheel.inventory)
     needed = direct_nvidia_libraries(draft, wheel.resolved)
     for line in list(requires.lines):
         corrected = _correct_placeholder(draft, line)
@@ -63,7 +63,7 @@ def _cuda_majors(libraries: Sequence[NvidiaLibrary]) -> set[int]:
 
 def _correct_placeholder(draft: Draft, line: Requirement) -> Requirement:
     """If a requirement would install a placeholder, return one for the real package. Otherwise return it as it is."""
-    real_name = catalogue.real_name(line.name)
+    real_name = catalogue.package_behind_placeholder(line.name)
     real_package = catalogue.package_named(real_name) if real_name else None
     if real_package:
         # A placeholder's own versions start with 0, and say nothing about the real package's versions.
@@ -87,7 +87,11 @@ def _correct_cuda_major(draft: Draft, line: Requirement, needed: Sequence[Nvidia
     """
     wheel = draft.wheel
     majors = _cuda_majors(needed)
-    if len(majors) != 1 or not applies(line, wheel.platform) or not _is_for_other_cuda(wheel, line, majors):
+    if (
+        len(majors) != 1
+        or not marker_applies(line, wheel.platform)
+        or not _is_for_other_cuda(wheel, line, majors)
+    ):
         return line
     [major] = majors
     wrong = catalogue.package_named(line.name)
@@ -103,14 +107,18 @@ def _correct_cuda_major(draft: Draft, line: Requirement, needed: Sequence[Nvidia
     sonames = [library.soname for library in needed if library.package == right]
     specifier = version_range(draft, right, sonames)
     # cuDNN, NCCL and the like have the same version numbers for every CUDA, so the author's choice carries over.
-    if line.specifier and not right.in_toolkit and wheel.is_offered(right.name, line.specifier & specifier):
+    if (
+        line.specifier
+        and not right.in_toolkit
+        and wheel.index_has_wheel(right.name, line.specifier & specifier)
+    ):
         specifier = line.specifier
     return with_specifier(line, specifier, name=right.name)
 
 
 def _is_for_other_cuda(wheel: WheelAnalysis, line: Requirement, majors: Collection[int]) -> bool:
     """Return whether a requirement asks for a CUDA major that is not among `majors`."""
-    if name_of(line) == TOOLKIT:
+    if requirement_name(line) == TOOLKIT:
         versions = wheel.index.listing(TOOLKIT).versions
         if not versions:
             return False
@@ -121,7 +129,9 @@ def _is_for_other_cuda(wheel: WheelAnalysis, line: Requirement, majors: Collecti
     return package.cuda_major not in majors
 
 
-def _wrongly_marked_lines(draft: Draft, requires: Requires, majors: Collection[int]) -> list[Requirement]:
+def _wrongly_marked_lines(
+    draft: Draft, requires: PlannedRequirements, majors: Collection[int]
+) -> list[Requirement]:
     """Return the requirements that are marked for the other architecture, but that this wheel needs too.
 
     These are the ones that provide a missing library, and the NVIDIA packages with the same marker. Such a block
@@ -129,15 +139,15 @@ def _wrongly_marked_lines(draft: Draft, requires: Requires, majors: Collection[i
     """
     wheel = draft.wheel
     platform = wheel.platform
-    required_here = {name_of(line) for line in requires.lines if applies(line, platform)}
+    required_here = {requirement_name(line) for line in requires.lines if marker_applies(line, platform)}
 
     def could_be_widened(line: Requirement) -> bool:
         """Return whether only its marker keeps a suitable requirement from applying on this architecture."""
         if not markers.is_for_other_arch(line, platform, requires.extras):
             return False
-        if not applies(markers.widened(line, platform), platform, requires.extras):
+        if not marker_applies(markers.widened(line, platform), platform, requires.extras):
             return False
-        if name_of(line) in required_here:
+        if requirement_name(line) in required_here:
             return False
         return not majors or not _is_for_other_cuda(wheel, line, majors)
 
@@ -167,13 +177,13 @@ def _is_installable(wheel: WheelAnalysis, line: Requirement) -> bool:
 def _provides_any(wheel: WheelAnalysis, line: Requirement, libraries: Collection[str]) -> bool:
     """Return whether the required package has one of these libraries. cuda-toolkit counts for its components."""
     resolved = wheel.resolve([markers.with_marker(line, None)], ())
-    providers = {distribution.name for name in libraries for distribution, _ in resolved.shipping(name)}
-    if name_of(line) == TOOLKIT:
+    providers = {distribution.name for name in libraries for distribution, _ in resolved.providers_of(name)}
+    if requirement_name(line) == TOOLKIT:
         return bool(providers)
-    return name_of(line) in providers
+    return requirement_name(line) in providers
 
 
-def add_missing_requirements(draft: Draft, requires: Requires) -> None:
+def add_missing_requirements(draft: Draft, requires: PlannedRequirements) -> None:
     """Require each NVIDIA package that is needed and not yet installed, and raise lower bounds that are too low."""
     wheel = draft.wheel
     direct = direct_nvidia_libraries(draft, requires.resolved(wheel))
@@ -181,13 +191,15 @@ def add_missing_requirements(draft: Draft, requires: Requires) -> None:
     indirect = indirect_nvidia_libraries(draft, requires.resolved(wheel))
     _require_packages(draft, requires, indirect, in_extras=False)
 
-    for bound in open_bounds(wheel, requires.resolved(wheel), draft.elf_files):
-        if len(bound.versions) > 1 and bound.lacking(bound.versions[0]):  # the oldest version lacks a symbol
-            requires.replace(bound.requirement, with_specifier(bound.requirement, bound.raised()))
+    for bound in open_requirements(wheel, requires.resolved(wheel), draft.elf_files):
+        if len(bound.versions) > 1 and bound.missing_symbols(
+            bound.versions[0]
+        ):  # the oldest version lacks a symbol
+            requires.replace(bound.requirement, with_specifier(bound.requirement, bound.raised_specifier()))
 
 
 def _require_packages(
-    draft: Draft, requires: Requires, needed: Sequence[NvidiaLibrary], *, in_extras: bool
+    draft: Draft, requires: PlannedRequirements, needed: Sequence[NvidiaLibrary], *, in_extras: bool
 ) -> None:
     """Add or correct requirements so that these libraries get installed.
 
@@ -200,7 +212,7 @@ def _require_packages(
         wanted = version_range(draft, package, sonames)
         for line in _lines_with_wrong_version(resolved, package, sonames):
             narrowed = line.specifier & wanted
-            specifier = narrowed if wheel.is_offered(line.name, narrowed) else wanted
+            specifier = narrowed if wheel.index_has_wheel(line.name, narrowed) else wanted
             requires.replace(line, with_specifier(line, specifier))
 
         extra = f"cu{package.cuda_major}" if in_extras and package.cuda_major else NO_EXTRA
@@ -215,25 +227,25 @@ def _require_packages(
 
 
 def _lines_with_wrong_version(
-    resolved: ResolvedRequirements, package: Package, sonames: Sequence[str]
+    resolved: ResolvedRequirements, package: NvidiaPackage, sonames: Sequence[str]
 ) -> list[Requirement]:
     """Return the requirements on a package that install a version with none of these libraries."""
-    if any(resolved.shipping(soname) for soname in sonames):
+    if any(resolved.providers_of(soname) for soname in sonames):
         return []
     lines = []
     for extra, resolution in resolved.by_extra.items():
         if any(distribution.name == package.name for distribution in resolution.installed):
-            lines += [line for line in resolved.in_force(extra) if name_of(line) == package.name]
+            lines += [line for line in resolved.applicable(extra) if requirement_name(line) == package.name]
     return lines
 
 
-def _arch_condition(resolved: ResolvedRequirements, package: Package) -> str:
+def _arch_condition(resolved: ResolvedRequirements, package: NvidiaPackage) -> str:
     """Return the condition on the architecture for a new requirement on a package, or an empty string."""
     for line in resolved.requires:
         if named := catalogue.package_named(line.name):
             covers_same_component = named.component == package.component
         else:
-            covers_same_component = name_of(line) == TOOLKIT and package.in_toolkit
+            covers_same_component = requirement_name(line) == TOOLKIT and package.in_toolkit
         if covers_same_component and markers.is_for_other_arch(line, resolved.platform, ()):
             # The other architecture keeps its own requirement, which may be for another CUDA.
             return markers.any_of("platform_machine", [resolved.platform.arch])
@@ -244,7 +256,7 @@ def _arch_condition(resolved: ResolvedRequirements, package: Package) -> str:
 
 def _is_already_required(
     resolved: ResolvedRequirements,
-    package: Package,
+    package: NvidiaPackage,
     sonames: Sequence[str],
     wanted: SpecifierSet,
     *,
@@ -255,16 +267,16 @@ def _is_already_required(
     direct = [
         line
         for line in resolved.requires
-        if can_supply(line, package) and applies(line, resolved.platform, extras)
+        if asks_for_package(line, package) and marker_applies(line, resolved.platform, extras)
     ]
-    if any(name_of(line) == package.name for line in direct):
+    if any(requirement_name(line) == package.name for line in direct):
         return True
     # A wheel with an extra for each CUDA cannot rely on the CUDA that some other package happens to install.
     if for_extra and not direct:
         return False
 
     def is_provided(soname: str) -> bool:
-        for provider, _ in resolved.shipping(soname):
+        for provider, _ in resolved.providers_of(soname):
             if provider.name != package.name or wanted.contains(provider.version, prereleases=True):
                 return True
         return False

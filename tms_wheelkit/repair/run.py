@@ -11,29 +11,29 @@ from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.target import is_for_one_python, platform_tags
 from tms_wheelkit.analysis.wheel import analyse
 from tms_wheelkit.errors import InputError, SettingsError
-from tms_wheelkit.files import check_output_folder, link_or_copy, whole_file
+from tms_wheelkit.files import atomic_write, check_output_folder, link_or_copy
 from tms_wheelkit.index.model import Platform
-from tms_wheelkit.platforms import split_tag
-from tms_wheelkit.repair.draft import Draft, Requires
+from tms_wheelkit.platforms import parse_manylinux_tag
+from tms_wheelkit.repair.draft import Draft, PlannedRequirements
 from tms_wheelkit.repair.file_modes import refuse_defects_except_links, with_fixed_modes
 from tms_wheelkit.repair.libraries import check_lib_dirs
 from tms_wheelkit.repair.plan import (
     RepairPlan,
     finish_plan,
     plan_contents,
-    plan_without_code,
+    plan_pure_wheel,
     repaired_file_name,
 )
-from tms_wheelkit.repair.python_tags import true_tags
-from tms_wheelkit.repair.release_requirements import WheelList, one_list
+from tms_wheelkit.repair.python_tags import narrowed_tags
+from tms_wheelkit.repair.release_requirements import WheelRequirements, merge_requirements
 from tms_wheelkit.repair.shrink import shrink_libraries
-from tms_wheelkit.report.model import Finding, Report, merged
-from tms_wheelkit.report.triage import triage
+from tms_wheelkit.report.model import Finding, Report, merge_reports
+from tms_wheelkit.report.triage import apply_ignore_and_strict
 from tms_wheelkit.session import Session, open_session
 from tms_wheelkit.settings.keys import Settings
-from tms_wheelkit.verify.inputs import REJECTED, files_named, session_for, sibling_folders
+from tms_wheelkit.verify.inputs import REJECTED, folders_of_required_wheels, session_for, wheels_for_argument
 from tms_wheelkit.verify.report import wheel_report
-from tms_wheelkit.verify.run import noting_failure, relabelled
+from tms_wheelkit.verify.run import recording_failure, with_wheel_label
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.read import read_wheel
 from tms_wheelkit.wheel.rewrite import check_rewritable, rewrite_wheel
@@ -47,28 +47,28 @@ def repair_wheel(wheel: str | os.PathLike[str], settings: Settings | None = None
 def repair_wheels(named: Sequence[str | Path], settings: Settings) -> Report:
     """Repair the named wheels and return one report on all of them. A wheel that fails does not stop the rest."""
     reports: list[Report] = []
-    with noting_failure(reports), open_session(settings) as session, cache.scratch("repair") as scratch:
+    with recording_failure(reports), open_session(settings) as session, cache.scratch("repair") as scratch:
         check_lib_dirs(settings.lib_dir)
         check_output_folder(settings.output_dir)
-        found = [files_named(name, settings, session.index) for name in named]
+        found = [wheels_for_argument(name, settings, session.index) for name in named]
         wheels = list(dict.fromkeys(path for paths, _ in found for path in paths))
         reports += [Report(command="repair", skipped=skipped) for _, skipped in found if skipped]
 
-        batch = Batch(wheels, reports)
+        batch = RepairBatch(wheels, reports)
         options = WheelOptions.of(settings)
         for wheel in wheels:
-            with noting_failure(reports):
+            with recording_failure(reports):
                 inventory = read_wheel(
                     wheel, jobs=options.jobs, hash_file=False, refuse=refuse_defects_except_links
                 )
                 wheel_session = session_for(inventory, settings, session)
-                batch.survey(inventory, options, wheel_session, settings.output_dir)
+                batch.add(inventory, options, wheel_session, settings.output_dir)
         batch.repair(settings, scratch)
-    return merged("repair", reports)
+    return merge_reports("repair", reports)
 
 
 @dataclass(eq=False)
-class Survey:
+class WheelRepair:
     """One wheel of a batch, and how far its repair has come."""
 
     inventory: Inventory
@@ -81,40 +81,40 @@ class Survey:
 
 
 # Runs further checks on a repaired wheel, and returns the given report with their results added.
-MoreChecks = Callable[[Survey, Inventory, Report], Report]
+MoreChecks = Callable[[WheelRepair, Inventory, Report], Report]
 
 
-class Batch:
+class RepairBatch:
     """Repairs several wheels together. Wheels of one release that go to one directory get the same Requires-Dist."""
 
     def __init__(self, inputs: Sequence[Path], reports: list[Report]) -> None:
         """`inputs` are never overwritten. A report is appended to `reports` as each wheel is delivered or fails."""
         self._inputs = inputs
         self._reports = reports
-        self._surveys: list[Survey] = []
-        self._releases: dict[object, list[WheelList]] = {}
+        self._surveys: list[WheelRepair] = []
+        self._releases: dict[object, list[WheelRequirements]] = {}
         self._source_by_destination: dict[Path, Path] = {}
 
-    def survey(self, inventory: Inventory, options: WheelOptions, session: Session, folder: Path) -> Survey:
+    def add(self, inventory: Inventory, options: WheelOptions, session: Session, folder: Path) -> WheelRepair:
         """Add a wheel to the batch, and plan its contents and its requirements.
 
         If the wheel cannot be repaired, this raises before the wheel can affect the release's requirements.
         """
         built_for = options.python if options.is_build else ()
-        tags = true_tags(inventory, built_for)
+        tags = narrowed_tags(inventory, built_for)
         inventory = replace(with_fixed_modes(inventory), tags=tags)
-        session = session.with_links(sibling_folders(inventory, self._inputs))
+        session = session.with_links(folders_of_required_wheels(inventory, self._inputs))
         wheel = analyse(inventory, options, session)
         _check_repairable(inventory, wheel.platform if wheel else None, options.plat)
 
-        survey = Survey(inventory, options, session, folder, draft=None)
+        survey = WheelRepair(inventory, options, session, folder, draft=None)
         if wheel:
             survey.draft, requires = plan_contents(wheel)
             self._reserve(folder / repaired_file_name(survey.draft), inventory.path)
-            own_requirements = WheelList(
+            own_requirements = WheelRequirements(
                 platform=wheel.platform,
                 has_one_python=is_for_one_python(inventory),
-                authors=frozenset(inventory.metadata.requires),
+                original=frozenset(inventory.metadata.requires),
                 requires=requires,
             )
             self._release_of(survey).append(own_requirements)
@@ -128,7 +128,7 @@ class Batch:
         # Write all wheels before the slow checks start, so that an interrupted release still has one Requires-Dist.
         written = []
         for survey in self._surveys:
-            with noting_failure(self._reports):
+            with recording_failure(self._reports):
                 folder = Path(tempfile.mkdtemp(dir=scratch))
                 plan = self._plan(survey, folder)
                 progress.step(f"Repairing {survey.inventory.path.name}")
@@ -137,30 +137,30 @@ class Batch:
                 written.append((survey, plan, survey.written))
 
         for survey, plan, wheel in written:
-            with noting_failure(self._reports):
+            with recording_failure(self._reports):
                 report = wheel_report(wheel, survey.options, survey.session)
-                report = triage(report, settings.ignore, settings.strict)
+                report = apply_ignore_and_strict(report, settings.ignore, settings.strict)
                 if check_more:
                     report = check_more(survey, wheel, report)
-                    report = triage(report, settings.ignore, settings.strict)
+                    report = apply_ignore_and_strict(report, settings.ignore, settings.strict)
                 report = self._deliver(survey, plan, wheel.path, report, dry_run=settings.dry_run)
                 self._reports.append(report)
                 survey.is_delivered = True
 
-    def _plan(self, survey: Survey, scratch: Path) -> RepairPlan:
+    def _plan(self, survey: WheelRepair, scratch: Path) -> RepairPlan:
         """Return the complete plan for one wheel, with the requirements of its whole release."""
         inventory = survey.inventory
         release = self._release_of(survey)
         if survey.draft:
-            plan = finish_plan(survey.draft, one_list(release))
+            plan = finish_plan(survey.draft, merge_requirements(release))
             return shrink_libraries(plan, inventory, survey.options, survey.session, scratch)
         # A pure-Python fallback wheel gets the release's requirements if it had the same ones before.
-        if any(wheel.authors == frozenset(inventory.metadata.requires) for wheel in release):
-            return plan_without_code(inventory, one_list(release))
-        return plan_without_code(inventory, Requires.of(inventory))
+        if any(wheel.original == frozenset(inventory.metadata.requires) for wheel in release):
+            return plan_pure_wheel(inventory, merge_requirements(release))
+        return plan_pure_wheel(inventory, PlannedRequirements.of(inventory))
 
     def _deliver(
-        self, survey: Survey, plan: RepairPlan, written: Path, report: Report, *, dry_run: bool
+        self, survey: WheelRepair, plan: RepairPlan, written: Path, report: Report, *, dry_run: bool
     ) -> Report:
         """Put a repaired wheel in the output directory, or in rejected/ if it failed. Return its final report."""
         passed_path = survey.folder / written.name
@@ -169,7 +169,7 @@ class Batch:
         other_path = rejected_path if report.ok else passed_path
         self._reserve(destination, survey.inventory.path)
         if other_path.is_file():
-            finding = left_in_place(other_path, destination, is_passing=other_path == passed_path)
+            finding = older_wheel_finding(other_path, destination, is_passing=other_path == passed_path)
             report = replace(report, findings=(*report.findings, finding))
 
         summary = replace(report.wheels[0], changes=plan.described, requires=plan.requires)
@@ -179,13 +179,13 @@ class Batch:
             # Debug files go beside their wheel, so that a rejected wheel's do not replace those of one that passed.
             files = {**plan.debug_files, Path(written.name): written}
             for relative_path, source in files.items():
-                with whole_file(destination.parent / relative_path) as temporary:
+                with atomic_write(destination.parent / relative_path) as temporary:
                     link_or_copy(
                         source, temporary
                     )  # not moved, because the clean-up after Ctrl-C must find it
-        return relabelled(replace(report, wheels=(summary,)), str(destination))
+        return with_wheel_label(replace(report, wheels=(summary,)), str(destination))
 
-    def _release_of(self, survey: Survey) -> list[WheelList]:
+    def _release_of(self, survey: WheelRepair) -> list[WheelRequirements]:
         """Return the list of requirements for each wheel with the same name, version and output directory."""
         key = (survey.inventory.name, survey.inventory.version, survey.folder)
         return self._releases.setdefault(key, [])
@@ -210,7 +210,7 @@ class Batch:
             )
 
 
-def left_in_place(older: Path, new: Path, *, is_passing: bool) -> Finding:
+def older_wheel_finding(older: Path, new: Path, *, is_passing: bool) -> Finding:
     """Return the finding that an earlier run left a wheel of the same name, which could be taken for the new one.
 
     `is_passing` means that the older wheel is in the output directory, and the new one in rejected/.
@@ -233,6 +233,6 @@ def _check_repairable(inventory: Inventory, platform: Platform | None, plat: str
         raise InputError(
             f"{path} is not a wheel for aarch64 or x86_64 with glibc", fix="leave it out of the call"
         )
-    requested = split_tag(plat or "")
+    requested = parse_manylinux_tag(plat or "")
     if platform and requested and requested[1] not in ("", platform.arch):
         raise SettingsError(f"--plat {plat} is not for {path}", fix="leave the architecture out of the tag")

@@ -18,7 +18,7 @@ from tms_wheelkit.files import sha256_of
 from tms_wheelkit.repair.draft import Draft, Library
 from tms_wheelkit.repair.package_urls import package_url
 from tms_wheelkit.wheel.inventory import Inventory
-from tms_wheelkit.wheel.read import read_info_file
+from tms_wheelkit.wheel.read import read_dist_info_file
 
 FILE = "sboms/tms-wheelkit.cdx.json"
 JsonObject = dict[str, Any]
@@ -144,6 +144,6 @@ def _library_component(library: Library, source: Path) -> JsonObject:
 def _read_section(inventory: Inventory, section: str) -> list[JsonObject]:
     """Return the entries in one section of a wheel's SBOM. A missing or malformed SBOM has none."""
     with suppress(ValueError, KeyError, TypeError, RecursionError):
-        entries = json.loads(read_info_file(inventory, FILE))[section]
+        entries = json.loads(read_dist_info_file(inventory, FILE))[section]
         return [entry for entry in entries if isinstance(entry, dict) and "bom-ref" in entry]
     return []

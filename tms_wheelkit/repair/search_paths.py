@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Literal
 
-from tms_wheelkit.analysis.opened_libraries import companions, openable
-from tms_wheelkit.analysis.requirements import ResolvedRequirements, name_of
+from tms_wheelkit.analysis.opened_libraries import companion_libraries, dlopened_nvidia_libraries
+from tms_wheelkit.analysis.requirements import ResolvedRequirements, requirement_name
 from tms_wheelkit.analysis.target import admitted_pythons
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.catalogue import JIT_LINKER
 from tms_wheelkit.cuda.torch import TORCH_LIBRARY_FOLDER, is_torch_library
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.loader.model import Load, entry_kind, expand
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.loader.model import SimulatedLoad, entry_kind, expand_entry
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.repair.draft import Draft, Library
 from tms_wheelkit.repair.nvidia_packages import package_providing
 
@@ -30,9 +30,9 @@ class LibraryFinder:
         removed = {
             member.installed_path for member in wheel.inventory.members if member.name in draft.removed
         }
-        self.tree = wheel.tree_of(draft.elf_files, resolved, without=removed)
+        self.tree = wheel.installed_tree_for(draft.elf_files, resolved, without=removed)
         new_requirements = set(resolved.requires) - set(wheel.resolved.requires)
-        self._required_by_repair = {name_of(requirement) for requirement in new_requirements}
+        self._required_by_repair = {requirement_name(requirement) for requirement in new_requirements}
         # The file that the loader found before the repair, by the path of the file that needs it and by its name.
         self._found_before: dict[tuple[str, str], str] = {}
         for load in wheel.loads:
@@ -44,7 +44,7 @@ class LibraryFinder:
         """Return whether, before the repair, the loader found `name` for this library in the installation."""
         return (library.path, name) in self._found_before
 
-    def find(self, library: Library, name: str) -> File | None:
+    def find(self, library: Library, name: str) -> InstalledFile | None:
         """Return the installed file that `library` should get for `name`, or None if there is none.
 
         Of several files, prefer the one that it got before the repair, then the nearest one in the wheel, and
@@ -65,11 +65,11 @@ class LibraryFinder:
                 return copy
         return copies[0]
 
-    def _previous_file(self, library: Library, name: str) -> File | None:
+    def _previous_file(self, library: Library, name: str) -> InstalledFile | None:
         """Return the file that the library got for `name` before the repair, if that file is still installed."""
         file = library.file
         for entry in library.before.search_path:
-            folder = expand(entry, file, self.tree)
+            folder = expand_entry(entry, file, self.tree)
             if folder is None:
                 continue
             if found := self.tree.at(posixpath.join(folder, name)):
@@ -101,10 +101,10 @@ class LibraryFinder:
             return folders
         return folders[:1]
 
-    def files_from_pip(self, library: Library, opened: Iterable[str] = ()) -> list[File]:
+    def files_from_pip(self, library: Library, opened: Iterable[str] = ()) -> list[InstalledFile]:
         """Return the dependencies' files that a library links or opens, and the files that those link in turn."""
         names = [*library.elf.needed, *opened]
-        files: list[File] = []
+        files: list[InstalledFile] = []
         for name in names:  # the list grows during the loop
             file = self.find(library, name)
             if file and file.distribution and file not in files:
@@ -112,33 +112,33 @@ class LibraryFinder:
                 names += self.installed_needs(file)
         return files
 
-    def installed_needs(self, file: File) -> list[str]:
+    def installed_needs(self, file: InstalledFile) -> list[str]:
         """Return the installed libraries that a dependency's file links, in its present or its oldest version."""
         names = dict.fromkeys(name for elf in self._known_versions(file) for name in elf.needed)
         return [name for name in names if self.tree.named(name)]
 
-    def unreachable_needs(self, file: File) -> Iterator[tuple[Elf, str]]:
+    def unreachable_needs(self, file: InstalledFile) -> Iterator[tuple[Elf, str]]:
         """Yield the installed libraries that a dependency's file needs, but that its own search path does not reach.
 
         Each name comes with the facts of the file's version that needs it.
         """
         for elf in self._known_versions(file):
-            folders = [expand(entry, file, self.tree) for entry in elf.search_path]
-            for name in (*elf.needed, *companions(file)):
+            folders = [expand_entry(entry, file, self.tree) for entry in elf.search_path]
+            for name in (*elf.needed, *companion_libraries(file)):
                 if self._draft.wheel.is_system(name):
                     continue
                 copies = self.tree.named(name)
                 if copies and not any(copy.folder in folders for copy in copies):
                     yield elf, name
 
-    def _known_versions(self, file: File) -> list[Elf]:
+    def _known_versions(self, file: InstalledFile) -> list[Elf]:
         """Return the facts of a file as installed now and in its oldest known version, which a user may also have."""
         package = _nvidia_package_of(file)
-        oldest = package.known_facts(file.name, self.tree.arch) if package else None
+        oldest = package.library_facts(file.name, self.tree.arch) if package else None
         return [elf for elf in (file.elf, oldest) if elf]
 
 
-def _nvidia_package_of(file: File) -> catalogue.Package | None:
+def _nvidia_package_of(file: InstalledFile) -> catalogue.NvidiaPackage | None:
     """Return the catalogue's entry for the package that installs a file, or None if that is not one of NVIDIA's."""
     return catalogue.package_named(file.distribution.name) if file.distribution else None
 
@@ -177,12 +177,12 @@ class _SearchPathPlanner:
         tag = self._choose_tag(library, old_tag, needs_rpath=bool(via_rpath))
 
         names = [name for name in elf.needed if not self._wheel.is_system(name) and "/" not in name]
-        names += companions(file) + opened + to_link
+        names += companion_libraries(file) + opened + to_link
         if tag == "rpath":
             names += via_rpath
 
         entries = [entry for entry in dict.fromkeys(elf.search_path) if self._should_keep(entry, file)]
-        reached = {expand(entry, file, self._tree) for entry in entries}
+        reached = {expand_entry(entry, file, self._tree) for entry in entries}
         reaches_all = all(reached.issuperset(self._finder.required_folders(library, name)) for name in names)
         drops_entries = len(entries) < len(set(elf.search_path))
         changes_tag = bool(entries) and tag != old_tag
@@ -198,10 +198,10 @@ class _SearchPathPlanner:
             library.edit, search_path=search_path, search_tag=tag, add_needed=tuple(to_link)
         )
 
-    def _opened_libraries(self, file: File, elf: Elf) -> list[str]:
+    def _opened_libraries(self, file: InstalledFile, elf: Elf) -> list[str]:
         """Return the installed NVIDIA libraries that a file may open with dlopen."""
         opened = []
-        for alternatives in openable(self._wheel, file, elf):
+        for alternatives in dlopened_nvidia_libraries(self._wheel, file, elf):
             opened += [name for name in alternatives if self._tree.named(name)]
         return opened
 
@@ -280,7 +280,7 @@ class _SearchPathPlanner:
                 ]
         return _not_yet_linked(library, via_rpath), _not_yet_linked(library, to_link)
 
-    def _should_keep(self, entry: str, file: File) -> bool:
+    def _should_keep(self, entry: str, file: InstalledFile) -> bool:
         """Return whether an existing entry stays in a file's search path.
 
         An entry that starts with $ORIGIN stays, because a dlopen may use it, unless repair has emptied its
@@ -288,7 +288,7 @@ class _SearchPathPlanner:
         """
         if entry_kind(entry) != "origin":
             return False
-        folder = expand(entry, file, self._tree)
+        folder = expand_entry(entry, file, self._tree)
         if folder is None or self._tree.has_folder(folder):
             return True
         majors = {
@@ -317,7 +317,7 @@ def _not_yet_linked(library: Library, names: list[str]) -> list[str]:
     return [name for name in dict.fromkeys(names) if name not in needed]
 
 
-def _inherits_rpath(load: Load, file: File) -> bool:
+def _inherits_rpath(load: SimulatedLoad, file: InstalledFile) -> bool:
     """Return whether one of the files that led the loader to this file has an RPATH."""
     parent = load.loaded_by[file]
     while parent:

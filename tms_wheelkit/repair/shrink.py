@@ -11,17 +11,17 @@ from pathlib import Path
 
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.savings import why_not_pruned
-from tms_wheelkit.analysis.target import host_elves
+from tms_wheelkit.analysis.target import host_binaries
 from tms_wheelkit.cuda.coverage import DeviceLibraries
 from tms_wheelkit.cuda.gpus import Fatbin, GpuTarget
 from tms_wheelkit.cuda.prune import prune
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.elf.image import FileSource
-from tms_wheelkit.elf.strip import strip
+from tms_wheelkit.elf.strip import strip_debug_info
 from tms_wheelkit.platforms import arch_named
 from tms_wheelkit.repair.plan import RepairPlan
 from tms_wheelkit.report.model import Change
-from tms_wheelkit.report.words import counted, human_size, some
+from tms_wheelkit.report.text import counted, human_size, join_names
 from tms_wheelkit.runtime.compilers import provision_compilers
 from tms_wheelkit.session import Session
 from tms_wheelkit.wheel.contents import read_binary
@@ -70,7 +70,7 @@ def _working_copies(
     def new_path() -> Path:
         return Path(tempfile.mkdtemp(dir=scratch), "library")
 
-    for member, elf in host_elves(inventory):
+    for member, elf in host_binaries(inventory):
         if member.name in plan.changes.remove or member.name in plan.changes.add:
             continue
         if (options.keep_gpu and member.fatbins) or (options.strip and elf.debug_size):
@@ -126,7 +126,7 @@ def _prune_device_code(name: str, path: Path, gpus: Sequence[GpuTarget]) -> list
         count = counted(result.left_alone, "fatbin")
         changes.append(kept_because(f"{count} of an unknown form, or loaded by the program itself"))
     if result.removed:
-        gpu_names = some(map(str, gpus), most=12)
+        gpu_names = join_names(map(str, gpus), most=12)
         message = f"removed {human_size(result.removed)} of device code that {gpu_names} cannot use"
         changes.append(Change(action="prune", file=name, message=message))
     return changes
@@ -148,7 +148,7 @@ def _strip_debug_info(name: str, path: Path, elf: Elf, debug_file: Path, session
         why_not = f"it is for {elf.machine}"
     else:
         objcopy = provision_compilers(arch, session).tools / "objcopy"
-        why_not = strip(path, elf, debug_file, objcopy)
+        why_not = strip_debug_info(path, elf, debug_file, objcopy)
     if why_not:
         return Change(action="keep", file=name, message=f"debug information left as it is: {why_not}")
     message = f"moved {human_size(elf.debug_size)} of debug information to {DEBUG_FOLDER}/"

@@ -7,8 +7,8 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from tms_wheelkit.analysis.bundled_libraries import GOMP, release_of
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.bundled_libraries import GOMP, look_up_release
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda.torch import (
     TORCH,
@@ -19,11 +19,11 @@ from tms_wheelkit.cuda.torch import (
     torch_abi,
 )
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.index.selection import applies, choices, is_pinned
+from tms_wheelkit.index.selection import candidate_files, is_pinned, marker_applies
 from tms_wheelkit.loader.runtimes import is_openmp
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.repair import sbom
-from tms_wheelkit.repair.draft import Requires, with_specifier
+from tms_wheelkit.repair.draft import PlannedRequirements, with_specifier
 from tms_wheelkit.repair.optional_imports import is_optional, required_imports
 
 _PATCH_NUMBERS = range(10)
@@ -37,7 +37,9 @@ _TORCH_LIBRARIES = (
 )
 
 
-def require_torch(wheel: WheelAnalysis, requires: Requires, files: Mapping[File, Elf]) -> None:
+def require_torch(
+    wheel: WheelAnalysis, requires: PlannedRequirements, files: Mapping[InstalledFile, Elf]
+) -> None:
     """Limit the wheel's requirements on torch to the versions that it works with, and add one if it is needed.
 
     `files` are the wheel's ELF files and those that will be copied in.
@@ -52,13 +54,15 @@ def require_torch(wheel: WheelAnalysis, requires: Requires, files: Mapping[File,
         _require_for_openmp(wheel, requires, _files_linking(wheel, files, is_openmp))
 
 
-def _require_for_linking(wheel: WheelAnalysis, requires: Requires, files: Mapping[File, Elf]) -> None:
+def _require_for_linking(
+    wheel: WheelAnalysis, requires: PlannedRequirements, files: Mapping[InstalledFile, Elf]
+) -> None:
     """Limit or add the requirement on torch for a wheel that links torch's libraries."""
     lines = requires.on_package(TORCH, wheel.platform)
     for line in lines:
         if not line.url:
             requires.replace(line, with_specifier(line, _compatible_versions(wheel, files, line.specifier)))
-    if any(applies(line, wheel.platform) for line in lines):
+    if any(marker_applies(line, wheel.platform) for line in lines):
         return
 
     # The wheel requires torch at most in an extra.
@@ -71,19 +75,23 @@ def _require_for_linking(wheel: WheelAnalysis, requires: Requires, files: Mappin
         requires.lines.append(Requirement(f"{TORCH}{versions}"))
 
 
-def _require_for_openmp(wheel: WheelAnalysis, requires: Requires, users: list[File]) -> None:
+def _require_for_openmp(
+    wheel: WheelAnalysis, requires: PlannedRequirements, users: list[InstalledFile]
+) -> None:
     """Require torch if the wheel imports it anyway, so that the files `users` can rely on torch's OpenMP."""
-    is_required = any(name_of(line) == TORCH and applies(line, wheel.platform) for line in requires.lines)
+    is_required = any(
+        requirement_name(line) == TORCH and marker_applies(line, wheel.platform) for line in requires.lines
+    )
     if is_required or wheel.resolved.always_installs(TORCH):
         return
     imported = {module.partition("/")[0] for module in required_imports(wheel, users)}
-    if TORCH in imported and wheel.resolve([Requirement(TORCH)], ()).shipping(GOMP):
+    if TORCH in imported and wheel.resolve([Requirement(TORCH)], ()).providers_of(GOMP):
         requires.lines.append(Requirement(TORCH))
 
 
 def _files_linking(
-    wheel: WheelAnalysis, files: Mapping[File, Elf], matches: Callable[[str], bool]
-) -> list[File]:
+    wheel: WheelAnalysis, files: Mapping[InstalledFile, Elf], matches: Callable[[str], bool]
+) -> list[InstalledFile]:
     """Return the wheel's own files that link a library whose name `matches`, directly or through other `files`."""
     found = {file for file, elf in files.items() if any(matches(name) for name in elf.needed)}
     newest = set(found)
@@ -97,7 +105,7 @@ def _files_linking(
 
 
 def _compatible_versions(
-    wheel: WheelAnalysis, files: Mapping[File, Elf], declared: SpecifierSet
+    wheel: WheelAnalysis, files: Mapping[InstalledFile, Elf], declared: SpecifierSet
 ) -> SpecifierSet:
     """Return the versions of torch that the wheel works with.
 
@@ -134,7 +142,7 @@ def _versions_from_sbom(wheel: WheelAnalysis) -> list[Version]:
     """Return the versions of torch that the wheel's SBOM says it was built against, oldest first."""
     versions = []
     for pin in sbom.built_against(wheel.inventory):
-        if name_of(pin) == TORCH:
+        if requirement_name(pin) == TORCH:
             versions += [Version(Version(clause.version).public) for clause in pin.specifier]
     return sorted(versions)
 
@@ -163,7 +171,7 @@ def _first_release_of(minor_version: tuple[int, ...], declared: SpecifierSet) ->
 
 
 def _version_from_symbols(
-    wheel: WheelAnalysis, files: Mapping[File, Elf], declared: SpecifierSet, *, is_stable_abi: bool
+    wheel: WheelAnalysis, files: Mapping[InstalledFile, Elf], declared: SpecifierSet, *, is_stable_abi: bool
 ) -> list[Version]:
     """With --deep, return a list with the torch that the wheel's symbols point to. Otherwise the list is empty.
 
@@ -175,7 +183,7 @@ def _version_from_symbols(
     if not symbols:
         return []
     newest_by_minor: dict[tuple[int, ...], Version] = {}
-    offered = choices(wheel.index.listing(TORCH), declared, wheel.platform, wheels_only=True)
+    offered = candidate_files(wheel.index.listing(TORCH), declared, wheel.platform, wheels_only=True)
     for file in reversed(list(offered)):
         if not file.version.local:
             newest_by_minor[file.version.release[:2]] = file.version
@@ -196,7 +204,7 @@ def _version_from_symbols(
     return _first_release_of(match.release[:2], declared) if match else []
 
 
-def _imported_torch_symbols(files: Mapping[File, Elf]) -> set[str]:
+def _imported_torch_symbols(files: Mapping[InstalledFile, Elf]) -> set[str]:
     """Return the symbols of torch that these files need, and that none of them defines."""
     tables = [elf.symbols for elf in files.values() if elf.symbols]
     imported = {symbol.name for table in tables for symbol in table.imports if not symbol.weak}
@@ -208,7 +216,7 @@ def _imported_torch_symbols(files: Mapping[File, Elf]) -> set[str]:
 
 def _torch_defines_all(wheel: WheelAnalysis, version: Version, symbols: set[str]) -> bool | None:
     """Return whether one version of torch defines all these symbols, or None if its libraries cannot be read."""
-    torch = release_of(wheel, TORCH, version)
+    torch = look_up_release(wheel, TORCH, version)
     if not torch:
         return None
     paths = []

@@ -22,7 +22,7 @@ class LacksSymbols:
 
 
 @dataclass(frozen=True)
-class OtherCuda:
+class NeedsOtherCuda:
     """A file needs a library of another CUDA major than the one that is installed."""
 
     library: str
@@ -54,6 +54,8 @@ class BrokenImport:
     module: str
 
 
-Cause = LacksLibrary | LacksSymbols | OtherCuda | OpensOtherCuda | OldDriver | LacksGpuCode | BrokenImport
+Cause = (
+    LacksLibrary | LacksSymbols | NeedsOtherCuda | OpensOtherCuda | OldDriver | LacksGpuCode | BrokenImport
+)
 # The causes that predict that a file will not load. A real load can disprove them.
-LoadFault = LacksLibrary | LacksSymbols | OtherCuda
+LoadFault = LacksLibrary | LacksSymbols | NeedsOtherCuda

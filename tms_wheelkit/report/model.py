@@ -9,7 +9,7 @@ from tms_wheelkit.report.causes import Cause
 from tms_wheelkit.urls import redacted
 from tms_wheelkit.version import __version__
 
-if TYPE_CHECKING:  # remedies.py imports this module, through words.py
+if TYPE_CHECKING:  # remedies.py imports this module, through text.py
     from tms_wheelkit.report.remedies import Remedy
 
 Severity = Literal["error", "warning", "note"]
@@ -86,7 +86,7 @@ class WheelSummary(_Redacted):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Package(_Redacted):
+class PackageSummary(_Redacted):
     """The summary of one package of an environment in a report."""
 
     name: str
@@ -115,7 +115,7 @@ class Difference(_Redacted):
 
 
 @dataclass(frozen=True)
-class Compiles:
+class CompileCounts:
     """How many source files a build compiled, and how many it took from a cache or from --objects."""
 
     run: int
@@ -128,7 +128,7 @@ class Report(_Redacted):
 
     command: str
     wheels: tuple[WheelSummary, ...] = ()
-    packages: tuple[Package, ...] = ()
+    packages: tuple[PackageSummary, ...] = ()
     system_packages: tuple[str, ...] = ()  # what the target must supply, by Debian's and Ubuntu's names
     driver: int | None = None  # the oldest branch of NVIDIA's driver that a set runs on
     install: str | None = None  # the command that installs a set
@@ -137,7 +137,7 @@ class Report(_Redacted):
     ignored: tuple[Finding, ...] = ()
     skipped: tuple[Skipped, ...] = ()
     plan: tuple[str, ...] = ()  # the builds that a dry run would make
-    compiles: Compiles | None = None  # None if compiles were not counted
+    compiles: CompileCounts | None = None  # None if compiles were not counted
     error: WheelkitError | None = None
     strict: bool = False
     is_of_a_built_set: bool = False  # True for `build -r`, whose report has its own layout
@@ -165,23 +165,23 @@ class Report(_Redacted):
         data: dict[str, Any] = {
             **json_header(self.command),
             "ok": self.ok,
-            "wheels": [plain(wheel) for wheel in self.wheels],
-            "findings": [plain(finding) for finding in self.findings],
-            "ignored": [plain(finding) for finding in self.ignored],
-            "skipped": [plain(skipped) for skipped in self.skipped],
+            "wheels": [record_to_dict(wheel) for wheel in self.wheels],
+            "findings": [record_to_dict(finding) for finding in self.findings],
+            "ignored": [record_to_dict(finding) for finding in self.ignored],
+            "skipped": [record_to_dict(skipped) for skipped in self.skipped],
             "plan": list(self.plan),
         }
         if self.compiles:
             data["compiles"] = asdict(self.compiles)
         if self.packages:
-            data["packages"] = [plain(package) for package in self.packages]
+            data["packages"] = [record_to_dict(package) for package in self.packages]
             data["system_packages"] = list(self.system_packages)
         if self.driver:
             data["driver"] = self.driver
         if self.install:
             data["install"] = self.install
         if self.differences:
-            data["differences"] = [plain(difference) for difference in self.differences]
+            data["differences"] = [record_to_dict(difference) for difference in self.differences]
         data["error"] = None
         if self.error:
             data["error"] = {
@@ -197,7 +197,7 @@ def json_header(command: str) -> dict[str, Any]:
     return {"format": REPORT_FORMAT, "tool_version": __version__, "command": command}
 
 
-def merged(command: str, reports: Sequence[Report]) -> Report:
+def merge_reports(command: str, reports: Sequence[Report]) -> Report:
     """Merge several reports into one."""
     return Report(
         command=command,
@@ -222,10 +222,10 @@ def _merge_errors(errors: Sequence[WheelkitError]) -> WheelkitError | None:
     texts = list(dict.fromkeys(str(error) for error in worst_first))
     if len(texts) == 1:
         return worst_first[0]
-    return reworded(worst_first[0], "\n".join(texts))
+    return error_with_message(worst_first[0], "\n".join(texts))
 
 
-def reworded(error: WheelkitError, message: str, fix: str | None = None) -> WheelkitError:
+def error_with_message(error: WheelkitError, message: str, fix: str | None = None) -> WheelkitError:
     """Return an error of the same class and with the same remedy, but with another message and fix."""
     # Skip the subclass's __init__, which may take other arguments.
     new = type(error).__new__(type(error))
@@ -233,7 +233,7 @@ def reworded(error: WheelkitError, message: str, fix: str | None = None) -> Whee
     return new
 
 
-def plain(record: Finding | Skipped | WheelSummary | Package | Difference) -> dict[str, Any]:
+def record_to_dict(record: Finding | Skipped | WheelSummary | PackageSummary | Difference) -> dict[str, Any]:
     """Return a record's public fields as a dictionary for JSON."""
     values = asdict(record)
     data = {}

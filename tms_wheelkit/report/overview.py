@@ -9,7 +9,7 @@ from typing import Any, Literal
 from tms_wheelkit.report import render
 from tms_wheelkit.report.model import json_header
 from tms_wheelkit.report.render import Paint
-from tms_wheelkit.report.words import counted, human_size, one_line, some
+from tms_wheelkit.report.text import counted, escape_control_characters, human_size, join_names
 
 _MAX_FILES = 10
 _MAX_EDGES = 120  # GitHub does not draw larger graphs legibly
@@ -18,7 +18,7 @@ _SOURCE_NOTES = {"driver": "the GPU driver", "user": "brought by the user", "mis
 
 
 @dataclass(frozen=True)
-class Edge:
+class LoadEdge:
     """One edge of the load graph: a library that a file names in DT_NEEDED, and where it comes from."""
 
     name: str
@@ -57,7 +57,7 @@ class Overview:
     cuda: tuple[str, ...]
     requires: tuple[str, ...]
     roots: tuple[str, ...]  # the files at which the load graph starts
-    needs: Mapping[str, tuple[Edge, ...]]  # by installed path
+    needs: Mapping[str, tuple[LoadEdge, ...]]  # by installed path
     gpus: tuple[GpuRow, ...]
     files: tuple[FileSize, ...]  # largest first
     device_code: Mapping[str, int]  # unpacked bytes by GPU architecture
@@ -74,10 +74,10 @@ class Overview:
         if self.arch:
             parts.append(self.arch)
         if self.cuda:
-            parts.append(f"CUDA {some(self.cuda)}")
+            parts.append(f"CUDA {join_names(self.cuda)}")
         return ", ".join(parts)
 
-    def edges_to_draw(self, file: str) -> list[Edge]:
+    def edges_to_draw(self, file: str) -> list[LoadEdge]:
         """Return a file's edges without those to system libraries such as libc, which would crowd the graph."""
         return [edge for edge in self.needs.get(file, ()) if edge.source != "system"]
 
@@ -92,7 +92,7 @@ class Overview:
         return rows
 
 
-def _describe_source(edge: Edge) -> str:
+def _describe_source(edge: LoadEdge) -> str:
     """Return a note on where an edge's library comes from. A library in the wheel gets an empty note."""
     if edge.preloader:
         return f"only after {edge.preloader} has loaded it"
@@ -105,12 +105,12 @@ def render_text(overview: Overview, paint: Paint) -> str:
     largest_file = max((row.size for row in files), default=0)
     largest_code = max(overview.device_code.values(), default=0)
     sections = {
-        "Requires": [one_line(requirement) for requirement in overview.requires],
+        "Requires": [escape_control_characters(requirement) for requirement in overview.requires],
         "Load graph (without the system's libraries)": list(_tree_lines(overview, paint)),
         "GPUs": [f"{row.gpu:7} {row.label:16} {row.support}" for row in overview.gpus],
         "Size by file (in the wheel, unpacked)": [
             f"{human_size(row.size):>10} {human_size(row.unpacked):>10}  "
-            f"{_bar(row.size, largest_file)} {one_line(row.file)}"
+            f"{_bar(row.size, largest_file)} {escape_control_characters(row.file)}"
             for row in files
         ],
         "Size by GPU architecture (unpacked)": [
@@ -122,7 +122,7 @@ def render_text(overview: Overview, paint: Paint) -> str:
             for flags, size in overview.savings.items()
         ],
     }
-    blocks = [f"{paint(one_line(overview.path), 'title')} ({overview.headline})"]
+    blocks = [f"{paint(escape_control_characters(overview.path), 'title')} ({overview.headline})"]
     for title, lines in sections.items():
         if lines:
             blocks.append("\n  ".join([paint(title, "title"), *lines]))
@@ -139,7 +139,7 @@ def _tree_lines(overview: Overview, paint: Paint) -> Iterator[str]:
     """Yield the load graph as a tree. A library's dependencies are drawn only where it first appears."""
     expanded: set[str] = set()
     for root in overview.roots:
-        yield one_line(root)
+        yield escape_control_characters(root)
         expanded.add(root)
         stack = _branches(overview, root, indent="")
         while stack:
@@ -148,19 +148,19 @@ def _tree_lines(overview: Overview, paint: Paint) -> Iterator[str]:
             child_indent = indent + ("    " if is_last else "│   ")
             children = _branches(overview, edge.file or "", child_indent)
             note = _tree_note(edge, paint, is_repeat=bool(children) and edge.file in expanded)
-            yield f"{indent}{connector}{one_line(edge.name)}{note}"
+            yield f"{indent}{connector}{escape_control_characters(edge.name)}{note}"
             if edge.file and edge.file not in expanded:
                 expanded.add(edge.file)
                 stack += children
 
 
-def _branches(overview: Overview, file: str, indent: str) -> list[tuple[Edge, str, bool]]:
+def _branches(overview: Overview, file: str, indent: str) -> list[tuple[LoadEdge, str, bool]]:
     """Return `(edge, indent, is_last)` for each of a file's edges, in reverse order for use on a stack."""
     edges = reversed(overview.edges_to_draw(file))
     return [(edge, indent, number == 0) for number, edge in enumerate(edges)]
 
 
-def _tree_note(edge: Edge, paint: Paint, *, is_repeat: bool) -> str:
+def _tree_note(edge: LoadEdge, paint: Paint, *, is_repeat: bool) -> str:
     """Return the note in brackets that follows a library's name in the tree, or an empty string."""
     notes = []
     if source := _describe_source(edge):
@@ -170,7 +170,7 @@ def _tree_note(edge: Edge, paint: Paint, *, is_repeat: bool) -> str:
     if not notes:
         return ""
     is_fault = edge.source == "missing" and not edge.preloader
-    return paint(f"  ({one_line(', '.join(notes))})", "error" if is_fault else "dim")
+    return paint(f"  ({escape_control_characters(', '.join(notes))})", "error" if is_fault else "dim")
 
 
 def render_markdown(overview: Overview) -> str:
@@ -181,14 +181,14 @@ def render_markdown(overview: Overview) -> str:
     device_code = [[name, human_size(size)] for name, size in overview.device_code.items()]
     savings = [[flags, human_size(size)] for flags, size in overview.savings.items()]
     parts = [
-        f"## {render.escape(PurePath(overview.path).name)}",
+        f"## {render.escape_markdown(PurePath(overview.path).name)}",
         overview.headline,
-        render.table(["Requires"], requires),
+        render.markdown_table(["Requires"], requires),
         _mermaid_graph(overview),
-        render.table(["GPU", "Sold as", "Support"], gpus),
-        render.table(["File", "In the wheel", "Unpacked"], files),
-        render.table(["GPU code", "Unpacked"], device_code),
-        render.table(["Repair with", "Saves about"], savings),
+        render.markdown_table(["GPU", "Sold as", "Support"], gpus),
+        render.markdown_table(["File", "In the wheel", "Unpacked"], files),
+        render.markdown_table(["GPU code", "Unpacked"], device_code),
+        render.markdown_table(["Repair with", "Saves about"], savings),
     ]
     return "\n\n".join(part for part in parts if part)
 
@@ -222,11 +222,11 @@ def _mermaid_graph(overview: Overview) -> str:
     return graph
 
 
-def _node_key(edge: Edge) -> str:
+def _node_key(edge: LoadEdge) -> str:
     """Return the key of the node that an edge points to: the library's path or, if it has none, `/name`."""
     return edge.file or f"/{edge.name}"
 
 
 def _escape_for_mermaid(text: str) -> str:
     """Replace each character that could be Mermaid syntax with its numeric entity."""
-    return re.sub(r"[^A-Za-z0-9_ ./+-]", lambda match: f"#{ord(match[0])};", one_line(text))
+    return re.sub(r"[^A-Za-z0-9_ ./+-]", lambda match: f"#{ord(match[0])};", escape_control_characters(text))

@@ -6,7 +6,7 @@ from typing import assert_never
 
 from packaging.version import Version
 
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.text import join_names
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class RemovePackage:
 
 
 @dataclass(frozen=True)
-class Build:
+class BuildFromSource:
     """Build the package from its source."""
 
     name: str
@@ -70,19 +70,27 @@ class Reinstall:
     version: Version
 
 
-Remedy = UseVersion | AddRequirements | RemovePackage | Build | AddFlags | InstallSystemPackages | Reinstall
+Remedy = (
+    UseVersion
+    | AddRequirements
+    | RemovePackage
+    | BuildFromSource
+    | AddFlags
+    | InstallSystemPackages
+    | Reinstall
+)
 
 
-def in_words(remedy: Remedy) -> str:
+def describe_remedy(remedy: Remedy) -> str:
     """Return the text that tells the user how to apply a remedy."""
     match remedy:
         case UseVersion():
             return _describe_use_version(remedy)
         case AddRequirements(requirements):
-            return f"add {some(requirements, most=len(requirements))}"
+            return f"add {join_names(requirements, most=len(requirements))}"
         case RemovePackage(name):
             return f"remove {name}, or install the version of it that this package was built for"
-        case Build():
+        case BuildFromSource():
             return _describe_build(remedy)
         case AddFlags(flags):
             return f"add {shlex.join(flags)}"
@@ -100,7 +108,7 @@ def _describe_use_version(use: UseVersion) -> str:
     if use.in_place_of:
         text += f" in place of {use.in_place_of}"
     if use.also_changing:
-        text += f", and let {some(use.also_changing)} change with it"
+        text += f", and let {join_names(use.also_changing)} change with it"
     elif use.beside_torch:
         text += f", beside torch=={use.beside_torch}"
     return text
@@ -118,12 +126,12 @@ def git_source(repository: str | None, version: Version | None) -> str:
     return f"git+{repository}@v{version.public}"
 
 
-def _describe_build(build: Build) -> str:
+def _describe_build(build: BuildFromSource) -> str:
     """Return the advice to build a package, ending with the command to run."""
     text = ""
     if build.failing:
         verb = "fails" if len(build.failing) == 1 else "fail"
-        text = f"{some(map(str, build.failing))} {verb} too; "
+        text = f"{join_names(map(str, build.failing))} {verb} too; "
 
     sdist_problem = _why_sdist_is_unusable(build)
     if sdist_problem:
@@ -137,7 +145,7 @@ def _describe_build(build: Build) -> str:
     return f"{text}: {command}"
 
 
-def _why_sdist_is_unusable(build: Build) -> str | None:
+def _why_sdist_is_unusable(build: BuildFromSource) -> str | None:
     """Return why the package cannot be built from its sdist, or None if it can."""
     if not build.has_sdist:
         return "it has no sdist"

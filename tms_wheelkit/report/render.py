@@ -7,15 +7,15 @@ from pathlib import PurePath
 
 from tms_wheelkit.report import tables
 from tms_wheelkit.report.model import Report, Skipped, WheelSummary
-from tms_wheelkit.report.words import (
+from tms_wheelkit.report.text import (
     FindingGroup,
     counted,
+    escape_control_characters,
     gpu_support_lines,
     group_findings,
     human_size,
+    join_names,
     locations,
-    one_line,
-    some,
     verdict,
 )
 
@@ -33,7 +33,7 @@ def render_text(report: Report, paint: Paint = lambda text, role: text) -> str:
     """Return the report as text for the terminal. The report's error, if it has one, is left to the caller."""
     blocks = []
     if report.plan:
-        steps = [one_line(line) for line in report.plan]
+        steps = [escape_control_characters(line) for line in report.plan]
         blocks.append("\n  ".join([f"{_plan_title(report)}:", *steps]))
 
     packages = [_text_table(title, rows, paint) for title, rows in tables.package_tables(report)]
@@ -44,7 +44,7 @@ def render_text(report: Report, paint: Paint = lambda text, role: text) -> str:
     else:
         blocks += packages + details
 
-    environment = [one_line(line) for line in tables.environment_lines(report)]
+    environment = [escape_control_characters(line) for line in tables.environment_lines(report)]
     if environment:
         blocks.append("\n".join(environment))
     if report.error and not blocks:
@@ -72,9 +72,9 @@ def _compiles_line(report: Report) -> str:
 
 def _text_table(title: str, rows: tables.Rows, paint: Paint) -> str:
     """Return a title, and below it the rows in aligned columns."""
-    rows = [list(map(one_line, row)) for row in rows]
+    rows = [list(map(escape_control_characters, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [paint(one_line(title), "title")]
+    lines = [paint(escape_control_characters(title), "title")]
     for number, row in enumerate(rows):
         line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
         lines.append(paint(line, "dim") if number == 0 else line)
@@ -114,7 +114,9 @@ def _release_lines(report: Report, name: str, wheels: Sequence[WheelSummary], pa
             notes_by_check.setdefault(shown[0].check, []).append(shown)
             continue
         lines = list(_finding_lines(shown, paint))
-        lines.insert(-1, f"    in {one_line(tables.describe_affected_wheels(groups, wheels))}")
+        lines.insert(
+            -1, f"    in {escape_control_characters(tables.describe_affected_wheels(groups, wheels))}"
+        )
         for line in lines:
             yield f"  {line}"
     for notes in notes_by_check.values():
@@ -130,13 +132,13 @@ def _release_gpu_lines(wheels: Sequence[WheelSummary], paint: Paint) -> Iterator
     """Yield the lines that say which GPUs a release's wheels run on, and which GPUs loaded their code."""
     for support in dict.fromkeys(tuple(gpu_support_lines(wheel.gpus)) for wheel in wheels if wheel.gpus):
         paths = [wheel.path for wheel in wheels if tuple(gpu_support_lines(wheel.gpus)) == support]
-        yield f"  {paint('runs', 'dim')}      {one_line(tables.describe_wheels(paths, wheels))}:"
+        yield f"  {paint('runs', 'dim')}      {escape_control_characters(tables.describe_wheels(paths, wheels))}:"
         for line in support:
             yield " " * 14 + line
     for gpu in dict.fromkeys(gpu for wheel in wheels for gpu in wheel.loaded_on):
         paths = [wheel.path for wheel in wheels if gpu in wheel.loaded_on]
         text = f"the device code of {tables.describe_wheels(paths, wheels)} on this machine's {gpu}"
-        yield f"  {paint('loaded', 'dim')}    {one_line(text)}"
+        yield f"  {paint('loaded', 'dim')}    {escape_control_characters(text)}"
 
 
 def _wheel_lines(report: Report, path: str | None, wheel: WheelSummary | None, paint: Paint) -> Iterator[str]:
@@ -148,7 +150,7 @@ def _wheel_lines(report: Report, path: str | None, wheel: WheelSummary | None, p
     if path:
         indent = "  "
         size = f" ({human_size(wheel.size)})" if wheel and wheel.size is not None else ""
-        yield paint(one_line(path), "title") + size
+        yield paint(escape_control_characters(path), "title") + size
 
     findings = [finding for finding in report.findings if finding.wheel == path]
     notes_by_check: dict[str, list[FindingGroup]] = {}
@@ -168,7 +170,7 @@ def _wheel_lines(report: Report, path: str | None, wheel: WheelSummary | None, p
         for label, lines in _summary_sections(report, wheel, failed=failed):
             for number, line in enumerate(lines):
                 shown_label = label if number == 0 else ""
-                yield f"  {paint(shown_label.ljust(9), 'dim')} {one_line(line)}"
+                yield f"  {paint(shown_label.ljust(9), 'dim')} {escape_control_characters(line)}"
 
 
 def _finding_lines(group: FindingGroup, paint: Paint) -> Iterator[str]:
@@ -178,19 +180,21 @@ def _finding_lines(group: FindingGroup, paint: Paint) -> Iterator[str]:
     message, *details = first.message.split("\n")
     if len(where) == 1:
         message = f"{where[0]}: {message}"
-    yield f"{paint(first.severity, first.severity)} [{first.check}] {one_line(message)}"
+    yield f"{paint(first.severity, first.severity)} [{first.check}] {escape_control_characters(message)}"
     for line in details:
-        yield f"    {one_line(line)}"
+        yield f"    {escape_control_characters(line)}"
 
     if len(where) > 1 and first.line:
-        yield one_line(f"    in {counted(len(where), 'place')}: {some(where, most=_MAX_SOURCE_LOCATIONS)}")
+        yield escape_control_characters(
+            f"    in {counted(len(where), 'place')}: {join_names(where, most=_MAX_SOURCE_LOCATIONS)}"
+        )
     elif len(where) > 1:
-        yield one_line(f"    in {counted(len(where), 'file')}: {some(where)}")
+        yield escape_control_characters(f"    in {counted(len(where), 'file')}: {join_names(where)}")
 
     fix, *fix_details = first.fix.split("\n")
-    yield f"    fix: {one_line(fix)}"
+    yield f"    fix: {escape_control_characters(fix)}"
     for line in fix_details:
-        yield f"         {one_line(line)}"
+        yield f"         {escape_control_characters(line)}"
 
 
 def _note_line(groups: Sequence[FindingGroup], paint: Paint) -> str:
@@ -204,12 +208,12 @@ def _note_line(groups: Sequence[FindingGroup], paint: Paint) -> str:
         text = f"{counted(len(where), 'file')}: {text}"
     if len(groups) > 1:
         text += f" (and {len(groups) - 1:,} more: see --format json)"
-    return f"{paint('note', 'note')} [{first.check}] {one_line(text)}"
+    return f"{paint('note', 'note')} [{first.check}] {escape_control_characters(text)}"
 
 
 def _skipped_line(skipped: Skipped, paint: Paint) -> str:
     """Return the line for a skipped check."""
-    return paint(one_line(f"skipped [{skipped.check}] {skipped.reason}"), "dim")
+    return paint(escape_control_characters(f"skipped [{skipped.check}] {skipped.reason}"), "dim")
 
 
 def _summary_sections(
@@ -222,7 +226,7 @@ def _summary_sections(
     elif report.command == "build":
         yield "requires", _requirement_lines(wheel.requires)
     elif wheel.arch:
-        cuda = f", CUDA {some(wheel.cuda)}" if wheel.cuda else ""
+        cuda = f", CUDA {join_names(wheel.cuda)}" if wheel.cuda else ""
         yield "target", [wheel.arch + cuda]
     if wheel.torch:
         yield "torch", [f"built against {wheel.torch}"]
@@ -243,7 +247,9 @@ def _change_lines(wheel: WheelSummary) -> list[str]:
         files = files_by_message.setdefault(change.message, [])
         if change.file:
             files.append(change.file)
-    return [f"{some(files)}: {message}" if files else message for message, files in files_by_message.items()]
+    return [
+        f"{join_names(files)}: {message}" if files else message for message, files in files_by_message.items()
+    ]
 
 
 def _requirement_lines(requires: Sequence[str]) -> list[str]:
@@ -274,7 +280,7 @@ def _load_lines(wheel: WheelSummary) -> list[str]:
             f"{counted(len(wheel.loaded), 'library', 'libraries')} with the real {wheel.arch} loader"
         )
     elif wheel.loaded:
-        lines.append(f"{some(wheel.loaded)}, with the real Python")
+        lines.append(f"{join_names(wheel.loaded)}, with the real Python")
     lines += [f"its device code on this machine's {gpu}" for gpu in wheel.loaded_on]
     return lines
 
@@ -291,20 +297,20 @@ def _install_commands(wheel: WheelSummary) -> list[str]:
     return [f"pip install {shlex.quote(argument)}" for argument in arguments]
 
 
-def escape(text: str) -> str:
+def escape_markdown(text: str) -> str:
     """Escape text so that Markdown shows it literally, in a paragraph or in a table cell."""
     lines = []
     for line in text.split("\n"):
-        escaped = _MARKDOWN_SPECIAL.sub(r"\\\g<0>", one_line(line))
+        escaped = _MARKDOWN_SPECIAL.sub(r"\\\g<0>", escape_control_characters(line))
         lines.append(escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;"))
     return "<br>".join(lines)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Return a Markdown table of plain-text cells, or an empty string if there are no rows."""
 
     def format_row(cells: Sequence[str]) -> str:
-        return "| " + " | ".join(escape(cell) for cell in cells) + " |"
+        return "| " + " | ".join(escape_markdown(cell) for cell in cells) + " |"
 
     body = [format_row(row) for row in rows]
     if not body:
@@ -316,25 +322,25 @@ def render_markdown(report: Report) -> str:
     """Return the report as Markdown."""
     parts = [f"## tms-wheelkit {report.command}: {verdict(report)}"]
     if report.error:
-        parts.append(f"**Error:** {escape(str(report.error))}")
+        parts.append(f"**Error:** {escape_markdown(str(report.error))}")
     parts.append(_compiles_line(report))
-    parts.append(table([_plan_title(report)], [[line] for line in report.plan]))
+    parts.append(markdown_table([_plan_title(report)], [[line] for line in report.plan]))
     for title, rows in (*tables.package_tables(report), *tables.difference_tables(report)):
-        parts.append(f"**{escape(title)}**")
+        parts.append(f"**{escape_markdown(title)}**")
         if rows:
-            parts.append(table(rows[0], rows[1:]))
-    parts += [escape(line) for line in tables.environment_lines(report)]
+            parts.append(markdown_table(rows[0], rows[1:]))
+    parts += [escape_markdown(line) for line in tables.environment_lines(report)]
     parts += _markdown_wheel_tables(report)
     parts.append(_markdown_findings_table(report))
 
     changes = []
     for wheel in report.wheels:
         changes += [[_file_name(wheel.path), line] for line in _change_lines(wheel)]
-    parts.append(table(["Wheel", "Change"], changes))
+    parts.append(markdown_table(["Wheel", "Change"], changes))
     recipes = [[_file_name(wheel.path), wheel.recipe] for wheel in report.wheels if wheel.recipe]
-    parts.append(table(["Wheel", "Recipe"], recipes))
+    parts.append(markdown_table(["Wheel", "Recipe"], recipes))
     skipped = [[each.check, _file_name(each.wheel), each.reason] for each in report.skipped]
-    parts.append(table(["Skipped", "Wheel", "Reason"], skipped))
+    parts.append(markdown_table(["Skipped", "Wheel", "Reason"], skipped))
     return "\n\n".join(part for part in parts if part)
 
 
@@ -351,8 +357,8 @@ def _markdown_wheel_tables(report: Report) -> Iterator[str]:
         for row, wheel in zip(rows, wheels, strict=True):
             row.append("\n".join(gpu_support_lines(wheel.gpus)))
             in_a_release.add(wheel.path)
-        yield f"**{escape(name)}**"
-        yield table([*headings, "Runs"], rows)
+        yield f"**{escape_markdown(name)}**"
+        yield markdown_table([*headings, "Runs"], rows)
 
     rows = []
     for wheel in report.wheels:
@@ -361,7 +367,7 @@ def _markdown_wheel_tables(report: Report) -> Iterator[str]:
             rows.append(
                 [wheel.path, size, "\n".join(wheel.requires), "\n".join(gpu_support_lines(wheel.gpus))]
             )
-    yield table(["Wheel", "Size", "Requires", "Runs"], rows)
+    yield markdown_table(["Wheel", "Size", "Requires", "Runs"], rows)
 
 
 def _markdown_findings_table(report: Report) -> str:
@@ -369,7 +375,7 @@ def _markdown_findings_table(report: Report) -> str:
 
     def make_row(group: FindingGroup, wheel_names: str) -> list[str]:
         first = group[0]
-        where = "\n".join(filter(None, [wheel_names, some(locations(group))]))
+        where = "\n".join(filter(None, [wheel_names, join_names(locations(group))]))
         return [first.severity, first.check, where, first.message, first.fix]
 
     releases = tables.wheels_by_release(report).values()
@@ -384,10 +390,10 @@ def _markdown_findings_table(report: Report) -> str:
             rows.append(make_row(groups[0], tables.describe_affected_wheels(groups, wheels)))
     severities = list(_GITHUB_LEVELS)
     rows.sort(key=lambda row: severities.index(row[0]))
-    return table(["Severity", "Check", "Where", "Finding", "Fix"], rows)
+    return markdown_table(["Severity", "Check", "Where", "Finding", "Fix"], rows)
 
 
-def annotation(severity: str, message: str, **properties: object) -> str:
+def github_annotation(severity: str, message: str, **properties: object) -> str:
     """Return the GitHub Actions workflow command that makes one annotation. Properties that are None are left out."""
     pairs = []
     for name, value in properties.items():
@@ -400,7 +406,7 @@ def annotation(severity: str, message: str, **properties: object) -> str:
 def _escape_for_github(text: str) -> str:
     """Escape text so that it cannot end a workflow command or start another."""
     lines = text.replace("%", "%25").replace("\r", "%0D").split("\n")
-    return "%0A".join(one_line(line) for line in lines)
+    return "%0A".join(escape_control_characters(line) for line in lines)
 
 
 def render_github(report: Report) -> str:
@@ -409,21 +415,21 @@ def render_github(report: Report) -> str:
     # A wheel's members are not files of the repository, so their names go in the message.
     for group in group_findings(finding for finding in report.findings if finding.wheel):
         first = group[0]
-        where = ": ".join(filter(None, [_file_name(first.wheel), some(locations(group))]))
+        where = ": ".join(filter(None, [_file_name(first.wheel), join_names(locations(group))]))
         message = f"{where}: {first.message}\nFix: {first.fix}"
-        lines.append(annotation(first.severity, message, title=first.check))
+        lines.append(github_annotation(first.severity, message, title=first.check))
     for finding in report.findings:
         if not finding.wheel:
             message = f"{finding.message}\nFix: {finding.fix}"
             lines.append(
-                annotation(
+                github_annotation(
                     finding.severity, message, file=finding.file, line=finding.line, title=finding.check
                 )
             )
     for skipped in report.skipped:
         where = f"{_file_name(skipped.wheel)}: " if skipped.wheel else ""
-        lines.append(annotation("note", where + skipped.reason, title=f"{skipped.check} skipped"))
+        lines.append(github_annotation("note", where + skipped.reason, title=f"{skipped.check} skipped"))
     if report.error:
-        lines.append(annotation("error", str(report.error), title=f"tms-wheelkit {report.command}"))
+        lines.append(github_annotation("error", str(report.error), title=f"tms-wheelkit {report.command}"))
     lines.append(verdict(report))
     return "\n".join(lines)

@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 
-from tms_wheelkit.report.model import Finding, Package, Report, WheelSummary
-from tms_wheelkit.report.remedies import InstallSystemPackages, in_words
-from tms_wheelkit.report.words import (
+from tms_wheelkit.report.model import Finding, PackageSummary, Report, WheelSummary
+from tms_wheelkit.report.remedies import InstallSystemPackages, describe_remedy
+from tms_wheelkit.report.text import (
     FindingGroup,
     counted,
     gpu_support_lines,
     group_findings,
     human_size,
-    some,
+    join_names,
 )
 
 Rows = list[list[str]]  # the first row holds the headings
@@ -38,7 +38,7 @@ _WHEEL_SPECIFIC_TEXT = re.compile(r"aarch64|x86.64|[\d.,]+t?( [KMG]i)?")
 _NAME_AND_VERSION = re.compile(r"^[^-]*-[^-+]*[-+]")
 
 
-def cause_in_words(finding: Finding) -> str:
+def summarize_finding(finding: Finding) -> str:
     """Return a few words that sum up a finding, for a table's Result column."""
     return _CHECK_SUMMARIES.get(finding.check, finding.check)
 
@@ -71,7 +71,7 @@ def package_tables(report: Report) -> Iterator[tuple[str, Rows]]:
             yield f"{title}; these have a fault or use CUDA", [headings, *rows]
 
 
-def _package_row(report: Report, package: Package, faults: Sequence[Finding]) -> list[str]:
+def _package_row(report: Report, package: PackageSummary, faults: Sequence[Finding]) -> list[str]:
     """Return a package's row in the table of packages."""
     cuda = ", ".join(package.cuda)
     if package.uses_cuda and not cuda:
@@ -83,11 +83,11 @@ def _package_row(report: Report, package: Package, faults: Sequence[Finding]) ->
     return row
 
 
-def _package_result(report: Report, package: Package, faults: Sequence[Finding]) -> str:
+def _package_result(report: Report, package: PackageSummary, faults: Sequence[Finding]) -> str:
     """Return the text of a package's Result cell."""
     if faults:
         failing = [finding for finding in faults if report.fails(finding)]
-        summaries = dict.fromkeys(cause_in_words(finding) for finding in failing or faults)
+        summaries = dict.fromkeys(summarize_finding(finding) for finding in failing or faults)
         label = "FAILED" if failing else "warning"
         return f"{label}: {', '.join(summaries)}"
     if package.origin == "built" and not package.read:
@@ -102,15 +102,15 @@ def environment_lines(report: Report) -> Iterator[str]:
         yield f"Loaded {counted(len(loaded), 'package')} with the target's real Python and loader."
     for gpu in dict.fromkeys(gpu for package in report.packages for gpu in package.loaded_on):
         names = dict.fromkeys(package.name for package in report.packages if gpu in package.loaded_on)
-        yield f"This machine's {gpu} loaded the device code of {some(names)}."
+        yield f"This machine's {gpu} loaded the device code of {join_names(names)}."
     if report.driver:
         yield f"The target needs NVIDIA's driver {report.driver} or later."
     compiling = [finding.wheel or "" for finding in report.findings if finding.check == "needs-compiler"]
     if compiling:
-        who = some(dict.fromkeys(compiling), most=10)
+        who = join_names(dict.fromkeys(compiling), most=10)
         yield f"The target needs nvcc and a C++ compiler, for the CUDA that is compiled at run time by {who}."
     if report.system_packages:
-        yield f"On the target, run: {in_words(InstallSystemPackages(report.system_packages))}"
+        yield f"On the target, run: {describe_remedy(InstallSystemPackages(report.system_packages))}"
     if report.install:
         yield f"To install there: {report.install}"
 
@@ -123,7 +123,7 @@ def difference_tables(report: Report) -> Iterator[tuple[str, Rows]]:
             if difference.baseline == baseline:
                 change = (difference.what, difference.before, difference.after)
                 targets_by_change.setdefault(change, []).append(difference.target)
-        rows = [[some(targets), *change] for change, targets in targets_by_change.items()]
+        rows = [[join_names(targets), *change] for change, targets in targets_by_change.items()]
         yield f"Compared with {baseline}", [["For", "What", "Before", "Now"], *rows]
 
 
@@ -190,7 +190,7 @@ def describe_wheels(paths: Iterable[str | None], wheels: Sequence[WheelSummary])
         of_this_arch = {wheel.path for wheel in wheels if wheel.arch == arch}
         if len(chosen) > 1 and chosen == of_this_arch:
             return f"the {len(chosen)} {arch} wheels"
-    return some(name for path, name in _short_names(wheels).items() if path in chosen)
+    return join_names(name for path, name in _short_names(wheels).items() if path in chosen)
 
 
 def describe_affected_wheels(groups: Sequence[FindingGroup], wheels: Sequence[WheelSummary]) -> str:

@@ -6,11 +6,11 @@ from itertools import groupby
 from typing import Any
 
 from tms_wheelkit.report.model import json_header
-from tms_wheelkit.report.words import one_line
+from tms_wheelkit.report.text import escape_control_characters
 
 
 @dataclass(frozen=True)
-class Attempt:
+class SearchAttempt:
     """One search path entry that the loader tried."""
 
     tag: str  # RPATH or RUNPATH
@@ -20,7 +20,7 @@ class Attempt:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Search:
+class LibrarySearch:
     """The loader's search for one library that a file needs."""
 
     library: str
@@ -28,7 +28,7 @@ class Search:
     outcome: str  # "found", "reused", "system" or "missing"
     file: str | None
     provider: str | None
-    tried: tuple[Attempt, ...]
+    tried: tuple[SearchAttempt, ...]
     remark: str | None
 
 
@@ -37,7 +37,7 @@ class RootTrace:
     """All the searches that the loader makes to load one library or program of the wheel."""
 
     root: str
-    searches: tuple[Search, ...]
+    searches: tuple[LibrarySearch, ...]
 
 
 @dataclass(frozen=True)
@@ -57,19 +57,19 @@ class Trace:
         if not self.loads:
             yield "The wheel has no library or program to load."
         for load in self.loads:
-            yield one_line(f"loading {load.root}")
+            yield escape_control_characters(f"loading {load.root}")
             seen: set[str] = set()
             for search in load.searches:
                 # The loader does not search again for a library that it has found.
                 is_first_search = search.outcome != "reused" and search.library not in seen
                 if is_first_search or search.outcome == "missing":
                     for line in _search_lines(search):
-                        yield one_line(f"  {line}")
+                        yield escape_control_characters(f"  {line}")
                 seen.add(search.library)
             yield ""
 
 
-def _search_lines(search: Search) -> Iterator[str]:
+def _search_lines(search: LibrarySearch) -> Iterator[str]:
     """Yield the lines for one search: the library, each search path with the files tried, and the result."""
     yield f"find library={search.library} [0]; searching\t\t(needed by {search.needed_by})"
     for (tag, owner), group in groupby(search.tried, lambda attempt: (attempt.tag, attempt.owner)):

@@ -71,7 +71,7 @@ CHECKS = tuple(check for family in FAMILIES.values() for check in family)
 _SEVERITY_ORDER = {"error": 0, "warning": 1, "note": 2}
 
 
-def triage(report: Report, ignore: Sequence[str], strict: bool) -> Report:
+def apply_ignore_and_strict(report: Report, ignore: Sequence[str], strict: bool) -> Report:
     """Return the report with --ignore and --strict applied, and its findings sorted with the worst first.
 
     Each item of `ignore` is `CHECK` or `CHECK:GLOB`.

@@ -8,17 +8,17 @@ from tms_wheelkit import cache, progress
 from tms_wheelkit.platforms import LOADERS, Arch, host_arch
 from tms_wheelkit.runtime import conda, old_runtime
 from tms_wheelkit.runtime.emulator import Emulator, provision_emulator
-from tms_wheelkit.runtime.host import once_in_a_session, words, write_launcher, write_script
+from tms_wheelkit.runtime.host import once_per_session, shell_quote, write_launcher, write_script
 from tms_wheelkit.session import Session
 
 # Each name that a build may call, with the gcc program that it runs.
-DRIVERS = {"gcc": "gcc", "cc": "gcc", "g++": "g++", "c++": "g++", "cpp": "cpp"}
+GCC_PROGRAMS = {"gcc": "gcc", "cc": "gcc", "g++": "g++", "c++": "g++", "cpp": "cpp"}
 # gcc's run-time libraries that manylinux does not promise, so that a wheel must bundle them.
 _BUNDLED_RUNTIMES = ("libgomp.so.1", "libatomic.so.1", "libquadmath.so.0")
 
 
 @dataclass(frozen=True)
-class Compilers:
+class GccToolchain:
     """The paths of the gcc and binutils for one target architecture, which are installed in `root`."""
 
     arch: Arch
@@ -74,8 +74,8 @@ class Compilers:
         return (str(self.root / "wheelkit" / "run"),)
 
 
-@once_in_a_session
-def provision_compilers(arch: Arch, session: Session) -> Compilers:
+@once_per_session
+def provision_compilers(arch: Arch, session: Session) -> GccToolchain:
     """Return the compilers for a target architecture, and install them in the cache first if needed."""
     packages = conda.package_set("compilers", host_arch(), arch)
     old_libstdcxx_packages = conda.package_set(f"old-libstdcxx-{arch}", host_arch(), arch)
@@ -83,7 +83,7 @@ def provision_compilers(arch: Arch, session: Session) -> Compilers:
 
     def fill(folder: Path) -> None:
         progress.step(f"Setting up the compilers for {arch}")
-        compilers = Compilers(arch, folder)
+        compilers = GccToolchain(arch, folder)
         conda.install(packages, folder, session)
         old_libstdcxx = compilers.sysroot / "lib64" / "libstdc++.so.6"
         with cache.scratch("libstdcxx") as scratch:
@@ -100,20 +100,20 @@ def provision_compilers(arch: Arch, session: Session) -> Compilers:
         conda.identity(old_libstdcxx_packages),
         str(emulator.program if emulator else None),
     )
-    return Compilers(arch, cache.part("toolchain", f"compilers-{arch}", inputs, fill))
+    return GccToolchain(arch, cache.part("toolchain", f"compilers-{arch}", inputs, fill))
 
 
-def _link_folder(compilers: Compilers) -> Path:
+def _link_folder(compilers: GccToolchain) -> Path:
     """Return the directory that comes first on -L, and makes programs link to the old libstdc++."""
     return compilers.root / "wheelkit" / "link"
 
 
-def _gcc_folder(compilers: Compilers) -> Path:
+def _gcc_folder(compilers: GccToolchain) -> Path:
     """Return gcc's own directory, lib/gcc/TRIPLE/VERSION."""
     return next(compilers.root.glob(f"lib/gcc/{compilers.triple}/*/crtbegin.o")).parent
 
 
-def _write_tools(compilers: Compilers) -> None:
+def _write_tools(compilers: GccToolchain) -> None:
     """Fill `compilers.tools` with conda's programs under their plain names, with gcc set up for manylinux."""
     conda_bin = compilers.root / "bin"
     compilers.tools.mkdir(parents=True)
@@ -131,12 +131,12 @@ def _write_tools(compilers: Compilers) -> None:
     specs = compilers.root / "wheelkit" / "link.specs"
     hidden_archives = ":".join(old_runtime.HIDDEN_ARCHIVES)
     specs.write_text(f"*link:\n+ %{{!r:--exclude-libs {hidden_archives}}}\n")
-    for name, driver in DRIVERS.items():
+    for name, driver in GCC_PROGRAMS.items():
         program = conda_bin / f"{compilers.triple}-{driver}"
         write_launcher(compilers.tools / name, program, f"-specs={specs}", f"-L{_link_folder(compilers)}")
 
 
-def _copy_runtime_libraries(compilers: Compilers) -> None:
+def _copy_runtime_libraries(compilers: GccToolchain) -> None:
     """Copy the run-time libraries that wheels bundle to `library_dirs`, and libgcc_s to the sysroot."""
     (runtime_folder,) = compilers.library_dirs
     runtime_folder.mkdir()
@@ -150,20 +150,20 @@ def _copy_runtime_libraries(compilers: Compilers) -> None:
                 break
 
 
-def _write_run_script(compilers: Compilers, emulator: Emulator | None) -> None:
+def _write_run_script(compilers: GccToolchain, emulator: Emulator | None) -> None:
     """Write the script of `run_prefix`, which starts a program with the sysroot's ld.so, under qemu if needed."""
     toolchain_folders = ":".join(map(str, (*compilers.library_dirs, compilers.sysroot / "lib64")))
-    search_path = f'"${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}"{words(toolchain_folders)}'
-    qemu = f"{emulator.shell_command} -L {words(compilers.sysroot)}" if emulator else ""
+    search_path = f'"${{LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}}"{shell_quote(toolchain_folders)}'
+    qemu = f"{emulator.shell_command} -L {shell_quote(compilers.sysroot)}" if emulator else ""
     write_script(
         Path(compilers.run_prefix[0]),
         """[ "$(head -c 2 "$1")" = '#!' ] && exec "$@\"""",
         # Resolve a symlink first: ld.so would take the link's directory as $ORIGIN, and the kernel would not.
         '[ -L "$1" ] && program=$(readlink -f "$1") && shift && set -- "$program" "$@"',
         # A static program has no INTERP segment, and ld.so cannot start it.
-        f'case $(LC_ALL=C {words(compilers.readelf)} -lW "$1" 2>/dev/null) in',
+        f'case $(LC_ALL=C {shell_quote(compilers.readelf)} -lW "$1" 2>/dev/null) in',
         "    *' INTERP '*) ;;",
         f"""    *' LOAD '*) exec {qemu} "$@" ;;""",
         "esac",
-        f'exec {qemu} {words(compilers.loader)} --inhibit-cache --library-path {search_path} "$@"',
+        f'exec {qemu} {shell_quote(compilers.loader)} --inhibit-cache --library-path {search_path} "$@"',
     )

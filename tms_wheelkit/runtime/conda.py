@@ -80,7 +80,7 @@ class PackageSet:
         """Return the set's key in the lock file. Messages show it too."""
         return f"{self.platform}: {', '.join(self.specs)}"
 
-    def pinned(self) -> list[CondaArchive] | None:
+    def locked_archives(self) -> list[CondaArchive] | None:
         """Return the archives that the lock file lists for this set, or None if the set is not locked."""
         lines = _read_lock().get(str(self))
         if lines is None:
@@ -123,10 +123,10 @@ def _read_lock() -> dict[str, list[str]]:
 
 def identity(packages: PackageSet) -> object:
     """Return what stands for a package set in a cache key: its locked archives, or else its specs."""
-    return packages.pinned() or str(packages)
+    return packages.locked_archives() or str(packages)
 
 
-def prefix(name: str, packages: PackageSet, session: Session) -> Path:
+def cached_prefix(name: str, packages: PackageSet, session: Session) -> Path:
     """Return a directory in the cache where the packages are installed, unchanged.
 
     If an unlocked set is not on the channel, or not in the cache offline, only its essential packages are installed.
@@ -140,7 +140,7 @@ def prefix(name: str, packages: PackageSet, session: Session) -> Path:
         return cache.part("toolchain", name, identity(packages), fill)
     except (NotOnChannel, NetworkError) as error:
         is_unavailable = isinstance(error, NotOnChannel) or session.index.offline
-        if not packages.essential or packages.pinned() or not is_unavailable:
+        if not packages.essential or packages.locked_archives() or not is_unavailable:
             raise
     root = _essential_prefix(name, packages.essential, session)
     progress.step(f"Cannot get all of {', '.join(packages.specs)}, so {packages.essential.note}")
@@ -160,7 +160,7 @@ def _essential_prefix(name: str, essential: EssentialPackages, session: Session)
 
 def install(packages: PackageSet, folder: Path, session: Session) -> None:
     """Install a package set into a directory: its locked archives, or else the newest that fit."""
-    archives = packages.pinned()
+    archives = packages.locked_archives()
     if archives is None:
         if session.index.offline:
             raise NetworkError(f"the cache does not have {packages}", fix="run once without --offline")

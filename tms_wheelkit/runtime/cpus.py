@@ -8,10 +8,10 @@ from tms_wheelkit import process
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.files import DATA
 from tms_wheelkit.runtime.compilers import provision_compilers
-from tms_wheelkit.runtime.host import clean_environment, once_in_a_session
+from tms_wheelkit.runtime.host import clean_environment, once_per_session
 from tms_wheelkit.runtime.machine import EVERY_FEATURE
 from tms_wheelkit.session import Session
-from tms_wheelkit.settings.values import BASELINE_CPU, suggest
+from tms_wheelkit.settings.values import BASELINE_CPU, did_you_mean
 
 _TABLE = DATA / "cpus.toml"
 # gcc and qemu know these CPUs by the same name.
@@ -26,7 +26,7 @@ class Cpu:
     qemu: str
 
 
-@once_in_a_session
+@once_per_session
 def find_cpu(name: str, session: Session) -> Cpu:
     """Return the CPU that --cpu names. Raise an error if the real gcc does not take the name."""
     table = tomllib.loads(_TABLE.read_text("utf-8"))
@@ -49,5 +49,5 @@ def find_cpu(name: str, session: Session) -> Cpu:
     if "feature modifier" in result.stderr:
         fix = f"after a +, write one of {', '.join(gcc_names)}"
     else:
-        fix = f"use {', '.join(own_names)} or a name for -mcpu; {suggest(name, own_names + gcc_names)}"
+        fix = f"use {', '.join(own_names)} or a name for -mcpu; {did_you_mean(name, own_names + gcc_names)}"
     raise SettingsError(f"--cpu {name} is no CPU that gcc knows", fix=fix)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tms_wheelkit import process
 from tms_wheelkit.errors import ToolError
-from tms_wheelkit.runtime.host import once_in_a_session
+from tms_wheelkit.runtime.host import once_per_session
 from tms_wheelkit.runtime.probe import describe_exit
 from tms_wheelkit.session import Session
 
@@ -18,7 +18,7 @@ _LISTING_SECONDS = 60
 _LOADING_SECONDS = 1800  # the driver may have to compile PTX
 
 
-class Device(NamedTuple):
+class LocalGpu(NamedTuple):
     """A GPU of this machine."""
 
     number: int  # the driver's index for it
@@ -26,18 +26,18 @@ class Device(NamedTuple):
     sm: int  # its compute capability: 90 for 9.0
 
 
-@once_in_a_session
-def devices_here(session: Session) -> list[Device]:
+@once_per_session
+def local_gpus(session: Session) -> list[LocalGpu]:
     """Return this machine's first GPU of each compute capability. There are none without a working driver."""
     result = process.capture(_PROBE, timeout=_LISTING_SECONDS)
     if result.returncode:
         return []
-    devices = [Device(*fields) for fields in json.loads(result.stdout)]
+    devices = [LocalGpu(*fields) for fields in json.loads(result.stdout)]
     first_by_sm = {device.sm: device for device in reversed(devices)}
     return list(first_by_sm.values())
 
 
-def load_on(device: Device, file: Path, ranges: Sequence[tuple[int, int]]) -> list[str | None]:
+def load_fatbins(device: LocalGpu, file: Path, ranges: Sequence[tuple[int, int]]) -> list[str | None]:
     """Load the fatbin at each (offset, size) of a file on a GPU. Return the driver's error for each, or None.
 
     The file must be in a scratch directory, since the ranges are written beside it.

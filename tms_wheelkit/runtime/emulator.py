@@ -6,7 +6,7 @@ from pathlib import Path
 from tms_wheelkit.platforms import Arch, Glibc, host_arch
 from tms_wheelkit.runtime import conda
 from tms_wheelkit.runtime.conda import GLIBC_VERSIONS, QEMU, emulator_set
-from tms_wheelkit.runtime.host import once_in_a_session, require_linux, words
+from tms_wheelkit.runtime.host import once_per_session, require_linux, shell_quote
 from tms_wheelkit.session import Session
 
 # The CPU to emulate by default. For aarch64 it is a plain server core without SVE,
@@ -36,7 +36,7 @@ class Emulator:
     @property
     def shell_command(self) -> str:
         """The command prefix for a shell script. The script's caller may name another CPU in QEMU_CPU."""
-        return f'{words(self.program)} -cpu "${{{CPU_VARIABLE}:-{_DEFAULT_CPUS[self.arch]}}}"'
+        return f'{shell_quote(self.program)} -cpu "${{{CPU_VARIABLE}:-{_DEFAULT_CPUS[self.arch]}}}"'
 
     @property
     def glibc_folder(self) -> Path:
@@ -57,7 +57,7 @@ def provision_emulator(arch: Arch, session: Session, glibc: tuple[int, int] | No
     return Emulator(arch, _install_emulator(arch, version, session), version)
 
 
-@once_in_a_session
+@once_per_session
 def _install_emulator(arch: Arch, glibc: Glibc, session: Session) -> Path:
     """Return the directory in the cache with qemu and a glibc, and install them first if needed."""
-    return conda.prefix(f"emulator-{arch}", emulator_set(host_arch(), arch, glibc), session)
+    return conda.cached_prefix(f"emulator-{arch}", emulator_set(host_arch(), arch, glibc), session)

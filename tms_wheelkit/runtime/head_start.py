@@ -18,7 +18,7 @@ from packaging.utils import canonicalize_name
 
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.runtime.load import Installation
-from tms_wheelkit.runtime.machine import Machine
+from tms_wheelkit.runtime.machine import SimulatedMachine
 from tms_wheelkit.runtime.probe import NO, RESTART, YES, Answer, LoadResult
 
 _SECONDS_TO_CLEAN_UP = 5
@@ -29,7 +29,7 @@ _Install = Callable[[], AbstractContextManager[Installation]]
 class HeadStart:
     """One early process that imports torch, and the background thread that answers its questions."""
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: SimulatedMachine) -> None:
         self._machine = machine
         self._installation: Installation | None = None  # until `take_installation` hands it out
         self._process_id = 0  # 0 unless the early process is running
@@ -70,7 +70,11 @@ class HeadStart:
         return installation if self._mapped is not None else None
 
     def _take_over(
-        self, installation: Installation, steps: Sequence[str], machine: Machine, mapped: Sequence[str]
+        self,
+        installation: Installation,
+        steps: Sequence[str],
+        machine: SimulatedMachine,
+        mapped: Sequence[str],
     ) -> list[LoadResult] | None:
         """Run a load's steps in the early process. Return None if they must run in a new process."""
         if not self._would_import_the_same(installation, machine, mapped):
@@ -81,7 +85,7 @@ class HeadStart:
         return self._results
 
     def _would_import_the_same(
-        self, installation: Installation, machine: Machine, mapped: Sequence[str]
+        self, installation: Installation, machine: SimulatedMachine, mapped: Sequence[str]
     ) -> bool:
         """Return whether torch would import in the same way now, in a process that has loaded the `mapped` files."""
         is_waiting = not self._may_continue.is_set()

@@ -44,7 +44,7 @@ def require_linux() -> None:
         raise SettingsError("the toolchain runs on Linux only", fix="use --backend container")
 
 
-def words(*arguments: str | PurePath) -> str:
+def shell_quote(*arguments: str | PurePath) -> str:
     """Return the arguments quoted for the shell, and joined by spaces."""
     return shlex.join(map(str, arguments))
 
@@ -60,7 +60,7 @@ def write_script(path: Path, *lines: str) -> Path:
 
 def write_launcher(path: Path, *command: str | Path) -> Path:
     """Write a script that runs `command` followed by the script's own arguments, and return `path`."""
-    return write_script(path, f'exec {words(*command)} "$@"')
+    return write_script(path, f'exec {shell_quote(*command)} "$@"')
 
 
 def host_glibc() -> Glibc:
@@ -70,7 +70,7 @@ def host_glibc() -> Glibc:
     return int(major), int(minor)
 
 
-def once_in_a_session(function: Callable[P, T]) -> Callable[P, T]:
+def once_per_session(function: Callable[P, T]) -> Callable[P, T]:
     """Decorate a function so that it runs once in a session for each set of arguments.
 
     The function must get the Session as a positional argument. This saves checking a part of the cache again,

@@ -25,10 +25,10 @@ from installer.sources import WheelFile
 from tms_wheelkit import cache, net, process, urls
 from tms_wheelkit.errors import ToolError
 from tms_wheelkit.index.client import Index
-from tms_wheelkit.index.config import DEFAULT_INDEX, Sources
+from tms_wheelkit.index.config import DEFAULT_INDEX, IndexSources
 from tms_wheelkit.index.model import IndexFile
 from tms_wheelkit.index.store import UNPACKING_CODE
-from tms_wheelkit.runtime.host import words, write_script
+from tms_wheelkit.runtime.host import shell_quote, write_script
 
 SITE_PACKAGES = "site-packages"
 # As in a wheel, this first line marks a script that must run with the Python of the environment it is put in.
@@ -54,7 +54,7 @@ def unpacked_wheels(index: Index, files: Sequence[IndexFile]) -> list[Path]:
         def fill(folder: Path) -> None:
             index.unpack(file, lambda wheel: unpack_wheel(wheel, folder))
 
-        inputs = (file.filename, index.identity(file), cache.hash_of_code(*UNPACKING_CODE))
+        inputs = (file.filename, index.content_hash(file), cache.hash_of_code(*UNPACKING_CODE))
         return cache.part("packages", f"{file.name}-{file.version}", inputs, fill, movable=True)
 
     return process.in_parallel(unpack_into_cache, files, _PARALLEL_DOWNLOADS)
@@ -92,23 +92,23 @@ def unpack_wheel(wheel: Path, folder: Path) -> Path:
     return folder / SITE_PACKAGES
 
 
-def write_pip(folder: Path, python: Path, sources: Sources) -> None:
+def write_pip(folder: Path, python: Path, sources: IndexSources) -> None:
     """Write `pip` and `pip3` scripts that run uv, so that a test command never reaches this machine's pip.
 
-    They must be run with the environment variables of `source_variables`.
+    They must be run with the environment variables of `uv_index_variables`.
     """
     config = _write_uv_config(folder, sources)
-    options = words("--config-file", config, "--python", python, *_cache_options(sources))
-    install_options = words(*source_options(sources))
+    options = shell_quote("--config-file", config, "--python", python, *_cache_options(sources))
+    install_options = shell_quote(*uv_index_options(sources))
     for name in ("pip", "pip3"):
         write_script(
             folder / name,
             f'[ "$1" = install ] && set -- "$@" {install_options} && export UV_LINK_MODE=copy',
-            f'exec {words(uv.find_uv_bin())} pip "$@" {options}',
+            f'exec {shell_quote(uv.find_uv_bin())} pip "$@" {options}',
         )
 
 
-def source_options(sources: Sources) -> list[str]:
+def uv_index_options(sources: IndexSources) -> list[str]:
     """Return the options that make `uv pip install` search the indexes in the way that this run does."""
     if not sources.indexes:
         options = ["--no-index"]
@@ -124,7 +124,7 @@ def source_options(sources: Sources) -> list[str]:
     return options
 
 
-def source_variables(sources: Sources) -> dict[str, str]:
+def uv_index_variables(sources: IndexSources) -> dict[str, str]:
     """Return the environment variables that give uv this run's indexes and network settings.
 
     They are not options because they may hold credentials, which `ps` would then show.
@@ -138,7 +138,7 @@ def source_variables(sources: Sources) -> dict[str, str]:
         "UV_FIND_LINKS": _join_urls(find_links, ","),
         "UV_HTTP_TIMEOUT": str(max(round(sources.timeout), 1)),
         "UV_HTTP_RETRIES": str(sources.retries),
-        "SSL_CERT_FILE": str(net.authorities_file(sources) or ""),
+        "SSL_CERT_FILE": str(net.ca_bundle_file(sources) or ""),
         "SSL_CLIENT_CERT": sources.client_cert,
         "HTTP_PROXY": sources.proxy,
         "HTTPS_PROXY": sources.proxy,
@@ -155,7 +155,7 @@ def _join_urls(addresses: Iterable[str], separator: str) -> str:
     return separator.join(url.replace(separator, encoded) for url in addresses)
 
 
-def _write_uv_config(folder: Path, sources: Sources) -> Path:
+def _write_uv_config(folder: Path, sources: IndexSources) -> Path:
     """Write and return a uv.toml that replaces the user's own. It has the indexes that no variable can describe."""
     text = ""
     for name, url in _indexes_in_config(sources).items():
@@ -168,7 +168,7 @@ def _write_uv_config(folder: Path, sources: Sources) -> Path:
     return path
 
 
-def _indexes_in_config(sources: Sources) -> dict[str, str]:
+def _indexes_in_config(sources: IndexSources) -> dict[str, str]:
     """Return the indexes that go in uv.toml, by the name that they get there.
 
     Only that file can give ignore-error-codes. If one index needs them, all go there, to keep their order.
@@ -178,19 +178,19 @@ def _indexes_in_config(sources: Sources) -> dict[str, str]:
     return {f"OTHER{number}": url for number, url in enumerate(_extra_indexes(sources))}
 
 
-def _extra_indexes(sources: Sources) -> list[str]:
+def _extra_indexes(sources: IndexSources) -> list[str]:
     """Return the indexes other than the main one, in the order in which uv must search them."""
     indexes = dict.fromkeys([*_private_indexes(sources), *sources.indexes[1:]])
     return [url for url in indexes if url not in sources.flat]
 
 
-def _private_indexes(sources: Sources) -> list[str]:
+def _private_indexes(sources: IndexSources) -> list[str]:
     """Return the indexes that the user's uv settings pin a package to, and then those that they prefer."""
     pinned = [url for addresses in sources.pinned.values() for url in addresses]
     return [*pinned, *sources.preferred]
 
 
-def _cache_options(sources: Sources) -> list[str]:
+def _cache_options(sources: IndexSources) -> list[str]:
     """Return uv's cache options. There is no cache if a URL may hold a token, since uv strips only logins."""
     for url in (*sources.indexes, *sources.find_links, *_private_indexes(sources)):
         stored = urls.without_credentials(url)

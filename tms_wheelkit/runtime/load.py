@@ -20,15 +20,15 @@ from tms_wheelkit import cache, process
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.files import clone_tree, link_or_copy
 from tms_wheelkit.index.contents import parse_requirement, read_metadata
-from tms_wheelkit.index.model import IndexFile, Platform, Problem, Resolution
+from tms_wheelkit.index.model import IndexFile, Platform, RequirementProblem, Resolution
 from tms_wheelkit.index.resolve import resolve
-from tms_wheelkit.index.selection import applies
+from tms_wheelkit.index.selection import marker_applies
 from tms_wheelkit.platforms import LOADERS, Glibc, promised_glibc
-from tms_wheelkit.runtime import driver, installer
+from tms_wheelkit.runtime import driver_stubs, installer
 from tms_wheelkit.runtime.conda import GLIBC_VERSIONS
 from tms_wheelkit.runtime.cpus import find_cpu
 from tms_wheelkit.runtime.emulator import provision_emulator
-from tms_wheelkit.runtime.machine import Machine, large_pages_library, old_cxx_runtime
+from tms_wheelkit.runtime.machine import SimulatedMachine, large_pages_library, old_cxx_runtime
 from tms_wheelkit.runtime.on_demand import OnDemandRequirements
 from tms_wheelkit.runtime.probe import (
     NO,
@@ -43,7 +43,7 @@ from tms_wheelkit.runtime.probe import (
 from tms_wheelkit.runtime.python import TargetPython, provision_python
 from tms_wheelkit.runtime.venv import Venv, create_venv
 from tms_wheelkit.session import Session
-from tms_wheelkit.settings.values import special_cpu
+from tms_wheelkit.settings.values import non_baseline_cpu
 from tms_wheelkit.wheel.names import installed_path
 
 LOAD_TIMEOUT_SECONDS = 120.0
@@ -58,7 +58,7 @@ _OPENED_BY_A_WHEEL = re.compile(r"lib(?!nss_)")
 
 # Runs a load's steps in a process that has imported torch already, or returns None. See head_start.py.
 # Its arguments are the steps, the machine, and the files that the load has mapped so far.
-TakeOver = Callable[[Sequence[str], Machine, Sequence[str]], list[LoadResult] | None]
+TakeOver = Callable[[Sequence[str], SimulatedMachine, Sequence[str]], list[LoadResult] | None]
 
 
 def _any_library(name: str) -> bool:
@@ -73,8 +73,10 @@ class Installation:
     venv: Venv
     jobs: int
     requirements: OnDemandRequirements
-    not_installed: tuple[Problem, ...] = ()  # requirements with no real wheel for the target
-    promised: Glibc | None = None  # the newest glibc that the tag of the wheel or of a requirement names
+    not_installed: tuple[RequirementProblem, ...] = ()  # requirements with no real wheel for the target
+    promised_glibc: Glibc | None = (
+        None  # the newest glibc that the tag of the wheel or of a requirement names
+    )
     is_system: Callable[[str], bool] = _any_library  # whether users' machines have a library of this name
     take_over: TakeOver | None = None
     stubs: Path | None = None  # the directory with the stubs of the NVIDIA driver
@@ -97,16 +99,16 @@ class Installation:
 
     def update_stubs(self) -> None:
         """Make stubs for all the driver's functions that the installed files call."""
-        functions = driver.driver_imports(self.venv.root)
+        functions = driver_stubs.driver_imports(self.venv.root)
         self.stubs = (
-            driver.driver_stubs(self.target.arch, functions, self.venv.session) if functions else None
+            driver_stubs.driver_stubs(self.target.arch, functions, self.venv.session) if functions else None
         )
 
     def path_of(self, installed_path: str | Path) -> str:
         """Return the absolute path of a file, given its path from site-packages."""
         return os.path.normpath(self.site_packages / installed_path)
 
-    def attempt(self, steps: Sequence[str], machine: Machine) -> list[LoadResult]:
+    def run_steps(self, steps: Sequence[str], machine: SimulatedMachine) -> list[LoadResult]:
         """Import each dotted name and dlopen each absolute path of `steps`, in one fresh process.
 
         A step has no result if the process died before it, or if a package that contains it had failed.
@@ -126,7 +128,7 @@ class Installation:
             if results:
                 return [self._complete_result(result) for result in results]
 
-    def borrowed(self, path: str, result: LoadResult) -> str | None:
+    def find_host_dependency(self, path: str, result: LoadResult) -> str | None:
         """Return a library that a loaded file needs, and found only because this machine or its Python has it."""
         by_name: dict[str, Path] = {}
         for mapped in result.mapped:
@@ -144,10 +146,12 @@ class Installation:
                     return name
         return None
 
-    def opened_outside(self, result: LoadResult) -> list[str]:
+    def opened_host_libraries(self, result: LoadResult) -> list[str]:
         """Return the libraries of this machine or its Python that C code opened: those that no loaded file links."""
         names = {
-            name for name in result.outside if _OPENED_BY_A_WHEEL.match(name) and not self.is_system(name)
+            name
+            for name in result.loaded_from_host
+            if _OPENED_BY_A_WHEEL.match(name) and not self.is_system(name)
         }
         if names:
             for file in filter(Path.is_file, result.mapped):
@@ -157,7 +161,7 @@ class Installation:
     def _needed_by(self, file: Path) -> list[str]:
         """Return the file names of the libraries that a file links."""
         if file not in self._needed_cache:
-            self._needed_cache[file] = list(map(os.path.basename, driver.needed_by(file)))
+            self._needed_cache[file] = list(map(os.path.basename, driver_stubs.needed_by(file)))
         return self._needed_cache[file]
 
     def load_program(self, installed_path: str) -> LoadResult:
@@ -192,14 +196,16 @@ class Installation:
             return [*emulator.command(), "-L", system, loader]
         return [loader]
 
-    def run(self, shell_command: str, log: Path, *, env: Mapping[str, str] | None = None) -> int:
+    def run_shell_command(
+        self, shell_command: str, log: Path, *, env: Mapping[str, str] | None = None
+    ) -> int:
         """Run a shell command with the environment's `python` and `pip`, and return its exit status.
 
         It gets this machine's NVIDIA driver if there is one, and the stubs otherwise.
         """
         sources = self.venv.session.index.sources
         installer.write_pip(self.venv.bin, self.venv.python, sources)
-        extra = installer.source_variables(sources)
+        extra = installer.uv_index_variables(sources)
         extra.update(env or {})
         variables = self._variables(extra, self._real_driver_folders)
         variables["PATH"] = f"{self.venv.bin}:{variables.get('PATH', os.defpath)}"
@@ -209,7 +215,7 @@ class Installation:
         )
 
     def probe(
-        self, steps: Sequence[str], machine: Machine, answer: Callable[[str, str], Answer]
+        self, steps: Sequence[str], machine: SimulatedMachine, answer: Callable[[str, str], Answer]
     ) -> list[LoadResult] | None:
         """Run the probe once, on a model of `machine`. Return None if `answer` told it to restart."""
         arch = self.target.arch
@@ -270,8 +276,8 @@ class Installation:
         return f"{self.venv.root}/", f"{self.venv.root.resolve()}/"
 
     def _complete_result(self, result: LoadResult) -> LoadResult:
-        """Fill in a result's `outside`, make the paths in its error relative to site-packages, and return it."""
-        result.outside = {
+        """Fill in a result's `loaded_from_host`, make the paths in its error relative to site-packages, and return it."""
+        result.loaded_from_host = {
             name: path for name, path in result.loaded.items() if not self._is_installed_file(path)
         }
         if result.error:
@@ -298,8 +304,8 @@ class Installation:
         """The directories to add to the search path for this machine's NVIDIA driver. None if it cannot be loaded."""
         if self.target.system:  # an emulated program cannot use it
             return None
-        folders = driver.driver_folders_on_path()
-        code = f"import ctypes, os; ctypes.CDLL({driver.LIBCUDA!r}); os._exit(0)"
+        folders = driver_stubs.driver_folders_on_path()
+        code = f"import ctypes, os; ctypes.CDLL({driver_stubs.LIBCUDA!r}); os._exit(0)"
         result = process.capture([self.venv.python, "-ISc", code], env=self._variables({}, folders))
         return None if result.returncode else folders
 
@@ -326,7 +332,7 @@ def installed(
     The others are installed when something imports them.
     """
     name, _, _, tags = parse_wheel_filename(wheel.name)
-    target, resolution = choose(wheel, platform, session, extras)
+    target, resolution = choose_python_and_requirements(wheel, platform, session, extras)
     with ExitStack() as stack:
         installation = None
         if linked is not None:
@@ -341,23 +347,23 @@ def installed(
         installation.is_system = is_system
         wheel_glibc = promised_glibc(tag.platform for tag in tags)
         if wheel_glibc:
-            installation.promised = max([wheel_glibc, *_promised_glibcs(requirements.files)])
+            installation.promised_glibc = max([wheel_glibc, *_promised_glibcs(requirements.files)])
 
         if linked is None:
             requirements.install(requirements.waiting)
         else:
             requirements.install(requirements.with_libraries(linked))
-        installation.venv.add_unpublished(wheel)
+        installation.venv.add_local_wheel(wheel)
         installation.update_stubs()
         yield installation
 
 
-def begun_early(session: Session) -> dict[object, Callable[[], Installation | None]]:
+def early_installations(session: Session) -> dict[object, Callable[[], Installation | None]]:
     """Return this run's registry of the environments that are made during a compile.
 
     Each key is (architecture, Python, torch version). Each value waits for its environment, and returns it.
     """
-    return session.once(begun_early, dict)
+    return session.once(early_installations, dict)
 
 
 def _take_early_installation(
@@ -366,7 +372,7 @@ def _take_early_installation(
     """Return an environment that was made during the compile, if it holds only what this wheel's own would."""
     files = [session.index.file_of(distribution) for distribution in resolution.installed]
     torch_version = next((file.version for file in files if file.name == TORCH), None)
-    take = begun_early(session).get((target.arch, target.version, torch_version))
+    take = early_installations(session).get((target.arch, target.version, torch_version))
     installation = take() if take else None
     if not installation or installation.target != target or not installation.venv.files.issubset(files):
         return None
@@ -448,7 +454,7 @@ def _empty_installation(
 
 def _with_cpu(target: TargetPython, cpu: str | None, session: Session) -> TargetPython:
     """Return the target's Python, set to be emulated on the CPU that --cpu names."""
-    name = special_cpu(cpu, target.arch)
+    name = non_baseline_cpu(cpu, target.arch)
     if not name:
         return target
     return replace(target, cpu=find_cpu(name, session).qemu)
@@ -462,7 +468,7 @@ def _promised_glibcs(wheels: Iterable[IndexFile]) -> Iterator[Glibc]:
             yield glibc
 
 
-def choose(
+def choose_python_and_requirements(
     wheel: Path, platform: Platform, session: Session, extras: Collection[str]
 ) -> tuple[TargetPython, Resolution]:
     """Return the Python that a wheel is loaded with, and its resolved requirements."""
@@ -502,7 +508,9 @@ def _read_requirements(
     on_itself = [requirement for requirement in requirements if canonicalize_name(requirement.name) == name]
     all_extras = set(extras)
     for _ in on_itself:  # no chain of extras is longer than this
-        applying = [requirement for requirement in on_itself if applies(requirement, platform, all_extras)]
+        applying = [
+            requirement for requirement in on_itself if marker_applies(requirement, platform, all_extras)
+        ]
         for requirement in applying:
             all_extras |= requirement.extras
     return [requirement for requirement in requirements if requirement not in on_itself], all_extras

@@ -9,8 +9,8 @@ from tms_wheelkit.files import DATA
 from tms_wheelkit.platforms import Arch, host_arch
 from tms_wheelkit.runtime import conda
 from tms_wheelkit.runtime.compilers import provision_compilers
-from tms_wheelkit.runtime.driver import compile_library
-from tms_wheelkit.runtime.host import once_in_a_session
+from tms_wheelkit.runtime.driver_stubs import compile_library
+from tms_wheelkit.runtime.host import once_per_session
 from tms_wheelkit.session import Session
 
 CXX_RUNTIME = "libstdc++.so.6"
@@ -20,7 +20,7 @@ ALL_BUT_SVE = "max,sve=off,sme=off"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Machine:
+class SimulatedMachine:
     """The traits of a target machine that a load simulates. By default it simulates none."""
 
     cpu: str | None = None  # the CPU for qemu to emulate, in place of the default one, which has no SVE
@@ -28,7 +28,7 @@ class Machine:
     old_cxx_runtime: bool = False  # the libstdc++ of manylinux_2_28
 
 
-@once_in_a_session
+@once_per_session
 def large_pages_library(arch: Arch, session: Session) -> Path:
     """Return the library that, when preloaded, makes a process see 64 KiB pages. It is compiled on first use."""
     source = (DATA / "large_pages.c").read_text("utf-8")
@@ -40,7 +40,7 @@ def large_pages_library(arch: Arch, session: Session) -> Path:
     return cache.part("toolchain", f"pages-{arch}", source, fill, movable=True) / name
 
 
-@once_in_a_session
+@once_per_session
 def old_cxx_runtime(arch: Arch, session: Session) -> Path:
     """Return the path of a libstdc++ as old as that of manylinux_2_28. It is downloaded on first use."""
     packages = conda.package_set(f"old-libstdcxx-{arch}", host_arch(), arch)

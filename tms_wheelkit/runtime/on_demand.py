@@ -63,7 +63,7 @@ class OnDemandRequirements:
     def _modules_of(self, file: IndexFile) -> set[str]:
         """Return the modules of a wheel on the index. Only its ZIP directory is downloaded."""
         index = self._index
-        return set(index.remembered(file, "modules", lambda: index.read_archive(file, _module_names)))
+        return set(index.cached_fact(file, "modules", lambda: index.read_archive(file, _module_names)))
 
 
 def _module_names(wheel: ZipFile) -> list[str]:

@@ -37,9 +37,11 @@ class LoadResult:
 
     step: str
     error: str | None = None  # it has a line for each exception that led to it
-    died: int | None = None  # if the process ended in this step: its exit status, or minus a signal's number
+    exit_status: int | None = (
+        None  # if the process ended in this step: its exit status, or minus a signal's number
+    )
     importing: Sequence[str] = ()  # the imports that were under way when it failed, the outermost first
-    absent: str | None = None  # the module that was not found
+    missing_module: str | None = None  # the module that was not found
     flushed_by: list[str] = field(
         default_factory=list
     )  # the modules or files that turned subnormal floats off
@@ -48,7 +50,7 @@ class LoadResult:
     # The files that this step loaded, each by the name under which it was asked for.
     loaded: dict[str, Path] = field(default_factory=dict)
     # Those of `loaded` that came from this machine or its Python, not from a wheel or the driver's stubs.
-    outside: dict[str, Path] = field(default_factory=dict)
+    loaded_from_host: dict[str, Path] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -171,7 +173,7 @@ def _read_journal(folder: Path, plan: ProbePlan, status: int, stderr: str) -> li
                 current.mapped = mapped
                 current.loaded = {path.name: path for path in paths}
             case ("done", failure, output_size):
-                current.error, current.importing, current.absent = failure or (None, (), None)
+                current.error, current.importing, current.missing_module = failure or (None, (), None)
                 current.output = _read_output(output, output_start, output_size)
                 is_step_done = True
                 results.append(current)
@@ -181,7 +183,7 @@ def _read_journal(folder: Path, plan: ProbePlan, status: int, stderr: str) -> li
     # The process died. If it did so between two steps, a thread or a timer of the earlier step is to blame.
     if not is_step_done:
         results.append(current)
-    current.died = status
+    current.exit_status = status
     _, current.importing = ast.literal_eval(last_importing_line)
     current.loaded = {}
     current.output = stderr + _read_output(output, output_start, output.stat().st_size)

@@ -11,7 +11,13 @@ from tms_wheelkit.platforms import Arch, Glibc, PythonVersion
 from tms_wheelkit.runtime import conda
 from tms_wheelkit.runtime.conda import python_set
 from tms_wheelkit.runtime.emulator import CPU_VARIABLE, Emulator, provision_emulator
-from tms_wheelkit.runtime.host import clean_environment, host_glibc, once_in_a_session, words, write_script
+from tms_wheelkit.runtime.host import (
+    clean_environment,
+    host_glibc,
+    once_per_session,
+    shell_quote,
+    write_script,
+)
 from tms_wheelkit.session import Session
 
 # The libraries that manylinux lets a wheel take from the system, other than glibc's.
@@ -72,7 +78,7 @@ class TargetPython:
         return variables
 
 
-@once_in_a_session
+@once_per_session
 def provision_python(
     arch: Arch, python: PythonVersion, session: Session, glibc: tuple[int, int] | None = None
 ) -> TargetPython:
@@ -94,11 +100,11 @@ def provision_python(
 
 def check_interpreter(arch: Arch, python: PythonVersion, session: Session) -> None:
     """Raise NoInterpreter if a Python is not available. For one that is not locked, this takes installing it."""
-    if not python_set(arch, python).pinned():
+    if not python_set(arch, python).locked_archives():
         _install_interpreter(arch, python, session)
 
 
-@once_in_a_session
+@once_per_session
 def _install_interpreter(arch: Arch, python: PythonVersion, session: Session) -> Path:
     """Return the directory in the cache with conda-forge's Python, adjusted to build as a manylinux Python does."""
     packages = python_set(arch, python)
@@ -155,6 +161,6 @@ def _wrap_in_emulator(root: Path, python: PythonVersion, emulator: Emulator) -> 
     for name in {executable.name, f"python{python.release}"}:
         write_script(
             executable.with_name(name),
-            f'[ -n "$QEMU_LD_PREFIX" ] || QEMU_LD_PREFIX={words(root / "system")}',
-            f'exec {emulator.shell_command} -L "$QEMU_LD_PREFIX" -0 "$0" {words(binary)} "$@"',
+            f'[ -n "$QEMU_LD_PREFIX" ] || QEMU_LD_PREFIX={shell_quote(root / "system")}',
+            f'exec {emulator.shell_command} -L "$QEMU_LD_PREFIX" -0 "$0" {shell_quote(binary)} "$@"',
         )

@@ -18,7 +18,7 @@ from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import IndexFile, Platform
 from tms_wheelkit.index.toolkit import ToolkitRelease, toolkit_release
 from tms_wheelkit.platforms import Arch, PythonVersion, host_arch
-from tms_wheelkit.runtime import conda, driver
+from tms_wheelkit.runtime import conda, driver_stubs
 from tms_wheelkit.runtime.compilers import provision_compilers
 from tms_wheelkit.runtime.host import clean_environment, write_script
 from tms_wheelkit.runtime.installer import SITE_PACKAGES, unpacked_wheels
@@ -68,7 +68,7 @@ _NVCC_OUTPUT = "nvcc.txt"
 _PackageFile = tuple[Path, PurePosixPath]
 
 
-def is_always_there(name: str) -> bool:
+def is_base_package(name: str) -> bool:
     """Return whether every toolkit includes this NVIDIA package, without being asked for it."""
     return name.removesuffix("-cu12") in _BASE_PACKAGES or name == _CUDA_12_COMPILER
 
@@ -85,12 +85,12 @@ class ToolkitChoice:
 
     def identity(self, index: Index) -> object:
         """Return what stands for this toolkit in a cache key."""
-        wheels = [(file.filename, index.identity(file)) for file in (*self.compiler, *self.libraries)]
+        wheels = [(file.filename, index.content_hash(file)) for file in (*self.compiler, *self.libraries)]
         return self.version, self.conda_nvcc, wheels, list(map(str, self.borrowed))
 
 
 @dataclass(frozen=True)
-class CudaFolder:
+class AssembledToolkit:
     """A CUDA toolkit in the cache."""
 
     home: Path  # its CUDA_HOME
@@ -121,22 +121,22 @@ def provision_cuda(
     packages: Iterable[str] = (),
     *,
     borrow_from: Sequence[Path] = (),
-) -> CudaFolder:
+) -> AssembledToolkit:
     """Return a toolkit with nvcc, the CUDA runtime and driver stubs, and assemble it in the cache first if needed.
 
     `packages` and `borrow_from` are as for `lay_out_cuda`.
     """
-    names = sorted({name for name in packages if not is_always_there(name)})
+    names = sorted({name for name in packages if not is_base_package(name)})
     chosen = choose_toolkit(session.index, arch, cuda, names, host=host_arch(), borrow_from=borrow_from)
 
     def fill(home: Path) -> None:
         with_packages = f" with {', '.join(names)}" if names else ""
         progress.step(f"Setting up CUDA {cuda} for {arch}{with_packages}")
         lay_out_cuda(home, arch, cuda, session, names, borrow_from=borrow_from)
-        for soname, source in driver.link_stub_sources(home / "include").items():
+        for soname, source in driver_stubs.link_stub_sources(home / "include").items():
             stub = home / "lib" / "stubs" / soname.removesuffix(".1")
             stub.unlink(missing_ok=True)
-            driver.compile_library(provision_compilers(arch, session), soname, source, stub)
+            driver_stubs.compile_library(provision_compilers(arch, session), soname, source, stub)
         fix = "nvcc needs a Linux with glibc; use --backend container on another"
         output = ""
         for option in ("--list-gpu-code", "--version"):
@@ -147,7 +147,7 @@ def provision_cuda(
     home = cache.part("cuda", f"cuda-{chosen.version}-{arch}", inputs, fill, movable=True)
     nvcc_output = (home / _NVCC_OUTPUT).read_text()
     gpu_codes = {int(number) for number in re.findall(r"sm_(\d+)", nvcc_output)}
-    return CudaFolder(
+    return AssembledToolkit(
         home,
         version=CudaVersion.parse(chosen.version),
         gpu_codes=tuple(sorted(gpu_codes)),
@@ -190,7 +190,7 @@ def target_wheels(
 
     Packages in `available` are left out, unless they are base packages.
     """
-    base = [name for name in release.pins if is_always_there(name)]
+    base = [name for name in release.pins if is_base_package(name)]
     queue = [*base, *(name for name in named if name not in available)]
     chosen: dict[str, IndexFile] = {}
     while queue:
@@ -210,7 +210,7 @@ def _find_wheel(index: Index, release: ToolkitRelease, name: str, arch: Arch) ->
     A library has no pin if it is released separately, or if the index lacks the release's version of it.
     """
     is_compiler = name in (*HOST_PACKAGES, _CUDA_12_COMPILER)
-    version = release.named.get(canonicalize_name(name)) if is_compiler else release.pins.get(name)
+    version = release.all_pins.get(canonicalize_name(name)) if is_compiler else release.pins.get(name)
     requirement = Requirement(f"{name}=={version}" if version else name)
     file = index.best_wheel(requirement, Platform(arch, PythonVersion.running()))
     if not file:
@@ -231,7 +231,7 @@ def _find_borrowable(site_packages: Sequence[Path], cuda: CudaVersion) -> dict[s
         for dist_info in sorted(site.glob("nv*.dist-info")):
             name = canonicalize_name(dist_info.name.partition("-")[0])
             package = catalogue.package_named(name)
-            must_match_compiler = is_always_there(name) or name in HOST_PACKAGES
+            must_match_compiler = is_base_package(name) or name in HOST_PACKAGES
             if package and package.cuda_major in (None, cuda.major) and not must_match_compiler:
                 borrowable[name] = dist_info
     return borrowable
@@ -259,7 +259,7 @@ def lay_out_cuda(
     library_folders = [folder / SITE_PACKAGES for folder in unpacked_wheels(session.index, chosen.libraries)]
     if chosen.conda_nvcc:
         nvcc = conda.package_set("nvcc-12", host, arch, version=chosen.conda_nvcc)
-        compiler_folders = [conda.prefix(f"nvcc-{chosen.conda_nvcc}", nvcc, session)]
+        compiler_folders = [conda.cached_prefix(f"nvcc-{chosen.conda_nvcc}", nvcc, session)]
         (home / "bin").mkdir(parents=True)
         (home / "bin" / "nvcc.profile").write_text(_CUDA_12_PROFILE)
     for folder in compiler_folders:

@@ -16,7 +16,7 @@ from tms_wheelkit.files import DATA, clone_tree, remove_tree
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import IndexFile, Resolution
 from tms_wheelkit.platforms import PythonVersion, host_arch
-from tms_wheelkit.runtime.host import clean_environment, words
+from tms_wheelkit.runtime.host import clean_environment, shell_quote
 from tms_wheelkit.runtime.installer import SCRIPT_START, SITE_PACKAGES, unpack_wheel, unpacked_wheels
 from tms_wheelkit.runtime.python import TargetPython, provision_python
 from tms_wheelkit.runtime.spare_copies import Layer, copy_layers
@@ -74,7 +74,7 @@ class Venv:
             self._add_scripts_and_data(folder, private=True)
         return [folder / SITE_PACKAGES for folder in folders]
 
-    def add_unpublished(self, wheel: Path) -> None:
+    def add_local_wheel(self, wheel: Path) -> None:
         """Install a wheel from the disk. It is needed only once, so it stays out of the cache."""
         with cache.scratch("wheel") as folder:
             unpack_wheel(wheel, folder)
@@ -92,7 +92,7 @@ class Venv:
         """Install an unpacked wheel's files outside site-packages, and make its scripts use this Python."""
         clone_tree(unpacked, self.root, private=private, without=[SITE_PACKAGES, cache.MANIFEST])
         # A #! line cannot hold a path with spaces. The shell takes these lines as an exec, and Python as a string.
-        header = os.fsencode(f"#!/bin/sh\n'''exec' {words(self.python)} \"$0\" \"$@\"\n' '''\n")
+        header = os.fsencode(f"#!/bin/sh\n'''exec' {shell_quote(self.python)} \"$0\" \"$@\"\n' '''\n")
         for script in filter(Path.is_file, unpacked.glob("bin/*")):
             with script.open("rb") as file:
                 if file.read(len(SCRIPT_START)) != SCRIPT_START:

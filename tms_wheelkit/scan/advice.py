@@ -50,14 +50,14 @@ FOR_FLAG_IN_PYTHON = 'pass it only under `if platform.machine() in ("x86_64", "A
 FOR_FLAG_IN_CMAKE = 'pass it only under `if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")`'
 
 
-def or_translate(fix: str, subject: str) -> str:
+def with_translate_offer(fix: str, subject: str) -> str:
     """Return `fix`, with an offer of --translate-x86 first if that handles this header, intrinsic or flag."""
     if subject in x86.TRANSLATED_HEADERS or re.fullmatch(f"{x86.TRANSLATED_INTRINSIC}|{x86.FLAG}", subject):
         return f"build with --translate-x86, or {fix}"
     return fix
 
 
-def for_header(name: str) -> str:
+def fix_for_header(name: str) -> str:
     """Return the fix for an `#include` of an x86-only header."""
     replacement = "arm_neon.h" if name.endswith("intrin.h") else _REPLACEMENT_HEADERS.get(name)
     if replacement:
@@ -66,14 +66,14 @@ def for_header(name: str) -> str:
 
 
 @cache
-def for_intrinsic(name: str) -> str:
+def fix_for_intrinsic(name: str) -> str:
     """Return the fix for a use of an x86 intrinsic."""
     general = f"put it under {_GUARD}, and on aarch64 use plain C, or NEON with `#include <arm_neon.h>`"
     return _fix_with_replacement(name) or general
 
 
 @cache
-def for_assembly(mnemonic: str) -> str:
+def fix_for_assembly(mnemonic: str) -> str:
     """Return the fix for an x86 instruction in inline assembly."""
     general = f"put it under {_GUARD}, with plain C for other architectures"
     return _fix_with_replacement(mnemonic) or general

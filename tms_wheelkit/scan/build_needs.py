@@ -34,12 +34,12 @@ _OTHER_LANGUAGE = {
 }
 
 
-def for_language(language: str) -> str:
+def fix_for_language(language: str) -> str:
     """Return the fix for a project that needs a Rust or Fortran compiler."""
     return f"the toolchain has no {language} compiler: use --backend container, and install one with --before-build"
 
 
-def packages_with(header: str) -> list[str]:
+def conda_packages_with_header(header: str) -> list[str]:
     """Return the conda packages that provide a well-known system header, or none for any other header."""
     for prefix, packages in _packages_by_header_prefix().items():
         if header.startswith(prefix):
@@ -102,7 +102,7 @@ def _missing_system_headers(
         if kind_of(path) not in COMPILED or not build.source_reach(path).certain:
             continue
         for header, offset in _unconditional_includes(source):
-            packages = packages_with(header)
+            packages = conda_packages_with_header(header)
             if packages and installed.isdisjoint(packages) and posixpath.basename(header) not in own_files:
                 flags = " ".join(f"--conda-packages {name}" for name in packages)
                 message = f"includes {header}, which the toolchain lacks"
@@ -139,7 +139,7 @@ def _other_languages(tree: SourceTree) -> Iterator[Finding]:
         match = re.search(pattern, tree.texts.get(path, ""))
         if match and match.lastgroup:
             language = match.lastgroup
-            fix = for_language(language)
+            fix = fix_for_language(language)
             yield _note(path, _line_of(match), language, message=f"needs {language}", fix=fix)
 
 

@@ -16,7 +16,7 @@ from tms_wheelkit.scan.collector import (
 )
 from tms_wheelkit.scan.conditions import Value, names_other_platform
 from tms_wheelkit.scan.paths import Globber, is_auxiliary, names_other_system
-from tms_wheelkit.scan.reach import ALWAYS, GAP, NEVER, Reach, Truth, Word, maybe, undecided
+from tms_wheelkit.scan.reach import ALWAYS, GAP, NEVER, Reach, Truth, Word, doubt_about, maybe
 from tms_wheelkit.scan.tree import SourceTree
 
 _TOKEN = re.compile(
@@ -134,7 +134,7 @@ class _CMakeReader:
             reach = collector.reach
             depth = len(collector.blocks)
             scopes = [_OuterScope(collector.function, collector.holders)]
-            for name, arguments in cmake_commands(self._texts[path]):
+            for name, arguments in parse_cmake(self._texts[path]):
                 source_dir = None if collector.function else f"/{self._folder}"
                 collector.set_value("CMAKE_CURRENT_SOURCE_DIR", source_dir)
                 collector.set_value("CMAKE_CURRENT_LIST_DIR", f"/{posixpath.dirname(path)}")
@@ -349,7 +349,7 @@ class _CMakeReader:
             if text.isupper() and text.isidentifier():
                 keyword = text
             if "$<" in text:
-                position = position.only_if(_generator_expression_applies(text), undecided(text))
+                position = position.only_if(_generator_expression_applies(text), doubt_about(text))
                 text = re.sub(r"\$<\w*:?|>:", lambda mark: " " * len(mark[0]), text)
             offset = 0
             for word in _WORD.finditer(text):
@@ -391,7 +391,7 @@ def _generator_expression_applies(text: str) -> Truth:
     return None
 
 
-def cmake_commands(text: str) -> Iterator[tuple[str, list[CMakeArgument]]]:
+def parse_cmake(text: str) -> Iterator[tuple[str, list[CMakeArgument]]]:
     """Parse a CMake file, and yield each command's name in lower case, with its arguments."""
     name = ""
     arguments: list[CMakeArgument] = []  # the first is the opening parenthesis

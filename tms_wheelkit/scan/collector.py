@@ -15,7 +15,18 @@ from typing import NamedTuple
 
 from tms_wheelkit.scan.conditions import Value, evaluate_condition, evaluate_expression
 from tms_wheelkit.scan.paths import COMPILED, kind_of
-from tms_wheelkit.scan.reach import ALWAYS, GAP, NEVER, Reach, Truth, Word, all_of, any_of, negated, undecided
+from tms_wheelkit.scan.reach import (
+    ALWAYS,
+    GAP,
+    NEVER,
+    Reach,
+    Truth,
+    Word,
+    all_of,
+    any_of,
+    doubt_about,
+    negated,
+)
 
 VARIABLE_REFERENCE = re.compile(r"\$\{([\w.-]+)\}")
 # The names of functions that only print, try out or compare their arguments, and do not build with them.
@@ -136,7 +147,7 @@ class WordCollector:
         block.is_taken = all_of((block.none_taken, truth))
         block.none_taken = all_of((block.none_taken, negated(truth)))
         if guard and truth is None:
-            block.doubt = undecided(guard)
+            block.doubt = doubt_about(guard)
         elif not block.doubt:
             block.doubt = "a loop may end early"
         self.reach = block.outer_reach.only_if(block.is_taken, block.doubt)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tms_wheelkit.scan import x86
 from tms_wheelkit.scan.collector import WordCollector, WordPosition
-from tms_wheelkit.scan.reach import GAP, Reach, Truth, Word, undecided
+from tms_wheelkit.scan.reach import GAP, Reach, Truth, Word, doubt_about
 
 _CONDITIONAL = re.compile(
     r"\s*(?:(?P<elif>else\s+|el)?(?P<keyword>if(?:n?eq|n?def)?)\b(?P<test>.*)|else\b|(?P<endif>endif)\b)"
@@ -138,7 +138,7 @@ def _add_words(collector: WordCollector, path: str, number: int, line: str, *, a
     position = position.only_if(applies, "it depends on how this setting is used")
     for index, part in enumerate(_CHOICE.split(_MAKE_REFERENCE.sub(GAP, line))):
         is_choice = index % 2 == 1
-        part_position = position.only_if(None, undecided(line)) if is_choice else position
+        part_position = position.only_if(None, doubt_about(line)) if is_choice else position
         for word in re.findall(r"""[^\s"'\[\]();]+""", part):
             value = re.sub(r"^[A-Z_]+[+:?]?=(?=.)", "", word.strip(","))  # CFLAGS=-O2 gives -O2
             collector.add_word(Word(value, path, number), part_position)

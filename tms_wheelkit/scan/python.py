@@ -14,7 +14,7 @@ from tms_wheelkit.scan.collector import (
     WordPosition,
 )
 from tms_wheelkit.scan.conditions import names_other_platform
-from tms_wheelkit.scan.reach import ALWAYS, GAP, NEVER, Reach, Truth, Word, maybe, negated, undecided
+from tms_wheelkit.scan.reach import ALWAYS, GAP, NEVER, Reach, Truth, Word, doubt_about, maybe, negated
 from tms_wheelkit.urls import redacted
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -222,7 +222,7 @@ class _PythonReader:
         holder = WordHolder(reach_if_unused=ALWAYS)
         position = position._replace(holder=holder)
         if not isinstance(value, ast.Call):
-            position = position.only_if(None, undecided(ast.unparse(targets)))
+            position = position.only_if(None, doubt_about(ast.unparse(targets)))
         self._read_expression(value, position)
         self._forget_values(targets)
         for target in targets.elts:
@@ -296,7 +296,7 @@ class _PythonReader:
                     self._read_expression(value, inner)
             case ast.IfExp(test, body, orelse):
                 truth = self._evaluate(test)
-                doubt = undecided(ast.unparse(test))
+                doubt = doubt_about(ast.unparse(test))
                 self._read_expression(body, position.only_if(truth, doubt))
                 self._read_expression(orelse, position.only_if(negated(truth), doubt))
             case ast.BoolOp(operator, values):
@@ -304,13 +304,13 @@ class _PythonReader:
                     self._read_expression(value, position)
                     truth = self._evaluate(value)
                     continues = truth if isinstance(operator, ast.And) else negated(truth)
-                    position = position.only_if(continues, undecided(ast.unparse(value)))
+                    position = position.only_if(continues, doubt_about(ast.unparse(value)))
             case ast.BinOp(left, ast.Mult(), right):  # ["-mavx2"] * is_x86
                 self._read_expression(left, self._under_test(right, position))
             case ast.ListComp(item, loops) | ast.SetComp(item, loops) | ast.GeneratorExp(item, loops):
                 self._read_comprehension(item, loops, position)
             case ast.Subscript(value, ast.Constant(int()) | ast.Slice() | ast.UnaryOp()):
-                self._read_expression(value, position.only_if(None, undecided(ast.unparse(node))))
+                self._read_expression(value, position.only_if(None, doubt_about(ast.unparse(node))))
             case ast.Compare():
                 self._evaluate(node)
             case _:
@@ -318,7 +318,7 @@ class _PythonReader:
 
     def _under_test(self, test: ast.expr, position: WordPosition) -> WordPosition:
         """Return the position of words that count only if `test` holds."""
-        return position.only_if(self._evaluate(test), undecided(ast.unparse(test)))
+        return position.only_if(self._evaluate(test), doubt_about(ast.unparse(test)))
 
     def _read_comprehension(
         self, item: ast.expr, loops: list[ast.comprehension], position: WordPosition
@@ -404,7 +404,7 @@ def _under_key(key: ast.expr, position: WordPosition, *, if_unknown: Truth) -> W
         applies = False
     elif _APPLICABLE_KEY.fullmatch(name):
         applies = True
-    return position.only_if(applies, undecided(f"the key {name}")).inside(name)
+    return position.only_if(applies, doubt_about(f"the key {name}")).inside(name)
 
 
 def _template_of(node: ast.expr) -> str:

@@ -69,7 +69,7 @@ def maybe(doubt: str) -> Reach:
     return Reach(1, doubt)
 
 
-def undecided(guard: str) -> str:
+def doubt_about(guard: str) -> str:
     """Return the words "it depends on `guard`", with the guard shortened and its secrets removed."""
     text = " ".join(redacted(guard).split())
     if len(text) > _LONGEST_QUOTE:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tms_wheelkit.report.model import Finding, Report, Skipped
-from tms_wheelkit.report.triage import triage
+from tms_wheelkit.report.triage import apply_ignore_and_strict
 from tms_wheelkit.scan import advice, x86
 from tms_wheelkit.scan.build_files import BuildFiles
 from tms_wheelkit.scan.build_needs import check_build_needs
@@ -40,7 +40,7 @@ def scan_source(source: Path, settings: Settings) -> Report:
     if not tree.texts:
         skipped.append(Skipped(check="source", reason=f"{source} holds no source or build file"))
     report = Report(command="scan", findings=findings, skipped=tuple(skipped))
-    return triage(report, settings.ignore, strict=settings.strict)
+    return apply_ignore_and_strict(report, settings.ignore, strict=settings.strict)
 
 
 def _with_sdist_settings(settings: Settings, pyproject: str) -> Settings:
@@ -90,7 +90,7 @@ def _to_findings(faults: Iterable[tuple[Fault, Reach]]) -> Iterator[Finding]:
         is_likely_unused = is_auxiliary(fault.file) or x86.is_mentioned(fault.file)
         most_warnings = 1 if is_likely_unused else _MOST_WARNINGS_PER_GUARD
         if reach.certain or count_by_guard[guard] <= most_warnings:
-            fix = advice.or_translate(fault.fix, fault.subject)
+            fix = advice.with_translate_offer(fault.fix, fault.subject)
             yield fault._replace(fix=fix).to_finding(reach)
 
 

@@ -12,7 +12,7 @@ from pathspec import GitIgnoreSpec
 
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.scan.paths import FileKind, kind_of
-from tms_wheelkit.sdist import Member, open_sdist
+from tms_wheelkit.sdist import SdistMember, open_sdist
 
 MAX_FILE_BYTES = 128 << 20
 MAX_TOTAL_BYTES = 2 << 30
@@ -218,7 +218,7 @@ def _read_archive(tree: SourceTree, source: Path) -> None:
         tree.unread = {path.removeprefix(top): why for path, why in tree.unread.items()}
 
 
-def _walk_archive(members: Iterator[Member], top_names: set[str]) -> Iterator[_SourceFile]:
+def _walk_archive(members: Iterator[SdistMember], top_names: set[str]) -> Iterator[_SourceFile]:
     """Yield an archive's files to scan. Add its top-level names to `top_names`, directories with a slash."""
     for member in members:
         if member.kind != "file":

@@ -452,7 +452,7 @@ KEYS: dict[str, SettingKey[Any]] = {
 }
 
 
-def changed(settings: Settings, **parsed: object) -> Settings:
+def with_values(settings: Settings, **parsed: object) -> Settings:
     """Return a copy of the settings with some values replaced. The new values must be parsed already."""
     copy = Settings()
     copy._values = settings._values | {key_named(name).attribute: value for name, value in parsed.items()}
@@ -463,7 +463,7 @@ def changed(settings: Settings, **parsed: object) -> Settings:
 
 def as_flags(**parsed: object) -> Settings:
     """Return settings that have these parsed values, and count them as given on the command line."""
-    settings = changed(Settings(), **parsed)
+    settings = with_values(Settings(), **parsed)
     settings._flags = frozenset(settings._values)
     return settings
 
@@ -473,7 +473,7 @@ def only_flags(settings: Settings) -> Settings:
     return as_flags(**{attribute: settings._values[attribute] for attribute in settings._flags})
 
 
-def named_arches(settings: Settings) -> tuple[Arch, ...]:
+def requested_arches(settings: Settings) -> tuple[Arch, ...]:
     """Return the architectures that were set, or aarch64 if each GPU was named by an ARM machine's name."""
     if settings.arch:
         return settings.arch
@@ -499,7 +499,7 @@ def refuse_flags(settings: Settings, names: str, why: str) -> None:
             raise SettingsError(f"--{name} {why}", fix="leave it out")
 
 
-def layered(*layers: Settings, with_file: bool = False) -> Settings:
+def merge_settings(*layers: Settings, with_file: bool = False) -> Settings:
     """Combine settings so that later layers override earlier ones. Tables are merged name by name.
 
     `with_file` records that one of the layers came from a settings file.
@@ -530,7 +530,7 @@ def key_named(name: str, where: str = "setting") -> SettingKey[Any]:
     """Return the setting with this name in any spelling, or raise an error that suggests the nearest name."""
     normalized = normalized_name(name)
     if normalized not in KEYS:
-        raise SettingsError(f"unknown {where} {name!r}", fix=values.suggest(normalized, KEYS))
+        raise SettingsError(f"unknown {where} {name!r}", fix=values.did_you_mean(normalized, KEYS))
     return KEYS[normalized]
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tms_wheelkit.cuda.versions import major_of_driver
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.platforms import Glibc
-from tms_wheelkit.settings.keys import KEYS, Settings, as_flags, is_set, layered, read_value
+from tms_wheelkit.settings.keys import KEYS, Settings, as_flags, is_set, merge_settings, read_value
 from tms_wheelkit.settings.text_files import read_text_file
 
 
@@ -61,4 +61,4 @@ def with_machine(settings: Settings) -> Settings:
     for name, raw in read_machine(settings.machine).settings.items():
         if raw and not is_set(settings, name):
             values[name] = read_value(KEYS[name], raw, f"{settings.machine}: {name}")
-    return layered(as_flags(**values), settings)
+    return merge_settings(as_flags(**values), settings)

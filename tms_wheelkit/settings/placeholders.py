@@ -10,7 +10,9 @@ from tms_wheelkit.platforms import Arch, PythonVersion
 PLACEHOLDER = re.compile(r"(?<!\$)\{(arch|cuda|cuda_major|cuda_minor|cuda_home|python|torch)\}")
 
 
-def target_values(arch: Arch, cuda: CudaVersion, python: PythonVersion, torch: str | None) -> dict[str, str]:
+def placeholder_values(
+    arch: Arch, cuda: CudaVersion, python: PythonVersion, torch: str | None
+) -> dict[str, str]:
     """Return the value of each placeholder for one target. {torch} has one only if a torch is named."""
     values = {
         "arch": str(arch),
@@ -24,6 +26,6 @@ def target_values(arch: Arch, cuda: CudaVersion, python: PythonVersion, torch: s
     return values
 
 
-def filled(text: str, values: Mapping[str, str]) -> str:
+def fill_placeholders(text: str, values: Mapping[str, str]) -> str:
     """Return the text with its placeholders filled in. Other braces, and placeholders with no value, stay."""
     return PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), text)

@@ -16,22 +16,22 @@ from tms_wheelkit.settings.keys import (
     SettingKey,
     Settings,
     as_flags,
-    changed,
     file_was_read,
     key_named,
-    layered,
+    merge_settings,
     normalized_name,
     read_value,
+    with_values,
 )
 from tms_wheelkit.settings.text_files import read_text_file
-from tms_wheelkit.settings.values import TomlFloat, suggest
+from tms_wheelkit.settings.values import TomlFloat, did_you_mean
 
 TABLE = "tms-wheelkit"
 _VARIABLE_PREFIX = "TMS_WHEELKIT_"
 _PYPROJECT_TABLES = {"tool", "project", "build-system"}
 
 
-def variable_of(key: SettingKey[Any]) -> str:
+def variable_name(key: SettingKey[Any]) -> str:
     """Return the name of a setting's environment variable, such as TMS_WHEELKIT_LINK_MODE."""
     return _VARIABLE_PREFIX + key.attribute.upper()
 
@@ -47,19 +47,19 @@ def from_flags(flags: Mapping[str, object]) -> Settings:
 
 def from_environment(environ: Mapping[str, str]) -> Settings:
     """Parse the TMS_WHEELKIT_* variables into settings. An unknown one is an error."""
-    known = {variable_of(key): key for key in KEYS.values()}
+    known = {variable_name(key): key for key in KEYS.values()}
     parsed: dict[str, object] = {}
     for name, raw in environ.items():
         if not name.upper().startswith(_VARIABLE_PREFIX) or name == CACHE_VARIABLE:
             continue
         if name not in known:
             raise SettingsError(
-                f"unknown variable {name}", fix=suggest(name.upper(), [*known, CACHE_VARIABLE])
+                f"unknown variable {name}", fix=did_you_mean(name.upper(), [*known, CACHE_VARIABLE])
             )
         if raw.strip():  # CI systems pass an unset input as an empty variable
             key = known[name]
             parsed[key.attribute] = read_value(key, raw, name)
-    return changed(Settings(), **parsed)
+    return with_values(Settings(), **parsed)
 
 
 def with_settings_file(settings: Settings, file: Path) -> Settings:
@@ -70,7 +70,7 @@ def with_settings_file(settings: Settings, file: Path) -> Settings:
         if not document or document.keys() & _PYPROJECT_TABLES:
             raise SettingsError(f"{file} has no [tool.{TABLE}] table", fix="add one, or leave --config out")
         table = document
-    return layered(parse_table(table, file), settings, with_file=True)
+    return merge_settings(parse_table(table, file), settings, with_file=True)
 
 
 def with_project_settings(
@@ -87,7 +87,7 @@ def with_project_settings(
     table = _settings_table(read_toml(file), file) or {}
     if temporary:
         table = {name: raw for name, raw in table.items() if normalized_name(name) != "output-dir"}
-    return layered(parse_table(table, project / file.name), settings, with_file=True)
+    return merge_settings(parse_table(table, project / file.name), settings, with_file=True)
 
 
 def has_settings(pyproject: Path) -> bool:
@@ -148,7 +148,7 @@ def parse_table(table: Mapping[str, object], file: Path) -> Settings:
             raise SettingsError(f"{file}: {key.name} is set twice", fix="keep one spelling")
         value = read_value(key, raw, f"{file}: {name}")
         parsed[key.attribute] = _resolve_paths(key, value, file.parent)
-    return changed(Settings(), **parsed)
+    return with_values(Settings(), **parsed)
 
 
 def _resolve_paths(key: SettingKey[Any], value: object, directory: Path) -> object:

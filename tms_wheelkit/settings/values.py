@@ -341,13 +341,13 @@ def cpu_name(text: str) -> str:
     return name
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Return "did you mean X?", with the known name that is closest to a misspelt one."""
     [closest] = difflib.get_close_matches(name, list(known), n=1, cutoff=0)
     return f"did you mean {closest}?"
 
 
-def special_cpu(name: str | None, arch: str | None) -> str | None:
+def non_baseline_cpu(name: str | None, arch: str | None) -> str | None:
     """Return the `cpu` setting if it applies to this architecture and is not the baseline, or else None."""
     return name if arch == "aarch64" and name != BASELINE_CPU else None
 

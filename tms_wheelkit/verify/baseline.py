@@ -11,27 +11,37 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from tms_wheelkit.analysis.cuda_use import admitted_torches, holds_cuda, is_cuda_library, python_uses_cuda
+from tms_wheelkit.analysis.cuda_use import (
+    admitted_torches,
+    binaries_use_cuda,
+    is_cuda_library,
+    python_uses_cuda,
+)
 from tms_wheelkit.analysis.device_code import device_libraries
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.python_hints import PythonHints
-from tms_wheelkit.analysis.requirements import TOOLKIT, is_cuda_requirement, name_of, spelled
-from tms_wheelkit.analysis.target import admitted_pythons, arch_of, host_elves, platform_tags, python_of
-from tms_wheelkit.analysis.wheel_files import linked_majors
+from tms_wheelkit.analysis.requirements import (
+    TOOLKIT,
+    format_requirement,
+    is_cuda_requirement,
+    requirement_name,
+)
+from tms_wheelkit.analysis.target import admitted_pythons, arch_of, host_binaries, platform_tags, python_of
+from tms_wheelkit.analysis.wheel_files import linked_cuda_majors
 from tms_wheelkit.cuda.coverage import toolkit_of_isa
-from tms_wheelkit.cuda.gpus import current_number, describe, known_gpus
-from tms_wheelkit.cuda.torch import TORCH, admits_named, minor_in_label, torch_abi
+from tms_wheelkit.cuda.gpus import current_sm_number, describe_gpu, known_gpus
+from tms_wheelkit.cuda.torch import TORCH, allows_torch_version, minor_in_label, torch_abi
 from tms_wheelkit.cuda.versions import LOWEST_DRIVER
 from tms_wheelkit.errors import InputError, NetworkError
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import Platform
-from tms_wheelkit.index.selection import applies, is_pinned
+from tms_wheelkit.index.selection import is_pinned, marker_applies
 from tms_wheelkit.platforms import ARCHES, Arch, Glibc, PythonVersion, known_pythons, promised_glibc
 from tms_wheelkit.report.model import Difference, Finding, Report, Severity, Skipped
-from tms_wheelkit.report.words import human_size, some
+from tms_wheelkit.report.text import human_size, join_names
 from tms_wheelkit.settings.keys import Settings, only_flags
 from tms_wheelkit.verify.findings import dotted, finding
-from tms_wheelkit.verify.inputs import requirement_in, wheels_in
+from tms_wheelkit.verify.inputs import parse_as_requirement, wheels_in
 from tms_wheelkit.verify.published import (
     announce_download,
     describe_filter,
@@ -107,8 +117,8 @@ class ComparedWheel:
             file_sizes[name] = file_sizes.get(name, 0) + member.compressed_size
 
         platform = Platform(arch or "x86_64", python_of(inventory))
-        in_force = [each for each in inventory.metadata.requires if applies(each, platform)]
-        abi = None if inventory.name == TORCH else torch_abi(elf for _, elf in host_elves(inventory))
+        in_force = [each for each in inventory.metadata.requires if marker_applies(each, platform)]
+        abi = None if inventory.name == TORCH else torch_abi(elf for _, elf in host_binaries(inventory))
         hints = PythonHints(inventory)
         return cls(
             label=label,
@@ -117,10 +127,10 @@ class ComparedWheel:
             arches=arches,
             pythons=tuple(admitted_pythons(inventory)),
             glibc=promised_glibc(platform_tags(inventory)),
-            holds_cuda=holds_cuda(inventory),
+            holds_cuda=binaries_use_cuda(inventory),
             python_uses_cuda=python_uses_cuda(hints) or any(map(is_cuda_library, hints.library_names)),
             torch=admitted_torches(inventory.version, in_force, abi),
-            majors=frozenset(linked_majors(inventory)),
+            majors=frozenset(linked_cuda_majors(inventory)),
             gpus=_gpu_support(inventory),
             size=inventory.size,
             file_sizes=file_sizes,
@@ -144,12 +154,14 @@ class ComparedWheel:
     def admits_torch(self, minor: str) -> bool:
         """Return whether the wheel admits some release of a torch minor version, even a nightly or local one."""
         is_pinned_to_it = re.search(rf"=={re.escape(minor)}\b", self.torch or "")
-        return bool(is_pinned_to_it) or admits_named([Requirement(f"{TORCH}{self.torch or ''}")], minor)
+        return bool(is_pinned_to_it) or allows_torch_version(
+            [Requirement(f"{TORCH}{self.torch or ''}")], minor
+        )
 
     def requirements_on(self, platform: Platform) -> dict[str, Requirement]:
         """Return the requirements that apply on a platform, by name and without their markers."""
-        in_force = [each for each in self.requires if applies(each, platform)]
-        return {name_of(each): Requirement(str(each).partition(";")[0]) for each in in_force}
+        in_force = [each for each in self.requires if marker_applies(each, platform)]
+        return {requirement_name(each): Requirement(str(each).partition(";")[0]) for each in in_force}
 
 
 def _gpu_support(inventory: Inventory) -> dict[int, _GpuSupport]:
@@ -175,7 +187,7 @@ def compare_with_baseline(new: Sequence[ComparedWheel], settings: Settings, inde
     # With --arch or --python, this may be the first release for that target.
     if not target and not any(wheel.name in names for wheel in old):
         raise InputError(
-            f"--baseline has no wheel of {some(names)}", fix="name the project's previous release"
+            f"--baseline has no wheel of {join_names(names)}", fix="name the project's previous release"
         )
 
     results: list[ComparisonResult] = []
@@ -216,14 +228,14 @@ def _read_baseline(
     argument: str, new: Sequence[ComparedWheel], settings: Settings, index: Index
 ) -> Iterator[ComparedWheel]:
     """Read the wheels that one --baseline argument names. A range means the last release before the new one."""
-    requirement = requirement_in(argument, settings)
+    requirement = parse_as_requirement(argument, settings)
     if not requirement:
         for path in wheels_in(Path(argument)):
             if passes_filter(path.name, settings):
                 yield ComparedWheel.of(read_wheel(path, jobs=settings.jobs, hash_file=False), str(path))
         return
 
-    new_versions = [wheel.version for wheel in new if wheel.name == name_of(requirement)]
+    new_versions = [wheel.version for wheel in new if wheel.name == requirement_name(requirement)]
     if new_versions and not is_pinned(requirement.specifier):
         # The new release may be published already. `<` will not do, since <2.0.post1 would also rule out 2.0.
         version = min(new_versions).public
@@ -386,7 +398,7 @@ class _ReleaseComparison:
             message = f"the wheel neither links nor opens CUDA, as {self._baseline} did"
             yield self._regression("error", "cuda", message, new)
 
-        named = {current_number(gpu.sm) for gpu in self._options.gpu}
+        named = {current_sm_number(gpu.sm) for gpu in self._options.gpu}
         numbers = [gpu.sm for gpu in known_gpus().values() if arch in gpu.hosts or gpu.sm in named]
         gpus_by_change: dict[tuple[str, str], list[str]] = {}
         for sm in numbers:
@@ -395,14 +407,14 @@ class _ReleaseComparison:
             if before.kind != after.kind:
                 gpus_by_change.setdefault((before.kind, after.kind), []).append(f"sm_{sm}")
             if before.kind in _RUNNABLE and after.kind not in _RUNNABLE:
-                message = f"the wheel does not run on {describe(sm)}, as {self._baseline} did"
+                message = f"the wheel does not run on {describe_gpu(sm)}, as {self._baseline} did"
                 yield self._regression("error", f"sm_{sm}", message, new)
             elif before.kind == "native" and after.kind == "jit":
-                message = f"{describe(sm)} gets only PTX, and had machine code in {self._baseline}"
+                message = f"{describe_gpu(sm)} gets only PTX, and had machine code in {self._baseline}"
                 yield self._regression("warning", f"sm_{sm}", message, new)
             elif before.kind == after.kind == "jit" and after.driver > before.driver:
                 message = (
-                    f"the PTX for {describe(sm)} needs a driver for CUDA {dotted(after.driver)}, "
+                    f"the PTX for {describe_gpu(sm)} needs a driver for CUDA {dotted(after.driver)}, "
                     f"and needed {dotted(before.driver)} in {self._baseline}"
                 )
                 yield self._regression("warning", "driver", message, new)
@@ -443,8 +455,8 @@ class _ReleaseComparison:
         before = old.requirements_on(platform)
         after = new.requirements_on(platform)
         for name in sorted({*before, *after}):
-            was = spelled(before[name]) if name in before else "none"
-            now = spelled(after[name]) if name in after else "none"
+            was = format_requirement(before[name]) if name in before else "none"
+            now = format_requirement(after[name]) if name in after else "none"
             if before.get(name) != after.get(name):
                 yield self._difference(target, "requirement", was, now)
             if name not in before and self._is_large_download(after[name], platform):
@@ -458,7 +470,7 @@ class _ReleaseComparison:
             size = self._index.size(file) if file else None
             if file and size:
                 return size >= _LARGE_REQUIREMENT or file.name == TOOLKIT
-        return is_cuda_requirement(requirement) or name_of(requirement) == TORCH
+        return is_cuda_requirement(requirement) or requirement_name(requirement) == TORCH
 
     def _compare_sizes(
         self, target: str, old: ComparedWheel, new: ComparedWheel

@@ -3,18 +3,18 @@
 from dataclasses import dataclass, field, replace
 
 from tms_wheelkit import cache, progress
-from tms_wheelkit.analysis.device_code import built_with, fatbins_by_file
+from tms_wheelkit.analysis.device_code import fatbins_by_file, oldest_build_cuda
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda.coverage import runs_on
 from tms_wheelkit.cuda.fatbin import containers_in_file
-from tms_wheelkit.cuda.gpus import current_number
+from tms_wheelkit.cuda.gpus import current_sm_number
 from tms_wheelkit.errors import ToolError
 from tms_wheelkit.report.causes import LacksGpuCode
 from tms_wheelkit.report.model import Finding, Severity, Skipped
-from tms_wheelkit.report.words import some
-from tms_wheelkit.runtime.device import Device, devices_here, load_on
-from tms_wheelkit.verify.findings import Outcome, finding
-from tms_wheelkit.wheel.inventory import Member
+from tms_wheelkit.report.text import join_names
+from tms_wheelkit.runtime.device import LocalGpu, load_fatbins, local_gpus
+from tms_wheelkit.verify.findings import CheckOutcome, finding
+from tms_wheelkit.wheel.inventory import WheelMember
 from tms_wheelkit.wheel.read import extract_member
 
 _NO_CODE = "CUDA_ERROR_NO_BINARY_FOR_GPU"
@@ -36,7 +36,7 @@ class DeviceLoad:
     gpus: list[str] = field(default_factory=list)  # the GPUs that loaded all the code which they would use
     # Each (file, sm) on which the driver gave a clear answer. The answer replaces that of the static check.
     answered: set[tuple[str, int]] = field(default_factory=set)
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[CheckOutcome] = field(default_factory=list)
 
 
 def load_device_code(wheel: WheelAnalysis) -> DeviceLoad:
@@ -46,7 +46,7 @@ def load_device_code(wheel: WheelAnalysis) -> DeviceLoad:
     if not fatbins:
         return result
     members = [member for member in wheel.inventory.members if member.name in fatbins]
-    for device in devices_here(wheel.session):
+    for device in local_gpus(wheel.session):
         if wheel.options.is_build and _refusal_severity(wheel, device) != "error":
             continue  # the build was for other GPUs
         progress.step(f"Loading the device code of {wheel.inventory.name} on this machine's {device.name}")
@@ -61,17 +61,17 @@ def load_device_code(wheel: WheelAnalysis) -> DeviceLoad:
     return result
 
 
-def _refusal_severity(wheel: WheelAnalysis, device: Device) -> Severity:
+def _refusal_severity(wheel: WheelAnalysis, device: LocalGpu) -> Severity:
     """Return the severity of a refusal by this GPU, which depends on whether --gpu names it."""
     if not wheel.options.gpu:
         return "warning"
-    is_named = any(current_number(gpu.sm) == device.sm for gpu in wheel.options.gpu)
+    is_named = any(current_sm_number(gpu.sm) == device.sm for gpu in wheel.options.gpu)
     return "error" if is_named else "note"
 
 
 def _load_member(
-    wheel: WheelAnalysis, member: Member, device: Device, answered: set[tuple[str, int]]
-) -> Outcome | None:
+    wheel: WheelAnalysis, member: WheelMember, device: LocalGpu, answered: set[tuple[str, int]]
+) -> CheckOutcome | None:
     """Load one file's fatbins on a GPU, and return the first problem. Add the file to `answered` if that settles it."""
     with cache.scratch("device") as folder:
         file = folder / "member"
@@ -79,13 +79,13 @@ def _load_member(
         # Relocatable code loads only once it is linked, and then as part of another fatbin.
         containers = [each for each in containers_in_file(file) if each.fatbin and each.role != "relocatable"]
         try:
-            errors = load_on(device, file, [(each.offset, each.size) for each in containers])
+            errors = load_fatbins(device, file, [(each.offset, each.size) for each in containers])
         except ToolError as failure:
             return Skipped(check="load-failed", reason=f"{device.name} could not be used: {failure.message}")
     if containers and not any(errors):
         answered.add((member.name, device.sm))
 
-    toolkit = built_with(wheel.inventory)
+    toolkit = oldest_build_cuda(wheel.inventory)
     lacks_code = member.name in wheel.device_libraries.coverage(device.sm).lacking
     for container, error in zip(containers, errors, strict=True):
         is_for_this_gpu = any(runs_on(code, device.sm, toolkit) for code in container.fatbin)
@@ -108,14 +108,18 @@ def _load_member(
 
 
 def _refusal_finding(
-    wheel: WheelAnalysis, member: Member, device: Device, error: str, *, lacks_code: bool
+    wheel: WheelAnalysis, member: WheelMember, device: LocalGpu, error: str, *, lacks_code: bool
 ) -> Finding:
     """Create the finding for device code that the driver refuses to load."""
     severity = _refusal_severity(wheel, device)
     if error == _OLD_DRIVER and wheel.options.driver_cuda:
         severity = "note"  # the users' driver was named, and another check covers it
     message = f"has kernels that this machine's {device.name} refuses to load ({error})"
-    built_for = some(wheel.device_libraries.gap(member.name, device.sm), 10) if lacks_code else ""
+    built_for = (
+        join_names(wheel.device_libraries.unsupported_targets(member.name, device.sm), 10)
+        if lacks_code
+        else ""
+    )
     if built_for:
         message += f": they are built for {built_for}"
     return finding(

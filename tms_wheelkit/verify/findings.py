@@ -3,23 +3,23 @@
 from dataclasses import replace
 from functools import partial
 
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.report.causes import Cause
 from tms_wheelkit.report.model import Finding, Severity, Skipped
-from tms_wheelkit.report.remedies import Remedy, in_words
+from tms_wheelkit.report.remedies import Remedy, describe_remedy
 
 RUN_REPAIR = "run tms-wheelkit repair"
 BUILD_WITH_CUDA = (
     "turn CUDA on with the project's own switch (--env or -C), and see that its build finds nvcc"
 )
-Outcome = Finding | Skipped  # what a check yields
+CheckOutcome = Finding | Skipped  # what a check yields
 Fix = str | Remedy  # advice in words for a person, or a remedy that a program can carry out
 
 
 def finding(
     severity: Severity,
     check: str,
-    file: File | str | None,
+    file: InstalledFile | str | None,
     message: str,
     *,
     fix: Fix,
@@ -27,7 +27,7 @@ def finding(
     cause: Cause | None = None,
 ) -> Finding:
     """Create a finding. `message` continues a sentence that starts with the file's name."""
-    name = file.label if isinstance(file, File) else file
+    name = file.label if isinstance(file, InstalledFile) else file
     found = Finding(
         check=check, severity=severity, file=name, subject=subject, message=message, fix="", cause=cause
     )
@@ -38,7 +38,7 @@ def with_fix(found: Finding, fix: Fix) -> Finding:
     """Return a copy of a finding with another fix."""
     if isinstance(fix, str):
         return replace(found, fix=fix, remedy=None)
-    return replace(found, fix=in_words(fix), remedy=fix)
+    return replace(found, fix=describe_remedy(fix), remedy=fix)
 
 
 # `finding` with the severity filled in.

@@ -9,21 +9,21 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.analysis.target import platform_of
-from tms_wheelkit.analysis.wheel_files import linked_majors
-from tms_wheelkit.cuda.torch import admits_named
+from tms_wheelkit.analysis.wheel_files import linked_cuda_majors
+from tms_wheelkit.cuda.torch import allows_torch_version
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA, CudaVersion
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import IndexFile, Platform
-from tms_wheelkit.index.selection import fits
+from tms_wheelkit.index.selection import is_installable
 from tms_wheelkit.platforms import PythonVersion, host_arch
 from tms_wheelkit.report.model import Skipped
-from tms_wheelkit.report.words import counted
+from tms_wheelkit.report.text import counted
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
-from tms_wheelkit.settings.placeholders import target_values
+from tms_wheelkit.settings.placeholders import placeholder_values
 from tms_wheelkit.verify.published import announce_download, describe_filter, find_release, passes_filter
 from tms_wheelkit.wheel.inventory import Inventory
 
@@ -33,7 +33,7 @@ NAME_A_WHEEL = "name a wheel, a directory of wheels, or a requirement such as na
 _USUAL_FOLDERS = ("artifacts", "build", "dist", "out", "output", REJECTED, "wheelhouse", "wheels")
 
 
-def requirement_in(argument: str | Path, settings: Settings) -> Requirement | None:
+def parse_as_requirement(argument: str | Path, settings: Settings) -> Requirement | None:
     """Parse an argument as a requirement. Return None if it names an existing file, or looks like a path."""
     if argument == "":  # as a path, it would mean the working directory
         raise InputError("an argument is empty", fix=NAME_A_WHEEL)
@@ -74,11 +74,11 @@ def _published_wheels(requirement: Requirement, settings: Settings, index: Index
     return files
 
 
-def files_named(
+def wheels_for_argument(
     argument: str | Path, settings: Settings, index: Index
 ) -> tuple[list[Path], tuple[Skipped, ...]]:
     """Return the wheel files that an argument names, downloading them if needed, and a notice of any left out."""
-    requirement = requirement_in(argument, settings)
+    requirement = parse_as_requirement(argument, settings)
     if not requirement:
         return local_wheels(Path(argument), settings)
     files = _published_wheels(requirement, settings, index)
@@ -91,14 +91,14 @@ def one_wheel(argument: str, settings: Settings, index: Index) -> tuple[str, Pat
 
     For a requirement, that is the wheel that pip would take on this machine, or for --arch and --python.
     """
-    requirement = requirement_in(argument, settings)
+    requirement = parse_as_requirement(argument, settings)
     if not requirement:
         return str(Path(argument)), Path(argument)
     files = _published_wheels(requirement, settings, index)
     arch = settings.arch[0] if settings.arch else host_arch()
     python = settings.python[0] if settings.python else PythonVersion.running()
     platform = Platform(arch, python)
-    best = max(files, key=lambda file: (arch in file.filename, fits(file, platform), file.version))
+    best = max(files, key=lambda file: (arch in file.filename, is_installable(file, platform), file.version))
     announce_download([best], index)
     return best.filename, index.download(best)
 
@@ -128,15 +128,17 @@ def session_for(inventory: Inventory, settings: Settings, session: Session) -> S
     platform = platform_of(inventory, settings.python)
     if not platform:
         return session
-    torch = next((each for each in settings.torch if admits_named(inventory.metadata.requires, each)), None)
+    torch = next(
+        (each for each in settings.torch if allows_torch_version(inventory.metadata.requires, each)), None
+    )
     return session.for_target(
-        target_values(platform.arch, _cuda_of(inventory, settings), platform.python, torch)
+        placeholder_values(platform.arch, _cuda_of(inventory, settings), platform.python, torch)
     )
 
 
 def _cuda_of(inventory: Inventory, settings: Settings) -> CudaVersion:
     """Return the CUDA version that a wheel is for: a fitting one of --cuda, or the major it links, or the default."""
-    majors = linked_majors(inventory)
+    majors = linked_cuda_majors(inventory)
     fitting = [cuda for cuda in settings.cuda if cuda.major in majors or not majors]
     label_and_folder = f"{inventory.version.local} {inventory.path.parent.as_posix()}"
     for cuda in fitting:
@@ -147,9 +149,11 @@ def _cuda_of(inventory: Inventory, settings: Settings) -> CudaVersion:
     return CudaVersion.parse(str(min(majors))) if majors else DEFAULT_CUDA
 
 
-def sibling_folders(inventory: Inventory, wheels: Sequence[Path]) -> list[Path]:
+def folders_of_required_wheels(inventory: Inventory, wheels: Sequence[Path]) -> list[Path]:
     """Return the folders of those `wheels` that this wheel requires, since they may not be published yet."""
-    required = {name_of(requirement) for requirement in inventory.metadata.requires} - {inventory.name}
+    required = {requirement_name(requirement) for requirement in inventory.metadata.requires} - {
+        inventory.name
+    }
     folders = []
     for wheel in wheels:
         with suppress(InvalidWheelFilename):

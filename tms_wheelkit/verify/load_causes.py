@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from tms_wheelkit.runtime.machine import ALL_BUT_SVE, EVERY_FEATURE, Machine
+from tms_wheelkit.runtime.machine import ALL_BUT_SVE, EVERY_FEATURE, SimulatedMachine
 from tms_wheelkit.runtime.probe import LoadResult
 from tms_wheelkit.verify.findings import RUN_REPAIR
 
@@ -82,14 +82,14 @@ def loader_fix(result: LoadResult) -> str | None:
 
 def general_fix(result: LoadResult) -> str:
     """Return the fix for a failure with no known cause, going by the signal or the loader's error."""
-    if result.died == -signal.SIGILL:
+    if result.exit_status == -signal.SIGILL:
         return f"compile without -march=native or -mcpu=native, above all {_AT_LOAD}"
-    if result.died == -signal.SIGALRM:
+    if result.exit_status == -signal.SIGALRM:
         return f"look for a wait on a lock, a device or the network in {_AT_LOAD}"
     fix = loader_fix(result)
     if fix:
         return fix
-    if result.died is not None:
+    if result.exit_status is not None:
         return f"look at {_AT_LOAD}"
     if result.step.startswith("/"):
         return "run tms-wheelkit trace to see the search"
@@ -99,7 +99,7 @@ def general_fix(result: LoadResult) -> str:
 def wants_gpu(result: LoadResult) -> bool:
     """Return whether a failure's message says that a GPU or NVIDIA's driver is needed."""
     message = result.error or ""
-    if result.died == -signal.SIGILL:
+    if result.exit_status == -signal.SIGILL:
         return False
     if loader_fix(result):
         # Of the loader's errors, only those about the driver count. Its stub has only the functions that files link.
@@ -117,7 +117,7 @@ def wants_another_import(result: LoadResult) -> bool:
 
 def is_for_another_cpu(result: LoadResult, name: str) -> bool:
     """Return whether a file hit an illegal instruction, and its name says that it is a build for one kind of CPU."""
-    return result.died == -signal.SIGILL and _NAMES_A_CPU.search(name) is not None
+    return result.exit_status == -signal.SIGILL and _NAMES_A_CPU.search(name) is not None
 
 
 def cause_in_message(result: LoadResult) -> FailureCause | None:
@@ -128,13 +128,17 @@ def cause_in_message(result: LoadResult) -> FailureCause | None:
     if _SAYS_NUMPY_1.search(f"{result.error}{result.output}"):
         # An unrelated failure may merely follow another package's complaint about NumPy.
         is_about_numpy = re.search("SystemError|numpy|_ARRAY_API", message, re.IGNORECASE)
-        if is_about_numpy or result.died is not None:
+        if is_about_numpy or result.exit_status is not None:
             return _NUMPY_1
     return None
 
 
 def cause_by_retrying(
-    result: LoadResult, machine: Machine, retry: Callable[[Machine], LoadResult], *, is_emulated: bool
+    result: LoadResult,
+    machine: SimulatedMachine,
+    retry: Callable[[SimulatedMachine], LoadResult],
+    *,
+    is_emulated: bool,
 ) -> FailureCause | None:
     """Retry a failed step with smaller pages and newer CPUs, and return the cause that a passing retry proves."""
     if not machine.large_pages:
@@ -142,14 +146,16 @@ def cause_by_retrying(
     # Every retry uses small pages, since a fault with large ones would hide the effect of the CPU.
     small_pages = replace(machine, large_pages=False)
 
-    def passes_on(other: Machine) -> bool:
+    def passes_on(other: SimulatedMachine) -> bool:
         second = retry(other)
         if second.ok:
             return True
         # Getting past the crash, as far as asking for a GPU, counts too.
-        return result.died is not None and second.died != result.died and wants_gpu(second)
+        return (
+            result.exit_status is not None and second.exit_status != result.exit_status and wants_gpu(second)
+        )
 
-    if result.died == -signal.SIGILL and is_emulated:
+    if result.exit_status == -signal.SIGILL and is_emulated:
         if not passes_on(replace(small_pages, cpu=EVERY_FEATURE)):
             return None
         if passes_on(small_pages):

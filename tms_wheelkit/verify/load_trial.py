@@ -12,17 +12,17 @@ from tms_wheelkit.analysis.missing_libraries import MissingLibrary
 from tms_wheelkit.analysis.target import main_modules, module_suffixes
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library, torch_abi
-from tms_wheelkit.elf.facts import is_module
+from tms_wheelkit.elf.facts import is_extension_module
 from tms_wheelkit.loader.manylinux import DEFAULT_GLIBC
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.report.causes import BrokenImport
 from tms_wheelkit.report.model import Finding, Severity, Skipped
 from tms_wheelkit.runtime.load import Installation
-from tms_wheelkit.runtime.machine import CXX_RUNTIME, Machine
+from tms_wheelkit.runtime.machine import CXX_RUNTIME, SimulatedMachine
 from tms_wheelkit.runtime.probe import LoadResult, is_within
 from tms_wheelkit.urls import redacted
 from tms_wheelkit.verify import load_causes as causes
-from tms_wheelkit.verify.findings import Outcome, error, finding, note, warning
+from tms_wheelkit.verify.findings import CheckOutcome, error, finding, note, warning
 from tms_wheelkit.verify.load_causes import FailureCause
 
 # Each failed import is tried again in several processes, which may all import torch.
@@ -38,30 +38,32 @@ class LoadTrial:
     A step is a dotted name to import, or an absolute path to open with dlopen.
     """
 
-    def __init__(self, wheel: WheelAnalysis, site: Installation, files: Sequence[File], extra: str) -> None:
+    def __init__(
+        self, wheel: WheelAnalysis, site: Installation, files: Sequence[InstalledFile], extra: str
+    ) -> None:
         self.wheel = wheel
         self.site = site
         self.files = files
         self.extra = extra
-        self.loaded: set[File] = set()
-        self.proved: set[File] = set()  # the files that load with no help from an earlier step
+        self.loaded: set[InstalledFile] = set()
+        self.proved: set[InstalledFile] = set()  # the files that load with no help from an earlier step
         self.imported: list[str] = []  # the members that hold the packages which were imported
 
-        is_for_old_systems = bool(site.promised and site.promised <= DEFAULT_GLIBC)
+        is_for_old_systems = bool(site.promised_glibc and site.promised_glibc <= DEFAULT_GLIBC)
         uses_system_cxx_runtime = CXX_RUNTIME in wheel.needed_names and CXX_RUNTIME not in wheel.own_by_name
-        self.machine = Machine(
+        self.machine = SimulatedMachine(
             large_pages=wheel.may_have_large_pages,
             old_cxx_runtime=is_for_old_systems and uses_system_cxx_runtime,
         )
 
         self._installed_paths = {member.installed_path for member in wheel.inventory.members}
         self._files_by_path = {site.path_of(file.path): file for file in wheel.own}  # by absolute path
-        self._outcomes: list[Outcome] = []
-        self._files_with_errors: set[File] = set()
-        self._results_alone: dict[File, LoadResult] = {}
+        self._outcomes: list[CheckOutcome] = []
+        self._files_with_errors: set[InstalledFile] = set()
+        self._results_alone: dict[InstalledFile, LoadResult] = {}
         self._imported_alone: set[str] = set()
 
-    def run(self) -> list[Outcome]:
+    def run(self) -> list[CheckOutcome]:
         """Import everything, load each remaining file in a process of its own, and return the outcomes."""
         self._import_all()
 
@@ -93,11 +95,11 @@ class LoadTrial:
 
     # What there is to import.
 
-    def _is_module(self, file: File) -> bool:
+    def _is_module(self, file: InstalledFile) -> bool:
         """Return whether one of the wheel's binaries is an extension module."""
-        return is_module(file.path, self.wheel.own[file])
+        return is_extension_module(file.path, self.wheel.own[file])
 
-    def _import_name(self, file: File) -> str | None:
+    def _import_name(self, file: InstalledFile) -> str | None:
         """Return the dotted name under which the target's Python would find a file, or None if it would not."""
         stem, _, suffix = file.name.partition(".")
         if suffix not in module_suffixes(self.site.target.version, self.wheel.platform.arch):
@@ -108,7 +110,7 @@ class LoadTrial:
         return ".".join(parts) if all(part.isidentifier() for part in parts) else None
 
     @cached_property
-    def _files_by_import_name(self) -> dict[str, File]:
+    def _files_by_import_name(self) -> dict[str, InstalledFile]:
         """The binary that Python finds for each dotted name. Of several, it takes the one with the longest suffix."""
         files = {}
         for file in sorted(self.wheel.own, key=lambda file: len(file.name)):
@@ -137,7 +139,7 @@ class LoadTrial:
                 packages.add(package)
         return sorted(packages)
 
-    def _outermost_package(self, file: File) -> str | None:
+    def _outermost_package(self, file: InstalledFile) -> str | None:
         """Return the outermost of the wheel's regular packages that contains a file."""
         parts = list(takewhile(str.isidentifier, file.folder.split("/")))
         for depth in range(1, len(parts) + 1):
@@ -160,39 +162,39 @@ class LoadTrial:
                 return path
         return None
 
-    def _file_of_step(self, step: str) -> File | None:
+    def _file_of_step(self, step: str) -> InstalledFile | None:
         """Return the wheel's binary that a step opens or imports, if there is one."""
         return self._files_by_path.get(step) or self._files_by_import_name.get(step)
 
     # What the static analysis expects.
 
     @cached_property
-    def _missing_by_file(self) -> dict[File, list[MissingLibrary]]:
+    def _missing_by_file(self) -> dict[InstalledFile, list[MissingLibrary]]:
         """The libraries that the static search misses, by the file that needs them."""
-        found: dict[File, list[MissingLibrary]] = {}
+        found: dict[InstalledFile, list[MissingLibrary]] = {}
         for missing in self.wheel.missing_libraries:
             found.setdefault(missing.file, []).append(missing)
         return found
 
-    def _missing_libraries(self, file: File) -> list[MissingLibrary]:
+    def _missing_libraries(self, file: InstalledFile) -> list[MissingLibrary]:
         """Return the libraries that the static search misses in any load that includes this file."""
-        files: set[File] = set()
+        files: set[InstalledFile] = set()
         for load in self.wheel.loads:
             if file in load.loaded_by:
                 files.update(load.files)
         return [missing for each in files for missing in self._missing_by_file.get(each, ())]
 
-    def _has_fatal_miss(self, file: File) -> bool:
+    def _has_fatal_miss(self, file: InstalledFile) -> bool:
         """Return whether the static search says that a load which includes this file must fail."""
         return any(missing.verdict == "fatal" for missing in self._missing_libraries(file))
 
-    def _counts_on_preloading(self, file: File) -> bool:
+    def _counts_on_preloading(self, file: InstalledFile) -> bool:
         """Return whether a file is a plain library that misses only libraries which something else loads first."""
         if self.wheel.own[file].kind != "library" or self._is_module(file):
             return False
         return {missing.verdict for missing in self._missing_libraries(file)} == {"preloaded"}
 
-    def _needs_torch_first(self, file: File) -> bool:
+    def _needs_torch_first(self, file: InstalledFile) -> bool:
         """Return whether a file misses a library that importing torch would load."""
         return any(missing.preloader == TORCH for missing in self._missing_libraries(file))
 
@@ -201,16 +203,16 @@ class LoadTrial:
         """Whether torch is installed beside the wheel."""
         return not self.wheel.is_torch and TORCH in self.site.venv.versions()
 
-    def _has_alternatives(self, file: File | None) -> bool:
+    def _has_alternatives(self, file: InstalledFile | None) -> bool:
         """Return whether the package can use another file instead. If none works, the package's own import fails."""
         return file is not None and self.wheel.alternatives(file) is not None
 
     # Running steps.
 
-    def _run_steps(self, steps: Sequence[str], machine: Machine | None = None) -> list[LoadResult]:
+    def _run_steps(self, steps: Sequence[str], machine: SimulatedMachine | None = None) -> list[LoadResult]:
         """Run these steps in one fresh process on the model machine, and return their results."""
         machine = machine or self.machine
-        results = self.site.attempt(steps, machine)
+        results = self.site.run_steps(steps, machine)
         if machine.old_cxx_runtime and any(map(self._other_file_needs_newer_cxx_runtime, results)):
             # Python's own modules, or a requirement, need more than the wheel's tag promises.
             self.machine = replace(self.machine, old_cxx_runtime=False)
@@ -227,7 +229,7 @@ class LoadTrial:
         file = self._file_of_step(result.step)
         if not result.ok or not file:
             return result
-        library = self.site.borrowed(self.site.path_of(file.path), result)
+        library = self.site.find_host_dependency(self.site.path_of(file.path), result)
         if not library:
             return result
         message = (
@@ -236,7 +238,7 @@ class LoadTrial:
         importing = () if result.step in self._files_by_path else [result.step]
         return replace(result, error=message, importing=importing)
 
-    def _load_alone(self, file: File) -> LoadResult:
+    def _load_alone(self, file: InstalledFile) -> LoadResult:
         """Load a library or program in a process of its own. The result is cached."""
         if file not in self._results_alone:
             if self.wheel.own[file].kind == "library":
@@ -246,7 +248,7 @@ class LoadTrial:
             self._results_alone[file] = result
         return self._results_alone[file]
 
-    def _import_alone(self, file: File) -> None:
+    def _import_alone(self, file: InstalledFile) -> None:
         """Import a module, or a library's package, in a process of its own, as a user would."""
         name = self._import_name(file) if self._is_module(file) else self._outermost_package(file)
         if name and name not in self._imported_alone:
@@ -271,10 +273,12 @@ class LoadTrial:
                 self.loaded |= self._files_mapped_by(result)
                 break
 
-    def _files_mapped_by(self, result: LoadResult) -> set[File]:
+    def _files_mapped_by(self, result: LoadResult) -> set[InstalledFile]:
         """Return the wheel's files that a process had loaded after a step, except those that borrowed a library."""
         paths = [str(path) for path in result.mapped if str(path) in self._files_by_path]
-        return {self._files_by_path[path] for path in paths if not self.site.borrowed(path, result)}
+        return {
+            self._files_by_path[path] for path in paths if not self.site.find_host_dependency(path, result)
+        }
 
     def _import_all(self) -> None:
         """Import all the wheel's packages and modules, and report those that fail."""
@@ -317,9 +321,9 @@ class LoadTrial:
             self._record_results(results)
             failures += [each for each in results if not each.ok and self._member_of(each.step)]
 
-            crashes = [each for each in failures if each.died is not None]
+            crashes = [each for each in failures if each.exit_status is not None]
             last = results[-1]
-            if last.died is None or len(crashes) >= _MOST_EXAMINED:
+            if last.exit_status is None or len(crashes) >= _MOST_EXAMINED:
                 break
             broken = [each.failed_at for each in results if not each.ok]
             remaining = steps[steps.index(last.step) + 1 :]
@@ -328,7 +332,11 @@ class LoadTrial:
 
     def _may_lack_requirement(self, result: LoadResult) -> bool:
         """Return whether installing the requirements that were put off might make a failed import work."""
-        if result.died is not None or causes.cause_in_message(result) or not self._breaks_whole_wheel(result):
+        if (
+            result.exit_status is not None
+            or causes.cause_in_message(result)
+            or not self._breaks_whole_wheel(result)
+        ):
             return False
         library = causes.missing_library(result)
         if library:
@@ -341,7 +349,7 @@ class LoadTrial:
 
     def _report_side_effects(self, result: LoadResult) -> None:
         """Report libraries that a step opened from this machine, and files that turned subnormal numbers off."""
-        for name in self.site.opened_outside(result):
+        for name in self.site.opened_host_libraries(result):
             reason = f"the load does not show that the wheel works without {name}, which it opened from this machine"
             self._outcomes.append(Skipped(check="load-failed", reason=reason))
         for name in result.flushed_by:
@@ -352,7 +360,7 @@ class LoadTrial:
             cause = causes.FLUSHES_SUBNORMALS
             self._outcomes.append(warning("import-failed", member, cause.text, fix=cause.fix))
 
-    def _requirement_flushes_subnormals(self, file: File) -> bool:
+    def _requirement_flushes_subnormals(self, file: InstalledFile) -> bool:
         """Return whether a required package's library that `file` links turns subnormal numbers off by itself."""
         linked = reversed(self.wheel.load(file).files)
         paths = [self.site.path_of(each.path) for each in linked if each.distribution]
@@ -374,18 +382,18 @@ class LoadTrial:
                 return False
         return True
 
-    def _explain_from_message(self, result: LoadResult) -> Outcome | None:
+    def _explain_from_message(self, result: LoadResult) -> CheckOutcome | None:
         """Return the outcome of a failed import whose error message explains it, or None if it must be retried.
 
         Most of these are notes, since the message shows that the wheel is not at fault.
         """
-        if result.died is not None or causes.cause_in_message(result):
+        if result.exit_status is not None or causes.cause_in_message(result):
             return None
         if causes.wants_gpu(result):
             return self._needs_gpu_note(result)
 
         library = causes.missing_library(result)
-        if library and self.wheel.is_left_to_the_machine(library):
+        if library and self.wheel.is_supplied_by_target(library):
             if library in self.wheel.needed_names or self._breaks_whole_wheel(result):
                 return _skipped_for_system_library(library)
             # For example, a module for Tk imports Python's own tkinter. None of the wheel's files is left untested.
@@ -402,15 +410,15 @@ class LoadTrial:
             return None
         return self._explain_python_error(result)
 
-    def _explain_python_error(self, result: LoadResult) -> Outcome | None:
+    def _explain_python_error(self, result: LoadResult) -> CheckOutcome | None:
         """Return the outcome of an import that failed in Python and not in the loader, or None if it is unexplained."""
         if causes.wants_another_import(result):
             return self._not_imported_note(result, "it asks for another import first")
         file = self._files_by_import_name.get(result.step)
         if file and self._was_loaded_by_package(file, result):
             return self._not_imported_note(result, "its package loads it in a way of its own")
-        if result.absent and self._is_in_uninstalled_package(result.absent):
-            return self._absent_module_finding(result, result.absent)
+        if result.missing_module and self._is_in_uninstalled_package(result.missing_module):
+            return self._absent_module_finding(result, result.missing_module)
         if "circular import" in (result.error or "") and result.failed_at not in self._packages:
             return self._not_imported_note(result, "it is not meant to be imported alone")
         return None
@@ -439,7 +447,7 @@ class LoadTrial:
         is_excused = (
             self.site.not_installed
             or self.wheel.options.is_build
-            or self.wheel.leaves_to_its_user(absent.partition(".")[0])
+            or self.wheel.is_installed_by_user(absent.partition(".")[0])
         )
         severity: Severity = "error"
         fix = f"require the package that has {absent}"
@@ -456,12 +464,12 @@ class LoadTrial:
             cause=BrokenImport(absent),
         )
 
-    def _was_loaded_by_package(self, file: File, result: LoadResult) -> bool:
+    def _was_loaded_by_package(self, file: InstalledFile, result: LoadResult) -> bool:
         """Return whether a module's file was already in the process before the step that failed to import it."""
         is_mapped = self.site.path_of(file.path) in map(str, result.mapped)
         return is_mapped and file.name not in result.loaded and result.failed_at == result.step
 
-    def _symbol_may_come_first(self, file: File | None, result: LoadResult) -> bool:
+    def _symbol_may_come_first(self, file: InstalledFile | None, result: LoadResult) -> bool:
         """Return whether a step lacked a symbol that torch or the wheel's Python may load first with RTLD_GLOBAL."""
         if not re.search("undefined symbol: (?!_?Py)", result.error or ""):
             return False
@@ -481,10 +489,12 @@ class LoadTrial:
         message = f"was not imported without {library} ({why})"
         return note("import-failed", self._member_of(module), message, fix=_NO_FIX, subject=result.failed_at)
 
-    def _why_library_may_be_missing(self, result: LoadResult, library: str, file: File | None) -> str | None:
+    def _why_library_may_be_missing(
+        self, result: LoadResult, library: str, file: InstalledFile | None
+    ) -> str | None:
         """Return a harmless reason why the import of `file` did not find a library, or None if there is none."""
         resolved = self.wheel.resolved
-        if resolved.shipping(library) and not resolved.shipping(library, self.extra):
+        if resolved.providers_of(library) and not resolved.providers_of(library, self.extra):
             return "an extra brings it"
         if self.site.not_installed and not self.wheel.own_by_name.get(library):
             return "a requirement that could not be installed may have it"
@@ -502,14 +512,14 @@ class LoadTrial:
                 return f"{missing.preloader} has to come first" if missing.preloader else None
         return None
 
-    def _explain_by_retrying(self, failure: LoadResult) -> Outcome | None:
+    def _explain_by_retrying(self, failure: LoadResult) -> CheckOutcome | None:
         """Repeat a failed import alone, and then on other model machines, to find its cause. None if it now passes."""
         steps = [failure.step]
         file = self._files_by_import_name.get(failure.step)
         if file and self._has_torch and self._needs_torch_first(file):
             steps.insert(0, TORCH)
 
-        def retry(machine: Machine | None = None) -> LoadResult:
+        def retry(machine: SimulatedMachine | None = None) -> LoadResult:
             return self._run_steps(steps, machine)[-1]
 
         has_run_alone = failure.step == [*self._packages, *self._modules][0]
@@ -526,7 +536,9 @@ class LoadTrial:
             return self._needs_gpu_note(result)
         return self._blame_requirement(result) or self._failed_import_finding(result, cause)
 
-    def _find_cause(self, result: LoadResult, retry: Callable[[Machine], LoadResult]) -> FailureCause | None:
+    def _find_cause(
+        self, result: LoadResult, retry: Callable[[SimulatedMachine], LoadResult]
+    ) -> FailureCause | None:
         """Return a failure's cause, from its message or else by calling `retry` with other model machines."""
         is_emulated = self.site.target.system is not None
         return causes.cause_in_message(result) or causes.cause_by_retrying(
@@ -539,11 +551,11 @@ class LoadTrial:
         inner = list(result.importing)
         while own_module in inner:
             inner = inner[inner.index(own_module) + 1 :]
-        if not inner or inner[0] == result.absent:
+        if not inner or inner[0] == result.missing_module:
             return None
         module = inner[0]
         alone = self._run_steps([module])[0]
-        if alone.ok or alone.absent == module:
+        if alone.ok or alone.missing_module == module:
             return None
 
         cause = self._find_cause(alone, lambda machine: self._run_steps([module], machine)[0])
@@ -565,7 +577,7 @@ class LoadTrial:
         """Create the finding for an import that fails in the wheel's own code, and mark the file as not loaded."""
         module = self._failed_module(result)
         file = self._files_by_import_name.get(module)
-        is_native_failure = result.died is not None or causes.loader_fix(result) is not None
+        is_native_failure = result.exit_status is not None or causes.loader_fix(result) is not None
         is_unexplained_python_error = not cause and not is_native_failure
         may_be_harmless = causes.is_for_another_cpu(result, module) or is_unexplained_python_error
         severity: Severity = "note" if may_be_harmless and not self._breaks_whole_wheel(result) else "error"
@@ -596,15 +608,15 @@ class LoadTrial:
             return f"correct the code that opens {library}: the file is {file.label}"
         return f"pack or require {library}, and have the code that opens it give its path"
 
-    def _explain_failed_load(self, file: File) -> Outcome:
+    def _explain_failed_load(self, file: InstalledFile) -> CheckOutcome:
         """Return the outcome for a file that did not load in a process of its own."""
         result = self._results_alone[file]
         library = causes.missing_library(result)
-        if library and self.wheel.is_left_to_the_machine(library):
+        if library and self.wheel.is_supplied_by_target(library):
             return _skipped_for_system_library(library)
         if causes.is_for_another_cpu(result, file.path):
             return note("load-failed", file, f"seems to be for another CPU: {result.error}", fix=_NO_FIX)
-        if result.died is not None:
+        if result.exit_status is not None:
             cause = self._find_cause(result, lambda machine: self._run_steps([result.step], machine)[0])
             if cause:
                 return error(
@@ -618,7 +630,7 @@ class LoadTrial:
             return note("load-failed", file, f"does not load alone ({excuse}): {result.error}", fix=fix)
         return error("load-failed", file, f"does not load: {result.error}", fix=fix)
 
-    def _why_load_may_work_for_users(self, file: File, result: LoadResult) -> str | None:
+    def _why_load_may_work_for_users(self, file: InstalledFile, result: LoadResult) -> str | None:
         """Return why a file that fails to load alone may still work for users. The static checks judge these cases."""
         if self._has_alternatives(file):
             return "it is one of several among which its package chooses"

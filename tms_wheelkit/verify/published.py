@@ -15,14 +15,14 @@ from tms_wheelkit.errors import InputError, NetworkError
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import IndexFile
 from tms_wheelkit.index.selection import is_pinned, python_tags
-from tms_wheelkit.index.store import Entry
+from tms_wheelkit.index.store import CacheEntry
 from tms_wheelkit.platforms import ARCHES
-from tms_wheelkit.report.words import counted, human_size, some
-from tms_wheelkit.settings.keys import Settings, as_flags, layered, named_arches, only_flags
-from tms_wheelkit.wheel.inventory import Defect, Inventory, Member
+from tms_wheelkit.report.text import counted, human_size, join_names
+from tms_wheelkit.settings.keys import Settings, as_flags, merge_settings, only_flags, requested_arches
+from tms_wheelkit.wheel.inventory import Defect, Inventory, WheelMember
 from tms_wheelkit.wheel.read import read_wheel
 
-_WORTH_A_WORD = 20 << 20  # smaller downloads are not announced
+_LARGE_DOWNLOAD = 20 << 20  # smaller downloads are not announced
 
 
 class PublishedRelease(NamedTuple):
@@ -37,13 +37,13 @@ def with_arch_of_machine(settings: Settings) -> Settings:
     """Return the settings with --arch set to the architecture of the named target machine, unless it is set already."""
     if settings.arch:
         return settings
-    return layered(settings, as_flags(arch=named_arches(settings)))
+    return merge_settings(settings, as_flags(arch=requested_arches(settings)))
 
 
 def describe_filter(settings: Settings) -> str:
     """Describe the --arch and --python flags, as in "aarch64 and Python 3.12". Return "" if neither was given."""
     flags = only_flags(settings)
-    parts = [some(flags.arch), some(f"Python {python}" for python in flags.python)]
+    parts = [join_names(flags.arch), join_names(f"Python {python}" for python in flags.python)]
     return " and ".join(part for part in parts if part)
 
 
@@ -105,7 +105,7 @@ def _no_wheel_error(requirement: Requirement, listed: Sequence[IndexFile], setti
         message += f" for {target}"
     usable = {file.version for file in listed if file.is_wheel and passes_filter(file.filename, settings)}
     if usable:
-        fix = f"it has wheels of {some(map(str, sorted(usable, reverse=True)), 5)}"
+        fix = f"it has wheels of {join_names(map(str, sorted(usable, reverse=True)), 5)}"
     elif listed:
         fix = f"make one with tms-wheelkit build {requirement.name}"
     else:
@@ -135,7 +135,7 @@ def announce_download(files: Iterable[IndexFile], index: Index, purpose: str = "
             if not index.offline and not index.is_downloaded(file):
                 sizes[file] = index.size(file) or 0
     total = sum(sizes.values())
-    if total < _WORTH_A_WORD:
+    if total < _LARGE_DOWNLOAD:
         return
     text = f"Downloading {human_size(total)} in {counted(len(sizes), 'wheel')} {purpose}".strip()
     if len(sizes) > 1:
@@ -147,12 +147,14 @@ def announce_download(files: Iterable[IndexFile], index: Index, purpose: str = "
 def read_published(file: IndexFile, index: Index, jobs: int | None) -> Inventory:
     """Download and read a published wheel. Its members' facts are cached by its hash, so it is unpacked only once."""
     path = index.download(file)
-    entry = Entry(cache.section("index") / "facts", ["."], "members", index.identity(file), path.name)
+    entry = CacheEntry(
+        cache.section("index") / "facts", ["."], "members", index.content_hash(file), path.name
+    )
     cached = entry.read()
     if cached is None:
         inventory = read_wheel(path, jobs=jobs, hash_file=False)
         entry.write(msgspec.to_builtins((inventory.members, inventory.defects)))
         return inventory
-    members, defects = msgspec.convert(cached, tuple[tuple[Member, ...], tuple[Defect, ...]])
+    members, defects = msgspec.convert(cached, tuple[tuple[WheelMember, ...], tuple[Defect, ...]])
     known = {member.name: member for member in members}
     return replace(read_wheel(path, hash_file=False, known=known, trusted=known), defects=defects)

@@ -8,20 +8,20 @@ from tms_wheelkit import cache, progress
 from tms_wheelkit.analysis.requirements import NO_EXTRA
 from tms_wheelkit.analysis.target import admitted_pythons
 from tms_wheelkit.analysis.wheel import WheelAnalysis
-from tms_wheelkit.elf.facts import is_module
+from tms_wheelkit.elf.facts import is_extension_module
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.index.resolve import resolve
-from tms_wheelkit.index.store import Entry
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.index.store import CacheEntry
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.report.causes import LacksGpuCode, LacksSymbols, LoadFault
-from tms_wheelkit.report.model import Finding, Skipped, plain
-from tms_wheelkit.report.words import counted
-from tms_wheelkit.runtime.load import Installation, choose, installed
+from tms_wheelkit.report.model import Finding, Skipped, record_to_dict
+from tms_wheelkit.report.text import counted
+from tms_wheelkit.runtime.load import Installation, choose_python_and_requirements, installed
 from tms_wheelkit.runtime.python import NoInterpreter, check_interpreter
 from tms_wheelkit.runtime.venv import files_of
 from tms_wheelkit.session import Session
 from tms_wheelkit.verify.device_load import DeviceLoad, load_device_code
-from tms_wheelkit.verify.findings import Outcome, error
+from tms_wheelkit.verify.findings import CheckOutcome, error
 from tms_wheelkit.verify.load_trial import LoadTrial
 
 
@@ -31,10 +31,10 @@ class RealLoad:
 
     loaded: list[str] = field(default_factory=list)
     proved: list[str] = field(default_factory=list)  # the files that load with no help from an earlier step
-    outcomes: list[Outcome] = field(default_factory=list)
+    outcomes: list[CheckOutcome] = field(default_factory=list)
     device: DeviceLoad = field(default_factory=DeviceLoad)
 
-    def last_word(self, wheel: WheelAnalysis, static: Sequence[Outcome]) -> list[Outcome]:
+    def merge_with_static(self, wheel: WheelAnalysis, static: Sequence[CheckOutcome]) -> list[CheckOutcome]:
         """Return the static checks' outcomes without those that the load disproved, followed by the load's own."""
         kept = [each for each in static if isinstance(each, Skipped) or not self._disproves(wheel, each)]
         return [*kept, *self.outcomes, *self.device.outcomes]
@@ -48,7 +48,7 @@ class RealLoad:
         # Code that opens a library may bind lazily, and then a missing function fails only when it is called.
         if isinstance(found.cause, LacksSymbols):
             file = next(file for file in wheel.own if file.label == found.file)
-            return is_module(file.path, wheel.own[file]) and not wheel.hints.binds_lazily
+            return is_extension_module(file.path, wheel.own[file]) and not wheel.hints.binds_lazily
         return True
 
 
@@ -67,7 +67,7 @@ def load_for_real(wheel: WheelAnalysis) -> RealLoad:
     return result
 
 
-def _load_unless_cached(wheel: WheelAnalysis, extra: str, files: list[File]) -> RealLoad:
+def _load_unless_cached(wheel: WheelAnalysis, extra: str, files: list[InstalledFile]) -> RealLoad:
     """Load these files with one extra installed, or return the cached result if the same load has passed before."""
     platform = _platform_to_load_on(wheel, extra)
     entry = _cache_entry(wheel, platform, extra, files)
@@ -81,11 +81,13 @@ def _load_unless_cached(wheel: WheelAnalysis, extra: str, files: list[File]) -> 
     result = _install_and_load(wheel, platform, extra, files)
     has_passed = all(isinstance(each, Skipped) or each.severity == "note" for each in result.outcomes)
     if entry and has_passed:
-        entry.write([result.loaded, result.proved, [plain(each) for each in result.outcomes]])
+        entry.write([result.loaded, result.proved, [record_to_dict(each) for each in result.outcomes]])
     return result
 
 
-def try_files(wheel: WheelAnalysis, site: Installation, files: Sequence[File], extra: str) -> RealLoad:
+def load_installed_files(
+    wheel: WheelAnalysis, site: Installation, files: Sequence[InstalledFile], extra: str
+) -> RealLoad:
     """Import the packages of a wheel that is installed in `site`, and load these files of it."""
     trial = LoadTrial(wheel, site, files, extra)
     outcomes = trial.run()
@@ -97,7 +99,9 @@ def try_files(wheel: WheelAnalysis, site: Installation, files: Sequence[File], e
     )
 
 
-def _install_and_load(wheel: WheelAnalysis, platform: Platform, extra: str, files: list[File]) -> RealLoad:
+def _install_and_load(
+    wheel: WheelAnalysis, platform: Platform, extra: str, files: list[InstalledFile]
+) -> RealLoad:
     """Install the wheel with one extra into a fresh environment, and load these files there."""
     what = counted(len(files), "file") if files else "it"
     if extra:
@@ -119,19 +123,23 @@ def _install_and_load(wheel: WheelAnalysis, platform: Platform, extra: str, file
         linked=from_requirements,
         is_system=wheel.is_system,
     ) as site:
-        result = try_files(wheel, site, files, extra)
+        result = load_installed_files(wheel, site, files, extra)
     for problem in site.not_installed:
         reason = f"loaded without `{problem.requirement}`: {problem.detail}"
         result.outcomes.append(Skipped(check="load-failed", reason=reason))
     return result
 
 
-def _cache_entry(wheel: WheelAnalysis, platform: Platform, extra: str, files: list[File]) -> Entry | None:
+def _cache_entry(
+    wheel: WheelAnalysis, platform: Platform, extra: str, files: list[InstalledFile]
+) -> CacheEntry | None:
     """Return the cache entry for the result of this load, or None if the load runs without the emulator.
 
     Under the emulator, importing torch is slow, and this machine's libraries cannot change the result.
     """
-    target, chosen = choose(wheel.inventory.path, platform, wheel.session, [extra] if extra else [])
+    target, chosen = choose_python_and_requirements(
+        wheel.inventory.path, platform, wheel.session, [extra] if extra else []
+    )
     if not target.system:
         return None
     options = wheel.options
@@ -139,10 +147,10 @@ def _cache_entry(wheel: WheelAnalysis, platform: Platform, extra: str, files: li
         (wheel.inventory.path.name, extra, [file.path for file in files]),
         [(member.name, member.sha256) for member in wheel.inventory.members],
         (target.root.name, target.glibc, options.cpu, options.exclude, options.is_build),
-        sorted((file.filename, wheel.index.identity(file)) for file in files_of(chosen, wheel.index)),
+        sorted((file.filename, wheel.index.content_hash(file)) for file in files_of(chosen, wheel.index)),
         chosen.problems,
     )
-    return Entry(cache.section("hints"), ["."], *key)
+    return CacheEntry(cache.section("hints"), ["."], *key)
 
 
 def _platform_to_load_on(wheel: WheelAnalysis, extra: str) -> Platform:
@@ -151,7 +159,7 @@ def _platform_to_load_on(wheel: WheelAnalysis, extra: str) -> Platform:
     The oldest Python has the fewest functions, so it is the hardest test.
     """
     is_abi3 = any(tag.abi == "abi3" for tag in wheel.inventory.tags)
-    has_module = any(is_module(file.path, elf) for file, elf in wheel.own.items())
+    has_module = any(is_extension_module(file.path, elf) for file, elf in wheel.own.items())
     if wheel.options.python or not (is_abi3 and has_module):
         return wheel.platform
 
@@ -166,7 +174,7 @@ def _platform_to_load_on(wheel: WheelAnalysis, extra: str) -> Platform:
     return wheel.platform
 
 
-def _why_not_loadable(wheel: WheelAnalysis) -> Outcome | None:
+def _why_not_loadable(wheel: WheelAnalysis) -> CheckOutcome | None:
     """Return an outcome that says why the wheel cannot be loaded at all, or None if it can.
 
     A fault of the wheel itself only skips the load, since another check reports it as an error.
@@ -182,13 +190,13 @@ def _why_not_loadable(wheel: WheelAnalysis) -> Outcome | None:
     elif any(problem.kind == "conflict" for problem in wheel.resolved.base.problems):
         reason = "its requirements cannot be installed together"
     else:
-        reason = why_not_here(wheel.platform, wheel.session)
+        reason = why_target_cannot_run(wheel.platform, wheel.session)
         if reason and not wheel.options.is_build:
-            return not_loaded(reason)
+            return not_loaded_error(reason)
     return Skipped(check="load-failed", reason=reason) if reason else None
 
 
-def why_not_here(platform: Platform, session: Session) -> str | None:
+def why_target_cannot_run(platform: Platform, session: Session) -> str | None:
     """Return why this machine cannot run the target's Python, or None if it can."""
     if sys.platform != "linux":
         return "the real loader runs only on a Linux machine"
@@ -199,17 +207,17 @@ def why_not_here(platform: Platform, session: Session) -> str | None:
     return None
 
 
-def not_loaded(reason: str) -> Finding:
+def not_loaded_error(reason: str) -> Finding:
     """Return the error for a --load that was asked for but cannot run."""
     return error("load-failed", None, f"nothing was loaded, since {reason}", fix="leave --load out")
 
 
-def files_by_extra(wheel: WheelAnalysis, result: RealLoad) -> dict[str, list[File]]:
+def files_by_extra(wheel: WheelAnalysis, result: RealLoad) -> dict[str, list[InstalledFile]]:
     """Group a wheel's binaries by the first extra that installs all that they need.
 
     Files that need a library of --exclude are left out, with a notice added to `result`.
     """
-    groups: dict[str, list[File]] = {}
+    groups: dict[str, list[InstalledFile]] = {}
     for file in wheel.own:
         excluded = [
             step.name for step in wheel.load(file).steps if not step.file and wheel.is_excluded(step.name)

@@ -4,19 +4,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from tms_wheelkit.analysis.options import WheelOptions
-from tms_wheelkit.analysis.requirements import spelled
-from tms_wheelkit.analysis.target import arch_of, arches_of, host_elves, platform_tags, python_of
+from tms_wheelkit.analysis.requirements import format_requirement
+from tms_wheelkit.analysis.target import arch_of, arches_of, host_binaries, platform_tags, python_of
 from tms_wheelkit.analysis.wheel import WheelAnalysis
-from tms_wheelkit.analysis.wheel_files import linked_majors
+from tms_wheelkit.analysis.wheel_files import linked_cuda_majors
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.platforms import ARCHES, Arch, host_arch
 from tms_wheelkit.report.model import Finding, Report, Skipped, WheelSummary
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.session import Session
 from tms_wheelkit.verify.checks import archive, gpu
-from tms_wheelkit.verify.checks.alternatives import weighed_as_groups
+from tms_wheelkit.verify.checks.alternatives import adjust_for_alternatives
 from tms_wheelkit.verify.checks.registry import check_archive, check_binaries, check_pure_wheel
-from tms_wheelkit.verify.findings import Outcome
+from tms_wheelkit.verify.findings import CheckOutcome
 from tms_wheelkit.wheel.inventory import Inventory
 
 
@@ -29,9 +29,9 @@ def wheel_report(inventory: Inventory, options: WheelOptions, session: Session) 
 
     analyses = analyse_for(arches_of(inventory))
     main_analysis = analyses[0] if analyses else None
-    is_pure = platform_tags(inventory) == ["any"] and not any(host_elves(inventory))
+    is_pure = platform_tags(inventory) == ["any"] and not any(host_binaries(inventory))
 
-    outcomes = list(check_archive(inventory, options, for_maker=True))
+    outcomes = list(check_archive(inventory, options, for_author=True))
     outcomes += archive.check_wheel_size(inventory, options, main_analysis)
     if main_analysis or is_pure:
         outcomes += gpu.check_uses_cuda(inventory, options, main_analysis)
@@ -39,7 +39,7 @@ def wheel_report(inventory: Inventory, options: WheelOptions, session: Session) 
         outcomes += _skipped_for_other_platform(inventory, options)
 
     # The findings on the binaries are kept apart, since --load may disprove some of them.
-    checked = [(wheel, weighed_as_groups(wheel, list(check_binaries(wheel)))) for wheel in analyses]
+    checked = [(wheel, adjust_for_alternatives(wheel, list(check_binaries(wheel)))) for wheel in analyses]
     if is_pure:
         outcomes += _check_on_each_architecture(analyse_for(options.arch or ARCHES), options)
         checked = [(wheel, []) for wheel in analyse_for(options.arch or [host_arch()])]
@@ -52,7 +52,7 @@ def wheel_report(inventory: Inventory, options: WheelOptions, session: Session) 
             from tms_wheelkit.verify.real_load import load_for_real
 
             real = load_for_real(wheel)
-            outcomes += real.last_word(wheel, static_outcomes)
+            outcomes += real.merge_with_static(wheel, static_outcomes)
             loaded_files += real.loaded
             loaded_gpus += real.device.gpus
         else:
@@ -81,16 +81,16 @@ def summarize(
         sha256=inventory.sha256,
         size=inventory.size,
         arch=arch_of(inventory),
-        cuda=tuple(map(str, sorted(linked_majors(inventory)))),
-        requires=tuple(map(spelled, inventory.metadata.requires)),
-        gpus=gpu.gpu_grid(inventory, options, wheel),
+        cuda=tuple(map(str, sorted(linked_cuda_majors(inventory)))),
+        requires=tuple(map(format_requirement, inventory.metadata.requires)),
+        gpus=gpu.gpu_support(inventory, options, wheel),
         extras=wheel.needed_extras if wheel else (),
     )
 
 
 def _check_on_each_architecture(
     analyses: Sequence[WheelAnalysis], options: WheelOptions
-) -> Iterator[Outcome]:
+) -> Iterator[CheckOutcome]:
     """Check a pure wheel for several architectures. Without --arch, an error on only some of them becomes a warning."""
     outcomes_by_arch = [list(check_pure_wheel(wheel)) for wheel in analyses]
     subjects_by_arch = []
@@ -114,6 +114,6 @@ def _skipped_for_other_platform(inventory: Inventory, options: WheelOptions) -> 
         checks.append("gpu-unsupported")
     if options.load:
         checks.append("load-failed")
-    reason = f"the tag {some(platform_tags(inventory))} is not for aarch64 or x86_64 with glibc"
+    reason = f"the tag {join_names(platform_tags(inventory))} is not for aarch64 or x86_64 with glibc"
     for check in checks:
         yield Skipped(check=check, reason=f"{reason}, so only the archive was checked")

@@ -13,8 +13,8 @@ from tms_wheelkit.errors import InputError, NetworkError, WheelkitError
 from tms_wheelkit.failures import from_os_error
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.platforms import ARCHES
-from tms_wheelkit.report.model import Finding, Report, Skipped, merged
-from tms_wheelkit.report.triage import triage
+from tms_wheelkit.report.model import Finding, Report, Skipped, merge_reports
+from tms_wheelkit.report.triage import apply_ignore_and_strict
 from tms_wheelkit.session import Session, open_session
 from tms_wheelkit.settings.keys import Settings, only_flags, refuse_flags
 from tms_wheelkit.settings.machine_file import with_machine
@@ -23,10 +23,10 @@ from tms_wheelkit.verify.checks import release
 from tms_wheelkit.verify.checks.release import ReleaseWheel
 from tms_wheelkit.verify.inputs import (
     NAME_A_WHEEL,
+    folders_of_required_wheels,
     local_wheels,
-    requirement_in,
+    parse_as_requirement,
     session_for,
-    sibling_folders,
 )
 from tms_wheelkit.verify.published import announce_download, find_release, with_arch_of_machine
 from tms_wheelkit.verify.report import wheel_report
@@ -52,26 +52,26 @@ def verify_wheels(
         # Imported here because it brings in all of `runtime`, which would slow down every check of a small wheel.
         from tms_wheelkit.verify.environment.run import verify_environment
 
-        with noting_failure(run.reports):
+        with recording_failure(run.reports):
             run.reports.append(verify_environment(arguments, settings))
         return run.final_report()
 
-    with noting_failure(run.reports), open_session(settings) as session:
+    with recording_failure(run.reports), open_session(settings) as session:
         refuse_flags(settings, "extra group", "is for -r")
         if not arguments:
             raise InputError("no wheel was named", fix=f"{NAME_A_WHEEL}; or pass -r or --venv")
         for argument in arguments:
-            with noting_failure(run.reports):
+            with recording_failure(run.reports):
                 run.add_wheels(argument, session.index)
         for path, label in run.labels.items():
-            with noting_failure(run.reports):
+            with recording_failure(run.reports):
                 run.check_wheel(path, label, session)
         run.check_against_baseline(session.index)
     return run.final_report()
 
 
 @contextmanager
-def noting_failure(reports: list[Report]) -> Iterator[None]:
+def recording_failure(reports: list[Report]) -> Iterator[None]:
     """Catch a failure and append it to `reports` as a report of its own, so that the other wheels are still handled."""
     try:
         yield
@@ -95,7 +95,7 @@ class _Verification:
 
     def add_wheels(self, argument: str | Path, index: Index) -> None:
         """Add the wheels that one argument names to those that will be checked."""
-        requirement = requirement_in(argument, self.settings)
+        requirement = parse_as_requirement(argument, self.settings)
         if requirement:
             self._add_published_wheels(requirement, index)
         else:
@@ -147,14 +147,16 @@ class _Verification:
         self._release_wheels.append(ReleaseWheel.of(inventory, label, is_published=path in self._downloaded))
 
         local = [wheel for wheel in self.labels if wheel not in self._downloaded]
-        session = session_for(inventory, self.settings, session).with_links(sibling_folders(inventory, local))
+        session = session_for(inventory, self.settings, session).with_links(
+            folders_of_required_wheels(inventory, local)
+        )
         options = WheelOptions.of(self.settings)
         try:
-            self.reports.append(relabelled(wheel_report(inventory, options, session), label))
+            self.reports.append(with_wheel_label(wheel_report(inventory, options, session), label))
         except NetworkError:
             # The run fails, but what the wheel and the cache can tell is still worth reporting.
             partial = wheel_report(inventory, replace(options, load=False), session.cached_only())
-            self.reports.append(relabelled(partial, label))
+            self.reports.append(with_wheel_label(partial, label))
             raise
 
     def check_against_baseline(self, index: Index) -> None:
@@ -167,8 +169,8 @@ class _Verification:
     def final_report(self) -> Report:
         """Merge all reports with the findings on the whole release, and apply --ignore and --strict."""
         release_report = Report(command="verify", findings=tuple(self._check_release()))
-        report = merged("verify", [*self.reports, release_report])
-        return triage(report, self.settings.ignore, self.settings.strict)
+        report = merge_reports("verify", [*self.reports, release_report])
+        return apply_ignore_and_strict(report, self.settings.ignore, self.settings.strict)
 
     def _check_release(self) -> Iterator[Finding]:
         """Run the checks that compare the wheels of a release with each other."""
@@ -190,7 +192,7 @@ class _Verification:
             yield from release.check_all_use_cuda(wheels)
 
 
-def relabelled(report: Report, label: str) -> Report:
+def with_wheel_label(report: Report, label: str) -> Report:
     """Return a copy of a report on one wheel, in which the wheel is called `label`."""
     return replace(
         report,

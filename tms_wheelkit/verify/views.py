@@ -10,14 +10,14 @@ from tms_wheelkit.analysis.wheel import WheelAnalysis, analyse
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.gpus import known_gpus
 from tms_wheelkit.errors import InputError
-from tms_wheelkit.loader.model import Step
-from tms_wheelkit.loader.tree import File
-from tms_wheelkit.report.overview import Edge, FileSize, GpuRow, Overview
-from tms_wheelkit.report.trace import Attempt, RootTrace, Search, Trace
-from tms_wheelkit.report.words import some
+from tms_wheelkit.loader.model import LoadStep
+from tms_wheelkit.loader.tree import InstalledFile
+from tms_wheelkit.report.overview import FileSize, GpuRow, LoadEdge, Overview
+from tms_wheelkit.report.text import join_names
+from tms_wheelkit.report.trace import LibrarySearch, RootTrace, SearchAttempt, Trace
 from tms_wheelkit.session import open_session
 from tms_wheelkit.settings.keys import Settings
-from tms_wheelkit.settings.values import suggest
+from tms_wheelkit.settings.values import did_you_mean
 from tms_wheelkit.verify.checks.archive import device_code_sizes, largest_members
 from tms_wheelkit.verify.inputs import one_wheel, session_for
 from tms_wheelkit.verify.report import summarize
@@ -60,9 +60,9 @@ def overview_of(argument: str, settings: Settings) -> Overview:
     )
 
 
-def _library_graph(wheel: WheelAnalysis) -> dict[str, tuple[Edge, ...]]:
+def _library_graph(wheel: WheelAnalysis) -> dict[str, tuple[LoadEdge, ...]]:
     """Map each loaded file's path to the libraries that it needs. A library that any root misses shows as missing."""
-    edges_by_file: dict[str, dict[str, Edge]] = {}
+    edges_by_file: dict[str, dict[str, LoadEdge]] = {}
     for load in wheel.loads:
         for step in load.steps:
             edges = edges_by_file.setdefault(step.requester.path, {})
@@ -71,20 +71,20 @@ def _library_graph(wheel: WheelAnalysis) -> dict[str, tuple[Edge, ...]]:
     return {path: tuple(edges.values()) for path, edges in edges_by_file.items()}
 
 
-def _describe_edge(wheel: WheelAnalysis, step: Step) -> Edge:
+def _describe_edge(wheel: WheelAnalysis, step: LoadStep) -> LoadEdge:
     """Describe, for `show`, where one needed library comes from."""
     if step.file and step.file.distribution:
-        return Edge(step.name, "requirement", step.file.path, _provider_of(step.file))
+        return LoadEdge(step.name, "requirement", step.file.path, _provider_of(step.file))
     if step.file:
-        return Edge(step.name, "wheel", step.file.path)
+        return LoadEdge(step.name, "wheel", step.file.path)
     if step.outcome == "missing":
-        return Edge(step.name, "missing", preloader=find_preloader(wheel, step.name))
-    if catalogue.is_driver(step.name):
-        return Edge(step.name, "driver")
-    return Edge(step.name, "user" if wheel.is_excluded(step.name) else "system")
+        return LoadEdge(step.name, "missing", preloader=find_preloader(wheel, step.name))
+    if catalogue.is_driver_library(step.name):
+        return LoadEdge(step.name, "driver")
+    return LoadEdge(step.name, "user" if wheel.is_excluded(step.name) else "system")
 
 
-def _provider_of(file: File | None) -> str | None:
+def _provider_of(file: InstalledFile | None) -> str | None:
     """Return the name and version of the required package that installs a file, if there is one."""
     if not file or not file.distribution:
         return None
@@ -105,7 +105,7 @@ def trace_of(argument: str, file: str | None, settings: Settings) -> Trace:
         return Trace(label, ok, tuple(traces))
 
 
-def _find_binary(wheel: WheelAnalysis, name: str) -> File:
+def _find_binary(wheel: WheelAnalysis, name: str) -> InstalledFile:
     """Return the wheel's binary with this path or file name. Raise InputError unless there is exactly one."""
     files = [file for file in wheel.own if name.removeprefix("./") in (file.member, file.path)]
     if not files:
@@ -113,13 +113,13 @@ def _find_binary(wheel: WheelAnalysis, name: str) -> File:
     if len(files) == 1:
         return files[0]
     if files:
-        paths = some(file.label for file in files)
+        paths = join_names(file.label for file in files)
         raise InputError(f"several files are named {name}", fix=f"give the whole path: {paths}")
-    fix = suggest(name, (file.label for file in wheel.own)) if wheel.own else "it has none at all"
+    fix = did_you_mean(name, (file.label for file in wheel.own)) if wheel.own else "it has none at all"
     raise InputError(f"the wheel has no {wheel.platform.arch} library or program {name}", fix=fix)
 
 
-def _describe_search(wheel: WheelAnalysis, step: Step) -> Search:
+def _describe_search(wheel: WheelAnalysis, step: LoadStep) -> LibrarySearch:
     """Describe, for `trace`, where the loader looked for one library and what it found."""
     tried = step.places
     if step.hit:
@@ -134,12 +134,12 @@ def _describe_search(wheel: WheelAnalysis, step: Step) -> Search:
             remarks.append(f"{preloader} may load it first")
     elif step.file and step.file.elf is None:
         remarks.append("its own needs were not read")
-    return Search(
+    return LibrarySearch(
         library=step.name,
         needed_by=step.requester.path,
         outcome=step.outcome,
         file=step.file.path if step.file else None,
         provider=_provider_of(step.file),
-        tried=tuple(Attempt(place.tag, place.owner.path, place.entry, place.path) for place in tried),
+        tried=tuple(SearchAttempt(place.tag, place.owner.path, place.entry, place.path) for place in tried),
         remark="; ".join(remarks) or None,
     )

@@ -80,7 +80,7 @@ class ZipEntry(NamedTuple):
         return stat.S_ISLNK(self.mode)
 
 
-class Directory(NamedTuple):
+class ZipDirectory(NamedTuple):
     """The position of the central directory, and what else the end records say."""
 
     offset: int
@@ -92,13 +92,13 @@ class Directory(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Archive:
+class ZipArchive:
     """A ZIP file's entries, as its central directory lists them."""
 
     path: Path
     size: int
     entries: tuple[ZipEntry, ...]  # in the directory's order, with folders and repeated names
-    directory: Directory
+    directory: ZipDirectory
     stamp: tuple[int, ...]  # the file_stamp from when it was read
 
     @cached_property
@@ -107,7 +107,7 @@ class Archive:
         return {entry.name: entry for entry in self.entries if not entry.is_directory}
 
 
-def read_archive(path: Path) -> Archive:
+def read_archive(path: Path) -> ZipArchive:
     """Read a ZIP file's directory. Raise InputError if it is not a ZIP, is corrupt, or exceeds a limit."""
     size = check_is_file(path)
     try:
@@ -120,7 +120,7 @@ def read_archive(path: Path) -> Archive:
     limits.check_unpacked_size(path, size, sum(entry.size for entry in entries))
     if sum(entry.compressed_size for entry in entries) > size:
         raise corrupt(path, "its members overlap, or claim more bytes than the file has")
-    return Archive(path, size, entries, directory, stamp)
+    return ZipArchive(path, size, entries, directory, stamp)
 
 
 def file_stamp(path: Path) -> tuple[int, ...]:
@@ -164,7 +164,7 @@ class _EndRecord(NamedTuple):
     offset: int
 
 
-def _find_directory(path: Path, file: BinaryIO, file_size: int) -> Directory:
+def _find_directory(path: Path, file: BinaryIO, file_size: int) -> ZipDirectory:
     """Find the central directory through the end records. Raise InputError if they make no sense."""
     tail_offset = max(file_size - _END_SEARCH_SIZE, 0)
     tail = _read_at(file, tail_offset, _END_SEARCH_SIZE)
@@ -198,7 +198,7 @@ def _find_directory(path: Path, file: BinaryIO, file_size: int) -> Directory:
     if record.size > limits.MAX_DIRECTORY_SIZE:
         what = f"has a directory of {record.size >> 20} MiB"
         raise limits.past_limit(path, what, f"{limits.MAX_DIRECTORY_SIZE >> 20} MiB")
-    return Directory(
+    return ZipDirectory(
         offset=start,
         size=record.size,
         stated_count=record.entries,
@@ -226,7 +226,7 @@ def _read_zip64_end(data: bytes, plain: _EndRecord) -> tuple[_EndRecord, bool]:
     return record, is_consistent
 
 
-def _read_entries(path: Path, file: BinaryIO, directory: Directory) -> Iterator[ZipEntry]:
+def _read_entries(path: Path, file: BinaryIO, directory: ZipDirectory) -> Iterator[ZipEntry]:
     """Yield each record of the central directory, with the local header that it points to."""
     table = _read_at(file, directory.offset, directory.size)
     at = count = local_header_bytes = 0

@@ -10,11 +10,11 @@ from typing import BinaryIO, NamedTuple, Self
 from tms_wheelkit.cuda.fatbin import HeaderSpotter, read_fatbins
 from tms_wheelkit.cuda.gpus import Fatbin
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.elf.image import BytesSource, DataSource, MalformedError
+from tms_wheelkit.elf.image import BytesSource, DataSource, MalformedFileError
 from tms_wheelkit.elf.read import read_elf_source
 from tms_wheelkit.process import usable_cores
 from tms_wheelkit.wheel.archive import ZipEntry
-from tms_wheelkit.wheel.inventory import Member
+from tms_wheelkit.wheel.inventory import WheelMember
 from tms_wheelkit.wheel.limits import unreadable
 from tms_wheelkit.wheel.unpack import DamagedError, MemberSource, member_chunks, until_stopped
 
@@ -26,7 +26,7 @@ _COST_OF_A_MEMBER = 16 << 10  # a member's fixed cost, as the bytes that take as
 _HEAD_SIZE = 4096  # how much of a streamed member's start is kept, for its ELF headers
 
 
-class Content(NamedTuple):
+class MemberContent(NamedTuple):
     """What was learned from one member's bytes."""
 
     sha256: bytes = b""
@@ -37,7 +37,7 @@ class Content(NamedTuple):
     damage: str | None = None  # why it could not be unpacked; the rest is then empty
 
     @classmethod
-    def of(cls, member: Member) -> "Content":
+    def from_member(cls, member: WheelMember) -> "MemberContent":
         """Return the content facts of a member that was read before."""
         return cls(member.sha256, elf=member.elf, fatbins=member.fatbins)
 
@@ -53,7 +53,7 @@ class ContentPass:
         self._hash_file = hash_file
         self._stop = threading.Event()
         self._pool = ThreadPoolExecutor(min(jobs or usable_cores(), _MAX_THREADS))
-        self._batches: list[Future[dict[str, Content]]] = []
+        self._batches: list[Future[dict[str, MemberContent]]] = []
 
     def __enter__(self) -> Self:
         self._digest = self._pool.submit(self._file_digest)
@@ -64,7 +64,7 @@ class ContentPass:
         self._pool.shutdown(cancel_futures=True)
 
     def start(
-        self, entries: Iterable[ZipEntry], algorithms: Mapping[str, str], known: Mapping[str, Member]
+        self, entries: Iterable[ZipEntry], algorithms: Mapping[str, str], known: Mapping[str, WheelMember]
     ) -> None:
         """Start reading these entries.
 
@@ -83,9 +83,9 @@ class ContentPass:
         reader = _MemberReader(self._path, algorithms, known, self._stop)
         self._batches = [self._pool.submit(reader.members, batch) for batch in batches]
 
-    def finish(self) -> tuple[str, dict[str, Content]]:
+    def finish(self) -> tuple[str, dict[str, MemberContent]]:
         """Wait for the threads. Return the wheel's own SHA-256, and each member's content by name."""
-        contents: dict[str, Content] = {}
+        contents: dict[str, MemberContent] = {}
         try:
             for batch in self._batches:
                 contents.update(batch.result())
@@ -114,7 +114,7 @@ def read_binary(
     elf = read_elf_source(source)
     try:
         return elf, read_fatbins(source, starts), None
-    except MalformedError as error:
+    except MalformedFileError as error:
         return elf, (), str(error)
 
 
@@ -123,10 +123,10 @@ class _MemberReader(NamedTuple):
 
     path: Path
     algorithms: Mapping[str, str]
-    known: Mapping[str, Member]
+    known: Mapping[str, WheelMember]
     stop: threading.Event
 
-    def members(self, entries: Sequence[ZipEntry]) -> dict[str, Content]:
+    def members(self, entries: Sequence[ZipEntry]) -> dict[str, MemberContent]:
         """Read these entries, and return their contents by name."""
         contents = {}
         with self.path.open("rb", buffering=64 << 10) as file:
@@ -135,18 +135,18 @@ class _MemberReader(NamedTuple):
                     read = self._read_whole if entry.size <= _HELD_WHOLE else self._read_streaming
                     contents[entry.name] = read(file, entry)
                 except DamagedError as error:
-                    contents[entry.name] = Content(damage=str(error))
+                    contents[entry.name] = MemberContent(damage=str(error))
         return contents
 
-    def _read_whole(self, file: BinaryIO, entry: ZipEntry) -> Content:
+    def _read_whole(self, file: BinaryIO, entry: ZipEntry) -> MemberContent:
         """Read a small member into memory, and return its content facts."""
         data = b"".join(member_chunks(file, entry))
         algorithm = self.algorithms.get(entry.name)
         other = hashlib.new(algorithm, data).digest() if algorithm else b""
-        content = Content(hashlib.sha256(data).digest(), other)
+        content = MemberContent(hashlib.sha256(data).digest(), other)
         return self._with_facts(content, entry, BytesSource(data))
 
-    def _read_streaming(self, file: BinaryIO, entry: ZipEntry) -> Content:
+    def _read_streaming(self, file: BinaryIO, entry: ZipEntry) -> MemberContent:
         """Stream a large member, and return its content facts. Only the pieces with headers stay in memory."""
         algorithm = self.algorithms.get(entry.name)
         digest = hashlib.sha256()
@@ -160,12 +160,12 @@ class _MemberReader(NamedTuple):
             if chunk and not source.excerpts:
                 source.excerpts.append((0, chunk[:_HEAD_SIZE]))
             source.excerpts.extend(spotter.excerpts(chunk))
-        content = Content(digest.digest(), other.digest() if other else b"")
+        content = MemberContent(digest.digest(), other.digest() if other else b"")
         return self._with_facts(content, entry, source, spotter.starts)
 
     def _with_facts(
-        self, content: Content, entry: ZipEntry, source: DataSource, starts: Iterable[int] | None = None
-    ) -> Content:
+        self, content: MemberContent, entry: ZipEntry, source: DataSource, starts: Iterable[int] | None = None
+    ) -> MemberContent:
         """Return the content with the member's ELF facts and fatbins added."""
         known = self.known.get(entry.name)
         if known and known.sha256 == content.sha256:

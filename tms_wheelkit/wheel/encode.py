@@ -17,8 +17,8 @@ from zlib_ng import zlib_ng
 from tms_wheelkit.elf.edit import apply_edit
 from tms_wheelkit.elf.facts import ElfEdit
 from tms_wheelkit.errors import InputError
-from tms_wheelkit.wheel.archive import DEFLATED, STORED, Archive, ZipEntry
-from tms_wheelkit.wheel.inventory import Inventory, Member, WheelChanges
+from tms_wheelkit.wheel.archive import DEFLATED, STORED, ZipArchive, ZipEntry
+from tms_wheelkit.wheel.inventory import Inventory, WheelChanges, WheelMember
 from tms_wheelkit.wheel.record import SIGNATURE_FILES
 from tms_wheelkit.wheel.splice import SHORTEST_RUN, BlockRun, Copy, Deflater, inflate_to, splice
 from tms_wheelkit.wheel.unpack import DamagedError, member_chunks, until_stopped
@@ -35,7 +35,7 @@ class OutputMember:
     """A member of the new wheel, and where its content comes from."""
 
     name: str
-    member: Member | None  # the member of the source wheel that it replaces
+    member: WheelMember | None  # the member of the source wheel that it replaces
     content: bytes | Path | None = None  # None keeps the source member's content
     edit: ElfEdit | None = None
     mode: int | None = None  # None keeps the source member's mode
@@ -74,7 +74,7 @@ def list_output_members(inventory: Inventory, changes: WheelChanges) -> tuple[li
     return items, record
 
 
-def _output_member(name: str, member: Member | None, changes: WheelChanges) -> OutputMember:
+def _output_member(name: str, member: WheelMember | None, changes: WheelChanges) -> OutputMember:
     """Collect all the changes for one name. `member` is the source wheel's member of that name, if any."""
     new_name = changes.rename.get(name, name)
     edit = changes.edit.get(name)
@@ -98,7 +98,7 @@ class EncodedMember(NamedTuple):
     header: MemberHeader
     sha256: bytes
     spans: Sequence[Span]
-    facts: Member | None  # its ELF facts and fatbins, if they are known without parsing it again
+    facts: WheelMember | None  # its ELF facts and fatbins, if they are known without parsing it again
     is_copy: bool = False  # whether its only span is the source member's whole stream
 
 
@@ -123,7 +123,7 @@ class Encoder:
     """
 
     def __init__(
-        self, archive: Archive, template: str, date: int | None, deflater: Deflater, scratch: Path
+        self, archive: ZipArchive, template: str, date: int | None, deflater: Deflater, scratch: Path
     ) -> None:
         self._source = archive.path
         self._entries = archive.files
@@ -197,7 +197,7 @@ class Encoder:
             facts = replace(facts, sha256=sha256)
         return self._copied_if_same(item, sha256) or EncodedMember(header, sha256, spans, facts)
 
-    def _apply_changes(self, item: OutputMember, plain: Path) -> Member | None:
+    def _apply_changes(self, item: OutputMember, plain: Path) -> WheelMember | None:
         """Give the file `plain` the member's new content and ELF edit. Return its facts, if they are known."""
         facts = None
         if isinstance(item.content, Path):

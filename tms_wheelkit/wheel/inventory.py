@@ -13,11 +13,11 @@ from packaging.version import Version
 
 from tms_wheelkit.cuda.gpus import Fatbin
 from tms_wheelkit.elf.facts import Elf, ElfEdit
-from tms_wheelkit.wheel.archive import Archive
+from tms_wheelkit.wheel.archive import ZipArchive
 
 
 @dataclass(frozen=True, kw_only=True)
-class Member:
+class WheelMember:
     """A file in a wheel. Directory entries are not members."""
 
     name: str
@@ -32,7 +32,7 @@ class Member:
     fatbins: tuple[Fatbin, ...] = ()
 
 
-class Metadata(NamedTuple):
+class WheelMetadata(NamedTuple):
     """A wheel's METADATA file, and the fields that say what it needs."""
 
     raw: bytes
@@ -65,10 +65,10 @@ class Inventory:
     tags: frozenset[Tag]  # from the file name
     declared_tags: frozenset[Tag]  # from WHEEL
     dist_info: str
-    metadata: Metadata
-    members: tuple[Member, ...]
+    metadata: WheelMetadata
+    members: tuple[WheelMember, ...]
     defects: tuple[Defect, ...]
-    archive: Archive = field(compare=False, repr=False)
+    archive: ZipArchive = field(compare=False, repr=False)
     installed_in: Path | None = None  # for a package that was read from site-packages, and has no archive
 
 

@@ -17,7 +17,7 @@ from packaging.version import Version
 
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.urls import redacted
-from tms_wheelkit.wheel.inventory import Defect, Metadata
+from tms_wheelkit.wheel.inventory import Defect, WheelMetadata
 from tms_wheelkit.wheel.limits import BUILD_A_WHEEL, MAX_FIELDS_SIZE, MAX_METADATA_SIZE, past_limit
 from tms_wheelkit.wheel.names import variant_label
 
@@ -46,12 +46,12 @@ class DistInfo(NamedTuple):
 
     file_name: WheelFileName
     folder: str
-    metadata: Metadata
+    metadata: WheelMetadata
     declared_tags: frozenset[Tag]
     defects: list[Defect]
 
 
-class Fields:
+class MetadataFields:
     """The fields of METADATA or WHEEL. An edit leaves every other byte as it is."""
 
     def __init__(self, raw: bytes) -> None:
@@ -254,13 +254,13 @@ def _parse_version(text: str) -> Version | None:
         return None
 
 
-def _read_fields(path: Path, file: str, raw: bytes) -> Fields:
+def _read_fields(path: Path, file: str, raw: bytes) -> MetadataFields:
     """Return the fields of METADATA or WHEEL. Raise InputError if they are not UTF-8, or are too large."""
     try:
         raw.decode()
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: {file} is not UTF-8 text (byte {error.start})", fix=_REBUILD) from None
-    fields = Fields(raw)
+    fields = MetadataFields(raw)
     size = len(fields.head)
     if size > MAX_FIELDS_SIZE:
         raise past_limit(path, f"has {size:,} bytes of fields in {file}", f"{MAX_FIELDS_SIZE >> 20} MiB")
@@ -269,7 +269,7 @@ def _read_fields(path: Path, file: str, raw: bytes) -> Fields:
 
 def _read_metadata(
     path: Path, file: str, raw: bytes, file_name: WheelFileName, names: Collection[str]
-) -> tuple[Metadata, list[Defect]]:
+) -> tuple[WheelMetadata, list[Defect]]:
     """Parse METADATA, and return it with its defects. Raise InputError if a required field is missing."""
     fields = _read_fields(path, file, raw)
     required = []
@@ -302,7 +302,7 @@ def _read_metadata(
         defects.append(_defect(file, message, _CORRECT))
         python = None
     extras = tuple(fields.values("Provides-Extra"))
-    return Metadata(raw=raw, requires=tuple(requires), extras=extras, requires_python=python), defects
+    return WheelMetadata(raw=raw, requires=tuple(requires), extras=extras, requires_python=python), defects
 
 
 def _parse_requirements(file: str, lines: list[str]) -> tuple[list[Requirement], list[Defect]]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from tms_wheelkit.wheel.archive import ZipEntry
-from tms_wheelkit.wheel.inventory import Defect, Member
+from tms_wheelkit.wheel.inventory import Defect, WheelMember
 
 _ENVIRONMENT = "../../../"  # the environment's directory, seen from lib/python3.X/site-packages
 _SCHEMES = {
@@ -85,9 +85,9 @@ def _name_problem(entry: ZipEntry) -> tuple[str, str] | None:
     return None
 
 
-def collisions(members: Iterable[Member]) -> Iterator[Defect]:
+def collision_defects(members: Iterable[WheelMember]) -> Iterator[Defect]:
     """Yield a defect for each member that is installed at another's path, or where a folder must be."""
-    owners: dict[str, Member] = {}
+    owners: dict[str, WheelMember] = {}
     for member in members:
         other = owners.setdefault(member.installed_path, member)
         if other is not member:

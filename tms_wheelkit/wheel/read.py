@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tms_wheelkit.errors import InputError
-from tms_wheelkit.files import whole_file
+from tms_wheelkit.files import atomic_write
 from tms_wheelkit.wheel import limits, metadata
 from tms_wheelkit.wheel.archive import ZipEntry, read_archive
-from tms_wheelkit.wheel.contents import Content, ContentPass
-from tms_wheelkit.wheel.inventory import Defect, Inventory, Member
+from tms_wheelkit.wheel.contents import ContentPass, MemberContent
+from tms_wheelkit.wheel.inventory import Defect, Inventory, WheelMember
 from tms_wheelkit.wheel.limits import FETCH_AGAIN, check_is_file, unreadable
-from tms_wheelkit.wheel.names import collisions, installed_path, name_defects
+from tms_wheelkit.wheel.names import collision_defects, installed_path, name_defects
 from tms_wheelkit.wheel.record import parse_record, record_defects
 from tms_wheelkit.wheel.unpack import DamagedError, member_chunks
 from tms_wheelkit.wheel.zip_defects import zip_defects
@@ -29,7 +29,7 @@ def read_wheel(
     *,
     jobs: int | None = None,
     published_as: Path | None = None,
-    known: Mapping[str, Member] | None = None,
+    known: Mapping[str, WheelMember] | None = None,
     trusted: Container[str] = (),
     hash_file: bool = True,
     refuse: Callable[[Path, Iterable[Defect]], None] | None = None,
@@ -52,7 +52,9 @@ def read_wheel(
         record_name = f"{info.folder}/RECORD"
         record_data = read_small(record_name, limits.MAX_RECORD_SIZE) if record_name in files else None
         record = parse_record(record_name, record_data)
-        trusted_contents = {name: Content.of(member) for name, member in known.items() if name in trusted}
+        trusted_contents = {
+            name: MemberContent.from_member(member) for name, member in known.items() if name in trusted
+        }
         unread = [entry for name, entry in files.items() if name not in trusted_contents]
         # Unless `refuse` needs them first, these checks run while the threads inflate.
         early: Iterable[Defect] = chain(name_defects(archive.entries), zip_defects(archive), info.defects)
@@ -64,10 +66,10 @@ def read_wheel(
         digest, contents = reading.finish()
     contents |= trusted_contents
     members = tuple(_make_member(entry, contents[name]) for name, entry in files.items())
-    defects += collisions(members)
+    defects += collision_defects(members)
     defects += content_defects(contents)
     if any("linux" in tag.platform for tag in info.file_name.tags):
-        defects += false_modules(members)
+        defects += non_elf_module_defects(members)
     defects += record_defects(record, files, contents)
     return Inventory(
         path=final_path,
@@ -85,7 +87,7 @@ def read_wheel(
     )
 
 
-def read_members(inventory: Inventory, members: Iterable[Member]) -> Iterator[tuple[Member, bytes]]:
+def read_members(inventory: Inventory, members: Iterable[WheelMember]) -> Iterator[tuple[WheelMember, bytes]]:
     """Yield each member with its content. Damaged members are skipped: the inventory has a defect for each."""
     if inventory.installed_in:
         for member in members:
@@ -109,15 +111,15 @@ def search_member(inventory: Inventory, name: str, pattern: re.Pattern[bytes]) -
     return found
 
 
-def read_info_file(inventory: Inventory, name: str) -> bytes:
+def read_dist_info_file(inventory: Inventory, name: str) -> bytes:
     """Return the content of a file in the .dist-info folder. Empty if there is no such file."""
     wanted = [member for member in inventory.members if member.name == f"{inventory.dist_info}/{name}"]
     return b"".join(data for _, data in read_members(inventory, wanted))
 
 
-def extract_member(inventory: Inventory, member: Member, destination: Path) -> None:
+def extract_member(inventory: Inventory, member: WheelMember, destination: Path) -> None:
     """Write a member to the file `destination`, whole or not at all. It is executable if the member is."""
-    with whole_file(destination) as unfinished:
+    with atomic_write(destination) as unfinished:
         with unfinished.open("wb") as file:
             file.writelines(_member_chunks(inventory, member.name))
         unfinished.chmod(0o755 if member.mode & 0o111 else 0o644)
@@ -161,9 +163,9 @@ def _read_small_member(path: Path, files: Mapping[str, ZipEntry], name: str, lim
         return b"".join(_checked_chunks(path, file, files[name]))
 
 
-def _make_member(entry: ZipEntry, content: Content) -> Member:
+def _make_member(entry: ZipEntry, content: MemberContent) -> WheelMember:
     """Combine a member's ZIP entry with what was learned from its bytes."""
-    return Member(
+    return WheelMember(
         name=entry.name,
         installed_path=installed_path(entry.name),
         size=entry.size,
@@ -176,7 +178,7 @@ def _make_member(entry: ZipEntry, content: Content) -> Member:
     )
 
 
-def content_defects(contents: Mapping[str, Content]) -> Iterator[Defect]:
+def content_defects(contents: Mapping[str, MemberContent]) -> Iterator[Defect]:
     """Yield a defect for each member that cannot be unpacked or has a damaged fatbin, in order of name."""
     faulty = [name for name, content in contents.items() if content.damage or content.fatbin_defect]
     for name in sorted(faulty):
@@ -188,7 +190,7 @@ def content_defects(contents: Mapping[str, Content]) -> Iterator[Defect]:
             yield Defect(check="elf-malformed", file=name, message=content.fatbin_defect, fix=fix)
 
 
-def false_modules(members: Iterable[Member]) -> Iterator[Defect]:
+def non_elf_module_defects(members: Iterable[WheelMember]) -> Iterator[Defect]:
     """Yield a defect for each member that is named as an extension module, but is not an ELF file.
 
     A plain `.so` does not count: it may be a linker script, and matters only if something needs it.

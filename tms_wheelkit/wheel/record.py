@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tms_wheelkit.wheel import limits
 from tms_wheelkit.wheel.archive import ZipEntry
-from tms_wheelkit.wheel.contents import Content
+from tms_wheelkit.wheel.contents import MemberContent
 from tms_wheelkit.wheel.inventory import Defect
 
 # The SHAKE functions have no fixed length, so RECORD cannot use them.
@@ -69,7 +69,7 @@ def parse_record(name: str, data: bytes | None) -> ParsedRecord:
 
 
 def record_defects(
-    record: ParsedRecord, files: Mapping[str, ZipEntry], contents: Mapping[str, Content]
+    record: ParsedRecord, files: Mapping[str, ZipEntry], contents: Mapping[str, MemberContent]
 ) -> Iterator[Defect]:
     """Yield RECORD's own defects, and one for each way in which it disagrees with the members."""
     yield from record.defects
@@ -102,7 +102,7 @@ def _missing_member_defect(row: RecordRow) -> Defect:
     return _unfixable(row.name, message)
 
 
-def _row_defects(row: RecordRow, entry: ZipEntry, content: Content) -> Iterator[Defect]:
+def _row_defects(row: RecordRow, entry: ZipEntry, content: MemberContent) -> Iterator[Defect]:
     """Yield the defects in the hash and the size that RECORD gives for one member."""
     name = entry.name
     if not row.algorithm:

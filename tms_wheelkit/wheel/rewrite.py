@@ -10,9 +10,9 @@ from typing import BinaryIO
 from tms_wheelkit import cache
 from tms_wheelkit.errors import InputError, SettingsError, ToolError
 from tms_wheelkit.failures import from_os_error
-from tms_wheelkit.files import whole_file
+from tms_wheelkit.files import atomic_write
 from tms_wheelkit.process import usable_cores
-from tms_wheelkit.wheel.archive import Archive, file_stamp
+from tms_wheelkit.wheel.archive import ZipArchive, file_stamp
 from tms_wheelkit.wheel.encode import (
     EncodedMember,
     Encoder,
@@ -50,7 +50,7 @@ def rewrite_wheel(
                 f"{destination} is the input, which is never written over", fix="choose another --output-dir"
             )
         _check_unchanged(archive)
-        with whole_file(destination) as partial:
+        with atomic_write(destination) as partial:
             with _encoder_and_pool(inventory, changes.date, jobs) as (encoder, pool):
                 members = _encode_all(items, encoder, pool)
                 encoded = _write_zip(archive.path, members, partial, encoder, record)
@@ -59,7 +59,9 @@ def rewrite_wheel(
             # The changes may have brought names that installers refuse.
             new_names = {*changes.write, *changes.add, *changes.rename.values()}
             of_new_names = [defect for defect in written.defects if defect.file in new_names]
-            refuse_lasting(inventory.path, [each for each in of_new_names if each.check == "archive-format"])
+            refuse_unfixable_defects(
+                inventory.path, [each for each in of_new_names if each.check == "archive-format"]
+            )
     except OSError as error:
         error.filename = error.filename or destination
         raise from_os_error(error) from None
@@ -68,10 +70,10 @@ def rewrite_wheel(
 
 def check_rewritable(inventory: Inventory) -> None:
     """Raise InputError if the wheel has a defect that a rewrite would keep, or would hide with a new RECORD."""
-    refuse_lasting(inventory.path, inventory.defects)
+    refuse_unfixable_defects(inventory.path, inventory.defects)
 
 
-def refuse_lasting(path: Path, defects: Iterable[Defect]) -> None:
+def refuse_unfixable_defects(path: Path, defects: Iterable[Defect]) -> None:
     """Raise InputError if any of these defects is fatal, and is not fixed by rewriting the wheel."""
     unfixable = [defect for defect in defects if defect.fatal and not defect.fixed_by_rewrite]
     if unfixable:
@@ -80,7 +82,7 @@ def refuse_lasting(path: Path, defects: Iterable[Defect]) -> None:
         raise InputError(f"cannot repair {path}: {first.file or 'it'} {first.message}{others}", fix=first.fix)
 
 
-def _check_unchanged(archive: Archive) -> None:
+def _check_unchanged(archive: ZipArchive) -> None:
     """Raise InputError if the source wheel has changed since it was read."""
     if file_stamp(archive.path) != archive.stamp:
         raise changed_while_reading(archive.path)
@@ -162,7 +164,7 @@ def _compressed(spans: Iterable[Span], source: BinaryIO) -> Iterator[bytes]:
 
 
 def _read_back(
-    path: Path, destination: Path, encoded: Sequence[EncodedMember], source: Archive, jobs: int
+    path: Path, destination: Path, encoded: Sequence[EncodedMember], source: ZipArchive, jobs: int
 ) -> Inventory:
     """Read the new wheel and return its inventory. Raise ToolError if a member is not as it was meant to be.
 
@@ -184,7 +186,7 @@ def _read_back(
     return written
 
 
-def _miscopied(path: Path, written: Inventory, copies: Mapping[str, Span], source: Archive) -> list[str]:
+def _miscopied(path: Path, written: Inventory, copies: Mapping[str, Span], source: ZipArchive) -> list[str]:
     """Return the names of the copied members whose compressed bytes differ from the source's."""
     wrong = []
     with path.open("rb", _BUFFER_SIZE) as new, source.path.open("rb", _BUFFER_SIZE) as old:

@@ -10,7 +10,7 @@ from tms_wheelkit.wheel.archive import (
     STORED,
     UTF8_FLAG,
     ZIP64_EXTRA,
-    Archive,
+    ZipArchive,
     ZipEntry,
     extra_fields,
     zip64_data,
@@ -28,7 +28,7 @@ _DESCRIPTOR_SIZES = (12, 16, 20, 24)  # with or without a signature, and with 32
 _RARE_METHODS = {BZIP2: "bzip2", LZMA: "LZMA"}
 
 
-def zip_defects(archive: Archive) -> Iterator[Defect]:
+def zip_defects(archive: ZipArchive) -> Iterator[Defect]:
     """Yield each defect in the archive's structure. No member is inflated for this."""
     yield from _end_defects(archive)
     yield from _placement_defects(archive)
@@ -52,7 +52,7 @@ def _fixable(file: str | None, message: str) -> Defect:
     return Defect(check="archive-format", file=file, message=message, fix=_REWRITE, fixed_by_rewrite=True)
 
 
-def _end_defects(archive: Archive) -> Iterator[Defect]:
+def _end_defects(archive: ZipArchive) -> Iterator[Defect]:
     """Yield the defects in the archive's end records, and in what follows them."""
     directory = archive.directory
     if directory.trailing > 0:
@@ -68,7 +68,7 @@ def _end_defects(archive: Archive) -> Iterator[Defect]:
         yield _fixable(None, "has ZIP and ZIP64 end records that disagree, which installers read differently")
 
 
-def _placement_defects(archive: Archive) -> Iterator[Defect]:
+def _placement_defects(archive: ZipArchive) -> Iterator[Defect]:
     """Yield a defect for each gap or overlap between the start of the file and the directory."""
     ordered = sorted(archive.entries, key=attrgetter("header_offset"))
     leading = ordered[0].header_offset if ordered else 0
@@ -88,7 +88,7 @@ def _placement_defects(archive: Archive) -> Iterator[Defect]:
             )
 
 
-def _duplicate_name_defects(archive: Archive) -> Iterator[Defect]:
+def _duplicate_name_defects(archive: ZipArchive) -> Iterator[Defect]:
     """Yield a defect for each repeated name. It is fixable if all copies have the same content."""
     first: dict[str, ZipEntry] = {}
     alike: dict[str, bool] = {}

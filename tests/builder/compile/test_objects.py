@@ -96,7 +96,7 @@ def test_the_folder_is_checked_where_there_is_no_fallocate(tmp_path, monkeypatch
 @pytest.fixture
 def redis(tmp_path):
     packages = conda.PackageSet(conda.CONDA_PLATFORMS[host_arch()], ("redis-server",))
-    server = conda.prefix("redis", packages, default_session()) / "bin" / "redis-server"
+    server = conda.cached_prefix("redis", packages, default_session()) / "bin" / "redis-server"
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [server, "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--requirepass", "hunter2"]

@@ -9,7 +9,7 @@ from tests.support.cli import run_cli
 from tests.support.driver import for_gcc
 from tests.support.scanning import compilers
 from tests.support.toolchain_builds import PROJECTS, run_in_build, write_project
-from tms_wheelkit.builder.diagnose.known_causes import known_cause
+from tms_wheelkit.builder.diagnose.known_causes import known_cause_advice
 from tms_wheelkit.scan import x86
 
 NUMBERS = PROJECTS / "x86_intrinsics" / "numbers.c"
@@ -70,8 +70,8 @@ def test_the_driver_drops_the_flags_that_scan_finds():
     ],
 )
 def test_the_flag_is_suggested_where_it_helps(line, helps):
-    assert ("build with --translate-x86" in known_cause(line).text) == helps
-    assert "build with --translate-x86" not in known_cause(line, translated=True).text
+    assert ("build with --translate-x86" in known_cause_advice(line).text) == helps
+    assert "build with --translate-x86" not in known_cause_advice(line, translated=True).text
 
 
 @pytest.mark.parametrize(

@@ -140,7 +140,9 @@ def offline_index(tmp_path_factory):
         ).installed:
             files += (file for file in index.files(provider.name) if file.filename == provider.filename)
         for file in [file for file in files if not runs_in_image(file)]:
-            choices = selection.choices(index.listing(file.name), SpecifierSet(), platform, wheels_only=True)
+            choices = selection.candidate_files(
+                index.listing(file.name), SpecifierSet(), platform, wheels_only=True
+            )
             files.append(next(filter(runs_in_image, choices)))
         for file in files:
             shutil.copy(index.download(file), folder)

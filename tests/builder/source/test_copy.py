@@ -8,7 +8,7 @@ import pytest
 from tests.support.projects import git, snapshot, write_files
 from tms_wheelkit.builder.plan import plan_jobs
 from tms_wheelkit.builder.source import copy as source_module
-from tms_wheelkit.builder.source.copy import check_is_project, copy_root, open_source, private_copy
+from tms_wheelkit.builder.source.copy import check_is_project, copy_root, make_private_copy, open_source
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.settings.keys import Settings
 
@@ -48,7 +48,7 @@ def copy_of(tmp_path_factory):
     def copy(folder, **settings):
         with open_source(folder) as source:
             check_is_project(source, source.folder)
-            return private_copy(source, JOB, Settings(**settings), tmp_path_factory.mktemp("copy"))
+            return make_private_copy(source, JOB, Settings(**settings), tmp_path_factory.mktemp("copy"))
 
     return copy
 

@@ -235,14 +235,14 @@ def test_an_interrupt_still_lists_the_finished_wheels(tmp_path, monkeypatch):
     first, second = (
         write_files(tmp_path / name, pure(name)) for name in ("wheelkit_first", "wheelkit_second")
     )
-    copy = attempts.private_copy
+    copy = attempts.make_private_copy
 
     def interrupted(source, *arguments):
         if source.folder == second:
             raise KeyboardInterrupt
         return copy(source, *arguments)
 
-    monkeypatch.setattr(attempts, "private_copy", interrupted)
+    monkeypatch.setattr(attempts, "make_private_copy", interrupted)
     result = call_cli("build", first, second, "-o", tmp_path / "out", "--format", "json")
     (wheel,) = result.json()["wheels"]
     assert result.returncode == 130 and Path(wheel["path"]).is_file()

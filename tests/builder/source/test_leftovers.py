@@ -6,7 +6,7 @@ import subprocess
 from tests.support.binaries import compilers, library, module
 from tests.support.projects import write_files
 from tms_wheelkit.builder.plan import plan_jobs
-from tms_wheelkit.builder.source.copy import Source, private_copy
+from tms_wheelkit.builder.source.copy import ProjectSource, make_private_copy
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.settings.keys import Settings
 
@@ -32,7 +32,7 @@ def test_only_libraries_for_the_target_with_no_sign_of_a_build_are_kept(tmp_path
         )
 
     (job,) = plan_jobs(Settings(arch="aarch64", cuda="13.0"))
-    copy = private_copy(Source(project), job, Settings(), tmp_path / "copy")
+    copy = make_private_copy(ProjectSource(project), job, Settings(), tmp_path / "copy")
 
     kept = {str(path.relative_to(copy)) for path in copy.rglob("*") if path.suffix in (".so", ".a")}
     assert kept == {"vendor/libarm.so", "vendor/libaarch64.a"}

@@ -9,7 +9,7 @@ import pytest
 from tests.support.cli import call_cli
 from tests.support.projects import git, snapshot, write_files
 from tms_wheelkit.builder.plan import plan_jobs
-from tms_wheelkit.builder.source.copy import copy_root, open_source, private_copy
+from tms_wheelkit.builder.source.copy import copy_root, make_private_copy, open_source
 from tms_wheelkit.builder.source.patches import read_patch
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.settings.keys import Settings
@@ -57,7 +57,7 @@ def patched(tmp_path, tmp_path_factory):
             file.write_bytes(text)
         with open_source(folder) as source:
             source = replace(source, patches=tuple(map(read_patch, files)))
-            return private_copy(source, JOB, Settings(), into or tmp_path_factory.mktemp("copy"))
+            return make_private_copy(source, JOB, Settings(), into or tmp_path_factory.mktemp("copy"))
 
     return copy
 

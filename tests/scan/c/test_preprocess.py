@@ -7,7 +7,7 @@ import pytest
 from tests.support.cli import call_cli
 from tests.support.scanning import assert_scans_as_marked, compile_file, compilers
 from tests.support.session import default_session
-from tms_wheelkit.builder.diagnose.known_causes import known_cause
+from tms_wheelkit.builder.diagnose.known_causes import known_cause_advice
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.runtime.toolkit import provision_cuda
 
@@ -298,7 +298,7 @@ def test_chars_under_nvcc(text, flag, tmp_path):
     command = [nvcc, "-ccbin", compilers().cxx, f"-Xcompiler={flag}", "-c", "a.cu"]
     compiled = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert bool(errors) == bool(compiled.returncode), compiled.stderr
-    assert bool(errors) == ("signed char" in str(known_cause(compiled.stderr)))
+    assert bool(errors) == ("signed char" in str(known_cause_advice(compiled.stderr)))
 
 
 @pytest.mark.quick

@@ -62,7 +62,7 @@ def test_a_version_need_of_one_of_the_machines_libraries(tmp_path, symbol, flag)
 @pytest.mark.parametrize("count", [1, pytest.param(8, marks=pytest.mark.real)])
 def test_which_of_glibcs_libraries_had_a_symbol(tmp_path, count):
     rng, groups = random.Random(0), {}
-    for name, fact in known_symbols.late_in_glibc().items():
+    for name, fact in known_symbols.symbols_missing_in_old_glibc().items():
         if not name.startswith("_") and "f128" not in name:
             groups.setdefault(fact, []).append(name)
     groups[(2, 0), ""] = ["cos", "dlopen", "forkpty", "pthread_create", "clock_gettime", "sem_open"]

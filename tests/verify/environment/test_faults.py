@@ -265,7 +265,7 @@ def test_offline_what_was_not_read_is_listed(index):
 
 
 def test_a_large_download_is_announced_first(index, monkeypatch):
-    monkeypatch.setattr("tms_wheelkit.verify.published._WORTH_A_WORD", 1)
+    monkeypatch.setattr("tms_wheelkit.verify.published._LARGE_DOWNLOAD", 1)
     binary(index, "demo", gpus=[120])
     (index.folder.parent / "r.txt").write_text("demo")
     said = call_cli("verify", "-r", "r.txt", "--index-url", index.url, *SPARK).stderr

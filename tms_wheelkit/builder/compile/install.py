@@ -10,14 +10,14 @@ from urllib.parse import quote
 from tms_wheelkit import cache
 from tms_wheelkit.builder.compile.driver.compiler import NOTES_VARIABLE
 from tms_wheelkit.builder.compile.driver.key import ASSEMBLER_READ_LIST
-from tms_wheelkit.builder.compile.driver.settings import ENTRY_POINT, SETTINGS_FILE, Settings
+from tms_wheelkit.builder.compile.driver.settings import ENTRY_POINT, SETTINGS_FILE, DriverSettings
 from tms_wheelkit.builder.compile.driver.store import NO_OP_COMPILER
-from tms_wheelkit.builder.inputs import Attempt, Capacity, Division, uses_compile_cache
+from tms_wheelkit.builder.inputs import BuildAttempt, CompileCapacity, StubPlan, uses_compile_cache
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.platforms import Arch
 from tms_wheelkit.runtime import conda
 from tms_wheelkit.runtime.cpus import find_cpu
-from tms_wheelkit.runtime.host import words, write_script
+from tms_wheelkit.runtime.host import shell_quote, write_script
 from tms_wheelkit.scan import x86
 from tms_wheelkit.session import Session
 
@@ -37,16 +37,16 @@ _ASSEMBLER_SPECS = f"*asm:\n+ --MD %:getenv({NOTES_VARIABLE} /{ASSEMBLER_READ_LI
 
 def provision_build_tools(arch: Arch, session: Session) -> Path:
     """Return a conda prefix with ccache, make and pkgconf for `arch`, and download them if needed."""
-    return conda.prefix("build-tools", conda.package_set("build-tools", arch, arch), session)
+    return conda.cached_prefix("build-tools", conda.package_set("build-tools", arch, arch), session)
 
 
 def shared_settings(
-    attempt: Attempt, gpus: Sequence[GpuTarget], capacity: Capacity, session: Session
-) -> Settings:
+    attempt: BuildAttempt, gpus: Sequence[GpuTarget], capacity: CompileCapacity, session: Session
+) -> DriverSettings:
     """Return the driver's settings that are the same on both backends. Each backend adds the paths."""
     inputs = attempt.inputs
-    division = attempt.division or Division(is_survey=False)
-    return Settings(
+    stub_plan = attempt.stub_plan or StubPlan(is_survey=False)
+    return DriverSettings(
         mcpu=find_cpu(inputs.cpu, session).mcpu if inputs.cpu else "",
         x86_flags=x86.FLAG if inputs.translate_x86 else "",
         gpus=[gpu.code for gpu in gpus],
@@ -56,13 +56,13 @@ def shared_settings(
         cores=capacity.jobs,
         jobs=inputs.compilers_at_once or 0,
         memory=int(capacity.free_memory * _COMPILERS_SHARE_OF_MEMORY),
-        usual_memory=capacity.per_compiler,
+        usual_memory=capacity.memory_per_compiler,
         least_cuda_memory=inputs.project.memory_per_compiler or 0,
         nvcc_threads=capacity.nvcc_threads,
-        is_survey=division.is_survey,
-        stops_at_nvcc=division.stops_at_nvcc,
-        compiled=sorted(division.compiled),
-        left_to_others=sorted(division.others),
+        is_survey=stub_plan.is_survey,
+        stops_at_nvcc=stub_plan.stops_at_nvcc,
+        compiled=sorted(stub_plan.compiled),
+        left_to_others=sorted(stub_plan.others),
     )
 
 
@@ -72,7 +72,7 @@ def storage_url(folder: PurePath) -> str:
 
 
 def write_driver(
-    attempt: Attempt, settings: Settings, seen_as: PurePath, linker_flags: Sequence[str] = ()
+    attempt: BuildAttempt, settings: DriverSettings, seen_as: PurePath, linker_flags: Sequence[str] = ()
 ) -> None:
     """Copy the driver into the attempt's directory, and write its settings and gcc specs files beside it.
 
@@ -90,7 +90,7 @@ def write_driver(
     settings = settings._replace(gcc_flags=[*settings.gcc_flags, specs_flag])
     if not uses_compile_cache(attempt.inputs.variables):
         settings = settings._replace(ccache="")
-    if not attempt.division:
+    if not attempt.stub_plan:
         settings = settings._replace(stub_compiler="")
     (folder / SETTINGS_FILE).write_text(json.dumps(settings._asdict()))
 
@@ -101,4 +101,4 @@ def driver_command(python: str, seen_as: PurePath) -> str:
     A launcher script appends its role, the real program, "$0" and "$@".
     """
     code = f"import gc, sys; gc.disable(); {ENTRY_POINT}"
-    return words(python, "-ISc", code, seen_as)
+    return shell_quote(python, "-ISc", code, seen_as)

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from tms_wheelkit import progress
 from tms_wheelkit.errors import SettingsError, ToolError
-from tms_wheelkit.files import whole_file
-from tms_wheelkit.report.words import counted
+from tms_wheelkit.files import atomic_write
+from tms_wheelkit.report.text import counted
 
 _CCACHE_KEY = re.compile(r"[0-9a-z]{20,}")
 _SUFFIX = ".compiled"
@@ -53,14 +53,14 @@ def _write_error(kind: type[SettingsError | ToolError], folder: Path, error: OSE
 
 
 @dataclass(frozen=True)
-class Objects:
+class ObjectsDirectory:
     """The user's directory of compile results, and the storage directory through which ccache uses it."""
 
     folder: Path
     storage: Path  # a link for each result that `folder` has, and a file for each new result
 
     @classmethod
-    def taken_from(cls, folder: Path, storage: Path) -> "Objects":
+    def load(cls, folder: Path, storage: Path) -> "ObjectsDirectory":
         """Create the directory `storage`, with a link to each intact result in `folder`."""
         storage.mkdir()
         damaged = 0
@@ -82,7 +82,7 @@ class Objects:
             content = entry.read_bytes()
             file = self.folder.absolute() / _file_name(entry.name, content)
             try:
-                with whole_file(file) as partial:
+                with atomic_write(file) as partial:
                     partial.write_bytes(content)
             except OSError as error:
                 raise _write_error(ToolError, self.folder, error) from None

@@ -24,17 +24,17 @@ from tms_wheelkit.builder.compile.driver.settings import (
     SEEN,
 )
 from tms_wheelkit.builder.compile.driver.stubs import MARK_PATTERN
-from tms_wheelkit.builder.inputs import Attempt
+from tms_wheelkit.builder.inputs import BuildAttempt
 from tms_wheelkit.builder.job import COMMANDS_HEADING
 from tms_wheelkit.errors import BuildError
-from tms_wheelkit.files import whole_file
-from tms_wheelkit.report.model import Compiles
+from tms_wheelkit.files import atomic_write
+from tms_wheelkit.report.model import CompileCounts
 
 _MAX_REMEMBERED_PEAKS = 4000
 
 
 @dataclass
-class Outcomes:
+class CompileOutcomes:
     """How often each source file had each outcome. Files are named as their compilers got them."""
 
     compiled: Counter[str] = field(default_factory=Counter)
@@ -59,7 +59,7 @@ class SeenFile(NamedTuple):
 
 
 @contextmanager
-def recording(attempt: Attempt) -> Iterator[None]:
+def record_compiles(attempt: BuildAttempt) -> Iterator[None]:
     """Create the attempt's record files, for a build that runs in the block.
 
     The record of peak memory starts with what earlier builds of the project measured. Afterwards it is saved
@@ -84,9 +84,9 @@ def recording(attempt: Attempt) -> Iterator[None]:
                 log.write(f"\n{COMMANDS_HEADING}{urls.redacted(commands)}")
 
 
-def _peak_history_file(attempt: Attempt) -> Path:
+def _peak_history_file(attempt: BuildAttempt) -> Path:
     """Return the file in the cache that keeps the peak memory of a project's compiles for one architecture."""
-    project = ascii((attempt.inputs.project.name or attempt.source.name, attempt.job.arch))
+    project = ascii((attempt.inputs.project.name or attempt.project_copy.name, attempt.job.arch))
     digest = hashlib.sha256(project.encode()).hexdigest()[:32]
     return cache.section("hints") / f"memory-{digest}.txt"
 
@@ -95,11 +95,11 @@ def _save_latest_peaks(record: Path, history: Path) -> None:
     """Write the last line for each source file in a record of peak memory to `history`."""
     lines = record.read_bytes().splitlines(keepends=True)
     latest_by_source = {line.partition(b" ")[2]: line for line in lines}
-    with whole_file(history) as partial:
+    with atomic_write(history) as partial:
         partial.write_bytes(b"".join(latest_by_source.values()))
 
 
-def _read_record(attempt: Attempt, name: str) -> list[str]:
+def _read_record(attempt: BuildAttempt, name: str) -> list[str]:
     """Return the lines of a record file, or none if the attempt failed before it created the file."""
     try:
         return os.fsdecode((attempt.folder / RECORDS / name).read_bytes()).splitlines()
@@ -107,9 +107,9 @@ def _read_record(attempt: Attempt, name: str) -> list[str]:
         return []
 
 
-def read_outcomes(attempt: Attempt) -> Outcomes:
+def read_outcomes(attempt: BuildAttempt) -> CompileOutcomes:
     """Return what became of each compile in an attempt."""
-    outcomes = Outcomes()
+    outcomes = CompileOutcomes()
     counters = vars(outcomes)
     for line in _read_record(attempt, OUTCOMES):
         outcome, _, source = line.partition(" ")
@@ -118,12 +118,12 @@ def read_outcomes(attempt: Attempt) -> Outcomes:
     return outcomes
 
 
-def read_seen_files(attempt: Attempt) -> list[SeenFile]:
+def read_seen_files(attempt: BuildAttempt) -> list[SeenFile]:
     """Return the objects that the build asked for in a shard's attempt."""
     return [SeenFile(**json.loads(line)) for line in _read_record(attempt, SEEN)]
 
 
-def read_needed_marks(attempt: Attempt) -> set[str]:
+def read_needed_marks(attempt: BuildAttempt) -> set[str]:
     """Return the marks of the stubs that the build tried to run, or to link outside its own directories."""
     return {line.rpartition("_")[2] for line in _read_record(attempt, NEEDED)}
 
@@ -154,23 +154,23 @@ def _contains_mark(file: IO[bytes]) -> bool:
     return False
 
 
-class Tally:
+class CompileTally:
     """The number of files that a whole run compiled and reused.
 
     A file that one attempt compiles, and the same job's next attempt reuses, counts as compiled.
     """
 
     def __init__(self) -> None:
-        self._jobs: dict[object, Outcomes] = {}
+        self._jobs: dict[object, CompileOutcomes] = {}
 
-    def add(self, job: object, new: Outcomes) -> None:
+    def add(self, job: object, new: CompileOutcomes) -> None:
         """Add the outcomes of one attempt at a job."""
-        known = self._jobs.setdefault(job, Outcomes())
+        known = self._jobs.setdefault(job, CompileOutcomes())
         known.compiled += new.compiled
         known.reused |= new.reused
 
     @property
-    def total(self) -> Compiles | None:
+    def total(self) -> CompileCounts | None:
         """The counts over all jobs, or None if there was no attempt."""
         if not self._jobs:
             return None
@@ -178,4 +178,4 @@ class Tally:
         for outcomes in self._jobs.values():
             compiled += outcomes.compiled.total()
             reused += (outcomes.reused - outcomes.compiled).total()
-        return Compiles(compiled, reused)
+        return CompileCounts(compiled, reused)

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Protocol
 
 from tms_wheelkit import progress
-from tms_wheelkit.builder.compile.records import Outcomes, SeenFile, read_needed_marks, read_seen_files
-from tms_wheelkit.builder.inputs import Attempt, Division, StepFailed
+from tms_wheelkit.builder.compile.records import CompileOutcomes, SeenFile, read_needed_marks, read_seen_files
+from tms_wheelkit.builder.inputs import BuildAttempt, ProjectBuildFailed, StubPlan
 from tms_wheelkit.builder.job import RawWheel
 from tms_wheelkit.errors import BuildError
-from tms_wheelkit.report.words import counted, some
+from tms_wheelkit.report.text import counted, join_names
 from tms_wheelkit.settings.values import Shard
 
 # A file's cost is a guess at its compile time, in bytes of source. It uses nothing that differs between machines.
@@ -35,13 +35,13 @@ _MAX_RETRIES_FOR_NEEDED_FILES = 8
 class AttemptRunner(Protocol):
     """What a shard needs in order to run a job's build several times. `builder/attempts.py` provides it."""
 
-    latest: Attempt
-    outcomes: Outcomes  # of the latest attempt
+    latest: BuildAttempt
+    outcomes: CompileOutcomes  # of the latest attempt
 
-    def run(self, division: Division | None = None) -> RawWheel:
-        """Run the project's build in a new attempt. Raise StepFailed if it fails."""
+    def run(self, stub_plan: StubPlan | None = None) -> RawWheel:
+        """Run the project's build in a new attempt. Raise ProjectBuildFailed if it fails."""
 
-    def add_what_it_lacked(self) -> bool:
+    def prepare_retry(self) -> bool:
         """Add whatever the failed attempt lacked, and return whether there was anything."""
 
     def error(self) -> BuildError:
@@ -76,10 +76,10 @@ def divide(files: Iterable[SeenFile], count: int) -> list[set[str]]:
     return shares
 
 
-def compile_share(attempts: AttemptRunner, shard: Shard) -> None:
+def compile_shard_files(attempts: AttemptRunner, shard: Shard) -> None:
     """List the files that a job's build compiles, and then compile those that belong to this shard."""
     progress.step("Listing the files that the build compiles")
-    needed_by_all, files = run_division(attempts, Division(is_survey=True))
+    needed_by_all, files = run_with_stubs(attempts, StubPlan(is_survey=True))
     number, count = shard
     shares = divide((file for file in files if file.mark not in needed_by_all), count)
     own_marks = shares[number - 1]
@@ -89,21 +89,21 @@ def compile_share(attempts: AttemptRunner, shard: Shard) -> None:
     if own_marks:
         own_files = [file for file in files if file.mark in own_marks]
         own_files.sort(key=_estimate_cost, reverse=True)
-        division = Division(
+        stub_plan = StubPlan(
             is_survey=False,
             compiled=needed_by_all | own_marks,
             others=all_marks - own_marks,
             first=tuple(Path(file.source).name for file in own_files[:_MAX_FILES_STARTED_FIRST]),
         )
-        run_division(attempts, division)
+        run_with_stubs(attempts, stub_plan)
 
     not_stored = attempts.outcomes.compiled.keys() - attempts.outcomes.stored.keys()
     if not_stored:
         names = sorted(Path(source).name for source in not_stored)
-        progress.step(f"These cannot be stored, so the last build compiles them again: {some(names)}")
+        progress.step(f"These cannot be stored, so the last build compiles them again: {join_names(names)}")
 
 
-def run_division(attempts: AttemptRunner, division: Division) -> tuple[frozenset[str], list[SeenFile]]:
+def run_with_stubs(attempts: AttemptRunner, stub_plan: StubPlan) -> tuple[frozenset[str], list[SeenFile]]:
     """Run the project's build with stubs, and again with real objects for any stubs that it cannot do with.
 
     Return the marks of the objects that were really compiled, and all the objects that the build asked for.
@@ -111,31 +111,33 @@ def run_division(attempts: AttemptRunner, division: Division) -> tuple[frozenset
     retries = 0
     while True:
         try:
-            attempts.run(division).path.unlink()  # a wheel with stubs is of no use
-            return division.compiled, read_seen_files(attempts.latest)
-        except StepFailed:
+            attempts.run(stub_plan).path.unlink()  # a wheel with stubs is of no use
+            return stub_plan.compiled, read_seen_files(attempts.latest)
+        except ProjectBuildFailed:
             files = read_seen_files(attempts.latest)
 
-        needed = read_needed_marks(attempts.latest) - division.compiled
+        needed = read_needed_marks(attempts.latest) - stub_plan.compiled
         if needed and retries < _MAX_RETRIES_FOR_NEEDED_FILES:
             retries += 1
             progress.step(
                 f"Building again, with the {counted(len(needed), 'file')} that it cannot do without"
             )
-            division = replace(division, compiled=division.compiled | needed)
+            stub_plan = replace(stub_plan, compiled=stub_plan.compiled | needed)
             continue
-        if attempts.add_what_it_lacked():
+        if attempts.prepare_retry():
             continue
-        if not _stub_may_have_caused_failure(files, division, attempts.outcomes.failed):
+        if not _stub_may_have_caused_failure(files, stub_plan, attempts.outcomes.failed):
             raise attempts.error()
         progress.step(
             "The build stopped, perhaps at a stub. The last build compiles any files that it did not "
             f"reach; the log is {attempts.latest.log}"
         )
-        return division.compiled, files
+        return stub_plan.compiled, files
 
 
-def _stub_may_have_caused_failure(files: list[SeenFile], division: Division, failed: Collection[str]) -> bool:
+def _stub_may_have_caused_failure(
+    files: list[SeenFile], stub_plan: StubPlan, failed: Collection[str]
+) -> bool:
     """Return whether the failed build got at least one stub, and none of its real compiles failed."""
-    compiled = [file for file in files if file.mark in division.compiled]
+    compiled = [file for file in files if file.mark in stub_plan.compiled]
     return len(compiled) < len(files) and not any(file.source in failed for file in compiled)

@@ -7,7 +7,7 @@ from tms_wheelkit import cache
 from tms_wheelkit.files import DATA
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.runtime import conda
-from tms_wheelkit.runtime.host import once_in_a_session
+from tms_wheelkit.runtime.host import once_per_session
 from tms_wheelkit.scan import x86
 from tms_wheelkit.session import Session
 
@@ -32,7 +32,7 @@ _ROUNDING_FIXES = {
 }
 
 
-@once_in_a_session
+@once_per_session
 def provision_headers(session: Session) -> Path:
     """Return the include directory with x86's headers for aarch64, and make it if the cache lacks it."""
     packages = conda.package_set("simde", host_arch(), "aarch64")

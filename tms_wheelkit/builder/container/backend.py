@@ -17,9 +17,9 @@ from tms_wheelkit.builder.container.invocation import CibuildwheelCommand
 from tms_wheelkit.builder.container.options import read_project_options
 from tms_wheelkit.builder.container.payload import ATTEMPT_DIR, PAYLOAD_DIR, PAYLOAD_IN_PROJECT, write_payload
 from tms_wheelkit.builder.container.setup import ContainerSetup, set_up_container
-from tms_wheelkit.builder.inputs import ENTER_SCRIPT, Attempt, BuildInputs, StepFailed
-from tms_wheelkit.builder.job import POLICY, Job, RawWheel
-from tms_wheelkit.builder.requirements import pins
+from tms_wheelkit.builder.inputs import ENTER_SCRIPT, BuildAttempt, BuildInputs, ProjectBuildFailed
+from tms_wheelkit.builder.job import MANYLINUX_POLICY, Job, RawWheel
+from tms_wheelkit.builder.requirements import installed_pins
 from tms_wheelkit.builder.source.copy import copy_root
 from tms_wheelkit.builder.source.nvidia_packages import packages_in_source
 from tms_wheelkit.builder.time_limit import uninterrupted
@@ -64,8 +64,8 @@ class ContainerBackend:
             find_cpu(inputs.cpu, self._session)
         self._set_up(inputs, packages_in_source(source_files(project_dir), job))
 
-    def build(self, attempt: Attempt) -> RawWheel:
-        """Build the wheel in a new container, and collect the libraries it needs. Raise StepFailed on failure."""
+    def build(self, attempt: BuildAttempt) -> RawWheel:
+        """Build the wheel in a new container, and collect the libraries it needs. Raise ProjectBuildFailed on failure."""
         setup = self._set_up(attempt.inputs, attempt.cuda_packages)
         attempt = attempt.with_cuda_home(str(setup.toolkit.home))
         if setup.project.has_repair_command:
@@ -78,8 +78,8 @@ class ContainerBackend:
         results = CompileResults(attempt)
         output_dir = attempt.folder.absolute() / "output"
         with ExitStack() as cleanup:
-            label = cleanup.enter_context(setup.engine.cleanup_label(keep=attempt.is_kept))
-            cleanup.callback(remove_tree, copy_root(attempt.source) / PAYLOAD_IN_PROJECT)
+            label = cleanup.enter_context(setup.engine.cleanup_label(keep=attempt.keep_build))
+            cleanup.callback(remove_tree, copy_root(attempt.project_copy) / PAYLOAD_IN_PROJECT)
             write_payload(setup, attempt, results, self._session, self._settings.exclude)
             progress.step(f"Compiling in {setup.facts.image.name}, with {setup.engine.name}")
             try:
@@ -91,8 +91,8 @@ class ContainerBackend:
                     copy_error = self._stop_and_copy_results(setup.engine, label, attempt, results)
 
         if status:
-            raise StepFailed
-        if copy_error and attempt.division:
+            raise ProjectBuildFailed
+        if copy_error and attempt.stub_plan:
             raise ToolError(
                 f"cannot copy the shard's objects out of the container: {copy_error}", fix="free some space"
             )
@@ -109,13 +109,13 @@ class ContainerBackend:
         )
 
     def _stop_and_copy_results(
-        self, engine: Engine, label: str, attempt: Attempt, results: CompileResults
+        self, engine: Engine, label: str, attempt: BuildAttempt, results: CompileResults
     ) -> str | None:
         """Stop the build's container and copy the compile results out. Return the reason if that fails."""
         container = engine.stop_container(label)
         if not container:
             return "the container is gone"
-        if attempt.is_kept:
+        if attempt.keep_build:
             self._kept_container = container
             _write_enter_script(attempt.folder / ENTER_SCRIPT, engine, container)
             progress.step(f"The container is kept until you run {engine.name} rm --force {container}")
@@ -162,7 +162,7 @@ def _read_output(setup: ContainerSetup, job: Job, output_dir: Path) -> RawWheel:
     """Describe the wheel that `inside/collect.py` handed over, and delete any collected GPU driver library."""
     libraries_dir = output_dir / "libraries"
     for library in libraries_dir.iterdir():
-        if catalogue.is_driver(library.name):
+        if catalogue.is_driver_library(library.name):
             library.unlink()
 
     installed = json.loads((output_dir / "installed.json").read_text("utf-8"))
@@ -174,12 +174,12 @@ def _read_output(setup: ContainerSetup, job: Job, output_dir: Path) -> RawWheel:
         "python": str(job.python),
         "image": setup.base.name,
     }
-    is_default_image = setup.base.name == full_name(POLICY, job.arch)
+    is_default_image = setup.base.name == full_name(MANYLINUX_POLICY, job.arch)
     return RawWheel(
         path=next(output_dir.glob("*.whl")),
         gpus=setup.gpus,
         lib_dirs=(libraries_dir,),
-        built_against=pins(setup.requirements.wanted, versions),
+        built_against=installed_pins(setup.requirements.wanted, versions),
         tools=tuple((name, version) for name, version in tools.items() if version),
-        plat=POLICY if is_default_image else None,
+        plat=MANYLINUX_POLICY if is_default_image else None,
     )

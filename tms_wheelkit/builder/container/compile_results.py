@@ -9,8 +9,8 @@ from pathlib import Path
 from tms_wheelkit import cache
 from tms_wheelkit.builder.compile.driver.settings import RECORDS
 from tms_wheelkit.builder.compile.install import DRIVER_DIR_NAME
-from tms_wheelkit.builder.inputs import Attempt
-from tms_wheelkit.files import link_or_copy, whole_file
+from tms_wheelkit.builder.inputs import BuildAttempt
+from tms_wheelkit.files import atomic_write, link_or_copy
 
 # Subdirectories of the container's attempt directory.
 CACHE_DIR_NAME = "cache"
@@ -23,9 +23,9 @@ class CompileResults:
     The whole cache is copied in and out with every build, so each project and target has a cache of its own.
     """
 
-    def __init__(self, attempt: Attempt) -> None:
+    def __init__(self, attempt: BuildAttempt) -> None:
         job = attempt.job
-        project_name = attempt.inputs.project.name or attempt.source.name
+        project_name = attempt.inputs.project.name or attempt.project_copy.name
         key = ascii((project_name, job.arch, str(job.cuda), job.torch)).encode()
         self._attempt = attempt
         self._cache = cache.section("compiled") / "containers" / hashlib.sha256(key).hexdigest()[:32]
@@ -84,5 +84,5 @@ def _add_file(source: Path, destination: Path) -> None:
 
 def _replace_file(source: Path, destination: Path) -> None:
     """Link or copy a file, atomically replacing any file at the destination."""
-    with whole_file(destination) as partial:
+    with atomic_write(destination) as partial:
         link_or_copy(source, partial)

@@ -58,7 +58,7 @@ class Engine:
                 return ContainerImage(name, image_id, arch)
         return None
 
-    def image(self, name: str, arch: Arch, *, offline: bool) -> ContainerImage:
+    def get_or_pull_image(self, name: str, arch: Arch, *, offline: bool) -> ContainerImage:
         """Return the named image for this architecture, and pull it first if the engine does not have it."""
         # Any other name would be read as an option, or as one of podman's other transports.
         if not re.fullmatch(r"[A-Za-z0-9\[][\w.:/@\[\]-]*", name, re.ASCII):
@@ -112,7 +112,7 @@ class Engine:
         label = f"{_LABEL_NAME}={os.urandom(8).hex()}"
         script = str(DATA / "remove_containers.py")
         action = "" if keep else "remove"
-        with process.afterwards([sys.executable, "-IS", script, self.name, label, action]):
+        with process.run_afterwards([sys.executable, "-IS", script, self.name, label, action]):
             yield f"--label={label}"
 
     def stop_container(self, label_option: str) -> str | None:
@@ -129,7 +129,7 @@ def find_engine(candidates: Sequence[str]) -> Engine:
     """Return the first of these engines that works, or raise an error that says what is wrong with each."""
     problems = {}
     for name in dict.fromkeys(candidates):
-        problem = engine_trouble(name)
+        problem = engine_problem(name)
         if not problem:
             return Engine(name)
         problems[name] = problem
@@ -145,7 +145,7 @@ def find_engine(candidates: Sequence[str]) -> Engine:
     raise ToolError(f"no container engine: {details}", fix=fix + _toolchain_hint())
 
 
-def engine_trouble(name: str) -> str | None:
+def engine_problem(name: str) -> str | None:
     """Return why an engine cannot be used, as in "is not installed", or None if it works."""
     if not shutil.which(name):
         return "is not installed"

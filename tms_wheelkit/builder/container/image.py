@@ -14,18 +14,18 @@ from tms_wheelkit import cache, progress
 from tms_wheelkit.builder.compile.link_order import DEFAULT_SCRIPT_ARGUMENTS
 from tms_wheelkit.builder.container.engine import ContainerImage, Engine, last_line
 from tms_wheelkit.builder.container.options import ProjectOptions
-from tms_wheelkit.builder.job import POLICY, Job
+from tms_wheelkit.builder.job import MANYLINUX_POLICY, Job
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.errors import SettingsError, ToolError, WheelkitError
 from tms_wheelkit.index.toolkit import toolkit_release
 from tms_wheelkit.loader.manylinux import DEFAULT_GLIBC
 from tms_wheelkit.platforms import Arch, PythonVersion, host_arch
-from tms_wheelkit.report.words import some
-from tms_wheelkit.runtime.driver import link_stub_sources
+from tms_wheelkit.report.text import join_names
+from tms_wheelkit.runtime.driver_stubs import link_stub_sources
 from tms_wheelkit.runtime.toolkit import (
     choose_toolkit,
-    is_always_there,
+    is_base_package,
     lay_out_cuda,
     lay_out_libraries,
     target_wheels,
@@ -44,7 +44,7 @@ _ADD_LIBRARIES_SCRIPT = "add_libraries.sh"
 
 def choose_image_name(job: Job, image: str | None, project: ProjectOptions) -> str:
     """Return the full name of a job's image: that of --image, else the project's, else the default."""
-    return full_name(job.fill(image or project.image or POLICY), job.arch)
+    return full_name(job.fill_placeholders(image or project.image or MANYLINUX_POLICY), job.arch)
 
 
 def full_name(image: str, arch: Arch) -> str:
@@ -64,12 +64,12 @@ class ImageToolkit:
     gpu_codes: frozenset[int]  # the GPUs that its nvcc supports
     files: frozenset[str]  # the names in its include and library directories, and in the system's
 
-    def has(self, package: catalogue.Package) -> bool:
+    def has(self, package: catalogue.NvidiaPackage) -> bool:
         """Return whether the image has the headers and libraries of one of NVIDIA's packages."""
-        headers = [name.rstrip("/") for name in catalogue.table("headers").get(package.name, "").split()]
+        headers = [name.rstrip("/") for name in catalogue.read_table("headers").get(package.name, "").split()]
         if headers and self.files.isdisjoint(headers):
             return False
-        if is_always_there(package.name) or not package.link_names:
+        if is_base_package(package.name) or not package.link_names:
             return True
         return any(f"lib{name}.so" in self.files for name in package.link_names)
 
@@ -201,7 +201,7 @@ def write_toolkit(
     shutil.copyfile(INSIDE / _INSTALL_CUDA_SCRIPT, home / _INSTALL_CUDA_SCRIPT)
 
 
-def with_cuda(
+def image_with_cuda(
     engine: Engine, base: ContainerImage, cuda: CudaVersion, session: Session, packages: Iterable[str] = ()
 ) -> ContainerImage:
     """Return an image that is `base` with a CUDA toolkit and these further packages of NVIDIA's."""
@@ -218,7 +218,7 @@ def with_cuda(
     )
 
 
-def with_libraries(
+def image_with_libraries(
     engine: Engine, base: ContainerImage, toolkit: ImageToolkit, session: Session, packages: Collection[str]
 ) -> ContainerImage:
     """Return an image that is `base` with any of NVIDIA's packages that the build needs and its toolkit lacks.
@@ -228,7 +228,7 @@ def with_libraries(
     index, cuda = session.index, toolkit.version
     known = [package for package in catalogue.packages().values() if package.cuda_major in (cuda.major, None)]
     present = {package.name for package in known if toolkit.has(package)}
-    always_needed = {package.name for package in known if is_always_there(package.name)}
+    always_needed = {package.name for package in known if is_base_package(package.name)}
     if always_needed.union(packages) <= present:  # checked first, since it needs no index
         return base
     release = toolkit_release(index, cuda, base.arch)
@@ -238,11 +238,11 @@ def with_libraries(
         return base
 
     def fill(folder: Path) -> None:
-        progress.step(f"{base.name} lacks {some([wheel.name for wheel in missing], 10)}: adding pip's")
+        progress.step(f"{base.name} lacks {join_names([wheel.name for wheel in missing], 10)}: adding pip's")
         lay_out_libraries(folder, missing, session)
         shutil.copyfile(INSIDE / _ADD_LIBRARIES_SCRIPT, folder / _ADD_LIBRARIES_SCRIPT)
 
-    identity = (toolkit.home, [index.identity(wheel) for wheel in missing])
+    identity = (toolkit.home, [index.content_hash(wheel) for wheel in missing])
     script = [f"/opt/added-cuda/{_ADD_LIBRARIES_SCRIPT}", str(toolkit.home)]
     return _extend_image(engine, base, cuda, identity=identity, fill=fill, script=script)
 
@@ -275,4 +275,4 @@ def _extend_image(
             engine.run("cp", folder / "cuda", f"{container}:{PurePosixPath(script[0]).parent}")
             engine.run("start", "--attach", container)
             engine.run("commit", '--change=CMD ["/bin/bash"]', container, name)
-    return engine.image(name, base.arch, offline=True)
+    return engine.get_or_pull_image(name, base.arch, offline=True)

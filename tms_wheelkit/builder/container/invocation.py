@@ -17,9 +17,9 @@ from tms_wheelkit.builder.container.payload import (
     network_variables,
 )
 from tms_wheelkit.builder.container.setup import ContainerSetup
-from tms_wheelkit.builder.inputs import Attempt, default_variables, gpu_variables, pip_variables
+from tms_wheelkit.builder.inputs import BuildAttempt, default_variables, gpu_variables, pip_variables
 from tms_wheelkit.builder.source.copy import copy_root
-from tms_wheelkit.index.config import Sources
+from tms_wheelkit.index.config import IndexSources
 
 _CARRIER_PREFIX = "WHEELKIT_VALUE_"
 # With these, cibuildwheel would write log groups and a job summary of its own.
@@ -35,15 +35,15 @@ class CibuildwheelCommand:
     """The command line and the CIBW_ options with which cibuildwheel builds one attempt."""
 
     setup: ContainerSetup
-    attempt: Attempt
-    sources: Sources
+    attempt: BuildAttempt
+    sources: IndexSources
 
     def run(self, output_dir: Path, label_option: str) -> int:
         """Run cibuildwheel, and return its exit status.
 
         The container is created with `label_option`, and is left for the caller to remove.
         """
-        source = self.attempt.source
+        source = self.attempt.project_copy
         # With -P, a directory of the project, such as build/, cannot hide a module that cibuildwheel imports.
         command: list[str | Path] = [sys.executable, "-P", "-m", "cibuildwheel", source]
         command += ["--only", build_identifier(self.attempt.job), "--output-dir", output_dir]
@@ -76,7 +76,7 @@ class CibuildwheelCommand:
             "REPAIR_WHEEL_COMMAND": f"python {PAYLOAD_DIR}/collect.py {{wheel}} {{dest_dir}}",
             "AUDIT_COMMAND": "",  # it would check a wheel that is not repaired yet
         }
-        if self.attempt.division:  # a shard's wheel is made of stubs
+        if self.attempt.stub_plan:  # a shard's wheel is made of stubs
             options["TEST_COMMAND"] = ""
         # The _LINUX form of a variable overrides every other source of the option. The frontend has no such form.
         variables = {f"CIBW_{name}_LINUX": value for name, value in options.items()}

@@ -15,22 +15,22 @@ from pathlib import Path, PurePosixPath
 import whichprovides  # type: ignore[import-untyped]
 
 from tms_wheelkit import progress, urls
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.builder.compile import install, translate_x86
 from tms_wheelkit.builder.compile.link_order import write_link_order
 from tms_wheelkit.builder.container.compile_results import CACHE_DIR_NAME, OBJECTS_DIR_NAME, CompileResults
 from tms_wheelkit.builder.container.image import INSIDE
 from tms_wheelkit.builder.container.setup import ContainerSetup
 from tms_wheelkit.builder.hooks import write_startup_hook
-from tms_wheelkit.builder.inputs import Attempt, for_pep517
+from tms_wheelkit.builder.inputs import BuildAttempt, pep517_config_settings
 from tms_wheelkit.builder.requirements import merged_requirements
 from tms_wheelkit.builder.source.copy import copy_root
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.errors import NetworkError
 from tms_wheelkit.files import clone_tree, link_or_copy, remove_tree
-from tms_wheelkit.index.config import Sources, index_address
+from tms_wheelkit.index.config import IndexSources, index_address
 from tms_wheelkit.loader import manylinux
-from tms_wheelkit.net import authorities_file, netrc_login
+from tms_wheelkit.net import ca_bundle_file, netrc_login
 from tms_wheelkit.runtime.installer import FIXED_DATE
 from tms_wheelkit.session import Session
 
@@ -47,13 +47,13 @@ _LOOPBACK_ADDRESS = re.compile(r"(^|[/@])(localhost|127(\.\d+){3}|\[::1\])([:/]|
 
 def write_payload(
     setup: ContainerSetup,
-    attempt: Attempt,
+    attempt: BuildAttempt,
     results: CompileResults,
     session: Session,
     excluded: Sequence[str],
 ) -> None:
     """Write the payload into the project's copy. `excluded` has the patterns of --exclude."""
-    payload = copy_root(attempt.source) / PAYLOAD_IN_PROJECT
+    payload = copy_root(attempt.project_copy) / PAYLOAD_IN_PROJECT
     remove_tree(payload)
     (payload / "wheels").mkdir(parents=True)
 
@@ -71,31 +71,31 @@ def write_payload(
     (payload / "plan.json").write_text(json.dumps(_make_plan(setup, attempt, excluded)), "utf-8")
 
 
-def _make_plan(setup: ContainerSetup, attempt: Attempt, excluded: Sequence[str]) -> dict[str, object]:
+def _make_plan(setup: ContainerSetup, attempt: BuildAttempt, excluded: Sequence[str]) -> dict[str, object]:
     """Return the contents of plan.json, which tells `inside/prepare.py` and `inside/collect.py` what to do."""
     job, inputs = attempt.job, attempt.inputs
-    project_root = copy_root(attempt.source)
+    project_root = copy_root(attempt.project_copy)
     python = f"/opt/python/{job.python.interpreter_tag}-{job.python.abi_tag}/bin/python"
     for_pip = setup.requirements.wanted if setup.requirements.needs_installer else ()
     from_user = merged_requirements((), inputs.build_requires, job)
     return {
-        "package_dir": attempt.source.relative_to(project_root).as_posix(),
+        "package_dir": attempt.project_copy.relative_to(project_root).as_posix(),
         "cuda": f"{job.cuda.major}.{job.cuda.minor}",
         "driver_command": install.driver_command(python, ATTEMPT_DIR),
         "needs_cache": bool(attempt.objects),
         "cache_bypass_script": install.CACHE_BYPASS_SCRIPT,
         "unresolved_requirements": [str(requirement) for requirement in for_pip],
-        "overridden_packages": [name_of(requirement) for requirement in from_user],
+        "overridden_packages": [requirement_name(requirement) for requirement in from_user],
         "before_build": inputs.before_build,
         "date": FIXED_DATE,
         "ask_backend": setup.project.isolated,
-        "config_settings": for_pep517(merged_config_settings(setup, attempt)),
+        "config_settings": pep517_config_settings(merged_config_settings(setup, attempt)),
         "lib_dirs": [str(PROJECT_DIR / folder.relative_to(project_root)) for folder in attempt.lib_dirs],
         "never_collect": sorted({*_provided_library_patterns(), *excluded}),
     }
 
 
-def merged_config_settings(setup: ContainerSetup, attempt: Attempt) -> dict[str, list[str]]:
+def merged_config_settings(setup: ContainerSetup, attempt: BuildAttempt) -> dict[str, list[str]]:
     """Return the config settings of the project's cibuildwheel options, overridden by the user's."""
     return setup.project.config_settings | attempt.inputs.config_settings
 
@@ -108,7 +108,7 @@ def _provided_library_patterns() -> list[str]:
     return patterns
 
 
-def _write_driver(setup: ContainerSetup, attempt: Attempt, payload: Path, session: Session) -> None:
+def _write_driver(setup: ContainerSetup, attempt: BuildAttempt, payload: Path, session: Session) -> None:
     """Install the compiler driver with the container's paths, and add the files that it needs to the payload.
 
     `inside/prepare.py` writes the launchers, since the compilers are known only after the project's before-all.
@@ -117,9 +117,9 @@ def _write_driver(setup: ContainerSetup, attempt: Attempt, payload: Path, sessio
     if attempt.inputs.translate_x86:
         clone_tree(translate_x86.provision_headers(session), payload / "x86-headers", private=False)
         gcc_flags.append(f"-idirafter{PAYLOAD_DIR}/x86-headers")
-    if attempt.inputs.symbols:
+    if attempt.inputs.prioritized_symbols:
         gcc_flags += write_link_order(
-            attempt.inputs.symbols,
+            attempt.inputs.prioritized_symbols,
             setup.facts.linker_output,
             payload / "link-order",
             seen_as=PAYLOAD_DIR / "link-order",
@@ -136,7 +136,7 @@ def _write_driver(setup: ContainerSetup, attempt: Attempt, payload: Path, sessio
     install.write_driver(attempt, settings, seen_as=ATTEMPT_DIR)
 
 
-def _add_ccache(attempt: Attempt, folder: Path, session: Session) -> None:
+def _add_ccache(attempt: BuildAttempt, folder: Path, session: Session) -> None:
     """Copy ccache and its libraries into `folder`. If it cannot be downloaded, build without a compile cache.
 
     So a network that reaches only an index and a registry is enough, unless --objects needs the cache.
@@ -154,7 +154,7 @@ def _add_ccache(attempt: Attempt, folder: Path, session: Session) -> None:
         link_or_copy(file, copy)
 
 
-def network_variables(sources: Sources) -> dict[str, str]:
+def network_variables(sources: IndexSources) -> dict[str, str]:
     """Return the variables that give pip in the container the host's proxies, certificates and logins."""
     variables = {}
     for name, value in os.environ.items():
@@ -168,9 +168,9 @@ def network_variables(sources: Sources) -> dict[str, str]:
     return variables
 
 
-def _network_files(sources: Sources) -> dict[str, bytes]:
+def _network_files(sources: IndexSources) -> dict[str, bytes]:
     """Return the contents of the files that pip needs for the host's indexes, by the variable that names each."""
-    paths = {"PIP_CERT": authorities_file(sources), "PIP_CLIENT_CERT": sources.client_cert}
+    paths = {"PIP_CERT": ca_bundle_file(sources), "PIP_CLIENT_CERT": sources.client_cert}
     files = {name: Path(path).read_bytes() for name, path in paths.items() if path}
     netrc = _netrc_for_indexes(sources)
     if netrc:
@@ -178,7 +178,7 @@ def _network_files(sources: Sources) -> dict[str, bytes]:
     return files
 
 
-def _netrc_for_indexes(sources: Sources) -> str:
+def _netrc_for_indexes(sources: IndexSources) -> str:
     """Return a netrc file with the logins for the indexes, and none of the user's other logins."""
     entries = set()
     for url in map(index_address, (*sources.indexes, *sources.find_links)):

@@ -5,19 +5,23 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from tms_wheelkit import process
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.builder.container.engine import ENGINES, ContainerImage, Engine, find_engine
 from tms_wheelkit.builder.container.image import (
     ImageFacts,
     ImageToolkit,
     choose_image_name,
+    image_with_cuda,
+    image_with_libraries,
     probe_image,
-    with_cuda,
-    with_libraries,
 )
 from tms_wheelkit.builder.container.options import ProjectOptions, read_project_options
-from tms_wheelkit.builder.inputs import BuildInputs, Capacity
-from tms_wheelkit.builder.requirements import BuildRequirements, choose_requirements, merged_requirements
+from tms_wheelkit.builder.inputs import BuildInputs, CompileCapacity
+from tms_wheelkit.builder.requirements import (
+    BuildRequirements,
+    merged_requirements,
+    resolve_build_requirements,
+)
 from tms_wheelkit.builder.source.nvidia_packages import has_cmake_lists, packages_for_torch
 from tms_wheelkit.cuda.gpus import GpuTarget, targets_for_toolkit
 from tms_wheelkit.cuda.torch import TORCH
@@ -39,7 +43,7 @@ class ContainerSetup:
     toolkit: ImageToolkit
     gpus: tuple[GpuTarget, ...]
     requirements: BuildRequirements
-    capacity: Capacity
+    capacity: CompileCapacity
 
 
 def set_up_container(
@@ -63,7 +67,9 @@ def set_up_container(
     def probe_once(image: ContainerImage) -> ImageFacts:
         return session.once((engine, image), lambda: probe_image(engine, image))
 
-    base = engine.image(choose_image_name(job, image_name, project), job.arch, offline=session.index.offline)
+    base = engine.get_or_pull_image(
+        choose_image_name(job, image_name, project), job.arch, offline=session.index.offline
+    )
     facts = probe_once(base)
     toolkit = facts.find_toolkit(job.cuda)
     facts.require_python(job.python)
@@ -74,9 +80,9 @@ def set_up_container(
     if with_torch:
         packages.update(packages_for_torch(job))
     if toolkit:
-        facts = probe_once(with_libraries(engine, base, toolkit, session, packages))
+        facts = probe_once(image_with_libraries(engine, base, toolkit, session, packages))
     else:
-        facts = probe_once(with_cuda(engine, base, job.cuda, session, packages))
+        facts = probe_once(image_with_cuda(engine, base, job.cuda, session, packages))
         toolkit = facts.find_toolkit(job.cuda)
     if not toolkit:
         raise ToolError(f"nvcc does not run in {base.name}", fix="name an image that is based on manylinux")
@@ -93,7 +99,7 @@ def set_up_container(
     )
 
 
-def _container_capacity(inputs: BuildInputs, facts: ImageFacts, *, with_torch: bool) -> Capacity:
+def _container_capacity(inputs: BuildInputs, facts: ImageFacts, *, with_torch: bool) -> CompileCapacity:
     """Return how many files the container can compile at once."""
     cores = facts.cores
     memory = free_memory = facts.memory
@@ -103,7 +109,7 @@ def _container_capacity(inputs: BuildInputs, facts: ImageFacts, *, with_torch: b
         cores = min(cores, process.usable_cores())
         memory = min(memory, process.usable_memory())
         free_memory = min(memory, process.free_memory())
-    return Capacity.of(inputs, cores, memory, free_memory, with_torch=with_torch)
+    return CompileCapacity.for_machine(inputs, cores, memory, free_memory, with_torch=with_torch)
 
 
 def _choose_build_requirements(
@@ -115,10 +121,10 @@ def _choose_build_requirements(
     if facts.cmake < _MIN_CMAKE and not may_install_own_cmake and has_cmake_lists(inputs.project.folder):
         declared += ["cmake", "ninja"]
     requirements = merged_requirements(declared, inputs.build_requires, inputs.job)
-    if TORCH in map(name_of, requirements):  # without ninja, torch compiles one file at a time
+    if TORCH in map(requirement_name, requirements):  # without ninja, torch compiles one file at a time
         requirements = merged_requirements([*declared, "ninja"], inputs.build_requires, inputs.job)
 
     if project.configures_installer:  # only pip in the container knows those indexes or constraints
         return BuildRequirements(tuple(requirements), needs_installer=True)
     platform = Platform(inputs.job.arch, inputs.job.python, facts.glibc)
-    return choose_requirements(requirements, inputs.job, platform, session.index)
+    return resolve_build_requirements(requirements, inputs.job, platform, session.index)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.builder.source.undeclared_imports import missing_module
 from tms_wheelkit.errors import WheelkitError
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.scan import advice, build_needs, x86
 from tms_wheelkit.scan.run import scan_source
 from tms_wheelkit.settings.keys import Settings
@@ -92,21 +92,21 @@ class _X86Code(NamedTuple):
         if translated:
             text = f"--translate-x86 cannot translate this; {self.problem}: {self.fix}"
             return BuildAdvice(text, is_for_scan=True)
-        fix = advice.or_translate(self.fix, self.subject)
+        fix = advice.with_translate_offer(self.fix, self.subject)
         flags = () if fix == self.fix else ("--translate-x86",)
         return BuildAdvice(f"{self.problem}: {fix}", flags, is_for_scan=True)
 
 
 def _x86_header(name: str) -> _X86Code:
-    return _X86Code(name, f"{name} exists only on x86", advice.for_header(name))
+    return _X86Code(name, f"{name} exists only on x86", advice.fix_for_header(name))
 
 
 def _x86_intrinsic(name: str) -> _X86Code:
-    return _X86Code(name, f"{name} exists only on x86", advice.for_intrinsic(name))
+    return _X86Code(name, f"{name} exists only on x86", advice.fix_for_intrinsic(name))
 
 
 def _x86_assembly(name: str) -> _X86Code:
-    return _X86Code(name, "the source holds x86 assembly", advice.for_assembly(name))
+    return _X86Code(name, "the source holds x86 assembly", advice.fix_for_assembly(name))
 
 
 def _x86_flag(flag: str) -> _X86Code:
@@ -210,7 +210,7 @@ _CAUSES: tuple[tuple[str, Callable[[str], BuildAdvice | _X86Code]], ...] = (
 )
 
 
-def known_cause(compiler_output: str, *, translated: bool = False) -> BuildAdvice | None:
+def known_cause_advice(compiler_output: str, *, translated: bool = False) -> BuildAdvice | None:
     """Return the advice for the earliest compiler or linker error that has a known cause.
 
     `translated` is whether the build already used --translate-x86.
@@ -251,19 +251,19 @@ def locate_x86_code(source: Path, error: str) -> str:
         return ""
     exact = [finding for finding in findings if finding.subject == (mnemonic or intrinsic)]
     locations = [f"{finding.file}:{finding.line}" for finding in exact or findings]
-    return f" (scan finds x86 code at {some(locations)})"
+    return f" (scan finds x86 code at {join_names(locations)})"
 
 
 def missing_compiler_advice(error: str, context: str) -> BuildAdvice | None:
     """Return the advice for a build that needs Rust or Fortran, which the toolchain does not have."""
     if _NO_CARGO.search(context.translate(_QUOTES)):
-        return BuildAdvice(build_needs.for_language("Rust"))
+        return BuildAdvice(build_needs.fix_for_language("Rust"))
     # In a message about a line of C, a word such as "cargo" is only part of a path or a name.
     if _SOURCE_LOCATION.search(error):
         return None
     language = _LANGUAGE.search(error)
     if language and language.lastgroup:
-        return BuildAdvice(build_needs.for_language(language.lastgroup))
+        return BuildAdvice(build_needs.fix_for_language(language.lastgroup))
     return None
 
 
@@ -301,7 +301,7 @@ def missing_input_advice(
 
 def _missing_module_advice(module: str, settings: Settings) -> BuildAdvice:
     """Return the advice for a Python module that the build could not import."""
-    required = (name_of(Requirement(line)) for line in settings.build_requires)
+    required = (requirement_name(Requirement(line)) for line in settings.build_requires)
     if canonicalize_name(module) in required:
         return BuildAdvice(
             f"the package {module} has no such module: name the package that does, or another version"
@@ -314,7 +314,7 @@ def _missing_module_advice(module: str, settings: Settings) -> BuildAdvice:
 def _missing_library_advice(error: str, settings: Settings) -> BuildAdvice | None:
     """Return the conda-forge packages to add for a missing header or library, or None if they were added."""
     header = _NO_HEADER.search(error)
-    packages = build_needs.packages_with(header[1] or header[2]) if header else []
+    packages = build_needs.conda_packages_with_header(header[1] or header[2]) if header else []
     if not packages:
         return BuildAdvice(
             "if it belongs to a system library, add that from conda-forge with --conda-packages NAME"

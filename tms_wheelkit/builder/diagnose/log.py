@@ -9,26 +9,26 @@ from itertools import islice
 from pathlib import Path
 
 from tms_wheelkit import cache
-from tms_wheelkit.builder.compile.driver.admission import KILLED_ALONE, OUT_OF_MEMORY
+from tms_wheelkit.builder.compile.driver.admission import KILLED_ALONE_MESSAGE, OUT_OF_MEMORY_PATTERN
 from tms_wheelkit.builder.diagnose.known_causes import (
     COLOUR_CODE,
     BuildAdvice,
     is_missing_source_file,
-    known_cause,
+    known_cause_advice,
     locate_x86_code,
     missing_compiler_advice,
     missing_input_advice,
 )
-from tms_wheelkit.builder.inputs import Attempt
+from tms_wheelkit.builder.inputs import BuildAttempt
 from tms_wheelkit.builder.job import COMMANDS_HEADING, Job
-from tms_wheelkit.builder.source.copy import COPY_FOLDER, Source
+from tms_wheelkit.builder.source.copy import COPY_FOLDER, ProjectSource
 from tms_wheelkit.builder.source.nvidia_packages import packages_in_failure
 from tms_wheelkit.builder.source.project import read_project
 from tms_wheelkit.builder.source.undeclared_imports import missing_module
 from tms_wheelkit.errors import BuildError, WheelkitError
-from tms_wheelkit.failures import free_bytes, full_disk
+from tms_wheelkit.failures import free_bytes, full_disk_error
 from tms_wheelkit.platforms import host_arch
-from tms_wheelkit.report.remedies import AddFlags, Build, in_words
+from tms_wheelkit.report.remedies import AddFlags, BuildFromSource, describe_remedy
 from tms_wheelkit.scan.build_needs import FOR_MISSING_SOURCE
 from tms_wheelkit.settings.keys import Settings
 
@@ -57,7 +57,7 @@ _CMAKE_LOCATION = re.compile(r"CMake Error (at .*?)(?: \(\w+\))?:")
 _BOILERPLATE = re.compile(r"^(?:TIP |ERROR Backend |\* |\W*$)")
 
 
-def add_missing_to_hints(attempt: Attempt, *, in_container: bool) -> str | None:
+def add_missing_to_hints(attempt: BuildAttempt, *, in_container: bool) -> str | None:
     """Add what a failed attempt lacked to its hints: NVIDIA's packages, the emulator, or a Python package.
 
     Return what was added, in words, or None if another attempt would get nothing new.
@@ -89,7 +89,7 @@ def build_error(
     log: Path,
     *,
     copy: Path | None = None,
-    source: Source | None = None,
+    source: ProjectSource | None = None,
     settings: Settings | None = None,
     in_container: bool = False,
 ) -> BuildError:
@@ -113,17 +113,17 @@ def _out_of_resources(log: Path, settings: Settings, *, in_container: bool) -> W
     if line := _find_line(log, _DISK_FULL):
         return _full_disk_error(line, in_container=in_container)
     for line in _read_lines(log):
-        if line.startswith(KILLED_ALONE):
+        if line.startswith(KILLED_ALONE_MESSAGE):
             return BuildError(
-                f"the compiler ran out of memory on {line.removeprefix(KILLED_ALONE)}, even alone",
+                f"the compiler ran out of memory on {line.removeprefix(KILLED_ALONE_MESSAGE)}, even alone",
                 fix="give the build more memory or swap; what is compiled so far is kept",
             )
-    if _find_line(log, re.compile(OUT_OF_MEMORY)):
+    if _find_line(log, re.compile(OUT_OF_MEMORY_PATTERN)):
         message = "a compiler was killed or ran out of memory"
         if settings.jobs == 1:
             return BuildError(message, fix="give the build more memory or swap")
         one_job = AddFlags(("--jobs", "1"))
-        return BuildError(message, fix=f"{in_words(one_job)}, or name fewer GPUs", remedy=one_job)
+        return BuildError(message, fix=f"{describe_remedy(one_job)}, or name fewer GPUs", remedy=one_job)
     return None
 
 
@@ -134,11 +134,17 @@ def _full_disk_error(line: str, *, in_container: bool) -> WheelkitError:
             "the container engine's disk is full", fix="remove images and containers that you do not need"
         )
     paths = [] if in_container else re.findall(r"(?<![\w.])/[^\s'\"`:]+", line)
-    return full_disk(cache.location(), *map(Path, paths))
+    return full_disk_error(cache.location(), *map(Path, paths))
 
 
 def _project_error(
-    job: Job, log: Path, copy: Path | None, source: Source | None, settings: Settings, *, in_container: bool
+    job: Job,
+    log: Path,
+    copy: Path | None,
+    source: ProjectSource | None,
+    settings: Settings,
+    *,
+    in_container: bool,
 ) -> BuildError:
     """Return the first real error of the project's own build, with the best fix that is known for it."""
     error, context = first_error(log)
@@ -152,7 +158,7 @@ def _project_error(
     if source and is_missing_source_file(error):
         from_repository = _build_from_repository(source)
         if from_repository:
-            return BuildError(message, fix=in_words(from_repository), remedy=from_repository)
+            return BuildError(message, fix=describe_remedy(from_repository), remedy=from_repository)
 
     fix = advice.text.rstrip(".")
     if advice.is_for_scan and source and not source.commit:
@@ -162,14 +168,14 @@ def _project_error(
 
 
 def _choose_advice(
-    error: str, context: str, source: Source | None, settings: Settings, *, in_container: bool
+    error: str, context: str, source: ProjectSource | None, settings: Settings, *, in_container: bool
 ) -> BuildAdvice:
     """Return the most specific advice for an error. The last resort is to debug it in the build's shell."""
     if not in_container:
         advice = missing_compiler_advice(error, context)
         if advice:
             return advice
-    if advice := known_cause(context, translated=settings.translate_x86):
+    if advice := known_cause_advice(context, translated=settings.translate_x86):
         return advice
     if is_missing_source_file(error):
         fix = "add it with --patch" if source and source.commit else FOR_MISSING_SOURCE
@@ -181,14 +187,16 @@ def _choose_advice(
     return BuildAdvice("run it again with --keep-build, for a shell in which to try the failing step")
 
 
-def _build_from_repository(source: Source) -> Build | None:
+def _build_from_repository(source: ProjectSource) -> BuildFromSource | None:
     """Return the remedy of building an sdist's project from its repository, if its metadata names one."""
     if not source.is_sdist:
         return None
     project = read_project(source.folder)
     if not project.repository:
         return None
-    return Build(project.name or "", project.version, flags=(), has_sdist=True, repository=project.repository)
+    return BuildFromSource(
+        project.name or "", project.version, flags=(), has_sdist=True, repository=project.repository
+    )
 
 
 def _with_project_relative_path(error: str, context: str, copy: Path) -> str:

@@ -27,7 +27,7 @@ COPY_FOLDER = "private-copy"
 
 
 @dataclass(frozen=True)
-class Source:
+class ProjectSource:
     """A project's files on this disk, and where they came from."""
 
     folder: Path  # the project's own directory, or where its sdist is unpacked or its repository cloned
@@ -53,22 +53,22 @@ class Source:
 
 
 @contextmanager
-def open_source(path: Path) -> Iterator[Source]:
+def open_source(path: Path) -> Iterator[ProjectSource]:
     """Open a project's directory, or unpack an sdist into a temporary one."""
     if not path.exists():
         raise InputError(f"{path} does not exist", fix="name a project directory, or a .tar.gz or .zip sdist")
     if path.is_dir():
-        yield Source(path.resolve())
+        yield ProjectSource(path.resolve())
     elif path.suffix == ".whl":
         raise InputError(
             f"{path} is a wheel, which is already built", fix="use tms-wheelkit repair or verify"
         )
     else:
         with cache.scratch("sdist") as folder:
-            yield Source(unpack(path, folder).resolve(), sdist=path)
+            yield ProjectSource(unpack(path, folder).resolve(), sdist=path)
 
 
-def check_is_project(source: Source, folder: Path) -> None:
+def check_is_project(source: ProjectSource, folder: Path) -> None:
     """Check that `folder`, which is the source's own or its patched copy, has a pyproject.toml or a setup.py."""
     if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
         raise InputError(
@@ -77,7 +77,7 @@ def check_is_project(source: Source, folder: Path) -> None:
         )
 
 
-def private_copy(source: Source, job: Job, settings: Settings, parent: Path) -> Path:
+def make_private_copy(source: ProjectSource, job: Job, settings: Settings, parent: Path) -> Path:
     """Copy the project to below `parent`, patch it, and return its directory there.
 
     A project in a subdirectory of a git repository keeps its place in it, beside the other tracked files.
@@ -116,7 +116,7 @@ def private_copy(source: Source, job: Job, settings: Settings, parent: Path) -> 
     return project
 
 
-def _report_stale_binaries(binaries: Sequence[Path], source: Source) -> None:
+def _report_stale_binaries(binaries: Sequence[Path], source: ProjectSource) -> None:
     """Tell the user which compiled files were left out of the copy."""
     message = f"Leaving out compiled files: {os.path.relpath(binaries[0], source.folder)}"
     if len(binaries) > 1:
@@ -126,7 +126,7 @@ def _report_stale_binaries(binaries: Sequence[Path], source: Source) -> None:
     progress.step(message)
 
 
-def lib_dirs_within(source: Source, settings: Settings, copy: Path) -> dict[Path, Path]:
+def lib_dirs_within(source: ProjectSource, settings: Settings, copy: Path) -> dict[Path, Path]:
     """Map each --lib-dir that is inside the project to its place in the copy, where the build may fill it."""
     inside = (folder for folder in settings.lib_dir if folder.resolve().is_relative_to(source.folder))
     return {folder: copy / folder.resolve().relative_to(source.folder) for folder in inside}
@@ -149,7 +149,7 @@ def file_hashes(copy: Path) -> dict[Path, str]:
     }
 
 
-def source_sha256(source: Source, hashes: Mapping[Path, str]) -> str:
+def source_sha256(source: ProjectSource, hashes: Mapping[Path, str]) -> str:
     """Return the hash of a source: its sdist's, or else one of the names and `hashes` of the copied files."""
     if source.sdist:
         return sha256_of(source.sdist)
@@ -157,7 +157,7 @@ def source_sha256(source: Source, hashes: Mapping[Path, str]) -> str:
     return hashlib.sha256(b"".join(entries)).hexdigest()
 
 
-def source_date(source: Source, copy: Path) -> int:
+def source_date(source: ProjectSource, copy: Path) -> int:
     """Return the date of a source, in seconds: that of its last commit, or else that of its newest file.
 
     The commit comes first because the files of each clone have other dates.
@@ -186,7 +186,7 @@ def _files_in(copy: Path) -> Iterator[Path]:
 class _SourceCopier:
     """Copies all that git tracks, and those other files that are not outputs or leftovers of earlier builds."""
 
-    source: Source
+    source: ProjectSource
     checkout: git.Checkout
     job: Job
     outputs: Collection[Path]  # the directories that this tool writes to

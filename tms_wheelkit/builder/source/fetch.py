@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from tms_wheelkit import progress
-from tms_wheelkit.builder.source.copy import Source, open_source
+from tms_wheelkit.builder.source.copy import ProjectSource, open_source
 from tms_wheelkit.builder.source.git_url import GIT_URL_FORM, clone
 from tms_wheelkit.builder.source.recipes import Recipe, find_recipe
 from tms_wheelkit.errors import InputError, WheelkitError
@@ -19,11 +19,11 @@ from tms_wheelkit.index import selection
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.contents import parse_requirement
 from tms_wheelkit.index.model import IndexFile
-from tms_wheelkit.index.repository import repository_of
+from tms_wheelkit.index.repository import find_repository
 from tms_wheelkit.net import NotCached
 from tms_wheelkit.platforms import PythonVersion
-from tms_wheelkit.report.remedies import Build, in_words
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.remedies import BuildFromSource, describe_remedy
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.session import open_session
 from tms_wheelkit.settings.keys import Settings
 
@@ -36,9 +36,11 @@ _FILE_NAME = re.compile(
 _GIT_URL = re.compile(r"(?:[\w.-]+\s*@\s*)?git\+(.*)", re.DOTALL)
 
 
-def fetch_source(argument: SourceArgument | Source, settings: Settings) -> AbstractContextManager[Source]:
+def fetch_source(
+    argument: SourceArgument | ProjectSource, settings: Settings
+) -> AbstractContextManager[ProjectSource]:
     """Return a context in which the named source is on this disk. A path that exists wins over other readings."""
-    if isinstance(argument, Source):
+    if isinstance(argument, ProjectSource):
         return nullcontext(argument)
     if not isinstance(argument, str) or os.path.lexists(argument or "."):
         return open_source(Path(argument))
@@ -65,7 +67,7 @@ def _as_requirement(text: str) -> Requirement | None:
 
 
 @contextmanager
-def _fetch_release(requirement: Requirement, settings: Settings) -> Iterator[Source]:
+def _fetch_release(requirement: Requirement, settings: Settings) -> Iterator[ProjectSource]:
     """Fetch the newest release that meets a requirement: from its recipe's git URL, or else as its sdist."""
     if requirement.marker:
         raise InputError(f"the source {requirement} has a marker", fix="leave out the ; and what follows")
@@ -90,7 +92,7 @@ def _fetch_release(requirement: Requirement, settings: Settings) -> Iterator[Sou
 
 
 @contextmanager
-def fetch_recipe_source(recipe: Recipe, version: Version, settings: Settings) -> Iterator[Source]:
+def fetch_recipe_source(recipe: Recipe, version: Version, settings: Settings) -> Iterator[ProjectSource]:
     """Clone a release from the git URL in its recipe."""
     assert recipe.source
     with fetch_source(recipe.source.replace("{version}", str(version)), settings) as source:
@@ -126,9 +128,9 @@ def _no_sdist_error(requirement: Requirement, release: Sequence[IndexFile], inde
         message = f"{name} {version} has only wheels on the index"
         if with_sdist:
             message += f" ({name}=={with_sdist[0]} is the newest with an sdist)"
-        if repository := repository_of(index, name, version):
-            remedy = Build(name, version, flags=(), has_sdist=False, repository=repository)
-            return InputError(message, fix=in_words(remedy), remedy=remedy)
+        if repository := find_repository(index, name, version):
+            remedy = BuildFromSource(name, version, flags=(), has_sdist=False, repository=repository)
+            return InputError(message, fix=describe_remedy(remedy), remedy=remedy)
         return InputError(
             message, fix=f"its metadata names no repository; if you know it, build {GIT_URL_FORM}"
         )
@@ -137,7 +139,7 @@ def _no_sdist_error(requirement: Requirement, release: Sequence[IndexFile], inde
     if not matching:
         fix = f"build it as {GIT_URL_FORM}"
         if with_sdist:
-            fix = f"it has sdists of {some(map(str, with_sdist), 5)}"
+            fix = f"it has sdists of {join_names(map(str, with_sdist), 5)}"
         return InputError(f"the index has no {name}{specifier}", fix=fix)
 
     newest = max(matching, key=lambda file: (not file.yanked, file.version))

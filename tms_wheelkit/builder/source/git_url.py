@@ -9,7 +9,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from tms_wheelkit import cache, process, progress, urls
 from tms_wheelkit.builder.source import git
-from tms_wheelkit.builder.source.copy import Source
+from tms_wheelkit.builder.source.copy import ProjectSource
 from tms_wheelkit.errors import InputError, NetworkError
 
 GIT_URL_FORM = "git+https://HOST/PATH@REF"
@@ -74,7 +74,7 @@ class _GitUrl:
         return re.sub(r"^\.+|\.git$|[^\w.+-]", "", name) or "source"
 
     def __str__(self) -> str:
-        shown = urls.shown(self.url)
+        shown = urls.for_display(self.url)
         return f"{shown}@{self.ref}" if self.ref else shown
 
 
@@ -107,7 +107,7 @@ class _GitRunner:
 
 
 @contextmanager
-def clone(address: str, *, offline: bool) -> Iterator[Source]:
+def clone(address: str, *, offline: bool) -> Iterator[ProjectSource]:
     """Clone a repository and its submodules into a temporary directory. `address` is what follows `git+`."""
     repository = _GitUrl.parse(address)
     _check_may_fetch(repository, offline=offline)
@@ -124,7 +124,9 @@ def clone(address: str, *, offline: bool) -> Iterator[Source]:
         submodules = f"the submodules of {repository}"
         runner.run("submodule", "--quiet", "update", "--init", "--recursive", fetching=submodules)
         folder = find_subdirectory(top, repository.subdirectory, label=str(repository))
-        yield Source(folder, fetched=f"{urls.shown(repository.url)}@{commit[:12]}", commit=commit)
+        yield ProjectSource(
+            folder, fetched=f"{urls.for_display(repository.url)}@{commit[:12]}", commit=commit
+        )
 
 
 def check_reachable(url: str, *, offline: bool) -> None:
@@ -166,7 +168,7 @@ def _find_commit(repository: _GitUrl, runner: _GitRunner) -> str:
         commit = runner.commit_of("FETCH_HEAD")
     if not commit:
         raise InputError(
-            f"{urls.shown(repository.url)} has no branch, tag or commit {ref}",
+            f"{urls.for_display(repository.url)} has no branch, tag or commit {ref}",
             fix="name one that git ls-remote lists, or a commit's hash",
         )
     return commit

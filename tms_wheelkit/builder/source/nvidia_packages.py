@@ -8,9 +8,9 @@ from pathlib import Path
 from tms_wheelkit.builder.job import Job
 from tms_wheelkit.builder.source.copy import copy_root
 from tms_wheelkit.cuda import catalogue
-from tms_wheelkit.cuda.catalogue import Package
+from tms_wheelkit.cuda.catalogue import NvidiaPackage
 from tms_wheelkit.cuda.torch import INCLUDED_HEADERS
-from tms_wheelkit.runtime.toolkit import is_always_there
+from tms_wheelkit.runtime.toolkit import is_base_package
 from tms_wheelkit.scan.cuda_source import BUILD_FILE, source_files
 
 COMPILED_SUFFIX = re.compile(r"\.(c|cc|cpp|cxx|cuh?|hh?|hpp|hxx|inl|inc|ipp|tpp|pyx|pxd)")
@@ -62,13 +62,13 @@ def packages_for_torch(job: Job) -> set[str]:
     return {package.name for package in _packages_for_headers(INCLUDED_HEADERS, job)}
 
 
-def _packages_for_headers(headers: Iterable[str], job: Job) -> list[Package]:
+def _packages_for_headers(headers: Iterable[str], job: Job) -> list[NvidiaPackage]:
     """Return the packages to add for these headers."""
     candidates = (catalogue.packages_for_header(name, job.cuda.major) for name in set(headers))
     return _choose_packages(candidates, job)
 
 
-def _packages_for_libraries(names: Iterable[str], job: Job) -> list[Package]:
+def _packages_for_libraries(names: Iterable[str], job: Job) -> list[NvidiaPackage]:
     """Return the packages to add for these libraries, named as after -l or as CMake names them."""
     spellings: set[str] = set()
     for name in names:
@@ -77,7 +77,7 @@ def _packages_for_libraries(names: Iterable[str], job: Job) -> list[Package]:
     return _choose_packages(candidates, job)
 
 
-def _choose_packages(candidates: Iterable[tuple[Package, ...]], job: Job) -> list[Package]:
+def _choose_packages(candidates: Iterable[tuple[NvidiaPackage, ...]], job: Job) -> list[NvidiaPackage]:
     """Choose one package from each group of alternatives, unless every build has one of them already.
 
     It must exist for the job's architecture, and a part of the CUDA toolkit is preferred.
@@ -85,6 +85,6 @@ def _choose_packages(candidates: Iterable[tuple[Package, ...]], job: Job) -> lis
     chosen = []
     for alternatives in candidates:
         usable = [package for package in alternatives if job.arch in package.arches]
-        if usable and not any(is_always_there(package.name) for package in usable):
+        if usable and not any(is_base_package(package.name) for package in usable):
             chosen.append(max(usable, key=lambda package: package.in_toolkit))
     return chosen

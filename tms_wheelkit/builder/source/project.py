@@ -11,15 +11,15 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from tms_wheelkit.analysis.python_syntax import last_name, parsed, source_of
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.python_syntax import last_name, parse_source, source_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.builder.source.undeclared_imports import requirements_for_setup_imports, setup_modules
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.index.contents import parse_requirement, project_urls
-from tms_wheelkit.index.repository import repository_in
+from tms_wheelkit.index.repository import repository_from_urls
 from tms_wheelkit.settings.sources import read_toml
-from tms_wheelkit.wheel.metadata import Fields
+from tms_wheelkit.wheel.metadata import MetadataFields
 
 _DEFAULT_BUILD_REQUIRES = ("setuptools>=40.8.0",)  # as pip and build assume
 _SETUPTOOLS_BACKENDS = ("setuptools", "setuptools.build_meta", "setuptools.build_meta:__legacy__")
@@ -59,7 +59,7 @@ class Project:
         new = []
         for line in requirements:
             requirement = Requirement(line)
-            if name_of(requirement) in declared and not requirement.specifier:
+            if requirement_name(requirement) in declared and not requirement.specifier:
                 continue
             if line == TORCH:
                 line += self.torch_bounds
@@ -70,19 +70,19 @@ class Project:
     def undeclared_except(self, users_requirements: Iterable[str]) -> tuple[str, ...]:
         """Return the undeclared build requirements, except for the packages that the user has named."""
         named = _package_names(users_requirements)
-        return tuple(line for line in self.undeclared if name_of(Requirement(line)) not in named)
+        return tuple(line for line in self.undeclared if requirement_name(Requirement(line)) not in named)
 
 
 def _package_names(lines: Iterable[str]) -> set[str]:
     """Return the normalized names in the valid requirements."""
-    return {name_of(requirement) for requirement in map(parse_requirement, lines) if requirement}
+    return {requirement_name(requirement) for requirement in map(parse_requirement, lines) if requirement}
 
 
 def read_project(folder: Path) -> Project:
     """Read a project from its pyproject.toml, its PKG-INFO and its setup.py, whichever of these it has."""
     pyproject, pkg_info = folder / "pyproject.toml", folder / "PKG-INFO"
     document = read_toml(pyproject) if pyproject.is_file() else {}
-    metadata = Fields(pkg_info.read_bytes()) if pkg_info.is_file() else None
+    metadata = MetadataFields(pkg_info.read_bytes()) if pkg_info.is_file() else None
     project_table = _table(document, "project")
     build_system = _table(document, "build-system")
     backend = build_system.get("build-backend", "setuptools")
@@ -108,7 +108,7 @@ def read_project(folder: Path) -> Project:
         setup_imports=tuple(requirements_for_setup_imports(folder)) if runs_setup_py else (),
         requires=tuple(requires_dist or _declared_dependencies(project_table, folder)),
         torch_bounds=_torch_bounds(requires_dist),
-        repository=repository_in(project_urls(metadata)) if metadata else None,
+        repository=repository_from_urls(project_urls(metadata)) if metadata else None,
         is_plain_setuptools=is_stock_backend and not _uses_setup_requires(folder),
     )
 
@@ -123,7 +123,12 @@ def _torch_bounds(requires_dist: Iterable[str]) -> str:
     """Return the version bounds that the requirements put on torch on every platform, such as ">=2.4"."""
     bounds = []
     for requirement in map(parse_requirement, requires_dist):
-        if requirement and name_of(requirement) == TORCH and requirement.specifier and not requirement.marker:
+        if (
+            requirement
+            and requirement_name(requirement) == TORCH
+            and requirement.specifier
+            and not requirement.marker
+        ):
             bounds.append(str(requirement.specifier))
     return ",".join(bounds)
 
@@ -152,7 +157,7 @@ def _setup_string(folder: Path, argument: str) -> str | None:
 def _setup_argument(folder: Path, argument: str) -> object:
     """Return the literal that setup.py passes to setup(), directly or through a variable that is set once."""
     setup_py = folder / "setup.py"
-    tree = parsed(setup_py.read_bytes()) if setup_py.is_file() else None
+    tree = parse_source(setup_py.read_bytes()) if setup_py.is_file() else None
     if not tree:
         return None
     nodes = list(ast.walk(tree))

@@ -13,9 +13,9 @@ from packaging.version import Version
 from tms_wheelkit.builder.source.project import Project
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.files import DATA
-from tms_wheelkit.settings.keys import Settings, changed, layered
+from tms_wheelkit.settings.keys import Settings, merge_settings, with_values
 from tms_wheelkit.settings.sources import parse_table, read_toml
-from tms_wheelkit.settings.values import conda_name, size, suggest
+from tms_wheelkit.settings.values import conda_name, did_you_mean, size
 
 BUILT_IN_RECIPES = DATA / "recipes.toml"
 # The settings that a recipe may have. None of them chooses a target or runs a command.
@@ -46,8 +46,8 @@ class Recipe:
             conda_packages += tuple(
                 spec for spec in self.settings.conda_packages if conda_name(spec) not in given
             )
-        defaults = changed(Settings(), env=env, config_settings=dict(self.settings.config_settings))
-        return changed(layered(defaults, settings), conda_packages=conda_packages)
+        defaults = with_values(Settings(), env=env, config_settings=dict(self.settings.config_settings))
+        return with_values(merge_settings(defaults, settings), conda_packages=conda_packages)
 
     def apply_to_project(self, project: Project) -> Project:
         """Return the project with the recipe's build requirements and memory estimate.
@@ -61,7 +61,7 @@ class Recipe:
         """Return this recipe, with the values of `other` for whatever it does not set."""
         return replace(
             self,
-            settings=layered(other.settings, self.settings),
+            settings=merge_settings(other.settings, self.settings),
             memory_per_compiler=self.memory_per_compiler or other.memory_per_compiler,
             source=self.source or other.source,
         )
@@ -102,7 +102,8 @@ def _parse_recipe(name: str, table: dict[str, Any], file: Path) -> Recipe:
     """Return the recipe that one TOML table describes."""
     if unknown := sorted(table.keys() - _KEYS):
         raise SettingsError(
-            f"{file} sets {unknown[0]}", fix=f"{suggest(unknown[0], _KEYS)} A recipe has {', '.join(_KEYS)}"
+            f"{file} sets {unknown[0]}",
+            fix=f"{did_you_mean(unknown[0], _KEYS)} A recipe has {', '.join(_KEYS)}",
         )
     versions = str(table.get("versions", ""))
     try:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from tms_wheelkit.analysis.python_syntax import last_name, source_of
 from tms_wheelkit.builder.source.undeclared_imports import setup_modules
-from tms_wheelkit.scan.cmake import cmake_commands
+from tms_wheelkit.scan.cmake import parse_cmake
 from tms_wheelkit.scan.cuda_source import source_files
 
 # Each value that means off, with the value that the same author would write for on.
@@ -241,7 +241,7 @@ def _cmake_options(text: str) -> Iterator[tuple[str, str]]:
     """Yield the name and default of each option in a CMake file, and of each switch that it tests but never sets."""
     if not _NAMES_GPU.search(text):
         return
-    for command, arguments in cmake_commands(text):
+    for command, arguments in parse_cmake(text):
         match command, [argument.text for argument in arguments]:
             case "option" | "cmake_dependent_option", [name, _, *rest]:
                 yield name, rest[0].upper() if rest else ""

@@ -8,7 +8,13 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from tms_wheelkit.analysis.python_syntax import parsed, run_with, source_of, top_level_imports, unguarded
+from tms_wheelkit.analysis.python_syntax import (
+    nodes_run_with,
+    parse_source,
+    source_of,
+    top_level_imports,
+    unguarded_nodes,
+)
 from tms_wheelkit.files import DATA
 
 _SETUP_PY = "setup.py"
@@ -42,7 +48,7 @@ def setup_modules(project: Path) -> Iterator[SetupModule]:
     queue = [_SETUP_PY]
     for name in queue:
         file = project / name
-        tree = parsed(file.read_bytes()) if file.is_file() else None
+        tree = parse_source(file.read_bytes()) if file.is_file() else None
         if not tree:
             continue
         imports = list(_unconditional_imports(name, tree))
@@ -65,14 +71,14 @@ def _unconditional_imports(name: str, tree: ast.Module) -> Iterator[str]:
 
     An import in a `try` or under a condition is left out, because installing it could change what is built.
     """
-    nodes: Iterable[ast.AST] = unguarded(tree)
+    nodes: Iterable[ast.AST] = unguarded_nodes(tree)
     if name == _SETUP_PY:
         # setup.py is run as a script, so its `__main__` blocks and the functions that it calls count too.
         roots: list[ast.AST] = [tree]
         for node in ast.walk(tree):
             if isinstance(node, ast.If) and "__main__" in source_of(node.test):
                 roots += node.body
-        nodes = run_with(tree, roots)
+        nodes = nodes_run_with(tree, roots)
     return top_level_imports([node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)], name)
 
 

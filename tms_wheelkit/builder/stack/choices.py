@@ -9,15 +9,20 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from tms_wheelkit.analysis.options import WheelOptions
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.index import selection
-from tms_wheelkit.index.model import Platform, Row
+from tms_wheelkit.index.model import FileRow, Platform
 from tms_wheelkit.report.remedies import UseVersion
 from tms_wheelkit.session import Session
 from tms_wheelkit.verify.environment.fixes import nearest_first
 from tms_wheelkit.verify.environment.model import Environment
-from tms_wheelkit.verify.environment.requirement_files import Line, Wanted, parse_line, without_bounds
-from tms_wheelkit.verify.environment.resolved import held_session, resolved_environment
+from tms_wheelkit.verify.environment.requirement_files import (
+    RequirementLine,
+    RequirementSet,
+    parse_line,
+    without_bounds,
+)
+from tms_wheelkit.verify.environment.resolved import resolved_environment, restricted_session
 
 _MAX_VERSIONS_TRIED = 24
 
@@ -29,7 +34,7 @@ class Choices:
     The keys of all mappings are package names.
     """
 
-    asked: Wanted  # the user's lines that apply to the platform
+    asked: RequirementSet  # the user's lines that apply to the platform
     platform: Platform
     session: Session
     options: WheelOptions
@@ -42,37 +47,37 @@ class Choices:
     # The packages that were replaced, each with the name of its replacement.
     renamed: Mapping[str, str] = field(default_factory=dict)
     # What packages need without requiring it.
-    added: tuple[Line, ...] = ()
+    added: tuple[RequirementLine, ...] = ()
     # The files of each package that was built. The built wheel comes first.
-    built: Mapping[str, tuple[Row, ...]] = field(default_factory=dict)
+    built: Mapping[str, tuple[FileRow, ...]] = field(default_factory=dict)
     # What the sources that are still to be built say that their wheels will require.
-    expected: tuple[Line, ...] = ()
+    expected: tuple[RequirementLine, ...] = ()
 
     @cached_property
-    def wanted(self) -> Wanted:
+    def wanted(self) -> RequirementSet:
         """The lines and constraints after all decisions, except for the chosen versions."""
         lines = [self._updated_line(line) for line in self.asked.lines]
         lines += self.added
         lines += self.expected
         constraints = [self._updated_line(line) for line in self.asked.constraints]
         for name, rows in self.built.items():
-            constraints.append(Line("its build", Requirement(name), files=rows))
+            constraints.append(RequirementLine("its build", Requirement(name), files=rows))
         # Until it is built, a source hides the index's project of the same name.
         unbuilt = {line.name: None for line in self.asked.unchecked if line.name and line.source}
-        lines = [line for line in lines if name_of(line.requirement) not in unbuilt]
+        lines = [line for line in lines if requirement_name(line.requirement) not in unbuilt]
         return replace(
             self.asked, lines=lines, constraints=constraints, replaced=self.asked.replaced | unbuilt
         )
 
-    def _updated_line(self, line: Line) -> Line:
+    def _updated_line(self, line: RequirementLine) -> RequirementLine:
         """Return a user's line without its bounds if its pin moved, and without its hashes if it was built."""
-        name = name_of(line.requirement)
+        name = requirement_name(line.requirement)
         if name in self.moved:
             requirement = without_bounds(line.requirement)
             requirement.name = self.renamed.get(name, name)
-            return Line(line.place, requirement)
+            return RequirementLine(line.place, requirement)
         if name in self.built:
-            return Line(line.place, line.requirement)
+            return RequirementLine(line.place, line.requirement)
         return line
 
     @cached_property
@@ -81,7 +86,9 @@ class Choices:
         constraints = list(self.wanted.constraints)
         for name, version in self.versions.items():
             if name not in self.built:
-                constraints.append(Line("the version that was chosen", Requirement(f"{name}==={version}")))
+                constraints.append(
+                    RequirementLine("the version that was chosen", Requirement(f"{name}==={version}"))
+                )
         wanted = replace(self.wanted, constraints=constraints)
         return resolved_environment(wanted, self.platform, self.any_version, self.options)
 
@@ -94,7 +101,7 @@ class Choices:
     def within_pins(self) -> Session:
         """A session that sees only the versions that the lines allow."""
         wanted = replace(self.wanted, constraints=[*self.wanted.constraints, *self.wanted.lines])
-        return held_session(wanted, self.any_version)
+        return restricted_session(wanted, self.any_version)
 
     @cached_property
     def unmet(self) -> set[str]:
@@ -106,12 +113,13 @@ class Choices:
         """Return whether every package that is unmet here is unmet in `other` too."""
         return self.unmet <= other.unmet
 
-    def pins(self, name: str) -> list[Line]:
+    def pins(self, name: str) -> list[RequirementLine]:
         """Return the user's lines that restrict a package's version, even if that pin has been moved."""
         return [
             line
             for line in (*self.asked.lines, *self.asked.constraints)
-            if name_of(line.requirement) == name and (line.requirement.specifier or line.files or line.hashes)
+            if requirement_name(line.requirement) == name
+            and (line.requirement.specifier or line.files or line.hashes)
         ]
 
     def with_version(self, use: UseVersion, reason: str, *, may_move_pins: bool) -> "Choices | None":
@@ -121,7 +129,7 @@ class Choices:
         trial = replace(self, versions={**kept, use.name: use.version})
 
         if use.in_place_of:
-            is_listed = any(name_of(line.requirement) == name for line in self.asked.lines)
+            is_listed = any(requirement_name(line.requirement) == name for line in self.asked.lines)
             if not may_move_pins or not is_listed:
                 return None
             trial = replace(
@@ -149,8 +157,8 @@ class Choices:
         new = []
         for text in requirements:
             requirement = Requirement(text)
-            if text not in already_added and name_of(requirement) not in removed:
-                new.append(Line(needed_by, requirement))
+            if text not in already_added and requirement_name(requirement) not in removed:
+                new.append(RequirementLine(needed_by, requirement))
         if not new:
             return None
         trial = replace(self, added=(*self.added, *new))
@@ -161,13 +169,13 @@ class Choices:
 
         Raise ValueError if the URL is invalid.
         """
-        name = name_of(requirement)
+        name = requirement_name(requirement)
         bare = without_bounds(requirement)
         line = parse_line(f"{required_by}'s {name}", f"{bare} @ {requirement.url}")
         asked = replace(self.asked, replaced={**self.asked.replaced, name: bare})
         has_source = name in self.built or any(other.name == name for other in asked.unchecked)
         if not has_source:
-            if isinstance(line, Line):
+            if isinstance(line, RequirementLine):
                 asked.lines = [line, *asked.lines]
             else:
                 asked.unchecked = [*asked.unchecked, line]
@@ -205,7 +213,7 @@ class Choices:
                 contested.append(problem.name)
                 for dependent in [problem.required_by] + [side.by for side in problem.sides]:
                     if dependent:
-                        dependents += reversed(environment.leading_to(dependent))
+                        dependents += reversed(environment.with_dependents(dependent))
         names = [name for name in dependents if name not in contested] + contested
         decided = {*self.moved, *self.versions, *self.built}
         return [name for name in dict.fromkeys(names) if self.pins(name) and name not in decided]
@@ -215,7 +223,7 @@ class Choices:
         yield replace(self, moved={other: reason for other, reason in self.moved.items() if other != name})
 
         listing = self.any_version.index.listing(name)
-        files = list(selection.choices(listing, self._allowed_by_fixed_packages(name), self.platform))
+        files = list(selection.candidate_files(listing, self._allowed_by_fixed_packages(name), self.platform))
         pinned = self._pinned_version(name)
         nearest = [file for file in files if file.version == pinned]
         nearest += nearest_first(files, pinned)
@@ -231,7 +239,7 @@ class Choices:
             is_pinned = other not in self.moved and self.pins(other)
             if other in self.versions or is_pinned:
                 for requirement in package.distribution.requires:
-                    if name_of(requirement) == name:
+                    if requirement_name(requirement) == name:
                         allowed &= requirement.specifier
         return allowed
 

@@ -8,22 +8,22 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.builder.stack.choices import Choices
 from tms_wheelkit.builder.stack.sources import SetSource, SourceFinder, build_key, torch_version
 from tms_wheelkit.builder.stack.wheelhouse import Wheelhouse
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import InputError, NetworkError, SettingsError, WheelkitError
-from tms_wheelkit.index.model import Row
-from tms_wheelkit.index.selection import applies
+from tms_wheelkit.index.model import FileRow
+from tms_wheelkit.index.selection import marker_applies
 from tms_wheelkit.report.model import Finding, Report
-from tms_wheelkit.report.remedies import AddRequirements, Build, UseVersion
-from tms_wheelkit.report.tables import cause_in_words
-from tms_wheelkit.report.triage import triage
+from tms_wheelkit.report.remedies import AddRequirements, BuildFromSource, UseVersion
+from tms_wheelkit.report.tables import summarize_finding
+from tms_wheelkit.report.triage import apply_ignore_and_strict
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
-from tms_wheelkit.verify.environment.report import Reporter
-from tms_wheelkit.verify.environment.requirement_files import Line
+from tms_wheelkit.verify.environment.report import EnvironmentChecker
+from tms_wheelkit.verify.environment.requirement_files import RequirementLine
 from tms_wheelkit.verify.published import has_platform_tag
 
 _MAX_ROUNDS = 100
@@ -63,7 +63,7 @@ class SetPlan:
 
     def builds_needed_by(self, requirements: Iterable[Requirement]) -> list[SetSource]:
         """Return the planned builds that these requirements need, directly or through other packages."""
-        names = self.choices.environment.required_by(map(name_of, requirements))
+        names = self.choices.environment.with_requirements(map(requirement_name, requirements))
         return [source for source in self.builds if source.label in names]
 
 
@@ -105,7 +105,7 @@ class SetPlanner:
         choices = self.choices
         name = source.check_project_name(wheel)
 
-        rows: list[Row] = [(wheel.name, wheel.absolute().as_uri())]
+        rows: list[FileRow] = [(wheel.name, wheel.absolute().as_uri())]
         if source.version and not source.line:
             # The release's wheels for other architectures show whether the built one should have CUDA.
             for file in choices.within_pins.index.listing(name).files(source.version):
@@ -116,7 +116,7 @@ class SetPlanner:
         if source.line:
             # The line that named the source becomes an ordinary requirement, which the wheel meets.
             requirement = Requirement(f"{name}[{','.join(sorted(source.line.extras))}]")
-            lines = [*asked.lines, Line(source.line.place, requirement)]
+            lines = [*asked.lines, RequirementLine(source.line.place, requirement)]
             rest = [line for line in asked.unchecked if line._replace(name=source.line.name) != source.line]
             asked = replace(asked, lines=lines, unchecked=rest)
 
@@ -142,7 +142,7 @@ class SetPlanner:
         if self._is_outdated(plan):
             return
 
-        expected: list[Line] = []
+        expected: list[RequirementLine] = []
         for source in plan.builds:
             expected += self._expected_requirements(source)
         if tuple(expected) != self.choices.expected:
@@ -169,7 +169,7 @@ class SetPlanner:
             lines.append(line)
         if lines != self.choices.asked.unchecked:
             asked = replace(self.choices.asked, unchecked=lines)
-            self.choices = replace(self.choices, asked=asked.replacing(asked.replaced))
+            self.choices = replace(self.choices, asked=asked.with_overrides(asked.replaced))
 
     def _fix_packages(self, plan: SetPlan) -> None:
         """Run the static checks, and give each package that fails a fix or a build."""
@@ -197,15 +197,17 @@ class SetPlanner:
 
     def _check(self, session: Session) -> Report:
         """Run the static checks on the set. The findings' fixes name only versions that `session` sees."""
-        return Reporter(self.choices.environment, self.choices.options, session).report(())
+        return EnvironmentChecker(self.choices.environment, self.choices.options, session).report(())
 
     def _actionable_findings(self, report: Report) -> _FindingsByPackage:
         """Return each package's errors, and its other findings that a build or an added requirement fixes."""
         by_package: _FindingsByPackage = {}
-        for finding in triage(report, self._settings.ignore, strict=False).findings:
+        for finding in apply_ignore_and_strict(report, self._settings.ignore, strict=False).findings:
             remedy = finding.remedy
             lacks_requirement = isinstance(remedy, AddRequirements) and TORCH not in remedy.requirements
-            is_actionable = finding.severity == "error" or lacks_requirement or isinstance(remedy, Build)
+            is_actionable = (
+                finding.severity == "error" or lacks_requirement or isinstance(remedy, BuildFromSource)
+            )
             if finding.wheel and is_actionable:
                 by_package.setdefault(finding.wheel, []).append(finding)
         return by_package
@@ -220,7 +222,7 @@ class SetPlanner:
             if isinstance(remedy, AddRequirements):
                 fixed = self.choices.with_requirements(remedy.requirements, needed_by=name)
             elif isinstance(remedy, UseVersion) and (remedy.name, remedy.version) not in self._tried_versions:
-                why = reason or cause_in_words(finding)
+                why = reason or summarize_finding(finding)
                 fixed = self.choices.with_version(remedy, why, may_move_pins=may_move_pins)
                 if fixed:
                     self._tried_versions.add((remedy.name, remedy.version))
@@ -240,13 +242,15 @@ class SetPlanner:
 
         With --relax its pin moves instead, unless it has a source on disk whose build has not failed before.
         """
-        build_finding = next((finding for finding in findings if isinstance(finding.remedy, Build)), None)
+        build_finding = next(
+            (finding for finding in findings if isinstance(finding.remedy, BuildFromSource)), None
+        )
         has_error = any(finding.severity == "error" for finding in findings)
         if name in self.choices.built or not (build_finding or has_error):
             return
 
         source = None
-        if build_finding and isinstance(build_finding.remedy, Build):
+        if build_finding and isinstance(build_finding.remedy, BuildFromSource):
             build = build_finding.remedy
             find = partial(self._finder.for_release, build, plan.choices.within_pins)
             source = self._find_once(plan, label=name, key=(name, build.version, build.needs_cuda), find=find)
@@ -267,7 +271,7 @@ class SetPlanner:
             check = partial(self._finder.require_reachable, source)
             source = self._find_once(plan, label=name, key=source, find=check)
         if source and build_finding:
-            plan.builds[source] = cause_in_words(build_finding)
+            plan.builds[source] = summarize_finding(build_finding)
 
     def _find_once(
         self, plan: SetPlan, *, label: str, key: object, find: Callable[[], SetSource]
@@ -289,18 +293,22 @@ class SetPlanner:
         torch = None if source.label == TORCH else torch_version(self.choices.environment)
         return self._wheelhouse.find_built_wheel(self.build_key(source), torch)
 
-    def _expected_requirements(self, source: SetSource) -> Iterator[Line]:
+    def _expected_requirements(self, source: SetSource) -> Iterator[RequirementLine]:
         """Yield what the source says its wheel will require on the target, after overrides and --skip."""
         extras = source.line.extras if source.line else ()
         for declared in source.requires:
-            requirement = self.choices.asked.replaced.get(name_of(declared), declared)
-            if requirement and not requirement.url and applies(declared, self.choices.platform, extras):
-                yield Line(source.label, requirement)
+            requirement = self.choices.asked.replaced.get(requirement_name(declared), declared)
+            if (
+                requirement
+                and not requirement.url
+                and marker_applies(declared, self.choices.platform, extras)
+            ):
+                yield RequirementLine(source.label, requirement)
 
     def _add_url_requirements(self) -> None:
         """Add a line for each URL that a package requires, which pip would otherwise fetch on the target."""
         for name, package in self.choices.environment.packages.items():
             for requirement in package.distribution.requires:
-                if requirement.url and name_of(requirement) not in self.choices.asked.replaced:
+                if requirement.url and requirement_name(requirement) not in self.choices.asked.replaced:
                     with suppress(ValueError):  # the checks report an invalid URL
                         self.choices = self.choices.with_url(requirement, required_by=name)

@@ -7,17 +7,17 @@ import msgspec
 from packaging.requirements import Requirement
 
 from tms_wheelkit import cache, progress
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.builder.stack.choices import Choices
 from tms_wheelkit.builder.stack.wheelhouse import LOCKED_FILE, Wheelhouse
-from tms_wheelkit.index.selection import applies
-from tms_wheelkit.index.store import Entry
+from tms_wheelkit.index.selection import marker_applies
+from tms_wheelkit.index.store import CacheEntry
 from tms_wheelkit.loader.distributions import libraries_on_this_machine
 from tms_wheelkit.platforms import host_arch
-from tms_wheelkit.report.model import Finding, Package, Report, Skipped
-from tms_wheelkit.report.triage import triage
+from tms_wheelkit.report.model import Finding, PackageSummary, Report, Skipped
+from tms_wheelkit.report.triage import apply_ignore_and_strict
 from tms_wheelkit.settings.keys import Settings
-from tms_wheelkit.verify.environment.report import Reporter
+from tms_wheelkit.verify.environment.report import EnvironmentChecker
 
 
 def verify_wheelhouse(
@@ -30,7 +30,7 @@ def verify_wheelhouse(
     environment = choices.environment
     options = replace(choices.options, load=True)
     host_libraries = libraries_on_this_machine() if environment.platform.arch == host_arch() else None
-    cache_entry = Entry(
+    cache_entry = CacheEntry(
         cache.section("hints"),
         ["."],  # any change to this package's code can change the result
         (sorted(hashes.items()), environment.platform, replace(options, jobs=None)),
@@ -42,7 +42,7 @@ def verify_wheelhouse(
         progress.step(f"The same wheels passed on {environment.platform.arch} before")
         return Report(
             command="build",
-            packages=msgspec.convert(cached.get("packages", ()), tuple[Package, ...]),
+            packages=msgspec.convert(cached.get("packages", ()), tuple[PackageSummary, ...]),
             system_packages=tuple(cached.get("system_packages", ())),
             findings=tuple(Finding(**fields) for fields in cached["findings"]),
             skipped=tuple(Skipped(**fields) for fields in cached["skipped"]),
@@ -53,8 +53,8 @@ def verify_wheelhouse(
         wheel = wheelhouse.folder.absolute() / package.distribution.filename
         files[name] = [(wheel.name, wheel.as_uri(), hashes[wheel.name])]
     from_wheelhouse = replace(environment, installed_from=choices.session.with_files(files))
-    report = Reporter(from_wheelhouse, options, choices.within_pins).report(())
-    if triage(report, settings.ignore, strict=False).ok:
+    report = EnvironmentChecker(from_wheelhouse, options, choices.within_pins).report(())
+    if apply_ignore_and_strict(report, settings.ignore, strict=False).ok:
         cache_entry.write(report.to_dict())
     return report
 
@@ -67,7 +67,7 @@ def _requested_extras(choices: Choices) -> dict[str, set[str]]:
         requirements += package.distribution.requires
     extras: dict[str, set[str]] = {name: set() for name in packages}
     for requirement in requirements:
-        name = name_of(requirement)
+        name = requirement_name(requirement)
         if name in extras:
             extras[name].update(requirement.extras)
     return extras
@@ -81,9 +81,9 @@ def unmet_requirements(choices: Choices) -> Iterator[tuple[str, Requirement]]:
         if not package.file:
             continue
         for requirement in environment.session.index.requires(package.file):
-            if not applies(requirement, environment.platform, extras[name]):
+            if not marker_applies(requirement, environment.platform, extras[name]):
                 continue
-            chosen = environment.packages.get(name_of(requirement))
+            chosen = environment.packages.get(requirement_name(requirement))
             is_met = chosen and requirement.specifier.contains(chosen.distribution.version, prereleases=True)
             if requirement.url or not is_met:
                 yield name, requirement

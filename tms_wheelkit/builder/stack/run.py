@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 
 from tms_wheelkit import cache, net, process, progress, urls
 from tms_wheelkit.analysis.options import WheelOptions
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.builder.job import Job
 from tms_wheelkit.builder.plan import check_shard_has_objects, plan_jobs
 from tms_wheelkit.builder.source.fetch import SourceArgument
@@ -25,7 +25,7 @@ from tms_wheelkit.builder.stack.prove import install_command, locked_text, verif
 from tms_wheelkit.builder.stack.sources import SetSource, SourceFinder, build_for_set
 from tms_wheelkit.builder.stack.wheelhouse import Wheelhouse
 from tms_wheelkit.builder.time_limit import TimeIsUp, time_limit
-from tms_wheelkit.cuda.torch import TORCH, releases_named
+from tms_wheelkit.cuda.torch import TORCH, torch_specifier
 from tms_wheelkit.errors import (
     BuildError,
     InputError,
@@ -34,16 +34,21 @@ from tms_wheelkit.errors import (
     TimeLimitError,
     WheelkitError,
 )
-from tms_wheelkit.failures import explained
+from tms_wheelkit.failures import as_wheelkit_error
 from tms_wheelkit.files import remove_tree
 from tms_wheelkit.index.model import Platform
-from tms_wheelkit.report.model import Compiles, Report, merged, reworded
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.model import CompileCounts, Report, error_with_message, merge_reports
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.session import open_session
-from tms_wheelkit.settings.keys import Settings, changed, refuse_flags
-from tms_wheelkit.verify.environment.requirement_files import Line, Wanted, parse_line, read_wanted
-from tms_wheelkit.verify.environment.run import named_beside
-from tms_wheelkit.verify.run import noting_failure
+from tms_wheelkit.settings.keys import Settings, refuse_flags, with_values
+from tms_wheelkit.verify.environment.requirement_files import (
+    RequirementLine,
+    RequirementSet,
+    parse_line,
+    read_requirement_files,
+)
+from tms_wheelkit.verify.environment.run import lines_from_arguments
+from tms_wheelkit.verify.run import recording_failure
 
 
 def build_stack(extra_sources: Sequence[SourceArgument], settings: Settings) -> Report:
@@ -62,10 +67,10 @@ def build_stack(extra_sources: Sequence[SourceArgument], settings: Settings) -> 
             "stopped at the time limit", fix="run the command again, and it goes on from there"
         )
     except (Exception, KeyboardInterrupt) as raised:
-        error = explained(raised)
+        error = as_wheelkit_error(raised)
     reports = [build.report, *build.failures.values(), Report(command="build", error=error)]
     return replace(
-        merged("build", reports),
+        merge_reports("build", reports),
         driver=build.report.driver,
         install=build.report.install,
         compiles=build.compiles,
@@ -82,7 +87,7 @@ class _SetBuild:
     def __init__(self, settings: Settings, cleanup: ExitStack) -> None:
         self.report = Report(command="build")
         self.failures: dict[str, Report] = {}  # the reports of the failed builds, by their sources' labels
-        self.compiles: Compiles | None = None
+        self.compiles: CompileCounts | None = None
         self._settings = settings
         self._cleanup = cleanup
         self._attempted: set[SetSource] = set()
@@ -116,7 +121,7 @@ class _SetBuild:
         settings = self._settings
         job = _single_job(settings)
         wanted = _read_requirements(extra_sources, settings)
-        session = self._cleanup.enter_context(open_session(settings, wanted.project, wanted.indexes))
+        session = self._cleanup.enter_context(open_session(settings, wanted.project_dir, wanted.indexes))
         session = session.for_target(job.placeholders)
         wanted.note_unfollowed(settings, session.index.sources)
         options = replace(WheelOptions.of(settings), load=False)
@@ -158,7 +163,7 @@ class _SetBuild:
         """Build one source, and record it if that fails. Only Ctrl-C and the time limit are raised."""
         self._attempted.add(source)
         reports: list[Report] = []
-        with noting_failure(reports):
+        with recording_failure(reports):
             for dependency in plan.builds_needed_by(source.build_requires):
                 if dependency.label in self.failures:
                     raise BuildError(f"its build needs {dependency}, which failed")
@@ -168,7 +173,7 @@ class _SetBuild:
             raise report.error
         if not report.ok:
             error = report.error or BuildError("its wheel was rejected", fix="see its findings")
-            error = reworded(error, f"{source}: {error.message}", error.fix)
+            error = error_with_message(error, f"{source}: {error.message}", error.fix)
             self.failures[source.label] = replace(report, error=error)
             progress.step(f"Giving up on {error.message.splitlines()[0]}")
 
@@ -184,14 +189,16 @@ class _SetBuild:
 
         # Build into the cache, where a rejected wheel can stay and overwrites none of the user's files.
         output = Path(tempfile.mkdtemp(prefix="wheel-", dir=cache.section("kept")))
-        settings = changed(self._settings, output_dir=output)
+        settings = with_values(self._settings, output_dir=output)
         if any(source in plan.builds_needed_by(other.build_requires) for other in plan.builds):
             # Another build needs this wheel, so every shard must build all of it.
-            settings = changed(settings, shard=None)
+            settings = with_values(settings, shard=None)
         report = build_for_set(source, choices.environment, choices.built, choices.session, settings)
         if report.compiles:
-            before = self.compiles or Compiles(0, 0)
-            self.compiles = Compiles(before.run + report.compiles.run, before.reused + report.compiles.reused)
+            before = self.compiles or CompileCounts(0, 0)
+            self.compiles = CompileCounts(
+                before.run + report.compiles.run, before.reused + report.compiles.reused
+            )
 
         if report.ok and report.wheels:
             wheel = Path(report.wheels[0].path)
@@ -250,11 +257,11 @@ def _single_job(settings: Settings) -> Job:
     return job
 
 
-def _read_requirements(extra_sources: Sequence[SourceArgument], settings: Settings) -> Wanted:
+def _read_requirements(extra_sources: Sequence[SourceArgument], settings: Settings) -> RequirementSet:
     """Return the requirements of the files and of the command line, with --torch as a constraint."""
-    wanted = read_wanted(settings.requirement, settings.extra, settings.group)
+    wanted = read_requirement_files(settings.requirement, settings.extra, settings.group)
     wheels = [Path(argument) for argument in extra_sources if _is_local_wheel(argument)]
-    wanted.lines += named_beside(wheels, settings)
+    wanted.lines += lines_from_arguments(wheels, settings)
     for argument in extra_sources:
         if not _is_local_wheel(argument):
             _add_source_argument(wanted, argument)
@@ -262,10 +269,12 @@ def _read_requirements(extra_sources: Sequence[SourceArgument], settings: Settin
     has_unread_lines = any(line.hides_packages or line.is_invalid for line in wanted.unchecked)
     if not wanted.lines and not wanted.locks and not has_unread_lines:
         raise InputError(
-            f"{some(map(str, settings.requirement))} has no requirement", fix="name a requirements file"
+            f"{join_names(map(str, settings.requirement))} has no requirement", fix="name a requirements file"
         )
     for release in settings.torch:
-        wanted.constraints.append(Line("--torch", Requirement(f"{TORCH}{releases_named(release)}")))
+        wanted.constraints.append(
+            RequirementLine("--torch", Requirement(f"{TORCH}{torch_specifier(release)}"))
+        )
     return wanted
 
 
@@ -274,7 +283,7 @@ def _is_local_wheel(argument: SourceArgument) -> bool:
     return text.endswith(".whl") and "://" not in text
 
 
-def _add_source_argument(wanted: Wanted, argument: SourceArgument) -> None:
+def _add_source_argument(wanted: RequirementSet, argument: SourceArgument) -> None:
     """Add a path, a git+ URL or a requirement from the command line, as if a file listed it."""
     text = os.fspath(argument)
     try:
@@ -282,13 +291,13 @@ def _add_source_argument(wanted: Wanted, argument: SourceArgument) -> None:
         line = parse_line("the command line", Path(text).absolute().as_uri() if is_path else text)
     except ValueError:
         raise InputError(f"{text} is no path, git+ URL or requirement", fix="check its spelling") from None
-    if isinstance(line, Line):
+    if isinstance(line, RequirementLine):
         wanted.lines.append(line)
     else:
         wanted.unchecked.append(line._replace(place=urls.redacted(text)))
 
 
-def _input_files(wanted: Wanted) -> list[Path]:
+def _input_files(wanted: RequirementSet) -> list[Path]:
     """Return the requirements files and the local wheels that they name, which must never be overwritten."""
     files = list(wanted.files)
     for line in (*wanted.lines, *wanted.constraints):
@@ -298,14 +307,16 @@ def _input_files(wanted: Wanted) -> list[Path]:
     return files
 
 
-def _remove_skipped(wanted: Wanted, names: Sequence[str]) -> tuple[Wanted, dict[str, list[str]]]:
+def _remove_skipped(
+    wanted: RequirementSet, names: Sequence[str]
+) -> tuple[RequirementSet, dict[str, list[str]]]:
     """Return the requirements without the packages of --skip, and the places that asked for each of those."""
     places: dict[str, list[str]] = {canonicalize_name(name): [] for name in names}
     for line in wanted.lines:
-        name = name_of(line.requirement)
+        name = requirement_name(line.requirement)
         if name in places:
             places[name].append(line.place)
     for unchecked in wanted.unchecked:
         if unchecked.name and unchecked.name in places:
             places[unchecked.name].append(unchecked.place)
-    return wanted.replacing(dict.fromkeys(places)), places
+    return wanted.with_overrides(dict.fromkeys(places)), places

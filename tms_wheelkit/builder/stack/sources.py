@@ -12,14 +12,14 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from tms_wheelkit import cache, urls
-from tms_wheelkit.analysis.requirements import name_of, supplied_majors
+from tms_wheelkit.analysis.requirements import installed_cuda_majors, requirement_name
 from tms_wheelkit.builder.build_sources import build_sources
 from tms_wheelkit.builder.job import Job
 from tms_wheelkit.builder.source.copy import (
-    Source,
+    ProjectSource,
     check_is_project,
     file_hashes,
-    private_copy,
+    make_private_copy,
     source_sha256,
 )
 from tms_wheelkit.builder.source.fetch import fetch_recipe_source, fetch_source, preferred_sdist
@@ -31,15 +31,15 @@ from tms_wheelkit.cuda.versions import DEFAULT_CUDA, OLDEST_BUILDABLE, CudaVersi
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.files import sha256_of
 from tms_wheelkit.index.contents import parse_requirement
-from tms_wheelkit.index.model import IndexFile, Row
+from tms_wheelkit.index.model import FileRow, IndexFile
 from tms_wheelkit.report.model import Report
-from tms_wheelkit.report.remedies import Build, git_source
+from tms_wheelkit.report.remedies import BuildFromSource, git_source
 from tms_wheelkit.scan.cuda_source import find_cuda_file
 from tms_wheelkit.session import Session
-from tms_wheelkit.settings.keys import Settings, changed
+from tms_wheelkit.settings.keys import Settings, with_values
 from tms_wheelkit.verify.environment.model import Environment
-from tms_wheelkit.verify.environment.requirement_files import Unchecked
-from tms_wheelkit.verify.environment.resolved import has_one_of
+from tms_wheelkit.verify.environment.requirement_files import UncheckedLine
+from tms_wheelkit.verify.environment.resolved import matches_any_hash
 
 # The settings that can change a wheel's bytes, besides the target.
 _SETTINGS_IN_BUILD_KEY = (
@@ -69,12 +69,12 @@ class SetSource:
 
     label: str  # its name, or the place of its line if only the build can tell the name
     version: Version | None
-    source: Source | str  # a string is a release's git+ URL, which is not fetched until it is built
+    source: ProjectSource | str  # a string is a release's git+ URL, which is not fetched until it is built
     identity: str  # changes whenever the source does
     requires: tuple[Requirement, ...]  # as far as they are known before the build
     build_requires: tuple[Requirement, ...] = ()
     cuda_file: str | None = None  # a file that shows that the source has CUDA
-    line: Unchecked | None = None  # the user's line, if one names this source
+    line: UncheckedLine | None = None  # the user's line, if one names this source
 
     @property
     def is_remote(self) -> bool:
@@ -89,7 +89,7 @@ class SetSource:
     @property
     def builds_with_torch(self) -> bool:
         """Whether torch is one of the build requirements."""
-        return any(name_of(requirement) == TORCH for requirement in self.build_requires)
+        return any(requirement_name(requirement) == TORCH for requirement in self.build_requires)
 
     def check_project_name(self, wheel: Path) -> str:
         """Check that the wheel built from this source is of the project that was asked for, and return its name."""
@@ -111,7 +111,7 @@ class SourceFinder:
         self._job = job
         self._cleanup = cleanup
 
-    def for_line(self, line: Unchecked, session: Session) -> SetSource:
+    def for_line(self, line: UncheckedLine, session: Session) -> SetSource:
         """Return the source that a user's line names: a git+ URL, a directory, or an archive's path or URL."""
         url = line.source or ""
         if url.startswith("git+"):
@@ -120,7 +120,9 @@ class SourceFinder:
         address, _, fragment = url.partition("#")
         path = urls.local_path(address)
         if not path and not urls.is_http(address):
-            raise InputError(f"{urls.shown(address)} cannot be fetched", fix="use a path, https or git+")
+            raise InputError(
+                f"{urls.for_display(address)} cannot be fetched", fix="use a path, https or git+"
+            )
         if not path or not path.is_dir():
             filename = urllib.parse.unquote(urllib.parse.urlsplit(address).path).rpartition("/")[2]
             name = canonicalize_name(line.name or "source")
@@ -132,7 +134,7 @@ class SourceFinder:
         folder = find_subdirectory(source.folder, subdirectory, label=str(source))
         return self._read(replace(source, folder=folder), line.name, line=line)
 
-    def for_release(self, build: Build, session: Session) -> SetSource:
+    def for_release(self, build: BuildFromSource, session: Session) -> SetSource:
         """Return the source of a published release: its recipe's git URL, its sdist, or its repository's tag."""
         name, version, index = build.name, build.version, session.index
         listing = index.listing(name)
@@ -168,12 +170,16 @@ class SourceFinder:
             check_reachable(source.source, offline=self._settings.offline)
         return source
 
-    def _open(self, path_or_url: str | Path) -> Source:
+    def _open(self, path_or_url: str | Path) -> ProjectSource:
         """Fetch or unpack a source, and keep it until the run ends."""
         return self._cleanup.enter_context(fetch_source(path_or_url, self._settings))
 
     def _read(
-        self, source: Source, name: str | None, version: Version | None = None, line: Unchecked | None = None
+        self,
+        source: ProjectSource,
+        name: str | None,
+        version: Version | None = None,
+        line: UncheckedLine | None = None,
     ) -> SetSource:
         """Read what a source declares. `name` and `version` win over its own, if they are known."""
         check_is_project(source, source.folder)
@@ -189,7 +195,7 @@ class SourceFinder:
         else:
             # Only the files that a build would get count, and a private copy has exactly those.
             with cache.scratch("source") as folder:
-                copy = private_copy(source, self._job, self._settings, folder)
+                copy = make_private_copy(source, self._job, self._settings, folder)
                 digest = source_sha256(source, file_hashes(copy))
                 cuda_file = find_cuda_file(copy)
 
@@ -215,7 +221,7 @@ def _valid_requirements(lines: Iterable[str]) -> tuple[Requirement, ...]:
 
 def _check_hash(file: IndexFile, hashes: frozenset[str], session: Session) -> None:
     """Check that a file has one of the hashes that the user's line lists, if it lists any."""
-    if hashes and not has_one_of(hashes, file, session.index):
+    if hashes and not matches_any_hash(hashes, file, session.index):
         raise InputError(f"none of its hashes is that of {file.filename}", fix="lock again")
 
 
@@ -235,7 +241,7 @@ def cuda_for_builds(environment: Environment, settings: Settings) -> CudaVersion
         default_major = DEFAULT_CUDA.major
         if settings.driver_cuda:
             default_major = min(settings.driver_cuda.major, default_major)
-        major = max(supplied_majors(list(environment.resolution.installed)), default=default_major)
+        major = max(installed_cuda_majors(list(environment.resolution.installed)), default=default_major)
         runtime = environment.packages.get(f"nvidia-cuda-runtime-cu{major}")
         cuda = CudaVersion(major, runtime.distribution.version.minor if runtime else 0)
     return cuda if cuda.release >= OLDEST_BUILDABLE.release else OLDEST_BUILDABLE
@@ -252,7 +258,7 @@ def build_key(
         patches = [sha256_of(file) for file in recipe.settings.patch if file.is_file()]
     target = (environment.platform.arch, environment.platform.python)
     cuda = (cuda_for_builds(environment, settings), settings.gpu) if source.may_have_cuda else None
-    needed = map(name_of, source.build_requires)
+    needed = map(requirement_name, source.build_requires)
     dependencies = [known_sources[name].identity for name in needed if name in known_sources]
     parts = [source.identity, target, cuda, values, patches, dependencies]
     return hashlib.sha256(repr(parts).encode()).hexdigest()
@@ -261,25 +267,25 @@ def build_key(
 def build_for_set(
     source: SetSource,
     environment: Environment,
-    built: Mapping[str, Sequence[Row]],
+    built: Mapping[str, Sequence[FileRow]],
     session: Session,
     settings: Settings,
 ) -> Report:
     """Build a source against the set's torch and CUDA. The wheels in `built` may serve as build requirements."""
     usable = dict(built)
     for requirement in source.build_requires:
-        package = environment.packages.get(name_of(requirement))
+        package = environment.packages.get(requirement_name(requirement))
         if package and not requirement.specifier.contains(package.distribution.version, prereleases=True):
             usable.pop(package.distribution.name, None)
     session = session.with_files(usable)
 
     torch = environment.packages.get(TORCH)
     if torch and torch.file and source.label != TORCH:
-        given = environment.session.index.sources.given
+        given = environment.session.index.sources.explicit_files
         session = session.with_files({TORCH: given[TORCH]} if TORCH in given else {})
-        session = session.with_only(TORCH, torch.file.version)
+        session = session.with_only_version(TORCH, torch.file.version)
 
-    build_settings = changed(
+    build_settings = with_values(
         settings,
         arch=(environment.platform.arch,),
         python=(environment.platform.python,),

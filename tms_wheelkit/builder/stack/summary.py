@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from tms_wheelkit.analysis.requirements import name_of, supplied_majors
+from tms_wheelkit.analysis.requirements import installed_cuda_majors, requirement_name
 from tms_wheelkit.builder.stack.choices import Choices
 from tms_wheelkit.builder.stack.plan import SetPlan
 from tms_wheelkit.builder.stack.prove import unmet_requirements
@@ -16,17 +16,17 @@ from tms_wheelkit.cuda.versions import LOWEST_DRIVER
 from tms_wheelkit.errors import NetworkError
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import IndexFile
-from tms_wheelkit.index.resolve import plain
+from tms_wheelkit.index.resolve import requirement_without_marker
 from tms_wheelkit.report.causes import LoadFault
-from tms_wheelkit.report.model import Difference, Finding, Package, Report, Skipped
-from tms_wheelkit.report.remedies import Build, in_words
-from tms_wheelkit.report.tables import cause_in_words
-from tms_wheelkit.report.triage import triage
-from tms_wheelkit.report.words import counted, human_size, place, some
+from tms_wheelkit.report.model import Difference, Finding, PackageSummary, Report, Skipped
+from tms_wheelkit.report.remedies import BuildFromSource, describe_remedy
+from tms_wheelkit.report.tables import summarize_finding
+from tms_wheelkit.report.text import counted, human_size, join_names, location
+from tms_wheelkit.report.triage import apply_ignore_and_strict
 from tms_wheelkit.settings.keys import Settings
-from tms_wheelkit.verify.environment.resolved import lock_faults
-from tms_wheelkit.verify.environment.run import error_at, unchecked_lines
-from tms_wheelkit.verify.findings import Outcome, error, with_fix
+from tms_wheelkit.verify.environment.resolved import check_locks
+from tms_wheelkit.verify.environment.run import error_at, report_unchecked_lines
+from tms_wheelkit.verify.findings import CheckOutcome, error, with_fix
 
 _UNAVAILABLE = "dependency-unavailable"
 _MAX_DOWNLOADS_NAMED = 5
@@ -45,7 +45,7 @@ def set_report(plan: SetPlan, checked: Report, failed: Collection[str], settings
     ]
     packages = tuple(_package_rows(plan, checked.packages, failed))
     cuda_majors = [int(package.cuda[0]) for package in packages if package.cuda]
-    cuda_majors += supplied_majors(list(plan.choices.environment.resolution.installed))
+    cuda_majors += installed_cuda_majors(list(plan.choices.environment.resolution.installed))
     report = Report(
         command="build",
         packages=packages,
@@ -55,15 +55,15 @@ def set_report(plan: SetPlan, checked: Report, failed: Collection[str], settings
         findings=tuple(outcome for outcome in outcomes if isinstance(outcome, Finding)),
         skipped=tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped)),
     )
-    return triage(report, settings.ignore, settings.strict)
+    return apply_ignore_and_strict(report, settings.ignore, settings.strict)
 
 
-def _line_findings(plan: SetPlan, failed: Collection[str]) -> Iterator[Outcome]:
+def _line_findings(plan: SetPlan, failed: Collection[str]) -> Iterator[CheckOutcome]:
     """Yield the findings about the user's lines. One that gives no wheel is an error, though `verify -r` skips it."""
     asked = plan.choices.asked
     without_wheel = [line for line in asked.unchecked if line.hides_packages and not line.is_invalid]
     others = [line for line in asked.unchecked if line not in without_wheel]
-    yield from unchecked_lines(replace(asked, unchecked=others))
+    yield from report_unchecked_lines(replace(asked, unchecked=others))
     for line in without_wheel:
         if cause := plan.source_errors.get(line.place):
             yield error_at(line.place, _UNAVAILABLE, cause.message, fix=cause.fix or "correct that line")
@@ -78,13 +78,13 @@ def _line_findings(plan: SetPlan, failed: Collection[str]) -> Iterator[Outcome]:
             yield replace(finding, wheel=source.label)
 
 
-def _lock_findings(choices: Choices, settings: Settings) -> Iterator[Outcome]:
+def _lock_findings(choices: Choices, settings: Settings) -> Iterator[CheckOutcome]:
     """Yield the ways in which the set breaks the user's lock, except those that this command caused."""
     # A lock cannot list a wheel that was built, nor the packages that such a wheel or a fix brings in.
     new_names = list(choices.built)
-    new_names += [name_of(line.requirement) for line in (*choices.added, *choices.expected)]
-    brought_in = choices.environment.required_by(new_names)
-    for finding in dict.fromkeys(lock_faults(choices.asked, choices.environment)):
+    new_names += [requirement_name(line.requirement) for line in (*choices.added, *choices.expected)]
+    brought_in = choices.environment.with_requirements(new_names)
+    for finding in dict.fromkeys(check_locks(choices.asked, choices.environment)):
         is_addition = finding.check == "dependency-missing" and (
             settings.relax or finding.wheel in brought_in
         )
@@ -99,7 +99,7 @@ def _fix_for_failed_build(name: str) -> str:
 
 def _package_findings(
     plan: SetPlan, checked: Report, failed: Collection[str], settings: Settings
-) -> Iterator[Outcome]:
+) -> Iterator[CheckOutcome]:
     """Yield the findings about the set's packages, without those that a planned build may resolve."""
     environment = plan.choices.environment
     pending = {source.label for source in plan.builds if source.label not in failed}
@@ -110,9 +110,9 @@ def _package_findings(
             continue
         awaited: set[str] = set()
         if isinstance(finding.cause, LoadFault):
-            awaited = pending & environment.required_by([name, TORCH])
+            awaited = pending & environment.with_requirements([name, TORCH])
         if awaited:
-            reason = f"it is checked once {some(sorted(awaited))} is built"
+            reason = f"it is checked once {join_names(sorted(awaited))} is built"
             yield Skipped(check=finding.check, wheel=name, reason=reason)
         elif name in without_wheel or finding.severity == "error":
             yield _with_remaining_fix(replace(finding, severity="error"), plan, failed, settings)
@@ -131,12 +131,12 @@ def _with_remaining_fix(
     """Return an error with the fix that is left to the user, now that the automatic fixes have been tried."""
     name = finding.wheel or ""
     if name in plan.possible_moves and not settings.relax:
-        return with_fix(finding, f"{in_words(plan.possible_moves[name])}; --relax does that")
+        return with_fix(finding, f"{describe_remedy(plan.possible_moves[name])}; --relax does that")
     if finding.check == "dependency-conflict" and not settings.relax:
         return with_fix(finding, f"{finding.fix}; --relax moves pins")
     if finding.check == "load-failed" and not name:
         return with_fix(finding, "to write locked.txt without that proof, pass --ignore load-failed")
-    if not isinstance(finding.remedy, Build):
+    if not isinstance(finding.remedy, BuildFromSource):
         return finding
     if name in failed:
         return with_fix(finding, _fix_for_failed_build(name))
@@ -150,14 +150,16 @@ def _with_remaining_fix(
     return with_fix(finding, f"{cause}\nname a source for it, as `{name} @ git+URL@TAG`, or pass {flags}")
 
 
-def _package_rows(plan: SetPlan, checked: Sequence[Package], failed: Collection[str]) -> Iterator[Package]:
+def _package_rows(
+    plan: SetPlan, checked: Sequence[PackageSummary], failed: Collection[str]
+) -> Iterator[PackageSummary]:
     """Yield the report's row for each package, by name: those that were checked, and those still to be built."""
     platform = plan.choices.platform
     target = checked[0].target if checked else f"{platform.arch} and Python {platform.python}"
     rows = {package.name: package for package in checked}
     builds = {source.label: source for source in plan.builds}
     for name, source in builds.items():
-        row = Package(
+        row = PackageSummary(
             name=name,
             label=name,
             version=str(source.version) if source.version else None,
@@ -170,7 +172,9 @@ def _package_rows(plan: SetPlan, checked: Sequence[Package], failed: Collection[
         else:
             rows[name] = replace(row, origin="built", required_by=rows.get(name, row).required_by)
     for name, row in sorted(rows.items()):
-        required_by = {line.place for line in plan.choices.expected if name_of(line.requirement) == name}
+        required_by = {
+            line.place for line in plan.choices.expected if requirement_name(line.requirement) == name
+        }
         required_by.update(row.required_by)
         origin = "built" if name in plan.choices.built else row.origin
         yield replace(row, origin=origin, required_by=tuple(sorted(required_by)))
@@ -179,7 +183,7 @@ def _package_rows(plan: SetPlan, checked: Sequence[Package], failed: Collection[
 def _differences(choices: Choices, settings: Settings) -> Iterator[Difference]:
     """Yield how the set differs from the user's files: pins that moved, and packages added or skipped."""
     packages = choices.environment.packages
-    difference = partial(Difference, baseline=some(map(str, settings.requirement)))
+    difference = partial(Difference, baseline=join_names(map(str, settings.requirement)))
 
     def pin_of(name: str) -> str:
         return f"{name}=={packages[name].distribution.version}" if name in packages else name
@@ -187,18 +191,20 @@ def _differences(choices: Choices, settings: Settings) -> Iterator[Difference]:
     for name, reason in choices.moved.items():
         lines = choices.pins(name)
         if not lines:
-            lines = [line for line in choices.asked.lines if name_of(line.requirement) == name]
-        before = some(f"{plain(line.requirement)} ({line.place})" for line in lines)
+            lines = [line for line in choices.asked.lines if requirement_name(line.requirement) == name]
+        before = join_names(
+            f"{requirement_without_marker(line.requirement)} ({line.place})" for line in lines
+        )
         after = pin_of(choices.renamed.get(name, name))
         yield difference(target=name, what=f"moved: {reason}", before=before, after=after)
     for line in choices.added:
-        name = name_of(line.requirement)
-        after = plain(line.requirement) if line.requirement.extras else pin_of(name)
+        name = requirement_name(line.requirement)
+        after = requirement_without_marker(line.requirement) if line.requirement.extras else pin_of(name)
         yield difference(target=name, what=f"added: {line.place} needs it", before="", after=after)
     unmet = list(unmet_requirements(choices))
     for name, places in choices.skipped.items():
-        dependents = [package for package, requirement in unmet if name_of(requirement) == name]
-        required_by = some(dict.fromkeys([*places, *dependents]), 10) or "nothing"
+        dependents = [package for package, requirement in unmet if requirement_name(requirement) == name]
+        required_by = join_names(dict.fromkeys([*places, *dependents]), 10) or "nothing"
         yield difference(target=name, what="skipped", before=f"required by {required_by}", after="left out")
 
 
@@ -226,14 +232,14 @@ def describe_plan(
 
     kept = len(wheels) - len(sizes) + len(reused)
     if kept:
-        builds = f", with the builds of {some(map(str, reused), 10)}" if reused else ""
+        builds = f", with the builds of {join_names(map(str, reused), 10)}" if reused else ""
         yield f"keep {counted(kept, 'wheel')} in {wheelhouse.folder}{builds}"
 
     for source in plan.build_order():
         yield f"build {source} ({plan.builds[source]}) from {_describe_source(source, plan, settings)}"
 
     obstacles = [
-        f"cannot have {finding.wheel or place(finding)} ({cause_in_words(finding)})"
+        f"cannot have {finding.wheel or location(finding)} ({summarize_finding(finding)})"
         for finding in report.findings
         if finding.severity == "error"
     ]
@@ -248,7 +254,7 @@ def _describe_downloads(sizes: Mapping[IndexFile, int], index: Index) -> str:
     cached = sum(size for file, size in sizes.items() if index.is_downloaded(file))
     if cached:
         total += f", {human_size(cached)} of it at hand"
-    return f"download {counted(len(sizes), 'wheel')} ({total}): {some(names, _MAX_DOWNLOADS_NAMED)}"
+    return f"download {counted(len(sizes), 'wheel')} ({total}): {join_names(names, _MAX_DOWNLOADS_NAMED)}"
 
 
 def _describe_source(source: SetSource, plan: SetPlan, settings: Settings) -> str:
@@ -264,5 +270,5 @@ def _describe_source(source: SetSource, plan: SetPlan, settings: Settings) -> st
     if torch and source.builds_with_torch:
         against.append(f"torch {torch}")
     if against:
-        text += f", against {some(against)}"
+        text += f", against {join_names(against)}"
     return text

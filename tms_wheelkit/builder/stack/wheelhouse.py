@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from tms_wheelkit.builder.source.leftovers import WHEELHOUSE_RECORD
 from tms_wheelkit.errors import SettingsError
-from tms_wheelkit.files import check_output_folder, whole_file
+from tms_wheelkit.files import atomic_write, check_output_folder
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import IndexFile
 
@@ -89,7 +89,7 @@ class Wheelhouse:
             self._check_may_write(wheel.name)
             self.remove_locked_file()
             self._prepare_to_write(wheel.name, written)
-            with whole_file(path) as partial:
+            with atomic_write(path) as partial:
                 shutil.copyfile(wheel, partial)
         elif build_key and self._is_as_written(wheel.name):
             self._record.files[wheel.name] = written
@@ -111,13 +111,13 @@ class Wheelhouse:
             self._remove(name)
         if not is_current:
             self._prepare_to_write(LOCKED_FILE, written)
-            with whole_file(self.folder / LOCKED_FILE) as partial:
+            with atomic_write(self.folder / LOCKED_FILE) as partial:
                 partial.write_bytes(text.encode())
 
     def _cached_hash(self, path: Path) -> str:
         """Return a file's SHA-256 through the index client, which reads the file again only if it has changed."""
         file = IndexFile(canonicalize_name("file"), Version("0"), path.name, path.absolute().as_uri())
-        return self._index.identity(file)
+        return self._index.content_hash(file)
 
     def _is_as_written(self, name: str) -> bool:
         """Return whether this command wrote the file, and nobody has changed it since."""
@@ -159,7 +159,7 @@ class Wheelhouse:
             self._save_record()
 
     def _save_record(self) -> None:
-        with whole_file(self.folder / WHEELHOUSE_RECORD) as partial:
+        with atomic_write(self.folder / WHEELHOUSE_RECORD) as partial:
             partial.write_bytes(msgspec.json.encode(self._record))
 
 

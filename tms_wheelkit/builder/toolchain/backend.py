@@ -8,9 +8,15 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from tms_wheelkit import cache, progress
-from tms_wheelkit.builder.inputs import Attempt, BuildInputs, StepFailed, for_pep517, pip_variables
-from tms_wheelkit.builder.job import POLICY, RawWheel
-from tms_wheelkit.builder.requirements import merged_requirements, pins, with_fitting_torch
+from tms_wheelkit.builder.inputs import (
+    BuildAttempt,
+    BuildInputs,
+    ProjectBuildFailed,
+    pep517_config_settings,
+    pip_variables,
+)
+from tms_wheelkit.builder.job import MANYLINUX_POLICY, RawWheel
+from tms_wheelkit.builder.requirements import installed_pins, merged_requirements, pin_torch_for_cuda
 from tms_wheelkit.builder.source.nvidia_packages import has_cmake_lists
 from tms_wheelkit.builder.toolchain.compilers import Toolchain, add_to_cuda_home, write_toolchain
 from tms_wheelkit.builder.toolchain.environment import BuildEnvironment
@@ -24,7 +30,7 @@ from tms_wheelkit.platforms import Arch, host_arch
 from tms_wheelkit.runtime import conda
 from tms_wheelkit.runtime.cpus import find_cpu
 from tms_wheelkit.runtime.host import require_linux
-from tms_wheelkit.runtime.toolkit import CudaFolder, choose_toolkit, provision_cuda
+from tms_wheelkit.runtime.toolkit import AssembledToolkit, choose_toolkit, provision_cuda
 from tms_wheelkit.session import Session
 
 _SETUPTOOLS_WITHOUT_WHEEL = Version("70.1")  # earlier versions also ask for the package `wheel`
@@ -45,11 +51,11 @@ class ToolchainBackend:
         A dry run leaves out the checks that need large downloads.
         """
         require_linux()
-        cache.check_fit_for_programs()
+        cache.check_path_suits_compilers()
         job, index = inputs.job, self._session.index
         choose_toolkit(index, job.arch, job.cuda, host=host_arch())
         requirements = merged_requirements(inputs.project.build_requires, inputs.build_requires, job)
-        with_fitting_torch(requirements, job, Platform(job.arch, job.python), index)
+        pin_torch_for_cuda(requirements, job, Platform(job.arch, job.python), index)
         if dry_run:
             return
         _gpu_targets(inputs, provision_cuda(job.arch, job.cuda, self._session))
@@ -57,8 +63,8 @@ class ToolchainBackend:
         if inputs.cpu:
             find_cpu(inputs.cpu, self._session)
 
-    def build(self, attempt: Attempt) -> RawWheel:
-        """Set up the build's environment and compilers, and build the wheel. Raise StepFailed if that fails."""
+    def build(self, attempt: BuildAttempt) -> RawWheel:
+        """Set up the build's environment and compilers, and build the wheel. Raise ProjectBuildFailed if that fails."""
         job, inputs = attempt.job, attempt.inputs
         declared = [*inputs.project.build_requires, *_implicit_requirements(attempt)]
         environment = BuildEnvironment(attempt, self._session)
@@ -66,7 +72,7 @@ class ToolchainBackend:
         environment.install(requirements)
         torch_version = environment.venv.versions().get(TORCH)
         if torch_version:
-            attempt.found_torch(torch_version)
+            attempt.on_torch_cached(torch_version)
 
         cuda = self._provision_cuda(attempt, environment)
         toolchain = write_toolchain(
@@ -98,7 +104,7 @@ class ToolchainBackend:
             wheel = frontend.build_wheel(attempt.folder / "dist")
         return _describe_wheel(wheel, toolchain, environment, requirements)
 
-    def _provision_cuda(self, attempt: Attempt, environment: BuildEnvironment) -> CudaFolder:
+    def _provision_cuda(self, attempt: BuildAttempt, environment: BuildEnvironment) -> AssembledToolkit:
         """Return a CUDA toolkit with the libraries that the source uses and those that the environment has."""
         job = attempt.job
         return provision_cuda(
@@ -110,7 +116,7 @@ class ToolchainBackend:
         if not self._conda_packages:
             return None
         packages = conda.PackageSet(conda.CONDA_PLATFORMS[arch], tuple(sorted(self._conda_packages)))
-        return conda.prefix(f"libraries-{arch}", packages, self._session)
+        return conda.cached_prefix(f"libraries-{arch}", packages, self._session)
 
     def _run_before_build(self, inputs: BuildInputs, frontend: Pep517Frontend, background: ExitStack) -> None:
         """Run the --before-build command, with pip set to use this run's indexes unless --env says otherwise."""
@@ -120,18 +126,20 @@ class ToolchainBackend:
         frontend.run_before_build(inputs.before_build, not_overridden, lifetime=background)
 
 
-def _make_frontend(attempt: Attempt, toolchain: Toolchain, environment: BuildEnvironment) -> Pep517Frontend:
+def _make_frontend(
+    attempt: BuildAttempt, toolchain: Toolchain, environment: BuildEnvironment
+) -> Pep517Frontend:
     """Return a frontend for the environment as it is now. For --keep-build, also write the `enter` script."""
     variables = build_variables(attempt, toolchain, environment.venv)
     if not attempt.inputs.before_build:  # that command may change torch, or install another
         variables |= _lazy_torch_variables(environment)
-    if attempt.is_kept:
+    if attempt.keep_build:
         write_enter_script(attempt, variables)
     return Pep517Frontend(
-        source=attempt.source,
+        source=attempt.project_copy,
         python=plain_path(environment.venv.python),
         variables=variables,
-        config_settings=for_pep517(attempt.inputs.config_settings),
+        config_settings=pep517_config_settings(attempt.inputs.config_settings),
         log=attempt.log,
     )
 
@@ -146,7 +154,7 @@ def _lazy_torch_variables(environment: BuildEnvironment) -> dict[str, str]:
 
 
 def _try_build_without_asking(
-    attempt: Attempt, environment: BuildEnvironment, frontend: Pep517Frontend
+    attempt: BuildAttempt, environment: BuildEnvironment, frontend: Pep517Frontend
 ) -> Path | None:
     """Build a plain setuptools project without asking it for its requirements. Return None if it must be asked.
 
@@ -161,21 +169,21 @@ def _try_build_without_asking(
     frontend = replace(frontend, variables={**frontend.variables, "WHEELKIT_NOT_ASKED": str(flag_file)})
     try:
         return frontend.build_wheel(attempt.folder / "dist")
-    except StepFailed:
+    except ProjectBuildFailed:
         if flag_file.exists():
             return None
         raise
 
 
-def _gpu_targets(inputs: BuildInputs, cuda: CudaFolder) -> tuple[GpuTarget, ...]:
+def _gpu_targets(inputs: BuildInputs, cuda: AssembledToolkit) -> tuple[GpuTarget, ...]:
     """Return the GPUs to compile for. Raise an error if this toolkit does not support one of them."""
     return targets_for_toolkit(inputs.gpus, inputs.job.arch, cuda.gpu_codes, inputs.job.cuda)
 
 
-def _implicit_requirements(attempt: Attempt) -> list[str]:
+def _implicit_requirements(attempt: BuildAttempt) -> list[str]:
     """Return the tools that projects expect on a build machine without declaring them."""
     tools = ["ninja"]  # without it, torch compiles one file at a time
-    if has_cmake_lists(attempt.source):
+    if has_cmake_lists(attempt.project_copy):
         tools.append("cmake")
     if attempt.inputs.before_build:
         tools.append("pip")
@@ -194,12 +202,12 @@ def _describe_wheel(
         path=wheel,
         gpus=toolchain.gpus,
         lib_dirs=tuple(lib_dirs),
-        built_against=pins(requirements, environment.venv.versions()),
+        built_against=installed_pins(requirements, environment.venv.versions()),
         tools=(
             ("gcc", compilers.gcc_version),
             ("nvcc", cuda.nvcc_version),
             ("cuda", str(cuda.version)),
             ("python", str(environment.venv.target.version)),
         ),
-        plat=POLICY,
+        plat=MANYLINUX_POLICY,
     )

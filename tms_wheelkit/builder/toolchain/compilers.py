@@ -9,18 +9,18 @@ from pathlib import Path
 
 from tms_wheelkit import cache, process
 from tms_wheelkit.builder.compile import install, link_order, translate_x86
-from tms_wheelkit.builder.inputs import Attempt, Capacity
+from tms_wheelkit.builder.inputs import BuildAttempt, CompileCapacity
 from tms_wheelkit.builder.source.copy import copy_root
 from tms_wheelkit.builder.toolchain.paths import cache_spellings, plain_path, prefix_maps
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.files import clone_tree
 from tms_wheelkit.platforms import host_arch
-from tms_wheelkit.runtime.compilers import DRIVERS, Compilers, provision_compilers
-from tms_wheelkit.runtime.host import words, write_script
+from tms_wheelkit.runtime.compilers import GCC_PROGRAMS, GccToolchain, provision_compilers
+from tms_wheelkit.runtime.host import shell_quote, write_script
 from tms_wheelkit.runtime.python import TargetPython, provision_python
 from tms_wheelkit.runtime.spare_copies import Layer, copy_layers
-from tms_wheelkit.runtime.toolkit import CudaFolder
+from tms_wheelkit.runtime.toolkit import AssembledToolkit
 from tms_wheelkit.runtime.venv import Venv
 from tms_wheelkit.session import Session
 
@@ -40,11 +40,11 @@ class Toolchain:
     """One attempt's compilers, CUDA toolkit and extra libraries."""
 
     root: Path  # spelled without spaces
-    compilers: Compilers
-    cuda: CudaFolder  # the toolkit in the cache, of which `cuda_home` is a copy
+    compilers: GccToolchain
+    cuda: AssembledToolkit  # the toolkit in the cache, of which `cuda_home` is a copy
     gpus: tuple[GpuTarget, ...]
     conda_prefix: Path | None  # where the user's conda packages are installed
-    capacity: Capacity
+    capacity: CompileCapacity
 
     @property
     def is_cross(self) -> bool:
@@ -68,10 +68,10 @@ class Toolchain:
 
 
 def write_toolchain(
-    attempt: Attempt,
+    attempt: BuildAttempt,
     session: Session,
     *,
-    cuda: CudaFolder,
+    cuda: AssembledToolkit,
     gpus: tuple[GpuTarget, ...],
     conda_prefix: Path | None,
     venv: Venv,
@@ -84,7 +84,9 @@ def write_toolchain(
         cuda=cuda,
         gpus=gpus,
         conda_prefix=plain_path(conda_prefix) if conda_prefix else None,
-        capacity=Capacity.of(attempt.inputs, cores, memory, free_memory, with_torch=TORCH in venv.versions()),
+        capacity=CompileCapacity.for_machine(
+            attempt.inputs, cores, memory, free_memory, with_torch=TORCH in venv.versions()
+        ),
     )
     build_tools = install.provision_build_tools(host_arch(), session) / "bin"
     _write_driver(attempt, toolchain, build_tools / "ccache", venv, session)
@@ -94,16 +96,18 @@ def write_toolchain(
     return toolchain
 
 
-def add_to_cuda_home(toolchain: Toolchain, cuda: CudaFolder) -> None:
+def add_to_cuda_home(toolchain: Toolchain, cuda: AssembledToolkit) -> None:
     """Add to CUDA_HOME the files of a toolkit with more libraries. Files that the project has changed stay."""
     if cuda.home != toolchain.cuda.home:
         clone_tree(cuda.home, toolchain.cuda_home, private=True, without=[cache.MANIFEST], replace=False)
 
 
-def _write_driver(attempt: Attempt, toolchain: Toolchain, ccache: Path, venv: Venv, session: Session) -> None:
+def _write_driver(
+    attempt: BuildAttempt, toolchain: Toolchain, ccache: Path, venv: Venv, session: Session
+) -> None:
     """Install the compiler driver, with the settings for this machine's paths."""
     folder = attempt.folder.resolve()
-    source = copy_root(attempt.source).resolve()
+    source = copy_root(attempt.project_copy).resolve()
     # Links to the project and to torch's headers, whose names are the same for every project and every Python.
     (folder / "source").symlink_to(source.relative_to(folder))
     (folder / "packages").symlink_to(venv.site_packages.relative_to(attempt.folder))
@@ -148,7 +152,7 @@ def _link_dirs(toolchain: Toolchain) -> list[Path]:
     return folders
 
 
-def _gcc_flags(attempt: Attempt, toolchain: Toolchain, session: Session) -> list[str]:
+def _gcc_flags(attempt: BuildAttempt, toolchain: Toolchain, session: Session) -> list[str]:
     """Return the flags that every gcc command gets, and write the linker script for --prioritized-text."""
     include_dirs = [toolchain.cuda_home / "include", toolchain.cuda_home / "include" / "cccl"]
     if toolchain.conda_prefix:
@@ -158,7 +162,7 @@ def _gcc_flags(attempt: Attempt, toolchain: Toolchain, session: Session) -> list
     flags = [f"-idirafter{folder}" for folder in include_dirs]
     flags += [f"-L{folder}" for folder in _link_dirs(toolchain)]
 
-    symbols = attempt.inputs.symbols
+    symbols = attempt.inputs.prioritized_symbols
     if symbols:
         print_script = [str(toolchain.compilers.ld), *link_order.DEFAULT_SCRIPT_ARGUMENTS]
         linker_output = process.run(print_script, fix="run tms-wheelkit cache clean")
@@ -175,7 +179,7 @@ def _linker_flags(toolchain: Toolchain) -> list[str]:
 
 def _write_driver_launcher(path: Path, driver: str, role: str, real_program: Path) -> None:
     """Write a script that runs a compiler through the driver. `driver` is the command that starts the driver."""
-    write_script(path, f'exec {driver} {words(role, real_program)} "$0" "$@"')
+    write_script(path, f'exec {driver} {shell_quote(role, real_program)} "$0" "$@"')
 
 
 def _write_cuda_home(toolchain: Toolchain, driver: str) -> None:
@@ -197,7 +201,7 @@ def _write_bin(toolchain: Toolchain, driver: str, build_tools: Path) -> None:
     for name in ("ccache", "sccache"):
         write_script(folder / name, install.CACHE_BYPASS_SCRIPT)
     for tool in toolchain.compilers.tools.iterdir():
-        if tool.name in DRIVERS:
+        if tool.name in GCC_PROGRAMS:
             _write_driver_launcher(folder / tool.name, driver, "gcc", tool)
         else:
             (folder / tool.name).symlink_to(tool)
@@ -206,6 +210,6 @@ def _write_bin(toolchain: Toolchain, driver: str, build_tools: Path) -> None:
     for name, tool_name in _BUILD_TOOL_NAMES.items():
         (folder / name).symlink_to(build_tools / tool_name)
     if toolchain.is_cross:  # shells and Makefiles run natively, but must see the target's architecture
-        replace_arch = words(f"s/{host_arch()}/{arch}/g")
+        replace_arch = shell_quote(f"s/{host_arch()}/{arch}/g")
         write_script(folder / "uname", f'command -p uname "$@" | sed {replace_arch}')
         write_script(folder / "arch", f"echo {arch}")

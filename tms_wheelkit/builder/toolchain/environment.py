@@ -9,14 +9,18 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from tms_wheelkit import progress, urls
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.builder.hooks import write_startup_hook
-from tms_wheelkit.builder.inputs import Attempt
-from tms_wheelkit.builder.requirements import PIN_ANOTHER, check_installed_torch, choose_requirements
+from tms_wheelkit.builder.inputs import BuildAttempt
+from tms_wheelkit.builder.requirements import (
+    FIX_PIN_ANOTHER_VERSION,
+    check_installed_torch,
+    resolve_build_requirements,
+)
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.index.model import IndexFile, Platform
-from tms_wheelkit.index.resolve import plain
+from tms_wheelkit.index.resolve import requirement_without_marker
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.runtime.host import host_glibc
 from tms_wheelkit.runtime.python import provision_python
@@ -30,7 +34,7 @@ _HOST_PROGRAMS = ("cmake", "ninja", "patchelf", "swig")
 class BuildEnvironment:
     """The virtual environment of one attempt. Nothing else uses it, so the project may change it."""
 
-    def __init__(self, attempt: Attempt, session: Session) -> None:
+    def __init__(self, attempt: BuildAttempt, session: Session) -> None:
         self._job = attempt.job
         self._session = session
         self._build_requirement = attempt.build_requirement
@@ -60,7 +64,7 @@ class BuildEnvironment:
         is_cross = bool(self._target.system)
         for_host, for_target = [], []
         for requirement in sorted(self._requirements, key=str):
-            if is_cross and name_of(requirement) in _HOST_PROGRAMS:
+            if is_cross and requirement_name(requirement) in _HOST_PROGRAMS:
                 for_host.append(requirement)
             else:
                 for_target.append(requirement)
@@ -74,7 +78,7 @@ class BuildEnvironment:
         """Return whether a requirement was installed earlier, or an installed version satisfies it."""
         if requirement in self._requirements:
             return True
-        version = self.venv.versions().get(name_of(requirement))
+        version = self.venv.versions().get(requirement_name(requirement))
         if version is None or requirement.extras or requirement.url:
             return False
         return requirement.specifier.contains(version, prereleases=True)
@@ -90,17 +94,17 @@ class BuildEnvironment:
             local_files = {name: [(wheel.name, wheel.as_uri())] for name, wheel in self._local_wheels.items()}
             session = self._session.with_files(local_files)
             to_resolve = [self._without_fetched_url(requirement) for requirement in requirements]
-            chosen = choose_requirements(to_resolve, self._job, platform, session.index)
+            chosen = resolve_build_requirements(to_resolve, self._job, platform, session.index)
             if not chosen.urls and not chosen.sdists:
                 break
 
             # An extension must be built against the torch that it will be imported with.
             for file in chosen.wheels:
                 if file.name == TORCH:
-                    session = session.with_only(TORCH, file.version)
+                    session = session.with_only_version(TORCH, file.version)
             for requirement in chosen.urls:
                 source = self._fetch_url(requirement)
-                self._local_wheels[name_of(requirement)] = self._build_if_needed(source, session)
+                self._local_wheels[requirement_name(requirement)] = self._build_if_needed(source, session)
             for file in chosen.sdists:
                 sdist = session.index.download(file)
                 self._local_wheels[file.name] = self._build_if_needed(sdist, session)
@@ -109,8 +113,8 @@ class BuildEnvironment:
 
     def _without_fetched_url(self, requirement: Requirement) -> Requirement:
         """Return the requirement by name alone if its wheel is already local, and otherwise unchanged."""
-        if name_of(requirement) in self._local_wheels:
-            return Requirement(plain(requirement))
+        if requirement_name(requirement) in self._local_wheels:
+            return Requirement(requirement_without_marker(requirement))
         return requirement
 
     def _fetch_url(self, requirement: Requirement) -> str | Path:
@@ -143,19 +147,20 @@ class BuildEnvironment:
         Where another requirement has brought in the target's wheel of one, the same version replaces it.
         """
         requirements = list(programs)
-        named = set(map(name_of, programs))
+        named = set(map(requirement_name, programs))
         versions = self.venv.versions()
         for name in _HOST_PROGRAMS:
             if name in versions and name not in named:
                 requirements.append(Requirement(f"{name}=={versions[name]}"))
 
         platform = Platform(host_arch(), self._job.python, host_glibc())
-        chosen = choose_requirements(requirements, self._job, platform, self._session.index)
+        chosen = resolve_build_requirements(requirements, self._job, platform, self._session.index)
         wheels = [file for file in chosen.wheels if file.name in _HOST_PROGRAMS]
         without_wheel = chosen.names - {file.name for file in wheels}
         if without_wheel:
             raise SettingsError(
-                f"the build needs a wheel of {min(without_wheel)} for this machine", fix=PIN_ANOTHER
+                f"the build needs a wheel of {min(without_wheel)} for this machine",
+                fix=FIX_PIN_ANOTHER_VERSION,
             )
         self._install_wheels(wheels)
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import build
 
 from tms_wheelkit import process, urls
-from tms_wheelkit.builder.inputs import StepFailed
+from tms_wheelkit.builder.inputs import ProjectBuildFailed
 from tms_wheelkit.errors import InputError, WheelkitError
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pep517Frontend:
-    """Runs the steps of a project's build. Their output goes to the log, and a failure raises StepFailed."""
+    """Runs the steps of a project's build. Their output goes to the log, and a failure raises ProjectBuildFailed."""
 
     source: Path
     python: Path
@@ -41,7 +41,7 @@ class Pep517Frontend:
         )
         if status:
             self._append_to_log(f"error: --before-build ended with exit status {status}")
-            raise StepFailed
+            raise ProjectBuildFailed
 
     def _run_hook(
         self, cmd: Sequence[str], cwd: str | None = None, extra_environ: Mapping[str, str] | None = None
@@ -52,7 +52,7 @@ class Pep517Frontend:
         if status < 0:  # a killed program says nothing itself
             self._append_to_log(f"error: the build was terminated with signal {-status}")
         if status:
-            raise StepFailed
+            raise ProjectBuildFailed
 
     def _append_to_log(self, line: str) -> None:
         with self.log.open("a", encoding="utf-8") as file:
@@ -70,7 +70,7 @@ class Pep517Frontend:
         except build.BuildException as error:
             raise InputError(f"cannot build the project: {error}", fix="correct its pyproject.toml") from None
         except build.BuildBackendException as error:
-            if isinstance(error.exception, StepFailed | OSError | WheelkitError):
+            if isinstance(error.exception, ProjectBuildFailed | OSError | WheelkitError):
                 raise error.exception from None
             self._append_to_log(f"{getattr(error.exception, 'traceback', '')}error: {error}")
-            raise StepFailed from None
+            raise ProjectBuildFailed from None

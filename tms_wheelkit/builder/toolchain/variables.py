@@ -8,7 +8,7 @@ from pathlib import Path
 from tms_wheelkit import cache, process, urls
 from tms_wheelkit.builder.inputs import (
     ENTER_SCRIPT,
-    Attempt,
+    BuildAttempt,
     cmake_architectures,
     default_variables,
     gpu_variables,
@@ -18,10 +18,10 @@ from tms_wheelkit.builder.toolchain.paths import with_plain_paths
 from tms_wheelkit.elf.edit import find_patchelf
 from tms_wheelkit.files import DATA
 from tms_wheelkit.platforms import ARCHES
-from tms_wheelkit.runtime.compilers import Compilers, provision_compilers
+from tms_wheelkit.runtime.compilers import GccToolchain, provision_compilers
 from tms_wheelkit.runtime.cpus import find_cpu
 from tms_wheelkit.runtime.emulator import CPU_VARIABLE
-from tms_wheelkit.runtime.host import clean_environment, words, write_launcher, write_script
+from tms_wheelkit.runtime.host import clean_environment, shell_quote, write_launcher, write_script
 from tms_wheelkit.runtime.venv import Venv
 from tms_wheelkit.session import Session
 
@@ -44,7 +44,7 @@ variable_watch(CMAKE_CUDA_ARCHITECTURES_NATIVE wheelkit_native_gpus)
 """
 
 
-def build_variables(attempt: Attempt, toolchain: Toolchain, venv: Venv) -> dict[str, str]:
+def build_variables(attempt: BuildAttempt, toolchain: Toolchain, venv: Venv) -> dict[str, str]:
     """Return the whole environment for the project's build, and write the programs that go first on its PATH."""
     programs_dir = attempt.folder / "bin"
     temporary_dir = attempt.folder / "tmp"
@@ -152,9 +152,9 @@ def _write_cmake_launcher(path: Path, real_cmake: Path, toolchain: Toolchain) ->
     write_script(
         path,
         "case $1 in --build | --install | --workflow | --find-package | --version* | --help* | -E | '')",
-        f'    exec {words(real_cmake)} "$@"',
+        f'    exec {shell_quote(real_cmake)} "$@"',
         "esac",
-        f'exec {words(real_cmake, *definitions)} "$@"',
+        f'exec {shell_quote(real_cmake, *definitions)} "$@"',
     )
 
 
@@ -202,7 +202,7 @@ def _cmake_quote(value: object) -> str:
     return '"' + re.sub(r'([\\"$])', r"\\\1", str(value)) + '"'
 
 
-def _preload_variables(target: Compilers, session: Session) -> dict[str, str]:
+def _preload_variables(target: GccToolchain, session: Session) -> dict[str, str]:
     """Return the variables that preload a library which lets shells and make run the target's programs.
 
     The library is compiled for both architectures. LD_PRELOAD names it without a path, so that the host's
@@ -231,7 +231,7 @@ def _preload_variables(target: Compilers, session: Session) -> dict[str, str]:
     return {"LD_PRELOAD": _PRELOAD_LIBRARY, "LD_LIBRARY_PATH": _search_path(*library_dirs)}
 
 
-def write_enter_script(attempt: Attempt, variables: dict[str, str]) -> None:
+def write_enter_script(attempt: BuildAttempt, variables: dict[str, str]) -> None:
     """Write the script with which a user enters the environment of a build that --keep-build has kept.
 
     It sets only the variables that differ from this process's, so that none of the user's tokens is stored.
@@ -245,8 +245,8 @@ def write_enter_script(attempt: Attempt, variables: dict[str, str]) -> None:
     script = write_script(
         attempt.folder / ENTER_SCRIPT,
         "# Starts a shell in the build's environment, or runs the command that it is given.",
-        f"cd {words(attempt.source)} || exit",
+        f"cd {shell_quote(attempt.project_copy)} || exit",
         "[ $# = 0 ] && set -- /bin/sh -i",
-        f'exec env {words(*env_arguments)} "$@"',
+        f'exec env {shell_quote(*env_arguments)} "$@"',
     )
     script.chmod(0o700)

@@ -90,7 +90,9 @@ def intrinsic_role(
 def intrinsic_fault(source: CText, offset: int, name: str) -> Fault:
     """Return the fault of using an x86 intrinsic."""
     message = f"uses {name}, which only x86 compilers have"
-    return fault_at(source, offset, "x86-intrinsic", name, message=message, fix=advice.for_intrinsic(name))
+    return fault_at(
+        source, offset, "x86-intrinsic", name, message=message, fix=advice.fix_for_intrinsic(name)
+    )
 
 
 # Assembly and target attributes
@@ -146,7 +148,7 @@ def _assembly_fault(source: CText, offset: int, subject: str) -> Fault:
     """Return the fault of an x86 instruction, register or constraint."""
     message = f"holds x86 assembly ({subject})"
     return fault_at(
-        source, offset, "x86-assembly", subject, message=message, fix=advice.for_assembly(subject)
+        source, offset, "x86-assembly", subject, message=message, fix=advice.fix_for_assembly(subject)
     )
 
 

@@ -164,7 +164,7 @@ class _OutlineBuilder:
         message = f"includes {name}, which only x86 compilers have"
         if target.files:
             message += f", unless {target.files[0]} is meant"
-        fix = advice.for_header(name)
+        fix = advice.fix_for_header(name)
         fault = fault_at(self._source, directive.start, "x86-header", name, message=message, fix=fix)
         return fault._replace(fatal=not target.files)
 

@@ -24,7 +24,7 @@ from tms_wheelkit.scan.c.outline import Branch, Define, Include, Node, Outline, 
 from tms_wheelkit.scan.c.survey import SIMDE_ALIASES, CSurvey, unused_parameters
 from tms_wheelkit.scan.c.text import IncludeTarget
 from tms_wheelkit.scan.paths import FileKind, is_auxiliary
-from tms_wheelkit.scan.reach import ALWAYS, NEVER, Fault, Reach, Truth, any_of, negated, undecided
+from tms_wheelkit.scan.reach import ALWAYS, NEVER, Fault, Reach, Truth, any_of, doubt_about, negated
 
 # These made-up macros are defined by including a library, such as sse2neon, that provides x86's intrinsics on ARM.
 _SSE_PROVIDED = declaration_key("SSE")
@@ -134,7 +134,7 @@ class Preprocessor:
         for branch in branches:
             truth = evaluate(branch.condition, macros.get, self._has_header)
             if truth is None:
-                reach = reach.only_if(None, undecided(branch.guard))
+                reach = reach.only_if(None, doubt_about(branch.guard))
                 mark = macros.mark()
                 self._assume(branch.condition, holds=True)
                 self._follow(branch.nodes, reach)

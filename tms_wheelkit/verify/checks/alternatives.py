@@ -11,8 +11,8 @@ from tms_wheelkit.cuda.torch import TORCH, is_torch_library
 from tms_wheelkit.loader.distributions import package_of_any_version
 from tms_wheelkit.report.causes import Cause, LacksLibrary, LacksSymbols, LoadFault
 from tms_wheelkit.report.model import Finding, Severity
-from tms_wheelkit.report.words import some
-from tms_wheelkit.verify.findings import Outcome, dotted, finding
+from tms_wheelkit.report.text import join_names
+from tms_wheelkit.verify.findings import CheckOutcome, dotted, finding
 
 
 def _installed_torch(wheel: WheelAnalysis) -> Version | None:
@@ -34,19 +34,19 @@ def check_file_for_torch(wheel: WheelAnalysis) -> Iterator[Finding]:
         "error" if group.is_needed else "warning",
         "torch-abi",
         None,
-        f"the package has files such as {group.files[-1].name} for torch {some(versions, 5)}, "
+        f"the package has files such as {group.files[-1].name} for torch {join_names(versions, 5)}, "
         f"and none for torch {torch}",
         subject=TORCH,
         fix=f"build one for torch {torch.major}.{torch.minor}, or require a torch that has one",
     )
 
 
-def weighed_as_groups(wheel: WheelAnalysis, outcomes: Sequence[Outcome]) -> list[Outcome]:
+def adjust_for_alternatives(wheel: WheelAnalysis, outcomes: Sequence[CheckOutcome]) -> list[CheckOutcome]:
     """Return the outcomes, with the severity of each load fault adjusted if its file has alternatives."""
     faults = [each for each in outcomes if isinstance(each, Finding) and _stops_the_load(each)]
     failing = {fault.file for fault in faults}
     files = {file.label: file for file in wheel.own}
-    adjusted: dict[Outcome, Finding] = {}
+    adjusted: dict[CheckOutcome, Finding] = {}
     for fault in faults:
         if fault.file not in files:
             continue

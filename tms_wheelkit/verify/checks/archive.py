@@ -10,10 +10,10 @@ from tms_wheelkit.analysis.savings import Saving, savings
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda.coverage import without_cuda_version
 from tms_wheelkit.report.model import Finding, Severity
-from tms_wheelkit.report.words import human_size, some
+from tms_wheelkit.report.text import human_size, join_names
 from tms_wheelkit.verify.checks.bundling import is_removed_by_repair
 from tms_wheelkit.verify.findings import RUN_REPAIR, finding, note, warning
-from tms_wheelkit.wheel.inventory import Inventory, Member
+from tms_wheelkit.wheel.inventory import Inventory, WheelMember
 
 _PYPI_FILE_LIMIT = 100 * 2**20
 
@@ -34,7 +34,7 @@ def check_local_version(inventory: Inventory, options: WheelOptions) -> Iterator
         )
 
 
-def largest_members(inventory: Inventory) -> list[Member]:
+def largest_members(inventory: Inventory) -> list[WheelMember]:
     """Return a wheel's members by compressed size, largest first."""
     return sorted(inventory.members, key=lambda member: (-member.compressed_size, member.name))
 
@@ -64,7 +64,7 @@ def check_wheel_size(
     largest = [f"{each.name} ({human_size(each.compressed_size)})" for each in largest_members(inventory)[:3]]
     lines = [
         f"the wheel is {human_size(inventory.size)}, over {which} limit of {human_size(limit)}",
-        f"largest members: {some(largest)}",
+        f"largest members: {join_names(largest)}",
     ]
     last_resort = "split the wheel" if options.max_size else "pass your index's limit as --max-size"
     fixes = []  # the best one is added last
@@ -72,7 +72,7 @@ def check_wheel_size(
     code_sizes = device_code_sizes(inventory)
     if code_sizes:
         described = [f"{name} ({human_size(size)})" for name, size in code_sizes]
-        lines.append(f"GPU code, unpacked: {some(described)}")
+        lines.append(f"GPU code, unpacked: {join_names(described)}")
         fixes.append("build for fewer GPUs")
     named_gpus = () if options.gpu_is_default else options.gpu
     for saving in _savings_to_show(savings(inventory, named_gpus)):
@@ -113,7 +113,7 @@ def check_duplicate_libraries(inventory: Inventory, options: WheelOptions) -> It
         yield warning("duplicate-library", copy.name, message, subject=original, fix=fix)
 
 
-def _spare_copies(copies: list[Member]) -> Iterator[tuple[Member, Member]]:
+def _spare_copies(copies: list[WheelMember]) -> Iterator[tuple[WheelMember, WheelMember]]:
     """Yield each needless one of these identical libraries, paired with the copy to keep."""
     soname = copies[0].elf.soname if copies[0].elf else None
     kept = next((copy for copy in copies if posixpath.basename(copy.name) == soname), copies[0])

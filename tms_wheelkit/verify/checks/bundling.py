@@ -6,22 +6,22 @@ from collections.abc import Iterator
 from tms_wheelkit.analysis.bundled_libraries import (
     BundledPackage,
     bundled_drivers,
-    bundled_from_the_machine,
+    bundled_machine_libraries,
     bundled_packages,
-    names_of,
-    packages_with,
+    link_names,
+    nvidia_packages_with,
     real_soname,
     replaceable_gomps,
 )
 from tms_wheelkit.analysis.missing_libraries import find_preloader, own_ancestor
-from tms_wheelkit.analysis.opened_libraries import openable, unreachable_companions
+from tms_wheelkit.analysis.opened_libraries import dlopened_nvidia_libraries, unreachable_companions
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.loader.runtimes import is_openmp, is_rdma_core
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.report.model import Finding, Severity
-from tms_wheelkit.report.words import human_size
+from tms_wheelkit.report.text import human_size
 from tms_wheelkit.verify.checks.dependencies import hidden_requirement, marker_finding
 from tms_wheelkit.verify.findings import RUN_REPAIR, error, finding, note, warning
 
@@ -33,7 +33,7 @@ def check_bundled_driver(wheel: WheelAnalysis) -> Iterator[Finding]:
     """Check that the wheel has no copy of NVIDIA's driver. In an environment, only a copy that is used counts."""
     for file, soname in bundled_drivers(wheel).items():
         is_linked = any(load.loaded_by.get(file) for load in wheel.loads)
-        if not (wheel.is_for_maker or is_linked or wheel.hints.file_naming(file.name)):
+        if not (wheel.is_for_author or is_linked or wheel.hints.file_naming(file.name)):
             continue
         message = f"is the driver's {soname} or its stub, which must match the user's kernel module"
         yield error("bundled-driver", file, message, subject=soname, fix=f"{RUN_REPAIR}, which removes it")
@@ -43,7 +43,7 @@ def check_bundled_cuda(wheel: WheelAnalysis) -> Iterator[Finding]:
     """Report bundled NVIDIA libraries that pip could provide, and those that a requirement installs as well."""
     sizes = {member.name: member.compressed_size for member in wheel.inventory.members}
     for bundled in bundled_packages(wheel):
-        if bundled.is_beyond_pip:
+        if bundled.is_unavailable_from_pip:
             continue
         size = sum(sizes[file.label] for file in bundled.copies)
         fix = way_to_unbundle(bundled)
@@ -57,13 +57,13 @@ def check_bundled_cuda(wheel: WheelAnalysis) -> Iterator[Finding]:
             )
             yield finding(severity, "bundled-cuda", file, message, subject=soname, fix=fix)
 
-            shipped = wheel.resolved.shipping(soname)
+            shipped = wheel.resolved.providers_of(soname)
             if not shipped:
                 continue
             provider, _ = shipped[0]
             message = f"is a second copy of {soname} beside that of {provider.name}"
             # The CUDA runtime is one file, and is made to be linked into each library that uses it.
-            stays_separate = wheel.uses_torch or soname not in names_of(wheel, file)
+            stays_separate = wheel.uses_torch or soname not in link_names(wheel, file)
             if is_renamed and stays_separate and soname.startswith("libcudart."):
                 yield note("library-shadowed", file, message, subject=soname, fix=fix)
             else:
@@ -73,12 +73,14 @@ def check_bundled_cuda(wheel: WheelAnalysis) -> Iterator[Finding]:
 
 def is_removed_by_repair(bundled: BundledPackage) -> bool:
     """Return whether `repair` is known to replace a bundled package with a requirement."""
-    return not (bundled.is_beyond_pip or bundled.conflict or bundled.wheel.is_torch or bundled.opener)
+    return not (
+        bundled.is_unavailable_from_pip or bundled.conflict or bundled.wheel.is_torch or bundled.opener
+    )
 
 
 def way_to_unbundle(bundled: BundledPackage) -> str:
     """Return the fix for a bundled NVIDIA package: how to get rid of it, or why to keep it."""
-    if bundled.is_beyond_pip:
+    if bundled.is_unavailable_from_pip:
         return f"build against a version that {bundled.package.name} has for {bundled.wheel.platform.arch}"
     if bundled.conflict:
         return f"keep it bundled: {bundled.conflict}"
@@ -104,9 +106,11 @@ def check_partial_cudnn(wheel: WheelAnalysis) -> Iterator[Finding]:
     if stems >= _CORE_OF_CUDNN:
         return
     for bundled, file, soname in parts:
-        if not wheel.resolved.shipping(soname):
+        if not wheel.resolved.providers_of(soname):
             message = "is only a part of cuDNN, so the rest comes from whichever version the user has"
-            fix = "bundle all of its libraries" if bundled.is_beyond_pip else way_to_unbundle(bundled)
+            fix = (
+                "bundle all of its libraries" if bundled.is_unavailable_from_pip else way_to_unbundle(bundled)
+            )
             yield warning("library-shadowed", file, message, subject=soname, fix=fix)
 
 
@@ -127,7 +131,7 @@ def check_second_runtimes(wheel: WheelAnalysis) -> Iterator[Finding]:
                 "is a private copy of a part of rdma-core, which then sees none of the machine's devices"
             )
             fix = "leave it out, and open the machine's copy"
-            if file in bundled_from_the_machine(wheel):
+            if file in bundled_machine_libraries(wheel):
                 fix = f"{RUN_REPAIR}, which removes it; with auditwheel, pass --exclude"
             yield warning("second-runtime", file, message, subject=name, fix=fix)
         elif is_openmp(name) and wheel.uses_torch and not _is_torchs_openmp(wheel, name):
@@ -141,7 +145,7 @@ def check_second_runtimes(wheel: WheelAnalysis) -> Iterator[Finding]:
 def _is_torchs_openmp(wheel: WheelAnalysis, soname: str) -> bool:
     """Return whether torch's OpenMP runtime has this soname, in which case ld.so loads only one of the two."""
     if any(distribution.name == TORCH for distribution in wheel.resolved.distributions):
-        return any(distribution.name == TORCH for distribution, _ in wheel.resolved.shipping(soname))
+        return any(distribution.name == TORCH for distribution, _ in wheel.resolved.providers_of(soname))
     return soname == "libgomp.so.1"
 
 
@@ -168,7 +172,7 @@ def check_dlopen_names(wheel: WheelAnalysis) -> Iterator[Finding]:
     """
     if catalogue.package_named(wheel.inventory.name):
         return
-    opened = {file: openable(wheel, file, elf) for file, elf in wheel.own.items()}
+    opened = {file: dlopened_nvidia_libraries(wheel, file, elf) for file, elf in wheel.own.items()}
     if not any(opened.values()):
         return
     for load in wheel.loads:
@@ -178,17 +182,17 @@ def check_dlopen_names(wheel: WheelAnalysis) -> Iterator[Finding]:
                     yield from _explain_failed_dlopen(wheel, file, names)
 
 
-def _explain_failed_dlopen(wheel: WheelAnalysis, file: File, names: list[str]) -> Iterator[Finding]:
+def _explain_failed_dlopen(wheel: WheelAnalysis, file: InstalledFile, names: list[str]) -> Iterator[Finding]:
     """Yield a warning for a library that a file finds under none of `names`, unless something else provides it."""
     # An unversioned name, such as libcublas.so, counts only if some package has a file of that name.
     real_names = [
         name
         for name in names
-        if not name.endswith(".so") or wheel.tree.named(name) or packages_with(wheel, name)
+        if not name.endswith(".so") or wheel.tree.named(name) or nvidia_packages_with(wheel, name)
     ]
     if not real_names:
         # In NVIDIA's own libraries such a name is a fallback, which the wheel's author cannot change.
-        if not catalogue.is_nvidia(real_soname(file, wheel.own[file])):
+        if not catalogue.is_nvidia_library(real_soname(file, wheel.own[file])):
             message = f"opens {names[0]}, but pip's packages ship only versioned names"
             fix = "open the versioned name, as ldd shows it for a program that links the library"
             yield warning("dlopen-name", file, message, subject=names[0], fix=fix)
@@ -205,7 +209,7 @@ def _explain_failed_dlopen(wheel: WheelAnalysis, file: File, names: list[str]) -
         return
 
     name = real_names[-1]
-    packages = packages_with(wheel, name)
+    packages = nvidia_packages_with(wheel, name)
     hidden = hidden_requirement(wheel, packages)
     if hidden:
         yield marker_finding("warning", wheel, hidden, name)

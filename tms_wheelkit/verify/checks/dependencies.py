@@ -5,27 +5,27 @@ from collections.abc import Iterator, Sequence
 
 from packaging.requirements import Requirement
 
-from tms_wheelkit.analysis.bundled_libraries import packages_with
+from tms_wheelkit.analysis.bundled_libraries import nvidia_packages_with
 from tms_wheelkit.analysis.cuda_use import majors_by_ptx
 from tms_wheelkit.analysis.requirements import (
     NO_EXTRA,
-    can_supply,
+    asks_for_package,
+    installed_cuda_majors,
     installs_anyway,
     is_cuda_requirement,
-    name_of,
-    supplied_majors,
+    requirement_name,
 )
 from tms_wheelkit.analysis.target import arch_of
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.versions import LOWEST_DRIVER
-from tms_wheelkit.index.model import Distribution, Platform, Problem, Resolution
-from tms_wheelkit.index.selection import applies, is_pinned
+from tms_wheelkit.index.model import Platform, RequirementProblem, Resolution, ResolvedPackage
+from tms_wheelkit.index.selection import is_pinned, marker_applies
 from tms_wheelkit.platforms import ARCHES
-from tms_wheelkit.report.causes import LacksLibrary, OldDriver, OtherCuda
+from tms_wheelkit.report.causes import LacksLibrary, NeedsOtherCuda, OldDriver
 from tms_wheelkit.report.model import Finding, Severity, Skipped
-from tms_wheelkit.report.words import some
-from tms_wheelkit.verify.findings import RUN_REPAIR, Outcome, error, finding, warning
+from tms_wheelkit.report.text import join_names
+from tms_wheelkit.verify.findings import RUN_REPAIR, CheckOutcome, error, finding, warning
 
 
 def check_missing_requirements(wheel: WheelAnalysis) -> Iterator[Finding]:
@@ -34,13 +34,13 @@ def check_missing_requirements(wheel: WheelAnalysis) -> Iterator[Finding]:
     The finding is an error only if the missing library is one.
     """
     unusable = {problem.name for _, problem in wheel.resolved.problems()}
-    supplied = wheel.majors & supplied_majors(wheel.resolved.distributions).keys()
+    supplied = wheel.majors & installed_cuda_majors(wheel.resolved.distributions).keys()
     majors_by_root = {load.root: wheel.majors_of(load) for load in wheel.loads if load.missing}
     for missing in wheel.missing_libraries:
         name = missing.step.name
         if missing.verdict != "fatal" and supplied and supplied.isdisjoint(majors_by_root[missing.load.root]):
             continue  # the file is an alternative for users of another CUDA, who install that themselves
-        packages = packages_with(wheel, name)
+        packages = nvidia_packages_with(wheel, name)
         if not packages or wheel.tree.named(name) or missing.verdict == "unknown":
             continue
         severity: Severity = "error" if missing.verdict == "fatal" else "warning"
@@ -59,20 +59,22 @@ def check_missing_requirements(wheel: WheelAnalysis) -> Iterator[Finding]:
             )
 
 
-def hidden_requirement(wheel: WheelAnalysis, packages: Sequence[catalogue.Package]) -> Requirement | None:
+def hidden_requirement(
+    wheel: WheelAnalysis, packages: Sequence[catalogue.NvidiaPackage]
+) -> Requirement | None:
     """Return a requirement on one of these packages whose marker wrongly leaves out the wheel's platform."""
     platform = wheel.platform
     metadata = wheel.inventory.metadata
     other_platforms = [Platform(arch, platform.python) for arch in ARCHES if arch != platform.arch]
     for package in packages:
-        on_package = [each for each in metadata.requires if can_supply(each, package)]
-        hidden = [each for each in on_package if not applies(each, platform, metadata.extras)]
+        on_package = [each for each in metadata.requires if asks_for_package(each, package)]
+        hidden = [each for each in on_package if not marker_applies(each, platform, metadata.extras)]
         are_all_hidden = len(hidden) == len(on_package)
         for requirement in hidden:
             # A marker that means Linux or ARM but never holds, such as sys_platform == "Linux", is a mistake.
             if are_all_hidden and re.search(r"(?i)linux|arm64|aarch64", str(requirement.marker)):
                 return requirement
-            if any(applies(requirement, other, metadata.extras) for other in other_platforms):
+            if any(marker_applies(requirement, other, metadata.extras) for other in other_platforms):
                 return requirement
     return None
 
@@ -83,10 +85,10 @@ def marker_finding(severity: Severity, wheel: WheelAnalysis, hidden: Requirement
     fix = 'write platform_system == "Linux"'
     if library in wheel.needed_names:
         fix += f", or {RUN_REPAIR}"
-    return finding(severity, "dependency-marker", None, message, subject=name_of(hidden), fix=fix)
+    return finding(severity, "dependency-marker", None, message, subject=requirement_name(hidden), fix=fix)
 
 
-def check_requirements_install(wheel: WheelAnalysis) -> Iterator[Outcome]:
+def check_requirements_install(wheel: WheelAnalysis) -> Iterator[CheckOutcome]:
     """Check that every requirement has a wheel for the platform, and that they can be installed together."""
     for extra, problem in wheel.resolved.problems():
         what = f"`{problem.requirement}`"
@@ -107,7 +109,7 @@ def check_requirements_install(wheel: WheelAnalysis) -> Iterator[Outcome]:
         )
 
 
-def _describe_problem(wheel: WheelAnalysis, problem: Problem) -> tuple[str, str]:
+def _describe_problem(wheel: WheelAnalysis, problem: RequirementProblem) -> tuple[str, str]:
     """Return what is wrong with a requirement that the resolver could not use, and the fix."""
     target = f"{wheel.platform.arch} and Python {wheel.platform.python}"
     if problem.kind == "conflict":
@@ -115,7 +117,7 @@ def _describe_problem(wheel: WheelAnalysis, problem: Problem) -> tuple[str, str]
         return "cannot be installed with the other requirements", fix
     if problem.kind == "placeholder" and not problem.installs:
         fix = "require a real release, or pass the index that has one"
-        real = catalogue.real_name(problem.name)
+        real = catalogue.package_behind_placeholder(problem.name)
         if real:
             fix = f"require {real}, or {RUN_REPAIR}" if arch_of(wheel.inventory) else f"require {real}"
         return "gives no library", fix
@@ -133,7 +135,7 @@ def check_mixed_cuda_majors(wheel: WheelAnalysis) -> Iterator[Finding]:
     for load in wheel.loads:
         majors = wheel.majors_of(load)
         if len(majors) > 1:
-            message = f"mixes libraries of CUDA {some(map(str, sorted(majors)))} in one process"
+            message = f"mixes libraries of CUDA {join_names(map(str, sorted(majors)))} in one process"
             yield warning(
                 "cuda-mismatch", load.root, message, fix="build all of its parts with one CUDA major"
             )
@@ -141,7 +143,7 @@ def check_mixed_cuda_majors(wheel: WheelAnalysis) -> Iterator[Finding]:
 
 def check_required_cuda_major(wheel: WheelAnalysis) -> Iterator[Finding]:
     """Report a library that is missing because the requirements install another CUDA major than the file needs."""
-    supplied = supplied_majors(wheel.resolved.distributions)
+    supplied = installed_cuda_majors(wheel.resolved.distributions)
     for missing in wheel.missing_libraries:
         needed = catalogue.cuda_major_of(missing.step.name)
         if not needed:
@@ -151,12 +153,12 @@ def check_required_cuda_major(wheel: WheelAnalysis) -> Iterator[Finding]:
             continue
         major, distribution = other
         requirers = {each.name for each in wheel.resolved.requirers(distribution)}
-        requirements = [each for each in wheel.resolved.in_force() if name_of(each) in requirers]
+        requirements = [each for each in wheel.resolved.applicable() if requirement_name(each) in requirers]
         # With a loose requirement such as `torch`, users pick their own CUDA.
         is_chosen_by_wheel = any(
             is_cuda_requirement(each) or is_pinned(each.specifier) for each in requirements
         )
-        indirect = [name_of(each) for each in requirements if not is_cuda_requirement(each)]
+        indirect = [requirement_name(each) for each in requirements if not is_cuda_requirement(each)]
         if indirect:
             source = indirect[0]
             fix = f"require a {source} that is built for CUDA {needed}"
@@ -170,19 +172,19 @@ def check_required_cuda_major(wheel: WheelAnalysis) -> Iterator[Finding]:
             f"is built for CUDA {needed}, but the requirements install CUDA {major}, through {source}",
             subject=source,
             fix=f"{fix}, or build with --cuda {major}",
-            cause=OtherCuda(missing.step.name),
+            cause=NeedsOtherCuda(missing.step.name),
         )
 
 
 def _other_major_installed(
-    wheel: WheelAnalysis, library: str, supplied: dict[int, Distribution]
-) -> tuple[int, Distribution] | None:
+    wheel: WheelAnalysis, library: str, supplied: dict[int, ResolvedPackage]
+) -> tuple[int, ResolvedPackage] | None:
     """Return the CUDA major and the package that the requirements install in place of a library.
 
     That is the library's own package for another major, or else any package of a CUDA that the wheel does not use.
     """
     if not wheel.tree.named(library):
-        components = {package.component for package in catalogue.packages_for(library)}
+        components = {package.component for package in catalogue.packages_for_library(library)}
         for distribution in wheel.resolved.base.installed:
             package = catalogue.package_named(distribution.name)
             if not package or package.component not in components:
@@ -196,9 +198,9 @@ def _other_major_installed(
 
 def check_overlapping_packages(wheel: WheelAnalysis) -> Iterator[Finding]:
     """Check that no two required NVIDIA packages install the same file, as NCCL's cu12 and cu13 builds do."""
-    in_base = overlaps(wheel.resolved.base)
+    in_base = overlapping_packages(wheel.resolved.base)
     for extra, resolution in wheel.resolved.by_extra.items():
-        for (first, second), path in overlaps(resolution).items():
+        for (first, second), path in overlapping_packages(resolution).items():
             if extra == NO_EXTRA or (first, second) not in in_base:
                 when = f" with extra {extra}" if extra else ""
                 yield finding(
@@ -211,7 +213,7 @@ def check_overlapping_packages(wheel: WheelAnalysis) -> Iterator[Finding]:
                 )
 
 
-def overlaps(resolution: Resolution) -> dict[tuple[str, str], str]:
+def overlapping_packages(resolution: Resolution) -> dict[tuple[str, str], str]:
     """Map each pair of NVIDIA packages that install a library at the same path to one such path."""
     owner_by_path: dict[str, str] = {}
     found: dict[tuple[str, str], str] = {}
@@ -225,7 +227,7 @@ def overlaps(resolution: Resolution) -> dict[tuple[str, str], str]:
     return found
 
 
-def check_driver_version(wheel: WheelAnalysis) -> Iterator[Outcome]:
+def check_driver_version(wheel: WheelAnalysis) -> Iterator[CheckOutcome]:
     """Check that the driver of --driver-cuda supports the wheel's CUDA major."""
     driver = wheel.options.driver_cuda
     if not driver:

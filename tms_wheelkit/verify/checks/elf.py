@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from tms_wheelkit.analysis.target import host_elves
+from tms_wheelkit.analysis.target import host_binaries
 from tms_wheelkit.analysis.wheel import WheelAnalysis
-from tms_wheelkit.elf.facts import is_module
+from tms_wheelkit.elf.facts import is_extension_module
 from tms_wheelkit.elf.image import LARGE_PAGE
 from tms_wheelkit.report.model import Finding
-from tms_wheelkit.report.words import counted, some
+from tms_wheelkit.report.text import counted, join_names
 from tms_wheelkit.settings.text_files import read_symbol_list
 from tms_wheelkit.verify.findings import error, finding, warning
 from tms_wheelkit.wheel.text_order import text_order
@@ -25,7 +25,7 @@ _CXX_RUNTIME_SYMBOLS = frozenset(
 
 def check_malformed_files(wheel: WheelAnalysis) -> Iterator[Finding]:
     """Report damaged ELF files. One that is neither host code nor named like a library is taken to be test data."""
-    host_code = {member.name for member, _ in host_elves(wheel.inventory)}
+    host_code = {member.name for member, _ in host_binaries(wheel.inventory)}
     for member in wheel.inventory.members:
         if not member.elf or not member.elf.defects:
             continue
@@ -39,7 +39,7 @@ def check_page_size(wheel: WheelAnalysis) -> Iterator[Finding]:
     """Check that aarch64 binaries can load on a kernel with 64 KiB pages, which Grace machines usually run."""
     if wheel.platform.arch != "aarch64":
         return
-    for member, elf in host_elves(wheel.inventory):
+    for member, elf in host_binaries(wheel.inventory):
         if elf.machine != "aarch64" or elf.defects:
             continue
         is_aligned = all(
@@ -77,7 +77,7 @@ def check_static_tls(wheel: WheelAnalysis) -> Iterator[Finding]:
             continue
         largest = max(sizes, key=lambda file: sizes[file])
         # A library that is not a module may be meant for LD_PRELOAD, where there is no limit.
-        cannot_load = sizes[largest] > _STATIC_TLS_ROOM and is_module(load.root.path, root)
+        cannot_load = sizes[largest] > _STATIC_TLS_ROOM and is_extension_module(load.root.path, root)
         yield finding(
             "error" if cannot_load else "warning",
             "static-tls",
@@ -111,7 +111,7 @@ def check_prioritized_text(wheel: WheelAnalysis) -> Iterator[Finding]:
             fix = "build with --prioritized-text, which needs -ffunction-sections and GNU ld"
             yield error("text-order", file.file, f"is not in the prioritized order: {file.fault}", fix=fix)
     if order.not_found:
-        message = f"no library defines {counted(len(order.not_found), 'listed symbol')}: {some(order.not_found, 10)}"
+        message = f"no library defines {counted(len(order.not_found), 'listed symbol')}: {join_names(order.not_found, 10)}"
         if order.stripped:
             message += "; stripped files show only their exports"
         yield finding(

@@ -6,16 +6,16 @@ import re
 from collections.abc import Iterator, Sequence
 from zipfile import ZipFile
 
-from tms_wheelkit.analysis.file_modes import is_on_path, unmarked_programs
+from tms_wheelkit.analysis.file_modes import is_on_path, programs_without_execute_bit
 from tms_wheelkit.analysis.options import WheelOptions
-from tms_wheelkit.analysis.python_syntax import parsed, source_of
+from tms_wheelkit.analysis.python_syntax import parse_source, source_of
 from tms_wheelkit.analysis.wheel import WheelAnalysis
-from tms_wheelkit.index.model import Distribution, IndexFile
+from tms_wheelkit.index.model import IndexFile, ResolvedPackage
 from tms_wheelkit.net import NotCached, UnusableFile
 from tms_wheelkit.report.model import Finding, Severity, Skipped
-from tms_wheelkit.report.words import counted, human_size, some
-from tms_wheelkit.verify.findings import RUN_REPAIR, Outcome, finding, note
-from tms_wheelkit.wheel.inventory import Inventory, Member
+from tms_wheelkit.report.text import counted, human_size, join_names
+from tms_wheelkit.verify.findings import RUN_REPAIR, CheckOutcome, finding, note
+from tms_wheelkit.wheel.inventory import Inventory, WheelMember
 from tms_wheelkit.wheel.names import TESTS_AND_DOCS, installed_path
 from tms_wheelkit.wheel.read import read_members
 
@@ -28,7 +28,7 @@ _NAMESPACE_STATEMENT = re.compile(r"pkgutil|extend_path|pkg_resources|declare_na
 
 def check_execute_bits(inventory: Inventory, options: WheelOptions) -> Iterator[Finding]:
     """Check that pip installs each of the wheel's programs with its execute bit."""
-    programs = unmarked_programs(inventory)
+    programs = programs_without_execute_bit(inventory)
     if not programs:
         return
     python_files = [
@@ -48,7 +48,7 @@ def check_execute_bits(inventory: Inventory, options: WheelOptions) -> Iterator[
         )
 
 
-def _judge_missing_bit(program: Member, sources: dict[str, bytes]) -> tuple[Severity, str]:
+def _judge_missing_bit(program: WheelMember, sources: dict[str, bytes]) -> tuple[Severity, str]:
     """Return the severity of a program's missing execute bit, and a remark on the Python file that uses it."""
     if is_on_path(program):
         return "error", ""
@@ -78,22 +78,22 @@ def check_debug_info(inventory: Inventory, options: WheelOptions) -> Iterator[Fi
             "debug-info",
             None,
             f"debug information is {human_size(debug)} of the {human_size(whole)} that the wheel unpacks to, "
-            f"in {some(largest_first, 2)}",
+            f"in {join_names(largest_first, 2)}",
             fix="compile without -g, or pass --strip to build or repair",
         )
 
 
-def check_file_conflicts(wheel: WheelAnalysis) -> Iterator[Outcome]:
+def check_file_conflicts(wheel: WheelAnalysis) -> Iterator[CheckOutcome]:
     """Check that no required package installs one of the wheel's paths with other contents."""
     return conflicts_with(wheel, wheel.resolved.distributions)
 
 
-def conflicts_with(wheel: WheelAnalysis, others: Sequence[Distribution]) -> Iterator[Outcome]:
+def conflicts_with(wheel: WheelAnalysis, others: Sequence[ResolvedPackage]) -> Iterator[CheckOutcome]:
     """Yield a finding for each of these packages that installs one of the wheel's paths with other contents.
 
     Installers overwrite files silently, so the order of installation decides which copy stays.
     """
-    members_by_top: dict[str, list[Member]] = {}
+    members_by_top: dict[str, list[WheelMember]] = {}
     for member in wheel.inventory.members:
         members_by_top.setdefault(member.installed_path.partition("/")[0], []).append(member)
     for other in others:
@@ -106,7 +106,7 @@ def conflicts_with(wheel: WheelAnalysis, others: Sequence[Distribution]) -> Iter
             yield _conflict_finding(wheel, other, paths)
 
 
-def _conflict_finding(wheel: WheelAnalysis, other: Distribution, paths: list[str]) -> Finding:
+def _conflict_finding(wheel: WheelAnalysis, other: ResolvedPackage, paths: list[str]) -> Finding:
     """Create the finding for the paths that both the wheel and another package install, naming the worst first."""
     used = [path for path in paths if _is_used_at_run_time(path)]
     code = [path for path in used if _CODE_FILE.search(path)]
@@ -133,11 +133,11 @@ def _is_used_at_run_time(path: str) -> bool:
 
 
 def _conflicting_paths(
-    wheel: WheelAnalysis, other: Distribution, members_by_top: dict[str, list[Member]]
+    wheel: WheelAnalysis, other: ResolvedPackage, members_by_top: dict[str, list[WheelMember]]
 ) -> Iterator[str]:
     """Yield the wheel's installed paths that another package also installs, with another size or checksum."""
     other_wheel = wheel.index.file_of(other)
-    for top in wheel.index.layout(other_wheel).tops:
+    for top in wheel.index.layout(other_wheel).top_level_names:
         if top not in members_by_top:
             continue
         checksums = wheel.index.checksums(other_wheel, top)
@@ -151,7 +151,7 @@ def _conflicting_paths(
 
 
 def _is_shared_namespace_init(
-    wheel: WheelAnalysis, member: Member, other_wheel: IndexFile, other_size: int
+    wheel: WheelAnalysis, member: WheelMember, other_wheel: IndexFile, other_size: int
 ) -> bool:
     """Return whether both wheels' copies of a file are a namespace package's __init__.py, so that either will do."""
     path = member.installed_path
@@ -169,12 +169,12 @@ def _is_shared_namespace_init(
     def read_other_wheel() -> bool:
         return wheel.index.read_archive(other_wheel, other_declares_namespace)
 
-    return bool(wheel.index.remembered(other_wheel, f"namespace {path}", read_other_wheel))
+    return bool(wheel.index.cached_fact(other_wheel, f"namespace {path}", read_other_wheel))
 
 
 def _declares_namespace(source: bytes) -> bool:
     """Return whether an __init__.py does nothing, or only extends the package's path."""
-    tree = parsed(source)
+    tree = parse_source(source)
     if not tree:
         return False
     for statement in tree.body:

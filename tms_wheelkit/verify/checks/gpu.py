@@ -4,24 +4,24 @@ import re
 from collections.abc import Iterator, Sequence
 
 from tms_wheelkit.analysis.cuda_use import (
-    holds_cuda,
+    binaries_use_cuda,
     installed_cuda,
     is_device_code_file,
-    reaches_cuda,
+    uses_cuda_indirectly,
 )
 from tms_wheelkit.analysis.device_code import device_libraries
 from tms_wheelkit.analysis.jit_compilers import newest_compilers
 from tms_wheelkit.analysis.options import WheelOptions
-from tms_wheelkit.analysis.target import host_elves
+from tms_wheelkit.analysis.target import host_binaries
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda.coverage import newest_isa, toolkit_of_isa
-from tms_wheelkit.cuda.gpus import current_number, describe, known_gpus
+from tms_wheelkit.cuda.gpus import current_sm_number, describe_gpu, known_gpus
 from tms_wheelkit.loader.known_symbols import LIBCUDA
 from tms_wheelkit.report.causes import LacksGpuCode
 from tms_wheelkit.report.model import Finding, Severity, Skipped
-from tms_wheelkit.report.words import counted, some
-from tms_wheelkit.verify.findings import BUILD_WITH_CUDA, Outcome, dotted, error, finding, note, warning
-from tms_wheelkit.wheel.inventory import Inventory, Member
+from tms_wheelkit.report.text import counted, join_names
+from tms_wheelkit.verify.findings import BUILD_WITH_CUDA, CheckOutcome, dotted, error, finding, note, warning
+from tms_wheelkit.wheel.inventory import Inventory, WheelMember
 from tms_wheelkit.wheel.names import TESTS_AND_DOCS
 from tms_wheelkit.wheel.read import search_member
 
@@ -30,12 +30,12 @@ _CUBIN_START = re.compile(rb"\x7fELF\x02\x01\x01[3A]")
 _PTX_START = re.compile(rb"\.target sm_\d\d")
 
 
-def gpu_grid(inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis | None) -> dict[str, str]:
+def gpu_support(inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis | None) -> dict[str, str]:
     """Return the wheel's support ("native", "jit" and so on) for each known or named GPU. Empty without device code."""
     libraries = wheel.device_libraries if wheel else device_libraries(inventory)
     if not libraries:
         return {}
-    named = {current_number(gpu.sm) for gpu in options.gpu}
+    named = {current_sm_number(gpu.sm) for gpu in options.gpu}
     ruled_out = _gpus_needing_newer_cuda(wheel) if wheel else {}
     grid: dict[str, str] = {}
     for sm in sorted({*known_gpus(), *named}):
@@ -60,7 +60,7 @@ def _gpus_needing_newer_cuda(wheel: WheelAnalysis) -> dict[int, str]:
 
 def _gpus_that_matter(wheel: WheelAnalysis) -> list[int]:
     """Return the GPUs of --gpu, or else those that are sold with the wheel's CPU architecture."""
-    named = sorted({current_number(gpu.sm) for gpu in wheel.options.gpu})
+    named = sorted({current_sm_number(gpu.sm) for gpu in wheel.options.gpu})
     return named or [gpu.sm for gpu in known_gpus().values() if wheel.platform.arch in gpu.hosts]
 
 
@@ -78,7 +78,7 @@ def check_gpu_coverage(wheel: WheelAnalysis) -> Iterator[Finding]:
     if not wheel.options.gpu:
         if lacking:
             all_files = dict.fromkeys(file for files in lacking.values() for file in files)
-            message = f"kernels in {some(all_files, 2)} cannot run on {some(map(describe, lacking), 8)}"
+            message = f"kernels in {join_names(all_files, 2)} cannot run on {join_names(map(describe_gpu, lacking), 8)}"
             fix = "build for them too, or name the GPUs that matter with --gpu"
             yield note("gpu-unsupported", None, message, fix=fix)
         return
@@ -97,8 +97,8 @@ def check_gpu_coverage(wheel: WheelAnalysis) -> Iterator[Finding]:
 
 def _coverage_finding(wheel: WheelAnalysis, severity: Severity, file: str, sm: int) -> Finding:
     """Create the finding for a file with kernels that cannot run on a named GPU."""
-    built_for = some(wheel.device_libraries.gap(file, sm), 10)
-    message = f"has kernels that cannot run on {describe(sm)}: they are built for {built_for}"
+    built_for = join_names(wheel.device_libraries.unsupported_targets(file, sm), 10)
+    message = f"has kernels that cannot run on {describe_gpu(sm)}: they are built for {built_for}"
     if wheel.options.is_build:
         fix = f"build every CUDA source, and any static library that it links, for sm_{sm}"
     else:
@@ -147,7 +147,9 @@ def _files_with_unread_code(
     return files
 
 
-def _embeds_device_code(inventory: Inventory, member: Member, patterns: Sequence[re.Pattern[bytes]]) -> bool:
+def _embeds_device_code(
+    inventory: Inventory, member: WheelMember, patterns: Sequence[re.Pattern[bytes]]
+) -> bool:
     """Return whether a binary uses the driver, and has bytes that match one of these starts of device code."""
     if not member.elf or LIBCUDA not in (*member.elf.needed, *member.elf.dlopen_names):
         return False
@@ -162,21 +164,21 @@ def check_loose_code(wheel: WheelAnalysis) -> Iterator[Finding]:
         files = wheel.device_libraries.coverage(sm).in_doubt
         if files:
             message = (
-                f"some device code in {some(files, 2)} cannot run on {describe(sm)}, "
+                f"some device code in {join_names(files, 2)} cannot run on {describe_gpu(sm)}, "
                 "which matters if the package loads it there"
             )
             fix = f"build it for sm_{sm} too, or try the package on that GPU"
             yield warning("gpu-unsupported", None, message, subject=f"sm_{sm}", fix=fix)
 
 
-def check_unread_device_code(wheel: WheelAnalysis) -> Iterator[Outcome]:
+def check_unread_device_code(wheel: WheelAnalysis) -> Iterator[CheckOutcome]:
     """Report that --gpu cannot be checked, if all the wheel's device code is of a form that is not read."""
     if not wheel.options.gpu or wheel.options.gpu_is_default or wheel.device_libraries:
         return
     unread = _files_with_unread_code(wheel)
     if not unread:
         return
-    message = f"the device code in {some(unread, 2)} is of a form that cannot be checked for a GPU"
+    message = f"the device code in {join_names(unread, 2)} is of a form that cannot be checked for a GPU"
     # PTX in a library is most often only the input of its own code generator.
     if _can_compile_kernels(wheel) or not _files_with_unread_code(wheel, [_CUBIN_START]):
         yield Skipped(check="gpu-unsupported", reason=message)
@@ -191,7 +193,7 @@ def check_cuda_supports_gpus(wheel: WheelAnalysis) -> Iterator[Finding]:
     if not (wheel.options.gpu or libraries):
         return
     reasons = _gpus_needing_newer_cuda(wheel)
-    if not reasons or not holds_cuda(wheel.inventory):
+    if not reasons or not binaries_use_cuda(wheel.inventory):
         return
     for sm in _gpus_that_matter(wheel):
         if sm in reasons and (wheel.options.gpu or libraries.coverage(sm).support == "native"):
@@ -199,7 +201,7 @@ def check_cuda_supports_gpus(wheel: WheelAnalysis) -> Iterator[Finding]:
                 "error" if wheel.options.gpu else "note",
                 "gpu-unsupported",
                 None,
-                f"the wheel cannot run on {describe(sm)}: {reasons[sm]}",
+                f"the wheel cannot run on {describe_gpu(sm)}: {reasons[sm]}",
                 subject=f"sm_{sm}",
                 fix="build with a later --cuda; or, for JetPack's own CUDA, --exclude its libraries and require none",
             )
@@ -207,22 +209,22 @@ def check_cuda_supports_gpus(wheel: WheelAnalysis) -> Iterator[Finding]:
 
 def check_uses_cuda(
     inventory: Inventory, options: WheelOptions, wheel: WheelAnalysis | None
-) -> Iterator[Outcome]:
+) -> Iterator[CheckOutcome]:
     """Check that a wheel uses CUDA, if GPUs were named or it has CUDA sources.
 
     A build that finds no nvcc often falls back on the CPU without saying so.
     """
     are_gpus_named = bool(options.gpu) and not options.gpu_is_default
     expects_cuda = are_gpus_named or (options.cuda_file or "").endswith(".cu")
-    was_compiled = options.is_build or any(host_elves(inventory))
+    was_compiled = options.is_build or any(host_binaries(inventory))
     sources = _cuda_sources(inventory)
     if sources and wheel and wheel.is_torch:
         sources = []  # torch's .cu files are templates for its code generator
     is_worth_checking = (expects_cuda or was_compiled) if sources else (expects_cuda and was_compiled)
-    if not is_worth_checking or holds_cuda(inventory):
+    if not is_worth_checking or binaries_use_cuda(inventory):
         return
 
-    indirect_use = reaches_cuda(wheel) if wheel else "no"
+    indirect_use = uses_cuda_indirectly(wheel) if wheel else "no"
     if indirect_use == "unknown" and expects_cuda:
         yield Skipped(
             check="no-gpu-code", reason="a library that the wheel links was not read, and may use CUDA"
@@ -260,7 +262,7 @@ def check_ptx_version(wheel: WheelAnalysis) -> Iterator[Finding]:
         isa = libraries.coverage(sm).ptx_isa
         if not isa:
             continue
-        message = f"{describe(sm)} has only PTX that needs a driver for CUDA {toolkit_of_isa(isa)}"
+        message = f"{describe_gpu(sm)} has only PTX that needs a driver for CUDA {toolkit_of_isa(isa)}"
         fix = f"build with --gpu sm_{sm}, or with an older --cuda"
         if wheel.options.is_build:
             fix = f"compile the files that the source brings ready-made for sm_{sm}"
@@ -291,7 +293,7 @@ def check_jit_compilers(wheel: WheelAnalysis) -> Iterator[Finding]:
                 yield error(
                     "gpu-unsupported",
                     compiler.file,
-                    f"{what}, which cannot compile for {describe(gpu.sm)}",
+                    f"{what}, which cannot compile for {describe_gpu(gpu.sm)}",
                     subject=f"sm_{gpu.sm}",
                     fix=f"use that of CUDA {dotted(gpu.compiled_since)} or later",
                 )
@@ -302,7 +304,7 @@ def check_kept_gpus(wheel: WheelAnalysis) -> Iterator[Finding]:
     libraries = wheel.device_libraries
     for sm in sorted({gpu.sm for gpu in wheel.options.keep_gpu}):
         if libraries and libraries.coverage(sm).lacking:
-            message = f"--keep-gpu names {describe(sm)}, but not all kernels were built for it"
+            message = f"--keep-gpu names {describe_gpu(sm)}, but not all kernels were built for it"
             yield warning(
                 "gpu-unsupported", None, message, subject=f"sm_{sm}", fix="check the list, or build for it"
             )

@@ -7,23 +7,23 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
-from tms_wheelkit.analysis.bundled_libraries import bundled_packages, packages_with
+from tms_wheelkit.analysis.bundled_libraries import bundled_packages, nvidia_packages_with
 from tms_wheelkit.analysis.missing_libraries import MissingLibrary, own_ancestor
 from tms_wheelkit.analysis.python_hints import PythonHints
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.catalogue import JIT_LINKER
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.loader.model import Load, Step, entry_kind
-from tms_wheelkit.loader.runtimes import belongs_to_the_machine
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.loader.model import LoadStep, SimulatedLoad, entry_kind
+from tms_wheelkit.loader.runtimes import must_match_machine
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.report.causes import LacksLibrary
 from tms_wheelkit.report.model import Finding, Severity, Skipped
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.verify.checks.bundling import is_removed_by_repair, way_to_unbundle
-from tms_wheelkit.verify.findings import RUN_REPAIR, Outcome, error, finding, note, warning
+from tms_wheelkit.verify.findings import RUN_REPAIR, CheckOutcome, error, finding, note, warning
 
 # Absolute directories that may exist on a user's machine. Only root can create any other top-level directory.
 _ON_USERS_MACHINES = re.compile(
@@ -31,18 +31,18 @@ _ON_USERS_MACHINES = re.compile(
 )
 
 
-def check_missing_libraries(wheel: WheelAnalysis) -> Iterator[Outcome]:
+def check_missing_libraries(wheel: WheelAnalysis) -> Iterator[CheckOutcome]:
     """Report each library that the loader's search does not find."""
     for missing in wheel.missing_libraries:
         if missing.verdict == "unknown":
-            unread = some(problem.name for problem in wheel.resolved.unread)
+            unread = join_names(problem.name for problem in wheel.resolved.unread)
             reason = f"{missing.step.name} may come from {unread}, whose files are unknown"
             yield Skipped(check="library-not-found", reason=reason)
-        elif wheel.is_worth_reporting(missing):
+        elif wheel.should_report(missing):
             yield _missing_library_finding(wheel, missing)
 
 
-def needs(missing: MissingLibrary) -> str:
+def describe_need(missing: MissingLibrary) -> str:
     """Return the start of the message for a missing library, such as "needs libx.so (through liby.so)"."""
     text = f"needs {missing.step.name}"
     if missing.step.requester.distribution:
@@ -56,7 +56,7 @@ def _missing_library_finding(wheel: WheelAnalysis, missing: MissingLibrary) -> F
     why, fix = _why_not_found(wheel, missing)
     check = "library-not-found"
     severity: Severity = "warning"
-    message = needs(missing)
+    message = describe_need(missing)
     if missing.is_intended:
         check = "load-order"
         severity = "note"
@@ -64,7 +64,7 @@ def _missing_library_finding(wheel: WheelAnalysis, missing: MissingLibrary) -> F
     elif missing.verdict == "preloaded":
         check = "load-order"
         message += f", and so loads only if {missing.preloader} comes first"
-    elif belongs_to_the_machine(name) and not wheel.own_by_name.get(name):
+    elif must_match_machine(name) and not wheel.own_by_name.get(name):
         message += ", which belongs to the machine, so it loads only where that is installed"
         fix = "tell users to install it and pass --exclude NAME, or open it with dlopen when it is needed"
     elif missing.verdict == "optional":
@@ -101,13 +101,13 @@ def _why_not_found(wheel: WheelAnalysis, missing: MissingLibrary) -> tuple[str, 
 
     why = "neither the wheel nor its requirements have that"
     if wheel.resolved.unmet:
-        unmet = some(problem.name for problem in wheel.resolved.unmet)
+        unmet = join_names(problem.name for problem in wheel.resolved.unmet)
         return f"{why}, since {unmet} cannot be installed", f"fix the requirement on {unmet} first"
-    if is_torch_library(file_name) or packages_with(wheel, catalogue.unmangle(file_name) or file_name):
+    if is_torch_library(file_name) or nvidia_packages_with(wheel, catalogue.unmangle(file_name) or file_name):
         return why, RUN_REPAIR
     if file_name.startswith("libgomp.so") and not wheel.uses_torch:
         return why, f"{RUN_REPAIR}, which copies in the toolchain's"
-    if catalogue.is_nvidia(file_name):
+    if catalogue.is_nvidia_library(file_name):
         why += f", and pip has no such library for {wheel.platform.arch}"
     pattern = shlex.quote(name) if is_fatal else "NAME"
     return why, f"{RUN_REPAIR} --lib-dir DIR to copy it in, or pass --exclude {pattern} if users bring it"
@@ -122,7 +122,7 @@ def check_unread_libraries(wheel: WheelAnalysis) -> Iterator[Skipped]:
     """Report the requirements' libraries that could not be read, and whose own needs were therefore not checked."""
     unread = dict.fromkeys(file.name for load in wheel.loads for file in load.files if file.elf is None)
     if unread:
-        reason = f"the needs of {some(unread)} were not followed: {why_unread(wheel)}"
+        reason = f"the needs of {join_names(unread)} were not followed: {why_unread(wheel)}"
         yield Skipped(check="library-not-found", reason=reason)
 
 
@@ -153,7 +153,7 @@ def check_shadowed_libraries(wheel: WheelAnalysis) -> Iterator[Finding]:
             if (
                 step.outcome != "found"
                 or step.requester not in wheel.own
-                or not wheel.resolved.shipping(step.name)
+                or not wheel.resolved.providers_of(step.name)
             ):
                 continue
             shadow = _what_shadows(step)
@@ -167,7 +167,7 @@ def check_shadowed_libraries(wheel: WheelAnalysis) -> Iterator[Finding]:
             yield warning("library-shadowed", step.requester, message, subject=step.name, fix=fix)
 
 
-def _what_shadows(step: Step) -> str | None:
+def _what_shadows(step: LoadStep) -> str | None:
     """Describe the file or absolute directory that comes before a requirement's copy on a search path, if any."""
     required = next((place for place in step.places if place.file and place.file.distribution), None)
     if not required or not required.file or not step.file:
@@ -205,7 +205,7 @@ def check_jit_linker(wheel: WheelAnalysis) -> Iterator[Finding]:
                 )
 
 
-def _is_loaded_by_torch(load: Load, file: File) -> bool:
+def _is_loaded_by_torch(load: SimulatedLoad, file: InstalledFile) -> bool:
     """Return whether a required torch loads this file, in which case an extension cannot change how it is found."""
     parent = load.loaded_by[file]
     while parent and parent.distribution:
@@ -215,7 +215,7 @@ def _is_loaded_by_torch(load: Load, file: File) -> bool:
     return False
 
 
-def _overridable_jit_linker(wheel: WheelAnalysis, load: Load, cusparse: File) -> str | None:
+def _overridable_jit_linker(wheel: WheelAnalysis, load: SimulatedLoad, cusparse: InstalledFile) -> str | None:
     """Return the name of the nvJitLink that cuSPARSE needs, unless an RPATH finds it before LD_LIBRARY_PATH can."""
     first = next((step for step in load.steps if step.name.startswith(JIT_LINKER) and step.file), None)
     if first and first.hit and first.hit.tag == "RPATH" and first.requester is not cusparse:
@@ -229,22 +229,22 @@ def _overridable_jit_linker(wheel: WheelAnalysis, load: Load, cusparse: File) ->
     return None
 
 
-def _facts_of_oldest_version(wheel: WheelAnalysis, file: File) -> Elf | None:
+def _facts_of_oldest_version(wheel: WheelAnalysis, file: InstalledFile) -> Elf | None:
     """Return the catalogue's ELF facts for an NVIDIA library, in the oldest version that the requirements admit."""
     package = catalogue.package_named(file.distribution.name) if file.distribution else None
     if not package:
         return None
-    requirements = wheel.resolved.in_force()
+    requirements = wheel.resolved.applicable()
     for distribution in wheel.resolved.distributions:
         requirements += distribution.requires
     lower_bounds = []
     for requirement in requirements:
-        if name_of(requirement) != package.name:
+        if requirement_name(requirement) != package.name:
             continue
         for clause in requirement.specifier:
             if clause.operator in (">", ">=", "==", "~="):
                 lower_bounds.append(Version(clause.version.removesuffix(".*")))
-    return package.known_facts(file.name, wheel.platform.arch, max(lower_bounds, default=None))
+    return package.library_facts(file.name, wheel.platform.arch, max(lower_bounds, default=None))
 
 
 BINARY_CHECKS = (

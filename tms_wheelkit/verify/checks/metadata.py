@@ -18,8 +18,8 @@ from tms_wheelkit.report.model import Finding, Severity
 from tms_wheelkit.urls import redacted
 from tms_wheelkit.verify.findings import error, finding, note
 from tms_wheelkit.wheel.inventory import Inventory
-from tms_wheelkit.wheel.metadata import Fields
-from tms_wheelkit.wheel.read import read_info_file
+from tms_wheelkit.wheel.metadata import MetadataFields
+from tms_wheelkit.wheel.read import read_dist_info_file
 
 _CHECK = "metadata-invalid"
 _FIX = "correct it in the project's metadata and build the wheel again"
@@ -36,7 +36,7 @@ _FieldError = tuple[str, str]  # the field, and what is wrong with it
 
 def _private_classifier(inventory: Inventory) -> str | None:
     """Return the wheel's "Private ::" classifier, which keeps it off PyPI, if it has one."""
-    values = Fields(inventory.metadata.raw).values("Classifier")
+    values = MetadataFields(inventory.metadata.raw).values("Classifier")
     return next((value for value in values if value.startswith("Private ::")), None)
 
 
@@ -158,7 +158,7 @@ def check_entry_points(inventory: Inventory, options: WheelOptions) -> Iterator[
         return
     parser = _CaseSensitiveParser(delimiters=("=",), interpolation=None)
     try:
-        parser.read_string(read_info_file(inventory, "entry_points.txt").decode(), "entry_points.txt")
+        parser.read_string(read_dist_info_file(inventory, "entry_points.txt").decode(), "entry_points.txt")
     except (configparser.Error, UnicodeError) as problem:
         cause = " ".join(redacted(str(problem)).split())[:_LONGEST_QUOTED_ERROR]
         yield error(_CHECK, file, f"cannot be parsed, so PyPI and uv refuse the wheel: {cause}", fix=_FIX)

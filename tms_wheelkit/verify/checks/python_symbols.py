@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from packaging.utils import canonicalize_name
 
 from tms_wheelkit.analysis.wheel import WheelAnalysis
-from tms_wheelkit.elf.facts import is_module
-from tms_wheelkit.index.selection import admits_python
-from tms_wheelkit.loader.known_symbols import is_pythons, python_symbols, stable_since
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.elf.facts import is_extension_module
+from tms_wheelkit.index.selection import allows_python
+from tms_wheelkit.loader.known_symbols import is_python_symbol, python_symbols, stable_since
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.report.model import Finding
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.verify.findings import error, finding, warning
 
 _MODULE_FILE = re.compile(
@@ -23,10 +23,10 @@ _MODULE_FILE = re.compile(
 )
 
 
-def pythons_of(wheel: WheelAnalysis, root: File) -> list[PythonVersion]:
+def pythons_of(wheel: WheelAnalysis, root: InstalledFile) -> list[PythonVersion]:
     """Return the Pythons that would import a file. Empty if it is no module, or its name and the tags do not tell."""
     match = _MODULE_FILE.fullmatch(root.name)
-    if not match or not is_module(root.path, wheel.own[root]):
+    if not match or not is_extension_module(root.path, wheel.own[root]):
         return []
     if match["minor"]:
         return [PythonVersion(int(match["minor"]), free_threaded=bool(match["free_threaded"]))]
@@ -38,13 +38,15 @@ def pythons_of(wheel: WheelAnalysis, root: File) -> list[PythonVersion]:
 
 def check_python_symbols(wheel: WheelAnalysis) -> Iterator[Finding]:
     """Check that each admitted Python defines the C API symbols that the modules use, and that abi3 holds."""
-    oldest_abi3 = _oldest_abi3_minor(wheel) if wheel.is_for_maker else None
+    oldest_abi3 = _oldest_abi3_minor(wheel) if wheel.is_for_author else None
     tables = {file: elf.symbols for file, elf in wheel.own.items() if elf.symbols}
     # A wheel may define some of these symbols itself, as one that bundles libpython does.
-    all_used = {each.name for table in tables.values() for each in table.imports if is_pythons(each.name)}
+    all_used = {
+        each.name for table in tables.values() for each in table.imports if is_python_symbol(each.name)
+    }
     definers = [file for file, table in tables.items() if not all_used.isdisjoint(table.exports)]
 
-    checked: set[File] = set()
+    checked: set[InstalledFile] = set()
     for root, loaded in wheel.roots.items():
         pythons = pythons_of(wheel, root)
         if not pythons:
@@ -54,7 +56,9 @@ def check_python_symbols(wheel: WheelAnalysis) -> Iterator[Finding]:
         unchecked = [file for file in loaded - checked if file in tables]
         for file in sorted(unchecked, key=lambda file: file.path):
             checked.add(file)
-            imported = [each.name for each in tables[file].imports if not each.weak and is_pythons(each.name)]
+            imported = [
+                each.name for each in tables[file].imports if not each.weak and is_python_symbol(each.name)
+            ]
             used = sorted(name for name in imported if not any(name in exports for exports in own_exports))
             yield from _check_used_symbols(file, used, pythons, abi3_minor)
 
@@ -70,13 +74,13 @@ def _oldest_abi3_minor(wheel: WheelAnalysis) -> int | None:
         return None
     oldest = min(minors)
     for minor in range(oldest, oldest + 20):
-        if admits_python(wheel.inventory.metadata.requires_python, PythonVersion(minor)):
+        if allows_python(wheel.inventory.metadata.requires_python, PythonVersion(minor)):
             return minor
     return oldest
 
 
 def _check_used_symbols(
-    file: File, used: list[str], pythons: list[PythonVersion], abi3_minor: int | None
+    file: InstalledFile, used: list[str], pythons: list[PythonVersion], abi3_minor: int | None
 ) -> Iterator[Finding]:
     """Check that these Pythons define the C API symbols that a file uses, and that the stable ABI promises them."""
     defined_by = {}
@@ -94,14 +98,12 @@ def _check_used_symbols(
     absent = [name for name in used if any(name not in symbols for symbols in defined_by.values())]
     if absent:
         lacking = [str(python) for python, symbols in defined_by.items() if not symbols.issuperset(absent)]
-        message = f"needs {some(absent, 2)}, which Python {some(lacking, 5)} does not define"
+        message = f"needs {join_names(absent, 2)}, which Python {join_names(lacking, 5)} does not define"
         yield error("python-abi", file, message, subject=absent[0], fix=fix)
     elif abi3_minor is not None:
         unstable = [name for name in used if not _is_in_stable_abi(name, abi3_minor)]
         if unstable:
-            message = (
-                f"uses {some(unstable, 2)}, which the stable ABI of Python 3.{abi3_minor} does not promise"
-            )
+            message = f"uses {join_names(unstable, 2)}, which the stable ABI of Python 3.{abi3_minor} does not promise"
             yield warning("python-abi", file, message, subject=unstable[0], fix=fix)
 
 
@@ -118,7 +120,7 @@ def check_init_functions(wheel: WheelAnalysis) -> Iterator[Finding]:
     """
     for file, elf in wheel.own.items():
         match = _MODULE_FILE.fullmatch(file.name)
-        if not match or elf.kind != "library" or elf.defects or is_module(file.path, elf):
+        if not match or elf.kind != "library" or elf.defects or is_extension_module(file.path, elf):
             continue
         name = match["name"]
         if file.name == f"{name}.so" and (name.startswith("lib") or file.name in wheel.needed_names):
@@ -132,7 +134,7 @@ def check_init_functions(wheel: WheelAnalysis) -> Iterator[Finding]:
             importer, may_fail = "Python", False
         else:
             continue
-        if wheel.is_for_maker or not may_fail:
+        if wheel.is_for_author or not may_fail:
             yield finding(
                 "warning" if may_fail else "error",
                 "python-abi",

@@ -19,7 +19,7 @@ from tms_wheelkit.verify.checks import (
     tags,
     version_ranges,
 )
-from tms_wheelkit.verify.findings import Outcome
+from tms_wheelkit.verify.findings import CheckOutcome
 from tms_wheelkit.wheel.inventory import Inventory
 
 _ARCHIVE_CHECKS = (
@@ -44,7 +44,7 @@ _BINARY_CHECKS = (
 # The binary checks that also apply to a pure wheel, which can have requirements and device code.
 _PURE_WHEEL_CHECKS = (*dependencies.REQUIREMENT_CHECKS, files.check_file_conflicts, *gpu.DEVICE_CODE_CHECKS)
 # The checks that concern only a wheel's author. They do not run on the packages of an environment.
-_MAKER_ONLY_CHECKS = {
+_AUTHOR_ONLY_CHECKS = {
     # What an index refuses, or what wastes space. An installed package works all the same.
     archive.check_archive_defects,
     archive.check_local_version,
@@ -71,21 +71,21 @@ _MAKER_ONLY_CHECKS = {
 }
 
 
-def check_archive(inventory: Inventory, options: WheelOptions, *, for_maker: bool) -> Iterator[Outcome]:
-    """Run the checks that need only the wheel's archive. `for_maker` includes those that concern only its author."""
+def check_archive(inventory: Inventory, options: WheelOptions, *, for_author: bool) -> Iterator[CheckOutcome]:
+    """Run the checks that need only the wheel's archive. `for_author` includes those that concern only its author."""
     for check in _ARCHIVE_CHECKS:
-        if for_maker or check not in _MAKER_ONLY_CHECKS:
+        if for_author or check not in _AUTHOR_ONLY_CHECKS:
             yield from check(inventory, options)
 
 
-def check_binaries(wheel: WheelAnalysis) -> Iterator[Outcome]:
+def check_binaries(wheel: WheelAnalysis) -> Iterator[CheckOutcome]:
     """Run the checks of a wheel's binaries and requirements, for one architecture."""
     for check in _BINARY_CHECKS:
-        if wheel.is_for_maker or check not in _MAKER_ONLY_CHECKS:
+        if wheel.is_for_author or check not in _AUTHOR_ONLY_CHECKS:
             yield from check(wheel)
 
 
-def check_pure_wheel(wheel: WheelAnalysis) -> Iterator[Outcome]:
+def check_pure_wheel(wheel: WheelAnalysis) -> Iterator[CheckOutcome]:
     """Run the checks of a pure wheel's requirements and device code, for one architecture."""
     for check in _PURE_WHEEL_CHECKS:
         yield from check(wheel)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
-from tms_wheelkit.analysis.cuda_use import holds_cuda
-from tms_wheelkit.analysis.target import arch_of, arches_of, host_elves, platform_tags
+from tms_wheelkit.analysis.cuda_use import binaries_use_cuda
+from tms_wheelkit.analysis.target import arch_of, arches_of, host_binaries, platform_tags
 from tms_wheelkit.platforms import Arch
 from tms_wheelkit.report.model import Finding, Severity
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.verify.findings import BUILD_WITH_CUDA, error, finding, warning
 from tms_wheelkit.wheel.inventory import Inventory
 
@@ -31,7 +31,7 @@ class ReleaseWheel(NamedTuple):
     @classmethod
     def of(cls, inventory: Inventory, label: str, *, is_published: bool) -> "ReleaseWheel":
         """Collect the facts from a wheel's inventory."""
-        has_binaries = arch_of(inventory) and any(host_elves(inventory))
+        has_binaries = arch_of(inventory) and any(host_binaries(inventory))
         return cls(
             path=label,
             name=inventory.name,
@@ -40,7 +40,7 @@ class ReleaseWheel(NamedTuple):
             is_pure=platform_tags(inventory) == ["any"],
             requires=frozenset(inventory.metadata.requires),
             is_published=is_published,
-            holds_cuda=holds_cuda(inventory) if has_binaries else None,
+            holds_cuda=binaries_use_cuda(inventory) if has_binaries else None,
         )
 
 
@@ -65,7 +65,7 @@ def check_same_requirements(wheels: Sequence[ReleaseWheel]) -> Iterator[Finding]
             difference = sorted(map(str, first.requires ^ other.requires))
             if not difference:
                 continue
-            quoted = some(f"`{requirement}`" for requirement in difference)
+            quoted = join_names(f"`{requirement}`" for requirement in difference)
             message = f"Requires-Dist differs from that of {PurePath(first.path).name} in {quoted}"
             fix = "give every wheel the same list, with markers; one repair call on all of them does so"
             found = warning("release-inconsistent", None, message, subject=other.name, fix=fix)

@@ -7,25 +7,25 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from tms_wheelkit.analysis.missing_libraries import find_preloader, is_indispensable
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, is_cxx_symbol, is_torch_library
-from tms_wheelkit.elf.facts import Elf, Import, is_module
-from tms_wheelkit.index.model import Distribution
+from tms_wheelkit.elf.facts import Elf, ImportedSymbol, is_extension_module
+from tms_wheelkit.index.model import ResolvedPackage
 from tms_wheelkit.loader import known_symbols, model
 from tms_wheelkit.loader.known_symbols import LIBC, LIBCUDA, LIBGCC, LIBSTDCXX, NVML, PYTHON_NAME
-from tms_wheelkit.loader.model import Load
+from tms_wheelkit.loader.model import SimulatedLoad
 from tms_wheelkit.loader.runtimes import without_hash
-from tms_wheelkit.loader.tree import File
+from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.platforms import Glibc
 from tms_wheelkit.report.causes import LacksSymbols
 from tms_wheelkit.report.model import Finding, Severity, Skipped
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.verify.checks.loading import why_unread
 from tms_wheelkit.verify.checks.python_symbols import pythons_of
 from tms_wheelkit.verify.checks.tags import oldest_promised_glibc
-from tms_wheelkit.verify.findings import Outcome, finding
+from tms_wheelkit.verify.findings import CheckOutcome, finding
 
 # The start of a symbol: the length of its C++ namespace's name, or its C prefix.
 _NAMESPACE = re.compile(r"_Z(?:T[VIS])?N[KRO]*(\d+)|[a-z]{3,}")
@@ -88,11 +88,11 @@ def _likely_mistake(symbol: str) -> _LinkMistake | None:
 class _Blame(NamedTuple):
     """The library that should have defined a symbol."""
 
-    library: File | None  # None if no library is known to be responsible
+    library: InstalledFile | None  # None if no library is known to be responsible
     has_other_abi: bool = False  # the library defines the symbol, but for the other C++ ABI
 
 
-def _read_with_symbols(wheel: WheelAnalysis, file: File) -> Elf | None:
+def _read_with_symbols(wheel: WheelAnalysis, file: InstalledFile) -> Elf | None:
     """Return a file's ELF facts including its symbols, or None if they cannot be read."""
     if file.distribution is None:
         return file.elf
@@ -108,12 +108,12 @@ class _SymbolIndex:
         for elf in wheel.own.values():
             if elf.symbols:
                 self._imported.update([each.name for each in elf.symbols.imports])
-        self._definers: dict[str, set[File]] = {}
-        self._facts: dict[File, Elf | None] = {}
+        self._definers: dict[str, set[InstalledFile]] = {}
+        self._facts: dict[InstalledFile, Elf | None] = {}
         for file in wheel.own:
             self.read(file)
 
-    def read(self, file: File) -> Elf | None:
+    def read(self, file: InstalledFile) -> Elf | None:
         """Add a file's symbols to the index. Return its ELF facts, or None if they cannot be read."""
         if file not in self._facts:
             elf = _read_with_symbols(self._wheel, file)
@@ -123,7 +123,7 @@ class _SymbolIndex:
                     self._definers.setdefault(name, set()).add(file)
         return self._facts[file]
 
-    def definers(self, symbol: str) -> set[File]:
+    def definers(self, symbol: str) -> set[InstalledFile]:
         """Return the files read so far that define a symbol."""
         return self._definers.get(symbol, set())
 
@@ -131,12 +131,12 @@ class _SymbolIndex:
 class _SymbolScope:
     """The files in which one load looks symbols up. A requirement's libraries are read only as they are needed."""
 
-    def __init__(self, wheel: WheelAnalysis, load: Load, index: _SymbolIndex) -> None:
+    def __init__(self, wheel: WheelAnalysis, load: SimulatedLoad, index: _SymbolIndex) -> None:
         self._wheel = wheel
         self.load = load
         self.index = index
-        self.read: dict[File, Elf] = {}
-        self._read_files: set[File] = set()  # the keys of `read`, as a set for fast comparisons
+        self.read: dict[InstalledFile, Elf] = {}
+        self._read_files: set[InstalledFile] = set()  # the keys of `read`, as a set for fast comparisons
         self.unread = load.files
         # The libraries that are the machine's, or that were not found.
         self._outside = {LIBC, *(step.name for step in load.steps if not step.file)}
@@ -151,7 +151,7 @@ class _SymbolScope:
         """Whether the root is more than an optional plugin. Finding that out reads the wheel's Python."""
         return _is_essential(self._wheel, self.load.root)
 
-    def _read(self, files: Iterable[File]) -> None:
+    def _read(self, files: Iterable[InstalledFile]) -> None:
         """Read the symbols of these files into the scope."""
         for file in files:
             elf = self.index.read(file)
@@ -162,9 +162,9 @@ class _SymbolScope:
 
     def read_indirect_libraries(self) -> None:
         """Read the load's remaining libraries, except NVIDIA's, which define only names of their own."""
-        self._read([file for file in self.unread if not catalogue.is_nvidia(file.name)])
+        self._read([file for file in self.unread if not catalogue.is_nvidia_library(file.name)])
 
-    def unresolved(self, elf: Elf) -> list[Import]:
+    def unresolved(self, elf: Elf) -> list[ImportedSymbol]:
         """Return the strong imports of a file that nothing read so far defines, sorted by name."""
         if not elf.symbols:
             return []
@@ -180,14 +180,16 @@ class _SymbolScope:
                 found.append(symbol)
         return sorted(found, key=lambda symbol: symbol.name)
 
-    def unread_definers(self, symbol: str) -> list[File]:
+    def unread_definers(self, symbol: str) -> list[InstalledFile]:
         """Return the unread files that may define a symbol."""
         looks_like_nvidias = _NVIDIA_SYMBOL.match(symbol)
-        return [file for file in self.unread if looks_like_nvidias or not catalogue.is_nvidia(file.name)]
+        return [
+            file for file in self.unread if looks_like_nvidias or not catalogue.is_nvidia_library(file.name)
+        ]
 
     def _is_provided_by_process(self, symbol: str) -> bool:
         """Return whether Python or a system library defines a symbol. Another check covers Python's versions."""
-        if PYTHON_NAME.match(symbol) and (not self._knows_python or known_symbols.is_pythons(symbol)):
+        if PYTHON_NAME.match(symbol) and (not self._knows_python or known_symbols.is_python_symbol(symbol)):
             return True
         return any(known_symbols.defines(name, symbol) for name in self._outside)
 
@@ -205,17 +207,17 @@ class _SymbolScope:
         """Return whether the load seems not to link the driver. An unread library may link it, but few do."""
         return all(
             known_symbols.defines(name, "cuInit") is False
-            or catalogue.is_nvidia(name)
+            or catalogue.is_nvidia_library(name)
             or is_torch_library(name)
             for name in self._outside
         )
 
 
-def _is_essential(wheel: WheelAnalysis, root: File) -> bool:
+def _is_essential(wheel: WheelAnalysis, root: InstalledFile) -> bool:
     """Return whether the package, or a related package that opens the file, cannot work without a file."""
     if is_indispensable(wheel, root):
         return True
-    if is_module(root.path, wheel.own[root]):
+    if is_extension_module(root.path, wheel.own[root]):
         return False
     for package in _related_packages(wheel):
         hints = wheel.hints_of(package)
@@ -227,19 +229,19 @@ def _is_essential(wheel: WheelAnalysis, root: File) -> bool:
     return False
 
 
-def _related_packages(wheel: WheelAnalysis) -> Iterator[Distribution]:
+def _related_packages(wheel: WheelAnalysis) -> Iterator[ResolvedPackage]:
     """Yield the packages that the wheel requires, that require it, or whose names start with the same word."""
     name = wheel.inventory.name
-    required = {name_of(requirement) for requirement in wheel.resolved.in_force()}
+    required = {requirement_name(requirement) for requirement in wheel.resolved.applicable()}
     for other in wheel.resolved.distributions:
         if other.name == TORCH or catalogue.package_named(other.name):
             continue
         has_same_prefix = other.name.partition("-")[0] == name.partition("-")[0]
-        if has_same_prefix or other.name in required or name in map(name_of, other.requires):
+        if has_same_prefix or other.name in required or name in map(requirement_name, other.requires):
             yield other
 
 
-def check_undefined_symbols(wheel: WheelAnalysis) -> Iterator[Outcome]:
+def check_undefined_symbols(wheel: WheelAnalysis) -> Iterator[CheckOutcome]:
     """Check that the libraries which each binary loads define the symbols and symbol versions that it needs."""
     # A library that something else loads first is as good as one that is found.
     preloaded = {}
@@ -248,11 +250,11 @@ def check_undefined_symbols(wheel: WheelAnalysis) -> Iterator[Outcome]:
         if copies:
             preloaded[missing.step.name] = copies[0]
     index = _SymbolIndex(wheel)
-    checked: set[File] = set()
+    checked: set[InstalledFile] = set()
     unread: set[str] = set()
     for load in wheel.loads:
         if any(step.name in preloaded for step in load.missing):
-            load = model.load(load.root, wheel.tree, wheel.is_system, preloaded)
+            load = model.simulate_load(load.root, wheel.tree, wheel.is_system, preloaded)
         scope = _SymbolScope(wheel, load, index)
         for file, elf in wheel.own_files(load):
             if file in checked:
@@ -265,11 +267,11 @@ def check_undefined_symbols(wheel: WheelAnalysis) -> Iterator[Outcome]:
                 yield from _explain_unresolved(wheel, scope, file, unresolved)
                 unread.update(each.name for each in unread_files)
     if unread:
-        reason = f"the symbols of {some(sorted(unread))} were not read: {why_unread(wheel)}"
+        reason = f"the symbols of {join_names(sorted(unread))} were not read: {why_unread(wheel)}"
         yield Skipped(check="symbol-missing", reason=reason)
 
 
-def _find_unresolved(scope: _SymbolScope, elf: Elf) -> tuple[list[Import], list[File]]:
+def _find_unresolved(scope: _SymbolScope, elf: Elf) -> tuple[list[ImportedSymbol], list[InstalledFile]]:
     """Return a file's unresolved imports, and the unread libraries that may define them. Read more files if needed."""
     unresolved = scope.unresolved(elf)
     if not unresolved:
@@ -277,7 +279,7 @@ def _find_unresolved(scope: _SymbolScope, elf: Elf) -> tuple[list[Import], list[
     linked = map(scope.load.known_as, elf.needed)
     unread = [file for file in linked if file and file not in scope.read]
     # Reading on is pointless if a library that the file links directly, and that may define anything, is unreadable.
-    if scope.unread and all(catalogue.is_nvidia(file.name) for file in unread):
+    if scope.unread and all(catalogue.is_nvidia_library(file.name) for file in unread):
         scope.read_indirect_libraries()
         unresolved = scope.unresolved(elf)
         if not unread:
@@ -287,7 +289,7 @@ def _find_unresolved(scope: _SymbolScope, elf: Elf) -> tuple[list[Import], list[
     return unresolved, unread
 
 
-def _check_versions_defined(load: Load, file: File, elf: Elf) -> Iterator[Finding]:
+def _check_versions_defined(load: SimulatedLoad, file: InstalledFile, elf: Elf) -> Iterator[Finding]:
     """Check that each library of a load defines the symbol versions that a file needs from it."""
     for name, versions in elf.version_needs.items():
         library = load.known_as(name)
@@ -300,22 +302,24 @@ def _check_versions_defined(load: Load, file: File, elf: Elf) -> Iterator[Findin
                 "error",
                 "symbol-missing",
                 file,
-                f"needs version {some(lacking)} of {name}, which {_label_with_version(library)} does not define",
+                f"needs version {join_names(lacking)} of {name}, which {_label_with_version(library)} does not define",
                 subject=lacking[0],
                 fix=_version_mismatch_fix(library),
                 cause=_lacks_symbols_cause(library),
             )
 
 
-def _load_includes(load: Load, name: str) -> bool:
+def _load_includes(load: SimulatedLoad, name: str) -> bool:
     """Return whether a load asks for a library of this name, or may get it through a system library."""
     return any(
-        step.name == name or (not step.file and known_symbols.may_bring(step.name, name))
+        step.name == name or (not step.file and known_symbols.may_load(step.name, name))
         for step in load.steps
     )
 
 
-def _check_version_needs_linked(wheel: WheelAnalysis, load: Load, file: File, elf: Elf) -> Iterator[Finding]:
+def _check_version_needs_linked(
+    wheel: WheelAnalysis, load: SimulatedLoad, file: InstalledFile, elf: Elf
+) -> Iterator[Finding]:
     """Check that each library from which a file needs symbol versions is loaded. If one is not, ld.so aborts."""
     is_program = wheel.own[load.root].kind == "executable"
     for name in elf.version_needs:
@@ -350,10 +354,10 @@ def check_late_glibc_symbols(wheel: WheelAnalysis) -> Iterator[Finding]:
         return
     late = {
         name: (glibc, library)
-        for name, (glibc, library) in known_symbols.late_in_glibc().items()
+        for name, (glibc, library) in known_symbols.symbols_missing_in_old_glibc().items()
         if glibc > promised
     }
-    checked: set[File] = set()
+    checked: set[InstalledFile] = set()
     for root, loaded in wheel.roots.items():
         unchecked = (loaded - checked) & wheel.own.keys()
         for file in sorted(unchecked, key=lambda each: each.path):
@@ -376,12 +380,16 @@ def check_late_glibc_symbols(wheel: WheelAnalysis) -> Iterator[Finding]:
 
 
 def _late_symbols_finding(
-    wheel: WheelAnalysis, file: File, names: list[str], *, root: File, glibc: Glibc, library: str
+    wheel: WheelAnalysis,
+    file: InstalledFile,
+    names: list[str],
+    *,
+    root: InstalledFile,
+    glibc: Glibc,
+    library: str,
 ) -> Finding:
     """Create the finding for symbols that libc has only from `glibc` on. `library` had them before, or is empty."""
-    message = (
-        f"needs {some(names, 2)}, which libc has only from glibc 2.{glibc[1]}, later than the tag promises"
-    )
+    message = f"needs {join_names(names, 2)}, which libc has only from glibc 2.{glibc[1]}, later than the tag promises"
     fix = "compile it, and any static library that it links, against the glibc of the tag"
     is_sure = _is_essential(wheel, root) and not wheel.hints.shares_symbols
     if library:
@@ -394,10 +402,10 @@ def _late_symbols_finding(
     )
 
 
-def _may_define(wheel: WheelAnalysis, files: Iterable[File], symbol: str) -> bool:
+def _may_define(wheel: WheelAnalysis, files: Iterable[InstalledFile], symbol: str) -> bool:
     """Return whether any of these files, apart from NVIDIA's, defines a symbol or cannot be read offline."""
     for file in files:
-        if catalogue.is_nvidia(file.name):
+        if catalogue.is_nvidia_library(file.name):
             continue
         elf = _read_with_symbols(wheel, file)
         if elf and elf.symbols:
@@ -409,7 +417,7 @@ def _may_define(wheel: WheelAnalysis, files: Iterable[File], symbol: str) -> boo
 
 
 def _explain_unresolved(
-    wheel: WheelAnalysis, scope: _SymbolScope, file: File, unresolved: list[Import]
+    wheel: WheelAnalysis, scope: _SymbolScope, file: InstalledFile, unresolved: list[ImportedSymbol]
 ) -> Iterator[Finding]:
     """Group a file's unresolved symbols by link mistake or responsible library, and yield a finding for each group.
 
@@ -429,7 +437,7 @@ def _explain_unresolved(
     for mistake, names in by_mistake.items():
         severity = _mistake_severity(wheel, scope, mistake)
         if severity:
-            message = f"needs {some(names, 2)}, but {mistake.text}"
+            message = f"needs {join_names(names, 2)}, but {mistake.text}"
             yield finding(
                 severity,
                 "symbol-missing",
@@ -446,7 +454,7 @@ def _explain_unresolved(
 
 
 def _explain_symbol(
-    wheel: WheelAnalysis, scope: _SymbolScope, symbol: Import, linked: Mapping[File, Elf]
+    wheel: WheelAnalysis, scope: _SymbolScope, symbol: ImportedSymbol, linked: Mapping[InstalledFile, Elf]
 ) -> _LinkMistake | _Blame | None:
     """Return the link mistake or the library that is responsible for an unresolved symbol, or None if in doubt."""
     name = symbol.name
@@ -479,11 +487,11 @@ def _explain_symbol(
 
 
 def _blame_finding(
-    wheel: WheelAnalysis, file: File, blame: _Blame, names: list[str], *, is_essential: bool
+    wheel: WheelAnalysis, file: InstalledFile, blame: _Blame, names: list[str], *, is_essential: bool
 ) -> Finding | None:
     """Create the finding for symbols that a library should define, or return None if Python may provide them."""
     library = blame.library
-    needs = f"needs {some(names, 2)}"
+    needs = f"needs {join_names(names, 2)}"
     is_sure = is_essential
     if library is None:
         if wheel.hints.shares_symbols:
@@ -496,7 +504,7 @@ def _blame_finding(
         )
         packages = _linked_packages(wheel, file)
         if packages:
-            message += f"; it links libraries of {some(packages)}"
+            message += f"; it links libraries of {join_names(packages)}"
     elif blame.has_other_abi:
         message = f"{needs}, but {library.label} is built for the other C++ ABI"
         fix = "build with the same _GLIBCXX_USE_CXX11_ABI as that library"
@@ -517,7 +525,7 @@ def _blame_finding(
     )
 
 
-def _lacks_symbols_cause(library: File | None) -> LacksSymbols:
+def _lacks_symbols_cause(library: InstalledFile | None) -> LacksSymbols:
     """Return the typed cause for symbols that a library lacks, naming its package if it is a requirement's."""
     return LacksSymbols(library.distribution.name if library and library.distribution else None)
 
@@ -546,7 +554,7 @@ def _asks_for_driver(wheel: WheelAnalysis) -> bool:
     return LIBCUDA in wheel.needed_names or any(map(wheel.hints.file_naming, (LIBCUDA, "libcuda.so")))
 
 
-def _imports_package_of_libraries(wheel: WheelAnalysis, distribution: Distribution) -> bool:
+def _imports_package_of_libraries(wheel: WheelAnalysis, distribution: ResolvedPackage) -> bool:
     """Return whether the wheel's Python imports a top-level package in which a distribution has libraries."""
     packages = {path.partition("/")[0] for path in distribution.libraries}
     return any(map(wheel.hints.imports, packages))
@@ -559,10 +567,10 @@ def _may_get_global_symbols(wheel: WheelAnalysis) -> bool:
     return any(_imports_package_of_libraries(wheel, each) for each in wheel.resolved.distributions)
 
 
-def _looks_like_own_symbol(wheel: WheelAnalysis, file: File, symbol: str) -> bool:
+def _looks_like_own_symbol(wheel: WheelAnalysis, file: InstalledFile, symbol: str) -> bool:
     """Return whether a symbol is named like the file's own, and no package that the wheel imports can define it."""
     prefix = _NAMESPACE.match(symbol)
-    if is_cxx_symbol(symbol) or (prefix and catalogue.is_nvidia(f"lib{prefix[0]}.so")):
+    if is_cxx_symbol(symbol) or (prefix and catalogue.is_nvidia_library(f"lib{prefix[0]}.so")):
         return False
     if not (_GLOBAL_FUNCTION.match(symbol) or _library_with_same_prefix(symbol, {file: wheel.own[file]})):
         return False
@@ -571,7 +579,7 @@ def _looks_like_own_symbol(wheel: WheelAnalysis, file: File, symbol: str) -> boo
     return not _may_define(wheel, _libraries_of_imports(wheel), symbol)
 
 
-def _libraries_of_imports(wheel: WheelAnalysis) -> Iterator[File]:
+def _libraries_of_imports(wheel: WheelAnalysis) -> Iterator[InstalledFile]:
     """Yield the libraries of the required packages that the wheel imports."""
     for distribution in wheel.resolved.distributions:
         if _imports_package_of_libraries(wheel, distribution):
@@ -581,22 +589,22 @@ def _libraries_of_imports(wheel: WheelAnalysis) -> Iterator[File]:
                     yield file
 
 
-def _linked_packages(wheel: WheelAnalysis, file: File) -> list[str]:
+def _linked_packages(wheel: WheelAnalysis, file: InstalledFile) -> list[str]:
     """Return the name and version of each package, apart from NVIDIA's, whose libraries a file links."""
     packages = []
     for name in wheel.own[file].needed:
         copies = wheel.tree.named(name)
-        if copies and copies[0].distribution and not catalogue.is_nvidia(name):
+        if copies and copies[0].distribution and not catalogue.is_nvidia_library(name):
             packages.append(f"{copies[0].distribution.name} {copies[0].distribution.version}")
     return list(dict.fromkeys(packages))
 
 
-def _label_with_version(library: File) -> str:
+def _label_with_version(library: InstalledFile) -> str:
     """Return a library's label for a message, with its package's version if it is a requirement's."""
     return f"{library.label} {library.distribution.version}" if library.distribution else library.label
 
 
-def _version_mismatch_fix(library: File) -> str:
+def _version_mismatch_fix(library: InstalledFile) -> str:
     """Return the fix for a file that was built against another version of this library."""
     if library.distribution:
         name, version = library.distribution.name, library.distribution.version
@@ -610,7 +618,9 @@ def _sorted_exports(exports: frozenset[str]) -> list[str]:
     return sorted(exports)
 
 
-def _exports_with_prefix(prefix: str, libraries: Mapping[File, Elf]) -> Iterator[tuple[File, str]]:
+def _exports_with_prefix(
+    prefix: str, libraries: Mapping[InstalledFile, Elf]
+) -> Iterator[tuple[InstalledFile, str]]:
     """Yield each export of these libraries that starts with `prefix`, with its library."""
     for file, elf in libraries.items():
         names = _sorted_exports(elf.symbols.exports) if elf.symbols else []
@@ -620,7 +630,7 @@ def _exports_with_prefix(prefix: str, libraries: Mapping[File, Elf]) -> Iterator
             position += 1
 
 
-def _library_with_same_prefix(symbol: str, libraries: Mapping[File, Elf]) -> File | None:
+def _library_with_same_prefix(symbol: str, libraries: Mapping[InstalledFile, Elf]) -> InstalledFile | None:
     """Return a library that exports other symbols in the same C++ namespace, or with the same C prefix."""
     match = _NAMESPACE.match(symbol)
     if not match:
@@ -657,7 +667,7 @@ def _string_abi(mangled: str) -> str | None:
     return _OLD_ABI if _OLD_ABI in mangled else None
 
 
-def _library_with_other_abi(symbol: str, libraries: Mapping[File, Elf]) -> File | None:
+def _library_with_other_abi(symbol: str, libraries: Mapping[InstalledFile, Elf]) -> InstalledFile | None:
     """Return a library that has this C++ function, but only with the other of libstdc++'s two std::string types."""
     parts = _split_mangled_name(symbol)
     if not parts:

@@ -10,19 +10,19 @@ from tms_wheelkit.analysis.target import (
     admitted_pythons,
     arch_of,
     arches_of,
-    host_elves,
+    host_binaries,
     module_suffixes,
     platform_tags,
 )
 from tms_wheelkit.analysis.wheel import WheelAnalysis
-from tms_wheelkit.elf.facts import is_module
-from tms_wheelkit.index.selection import admits_python, python_tags
+from tms_wheelkit.elf.facts import is_extension_module
+from tms_wheelkit.index.selection import allows_python, python_tags
 from tms_wheelkit.loader import manylinux
 from tms_wheelkit.loader.manylinux import newest_system_need
-from tms_wheelkit.platforms import ARCHES, Glibc, promised_glibc, split_tag
+from tms_wheelkit.platforms import ARCHES, Glibc, parse_manylinux_tag, promised_glibc
 from tms_wheelkit.report.model import Finding
-from tms_wheelkit.report.words import some
-from tms_wheelkit.settings.values import special_cpu
+from tms_wheelkit.report.text import join_names
+from tms_wheelkit.settings.values import non_baseline_cpu
 from tms_wheelkit.verify.findings import RUN_REPAIR, dotted, error, finding, note, warning
 from tms_wheelkit.wheel.inventory import Inventory
 
@@ -53,8 +53,8 @@ def check_tag_names(inventory: Inventory, options: WheelOptions) -> Iterator[Fin
             yield error("platform-tag", None, f"no installer knows the tag {tag}", subject=tag, fix=fix)
         elif not _PYPI_TAG.fullmatch(tag):
             yield warning("platform-tag", None, f"PyPI refuses the tag {tag}", subject=tag, fix=fix)
-        elif tag == "any" and any(host_elves(inventory)):
-            member, elf = next(host_elves(inventory))
+        elif tag == "any" and any(host_binaries(inventory)):
+            member, elf = next(host_binaries(inventory))
             message = f"is for {elf.machine} Linux, but the tag is any"
             yield warning("platform-tag", member.name, message, subject=tag, fix=fix)
 
@@ -66,7 +66,7 @@ def _retag_fix(inventory: Inventory) -> str:
 
 def _predates_its_architecture(tag: str) -> bool:
     """Return whether a tag is older than manylinux2014 and not for x86, so that no installer knows it."""
-    parts = split_tag(tag)
+    parts = parse_manylinux_tag(tag)
     if not parts:
         return False
     glibc, arch = parts
@@ -77,8 +77,8 @@ def check_declared_tags(inventory: Inventory, options: WheelOptions) -> Iterator
     """Check that the tags in the WHEEL file are those of the wheel's file name."""
     if inventory.declared_tags == inventory.tags:
         return
-    declared = some(sorted(map(str, inventory.declared_tags)))
-    named = some(sorted(map(str, inventory.tags)))
+    declared = join_names(sorted(map(str, inventory.declared_tags)))
+    named = join_names(sorted(map(str, inventory.tags)))
     file = f"{inventory.dist_info}/WHEEL"
     message = f"says {declared or 'no tag'}, but the file name says {named}"
     # Installers go by the file name, but `pip check` and uv later compare WHEEL's tags with the machine.
@@ -106,11 +106,11 @@ def _platform_covers(declared: str, named: str) -> bool:
     """Return whether every machine that accepts the platform tag `named` also accepts `declared`."""
     if declared in ("any", named):
         return True
-    named_parts = split_tag(named)
+    named_parts = parse_manylinux_tag(named)
     if not named_parts:
         return False
     named_glibc, named_arch = named_parts
-    declared_parts = split_tag(declared)
+    declared_parts = parse_manylinux_tag(declared)
     if not declared_parts:
         return declared == f"linux_{named_arch}"
     glibc, arch = declared_parts
@@ -119,7 +119,7 @@ def _platform_covers(declared: str, named: str) -> bool:
 
 def check_tagged_architectures(inventory: Inventory, options: WheelOptions) -> Iterator[Finding]:
     """Check that no tag names an architecture that no binary is for. The main one is checked file by file."""
-    machines = {elf.machine for _, elf in host_elves(inventory)}
+    machines = {elf.machine for _, elf in host_binaries(inventory)}
     if not machines or not machines <= set(ARCHES):
         return
     for tag in platform_tags(inventory):
@@ -128,7 +128,7 @@ def check_tagged_architectures(inventory: Inventory, options: WheelOptions) -> I
             continue
         arch = match[1]
         if arch not in machines and arch != arch_of(inventory):
-            message = f"the tag {tag} admits {arch}, but the binaries are for {some(sorted(machines))}"
+            message = f"the tag {tag} admits {arch}, but the binaries are for {join_names(sorted(machines))}"
             fix = "tag it for their architecture, with wheel tags --platform-tag"
             yield error("wrong-architecture", None, message, subject=arch, fix=fix)
 
@@ -141,9 +141,9 @@ def check_python_tags(inventory: Inventory, options: WheelOptions) -> Iterator[F
     required = inventory.metadata.requires_python
     if not any(abi.rstrip("mt") == interpreter for interpreter, abi in pairs):
         tags = sorted(f"{interpreter}-{abi}" for interpreter, abi in pairs)
-        message = f"no Python takes the tag {some(tags)}"
+        message = f"no Python takes the tag {join_names(tags)}"
         yield error("python-abi", None, message, fix="give the Python tag and the ABI tag the same version")
-    elif not any(admits_python(required, python) for python in admitted_pythons(inventory)):
+    elif not any(allows_python(required, python) for python in admitted_pythons(inventory)):
         message = f"Requires-Python is {required}, which leaves out the Python of the wheel's tag"
         yield error("python-abi", None, message, fix="build for a Python that it admits, or widen it")
 
@@ -162,7 +162,7 @@ def check_symbol_versions(wheel: WheelAnalysis) -> Iterator[Finding]:
     if not promised:
         return
     # For a user, the default glibc is always enough, since every system that CUDA supports has it.
-    allowed = promised if wheel.is_for_maker else max(promised, manylinux.DEFAULT_GLIBC)
+    allowed = promised if wheel.is_for_author else max(promised, manylinux.DEFAULT_GLIBC)
     arch = wheel.platform.arch
     bundled = {file.name for file in wheel.own}
     needs = {}
@@ -216,7 +216,7 @@ def check_file_architectures(wheel: WheelAnalysis) -> Iterator[Finding]:
     A foreign file with a native counterpart gets at most a warning, since the package chooses between them.
     """
     arch = wheel.platform.arch
-    binaries = list(host_elves(wheel.inventory))
+    binaries = list(host_binaries(wheel.inventory))
     tagged = arches_of(wheel.inventory)
     native = {_MACHINE_WORDS.sub("*", member.name) for member, elf in binaries if elf.machine == arch}
     for member, elf in binaries:
@@ -239,7 +239,7 @@ def check_module_suffixes(wheel: WheelAnalysis) -> Iterator[Finding]:
     """Check that each admitted Python finds every extension module under one of its own file name suffixes."""
     files_by_module: dict[str, dict[str, str]] = {}  # each module's files, by suffix
     for file, elf in wheel.own.items():
-        if is_module(file.path, elf):
+        if is_extension_module(file.path, elf):
             stem, _, suffix = file.name.partition(".")
             if suffix.startswith(("cpython-", "abi3")) or suffix == "so":
                 files_by_module.setdefault(f"{file.folder}/{stem}", {})[suffix] = file.label
@@ -259,7 +259,7 @@ def check_module_suffixes(wheel: WheelAnalysis) -> Iterator[Finding]:
             "warning" if has_one_per_python else "error",
             "python-abi",
             label,
-            f"cannot be imported by Python {some(map(str, left_out), 5)} on {arch}, which the wheel's tags admit",
+            f"cannot be imported by Python {join_names(map(str, left_out), 5)} on {arch}, which the wheel's tags admit",
             subject=suffix,
             fix="build it for the wheel's Python and architecture (for abi3, with the limited API), "
             "or tag the wheel for the one Python that it works with",
@@ -268,7 +268,7 @@ def check_module_suffixes(wheel: WheelAnalysis) -> Iterator[Finding]:
 
 def check_special_cpu(wheel: WheelAnalysis) -> Iterator[Finding]:
     """Note that a wheel for a particular --cpu has a tag which lets pip install it on any aarch64 machine."""
-    cpu = special_cpu(wheel.options.cpu, wheel.platform.arch)
+    cpu = non_baseline_cpu(wheel.options.cpu, wheel.platform.arch)
     if cpu and wheel.own:
         needs = "it needs" if wheel.options.is_build else "it is taken to need"
         yield note(

@@ -5,28 +5,28 @@ from collections.abc import Iterator
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from tms_wheelkit.analysis.bounds import open_bounds
-from tms_wheelkit.analysis.requirements import name_of, spelled
+from tms_wheelkit.analysis.bounds import open_requirements
+from tms_wheelkit.analysis.requirements import format_requirement, requirement_name
 from tms_wheelkit.analysis.wheel import WheelAnalysis
-from tms_wheelkit.cuda.torch import TORCH, admits_one_minor, torch_abi
-from tms_wheelkit.index.selection import applies
+from tms_wheelkit.cuda.torch import TORCH, allows_one_minor_only, torch_abi
+from tms_wheelkit.index.selection import marker_applies
 from tms_wheelkit.report.model import Finding, Skipped
-from tms_wheelkit.report.words import some
-from tms_wheelkit.verify.findings import RUN_REPAIR, Outcome, finding, warning
+from tms_wheelkit.report.text import join_names
+from tms_wheelkit.verify.findings import RUN_REPAIR, CheckOutcome, finding, warning
 
 
-def check_lower_bounds(wheel: WheelAnalysis) -> Iterator[Outcome]:
+def check_lower_bounds(wheel: WheelAnalysis) -> Iterator[CheckOutcome]:
     """Check that the oldest version which each requirement admits has the symbols that the wheel uses.
 
     That version matters because pip keeps an old version that is already installed.
     """
     not_found = {missing.step.name for missing in wheel.missing_libraries}
-    for bound in open_bounds(wheel, wheel.resolved, wheel.own):
+    for bound in open_requirements(wheel, wheel.resolved, wheel.own):
         if len(bound.versions) < 2:
             continue
         name = bound.distribution.name
         oldest = bound.versions[0]
-        lacking = bound.lacking(oldest)
+        lacking = bound.missing_symbols(oldest)
         if lacking is None:
             yield Skipped(
                 check="symbol-missing", reason=f"{name} {oldest}, the oldest admitted, could not be read"
@@ -38,15 +38,15 @@ def check_lower_bounds(wheel: WheelAnalysis) -> Iterator[Outcome]:
                 clause.operator in (">", ">=", "~=") for clause in bound.requirement.specifier
             )
             is_sure = has_lower_bound and not bound.extra and library not in not_found
-            raised = Requirement(f"{name}{bound.raised()}")
+            raised = Requirement(f"{name}{bound.raised_specifier()}")
             yield finding(
                 "error" if is_sure else "warning",
                 "symbol-missing",
                 user,
-                f"needs {some(symbols, 2)} from {library}, "
+                f"needs {join_names(symbols, 2)} from {library}, "
                 f"which {name} {oldest} lacks, though the requirement admits it",
                 subject=symbols[0],
-                fix=f"require {spelled(raised)}, or {RUN_REPAIR}",
+                fix=f"require {format_requirement(raised)}, or {RUN_REPAIR}",
             )
 
 
@@ -59,21 +59,25 @@ def check_torch_range(wheel: WheelAnalysis) -> Iterator[Finding]:
     direct = [
         each
         for each in metadata.requires
-        if name_of(each) == TORCH and applies(each, platform, metadata.extras)
+        if requirement_name(each) == TORCH and marker_applies(each, platform, metadata.extras)
     ]
-    without_extras = [each for each in direct if applies(each, platform)]
+    without_extras = [each for each in direct if marker_applies(each, platform)]
     indirect = []
     for distribution in wheel.resolved.base.installed:
         indirect += [
-            each for each in distribution.requires if name_of(each) == TORCH and applies(each, platform)
+            each
+            for each in distribution.requires
+            if requirement_name(each) == TORCH and marker_applies(each, platform)
         ]
     always = SpecifierSet(",".join(str(each.specifier) for each in without_extras + indirect))
 
     # If only extras require torch, then each of them has to be narrow.
-    too_wide = [each for each in without_extras or direct if not admits_one_minor(always & each.specifier)]
+    too_wide = [
+        each for each in without_extras or direct if not allows_one_minor_only(always & each.specifier)
+    ]
     if too_wide:
-        trouble = f"`{spelled(too_wide[0])}` admits others"
-    elif not direct and not admits_one_minor(always):
+        trouble = f"`{format_requirement(too_wide[0])}` admits others"
+    elif not direct and not allows_one_minor_only(always):
         trouble = "the wheel does not require torch"
     else:
         return

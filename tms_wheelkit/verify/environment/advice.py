@@ -3,12 +3,12 @@
 import shlex
 from collections.abc import Sequence
 
-from tms_wheelkit.analysis.bundled_libraries import packages_with
-from tms_wheelkit.analysis.cuda_use import holds_cuda
-from tms_wheelkit.analysis.requirements import can_supply
+from tms_wheelkit.analysis.bundled_libraries import nvidia_packages_with
+from tms_wheelkit.analysis.cuda_use import binaries_use_cuda
+from tms_wheelkit.analysis.requirements import asks_for_package
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library
-from tms_wheelkit.index.selection import applies
+from tms_wheelkit.index.selection import marker_applies
 from tms_wheelkit.report.causes import (
     BrokenImport,
     Cause,
@@ -18,10 +18,10 @@ from tms_wheelkit.report.causes import (
     OpensOtherCuda,
 )
 from tms_wheelkit.report.model import Finding
-from tms_wheelkit.report.remedies import AddRequirements, Build, RemovePackage
+from tms_wheelkit.report.remedies import AddRequirements, BuildFromSource, RemovePackage
 from tms_wheelkit.verify.environment.fixes import FixFinder
 from tms_wheelkit.verify.environment.model import PackageAnalysis
-from tms_wheelkit.verify.findings import Fix, Outcome, with_fix
+from tms_wheelkit.verify.findings import CheckOutcome, Fix, with_fix
 
 _REAL_LOAD_CHECKS = ("import-failed", "load-failed")
 _WARNING_FIXES = {
@@ -36,7 +36,9 @@ _DEFAULT_WARNING_FIX = "it matters only if you use that part of the package"
 _DEFAULT_ERROR_FIX = "try another version of the package, or report it to its makers"
 
 
-def with_advice(package: PackageAnalysis, outcomes: Sequence[Outcome], fixes: FixFinder) -> list[Outcome]:
+def with_advice(
+    package: PackageAnalysis, outcomes: Sequence[CheckOutcome], fixes: FixFinder
+) -> list[CheckOutcome]:
     """Return a package's outcomes, with each fix for the wheel's maker replaced by one for its user."""
     findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
     direct_fixes = {found: _direct_fix(package, found) for found in findings}
@@ -76,10 +78,11 @@ def _replacement_fix(package: PackageAnalysis, errors: Sequence[Finding], fixes:
     fix = fixes.find_fix(
         name,
         package.inventory.version,
-        needs_cuda=holds_cuda(package.inventory) or any(found.check == "no-gpu-code" for found in errors),
+        needs_cuda=binaries_use_cuda(package.inventory)
+        or any(found.check == "no-gpu-code" for found in errors),
         adding=[nvidia.name for nvidia in _nvidia_packages_with(package, lacking)],
     )
-    if isinstance(fix, Build):
+    if isinstance(fix, BuildFromSource):
         if OldDriver() in causes:
             return "install a newer driver, or choose packages for an older CUDA"
         if supplier and supplier not in package.required:
@@ -113,9 +116,9 @@ def _missing_library_fix(package: PackageAnalysis, library: str, *, is_error: bo
         if TORCH in package.environment.packages:
             return "use a torch with CUDA"
         return AddRequirements((TORCH,))
-    if packages_with(package, library):
+    if nvidia_packages_with(package, library):
         return AddRequirements(_nvidia_requirements(package))
-    if is_error or catalogue.is_nvidia(library):
+    if is_error or catalogue.is_nvidia_library(library):
         return f"install it on the machine, and pass --exclude {shlex.quote(library)}"
     return "if you use that part of the package, install the library on the machine"
 
@@ -126,11 +129,13 @@ def _absent_libraries(package: PackageAnalysis) -> list[str]:
     return [name for name in names if not package.tree.named(name)]
 
 
-def _nvidia_packages_with(package: PackageAnalysis, libraries: Sequence[str]) -> list[catalogue.Package]:
+def _nvidia_packages_with(
+    package: PackageAnalysis, libraries: Sequence[str]
+) -> list[catalogue.NvidiaPackage]:
     """Return the NVIDIA packages that hold these libraries, sorted by name. Other libraries are ignored."""
     by_name = {}
     for library in libraries:
-        candidates = packages_with(package, library)
+        candidates = nvidia_packages_with(package, library)
         if candidates:
             by_name[candidates[0].name] = candidates[0]
     return [by_name[name] for name in sorted(by_name)]
@@ -151,15 +156,15 @@ def _nvidia_requirements(package: PackageAnalysis) -> tuple[str, ...]:
     return tuple(requirements)
 
 
-def _extra_that_installs(package: PackageAnalysis, nvidia: catalogue.Package) -> str | None:
+def _extra_that_installs(package: PackageAnalysis, nvidia: catalogue.NvidiaPackage) -> str | None:
     """Return the package's first extra that installs one of NVIDIA's packages."""
     metadata = package.inventory.metadata
     optional = [
         requirement
         for requirement in metadata.requires
-        if can_supply(requirement, nvidia) and not applies(requirement, package.platform)
+        if asks_for_package(requirement, nvidia) and not marker_applies(requirement, package.platform)
     ]
     for extra in metadata.extras:
-        if any(applies(requirement, package.platform, [extra]) for requirement in optional):
+        if any(marker_applies(requirement, package.platform, [extra]) for requirement in optional):
             return extra
     return None

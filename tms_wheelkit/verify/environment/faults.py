@@ -8,41 +8,41 @@ from dataclasses import replace
 
 from tms_wheelkit.analysis.cuda_use import has_device_code
 from tms_wheelkit.analysis.missing_libraries import is_indispensable
-from tms_wheelkit.analysis.requirements import supplied_majors
+from tms_wheelkit.analysis.requirements import installed_cuda_majors
 from tms_wheelkit.analysis.wheel_files import cuda_majors
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library, minor_in_label
 from tms_wheelkit.loader.distributions import package_of_any_version, system_package
 from tms_wheelkit.loader.manylinux import system_libraries
-from tms_wheelkit.report.causes import LacksLibrary, LacksSymbols, OpensOtherCuda, OtherCuda
+from tms_wheelkit.report.causes import LacksLibrary, LacksSymbols, NeedsOtherCuda, OpensOtherCuda
 from tms_wheelkit.report.model import Finding, Skipped
 from tms_wheelkit.report.remedies import InstallSystemPackages
-from tms_wheelkit.report.words import counted, some
-from tms_wheelkit.verify.checks.alternatives import weighed_as_groups
-from tms_wheelkit.verify.checks.loading import needs
+from tms_wheelkit.report.text import counted, join_names
+from tms_wheelkit.verify.checks.alternatives import adjust_for_alternatives
+from tms_wheelkit.verify.checks.loading import describe_need
 from tms_wheelkit.verify.checks.registry import check_archive, check_binaries
 from tms_wheelkit.verify.environment.model import PackageAnalysis
-from tms_wheelkit.verify.findings import Outcome, error, finding, note
+from tms_wheelkit.verify.findings import CheckOutcome, error, finding, note
 from tms_wheelkit.wheel.names import TESTS_AND_DOCS
 
 # Every system that runs Python has these apt packages.
 _IN_THE_BASE_SYSTEM = ("libc6", "libgcc-s1", "libstdc++6", "zlib1g")
 
 
-def static_faults(package: PackageAnalysis) -> list[Outcome]:
+def static_faults(package: PackageAnalysis) -> list[CheckOutcome]:
     """Return the errors, warnings and skipped checks of a package, without loading it.
 
     Each finding still has the fix for the wheel's maker. `with_advice` replaces it.
     """
     outcomes = [
-        *check_archive(package.inventory, package.options, for_maker=False),
+        *check_archive(package.inventory, package.options, for_author=False),
         *check_binaries(package),
         *_check_torch_label(package),
         *_check_opened_cuda(package),
         *_check_preloaded_libraries(package),
         *_check_damaged_files(package),
     ]
-    outcomes = weighed_as_groups(package, outcomes)
+    outcomes = adjust_for_alternatives(package, outcomes)
     findings = [
         outcome for outcome in outcomes if isinstance(outcome, Finding) and outcome.severity != "note"
     ]
@@ -65,7 +65,7 @@ def check_needs_compiler(package: PackageAnalysis) -> Iterator[Finding]:
         yield note("needs-compiler", None, message, fix="install nvcc and a C++ compiler on the target")
 
 
-def join_system_libraries(package: PackageAnalysis, outcomes: Sequence[Outcome]) -> list[Outcome]:
+def join_system_libraries(package: PackageAnalysis, outcomes: Sequence[CheckOutcome]) -> list[CheckOutcome]:
     """Return the outcomes with all `system-library` findings joined into one, whose fix is one apt command."""
     lacking = [found for found in outcomes if isinstance(found, Finding) and found.check == "system-library"]
     if not lacking:
@@ -88,7 +88,7 @@ def join_system_libraries(package: PackageAnalysis, outcomes: Sequence[Outcome])
         worst.severity,
         "system-library",
         worst.file if is_one_file else None,
-        f"needs {some(libraries)}, which {state}",
+        f"needs {join_names(libraries)}, which {state}",
         subject=worst.subject,
         fix=InstallSystemPackages(tuple(to_install)),
     )
@@ -114,17 +114,17 @@ def _is_needless(package: PackageAnalysis, found: Finding, findings: Sequence[Fi
     if found.severity == "warning" and package.own_by_name.get(library):
         return True  # the package decides in which order it loads its own files
     mismatched_files = [
-        other.file for other in findings if isinstance(other.cause, OtherCuda | OpensOtherCuda)
+        other.file for other in findings if isinstance(other.cause, NeedsOtherCuda | OpensOtherCuda)
     ]
     if not mismatched_files:
         return False
     is_explained = found.file in mismatched_files or _is_all_for_another_cuda(package)
-    return is_explained and catalogue.is_nvidia(library)
+    return is_explained and catalogue.is_nvidia_library(library)
 
 
 def _is_all_for_another_cuda(package: PackageAnalysis) -> bool:
     """Return whether the package links CUDA, but none of the CUDA majors that the environment has."""
-    supplied = supplied_majors(package.resolved.distributions)
+    supplied = installed_cuda_majors(package.resolved.distributions)
     return bool(supplied and package.majors) and package.majors.isdisjoint(supplied)
 
 
@@ -135,7 +135,7 @@ def _reword_for_user(package: PackageAnalysis, found: Finding) -> Finding:
         case LacksSymbols(supplier) if torch and supplier == TORCH:
             message = f"was built for another torch than {torch.distribution.version}: it {found.message}"
             return replace(found, check="torch-abi", message=message)
-        case OtherCuda() if _is_all_for_another_cuda(package):
+        case NeedsOtherCuda() if _is_all_for_another_cuda(package):
             return replace(found, severity="error", message=_describe_cuda_mismatch(package))
         case LacksLibrary(name) if _apt_package_for(package, found.file, name):
             is_machine_known = package.environment.machine_libraries is not None
@@ -155,22 +155,22 @@ def _reword_for_user(package: PackageAnalysis, found: Finding) -> Finding:
 def _describe_cuda_mismatch(package: PackageAnalysis) -> str:
     """Return the message for a package that is built for another CUDA than the environment has."""
     needed = _list_majors(package.majors)
-    supplied = _list_majors(supplied_majors(package.resolved.distributions))
+    supplied = _list_majors(installed_cuda_majors(package.resolved.distributions))
     missing_names = {missing.step.name for missing in package.missing_libraries}
-    lacking = some(sorted(name for name in missing_names if cuda_majors([name])))
+    lacking = join_names(sorted(name for name in missing_names if cuda_majors([name])))
     return f"is built for CUDA {needed} and needs {lacking}, but the environment has CUDA {supplied}"
 
 
 def _list_majors(majors: Iterable[int]) -> str:
     """Return CUDA majors as text, such as "12 and 13"."""
-    return some(map(str, sorted(majors)))
+    return join_names(map(str, sorted(majors)))
 
 
 def _describe_need(package: PackageAnalysis, file_label: str | None, library: str) -> str:
     """Return the start of a message, which says that a file needs a library and through which other file."""
     for missing in package.missing_libraries:
         if missing.step.name == library and missing.file.label == file_label:
-            return needs(missing)
+            return describe_need(missing)
     return f"needs {library}"
 
 
@@ -195,14 +195,14 @@ def _check_damaged_files(package: PackageAnalysis) -> Iterator[Finding]:
             yield error(defect.check, defect.file, defect.message, fix="")
 
 
-def _check_preloaded_libraries(package: PackageAnalysis) -> Iterator[Outcome]:
+def _check_preloaded_libraries(package: PackageAnalysis) -> Iterator[CheckOutcome]:
     """Report libraries that the package expects to be loaded already, but that no package of the environment has.
 
     A wheel alone may rely on the torch or the CUDA that its users install. Here, what they install is known.
     """
     if package.resolved.unmet:
         return  # the unmet requirement has its own error
-    has_its_cuda = not package.majors.isdisjoint(supplied_majors(package.resolved.distributions))
+    has_its_cuda = not package.majors.isdisjoint(installed_cuda_majors(package.resolved.distributions))
     for missing in package.missing_libraries:
         name = missing.step.name
         if missing.verdict != "preloaded" or package.tree.named(name) or package.own_by_name.get(name):
@@ -211,7 +211,7 @@ def _check_preloaded_libraries(package: PackageAnalysis) -> Iterator[Outcome]:
             continue
         unread = _unread_suppliers(package, name)
         if unread:
-            reason = f"{name} may come from {some(unread)}, whose files are unknown"
+            reason = f"{name} may come from {join_names(unread)}, whose files are unknown"
             yield Skipped(check="library-not-found", reason=reason)
             continue
         # Other Python code that preloads a library may find it on the machine. torch does not look there.
@@ -234,7 +234,7 @@ def _check_preloaded_libraries(package: PackageAnalysis) -> Iterator[Outcome]:
 def _unread_suppliers(package: PackageAnalysis, library: str) -> list[str]:
     """Return the required packages whose files are unknown, and which may hold a library."""
     unread = list(package.resolved.unread)
-    if catalogue.is_nvidia(library) or is_torch_library(library):
+    if catalogue.is_nvidia_library(library) or is_torch_library(library):
         # Another project's sdist brings neither NVIDIA's libraries nor torch's.
         unread = [problem for problem in unread if problem.kind != "source-only" or problem.name == TORCH]
     return [problem.name for problem in unread]
@@ -257,14 +257,14 @@ def _check_opened_cuda(package: PackageAnalysis) -> Iterator[Finding]:
 
     Such a file imports well, and fails only at its first CUDA call.
     """
-    supplied = supplied_majors(package.resolved.distributions)
+    supplied = installed_cuda_majors(package.resolved.distributions)
     for file, elf in package.own.items():
         absent = sorted(
             name
             for name in elf.dlopen_names
             if cuda_majors([name]) and not package.tree.named(name) and not package.is_excluded(name)
         )
-        if not absent or not supplied or catalogue.is_nvidia(file.name):
+        if not absent or not supplied or catalogue.is_nvidia_library(file.name):
             continue
         usable_majors = cuda_majors([*elf.dlopen_names, *package.needed_names])
         if usable_majors.isdisjoint(supplied):
@@ -272,7 +272,7 @@ def _check_opened_cuda(package: PackageAnalysis) -> Iterator[Finding]:
                 "error" if has_device_code(package.inventory) else "warning",
                 "cuda-mismatch",
                 file,
-                f"opens {some(absent)}, but the environment has CUDA {_list_majors(supplied)}",
+                f"opens {join_names(absent)}, but the environment has CUDA {_list_majors(supplied)}",
                 subject=absent[0],
                 fix="",
                 cause=OpensOtherCuda(tuple(absent)),

@@ -12,26 +12,26 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from tms_wheelkit import cache
-from tms_wheelkit.analysis.cuda_use import holds_cuda
+from tms_wheelkit.analysis.cuda_use import binaries_use_cuda
 from tms_wheelkit.analysis.options import WheelOptions
-from tms_wheelkit.analysis.requirements import name_of, supplied_majors
+from tms_wheelkit.analysis.requirements import installed_cuda_majors, requirement_name
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import InputError, NetworkError
 from tms_wheelkit.index.client import Index
-from tms_wheelkit.index.model import Distribution, IndexFile
+from tms_wheelkit.index.model import IndexFile, ResolvedPackage
 from tms_wheelkit.index.placeholders import placeholder_kind
-from tms_wheelkit.index.repository import repository_of
+from tms_wheelkit.index.repository import find_repository
 from tms_wheelkit.index.resolve import resolve
-from tms_wheelkit.index.selection import choices
+from tms_wheelkit.index.selection import candidate_files
 from tms_wheelkit.report.model import Finding
-from tms_wheelkit.report.remedies import AddRequirements, Build, UseVersion
+from tms_wheelkit.report.remedies import AddRequirements, BuildFromSource, UseVersion
 from tms_wheelkit.scan.cuda_source import builds_with_torch, find_cuda_file
 from tms_wheelkit.sdist import unpack
 from tms_wheelkit.session import Session
-from tms_wheelkit.verify.checks.dependencies import overlaps
+from tms_wheelkit.verify.checks.dependencies import overlapping_packages
 from tms_wheelkit.verify.environment.cpu_only import check_cpu_only, only_sibling_requires_cuda
 from tms_wheelkit.verify.environment.faults import static_faults
-from tms_wheelkit.verify.environment.model import Environment, Installed
+from tms_wheelkit.verify.environment.model import Environment, EnvironmentPackage
 from tms_wheelkit.verify.findings import Fix
 from tms_wheelkit.verify.published import announce_download, has_platform_tag
 from tms_wheelkit.wheel.inventory import Inventory
@@ -58,7 +58,7 @@ def nearest_first(files: Sequence[IndexFile], version: Version | None) -> list[I
     return ordered
 
 
-def sdist_of(index: Index, name: str, version: Version) -> IndexFile | None:
+def find_sdist(index: Index, name: str, version: Version) -> IndexFile | None:
     """Return a release's sdist, preferring one that is not yanked, and then a .tar.gz."""
     sdists = (file for file in index.listing(name).files(version) if not file.is_wheel)
     return max(sdists, key=lambda file: (not file.yanked, file.filename.endswith(".tar.gz")), default=None)
@@ -72,7 +72,7 @@ def _inspect_sdist(sdist: IndexFile, index: Index) -> tuple[bool, bool]:
             source = unpack(index.download(sdist), folder)
             return [bool(find_cuda_file(source)), builds_with_torch(source)]
 
-    has_cuda, uses_torch = index.remembered(sdist, f"source {cache.hash_of_code('scan')}", read)
+    has_cuda, uses_torch = index.cached_fact(sdist, f"source {cache.hash_of_code('scan')}", read)
     return has_cuda, uses_torch
 
 
@@ -132,20 +132,20 @@ class FixFinder:
         """Return whether any index lists a version of a package."""
         return bool(self._index.listing(name).versions)
 
-    def build_fix(self, name: str, version: Version | None, *, needs_cuda: bool = False) -> Build:
+    def build_fix(self, name: str, version: Version | None, *, needs_cuda: bool = False) -> BuildFromSource:
         """Return the command that builds a release, with only the flags that its source has a use for."""
         release = Version(version.public) if version else None
         sdist = None
         has_cuda = None  # None stands for unknown, here and in uses_torch
         uses_torch = None
         with suppress(NetworkError, InputError):
-            sdist = sdist_of(self._index, name, release) if release else None
+            sdist = find_sdist(self._index, name, release) if release else None
             if sdist:
                 has_cuda, uses_torch = _inspect_sdist(sdist, self._index)
         repository = None
         sdist_lacks_cuda = needs_cuda and has_cuda is False
         if version and (not sdist or sdist_lacks_cuda):
-            repository = repository_of(self._index, name, version)
+            repository = find_repository(self._index, name, version)
             uses_torch = None  # the repository may differ from the sdist
         if uses_torch is None:
             uses_torch = self._may_use_torch(self._environment, name, version)
@@ -156,7 +156,7 @@ class FixFinder:
         if name != TORCH and TORCH in self._environment.packages and uses_torch:
             torch = self._environment.packages[TORCH].distribution.version
             flags += ["--torch", f"{torch.major}.{torch.minor}"]
-        return Build(
+        return BuildFromSource(
             name,
             release,
             flags=tuple(flags),
@@ -177,7 +177,10 @@ class FixFinder:
             with suppress(NetworkError):
                 for file in self._index.listing(name).files(version):
                     if file.is_wheel:  # a wheel for another machine tells as much
-                        if any(name_of(requirement) == TORCH for requirement in self._index.requires(file)):
+                        if any(
+                            requirement_name(requirement) == TORCH
+                            for requirement in self._index.requires(file)
+                        ):
                             return True
                         return any("torch" in path for path in self._index.layout(file).libraries)
         return True
@@ -220,7 +223,7 @@ class FixFinder:
         The package's variant for the environment's CUDA comes first (cupy-cuda13x for cupy-cuda12x), then its other
         versions from near to far.
         """
-        major = max(supplied_majors(list(self._environment.resolution.installed)), default=None)
+        major = max(installed_cuda_majors(list(self._environment.resolution.installed)), default=None)
         variant = _CUDA_IN_NAME.sub(str(major), name) if major else name
         if variant != name:
             wheels = self._wheels_newest_first(variant)
@@ -236,7 +239,9 @@ class FixFinder:
 
     def _wheels_newest_first(self, name: str) -> list[IndexFile]:
         """Return the wheel that pip would pick of each version of a package."""
-        return list(choices(self._index.listing(name), SpecifierSet(), self._platform, wheels_only=True))
+        return list(
+            candidate_files(self._index.listing(name), SpecifierSet(), self._platform, wheels_only=True)
+        )
 
     def _is_installable(self, trial: _VersionTrial) -> bool:
         """Return whether the packages that must change with a version can do so. An advised torch may not change."""
@@ -256,7 +261,7 @@ class FixFinder:
         Like pip, this keeps each installed package that meets the new wheel's requirements.
         """
         alone = resolve(self._index, [Requirement(f"{file.name}=={file.version}")], self._platform)
-        resolved: dict[str, Distribution] = {each.name: each for each in alone.installed}
+        resolved: dict[str, ResolvedPackage] = {each.name: each for each in alone.installed}
         if file.name not in resolved:
             return None
         unresolvable = {problem.name for problem in alone.problems if problem.kind != "source-only"}
@@ -267,9 +272,9 @@ class FixFinder:
                 if name in unresolvable:
                     return None
                 continue
-            packages[name] = Installed.from_index(resolved[name], self._session, self._options.jobs)
+            packages[name] = EnvironmentPackage.from_index(resolved[name], self._session, self._options.jobs)
             for requirement in resolved[name].requires:
-                required = name_of(requirement)
+                required = requirement_name(requirement)
                 if required not in to_install and not _is_met_by(requirement, packages.get(required)):
                     to_install.append(required)
         problems = tuple(problem for problem in environment.problems if problem.name not in to_install)
@@ -285,7 +290,11 @@ class FixFinder:
             is_replaced = (
                 trial.environment.packages[name].distribution.version != package.distribution.version
             )
-            bounds = (each.specifier for each in package.distribution.requires if name_of(each) == file.name)
+            bounds = (
+                each.specifier
+                for each in package.distribution.requires
+                if requirement_name(each) == file.name
+            )
             if is_replaced or not all(bound.contains(file.version, prereleases=True) for bound in bounds):
                 changing.append(name)
         return changing
@@ -301,7 +310,7 @@ class FixFinder:
             if not extended:
                 return False
             environment = extended
-        if overlaps(environment.resolution) != overlaps(self._environment.resolution):
+        if overlapping_packages(environment.resolution) != overlapping_packages(self._environment.resolution):
             return False
         return self._works(name, environment)
 
@@ -319,7 +328,7 @@ class FixFinder:
             return False
         return all(self._works(name, trial.environment) for name in new if name != file.name)
 
-    def _is_already_installed(self, package: Installed) -> bool:
+    def _is_already_installed(self, package: EnvironmentPackage) -> bool:
         """Return whether the environment has the same version of a package."""
         installed = self._environment.packages.get(package.distribution.name)
         return installed is not None and installed.distribution.version == package.distribution.version
@@ -331,7 +340,7 @@ class FixFinder:
             return not needs_cuda or package.is_from_nvidia
         if not isinstance(package.inventory, Inventory):
             return False
-        if needs_cuda and not holds_cuda(package.inventory):
+        if needs_cuda and not binaries_use_cuda(package.inventory):
             return False
         analysis = environment.analysis(package.inventory, self._options)
         for outcome in (*static_faults(analysis), *check_cpu_only(analysis)):
@@ -363,7 +372,7 @@ class FixFinder:
         return fix
 
 
-def _is_met_by(requirement: Requirement, package: Installed | None) -> bool:
+def _is_met_by(requirement: Requirement, package: EnvironmentPackage | None) -> bool:
     """Return whether an installed package meets a requirement. One with extras may need more, so it never does."""
     if not package or requirement.extras:
         return False

@@ -11,12 +11,12 @@ from tms_wheelkit.analysis.requirements import NO_EXTRA
 from tms_wheelkit.analysis.target import main_modules
 from tms_wheelkit.report.causes import BrokenImport
 from tms_wheelkit.report.model import Skipped
-from tms_wheelkit.report.words import counted
+from tms_wheelkit.report.text import counted
 from tms_wheelkit.runtime.load import Installation, installed_as_copy, installed_together
 from tms_wheelkit.verify.device_load import load_device_code
 from tms_wheelkit.verify.environment.model import Environment, PackageAnalysis
-from tms_wheelkit.verify.findings import Outcome
-from tms_wheelkit.verify.real_load import RealLoad, files_by_extra, try_files
+from tms_wheelkit.verify.findings import CheckOutcome
+from tms_wheelkit.verify.real_load import RealLoad, files_by_extra, load_installed_files
 
 
 def load_environment(
@@ -66,12 +66,12 @@ def _load_package(installation: Installation, package: PackageAnalysis) -> RealL
         installation, not_installed=package.resolved.base.problems, is_system=package.is_system
     )
     progress.step(f"Loading {package.inventory.name}")
-    result = try_files(package, installation, files, NO_EXTRA)
+    result = load_installed_files(package, installation, files, NO_EXTRA)
     result.outcomes += left_out.outcomes
     return result
 
 
-def _is_own_failure(outcome: Outcome) -> bool:
+def _is_own_failure(outcome: CheckOutcome) -> bool:
     """Return whether an outcome is an error that blames no other package's module.
 
     Only such an error may excuse another package. Otherwise two packages could excuse each other.
@@ -81,7 +81,7 @@ def _is_own_failure(outcome: Outcome) -> bool:
     return outcome.severity == "error" and not isinstance(outcome.cause, BrokenImport)
 
 
-def _outcomes_for_user(outcomes: Iterable[Outcome], failing_modules: set[str]) -> Iterator[Outcome]:
+def _outcomes_for_user(outcomes: Iterable[CheckOutcome], failing_modules: set[str]) -> Iterator[CheckOutcome]:
     """Yield the outcomes of a load that its user should see.
 
     An error that comes from one of `failing_modules`, which have errors of their own, becomes a warning.

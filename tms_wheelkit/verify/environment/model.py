@@ -11,13 +11,20 @@ from packaging.utils import canonicalize_name
 from tms_wheelkit.analysis.missing_libraries import MissingLibrary
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.python_hints import PythonHints
-from tms_wheelkit.analysis.requirements import NO_EXTRA, TOOLKIT, ResolvedRequirements, name_of
+from tms_wheelkit.analysis.requirements import NO_EXTRA, TOOLKIT, ResolvedRequirements, requirement_name
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.errors import InputError, NetworkError
-from tms_wheelkit.index.model import Distribution, IndexFile, Platform, Problem, Resolution, Tried
+from tms_wheelkit.index.model import (
+    IndexFile,
+    Platform,
+    RequirementProblem,
+    Resolution,
+    ResolvedPackage,
+    TriedFile,
+)
 from tms_wheelkit.loader.distributions import system_package
 from tms_wheelkit.loader.manylinux import system_libraries
 from tms_wheelkit.platforms import PythonVersion
@@ -31,10 +38,10 @@ _GRACE_GPUS = (90, 100, 103, 107)
 
 
 @dataclass(frozen=True, eq=False)
-class Installed:
+class EnvironmentPackage:
     """A package of the environment, whether it is on the disk or would come from an index."""
 
-    distribution: Distribution
+    distribution: ResolvedPackage
     has_binaries: bool | None  # None if its files are unknown
     read: Callable[[], Inventory]
     file: IndexFile | None = None  # its wheel, if it comes from an index
@@ -42,14 +49,16 @@ class Installed:
     damage: tuple[Finding, ...] = ()  # faults that installing it again would fix
 
     @classmethod
-    def from_index(cls, distribution: Distribution, session: Session, jobs: int | None) -> "Installed":
+    def from_index(
+        cls, distribution: ResolvedPackage, session: Session, jobs: int | None
+    ) -> "EnvironmentPackage":
         """Return the package for a resolved distribution. Its wheel is downloaded only when it is read."""
         index = session.index
         file = index.file_of(distribution)
         has_binaries = bool(distribution.libraries) or has_platform_tag(file)
 
         def read() -> Inventory:
-            key = ("inventory", file.url, index.identity(file))
+            key = ("inventory", file.url, index.content_hash(file))
             return session.once(key, lambda: read_published(file, index, jobs))
 
         return cls(distribution, has_binaries=has_binaries, read=read, file=file)
@@ -99,14 +108,14 @@ class Environment:
 
     platform: Platform
     session: Session
-    packages: Mapping[str, Installed]
-    problems: tuple[Problem, ...] = ()
+    packages: Mapping[str, EnvironmentPackage]
+    problems: tuple[RequirementProblem, ...] = ()
     places: Mapping[str, str] = field(default_factory=dict)  # package name -> the file:line that requires it
     conda_libraries: frozenset[str] = frozenset()  # the file names in a conda environment's lib/
     unread: frozenset[str] = frozenset()  # packages that are or may be installed, but whose files are unknown
     site_packages: Path | None = None  # None unless the environment is on the disk
     machine_libraries: frozenset[str] | None = None  # the target machine's library names, if they are known
-    given_up: tuple[Tried, ...] = ()  # the files that the resolver tried and then dropped
+    tried_and_dropped: tuple[TriedFile, ...] = ()  # the files that the resolver tried and then dropped
     installed_from: Session | None = None  # where the real load gets the same wheels, if not from `session`
 
     @cached_property
@@ -114,18 +123,18 @@ class Environment:
         """The packages and problems, in the form that the resolver returns."""
         return Resolution(tuple(package.distribution for package in self.packages.values()), self.problems)
 
-    def required_by(self, names: Iterable[str]) -> set[str]:
+    def with_requirements(self, names: Iterable[str]) -> set[str]:
         """Return these package names, and all that they require directly or indirectly."""
         found = set(names)
         queue = list(found)
         for name in queue:
             if name in self.packages:
-                new = set(map(name_of, self.packages[name].distribution.requires)) - found
+                new = set(map(requirement_name, self.packages[name].distribution.requires)) - found
                 found |= new
                 queue += new
         return found
 
-    def leading_to(self, name: str) -> list[str]:
+    def with_dependents(self, name: str) -> list[str]:
         """Return the package's name, then all that require it directly or indirectly, nearest first."""
         queue = [name]
         for current in queue:
@@ -136,19 +145,19 @@ class Environment:
 
     def place_of(self, name: str) -> str | None:
         """Return the `file:line` that requires a package, or else the nearest one that requires it indirectly."""
-        for dependent in self.leading_to(name):
+        for dependent in self.with_dependents(name):
             if self.places.get(dependent):
                 return self.places[dependent]
         return None
 
-    def possible_suppliers(self, name: str) -> list[Distribution]:
+    def possible_suppliers(self, name: str) -> list[ResolvedPackage]:
         """Return the other packages whose libraries a package may load, in the environment's order."""
         queue = [name]
         for current in queue:
             for library in self.packages[current].wanted_libraries:
                 suppliers = self._packages_by_library.get(library, ())
                 queue += [supplier for supplier in suppliers if supplier not in queue]
-        found = self.required_by([name, TORCH]) | self._nvidia_packages | set(queue)
+        found = self.with_requirements([name, TORCH]) | self._nvidia_packages | set(queue)
         others = (found & self.packages.keys()) - {name}
         return [
             self.packages[other].distribution for other in sorted(others, key=self._positions.__getitem__)
@@ -182,7 +191,7 @@ class PackageAnalysis(WheelAnalysis):
     """The analysis of a package that finds libraries in its whole environment, not only in its requirements."""
 
     environment: Environment
-    is_for_maker = False
+    is_for_author = False
 
     @cached_property
     def resolved(self) -> ResolvedRequirements:
@@ -190,12 +199,14 @@ class PackageAnalysis(WheelAnalysis):
         name = self.inventory.name
         # An unrelated package's problem must not excuse or explain a fault of this one.
         # torch counts as related, since extensions often do not declare it.
-        related = self.environment.required_by([name, TORCH]) - {name}
+        related = self.environment.with_requirements([name, TORCH]) - {name}
         problems = [problem for problem in self.environment.problems if problem.name in related]
         with_problem = {problem.name for problem in problems}
         unread = (self.environment.unread & self.required) - with_problem - {name}
         for other in sorted(unread):
-            problems.append(Problem("source-only", canonicalize_name(other), other, None, "it was not read"))
+            problems.append(
+                RequirementProblem("source-only", canonicalize_name(other), other, None, "it was not read")
+            )
         resolution = Resolution(tuple(self.environment.possible_suppliers(name)), tuple(problems))
         return ResolvedRequirements(self.platform, self.inventory.metadata.requires, {NO_EXTRA: resolution})
 
@@ -205,7 +216,7 @@ class PackageAnalysis(WheelAnalysis):
         roots: list[str] = [self.inventory.name]
         if self.uses_torch:
             roots.append(TORCH)
-        return self.environment.required_by(roots)
+        return self.environment.with_requirements(roots)
 
     @cached_property
     def pythons(self) -> list[PythonVersion]:
@@ -217,10 +228,10 @@ class PackageAnalysis(WheelAnalysis):
         """Whether the package requires or links torch. Being installed beside torch is not enough."""
         if self.is_torch:
             return False
-        requires_torch = TORCH in self.environment.required_by([self.inventory.name])
+        requires_torch = TORCH in self.environment.with_requirements([self.inventory.name])
         return requires_torch or any(map(is_torch_library, self.needed_names))
 
-    def hints_of(self, distribution: Distribution) -> PythonHints | None:
+    def hints_of(self, distribution: ResolvedPackage) -> PythonHints | None:
         """Return what another package's Python code shows, or None if that package cannot be read."""
         inventory = self.environment.packages[distribution.name].inventory
         return PythonHints(inventory) if isinstance(inventory, Inventory) else None
@@ -244,21 +255,21 @@ class PackageAnalysis(WheelAnalysis):
 
     def has_or_requires(self, name: str) -> bool:
         """Return whether a library is in the package itself, or in one that it requires."""
-        return name in self.own_by_name or self.is_brought_by_requirement(name)
+        return name in self.own_by_name or self.is_provided_by_requirement(name)
 
-    def is_left_to_the_machine(self, name: str) -> bool:
+    def is_supplied_by_target(self, name: str) -> bool:
         """Return whether the target has a library, or is unknown and can get the library with apt."""
         is_machine_unknown = self.environment.machine_libraries is None
         return self.is_system(name) or (is_machine_unknown and self.comes_from_apt(name))
 
-    def is_brought_by_requirement(self, name: str) -> bool:
+    def is_provided_by_requirement(self, name: str) -> bool:
         """Return whether a required package has a library. For NVIDIA's libraries, any package will do."""
-        suppliers = [distribution.name for distribution, _ in self.resolved.shipping(name)]
+        suppliers = [distribution.name for distribution, _ in self.resolved.providers_of(name)]
         if not suppliers:
             return False
-        return catalogue.is_nvidia(name) or not self.required.isdisjoint(suppliers)
+        return catalogue.is_nvidia_library(name) or not self.required.isdisjoint(suppliers)
 
-    def is_worth_reporting(self, missing: MissingLibrary) -> bool:
+    def should_report(self, missing: MissingLibrary) -> bool:
         """Return whether to report a missing library. A preloaded one is reported only if the user can act on it."""
         name = missing.step.name
         if missing.verdict != "preloaded" or self.comes_from_apt(name):
@@ -268,7 +279,7 @@ class PackageAnalysis(WheelAnalysis):
         # faults.py reports a library that no package has.
         return bool(self.tree.named(name))
 
-    def leaves_to_its_user(self, module: str) -> bool:
+    def is_installed_by_user(self, module: str) -> bool:
         """Return False: the environment is all that its user installs, so it must have every module."""
         return False
 
@@ -285,7 +296,7 @@ class PackageAnalysis(WheelAnalysis):
             return self.options.machine.has_large_pages
         return any(gpu.sm in _GRACE_GPUS for gpu in self.options.gpu)
 
-    def library(self, distribution: Distribution, path: str, *, symbols: bool = False) -> Elf | None:
+    def library(self, distribution: ResolvedPackage, path: str, *, symbols: bool = False) -> Elf | None:
         """Return the ELF facts of another package's library, from what is already read or on the disk if possible."""
         package = self.environment.packages[distribution.name]
         if package.is_checked:

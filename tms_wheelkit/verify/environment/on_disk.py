@@ -16,32 +16,32 @@ from packaging.tags import parse_tag
 from packaging.utils import NormalizedName, canonicalize_name
 from packaging.version import Version
 
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.elf.facts import Elf
-from tms_wheelkit.elf.image import MAGIC, FileSource, Image, MalformedError
+from tms_wheelkit.elf.image import MAGIC, ElfImage, FileSource, MalformedFileError
 from tms_wheelkit.elf.read import read_elf
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.index.contents import parse_requirement
-from tms_wheelkit.index.model import Distribution, Platform, Problem
+from tms_wheelkit.index.model import Platform, RequirementProblem, ResolvedPackage
 from tms_wheelkit.index.placeholders import FIRST_REAL_VERSION, holds_libraries
-from tms_wheelkit.index.resolve import plain
-from tms_wheelkit.index.selection import applies, python_tags
+from tms_wheelkit.index.resolve import requirement_without_marker
+from tms_wheelkit.index.selection import marker_applies, python_tags
 from tms_wheelkit.loader.distributions import libraries_on_this_machine
 from tms_wheelkit.platforms import ARCHES, Arch, PythonVersion, arch_named, host_arch
 from tms_wheelkit.report.model import Finding, Skipped
 from tms_wheelkit.report.remedies import Reinstall
-from tms_wheelkit.report.words import counted, some
+from tms_wheelkit.report.text import counted, join_names
 from tms_wheelkit.session import Session
-from tms_wheelkit.verify.environment.model import Environment, Installed
-from tms_wheelkit.verify.findings import Outcome, error, finding, warning
-from tms_wheelkit.wheel.archive import Archive, Directory
-from tms_wheelkit.wheel.contents import Content, read_binary
-from tms_wheelkit.wheel.inventory import Inventory, Member, Metadata
-from tms_wheelkit.wheel.metadata import Fields
+from tms_wheelkit.verify.environment.model import Environment, EnvironmentPackage
+from tms_wheelkit.verify.findings import CheckOutcome, error, finding, warning
+from tms_wheelkit.wheel.archive import ZipArchive, ZipDirectory
+from tms_wheelkit.wheel.contents import MemberContent, read_binary
+from tms_wheelkit.wheel.inventory import Inventory, WheelMember, WheelMetadata
+from tms_wheelkit.wheel.metadata import MetadataFields
 from tms_wheelkit.wheel.names import LIBRARY_NAME, TESTS_AND_DOCS
-from tms_wheelkit.wheel.read import content_defects, false_modules
+from tms_wheelkit.wheel.read import content_defects, non_elf_module_defects
 
 _PYTHON_FOLDER = re.compile(r"python3\.(?P<minor>\d+)(?P<free_threaded>t?)")
 _NEVER_BINARY = (".py", ".pyc", ".pyi", ".h", ".hpp", ".cuh", ".txt", ".json")
@@ -61,7 +61,7 @@ class _DistInfo:
         self.version = Version(self.metadata.get_all("Version", [""])[0])
         requirements = map(parse_requirement, self.metadata.get_all("Requires-Dist", []))
         self.requires = tuple(filter(None, requirements))
-        tag_lines = Fields(self._read("WHEEL").encode()).values("Tag")
+        tag_lines = MetadataFields(self._read("WHEEL").encode()).values("Tag")
         self.tags = frozenset(tag for line in tag_lines for tag in parse_tag(line))
         # The size of each file in RECORD, by path. PathDistribution.files would leave out files that are gone.
         self.sizes: dict[str, int] = {}
@@ -88,7 +88,9 @@ _DistInfos = Mapping[NormalizedName, _DistInfo]
 _RequirementsByPackage = Mapping[NormalizedName, list[Requirement]]
 
 
-def read_environment(prefix: Path, session: Session, default_arch: Arch) -> tuple[Environment, list[Outcome]]:
+def read_environment(
+    prefix: Path, session: Session, default_arch: Arch
+) -> tuple[Environment, list[CheckOutcome]]:
     """Return the environment at `prefix`, and the warnings and skipped checks that reading it gave.
 
     `default_arch` is its architecture if nothing in it shows one.
@@ -112,7 +114,9 @@ def read_environment(prefix: Path, session: Session, default_arch: Arch) -> tupl
         skip_reasons.append("the system's packages, which the environment includes, were not read")
     strays = _stray_libraries(site, packages)
     if strays:
-        skip_reasons.append(f"no RECORD lists {some(strays)}, which may be loaded in place of what was read")
+        skip_reasons.append(
+            f"no RECORD lists {join_names(strays)}, which may be loaded in place of what was read"
+        )
     lib = site.parent.parent
     conda_libraries = _conda_libraries(lib)
     if conda_libraries:
@@ -206,7 +210,7 @@ def _active_requirements(dist_infos: _DistInfos, platform: Platform) -> _Require
         if name not in dist_infos:
             continue
         for requirement in dist_infos[name].requires:
-            if applies(requirement, platform, [extra]) and requirement not in requires[name]:
+            if marker_applies(requirement, platform, [extra]) and requirement not in requires[name]:
                 requires[name].append(requirement)
                 required = canonicalize_name(requirement.name)
                 with_extras = [(required, its_extra) for its_extra in sorted(requirement.extras)]
@@ -216,17 +220,17 @@ def _active_requirements(dist_infos: _DistInfos, platform: Platform) -> _Require
 
 def _installed_packages(
     dist_infos: _DistInfos, requires: _RequirementsByPackage, unread: Container[str], platform: Platform
-) -> dict[str, Installed]:
+) -> dict[str, EnvironmentPackage]:
     """Return the environment's packages by name. Their binaries are read only when a check needs them."""
     dependents: dict[str, list[NormalizedName]] = {}
     for name, requirements in requires.items():
-        for required in dict.fromkeys(map(name_of, requirements)):
+        for required in dict.fromkeys(map(requirement_name, requirements)):
             dependents.setdefault(required, []).append(name)
-    packages: dict[str, Installed] = {}
+    packages: dict[str, EnvironmentPackage] = {}
     for name, info in dist_infos.items():
         site = info.site_packages
         libraries = [path for path in info.sizes if LIBRARY_NAME.search(path) and (site / path).is_file()]
-        distribution = Distribution(
+        distribution = ResolvedPackage(
             name=name,
             version=info.version,
             filename=info.folder.name,
@@ -235,7 +239,7 @@ def _installed_packages(
             libraries=frozenset(libraries),
         )
         has_binaries = bool(libraries) or any(tag.platform != "any" for tag in info.tags)
-        packages[name] = Installed(
+        packages[name] = EnvironmentPackage(
             distribution,
             has_binaries=None if name in unread else has_binaries,
             read=partial(_read_inventory, info),
@@ -247,28 +251,36 @@ def _installed_packages(
 
 def _unmet_requirements(
     requires: _RequirementsByPackage, dist_infos: _DistInfos, unread: Container[str]
-) -> Iterator[Problem]:
+) -> Iterator[RequirementProblem]:
     """Yield a problem for each requirement that is not installed, or is installed in a version that does not fit."""
     for dependent, requirements in requires.items():
         for requirement in requirements:
             name = canonicalize_name(requirement.name)
-            problem = partial(Problem, name=name, requirement=plain(requirement), required_by=dependent)
+            problem = partial(
+                RequirementProblem,
+                name=name,
+                requirement=requirement_without_marker(requirement),
+                required_by=dependent,
+            )
             if name in dist_infos:
                 if not requirement.specifier.contains(dist_infos[name].version, prereleases=True):
-                    yield problem(kind="conflict", detail=f"{dependent} requires {plain(requirement)}")
+                    yield problem(
+                        kind="conflict",
+                        detail=f"{dependent} requires {requirement_without_marker(requirement)}",
+                    )
             elif name not in unread:
                 yield problem(kind="unavailable", detail="it is not installed")
 
 
-def _placeholders(packages: Mapping[str, Installed]) -> Iterator[Problem]:
+def _placeholders(packages: Mapping[str, EnvironmentPackage]) -> Iterator[RequirementProblem]:
     """Yield a problem for each installed package that only reserves the name of one of NVIDIA's packages."""
     for package in packages.values():
         name = package.distribution.name
         version = package.distribution.version
         is_empty = not package.distribution.libraries and version < FIRST_REAL_VERSION
-        if catalogue.real_name(name) or (is_empty and holds_libraries(name)):
+        if catalogue.package_behind_placeholder(name) or (is_empty and holds_libraries(name)):
             detail = f"version {version} only holds the name"
-            yield Problem("placeholder", name, requirement=name, required_by=None, detail=detail)
+            yield RequirementProblem("placeholder", name, requirement=name, required_by=None, detail=detail)
 
 
 def _includes_system_packages(site: Path) -> bool:
@@ -279,7 +291,7 @@ def _includes_system_packages(site: Path) -> bool:
     return False
 
 
-def _stray_libraries(site: Path, packages: Mapping[str, Installed]) -> list[str]:
+def _stray_libraries(site: Path, packages: Mapping[str, EnvironmentPackage]) -> list[str]:
     """Return the .so files that lie beside the packages' libraries, but that no RECORD lists."""
     listed = {path for package in packages.values() for path in package.distribution.libraries}
     found: set[str] = set()
@@ -344,8 +356,8 @@ def _has_pyc(info: _DistInfo, path: str) -> bool:
 
 def _is_whole_elf(path: Path) -> bool:
     """Return whether an ELF file still ends with its section headers. A stripped one does; a truncated one does not."""
-    with suppress(OSError, MalformedError), path.open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC and bool(Image(FileSource(file)).sections)
+    with suppress(OSError, MalformedFileError), path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC and bool(ElfImage(FileSource(file)).sections)
     return False
 
 
@@ -370,13 +382,13 @@ def _read_inventory(info: _DistInfo) -> Inventory:
         raise InputError(
             f"cannot read {error.filename}: {error.strerror}", fix="check its permissions"
         ) from None
-    metadata = Metadata(
+    metadata = WheelMetadata(
         raw=b"",
         requires=info.requires,
         extras=tuple(info.metadata.get_all("Provides-Extra", [])),
         requires_python=info.metadata.get_all("Requires-Python", [None])[0],
     )
-    no_directory = Directory(offset=0, size=0, stated_count=0, shift=0, trailing=0, ends_agree=True)
+    no_directory = ZipDirectory(offset=0, size=0, stated_count=0, shift=0, trailing=0, ends_agree=True)
     return Inventory(
         path=info.folder,
         size=0,
@@ -388,24 +400,24 @@ def _read_inventory(info: _DistInfo) -> Inventory:
         dist_info=info.folder.name,
         metadata=metadata,
         members=tuple(members),
-        defects=(*content_defects(contents), *false_modules(members)),
-        archive=Archive(info.folder, size=0, entries=(), directory=no_directory, stamp=()),
+        defects=(*content_defects(contents), *non_elf_module_defects(members)),
+        archive=ZipArchive(info.folder, size=0, entries=(), directory=no_directory, stamp=()),
         installed_in=site,
     )
 
 
-def _read_member(site: Path, path: str) -> tuple[Member, Content]:
+def _read_member(site: Path, path: str) -> tuple[WheelMember, MemberContent]:
     """Read an installed file as if it were a member of a wheel."""
     status = (site / path).stat()
     # The file's status stands in for its hash. RECORD's hash would miss a file that the user has replaced,
     # and hashing gigabytes is slow.
     state = repr((status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    content = Content()
+    content = MemberContent()
     if not path.endswith(_NEVER_BINARY):
         with (site / path).open("rb") as file:
             elf, fatbins, defect = read_binary(FileSource(file))
-        content = Content(elf=elf, fatbins=fatbins, fatbin_defect=defect)
-    member = Member(
+        content = MemberContent(elf=elf, fatbins=fatbins, fatbin_defect=defect)
+    member = WheelMember(
         name=path,
         installed_path=path,
         size=status.st_size,

@@ -15,8 +15,8 @@ from packaging.utils import canonicalize_name
 from tms_wheelkit import cache, process
 from tms_wheelkit.errors import InputError, SettingsError
 from tms_wheelkit.index.contents import parse_requirement
-from tms_wheelkit.index.resolve import plain
-from tms_wheelkit.report.words import some
+from tms_wheelkit.index.resolve import requirement_without_marker
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.settings.sources import read_toml
 from tms_wheelkit.settings.text_files import read_text_file
 
@@ -125,7 +125,7 @@ class Pyproject:
         table = self._extras if kind == "extra" else self._groups
         key = canonicalize_name(name)
         if key not in table:
-            fix = f"it has {some(table, 10)}" if table else f"leave --{kind} out"
+            fix = f"it has {join_names(table, 10)}" if table else f"leave --{kind} out"
             raise SettingsError(f"{self._file} has no {kind} {name}", fix=fix)
         if (kind, key) not in expanding:
             yield from self._expand_list(table[key], (*expanding, (kind, key)))
@@ -212,4 +212,4 @@ def _with_marker(text: str, marker: Marker | str | None) -> str:
     if requirement.marker:
         marker = f"({requirement.marker}) and ({marker})"
     url = f" @ {requirement.url}" if requirement.url else ""
-    return f"{plain(requirement)}{url} ; {marker}"
+    return f"{requirement_without_marker(requirement)}{url} ; {marker}"

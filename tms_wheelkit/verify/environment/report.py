@@ -10,29 +10,29 @@ from typing import TYPE_CHECKING
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from tms_wheelkit.analysis.cuda_use import has_device_code, holds_cuda
+from tms_wheelkit.analysis.cuda_use import binaries_use_cuda, has_device_code
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.cuda import catalogue
-from tms_wheelkit.cuda.gpus import current_number, describe
+from tms_wheelkit.cuda.gpus import current_sm_number, describe_gpu
 from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import InputError, NetworkError
-from tms_wheelkit.index.model import Problem
+from tms_wheelkit.index.model import RequirementProblem
 from tms_wheelkit.index.selection import pinned_version
-from tms_wheelkit.index.store import SMALL_FILE
+from tms_wheelkit.index.store import SMALL_FILE_SIZE
 from tms_wheelkit.net import NotCached, UnusableFile
-from tms_wheelkit.report.model import Finding, Package, Report, Skipped
-from tms_wheelkit.report.remedies import Build, InstallSystemPackages
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.model import Finding, PackageSummary, Report, Skipped
+from tms_wheelkit.report.remedies import BuildFromSource, InstallSystemPackages
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.session import Session
-from tms_wheelkit.verify.checks.dependencies import overlaps
+from tms_wheelkit.verify.checks.dependencies import overlapping_packages
 from tms_wheelkit.verify.checks.files import conflicts_with
-from tms_wheelkit.verify.checks.gpu import gpu_grid
+from tms_wheelkit.verify.checks.gpu import gpu_support
 from tms_wheelkit.verify.environment.advice import with_advice
 from tms_wheelkit.verify.environment.cpu_only import check_cpu_only, sibling_to_read
 from tms_wheelkit.verify.environment.faults import check_needs_compiler, join_system_libraries, static_faults
 from tms_wheelkit.verify.environment.fixes import FixFinder
-from tms_wheelkit.verify.environment.model import Environment, Installed, PackageAnalysis
-from tms_wheelkit.verify.findings import Fix, Outcome, error, note, warning
+from tms_wheelkit.verify.environment.model import Environment, EnvironmentPackage, PackageAnalysis
+from tms_wheelkit.verify.findings import CheckOutcome, Fix, error, note, warning
 from tms_wheelkit.verify.published import announce_download, has_platform_tag, is_for_glibc
 from tms_wheelkit.wheel.inventory import Inventory
 
@@ -43,7 +43,7 @@ _UNAVAILABLE = "dependency-unavailable"
 _ADD_MAKERS_INDEX = "add its maker's index with --extra-index-url"
 
 
-class Reporter:
+class EnvironmentChecker:
     """Runs every check on the packages of one environment, and makes the report."""
 
     def __init__(
@@ -65,10 +65,10 @@ class Reporter:
         self._target_name = f"{self._platform.arch} and Python {self._platform.python}"
         # The prefix has the form of a directory, so that the package's name alone still matches in --ignore.
         self._label_prefix = f"{self._platform.arch}-{self._platform.python}/" if is_one_of_several else ""
-        self._gpus = sorted({current_number(gpu.sm) for gpu in options.gpu})
+        self._gpus = sorted({current_sm_number(gpu.sm) for gpu in options.gpu})
         self._loads: dict[str, RealLoad] = {}
 
-    def report(self, known: Sequence[Outcome]) -> Report:
+    def report(self, known: Sequence[CheckOutcome]) -> Report:
         """Check the environment and return the report. It starts with `known`, the caller's own outcomes."""
         analyses = self._analyse_packages()
         outcomes = list(known)
@@ -77,10 +77,10 @@ class Reporter:
         outcomes += self._run_real_load(analyses)
         with_kernels = [name for name, analysis in analyses.items() if has_device_code(analysis.inventory)]
         if with_kernels and not self._gpus:
-            message = f"the GPU code of {some(with_kernels)} may not be for your GPU"
+            message = f"the GPU code of {join_names(with_kernels)} may not be for your GPU"
             outcomes.append(note("gpu-unsupported", None, message, fix="name your GPU with --gpu"))
 
-        problems: dict[str, list[Problem]] = {}
+        problems: dict[str, list[RequirementProblem]] = {}
         for problem in self._environment.problems:
             problems.setdefault(problem.name, []).append(problem)
         names = sorted({*self._packages, *problems})
@@ -91,7 +91,7 @@ class Reporter:
         rows = [self._table_row(name, analyses.get(name), problems.get(name, ())) for name in names]
         return _make_report([self._with_label_prefix(outcome) for outcome in outcomes], rows)
 
-    def _with_label_prefix(self, outcome: Outcome) -> Outcome:
+    def _with_label_prefix(self, outcome: CheckOutcome) -> CheckOutcome:
         if not outcome.wheel:
             return outcome
         return replace(outcome, wheel=self._label_prefix + outcome.wheel)
@@ -133,16 +133,16 @@ class Reporter:
         package = self._packages[name]
         return package.is_checked or name in self._environment.places or not package.distribution.required_by
 
-    def _may_hold_code(self, package: Installed) -> bool:
+    def _may_hold_code(self, package: EnvironmentPackage) -> bool:
         """Return False if a large wheel's file list shows no binary code. A small wheel is as cheap to download."""
         with suppress(NetworkError):
-            if package.file and (self._index.size(package.file) or 0) > SMALL_FILE:
+            if package.file and (self._index.size(package.file) or 0) > SMALL_FILE_SIZE:
                 return self._index.layout(package.file).may_hold_code
         return True
 
     def _check_nvidia_overlaps(self) -> Iterator[Finding]:
         """Report each pair of NVIDIA packages that write the same library."""
-        for (first, second), path in overlaps(self._environment.resolution).items():
+        for (first, second), path in overlapping_packages(self._environment.resolution).items():
             both = f"{self._name_with_dependents(first)} and {self._name_with_dependents(second)}"
             message = f"{both} both write {path}, and the last to be installed wins"
             fix = "choose packages of one CUDA major"
@@ -151,9 +151,9 @@ class Reporter:
     def _name_with_dependents(self, name: str) -> str:
         """Return a package's name, with the packages that require it: "nvidia-nccl-cu12 (for torch)"."""
         dependents = self._packages[name].distribution.required_by
-        return f"{name} (for {some(dependents)})" if dependents else name
+        return f"{name} (for {join_names(dependents)})" if dependents else name
 
-    def _report_unread_packages(self) -> Iterator[Outcome]:
+    def _report_unread_packages(self) -> Iterator[CheckOutcome]:
         """Report the packages that could not be read. A network error is raised, unless the run is offline."""
         if not (self._packages or self._environment.problems):
             yield Skipped(check=_UNAVAILABLE, reason=f"there is no package to check for {self._target_name}")
@@ -172,32 +172,32 @@ class Reporter:
                 outcome = error("archive-format", None, failure.message, subject=name, fix=fix)
                 yield replace(outcome, wheel=name)
 
-    def _not_checked(self, check: str, reason: str) -> Outcome:
+    def _not_checked(self, check: str, reason: str) -> CheckOutcome:
         """Return a skipped check. Offline with --gpu it is an error, since an OK would vouch for that GPU."""
         if self._gpus and self._index.offline and not self._is_on_disk:
             return error(check, None, reason, fix="run once without --offline")
         return Skipped(check=check, reason=reason)
 
-    def _run_real_load(self, analyses: dict[str, PackageAnalysis]) -> list[Outcome]:
+    def _run_real_load(self, analyses: dict[str, PackageAnalysis]) -> list[CheckOutcome]:
         """With --load, load the packages and keep the results. Return an error if nothing could be loaded."""
         if not self._options.load:
             return []
         # Imported here because they bring in all of runtime/, which would add 60 ms to every run without --load.
         from tms_wheelkit.verify.environment.loading import load_environment
-        from tms_wheelkit.verify.real_load import not_loaded, why_not_here
+        from tms_wheelkit.verify.real_load import not_loaded_error, why_target_cannot_run
 
-        reason = why_not_here(self._platform, self._environment.session)
+        reason = why_target_cannot_run(self._platform, self._environment.session)
         if reason:
-            return [not_loaded(reason)]
+            return [not_loaded_error(reason)]
         if any(package.is_checked and name not in analyses for name, package in self._packages.items()):
-            return [not_loaded("a package could not be read")]
+            return [not_loaded_error("a package could not be read")]
         to_load = {name: analysis for name, analysis in analyses.items() if self._is_worth_loading(name)}
         self._loads = load_environment(self._environment, to_load, self._options)
         return []
 
     def _package_outcomes(
-        self, name: str, analysis: PackageAnalysis | None, problems: Sequence[Problem]
-    ) -> list[Outcome]:
+        self, name: str, analysis: PackageAnalysis | None, problems: Sequence[RequirementProblem]
+    ) -> list[CheckOutcome]:
         """Return all outcomes for one package. The files of a badly damaged one are not checked further."""
         outcomes = self._report_problems(problems) if problems else []
         damage = self._packages[name].damage if name in self._packages else ()
@@ -206,16 +206,16 @@ class Reporter:
             outcomes += self._check_files(analysis)
         return outcomes
 
-    def _check_files(self, package: PackageAnalysis) -> list[Outcome]:
+    def _check_files(self, package: PackageAnalysis) -> list[CheckOutcome]:
         """Return the outcomes of a package's static checks and real load, each with a fix for its user."""
         outcomes = [*static_faults(package), *check_cpu_only(package), *self._check_file_conflicts(package)]
         load = self._loads.get(package.inventory.name)
         if load:
-            outcomes = load.last_word(package, outcomes)
+            outcomes = load.merge_with_static(package, outcomes)
         outcomes = join_system_libraries(package, outcomes)
         return [*with_advice(package, outcomes, self._fixes), *check_needs_compiler(package)]
 
-    def _check_file_conflicts(self, package: PackageAnalysis) -> Iterator[Outcome]:
+    def _check_file_conflicts(self, package: PackageAnalysis) -> Iterator[CheckOutcome]:
         """Warn of code that another package overwrites. It is no error: many such pairs work, as OpenCV's do."""
         name = package.inventory.name
         if self._is_on_disk or not self._packages[name].is_checked:
@@ -239,14 +239,14 @@ class Reporter:
                 continue
             top_levels: Iterable[str | None]
             try:
-                top_levels = self._index.layout(package.file).tops
+                top_levels = self._index.layout(package.file).top_level_names
             except (NotCached, UnusableFile):
                 top_levels = [None]
             for top_level in top_levels:
                 writers.setdefault(top_level, []).append(name)
         return writers
 
-    def _report_problems(self, problems: Sequence[Problem]) -> list[Outcome]:
+    def _report_problems(self, problems: Sequence[RequirementProblem]) -> list[CheckOutcome]:
         """Return the outcomes for the resolver's problems with one package. The first problem decides their kind."""
         problem = problems[0]
         name = problem.name
@@ -254,7 +254,7 @@ class Reporter:
         dependents = dict.fromkeys(each.required_by for each in problems if each.required_by)
         what = problem.requirement
         if dependents:
-            what += f", which {some(dependents)} requires,"
+            what += f", which {join_names(dependents)} requires,"
 
         if problem.kind == "unknown":
             return [self._not_checked(_UNAVAILABLE, f"{what} was not looked up: {problem.detail}")]
@@ -264,13 +264,13 @@ class Reporter:
             fix = f"pip install {shlex.quote(problem.requirement)}"
             return [error("dependency-missing", None, f"{what} is not installed", subject=name, fix=fix)]
         if problem.kind == "placeholder" and not problem.installs:
-            real_name = catalogue.real_name(name)
+            real_name = catalogue.package_behind_placeholder(name)
             if real_name:
                 message = f"{what} is a placeholder, with no library in it"
                 return [error(_UNAVAILABLE, place, message, subject=name, fix=f"use {real_name}")]
         return [self._no_wheel_finding(problem, what, place)]
 
-    def _conflict_finding(self, problem: Problem, place: str | None) -> Finding:
+    def _conflict_finding(self, problem: RequirementProblem, place: str | None) -> Finding:
         """Return the error for requirements that no one version meets."""
         chosen = self._packages.get(problem.name)
         fix = "loosen one of the two"
@@ -282,7 +282,7 @@ class Reporter:
             fix = f"use {problem.name}=={chosen.distribution.version}, which the others take"
         return error("dependency-conflict", place, message, subject=problem.name, fix=fix)
 
-    def _no_wheel_finding(self, problem: Problem, what: str, place: str | None) -> Finding:
+    def _no_wheel_finding(self, problem: RequirementProblem, what: str, place: str | None) -> Finding:
         """Return the finding for a requirement with no usable wheel. `what` names it in the message.
 
         It is a warning if pip would install the package anyway and it is likely to work, and an error otherwise.
@@ -303,11 +303,11 @@ class Reporter:
         trouble = f"has no wheel for {self._target_name}"
         if problem.kind == "placeholder":
             trouble = "is a placeholder"
-            if isinstance(fix, Build):
+            if isinstance(fix, BuildFromSource):
                 fix = f"{_ADD_MAKERS_INDEX}, or give the git+ URL of its repository"
         return error(_UNAVAILABLE, place, f"{what} {trouble}: {problem.detail}", subject=name, fix=fix)
 
-    def _intended_version(self, problem: Problem) -> Version | None:
+    def _intended_version(self, problem: RequirementProblem) -> Version | None:
         """Return the version that an unmet requirement stands for: pip's pick, the newest that fits, or its pin."""
         if problem.file:
             return problem.file.version
@@ -315,7 +315,9 @@ class Reporter:
         specifier = Requirement(problem.requirement).specifier
         return max(specifier.filter(versions), default=pinned_version(specifier))
 
-    def _table_row(self, name: str, analysis: PackageAnalysis | None, problems: Sequence[Problem]) -> Package:
+    def _table_row(
+        self, name: str, analysis: PackageAnalysis | None, problems: Sequence[RequirementProblem]
+    ) -> PackageSummary:
         """Return a package's row in the report's table of packages."""
         package = self._packages.get(name)
         dependents = {problem.required_by for problem in problems if problem.required_by}
@@ -330,20 +332,20 @@ class Reporter:
         uses_cuda = False
         cuda_majors = []
         if analysis:
-            grid = gpu_grid(analysis.inventory, self._options, analysis)
+            grid = gpu_support(analysis.inventory, self._options, analysis)
             if grid:
                 gpus = {f"sm_{sm}": grid[f"sm_{sm}"] for sm in self._gpus}
-            uses_cuda = holds_cuda(analysis.inventory) or any(check_needs_compiler(analysis))
+            uses_cuda = binaries_use_cuda(analysis.inventory) or any(check_needs_compiler(analysis))
             cuda_majors = sorted(analysis.majors)
 
         load = self._loads.get(name)
         is_pure = package is not None and package.has_binaries is False
-        target = [self._platform.arch, f"Python {self._platform.python}", *map(describe, self._gpus)]
-        return Package(
+        target = [self._platform.arch, f"Python {self._platform.python}", *map(describe_gpu, self._gpus)]
+        return PackageSummary(
             name=name,
             label=self._label_prefix + name,
             version=str(version) if version else None,
-            target=some(target, 9),
+            target=join_names(target, 9),
             read=bool(analysis) or is_pure,
             uses_cuda=uses_cuda,
             cuda=tuple(map(str, cuda_majors)),
@@ -355,7 +357,7 @@ class Reporter:
         )
 
 
-def _make_report(outcomes: Sequence[Outcome], packages: Sequence[Package]) -> Report:
+def _make_report(outcomes: Sequence[CheckOutcome], packages: Sequence[PackageSummary]) -> Report:
     """Return the report for these outcomes, with one list of all the apt packages that their fixes name."""
     findings = tuple(outcome for outcome in outcomes if isinstance(outcome, Finding))
     apt_packages: set[str] = set()

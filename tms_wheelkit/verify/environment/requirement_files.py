@@ -20,13 +20,19 @@ from packaging.tags import Tag
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from tms_wheelkit import urls
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.errors import InputError, SettingsError
-from tms_wheelkit.index.config import YES, FileIndexes, Sources, pip_options, unfollowed_uv_settings
-from tms_wheelkit.index.model import EVERY_PROJECT, Platform, Row
+from tms_wheelkit.index.config import (
+    PIP_TRUE_VALUES,
+    IndexSources,
+    RequirementsFileIndexes,
+    pip_options,
+    unfollowed_uv_settings,
+)
+from tms_wheelkit.index.model import EVERY_PROJECT, FileRow, Platform
 from tms_wheelkit.index.selection import marker_environment
 from tms_wheelkit.platforms import PythonVersion
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.settings.sources import read_toml
 from tms_wheelkit.settings.text_files import read_text_file
@@ -77,18 +83,18 @@ def check_marker(marker: Marker | None) -> None:
         raise ValueError(f"the marker `{marker}` cannot be evaluated: {error}") from None
 
 
-class Line(NamedTuple):
+class RequirementLine(NamedTuple):
     """A requirement or a constraint, with the place where it is written."""
 
     place: str  # file:line
     requirement: Requirement
     marker: Marker | None = None
     hashes: frozenset[str] = frozenset()  # from --hash, each as "algorithm:digest"
-    files: tuple[Row, ...] = ()  # the files that a URL, a path or a lock names; no index is then used
+    files: tuple[FileRow, ...] = ()  # the files that a URL, a path or a lock names; no index is then used
     url_hashes: frozenset[str] = frozenset()  # from the URL's fragment
 
 
-class Unchecked(NamedTuple):
+class UncheckedLine(NamedTuple):
     """A line or a setting that cannot be checked, with the reason."""
 
     place: str
@@ -112,7 +118,7 @@ class PylockFile(NamedTuple):
     extras: Sequence[str] = ()
     groups: Sequence[str] = ()  # in addition to its default groups
 
-    def lines_for(self, platform: Platform) -> list[Line | Unchecked]:
+    def lines_for(self, platform: Platform) -> list[RequirementLine | UncheckedLine]:
         """Return a line for each package that an installer would select on a platform."""
         _check_requires_python(self.file, self.content.requires_python, platform.python)
         # select() would stop at the first package that does not fit the target, but all such packages must be
@@ -179,27 +185,27 @@ class OppositeOptions:
 
 
 @dataclass
-class Wanted:
+class RequirementSet:
     """Everything that the files of -r ask for: requirements, constraints, locks and options."""
 
-    lines: list[Line] = field(default_factory=list)
-    constraints: list[Line] = field(default_factory=list)
-    unchecked: list[Unchecked] = field(default_factory=list)
+    lines: list[RequirementLine] = field(default_factory=list)
+    constraints: list[RequirementLine] = field(default_factory=list)
+    unchecked: list[UncheckedLine] = field(default_factory=list)
     locks: list[PylockFile] = field(default_factory=list)
-    indexes: FileIndexes = field(default_factory=FileIndexes)
+    indexes: RequirementsFileIndexes = field(default_factory=RequirementsFileIndexes)
     wheels: OppositeOptions = field(default_factory=OppositeOptions)  # --only-binary and --no-binary
     prereleases: OppositeOptions = field(default_factory=OppositeOptions)  # --all-releases and --only-final
     switches: set[str] = field(default_factory=set)
     has_hashes: bool = False
     # uv's override-dependencies. Each replaces every requirement on its package.
-    overrides: list[Line] = field(default_factory=list)
+    overrides: list[RequirementLine] = field(default_factory=list)
     # The overrides that apply on one platform, by package. None leaves the package out.
     replaced: dict[str, Requirement | None] = field(default_factory=dict)
     projects: dict[Path, Pyproject] = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)  # every file that was read
 
     @property
-    def project(self) -> Path | None:
+    def project_dir(self) -> Path | None:
         """The directory of the first pyproject.toml, whose uv settings apply. None means the working directory."""
         return next((file.parent for file in self.projects), None)
 
@@ -210,13 +216,13 @@ class Wanted:
             return True
         return self.has_hashes and "--no-require-hashes" not in self.switches
 
-    def for_platform(self, platform: Platform) -> "Wanted":
+    def for_platform(self, platform: Platform) -> "RequirementSet":
         """Return a copy for one platform: with its locked packages and overrides, and only the lines that apply."""
         lines = list(self.lines)
         unchecked = list(self.unchecked)
         for lock in self.locks:
             for locked in lock.lines_for(platform):
-                if isinstance(locked, Line):
+                if isinstance(locked, RequirementLine):
                     lines.append(locked)
                 else:
                     unchecked.append(locked)
@@ -225,11 +231,13 @@ class Wanted:
 
         # An override whose marker fails leaves its package out. One that applies sets the extras,
         # and its bounds become a constraint.
-        replaced: dict[str, Requirement | None] = {name_of(line.requirement): None for line in self.overrides}
+        replaced: dict[str, Requirement | None] = {
+            requirement_name(line.requirement): None for line in self.overrides
+        }
         constraints = [line for line in self.constraints if marker_holds(line.marker, platform)]
         for line in self.overrides:
             if marker_holds(line.marker, platform):
-                replaced[name_of(line.requirement)] = without_bounds(line.requirement)
+                replaced[requirement_name(line.requirement)] = without_bounds(line.requirement)
                 constraints.append(line)
         applying = replace(
             self,
@@ -237,33 +245,33 @@ class Wanted:
             constraints=constraints,
             unchecked=[line for line in unchecked if marker_holds(line.marker, platform)],
         )
-        return applying.replacing(replaced)
+        return applying.with_overrides(replaced)
 
-    def replacing(self, replaced: dict[str, Requirement | None]) -> "Wanted":
+    def with_overrides(self, replaced: dict[str, Requirement | None]) -> "RequirementSet":
         """Return a copy in which these replace every requirement on their packages. None leaves a package out."""
         lines = []
         for line in self.lines:
-            requirement = replaced.get(name_of(line.requirement), line.requirement)
+            requirement = replaced.get(requirement_name(line.requirement), line.requirement)
             if requirement:
                 lines.append(line._replace(requirement=requirement))
         left_out = {name for name, requirement in replaced.items() if requirement is None}
         unchecked = [line for line in self.unchecked if (line.name or "") not in left_out]
         return replace(self, lines=lines, unchecked=unchecked, replaced=self.replaced | replaced)
 
-    def note_unfollowed(self, settings: Settings, sources: Sources) -> None:
+    def note_unfollowed(self, settings: Settings, sources: IndexSources) -> None:
         """Add to `unchecked` each flag and setting that the result does not take into account."""
         if settings.extra_index_url and self.indexes.main:
             _url, place = self.indexes.main[0]
             reason = f"as in pip, the index of {place} replaces it"
-            self.unchecked.append(Unchecked("--extra-index-url", reason))
+            self.unchecked.append(UncheckedLine("--extra-index-url", reason))
         for url in (*sources.indexes, *sources.find_links):
             if not sources.by_uv and _is_untrusted_http(url, sources):
                 reason = "pip passes over a plain HTTP source, unless --trusted-host names its host"
-                self.unchecked.append(Unchecked(f"whether pip would use {urls.shown(url)}", reason))
+                self.unchecked.append(UncheckedLine(f"whether pip would use {urls.for_display(url)}", reason))
         followed = [key for project in self.projects.values() for key in project.followed_uv_keys]
-        for setting in unfollowed_uv_settings(sources, self.project, followed):
+        for setting in unfollowed_uv_settings(sources, self.project_dir, followed):
             reason = "it may change what uv installs, and this result is pip's"
-            self.unchecked.append(Unchecked(setting, reason))
+            self.unchecked.append(UncheckedLine(setting, reason))
 
 
 def _check_requires_python(file: Path, allowed: SpecifierSet | None, python: PythonVersion) -> None:
@@ -272,7 +280,7 @@ def _check_requires_python(file: Path, allowed: SpecifierSet | None, python: Pyt
         raise SettingsError(f"{file} is for Python {allowed}, not {python}", fix="name one with --python")
 
 
-def _is_untrusted_http(url: str, sources: Sources) -> bool:
+def _is_untrusted_http(url: str, sources: IndexSources) -> bool:
     """Return whether a URL is plain HTTP, on a host that is neither local nor named by --trusted-host."""
     parts = urllib.parse.urlsplit(url)
     if parts.scheme != "http" or re.fullmatch(r"localhost|::1|127\.[\d.]+", parts.hostname or ""):
@@ -285,9 +293,11 @@ def without_bounds(requirement: Requirement) -> Requirement:
     return Requirement(f"{requirement.name}[{','.join(sorted(requirement.extras))}]")
 
 
-def read_wanted(files: Sequence[Path], extras: Sequence[str] = (), groups: Sequence[str] = ()) -> Wanted:
+def read_requirement_files(
+    files: Sequence[Path], extras: Sequence[str] = (), groups: Sequence[str] = ()
+) -> RequirementSet:
     """Read the files of -r, after pip's own settings. Each is a requirements file, a lock or a pyproject.toml."""
-    wanted = Wanted(files=list(files))
+    wanted = RequirementSet(files=list(files))
     reader = _RequirementsReader(wanted)
     reader.read_pip_settings()
     for file in files:
@@ -345,9 +355,9 @@ class _OptionParser(optparse.OptionParser):
 
 
 class _RequirementsReader:
-    """Reads pip's settings, requirements files and projects into a `Wanted`."""
+    """Reads pip's settings, requirements files and projects into a `RequirementSet`."""
 
-    def __init__(self, wanted: Wanted) -> None:
+    def __init__(self, wanted: RequirementSet) -> None:
         self._wanted = wanted
         self._parser = _OptionParser()
         self._include_stack: list[Path] = []  # the files that are being read, the outermost first
@@ -359,7 +369,7 @@ class _RequirementsReader:
         for name, value in values.items():
             if f"--{name}" in _PER_PACKAGE_OPTIONS:
                 self._apply_per_package_option(f"--{name}", value)
-            elif f"--{name}" in _SWITCHES and value.lower() in YES:
+            elif f"--{name}" in _SWITCHES and value.lower() in PIP_TRUE_VALUES:
                 self._apply_switch(f"--{name}")
             elif name in _NOT_FOLLOWED and value.lower() not in ("", "0", "false", "no", "off"):
                 self._skip(f"{name} in {origins[name]}", "it changes what pip installs, and is not followed")
@@ -384,7 +394,7 @@ class _RequirementsReader:
             if isinstance(numbered, pip_requirements_parser.CommentLine):
                 continue
             place = f"{file}:{numbered.line_number}"
-            line = urls.with_variables(numbered.line)
+            line = urls.expand_variables(numbered.line)
             try:
                 self._read_line(place, line, is_constraint=is_constraint)
             except ValueError as error:
@@ -413,7 +423,7 @@ class _RequirementsReader:
                 except ValueError as error:
                     self._add_invalid(place, text, str(error))
                     continue
-                if isinstance(line, Line):
+                if isinstance(line, RequirementLine):
                     destination.append(line)
                 else:
                     self._add_requirement(line, frozenset(), is_constraint=destination is not wanted.lines)
@@ -444,13 +454,13 @@ class _RequirementsReader:
             self._apply_options(place, options)
 
     def _add_requirement(
-        self, line: Line | Unchecked, hashes: frozenset[str], *, is_constraint: bool
+        self, line: RequirementLine | UncheckedLine, hashes: frozenset[str], *, is_constraint: bool
     ) -> None:
         """Add a parsed line, with its --hash values, to the requirements, the constraints or the unchecked lines."""
         wanted = self._wanted
         if hashes:
             wanted.has_hashes = True
-        if isinstance(line, Unchecked):
+        if isinstance(line, UncheckedLine):
             if is_constraint:  # a constraint installs nothing, so it does not stand for its package
                 line = line._replace(name=None, source=None, lacks_hash=False)
             if hashes:
@@ -467,7 +477,7 @@ class _RequirementsReader:
         """Add the directory or repository of `-e` to the unchecked lines."""
         is_path_or_url = re.search(r"^\.|[:/]", location)
         line = parse_line(place, location if is_path_or_url else f"./{location}")
-        if isinstance(line, Line):
+        if isinstance(line, RequirementLine):
             raise ValueError("an editable must be a directory or a repository")
         self._wanted.unchecked.append(line._replace(reason=f"{location} is an editable", lacks_hash=True))
 
@@ -478,16 +488,16 @@ class _RequirementsReader:
         non_ascii = [character for character in text if not character.isascii()]
         if non_ascii:
             reason += f"; it has the character {non_ascii[0]!a}"
-        self._wanted.unchecked.append(Unchecked(place, reason, is_invalid=True))
+        self._wanted.unchecked.append(UncheckedLine(place, reason, is_invalid=True))
 
     def _skip(self, place: str, reason: str) -> None:
         """Record something that is not checked."""
-        self._wanted.unchecked.append(Unchecked(place, reason))
+        self._wanted.unchecked.append(UncheckedLine(place, reason))
 
     def _skip_remote_file(self, place: str, location: str) -> None:
         """Record an included file that is not read, because it is on a server."""
         reason = f"{location} is not on this disk: download it"
-        self._wanted.unchecked.append(Unchecked(place, reason, hides_packages=True))
+        self._wanted.unchecked.append(UncheckedLine(place, reason, hides_packages=True))
 
     def _include(self, place: str, location: str, *, is_constraint: bool) -> None:
         """Read the file that a `-r` or `-c` line names. A relative path counts from the file that has the line."""
@@ -543,8 +553,8 @@ class _RequirementsReader:
             raise ValueError("--require-hashes and --no-require-hashes exclude each other")
 
 
-def parse_line(place: str, text: str) -> Line | Unchecked:
-    """Parse a requirement, a path or a URL. Source that pip would build is `Unchecked`. Raises ValueError."""
+def parse_line(place: str, text: str) -> RequirementLine | UncheckedLine:
+    """Parse a requirement, a path or a URL. Source that pip would build is an `UncheckedLine`. Raises ValueError."""
     parts = _LINE_PARTS.fullmatch(text)
     assert parts
     location, extras, marker = parts.groups("")
@@ -559,13 +569,13 @@ def parse_line(place: str, text: str) -> Line | Unchecked:
     check_marker(requirement.marker)
     url = requirement.url
     if not url:
-        return Line(place, requirement, requirement.marker)
+        return RequirementLine(place, requirement, requirement.marker)
 
     name = None if is_nameless else canonicalize_name(requirement.name)
     path = urls.local_path(url)
     is_wheel = (path or urls.is_http(url)) and urllib.parse.urlsplit(url).path.endswith(".whl")
     if not is_wheel:
-        return Unchecked(
+        return UncheckedLine(
             place,
             reason=f"{location if is_nameless else url} is source, which pip would build",
             name=name or _egg_name(url),
@@ -577,7 +587,7 @@ def parse_line(place: str, text: str) -> Line | Unchecked:
             hashes=_hashes_in(url),
         )
     if path and not path.is_file():
-        return Unchecked(place, f"pip cannot find {path}", marker=requirement.marker, is_invalid=True)
+        return UncheckedLine(place, f"pip cannot find {path}", marker=requirement.marker, is_invalid=True)
     line = wheel_line(place, url)
     if name and name != line.requirement.name:
         raise ValueError(f"that is a wheel of {line.requirement.name}")
@@ -585,7 +595,7 @@ def parse_line(place: str, text: str) -> Line | Unchecked:
     return line._replace(marker=requirement.marker)
 
 
-def wheel_line(place: str, url: str) -> Line:
+def wheel_line(place: str, url: str) -> RequirementLine:
     """Return the line that installs the wheel at a URL. Raises InvalidWheelFilename."""
     address = url.partition("#")[0]
     filename = _filename_in(address)
@@ -594,7 +604,7 @@ def wheel_line(place: str, url: str) -> Line:
         raise InvalidWheelFilename(f"`{label}` makes it a wheel variant, which follows a draft standard")
     name, version, _, _ = parse_wheel_filename(filename)
     row = (filename, address, None)
-    return Line(place, Requirement(f"{name}=={version}"), files=(row,), url_hashes=_hashes_in(url))
+    return RequirementLine(place, Requirement(f"{name}=={version}"), files=(row,), url_hashes=_hashes_in(url))
 
 
 def _filename_in(url: str) -> str:
@@ -638,7 +648,7 @@ def _check_lock_has(file: Path, kind: str, asked: Sequence[str], known: Sequence
     """Raise an error if a lock lacks an extra or a group that was asked for. `kind` is "extra" or "group"."""
     for name in asked:
         if canonicalize_name(name) not in map(canonicalize_name, known):
-            fix = f"it has {some(known, 10)}" if known else f"export it again with --{kind} {name}"
+            fix = f"it has {join_names(known, 10)}" if known else f"export it again with --{kind} {name}"
             raise SettingsError(f"{file} has no {kind} {name}", fix=fix)
 
 
@@ -649,13 +659,13 @@ def _unreadable_lock_error(file: Path, error: Exception | str) -> InputError:
     )
 
 
-def _locked_line(lock: Path, package: Any) -> Line | Unchecked:
-    """Return the line for a package of a pylock.toml. A repository, directory or source archive is `Unchecked`."""
+def _locked_line(lock: Path, package: Any) -> RequirementLine | UncheckedLine:
+    """Return the line for a package of a pylock.toml. A repository, directory or source archive is an `UncheckedLine`."""
     place = f"{lock} ({package.name})"
     rows = tuple(_locked_files(lock, package))
     if not rows:
         digests = package.archive.hashes if package.archive else {}
-        return Unchecked(
+        return UncheckedLine(
             place,
             reason="it is source, which pip would build",
             name=package.name,
@@ -670,10 +680,10 @@ def _locked_line(lock: Path, package: Any) -> Line | Unchecked:
         requirement = Requirement(f"{package.name}=={package.version}")
     else:
         requirement = Requirement(package.name)
-    return Line(place, requirement, files=rows)
+    return RequirementLine(place, requirement, files=rows)
 
 
-def _locked_files(lock: Path, package: Any) -> Iterator[Row]:
+def _locked_files(lock: Path, package: Any) -> Iterator[FileRow]:
     """Yield the wheels and the sdist of a locked package, in the form that an index lists them."""
     requires_python = str(package.requires_python) if package.requires_python else None
     for file in filter(None, (*(package.wheels or ()), package.sdist, package.archive)):

@@ -10,18 +10,26 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from tms_wheelkit.analysis.options import WheelOptions
-from tms_wheelkit.analysis.requirements import name_of
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.index.client import Index
-from tms_wheelkit.index.model import EVERY_PROJECT, Demand, IndexFile, Platform, Problem, Row, Rule
+from tms_wheelkit.index.model import (
+    EVERY_PROJECT,
+    ConflictSide,
+    FileRow,
+    FileRule,
+    IndexFile,
+    Platform,
+    RequirementProblem,
+)
 from tms_wheelkit.index.resolve import describe_conflict, resolve
 from tms_wheelkit.index.selection import is_pinned
 from tms_wheelkit.net import NotCached
 from tms_wheelkit.report.model import Severity, Skipped
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.session import Session
-from tms_wheelkit.verify.environment.model import Environment, Installed
-from tms_wheelkit.verify.environment.requirement_files import Line, Wanted, marker_holds
-from tms_wheelkit.verify.findings import Outcome, error, finding
+from tms_wheelkit.verify.environment.model import Environment, EnvironmentPackage
+from tms_wheelkit.verify.environment.requirement_files import RequirementLine, RequirementSet, marker_holds
+from tms_wheelkit.verify.findings import CheckOutcome, error, finding
 
 # pip-compile leaves these out of a lock, since most environments have them.
 _USUALLY_INSTALLED = ("pip", "setuptools", "wheel")
@@ -30,19 +38,19 @@ _LOCK_AGAIN = "lock again for this target, as with uv pip compile --universal"
 
 
 def resolved_environment(
-    wanted: Wanted, platform: Platform, session: Session, options: WheelOptions
+    wanted: RequirementSet, platform: Platform, session: Session, options: WheelOptions
 ) -> Environment:
     """Return the environment that pip would install. `wanted` must have only the lines that hold on the platform."""
     lines = _group_by_name(wanted.lines)
     constraints = _group_by_name(wanted.constraints)
     unrestricted = session.with_files(_named_files(wanted))
-    restricted = held_session(wanted, session)
+    restricted = restricted_session(wanted, session)
     resolution = resolve(restricted.index, map(_without_marker, wanted.lines), platform)
 
     # An unchecked line installs these, so the index's release of the same name tells nothing.
     unread = frozenset(line.name for line in wanted.unchecked if line.name)
-    packages: dict[str, Installed] = {
-        distribution.name: Installed.from_index(distribution, restricted, options.jobs)
+    packages: dict[str, EnvironmentPackage] = {
+        distribution.name: EnvironmentPackage.from_index(distribution, restricted, options.jobs)
         for distribution in resolution.installed
         if distribution.name not in unread
     }
@@ -52,10 +60,10 @@ def resolved_environment(
         restricted,
         packages,
         # Reversed, so that the first line for a package wins.
-        places={name_of(line.requirement): line.place for line in reversed(wanted.lines)},
+        places={requirement_name(line.requirement): line.place for line in reversed(wanted.lines)},
         unread=unread,
         machine_libraries=None if machine_libraries is None else frozenset(machine_libraries),
-        given_up=resolution.given_up,
+        tried_and_dropped=resolution.given_up,
     )
     problems = [
         _with_places(problem, lines[problem.name], constraints[problem.name], unrestricted.index, environment)
@@ -65,7 +73,7 @@ def resolved_environment(
     return replace(environment, problems=tuple(problems))
 
 
-def held_session(wanted: Wanted, session: Session) -> Session:
+def restricted_session(wanted: RequirementSet, session: Session) -> Session:
     """Return a session that sees only the files which the lines' URLs, hashes, options and constraints allow."""
     lines = _group_by_name(wanted.lines)
     constraints = _group_by_name(wanted.constraints)
@@ -74,35 +82,39 @@ def held_session(wanted: Wanted, session: Session) -> Session:
     return session.with_files(_named_files(wanted)).with_rules(rules)
 
 
-def _named_files(wanted: Wanted) -> dict[str, tuple[Row, ...]]:
+def _named_files(wanted: RequirementSet) -> dict[str, tuple[FileRow, ...]]:
     """Return the files that lines name by URL, path or lock, by package. They replace what the index lists."""
     return {
-        name_of(line.requirement): line.files for line in (*wanted.constraints, *wanted.lines) if line.files
+        requirement_name(line.requirement): line.files
+        for line in (*wanted.constraints, *wanted.lines)
+        if line.files
     }
 
 
-def _group_by_name(lines: Iterable[Line]) -> defaultdict[str, list[Line]]:
-    groups: defaultdict[str, list[Line]] = defaultdict(list)
+def _group_by_name(lines: Iterable[RequirementLine]) -> defaultdict[str, list[RequirementLine]]:
+    groups: defaultdict[str, list[RequirementLine]] = defaultdict(list)
     for line in lines:
-        groups[name_of(line.requirement)].append(line)
+        groups[requirement_name(line.requirement)].append(line)
     return groups
 
 
-def _without_marker(line: Line) -> Requirement:
+def _without_marker(line: RequirementLine) -> Requirement:
     """Return a copy of a line's requirement with no marker."""
     requirement = copy(line.requirement)
     requirement.marker = None
     return requirement
 
 
-def _rule_for(name: str, wanted: Wanted, lines: list[Line], constraints: list[Line]) -> Rule:
+def _rule_for(
+    name: str, wanted: RequirementSet, lines: list[RequirementLine], constraints: list[RequirementLine]
+) -> FileRule:
     """Return which of a package's files pip may pick, given its lines and constraints and the file's options."""
     specifier = SpecifierSet()
     for constraint in constraints:
         specifier &= constraint.requirement.specifier
     if any(line.files for line in lines + constraints):
-        return Rule(specifier)
-    return Rule(
+        return FileRule(specifier)
+    return FileRule(
         specifier,
         hashes=_common_hashes(lines + constraints),
         wheels=wanted.wheels.value_for(name),
@@ -111,19 +123,19 @@ def _rule_for(name: str, wanted: Wanted, lines: list[Line], constraints: list[Li
     )
 
 
-def _common_hashes(lines: Sequence[Line]) -> frozenset[str]:
+def _common_hashes(lines: Sequence[RequirementLine]) -> frozenset[str]:
     """Return the hashes that every line with hashes lists."""
     listed = [line.hashes for line in lines if line.hashes]
     return frozenset.intersection(*listed) if listed else frozenset()
 
 
 def _with_places(
-    problem: Problem,
-    lines: list[Line],
-    constraints: list[Line],
+    problem: RequirementProblem,
+    lines: list[RequirementLine],
+    constraints: list[RequirementLine],
     unrestricted: Index,
     environment: Environment,
-) -> Problem:
+) -> RequirementProblem:
     """Return a resolver's problem with the `file:line` of each requirement and constraint that causes it."""
     places = {f"{line.requirement.name}{line.requirement.specifier}": line.place for line in reversed(lines)}
     sides = []
@@ -140,13 +152,13 @@ def _with_places(
         detail += f", among the files that {naming_files[-1].place} names"
     if blocking:
         described = [f"{constraint.requirement} of {constraint.place}" for constraint in blocking]
-        detail += f" (under {some(described)})"
+        detail += f" (under {join_names(described)})"
     return problem._replace(detail=detail, sides=tuple(sides), constraints=blocking)
 
 
 def _blocking_constraints(
-    problem: Problem, constraints: list[Line], unrestricted: Index
-) -> tuple[Demand, ...]:
+    problem: RequirementProblem, constraints: list[RequirementLine], unrestricted: Index
+) -> tuple[ConflictSide, ...]:
     """Return the constraints that rule out a version which would meet all the requirements of a problem."""
     versions = unrestricted.listing(problem.name).versions if constraints else []
     for text in (problem.requirement, *(side.requirement for side in problem.sides)):
@@ -154,11 +166,11 @@ def _blocking_constraints(
     blocking = []
     for line in constraints:
         if not all(line.requirement.specifier.contains(version, prereleases=True) for version in versions):
-            blocking.append(Demand(str(line.requirement), place=line.place))
+            blocking.append(ConflictSide(str(line.requirement), place=line.place))
     return tuple(blocking)
 
 
-def lock_faults(wanted: Wanted, environment: Environment) -> Iterator[Outcome]:
+def check_locks(wanted: RequirementSet, environment: Environment) -> Iterator[CheckOutcome]:
     """Check that locks and hashes cover the target.
 
     A lock that was made on x86_64 can lack the hashes, and the packages, that another architecture needs.
@@ -166,7 +178,7 @@ def lock_faults(wanted: Wanted, environment: Environment) -> Iterator[Outcome]:
     platform = environment.platform
     for lock in wanted.locks:
         if lock.environments and not any(marker_holds(marker, platform) for marker in lock.environments):
-            message = f"is locked for {some(map(str, lock.environments))}, and not for this target"
+            message = f"is locked for {join_names(map(str, lock.environments))}, and not for this target"
             yield error(_UNAVAILABLE, str(lock.file), message, fix=_LOCK_AGAIN)
 
     lines = _group_by_name(wanted.lines)
@@ -185,14 +197,16 @@ def lock_faults(wanted: Wanted, environment: Environment) -> Iterator[Outcome]:
             if fault:
                 yield replace(fault, wheel=name)
         elif is_locked and any(lines[dependent] or constraints[dependent] for dependent in dependents):
-            message = f"{some(dependents)} requires it on {platform.arch}, but the lock does not list it"
+            message = (
+                f"{join_names(dependents)} requires it on {platform.arch}, but the lock does not list it"
+            )
             severity: Severity = "warning" if name in _USUALLY_INSTALLED else "error"
             fault = finding(severity, "dependency-missing", None, message, subject=name, fix=_LOCK_AGAIN)
             yield replace(fault, wheel=name)
 
 
 def _files_pip_downloads(
-    wanted: Wanted, environment: Environment
+    wanted: RequirementSet, environment: Environment
 ) -> Iterator[tuple[IndexFile, Sequence[str]]]:
     """Yield each file that pip would download, and so check the hash of, with the packages that require it."""
     for package in environment.packages.values():
@@ -201,19 +215,24 @@ def _files_pip_downloads(
     for problem in environment.problems:
         if problem.file:
             yield problem.file, [problem.required_by] if problem.required_by else []
-    for tried in environment.given_up:
+    for tried in environment.tried_and_dropped:
         # To try a version, pip fetches only its METADATA if it can, unless hashes are required.
         if wanted.requires_hashes or not tried.file.has_metadata:
-            yield tried.file, tried.askers
+            yield tried.file, tried.required_by
 
 
 def _check_hash(
-    file: IndexFile, lines: list[Line], constraints: list[Line], index: Index, *, requires_hashes: bool
-) -> Outcome | None:
+    file: IndexFile,
+    lines: list[RequirementLine],
+    constraints: list[RequirementLine],
+    index: Index,
+    *,
+    requires_hashes: bool,
+) -> CheckOutcome | None:
     """Check a chosen file's hash as pip does, and return the fault, if any."""
     line, hashes = _expected_hashes(file, lines, constraints, requires_hashes=requires_hashes)
     try:
-        is_mismatch = bool(hashes) and not has_one_of(hashes, file, index)
+        is_mismatch = bool(hashes) and not matches_any_hash(hashes, file, index)
     except NotCached:
         return Skipped(check=_UNAVAILABLE, reason=f"its hash was not checked: {index.why_not_cached}")
     severity: Severity = "error"
@@ -230,8 +249,12 @@ def _check_hash(
 
 
 def _expected_hashes(
-    file: IndexFile, lines: list[Line], constraints: list[Line], *, requires_hashes: bool
-) -> tuple[Line, frozenset[str]]:
+    file: IndexFile,
+    lines: list[RequirementLine],
+    constraints: list[RequirementLine],
+    *,
+    requires_hashes: bool,
+) -> tuple[RequirementLine, frozenset[str]]:
     """Return the line that pip checks a file against, and the hashes that pip accepts.
 
     That is the line that names the file itself, or else the first requirement, or else the first constraint.
@@ -251,7 +274,7 @@ def _expected_hashes(
     return line, hashes
 
 
-def has_one_of(hashes: frozenset[str], file: IndexFile, index: Index) -> bool:
+def matches_any_hash(hashes: frozenset[str], file: IndexFile, index: Index) -> bool:
     """Return whether a file has one of these hashes. It is downloaded only for a hash that the index does not list."""
     algorithms = {each.partition(":")[0] for each in hashes}
     if file.sha256:

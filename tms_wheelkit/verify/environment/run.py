@@ -12,22 +12,22 @@ from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.errors import InputError, SettingsError
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.platforms import PythonVersion, host_arch
-from tms_wheelkit.report.model import Finding, Report, Skipped, merged
-from tms_wheelkit.report.words import some
+from tms_wheelkit.report.model import Finding, Report, Skipped, merge_reports
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.session import open_session
-from tms_wheelkit.settings.keys import Settings, named_arches, only_flags, refuse_flags
+from tms_wheelkit.settings.keys import Settings, only_flags, refuse_flags, requested_arches
 from tms_wheelkit.verify.environment.on_disk import read_environment
-from tms_wheelkit.verify.environment.report import Reporter
+from tms_wheelkit.verify.environment.report import EnvironmentChecker
 from tms_wheelkit.verify.environment.requirement_files import (
-    Line,
-    Wanted,
+    RequirementLine,
+    RequirementSet,
     check_marker,
-    read_wanted,
+    read_requirement_files,
     wheel_line,
 )
-from tms_wheelkit.verify.environment.resolved import lock_faults, resolved_environment
-from tms_wheelkit.verify.findings import Outcome, error
-from tms_wheelkit.verify.inputs import requirement_in, wheels_in
+from tms_wheelkit.verify.environment.resolved import check_locks, resolved_environment
+from tms_wheelkit.verify.findings import CheckOutcome, error
+from tms_wheelkit.verify.inputs import parse_as_requirement, wheels_in
 from tms_wheelkit.verify.published import with_arch_of_machine
 
 _ONLY_FOR_WHEELS = "is for wheels, and not for -r or --venv"
@@ -52,39 +52,41 @@ def verify_environment(arguments: Sequence[str | Path], settings: Settings) -> R
 
 def _verify_requirements(arguments: Sequence[str | Path], settings: Settings) -> Report:
     """Resolve the files of -r for each target architecture and Python, and check what would be installed."""
-    wanted = read_wanted(settings.requirement, settings.extra, settings.group)
+    wanted = read_requirement_files(settings.requirement, settings.extra, settings.group)
     has_locked_packages = any(lock.content.packages for lock in wanted.locks)
     if not (wanted.lines or arguments or has_locked_packages):
-        message = f"{some(map(str, settings.requirement))} has no requirement that can be checked"
+        message = f"{join_names(map(str, settings.requirement))} has no requirement that can be checked"
         if wanted.unchecked:
             message += f": {wanted.unchecked[0].place}: {wanted.unchecked[0].reason}"
         raise InputError(message, fix="name a requirements file")
-    wanted.lines += named_beside(arguments, settings)
+    wanted.lines += lines_from_arguments(arguments, settings)
 
     options = WheelOptions.of(settings)
     glibc = options.machine.glibc if options.machine else None
-    arches = named_arches(settings) or [host_arch()]
+    arches = requested_arches(settings) or [host_arch()]
     pythons = settings.python or [PythonVersion.running()]
     platforms = [Platform(arch, python, glibc) for arch, python in product(arches, pythons)]
     reports = []
-    with open_session(settings, wanted.project, wanted.indexes) as session:
+    with open_session(settings, wanted.project_dir, wanted.indexes) as session:
         wanted.note_unfollowed(settings, session.index.sources)
         for platform in platforms:
             wanted_here = wanted.for_platform(platform)
             target = {"arch": platform.arch, "python": str(platform.python)}
             target_session = session.for_target(target).with_overrides(wanted_here.replaced)
             environment = resolved_environment(wanted_here, platform, target_session, options)
-            reporter = Reporter(environment, options, target_session, is_one_of_several=len(platforms) > 1)
-            file_outcomes = list(unchecked_lines(wanted_here))
-            file_outcomes += dict.fromkeys(lock_faults(wanted_here, environment))
+            reporter = EnvironmentChecker(
+                environment, options, target_session, is_one_of_several=len(platforms) > 1
+            )
+            file_outcomes = list(report_unchecked_lines(wanted_here))
+            file_outcomes += dict.fromkeys(check_locks(wanted_here, environment))
             reports.append(reporter.report(file_outcomes))
-    return merged("verify", reports)
+    return merge_reports("verify", reports)
 
 
 def _verify_venv(prefix: Path, settings: Settings) -> Report:
     """Check the packages that are installed in the environment at `prefix`."""
     with open_session(settings) as session:
-        arches = named_arches(settings) or [host_arch()]
+        arches = requested_arches(settings) or [host_arch()]
         environment, outcomes = read_environment(prefix, session, default_arch=arches[0])
         platform = environment.platform
         flags = only_flags(with_arch_of_machine(settings))
@@ -95,10 +97,10 @@ def _verify_venv(prefix: Path, settings: Settings) -> Report:
                 f"{prefix} is for {platform.arch} and Python {platform.python}",
                 fix="to check it for another machine, give its pip freeze to -r",
             )
-        return Reporter(environment, WheelOptions.of(settings), session).report(outcomes)
+        return EnvironmentChecker(environment, WheelOptions.of(settings), session).report(outcomes)
 
 
-def unchecked_lines(wanted: Wanted) -> Iterator[Outcome]:
+def report_unchecked_lines(wanted: RequirementSet) -> Iterator[CheckOutcome]:
     """Yield an error for each line that pip would refuse, and a skipped check for each other unchecked line."""
     for line in wanted.unchecked:
         if line.is_invalid:
@@ -116,32 +118,32 @@ def error_at(place: str, check: str, message: str, *, fix: str) -> Finding:
     return replace(error(check, file, message, fix=fix), line=int(number))
 
 
-def named_beside(arguments: Sequence[str | Path], settings: Settings) -> Iterator[Line]:
+def lines_from_arguments(arguments: Sequence[str | Path], settings: Settings) -> Iterator[RequirementLine]:
     """Yield a requirement line for each requirement, and each project's wheels, on the command line.
 
     Several wheels of one project make one line, so that the resolver picks the one that fits the target.
     """
-    wheel_lines: dict[str, Line] = {}
+    wheel_lines: dict[str, RequirementLine] = {}
     for argument in arguments:
-        requirement = requirement_in(argument, settings)
+        requirement = parse_as_requirement(argument, settings)
         if requirement:
             try:
                 check_marker(requirement.marker)
             except ValueError as problem:
                 raise InputError(f"{argument}: {problem}", fix="correct the marker") from None
-            yield Line("the command line", requirement, requirement.marker)
+            yield RequirementLine("the command line", requirement, requirement.marker)
             continue
         for path in wheels_in(Path(argument)):
             line = _local_wheel_line(path)
             name = line.requirement.name
             if name in wheel_lines:
                 first = wheel_lines[name]
-                line = Line(first.place, Requirement(name), files=first.files + line.files)
+                line = RequirementLine(first.place, Requirement(name), files=first.files + line.files)
             wheel_lines[name] = line
     yield from wheel_lines.values()
 
 
-def _local_wheel_line(path: Path) -> Line:
+def _local_wheel_line(path: Path) -> RequirementLine:
     """Return the requirement line that installs a wheel on the disk."""
     try:
         line = wheel_line(str(path), path.absolute().as_uri())

@@ -10,9 +10,9 @@ from zipfile import ZipFile, ZipInfo
 
 from tms_wheelkit import progress
 from tms_wheelkit.analysis.cuda_use import DEVICE_CODE, calls_cuda, is_cuda_library
-from tms_wheelkit.index.contents import LARGEST_METADATA
-from tms_wheelkit.index.libraries import read_member
-from tms_wheelkit.index.store import SMALL_FILE
+from tms_wheelkit.index.contents import MAX_METADATA_SIZE
+from tms_wheelkit.index.libraries import read_elf_member
+from tms_wheelkit.index.store import SMALL_FILE_SIZE
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.names import LIBRARY_NAME, installed_path
 
@@ -37,7 +37,7 @@ def may_have_cuda(sibling: ZipFile, own: Inventory) -> bool:
         return True
     with progress.listening(progress.Listener()):  # no line of progress for each file
         for entry in suspects:
-            elf = read_member(sibling, installed_path(entry.filename))
+            elf = read_elf_member(sibling, installed_path(entry.filename))
             if elf and (elf.machine == "cuda" or calls_cuda(elf)):
                 return True
     return False
@@ -48,7 +48,7 @@ def _metadata_mentions_cuda(wheel: ZipFile) -> bool:
     for entry in wheel.infolist():
         if entry.filename.endswith(".dist-info/METADATA"):
             with wheel.open(entry) as metadata:
-                if _CUDA_WORDS.search(metadata.read(LARGEST_METADATA)):
+                if _CUDA_WORDS.search(metadata.read(MAX_METADATA_SIZE)):
                     return True
     return False
 
@@ -65,7 +65,7 @@ def _suspect_files(sibling: ZipFile, own: Inventory) -> list[ZipInfo]:
         name = _BUILD_SPECIFIC.sub("", member.installed_path)
         own_sizes[name] = max(member.size, own_sizes.get(name, 0))
     libraries = {entry for entry in sibling.infolist() if LIBRARY_NAME.search(entry.filename)}
-    are_libraries_cheap = sum(entry.compress_size for entry in libraries) <= SMALL_FILE
+    are_libraries_cheap = sum(entry.compress_size for entry in libraries) <= SMALL_FILE_SIZE
 
     suspects = []
     for entry in sibling.infolist():

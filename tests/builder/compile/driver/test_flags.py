@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.driver import for_gcc, for_nvcc
-from tms_wheelkit.builder.inputs import Capacity, cmake_architectures
+from tms_wheelkit.builder.inputs import CompileCapacity, cmake_architectures
 from tms_wheelkit.cuda.gpus import parse_gpu
 from tms_wheelkit.cuda.torch import arch_list
 
@@ -174,5 +174,5 @@ def test_gpus_as_torch_and_cmake_spell_them():
 )
 def test_compilers_at_once_fit_the_memory(asked, cores, gib, expected):
     inputs = SimpleNamespace(compilers_at_once=asked, project=SimpleNamespace(memory_per_compiler=None))
-    capacity = Capacity.of(inputs, cores, gib << 30, gib << 30, with_torch=True)
+    capacity = CompileCapacity.for_machine(inputs, cores, gib << 30, gib << 30, with_torch=True)
     assert (capacity.jobs, capacity.nvcc_threads) == expected

@@ -11,16 +11,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from .settings import ATTEMPT_DIR, PEAKS, Settings, record_path
+from .settings import ATTEMPT_DIR, PEAKS, DriverSettings, record_path
 
 # What compilers, shells and build tools print when a process runs out of memory.
-OUT_OF_MEMORY = (
+OUT_OF_MEMORY_PATTERN = (
     r"Killed signal terminated program|internal compiler error: Killed|died due to signal 9\b"
     r"|terminated with signal 9\b|virtual memory exhausted|out of memory allocating|: memory exhausted"
     r"|Memory allocation failure|catastrophic error: out of memory|\[code=137\]|\] (?:Error 137|Killed)$"
     r"|^Killed$|: +\d+ Killed\b|died with <Signals\.SIGKILL|failed with exit (?:code|status) (?:-9|137)\b"
 )
-KILLED_ALONE = "tms-wheelkit: out of memory even with no other compiler running: "
+KILLED_ALONE_MESSAGE = "tms-wheelkit: out of memory even with no other compiler running: "
 
 _TICKETS_DIR = f"{ATTEMPT_DIR}/tickets"
 _QUEUE_LOCK = f"{_TICKETS_DIR}.line"
@@ -31,7 +31,7 @@ _IDLE_POLLS_NEEDED = 4
 
 
 @contextmanager
-def job_slot(settings: Settings, memory_needed: Callable[[], int] | None = None) -> Iterator[None]:
+def job_slot(settings: DriverSettings, memory_needed: Callable[[], int] | None = None) -> Iterator[None]:
     """Wait for a job slot and for memory, and hold both while the block runs.
 
     `memory_needed` is a function because the estimate improves as other compilers finish. If the block
@@ -56,7 +56,7 @@ def job_slot(settings: Settings, memory_needed: Callable[[], int] | None = None)
         os.close(ticket)
 
 
-def _wait_for_room(settings: Settings, memory_needed: Callable[[], int] | None) -> int:
+def _wait_for_room(settings: DriverSettings, memory_needed: Callable[[], int] | None) -> int:
     """Wait until one more compiler fits, and return the bytes of memory to reserve for it."""
     while True:
         reserved = _reserved_sizes()
@@ -69,7 +69,7 @@ def _wait_for_room(settings: Settings, memory_needed: Callable[[], int] | None) 
             time.sleep(_POLL_SECONDS)
 
 
-def wait_for_idle_core(settings: Settings) -> None:
+def wait_for_idle_core(settings: DriverSettings) -> None:
     """Wait until a core has had no compiler for several polls in a row.
 
     One poll is not enough, since a core is idle for a moment between any two files.
@@ -99,7 +99,7 @@ def _reserved_sizes() -> list[int]:
     return sizes
 
 
-def estimate_memory(source: str, settings: Settings) -> int:
+def estimate_memory(source: str, settings: DriverSettings) -> int:
     """Estimate the bytes of memory that compiling a source file takes, on all of nvcc's threads."""
     threads = 1
     if os.path.splitext(source)[1] == ".cu":
@@ -108,7 +108,7 @@ def estimate_memory(source: str, settings: Settings) -> int:
     return int(_memory_per_thread(source, settings) * threads)
 
 
-def _memory_per_thread(source: str, settings: Settings) -> float:
+def _memory_per_thread(source: str, settings: DriverSettings) -> float:
     """Estimate one compiler's memory from the peaks recorded in this build and earlier ones."""
     with open(record_path(PEAKS), "rb") as file:
         peaks = b"\n" + file.read()

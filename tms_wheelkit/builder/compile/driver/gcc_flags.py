@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from .arguments import GCC, INPUT, LINKER, SEARCH_OPTIONS, Argument, Command, InvalidCommand, Syntax, parse
 from .paths import is_below
-from .settings import Settings
+from .settings import DriverSettings
 
 _HOST_CUDA = r"/+usr/+local/+cuda[^/]*/"
 _HOST_SYSTEM_DIR = r"(/usr|/usr/local)?/(include|lib|lib32|lib64)(/[^/]+-linux-gnu)?"
@@ -16,7 +16,7 @@ _NATIVE_VALUES = ("arch=native", "cpu=native", "tune=native")
 _ALLOWS_FMA = r"fma|avx512|(arch|cpu)=(native|.*(well|lake|rapids)|znver|core-avx2|x86-64-v[34])"
 
 
-def rewrite_for_gcc(command: Command, settings: Settings) -> Command:
+def rewrite_for_gcc(command: Command, settings: DriverSettings) -> Command:
     """Return a gcc command with the target's directories and CPU, and with the backend's flags added."""
     if settings.cuda_home:
         command = replace_host_paths(command, settings)
@@ -36,13 +36,13 @@ def asks_for_native_cpu(command: Command) -> bool:
     return any(value.startswith(("arch=native", "cpu=native")) for value in command.values("-m"))
 
 
-def replace_host_paths(command: Command, settings: Settings) -> Command:
+def replace_host_paths(command: Command, settings: DriverSettings) -> Command:
     """Return the command without the host's system directories, and with the target's CUDA for the host's."""
     rewritten = (_replace_host_path(argument, settings) for argument in command.arguments)
     return command.with_arguments([argument for argument in rewritten if argument])
 
 
-def _replace_host_path(argument: Argument, settings: Settings) -> Argument | None:
+def _replace_host_path(argument: Argument, settings: DriverSettings) -> Argument | None:
     """Return one argument with the target's CUDA in place of the host's, or None if it must be dropped."""
     path = argument.value
     # Repair would remove this search path, but its length would still show in the file's layout.
@@ -59,7 +59,7 @@ def _replace_host_path(argument: Argument, settings: Settings) -> Argument | Non
 
 
 def _replace_forwarded_host_paths(
-    command: Command, settings: Settings, *, tool: Syntax, list_option: str, word_option: str
+    command: Command, settings: DriverSettings, *, tool: Syntax, list_option: str, word_option: str
 ) -> Command:
     """Replace the host's paths in the words that gcc forwards to another tool.
 
@@ -95,7 +95,7 @@ def _replace_forwarded_host_paths(
     return command.with_arguments(arguments)
 
 
-def _replacement_words(arguments: Sequence[Argument], settings: Settings) -> Iterator[str | None]:
+def _replacement_words(arguments: Sequence[Argument], settings: DriverSettings) -> Iterator[str | None]:
     """Yield the replacement for each word of the arguments, or None for a word that is dropped."""
     for argument in arguments:
         if argument.option == INPUT:  # it may really be the value of an option that the parser does not know
@@ -108,7 +108,7 @@ def _replacement_words(arguments: Sequence[Argument], settings: Settings) -> Ite
             yield from [None] * len(argument.words)
 
 
-def _with_target_cpu(command: Command, settings: Settings) -> Command:
+def _with_target_cpu(command: Command, settings: DriverSettings) -> Command:
     """Return the command with the flags for the target's CPU in place of the flags for another CPU."""
     kept = [argument for argument in command.arguments if not _is_for_other_cpu(argument, settings)]
     added = []
@@ -121,7 +121,7 @@ def _with_target_cpu(command: Command, settings: Settings) -> Command:
     return command.with_arguments([*parse(added, GCC).arguments, *kept])
 
 
-def _is_for_other_cpu(argument: Argument, settings: Settings) -> bool:
+def _is_for_other_cpu(argument: Argument, settings: DriverSettings) -> bool:
     """Return whether a flag names the host's CPU, the baseline that --cpu replaces, or x86 when translating."""
     if argument.option == "-m" and argument.value.startswith(_NATIVE_VALUES):
         return True

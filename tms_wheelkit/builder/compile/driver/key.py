@@ -21,7 +21,7 @@ from .arguments import DEPENDENCY_OPTIONS, GCC, INPUT, Command, split_words
 from .compiler import NOTES_VARIABLE, PARENT_VARIABLE, Parent, RealCompiler
 from .passes import PreprocessorPass, Uncacheable, ask, preprocess, read_bytes, without_directories
 from .paths import apply_prefix_maps, is_below
-from .settings import DRIVER_DIR, ENTRY_POINT, Settings
+from .settings import DRIVER_DIR, ENTRY_POINT, DriverSettings
 
 _OPTIONS_WITH_UNNAMED_FILES = "-dumpbase -dumpdir -keep -clean -odir -time -fdevice-time-trace -ldir -noprof"
 # The compilers' own tools read these environment variables, and no plan shows their effect.
@@ -54,7 +54,9 @@ class CompileKey:
     command asks for one, since a cache hit will not run the compiler.
     """
 
-    def __init__(self, compiler: RealCompiler, command: Command, settings: Settings, notes_dir: str) -> None:
+    def __init__(
+        self, compiler: RealCompiler, command: Command, settings: DriverSettings, notes_dir: str
+    ) -> None:
         _check_cacheable(command, compiler.environment)
         self._command = command
         self._settings = settings
@@ -230,7 +232,7 @@ def _nvcc_passes(nvcc: RealCompiler, command: Command, notes_dir: str) -> list[P
     return [PreprocessorPass(*json.loads(line)) for line in read_bytes(passes_file).splitlines()]
 
 
-def record_nvcc_pass(gcc: RealCompiler, command: Command, settings: Settings) -> None:
+def record_nvcc_pass(gcc: RealCompiler, command: Command, settings: DriverSettings) -> None:
     """Describe one preprocessor pass of `nvcc -M` in the notes directory, and write the output that nvcc reads."""
     if command.has(*DEPENDENCY_OPTIONS):
         raise Uncacheable

@@ -15,14 +15,14 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from . import next_pythons, paths
-from .admission import KILLED_ALONE, OUT_OF_MEMORY, estimate_memory, job_slot
+from .admission import KILLED_ALONE_MESSAGE, OUT_OF_MEMORY_PATTERN, estimate_memory, job_slot
 from .arguments import GCC, INPUT, NVCC, Command, InvalidCommand, parse_with_options_files, split_words
 from .compiler import NOTES_VARIABLE, PARENT_VARIABLE, Parent, ProgramResult, RealCompiler
 from .gcc_flags import asks_for_native_cpu, rewrite_for_gcc
 from .key import CompileKey, record_nvcc_pass, with_read_lists
 from .nvcc_flags import rewrite_for_nvcc
 from .passes import Uncacheable, read_bytes
-from .settings import ATTEMPT_DIR, COMMANDS, OUTCOMES, PEAKS, Settings, add_record, read_settings
+from .settings import ATTEMPT_DIR, COMMANDS, OUTCOMES, PEAKS, DriverSettings, add_record, read_settings
 from .store import CcacheStore, CompileCacheEntry
 from .stubs import try_stub
 
@@ -53,7 +53,7 @@ def _original_environment() -> dict[str, str]:
     return {name: value for name, _, value in entries if name}
 
 
-def _handle_call(role: str, compiler: RealCompiler, words: list[str], settings: Settings) -> int:
+def _handle_call(role: str, compiler: RealCompiler, words: list[str], settings: DriverSettings) -> int:
     """Parse and rewrite a call, and run it in the way that suits its caller. Return the exit status."""
     parent = compiler.environment.get(PARENT_VARIABLE)
     if role == "nvcc-part":
@@ -81,7 +81,9 @@ def _exec_unparsed(compiler: RealCompiler, words: list[str]) -> NoReturn:
     os.execve(compiler.program, [compiler.name, *words], compiler.environment)
 
 
-def _prepare_gcc(gcc: RealCompiler, words: list[str], settings: Settings) -> tuple[RealCompiler, Command]:
+def _prepare_gcc(
+    gcc: RealCompiler, words: list[str], settings: DriverSettings
+) -> tuple[RealCompiler, Command]:
     """Return gcc with this run's prefix maps, and the parsed and rewritten command."""
     command = parse_with_options_files(words, GCC)
     if asks_for_native_cpu(command) and command.source and not _is_probe(command, settings):
@@ -91,7 +93,9 @@ def _prepare_gcc(gcc: RealCompiler, words: list[str], settings: Settings) -> tup
     return gcc._replace(first_flags=maps), rewrite_for_gcc(command, settings)
 
 
-def _prepare_nvcc(nvcc: RealCompiler, words: list[str], settings: Settings) -> tuple[RealCompiler, Command]:
+def _prepare_nvcc(
+    nvcc: RealCompiler, words: list[str], settings: DriverSettings
+) -> tuple[RealCompiler, Command]:
     """Return nvcc with the environment to run it in, and the parsed and rewritten command."""
     environment = dict(nvcc.environment)
     # The flags in these variables may name GPUs too, so they move into the command.
@@ -108,7 +112,7 @@ def _split_nvcc_variable(flags: str) -> list[str]:
     return [word.as_written for word in split_words(flags, NVCC.quotes)]
 
 
-def _rewrite_for_nvcc_tool(words: list[str], settings: Settings) -> list[str]:
+def _rewrite_for_nvcc_tool(words: list[str], settings: DriverSettings) -> list[str]:
     """Return the arguments of cicc, cudafe++ or nvlink without the names of this run's directories.
 
     The first two hash the source's path into the names of anonymous namespaces. nvlink records its -L paths.
@@ -123,7 +127,7 @@ def _rewrite_for_nvcc_tool(words: list[str], settings: Settings) -> list[str]:
     return rewritten
 
 
-def _run_as_host_compiler(gcc: RealCompiler, command: Command, settings: Settings) -> int:
+def _run_as_host_compiler(gcc: RealCompiler, command: Command, settings: DriverSettings) -> int:
     """Run a gcc command that comes from nvcc, and return the exit status.
 
     nvcc's whole run is cached and holds a job slot, so this call needs neither.
@@ -160,7 +164,7 @@ def _run_as_host_compiler(gcc: RealCompiler, command: Command, settings: Setting
     return result.status
 
 
-def _run_for_build(compiler: RealCompiler, command: Command, settings: Settings) -> int:
+def _run_for_build(compiler: RealCompiler, command: Command, settings: DriverSettings) -> int:
     """Run a command that comes from the project's build, and return the exit status."""
     if not command.is_question:  # an answer, such as the include directories for CMake, needs absolute paths
         command = paths.with_stable_paths(command, settings)
@@ -185,7 +189,7 @@ def _run_for_build(compiler: RealCompiler, command: Command, settings: Settings)
     return status
 
 
-def _is_probe(command: Command, settings: Settings) -> bool:
+def _is_probe(command: Command, settings: DriverSettings) -> bool:
     """Return whether a command is a build system's test of the compiler, which is not counted or stubbed."""
     output = os.path.abspath(command.output)
     if any(folder in output for folder in _PROBE_DIRS):
@@ -200,7 +204,7 @@ def _is_probe(command: Command, settings: Settings) -> bool:
 
 
 def _compile_or_reuse(
-    compiler: RealCompiler, command: Command, settings: Settings, *, is_counted: bool = True
+    compiler: RealCompiler, command: Command, settings: DriverSettings, *, is_counted: bool = True
 ) -> tuple[int, bool]:
     """Take the command's object from the cache, or else compile it and store it.
 
@@ -243,7 +247,7 @@ def _compile_or_reuse(
 
 
 def _make_key(
-    compiler: RealCompiler, command: Command, settings: Settings, notes_dir: str
+    compiler: RealCompiler, command: Command, settings: DriverSettings, notes_dir: str
 ) -> CompileKey | None:
     """Return the command's cache key, or None if the cache is off or the compile cannot be cached."""
     with suppress(Uncacheable), job_slot(settings):  # making a key may run the preprocessor
@@ -252,7 +256,7 @@ def _make_key(
     return None
 
 
-def _compile_for_next_pythons(compiler: RealCompiler, command: Command, settings: Settings) -> None:
+def _compile_for_next_pythons(compiler: RealCompiler, command: Command, settings: DriverSettings) -> None:
     """Start a background process that puts this file's objects for the next Pythons into the cache."""
     if os.fork() != 0:
         return
@@ -265,7 +269,12 @@ def _compile_for_next_pythons(compiler: RealCompiler, command: Command, settings
 
 
 def _compile(
-    compiler: RealCompiler, command: Command, settings: Settings, *, is_probe: bool, capture_stdout: bool
+    compiler: RealCompiler,
+    command: Command,
+    settings: DriverSettings,
+    *,
+    is_probe: bool,
+    capture_stdout: bool,
 ) -> ProgramResult:
     """Run the compiler and print its output. A probe is small, so it waits for a slot but not for memory."""
     if is_probe:
@@ -278,7 +287,7 @@ def _compile(
 
 
 def _compile_within_memory(
-    compiler: RealCompiler, command: Command, settings: Settings, *, capture_stdout: bool
+    compiler: RealCompiler, command: Command, settings: DriverSettings, *, capture_stdout: bool
 ) -> ProgramResult:
     """Run the compiler once there is memory for it. If it runs out of memory, run it again alone."""
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
@@ -299,7 +308,7 @@ def _compile_within_memory(
         _record_peak_memory(result, source)
     if not _ran_out_of_memory(result):
         return result
-    message = os.fsencode(f"{KILLED_ALONE}{os.path.basename(source)}\n")
+    message = os.fsencode(f"{KILLED_ALONE_MESSAGE}{os.path.basename(source)}\n")
     return result._replace(stderr=result.stderr + message)
 
 
@@ -307,7 +316,7 @@ def _ran_out_of_memory(result: ProgramResult) -> bool:
     """Return whether a compiler was killed, or failed with a message about memory."""
     if result.status == 128 + signal.SIGKILL:
         return True
-    return bool(result.status and re.search(OUT_OF_MEMORY.encode(), result.stderr, re.MULTILINE))
+    return bool(result.status and re.search(OUT_OF_MEMORY_PATTERN.encode(), result.stderr, re.MULTILINE))
 
 
 def _record_peak_memory(result: ProgramResult, source: str) -> None:

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 
 from .admission import wait_for_idle_core
 from .arguments import DEPENDENCY_OPTIONS, SEARCH_OPTIONS, Command
-from .settings import ATTEMPT_DIR, Settings
+from .settings import ATTEMPT_DIR, DriverSettings
 
 MIN_COMPILE_SECONDS = 3  # a quicker file is not worth compiling ahead
 
 
-def differs_by_python(command: Command, files_read: list[str], settings: Settings) -> bool:
+def differs_by_python(command: Command, files_read: list[str], settings: DriverSettings) -> bool:
     """Return whether a compile that read these files will have to run again for the next Pythons."""
     if not settings.next_python_headers or any("Py_LIMITED_API" in word for word in command.words):
         return False
@@ -31,7 +31,7 @@ def detach_from_build() -> None:
     os.closerange(3, 1024)
 
 
-def commands_when_idle(command: Command, settings: Settings) -> Iterator[Command]:
+def commands_when_idle(command: Command, settings: DriverSettings) -> Iterator[Command]:
     """Yield the command for each of the next Pythons, each time after waiting for an idle core."""
     output_dir = f"{ATTEMPT_DIR}/next-pythons/{os.getpid()}"
     os.makedirs(output_dir)

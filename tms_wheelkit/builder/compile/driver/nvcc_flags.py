@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from .arguments import OBJECT_OPTIONS, Command
 from .gcc_flags import replace_host_paths
 from .paths import apply_prefix_maps
-from .settings import Settings
+from .settings import DriverSettings
 
 _GPU_OPTIONS = ("-gencode", "-arch", "-code")
 # Each of these makes a file for a single GPU.
@@ -16,7 +16,7 @@ _SINGLE_GPU_OPTIONS = ("-ptx", "-cubin", "-optix-ir", "-ltoir")
 _THOR_IN_CUDA_12 = "101"  # a family of its own, despite its number
 
 
-def rewrite_for_nvcc(command: Command, settings: Settings) -> Command:
+def rewrite_for_nvcc(command: Command, settings: DriverSettings) -> Command:
     """Return an nvcc command that compiles for the target and its GPUs, with a reproducible result."""
     if settings.cuda_home:
         command = replace_host_paths(command, settings)
@@ -44,7 +44,7 @@ def _chooses_compression(command: Command) -> bool:
     return command.has("-compress-mode", "-no-compress")
 
 
-def _with_reproducible_names(command: Command, settings: Settings) -> Command:
+def _with_reproducible_names(command: Command, settings: DriverSettings) -> Command:
     """Return the command with the flags that keep nvcc's process id out of the object file."""
     # By default the id is in the names of nvcc's temporary files, which end up in the object.
     if not command.has("-E", "-M", "-MM", "-keep", "-objtemp") and not command.output.startswith("/dev/"):
@@ -57,7 +57,7 @@ def _with_reproducible_names(command: Command, settings: Settings) -> Command:
     return command
 
 
-def _with_target_gpus(command: Command, settings: Settings) -> Command:
+def _with_target_gpus(command: Command, settings: DriverSettings) -> Command:
     """Return the command with the GPUs of --gpu in place of the GPUs that the project names."""
     if command.has(*_SINGLE_GPU_OPTIONS):
         if command.value("-arch") == "native":
@@ -113,7 +113,7 @@ def _family_includes(code: str, gpu: str) -> bool:
 
 
 def _choose_code_kinds(
-    command: Command, named_kinds: set[str], settings: Settings
+    command: Command, named_kinds: set[str], settings: DriverSettings
 ) -> tuple[Command, list[str]]:
     """Choose what to make for each GPU: machine code ("sm"), code for the linker to optimize ("lto"), or both.
 

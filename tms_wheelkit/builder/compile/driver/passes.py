@@ -17,7 +17,7 @@ from .arguments import DEPENDENCY_OPTIONS, GCC, INPUT, SEARCH_OPTIONS, Command, 
 from .compiler import ProgramResult, RealCompiler
 from .headers import UnknownLookup, has_include_names, hash_headers
 from .paths import LINE_MARKER, apply_prefix_maps, is_below
-from .settings import ATTEMPT_DIR, Settings
+from .settings import ATTEMPT_DIR, DriverSettings
 from .store import CompileCacheEntry, store_for_pass
 
 # With an option that starts like one of these, gcc or nvcc uses files that nothing names. The tests find such
@@ -57,7 +57,7 @@ class _HeaderLookups(NamedTuple):
 
 
 def preprocess(
-    gcc: RealCompiler, command: Command, settings: Settings, notes_dir: str, stdin: bytes = b""
+    gcc: RealCompiler, command: Command, settings: DriverSettings, notes_dir: str, stdin: bytes = b""
 ) -> PreprocessorPass:
     """Describe the command's preprocessor pass, from the store or by running it.
 
@@ -112,7 +112,9 @@ def _split_plan_line(line: str) -> list[str]:
     return words
 
 
-def _describe_pass(plan: list[str], text: bytes, sources: list[str], settings: Settings) -> PreprocessorPass:
+def _describe_pass(
+    plan: list[str], text: bytes, sources: list[str], settings: DriverSettings
+) -> PreprocessorPass:
     """List the files that a preprocessed text came from, and hash the text together with those files."""
     included: dict[bytes, None] = {}  # used as an ordered set
     stable_names: dict[bytes, bytes] = {}
@@ -184,7 +186,7 @@ class _StoredPass:
     """The store's entry for one command's preprocessor pass."""
 
     def __init__(
-        self, gcc: RealCompiler, question: Command, plan: list[str], settings: Settings, notes_dir: str
+        self, gcc: RealCompiler, question: Command, plan: list[str], settings: DriverSettings, notes_dir: str
     ) -> None:
         self._settings = settings
         self._dependency_file = question.value("-MF")

@@ -5,7 +5,7 @@ import re
 from functools import cache
 
 from .arguments import INPUT, SEARCH_OPTIONS, Command
-from .settings import ATTEMPT_DIR, Settings
+from .settings import ATTEMPT_DIR, DriverSettings
 
 # A line of preprocessed text that names a file, such as `# 1 "a.h" 1`. The groups are the text before the
 # name, the name, and the text after it. The flag 1 after the name means that the file starts here.
@@ -17,7 +17,7 @@ def is_below(path: str, folder: str) -> bool:
     return bool(folder) and f"{path}/".startswith(f"{folder}/")
 
 
-def with_stable_paths(command: Command, settings: Settings) -> Command:
+def with_stable_paths(command: Command, settings: DriverSettings) -> Command:
     """Return the command with paths to its source and headers that are the same in every run."""
     arguments = []
     for argument in command.arguments:
@@ -28,7 +28,7 @@ def with_stable_paths(command: Command, settings: Settings) -> Command:
     return command.with_arguments(arguments)
 
 
-def stable_path(path: str, settings: Settings) -> str:
+def stable_path(path: str, settings: DriverSettings) -> str:
     """Return a path to the same file that is the same in every run, if there is one. It is usually relative."""
     cwd = os.getcwd()
     if not any(is_below(cwd, folder) for folder in (settings.source, ATTEMPT_DIR, settings.temporary)):
@@ -53,7 +53,7 @@ def stable_path(path: str, settings: Settings) -> str:
     return path
 
 
-def stabilize_line_markers(preprocessed_file: str, settings: Settings) -> None:
+def stabilize_line_markers(preprocessed_file: str, settings: DriverSettings) -> None:
     """Put stable paths into the line markers of a preprocessed file, since nvcc copies them for -lineinfo."""
     stable_names: dict[bytes, bytes] = {}
 
@@ -69,7 +69,7 @@ def stabilize_line_markers(preprocessed_file: str, settings: Settings) -> None:
         rewritten.write(text[1:])
 
 
-def apply_prefix_maps(text: bytes, settings: Settings) -> bytes:
+def apply_prefix_maps(text: bytes, settings: DriverSettings) -> bytes:
     """Replace this run's directories in a text with the fixed names that they have in object files.
 
     The random names of Python's temporary files are replaced too.

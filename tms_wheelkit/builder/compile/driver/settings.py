@@ -24,7 +24,7 @@ NEEDED = "needed"  # in a shard: the mark of an object for which a stub was not 
 BEGAN = "began"  # no lines: the file's date is the start of the build
 
 
-class Settings(NamedTuple):
+class DriverSettings(NamedTuple):
     """What the driver is told about a build. All paths are as the build sees them."""
 
     source: str = ""  # the real path of the project's copy
@@ -70,10 +70,10 @@ class Settings(NamedTuple):
     left_to_others: Sequence[str] = ()  # the marks of the objects that other shards compile
 
 
-def read_settings() -> Settings:
+def read_settings() -> DriverSettings:
     """Read the settings that `compile/install.py` wrote beside this file."""
     with open(f"{DRIVER_DIR}/{SETTINGS_FILE}", "rb") as file:
-        return Settings(**json.load(file))
+        return DriverSettings(**json.load(file))
 
 
 def record_path(name: str) -> str:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from .compiler import run_program
-from .settings import DRIVER_DIR, Settings
+from .settings import DRIVER_DIR, DriverSettings
 
 NO_OP_COMPILER = "idle"  # the name of an empty script in the driver's directory
 # The variables that the driver's ccache gets. Other CCACHE_ variables are meant for a project's own ccache.
@@ -31,7 +31,9 @@ class CcacheStore:
     the whole entry. Those files are written to `work_dir`.
     """
 
-    def __init__(self, key: str, settings: Settings, work_dir: str, environment: dict[str, str]) -> None:
+    def __init__(
+        self, key: str, settings: DriverSettings, work_dir: str, environment: dict[str, str]
+    ) -> None:
         self._key = key
         self._settings = settings
         self._work_dir = work_dir
@@ -126,7 +128,7 @@ class LocalStore:
 
 
 def store_for_pass(
-    key: str, settings: Settings, work_dir: str, environment: dict[str, str]
+    key: str, settings: DriverSettings, work_dir: str, environment: dict[str, str]
 ) -> CcacheStore | LocalStore:
     """Return the store for a preprocessor pass: ccache if other machines share the cache, else a plain file."""
     is_shared = settings.objects or "CCACHE_REMOTE_STORAGE" in environment

@@ -22,7 +22,7 @@ from .settings import (
     NEEDED,
     OUTCOMES,
     SEEN,
-    Settings,
+    DriverSettings,
     add_record,
     record_path,
 )
@@ -41,7 +41,7 @@ int main(void) { write(open(NOTES, O_WRONLY | O_APPEND | O_CREAT, 0600), marks, 
 """
 
 
-def try_stub(command: Command, settings: Settings) -> int | None:
+def try_stub(command: Command, settings: DriverSettings) -> int | None:
     """Write a stub as the command's output and return an exit status, or return None if the compiler must run."""
     if settings.stops_at_nvcc:
         if command.syntax is NVCC and command.source and not _is_in_probe_directory():
@@ -61,7 +61,7 @@ def _is_in_probe_directory() -> bool:
     return os.path.basename(os.getcwd()).startswith(("CompilerId", "meson-private"))
 
 
-def _try_stub_object(command: Command, settings: Settings) -> int | None:
+def _try_stub_object(command: Command, settings: DriverSettings) -> int | None:
     """Record that the build asked for an object, and write a stub for it unless this shard compiles it."""
     source, output = command.source, command.output
     is_precompiled_header = output.endswith((".gch", ".pch"))  # other compiles read it, so it must be real
@@ -98,7 +98,7 @@ def _record_seen_file(source: str, name: str, mark: str) -> None:
     add_record(SEEN, json.dumps(facts))
 
 
-def _try_stub_link(command: Command, settings: Settings) -> int | None:
+def _try_stub_link(command: Command, settings: DriverSettings) -> int | None:
     """Write a stub in place of a link's output, if any of its inputs holds a stub."""
     marks: set[str] = set()
     for path in _link_inputs(command):
@@ -131,13 +131,13 @@ def _link_inputs(command: Command) -> set[str]:
     return paths
 
 
-def _is_in_build(path: str, settings: Settings) -> bool:
+def _is_in_build(path: str, settings: DriverSettings) -> bool:
     """Return whether a path lies in the project's copy or in the build's temporary directory."""
     real_path = os.path.realpath(path)
     return is_below(real_path, settings.source) or is_below(real_path, settings.temporary)
 
 
-def _may_be_probe(command: Command, settings: Settings) -> bool:
+def _may_be_probe(command: Command, settings: DriverSettings) -> bool:
     """Return whether a compile might be the build's test of the compiler.
 
     A stub would give such a test the wrong answer, so this says yes more often than `main._is_probe`.
@@ -177,7 +177,7 @@ def _marks_in(path: str) -> set[str]:
     return marks
 
 
-def _write_stub(output: str, marks: set[str], flags: list[str], settings: Settings) -> int:
+def _write_stub(output: str, marks: set[str], flags: list[str], settings: DriverSettings) -> int:
     """Compile a stub that holds these marks, and return gcc's exit status. With no flags it is a program."""
     text = "".join(f"WHEELKIT_STUB_{mark}\n" for mark in sorted(marks))
     code = f"__attribute__((used)) static const char marks[] = {json.dumps(text)};"

@@ -4,7 +4,7 @@ import subprocess
 
 from tests.support.session import default_session
 from tms_wheelkit.platforms import PythonVersion
-from tms_wheelkit.runtime.driver import driver_stubs
+from tms_wheelkit.runtime.driver_stubs import driver_stubs
 from tms_wheelkit.runtime.python import provision_python
 
 

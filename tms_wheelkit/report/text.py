@@ -19,7 +19,7 @@ _GPU_SUPPORT_LABELS = {
 FindingGroup = list[Finding]
 
 
-def one_line(text: str) -> str:
+def escape_control_characters(text: str) -> str:
     """Return the text with newlines and other control characters escaped, so that it is safe to print."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
@@ -41,7 +41,7 @@ def counted(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun}"
 
 
-def some(names: Iterable[str], most: int = 3) -> str:
+def join_names(names: Iterable[str], most: int = 3) -> str:
     """Join names as `a, b and c`, and shorten a long list to `a, b, c and 4 more`."""
     listed = list(names)
     if len(listed) <= 1:
@@ -51,7 +51,7 @@ def some(names: Iterable[str], most: int = 3) -> str:
     return f"{', '.join(listed[:-1])} and {listed[-1]}"
 
 
-def place(finding: Finding) -> str:
+def location(finding: Finding) -> str:
     """Return a finding's location as `file:line` or `file`, or an empty string if it has no file."""
     if finding.file and finding.line:
         return f"{finding.file}:{finding.line}"
@@ -60,7 +60,7 @@ def place(finding: Finding) -> str:
 
 def locations(group: Sequence[Finding]) -> list[str]:
     """Return the distinct locations of the findings that have one."""
-    return list(dict.fromkeys(place(finding) for finding in group if finding.file))
+    return list(dict.fromkeys(location(finding) for finding in group if finding.file))
 
 
 def group_findings(findings: Iterable[Finding]) -> list[FindingGroup]:
@@ -77,7 +77,7 @@ def group_findings(findings: Iterable[Finding]) -> list[FindingGroup]:
         if len({finding.message for finding in group}) > 1:
             first = group[0]
             subjects = dict.fromkeys(finding.subject or "" for finding in group)
-            message = first.message.replace(first.subject or "", some(subjects, most=4))
+            message = first.message.replace(first.subject or "", join_names(subjects, most=4))
             group[0] = replace(first, message=message)
     return list(groups.values())
 

@@ -15,19 +15,19 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from tms_wheelkit.analysis.cuda_use import admitted_torches
-from tms_wheelkit.analysis.device_code import built_with
+from tms_wheelkit.analysis.device_code import oldest_build_cuda
 from tms_wheelkit.analysis.options import WheelOptions
-from tms_wheelkit.analysis.requirements import name_of
-from tms_wheelkit.analysis.target import arch_of, host_elves, python_of
+from tms_wheelkit.analysis.requirements import requirement_name
+from tms_wheelkit.analysis.target import arch_of, host_binaries, python_of
 from tms_wheelkit.cuda.torch import TORCH, cuda_of_release, torch_abi
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.index.model import Platform
-from tms_wheelkit.index.selection import applies
+from tms_wheelkit.index.selection import marker_applies
 from tms_wheelkit.publish.installable import check_installable
-from tms_wheelkit.publish.state import Listed, check_readable
+from tms_wheelkit.publish.state import PublishedWheel, check_readable
 from tms_wheelkit.verify.report import summarize
 from tms_wheelkit.wheel.inventory import Inventory
-from tms_wheelkit.wheel.metadata import Fields
+from tms_wheelkit.wheel.metadata import MetadataFields
 from tms_wheelkit.wheel.read import read_wheel
 
 METADATA_SUFFIX = ".metadata"
@@ -38,7 +38,7 @@ class IncomingWheel(NamedTuple):
     """A wheel that has been read and checked, and is to be added to a site."""
 
     path: Path
-    entry: Listed
+    entry: PublishedWheel
     metadata: bytes
 
 
@@ -49,9 +49,11 @@ def read_incoming(path: Path, base_url: str | None, options: WheelOptions) -> In
     check_installable(inventory)
     summary = summarize(inventory, options)
     platform = Platform(arch_of(inventory) or "x86_64", python_of(inventory))
-    requires = [requirement for requirement in inventory.metadata.requires if applies(requirement, platform)]
-    abi = None if inventory.name == TORCH else torch_abi(elf for _, elf in host_elves(inventory))
-    entry = Listed(
+    requires = [
+        requirement for requirement in inventory.metadata.requires if marker_applies(requirement, platform)
+    ]
+    abi = None if inventory.name == TORCH else torch_abi(elf for _, elf in host_binaries(inventory))
+    entry = PublishedWheel(
         file=path.name,
         sha256=inventory.sha256,
         size=inventory.size,
@@ -59,7 +61,7 @@ def read_incoming(path: Path, base_url: str | None, options: WheelOptions) -> In
         metadata_sha256=hashlib.sha256(inventory.metadata.raw).hexdigest(),
         metadata_at_url=bool(base_url) and _has_metadata_file(inventory),
         requires_python=inventory.metadata.requires_python,
-        requires=tuple(sorted({name_of(requirement) for requirement in requires})),
+        requires=tuple(sorted({requirement_name(requirement) for requirement in requires})),
         cuda=_cuda_versions(inventory, requires, linked_majors=summary.cuda),
         torch=admitted_torches(inventory.version, requires, abi),
         torch_abi=abi,
@@ -91,7 +93,7 @@ def _check_file_name(inventory: Inventory) -> None:
     path = inventory.path
     if not path.name.isprintable() or "\\" in path.name or not _PROJECT_NAME.fullmatch(inventory.name):
         raise InputError(f"{path} has a name that an index cannot list", fix="name it as it was built")
-    fields = Fields(inventory.metadata.raw)
+    fields = MetadataFields(inventory.metadata.raw)
     name = fields.value("Name") or ""
     version = fields.value("Version") or ""
     try:
@@ -110,7 +112,7 @@ def _cuda_versions(
 ) -> tuple[str, ...]:
     """Return the CUDA versions that a wheel is for, with the minor if its label, requirements or PTX tell that."""
     named = cuda_of_release(inventory.version, requires)
-    major, minor = named.release if named else built_with(inventory)
+    major, minor = named.release if named else oldest_build_cuda(inventory)
     if not linked_majors:
         return (f"{major}.{minor}",) if major else ()
     return tuple(f"{major}.{minor}" if linked == str(major) else linked for linked in linked_majors)

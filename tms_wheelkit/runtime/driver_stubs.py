@@ -7,11 +7,11 @@ from pathlib import Path
 
 from tms_wheelkit import cache, process
 from tms_wheelkit.cuda import catalogue
-from tms_wheelkit.elf.dynamic import Dynamic
-from tms_wheelkit.elf.image import MAGIC, PT_DYNAMIC, FileSource, Image, MalformedError
+from tms_wheelkit.elf.dynamic import DynamicSection
+from tms_wheelkit.elf.image import MAGIC, PT_DYNAMIC, ElfImage, FileSource, MalformedFileError
 from tms_wheelkit.elf.read import read_elf
 from tms_wheelkit.platforms import Arch
-from tms_wheelkit.runtime.compilers import Compilers, provision_compilers
+from tms_wheelkit.runtime.compilers import GccToolchain, provision_compilers
 from tms_wheelkit.runtime.host import clean_environment
 from tms_wheelkit.session import Session
 
@@ -75,7 +75,7 @@ def _stub_source(soname: str, functions: Iterable[str]) -> str:
     return "".join(f"{definition}\n" for definition in definitions)
 
 
-def compile_library(compilers: Compilers, soname: str, source: str, destination: Path) -> None:
+def compile_library(compilers: GccToolchain, soname: str, source: str, destination: Path) -> None:
     """Compile C source into a shared library."""
     file = destination.with_suffix(".c")
     file.write_text(source)
@@ -91,7 +91,7 @@ def driver_imports(environment: Path) -> dict[str, set[str]]:
     """Return the driver libraries that the files in a directory link, each with the functions that they call."""
     functions: dict[str, set[str]] = {}
     for path in _possible_binaries(environment):
-        sonames = list(filter(catalogue.is_driver, needed_by(path)))
+        sonames = list(filter(catalogue.is_driver_library, needed_by(path)))
         elf = read_elf(path) if sonames else None
         if not (elf and elf.symbols):
             continue
@@ -136,9 +136,9 @@ def needed_by(path: Path) -> list[str]:
         if file.read(len(MAGIC)) != MAGIC:
             return []
         try:
-            image = Image(FileSource(file))
+            image = ElfImage(FileSource(file))
             table = image.find(PT_DYNAMIC)
-            needed = Dynamic(image, table.segment.address).needed() if table else ()
-        except MalformedError:
+            needed = DynamicSection(image, table.segment.address).needed() if table else ()
+        except MalformedFileError:
             return []
     return list(needed)

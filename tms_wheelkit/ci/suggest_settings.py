@@ -10,7 +10,7 @@ from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, TORCH_LIBRARY_PREFIXES
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA, CudaVersion
 from tms_wheelkit.errors import SettingsError
-from tms_wheelkit.index.selection import admits_python
+from tms_wheelkit.index.selection import allows_python
 from tms_wheelkit.platforms import ARCHES, LOCKED_MINORS, PythonVersion
 from tms_wheelkit.settings.sources import read_toml
 
@@ -32,7 +32,7 @@ class SuggestedSetting(NamedTuple):
     reason: str = ""
 
 
-def survey(project: Path, pyproject: Mapping[str, Any]) -> Iterator[SuggestedSetting]:
+def suggest_settings(project: Path, pyproject: Mapping[str, Any]) -> Iterator[SuggestedSetting]:
     """Yield the settings that a project's pyproject.toml, setup files and cibuildwheel settings suggest."""
     setup = "\n".join(_read_without_comments(project / name) for name in ("setup.py", "setup.cfg"))
     cibuildwheel = _cibuildwheel_settings(project, pyproject)
@@ -84,7 +84,7 @@ def _suggest_pythons(pyproject: Mapping[str, Any], setup: str) -> SuggestedSetti
         in_setup = re.search(r"""python_requires\s*=\s*["']?([<>=!~][^"'\n]*)""", setup)
         requires_python = in_setup[1] if in_setup else ""
     pythons = [PythonVersion(minor) for minor in LOCKED_MINORS]
-    versions = [str(python) for python in pythons if admits_python(str(requires_python), python)]
+    versions = [str(python) for python in pythons if allows_python(str(requires_python), python)]
     if not versions:
         raise SettingsError(
             f"the project requires Python {requires_python}, and wheels can be built for "
@@ -99,7 +99,11 @@ def _suggest_pythons(pyproject: Mapping[str, Any], setup: str) -> SuggestedSetti
 def _is_excluded_by_default(pattern: str) -> bool:
     """Return whether an `--exclude` for auditwheel names a library of NVIDIA or torch, which repair leaves out."""
     name = pattern.replace("*", "").partition(".so")[0] + ".so"
-    return catalogue.is_nvidia(name) or catalogue.is_driver(name) or name.startswith(TORCH_LIBRARY_PREFIXES)
+    return (
+        catalogue.is_nvidia_library(name)
+        or catalogue.is_driver_library(name)
+        or name.startswith(TORCH_LIBRARY_PREFIXES)
+    )
 
 
 def _as_json(document: object, *keys: str) -> str:

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from benchmarks.harness import WHEELKIT, finish
-from benchmarks.torch_wait import write_project
 from tests.support.projects import CSRC
+from tests.support.torch_projects import small_extension
 from tms_wheelkit import cache
 
 HOSTED_RUNNER = 14e9
@@ -46,7 +46,7 @@ def main(cases: list[str]) -> None:
     targets = {}
     for case in cases:
         with cache.scratch("benchmark") as folder:
-            peak = peak_of_build(CSRC if case == "plain" else write_project(folder / "small"), folder)
+            peak = peak_of_build(CSRC if case == "plain" else small_extension(folder / "small"), folder)
             figures = f"{peak / 1e9:.1f} GB at most, and {used(folder) / 1e9:.1f} GB left"
         targets[f"{case}: fits a hosted runner's 14 GB ({figures})"] = peak < HOSTED_RUNNER
     finish(targets)

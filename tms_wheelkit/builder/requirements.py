@@ -23,7 +23,6 @@ from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.model import IndexFile, Platform, RequirementProblem
 from tms_wheelkit.index.resolve import resolve
 from tms_wheelkit.report.remedies import AddFlags, describe_remedy
-from tms_wheelkit.runtime.venv import files_of
 from tms_wheelkit.urls import redacted
 
 _MAX_TORCH_RELEASES = 16  # reaches back to well before the oldest CUDA that can be built with
@@ -117,7 +116,8 @@ def resolve_build_requirements(
         for name, requirement in with_url.items()
         if name not in index.sources.explicit_files
     }
-    wheels = [file for file in files_of(resolution, index) if file.name not in to_fetch]
+    chosen = [index.file_of(package) for package in resolution.installed]
+    wheels = [file for file in chosen if file.name not in to_fetch]
     sdists = [
         problem.file
         for problem in resolution.problems

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from tms_wheelkit.builder.build_sources import build_sources
 from tms_wheelkit.builder.source.fetch import SourceArgument
-from tms_wheelkit.builder.source.read import read_source as read_source  # for ci/matrix.py
 from tms_wheelkit.builder.stack.run import build_stack
 from tms_wheelkit.errors import Interrupted
 from tms_wheelkit.report.model import Report, merge_reports

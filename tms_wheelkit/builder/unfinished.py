@@ -14,8 +14,8 @@ from tms_wheelkit.builder import plan
 from tms_wheelkit.builder.job import Job, RawWheel
 from tms_wheelkit.errors import WheelkitError
 from tms_wheelkit.files import atomic_write, link_or_copy, remove_tree, sha256_of
-from tms_wheelkit.repair.package_urls import PURL_SUFFIX, package_url
 from tms_wheelkit.repair.run import older_wheel_finding
+from tms_wheelkit.repair.sbom import PURL_SUFFIX, package_url
 from tms_wheelkit.report.model import Finding, Report, WheelSummary
 from tms_wheelkit.settings.keys import KEYS, Settings
 from tms_wheelkit.urls import redacted

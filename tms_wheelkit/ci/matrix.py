@@ -13,9 +13,9 @@ from packaging.version import Version
 from tms_wheelkit import cache, progress
 from tms_wheelkit.builder import plan
 from tms_wheelkit.builder.job import Job
-from tms_wheelkit.builder.run import read_source
 from tms_wheelkit.builder.source.copy import ProjectSource
 from tms_wheelkit.builder.source.project import Project
+from tms_wheelkit.builder.source.read import read_source
 from tms_wheelkit.ci.action import is_package_list
 from tms_wheelkit.errors import InputError, SettingsError, WheelkitError
 from tms_wheelkit.index.contents import parse_requirement

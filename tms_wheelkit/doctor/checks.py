@@ -123,7 +123,8 @@ def _check_cuda_is_complete(machine: MachineFacts) -> Iterator[Finding]:
     if misplaced:
         names = [file.name for file in misplaced]
         folders = join_names(dict.fromkeys(str(file.found_in) for file in misplaced))
-        message = f"builds look in include and lib64 of {toolkit.home}, so they miss {join_names(names, 8)} in {folders}"
+        missed = join_names(names, 8)
+        message = f"builds look in include and lib64 of {toolkit.home}, so they miss {missed} in {folders}"
         if not absent:
             fix = _search_path_fix(machine, misplaced)
         yield _finding("cuda-incomplete", _severity_of_missing(misplaced), names[0], message, fix)
@@ -466,7 +467,8 @@ def _check_shadowed_libraries(machine: MachineFacts) -> Iterator[Finding]:
         "LD_LIBRARY_PATH", [folder for folder in folders if folder not in shadowed]
     )
     for folder, names in shadowed.items():
-        message = f"LD_LIBRARY_PATH has {folder}, whose {join_names(dict.fromkeys(names))} can be loaded in place of pip's"
+        libraries = join_names(dict.fromkeys(names))
+        message = f"LD_LIBRARY_PATH has {folder}, whose {libraries} can be loaded in place of pip's"
         yield _finding("library-shadowed", "warning", folder, message, fix)
 
 

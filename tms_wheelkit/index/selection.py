@@ -222,3 +222,9 @@ def platform_tag_rank(system: str, platform: Platform) -> int | None:
     if platform.glibc and glibc > platform.glibc:
         return None
     return glibc[1]
+
+
+def preferred_sdist(files: Iterable[IndexFile]) -> IndexFile | None:
+    """Return the best sdist among a release's files: one that is not yanked, and then a .tar.gz."""
+    sdists = [file for file in files if not file.is_wheel]
+    return max(sdists, key=lambda file: (not file.yanked, file.filename.endswith(".tar.gz")), default=None)

@@ -1,5 +1,6 @@
 """Read and write a wheel's SBOM (PEP 770, CycloneDX), which lists its copied libraries and the builds that made it.
 
+Each copied library is listed with the package that it came from, as a package URL for security scanners.
 The SBOM holds no dates and no local paths, so that the same inputs give the same bytes.
 """
 
@@ -7,20 +8,24 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
 from packaging.requirements import Requirement
 from packaging.version import Version
+from whichprovides import whichprovides  # type: ignore[import-untyped]
 
 from tms_wheelkit.files import sha256_of
 from tms_wheelkit.repair.draft import Draft, Library
-from tms_wheelkit.repair.package_urls import package_url
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.read import read_dist_info_file
 
 FILE = "sboms/tms-wheelkit.cdx.json"
+# When a library is copied out of a container or the cache, its package URL is saved beside it with this suffix.
+PURL_SUFFIX = ".purl"
+_SYSTEM_FOLDERS = ("/usr", "/lib", "/lib64", "/opt")
 JsonObject = dict[str, Any]
 
 
@@ -147,3 +152,28 @@ def _read_section(inventory: Inventory, section: str) -> list[JsonObject]:
         entries = json.loads(read_dist_info_file(inventory, FILE))[section]
         return [entry for entry in entries if isinstance(entry, dict) and "bom-ref" in entry]
     return []
+
+
+def package_url(library: Path) -> str | None:
+    """Return the package URL (purl) of the conda or system package that a library belongs to, or None."""
+    note = Path(f"{library}{PURL_SUFFIX}")
+    if note.is_file():
+        return note.read_text("utf-8", "replace").strip()
+    for prefix in library.parents:
+        if (prefix / "conda-meta").is_dir():
+            return _conda_urls_by_hash(prefix).get(sha256_of(library))
+    if not any(library.is_relative_to(folder) for folder in _SYSTEM_FOLDERS):
+        return None
+    return next((package.purl for package in whichprovides(str(library)).values()), None)
+
+
+@cache
+def _conda_urls_by_hash(prefix: Path) -> dict[str, str]:
+    """Map the SHA-256 of each file in a conda environment to its package URL. A hash also matches a copy."""
+    found = {}
+    for record in sorted(prefix.glob("conda-meta/*.json")):
+        package = json.loads(record.read_bytes())
+        url = f"pkg:conda/{package['name']}@{quote(package['version'])}?build={quote(package['build'])}"
+        for path in package.get("paths_data", {}).get("paths", []):
+            found[path.get("sha256_in_prefix") or path.get("sha256")] = url
+    return found

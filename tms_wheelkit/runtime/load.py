@@ -276,7 +276,7 @@ class Installation:
         return f"{self.venv.root}/", f"{self.venv.root.resolve()}/"
 
     def _complete_result(self, result: LoadResult) -> LoadResult:
-        """Fill in a result's `loaded_from_host`, make the paths in its error relative to site-packages, and return it."""
+        """Return the result, with `loaded_from_host` filled in and its error's paths relative to site-packages."""
         result.loaded_from_host = {
             name: path for name, path in result.loaded.items() if not self._is_installed_file(path)
         }

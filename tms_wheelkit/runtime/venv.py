@@ -13,8 +13,7 @@ from packaging.utils import canonicalize_name
 
 from tms_wheelkit import cache, process, progress
 from tms_wheelkit.files import DATA, clone_tree, remove_tree
-from tms_wheelkit.index.client import Index
-from tms_wheelkit.index.model import IndexFile, Resolution
+from tms_wheelkit.index.model import IndexFile
 from tms_wheelkit.platforms import PythonVersion, host_arch
 from tms_wheelkit.runtime.host import clean_environment, shell_quote
 from tms_wheelkit.runtime.installer import SCRIPT_START, SITE_PACKAGES, unpack_wheel, unpacked_wheels
@@ -159,8 +158,3 @@ def create_venv(folder: Path, target: TargetPython, session: Session) -> Venv:
         "surrogateescape",
     )
     return venv
-
-
-def files_of(resolution: Resolution, index: Index) -> list[IndexFile]:
-    """Return the wheels that a resolution chose. None of them is a placeholder or an sdist."""
-    return [index.file_of(distribution) for distribution in resolution.installed]

@@ -18,7 +18,6 @@ from tms_wheelkit.report.model import Finding, Skipped, record_to_dict
 from tms_wheelkit.report.text import counted
 from tms_wheelkit.runtime.load import Installation, choose_python_and_requirements, installed
 from tms_wheelkit.runtime.python import NoInterpreter, check_interpreter
-from tms_wheelkit.runtime.venv import files_of
 from tms_wheelkit.session import Session
 from tms_wheelkit.verify.device_load import DeviceLoad, load_device_code
 from tms_wheelkit.verify.findings import CheckOutcome, error
@@ -143,11 +142,12 @@ def _cache_entry(
     if not target.system:
         return None
     options = wheel.options
+    required_wheels = [wheel.index.file_of(package) for package in chosen.installed]
     key = (
         (wheel.inventory.path.name, extra, [file.path for file in files]),
         [(member.name, member.sha256) for member in wheel.inventory.members],
         (target.root.name, target.glibc, options.cpu, options.exclude, options.is_build),
-        sorted((file.filename, wheel.index.content_hash(file)) for file in files_of(chosen, wheel.index)),
+        sorted((file.filename, wheel.index.content_hash(file)) for file in required_wheels),
         chosen.problems,
     )
     return CacheEntry(cache.section("hints"), ["."], *key)

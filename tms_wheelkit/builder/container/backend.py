@@ -65,7 +65,7 @@ class ContainerBackend:
         self._set_up(inputs, packages_in_source(source_files(project_dir), job))
 
     def build(self, attempt: BuildAttempt) -> RawWheel:
-        """Build the wheel in a new container, and collect the libraries it needs. Raise ProjectBuildFailed on failure."""
+        """Build the wheel in a new container, and collect its libraries. Raise ProjectBuildFailed on failure."""
         setup = self._set_up(attempt.inputs, attempt.cuda_packages)
         attempt = attempt.with_cuda_home(str(setup.toolkit.home))
         if setup.project.has_repair_command:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +20,7 @@ from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.contents import parse_requirement
 from tms_wheelkit.index.model import IndexFile
 from tms_wheelkit.index.repository import find_repository
+from tms_wheelkit.index.selection import preferred_sdist
 from tms_wheelkit.net import NotCached
 from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.report.remedies import BuildFromSource, describe_remedy
@@ -97,12 +98,6 @@ def fetch_recipe_source(recipe: Recipe, version: Version, settings: Settings) ->
     assert recipe.source
     with fetch_source(recipe.source.replace("{version}", str(version)), settings) as source:
         yield replace(source, release=(recipe.name, version))
-
-
-def preferred_sdist(files: Iterable[IndexFile]) -> IndexFile | None:
-    """Return the best sdist among a release's files: one that is not yanked, and then a .tar.gz."""
-    sdists = [file for file in files if not file.is_wheel]
-    return max(sdists, key=lambda file: (not file.yanked, file.filename.endswith(".tar.gz")), default=None)
 
 
 def _no_sdist_error(requirement: Requirement, release: Sequence[IndexFile], index: Index) -> WheelkitError:

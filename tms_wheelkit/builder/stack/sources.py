@@ -22,7 +22,7 @@ from tms_wheelkit.builder.source.copy import (
     make_private_copy,
     source_sha256,
 )
-from tms_wheelkit.builder.source.fetch import fetch_recipe_source, fetch_source, preferred_sdist
+from tms_wheelkit.builder.source.fetch import fetch_recipe_source, fetch_source
 from tms_wheelkit.builder.source.git_url import check_reachable, find_subdirectory
 from tms_wheelkit.builder.source.project import read_project
 from tms_wheelkit.builder.source.recipes import find_recipe
@@ -32,6 +32,7 @@ from tms_wheelkit.errors import InputError
 from tms_wheelkit.files import sha256_of
 from tms_wheelkit.index.contents import parse_requirement
 from tms_wheelkit.index.model import FileRow, IndexFile
+from tms_wheelkit.index.selection import preferred_sdist
 from tms_wheelkit.report.model import Report
 from tms_wheelkit.report.remedies import BuildFromSource, git_source
 from tms_wheelkit.scan.cuda_source import find_cuda_file

@@ -111,7 +111,8 @@ def check_prioritized_text(wheel: WheelAnalysis) -> Iterator[Finding]:
             fix = "build with --prioritized-text, which needs -ffunction-sections and GNU ld"
             yield error("text-order", file.file, f"is not in the prioritized order: {file.fault}", fix=fix)
     if order.not_found:
-        message = f"no library defines {counted(len(order.not_found), 'listed symbol')}: {join_names(order.not_found, 10)}"
+        names = join_names(order.not_found, 10)
+        message = f"no library defines {counted(len(order.not_found), 'listed symbol')}: {names}"
         if order.stripped:
             message += "; stripped files show only their exports"
         yield finding(

@@ -22,7 +22,7 @@ from tms_wheelkit.index.model import IndexFile, ResolvedPackage
 from tms_wheelkit.index.placeholders import placeholder_kind
 from tms_wheelkit.index.repository import find_repository
 from tms_wheelkit.index.resolve import resolve
-from tms_wheelkit.index.selection import candidate_files
+from tms_wheelkit.index.selection import candidate_files, preferred_sdist
 from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.remedies import AddRequirements, BuildFromSource, UseVersion
 from tms_wheelkit.scan.cuda_source import builds_with_torch, find_cuda_file
@@ -56,12 +56,6 @@ def nearest_first(files: Sequence[IndexFile], version: Version | None) -> list[I
     for pair in zip_longest(newer, older):
         ordered += filter(None, pair)
     return ordered
-
-
-def find_sdist(index: Index, name: str, version: Version) -> IndexFile | None:
-    """Return a release's sdist, preferring one that is not yanked, and then a .tar.gz."""
-    sdists = (file for file in index.listing(name).files(version) if not file.is_wheel)
-    return max(sdists, key=lambda file: (not file.yanked, file.filename.endswith(".tar.gz")), default=None)
 
 
 def _inspect_sdist(sdist: IndexFile, index: Index) -> tuple[bool, bool]:
@@ -139,7 +133,7 @@ class FixFinder:
         has_cuda = None  # None stands for unknown, here and in uses_torch
         uses_torch = None
         with suppress(NetworkError, InputError):
-            sdist = find_sdist(self._index, name, release) if release else None
+            sdist = preferred_sdist(self._index.listing(name).files(release)) if release else None
             if sdist:
                 has_cuda, uses_torch = _inspect_sdist(sdist, self._index)
         repository = None

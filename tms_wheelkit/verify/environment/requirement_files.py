@@ -660,7 +660,7 @@ def _unreadable_lock_error(file: Path, error: Exception | str) -> InputError:
 
 
 def _locked_line(lock: Path, package: Any) -> RequirementLine | UncheckedLine:
-    """Return the line for a package of a pylock.toml. A repository, directory or source archive is an `UncheckedLine`."""
+    """Return the line for a package of a pylock.toml. A repository, directory or source archive is unchecked."""
     place = f"{lock} ({package.name})"
     rows = tuple(_locked_files(lock, package))
     if not rows:

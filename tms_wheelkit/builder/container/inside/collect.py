@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from whichprovides import whichprovides  # type: ignore[import-not-found]
+from whichprovides import whichprovides  # type: ignore[import-untyped]
 
 # cibuildwheel copies this directory to the host.
 OUTPUT_DIR = Path("/output")

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from tests.support.binaries import compilers, module
 from tests.support.cli import call_cli
 from tests.support.wheels import make_wheel, members_of
-from tms_wheelkit.repair.package_urls import package_url
+from tms_wheelkit.repair.sbom import package_url
 
 
 def test_libgomp_has_the_version_of_the_compiler_that_it_came_with(tmp_path):

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -238,3 +240,21 @@ def test_a_listed_package_whose_recipe_names_a_repository_has_the_version_that_w
     assert [entry["package"] for entry in entries(*given)] == ["no-sdist-2.0"]
     built = wheel(tmp_path / "wheels", "2.0", name="no_sdist", tag=f"py3-none-{ARM}")
     assert entries(*given, "--skip-published", built.parent) == []
+
+
+def test_the_module_imports_without_fcntl():
+    """Windows has no fcntl, which the compiler driver imports."""
+    # Only this package's modules are told that they are on Windows: the others could not work here if they were.
+    program = """
+import builtins, sys, types
+sys.modules["fcntl"] = None
+on_windows = types.SimpleNamespace(**{**vars(sys), "platform": "win32"})
+real_import = builtins.__import__
+def import_as_on_windows(name, importer=None, *rest, **options):
+    if name == "sys" and (importer or {}).get("__name__", "").startswith("tms_wheelkit"):
+        return on_windows
+    return real_import(name, importer, *rest, **options)
+builtins.__import__ = import_as_on_windows
+import tms_wheelkit.ci.matrix
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -29,9 +29,15 @@ def test_a_plain_run_imports_no_code_that_it_does_not_use(tmp_path):
     result = run_cli("verify", wheel, cwd=tmp_path, env={"PYTHONPROFILEIMPORTTIME": 1})
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0 and "tms_wheelkit.verify.report" in imported
-    unused = ("report.overview", "runtime.load", "verify.environment.run", "verify.real_load")
+    unused = (
+        "report.overview",
+        "runtime.load",
+        "verify.environment.run",
+        "verify.real_load",
+        "wheel.text_order",
+    )
     ours = {f"tms_wheelkit.{name}" for name in unused}
-    assert not imported & {*ours, "difflib", "requests"}
+    assert not imported & {*ours, "difflib", "email_validator", "msgspec", "requests"}
 
 
 def test_two_hundred_files_with_one_cause_read_as_one_finding(tmp_path):

@@ -15,7 +15,6 @@ from tms_wheelkit.builder.attempts import BuildContext
 from tms_wheelkit.builder.build_jobs import build_jobs, compile_shard
 from tms_wheelkit.builder.compile.objects import ObjectsDirectory, check_objects_folder
 from tms_wheelkit.builder.compile.records import CompileTally
-from tms_wheelkit.builder.container.backend import ContainerBackend
 from tms_wheelkit.builder.early_load import start_early_load
 from tms_wheelkit.builder.finish import finish
 from tms_wheelkit.builder.inputs import ENTER_SCRIPT, Backend, BuildInputs, uses_compile_cache
@@ -273,6 +272,9 @@ def _check_folders(source: ProjectSource, settings: Settings) -> None:
 
 def _make_backend(name: plan.BackendName, session: Session, settings: Settings) -> Backend:
     if name == "container":
+        # Imported here, because it would slow down every build on the toolchain backend.
+        from tms_wheelkit.builder.container.backend import ContainerBackend
+
         return ContainerBackend(session, settings)
     return ToolchainBackend(session, settings.conda_packages)
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from tms_wheelkit.builder.build_sources import build_sources
 from tms_wheelkit.builder.source.fetch import SourceArgument
-from tms_wheelkit.builder.stack.run import build_stack
 from tms_wheelkit.errors import Interrupted
 from tms_wheelkit.report.model import Report, merge_reports
 from tms_wheelkit.settings.keys import Settings, refuse_flags
@@ -34,6 +33,9 @@ def run_build_command(sources: Sequence[SourceArgument], settings: Settings) -> 
     with recording_failure(failures):
         settings = with_machine(settings)
         if settings.requirement:
+            # Imported here, because it would slow down every build without -r.
+            from tms_wheelkit.builder.stack.run import build_stack
+
             return build_stack(sources, settings)
         refuse_flags(settings, "extra group relax skip", "is for -r")
         return build_sources(sources or ["."], settings)

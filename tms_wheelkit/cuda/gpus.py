@@ -1,6 +1,5 @@
 """The known GPUs and their names, the targets to compile for, and the GPUs in this machine."""
 
-import difflib
 import re
 import shutil
 import tomllib
@@ -125,6 +124,8 @@ def _fix_for_unknown_gpu(name: str) -> str:
         names += gpu.names
     fix = f"write sm_90, 9.0, 90a, 12.0+PTX, native, or one of {', '.join(names)}"
     numbers = [f"sm_{sm}" for sm in known_gpus()]
+    import difflib  # imported here, because only a mistyped GPU needs it
+
     nearest = difflib.get_close_matches(name, [*names, "native", *numbers], n=1)
     return f"did you mean {nearest[0]}? Otherwise, {fix}" if nearest else fix
 

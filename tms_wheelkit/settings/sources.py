@@ -1,6 +1,5 @@
 """Read settings from flags, variables and files. A flag overrides a variable, which overrides the file."""
 
-import difflib
 import functools
 import re
 import tomllib
@@ -128,6 +127,8 @@ def _settings_table(document: Mapping[str, Any], file: Path) -> dict[str, Any] |
     for section, tools in document.items():
         if normalized_name(section) != "tool" or not isinstance(tools, dict):
             continue
+        import difflib  # imported here, because a run that reads no project never needs it
+
         for name, table in tools.items():
             tool = normalized_name(name)
             if tool == TABLE and isinstance(table, dict):

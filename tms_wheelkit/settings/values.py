@@ -1,6 +1,5 @@
 """Parse the value of a setting, whether it was written in a flag, a variable, TOML or Python."""
 
-import difflib
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -343,6 +342,8 @@ def cpu_name(text: str) -> str:
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Return "did you mean X?", with the known name that is closest to a misspelt one."""
+    import difflib  # imported here, because only a mistyped name needs it
+
     [closest] = difflib.get_close_matches(name, list(known), n=1, cutoff=0)
     return f"did you mean {closest}?"
 

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-import msgspec
 from packaging.requirements import Requirement
 from packaging.tags import Tag
 from packaging.utils import parse_wheel_filename
@@ -146,6 +145,8 @@ def announce_download(files: Iterable[IndexFile], index: Index, purpose: str = "
 
 def read_published(file: IndexFile, index: Index, jobs: int | None) -> Inventory:
     """Download and read a published wheel. Its members' facts are cached by its hash, so it is unpacked only once."""
+    import msgspec  # imported here, because verifying a local wheel never needs it
+
     path = index.download(file)
     entry = CacheEntry(
         cache.section("index") / "facts", ["."], "members", index.content_hash(file), path.name

@@ -11,7 +11,6 @@ from tms_wheelkit.report.model import Finding
 from tms_wheelkit.report.text import counted, join_names
 from tms_wheelkit.settings.text_files import read_symbol_list
 from tms_wheelkit.verify.findings import error, finding, warning
-from tms_wheelkit.wheel.text_order import text_order
 
 # The bytes that glibc reserves for the initial-exec TLS of all libraries that are loaded after start-up.
 _STATIC_TLS_ROOM = 1664
@@ -105,6 +104,9 @@ def check_prioritized_text(wheel: WheelAnalysis) -> Iterator[Finding]:
     """Check that the functions which --prioritized-text lists exist, and are laid out in that order."""
     if not wheel.options.prioritized_text:
         return
+    # Imported here, because pyelftools is slow to import and only --prioritized-text needs it.
+    from tms_wheelkit.wheel.text_order import text_order
+
     order = text_order(wheel.inventory, read_symbol_list(wheel.options.prioritized_text))
     for file in order.files:
         if file.fault:

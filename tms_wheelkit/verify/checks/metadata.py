@@ -7,7 +7,6 @@ from email.utils import parseaddr
 from typing import Any, cast
 from urllib.parse import urlsplit
 
-from email_validator import EmailNotValidError, validate_email
 from packaging.metadata import InvalidMetadata, Metadata, RawMetadata, parse_email
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
@@ -101,6 +100,9 @@ def _email_errors(raw: dict[str, Any]) -> Iterator[_FieldError]:
         _, address = parseaddr(raw.get(field, ""))
         if not address:
             continue
+        # Imported here, because it is slow to import and many wheels name no address.
+        from email_validator import EmailNotValidError, validate_email
+
         try:
             validate_email(address, check_deliverability=False)
         except EmailNotValidError as problem:

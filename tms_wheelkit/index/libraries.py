@@ -49,7 +49,11 @@ def library_facts(index: Index, provider: ResolvedPackage, path: str, *, symbols
 
 
 def _facts_in_catalogue(provider: ResolvedPackage, path: str) -> Elf | None:
-    """Return the facts that the built-in catalogue has for one of NVIDIA's libraries, or None."""
+    """Return the facts that the built-in catalogue has for one of NVIDIA's libraries, or None.
+
+    The catalogue holds them because a dynamic section can lie hundreds of megabytes into its wheel, and a
+    deflate stream can only be read from its start.
+    """
     package = catalogue.package_named(provider.name)
     arch = next((arch for arch in ARCHES if provider.filename.endswith(f"_{arch}.whl")), None)
     if not package or not arch:

@@ -148,7 +148,8 @@ class ProjectPages:
     def _remote_page(self, source: str, name: NormalizedName | None) -> Any:
         """Return a project's `Releases` in a remote index or, if `name` is None, the rows of a find-links page.
 
-        If the source fails, the error says which setting named it.
+        If the source fails, the error says which setting named it. pip carries on without an extra index that
+        it cannot reach. This stops instead, because the answer could be wrong without that index.
         """
         try:
             return self._shared((source, name), lambda: self._cached_or_fetched(source, name))

@@ -1,6 +1,7 @@
 """Make a new gcc's output run on the libstdc++ and libgcc_s of manylinux_2_28.
 
-Programs link to the old shared library, and take only what it lacks from a hidden static archive.
+Programs link to the old shared library, and take only what it lacks from a hidden static archive. Whatever
+gcc 8's shared libstdc++ has comes from it alone, so that streams, locales and exceptions have one state in a process.
 """
 
 import struct

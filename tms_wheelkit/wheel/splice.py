@@ -200,7 +200,9 @@ def inflate_to(
 
     Raise ValueError if the stream is corrupt, is cut short, or inflates to more than `limit` bytes.
     """
-    if not hasattr(_library(), "zng_inflate"):  # some builds hide it
+    # zlib-ng's Linux wheels export this function, but some builds hide it. Without it no cuts can be found, so a
+    # changed member is deflated whole, which gives other bytes.
+    if not hasattr(_library(), "zng_inflate"):
         return _inflate_as_one_run(file, chunks, limit)
     inflate = _library().zng_inflate
     source = filter(None, chunks)

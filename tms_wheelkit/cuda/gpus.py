@@ -1,6 +1,5 @@
 """The known GPUs and their names, the targets to compile for, and the GPUs in this machine."""
 
-import difflib
 import re
 import shutil
 import tomllib
@@ -19,7 +18,7 @@ from tms_wheelkit.platforms import Arch
 _FIRST_WITH_SUFFIX = {"": 0, "a": 90, "f": 100}
 
 
-class Gpu(NamedTuple):
+class KnownGpu(NamedTuple):
     """A compute capability from data/gpus.toml, which explains each field."""
 
     sm: int
@@ -71,13 +70,13 @@ Fatbin = tuple[DeviceCode, ...]
 
 
 @cache
-def known_gpus() -> dict[int, Gpu]:
+def known_gpus() -> dict[int, KnownGpu]:
     """Return the GPUs of data/gpus.toml, by number."""
     table = tomllib.loads((DATA / "gpus.toml").read_text("utf-8"))
     gpus = {}
     for key, entry in table.items():
         sm = int(key)
-        gpus[sm] = Gpu(
+        gpus[sm] = KnownGpu(
             sm=sm,
             label=entry["label"],
             names=tuple(entry["names"]),
@@ -91,13 +90,13 @@ def known_gpus() -> dict[int, Gpu]:
     return gpus
 
 
-def describe(sm: int) -> str:
+def describe_gpu(sm: int) -> str:
     """Return a GPU's name for messages: `sm_90`, followed by its label in parentheses if it is known."""
-    gpu = known_gpus().get(current_number(sm))
+    gpu = known_gpus().get(current_sm_number(sm))
     return f"sm_{sm} ({gpu.label})" if gpu else f"sm_{sm}"
 
 
-def current_number(sm: int) -> int:
+def current_sm_number(sm: int) -> int:
     """Return the number that CUDA 13 uses for a GPU. It renumbered Thor, and reports use the new number."""
     return next((gpu.sm for gpu in known_gpus().values() if gpu.cuda12_sm == sm), sm)
 
@@ -125,6 +124,8 @@ def _fix_for_unknown_gpu(name: str) -> str:
         names += gpu.names
     fix = f"write sm_90, 9.0, 90a, 12.0+PTX, native, or one of {', '.join(names)}"
     numbers = [f"sm_{sm}" for sm in known_gpus()]
+    import difflib  # imported here, because only a mistyped GPU needs it
+
     nearest = difflib.get_close_matches(name, [*names, "native", *numbers], n=1)
     return f"did you mean {nearest[0]}? Otherwise, {fix}" if nearest else fix
 
@@ -166,7 +167,7 @@ def _default_targets(arch: Arch, compilable: Collection[int], toolkit: CudaVersi
 
 def _number_in_toolkit(sm: int, compilable: Collection[int]) -> int | None:
     """Return whichever of a GPU's old and new numbers the toolkit can compile for, or None if neither."""
-    gpu = known_gpus().get(current_number(sm))
+    gpu = known_gpus().get(current_sm_number(sm))
     numbers = [gpu.sm, gpu.cuda12_sm] if gpu else [sm]
     return next((number for number in numbers if number in compilable), None)
 

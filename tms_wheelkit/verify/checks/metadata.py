@@ -7,7 +7,6 @@ from email.utils import parseaddr
 from typing import Any, cast
 from urllib.parse import urlsplit
 
-from email_validator import EmailNotValidError, validate_email
 from packaging.metadata import InvalidMetadata, Metadata, RawMetadata, parse_email
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
@@ -18,8 +17,8 @@ from tms_wheelkit.report.model import Finding, Severity
 from tms_wheelkit.urls import redacted
 from tms_wheelkit.verify.findings import error, finding, note
 from tms_wheelkit.wheel.inventory import Inventory
-from tms_wheelkit.wheel.metadata import Fields
-from tms_wheelkit.wheel.read import read_info_file
+from tms_wheelkit.wheel.metadata import MetadataFields
+from tms_wheelkit.wheel.read import read_dist_info_file
 
 _CHECK = "metadata-invalid"
 _FIX = "correct it in the project's metadata and build the wheel again"
@@ -36,7 +35,7 @@ _FieldError = tuple[str, str]  # the field, and what is wrong with it
 
 def _private_classifier(inventory: Inventory) -> str | None:
     """Return the wheel's "Private ::" classifier, which keeps it off PyPI, if it has one."""
-    values = Fields(inventory.metadata.raw).values("Classifier")
+    values = MetadataFields(inventory.metadata.raw).values("Classifier")
     return next((value for value in values if value.startswith("Private ::")), None)
 
 
@@ -101,6 +100,9 @@ def _email_errors(raw: dict[str, Any]) -> Iterator[_FieldError]:
         _, address = parseaddr(raw.get(field, ""))
         if not address:
             continue
+        # Imported here, because it is slow to import and many wheels name no address.
+        from email_validator import EmailNotValidError, validate_email
+
         try:
             validate_email(address, check_deliverability=False)
         except EmailNotValidError as problem:
@@ -158,7 +160,7 @@ def check_entry_points(inventory: Inventory, options: WheelOptions) -> Iterator[
         return
     parser = _CaseSensitiveParser(delimiters=("=",), interpolation=None)
     try:
-        parser.read_string(read_info_file(inventory, "entry_points.txt").decode(), "entry_points.txt")
+        parser.read_string(read_dist_info_file(inventory, "entry_points.txt").decode(), "entry_points.txt")
     except (configparser.Error, UnicodeError) as problem:
         cause = " ".join(redacted(str(problem)).split())[:_LONGEST_QUOTED_ERROR]
         yield error(_CHECK, file, f"cannot be parsed, so PyPI and uv refuse the wheel: {cause}", fix=_FIX)

@@ -31,7 +31,7 @@ def test_children_end_with_a_run_that_is_killed(tmp_path, ending):
     script = (
         "import pathlib, signal, sys; from tms_wheelkit import process\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "with process.afterwards(['touch', sys.argv[2] + '.after']):\n"
+        "with process.run_afterwards(['touch', sys.argv[2] + '.after']):\n"
         "    process.stream(['sh', '-c', sys.argv[1]], pathlib.Path(sys.argv[2]))"
     )
     command = [sys.executable, "-c", script, f"{CHILDREN}; echo $$; exec sleep 3600", log]

@@ -382,3 +382,9 @@ def test_published_wheels_that_work(project, sha256):
     report = verify(download(project, sha256), load=True)
     assert report.ok and report.wheels[0].loaded
     assert not {check for _, check in found(report)} & {"load-failed", "import-failed"}
+
+
+def test_an_import_that_outlasts_the_emulator_is_unknown_and_no_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(load, "LOAD_TIMEOUT_SECONDS", 9)
+    report = verify(demo(tmp_path, init="while True: pass"), load=True)
+    assert report.findings == () and "still computing after 3 s" in report.skipped[0].reason

@@ -19,6 +19,8 @@ TORCH_LIBRARY_FOLDER = "torch/lib"
 TORCH_LIBRARY_PREFIXES = ("libtorch", "libc10")  # for matching globs, where no whole name is known
 # torch's CUDA headers include these, so every extension needs them to compile.
 INCLUDED_HEADERS = ("cublas_v2.h", "cusparse.h", "cusolverDn.h")
+# A release that has CUDA 13 on both architectures, and whose headers take C++17.
+TORCH_FOR_CXX_17 = "2.11"
 # The memory that one compiler may take for a source that includes torch's headers.
 MEMORY_PER_COMPILER = 4 * 2**30
 

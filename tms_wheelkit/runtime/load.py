@@ -235,6 +235,9 @@ class Installation:
         plan = ProbePlan(
             steps=steps,
             timeout=LOAD_TIMEOUT_SECONDS,
+            # An import that compiles code can take many minutes under the emulator. It is stopped before the
+            # timeout, so that it is not taken for one that hangs.
+            cpu_limit=LOAD_TIMEOUT_SECONDS / 3 if self.target.system else 0,
             cxx_runtime=old_cxx_runtime(arch, session) if machine.old_cxx_runtime else None,
             root=self.venv.root.parent,
         )

@@ -18,7 +18,7 @@ from importlib.machinery import PathFinder
 
 FOLDER = sys.argv[1]
 with open(f"{FOLDER}/plan", encoding="ascii") as plan:
-    STEPS, TIMEOUT, CXX_RUNTIME, ROOT = eval(plan.read())  # the fields of probe.ProbePlan
+    STEPS, TIMEOUT, CPU_LIMIT, CXX_RUNTIME, ROOT = eval(plan.read())  # the fields of probe.ProbePlan
 JOURNAL = os.open(f"{FOLDER}/journal", os.O_WRONLY | os.O_APPEND)
 OUTPUT = os.open(f"{FOLDER}/output", os.O_WRONLY | os.O_APPEND)
 MAIN_PROCESS = os.getpid()
@@ -87,6 +87,12 @@ def write(*event: object) -> None:
     os.write(JOURNAL, f"{event!a}\n".encode())
 
 
+def restart_timers() -> None:
+    """Give the next import or dlopen its full time. SIGALRM or SIGPROF ends the process when that is up."""
+    signal.alarm(TIMEOUT)
+    signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT)
+
+
 def ask(kind: str, name: str) -> bool:
     """Ask tms-wheelkit a question, and return whether it says yes. If it says to restart, end this process."""
     if os.getpid() != MAIN_PROCESS:
@@ -99,7 +105,7 @@ def ask(kind: str, name: str) -> bool:
         signal.alarm(0)  # the answer may take a download, which must not count as a hang
         questions.write(f"{(kind, name)!a}\n".encode())
         answer = answers.read(1)
-        signal.alarm(TIMEOUT)
+        restart_timers()
     if answer == b"r":
         write("restart")
         os._exit(0)
@@ -166,7 +172,7 @@ def install_hooks() -> None:
             ask("torch", "\0".join(mapped_wheel_files()))  # a process that has imported torch may take over
         import_stack.append(name)
         write("importing", import_stack)
-        signal.alarm(TIMEOUT)
+        restart_timers()
         try:
             return find_and_load(name, *args, **kwargs)
         except BaseException as error:
@@ -275,7 +281,7 @@ def main() -> None:
         if any(is_within(step, package) for package in failed_packages):
             continue
         write("step", step, os.fstat(OUTPUT).st_size)
-        signal.alarm(TIMEOUT)
+        restart_timers()
         failure = try_dlopen(step) if step.startswith("/") else try_import(step)
         if failure:
             _, under_way, _ = failure

@@ -25,9 +25,8 @@ _MAX_OUTPUT_BYTES = 1 << 20
 
 YES: Final = "y"
 NO: Final = "n"
-RESTART: Final = (
-    "r"  # ends the probe, as when the environment has changed in a way that a running Python would miss
-)
+# Ends the probe, as when the environment has changed in a way that a running Python would miss.
+RESTART: Final = "r"
 Answer = Literal["y", "n", "r"] | list[str]  # a list gives the steps to a probe that waits for them
 
 
@@ -37,14 +36,12 @@ class LoadResult:
 
     step: str
     error: str | None = None  # it has a line for each exception that led to it
-    exit_status: int | None = (
-        None  # if the process ended in this step: its exit status, or minus a signal's number
-    )
+    # If the process ended in this step: its exit status, or minus a signal's number.
+    exit_status: int | None = None
+    ran_out_of_cpu_time: bool = False
     importing: Sequence[str] = ()  # the imports that were under way when it failed, the outermost first
     missing_module: str | None = None  # the module that was not found
-    flushed_by: list[str] = field(
-        default_factory=list
-    )  # the modules or files that turned subnormal floats off
+    flushed_by: list[str] = field(default_factory=list)  # the modules or files that turned subnormals off
     output: str = ""  # what the process printed, such as LD_DEBUG's trace
     mapped: list[Path] = field(default_factory=list)  # every file that the process had loaded after the step
     # The files that this step loaded, each by the name under which it was asked for.
@@ -75,6 +72,7 @@ class ProbePlan:
     # Dotted names to import, and absolute paths to open. With none, it imports torch and then asks for them.
     steps: Sequence[str]
     timeout: float  # in seconds, for each import or dlopen
+    cpu_limit: float = 0  # the same for CPU time; 0 for no limit
     cxx_runtime: Path | None = None  # a libstdc++ to load before the steps
     root: Path  # the files below it come from wheels, so ctypes may open them
 
@@ -132,6 +130,7 @@ def _prepare_folder(folder: Path, plan: ProbePlan) -> None:
     fields = (
         list(plan.steps),
         math.ceil(plan.timeout),
+        plan.cpu_limit,
         str(plan.cxx_runtime or ""),
         f"{plan.root.resolve()}/",
     )
@@ -189,6 +188,9 @@ def _read_journal(folder: Path, plan: ProbePlan, status: int, stderr: str) -> li
     current.output = stderr + _read_output(output, output_start, output.stat().st_size)
     if status == -signal.SIGALRM:
         current.error = f"loading did not end within {plan.timeout:g} s"
+    elif status == -signal.SIGPROF and plan.cpu_limit:
+        current.error = f"it was still computing after {plan.cpu_limit:g} s"
+        current.ran_out_of_cpu_time = True
     else:
         current.error = describe_exit(status, current.output)
     return results

@@ -387,6 +387,8 @@ class LoadTrial:
 
         Most of these are notes, since the message shows that the wheel is not at fault.
         """
+        if result.ran_out_of_cpu_time:
+            return _skipped_as_too_slow(result.step, result)
         if result.exit_status is not None or causes.cause_in_message(result):
             return None
         if causes.wants_gpu(result):
@@ -611,6 +613,8 @@ class LoadTrial:
     def _explain_failed_load(self, file: InstalledFile) -> CheckOutcome:
         """Return the outcome for a file that did not load in a process of its own."""
         result = self._results_alone[file]
+        if result.ran_out_of_cpu_time:
+            return _skipped_as_too_slow(file.label, result)
         library = causes.missing_library(result)
         if library and self.wheel.is_supplied_by_target(library):
             return _skipped_for_system_library(library)
@@ -659,6 +663,12 @@ class LoadTrial:
         if not is_plugin and not is_importable and re.search("undefined symbol: _?Py", message):
             return "it is for another Python"
         return None
+
+
+def _skipped_as_too_slow(name: str, result: LoadResult) -> Skipped:
+    """Create the notice that a module or file takes too long to load under the emulator, so its result is unknown."""
+    reason = f"{name} was not loaded, since {result.error} under the emulator; import it on the target"
+    return Skipped(check="import-failed", reason=reason)
 
 
 def _skipped_for_system_library(library: str) -> Skipped:

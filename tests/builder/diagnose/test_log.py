@@ -168,7 +168,7 @@ Call Stack (most recent call first):
             "../env/lib/python3.11/site-packages/torch/include/ATen/ATen.h:5:2: error: "
             "#error C++20 or later compatible compiler is required to use ATen.",
             "failed: torch/include/ATen/ATen.h:5:2",
-            "name an older torch",
+            "name an older torch, as with --torch 2.11",
         ),
         (
             'src/a.cu(167): error: class "cudaDeviceProp" has no member "clockRate"',

@@ -91,3 +91,23 @@ def test_the_time_limit_stops_the_whole_set(links):
         links.sdist(name, files=project(name, first="import time; time.sleep(600)"))
     report = run("wheelkit-slow\nwheelkit-then", "--time-limit", "3s", exit_code=4)
     assert "wheelkit-then" not in built(report) and not LOCKED.exists()
+
+
+def test_a_well_known_package_that_an_import_lacks_is_added_and_remembered(links):
+    links.wheel("wheelkit-old", files={"wheelkit_old/__init__.py": "import six"}, tag=PURE)
+    first, second = run("wheelkit-old"), run("wheelkit-old")
+    assert installed_by_pip(first).keys() == {"wheelkit-old", "six"} == second["versions"].keys()
+    assert [each["what"] for each in second["differences"]] == ["added: wheelkit-old needs it"]
+    assert "Loading" not in second["progress"]
+
+
+@pytest.mark.parametrize(
+    ("module", "more"),
+    [("wheelkit_late", ""), ("pkg_resources", "setuptools>=82")],
+    ids=["unknown", "pinned"],
+)
+def test_nothing_is_added_for_an_unknown_module_or_against_a_pin(links, module, more):
+    links.wheel("wheelkit-old", files={"wheelkit_old/__init__.py": f"import {module}"}, tag=PURE)
+    report = run(f"wheelkit-old\n{more}", exit_code=1)
+    assert report["errors"] == {"wheelkit-old": "import-failed"}
+    assert report["differences"] == [] and not LOCKED.exists()

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.binaries import library
 from tests.support.environments import PURE, binary, judge, kernels
+from tests.support.verifying import calling
 from tms_wheelkit import cache
 
 BULK = {"demo/table.dat": random.Random(0).randbytes(3 << 20)}
@@ -63,3 +64,10 @@ def test_a_cpu_build_of_the_same_size_is_found_by_its_metadata(index, summary):
     linked = large_library("x86_64", needs=["libcudart.so.13"])
     binary(index, "demo", arch="x86_64", files={"demo/libcore.so": linked}, headers=headers)
     assert judge(index, "demo")["errors"]["demo"][0] == "no-gpu-code"
+
+
+def test_the_fix_for_a_likely_cpu_build_asks_for_no_gpu_that_was_named(index):
+    binary(index, "demo")
+    binary(index, "demo", arch="x86_64", source='const char *driver = "libcuda.so.1";' + calling("dlopen"))
+    [found] = judge(index, "demo")["findings"]
+    assert (found["check"], found["severity"]) == ("no-gpu-code", "warning") and "--gpu" not in found["fix"]

@@ -87,3 +87,13 @@ def test_an_installed_environment_is_loaded_from_a_copy(index):
     report = judged("--venv", "env", "--index-url", index.url, "--load")
     assert (list(report["errors"]), loaded(report)) == (["bad"], {"good"})
     assert {path: sha256_of(path) for path in site.rglob("*") if path.is_file()} == before
+
+
+def test_a_system_library_is_named_though_a_package_imported_elsewhere_has_a_copy(index):
+    binary(
+        index, "other", files={"other/_D.abi3.so": module(), "other/libgomp.so.1": library("libgomp.so.1")}
+    )
+    init = "import os\nif os.sep:\n    from . import _C"
+    files = {"demo/__init__.py": init, "demo/optional.py": "import other"}
+    binary(index, "demo", needs=["libgomp.so.1"], files=files)
+    assert judge(index, "demo\nother")["system_packages"] == ["libgomp1"]

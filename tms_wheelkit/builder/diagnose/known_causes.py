@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name
 
 from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.builder.source.undeclared_imports import missing_module
+from tms_wheelkit.cuda.torch import TORCH_FOR_CXX_17
 from tms_wheelkit.errors import WheelkitError
 from tms_wheelkit.report.text import join_names
 from tms_wheelkit.scan import advice, build_needs, x86
@@ -125,6 +126,17 @@ def _missing_cuda_file(name: str) -> BuildAdvice:
     )
 
 
+def _standard_too_old_for_torch(standard: str) -> BuildAdvice:
+    """Return the advice for a project that asks for an older C++ than torch's headers need."""
+    cause = f"this torch needs {standard}, and the project asks for an older standard"
+    if standard != "C++20":
+        return BuildAdvice(f"{cause}: raise it with --patch")
+    flags = ("--torch", TORCH_FOR_CXX_17)
+    return BuildAdvice(
+        f"{cause}: name an older torch, as with {' '.join(flags)}, or raise the standard with --patch", flags
+    )
+
+
 def _from_template(template: str) -> Callable[[str], BuildAdvice]:
     """Return a function that makes advice by putting its argument in place of the template's {}."""
     return lambda name: BuildAdvice(template.format(name))
@@ -176,13 +188,7 @@ _CAUSES: tuple[tuple[str, Callable[[str], BuildAdvice | _X86Code]], ...] = (
         r"error: narrowing conversion of '(-\d+)' from '\w+' to 'char'",
         lambda _: BuildAdvice(f"plain char is unsigned on aarch64: {advice.FOR_CHAR}", is_for_scan=True),
     ),
-    (
-        r"#error.*(C\+\+\d\d) or later compatible compiler is required",
-        _from_template(
-            "this torch needs {}, and the project asks for an older standard: "
-            "name an older torch with --build-requires, or raise the standard with --patch"
-        ),
-    ),
+    (r"#error.*(C\+\+\d\d) or later compatible compiler is required", _standard_too_old_for_torch),
     (
         rf"error: .*cudaDeviceProp'.* has no member (?:named )?'({_REMOVED_IN_CUDA_13})'",
         _from_template(

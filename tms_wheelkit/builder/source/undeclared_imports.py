@@ -43,6 +43,11 @@ def _known_modules() -> dict[str, str]:
     return tomllib.loads((DATA / "build_imports.toml").read_text("utf-8"))
 
 
+def requirement_for_module(module: str) -> str | None:
+    """Return the requirement that installs a well-known module, or None for any other module."""
+    return _known_modules().get(module)
+
+
 def setup_modules(project: Path) -> Iterator[SetupModule]:
     """Yield setup.py, and the project's own modules that it always imports, directly or not."""
     queue = [_SETUP_PY]
@@ -109,4 +114,4 @@ def missing_module(error: str) -> MissingModule | None:
         name = match[1]
     else:
         return None
-    return MissingModule(name, _known_modules().get(name))
+    return MissingModule(name, requirement_for_module(name))

@@ -85,6 +85,7 @@ class SetPlanner:
         """Check the set and apply its fixes until that changes nothing, and return the resulting plan."""
         for _ in range(_MAX_ROUNDS):
             self._add_url_requirements()
+            self._add_undeclared_requirements()
             if self._settings.relax:
                 self.choices = self.choices.without_conflicts("version conflict") or self.choices
             plan = SetPlan(self.choices)
@@ -127,6 +128,12 @@ class SetPlanner:
             versions.setdefault(TORCH, torch)
         built = {**choices.built, name: tuple(rows)}
         self.choices = replace(choices, asked=asked, versions=versions, built=built)
+
+    def _add_undeclared_requirements(self) -> None:
+        """Add what earlier loads have shown the set's wheels to need, where it fits the user's pins."""
+        for name, package in self.choices.environment.packages.items():
+            for requirement in self._wheelhouse.undeclared_requirements(package.distribution.filename):
+                self.choices = self.choices.with_requirements([requirement], needed_by=name) or self.choices
 
     def _is_outdated(self, plan: SetPlan) -> bool:
         """Return whether a decision has changed the set since `plan` was started."""

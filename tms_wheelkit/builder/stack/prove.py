@@ -83,10 +83,14 @@ def unmet_requirements(choices: Choices) -> Iterator[tuple[str, Requirement]]:
         for requirement in environment.session.index.requires(package.file):
             if not marker_applies(requirement, environment.platform, extras[name]):
                 continue
-            chosen = environment.packages.get(requirement_name(requirement))
-            is_met = chosen and requirement.specifier.contains(chosen.distribution.version, prereleases=True)
-            if requirement.url or not is_met:
+            if requirement.url or not is_met(requirement, choices):
                 yield name, requirement
+
+
+def is_met(requirement: Requirement, choices: Choices) -> bool:
+    """Return whether the set has a version of the package that a requirement allows."""
+    chosen = choices.environment.packages.get(requirement_name(requirement))
+    return bool(chosen and requirement.specifier.contains(chosen.distribution.version, prereleases=True))
 
 
 def install_command(choices: Choices, folder: str) -> list[str]:

@@ -18,10 +18,11 @@ from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.builder.job import Job
 from tms_wheelkit.builder.plan import check_shard_has_objects, plan_jobs
 from tms_wheelkit.builder.source.fetch import SourceArgument
+from tms_wheelkit.builder.source.undeclared_imports import requirement_for_module
 from tms_wheelkit.builder.stack import summary
 from tms_wheelkit.builder.stack.choices import Choices
 from tms_wheelkit.builder.stack.plan import SetPlan, SetPlanner
-from tms_wheelkit.builder.stack.prove import install_command, locked_text, verify_wheelhouse
+from tms_wheelkit.builder.stack.prove import install_command, is_met, locked_text, verify_wheelhouse
 from tms_wheelkit.builder.stack.sources import SetSource, SourceFinder, build_for_set
 from tms_wheelkit.builder.stack.wheelhouse import Wheelhouse
 from tms_wheelkit.builder.time_limit import TimeIsUp, time_limit
@@ -37,6 +38,7 @@ from tms_wheelkit.errors import (
 from tms_wheelkit.failures import as_wheelkit_error
 from tms_wheelkit.files import remove_tree
 from tms_wheelkit.index.model import Platform
+from tms_wheelkit.report.causes import BrokenImport
 from tms_wheelkit.report.model import CompileCounts, Report, error_with_message, merge_reports
 from tms_wheelkit.report.text import join_names
 from tms_wheelkit.session import open_session
@@ -110,11 +112,15 @@ class _SetBuild:
         if self._settings.shard:
             return
 
-        if not self.report.ok:
-            self._wheelhouse.remove_locked_file()
-        self._download(plan)
-        if self.report.ok and not self.failures:
-            self._verify_and_lock(plan)
+        self._download_and_lock(plan)
+        while self._record_undeclared_imports(plan):
+            failed_report = self.report
+            new_plan = self._make_plan()
+            if new_plan.choices.added == plan.choices.added:
+                self.report = failed_report  # the user's pins rule out what would help
+                return
+            plan = self._build_all(new_plan)
+            self._download_and_lock(plan)
 
     def _set_up(self, extra_sources: Sequence[SourceArgument]) -> None:
         """Read the requirements, and open the indexes and the output directory."""
@@ -214,6 +220,32 @@ class _SetBuild:
         if not is_shard and (was_rejected or isinstance(report.error, BuildError)):
             self._wheelhouse.record_build(key, has_failed=True)
         return report
+
+    def _download_and_lock(self, plan: SetPlan) -> None:
+        """Download the published wheels. If the set has no error so far, load it and write locked.txt."""
+        if not self.report.ok:
+            self._wheelhouse.remove_locked_file()
+        self._download(plan)
+        if self.report.ok and not self.failures:
+            self._verify_and_lock(plan)
+
+    def _record_undeclared_imports(self, plan: SetPlan) -> bool:
+        """Record each well-known package for lack of which an import failed. Return whether any is new."""
+        packages = plan.choices.environment.packages
+        found_new = False
+        for finding in self.report.findings:
+            if finding.severity != "error" or not isinstance(finding.cause, BrokenImport):
+                continue
+            package = packages.get(finding.wheel or "")
+            requirement = requirement_for_module(finding.cause.module)
+            if not package or not requirement or is_met(Requirement(requirement), plan.choices):
+                continue
+            filename = package.distribution.filename
+            if requirement not in self._wheelhouse.undeclared_requirements(filename):
+                progress.step(f"{finding.wheel} imports {finding.cause.module}, so it needs {requirement}")
+                self._wheelhouse.record_undeclared(filename, requirement)
+                found_new = True
+        return found_new
 
     def _download(self, plan: SetPlan) -> None:
         """Put the set's published wheels in the output directory."""

@@ -32,6 +32,7 @@ class _WheelhouseRecord(msgspec.Struct):
 
     files: dict[str, _WrittenFile]
     failed: list[str] = []  # the keys of the builds whose last attempt failed
+    undeclared: dict[str, list[str]] = {}  # by a wheel's file name, what it imports without requiring it
 
 
 class Wheelhouse:
@@ -79,6 +80,15 @@ class Wheelhouse:
         self._record.failed = [key for key in self._record.failed if key != build_key]
         if has_failed:
             self._record.failed.append(build_key)
+        self._save_record()
+
+    def undeclared_requirements(self, filename: str) -> list[str]:
+        """Return the requirements that a load has shown a wheel to need, though it does not declare them."""
+        return self._record.undeclared.get(filename, [])
+
+    def record_undeclared(self, filename: str, requirement: str) -> None:
+        """Record that a wheel does not import without this requirement."""
+        self._record.undeclared.setdefault(filename, []).append(requirement)
         self._save_record()
 
     def add(self, wheel: Path, build_key: str | None = None, torch: str | None = None) -> Path:

@@ -56,9 +56,16 @@ def with_advice(
     def with_user_fix(found: Finding) -> Finding:
         if found.severity == "error":
             return with_fix(found, direct_fixes[found] or shared_fix)
-        return with_fix(found, direct_fixes[found] or _WARNING_FIXES.get(found.check, _DEFAULT_WARNING_FIX))
+        return with_fix(found, direct_fixes[found] or _warning_fix(package, found))
 
     return [with_user_fix(outcome) if isinstance(outcome, Finding) else outcome for outcome in outcomes]
+
+
+def _warning_fix(package: PackageAnalysis, found: Finding) -> str:
+    """Return what to do about a warning that has no direct fix."""
+    if found.check == "no-gpu-code" and package.options.gpu:
+        return "it matters only if you use the package's GPU support"
+    return _WARNING_FIXES.get(found.check, _DEFAULT_WARNING_FIX)
 
 
 def _replacement_fix(package: PackageAnalysis, errors: Sequence[Finding], fixes: FixFinder) -> Fix:

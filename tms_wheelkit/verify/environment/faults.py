@@ -44,7 +44,7 @@ def static_faults(package: PackageAnalysis) -> list[CheckOutcome]:
     ]
     outcomes = adjust_for_alternatives(package, outcomes)
     findings = [
-        outcome for outcome in outcomes if isinstance(outcome, Finding) and outcome.severity != "note"
+        outcome for outcome in outcomes if isinstance(outcome, Finding) and _matters(package, outcome)
     ]
     kept = [found for found in findings if not _is_needless(package, found, findings)]
     reworded = [_reword_for_user(package, found) for found in kept]
@@ -106,6 +106,16 @@ def _apt_package_for(package: PackageAnalysis, file_label: str | None, library: 
     return system_package(library)
 
 
+def _matters(package: PackageAnalysis, found: Finding) -> bool:
+    """Return whether a finding concerns the package's user. Notes do not, except on a library to get with apt.
+
+    Such a note says that another package may load its own copy first. This package does not require that one.
+    """
+    if found.severity != "note":
+        return True
+    return isinstance(found.cause, LacksLibrary) and package.comes_from_apt(found.cause.name)
+
+
 def _is_needless(package: PackageAnalysis, found: Finding, findings: Sequence[Finding]) -> bool:
     """Return whether to drop a finding about a missing library, as harmless or as explained by a CUDA mismatch."""
     if not isinstance(found.cause, LacksLibrary):
@@ -139,8 +149,8 @@ def _reword_for_user(package: PackageAnalysis, found: Finding) -> Finding:
             return replace(found, severity="error", message=_describe_cuda_mismatch(package))
         case LacksLibrary(name) if _apt_package_for(package, found.file, name):
             is_machine_known = package.environment.machine_libraries is not None
-            severity = found.severity if is_machine_known else "warning"
-            return replace(found, check="system-library", severity=severity)
+            is_error = is_machine_known and found.severity == "error"
+            return replace(found, check="system-library", severity="error" if is_error else "warning")
         case LacksLibrary(name) if torch and is_torch_library(name) and not package.tree.named(name):
             message = f"needs {name}, which torch {torch.distribution.version} does not have"
             return replace(found, message=message)

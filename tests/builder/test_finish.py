@@ -104,6 +104,11 @@ def test_a_pure_wheel_is_tested_and_an_older_wheel_is_mentioned(tmp_path, work):
     assert wheels_in(tmp_path) == ["demo-1.0", "rejected/demo-1.0"]
 
 
+def test_a_package_that_imports_what_it_does_not_require_is_delivered_with_a_warning(tmp_path, work):
+    report = finished([compiled(work, {"demo/__init__.py": "import wheelkit_undeclared"})], work, tmp_path)
+    assert (found(report), wheels_in(tmp_path)) == ({("warning", "import-failed")}, ["demo-1.0"])
+
+
 def test_a_merged_wheel_is_tested_afresh_with_each_extra(tmp_path, work):
     built = []
     for cuda, name in (("12.8", "twelve"), ("13.0", "thirteen")):

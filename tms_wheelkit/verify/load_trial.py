@@ -446,12 +446,9 @@ class LoadTrial:
 
     def _absent_module_finding(self, result: LoadResult, absent: str) -> Finding:
         """Create the finding for an import of a module that no installed package has."""
-        is_excused = (
-            self.site.not_installed
-            or self.wheel.options.is_build
-            or self.wheel.is_installed_by_user(absent.partition(".")[0])
-        )
-        severity: Severity = "error"
+        is_excused = self.site.not_installed or self.wheel.is_installed_by_user(absent.partition(".")[0])
+        # The wheel works once its user installs that package, so a build keeps it.
+        severity: Severity = "warning" if self.wheel.options.is_build else "error"
         fix = f"require the package that has {absent}"
         if is_excused or not self._breaks_whole_wheel(result):
             severity = "note"

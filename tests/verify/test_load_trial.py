@@ -388,3 +388,16 @@ def test_an_import_that_outlasts_the_emulator_is_unknown_and_no_error(tmp_path, 
     monkeypatch.setattr(load, "LOAD_TIMEOUT_SECONDS", 9)
     report = verify(demo(tmp_path, init="while True: pass"), load=True)
     assert report.findings == () and "still computing after 3 s" in report.skipped[0].reason
+
+
+@pytest.mark.parametrize("init", ["raise ImportError('no GPU')", "import torch"])
+def test_an_excused_import_is_counted_as_not_checked(tmp_path, init):
+    report = verify(make_wheel(tmp_path, {"demo/__init__.py": init}, tag=PURE), load=True)
+    [skipped] = report.skipped
+    assert report.ok and skipped.reason == "the load does not show that demo imports"
+
+
+def test_a_library_that_wants_a_gpu_is_counted_as_not_checked(tmp_path):
+    wanting = library(source=at_load('fputs("no CUDA-capable device is detected", stderr); exit(1);'))
+    report = verify(demo(tmp_path, files={"demo/libgpu.so": wanting}), load=True)
+    assert report.ok and "does not show that demo/libgpu.so loads" in str(report.skipped)

@@ -17,6 +17,7 @@ from tms_wheelkit.loader.manylinux import DEFAULT_GLIBC
 from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.report.causes import BrokenImport
 from tms_wheelkit.report.model import Finding, Severity, Skipped
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.runtime.load import Installation
 from tms_wheelkit.runtime.machine import CXX_RUNTIME, SimulatedMachine
 from tms_wheelkit.runtime.probe import LoadResult, is_within
@@ -88,9 +89,13 @@ class LoadTrial:
             if file in self.loaded:
                 continue
             outcome = self._explain_failed_load(file)
-            if isinstance(outcome, Finding) and outcome.severity == "note" and outcome.file in has_finding:
+            is_note = isinstance(outcome, Finding) and outcome.severity == "note"
+            if is_note and file.label in has_finding:
                 continue
             self._outcomes.append(outcome)
+            if is_note and causes.wants_gpu(self._results_alone[file]):
+                reason = f"the load does not show that {file.label} loads"
+                self._outcomes.append(Skipped(check="load-failed", reason=reason))
         return self._outcomes
 
     # What there is to import.
@@ -289,6 +294,7 @@ class LoadTrial:
             return
 
         examined = 0
+        unproved = []
         for failure in failures:
             outcome = self._explain_from_message(failure)
             if not outcome and examined < _MOST_EXAMINED:
@@ -299,6 +305,21 @@ class LoadTrial:
                 outcome = Skipped(check="import-failed", reason=reason)
             if outcome:
                 self._outcomes.append(outcome)
+            if isinstance(outcome, Finding) and outcome.severity == "note" and self._needs_proof(failure):
+                unproved.append(failure.step)
+        if unproved:  # the report's last line counts no notes
+            verb = "imports" if len(unproved) == 1 else "import"
+            reason = f"the load does not show that {join_names(unproved)} {verb}"
+            self._outcomes.append(Skipped(check="import-failed", reason=reason))
+
+    def _needs_proof(self, failure: LoadResult) -> bool:
+        """Return whether an excused import is one that users rely on, rather than that of an optional module."""
+        if causes.wants_gpu(failure):
+            return True
+        file = self._files_by_import_name.get(failure.step)
+        if file and self._was_loaded_by_package(file, failure):
+            return False
+        return self._breaks_whole_wheel(failure)
 
     def _import_steps(self) -> list[str]:
         """Return the steps of the shared process: packages, then modules, then libraries that count on those."""

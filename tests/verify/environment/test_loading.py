@@ -97,3 +97,9 @@ def test_a_system_library_is_named_though_a_package_imported_elsewhere_has_a_cop
     files = {"demo/__init__.py": init, "demo/optional.py": "import other"}
     binary(index, "demo", needs=["libgomp.so.1"], files=files)
     assert judge(index, "demo\nother")["system_packages"] == ["libgomp1"]
+
+
+def test_a_package_that_wants_a_gpu_is_counted_as_not_checked(index):
+    pure(index, "demo", "raise ImportError('no GPU')")
+    report = judge(index, "demo", *LOAD)
+    assert report["ok"] and "does not show that demo imports" in str(report["skipped"])

@@ -19,6 +19,7 @@ from tests.support.projects import CSRC
 from tests.support.verifying import cuda_wheel
 from tms_wheelkit.cli.main import COMMANDS, cli
 from tms_wheelkit.report.triage import CHECKS
+from tms_wheelkit.runtime.host import host_has_sve
 from tms_wheelkit.settings import sources
 from tms_wheelkit.settings.keys import Settings
 
@@ -101,6 +102,8 @@ def test_the_readmes_sample_is_what_the_demo_prints(workspace):
     done = subprocess.run(shlex.split(demo), cwd=workspace, env=ON_PATH, capture_output=True, text=True)
     [sample] = blocks(ROOT / "README.md", "text")
     varies = re.compile(r"[\d.]+ KiB|\d+ files?, and reused \d+")
+    if host_has_sve():
+        varies = re.compile(rf"{varies.pattern}|  skipped .* this CPU has SVE.*\n|: 1 check not made in full")
     assert varies.sub("", done.stdout) == varies.sub("", sample)
 
 

@@ -83,7 +83,7 @@ def test_each_torch_gets_its_own_wheel_which_is_loaded_and_tested_beside_that_ve
         ("9.2.1+cu130", ["9.2.1"]),
     ]
     assert (tmp_path / "seen").read_text() == "9.1.0 9.1.0+cu130\n9.2 9.2.1+cu130\n"
-    (left_out,) = report["skipped"]
+    (left_out,) = [each for each in report["skipped"] if "this CPU has SVE" not in each["reason"]]
     assert "torch 9.3 is left out: the index has no wheel of torch==9.3.*" in left_out["reason"]
     assert not report["findings"]
 

@@ -38,6 +38,7 @@ def driver(tmp_path, monkeypatch):
         library("libcuda.so.1", source=DRIVER, arch=host_arch()).read_bytes()
     )
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    monkeypatch.setattr("tms_wheelkit.verify.real_load.host_has_sve", lambda: False)
 
 
 def wheel_for(folder, sm):

@@ -247,7 +247,9 @@ def test_the_libraries_of_the_tools_own_python_are_out_of_reach(tmp_path, arch):
 
 
 @pytest.mark.parametrize("arch", ARCHES)
-def test_a_library_that_c_code_opens_from_this_machine_is_named(tmp_path, arch):
+def test_a_library_that_c_code_opens_from_this_machine_is_named(tmp_path, monkeypatch, arch):
+    monkeypatch.setattr("tms_wheelkit.verify.real_load.host_has_sve", lambda: False)
+
     def reasons(wheel, **settings):
         return [each.reason for each in verify(wheel, load=True, **settings).skipped]
 
@@ -401,3 +403,13 @@ def test_a_library_that_wants_a_gpu_is_counted_as_not_checked(tmp_path):
     wanting = library(source=at_load('fputs("no CUDA-capable device is detected", stderr); exit(1);'))
     report = verify(demo(tmp_path, files={"demo/libgpu.so": wanting}), load=True)
     assert report.ok and "does not show that demo/libgpu.so loads" in str(report.skipped)
+
+
+@pytest.mark.parametrize(("features", "is_said"), [("fp asimd sve sve2", True), ("fp asimd", False)])
+def test_a_host_with_sve_cannot_show_that_a_wheel_needs_it(tmp_path, monkeypatch, features, is_said):
+    (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nFeatures\t: {features}\n")
+    monkeypatch.setattr("tms_wheelkit.runtime.host._CPU_INFO", tmp_path / "cpuinfo")
+    for arch in ARCHES:
+        report = verify(demo(tmp_path, module(arch=arch), tag=tag_for(arch)), load=True)
+        assert report.ok and ("SVE" in str(report.skipped)) == (is_said and arch == host_arch())
+    assert not verify(make_wheel(tmp_path, {"demo/__init__.py": ""}, tag=PURE), load=True).skipped

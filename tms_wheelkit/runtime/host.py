@@ -15,6 +15,7 @@ from tms_wheelkit.session import Session
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_CPU_INFO = Path("/proc/cpuinfo")
 # The variables that would let this machine's compilers, libraries or Python leak into a build or a load.
 # All others pass through, such as a project's own switches and what it needs to reach the network.
 _HOST_SETTINGS = re.compile(
@@ -68,6 +69,15 @@ def host_glibc() -> Glibc:
     description = os.confstr("CS_GNU_LIBC_VERSION") or ""  # such as "glibc 2.36"
     major, minor = description.split()[-1].split(".")[:2]
     return int(major), int(minor)
+
+
+def host_has_sve() -> bool:
+    """Return whether this machine's CPU has Arm's SVE instructions."""
+    try:
+        description = _CPU_INFO.read_text("ascii", "replace")
+    except OSError:
+        return False
+    return re.search(r"^Features\b.*\bsve\b", description, re.MULTILINE) is not None
 
 
 def once_per_session(function: Callable[P, T]) -> Callable[P, T]:

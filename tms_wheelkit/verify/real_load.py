@@ -1,7 +1,7 @@
 """Run --load for a wheel: install it, import its modules and load its other files, on a model of the target."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from tms_wheelkit import cache, progress
@@ -13,12 +13,15 @@ from tms_wheelkit.index.model import Platform
 from tms_wheelkit.index.resolve import resolve
 from tms_wheelkit.index.store import CacheEntry
 from tms_wheelkit.loader.tree import InstalledFile
+from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.report.causes import LacksGpuCode, LacksSymbols, LoadFault
 from tms_wheelkit.report.model import Finding, Skipped, record_to_dict
 from tms_wheelkit.report.text import counted
+from tms_wheelkit.runtime.host import host_has_sve
 from tms_wheelkit.runtime.load import Installation, choose_python_and_requirements, installed
 from tms_wheelkit.runtime.python import NoInterpreter, check_interpreter
 from tms_wheelkit.session import Session
+from tms_wheelkit.settings.values import non_baseline_cpu
 from tms_wheelkit.verify.device_load import DeviceLoad, load_device_code
 from tms_wheelkit.verify.findings import CheckOutcome, error
 from tms_wheelkit.verify.load_trial import LoadTrial
@@ -63,7 +66,17 @@ def load_for_real(wheel: WheelAnalysis) -> RealLoad:
         result.loaded += part.loaded
         result.proved += part.proved
         result.outcomes += part.outcomes
+    result.outcomes += report_unchecked_sve(wheel)
     return result
+
+
+def report_unchecked_sve(wheel: WheelAnalysis) -> Iterator[Skipped]:
+    """Yield a notice if a wheel's binaries are loaded on this machine's own CPU, and that has SVE."""
+    arch = wheel.platform.arch
+    is_for_every_cpu = not non_baseline_cpu(wheel.options.cpu, arch)
+    if wheel.own and is_for_every_cpu and arch == host_arch() and host_has_sve():
+        reason = "this CPU has SVE, so the load does not show that the code runs on one without it"
+        yield Skipped(check="import-failed", reason=reason)
 
 
 def _load_unless_cached(wheel: WheelAnalysis, extra: str, files: list[InstalledFile]) -> RealLoad:

@@ -20,7 +20,8 @@ def loaded(report):
     return {package["name"] for package in report["packages"] if package["loaded"]}
 
 
-def test_a_healthy_set_is_imported_and_ends_in_a_plain_ok(index):
+def test_a_healthy_set_is_imported_and_ends_in_a_plain_ok(index, monkeypatch):
+    monkeypatch.setattr("tms_wheelkit.verify.real_load.host_has_sve", lambda: False)
     binary(index, "kernels", gpus=[120])
     pure(index, "inner", "raise SystemExit('only top may import this, and it does not')")
     pure(index, "top", "import kernels", requires=["kernels", "inner"])

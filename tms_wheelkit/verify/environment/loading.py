@@ -16,7 +16,7 @@ from tms_wheelkit.runtime.load import Installation, installed_as_copy, installed
 from tms_wheelkit.verify.device_load import load_device_code
 from tms_wheelkit.verify.environment.model import Environment, PackageAnalysis
 from tms_wheelkit.verify.findings import CheckOutcome
-from tms_wheelkit.verify.real_load import RealLoad, files_by_extra, load_installed_files
+from tms_wheelkit.verify.real_load import RealLoad, files_by_extra, load_installed_files, report_unchecked_sve
 
 
 def load_environment(
@@ -39,6 +39,8 @@ def load_environment(
     for name, load in loads.items():
         load.device = load_device_code(packages[name])
         load.outcomes = list(_outcomes_for_user(load.outcomes, failing_modules))
+        if not environment.site_packages:  # an installed environment is for this machine's CPU
+            load.outcomes += report_unchecked_sve(packages[name])
     return loads
 
 

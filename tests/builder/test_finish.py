@@ -109,6 +109,12 @@ def test_a_package_that_imports_what_it_does_not_require_is_delivered_with_a_war
     assert (found(report), wheels_in(tmp_path)) == ({("warning", "import-failed")}, ["demo-1.0"])
 
 
+def test_a_translation_that_nobody_asked_for_is_a_warning(tmp_path, work):
+    report = finished([compiled(work, switches=("--translate-x86",))], work, tmp_path)
+    assert report.ok and found(report) == {("warning", "x86-translated")}
+    assert not finished([compiled(work)], work, tmp_path, translate_x86=True).findings
+
+
 def test_a_merged_wheel_is_tested_afresh_with_each_extra(tmp_path, work):
     built = []
     for cuda, name in (("12.8", "twelve"), ("13.0", "thirteen")):

@@ -287,7 +287,7 @@ def _repair_options(wheel: UnfinishedWheel, settings: Settings) -> WheelOptions:
 
 
 def _with_build_advice(report: Report, wheel: RawWheel) -> Report:
-    """Return the report with what only the build knows: why the wheel has no CUDA, and what is undeclared."""
+    """Return the report with what only the build knows: why the wheel has no CUDA, and what the build added."""
     findings = []
     for finding in report.findings:
         if finding.check == "no-gpu-code" and finding.severity == "error" and wheel.fix_for_no_cuda:
@@ -301,6 +301,16 @@ def _with_build_advice(report: Report, wheel: RawWheel) -> Report:
                 wheel=report.wheels[0].path,
                 message=f"the build got {join_names(wheel.undeclared, 10)}, which it needs without declaring",
                 fix="add them to requires in [build-system], or choose versions with --build-requires",
+            )
+        )
+    if "--translate-x86" in wheel.switches:
+        findings.append(
+            Finding(
+                check="x86-translated",
+                severity="warning",
+                wheel=report.wheels[0].path,
+                message="its x86 code was translated so that it would build, and some results can differ from x86's",
+                fix="test its results on the target, and then pass --translate-x86 to accept the translation",
             )
         )
     return replace(report, findings=tuple(findings))

@@ -52,6 +52,7 @@ FAMILIES = {
         "test-failed",
         "merged-member",
         "undeclared-import",
+        "x86-translated",
         "unknown-check",
     ),
     "source": (

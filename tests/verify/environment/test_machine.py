@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.binaries import library
+from tests.support.binaries import library, module
 from tests.support.cli import call_cli
-from tests.support.environments import binary, judge, judged, versions
+from tests.support.environments import binary, install, judge, judged, versions
 from tms_wheelkit.platforms import PythonVersion, host_arch
 
 SPARK = {
@@ -57,6 +57,27 @@ def test_its_glibc_rules_out_newer_wheels(index):
     )
     assert versions(judge(index, "demo", *machine())) == {"demo": "1.0"}
     assert "has 2.31" in str(judged(newer, "--index-url", index.url, *machine())["findings"])
+
+
+def severities(report):
+    return [each["severity"] for each in report["findings"] if each["check"] == "executable-stack"]
+
+
+@pytest.mark.parametrize(("glibc", "severity"), [("2.40", "warning"), ("2.41", "error")])
+def test_an_executable_stack_is_an_error_where_glibc_refuses_it(index, monkeypatch, glibc, severity):
+    flags, arch = ("-Wl,-z,execstack",), host_arch()
+    wheel = binary(index, "demo", arch=arch, files={"demo/_C.so": module(flags=flags, arch=arch)})
+    assert severities(judge(index, "demo", *machine(arch=arch, glibc=glibc))) == [severity]
+    assert severities(judge(index, "demo", "--arch", arch, "--python", "3.12")) == ["warning"]
+
+    install(wheel, arch=arch)
+    monkeypatch.setattr("os.confstr", lambda name: f"glibc {glibc}")
+    assert severities(judged("--venv", "env", "--index-url", index.url)) == [severity]
+
+
+def test_an_executable_stack_in_an_optional_plugin_stays_a_warning(index):
+    binary(index, "demo", files={"demo/libplugin.so": library("libplugin.so", flags=("-Wl,-z,execstack",))})
+    assert severities(judge(index, "demo", *machine(glibc="2.41"))) == ["warning"]
 
 
 def test_an_old_driver_is_an_error(index):

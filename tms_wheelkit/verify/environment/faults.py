@@ -27,6 +27,7 @@ from tms_wheelkit.wheel.names import TESTS_AND_DOCS
 
 # Every system that runs Python has these apt packages.
 _IN_THE_BASE_SYSTEM = ("libc6", "libgcc-s1", "libstdc++6", "zlib1g")
+_REFUSES_EXECUTABLE_STACK = (2, 41)  # the first glibc that does
 
 
 def static_faults(package: PackageAnalysis) -> list[CheckOutcome]:
@@ -193,7 +194,22 @@ def _may_not_matter(package: PackageAnalysis, found: Finding) -> bool:
         is_extension_module = ".cpython-" in path or ".abi3." in path
         has_files_for_target = bool(package.own)
         return has_files_for_target and not is_extension_module
-    return found.check in ("executable-stack", "platform-tag")
+    if found.check == "executable-stack":
+        return not _is_stack_refused(package, found.file)
+    return found.check == "platform-tag"
+
+
+def _is_stack_refused(package: PackageAnalysis, file_label: str | None) -> bool:
+    """Return whether the target's glibc is known to refuse an executable stack, in a file that users must open."""
+    glibc = package.environment.machine_glibc
+    if not glibc or glibc < _REFUSES_EXECUTABLE_STACK:
+        return False
+    for load in package.loads:
+        is_opened = package.own[load.root].kind == "library"  # a program may still link such a library
+        has_file = any(file.label == file_label for file in load.files)
+        if is_opened and has_file and is_indispensable(package, load.root):
+            return True
+    return False
 
 
 def _check_damaged_files(package: PackageAnalysis) -> Iterator[Finding]:

@@ -27,8 +27,9 @@ from tms_wheelkit.index.model import (
 )
 from tms_wheelkit.loader.distributions import system_package
 from tms_wheelkit.loader.manylinux import system_libraries
-from tms_wheelkit.platforms import PythonVersion
+from tms_wheelkit.platforms import Glibc, PythonVersion
 from tms_wheelkit.report.model import Finding
+from tms_wheelkit.runtime.host import host_glibc
 from tms_wheelkit.session import Session
 from tms_wheelkit.verify.published import has_platform_tag, read_published
 from tms_wheelkit.wheel.inventory import Inventory
@@ -122,6 +123,13 @@ class Environment:
     def resolution(self) -> Resolution:
         """The packages and problems, in the form that the resolver returns."""
         return Resolution(tuple(package.distribution for package in self.packages.values()), self.problems)
+
+    @property
+    def machine_glibc(self) -> Glibc | None:
+        """The target machine's glibc, if --machine gives it or the environment is installed for this machine."""
+        if self.site_packages and self.machine_libraries is not None:
+            return host_glibc()
+        return self.platform.glibc
 
     def with_requirements(self, names: Iterable[str]) -> set[str]:
         """Return these package names, and all that they require directly or indirectly."""

@@ -327,6 +327,11 @@ def test_a_second_interrupt_does_not_lose_the_wheel(tmp_path, work, monkeypatch)
     assert wheels_in(tmp_path) == ["rejected/demo-1.0"]
 
 
+def test_the_advice_says_that_the_test_command_has_not_run(tmp_path, work):
+    advice = keep_unfinished(compiled(work), Settings(output_dir=tmp_path, test_command="true"))
+    assert "the test command has yet to pass" in advice
+
+
 def test_an_interrupted_test_leaves_the_wheel_and_says_how_to_finish_it(tmp_path):
     project, output, pid = tiny_project(tmp_path / "tiny"), tmp_path / "out", tmp_path / "pid"
     write_files(tmp_path, {"start": f'echo $$ > {shlex.quote(str(pid))}; exec "$@"'})

@@ -104,6 +104,17 @@ def test_a_pure_wheel_is_tested_and_an_older_wheel_is_mentioned(tmp_path, work):
     assert wheels_in(tmp_path) == ["demo-1.0", "rejected/demo-1.0"]
 
 
+def test_a_package_that_imports_what_it_does_not_require_is_delivered_with_a_warning(tmp_path, work):
+    report = finished([compiled(work, {"demo/__init__.py": "import wheelkit_undeclared"})], work, tmp_path)
+    assert (found(report), wheels_in(tmp_path)) == ({("warning", "import-failed")}, ["demo-1.0"])
+
+
+def test_a_translation_that_nobody_asked_for_is_a_warning(tmp_path, work):
+    report = finished([compiled(work, switches=("--translate-x86",))], work, tmp_path)
+    assert report.ok and found(report) == {("warning", "x86-translated")}
+    assert not finished([compiled(work)], work, tmp_path, translate_x86=True).findings
+
+
 def test_a_merged_wheel_is_tested_afresh_with_each_extra(tmp_path, work):
     built = []
     for cuda, name in (("12.8", "twelve"), ("13.0", "thirteen")):
@@ -314,6 +325,11 @@ def test_a_second_interrupt_does_not_lose_the_wheel(tmp_path, work, monkeypatch)
     assert finished([compiled(work)], work, tmp_path).exit_code == 130
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert wheels_in(tmp_path) == ["rejected/demo-1.0"]
+
+
+def test_the_advice_says_that_the_test_command_has_not_run(tmp_path, work):
+    advice = keep_unfinished(compiled(work), Settings(output_dir=tmp_path, test_command="true"))
+    assert "the test command has yet to pass" in advice
 
 
 def test_an_interrupted_test_leaves_the_wheel_and_says_how_to_finish_it(tmp_path):

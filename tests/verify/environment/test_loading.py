@@ -20,7 +20,8 @@ def loaded(report):
     return {package["name"] for package in report["packages"] if package["loaded"]}
 
 
-def test_a_healthy_set_is_imported_and_ends_in_a_plain_ok(index):
+def test_a_healthy_set_is_imported_and_ends_in_a_plain_ok(index, monkeypatch):
+    monkeypatch.setattr("tms_wheelkit.verify.real_load.host_has_sve", lambda: False)
     binary(index, "kernels", gpus=[120])
     pure(index, "inner", "raise SystemExit('only top may import this, and it does not')")
     pure(index, "top", "import kernels", requires=["kernels", "inner"])
@@ -97,3 +98,9 @@ def test_a_system_library_is_named_though_a_package_imported_elsewhere_has_a_cop
     files = {"demo/__init__.py": init, "demo/optional.py": "import other"}
     binary(index, "demo", needs=["libgomp.so.1"], files=files)
     assert judge(index, "demo\nother")["system_packages"] == ["libgomp1"]
+
+
+def test_a_package_that_wants_a_gpu_is_counted_as_not_checked(index):
+    pure(index, "demo", "raise ImportError('no GPU')")
+    report = judge(index, "demo", *LOAD)
+    assert report["ok"] and "does not show that demo imports" in str(report["skipped"])

@@ -111,3 +111,10 @@ def test_nothing_is_added_for_an_unknown_module_or_against_a_pin(links, module, 
     report = run(f"wheelkit-old\n{more}", exit_code=1)
     assert report["errors"] == {"wheelkit-old": "import-failed"}
     assert report["differences"] == [] and not LOCKED.exists()
+
+
+def test_the_driver_is_named_for_a_build_that_links_cuda_statically(links):
+    options = "extra_link_args=['-ldl', '-lrt', '-lpthread']"
+    tiny_project(Path("tiny"), libraries=["cudart_static"], extension_options=options)
+    report = run("./tiny")
+    assert (list(report["versions"]), report["driver"]) == (["tiny"], 580)

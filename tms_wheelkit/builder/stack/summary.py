@@ -46,6 +46,9 @@ def set_report(plan: SetPlan, checked: Report, failed: Collection[str], settings
     packages = tuple(_package_rows(plan, checked.packages, failed))
     cuda_majors = [int(package.cuda[0]) for package in packages if package.cuda]
     cuda_majors += installed_cuda_majors(list(plan.choices.environment.resolution.installed))
+    if any(package.origin == "built" and package.uses_cuda for package in packages):
+        # A wheel that links CUDA's runtime statically does not show which CUDA it is for.
+        cuda_majors.append(cuda_for_builds(plan.choices.environment, settings).major)
     report = Report(
         command="build",
         packages=packages,

@@ -128,7 +128,7 @@ def test_a_merged_wheel_is_tested_afresh_with_each_extra(tmp_path, work):
 
 @pytest.mark.quick
 def test_a_test_that_cannot_run_is_reported_as_skipped(tmp_path, work, monkeypatch):
-    monkeypatch.setattr("tms_wheelkit.builder.finish.sys", type("sys", (), {"platform": "darwin"}))
+    monkeypatch.setattr("tms_wheelkit.builder.user_tests.sys", type("sys", (), {"platform": "darwin"}))
     report = finished([compiled(work)], work, tmp_path, test_command="false")
     assert report.ok and "test-failed" in {skipped.check for skipped in report.skipped}
 

@@ -43,18 +43,22 @@ class BuildHints:
     last_built: str = ""
 
 
+def inherited_variables() -> list[tuple[str, str]]:
+    """Return the environment variables that could change a build or its test, with their secrets hidden."""
+    return sorted(
+        (name, urls.redacted(value))
+        for name, value in os.environ.items()
+        if not _IRRELEVANT_VARIABLE.fullmatch(name)
+    )
+
+
 def hints_file(copy: Path, file_hashes: Mapping[Path, str], options: object) -> Path:
     """Return the path of the hints for this source, these build options and the current environment variables.
 
     Of a compiled file only the directives count, so editing a kernel's body keeps the hints.
     """
-    inherited = sorted(
-        (name, urls.redacted(value))
-        for name, value in os.environ.items()
-        if not _IRRELEVANT_VARIABLE.fullmatch(name)
-    )
     top = copy_root(copy)
-    digest = hashlib.sha256(ascii((options, inherited, str(copy.relative_to(top)))).encode())
+    digest = hashlib.sha256(ascii((options, inherited_variables(), str(copy.relative_to(top)))).encode())
     for name, file_hash in file_hashes.items():
         digest.update(bytes(name) + b"\0")
         if COMPILED_SUFFIX.fullmatch(name.suffix) and not (top / name).is_symlink():

@@ -1,9 +1,7 @@
 """Take the backends' raw wheels to the output directory: mark, merge, repair, verify, load, test and deliver."""
 
-import shlex
-import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -11,26 +9,25 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from tms_wheelkit import cache, progress
+from tms_wheelkit import progress
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.target import host_binaries
 from tms_wheelkit.builder import plan
-from tms_wheelkit.builder.job import CompiledWheel, Job, RawWheel, create_log
-from tms_wheelkit.builder.source.copy import ProjectSource, make_private_copy
+from tms_wheelkit.builder.job import CompiledWheel, Job, RawWheel
+from tms_wheelkit.builder.source.copy import ProjectSource
 from tms_wheelkit.builder.time_limit import uninterrupted
 from tms_wheelkit.builder.unfinished import UnfinishedWheel, save_unfinished
+from tms_wheelkit.builder.user_tests import with_test_results
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library
 from tms_wheelkit.errors import BuildError, Interrupted, WheelkitError
 from tms_wheelkit.failures import as_wheelkit_error
-from tms_wheelkit.index.model import Platform
 from tms_wheelkit.platforms import promised_glibc
 from tms_wheelkit.repair import sbom
 from tms_wheelkit.repair.merge import merge_wheels
 from tms_wheelkit.repair.run import RepairBatch, WheelRepair
-from tms_wheelkit.report.model import Finding, Report, Skipped, merge_reports
+from tms_wheelkit.report.model import Finding, Report, merge_reports
 from tms_wheelkit.report.text import join_names
 from tms_wheelkit.report.triage import apply_ignore_and_strict
-from tms_wheelkit.runtime.load import installed
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.verify.run import recording_failure
@@ -38,8 +35,6 @@ from tms_wheelkit.wheel.inventory import Inventory, WheelChanges
 from tms_wheelkit.wheel.metadata import MetadataFields
 from tms_wheelkit.wheel.read import read_wheel
 from tms_wheelkit.wheel.rewrite import rewrite_wheel
-
-_TEST_OUTPUT_LINES_SHOWN = 5
 
 
 def finish(
@@ -95,7 +90,7 @@ class _Finisher:
             wheel = surveyed[survey]
             report = _with_build_advice(report, wheel.raw)
             if settings.test_command:
-                report = _with_test_results(report, repaired, wheel.jobs, source, settings, survey.session)
+                report = with_test_results(report, repaired, wheel.jobs, source, settings, survey.session)
             summary = replace(report.wheels[0], torch=wheel.raw.torch, switches=wheel.raw.switches)
             return replace(report, wheels=(summary,))
 
@@ -314,63 +309,3 @@ def _with_build_advice(report: Report, wheel: RawWheel) -> Report:
             )
         )
     return replace(report, findings=tuple(findings))
-
-
-def _with_test_results(
-    report: Report,
-    wheel: Inventory,
-    jobs: Sequence[Job],
-    source: ProjectSource,
-    settings: Settings,
-    session: Session,
-) -> Report:
-    """Run --test-command for each of the wheel's CUDA versions, and return the report with the results."""
-    outcomes: list[Finding | Skipped] = []
-    if sys.platform != "linux":
-        outcomes.append(Skipped(check="test-failed", reason="the real loader runs only on a Linux machine"))
-    else:
-        try:
-            for job in jobs:
-                outcomes += _run_test_command(wheel, job, source, settings, session)
-        except WheelkitError as error:
-            if report.ok:
-                raise
-            # The findings already reject the wheel, and say more than the installer's error does.
-            outcomes.append(Skipped(check="test-failed", reason=error.message))
-    findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
-    skipped = [outcome for outcome in outcomes if isinstance(outcome, Skipped)]
-    return replace(report, findings=(*report.findings, *findings), skipped=(*report.skipped, *skipped))
-
-
-def _run_test_command(
-    wheel: Inventory, job: Job, source: ProjectSource, settings: Settings, session: Session
-) -> Iterator[Finding | Skipped]:
-    """Install the wheel for one job and run the test command. Yield its failure, and what was not installed."""
-    progress.step(f"Running the test command for {job}")
-    command = job.fill_placeholders(settings.test_command or "")
-    extras = {f"cu{job.cuda.major}"}.intersection(wheel.metadata.extras)
-    platform = Platform(job.arch, job.python)
-    with (
-        installed(wheel.path, platform, session, extras=extras, cpu=settings.cpu) as installation,
-        cache.scratch("test") as folder,
-    ):
-        for problem in installation.not_installed:
-            yield Skipped(
-                check="test-failed", reason=f"tested without `{problem.requirement}`: {problem.detail}"
-            )
-        if "{project}" in command:
-            # Use a fresh copy, because the one that was built in has binaries that could pass for the wheel's.
-            project = make_private_copy(source, job, settings, folder)
-            command = command.replace("{project}", shlex.quote(str(project)))
-        log = create_log("test", source.folder.name, job)
-        status = installation.run_shell_command(command, log, env=job.fill_values(settings.env))
-    if status:
-        ending = f"was killed by signal {-status}" if status < 0 else f"ended with exit {status}"
-        output = [line[:300] for line in log.read_text("utf-8", "replace").splitlines() if line.strip()]
-        yield Finding(
-            check="test-failed",
-            severity="error",
-            wheel=str(wheel.path),
-            message="\n".join([f"the test command {ending}", *output[-_TEST_OUTPUT_LINES_SHOWN:]]),
-            fix=f"read its whole output in {log}",
-        )

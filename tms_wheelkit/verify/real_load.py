@@ -1,7 +1,7 @@
 """Run --load for a wheel: install it, import its modules and load its other files, on a model of the target."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from tms_wheelkit import cache, progress
@@ -25,6 +25,7 @@ from tms_wheelkit.settings.values import non_baseline_cpu
 from tms_wheelkit.verify.device_load import DeviceLoad, load_device_code
 from tms_wheelkit.verify.findings import CheckOutcome, error
 from tms_wheelkit.verify.load_trial import LoadTrial
+from tms_wheelkit.wheel.inventory import Inventory
 
 
 @dataclass
@@ -82,7 +83,9 @@ def report_unchecked_sve(wheel: WheelAnalysis) -> Iterator[Skipped]:
 def _load_unless_cached(wheel: WheelAnalysis, extra: str, files: list[InstalledFile]) -> RealLoad:
     """Load these files with one extra installed, or return the cached result if the same load has passed before."""
     platform = _platform_to_load_on(wheel, extra)
-    entry = _cache_entry(wheel, platform, extra, files)
+    options = wheel.options
+    inputs = ([file.path for file in files], options.cpu, options.exclude, options.is_build)
+    entry = cached_load_result(wheel.inventory, platform, wheel.session, [extra] if extra else [], inputs)
     cached = entry.read() if entry else None
     if cached:
         progress.step(f"The same files passed on {platform.arch} before, with the same requirements")
@@ -142,25 +145,23 @@ def _install_and_load(
     return result
 
 
-def _cache_entry(
-    wheel: WheelAnalysis, platform: Platform, extra: str, files: list[InstalledFile]
+def cached_load_result(
+    wheel: Inventory, platform: Platform, session: Session, extras: Collection[str], inputs: object
 ) -> CacheEntry | None:
-    """Return the cache entry for the result of this load, or None if the load runs without the emulator.
+    """Return the cache entry for the result of loading a wheel, or None if the load runs without the emulator.
 
     Under the emulator, importing torch is slow, and this machine's libraries cannot change the result.
+    `inputs` is whatever decides the result, besides the files that are installed.
     """
-    target, chosen = choose_python_and_requirements(
-        wheel.inventory.path, platform, wheel.session, [extra] if extra else []
-    )
+    target, chosen = choose_python_and_requirements(wheel.path, platform, session, extras)
     if not target.system:
         return None
-    options = wheel.options
-    required_wheels = [wheel.index.file_of(package) for package in chosen.installed]
+    required_wheels = [session.index.file_of(package) for package in chosen.installed]
     key = (
-        (wheel.inventory.path.name, extra, [file.path for file in files]),
-        [(member.name, member.sha256) for member in wheel.inventory.members],
-        (target.root.name, target.glibc, options.cpu, options.exclude, options.is_build),
-        sorted((file.filename, wheel.index.content_hash(file)) for file in required_wheels),
+        (wheel.path.name, sorted(extras), inputs),
+        [(member.name, member.sha256) for member in wheel.members],
+        (target.root.name, target.glibc),
+        sorted((file.filename, session.index.content_hash(file)) for file in required_wheels),
         chosen.problems,
     )
     return CacheEntry(cache.section("hints"), ["."], *key)

@@ -92,6 +92,9 @@ def _package_result(report: Report, package: PackageSummary, faults: Sequence[Fi
         return f"{label}: {', '.join(summaries)}"
     if package.origin == "built" and not package.read:
         return "to build"
+    ignored = [each for each in report.ignored if each.wheel == package.label and each.severity == "error"]
+    if ignored:
+        return f"ignored: {', '.join(dict.fromkeys(map(summarize_finding, ignored)))}"
     return "OK, loaded" if package.loaded else "OK"
 
 

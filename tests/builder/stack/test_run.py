@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.cli import call_cli
 from tests.support.environments import PURE, binary
 from tests.support.index_server import IndexServer
 from tests.support.projects import git, tiny_project, write_files
@@ -118,3 +119,22 @@ def test_the_driver_is_named_for_a_build_that_links_cuda_statically(links):
     tiny_project(Path("tiny"), libraries=["cudart_static"], extension_options=options)
     report = run("./tiny")
     assert (list(report["versions"]), report["driver"]) == (["tiny"], 580)
+
+
+def test_a_recipes_patch_mends_an_import_and_is_reported(links):
+    links.sdist("wheelkit-stale", files=project("wheelkit-stale", code="import os.gone\n"))
+    ignored = run("wheelkit-stale", "--ignore", "import-failed:wheelkit-stale")
+    assert ignored["differences"] == []
+    table = call_cli(
+        "build", "-r", "requirements.txt", *SPARK, "--find-links", "links", "--ignore", "import-failed"
+    )
+    assert "ignored: does not import" in table.stdout and "OK, loaded" not in table.stdout
+
+    patch = "--- a/code.py\n+++ b/code.py\n@@ -1 +1 @@\n-import os.gone\n+import os.path\n"
+    write_files(Path(), {"mend.patch": patch, "recipes.toml": '[[wheelkit-stale]]\npatch = ["mend.patch"]'})
+    for _ in range(2):  # the second run reuses the wheel
+        [difference] = run("wheelkit-stale", "--recipes", "recipes.toml")["differences"]
+        assert (difference["what"], difference["after"]) == (
+            "built with its recipe",
+            "patched with mend.patch",
+        )

@@ -5,7 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from packaging.version import Version
+
 from tms_wheelkit.analysis.requirements import installed_cuda_majors, requirement_name
+from tms_wheelkit.builder.source.recipes import find_recipe
 from tms_wheelkit.builder.stack.choices import Choices
 from tms_wheelkit.builder.stack.plan import SetPlan
 from tms_wheelkit.builder.stack.prove import unmet_requirements
@@ -54,7 +57,7 @@ def set_report(plan: SetPlan, checked: Report, failed: Collection[str], settings
         packages=packages,
         system_packages=checked.system_packages,
         driver=LOWEST_DRIVER.get(max(cuda_majors, default=0)),
-        differences=tuple(_differences(plan.choices, settings)),
+        differences=(*_differences(plan.choices, settings), *_recipes_used(packages, settings)),
         findings=tuple(outcome for outcome in outcomes if isinstance(outcome, Finding)),
         skipped=tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped)),
     )
@@ -209,6 +212,20 @@ def _differences(choices: Choices, settings: Settings) -> Iterator[Difference]:
         dependents = [package for package, requirement in unmet if requirement_name(requirement) == name]
         required_by = join_names(dict.fromkeys([*places, *dependents]), 10) or "nothing"
         yield difference(target=name, what="skipped", before=f"required by {required_by}", after="left out")
+
+
+def _recipes_used(packages: Sequence[PackageSummary], settings: Settings) -> Iterator[Difference]:
+    """Yield a difference for each package that is built with a recipe, which may patch its source."""
+    baseline = join_names(map(str, settings.requirement))
+    for package in packages:
+        version = Version(package.version) if package.version else None
+        recipe = find_recipe(package.name, version, settings) if package.origin == "built" else None
+        if recipe:
+            patches = join_names(patch.name for patch in recipe.settings.patch)
+            after = f"patched with {patches}" if patches else ""
+            yield Difference(
+                baseline=baseline, target=package.name, what="built with its recipe", before="", after=after
+            )
 
 
 def published_wheels(plan: SetPlan, report: Report) -> list[IndexFile]:

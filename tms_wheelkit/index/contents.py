@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 TOOLKIT = "cuda-toolkit"
 MAX_METADATA_SIZE = 16 << 20
 # This much of a wheel's end usually holds its ZIP directory and its METADATA, so one request is enough.
-_TAIL_SIZE = 1 << 17
+_TAIL_SIZE = 1 << 16
 _MAX_CHUNK_SIZE = 1 << 24
 _CODE_SUFFIXES = ("", ".bin", ".elf", ".o", ".a", ".cu", ".cubin", ".fatbin", ".ptx", ".ltoir")
 _YANKED = "(yanked)"  # follows a version in the catalogue

@@ -22,6 +22,7 @@ from tms_wheelkit.wheel.names import installed_path
 
 _MAX_LIBRARY_SIZE = 8 << 30
 _CHUNK_SIZE = 1 << 20
+_PIECE_SIZE = 1 << 16
 
 
 def library_facts(index: Index, provider: ResolvedPackage, path: str, *, symbols: bool = False) -> Elf | None:
@@ -98,8 +99,15 @@ def exports_at_start(index: Index, file: IndexFile, path: str) -> list[str]:
     """Return a library's exported symbols if its first chunk holds them all, and otherwise an empty list."""
 
     def read(archive: ZipFile) -> list[str]:
+        head = b""
         with archive.open(_find_member(archive, path)) as member:
-            return sorted(leading_exports(member.read(_CHUNK_SIZE)) or ())
+            # Most libraries' tables fit in the first piece, and then no more is downloaded.
+            for _ in range(_CHUNK_SIZE // _PIECE_SIZE):
+                head += member.read(_PIECE_SIZE)
+                exports = leading_exports(head)
+                if exports:
+                    return sorted(exports)
+        return []
 
     return list(index.cached_fact(file, f"exports {path}", lambda: index.read_archive(file, read)))
 

@@ -119,8 +119,7 @@ class DeviceLibraries:
         for name in self._files:
             of_file = self._file_coverage(name, sm)
             if of_file:
-                shared_name = _GPU_IN_NAME.sub("sm", without_cuda_version(name))
-                alternatives.setdefault(shared_name, []).append(of_file)
+                alternatives.setdefault(_name_of_alternatives(name), []).append(of_file)
         parts = [_best(group) for group in alternatives.values()]
 
         runnable = [self._runnable(code_set, sm) for code_set in self._loose]
@@ -131,6 +130,26 @@ class DeviceLibraries:
             all_files = chain(self._files, *self._loose.values())
             return Coverage("unsupported", lacking=tuple(dict.fromkeys(all_files)))
         return _combined(parts)._replace(in_doubt=self._files_in_doubt(sm))
+
+    def files_specific_to_others(self, sm: int) -> list[str]:
+        """Return the files that have `a` or `f` fatbins for other GPUs only, and no alternative for this GPU.
+
+        No file shows whether the program then uses its general kernels, or fails.
+        """
+        files = [name for name, code_sets in self._files.items() if self._is_left_out(code_sets, sm)]
+        for name in self._files.keys() - files:
+            coverage = self._file_coverage(name, sm)
+            if coverage and not coverage.lacking:
+                files = [file for file in files if _name_of_alternatives(file) != _name_of_alternatives(name)]
+        if self._is_left_out(self._loose, sm):
+            for code_set in filter(is_gpu_specific, self._loose):
+                files += self._loose[code_set]
+        return files
+
+    def _is_left_out(self, code_sets: Iterable[_CodeSet], sm: int) -> bool:
+        """Return whether some of these fatbins are for certain GPUs only, and none of those runs on this one."""
+        specific = list(filter(is_gpu_specific, code_sets))
+        return bool(specific) and not self._runnable(chain.from_iterable(specific), sm)
 
     def _files_in_doubt(self, sm: int) -> tuple[str, ...]:
         """Return the files with loose code that cannot run on a GPU, if another GPU gets more such code.
@@ -203,6 +222,11 @@ def _combined(parts: Sequence[Coverage]) -> Coverage:
     lacking = chain.from_iterable(part.lacking for part in parts)
     ptx_isa = max((part.ptx_isa for part in parts if part.ptx_isa), default=None)
     return Coverage(support, lacking=tuple(dict.fromkeys(lacking)), ptx_isa=ptx_isa)
+
+
+def _name_of_alternatives(name: str) -> str:
+    """Return a name that a file shares with its builds for other GPUs and CUDA versions."""
+    return _GPU_IN_NAME.sub("sm", without_cuda_version(name))
 
 
 def without_cuda_version(name: str) -> str:

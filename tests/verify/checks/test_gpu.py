@@ -85,6 +85,37 @@ def test_which_code_runs_where(files, gpu, support):
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
+    ("files", "unknown"),
+    [
+        ({"a.so": ["sm_90 sm_100", "sm_90a"]}, ["a.so"]),
+        ({"a.so": ["sm_90 sm_100", "sm_90a", "sm_100f"]}, []),
+        ({"a.so": ["sm_90 sm_100", "sm_100a"], "hopper.so": ["sm_90a"]}, ["hopper.so"]),
+        ({"sm90/ops.so": ["sm_90a"], "sm100/ops.so": ["sm_100"]}, []),
+        ({"cu12/x.so": ["sm_90"], "cu13/x.so": ["sm_100", "sm_90a"]}, ["cu13/x.so"]),
+    ],
+)
+def test_code_for_certain_gpus_needs_a_counterpart(files, unknown):
+    libraries = DeviceLibraries({name: [fatbin_of(text) for text in texts] for name, texts in files.items()})
+    assert libraries.coverage(100).support == "native"
+    assert libraries.files_specific_to_others(100) == unknown
+
+
+@pytest.mark.parametrize(("gpu", "is_skipped"), [("gb200", True), ("gh200", False), ([], False)])
+def test_kernels_for_another_gpu_alone_are_neither_passed_nor_failed(tmp_path, gpu, is_skipped):
+    report = judged(tmp_path, code("sm_90", "sm_100"), code("sm_90a"), gpu=gpu)
+    assert {each.severity for each in report.findings} <= {"note"}
+    assert [each.check for each in report.skipped] == ["gpu-unsupported"] * is_skipped
+
+
+@pytest.mark.parametrize(("specific", "is_skipped"), [([90], True), ([90, 100], False)])
+def test_loose_kernels_for_another_gpu_alone(tmp_path, specific, is_skipped):
+    files = {f"demo/{sm}.fatbin": fatbin_bytes((2, sm, 0x100000)) for sm in specific}
+    report = verify(make_wheel(tmp_path, files | {"demo/all.fatbin": loose(90, 100)}), gpu="gb200")
+    assert (found(report), bool(report.skipped)) == (set(), is_skipped)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
     ("toolkit", "isa"),
     [("11.8", (7, 8)), ("12.4", (8, 4)), ("12.8", (8, 7)), ("12.9", (8, 8)), ("13.2", (9, 2))],
 )

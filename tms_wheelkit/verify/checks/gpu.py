@@ -171,6 +171,24 @@ def check_loose_code(wheel: WheelAnalysis) -> Iterator[Finding]:
             yield warning("gpu-unsupported", None, message, subject=f"sm_{sm}", fix=fix)
 
 
+def check_specific_code(wheel: WheelAnalysis) -> Iterator[Skipped]:
+    """Report the GPUs of --gpu that a file's `a` and `f` code leaves out, since it may or may not be needed there."""
+    if not wheel.options.gpu:
+        return
+    libraries = wheel.device_libraries
+    gpus_by_files: dict[str, list[str]] = {}
+    for sm in _gpus_that_matter(wheel):
+        files = libraries.files_specific_to_others(sm)
+        if files and not libraries.coverage(sm).lacking:
+            gpus_by_files.setdefault(join_names(dict.fromkeys(files), 2), []).append(f"sm_{sm}")
+    for names, gpus in gpus_by_files.items():
+        reason = (
+            f"some kernels in {names} are only for other GPUs than {join_names(gpus, 8)}, "
+            "and only a run shows whether the package needs them there"
+        )
+        yield Skipped(check="gpu-unsupported", reason=reason)
+
+
 def check_unread_device_code(wheel: WheelAnalysis) -> Iterator[CheckOutcome]:
     """Report that --gpu cannot be checked, if all the wheel's device code is of a form that is not read."""
     if not wheel.options.gpu or wheel.options.gpu_is_default or wheel.device_libraries:
@@ -315,6 +333,7 @@ DEVICE_CODE_CHECKS = (
     check_gpu_coverage,
     check_ptx_present,
     check_loose_code,
+    check_specific_code,
     check_unread_device_code,
     check_ptx_version,
 )

@@ -72,6 +72,27 @@ def test_a_library_that_is_cut_short_is_to_be_installed_again(index, size):
     }
 
 
+@pytest.mark.parametrize(
+    ("path", "first", "second", "outcome"),
+    [
+        ("shared/a.py", "x = 1", "x = 2", "warning"),
+        ("shared/a.py", "x = 1", "x = 1", None),
+        ("tests/a.py", "x = 1", "x = 2", None),
+        ("shared/a.txt", "1", "2", None),
+        ("shared/__init__.py", "", "x = 1", "warning"),
+        ("shared/__init__.py", "", "import pkgutil", None),
+        ("shared/__init__.py", "x = 1", "", "skipped"),
+    ],
+)
+def test_a_file_that_two_packages_wrote(index, path, first, second, outcome):
+    install(binary(index, "demo", files={path: first}))
+    install(index.wheel("other", files={path: second}, tag=PURE))
+    report = check(index)
+    seen = [(f["severity"], f["check"], f["wheel"]) for f in report["findings"]]
+    seen += [("skipped", each["check"], each["wheel"]) for each in report["skipped"]]
+    assert seen == ([(outcome, "file-conflict", "demo")] if outcome else [])
+
+
 def test_packages_of_another_python(index):
     site = install(binary(index, "demo"))
     site.parent.rename(site.parent.with_name("python3.13"))

@@ -103,15 +103,15 @@ def conflicts_with(wheel: WheelAnalysis, others: Sequence[ResolvedPackage]) -> I
             yield Skipped(check="file-conflict", reason=f"the list of {other.name}'s files could not be read")
             continue
         if paths:
-            yield _conflict_finding(wheel, other, paths)
+            yield conflict_finding(other, paths, is_optional=wheel.resolved.is_only_in_an_extra(other))
 
 
-def _conflict_finding(wheel: WheelAnalysis, other: ResolvedPackage, paths: list[str]) -> Finding:
+def conflict_finding(other: ResolvedPackage, paths: list[str], *, is_optional: bool) -> Finding:
     """Create the finding for the paths that both the wheel and another package install, naming the worst first."""
     used = [path for path in paths if _is_used_at_run_time(path)]
-    code = [path for path in used if _CODE_FILE.search(path)]
+    code = list(filter(is_used_code, paths))
     severity: Severity = "note"
-    if code and not wheel.resolved.is_only_in_an_extra(other):
+    if code and not is_optional:
         severity = "error"
     elif used:
         severity = "warning"
@@ -123,6 +123,11 @@ def _conflict_finding(wheel: WheelAnalysis, other: ResolvedPackage, paths: list[
         message += f"; so {verb} {counted(len(more), 'more file')}"
     fix = "ship each file in one of the two packages only; as it is, the one installed last wins"
     return finding(severity, "file-conflict", first, message, subject=other.name, fix=fix)
+
+
+def is_used_code(path: str) -> bool:
+    """Return whether an installed file is a module or library that a package may load."""
+    return _is_used_at_run_time(path) and _CODE_FILE.search(path) is not None
 
 
 def _is_used_at_run_time(path: str) -> bool:
@@ -157,14 +162,14 @@ def _is_shared_namespace_init(
     path = member.installed_path
     if not path.endswith("/__init__.py") or max(member.size, other_size) > _LARGEST_NAMESPACE_INIT:
         return False
-    if not all(_declares_namespace(text) for _, text in read_members(wheel.inventory, [member])):
+    if not all(declares_namespace(text) for _, text in read_members(wheel.inventory, [member])):
         return False
     if other_size == 0:
         return True
 
     def other_declares_namespace(archive: ZipFile) -> bool:
         names = [name for name in archive.namelist() if installed_path(name) == path]
-        return all(_declares_namespace(archive.read(name)) for name in names)
+        return all(declares_namespace(archive.read(name)) for name in names)
 
     def read_other_wheel() -> bool:
         return wheel.index.read_archive(other_wheel, other_declares_namespace)
@@ -172,7 +177,7 @@ def _is_shared_namespace_init(
     return bool(wheel.index.cached_fact(other_wheel, f"namespace {path}", read_other_wheel))
 
 
-def _declares_namespace(source: bytes) -> bool:
+def declares_namespace(source: bytes) -> bool:
     """Return whether an __init__.py does nothing, or only extends the package's path."""
     tree = parse_source(source)
     if not tree:

@@ -34,6 +34,7 @@ from tms_wheelkit.report.model import Finding, Skipped
 from tms_wheelkit.report.remedies import Reinstall
 from tms_wheelkit.report.text import counted, join_names
 from tms_wheelkit.session import Session
+from tms_wheelkit.verify.checks.files import conflict_finding, declares_namespace, is_used_code
 from tms_wheelkit.verify.environment.model import Environment, EnvironmentPackage
 from tms_wheelkit.verify.findings import CheckOutcome, error, finding, warning
 from tms_wheelkit.wheel.archive import ZipArchive, ZipDirectory
@@ -65,10 +66,13 @@ class _DistInfo:
         self.tags = frozenset(tag for line in tag_lines for tag in parse_tag(line))
         # The size of each file in RECORD, by path. PathDistribution.files would leave out files that are gone.
         self.sizes: dict[str, int] = {}
+        self.hashes: dict[str, str] = {}  # of the files for which RECORD has a SHA-256
         for row in csv.reader(self._read("RECORD").splitlines()):
             if row and not row[0].endswith(".pyc"):
-                path, size = row[0], row[-1]
-                self.sizes[posixpath.normpath(path)] = int(size) if size.isdecimal() else 0
+                path, size = posixpath.normpath(row[0]), row[-1]
+                self.sizes[path] = int(size) if size.isdecimal() else 0
+                if len(row) == 3 and row[1].startswith("sha256="):
+                    self.hashes[path] = row[1].rstrip("=")
 
     def _read(self, filename: str) -> str:
         """Return the text of a file in the directory, or "" if there is no such file."""
@@ -133,7 +137,7 @@ def read_environment(
         machine_libraries=libraries_on_this_machine() if platform.arch == host_arch() else None,
     )
     skipped = [Skipped(check="library-not-found", reason=reason) for reason in skip_reasons]
-    return environment, [*duplicates, *skipped]
+    return environment, [*duplicates, *_file_conflicts(dist_infos, packages), *skipped]
 
 
 def _find_site_packages(prefix: Path) -> tuple[Path, PythonVersion]:
@@ -281,6 +285,49 @@ def _placeholders(packages: Mapping[str, EnvironmentPackage]) -> Iterator[Requir
         if catalogue.package_behind_placeholder(name) or (is_empty and holds_libraries(name)):
             detail = f"version {version} only holds the name"
             yield RequirementProblem("placeholder", name, requirement=name, required_by=None, detail=detail)
+
+
+def _file_conflicts(
+    dist_infos: _DistInfos, packages: Mapping[str, EnvironmentPackage]
+) -> Iterator[CheckOutcome]:
+    """Warn of code in a package with binaries that another package's RECORD lists with other contents."""
+    for (name, other), differing in _differing_files(dist_infos).items():
+        if not packages[name].is_checked:
+            continue
+        paths = []
+        for path in filter(is_used_code, differing):
+            file = dist_infos[name].site_packages / path
+            has_empty_copy = 0 in (dist_infos[name].sizes[path], dist_infos[other].sizes[path])
+            if not _is_namespace_init(file):
+                paths.append(path)
+            elif not (has_empty_copy and file.stat().st_size):  # the lost copy may have had code
+                reason = f"{other} also wrote {path}, and the copy that was overwritten cannot be read"
+                yield Skipped(check="file-conflict", wheel=name, reason=reason)
+        if paths:
+            found = conflict_finding(packages[other].distribution, paths, is_optional=True)
+            # Uninstalling only one would delete the files that they share.
+            yield replace(found, wheel=name, fix="uninstall both packages, and install one of them again")
+
+
+def _differing_files(dist_infos: _DistInfos) -> dict[tuple[NormalizedName, NormalizedName], list[str]]:
+    """Return the paths that two RECORDs list with different hashes, for each such pair of packages in either order."""
+    writers: dict[str, list[NormalizedName]] = {}
+    differing: dict[tuple[NormalizedName, NormalizedName], list[str]] = {}
+    for name, info in dist_infos.items():
+        for path, digest in info.hashes.items():
+            for other in writers.setdefault(path, []):
+                if dist_infos[other].hashes[path] != digest:
+                    differing.setdefault((name, other), []).append(path)
+                    differing.setdefault((other, name), []).append(path)
+            writers[path].append(name)
+    return differing
+
+
+def _is_namespace_init(path: Path) -> bool:
+    """Return whether a file is an __init__.py that does nothing, or only extends its package's path."""
+    with suppress(OSError):
+        return path.name == "__init__.py" and declares_namespace(path.read_bytes())
+    return False
 
 
 def _includes_system_packages(site: Path) -> bool:

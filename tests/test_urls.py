@@ -11,6 +11,7 @@ from tests.support.index_server import IndexServer, isolate
 from tests.support.session import open_index
 from tms_wheelkit import cache, net, urls
 from tms_wheelkit.errors import NetworkError
+from tms_wheelkit.index.config import read_sources
 from tms_wheelkit.scan.reach import doubt_about
 from tms_wheelkit.settings.keys import Settings
 
@@ -123,6 +124,33 @@ def test_a_configured_secret_is_hidden_outside_urls_too(server, tmp_path, monkey
     with pytest.raises(NetworkError) as caught:
         versions(given_urls.get(place, server.url))
     assert SECRET not in str(caught.value) + urls.redacted(f"the server said {SECRET}")
+
+
+@pytest.mark.parametrize(
+    "token",
+    [SECRET, "xKfqZrTbWmnPvLds", "1aB2cd-Ef3gH4iJ5kL6mN7oP8", "ab-3f2b8c1e-7d4a-4e9b-a1c6-5f0e2d7b9a34"],
+)
+def test_a_token_written_into_an_indexs_path_is_hidden(server, token):
+    server.faults = [(401, {})]
+    with pytest.raises(NetworkError, match=r"/\*{4}/simple"):
+        versions(f"{server.root}/{token}/simple")
+    assert urls.redacted(f"https://files.test/a/{token}/b.whl") == "https://files.test/a/****/b.whl"
+    # The same text may be a commit, which an index of nightly builds is named for.
+    assert urls.redacted(f"demo.git@{token}").endswith(token)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "SentenceTransformers2/_packaging/internalpackages",
+        "whl/cu130-torch2110-manylinux_2_28_aarch64",
+        "demo-1.0+g0123456789abcdef0123-py3-none-any.whl",
+    ],
+)
+def test_a_long_name_in_an_indexs_path_stays(path):
+    url = f"https://a1b2c3d4e5f6g7h8i9.host.test/{path}"
+    read_sources(Settings(find_links=url))
+    assert urls.redacted(url) == url
 
 
 def test_a_token_in_a_links_path_is_not_cached(server, monkeypatch):

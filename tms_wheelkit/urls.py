@@ -31,6 +31,9 @@ _SECRET_VARIABLE = re.compile(r"TOKEN|SECRET|PASS|CREDENTIAL|_PWD$|KEY$|(?:^|_)(
 _VERSION = re.compile(r"v?\d+(?:\.\d+)+(?:\.?[a-z]+\d+)?")
 # A long run of letters and digits that is not a word.
 _RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[a-z]*[A-Z0-9])[A-Za-z0-9]{16,}")
+_UUID = re.compile(r"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+# Parts of a path that are long, and yet no token: words in CamelCase, and a file's name.
+_NAME_IN_PATH = re.compile(r"[a-z]*(?:[A-Z][a-z]{2,})*\d*|.*\.(?:whl|gz|zip|html?)")
 # Other text may hold such a value by chance. Hiding it everywhere would garble that text, and reveal the value.
 _TOO_COMMON_TO_HIDE = re.compile(r".{0,7}|[a-z]{8,11}")
 _UP_TO_PATH = re.compile(r"://[^/\s]+/\S*$")
@@ -166,6 +169,17 @@ def remember_secrets_in(text: str) -> None:
         for name, value in os.environ.items():
             if _SECRET_VARIABLE.search(name) and value in address:
                 remember(value, _variable_reference(name))
+
+
+def remember_tokens_in_path(url: str) -> None:
+    """Remember each part of an index's path that looks random.
+
+    It may also be a commit, so it is hidden only after a slash, and stays in versions and git references.
+    """
+    for part in urlsplit(url).path.split("/"):
+        looks_random = (_RANDOM.search(part) or _UUID.search(part)) and not _NAME_IN_PATH.fullmatch(part)
+        if looks_random and part in _without_remembered(url):
+            _remembered[f"(?<=/){_pattern_for(unquote(part))}"] = "****"
 
 
 def remember_login(user: str, password: str) -> None:

@@ -327,7 +327,7 @@ def _existing_urls(sources: list[_Source]) -> tuple[str, ...]:
 
 
 def _as_url(text: str, folder: Path = Path()) -> str:
-    """Return a URL for a location that is either a URL or a path relative to `folder`."""
+    """Return a URL for a location that is either a URL or a path relative to `folder`, and remember its secrets."""
     text = text.strip()
     if "://" not in text and not text.startswith("file:"):
         path = folder / expand_home(text)
@@ -337,7 +337,11 @@ def _as_url(text: str, folder: Path = Path()) -> str:
             )
         return path.absolute().as_uri()
     with suppress(ValueError):
-        if urls.is_http(text) or urls.local_path(text):
+        if urls.is_http(text):
+            urls.remember_secrets_in(text)
+            urls.remember_tokens_in_path(text)
+            return text
+        if urls.local_path(text):
             return text
     # Leave the URL out of the message. If it cannot be parsed, a password in it cannot be found and hidden.
     raise SettingsError(

@@ -329,3 +329,12 @@ def test_a_remote_page_cannot_name_a_local_file(server):
     server.link_prefix = big_wheel(server).parent.as_uri()
     with opened(server) as index:
         assert index.files("demo") == []
+
+
+@pytest.mark.parametrize("setting", [{}, {"baseline": "demo"}, {"skip_published": "site"}])
+def test_a_run_that_compares_with_what_is_published_sees_a_new_release(server, setting):
+    for version in ("1.0", "2.0"):
+        server.wheel("demo", version)
+        with open_index(Settings(index_url=server.url, **setting)) as index:
+            newest = str(index.files("demo")[-1].version)
+    assert newest == ("2.0" if setting else "1.0")

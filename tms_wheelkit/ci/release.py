@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from tms_wheelkit.ci import github
 from tms_wheelkit.errors import InputError, SettingsError
 from tms_wheelkit.files import clone_tree, remove_tree
 from tms_wheelkit.index.client import Index
+from tms_wheelkit.index.store import Memo
 from tms_wheelkit.platforms import ARCHES
 from tms_wheelkit.repair.draft import PlannedRequirements
 from tms_wheelkit.repair.plan import plan_pure_wheel
@@ -121,11 +123,10 @@ def download_earlier_wheels(
         releases = github.releases()
     built = {wheel.path.name for wheel in wheels}
     with open_session(settings) as session:
+        index = Index(replace(session.index.sources, revalidates=True), session.http, Memo())
         for name, version in dict.fromkeys((wheel.name, Version(wheel.version.public)) for wheel in wheels):
             published = (
-                _ReleaseAssets(releases, downloads)
-                if destination == "github"
-                else _IndexFiles(session.index, name)
+                _ReleaseAssets(releases, downloads) if destination == "github" else _IndexFiles(index, name)
             )
             by_version = _linux_wheels_by_version(
                 name, [file for file in published.names if file not in built]

@@ -94,6 +94,7 @@ class IndexSources(net.NetworkOptions):
     only_versions: tuple[tuple[str, Version], ...] = ()  # projects of which one version hides all others
     # For each of uv's indexes, the HTTP statuses other than 404 after which uv goes on to the next index.
     absent_codes: Mapping[str, tuple[int, ...]] = field(repr=False, default_factory=dict, hash=False)
+    revalidates: bool = False  # even a page that was cached a moment ago is checked with its server
     by_uv: bool = False  # uv's settings name an index
     # A requirements file's rules, by project or for EVERY_PROJECT. Empty unless such a file is being resolved.
     rules: Mapping[str, FileRule] = field(repr=False, default_factory=dict, hash=False)
@@ -197,6 +198,7 @@ def read_sources(
         pinned={name: _existing_urls(indexes) for name, indexes in pins.items()},
         flat=frozenset(source.url for source in all_sources if source.is_flat),
         absent_codes={index.url: index.absent_codes for index in preferred},
+        revalidates=bool(settings.baseline or settings.skip_published),
         by_uv=bool(uv.indexes or pins),
         # Reversed, so that the first setting to name a URL wins.
         origins={

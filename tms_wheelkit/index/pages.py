@@ -90,7 +90,11 @@ class ProjectPages:
             return True
         indexes = self._sources.pinned.get(name, self._sources.indexes)
         remote = [index for index in indexes if not index.startswith("file:")]
-        return all(self._cache_entry(index, name).is_fresh() for index in remote)
+        return all(self._is_current(self._cache_entry(index, name)) for index in remote)
+
+    def _is_current(self, entry: CacheEntry) -> bool:
+        """Return whether a cached page may be used without asking its server."""
+        return not self._sources.revalidates and entry.is_fresh()
 
     def _from_index(self, index: str, name: NormalizedName) -> Releases | None:
         """Return the project's releases in one index."""
@@ -174,7 +178,7 @@ class ProjectPages:
             return cached["files"] if cached else None
         if cached and cached["stripped"]:
             cached = None  # its links had secrets in them, which the cached copy lacks
-        if cached and entry.is_fresh():
+        if cached and self._is_current(entry):
             return cached["files"]
 
         base = urls.without_credentials(index_address(source))

@@ -8,6 +8,7 @@ import sys
 import pytest
 from uv import find_uv_bin
 
+from tests.support.environments import judged, versions
 from tests.support.session import open_index
 from tests.support.wheels import make_wheel
 from tms_wheelkit.errors import NetworkError, SettingsError
@@ -49,9 +50,9 @@ def newest(project=None, **settings):
         return [str(index.files(name)[-1].version) for name in ("demo", "both")]
 
 
-def uv_chooses():
+def uv_chooses(*options):
     command = [find_uv_bin(), "pip", "compile", "pyproject.toml", "--no-cache", "-p", sys.executable]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = subprocess.run([*command, *options], capture_output=True, text=True)
     assert not result.returncode, result.stderr
     return [re.search(rf"(?m)^{name}==(\d+)", result.stdout)[1] for name in ("demo", "both")]
 
@@ -94,6 +95,67 @@ def pinned(source):
 def test_uvs_settings_choose_what_uv_chooses(configure, settings, expected):
     configure(settings)
     assert newest() == expected.split() == uv_chooses()
+
+
+SECTIONS = """
+[project]
+name = "app"
+version = "1"
+dependencies = ["demo", "both"]
+optional-dependencies = {{Own_GPU = ["demo"], other = ["demo"], all = ["app[own-gpu]"]}}
+[dependency-groups]
+own = ["demo"]
+outer = [{{include-group = "own"}}]
+[tool.uv.sources]
+"""
+
+
+def checked(*options):
+    return judged("-r", "pyproject.toml", "--python", "3.12", *options)
+
+
+@pytest.mark.parametrize(
+    ("condition", "options"),
+    [
+        ('extra = "own-gpu"', []),
+        ('extra = "own-gpu"', ["--extra", "own_gpu"]),
+        ('extra = "own-gpu"', ["--extra", "other"]),
+        ('extra = "own-gpu"', ["--extra", "all"]),
+        ('group = "own"', []),
+        ('group = "own"', ["--group", "own"]),
+        ('group = "own"', ["--group", "outer"]),
+    ],
+)
+def test_a_source_counts_only_for_its_extra_or_group(configure, condition, options):
+    source = f'demo = {{{{index = "my-own", {condition}}}}}\n'
+    configure({"project/pyproject.toml": f"{SECTIONS}{source}{PRIVATE}explicit = true"})
+    report = checked(*options)
+    assert [versions(report)[name] for name in ("demo", "both")] == uv_chooses(*options)
+    assert not report["skipped"]
+
+
+@pytest.mark.parametrize(("arch", "version"), [("aarch64", "1"), ("x86_64", "9"), ("aarch64,x86_64", None)])
+def test_a_source_counts_only_for_its_architecture(configure, arch, version):
+    configure(pinned("""{{index = "my-own", marker = "platform_machine == 'aarch64'"}}"""))
+    report = checked("--arch", arch)
+    assert bool(report["skipped"]) is not bool(version)
+    if version:
+        assert (
+            versions(report)["demo"] == version == uv_chooses(f"--python-platform={arch}-manylinux_2_28")[0]
+        )
+
+
+@pytest.mark.parametrize("condition", ["", ', extra = "gpu"'])
+def test_a_wheel_selects_no_extra_of_the_project(configure, tmp_path, condition):
+    configure(pinned(f'{{{{index = "my-own"{condition}}}}}'))
+    report = judged(make_wheel(tmp_path, {}, name="app", requires=["demo"], **PURE))
+    assert [each["check"] for each in report["skipped"]] == ["dependency-unavailable"] * bool(condition)
+
+
+def test_a_url_for_one_extra_is_listed_as_not_followed(configure):
+    source = 'demo = {{path = "links/demo-10-py3-none-any.whl", extra = "other"}}'
+    configure({"project/pyproject.toml": SECTIONS + source})
+    assert "sources.demo.extra" in str(checked()["skipped"])
 
 
 def test_a_private_name_never_reaches_the_public_index(

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
@@ -23,8 +24,10 @@ from tms_wheelkit import net, urls
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.files import expand_home
-from tms_wheelkit.index.model import FileRow, FileRule
-from tms_wheelkit.platforms import ARCHES, PythonVersion, host_arch
+from tms_wheelkit.index.contents import parse_requirement
+from tms_wheelkit.index.model import FileRow, FileRule, Platform
+from tms_wheelkit.index.selection import marker_environment
+from tms_wheelkit.platforms import ARCHES, LOCKED_MINORS, PythonVersion, host_arch
 from tms_wheelkit.settings.keys import Settings, only_flags, requested_arches, with_values
 from tms_wheelkit.settings.placeholders import PLACEHOLDER, fill_placeholders, placeholder_values
 from tms_wheelkit.settings.sources import read_toml
@@ -67,6 +70,7 @@ _UV_INDEX_FIELDS = {
     "ignore-error-codes",
     "cache-control",
 }
+_UV_SECTION_KEYS = {"extra", "group"}  # these limit an entry of [tool.uv.sources] to one list of requirements
 _UV_TABLE_IN_PYPROJECT = re.compile(rb"(?m)^[ \t\[]*(?:tool\.)?uv[ \t]*[.\]=]")
 
 
@@ -90,6 +94,8 @@ class IndexSources(net.NetworkOptions):
     preferred: tuple[str, ...] = field(repr=False, default=())
     # From uv. The only indexes in which each of these projects is looked for.
     pinned: Mapping[str, tuple[str, ...]] = field(repr=False, default_factory=dict, hash=False)
+    # The pinned projects whose index depends on an extra, a group or a marker that this run leaves open.
+    unsure_pins: frozenset[str] = frozenset()
     flat: frozenset[str] = field(repr=False, default=frozenset())  # indexes that are laid out like find-links
     only_versions: tuple[tuple[str, Version], ...] = ()  # projects of which one version hides all others
     # For each of uv's indexes, the HTTP statuses other than 404 after which uv goes on to the next index.
@@ -128,6 +134,8 @@ class _Source(NamedTuple):
     is_explicit: bool = False  # it is searched only for the projects that are pinned to it
     is_flat: bool = False
     absent_codes: tuple[int, ...] = ()
+    marker: Marker | None = None  # where a pin to it holds
+    section: tuple[str, str] | None = None  # the ("extra", name) or ("group", name) that a pin to it is for
 
 
 def index_address(index: str) -> str:
@@ -185,6 +193,11 @@ def read_sources(
     all_sources = main + preferred + extra + links
     for pinned_to in pins.values():
         all_sources += pinned_to
+    # Only -r with a pyproject.toml selects among its extras and groups.
+    sections = None
+    if pins and project and file_indexes:
+        sections = _selected_sections(project / "pyproject.toml", settings)
+    held_pins, unsure_pins = _pins_that_may_hold(pins, settings, sections)
     if str(uv.value("index-strategy")).startswith("unsafe-"):
         # Under these strategies no index hides another.
         extra = preferred + extra
@@ -195,7 +208,8 @@ def read_sources(
         indexes=_existing_urls([index for index in main + preferred + extra if not index.is_flat]),
         find_links=_existing_urls(links + flat_indexes),
         preferred=_existing_urls(preferred),
-        pinned={name: _existing_urls(indexes) for name, indexes in pins.items()},
+        pinned={name: _existing_urls(indexes) for name, indexes in held_pins.items()},
+        unsure_pins=unsure_pins,
         flat=frozenset(source.url for source in all_sources if source.is_flat),
         absent_codes={index.url: index.absent_codes for index in preferred},
         revalidates=bool(settings.baseline or settings.skip_published),
@@ -212,6 +226,47 @@ def read_sources(
         retries=int(_pip_number(pip, "retries", _DEFAULT_RETRIES)),
         offline=settings.offline,
     )
+
+
+def _selected_sections(pyproject: Path, settings: Settings) -> set[tuple[str, str]]:
+    """Return the extras and groups that the settings name, and the project's extras that those require."""
+    document = read_toml(pyproject)
+    project = document.get("project", {})
+    tables = {
+        "extra": project.get("optional-dependencies", {}),
+        "group": document.get("dependency-groups", {}),
+    }
+    lists = {(kind, canonicalize_name(name)): table[name] for kind, table in tables.items() for name in table}
+    selected = [("extra", canonicalize_name(name)) for name in settings.extra]
+    selected += [("group", canonicalize_name(name)) for name in settings.group]
+    for section in selected:  # the list grows during the loop
+        for requirement in filter(None, map(parse_requirement, map(str, lists.get(section, ())))):
+            if canonicalize_name(requirement.name) == canonicalize_name(project.get("name", "")):
+                selected += {("extra", canonicalize_name(name)) for name in requirement.extras} - {*selected}
+    return set(selected)
+
+
+def _pins_that_may_hold(
+    pins: Mapping[str, list[_Source]], settings: Settings, sections: Collection[tuple[str, str]] | None
+) -> tuple[dict[str, list[_Source]], frozenset[str]]:
+    """Return the pins that hold for any target, and the projects with a pin that may not hold for all.
+
+    `sections` are the selected extras and groups, or None if the run selects none and may need any.
+    """
+    targets = product(requested_arches(settings) or ARCHES, settings.python or [PythonVersion.running()])
+    environments = [marker_environment(Platform(arch, python)) for arch, python in targets]
+    kept: dict[str, list[_Source]] = {}
+    unsure = set()
+    for name, indexes in pins.items():
+        for index in indexes:
+            holds = {not index.marker or index.marker.evaluate(each) for each in environments}
+            is_unselected = index.section and sections is not None and index.section not in sections
+            if is_unselected or not any(holds):
+                continue
+            kept.setdefault(name, []).append(index)
+            if not all(holds) or (index.section and sections is None):
+                unsure.add(name)
+    return kept, frozenset(unsure)
 
 
 def _main_and_extra_indexes(
@@ -254,6 +309,9 @@ def unfollowed_uv_settings(
     for source in uv_sources:
         if source.url not in sources.origins:
             unfollowed.append(f"{urls.for_display(source.url)} of {source.origin.name}")
+    unfollowed += [
+        f"the condition on {name}'s index in [tool.uv.sources]" for name in sorted(sources.unsure_pins)
+    ]
     if uv.value("index-strategy") == "unsafe-first-match":
         unfollowed.append("uv's index-strategy unsafe-first-match")
     if uv.is_on("no-index") and sources.indexes:
@@ -543,14 +601,18 @@ class _UvSettings:
             in_file = [_parse_uv_source(entry, origin, file.parent) for entry in table.get("index", [])]
             by_name = {index.name: index for index in reversed(self.indexes + in_file)}
             for package, entry in _uv_package_sources(table):
-                if "index" not in entry or not _applies_on_linux(entry.get("marker")):
+                marker = Marker(entry["marker"]) if "marker" in entry else None
+                if "index" not in entry or not _may_hold_on_linux(marker):
                     continue
                 if entry["index"] not in by_name:
                     raise SettingsError(
                         f"{file} takes {package} from the index {entry['index']!r}, which is not defined",
                         fix="add it as a [[tool.uv.index]]",
                     )
-                pins.setdefault(canonicalize_name(package), []).append(by_name[entry["index"]])
+                index = by_name[entry["index"]]._replace(marker=marker)
+                for kind in _UV_SECTION_KEYS & entry.keys():
+                    index = index._replace(section=(kind, canonicalize_name(entry[kind])))
+                pins.setdefault(canonicalize_name(package), []).append(index)
         return pins
 
 
@@ -578,8 +640,9 @@ def _unfollowed_keys(table: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(index, dict):
             yield from (f"index.{key}" for key in index if key not in _UV_INDEX_FIELDS)
     for package, entry in _uv_package_sources(table):
-        if entry.keys() - {"index", "marker"}:
+        if "index" not in entry:
             yield f"sources.{package}"
+            yield from (f"sources.{package}.{key}" for key in _UV_SECTION_KEYS & entry.keys())
 
 
 def _uv_variable(key: str) -> str:
@@ -623,12 +686,10 @@ def _parse_uv_source(entry: Any, origin: SourceOrigin, folder: Path) -> _Source:
     )
 
 
-def _applies_on_linux(marker: str | None) -> bool:
-    """Return whether a marker is true on Linux for at least one supported architecture."""
-    if not marker:
-        return True
-    linux = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}
-    return any(Marker(marker).evaluate({**linux, "platform_machine": arch}) for arch in ARCHES)
+def _may_hold_on_linux(marker: Marker | None) -> bool:
+    """Return whether a marker is true on Linux for at least one supported architecture and Python."""
+    platforms = (Platform(arch, PythonVersion(minor)) for arch, minor in product(ARCHES, LOCKED_MINORS))
+    return not marker or any(marker.evaluate(marker_environment(platform)) for platform in platforms)
 
 
 def _uv_config_files(project: Path) -> list[Path]:

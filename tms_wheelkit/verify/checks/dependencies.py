@@ -109,6 +109,17 @@ def check_requirements_install(wheel: WheelAnalysis) -> Iterator[CheckOutcome]:
         )
 
 
+def check_unsure_indexes(wheel: WheelAnalysis) -> Iterator[Skipped]:
+    """Report the requirements for which uv's choice of index depends on an extra, a group or a marker."""
+    required = {distribution.name for distribution in wheel.resolved.distributions}
+    names = sorted(required & wheel.index.sources.unsure_pins)
+    if names:
+        reason = (
+            f"{join_names(names)} may come from another index: [tool.uv.sources] chooses it by a condition"
+        )
+        yield Skipped(check="dependency-unavailable", reason=reason)
+
+
 def _describe_problem(wheel: WheelAnalysis, problem: RequirementProblem) -> tuple[str, str]:
     """Return what is wrong with a requirement that the resolver could not use, and the fix."""
     target = f"{wheel.platform.arch} and Python {wheel.platform.python}"
@@ -250,7 +261,7 @@ def check_driver_version(wheel: WheelAnalysis) -> Iterator[CheckOutcome]:
 
 
 # These look only at the requirements, so they apply to pure wheels too.
-REQUIREMENT_CHECKS = (check_requirements_install, check_overlapping_packages)
+REQUIREMENT_CHECKS = (check_requirements_install, check_unsure_indexes, check_overlapping_packages)
 BINARY_CHECKS = (
     check_missing_requirements,
     check_mixed_cuda_majors,

@@ -66,7 +66,7 @@ def test_flags_become_settings(tmp_path):
         "--arch",
         "arm64",
         "--cuda",
-        "12,13",
+        "12",
         "--python",
         "3.13t",
         "--native-arm",
@@ -74,9 +74,9 @@ def test_flags_become_settings(tmp_path):
         "pypi",
         *USES,
     )
-    assert table == {"arch": ["aarch64"], "cuda": ["12.8", "13.0"], "python": ["3.13t"], "native-arm": True}
+    assert table == {"arch": ["aarch64"], "cuda": ["12.8"], "python": ["3.13t"], "native-arm": True}
     assert jobs(tmp_path)["publish"]["steps"][-1]["with"] == {
-        "packages-dir": "dist/cu128",
+        "packages-dir": "dist",
         "skip-existing": True,
         "attestations": True,
     }
@@ -229,16 +229,19 @@ def test_a_folder_that_no_workflow_can_name_is_refused_before_anything_is_writte
     assert run_cli("init", project, *USES).returncode == 0
 
 
-def test_the_torch_versions_are_saved_and_the_first_is_published(tmp_path):
+@pytest.mark.parametrize("versions", ["--torch=2.11,2.10.0", "--cuda=12.8,13.0"])
+def test_pypi_is_refused_for_wheels_of_one_name(tmp_path, versions):
     (tmp_path / "setup.py").touch()
-    assert (
-        call_cli(
-            "init", tmp_path, "--torch", "2.11,2.10.0", "--publish=pypi", "--uses", "some-owner/the-tool@v1"
-        ).returncode
-        == 0
+    result = call_cli("init", tmp_path, versions, "--publish=pypi", *USES)
+    assert result.returncode == 2 and "--publish github" in result.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["setup.py"]
+
+
+def test_merged_cuda_versions_go_to_pypi(tmp_path):
+    init(
+        tmp_path, '[tool.tms-wheelkit]\ncuda = ["12.8", "13.0"]\nmerge-cuda = true\n', "--publish=pypi", *USES
     )
-    assert 'torch = ["2.11", "2.10.0"]' in (tmp_path / "pyproject.toml").read_text()
-    assert "dist/torch2.11" in (tmp_path / ".github/workflows/wheels.yml").read_text()
+    assert jobs(tmp_path)["publish"]["steps"][-1]["with"]["packages-dir"] == "dist"
 
 
 def triggers(root):
@@ -256,7 +259,7 @@ def test_the_default_branch_is_built_so_that_the_others_start_from_its_caches(tm
 
 
 def test_for_github_each_torch_gets_a_local_version_and_only_a_tag_publishes(tmp_path):
-    assert init(tmp_path, PROJECT, "--torch", "2.11", "--publish", "GitHub", *USES)["local-version"]
+    assert init(tmp_path, PROJECT, "--torch", "2.11,2.10", "--publish", "GitHub", *USES)["local-version"]
     assert "release" not in triggers(tmp_path) and triggers(tmp_path)["push"]["tags"]
     assert "github.ref_type == 'tag'" in jobs(tmp_path)["publish"]["if"]
     assert jobs(tmp_path)["wheels"]["with"]["publishes-to"] == "github"
@@ -271,6 +274,7 @@ def test_for_github_each_torch_gets_a_local_version_and_only_a_tag_publishes(tmp
     [
         ("local-version = true", "pypi", "use --publish github"),
         ('cuda = ["12.8", "13.0"]', "github", "add local-version = true"),
+        ('cuda = ["12.8", "13.0"]', "pypi", "merge-cuda"),
         ("", "conda", "'pypi', 'github'"),
     ],
 )

@@ -101,3 +101,11 @@ def test_for_pypi_only_the_main_index_counts(plan, tmp_path, monkeypatch):
         monkeypatch.setenv("GITHUB_REF_TYPE", "tag")
         indexes = f'index-url = "{pypi.url}"\nextra-index-url = "{nightly.url}"'
         assert pythons(plan(place="pypi", settings=indexes)) == ["3.13"]
+
+
+@pytest.mark.parametrize("merges", ["false", "true"])
+def test_a_run_names_the_wheels_that_pypi_cannot_take_together(plan, monkeypatch, merges):
+    monkeypatch.setenv("GITHUB_REF_TYPE", "tag")
+    result = plan(place="pypi", settings=f'cuda = ["12.8", "13.0"]\nno-index = true\nmerge-cuda = {merges}')
+    assert pythons(result)
+    assert ("cu128 and cu130" in result.stderr) is (merges == "false")

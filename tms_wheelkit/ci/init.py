@@ -11,13 +11,13 @@ from pathlib import Path
 
 import tomlkit
 
-from tms_wheelkit.builder.plan import check_wheel_names_differ, label_template, output_folder, plan_jobs
+from tms_wheelkit.builder.plan import check_wheel_names_differ, label_template, plan_jobs, wheel_names_collide
 from tms_wheelkit.ci.action import is_package_list
 from tms_wheelkit.ci.origin import ToolOrigin
 from tms_wheelkit.ci.suggest_settings import SuggestedSetting, suggest_settings
 from tms_wheelkit.errors import InputError, SettingsError
 from tms_wheelkit.files import atomic_write
-from tms_wheelkit.settings.keys import Settings, requested_arches, with_values
+from tms_wheelkit.settings.keys import Settings, requested_arches
 from tms_wheelkit.settings.sources import TABLE, has_settings, read_toml, with_project_settings
 
 _TEMPLATES = Path(__file__).parent / "templates"
@@ -51,6 +51,8 @@ def init_project(
     workflow = root / ".github" / "workflows" / "wheels.yml"
     if has_settings(project / "pyproject.toml"):
         _check_publishable(with_project_settings(Settings(), project), publish)
+    elif publish == "pypi":  # for GitHub, the new settings get local-version
+        _check_publishable(settings, publish)
     if os.path.lexists(workflow):
         advice = f"; delete it to get one for --publish {publish}" if publish else ""
         kept = InitFile(workflow, written=False, note=f"it exists already{advice}")
@@ -73,21 +75,27 @@ def init_project(
         inputs |= {"publishes-to": publish, "skip-published": "true"}
     text = _build_workflow(inputs, _default_branches(root), origin)
     if publish:
-        text += _publish_job(with_project_settings(Settings(), project), origin, publish)
+        text += _publish_job(origin, publish)
     with atomic_write(workflow) as partial:
         partial.write_text(text, "utf-8", newline="\n")
     return settings_file, InitFile(workflow, written=True)
 
 
-def _check_publishable(saved: Settings, publish: str | None) -> None:
-    """Check that the wheels that a project's existing settings give could be published on PyPI or GitHub."""
-    if publish == "pypi" and label_template(saved):
+def _check_publishable(settings: Settings, publish: str | None) -> None:
+    """Check that all the wheels that a project's settings give could be published on PyPI or GitHub."""
+    if publish == "pypi" and label_template(settings):
         raise SettingsError(
             "PyPI refuses the local versions that local-version and local-label give",
             fix=f"use --publish github, or take the setting out of [tool.{TABLE}]",
         )
+    if publish == "pypi" and wheel_names_collide(settings):
+        raise SettingsError(
+            "the wheels for several CUDA or torch versions have the same names, and PyPI holds one of each",
+            fix="name one version, or use --publish github; "
+            f"or, for several CUDA versions, list them in [tool.{TABLE}] with merge-cuda = true",
+        )
     if publish == "github":
-        check_wheel_names_differ(saved)
+        check_wheel_names_differ(settings)
 
 
 def _write_settings(source: Path, project: Path, settings: Settings, publish: str | None) -> InitFile:
@@ -194,14 +202,11 @@ def _build_workflow(inputs: dict[str, str], branches: list[str], origin: ToolOri
     }
 
 
-def _publish_job(settings: Settings, origin: ToolOrigin, publish: str) -> str:
+def _publish_job(origin: ToolOrigin, publish: str) -> str:
     """Return the text of the job that publishes on GitHub or PyPI."""
     if publish == "github":
         return _read_template("github-job.yml") % {"uses": f"{origin.repository}@{origin.ref}"}
-    # Wheels for several CUDA or torch versions have the same names, so PyPI gets only the first version's.
-    first_job = plan_jobs(with_values(settings, torch=settings.torch[:1]))[0]
-    folder = output_folder(first_job, with_values(settings, output_dir=Path("dist")))
-    return _read_template("pypi-job.yml") % {"folder": folder.as_posix()}
+    return _read_template("pypi-job.yml")
 
 
 def _read_template(name: str) -> str:

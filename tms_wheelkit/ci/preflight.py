@@ -1,6 +1,6 @@
 """Before a workflow builds, refuse what could not be published, and leave out what is published already."""
 
-from tms_wheelkit import cache
+from tms_wheelkit import cache, progress
 from tms_wheelkit.builder import plan
 from tms_wheelkit.ci import github
 from tms_wheelkit.ci.matrix import MatrixBuild, unpublished_builds
@@ -9,6 +9,7 @@ from tms_wheelkit.errors import InputError
 from tms_wheelkit.index.config import index_address
 from tms_wheelkit.publish.published import lookup_in_list, lookup_on_index
 from tms_wheelkit.publish.site import read_site
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.session import open_session
 
 
@@ -24,7 +25,16 @@ def builds_to_publish(builds: list[MatrixBuild], destination: str, *, skips: boo
             builds = [build._replace(version=version_in_tag(tag) or build.version) for build in builds]
     if destination == "github":
         return _builds_for_github(builds, tag, skips=skips)
-    if not skips or plan.wheel_names_collide(first.settings):
+    if plan.wheel_names_collide(first.settings):
+        # This is not refused, since a workflow may publish one of the directories on purpose.
+        folders = [plan.output_folder(build.job, build.settings) for build in builds]
+        names = dict.fromkeys(str(folder.relative_to(first.settings.output_dir)) for folder in folders)
+        progress.step(
+            f"The wheels in {join_names(names, len(names))} have the same names, so PyPI gets only those in the "
+            "directory that the publishing job names. The others stay in this run's artifact"
+        )
+        return builds
+    if not skips:
         return builds
     with open_session(first.settings) as session:
         indexes = session.index.sources.indexes

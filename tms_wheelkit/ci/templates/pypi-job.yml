@@ -16,9 +16,9 @@
           name: wheels
           path: dist
       - name: Leave out the debug files of --strip
-        run: rm -rf %(folder)s/debug
+        run: rm -rf dist/debug
       - uses: pypa/gh-action-pypi-publish@dc37677b2e1c63e2034f94d8a5b11f265b73ba33 # v1.14.2
         with:
-          packages-dir: %(folder)s
+          packages-dir: dist
           skip-existing: true
           attestations: true

@@ -63,10 +63,7 @@ class NvidiaPackage:
 
         They are those of `version`, or of the nearest version in the catalogue. The default is the oldest.
         """
-        variants = {}
-        for variant in read_table("libraries").get(self.name, {}).get(soname, ()):
-            for text in variant.get(arch, "").split():
-                variants[Version(text)] = variant
+        variants = self._variants(soname, arch)
         if not variants:
             return None
         chosen = _nearest_version(version, sorted(variants)) if version else min(variants)
@@ -84,6 +81,18 @@ class NvidiaPackage:
             versions=frozenset(variant.get("defines", "").split()),
             dlopen_names=frozenset(opened),
         )
+
+    def is_newer_than_catalogue(self, soname: str, arch: Arch, version: Version) -> bool:
+        """Return whether the catalogue has facts for a library, but only from before this version."""
+        return version > max(self._variants(soname, arch), default=version)
+
+    def _variants(self, soname: str, arch: Arch) -> dict[Version, dict[str, str]]:
+        """Return the catalogue's record of a library for each version that was read."""
+        variants = {}
+        for variant in read_table("libraries").get(self.name, {}).get(soname, ()):
+            for text in variant.get(arch, "").split():
+                variants[Version(text)] = variant
+        return variants
 
 
 def _nearest_version(version: Version, known: list[Version]) -> Version:

@@ -287,3 +287,12 @@ def test_the_cusparse_that_torch_loads_is_no_fault_of_an_extension(tmp_path):
     files = {"demo/_C.so": module(needs=["libtorch_cuda.so"], runpath="$ORIGIN/../torch/lib")}
     wheel = make_wheel(tmp_path, files, requires=["torch==2.11.0+own"])
     assert not found(verify(wheel, find_links=str(tmp_path / "index")), "library-shadowed")
+
+
+@pytest.mark.parametrize(("version", "is_skipped"), [("13.0.88", False), ("13.99.0", True)])
+def test_an_nvidia_library_that_is_newer_than_the_catalogue_is_listed(tmp_path, version, is_skipped):
+    files = {f"nvidia/cu13/lib/{CUDART}": library(CUDART)}
+    make_wheel(tmp_path / "index", files, name="nvidia-cuda-runtime", version=version)
+    report = verify(cuda_wheel(tmp_path), **local_index(tmp_path))
+    assert not report.findings
+    assert [each.check for each in report.skipped] == ["library-not-found"] * is_skipped

@@ -126,6 +126,24 @@ def check_unread_libraries(wheel: WheelAnalysis) -> Iterator[Skipped]:
         yield Skipped(check="library-not-found", reason=reason)
 
 
+def check_borrowed_facts(wheel: WheelAnalysis) -> Iterator[Skipped]:
+    """Report NVIDIA's libraries whose needs come from an older version, unless --load tries the real files."""
+    if wheel.options.load:
+        return
+    newer = []
+    for file in dict.fromkeys(file for load in wheel.loads for file in load.files):
+        provider = file.distribution
+        if not provider or not file.elf or file.elf.symbols:  # a file with symbols was read itself
+            continue
+        package = catalogue.package_named(provider.name)
+        if package and package.is_newer_than_catalogue(file.name, wheel.platform.arch, provider.version):
+            newer.append(f"{provider.name} {provider.version}")
+    if newer:
+        names = join_names(dict.fromkeys(newer))
+        reason = f"the needs of {names} were taken from an older version; --load tries the real files"
+        yield Skipped(check="library-not-found", reason=reason)
+
+
 def check_search_paths(wheel: WheelAnalysis) -> Iterator[Finding]:
     """Check that every RPATH and RUNPATH entry starts with $ORIGIN."""
     for file, elf in wheel.own.items():
@@ -250,6 +268,7 @@ def _facts_of_oldest_version(wheel: WheelAnalysis, file: InstalledFile) -> Elf |
 BINARY_CHECKS = (
     check_missing_libraries,
     check_unread_libraries,
+    check_borrowed_facts,
     check_search_paths,
     check_shadowed_libraries,
     check_jit_linker,

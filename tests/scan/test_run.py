@@ -11,6 +11,8 @@ from tests.support.cli import call_cli, run_cli
 from tests.support.downloads import download
 from tests.support.scanning import found, write
 from tms_wheelkit import sdist
+from tms_wheelkit.scan.run import scan_source
+from tms_wheelkit.settings.keys import Settings
 
 FAULT = "// caf\xe9\n#include <immintrin.h>\n"
 AT_LINE_2 = {("a.c", 2, "x86-header", "error")}
@@ -154,3 +156,21 @@ def test_moolib_has_its_live_lines_found_and_its_bundled_libraries_passed():
         ("src/synchronization.h", 18, "x86-header", "error"),
         ("src/synchronization.h", 90, "x86-intrinsic", "error"),
     }
+
+
+@pytest.mark.parametrize("count", [200, 201])
+def test_sources_that_a_large_project_leaves_out_are_listed(tmp_path, count):
+    files = {f"s{number:03}.c": '#include "a.h"\n#include "b.h"' for number in range(count - 1)}
+    files["z.c"] = '#include "b.h"\n#include "a.h"'
+    files["b.h"] = "#define FAST"
+    files["a.h"] = "#ifdef FAST\n#include <immintrin.h>\n#endif"
+    files["CMakeLists.txt"] = "file(GLOB S *.c)\nadd_library(a ${S})"
+    report = scan_source(write(tmp_path, files), Settings())
+    assert (bool(report.findings), "z.c" in str(report.skipped)) == (count == 200, count == 201)
+
+
+@pytest.mark.parametrize(("included", "is_skipped"), [("HEADER", True), ("<stdio.h>", False)])
+def test_an_include_through_a_macro_is_listed(tmp_path, included, is_skipped):
+    files = {"a.c": f"#define HEADER <immintrin.h>\n#include {included}"}
+    report = scan_source(write(tmp_path, files), Settings())
+    assert not report.findings and ("a.c:2" in str(report.skipped)) is is_skipped

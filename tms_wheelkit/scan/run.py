@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tms_wheelkit.report.model import Finding, Report, Skipped
+from tms_wheelkit.report.text import join_names
 from tms_wheelkit.report.triage import apply_ignore_and_strict
 from tms_wheelkit.scan import advice, x86
 from tms_wheelkit.scan.build_files import BuildFiles
@@ -53,11 +54,18 @@ def _with_sdist_settings(settings: Settings, pyproject: str) -> Settings:
 def _c_faults(
     sources: dict[str, CText], build: BuildFiles, unread: dict[str, str]
 ) -> Iterator[tuple[Fault, Reach]]:
-    """Yield the faults in C, C++ and CUDA that the build may reach. Add to `unread` any file that is given up."""
+    """Yield the faults in C, C++ and CUDA that the build may reach. Add to `unread` whatever is not followed."""
     survey = CSurvey(sources)
     preprocessor = Preprocessor(survey, build.macro_definitions)
     entry_files = {path: build.source_reach(path) for path in survey.entry_files(build.names_source)}
-    for path, reach in files_to_preprocess(entry_files, survey.relevant_files(), survey.includers):
+    followed = dict(files_to_preprocess(entry_files, survey.relevant_files(), survey.includers))
+    left_out = [path for path, reach in entry_files.items() if reach.possible and path not in followed]
+    if left_out:
+        why = "in a large project, headers are not followed again for each source"
+        unread[f"the use of headers by {join_names(left_out)}"] = why
+    if survey.macro_includes:
+        unread[f"what is included at {join_names(survey.macro_includes)}"] = "a macro names it"
+    for path, reach in followed.items():
         try:
             if reach.possible:
                 preprocessor.preprocess(path, language_of(path), reach)

@@ -9,7 +9,7 @@ from functools import cache
 from tms_wheelkit.scan import x86
 from tms_wheelkit.scan.c.faults import assembly_faults, char_faults, intrinsics_among, string_faults
 from tms_wheelkit.scan.c.text import CText, Directive, IncludeResolver, words_of
-from tms_wheelkit.scan.paths import FileKind, kind_of
+from tms_wheelkit.scan.paths import FileKind, is_auxiliary, kind_of
 from tms_wheelkit.scan.reach import Fault, Reach
 
 # What follows `#define`: the macro's name, and its parameters if it has any.
@@ -35,6 +35,9 @@ class CSurvey:
         self.intrinsics = intrinsics_among(all_words)
 
         self.discarding_macros: set[str] = set()  # those that drop an argument
+        self.macro_includes: list[
+            str
+        ] = []  # the file:line of each `#include MACRO` in the project's own code
         self._body_words: dict[str, set[str]] = defaultdict(set)  # for each macro, from all its definitions
         self._tested_in: dict[str, set[str]] = defaultdict(set)  # for each file, the words in its conditions
         self._defined_in: dict[str, set[str]] = defaultdict(set)  # for each file, the macros that it defines
@@ -117,6 +120,8 @@ class CSurvey:
                 included = (target.group,) if target.group else target.files
                 for path in included:
                     self.includers[path].add(source.path)
+            elif directive.name == "include" and not is_auxiliary(source.path):
+                self.macro_includes.append(f"{source.path}:{source.line_at(directive.start)}")
 
     def _read_definition(self, path: str, directive: Directive) -> None:
         """Note the words in a `#define`, and whether it drops an argument or holds a fault."""

@@ -190,6 +190,7 @@ def test_an_index_that_cannot_be_read_is_never_taken_for_an_empty_one(demo, tmp_
     for status in (403, 404):
         with served(site, absent_status=status) as server:
             assert f"HTTP {status}" in said(f"{server.url}/mistyped")
+            assert "/****/simple" in said(f"{server.url}/s3cretQx7Lm2Vb9Zk4T/simple")
     assert "cannot reach" in said(server.url)
     with IndexServer(tmp_path, login=("me", "right")) as index:
         assert "HTTP 401" in said(index.url_with("me", "s3cret"))

@@ -50,11 +50,16 @@ def newest(project=None, **settings):
         return [str(index.files(name)[-1].version) for name in ("demo", "both")]
 
 
-def uv_chooses(*options):
+def uv_compiles(*options):
     command = [find_uv_bin(), "pip", "compile", "pyproject.toml", "--no-cache", "-p", sys.executable]
     result = subprocess.run([*command, *options], capture_output=True, text=True)
     assert not result.returncode, result.stderr
-    return [re.search(rf"(?m)^{name}==(\d+)", result.stdout)[1] for name in ("demo", "both")]
+    return result.stdout
+
+
+def uv_chooses(*options):
+    pins = uv_compiles(*options)
+    return [re.search(rf"(?m)^{name}==(\d+)", pins)[1] for name in ("demo", "both")]
 
 
 def in_project(text):
@@ -152,10 +157,24 @@ def test_a_wheel_selects_no_extra_of_the_project(configure, tmp_path, condition)
     assert [each["check"] for each in report["skipped"]] == ["dependency-unavailable"] * bool(condition)
 
 
-def test_a_url_for_one_extra_is_listed_as_not_followed(configure):
-    source = 'demo = {{path = "links/demo-10-py3-none-any.whl", extra = "other"}}'
+@pytest.mark.parametrize(
+    ("condition", "options", "is_used"),
+    [
+        ('extra = "own-gpu"', [], False),
+        ('extra = "own-gpu"', ["--extra", "other"], False),
+        ('extra = "own-gpu"', ["--extra", "all"], True),
+        ('group = "own"', [], False),
+        ('group = "own"', ["--group", "own"], True),
+        ('group = "own"', ["--group", "outer"], False),
+    ],
+)
+def test_a_path_counts_only_for_its_extra_or_group(configure, condition, options, is_used):
+    source = f'demo = {{{{path = "links/demo-10-py3-none-any.whl", {condition}}}}}'
     configure({"project/pyproject.toml": SECTIONS + source})
-    assert "sources.demo.extra" in str(checked()["skipped"])
+    report = checked(*options)
+    assert (versions(report)["demo"] == "10") is is_used
+    assert ("demo-10-py3-none-any.whl" in uv_compiles(*options)) is is_used
+    assert not report["skipped"]
 
 
 def test_a_private_name_never_reaches_the_public_index(

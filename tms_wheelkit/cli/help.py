@@ -36,6 +36,7 @@ class CommandWithHelp(click.Command):
         super().__init__(*args, **kwargs)
         self.examples = examples
         self.common = common
+        self.context_settings["help_option_names"] = ["-h", "--help"]
         # Set explicitly, because click would cut the line short in the list of commands.
         self.short_help = (self.help or "").partition("\n")[0]
         if common:

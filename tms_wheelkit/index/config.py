@@ -642,7 +642,6 @@ def _unfollowed_keys(table: Mapping[str, Any]) -> Iterator[str]:
     for package, entry in _uv_package_sources(table):
         if "index" not in entry:
             yield f"sources.{package}"
-            yield from (f"sources.{package}.{key}" for key in _UV_SECTION_KEYS & entry.keys())
 
 
 def _uv_variable(key: str) -> str:

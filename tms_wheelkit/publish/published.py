@@ -45,6 +45,7 @@ def lookup_on_index(url: str, session: Session) -> WheelLookup:
 def _lookup_at_url(url: str, session: Session) -> WheelLookup:
     """Return a lookup in the site's list at `url` if there is one, and otherwise on the index there."""
     urls.remember_secrets_in(url)
+    urls.remember_tokens_in_path(url)
     url = session.http.take_credentials(url)
     # Any failure means that there is no list: an index takes the name for a project's, and a bucket answers 403.
     state = session.http.read(url + STATE_FILE, {"Cache-Control": "max-age=0"}, _LARGEST_LIST)

@@ -148,18 +148,18 @@ class Pyproject:
                         yield declared._replace(text=_with_marker(declared.text, requirement.marker))
             else:
                 yield DeclaredRequirement(place, item)
-                for text in self._url_requirements(requirement):
+                for text in self._url_requirements(requirement, expanding):
                     yield DeclaredRequirement(place, text)
 
-    def _url_requirements(self, requirement: Requirement) -> Iterator[str]:
-        """Yield `name @ URL` for each URL that [tool.uv.sources] gives for a requirement."""
+    def _url_requirements(self, requirement: Requirement, expanding: _Expanding) -> Iterator[str]:
+        """Yield `name @ URL` for each URL that [tool.uv.sources] gives for a requirement in this extra or group."""
         name = canonicalize_name(requirement.name)
         sources = self._sources.get(name, [])
         if not isinstance(sources, list):
             sources = [sources]
         for source in sources:
             url = self._source_url(name, source)
-            if url:
+            if url and _source_applies(source, expanding):
                 text = f"{name}[{','.join(sorted(requirement.extras))}] @ {url}"
                 text = _with_marker(text, requirement.marker)
                 yield _with_marker(text, source.get("marker"))
@@ -198,6 +198,18 @@ class Pyproject:
             if not line.lstrip().startswith("#") and (single_quoted in line or double_quoted in line):
                 return f"{self._file}:{number}"
         return str(self._file)
+
+
+def _source_applies(source: dict[str, Any], expanding: _Expanding) -> bool:
+    """Return whether an entry of [tool.uv.sources] holds for the list of requirements that is being expanded.
+
+    As in uv, a requirement belongs to the extra that lists it, or to the group that was asked for.
+    """
+    if "extra" in source:
+        return expanding[-1:] == (("extra", canonicalize_name(source["extra"])),)
+    if "group" in source:
+        return expanding[:1] == (("group", canonicalize_name(source["group"])),)
+    return True
 
 
 def _with_canonical_keys(table: dict[str, Any]) -> dict[str, Any]:

@@ -374,9 +374,8 @@ def undelivered_wheels() -> list[Path]:
 def _folder_size(folder: Path, seen: set[int]) -> int:
     """Return the bytes of the files whose inodes are not in `seen`, and add those inodes to it."""
     total = 0
-    waiting = [
-        str(folder)
-    ]  # plain strings are faster, and with torch there are hundreds of thousands of files
+    # Plain strings are faster, and with torch there are hundreds of thousands of files.
+    waiting = [str(folder)]
     while waiting:
         with suppress(OSError), os.scandir(waiting.pop()) as entries:
             for entry in entries:

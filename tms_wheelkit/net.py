@@ -31,9 +31,8 @@ if TYPE_CHECKING:
 
 CONNECTIONS = 12
 FRESH_SECONDS = 600
-NO_COMPRESSION_HEADERS = {
-    "Accept-Encoding": "identity"
-}  # headers that ask for a file's bytes without compression
+# Headers that ask for a file's bytes without compression.
+NO_COMPRESSION_HEADERS = {"Accept-Encoding": "identity"}
 _CHUNK_SIZE = 1 << 18
 _CONNECT_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS = 0.25

@@ -55,9 +55,8 @@ class _LoadingFacts:
     binds_lazily: bool = False
     opens_unknown_name: str | None = None
     names: dict[str, str] = field(default_factory=dict)  # library names
-    patterns: dict[str, str] = field(
-        default_factory=dict
-    )  # globs for names that are put together at run time
+    # Globs for names that are put together at run time.
+    patterns: dict[str, str] = field(default_factory=dict)
     words: dict[str, str] = field(default_factory=dict)  # the other short strings
 
     def add_file(self, file: str, nodes: list[ast.AST]) -> None:

@@ -60,9 +60,8 @@ class ResolvedRequirements:
 
     platform: Platform
     requires: tuple[Requirement, ...]
-    by_extra: Mapping[
-        str, Resolution
-    ]  # NO_EXTRA comes first; each extra's packages include those of NO_EXTRA
+    # NO_EXTRA comes first; each extra's packages include those of NO_EXTRA.
+    by_extra: Mapping[str, Resolution]
 
     @property
     def base(self) -> Resolution:

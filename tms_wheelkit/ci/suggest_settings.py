@@ -69,9 +69,8 @@ def _suggest_cuda(images: str, requirements: str) -> SuggestedSetting:
     ):
         if match := _CUDA_IN_NAME.search(text):
             named = CudaVersion.parse(".".join(number for number in match.groups() if number))
-            oldest = CudaVersion.parse(
-                str(named.major)
-            )  # a bare major means the oldest that can be built with
+            # A bare major means the oldest that can be built with.
+            oldest = CudaVersion.parse(str(named.major))
             cuda = named if named.release > oldest.release else oldest
             return SuggestedSetting("cuda", [str(cuda)], reason)
     return SuggestedSetting("cuda", [str(DEFAULT_CUDA)])

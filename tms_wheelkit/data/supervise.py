@@ -90,9 +90,8 @@ def relay_output(output: int, child: int) -> int | None:
         timeout = 0 if ended_pid else None
         readable, _, _ = select.select(watched, [], [], timeout)
         for descriptor in readable:
-            data = os.read(
-                descriptor, 1 << 21
-            )  # more than a pipe holds, so the last read gets all that is left
+            # More than a pipe holds, so the last read gets all that is left.
+            data = os.read(descriptor, 1 << 21)
             if descriptor == STDIN:
                 return None
             if descriptor == output and data:

@@ -96,9 +96,8 @@ class MachineFacts:
     compiler: InstalledCompiler | None
     nvcc_compiler: InstalledCompiler | None
     driver: InstalledDriver
-    engines: Mapping[
-        str, str | None
-    ]  # the installed container engines, each with why it is unusable, if it is
+    # The installed container engines, each with why it is unusable, if it is.
+    engines: Mapping[str, str | None]
     python: PythonEnvironment
     glibc: str | None
     libraries: frozenset[str] | None  # the names of the libraries that the loader finds

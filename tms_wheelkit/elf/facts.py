@@ -81,9 +81,8 @@ class ElfEdit:
     search_path: tuple[str, ...] | None = None  # replaces both tags; empty removes them
     search_tag: Literal["rpath", "runpath"] = "runpath"
     soname: str | None = None
-    replace_needed: Mapping[str, str] = field(
-        default_factory=dict
-    )  # from old name to new, also in version needs
+    # From old name to new, also in version needs.
+    replace_needed: Mapping[str, str] = field(default_factory=dict)
     add_needed: tuple[str, ...] = ()
     remove_needed: tuple[str, ...] = ()  # by the names as written; none may have version needs
     clear_execstack: bool = False

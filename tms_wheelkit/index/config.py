@@ -515,9 +515,8 @@ class _UvSettings:
     indexes: list[_Source] = field(default_factory=list)
     find_links: list[_Source] = field(default_factory=list)
     pyproject: Path | None = None  # the file whose [tool.uv.sources] applies
-    unfollowed: list[str] = field(
-        default_factory=list
-    )  # the name and place of each setting that is not followed
+    # The name and place of each setting that is not followed.
+    unfollowed: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, project: Path) -> "_UvSettings":

@@ -49,9 +49,8 @@ class WheelLayout(NamedTuple):
 
     libraries: dict[str, int]  # the size of each shared library, by its path relative to site-packages
     is_empty: bool  # it installs only its own metadata and empty files
-    top_level_names: Sequence[
-        str
-    ] = ()  # the names that it installs at the top of site-packages; `..` for anything outside
+    # The names that it installs at the top of site-packages; `..` for anything outside.
+    top_level_names: Sequence[str] = ()
     may_hold_code: bool = True  # some file is named like a binary, device code or CUDA source
 
 

@@ -40,9 +40,8 @@ class CandidateFinder:
         """For the projects in `oldest_first`, older versions are preferred to newer ones."""
         self.index = index
         self.platform = platform
-        self.refused: dict[
-            str, str
-        ] = {}  # by file name, why pip would drop a file after reading its METADATA
+        # By file name, why pip would drop a file after reading its METADATA.
+        self.refused: dict[str, str] = {}
         self._oldest_first = oldest_first
         # Keyed by file name and extra, and shared by all searches on this index and platform.
         self._requirements: dict[tuple[str, str], list[Requirement]] = index.once(platform, dict)

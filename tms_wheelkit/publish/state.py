@@ -49,9 +49,8 @@ class PublishedWheel(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_un
     cuda: tuple[_Cuda, ...] = ()
     torch: str | None = None  # a specifier for the torch that it needs: empty for any, None if it needs none
     torch_abi: Literal["c++", "stable"] | None = None
-    gpus: dict[
-        int, str
-    ] = {}  # its support for each sm number; a GPU that is absent was not known at the time
+    # Its support for each sm number; a GPU that is absent was not known at the time.
+    gpus: dict[int, str] = {}
 
     @cached_property
     def identity(self) -> tuple[NormalizedName, Version, BuildTag, frozenset[Tag]]:

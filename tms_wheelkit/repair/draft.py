@@ -26,9 +26,8 @@ class Library:
     before: Elf  # its facts before the edit
     source: Path | None = None  # the file to copy, for a library that is copied in
     edit: ElfEdit = field(default_factory=ElfEdit)
-    _cached: tuple[ElfEdit, Elf] | None = (
-        None  # the last value of `elf`, and the edit that it was computed for
-    )
+    # The last value of `elf`, and the edit that it was computed for.
+    _cached: tuple[ElfEdit, Elf] | None = None
 
     @property
     def elf(self) -> Elf:

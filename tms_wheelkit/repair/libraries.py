@@ -218,9 +218,8 @@ def copy_in_libraries(draft: Draft, resolved: ResolvedRequirements, *, with_open
     """Copy in the linked libraries that nothing else provides, and then those that the copies link."""
     tried: set[str] = set()
     new_sonames: dict[str, str] = {}
-    soname_by_source: dict[
-        Path, str
-    ] = {}  # several names may lead to one file, which must be loaded only once
+    # Several names may lead to one file, which must be loaded only once.
+    soname_by_source: dict[Path, str] = {}
     while names := sorted(draft.external_libraries.keys() - tried):
         tried.update(names)
         for name in names:

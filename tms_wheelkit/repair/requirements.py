@@ -192,9 +192,8 @@ def add_missing_requirements(draft: Draft, requires: PlannedRequirements) -> Non
     _require_packages(draft, requires, indirect, in_extras=False)
 
     for bound in open_requirements(wheel, requires.resolved(wheel), draft.elf_files):
-        if len(bound.versions) > 1 and bound.missing_symbols(
-            bound.versions[0]
-        ):  # the oldest version lacks a symbol
+        # The oldest version lacks a symbol.
+        if len(bound.versions) > 1 and bound.missing_symbols(bound.versions[0]):
             requires.replace(bound.requirement, with_specifier(bound.requirement, bound.raised_specifier()))
 
 

@@ -180,9 +180,8 @@ class RepairBatch:
             files = {**plan.debug_files, Path(written.name): written}
             for relative_path, source in files.items():
                 with atomic_write(destination.parent / relative_path) as temporary:
-                    link_or_copy(
-                        source, temporary
-                    )  # not moved, because the clean-up after Ctrl-C must find it
+                    # Not moved, because the clean-up after Ctrl-C must find it.
+                    link_or_copy(source, temporary)
         return with_wheel_label(replace(report, wheels=(summary,)), str(destination))
 
     def _release_of(self, survey: WheelRepair) -> list[WheelRequirements]:

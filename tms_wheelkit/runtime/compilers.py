@@ -119,9 +119,8 @@ def _write_tools(compilers: GccToolchain) -> None:
     compilers.tools.mkdir(parents=True)
     for program in conda_bin.glob(f"{compilers.triple}-*"):
         name = program.name.removeprefix(f"{compilers.triple}-")
-        if name.startswith(
-            "gcc-"
-        ):  # gcc-ar and its kin find their plugin by the name that they are run under
+        # gcc-ar and its kin find their plugin by the name that they are run under.
+        if name.startswith("gcc-"):
             write_launcher(compilers.tools / name, program)
         else:
             (compilers.tools / name).symlink_to(program)

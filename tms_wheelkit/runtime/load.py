@@ -74,9 +74,8 @@ class Installation:
     jobs: int
     requirements: OnDemandRequirements
     not_installed: tuple[RequirementProblem, ...] = ()  # requirements with no real wheel for the target
-    promised_glibc: Glibc | None = (
-        None  # the newest glibc that the tag of the wheel or of a requirement names
-    )
+    # The newest glibc that the tag of the wheel or of a requirement names.
+    promised_glibc: Glibc | None = None
     is_system: Callable[[str], bool] = _any_library  # whether users' machines have a library of this name
     take_over: TakeOver | None = None
     stubs: Path | None = None  # the directory with the stubs of the NVIDIA driver

@@ -152,9 +152,8 @@ def _read_journal(folder: Path, plan: ProbePlan, status: int, stderr: str) -> li
     output_start = 0
     last_importing_line = "('importing', [])"
     for line in (folder / "journal").read_text("ascii", "replace").splitlines():
-        if line.startswith(
-            "('importing'"
-        ):  # not parsed yet: torch has thousands, and only the last one matters
+        # Not parsed yet: torch has thousands, and only the last one matters.
+        if line.startswith("('importing'"):
             last_importing_line = line
             continue
         match ast.literal_eval(line):

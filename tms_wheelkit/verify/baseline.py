@@ -89,9 +89,8 @@ class ComparedWheel:
     glibc: Glibc | None
     holds_cuda: bool
     python_uses_cuda: bool
-    torch: (
-        str | None
-    )  # the specifier of the admitted releases: empty for all, None if the wheel needs no torch
+    # The specifier of the admitted releases: empty for all, None if the wheel needs no torch.
+    torch: str | None
     majors: frozenset[int]  # of CUDA
     gpus: Mapping[int, _GpuSupport]
     size: int

@@ -107,9 +107,8 @@ class _Verification:
         if skipped:
             self.reports.append(Report(command="verify", skipped=skipped))
         for wheel in wheels:
-            real_path = Path(
-                os.path.realpath(wheel.parent), wheel.name
-            )  # resolve() raises on a loop of links
+            # resolve() raises on a loop of links.
+            real_path = Path(os.path.realpath(wheel.parent), wheel.name)
             if real_path not in self._real_paths:
                 self._real_paths.add(real_path)
                 self.labels[wheel] = str(wheel)

@@ -162,9 +162,8 @@ class MemberSource:
         self._file, self._entry = file, entry
         self.size = entry.size
         self.bookmarks: list[Bookmark] = []
-        self.excerpts: list[
-            tuple[int, bytes]
-        ] = []  # pieces that need no inflating, with their rising offsets
+        # Pieces that need no inflating, with their rising offsets.
+        self.excerpts: list[tuple[int, bytes]] = []
         self._chunks = _decode(file, entry, None)
         self._chunk, self._chunk_offset = b"", 0
 

@@ -35,9 +35,8 @@ class ProjectSource:
     fetched: str = ""  # if it was downloaded: the file's name, or the URL and the commit
     commit: str = ""  # if it came from a git URL
     patches: tuple[Patch, ...] = ()  # applied to every copy
-    release: tuple[str, Version] | None = (
-        None  # the release that was asked for, if a recipe gave a git URL for it
-    )
+    # The release that was asked for, if a recipe gave a git URL for it.
+    release: tuple[str, Version] | None = None
 
     @property
     def is_sdist(self) -> bool:
@@ -192,9 +191,8 @@ class _SourceCopier:
     outputs: Collection[Path]  # the directories that this tool writes to
     lib_dirs: Collection[Path]
     stale_binaries: list[Path] = field(default_factory=list)  # the compiled files that were left out
-    _open_folders: list[Path] = field(
-        default_factory=list
-    )  # those being copied now, to detect a cycle of links
+    # Those being copied now, to detect a cycle of links.
+    _open_folders: list[Path] = field(default_factory=list)
 
     def copy_folder(self, folder: Path, destination: Path, ignored: bool = False) -> None:
         """Copy a directory recursively. `ignored` is whether git ignores it."""

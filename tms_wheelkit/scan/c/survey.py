@@ -35,9 +35,8 @@ class CSurvey:
         self.intrinsics = intrinsics_among(all_words)
 
         self.discarding_macros: set[str] = set()  # those that drop an argument
-        self.macro_includes: list[
-            str
-        ] = []  # the file:line of each `#include MACRO` in the project's own code
+        # The file:line of each `#include MACRO` in the project's own code.
+        self.macro_includes: list[str] = []
         self._body_words: dict[str, set[str]] = defaultdict(set)  # for each macro, from all its definitions
         self._tested_in: dict[str, set[str]] = defaultdict(set)  # for each file, the words in its conditions
         self._defined_in: dict[str, set[str]] = defaultdict(set)  # for each file, the macros that it defines

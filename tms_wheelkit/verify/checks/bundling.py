@@ -84,9 +84,8 @@ def way_to_unbundle(bundled: BundledPackage) -> str:
         return f"build against a version that {bundled.package.name} has for {bundled.wheel.platform.arch}"
     if bundled.conflict:
         return f"keep it bundled: {bundled.conflict}"
-    if (
-        bundled.wheel.is_torch
-    ):  # searching all of torch's Python for an opener would take longer than every check
+    # Searching all of torch's Python for an opener would take longer than every check.
+    if bundled.wheel.is_torch:
         return (
             f"require {bundled.package.name} in its place; repair --dry-run says whether repair can do that"
         )

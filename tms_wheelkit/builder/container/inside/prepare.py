@@ -158,9 +158,8 @@ def prepare_tools(plan: PayloadPlan) -> None:
     prepare_nvcc(plan)
     prepare_gcc(plan)
     bypass_sccache(plan)
-    (
-        ATTEMPT_DIR / "records" / "began"
-    ).touch()  # the driver takes any newer file for one that the build wrote
+    # The driver takes any newer file for one that the build wrote.
+    (ATTEMPT_DIR / "records" / "began").touch()
     write_enter_script(plan)
 
 

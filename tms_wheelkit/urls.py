@@ -73,6 +73,11 @@ def absolute(base: str, link: str) -> str:
         return ""
 
 
+def filename(url: str) -> str:
+    """Return the last part of a URL's path. It is decoded first, so the result never holds a slash."""
+    return unquote(urlsplit(url).path).rpartition("/")[2]
+
+
 def origin(url: str) -> Origin:
     """Return a URL's scheme, host and port."""
     parts = urlsplit(url)

@@ -9,7 +9,8 @@ from tests.support.index_server import IndexServer
 from tests.support.session import open_index
 from tests.support.wheels import make_wheel
 from tms_wheelkit.errors import SettingsError, WheelkitError
-from tms_wheelkit.index.config import DEFAULT_INDEX, read_sources
+from tms_wheelkit.index.config import read_sources
+from tms_wheelkit.index.location import DEFAULT_INDEX
 from tms_wheelkit.settings.keys import Settings
 
 pytestmark = pytest.mark.quick

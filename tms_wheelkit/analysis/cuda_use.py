@@ -9,13 +9,14 @@ from packaging.version import Version
 
 from tms_wheelkit.analysis.device_code import NUMBERED_AS_CUDA, fatbins_by_file
 from tms_wheelkit.analysis.python_hints import PythonHints
-from tms_wheelkit.analysis.requirements import TOOLKIT, installed_cuda_majors, requirement_name
+from tms_wheelkit.analysis.requirements import installed_cuda_majors, requirement_name
 from tms_wheelkit.analysis.target import host_binaries
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.coverage import toolkit_of_isa
 from tms_wheelkit.cuda.torch import TORCH, TorchAbi, allows_one_minor_only, is_torch_library, minor_in_label
 from tms_wheelkit.elf.facts import Elf
+from tms_wheelkit.index.contents import TOOLKIT
 from tms_wheelkit.loader.model import LoadStep
 from tms_wheelkit.wheel.inventory import Inventory, WheelMember
 

@@ -4,9 +4,10 @@ from contextlib import suppress
 
 from packaging.version import InvalidVersion, Version
 
-from tms_wheelkit.analysis.requirements import TOOLKIT, requirement_name
+from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.cuda.coverage import DeviceLibraries, toolkit_of_isa
 from tms_wheelkit.cuda.gpus import Fatbin
+from tms_wheelkit.index.contents import TOOLKIT
 from tms_wheelkit.wheel.inventory import Inventory
 from tms_wheelkit.wheel.names import TESTS_AND_DOCS
 

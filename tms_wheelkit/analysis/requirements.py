@@ -11,11 +11,11 @@ from packaging.utils import canonicalize_name
 
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.index.client import Index
+from tms_wheelkit.index.contents import TOOLKIT
 from tms_wheelkit.index.model import Platform, RequirementProblem, Resolution, ResolvedPackage
 from tms_wheelkit.index.resolve import resolve
 from tms_wheelkit.index.selection import marker_applies
 
-TOOLKIT = "cuda-toolkit"
 NO_EXTRA = ""
 _GPU_EXTRA = re.compile(r"(with-)?(gpu|ctk|cu(da)?-?\d*x?)")
 

@@ -16,7 +16,8 @@ from tms_wheelkit.builder.source.project import Project
 from tms_wheelkit.cuda import torch
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.errors import SettingsError
-from tms_wheelkit.index.config import DEFAULT_INDEX, IndexSources
+from tms_wheelkit.index.config import IndexSources
+from tms_wheelkit.index.location import DEFAULT_INDEX
 from tms_wheelkit.platforms import PythonVersion
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings

@@ -8,7 +8,6 @@ from packaging.specifiers import SpecifierSet
 from tms_wheelkit.analysis.bounds import open_requirements
 from tms_wheelkit.analysis.requirements import (
     NO_EXTRA,
-    TOOLKIT,
     ResolvedRequirements,
     asks_for_package,
     is_cuda_requirement,
@@ -18,6 +17,7 @@ from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.catalogue import NvidiaPackage
 from tms_wheelkit.elf.facts import Elf
+from tms_wheelkit.index.contents import TOOLKIT
 from tms_wheelkit.index.selection import marker_applies
 from tms_wheelkit.loader.tree import InstalledFile
 from tms_wheelkit.platforms import ARCHES

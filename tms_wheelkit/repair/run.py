@@ -91,7 +91,7 @@ class RepairBatch:
         """`inputs` are never overwritten. A report is appended to `reports` as each wheel is delivered or fails."""
         self._inputs = inputs
         self._reports = reports
-        self._surveys: list[WheelRepair] = []
+        self._repairs: list[WheelRepair] = []
         self._releases: dict[object, list[WheelRequirements]] = {}
         self._source_by_destination: dict[Path, Path] = {}
 
@@ -107,67 +107,67 @@ class RepairBatch:
         wheel = analyse(inventory, options, session)
         _check_repairable(inventory, wheel.platform if wheel else None, options.plat)
 
-        survey = WheelRepair(inventory, options, session, folder, draft=None)
+        repair = WheelRepair(inventory, options, session, folder, draft=None)
         if wheel:
-            survey.draft, requires = plan_contents(wheel)
-            self._reserve(folder / repaired_file_name(survey.draft), inventory.path)
+            repair.draft, requires = plan_contents(wheel)
+            self._reserve(folder / repaired_file_name(repair.draft), inventory.path)
             own_requirements = WheelRequirements(
                 platform=wheel.platform,
                 has_one_python=is_for_one_python(inventory),
                 original=frozenset(inventory.metadata.requires),
                 requires=requires,
             )
-            self._release_of(survey).append(own_requirements)
+            self._release_of(repair).append(own_requirements)
         else:
             self._reserve(folder / inventory.path.name, inventory.path)
-        self._surveys.append(survey)
-        return survey
+        self._repairs.append(repair)
+        return repair
 
     def repair(self, settings: Settings, scratch: Path, check_more: MoreChecks | None = None) -> None:
         """Write, verify and deliver each wheel of the batch. A wheel that fails does not stop the rest."""
         # Write all wheels before the slow checks start, so that an interrupted release still has one Requires-Dist.
         written = []
-        for survey in self._surveys:
+        for repair in self._repairs:
             with recording_failure(self._reports):
                 folder = Path(tempfile.mkdtemp(dir=scratch))
-                plan = self._plan(survey, folder)
-                progress.step(f"Repairing {survey.inventory.path.name}")
+                plan = self._plan(repair, folder)
+                progress.step(f"Repairing {repair.inventory.path.name}")
                 path = folder / plan.file_name
-                survey.written = rewrite_wheel(survey.inventory, plan.changes, path, jobs=survey.options.jobs)
-                written.append((survey, plan, survey.written))
+                repair.written = rewrite_wheel(repair.inventory, plan.changes, path, jobs=repair.options.jobs)
+                written.append((repair, plan, repair.written))
 
-        for survey, plan, wheel in written:
+        for repair, plan, wheel in written:
             with recording_failure(self._reports):
-                report = wheel_report(wheel, survey.options, survey.session)
+                report = wheel_report(wheel, repair.options, repair.session)
                 report = apply_ignore_and_strict(report, settings.ignore, settings.strict)
                 if check_more:
-                    report = check_more(survey, wheel, report)
+                    report = check_more(repair, wheel, report)
                     report = apply_ignore_and_strict(report, settings.ignore, settings.strict)
-                report = self._deliver(survey, plan, wheel.path, report, dry_run=settings.dry_run)
+                report = self._deliver(repair, plan, wheel.path, report, dry_run=settings.dry_run)
                 self._reports.append(report)
-                survey.is_delivered = True
+                repair.is_delivered = True
 
-    def _plan(self, survey: WheelRepair, scratch: Path) -> RepairPlan:
+    def _plan(self, repair: WheelRepair, scratch: Path) -> RepairPlan:
         """Return the complete plan for one wheel, with the requirements of its whole release."""
-        inventory = survey.inventory
-        release = self._release_of(survey)
-        if survey.draft:
-            plan = finish_plan(survey.draft, merge_requirements(release))
-            return shrink_libraries(plan, inventory, survey.options, survey.session, scratch)
+        inventory = repair.inventory
+        release = self._release_of(repair)
+        if repair.draft:
+            plan = finish_plan(repair.draft, merge_requirements(release))
+            return shrink_libraries(plan, inventory, repair.options, repair.session, scratch)
         # A pure-Python fallback wheel gets the release's requirements if it had the same ones before.
         if any(wheel.original == frozenset(inventory.metadata.requires) for wheel in release):
             return plan_pure_wheel(inventory, merge_requirements(release))
         return plan_pure_wheel(inventory, PlannedRequirements.of(inventory))
 
     def _deliver(
-        self, survey: WheelRepair, plan: RepairPlan, written: Path, report: Report, *, dry_run: bool
+        self, repair: WheelRepair, plan: RepairPlan, written: Path, report: Report, *, dry_run: bool
     ) -> Report:
         """Put a repaired wheel in the output directory, or in rejected/ if it failed. Return its final report."""
-        passed_path = survey.folder / written.name
-        rejected_path = survey.folder / REJECTED / written.name
+        passed_path = repair.folder / written.name
+        rejected_path = repair.folder / REJECTED / written.name
         destination = passed_path if report.ok else rejected_path
         other_path = rejected_path if report.ok else passed_path
-        self._reserve(destination, survey.inventory.path)
+        self._reserve(destination, repair.inventory.path)
         if other_path.is_file():
             finding = older_wheel_finding(other_path, destination, is_passing=other_path == passed_path)
             report = replace(report, findings=(*report.findings, finding))
@@ -184,9 +184,9 @@ class RepairBatch:
                     link_or_copy(source, temporary)
         return with_wheel_label(replace(report, wheels=(summary,)), str(destination))
 
-    def _release_of(self, survey: WheelRepair) -> list[WheelRequirements]:
+    def _release_of(self, repair: WheelRepair) -> list[WheelRequirements]:
         """Return the list of requirements for each wheel with the same name, version and output directory."""
-        key = (survey.inventory.name, survey.inventory.version, survey.folder)
+        key = (repair.inventory.name, repair.inventory.version, repair.folder)
         return self._releases.setdefault(key, [])
 
     def _reserve(self, destination: Path, source: Path) -> None:

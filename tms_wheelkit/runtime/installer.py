@@ -25,7 +25,8 @@ from installer.sources import WheelFile
 from tms_wheelkit import cache, net, process, urls
 from tms_wheelkit.errors import ToolError
 from tms_wheelkit.index.client import Index
-from tms_wheelkit.index.config import DEFAULT_INDEX, IndexSources
+from tms_wheelkit.index.config import IndexSources
+from tms_wheelkit.index.location import DEFAULT_INDEX
 from tms_wheelkit.index.model import IndexFile
 from tms_wheelkit.index.store import UNPACKING_CODE
 from tms_wheelkit.runtime.host import shell_quote, write_script

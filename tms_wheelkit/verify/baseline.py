@@ -21,7 +21,6 @@ from tms_wheelkit.analysis.device_code import device_libraries
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.python_hints import PythonHints
 from tms_wheelkit.analysis.requirements import (
-    TOOLKIT,
     format_requirement,
     is_cuda_requirement,
     requirement_name,
@@ -34,6 +33,7 @@ from tms_wheelkit.cuda.torch import TORCH, allows_torch_version, minor_in_label,
 from tms_wheelkit.cuda.versions import LOWEST_DRIVER
 from tms_wheelkit.errors import InputError, NetworkError
 from tms_wheelkit.index.client import Index
+from tms_wheelkit.index.contents import TOOLKIT
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.index.selection import is_pinned, marker_applies
 from tms_wheelkit.platforms import ARCHES, Arch, Glibc, PythonVersion, known_pythons, promised_glibc

@@ -16,12 +16,8 @@ from tms_wheelkit.report.remedies import UseVersion
 from tms_wheelkit.session import Session
 from tms_wheelkit.verify.environment.fixes import nearest_first
 from tms_wheelkit.verify.environment.model import Environment
-from tms_wheelkit.verify.environment.requirement_files import (
-    RequirementLine,
-    RequirementSet,
-    parse_line,
-    without_bounds,
-)
+from tms_wheelkit.verify.environment.requirement_lines import RequirementLine, parse_line, without_bounds
+from tms_wheelkit.verify.environment.requirement_set import RequirementSet
 from tms_wheelkit.verify.environment.resolved import resolved_environment, restricted_session
 
 _MAX_VERSIONS_TRIED = 24

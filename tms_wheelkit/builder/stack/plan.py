@@ -23,7 +23,7 @@ from tms_wheelkit.report.triage import apply_ignore_and_strict
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
 from tms_wheelkit.verify.environment.report import EnvironmentChecker
-from tms_wheelkit.verify.environment.requirement_files import RequirementLine
+from tms_wheelkit.verify.environment.requirement_lines import RequirementLine
 from tms_wheelkit.verify.published import has_platform_tag
 
 _MAX_ROUNDS = 100

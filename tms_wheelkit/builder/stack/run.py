@@ -43,12 +43,9 @@ from tms_wheelkit.report.model import CompileCounts, Report, error_with_message,
 from tms_wheelkit.report.text import join_names
 from tms_wheelkit.session import open_session
 from tms_wheelkit.settings.keys import Settings, refuse_flags, with_values
-from tms_wheelkit.verify.environment.requirement_files import (
-    RequirementLine,
-    RequirementSet,
-    parse_line,
-    read_requirement_files,
-)
+from tms_wheelkit.verify.environment.requirement_files import read_requirement_files
+from tms_wheelkit.verify.environment.requirement_lines import RequirementLine, parse_line
+from tms_wheelkit.verify.environment.requirement_set import RequirementSet
 from tms_wheelkit.verify.environment.run import lines_from_arguments
 from tms_wheelkit.verify.run import recording_failure
 

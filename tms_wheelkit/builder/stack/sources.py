@@ -39,7 +39,7 @@ from tms_wheelkit.scan.cuda_source import find_cuda_file
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings, with_values
 from tms_wheelkit.verify.environment.model import Environment
-from tms_wheelkit.verify.environment.requirement_files import UncheckedLine
+from tms_wheelkit.verify.environment.requirement_lines import UncheckedLine
 from tms_wheelkit.verify.environment.resolved import matches_any_hash
 
 # The settings that can change a wheel's bytes, besides the target.
@@ -125,7 +125,7 @@ class SourceFinder:
                 f"{urls.for_display(address)} cannot be fetched", fix="use a path, https or git+"
             )
         if not path or not path.is_dir():
-            filename = urllib.parse.unquote(urllib.parse.urlsplit(address).path).rpartition("/")[2]
+            filename = urls.filename(address)
             name = canonicalize_name(line.name or "source")
             archive = IndexFile(name, Version("0"), filename, session.http.take_credentials(address))
             _check_hash(archive, line.hashes, session)

@@ -118,7 +118,7 @@ def check_ptx_present(wheel: WheelAnalysis) -> Iterator[Finding]:
         )
 
 
-def _cuda_sources(inventory: Inventory) -> list[str]:
+def cuda_sources(inventory: Inventory) -> list[str]:
     """Return the wheel's .cu files, except those of tests and docs."""
     names = (member.name for member in inventory.members)
     return [name for name in names if name.endswith(".cu") and not TESTS_AND_DOCS.search(name)]
@@ -126,7 +126,7 @@ def _cuda_sources(inventory: Inventory) -> list[str]:
 
 def _can_compile_kernels(wheel: WheelAnalysis) -> bool:
     """Return whether the wheel can compile kernels at run time: with a compiler of its own, or from .cu files."""
-    if _cuda_sources(wheel.inventory):
+    if cuda_sources(wheel.inventory):
         return True
     for elf in wheel.own.values():
         if any(name.startswith("libnvrtc") for name in (*elf.needed, *elf.dlopen_names)):
@@ -235,7 +235,7 @@ def check_uses_cuda(
     are_gpus_named = bool(options.gpu) and not options.gpu_is_default
     expects_cuda = are_gpus_named or (options.cuda_file or "").endswith(".cu")
     was_compiled = options.is_build or any(host_binaries(inventory))
-    sources = _cuda_sources(inventory)
+    sources = cuda_sources(inventory)
     if sources and wheel and wheel.is_torch:
         sources = []  # torch's .cu files are templates for its code generator
     is_worth_checking = (expects_cuda or was_compiled) if sources else (expects_cuda and was_compiled)

@@ -19,11 +19,11 @@ from tms_wheelkit.report.model import Finding, Skipped
 from tms_wheelkit.report.remedies import InstallSystemPackages
 from tms_wheelkit.report.text import counted, join_names
 from tms_wheelkit.verify.checks.alternatives import adjust_for_alternatives
+from tms_wheelkit.verify.checks.gpu import cuda_sources
 from tms_wheelkit.verify.checks.loading import describe_need
 from tms_wheelkit.verify.checks.registry import check_archive, check_binaries
 from tms_wheelkit.verify.environment.model import PackageAnalysis
 from tms_wheelkit.verify.findings import CheckOutcome, error, finding, note
-from tms_wheelkit.wheel.names import TESTS_AND_DOCS
 
 # Every system that runs Python has these apt packages.
 _IN_THE_BASE_SYSTEM = ("libc6", "libgcc-s1", "libstdc++6", "zlib1g")
@@ -55,8 +55,7 @@ def static_faults(package: PackageAnalysis) -> list[CheckOutcome]:
 
 def check_needs_compiler(package: PackageAnalysis) -> Iterator[Finding]:
     """Yield a note if a package ships CUDA source, and has code that compiles it with nvcc when it runs."""
-    names = (member.name for member in package.inventory.members)
-    sources = [name for name in names if name.endswith(".cu") and not TESTS_AND_DOCS.search(name)]
+    sources = cuda_sources(package.inventory)
     if not sources or package.is_torch:
         return
     # A package with kernels of its own, such as CuPy, may mention nvcc and yet use NVRTC.

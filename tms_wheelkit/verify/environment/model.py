@@ -11,12 +11,13 @@ from packaging.utils import canonicalize_name
 from tms_wheelkit.analysis.missing_libraries import MissingLibrary
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.python_hints import PythonHints
-from tms_wheelkit.analysis.requirements import NO_EXTRA, TOOLKIT, ResolvedRequirements, requirement_name
+from tms_wheelkit.analysis.requirements import NO_EXTRA, ResolvedRequirements, requirement_name
 from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.cuda import catalogue
 from tms_wheelkit.cuda.torch import TORCH, is_torch_library
 from tms_wheelkit.elf.facts import Elf
 from tms_wheelkit.errors import InputError, NetworkError
+from tms_wheelkit.index.contents import TOOLKIT
 from tms_wheelkit.index.model import (
     IndexFile,
     Platform,

@@ -5,47 +5,29 @@ import os
 import re
 import shlex
 import tomllib
-import urllib.parse
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, cast
+from typing import NoReturn
 
 import pip_requirements_parser  # type: ignore[import-untyped]
-from packaging.markers import Marker
-from packaging.pylock import Pylock, PylockSelectError, PylockValidationError
-from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
-from packaging.tags import Tag
-from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
 from tms_wheelkit import urls
-from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.errors import InputError, SettingsError
-from tms_wheelkit.index.config import (
-    PIP_TRUE_VALUES,
-    IndexSources,
-    RequirementsFileIndexes,
-    pip_options,
-    unfollowed_uv_settings,
-)
-from tms_wheelkit.index.model import EVERY_PROJECT, FileRow, Platform
-from tms_wheelkit.index.selection import marker_environment
-from tms_wheelkit.platforms import PythonVersion
-from tms_wheelkit.report.text import join_names
-from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.index.config_pip import PIP_TRUE_VALUES, pip_options
+from tms_wheelkit.index.model import EVERY_PROJECT
 from tms_wheelkit.settings.sources import read_toml
 from tms_wheelkit.settings.text_files import read_text_file
+from tms_wheelkit.verify.environment.locks import read_lock
 from tms_wheelkit.verify.environment.project_files import Pyproject, export_uv_lock, refuse_other_tools_file
-from tms_wheelkit.wheel.names import variant_label
+from tms_wheelkit.verify.environment.requirement_lines import (
+    HASH_ALGORITHMS,
+    RequirementLine,
+    UncheckedLine,
+    parse_line,
+)
+from tms_wheelkit.verify.environment.requirement_set import RequirementSet
 
 _MAX_LINES = 50_000
-_ARCHIVE_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
-_HASH_ALGORITHMS = ("sha256", "sha384", "sha512")
-_HASH_IN_URL = re.compile(r"[#&](sha512|sha384|sha256|sha224|sha1|md5)=([^&]*)")
-# Splits a line into its name, path or URL; its [extras]; and its "; marker". It matches any text.
-_LINE_PARTS = re.compile(r"(.*?)(\[[\w\s,.-]*\])?\s*(;\s.*)?", re.DOTALL)
-_STARTS_WITH_NAME = re.compile(r"[\w.-]+\s*(\[.*?\])?\s*(@|[<>=!~(;])")
 
 # The options that pip takes in a requirements file. Of an option's spellings, this module uses the first.
 _SWITCHES = ("--no-index", "--prefer-binary", "--pre", "--require-hashes", "--no-require-hashes")
@@ -69,230 +51,6 @@ _NOT_FOLLOWED = ("uploaded-prior-to", "no-deps", "ignore-requires-python", "requ
 _Options = list[tuple[str, str]]  # each option's name and value, in the order given
 
 
-def marker_holds(marker: Marker | None, platform: Platform) -> bool:
-    """Return whether a line with this marker, or with none, applies on a platform."""
-    return not marker or marker.evaluate({**marker_environment(platform), "extra": ""})
-
-
-def check_marker(marker: Marker | None) -> None:
-    """Raise ValueError if a marker cannot be evaluated."""
-    try:
-        # Every part of a marker is always evaluated, so any one platform shows the error.
-        marker_holds(marker, Platform("aarch64", PythonVersion.running()))
-    except (KeyError, ValueError) as error:
-        raise ValueError(f"the marker `{marker}` cannot be evaluated: {error}") from None
-
-
-class RequirementLine(NamedTuple):
-    """A requirement or a constraint, with the place where it is written."""
-
-    place: str  # file:line
-    requirement: Requirement
-    marker: Marker | None = None
-    hashes: frozenset[str] = frozenset()  # from --hash, each as "algorithm:digest"
-    files: tuple[FileRow, ...] = ()  # the files that a URL, a path or a lock names; no index is then used
-    url_hashes: frozenset[str] = frozenset()  # from the URL's fragment
-
-
-class UncheckedLine(NamedTuple):
-    """A line or a setting that cannot be checked, with the reason."""
-
-    place: str
-    reason: str
-    name: str | None = None  # the package that the line installs, if known
-    marker: Marker | None = None
-    is_invalid: bool = False  # pip would refuse the whole file
-    lacks_hash: bool = False  # pip would refuse the line in a file with hashes
-    hides_packages: bool = False  # the line installs packages that are unknown
-    source: str | None = None  # the URL of the repository, directory or sdist that the line installs
-    extras: frozenset[str] = frozenset()  # those asked of the source
-    hashes: frozenset[str] = frozenset()  # those of an sdist
-
-
-class PylockFile(NamedTuple):
-    """A pylock.toml, with the extras and groups that the user asked of it."""
-
-    file: Path
-    content: Pylock
-    environments: tuple[Marker, ...]  # the platforms that it is locked for; empty for all
-    extras: Sequence[str] = ()
-    groups: Sequence[str] = ()  # in addition to its default groups
-
-    def lines_for(self, platform: Platform) -> list[RequirementLine | UncheckedLine]:
-        """Return a line for each package that an installer would select on a platform."""
-        _check_requires_python(self.file, self.content.requires_python, platform.python)
-        # select() would stop at the first package that does not fit the target, but all such packages must be
-        # reported. So it gets every tag of the lock, and a copy of the lock with no limits on Python or platform.
-        wheels = [wheel for package in self.content.packages for wheel in package.wheels or ()]
-        tags: list[Tag] = []
-        for wheel in wheels:
-            _name, _version, _build, wheel_tags = parse_wheel_filename(wheel.filename)
-            tags += wheel_tags
-        copies = [replace(package, requires_python=None) for package in self.content.packages]
-        originals = dict(zip(map(id, copies), self.content.packages, strict=True))
-        unlimited = replace(self.content, requires_python=None, environments=None, packages=copies)
-        try:
-            selected = unlimited.select(
-                environment=cast(Any, marker_environment(platform)),
-                tags=tags,
-                extras=self.extras,
-                dependency_groups=[*(self.content.default_groups or ()), *self.groups],
-            )
-            return [_locked_line(self.file, originals[id(package)]) for package, _ in selected]
-        except KeyError as error:
-            raise _unreadable_lock_error(self.file, f"a marker with {error} cannot be evaluated") from None
-        except (PylockSelectError, ValueError) as error:
-            raise _unreadable_lock_error(self.file, error) from None
-
-
-@dataclass
-class OppositeOptions:
-    """The packages that two opposite options of pip name, such as --only-binary (on) and --no-binary (off)."""
-
-    on: set[str] = field(default_factory=set)
-    off: set[str] = field(default_factory=set)
-
-    @property
-    def names(self) -> set[str]:
-        """The names that either option has."""
-        return self.on | self.off
-
-    def add(self, value: str, *, is_on: bool) -> None:
-        """Apply one option's value as pip does. It is a comma-separated list of names, :all: and :none:."""
-        own, opposite = (self.on, self.off) if is_on else (self.off, self.on)
-        names = value.split(",")
-        for position, name in enumerate(names):
-            if name == ":none:":
-                own.clear()
-            elif name == EVERY_PROJECT:
-                own.clear()
-                opposite.clear()
-                own.add(name)
-                if ":none:" not in names[position:]:
-                    return
-            else:
-                opposite.discard(canonicalize_name(name))
-                own.add(canonicalize_name(name))
-
-    def value_for(self, name: str) -> bool | None:
-        """Return whether a package is on or off, or None if neither option covers it. Its name wins over :all:."""
-        for key in (name, EVERY_PROJECT):
-            if key in self.on:
-                return True
-            if key in self.off:
-                return False
-        return None
-
-
-@dataclass
-class RequirementSet:
-    """Everything that the files of -r ask for: requirements, constraints, locks and options."""
-
-    lines: list[RequirementLine] = field(default_factory=list)
-    constraints: list[RequirementLine] = field(default_factory=list)
-    unchecked: list[UncheckedLine] = field(default_factory=list)
-    locks: list[PylockFile] = field(default_factory=list)
-    indexes: RequirementsFileIndexes = field(default_factory=RequirementsFileIndexes)
-    wheels: OppositeOptions = field(default_factory=OppositeOptions)  # --only-binary and --no-binary
-    prereleases: OppositeOptions = field(default_factory=OppositeOptions)  # --all-releases and --only-final
-    switches: set[str] = field(default_factory=set)
-    has_hashes: bool = False
-    # uv's override-dependencies. Each replaces every requirement on its package.
-    overrides: list[RequirementLine] = field(default_factory=list)
-    # The overrides that apply on one platform, by package. None leaves the package out.
-    replaced: dict[str, Requirement | None] = field(default_factory=dict)
-    projects: dict[Path, Pyproject] = field(default_factory=dict)
-    files: list[Path] = field(default_factory=list)  # every file that was read
-
-    @property
-    def project_dir(self) -> Path | None:
-        """The directory of the first pyproject.toml, whose uv settings apply. None means the working directory."""
-        return next((file.parent for file in self.projects), None)
-
-    @property
-    def requires_hashes(self) -> bool:
-        """Whether pip would require a hash for every package."""
-        if "--require-hashes" in self.switches:
-            return True
-        return self.has_hashes and "--no-require-hashes" not in self.switches
-
-    def for_platform(self, platform: Platform) -> "RequirementSet":
-        """Return a copy for one platform: with its locked packages and overrides, and only the lines that apply."""
-        lines = list(self.lines)
-        unchecked = list(self.unchecked)
-        for lock in self.locks:
-            for locked in lock.lines_for(platform):
-                if isinstance(locked, RequirementLine):
-                    lines.append(locked)
-                else:
-                    unchecked.append(locked)
-        for file, project in self.projects.items():
-            _check_requires_python(file, project.requires_python, platform.python)
-
-        # An override whose marker fails leaves its package out. One that applies sets the extras,
-        # and its bounds become a constraint.
-        replaced: dict[str, Requirement | None] = {
-            requirement_name(line.requirement): None for line in self.overrides
-        }
-        constraints = [line for line in self.constraints if marker_holds(line.marker, platform)]
-        for line in self.overrides:
-            if marker_holds(line.marker, platform):
-                replaced[requirement_name(line.requirement)] = without_bounds(line.requirement)
-                constraints.append(line)
-        applying = replace(
-            self,
-            lines=[line for line in lines if marker_holds(line.marker, platform)],
-            constraints=constraints,
-            unchecked=[line for line in unchecked if marker_holds(line.marker, platform)],
-        )
-        return applying.with_overrides(replaced)
-
-    def with_overrides(self, replaced: dict[str, Requirement | None]) -> "RequirementSet":
-        """Return a copy in which these replace every requirement on their packages. None leaves a package out."""
-        lines = []
-        for line in self.lines:
-            requirement = replaced.get(requirement_name(line.requirement), line.requirement)
-            if requirement:
-                lines.append(line._replace(requirement=requirement))
-        left_out = {name for name, requirement in replaced.items() if requirement is None}
-        unchecked = [line for line in self.unchecked if (line.name or "") not in left_out]
-        return replace(self, lines=lines, unchecked=unchecked, replaced=self.replaced | replaced)
-
-    def note_unfollowed(self, settings: Settings, sources: IndexSources) -> None:
-        """Add to `unchecked` each flag and setting that the result does not take into account."""
-        if settings.extra_index_url and self.indexes.main:
-            _url, place = self.indexes.main[0]
-            reason = f"as in pip, the index of {place} replaces it"
-            self.unchecked.append(UncheckedLine("--extra-index-url", reason))
-        for url in (*sources.indexes, *sources.find_links):
-            if not sources.by_uv and _is_untrusted_http(url, sources):
-                reason = "pip passes over a plain HTTP source, unless --trusted-host names its host"
-                self.unchecked.append(UncheckedLine(f"whether pip would use {urls.for_display(url)}", reason))
-        followed = [key for project in self.projects.values() for key in project.followed_uv_keys]
-        for setting in unfollowed_uv_settings(sources, self.project_dir, followed):
-            reason = "it may change what uv installs, and this result is pip's"
-            self.unchecked.append(UncheckedLine(setting, reason))
-
-
-def _check_requires_python(file: Path, allowed: SpecifierSet | None, python: PythonVersion) -> None:
-    """Raise an error if a file's requires-python admits no patch release of this Python."""
-    if allowed and not any(f"{python.release}.{patch}" in allowed for patch in range(100)):
-        raise SettingsError(f"{file} is for Python {allowed}, not {python}", fix="name one with --python")
-
-
-def _is_untrusted_http(url: str, sources: IndexSources) -> bool:
-    """Return whether a URL is plain HTTP, on a host that is neither local nor named by --trusted-host."""
-    parts = urllib.parse.urlsplit(url)
-    if parts.scheme != "http" or re.fullmatch(r"localhost|::1|127\.[\d.]+", parts.hostname or ""):
-        return False
-    return {parts.hostname, f"{parts.hostname}:{parts.port}"}.isdisjoint(sources.trusted_hosts)
-
-
-def without_bounds(requirement: Requirement) -> Requirement:
-    """Return a requirement with only its name and extras."""
-    return Requirement(f"{requirement.name}[{','.join(sorted(requirement.extras))}]")
-
-
 def read_requirement_files(
     files: Sequence[Path], extras: Sequence[str] = (), groups: Sequence[str] = ()
 ) -> RequirementSet:
@@ -303,11 +61,11 @@ def read_requirement_files(
     for file in files:
         refuse_other_tools_file(file)
         if file.name == "uv.lock":
-            wanted.locks.append(_read_lock(file, tomllib.loads(export_uv_lock(file, extras, groups))))
+            wanted.locks.append(read_lock(file, tomllib.loads(export_uv_lock(file, extras, groups))))
         elif file.suffix != ".toml":
             reader.read_file(file, is_constraint=False)
         elif file.name.startswith("pylock.") or "lock-version" in read_toml(file):
-            wanted.locks.append(_read_lock(file, read_toml(file), extras, groups))
+            wanted.locks.append(read_lock(file, read_toml(file), extras, groups))
         else:
             reader.read_project(file, extras, groups)
     if (extras or groups) and not (wanted.locks or wanted.projects):
@@ -345,8 +103,8 @@ class _OptionParser(optparse.OptionParser):
     def _record_option(self, option: optparse.Option, _spelling: str, value: str, _parser: object) -> None:
         """Check an option's value as pip does, and add the option to the result."""
         name = option.get_opt_string()
-        if name == "--hash" and not any(value.startswith(f"{algorithm}:") for algorithm in _HASH_ALGORITHMS):
-            self.error(f"a hash must start with one of {', '.join(_HASH_ALGORITHMS)}, and a colon")
+        if name == "--hash" and not any(value.startswith(f"{algorithm}:") for algorithm in HASH_ALGORITHMS):
+            self.error(f"a hash must start with one of {', '.join(HASH_ALGORITHMS)}, and a colon")
         if name == "--config-settings" and "=" not in value:
             self.error(f"{name} takes KEY=VALUE")
         if name in _PER_PACKAGE_OPTIONS and value.startswith("-"):
@@ -551,162 +309,3 @@ class _RequirementsReader:
         opposites = {"--require-hashes", "--no-require-hashes"}
         if opposites <= self._wanted.switches and opposites & last_values.keys():
             raise ValueError("--require-hashes and --no-require-hashes exclude each other")
-
-
-def parse_line(place: str, text: str) -> RequirementLine | UncheckedLine:
-    """Parse a requirement, a path or a URL. Source that pip would build is an `UncheckedLine`. Raises ValueError."""
-    parts = _LINE_PARTS.fullmatch(text)
-    assert parts
-    location, extras, marker = parts.groups("")
-    looks_like_location = "/" in location or location.endswith((".", ".whl", *_ARCHIVE_SUFFIXES))
-    is_nameless = looks_like_location and not _STARTS_WITH_NAME.match(text)
-    if is_nameless:
-        # pip takes a path or a URL alone. With a dummy name, the standard parser reads its extras and marker.
-        has_scheme = ":" in location.partition("/")[0]
-        address = location if has_scheme else Path(location).absolute().as_uri()
-        text = f"nameless{extras} @ {address} {marker}"
-    requirement = Requirement(text.strip())
-    check_marker(requirement.marker)
-    url = requirement.url
-    if not url:
-        return RequirementLine(place, requirement, requirement.marker)
-
-    name = None if is_nameless else canonicalize_name(requirement.name)
-    path = urls.local_path(url)
-    is_wheel = (path or urls.is_http(url)) and urllib.parse.urlsplit(url).path.endswith(".whl")
-    if not is_wheel:
-        return UncheckedLine(
-            place,
-            reason=f"{location if is_nameless else url} is source, which pip would build",
-            name=name or _egg_name(url),
-            marker=requirement.marker,
-            lacks_hash=not _hashes_in(url),
-            hides_packages=True,
-            source=url,
-            extras=frozenset(requirement.extras),
-            hashes=_hashes_in(url),
-        )
-    if path and not path.is_file():
-        return UncheckedLine(place, f"pip cannot find {path}", marker=requirement.marker, is_invalid=True)
-    line = wheel_line(place, url)
-    if name and name != line.requirement.name:
-        raise ValueError(f"that is a wheel of {line.requirement.name}")
-    line.requirement.extras = requirement.extras
-    return line._replace(marker=requirement.marker)
-
-
-def wheel_line(place: str, url: str) -> RequirementLine:
-    """Return the line that installs the wheel at a URL. Raises InvalidWheelFilename."""
-    address = url.partition("#")[0]
-    filename = _filename_in(address)
-    label = variant_label(filename)
-    if label:
-        raise InvalidWheelFilename(f"`{label}` makes it a wheel variant, which follows a draft standard")
-    name, version, _, _ = parse_wheel_filename(filename)
-    row = (filename, address, None)
-    return RequirementLine(place, Requirement(f"{name}=={version}"), files=(row,), url_hashes=_hashes_in(url))
-
-
-def _filename_in(url: str) -> str:
-    """Return the last part of a URL's path, decoded."""
-    return urllib.parse.unquote(urllib.parse.urlsplit(url).path.rpartition("/")[2])
-
-
-def _hashes_in(url: str) -> frozenset[str]:
-    """Return the hash in a URL's fragment as "algorithm:digest", if it has one. As in pip, only the first counts."""
-    match = _HASH_IN_URL.search(url)
-    if not match:
-        return frozenset()
-    algorithm, digest = match.groups()
-    return frozenset([f"{algorithm}:{digest.lower()}"])
-
-
-def _egg_name(url: str) -> str | None:
-    """Return the package name in a URL's #egg= fragment."""
-    match = re.search(r"[#&]egg=([\w.-]+)", url)
-    return canonicalize_name(match[1]) if match else None
-
-
-def _read_lock(
-    file: Path, document: dict[str, Any], extras: Sequence[str] = (), groups: Sequence[str] = ()
-) -> PylockFile:
-    """Validate a parsed pylock.toml, and check that it has the extras and groups that the user asked for."""
-    try:
-        lock = Pylock.from_dict(document)
-        environments = tuple(lock.environments or ())
-        for marker in environments:
-            check_marker(marker)
-    except (PylockValidationError, ValueError) as error:
-        raise _unreadable_lock_error(file, error) from None
-    known_groups = [*(lock.dependency_groups or ()), *(lock.default_groups or ())]
-    _check_lock_has(file, "extra", extras, lock.extras or ())
-    _check_lock_has(file, "group", groups, known_groups)
-    return PylockFile(file, lock, environments, extras, groups)
-
-
-def _check_lock_has(file: Path, kind: str, asked: Sequence[str], known: Sequence[str]) -> None:
-    """Raise an error if a lock lacks an extra or a group that was asked for. `kind` is "extra" or "group"."""
-    for name in asked:
-        if canonicalize_name(name) not in map(canonicalize_name, known):
-            fix = f"it has {join_names(known, 10)}" if known else f"export it again with --{kind} {name}"
-            raise SettingsError(f"{file} has no {kind} {name}", fix=fix)
-
-
-def _unreadable_lock_error(file: Path, error: Exception | str) -> InputError:
-    return InputError(
-        f"{file} is no pylock.toml that can be read: {error}",
-        fix="make one with uv export --format pylock.toml, or pip lock",
-    )
-
-
-def _locked_line(lock: Path, package: Any) -> RequirementLine | UncheckedLine:
-    """Return the line for a package of a pylock.toml. A repository, directory or source archive is unchecked."""
-    place = f"{lock} ({package.name})"
-    rows = tuple(_locked_files(lock, package))
-    if not rows:
-        digests = package.archive.hashes if package.archive else {}
-        return UncheckedLine(
-            place,
-            reason="it is source, which pip would build",
-            name=package.name,
-            hides_packages=True,
-            source=_locked_source_url(lock, package),
-            hashes=frozenset(f"{name}:{digests[name]}" for name in _HASH_ALGORITHMS if name in digests),
-        )
-    if package.archive:
-        _filename, url, *_ = rows[0]
-        requirement = wheel_line(place, url).requirement
-    elif package.version:
-        requirement = Requirement(f"{package.name}=={package.version}")
-    else:
-        requirement = Requirement(package.name)
-    return RequirementLine(place, requirement, files=rows)
-
-
-def _locked_files(lock: Path, package: Any) -> Iterator[FileRow]:
-    """Yield the wheels and the sdist of a locked package, in the form that an index lists them."""
-    requires_python = str(package.requires_python) if package.requires_python else None
-    for file in filter(None, (*(package.wheels or ()), package.sdist, package.archive)):
-        url = _locked_url(lock, file)
-        name_in_url = _filename_in(url)
-        if file is package.archive and not name_in_url.endswith(".whl"):
-            continue
-        filename = getattr(file, "name", None) or name_in_url
-        yield (filename, url, file.hashes.get("sha256"), file.size, requires_python)
-
-
-def _locked_source_url(lock: Path, package: Any) -> str:
-    """Return the URL that pip would take for a locked repository, directory or source archive."""
-    source = package.vcs or package.directory or package.archive
-    url = _locked_url(lock, source)
-    if package.vcs:
-        url = f"{source.type}+{url}@{source.commit_id}"
-    if source.subdirectory:
-        url += f"#subdirectory={source.subdirectory}"
-    return url
-
-
-def _locked_url(lock: Path, entry: Any) -> str:
-    """Return the URL of a lock's file or source. Its path, which counts from the lock, wins over its URL."""
-    url: str = (lock.parent / entry.path).absolute().as_uri() if entry.path else entry.url
-    return url

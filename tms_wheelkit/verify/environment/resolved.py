@@ -28,7 +28,8 @@ from tms_wheelkit.report.model import Severity, Skipped
 from tms_wheelkit.report.text import join_names
 from tms_wheelkit.session import Session
 from tms_wheelkit.verify.environment.model import Environment, EnvironmentPackage
-from tms_wheelkit.verify.environment.requirement_files import RequirementLine, RequirementSet, marker_holds
+from tms_wheelkit.verify.environment.requirement_lines import RequirementLine, marker_holds
+from tms_wheelkit.verify.environment.requirement_set import RequirementSet
 from tms_wheelkit.verify.findings import CheckOutcome, error, finding
 
 # pip-compile leaves these out of a lock, since most environments have them.

@@ -18,13 +18,9 @@ from tms_wheelkit.session import open_session
 from tms_wheelkit.settings.keys import Settings, only_flags, refuse_flags, requested_arches
 from tms_wheelkit.verify.environment.on_disk import read_environment
 from tms_wheelkit.verify.environment.report import EnvironmentChecker
-from tms_wheelkit.verify.environment.requirement_files import (
-    RequirementLine,
-    RequirementSet,
-    check_marker,
-    read_requirement_files,
-    wheel_line,
-)
+from tms_wheelkit.verify.environment.requirement_files import read_requirement_files
+from tms_wheelkit.verify.environment.requirement_lines import RequirementLine, check_marker, wheel_line
+from tms_wheelkit.verify.environment.requirement_set import RequirementSet
 from tms_wheelkit.verify.environment.resolved import check_locks, resolved_environment
 from tms_wheelkit.verify.findings import CheckOutcome, error
 from tms_wheelkit.verify.inputs import parse_as_requirement, wheels_in
@@ -74,12 +70,12 @@ def _verify_requirements(arguments: Sequence[str | Path], settings: Settings) ->
             target = {"arch": platform.arch, "python": str(platform.python)}
             target_session = session.for_target(target).with_overrides(wanted_here.replaced)
             environment = resolved_environment(wanted_here, platform, target_session, options)
-            reporter = EnvironmentChecker(
+            checker = EnvironmentChecker(
                 environment, options, target_session, is_one_of_several=len(platforms) > 1
             )
             file_outcomes = list(report_unchecked_lines(wanted_here))
             file_outcomes += dict.fromkeys(check_locks(wanted_here, environment))
-            reports.append(reporter.report(file_outcomes))
+            reports.append(checker.report(file_outcomes))
     return merge_reports("verify", reports)
 
 

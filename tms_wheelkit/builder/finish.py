@@ -232,15 +232,20 @@ def _renames_for_version(names: Iterable[str], dist_info: str, version: Version)
 
 
 def _combine_build_facts(raws: Sequence[RawWheel]) -> RawWheel:
-    """Return the facts of a merged wheel: the first build's, with all GPUs and lib dirs, and the newest policy."""
+    """Return the facts of a merged wheel: the first build's, with all builds' lists, and the newest policy."""
     gpus = chain.from_iterable(raw.gpus for raw in raws)
     lib_dirs = chain.from_iterable(raw.lib_dirs for raw in raws)
+    compilers = chain.from_iterable(raw.other_compilers for raw in raws)
     policies = [raw.plat for raw in raws if raw.plat]
     newest_policy = None
     if len(policies) == len(raws):
         newest_policy = max(policies, key=lambda policy: promised_glibc([policy]) or ())
     return replace(
-        raws[0], gpus=tuple(dict.fromkeys(gpus)), lib_dirs=tuple(dict.fromkeys(lib_dirs)), plat=newest_policy
+        raws[0],
+        gpus=tuple(dict.fromkeys(gpus)),
+        lib_dirs=tuple(dict.fromkeys(lib_dirs)),
+        other_compilers=tuple(dict.fromkeys(compilers)),
+        plat=newest_policy,
     )
 
 
@@ -287,7 +292,7 @@ def _repair_options(wheel: UnfinishedWheel, settings: Settings) -> WheelOptions:
 
 
 def _with_build_advice(report: Report, wheel: RawWheel) -> Report:
-    """Return the report with what only the build knows: why the wheel has no CUDA, and what the build added."""
+    """Return the report with what only the build knows: why it has no CUDA, what was added, and what compiled it."""
     findings = []
     for finding in report.findings:
         if finding.check == "no-gpu-code" and finding.severity == "error" and wheel.fix_for_no_cuda:
@@ -313,7 +318,11 @@ def _with_build_advice(report: Report, wheel: RawWheel) -> Report:
                 fix="test its results on the target, and then pass --translate-x86 to accept the translation",
             )
         )
-    return replace(report, findings=tuple(findings))
+    skipped = list(report.skipped)
+    for compiler in wheel.other_compilers:
+        reason = f"it has code from `{compiler}`, whose flags the build cannot see, so it may need this machine's CPU"
+        skipped.append(Skipped(check="platform-tag", wheel=report.wheels[0].path, reason=reason))
+    return replace(report, findings=tuple(findings), skipped=tuple(skipped))
 
 
 def _with_test_results(

@@ -65,6 +65,7 @@ class RawWheel:
     cuda_file: str | None = None  # a file that shows that the source has CUDA
     switches: tuple[str, ...] = ()  # the flags that were added because the project needs them
     fix_for_no_cuda: str = ""  # the fix to show if the wheel has no CUDA
+    other_compilers: tuple[str, ...] = ()  # those that its binaries name, and that the driver does not wrap
     plat: str | None = None  # the manylinux policy that the compilers keep to, if they promise one
 
     @property

@@ -1,5 +1,6 @@
 """--cpu, with the real gcc and the emulator as judges."""
 
+import shutil
 import subprocess
 import tomllib
 
@@ -82,6 +83,19 @@ def test_a_native_build_is_not_for_this_machines_cpu(tmp_path):
     )
     result = call_cli("build", project, "-o", tmp_path / "out")
     assert result.returncode == 0 and "Left -march=native out" in result.stderr
+    assert "whose flags the build cannot see" not in result.stdout
+
+
+def test_code_from_the_hosts_own_compiler_is_not_passed_as_portable(tmp_path):
+    """The build's own gcc links it, so the module names both compilers."""
+    compile_it = f"{shutil.which('gcc')} -march=native -fPIC -c fast.c"
+    preamble = f"import os; assert not os.system({compile_it!r}); os.environ['LDFLAGS'] = 'fast.o'"
+    project = write_project(tmp_path / "tiny", "int answer(void);", preamble=preamble)
+    (project / "fast.c").write_text("int answer(void) { return 1; }")
+    report = call_cli("build", project, "-o", tmp_path / "out", "--format", "json").json()
+    [reason] = [each["reason"] for each in report["skipped"] if each["check"] == "platform-tag"]
+    version = subprocess.check_output(["gcc", "-dumpfullversion"], text=True).strip()
+    assert report["ok"] and version in reason and "may need this machine's CPU" in reason
 
 
 def test_code_that_needs_more_than_the_baseline_is_told_how_to_name_a_cpu(tmp_path):

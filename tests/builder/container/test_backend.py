@@ -229,6 +229,10 @@ def test_a_client_certificate_and_the_proxies_within_reach_go_too(tmp_path, monk
     assert variables.keys() - {"PIP_CERT"} == {*proxies, "PIP_CLIENT_CERT"}
 
 
+def test_the_images_gcc_and_nvcc_are_not_taken_for_other_compilers(busy):
+    assert "platform-tag" not in [each["check"] for each in busy.json()["skipped"]]
+
+
 def test_gpu_beats_a_hard_coded_gencode(wheel):
     assert wheel["gpus"]["sm_90"] == "native"
     assert wheel["gpus"].get("sm_75", "unsupported") == "unsupported"

@@ -10,6 +10,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from tms_wheelkit import progress
+from tms_wheelkit.builder.compile.other_compilers import find_other_compilers
 from tms_wheelkit.builder.container.compile_results import CompileResults
 from tms_wheelkit.builder.container.engine import Engine, last_line
 from tms_wheelkit.builder.container.image import choose_image_name, full_name
@@ -175,11 +176,13 @@ def _read_output(setup: ContainerSetup, job: Job, output_dir: Path) -> RawWheel:
         "image": setup.base.name,
     }
     is_default_image = setup.base.name == full_name(MANYLINUX_POLICY, job.arch)
+    wheel = next(output_dir.glob("*.whl"))
     return RawWheel(
-        path=next(output_dir.glob("*.whl")),
+        path=wheel,
         gpus=setup.gpus,
         lib_dirs=(libraries_dir,),
         built_against=installed_pins(setup.requirements.wanted, versions),
         tools=tuple((name, version) for name, version in tools.items() if version),
+        other_compilers=find_other_compilers(wheel, output_dir.glob("*.o")),
         plat=MANYLINUX_POLICY if is_default_image else None,
     )

@@ -8,6 +8,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from tms_wheelkit import cache, progress
+from tms_wheelkit.builder.compile.other_compilers import find_other_compilers
 from tms_wheelkit.builder.inputs import (
     BuildAttempt,
     BuildInputs,
@@ -198,6 +199,7 @@ def _describe_wheel(
     lib_dirs = list(compilers.library_dirs)
     if toolchain.conda_prefix:
         lib_dirs.append(toolchain.conda_prefix / "lib")
+    samples = [compilers.sysroot / "usr/lib64/crt1.o", *compilers.root.glob("lib/gcc/*/*/crtbegin.o")]
     return RawWheel(
         path=wheel,
         gpus=toolchain.gpus,
@@ -209,5 +211,7 @@ def _describe_wheel(
             ("cuda", str(cuda.version)),
             ("python", str(environment.venv.target.version)),
         ),
+        # In a cross build, no compiler can make code for the CPU that it runs on.
+        other_compilers=() if toolchain.is_cross else find_other_compilers(wheel, samples),
         plat=MANYLINUX_POLICY,
     )

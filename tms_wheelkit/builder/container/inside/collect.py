@@ -76,7 +76,7 @@ def find_system_libraries(wheel: Path, lib_dirs: list[str], excluded: list[str])
     return libraries
 
 
-def tool_version(command: list[str], pattern: str) -> str | None:
+def find_in_output(command: list[str], pattern: str) -> str | None:
     """Run a command, and return the pattern's group in its output. Return None if the tool is not installed."""
     if not shutil.which(command[0]):
         return None
@@ -95,10 +95,15 @@ def main(wheel: str, destination: str) -> None:
         for package in whichprovides(str(path)).values():  # for the SBOM
             (libraries_dir / f"{soname}.purl").write_text(package.purl, "utf-8")
 
+    for name in ("crt1.o", "crtbegin.o"):  # from these the host learns which compilers' names to expect
+        start_file = find_in_output(["gcc", f"-print-file-name={name}"], r"^(/.+)")
+        if start_file:
+            shutil.copyfile(start_file, OUTPUT_DIR / name)
+
     packages = {package.name: package.version for package in metadata.distributions() if package.name}
     tools = {
-        "gcc": tool_version(["gcc", "-dumpfullversion"], r"([\d.]+)"),
-        "nvcc": tool_version(["nvcc", "--version"], r", V([\d.]+)"),
+        "gcc": find_in_output(["gcc", "-dumpfullversion"], r"([\d.]+)"),
+        "nvcc": find_in_output(["nvcc", "--version"], r", V([\d.]+)"),
     }
     (OUTPUT_DIR / "installed.json").write_text(json.dumps({"packages": packages, "tools": tools}), "utf-8")
     # Undo the rename of hooks/pure_wheel.py.

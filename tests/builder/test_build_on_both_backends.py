@@ -96,7 +96,7 @@ def test_a_retry_starts_from_a_fresh_copy_and_each_attempt_keeps_its_log(backend
     second = backend.build(project, "--before-build", patch)
 
     (failed_log,) = re.findall(
-        r"Building again, with nvidia-nvfatbin; the failed attempt's log is (.*)", first.stderr
+        r"Building again, with nvidia-nvfatbin; the last attempt's log is (.*)", first.stderr
     )
     assert "nvFatbin.h: No such file" in Path(failed_log).read_text()
     assert "Building again" not in second.stderr

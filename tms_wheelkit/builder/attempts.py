@@ -9,8 +9,15 @@ from tms_wheelkit import cache, progress
 from tms_wheelkit.builder import build_hints, plan
 from tms_wheelkit.builder.compile.objects import ObjectsDirectory
 from tms_wheelkit.builder.compile.records import CompileOutcomes, CompileTally, read_outcomes, record_compiles
-from tms_wheelkit.builder.diagnose.log import add_missing_to_hints, build_error
-from tms_wheelkit.builder.inputs import Backend, BuildAttempt, BuildInputs, RequirementBuilder, StubPlan
+from tms_wheelkit.builder.diagnose.log import add_missing_to_hints, build_error, lacked_emulator
+from tms_wheelkit.builder.inputs import (
+    Backend,
+    BuildAttempt,
+    BuildInputs,
+    ProjectBuildFailed,
+    RequirementBuilder,
+    StubPlan,
+)
 from tms_wheelkit.builder.job import Job, RawWheel, create_log
 from tms_wheelkit.builder.source.copy import (
     ProjectSource,
@@ -86,7 +93,7 @@ class JobAttempts:
         return JobAttempts(self._context, inputs)
 
     def run(self, stub_plan: StubPlan | None = None) -> RawWheel:
-        """Make one attempt, and return its wheel. Raise ProjectBuildFailed if the project's build fails.
+        """Make one attempt, and return its wheel. Raise ProjectBuildFailed if the project's build fails or may be wrong.
 
         With a `stub_plan`, some or all objects are stubs, so the wheel is of no use.
         """
@@ -96,6 +103,8 @@ class JobAttempts:
                 wheel = self._backend.build(self.latest)
         finally:
             self._read_outcomes()
+        if lacked_emulator(self.latest, in_container=self._backend.in_container):
+            raise ProjectBuildFailed
         if not stub_plan:
             self.hints.last_built = self._wheel_id
         build_hints.save(self._hints_file, self.hints)
@@ -153,7 +162,7 @@ class JobAttempts:
             self.inputs = replace(self.inputs, translate_x86=True, switches=switches)
             added = _TRANSLATE_X86
         if added:
-            progress.step(f"Building again, with {added}; the failed attempt's log is {self.latest.log}")
+            progress.step(f"Building again, with {added}; the last attempt's log is {self.latest.log}")
         return bool(added)
 
     def _should_translate_x86(self) -> bool:

@@ -5,8 +5,16 @@ import sys
 
 import pytest
 
-from tests.support.toolchain_builds import PROJECTS, build, device_code, python_check, required, run_in_build
-from tms_wheelkit.platforms import PythonVersion
+from tests.support.toolchain_builds import (
+    PROJECTS,
+    build,
+    device_code,
+    python_check,
+    required,
+    run_in_build,
+    write_project,
+)
+from tms_wheelkit.platforms import PythonVersion, host_arch
 
 # What a machine set up for other work might have.
 HOSTILE = {
@@ -35,6 +43,17 @@ def test_a_makefile_with_device_linking_and_a_generator(tmp_path):
     )
     assert device_code(wheel) == {"cubin 90"}
     assert set(required(wheel)) == {"nvidia-cuda-runtime-cu12"}
+
+
+@pytest.mark.parametrize(("test", "attempts"), [("-o probe && ./probe", 2), ("-c", 1)])
+def test_a_script_that_hides_failures_finds_the_feature(tmp_path, test, attempts):
+    script = f"(gcc probe.c {test}) > /dev/null 2>&1; echo $? > status.h"
+    source = 'int answer(void) { return\n#include "status.h"\n; }'
+    project = write_project(tmp_path / "tiny", source, preamble=f"import os; os.system({script!r})  # {tmp_path}")
+    (project / "probe.c").write_text("int main(void) { return 0; }")
+    check = python_check("import tiny; assert tiny.answer == 0")
+    _, said = build(project, tmp_path / "out", "--arch", "aarch64", *check)
+    assert said.count("Building again") == (attempts - 1 if host_arch() != "aarch64" else 0)
 
 
 def test_cmake_with_native_gpus_and_a_generator(tmp_path):
@@ -66,7 +85,8 @@ def test_cmake_searches_the_toolkit_and_a_static_tool_runs(tmp_path):
 
 def test_meson_with_the_default_gpus(tmp_path):
     check = python_check("import meson_kernel; assert meson_kernel.pointer_size == 8")
-    (wheel,), _ = build(PROJECTS / "meson_kernel", tmp_path, "--arch", "aarch64", *check)
+    (wheel,), said = build(PROJECTS / "meson_kernel", tmp_path, "--arch", "aarch64", *check)
+    assert "Building again" not in said
     assert device_code(wheel) == {*(f"cubin {sm}" for sm in (90, 100, 103, 110, 120, 121)), "ptx 121"}
 
 

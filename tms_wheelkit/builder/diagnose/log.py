@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tms_wheelkit import cache
 from tms_wheelkit.builder.compile.driver.admission import KILLED_ALONE_MESSAGE, OUT_OF_MEMORY_PATTERN
+from tms_wheelkit.builder.compile.records import read_outcomes
 from tms_wheelkit.builder.diagnose.known_causes import (
     COLOUR_CODE,
     BuildAdvice,
@@ -69,8 +70,7 @@ def add_missing_to_hints(attempt: BuildAttempt, *, in_container: bool) -> str | 
         hints.cuda_packages += new_packages
         return ", ".join(new_packages)
 
-    is_cross_build = job.arch != host_arch() and not in_container
-    if is_cross_build and not hints.runs_foreign_programs and _find_line(log, _FOREIGN_PROGRAM):
+    if lacked_emulator(attempt, in_container=in_container):
         hints.runs_foreign_programs = True
         return "the emulator for the programs that the build compiles and runs"
 
@@ -82,6 +82,16 @@ def add_missing_to_hints(attempt: BuildAttempt, *, in_container: bool) -> str | 
             hints.imports.append(module.requirement)
             return module.requirement
     return None
+
+
+def lacked_emulator(attempt: BuildAttempt, *, in_container: bool) -> bool:
+    """Return whether a shell or make may have failed to start one of the target's programs.
+
+    A configure script hides that failure and turns a feature off, so it is enough that a program was linked.
+    """
+    if in_container or attempt.job.arch == host_arch() or attempt.hints.runs_foreign_programs:
+        return False
+    return bool(read_outcomes(attempt).programs or _find_line(attempt.log, _FOREIGN_PROGRAM))
 
 
 def build_error(

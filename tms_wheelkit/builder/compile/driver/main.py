@@ -28,6 +28,8 @@ from .stubs import try_stub
 
 # Where CMake and Meson put their probes: the small compiles with which they test the compiler.
 _PROBE_DIRS = ("/CMakeScratch/", "/CMakeTmp/", "/CompilerId", "/meson-private/")
+# These are in the paths of what CMake and Meson link. Both start their programs through the emulator.
+_BUILD_SYSTEM_DIRS = ("/CMakeFiles/", "/meson-private/", ".p/")
 
 
 def main() -> NoReturn:
@@ -88,9 +90,20 @@ def _prepare_gcc(
     command = parse_with_options_files(words, GCC)
     if asks_for_native_cpu(command) and command.source and not _is_probe(command, settings):
         add_record(OUTCOMES, f"native {command.source}")
+    if _links_program_for_script(command):
+        add_record(OUTCOMES, f"programs {command.output}")
     # These go first, so that a project's own prefix maps win.
     maps = [f"-ffile-prefix-map={folder}={name}" for folder, name in settings.prefix_maps.items()]
     return gcc._replace(first_flags=maps), rewrite_for_gcc(command, settings)
+
+
+def _links_program_for_script(command: Command) -> bool:
+    """Return whether a gcc command links a program that a shell or make may try to run."""
+    inputs = command.values(INPUT)
+    if not inputs or command.has("-c", "-S", "-E", "-M", "-MM", "-fsyntax-only", "-shared", "-r"):
+        return False
+    files = [os.path.abspath(path) for path in (command.output or "a.out", *inputs)]
+    return not any(folder in file for folder in _BUILD_SYSTEM_DIRS for file in files)
 
 
 def _prepare_nvcc(

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ from tms_wheelkit.builder.job import CompiledWheel, RawWheel
 from tms_wheelkit.builder.source.copy import ProjectSource
 from tms_wheelkit.cuda.gpus import GpuTarget
 from tms_wheelkit.errors import NetworkError
-from tms_wheelkit.platforms import host_arch
+from tms_wheelkit.platforms import PythonVersion, host_arch
 from tms_wheelkit.session import open_session
 from tms_wheelkit.settings.keys import Settings
 
@@ -107,6 +108,20 @@ def test_a_pure_wheel_is_tested_and_an_older_wheel_is_mentioned(tmp_path, work):
 def test_a_package_that_imports_what_it_does_not_require_is_delivered_with_a_warning(tmp_path, work):
     report = finished([compiled(work, {"demo/__init__.py": "import wheelkit_undeclared"})], work, tmp_path)
     assert (found(report), wheels_in(tmp_path)) == ({("warning", "import-failed")}, ["demo-1.0"])
+
+
+def test_a_wheel_for_several_pythons_is_loaded_and_tested_with_each(tmp_path, work):
+    def for_both(init, **given):
+        first, raw = compiled(work, {"demo/__init__.py": init})
+        jobs = [replace(first, python=PythonVersion.parse(name)) for name in ("3.11", "3.12")]
+        return finished([CompiledWheel(each, raw) for each in jobs], work, tmp_path, **given)
+
+    passed = for_both("import unittest", test_command=f"python -V >> {tmp_path}/seen")
+    assert (passed.exit_code, passed.findings, len(passed.wheels)) == (0, (), 1)
+    assert [line[:11] for line in (tmp_path / "seen").read_text().splitlines()] == ["Python 3.11", "Python 3.12"]
+
+    failed = for_both("from unittest import _TextTestResult")  # Python 3.12 removed it
+    assert ("error", "import-failed") in found(failed) and "Python 3.12: " in failed.findings[0].message
 
 
 def test_a_translation_that_nobody_asked_for_is_a_warning(tmp_path, work):

@@ -24,13 +24,14 @@ from tms_wheelkit.wheel.read import read_wheel
 
 
 def build_jobs(context: BuildContext, all_inputs: Sequence[BuildInputs]) -> Iterator[CompiledWheel]:
-    """Yield each job's wheel as soon as it is compiled. The first job that fails raises its error."""
+    """Yield each job with its wheel, which may be an earlier job's. The first job that fails raises its error."""
     compiled: list[CompiledWheel] = []
     for number, inputs in enumerate(all_inputs, 1):
         job = inputs.job
         covering = next((earlier for earlier in compiled if _covers(earlier, job)), None)
         if covering:
             progress.step(f"No build is needed for {job}: {covering.wheel.path.name} covers it")
+            yield CompiledWheel(job, covering.wheel)
             continue
         _announce(job, number, len(all_inputs))
         try:

@@ -3,7 +3,7 @@
 import shlex
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -14,12 +14,14 @@ from packaging.version import Version
 from tms_wheelkit import cache, progress
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.target import host_binaries
+from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.builder import plan
 from tms_wheelkit.builder.job import CompiledWheel, Job, RawWheel, create_log
+from tms_wheelkit.builder.requirements import choose_torch
 from tms_wheelkit.builder.source.copy import ProjectSource, make_private_copy
 from tms_wheelkit.builder.time_limit import uninterrupted
 from tms_wheelkit.builder.unfinished import UnfinishedWheel, save_unfinished
-from tms_wheelkit.cuda.torch import TORCH, is_torch_library
+from tms_wheelkit.cuda.torch import TORCH, is_torch_library, torch_specifier
 from tms_wheelkit.errors import BuildError, Interrupted, WheelkitError
 from tms_wheelkit.failures import as_wheelkit_error
 from tms_wheelkit.index.model import Platform
@@ -33,6 +35,8 @@ from tms_wheelkit.report.triage import apply_ignore_and_strict
 from tms_wheelkit.runtime.load import installed
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.verify.inputs import folders_of_required_wheels
+from tms_wheelkit.verify.real_load import load_for_real
 from tms_wheelkit.verify.run import recording_failure
 from tms_wheelkit.wheel.inventory import Inventory, WheelChanges
 from tms_wheelkit.wheel.metadata import MetadataFields
@@ -61,7 +65,7 @@ def finish(
     try:
         with recording_failure(finisher.reports):
             for job, raw in compiled:
-                finisher.undelivered.append(UnfinishedWheel((job,), raw))
+                finisher.add(job, raw)
         finisher.deliver(source, session, earlier_wheels)
     except (Exception, KeyboardInterrupt) as raised:
         finisher.reports.append(Report(command="build", error=explain(raised)))
@@ -85,6 +89,14 @@ class _Finisher:
         self._settings = settings
         self._work = work
 
+    def add(self, job: Job, raw: RawWheel) -> None:
+        """Take a job's wheel. If it is an earlier job's, note that it must work for this one too."""
+        for wheel in self.undelivered:
+            if wheel.raw is raw:
+                wheel.covered += (job,)
+                return
+        self.undelivered.append(UnfinishedWheel((job,), raw))
+
     def deliver(self, source: ProjectSource, session: Session, earlier_wheels: Sequence[Path]) -> None:
         """Mark and merge the wheels, and hand them to repair, which checks each and puts it in its directory."""
         settings = self._settings
@@ -94,8 +106,13 @@ class _Finisher:
         def add_build_checks(survey: WheelRepair, repaired: Inventory, report: Report) -> Report:
             wheel = surveyed[survey]
             report = _with_build_advice(report, wheel.raw)
+            links = folders_of_required_wheels(repaired, earlier_wheels)
+            sessions = dict.fromkeys(wheel.jobs, survey.session)
+            for job in wheel.covered:
+                sessions[job] = _session_for_wheel(wheel, repaired, job, session).with_links(links)
+                report = _with_load_results(report, repaired, job, survey.options, sessions[job])
             if settings.test_command:
-                report = _with_test_results(report, repaired, wheel.jobs, source, settings, survey.session)
+                report = _with_test_results(report, repaired, sessions, source, settings)
             summary = replace(report.wheels[0], torch=wheel.raw.torch, switches=wheel.raw.switches)
             return replace(report, wheels=(summary,))
 
@@ -103,7 +120,7 @@ class _Finisher:
             with recording_failure(self.reports):
                 assert wheel.inventory
                 options = _repair_options(wheel, settings)
-                wheel_session = _session_for_wheel(wheel, wheel.inventory, session)
+                wheel_session = _session_for_wheel(wheel, wheel.inventory, wheel.jobs[0], session)
                 survey = batch.add(wheel.inventory, options, wheel_session, wheel.output_folder(settings))
                 surveyed[survey] = wheel
         try:
@@ -175,6 +192,7 @@ class _Finisher:
             jobs=tuple(wheel.jobs[0] for wheel in group),
             raw=_combine_build_facts([wheel.raw for wheel in group]),
             inventory=result.inventory,
+            covered=tuple(chain.from_iterable(wheel.covered for wheel in group)),
         )
         others = [wheel for wheel in self.undelivered if wheel not in group]
         self.undelivered = [*others, merged_wheel]
@@ -261,12 +279,15 @@ def _merged_member_note(member: str, major: int, wheel_name: str) -> Finding:
     )
 
 
-def _session_for_wheel(wheel: UnfinishedWheel, inventory: Inventory, session: Session) -> Session:
-    """Return the session in which to check a wheel. If it links torch, that sees only the torch of its build.
+def _session_for_wheel(wheel: UnfinishedWheel, inventory: Inventory, job: Job, session: Session) -> Session:
+    """Return the session in which to check a wheel for a job. If it links torch, that sees only the job's torch.
 
     Otherwise a newer patch release, or a torch for another CUDA, could be chosen to meet its requirement.
     """
-    session = session.for_target(wheel.jobs[0].placeholders)
+    session = session.for_target(job.placeholders)
+    if job.torch and job.torch != wheel.jobs[0].torch and len(wheel.jobs) == 1:
+        file = choose_torch(torch_specifier(job.torch), job, Platform(job.arch, job.python), session.index)
+        return session.with_only_version(TORCH, file.version)
     links_torch = any(any(map(is_torch_library, elf.needed)) for _, elf in host_binaries(inventory))
     if wheel.raw.torch and links_torch and len(wheel.jobs) == 1:
         return session.with_only_version(TORCH, Version(wheel.raw.torch))
@@ -325,21 +346,35 @@ def _with_build_advice(report: Report, wheel: RawWheel) -> Report:
     return replace(report, findings=tuple(findings), skipped=tuple(skipped))
 
 
-def _with_test_results(
-    report: Report,
-    wheel: Inventory,
-    jobs: Sequence[Job],
-    source: ProjectSource,
-    settings: Settings,
-    session: Session,
+def _with_load_results(
+    report: Report, wheel: Inventory, job: Job, options: WheelOptions, session: Session
 ) -> Report:
-    """Run --test-command for each of the wheel's CUDA versions, and return the report with the results."""
+    """Load a wheel for a job that it was not built for, and return the report with whatever is new."""
+    progress.step(f"Trying the wheel for {job}")
+    options = replace(options, arch=(job.arch,), python=(job.python,))
+    result = load_for_real(WheelAnalysis(wheel, Platform(job.arch, job.python), options, session))
+    findings, skipped = list(report.findings), list(report.skipped)
+    for outcome in result.outcomes:
+        outcome = replace(outcome, wheel=str(wheel.path))
+        if outcome in (*report.findings, *report.ignored, *report.skipped):
+            continue
+        if isinstance(outcome, Finding):
+            findings.append(replace(outcome, message=f"for {job}: {outcome.message}"))
+        else:
+            skipped.append(replace(outcome, reason=f"for {job}: {outcome.reason}"))
+    return replace(report, findings=tuple(findings), skipped=tuple(skipped))
+
+
+def _with_test_results(
+    report: Report, wheel: Inventory, sessions: Mapping[Job, Session], source: ProjectSource, settings: Settings
+) -> Report:
+    """Run --test-command for each job that the wheel serves, and return the report with the results."""
     outcomes: list[Finding | Skipped] = []
     if sys.platform != "linux":
         outcomes.append(Skipped(check="test-failed", reason="the real loader runs only on a Linux machine"))
     else:
         try:
-            for job in jobs:
+            for job, session in sessions.items():
                 outcomes += _run_test_command(wheel, job, source, settings, session)
         except WheelkitError as error:
             if report.ok:

@@ -154,7 +154,7 @@ def pin_torch_for_cuda(
     if not on_torch:
         return others
     specifier = SpecifierSet(",".join(str(requirement.specifier) for requirement in on_torch))
-    file = _choose_torch(specifier, job, platform, index)
+    file = choose_torch(specifier, job, platform, index)
     # With ==, 2.11.0 would also allow 2.11.0+cu128.
     return [*others, Requirement(f"{TORCH}==={file.version}")]
 
@@ -188,7 +188,7 @@ def why_torch_is_missing(job: Job, bounds: str, index: Index) -> str | None:
     if not job.torch:
         return None
     try:
-        _choose_torch(torch.torch_specifier(job.torch) & bounds, job, Platform(job.arch, job.python), index)
+        choose_torch(torch.torch_specifier(job.torch) & bounds, job, Platform(job.arch, job.python), index)
     except NoFittingTorch as error:
         return f"{error.message} (the project requires torch{bounds})" if bounds else error.message
     return None
@@ -206,7 +206,7 @@ def check_installed_torch(site_packages: Path, job: Job) -> None:
         raise _wrong_cuda_error(installed.version, installed.cuda, job)
 
 
-def _choose_torch(specifier: SpecifierSet, job: Job, platform: Platform, index: Index) -> IndexFile:
+def choose_torch(specifier: SpecifierSet, job: Job, platform: Platform, index: Index) -> IndexFile:
     """Return the newest torch that was built for the job's CUDA, or else the newest that works with it."""
     others = []
     for wheel in _torch_wheels(specifier, platform, index):

@@ -48,6 +48,7 @@ class UnfinishedWheel:
     jobs: tuple[Job, ...]  # several once it is merged
     raw: RawWheel
     inventory: Inventory | None = None  # of its latest form: marked, merged or repaired
+    covered: tuple[Job, ...] = ()  # the later jobs that it serves too, as an abi3 wheel does
 
     @property
     def path(self) -> Path:

@@ -35,6 +35,8 @@ class BuildHints:
     cuda_packages: list[str] = field(default_factory=list)
     # The requirements for the modules that a failed attempt could not import.
     imports: list[str] = field(default_factory=list)
+    # What the build backend asked for in a container whose pip must not choose it.
+    requested: list[str] = field(default_factory=list)
     # Whether the build runs programs that it compiled for the target, and so needs the emulator.
     runs_foreign_programs: bool = False
     # The switches with which the build was seen to compile CUDA. None if that was never surveyed.

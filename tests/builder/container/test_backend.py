@@ -17,6 +17,7 @@ from tests.support import images
 from tests.support.cli import COMMAND
 from tests.support.index_server import IndexServer, isolate
 from tests.support.processes import wait_until
+from tests.support.projects import write_files
 from tests.support.session import open_index
 from tests.support.wheels import make_wheel, members_of
 from tms_wheelkit import cache
@@ -257,6 +258,41 @@ def test_the_sbom_names_the_images_package_of_a_library_that_was_collected(wheel
     sbom = json.loads(members_of(wheel["path"])["busy-1.dist-info/sboms/tms-wheelkit.cdx.json"])
     (numa,) = sbom["components"]
     assert (numa["purl"], numa["version"]) == ("pkg:rpm/debian/numactl-libs@2.0.16-4.el8", "2.0.16-4.el8")
+
+
+ASKING_BACKEND = """
+from setuptools import build_meta
+
+def get_requires_for_build_wheel(settings=None):
+    return ["wheelkit-helper"]
+
+def build_wheel(folder, settings=None, metadata=None):
+    import helper
+    print("the helper is", helper.OWNER)
+    return build_meta.build_wheel(folder)
+"""
+PRIVATE_INDEX = """
+[build-system]
+requires = ["setuptools"]
+build-backend = "backend"
+backend-path = ["."]
+
+[tool.cibuildwheel]
+before-all = "cp public/*.whl /opt/wheels"  # which the image's pip has in place of PyPI
+
+[[tool.uv.index]]
+url = "../index"
+"""
+
+
+def test_a_backends_request_follows_uvs_index_order(build, cuda_image, tiny_project):
+    write_files(tiny_project, {"backend.py": ASKING_BACKEND, "pyproject.toml": PRIVATE_INDEX})
+    for folder, version, owner in (("public", "9", "a stranger's"), ("../index/wheelkit-helper", "1", "ours")):
+        files = {"helper.py": f"OWNER = {owner!r}"}
+        make_wheel(tiny_project / folder, files, name="wheelkit_helper", version=version, tag="py3-none-any")
+    result = build(tiny_project, "--image", cuda_image)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "the helper is ours" in result.stderr
 
 
 SPARSE_SETUP = """

@@ -44,6 +44,7 @@ class CompileOutcomes:
     killed: Counter[str] = field(default_factory=Counter)  # for lack of memory, and then run again
     native: Counter[str] = field(default_factory=Counter)  # the command asked for -march=native
     programs: Counter[str] = field(default_factory=Counter)  # outputs that a shell or make may try to run
+    requested: Counter[str] = field(default_factory=Counter)  # requirements that a container left to the host
     nvcc: Counter[str] = field(default_factory=Counter)  # a survey stopped at this call of nvcc
     links_cuda: Counter[str] = field(default_factory=Counter)  # in a survey: outputs that link a CUDA library
 

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import whichprovides  # type: ignore[import-untyped]
+from packaging.requirements import Requirement
 
 from tms_wheelkit import progress, urls
 from tms_wheelkit.analysis.requirements import requirement_name
@@ -23,6 +24,7 @@ from tms_wheelkit.builder.container.image import INSIDE
 from tms_wheelkit.builder.container.setup import ContainerSetup
 from tms_wheelkit.builder.hooks import write_startup_hook
 from tms_wheelkit.builder.inputs import BuildAttempt, pep517_config_settings
+from tms_wheelkit.builder.requirement_wheels import RequirementWheels
 from tms_wheelkit.builder.requirements import merged_requirements
 from tms_wheelkit.builder.source.copy import copy_root
 from tms_wheelkit.cuda import catalogue
@@ -63,20 +65,30 @@ def write_payload(
         shutil.copyfile(INSIDE / script, payload / script)
     shutil.copyfile(whichprovides.__file__, payload / "whichprovides.py")
     write_startup_hook(payload / "site", in_container=True)
-    for wheel in setup.requirements.wheels:
+    # pip takes the newest version from any index, so a stranger's package could win over a private one.
+    sources = session.index.sources
+    host_chooses = bool(sources.preferred or sources.pinned) and not setup.project.configures_installer
+    wheels = setup.requirements.wheels
+    if host_chooses:
+        wanted = [*setup.requirements.wanted, *map(Requirement, attempt.hints.requested)]
+        wheels = RequirementWheels(attempt, setup.facts.glibc, session).resolve(wanted)
+    for wheel in wheels:
         link_or_copy(session.index.download(wheel), payload / "wheels" / wheel.filename)
-    for name, content in _network_files(session.index.sources).items():
+    for name, content in _network_files(sources).items():
         (payload / name).touch(0o600)
         (payload / name).write_bytes(content)
-    (payload / "plan.json").write_text(json.dumps(_make_plan(setup, attempt, excluded)), "utf-8")
+    plan = _make_plan(setup, attempt, excluded, host_chooses=host_chooses)
+    (payload / "plan.json").write_text(json.dumps(plan), "utf-8")
 
 
-def _make_plan(setup: ContainerSetup, attempt: BuildAttempt, excluded: Sequence[str]) -> dict[str, object]:
+def _make_plan(
+    setup: ContainerSetup, attempt: BuildAttempt, excluded: Sequence[str], *, host_chooses: bool
+) -> dict[str, object]:
     """Return the contents of plan.json, which tells `inside/prepare.py` and `inside/collect.py` what to do."""
     job, inputs = attempt.job, attempt.inputs
     project_root = copy_root(attempt.project_copy)
     python = f"/opt/python/{job.python.interpreter_tag}-{job.python.abi_tag}/bin/python"
-    for_pip = setup.requirements.wanted if setup.requirements.needs_installer else ()
+    for_pip = setup.requirements.wanted if setup.requirements.needs_installer and not host_chooses else ()
     from_user = merged_requirements((), inputs.build_requires, job)
     return {
         "package_dir": attempt.project_copy.relative_to(project_root).as_posix(),
@@ -89,6 +101,7 @@ def _make_plan(setup: ContainerSetup, attempt: BuildAttempt, excluded: Sequence[
         "before_build": inputs.before_build,
         "date": FIXED_DATE,
         "ask_backend": setup.project.isolated,
+        "host_chooses": host_chooses,
         "config_settings": pep517_config_settings(merged_config_settings(setup, attempt)),
         "lib_dirs": [str(PROJECT_DIR / folder.relative_to(project_root)) for folder in attempt.lib_dirs],
         "never_collect": sorted({*_provided_library_patterns(), *excluded}),

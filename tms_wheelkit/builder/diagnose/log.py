@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from tms_wheelkit import cache
+from tms_wheelkit import cache, urls
 from tms_wheelkit.builder.compile.driver.admission import KILLED_ALONE_MESSAGE, OUT_OF_MEMORY_PATTERN
 from tms_wheelkit.builder.compile.records import read_outcomes
 from tms_wheelkit.builder.diagnose.known_causes import (
@@ -59,7 +59,7 @@ _BOILERPLATE = re.compile(r"^(?:TIP |ERROR Backend |\* |\W*$)")
 
 
 def add_missing_to_hints(attempt: BuildAttempt, *, in_container: bool) -> str | None:
-    """Add what a failed attempt lacked to its hints: NVIDIA's packages, the emulator, or a Python package.
+    """Add what a failed attempt lacked to its hints: NVIDIA's packages, the emulator, or Python packages.
 
     Return what was added, in words, or None if another attempt would get nothing new.
     """
@@ -73,6 +73,11 @@ def add_missing_to_hints(attempt: BuildAttempt, *, in_container: bool) -> str | 
     if lacked_emulator(attempt, in_container=in_container):
         hints.runs_foreign_programs = True
         return "the emulator for the programs that the build compiles and runs"
+
+    requested = sorted(read_outcomes(attempt).requested.keys() - set(hints.requested))
+    if requested:
+        hints.requested += requested
+        return urls.redacted(", ".join(requested))
 
     error, _ = first_error(log)
     module = missing_module(error)

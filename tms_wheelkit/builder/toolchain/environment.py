@@ -2,25 +2,21 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import parse_qs, unquote, urlsplit
 
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
-from packaging.version import Version
 
 from tms_wheelkit import progress, urls
 from tms_wheelkit.analysis.requirements import requirement_name
 from tms_wheelkit.builder.hooks import write_startup_hook
 from tms_wheelkit.builder.inputs import BuildAttempt
+from tms_wheelkit.builder.requirement_wheels import RequirementWheels
 from tms_wheelkit.builder.requirements import (
     FIX_PIN_ANOTHER_VERSION,
     check_installed_torch,
     resolve_build_requirements,
 )
-from tms_wheelkit.cuda.torch import TORCH
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.index.model import IndexFile, Platform
-from tms_wheelkit.index.resolve import requirement_without_marker
 from tms_wheelkit.platforms import host_arch
 from tms_wheelkit.runtime.host import host_glibc
 from tms_wheelkit.runtime.python import provision_python
@@ -37,11 +33,10 @@ class BuildEnvironment:
     def __init__(self, attempt: BuildAttempt, session: Session) -> None:
         self._job = attempt.job
         self._session = session
-        self._build_requirement = attempt.build_requirement
         self._target = provision_python(self._job.arch, self._job.python, session)
         self._requirements: set[Requirement] = set()  # all that `install` has had to install
         self._installed: dict[IndexFile, Path] = {}  # each wheel, with its unpacked copy in the cache
-        self._local_wheels: dict[str, Path] = {}  # the wheels for sdists and URLs, by package name
+        self._wheels = RequirementWheels(attempt, self._target.glibc, session)
         self.venv = create_venv(attempt.folder / "environment", self._target, session)
         write_startup_hook(self.venv.site_packages)
 
@@ -68,7 +63,7 @@ class BuildEnvironment:
                 for_host.append(requirement)
             else:
                 for_target.append(requirement)
-        self._install_for_target(for_target)
+        self._install_wheels(self._wheels.resolve(for_target))
         if is_cross:
             self._install_for_host(for_host)
         check_installed_torch(self.venv.site_packages, self._job)
@@ -82,64 +77,6 @@ class BuildEnvironment:
         if version is None or requirement.extras or requirement.url:
             return False
         return requirement.specifier.contains(version, prereleases=True)
-
-    def _install_for_target(self, requirements: Sequence[Requirement]) -> None:
-        """Resolve the requirements for the target and install them, building any that has no wheel.
-
-        A wheel that was just built may have further requirements, so everything is then resolved again.
-        """
-        platform = Platform(self._job.arch, self._job.python, self._target.glibc)
-        requirements = list(requirements)
-        while True:
-            local_files = {name: [(wheel.name, wheel.as_uri())] for name, wheel in self._local_wheels.items()}
-            session = self._session.with_files(local_files)
-            to_resolve = [self._without_fetched_url(requirement) for requirement in requirements]
-            chosen = resolve_build_requirements(to_resolve, self._job, platform, session.index)
-            if not chosen.urls and not chosen.sdists:
-                break
-
-            # An extension must be built against the torch that it will be imported with.
-            for file in chosen.wheels:
-                if file.name == TORCH:
-                    session = session.with_only_version(TORCH, file.version)
-            for requirement in chosen.urls:
-                source = self._fetch_url(requirement)
-                self._local_wheels[requirement_name(requirement)] = self._build_if_needed(source, session)
-            for file in chosen.sdists:
-                sdist = session.index.download(file)
-                self._local_wheels[file.name] = self._build_if_needed(sdist, session)
-            requirements += [requirement for requirement in chosen.urls if requirement not in requirements]
-        self._install_wheels(chosen.wheels)
-
-    def _without_fetched_url(self, requirement: Requirement) -> Requirement:
-        """Return the requirement by name alone if its wheel is already local, and otherwise unchanged."""
-        if requirement_name(requirement) in self._local_wheels:
-            return Requirement(requirement_without_marker(requirement))
-        return requirement
-
-    def _fetch_url(self, requirement: Requirement) -> str | Path:
-        """Return the file or directory at a requirement's URL, downloading it if needed. A git URL is kept."""
-        url = requirement.url or ""
-        if url.startswith("git+"):
-            return url
-        path = urls.local_path(url)
-        if path:
-            return path
-        if not urls.is_http(url):
-            raise SettingsError(
-                f"the build requirement {requirement} cannot be fetched", fix="use https, file or git+"
-            )
-        address, _, fragment = self._session.http.take_credentials(url).partition("#")
-        filename = unquote(urlsplit(address).path).rpartition("/")[2]
-        sha256 = parse_qs(fragment).get("sha256", [None])[0]
-        file = IndexFile(canonicalize_name(requirement.name), Version("0"), filename, address, sha256)
-        return self._session.index.download(file)
-
-    def _build_if_needed(self, source: str | Path, session: Session) -> Path:
-        """Return `source` if it is a wheel, and otherwise the wheel that is built from it for the target."""
-        if isinstance(source, Path) and source.suffix == ".whl":
-            return source
-        return self._build_requirement(source, self._job, session)
 
     def _install_for_host(self, programs: Sequence[Requirement]) -> None:
         """Install this machine's wheels of programs such as cmake and ninja.

@@ -246,6 +246,10 @@ def prepare_requirements(plan: PayloadPlan) -> None:
             raise SetupError(f"--before-build ended with exit status {status}")
         after_installing()
     missing = missing_backend_requirements(plan) if plan["ask_backend"] else []
+    if missing and plan["host_chooses"]:  # it reads this record, and starts again with their wheels
+        with (ATTEMPT_DIR / "records" / "outcomes").open("a", encoding="utf-8") as record:
+            record.writelines(f"requested {requirement}\n" for requirement in missing)
+        raise SetupError(f"the build backend also requires {', '.join(missing)}")
     if missing:
         pip_install(missing)
         after_installing()

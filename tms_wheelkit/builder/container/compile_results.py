@@ -10,11 +10,12 @@ from tms_wheelkit import cache
 from tms_wheelkit.builder.compile.driver.settings import RECORDS
 from tms_wheelkit.builder.compile.install import DRIVER_DIR_NAME
 from tms_wheelkit.builder.inputs import BuildAttempt
-from tms_wheelkit.files import atomic_write, link_or_copy
+from tms_wheelkit.files import atomic_write, link_or_copy, remove_tree
 
 # Subdirectories of the container's attempt directory.
 CACHE_DIR_NAME = "cache"
 OBJECTS_DIR_NAME = "objects"
+_MOST_BYTES_KEPT = 5 << 30  # in the caches of all projects together
 
 
 class CompileResults:
@@ -62,6 +63,19 @@ class CompileResults:
                 _replace_file(folder / file, attempt.folder / file)
         for file in evicted:
             (self._cache / file).unlink(missing_ok=True)
+        cache.mark_used(self._cache)
+        with suppress(OSError):  # another build may be removing the same caches
+            _remove_oldest_caches(self._cache.parent)
+
+
+def _remove_oldest_caches(parent: Path) -> None:
+    """Remove the projects' caches that were used least recently, until the rest fit the limit. The newest stays."""
+    newest_first = sorted(parent.iterdir(), key=os.path.getmtime, reverse=True)
+    total = 0
+    for folder in newest_first:
+        total += sum((folder / file).stat().st_size for file in _regular_files(folder))
+        if total > _MOST_BYTES_KEPT and folder != newest_first[0]:
+            remove_tree(folder)
 
 
 def _regular_files(folder: Path) -> Iterator[Path]:

@@ -103,7 +103,7 @@ class JobAttempts:
                 wheel = self._backend.build(self.latest)
         finally:
             self._read_outcomes()
-        if lacked_emulator(self.latest, in_container=self._backend.in_container):
+        if self.outcomes.overwritten or lacked_emulator(self.latest, in_container=self._backend.in_container):
             raise ProjectBuildFailed
         if not stub_plan:
             self.hints.last_built = self._wheel_id

@@ -39,6 +39,8 @@ class BuildHints:
     requested: list[str] = field(default_factory=list)
     # Whether the build runs programs that it compiled for the target, and so needs the emulator.
     runs_foreign_programs: bool = False
+    # Whether a large file that builds share was written to, so that this build must have copies.
+    needs_own_files: bool = False
     # The switches with which the build was seen to compile CUDA. None if that was never surveyed.
     switches: list[str] | None = None
     # The source's hash and the local label of the last wheel. The same wheel is not loaded again.

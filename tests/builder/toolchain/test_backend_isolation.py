@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from tests.support.index_server import IndexServer
-from tests.support.projects import build, write_files
+from tests.support.projects import build, started_until, write_files
 from tests.support.toolchain_builds import PROJECTS, seed_cache
 from tests.support.wheels import make_wheel, members_of
 from tms_wheelkit import cache
@@ -64,6 +64,26 @@ SEEN = sorted(os.path.basename(path) for path in paths if b"POISON" in open(path
     after = seen_by(project, *links, "--test-command", f'! grep -r POISON "{written}"')
 
     assert (own, after) == ("['__init__.py', 'cuda.h', 'large.bin', 'new.h', 'new.py']", "[]")
+
+
+def test_a_build_is_repeated_if_another_writes_to_a_large_file_meanwhile(tmp_path):
+    files = {"wheelkit_large/__init__.py": f"# {tmp_path}\n", "wheelkit_large/a.bin": b"0" * (LARGEST_COPIED + 1)}
+    make_wheel(tmp_path / "links", files, name="wheelkit_large", **PURE)
+    links = ("--find-links", tmp_path / "links")
+    large = "import wheelkit_large\nlarge = open(wheelkit_large.__path__[0] + '/a.bin', 'r+')\n"
+    reader = pure_project(tmp_path / "reader", f"{large}SEEN = large.read(1)", requires=["wheelkit_large"])
+    writer = pure_project(tmp_path / "writer", f"{large}large.write('1')", requires=["wheelkit_large"])
+    waits = f"echo wait$((1))ing; until [ -e {tmp_path}/written ]; do sleep 0.1; done"
+
+    reading, _ = started_until("wait1ing", reader, *links, "--before-build", waits, "-o", tmp_path / "out")
+    with reading:
+        try:
+            build(writer, *links, output=tmp_path / "other")
+        finally:
+            (tmp_path / "written").touch()
+        reading.communicate()
+    [wheel] = (tmp_path / "out").glob("*.whl")
+    assert members_of(wheel)["demo.py"] == b"'0'"
 
 
 def test_remembered_requirements_follow_inherited_variables(tmp_path):

@@ -45,6 +45,7 @@ class CompileOutcomes:
     native: Counter[str] = field(default_factory=Counter)  # the command asked for -march=native
     programs: Counter[str] = field(default_factory=Counter)  # outputs that a shell or make may try to run
     requested: Counter[str] = field(default_factory=Counter)  # requirements that a container left to the host
+    overwritten: Counter[str] = field(default_factory=Counter)  # shared files that changed during the build
     nvcc: Counter[str] = field(default_factory=Counter)  # a survey stopped at this call of nvcc
     links_cuda: Counter[str] = field(default_factory=Counter)  # in a survey: outputs that link a CUDA library
 

@@ -59,11 +59,15 @@ _BOILERPLATE = re.compile(r"^(?:TIP |ERROR Backend |\* |\W*$)")
 
 
 def add_missing_to_hints(attempt: BuildAttempt, *, in_container: bool) -> str | None:
-    """Add what a failed attempt lacked to its hints: NVIDIA's packages, the emulator, or Python packages.
+    """Add what a failed attempt lacked to its hints, such as NVIDIA's packages, the emulator or a Python package.
 
     Return what was added, in words, or None if another attempt would get nothing new.
     """
     job, log, hints = attempt.job, attempt.log, attempt.hints
+    outcomes = read_outcomes(attempt)
+    if outcomes.overwritten:
+        hints.needs_own_files = True
+        return f"its own copies of large files, since a build wrote to {Path(min(outcomes.overwritten)).name}"
 
     new_packages = sorted(packages_in_failure("\n".join(_read_lines(log)), job) - attempt.cuda_packages)
     if new_packages:
@@ -74,7 +78,7 @@ def add_missing_to_hints(attempt: BuildAttempt, *, in_container: bool) -> str | 
         hints.runs_foreign_programs = True
         return "the emulator for the programs that the build compiles and runs"
 
-    requested = sorted(read_outcomes(attempt).requested.keys() - set(hints.requested))
+    requested = sorted(outcomes.requested.keys() - set(hints.requested))
     if requested:
         hints.requested += requested
         return urls.redacted(", ".join(requested))

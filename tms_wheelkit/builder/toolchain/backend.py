@@ -23,6 +23,7 @@ from tms_wheelkit.builder.toolchain.compilers import Toolchain, add_to_cuda_home
 from tms_wheelkit.builder.toolchain.environment import BuildEnvironment
 from tms_wheelkit.builder.toolchain.paths import plain_path
 from tms_wheelkit.builder.toolchain.pep517 import Pep517Frontend
+from tms_wheelkit.builder.toolchain.shared_files import SharedFiles
 from tms_wheelkit.builder.toolchain.variables import build_variables, write_enter_script
 from tms_wheelkit.cuda.gpus import GpuTarget, targets_for_toolkit
 from tms_wheelkit.cuda.torch import TORCH
@@ -87,8 +88,12 @@ class ToolchainBackend:
         attempt = attempt.with_cuda_home(str(toolchain.cuda_home))
         frontend = _make_frontend(attempt, toolchain, environment)
 
+        shared_files = SharedFiles(attempt)
+        shared_files.watch([cuda.home, *(folder.parent for folder in environment.unpacked_wheels)])
+
         # A server that the before-build command starts lives until the wheel is built.
         with ExitStack() as background:
+            background.callback(shared_files.record_changes)
             if attempt.inputs.before_build:
                 self._run_before_build(attempt.inputs, frontend, background)
             else:
@@ -99,7 +104,9 @@ class ToolchainBackend:
             declared += frontend.backend_requirements()
             requirements = merged_requirements(declared, inputs.build_requires, job)
             if environment.install(requirements):
-                add_to_cuda_home(toolchain, self._provision_cuda(attempt, environment))
+                cuda = self._provision_cuda(attempt, environment)
+                add_to_cuda_home(toolchain, cuda)
+                shared_files.watch([cuda.home, *(folder.parent for folder in environment.unpacked_wheels)])
                 frontend = _make_frontend(attempt, toolchain, environment)
             progress.step("Compiling")
             wheel = frontend.build_wheel(attempt.folder / "dist")

@@ -92,6 +92,22 @@ def test_an_allocator_for_small_pages(tmp_path, asking):
     assert "64 KiB" in finding.message and "Unsupported" in finding.message and "lg-page" in finding.fix
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "mprotect(room + page, page, PROT_NONE)",
+        "mmap(room + page, page, 3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED",
+        "mmap(0, page, PROT_READ, MAP_PRIVATE, fileno(tmpfile()), page) == MAP_FAILED",
+    ],
+    ids=["guard", "fixed", "offset"],
+)
+def test_code_that_assumes_small_pages_without_asking(tmp_path, call):
+    code = f"char *room = mmap(0, 3 * page, 3, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); if ({call}) abort();"
+    assuming, asking = (module(source=at_load(f"long page = {size}; {code}")) for size in (4096, "getpagesize()"))
+    assert "64 KiB" in only(demo(tmp_path, assuming), "error").message
+    assert not said(demo(tmp_path, asking))
+
+
 def test_code_that_asks_for_the_page_size_gets_whole_pages(tmp_path):
     code = """for (int n = 0; n < 20; n++) {
         long size = getpagesize(); char *page = mmap(0, 1, 3, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

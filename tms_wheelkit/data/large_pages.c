@@ -1,5 +1,6 @@
 /* Preloaded, this shows a program the 64 KiB pages of Grace, whatever the kernel's own are. */
 #define _GNU_SOURCE
+#include <errno.h>
 #include <stdint.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
@@ -27,8 +28,31 @@ static char *map(void *address, size_t size, int protection, int flags, int file
     return (char *)syscall(SYS_mmap, address, size, protection, flags, file, offset);
 }
 
+/* The latest mapping that was aligned here. Others may be out of line through no fault of the program. */
+static struct range { uintptr_t start, size; } latest;
+
+static int splits_latest(void *address) {
+    return (uintptr_t)address % PAGE && (uintptr_t)address - latest.start < latest.size;
+}
+
+int mprotect(void *address, size_t size, int protection) {
+    if (!splits_latest(address))
+        return syscall(SYS_mprotect, address, size, protection);
+    errno = EINVAL;
+    return -1;
+}
+
+int munmap(void *address, size_t size) {
+    latest.size = 0;
+    return syscall(SYS_munmap, address, size);
+}
+
 /* A program that was told of large pages counts on getting whole ones. */
 void *mmap(void *address, size_t size, int protection, int flags, int file, off_t offset) {
+    if (offset % PAGE || (flags & MAP_FIXED && splits_latest(address))) {
+        errno = EINVAL;
+        return MAP_FAILED;
+    }
     if (address || !size || size > SIZE_MAX / 2 || flags & (MAP_FIXED | MAP_HUGETLB))
         return map(address, size, protection, flags, file, offset);
     size = ROUNDED(size);
@@ -42,6 +66,8 @@ void *mmap(void *address, size_t size, int protection, int flags, int file, off_
     char *result = map(start, size, protection, flags | MAP_FIXED, file, offset);
     if (result == MAP_FAILED)
         munmap(start, size);
+    else
+        latest = (struct range){(uintptr_t)start, size};
     return result;
 }
 

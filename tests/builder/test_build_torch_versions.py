@@ -110,7 +110,9 @@ def test_a_stable_abi_extension_is_built_once_and_named_for_its_torch(tmp_path, 
 
 def test_a_stable_abi_extension_that_fails_beside_the_later_torch_is_rejected(tmp_path, links):
     project = extension(tmp_path / "tiny", STABLE_FUNCTION)
-    write_files(project, {"tiny/__init__.py": "import torch\nassert torch.__version__ < '9.2', torch.__version__"})
+    write_files(
+        project, {"tiny/__init__.py": "import torch\nassert torch.__version__ < '9.2', torch.__version__"}
+    )
     report = build(project, *links, "--torch", "9.1,9.2", output=tmp_path / "out", exit_code=1).report
     [finding] = report["findings"]
     assert "torch 9.2: " in finding["message"] and "AssertionError: 9.2.1+cu130" in finding["message"]

@@ -118,7 +118,10 @@ def test_a_wheel_for_several_pythons_is_loaded_and_tested_with_each(tmp_path, wo
 
     passed = for_both("import unittest", test_command=f"python -V >> {tmp_path}/seen")
     assert (passed.exit_code, passed.findings, len(passed.wheels)) == (0, (), 1)
-    assert [line[:11] for line in (tmp_path / "seen").read_text().splitlines()] == ["Python 3.11", "Python 3.12"]
+    assert [line[:11] for line in (tmp_path / "seen").read_text().splitlines()] == [
+        "Python 3.11",
+        "Python 3.12",
+    ]
 
     failed = for_both("from unittest import _TextTestResult")  # Python 3.12 removed it
     assert ("error", "import-failed") in found(failed) and "Python 3.12: " in failed.findings[0].message

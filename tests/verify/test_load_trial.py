@@ -103,7 +103,9 @@ def test_an_allocator_for_small_pages(tmp_path, asking):
 )
 def test_code_that_assumes_small_pages_without_asking(tmp_path, call):
     code = f"char *room = mmap(0, 3 * page, 3, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); if ({call}) abort();"
-    assuming, asking = (module(source=at_load(f"long page = {size}; {code}")) for size in (4096, "getpagesize()"))
+    assuming, asking = (
+        module(source=at_load(f"long page = {size}; {code}")) for size in (4096, "getpagesize()")
+    )
     assert "64 KiB" in only(demo(tmp_path, assuming), "error").message
     assert not said(demo(tmp_path, asking))
 

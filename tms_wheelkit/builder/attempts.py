@@ -93,7 +93,7 @@ class JobAttempts:
         return JobAttempts(self._context, inputs)
 
     def run(self, stub_plan: StubPlan | None = None) -> RawWheel:
-        """Make one attempt, and return its wheel. Raise ProjectBuildFailed if the project's build fails or may be wrong.
+        """Make one attempt, and return its wheel. Raise ProjectBuildFailed if it fails or may be wrong.
 
         With a `stub_plan`, some or all objects are stubs, so the wheel is of no use.
         """

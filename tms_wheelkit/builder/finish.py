@@ -366,7 +366,11 @@ def _with_load_results(
 
 
 def _with_test_results(
-    report: Report, wheel: Inventory, sessions: Mapping[Job, Session], source: ProjectSource, settings: Settings
+    report: Report,
+    wheel: Inventory,
+    sessions: Mapping[Job, Session],
+    source: ProjectSource,
+    settings: Settings,
 ) -> Report:
     """Run --test-command for each job that the wheel serves, and return the report with the results."""
     outcomes: list[Finding | Skipped] = []

@@ -287,7 +287,10 @@ url = "../index"
 
 def test_a_backends_request_follows_uvs_index_order(build, cuda_image, tiny_project):
     write_files(tiny_project, {"backend.py": ASKING_BACKEND, "pyproject.toml": PRIVATE_INDEX})
-    for folder, version, owner in (("public", "9", "a stranger's"), ("../index/wheelkit-helper", "1", "ours")):
+    for folder, version, owner in (
+        ("public", "9", "a stranger's"),
+        ("../index/wheelkit-helper", "1", "ours"),
+    ):
         files = {"helper.py": f"OWNER = {owner!r}"}
         make_wheel(tiny_project / folder, files, name="wheelkit_helper", version=version, tag="py3-none-any")
     result = build(tiny_project, "--image", cuda_image)

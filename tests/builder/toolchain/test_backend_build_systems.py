@@ -49,7 +49,9 @@ def test_a_makefile_with_device_linking_and_a_generator(tmp_path):
 def test_a_script_that_hides_failures_finds_the_feature(tmp_path, test, attempts):
     script = f"(gcc probe.c {test}) > /dev/null 2>&1; echo $? > status.h"
     source = 'int answer(void) { return\n#include "status.h"\n; }'
-    project = write_project(tmp_path / "tiny", source, preamble=f"import os; os.system({script!r})  # {tmp_path}")
+    project = write_project(
+        tmp_path / "tiny", source, preamble=f"import os; os.system({script!r})  # {tmp_path}"
+    )
     (project / "probe.c").write_text("int main(void) { return 0; }")
     check = python_check("import tiny; assert tiny.answer == 0")
     _, said = build(project, tmp_path / "out", "--arch", "aarch64", *check)

@@ -67,7 +67,10 @@ SEEN = sorted(os.path.basename(path) for path in paths if b"POISON" in open(path
 
 
 def test_a_build_is_repeated_if_another_writes_to_a_large_file_meanwhile(tmp_path):
-    files = {"wheelkit_large/__init__.py": f"# {tmp_path}\n", "wheelkit_large/a.bin": b"0" * (LARGEST_COPIED + 1)}
+    files = {
+        "wheelkit_large/__init__.py": f"# {tmp_path}\n",
+        "wheelkit_large/a.bin": b"0" * (LARGEST_COPIED + 1),
+    }
     make_wheel(tmp_path / "links", files, name="wheelkit_large", **PURE)
     links = ("--find-links", tmp_path / "links")
     large = "import wheelkit_large\nlarge = open(wheelkit_large.__path__[0] + '/a.bin', 'r+')\n"

@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import uuid
 
 import pytest
 
@@ -50,7 +51,7 @@ def test_a_script_that_hides_failures_finds_the_feature(tmp_path, test, attempts
     script = f"(gcc probe.c {test}) > /dev/null 2>&1; echo $? > status.h"
     source = 'int answer(void) { return\n#include "status.h"\n; }'
     project = write_project(
-        tmp_path / "tiny", source, preamble=f"import os; os.system({script!r})  # {tmp_path}"
+        tmp_path / "tiny", source, preamble=f"import os; os.system({script!r})  # {uuid.uuid4()}"
     )
     (project / "probe.c").write_text("int main(void) { return 0; }")
     check = python_check("import tiny; assert tiny.answer == 0")

@@ -12,24 +12,29 @@ from packaging.version import Version
 from tms_wheelkit import progress
 from tms_wheelkit.analysis.options import WheelOptions
 from tms_wheelkit.analysis.target import host_binaries
+from tms_wheelkit.analysis.wheel import WheelAnalysis
 from tms_wheelkit.builder import plan
 from tms_wheelkit.builder.job import CompiledWheel, Job, RawWheel
+from tms_wheelkit.builder.requirements import choose_torch
 from tms_wheelkit.builder.source.copy import ProjectSource
 from tms_wheelkit.builder.time_limit import uninterrupted
 from tms_wheelkit.builder.unfinished import UnfinishedWheel, save_unfinished
 from tms_wheelkit.builder.user_tests import with_test_results
-from tms_wheelkit.cuda.torch import TORCH, is_torch_library
+from tms_wheelkit.cuda.torch import TORCH, is_torch_library, torch_specifier
 from tms_wheelkit.errors import BuildError, Interrupted, WheelkitError
 from tms_wheelkit.failures import as_wheelkit_error
+from tms_wheelkit.index.model import Platform
 from tms_wheelkit.platforms import promised_glibc
 from tms_wheelkit.repair import sbom
 from tms_wheelkit.repair.merge import merge_wheels
 from tms_wheelkit.repair.run import RepairBatch, WheelRepair
-from tms_wheelkit.report.model import Finding, Report, merge_reports
+from tms_wheelkit.report.model import Finding, Report, Skipped, merge_reports
 from tms_wheelkit.report.text import join_names
 from tms_wheelkit.report.triage import apply_ignore_and_strict
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
+from tms_wheelkit.verify.inputs import folders_of_required_wheels
+from tms_wheelkit.verify.real_load import load_for_real
 from tms_wheelkit.verify.run import recording_failure
 from tms_wheelkit.wheel.inventory import Inventory, WheelChanges
 from tms_wheelkit.wheel.metadata import MetadataFields
@@ -56,7 +61,7 @@ def finish(
     try:
         with recording_failure(finisher.reports):
             for job, raw in compiled:
-                finisher.undelivered.append(UnfinishedWheel((job,), raw))
+                finisher.add(job, raw)
         finisher.deliver(source, session, earlier_wheels)
     except (Exception, KeyboardInterrupt) as raised:
         finisher.reports.append(Report(command="build", error=explain(raised)))
@@ -80,17 +85,30 @@ class _Finisher:
         self._settings = settings
         self._work = work
 
+    def add(self, job: Job, raw: RawWheel) -> None:
+        """Take a job's wheel. If it is an earlier job's, note that it must work for this one too."""
+        for wheel in self.undelivered:
+            if wheel.raw is raw:
+                wheel.covered += (job,)
+                return
+        self.undelivered.append(UnfinishedWheel((job,), raw))
+
     def deliver(self, source: ProjectSource, session: Session, earlier_wheels: Sequence[Path]) -> None:
         """Mark and merge the wheels, and hand them to repair, which checks each and puts it in its directory."""
         settings = self._settings
         batch = RepairBatch(earlier_wheels, self.reports)
-        surveyed: dict[WheelRepair, UnfinishedWheel] = {}
+        wheel_of: dict[WheelRepair, UnfinishedWheel] = {}
 
-        def add_build_checks(survey: WheelRepair, repaired: Inventory, report: Report) -> Report:
-            wheel = surveyed[survey]
+        def add_build_checks(repair: WheelRepair, repaired: Inventory, report: Report) -> Report:
+            wheel = wheel_of[repair]
             report = _with_build_advice(report, wheel.raw)
+            links = folders_of_required_wheels(repaired, earlier_wheels)
+            sessions = dict.fromkeys(wheel.jobs, repair.session)
+            for job in wheel.covered:
+                sessions[job] = _session_for_wheel(wheel, repaired, job, session).with_links(links)
+                report = _with_load_results(report, repaired, job, repair.options, sessions[job])
             if settings.test_command:
-                report = with_test_results(report, repaired, wheel.jobs, source, settings, survey.session)
+                report = with_test_results(report, repaired, sessions, source, settings)
             summary = replace(report.wheels[0], torch=wheel.raw.torch, switches=wheel.raw.switches)
             return replace(report, wheels=(summary,))
 
@@ -98,15 +116,15 @@ class _Finisher:
             with recording_failure(self.reports):
                 assert wheel.inventory
                 options = _repair_options(wheel, settings)
-                wheel_session = _session_for_wheel(wheel, wheel.inventory, session)
-                survey = batch.add(wheel.inventory, options, wheel_session, wheel.output_folder(settings))
-                surveyed[survey] = wheel
+                wheel_session = _session_for_wheel(wheel, wheel.inventory, wheel.jobs[0], session)
+                repair = batch.add(wheel.inventory, options, wheel_session, wheel.output_folder(settings))
+                wheel_of[repair] = wheel
         try:
             batch.repair(settings, self._work, add_build_checks)
         finally:
-            for survey, wheel in surveyed.items():
-                wheel.inventory = survey.written or wheel.inventory
-                if survey.is_delivered:
+            for repair, wheel in wheel_of.items():
+                wheel.inventory = repair.written or wheel.inventory
+                if repair.is_delivered:
                     self.undelivered.remove(wheel)
 
     def save_undelivered(self) -> str:
@@ -170,6 +188,7 @@ class _Finisher:
             jobs=tuple(wheel.jobs[0] for wheel in group),
             raw=_combine_build_facts([wheel.raw for wheel in group]),
             inventory=result.inventory,
+            covered=tuple(chain.from_iterable(wheel.covered for wheel in group)),
         )
         others = [wheel for wheel in self.undelivered if wheel not in group]
         self.undelivered = [*others, merged_wheel]
@@ -227,15 +246,20 @@ def _renames_for_version(names: Iterable[str], dist_info: str, version: Version)
 
 
 def _combine_build_facts(raws: Sequence[RawWheel]) -> RawWheel:
-    """Return the facts of a merged wheel: the first build's, with all GPUs and lib dirs, and the newest policy."""
+    """Return the facts of a merged wheel: the first build's, with all builds' lists, and the newest policy."""
     gpus = chain.from_iterable(raw.gpus for raw in raws)
     lib_dirs = chain.from_iterable(raw.lib_dirs for raw in raws)
+    compilers = chain.from_iterable(raw.other_compilers for raw in raws)
     policies = [raw.plat for raw in raws if raw.plat]
     newest_policy = None
     if len(policies) == len(raws):
         newest_policy = max(policies, key=lambda policy: promised_glibc([policy]) or ())
     return replace(
-        raws[0], gpus=tuple(dict.fromkeys(gpus)), lib_dirs=tuple(dict.fromkeys(lib_dirs)), plat=newest_policy
+        raws[0],
+        gpus=tuple(dict.fromkeys(gpus)),
+        lib_dirs=tuple(dict.fromkeys(lib_dirs)),
+        other_compilers=tuple(dict.fromkeys(compilers)),
+        plat=newest_policy,
     )
 
 
@@ -251,12 +275,15 @@ def _merged_member_note(member: str, major: int, wheel_name: str) -> Finding:
     )
 
 
-def _session_for_wheel(wheel: UnfinishedWheel, inventory: Inventory, session: Session) -> Session:
-    """Return the session in which to check a wheel. If it links torch, that sees only the torch of its build.
+def _session_for_wheel(wheel: UnfinishedWheel, inventory: Inventory, job: Job, session: Session) -> Session:
+    """Return the session in which to check a wheel for a job. If it links torch, that sees only the job's torch.
 
     Otherwise a newer patch release, or a torch for another CUDA, could be chosen to meet its requirement.
     """
-    session = session.for_target(wheel.jobs[0].placeholders)
+    session = session.for_target(job.placeholders)
+    if job.torch and job.torch != wheel.jobs[0].torch and len(wheel.jobs) == 1:
+        file = choose_torch(torch_specifier(job.torch), job, Platform(job.arch, job.python), session.index)
+        return session.with_only_version(TORCH, file.version)
     links_torch = any(any(map(is_torch_library, elf.needed)) for _, elf in host_binaries(inventory))
     if wheel.raw.torch and links_torch and len(wheel.jobs) == 1:
         return session.with_only_version(TORCH, Version(wheel.raw.torch))
@@ -282,7 +309,7 @@ def _repair_options(wheel: UnfinishedWheel, settings: Settings) -> WheelOptions:
 
 
 def _with_build_advice(report: Report, wheel: RawWheel) -> Report:
-    """Return the report with what only the build knows: why the wheel has no CUDA, and what the build added."""
+    """Return the report with what only the build knows: why it has no CUDA, what was added, and what compiled it."""
     findings = []
     for finding in report.findings:
         if finding.check == "no-gpu-code" and finding.severity == "error" and wheel.fix_for_no_cuda:
@@ -308,4 +335,27 @@ def _with_build_advice(report: Report, wheel: RawWheel) -> Report:
                 fix="test its results on the target, and then pass --translate-x86 to accept the translation",
             )
         )
-    return replace(report, findings=tuple(findings))
+    skipped = list(report.skipped)
+    for compiler in wheel.other_compilers:
+        reason = f"it has code from `{compiler}`, whose flags the build cannot see, so it may need this machine's CPU"
+        skipped.append(Skipped(check="platform-tag", wheel=report.wheels[0].path, reason=reason))
+    return replace(report, findings=tuple(findings), skipped=tuple(skipped))
+
+
+def _with_load_results(
+    report: Report, wheel: Inventory, job: Job, options: WheelOptions, session: Session
+) -> Report:
+    """Load a wheel for a job that it was not built for, and return the report with whatever is new."""
+    progress.step(f"Trying the wheel for {job}")
+    options = replace(options, arch=(job.arch,), python=(job.python,))
+    result = load_for_real(WheelAnalysis(wheel, Platform(job.arch, job.python), options, session))
+    findings, skipped = list(report.findings), list(report.skipped)
+    for outcome in result.outcomes:
+        outcome = replace(outcome, wheel=str(wheel.path))
+        if outcome in (*report.findings, *report.ignored, *report.skipped):
+            continue
+        if isinstance(outcome, Finding):
+            findings.append(replace(outcome, message=f"for {job}: {outcome.message}"))
+        else:
+            skipped.append(replace(outcome, reason=f"for {job}: {outcome.reason}"))
+    return replace(report, findings=tuple(findings), skipped=tuple(skipped))

@@ -4,7 +4,7 @@ import ast
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tms_wheelkit import cache, progress
@@ -28,18 +28,17 @@ _PYTHON_CODE = re.compile(r"""python3? +-c +(['"])(?P<code>[\w .,;]+)\1""")
 def with_test_results(
     report: Report,
     wheel: Inventory,
-    jobs: Sequence[Job],
+    sessions: Mapping[Job, Session],
     source: ProjectSource,
     settings: Settings,
-    session: Session,
 ) -> Report:
-    """Run --test-command for each of the wheel's CUDA versions, and return the report with the results."""
+    """Run --test-command for each job that the wheel serves, and return the report with the results."""
     outcomes: list[Finding | Skipped] = []
     if sys.platform != "linux":
         outcomes.append(Skipped(check="test-failed", reason="the real loader runs only on a Linux machine"))
     else:
         try:
-            for job in jobs:
+            for job, session in sessions.items():
                 outcomes += _run_test_command(wheel, job, source, settings, session)
         except WheelkitError as error:
             if report.ok:

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from tms_wheelkit import cache
+from tms_wheelkit import cache, urls
 from tms_wheelkit.builder.compile.driver.admission import KILLED_ALONE_MESSAGE, OUT_OF_MEMORY_PATTERN
+from tms_wheelkit.builder.compile.records import read_outcomes
 from tms_wheelkit.builder.diagnose.known_causes import (
     COLOUR_CODE,
     BuildAdvice,
@@ -58,21 +59,29 @@ _BOILERPLATE = re.compile(r"^(?:TIP |ERROR Backend |\* |\W*$)")
 
 
 def add_missing_to_hints(attempt: BuildAttempt, *, in_container: bool) -> str | None:
-    """Add what a failed attempt lacked to its hints: NVIDIA's packages, the emulator, or a Python package.
+    """Add what a failed attempt lacked to its hints, such as NVIDIA's packages, the emulator or a Python package.
 
     Return what was added, in words, or None if another attempt would get nothing new.
     """
     job, log, hints = attempt.job, attempt.log, attempt.hints
+    outcomes = read_outcomes(attempt)
+    if outcomes.overwritten:
+        hints.needs_own_files = True
+        return f"its own copies of large files, since a build wrote to {Path(min(outcomes.overwritten)).name}"
 
     new_packages = sorted(packages_in_failure("\n".join(_read_lines(log)), job) - attempt.cuda_packages)
     if new_packages:
         hints.cuda_packages += new_packages
         return ", ".join(new_packages)
 
-    is_cross_build = job.arch != host_arch() and not in_container
-    if is_cross_build and not hints.runs_foreign_programs and _find_line(log, _FOREIGN_PROGRAM):
+    if lacked_emulator(attempt, in_container=in_container):
         hints.runs_foreign_programs = True
         return "the emulator for the programs that the build compiles and runs"
+
+    requested = sorted(outcomes.requested.keys() - set(hints.requested))
+    if requested:
+        hints.requested += requested
+        return urls.redacted(", ".join(requested))
 
     error, _ = first_error(log)
     module = missing_module(error)
@@ -82,6 +91,16 @@ def add_missing_to_hints(attempt: BuildAttempt, *, in_container: bool) -> str | 
             hints.imports.append(module.requirement)
             return module.requirement
     return None
+
+
+def lacked_emulator(attempt: BuildAttempt, *, in_container: bool) -> bool:
+    """Return whether a shell or make may have failed to start one of the target's programs.
+
+    A configure script hides that failure and turns a feature off, so it is enough that a program was linked.
+    """
+    if in_container or attempt.job.arch == host_arch() or attempt.hints.runs_foreign_programs:
+        return False
+    return bool(read_outcomes(attempt).programs or _find_line(attempt.log, _FOREIGN_PROGRAM))
 
 
 def build_error(

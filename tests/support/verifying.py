@@ -4,7 +4,7 @@ import zipfile
 from pathlib import Path
 
 from tests.support.binaries import library, module
-from tests.support.wheels import make_wheel
+from tests.support.wheels import AARCH64, make_wheel
 from tms_wheelkit import Settings, repair_wheel, verify_wheels
 from tms_wheelkit.elf.read import read_elf
 
@@ -52,6 +52,11 @@ def verify(*wheels, **settings):
     report = verify_wheels(wheels, Settings(**settings))
     assert report.error is None, report.error
     return report
+
+
+def findings_for(tmp_path, content, name="demo/_C.so", tag=AARCH64):
+    """Verify a wheel that holds this one file, and return what `found` does."""
+    return found(verify(make_wheel(tmp_path, {name: content}, tag=tag)))
 
 
 def found(report, check=None):

@@ -238,7 +238,7 @@ def _findings(saved: _SavedWheel, instructions: str, settings: Settings) -> Iter
     # An earlier run's wheel has the platform tag that repair gave it.
     pattern = f"{glob.escape(stem)}-{re.sub('^linux_', '*_', platform)}"
     for older in sorted(saved.wheel.output_folder(settings).glob(pattern)):
-        yield older_wheel_finding(older, saved.path, is_passing=True)
+        yield older_wheel_finding(older, saved.path, new_is_rejected=True)
 
 
 def _summary(saved: _SavedWheel) -> WheelSummary:

@@ -13,8 +13,10 @@ from tms_wheelkit.report.text import join_names
 from tms_wheelkit.session import open_session
 
 
-def builds_to_publish(builds: list[MatrixBuild], destination: str, *, skips: bool) -> list[MatrixBuild]:
-    """Check that the builds could be published on "pypi" or "github". With `skips`, return only the missing ones."""
+def builds_to_publish(
+    builds: list[MatrixBuild], destination: str, *, skip_published: bool
+) -> list[MatrixBuild]:
+    """Return the builds to run, after checking that they could be published on "pypi" or "github"."""
     check_destination(destination)
     tag = github.pushed_tag()
     first = builds[0]
@@ -24,7 +26,7 @@ def builds_to_publish(builds: list[MatrixBuild], destination: str, *, skips: boo
         else:  # the build, or a before-build command, may take the version from the tag
             builds = [build._replace(version=version_in_tag(tag) or build.version) for build in builds]
     if destination == "github":
-        return _builds_for_github(builds, tag, skips=skips)
+        return _builds_for_github(builds, tag, skip_published=skip_published)
     if plan.wheel_names_collide(first.settings):
         # This is not refused, since a workflow may publish one of the directories on purpose.
         folders = [plan.output_folder(build.job, build.settings) for build in builds]
@@ -34,7 +36,7 @@ def builds_to_publish(builds: list[MatrixBuild], destination: str, *, skips: boo
             "directory that the publishing job names. The others stay in this run's artifact"
         )
         return builds
-    if not skips:
+    if not skip_published:
         return builds
     with open_session(first.settings) as session:
         indexes = session.index.sources.indexes
@@ -43,8 +45,13 @@ def builds_to_publish(builds: list[MatrixBuild], destination: str, *, skips: boo
         return unpublished_builds(builds, lookup_on_index(index_address(indexes[0]), session))
 
 
-def _builds_for_github(builds: list[MatrixBuild], tag: str | None, *, skips: bool) -> list[MatrixBuild]:
-    """Check that the tag's release could take these wheels. With `skips`, return only those that the site lacks."""
+def _builds_for_github(
+    builds: list[MatrixBuild], tag: str | None, *, skip_published: bool
+) -> list[MatrixBuild]:
+    """Return the builds to run for a GitHub release, after checking that the release could take their wheels.
+
+    With `skip_published`, leave out each build whose wheel is already in the index on GitHub Pages.
+    """
     for build in builds:
         plan.check_wheel_names_differ(build.settings)
         if build.version and build.version.epoch:
@@ -54,7 +61,7 @@ def _builds_for_github(builds: list[MatrixBuild], tag: str | None, *, skips: boo
             )
     release = github.published_release(tag) if tag else None
     assets = list(release.assets) if release else []
-    if skips:
+    if skip_published:
         with cache.in_use(), cache.scratch("pages") as scratch:
             wheels = read_site(github.check_out_site(scratch))
         if tag:  # build again any wheel that the site links to but that was deleted from this release

@@ -102,12 +102,12 @@ def download_earlier_wheels(
     downloads: Path,
     *,
     is_list: bool,
-    skips: bool,
+    skip_published: bool,
 ) -> EarlierWheels:
     """Check that the wheels could be published on `destination`, and download the earlier wheels from there.
 
-    With `skips`, this version's published wheels are downloaded too. With `is_list`, the wheels come from a list of
-    other people's packages, which has no tag to match and no baseline.
+    With `skip_published`, this version's published wheels are downloaded too. With `is_list`, the wheels come from
+    a list of other people's packages, which has no tag to match and no baseline.
     """
     earlier = EarlierWheels(baseline=[], same_version=[])
     if not destination:
@@ -131,7 +131,7 @@ def download_earlier_wheels(
             by_version = _linux_wheels_by_version(
                 name, [file for file in published.names if file not in built]
             )
-            if skips:
+            if skip_published:
                 earlier.same_version.extend(published.download(by_version.get(version, [])))
             if is_list:
                 continue

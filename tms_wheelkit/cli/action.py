@@ -78,7 +78,7 @@ def _release(inputs: action.ActionInputs) -> int:
                 inputs.settings(),
                 downloads,
                 is_list=inputs.source_is_package_list,
-                skips=inputs.skips_published,
+                skip_published=inputs.skips_published,
             )
         published = [str(wheel) for wheel in earlier.same_version]
         baseline = [f"--baseline={wheel}" for wheel in earlier.baseline]

@@ -328,7 +328,7 @@ def matrix(
 
     builds = planned_builds(source, settings, reads_project=bool(publishes_to or settings.skip_published))
     if publishes_to:
-        builds = builds_to_publish(builds, publishes_to, skips=only_missing)
+        builds = builds_to_publish(builds, publishes_to, skip_published=only_missing)
     if settings.skip_published:
         with open_session(settings) as session:
             builds = unpublished_builds(builds, lookup_at(settings.skip_published, session))

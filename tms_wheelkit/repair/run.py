@@ -169,7 +169,7 @@ class RepairBatch:
         other_path = rejected_path if report.ok else passed_path
         self._reserve(destination, repair.inventory.path)
         if other_path.is_file():
-            finding = older_wheel_finding(other_path, destination, is_passing=other_path == passed_path)
+            finding = older_wheel_finding(other_path, destination, new_is_rejected=other_path == passed_path)
             report = replace(report, findings=(*report.findings, finding))
 
         summary = replace(report.wheels[0], changes=plan.described, requires=plan.requires)
@@ -209,18 +209,18 @@ class RepairBatch:
             )
 
 
-def older_wheel_finding(older: Path, new: Path, *, is_passing: bool) -> Finding:
+def older_wheel_finding(older: Path, new: Path, *, new_is_rejected: bool) -> Finding:
     """Return the finding that an earlier run left a wheel of the same name, which could be taken for the new one.
 
-    `is_passing` means that the older wheel is in the output directory, and the new one in rejected/.
+    It is a warning if the older wheel is in the output directory and the new one in rejected/, and else a note.
     """
     return Finding(
         check="release-inconsistent",
-        severity="warning" if is_passing else "note",
+        severity="warning" if new_is_rejected else "note",
         wheel=str(new),
         subject=str(older),
         message=f"an older wheel of this name is still at {older}",
-        fix="delete it, unless you mean to ship the older one" if is_passing else "you can delete it",
+        fix="delete it, unless you mean to ship the older one" if new_is_rejected else "you can delete it",
     )
 
 

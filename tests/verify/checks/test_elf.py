@@ -3,12 +3,8 @@
 import pytest
 
 from tests.support.binaries import library, module, program
-from tests.support.verifying import defining, found, verify
-from tests.support.wheels import AARCH64, X86_64, make_wheel
-
-
-def findings_for(tmp_path, built, name="demo/_C.so", tag=AARCH64):
-    return found(verify(make_wheel(tmp_path, {name: built}, tag=tag)))
+from tests.support.verifying import defining, findings_for
+from tests.support.wheels import X86_64
 
 
 def test_a_file_cut_short(tmp_path):

@@ -3,17 +3,22 @@
 import pytest
 
 from tests.support.binaries import library, module
-from tests.support.verifying import calling, cuda_wheel, defining, found, local_index, provider, verify
-from tests.support.wheels import AARCH64, make_wheel
+from tests.support.verifying import (
+    calling,
+    cuda_wheel,
+    defining,
+    findings_for,
+    found,
+    local_index,
+    provider,
+    verify,
+)
+from tests.support.wheels import make_wheel
 
 OLD_STRING, NEW_STRING = (
     "_ZN3dep4failEPKcRKSs",
     "_ZN3dep4failEPKcRKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE",
 )
-
-
-def findings_for(tmp_path, built, name="demo/_C.so", tag=AARCH64):
-    return found(verify(make_wheel(tmp_path, {name: built}, tag=tag)))
 
 
 def using_dep(tmp_path, *symbols, requirement="dep", python=""):

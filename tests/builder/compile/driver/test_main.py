@@ -59,6 +59,9 @@ def test_gcc_with_flags_from_its_list(compare, count):
     assert passed > count / 3
 
 
+REWRITTEN_NVCC_OPTIONS = ("-arch", "-code", "-gencode", "-t", "-dlto", "-lto")
+
+
 def plan(words, folder):
     done = subprocess.run([*bare_nvcc(), "--dryrun", *words], cwd=folder, capture_output=True, text=True)
     return done.returncode, re.sub(r"tmpxft_\w+(-\d+)?", "", done.stderr)
@@ -68,9 +71,8 @@ def plan(words, folder):
 def test_nvcc_plans_the_same_with_each_option_of_its_list(tmp_path, seed):
     draw = random.Random(seed)
     (tmp_path / "given.txt").write_text("-O1")
-    ours = ("-arch", "-code", "-gencode", "-t", "-dlto", "-lto")
     for option in nvcc_options():
-        if option[1] not in ours:
+        if option[1] not in REWRITTEN_NVCC_OPTIONS:
             words = [
                 *draw_nvcc_flag(draw, option),
                 "k.cu",

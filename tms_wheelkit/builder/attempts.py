@@ -64,6 +64,7 @@ class JobAttempts:
     latest: BuildAttempt  # set by the first `run`
 
     def __init__(self, context: BuildContext, inputs: BuildInputs) -> None:
+        """Copy and scan the source, and load the hints that earlier builds of the same inputs saved."""
         self.inputs = inputs
         self.outcomes = CompileOutcomes()  # what the compilers did in the latest attempt
         self.fix_for_no_cuda = ""  # shown if the wheel turns out to have no CUDA
@@ -93,9 +94,10 @@ class JobAttempts:
         return JobAttempts(self._context, inputs)
 
     def run(self, stub_plan: StubPlan | None = None) -> RawWheel:
-        """Make one attempt, and return its wheel. Raise ProjectBuildFailed if it fails or may be wrong.
+        """Run the build once in a fresh copy, and return its wheel.
 
-        With a `stub_plan`, some or all objects are stubs, so the wheel is of no use.
+        Raise ProjectBuildFailed if it fails, writes to a file of the cache, or may have lacked the emulator.
+        With a `stub_plan`, some or all object files are empty stubs, so the wheel is of no use.
         """
         self.latest = self._new_attempt(stub_plan)
         try:
@@ -138,12 +140,12 @@ class JobAttempts:
 
     @property
     def reached_cuda(self) -> bool:
-        """Whether the latest survey called nvcc or, if the source has no kernels, linked a CUDA library."""
+        """Whether the latest trial build called nvcc or, if the source has no kernels, linked a CUDA library."""
         has_kernels = (self.cuda_file or "").endswith(".cu")
         return bool(self.outcomes.nvcc or (self.outcomes.links_cuda and not has_kernels))
 
     def remember_switches(self, switches: Sequence[str]) -> None:
-        """Save the switches that make the build compile CUDA, so that the next build needs no survey."""
+        """Save the options that make the build compile CUDA, so that the next build need not search for them."""
         self.hints.switches = list(switches)
         build_hints.save(self._hints_file, self.hints)
 
@@ -186,7 +188,7 @@ class JobAttempts:
         )
 
     def _start_load_once(self, torch: str) -> None:
-        """Start the early load, in the first attempt that can give a real wheel."""
+        """Start importing torch in the background for the wheel's load test, in the first attempt without stubs."""
         if self._needs_load and not self.latest.stub_plan:
             self._needs_load = False
             self._context.start_load(self.inputs, torch)

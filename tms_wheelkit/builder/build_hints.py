@@ -57,9 +57,9 @@ def inherited_variables() -> list[tuple[str, str]]:
 
 
 def hints_file(copy: Path, file_hashes: Mapping[Path, str], options: object) -> Path:
-    """Return the path of the hints for this source, these build options and the current environment variables.
+    """Return the file that keeps what builds learned by trial with this source, options and environment.
 
-    Of a compiled file only the directives count, so editing a kernel's body keeps the hints.
+    Of a compiled file only # directives and Cython imports count, so editing a kernel's body keeps the hints.
     """
     top = copy_root(copy)
     digest = hashlib.sha256(ascii((options, inherited_variables(), str(copy.relative_to(top)))).encode())

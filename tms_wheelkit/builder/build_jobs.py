@@ -67,7 +67,7 @@ def _build_job(context: BuildContext, inputs: BuildInputs) -> RawWheel:
 
 
 def _start_attempts(context: BuildContext, inputs: BuildInputs) -> JobAttempts:
-    """Return the attempts at a job, with the switches that make the project compile its CUDA from source."""
+    """Return a job's `JobAttempts`, with the options that make the project compile its CUDA from source."""
     inherits_env = not context.backends[inputs.job].in_container
     attempts = JobAttempts(context, cuda_switch.force_build_from_source(inputs, inherits_env=inherits_env))
     if not attempts.cuda_file or "no-gpu-code" in context.settings.ignore:

@@ -118,7 +118,7 @@ class _SourcesBuild:
                     self.reports.append(self._build(prepared, self._finished_wheels()))
 
     def _build(self, prepared: _PreparedSource, earlier_wheels: Sequence[Path]) -> Report:
-        """Compile all jobs of one source, and finish their wheels."""
+        """Compile all jobs of one source, and then repair, verify and deliver their wheels."""
         source, settings, session = prepared.source, prepared.settings, prepared.session
         for reason in prepared.left_out:
             progress.step(reason)
@@ -129,6 +129,7 @@ class _SourcesBuild:
         with work_folder as work, ExitStack() as early_loads:
 
             def start_load(inputs: BuildInputs, torch: str) -> None:
+                """Start importing torch in the background, so that the wheel's load test is quicker."""
                 if not settings.requirement:  # a set is loaded as a whole, once it is complete
                     early_loads.enter_context(start_early_load(inputs, torch, session))
 
@@ -169,6 +170,7 @@ class _SourcesBuild:
             )
 
         def build() -> Path:
+            """Build the requirement as a project of its own, and return its wheel."""
             progress.step(f"Building the build requirement {label}")
             settings = _requirement_settings(needed_by.settings, job, output=Path(tempfile.mkdtemp(dir=work)))
             self._requirements_being_built.append(label)
@@ -271,6 +273,7 @@ def _check_folders(source: ProjectSource, settings: Settings) -> None:
 
 
 def _make_backend(name: plan.BackendName, session: Session, settings: Settings) -> Backend:
+    """Return a new container backend or toolchain backend, as `name` says."""
     if name == "container":
         # Imported here, because it would slow down every build on the toolchain backend.
         from tms_wheelkit.builder.container.backend import ContainerBackend

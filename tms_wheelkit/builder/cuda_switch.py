@@ -35,9 +35,10 @@ def force_build_from_source(inputs: BuildInputs, *, inherits_env: bool) -> Build
 
 
 def turn_cuda_on(default: JobAttempts, *, inherits_env: bool) -> JobAttempts:
-    """Return the attempts that compile the project's CUDA: `default`, or new ones with a switch added.
+    """Return the `JobAttempts` that compiles the project's CUDA: `default`, or one with a build option added.
 
-    If the user turned CUDA off, or no switch turns it on, return `default` with a `fix_for_no_cuda`.
+    If the user turned CUDA off, or no option turns it on, return `default` with a `fix_for_no_cuda`.
+    `inherits_env` is whether the build sees this process's environment variables.
     """
     inputs = default.inputs
     given = _given_options(inputs, inherits_env=inherits_env)
@@ -66,7 +67,7 @@ def turn_cuda_on(default: JobAttempts, *, inherits_env: bool) -> JobAttempts:
 def _survey_candidates(
     default: JobAttempts, candidates: Sequence[BuildInputs], switches: Sequence[Switch]
 ) -> JobAttempts:
-    """Survey the default build and then each candidate, and return the first that reaches CUDA, or the default."""
+    """Try the default build and then each candidate, with stubs. Return the first that uses CUDA, or the default."""
     progress.step("Looking whether the build compiles its CUDA")
     default_failure = _survey(default)
     if default.reached_cuda:
@@ -95,7 +96,7 @@ def _survey_candidates(
 
 
 def _switch_to(chosen: JobAttempts, default: JobAttempts) -> JobAttempts:
-    """Give up the default attempts for those with the chosen switches, and remember the choice."""
+    """Return `chosen`, after saving its CUDA options for later builds and removing the directory of `default`."""
     progress.step(f"CUDA is off by default, so building with {' '.join(chosen.inputs.switches)}")
     default.remember_switches(chosen.inputs.switches)
     default.remove_folder()
@@ -143,7 +144,7 @@ def _given_options(inputs: BuildInputs, *, inherits_env: bool) -> dict[str, str]
 
 
 def _with_switch(inputs: BuildInputs, switch: Switch, given: Mapping[str, str]) -> BuildInputs:
-    """Return the inputs with a switch added to their config settings or their variables."""
+    """Return the inputs with an option that turns CUDA on added to their config settings or their variables."""
     flag, key, value = switch.as_flag
     inputs = replace(inputs, switches=(*inputs.switches, str(switch)))
     if flag == "-C":

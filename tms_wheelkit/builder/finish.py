@@ -77,7 +77,7 @@ def finish(
 
 
 class _Finisher:
-    """Takes one source's wheels through the steps after the compile, and tracks those not yet delivered."""
+    """Labels, merges, repairs and checks one source's compiled wheels, and tracks those not yet delivered."""
 
     def __init__(self, settings: Settings, work: Path) -> None:
         self.undelivered: list[UnfinishedWheel] = []
@@ -94,12 +94,13 @@ class _Finisher:
         self.undelivered.append(UnfinishedWheel((job,), raw))
 
     def deliver(self, source: ProjectSource, session: Session, earlier_wheels: Sequence[Path]) -> None:
-        """Mark and merge the wheels, and hand them to repair, which checks each and puts it in its directory."""
+        """Label and merge the wheels, and hand them to repair, which checks each and puts it in its directory."""
         settings = self._settings
         batch = RepairBatch(earlier_wheels, self.reports)
         wheel_of: dict[WheelRepair, UnfinishedWheel] = {}
 
         def add_build_checks(repair: WheelRepair, repaired: Inventory, report: Report) -> Report:
+            """Add to a wheel's report the build's advice, loads for the other jobs it serves, and --test-command."""
             wheel = wheel_of[repair]
             report = _with_build_advice(report, wheel.raw)
             links = folders_of_required_wheels(repaired, earlier_wheels)
@@ -141,7 +142,7 @@ class _Finisher:
         return advice
 
     def _mark(self) -> list[UnfinishedWheel]:
-        """Mark each wheel that is not marked yet, and return all the marked ones."""
+        """Write provenance and the local label into each wheel that lacks them. Return the wheels that have them."""
         settings = self._settings
         for wheel in self.undelivered:
             if not wheel.inventory:
@@ -199,7 +200,7 @@ class _Finisher:
         return merged_wheel
 
     def _scratch(self) -> Path:
-        """Create an empty directory in the build's own."""
+        """Create and return an empty directory inside the build's working directory."""
         return Path(tempfile.mkdtemp(dir=self._work))
 
 
@@ -345,7 +346,7 @@ def _with_build_advice(report: Report, wheel: RawWheel) -> Report:
 def _with_load_results(
     report: Report, wheel: Inventory, job: Job, options: WheelOptions, session: Session
 ) -> Report:
-    """Load a wheel for a job that it was not built for, and return the report with whatever is new."""
+    """Load-test a wheel for a job that it was not built for, and return the report with any new findings."""
     progress.step(f"Trying the wheel for {job}")
     options = replace(options, arch=(job.arch,), python=(job.python,))
     result = load_for_real(WheelAnalysis(wheel, Platform(job.arch, job.python), options, session))

@@ -79,7 +79,7 @@ class BuildInputs:
 
     @property
     def identity(self) -> object:
-        """These inputs without what cannot change a build's hints: the project's path, --jobs and the date."""
+        """These inputs as a key for saved build hints: without the project's path, --jobs and the date."""
         return replace(self, project=replace(self.project, folder=Path()), compilers_at_once=None, date=None)
 
     def with_cuda_home(self, home: str) -> "BuildInputs":
@@ -95,7 +95,7 @@ class BuildInputs:
 
 @dataclass(frozen=True, kw_only=True)
 class StubPlan:
-    """Which objects an attempt really compiles, and which are stubs. Objects are named by their marks."""
+    """Which object files an attempt really compiles, and which are empty stubs. Each is named by its mark, a hash."""
 
     # In a survey, which only lists the build's files, every object is a stub except those in `compiled`.
     is_survey: bool
@@ -257,6 +257,7 @@ def pip_variables(sources: IndexSources, *, local: bool) -> dict[str, str]:
     """
 
     def is_reachable(url: str) -> bool:
+        """Return whether that pip may use a URL: a file: URL if `local`, and any other unless offline."""
         return local if url.startswith("file:") else not sources.offline
 
     indexes = list(filter(is_reachable, sources.indexes))

@@ -236,6 +236,7 @@ def _torch_wheels(specifier: SpecifierSet, platform: Platform, index: Index) -> 
     """Yield the index's newest wheels of torch that meet the specifier, newest first."""
 
     def requirements_of(file: IndexFile) -> Iterator[Requirement]:
+        """Yield a wheel's requirements whose markers hold for the platform."""
         # A generator, so that no metadata is fetched if the version alone names the CUDA.
         for requirement in index.requires(file):
             if selection.marker_applies(requirement, platform):

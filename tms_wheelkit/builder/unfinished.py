@@ -52,7 +52,7 @@ class UnfinishedWheel:
 
     @property
     def path(self) -> Path:
-        """The file of its latest form."""
+        """The path of the wheel's latest form: as it was built, or as a later step rewrote it."""
         return self.inventory.path if self.inventory else self.raw.path
 
     def output_folder(self, settings: Settings) -> Path:

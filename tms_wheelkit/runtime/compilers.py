@@ -82,6 +82,7 @@ def provision_compilers(arch: Arch, session: Session) -> GccToolchain:
     emulator = provision_emulator(arch, session)
 
     def fill(folder: Path) -> None:
+        """Install gcc and the old libstdc++, and set them up to build for manylinux."""
         progress.step(f"Setting up the compilers for {arch}")
         compilers = GccToolchain(arch, folder)
         conda.install(packages, folder, session)

@@ -148,9 +148,10 @@ def cached_prefix(name: str, packages: PackageSet, session: Session) -> Path:
 
 
 def _essential_prefix(name: str, essential: EssentialPackages, session: Session) -> Path:
-    """Return a directory in the cache with a set's essential packages, and scripts in place of the rest."""
+    """Return a directory in the cache with only the essential conda packages, and scripts in place of the rest."""
 
     def fill(folder: Path) -> None:
+        """Install the essential packages, and write the scripts into bin/."""
         install(essential.packages, folder, session)
         for program, script in essential.scripts.items():
             write_script(folder / "bin" / program, script)

@@ -61,7 +61,7 @@ def load_fatbins(driver: ctypes.CDLL, gpu: int, path: Path) -> list[str | None]:
 
 
 def main() -> object:
-    """Return the value to print. It is an empty list if there is no working driver."""
+    """Return the list of GPUs or, given arguments, each fatbin's load error. It is empty if no driver works."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

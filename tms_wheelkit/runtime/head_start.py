@@ -27,7 +27,7 @@ _Install = Callable[[], AbstractContextManager[Installation]]
 
 
 class HeadStart:
-    """One early process that imports torch, and the background thread that answers its questions."""
+    """A process that imports torch during the compile (the early process), and the thread that answers it."""
 
     def __init__(self, machine: SimulatedMachine) -> None:
         self._machine = machine
@@ -76,7 +76,7 @@ class HeadStart:
         machine: SimulatedMachine,
         mapped: Sequence[str],
     ) -> list[LoadResult] | None:
-        """Run a load's steps in the early process. Return None if they must run in a new process."""
+        """Run a load test's imports in the process that already has torch. None if they need a new process."""
         if not self._would_import_the_same(installation, machine, mapped):
             return None
         self._steps = steps
@@ -112,7 +112,7 @@ class HeadStart:
         return all(installation.can_supply("library", name) for name in self._allowed_libraries)
 
     def _run(self, install: _Install) -> None:
-        """Make the environment and run the early process. Keep the environment until the build is over."""
+        """Make an environment that lasts until the build is over, and run the process that imports torch in it."""
         try:
             # Failures are ignored here: the load itself meets them again, and reports them.
             with suppress(Exception), install() as installation:
@@ -128,14 +128,14 @@ class HeadStart:
             self._mark_ended()
 
     def _mark_ended(self) -> None:
-        """Record that the early process is gone, and wake every thread that waits for it."""
+        """Record that the process that imported torch is gone, and wake every thread that waits for it."""
         self._process_id = 0
         self._may_continue.set()
         self._import_finished.set()
         self._process_ended.set()
 
     def _answer(self, installation: Installation, kind: str, name: str) -> Answer:
-        """Answer a question of the early process, and remember the answers that torch's import depended on."""
+        """Answer a request from the process that imports torch, and remember what that import depended on."""
         if kind == "started":
             self._process_id = int(name)
             return RESTART if self._closed.is_set() else YES

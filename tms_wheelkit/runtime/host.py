@@ -89,6 +89,7 @@ def once_per_session(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        """Return the session's saved result for these arguments, and call the function if there is none."""
         session = next(argument for argument in args if isinstance(argument, Session))
         other_args = [argument for argument in args if argument is not session]
         key = (function, *other_args, *kwargs.items())

@@ -52,6 +52,8 @@ def unpacked_wheels(index: Index, files: Sequence[IndexFile]) -> list[Path]:
     """Return the directory in the cache where each wheel is unpacked by `unpack_wheel`. Do not write to them."""
 
     def unpack_into_cache(file: IndexFile) -> Path:
+        """Return a wheel's directory in the cache, and unpack it there first if needed."""
+
         def fill(folder: Path) -> None:
             index.unpack(file, lambda wheel: unpack_wheel(wheel, folder))
 

@@ -115,6 +115,7 @@ class Installation:
         taken_over: list[LoadResult] = []
 
         def answer(kind: str, name: str) -> Answer:
+            """Answer `load_probe.py`. At its import of torch, offer the steps to a process that has torch already."""
             if kind == "torch" and self.take_over:
                 mapped = [path for path in name.split("\0") if path]
                 taken_over.extend(self.take_over(steps, machine, mapped) or ())
@@ -216,7 +217,7 @@ class Installation:
     def probe(
         self, steps: Sequence[str], machine: SimulatedMachine, answer: Callable[[str, str], Answer]
     ) -> list[LoadResult] | None:
-        """Run the probe once, on a model of `machine`. Return None if `answer` told it to restart."""
+        """Run `load_probe.py` once, simulating `machine`. Return None if `answer` told it to restart."""
         arch = self.target.arch
         session = self.venv.session
         python: process.Command = [self.venv.python]
@@ -246,7 +247,7 @@ class Installation:
         return run_probe(python, plan, variables, self._new_empty_folder(), answer)
 
     def answer(self, kind: str, name: str) -> Answer:
-        """Tell the probe whether it may have a library, a module or a project, and install what holds it."""
+        """Tell `load_probe.py` whether it may have a library, a module or a project, and install what holds it."""
         if not self.can_supply(kind, name):
             return NO
         state_before = self.startup_state()
@@ -491,6 +492,7 @@ def _choose_python_and_resolve(
     """Return a Python on `glibc`, or on a newer one if the requirements need that, and their resolution for it."""
 
     def resolve_for(newest_glibc: Glibc | None) -> Resolution:
+        """Resolve the requirements for a system with this glibc."""
         return resolve(session.index, requirements, replace(platform, glibc=newest_glibc), extras=extras)
 
     target = provision_python(platform.arch, platform.python, session, glibc)

@@ -83,7 +83,7 @@ def mapped_wheel_files() -> list[str]:
 
 
 def write(*event: object) -> None:
-    """Append one event to the journal."""
+    """Append one event to the journal, the file from which `probe.py` reads the results."""
     os.write(JOURNAL, f"{event!a}\n".encode())
 
 
@@ -94,7 +94,7 @@ def restart_timers() -> None:
 
 
 def ask(kind: str, name: str) -> bool:
-    """Ask tms-wheelkit a question, and return whether it says yes. If it says to restart, end this process."""
+    """Send a request to `probe.py`, and return whether it says yes. If it says to restart, end this process."""
     if os.getpid() != MAIN_PROCESS:
         return False
     with (
@@ -113,7 +113,7 @@ def ask(kind: str, name: str) -> bool:
 
 
 def check_float_mode(culprit: str) -> None:
-    """If subnormal floats are now flushed to zero, blame a module or file in the journal, and undo it.
+    """If the CPU now flushes subnormal floats to zero, record `culprit` as the cause, and restore the mode.
 
     Without the undoing, one library's change would hide the next one's.
     """
@@ -164,6 +164,7 @@ def install_hooks() -> None:
     find_and_load = machinery._find_and_load_unlocked
 
     def find_and_load_recorded(name: str, *args: object, **kwargs: object) -> object:
+        """Import a module, with a fresh timeout. Record the import, and any change that it makes to the float mode."""
         if os.getpid() != MAIN_PROCESS or _thread.get_ident() != MAIN_THREAD:
             return find_and_load(name, *args, **kwargs)
         if import_stack:
@@ -238,7 +239,7 @@ def try_dlopen(path: str) -> "Failure | None":
 
 
 def import_torch_and_wait() -> list[str]:
-    """Import torch, then wait for the steps and return them. They are known only once the wheel is built."""
+    """Import torch, wait until the wheel is built, and return the modules and files that are to be loaded."""
     ask("started", str(os.getpid()))
     if try_import("torch"):
         os._exit(1)
@@ -255,7 +256,7 @@ def is_within(module: str, package: str) -> bool:
 
 
 def main() -> None:
-    """Run each step, and write its result to the journal."""
+    """Import each module and dlopen each file that the plan lists, and write each result to the journal."""
     global import_settings_at_start
     gc.disable()  # the process is short, and this saves a twentieth of torch's import
     # A program that the wheel starts must not keep tms-wheelkit's pipes open, nor preload the target's libraries.

@@ -31,7 +31,7 @@ _STB_GLOBAL = 1
 
 
 def write_link_folder(folder: Path, old_library: Path, tools: Path) -> None:
-    """Create the directory that goes first on -L, so that -lstdc++ and -lgcc_s link as described above.
+    """Create the first -L directory, so that -lstdc++ and -lgcc_s link the old libraries and static additions.
 
     `old_library` is the old libstdc++.so.6. `tools` holds g++ and binutils under their plain names.
     """

@@ -34,7 +34,7 @@ class OnDemandRequirements:
         self._modules_by_project: dict[str, set[str]] = {}
 
     def install(self, names: Iterable[str]) -> bool:
-        """Install these projects and all that they require. Return whether any of them was still waiting."""
+        """Install these projects and all that they require. Return whether any was not installed before."""
         files = []
         queue = list(names)
         for name in queue:
@@ -46,7 +46,7 @@ class OnDemandRequirements:
         return bool(files)
 
     def with_libraries(self, libraries: Collection[str]) -> list[str]:
-        """Return the waiting projects that hold a library with one of these file names."""
+        """Return the projects, not yet installed, that hold a library with one of these file names."""
         return [
             name
             for name in self.waiting
@@ -54,7 +54,7 @@ class OnDemandRequirements:
         ]
 
     def with_module(self, module: str) -> list[str]:
-        """Return the waiting projects that hold a module or package."""
+        """Return the projects, not yet installed, that hold a module or package."""
         if not self._modules_by_project:
             modules = process.in_parallel(self._modules_of, list(self.waiting.values()), net.CONNECTIONS)
             self._modules_by_project = dict(zip(self.waiting, modules, strict=True))

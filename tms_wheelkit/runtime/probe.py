@@ -67,7 +67,7 @@ def is_within(module: str, package: str) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class ProbePlan:
-    """What the probe must do."""
+    """What `load_probe.py` must load, and within which limits."""
 
     # Dotted names to import, and absolute paths to open. With none, it imports torch and then asks for them.
     steps: Sequence[str]
@@ -84,9 +84,9 @@ def run_probe(
     folder: Path,
     answer: Callable[[str, str], Answer],
 ) -> list[LoadResult] | None:
-    """Run the probe in an empty directory, and call `answer` for each of its questions.
+    """Run `load_probe.py` in an empty directory, and call `answer` for each request that it sends.
 
-    Return a result for each step that it tried, or None if it was told to restart.
+    Return a result for each import or dlopen that it tried, or None if it was told to restart.
     """
     _prepare_folder(folder, plan)
     home = folder / "home"
@@ -99,6 +99,7 @@ def run_probe(
     stderr = ""
 
     def answer_questions() -> None:
+        """Read the script's requests from one FIFO and reply on the other, until an empty line comes."""
         while line := questions.readline().strip():
             kind, name = ast.literal_eval(line.decode())
             reply = answer(kind, name)
@@ -108,6 +109,7 @@ def run_probe(
             answers.write(reply.encode())
 
     def run_process() -> None:
+        """Run the script, keep its exit status and stderr, and then stop `answer_questions`."""
         nonlocal status, stderr
         try:
             # The probe times each step with an alarm. This limit is for a wheel that takes over that alarm.
@@ -126,7 +128,7 @@ def run_probe(
 
 
 def _prepare_folder(folder: Path, plan: ProbePlan) -> None:
-    """Write the plan, and create the other files and FIFOs that the probe opens."""
+    """Write the plan, and create the other files and FIFOs that `load_probe.py` opens."""
     fields = (
         list(plan.steps),
         math.ceil(plan.timeout),
@@ -142,7 +144,7 @@ def _prepare_folder(folder: Path, plan: ProbePlan) -> None:
 
 
 def _read_journal(folder: Path, plan: ProbePlan, status: int, stderr: str) -> list[LoadResult] | None:
-    """Return the results in the journal of a probe that has ended, or None if it ended to restart."""
+    """Return the results from the events that `load_probe.py` logged, or None if it ended to restart."""
     output = folder / "output"
     results: list[LoadResult] = []
     mapped: list[Path] = []
@@ -196,7 +198,7 @@ def _read_journal(folder: Path, plan: ProbePlan, status: int, stderr: str) -> li
 
 
 def _read_output(path: Path, start: int, end: int) -> str:
-    """Return the text between two offsets of the probe's output. Of a long text, only the end is returned."""
+    """Return what `load_probe.py` printed between two offsets. Of a long text, only the end is returned."""
     start = max(start, end - _MAX_OUTPUT_BYTES)
     with path.open("rb") as file:
         file.seek(start)

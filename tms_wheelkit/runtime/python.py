@@ -111,6 +111,7 @@ def _install_interpreter(arch: Arch, python: PythonVersion, session: Session) ->
     emulator = provision_emulator(arch, session)
 
     def fill(folder: Path) -> None:
+        """Install Python, override its sysconfig variables, and wrap it in qemu if it is not native."""
         progress.step(f"Setting up Python {python} for {arch}")
         try:
             conda.install(packages, folder, session)

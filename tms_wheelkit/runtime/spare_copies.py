@@ -22,7 +22,7 @@ _CopyRecord = dict[str, list[str | int]]
 
 
 class Layer(NamedTuple):
-    """The files below one directory of a part of the cache."""
+    """The files to copy from one directory of a cache entry, such as an unpacked wheel."""
 
     part: Path
     below: str = ""  # the directory, relative to `part`
@@ -50,6 +50,7 @@ def copy_layers(layers: Sequence[Layer], destination: Path) -> None:
     copy.rename(destination)
 
     def keep_as_spare() -> None:
+        """Move the copy into the cache, with a record of its files, for a later run to start from."""
         (destination / _RECORD_FILE).write_text(json.dumps(record))
         spares.mkdir(exist_ok=True)
         destination.rename(spares / os.urandom(8).hex())
@@ -59,7 +60,7 @@ def copy_layers(layers: Sequence[Layer], destination: Path) -> None:
 
 
 def _take_spare(spares: Path, copy: Path) -> _CopyRecord:
-    """Move a spare to `copy` and return its record. If there is no spare, make an empty directory there."""
+    """Move a copy that an earlier run left to `copy`, and return its list of files. With none, make it empty."""
     for spare in spares.glob("*"):
         with suppress(OSError):  # another run took it first
             spare.rename(copy)

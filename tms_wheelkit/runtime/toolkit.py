@@ -130,6 +130,7 @@ def provision_cuda(
     chosen = choose_toolkit(session.index, arch, cuda, names, host=host_arch(), borrow_from=borrow_from)
 
     def fill(home: Path) -> None:
+        """Lay out the toolkit, compile its driver stubs, and save nvcc's version and list of GPUs."""
         with_packages = f" with {', '.join(names)}" if names else ""
         progress.step(f"Setting up CUDA {cuda} for {arch}{with_packages}")
         lay_out_cuda(home, arch, cuda, session, names, borrow_from=borrow_from)
@@ -186,9 +187,9 @@ def choose_toolkit(
 def target_wheels(
     index: Index, release: ToolkitRelease, arch: Arch, named: Iterable[str], available: Collection[str]
 ) -> list[IndexFile]:
-    """Return the target's wheels: the base packages, and the `named` ones with the CUDA packages that they require.
+    """Return the target's CUDA wheels: those of every toolkit, and the `named` ones with the ones they require.
 
-    Packages in `available` are left out, unless they are base packages.
+    Packages in `available` are left out, unless every toolkit includes them.
     """
     base = [name for name in release.pins if is_base_package(name)]
     queue = [*base, *(name for name in named if name not in available)]

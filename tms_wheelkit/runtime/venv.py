@@ -128,6 +128,7 @@ class Venv:
         command = [self._native_python(), "-IS", DATA / "compile_modules.py", source, output]
 
         def compile_listed(module_list: Path) -> None:
+            """Compile the modules that a file lists, in one process."""
             fix = "run tms-wheelkit cache clean, and try again"
             process.run([*command, module_list], env=clean_environment(), fix=fix)
 

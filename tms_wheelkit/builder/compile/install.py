@@ -43,7 +43,7 @@ def provision_build_tools(arch: Arch, session: Session) -> Path:
 def shared_settings(
     attempt: BuildAttempt, gpus: Sequence[GpuTarget], capacity: CompileCapacity, session: Session
 ) -> DriverSettings:
-    """Return the driver's settings that are the same on both backends. Each backend adds the paths."""
+    """Return the compiler driver's settings that the toolchain and container backends share. Each adds the paths."""
     inputs = attempt.inputs
     stub_plan = attempt.stub_plan or StubPlan(is_survey=False)
     return DriverSettings(

@@ -61,7 +61,7 @@ class ObjectsDirectory:
 
     @classmethod
     def load(cls, folder: Path, storage: Path) -> "ObjectsDirectory":
-        """Create the directory `storage`, with a link to each intact result in `folder`."""
+        """Create ccache's directory `storage`, with a link to each undamaged compile result in the user's `folder`."""
         storage.mkdir()
         damaged = 0
         for file in sorted(folder.absolute().rglob(f"*{_SUFFIX}")):

@@ -18,7 +18,7 @@ _LINKER = re.compile(r"Linker: |mold ")
 def find_other_compilers(wheel: Path, samples: Iterable[Path]) -> tuple[str, ...]:
     """Return the compilers that a wheel's binaries name, apart from those that the `samples` name.
 
-    The samples are the start files of the wrapped gcc and of its glibc.
+    The samples are start files, such as crt1.o, of the gcc that the driver wraps and of its glibc.
     """
     names: set[str] = set()
     # A wheel that cannot be read is reported later, by repair.

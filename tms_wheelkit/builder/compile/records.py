@@ -122,12 +122,12 @@ def read_outcomes(attempt: BuildAttempt) -> CompileOutcomes:
 
 
 def read_seen_files(attempt: BuildAttempt) -> list[SeenFile]:
-    """Return the objects that the build asked for in a shard's attempt."""
+    """Return the object files that the build asked for in an attempt with stubs, whether compiled or not."""
     return [SeenFile(**json.loads(line)) for line in _read_record(attempt, SEEN)]
 
 
 def read_needed_marks(attempt: BuildAttempt) -> set[str]:
-    """Return the marks of the stubs that the build tried to run, or to link outside its own directories."""
+    """Return the ids of the stubbed objects that the build tried to run, or to link outside its directories."""
     return {line.rpartition("_")[2] for line in _read_record(attempt, NEEDED)}
 
 
@@ -148,7 +148,7 @@ def check_has_no_stub(wheel: Path) -> None:
 
 
 def _contains_mark(file: IO[bytes]) -> bool:
-    """Return whether a stream holds a stub's mark."""
+    """Return whether a stream holds the marker string that is compiled into every stub."""
     window = b""
     while chunk := file.read(1 << 20):
         window = window[-64:] + chunk  # a mark may span two chunks

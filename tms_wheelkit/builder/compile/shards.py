@@ -59,7 +59,7 @@ def _estimate_cost(file: SeenFile) -> int:
 
 
 def divide(files: Iterable[SeenFile], count: int) -> list[set[str]]:
-    """Divide the files evenly among `count` shards, and return the marks of each shard's files.
+    """Divide the files evenly among `count` shards, and return the ids (marks) of each shard's objects.
 
     The costliest file is placed first, and each file goes to the shard that has the least work so far.
     """
@@ -104,9 +104,9 @@ def compile_shard_files(attempts: AttemptRunner, shard: Shard) -> None:
 
 
 def run_with_stubs(attempts: AttemptRunner, stub_plan: StubPlan) -> tuple[frozenset[str], list[SeenFile]]:
-    """Run the project's build with stubs, and again with real objects for any stubs that it cannot do with.
+    """Run the project's build with stubs for objects, and again with real ones wherever a stub will not do.
 
-    Return the marks of the objects that were really compiled, and all the objects that the build asked for.
+    Return the ids (marks) of the objects that were really compiled, and all objects that the build asked for.
     """
     retries = 0
     while True:

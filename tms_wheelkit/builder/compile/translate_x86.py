@@ -43,6 +43,7 @@ def provision_headers(session: Session) -> Path:
     texts["wheelkit/fused.h"] = "\n".join(_fused_intrinsics())
 
     def fill(folder: Path) -> None:
+        """Install SIMDe, correct its rounding, and write the x86-named headers that include it."""
         # SIMDe goes outside the search path, so that it is not confused with a project's own copy.
         conda.install(packages, folder / "wheelkit", session)
         for name in _FILES_WITH_WRONG_ROUNDING:

@@ -40,6 +40,7 @@ class ContainerBackend:
     in_container = True
 
     def __init__(self, session: Session, settings: Settings) -> None:
+        """Raise an error for --conda-packages, which only the toolchain backend supports."""
         if settings.conda_packages:
             raise SettingsError(
                 "conda-packages are for the toolchain backend",

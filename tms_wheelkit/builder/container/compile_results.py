@@ -25,6 +25,7 @@ class CompileResults:
     """
 
     def __init__(self, attempt: BuildAttempt) -> None:
+        """Choose the compile cache's directory by the project, architecture, CUDA and torch."""
         job = attempt.job
         project_name = attempt.inputs.project.name or attempt.project_copy.name
         key = ascii((project_name, job.arch, str(job.cuda), job.torch)).encode()
@@ -33,7 +34,7 @@ class CompileResults:
         self._sent: set[Path] = set()  # the cache's files that went into the container
 
     def pack(self, folder: Path) -> None:
-        """Fill `folder`, which becomes the attempt's directory in the container."""
+        """Fill `folder`, the attempt's directory in the container, with the driver, its records and cached objects."""
         attempt = self._attempt
         for name in (DRIVER_DIR_NAME, RECORDS):
             for file in _regular_files(attempt.folder / name):

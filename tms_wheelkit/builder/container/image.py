@@ -158,7 +158,7 @@ def probe_image(engine: Engine, image: ContainerImage) -> ImageFacts:
 
 
 def _parse_toolkit(line: str) -> ImageToolkit:
-    """Parse the probe's line for a toolkit: its release, its GPUs, its files and its directory."""
+    """Parse the line that `inside/probe.sh` prints for a CUDA toolkit: its release, GPUs, files and directory."""
     release, gpus, files, home = line.split(" ", 3)
     major, minor = map(int, release.split("."))
     return ImageToolkit(
@@ -238,6 +238,7 @@ def image_with_libraries(
         return base
 
     def fill(folder: Path) -> None:
+        """Write the missing headers and libraries, and the script that adds them to the image's toolkit."""
         progress.step(f"{base.name} lacks {join_names([wheel.name for wheel in missing], 10)}: adding pip's")
         lay_out_libraries(folder, missing, session)
         shutil.copyfile(INSIDE / _ADD_LIBRARIES_SCRIPT, folder / _ADD_LIBRARIES_SCRIPT)

@@ -54,7 +54,7 @@ def write_payload(
     session: Session,
     excluded: Sequence[str],
 ) -> None:
-    """Write the payload into the project's copy. `excluded` has the patterns of --exclude."""
+    """Write all that the container needs from this tool into the project's copy. `excluded` is from --exclude."""
     payload = copy_root(attempt.project_copy) / PAYLOAD_IN_PROJECT
     remove_tree(payload)
     (payload / "wheels").mkdir(parents=True)

@@ -65,6 +65,7 @@ def set_up_container(
         engine = find_engine(ENGINES)
 
     def probe_once(image: ContainerImage) -> ImageFacts:
+        """Return what an image holds. Each image is examined only once in a session."""
         return session.once((engine, image), lambda: probe_image(engine, image))
 
     base = engine.get_or_pull_image(

@@ -318,7 +318,7 @@ def _missing_module_advice(module: str, settings: Settings) -> BuildAdvice:
 
 
 def _missing_library_advice(error: str, settings: Settings) -> BuildAdvice | None:
-    """Return the conda-forge packages to add for a missing header or library, or None if they were added."""
+    """Return advice on which conda-forge packages have a missing header or library. None if already added."""
     header = _NO_HEADER.search(error)
     packages = build_needs.conda_packages_with_header(header[1] or header[2]) if header else []
     if not packages:

@@ -47,9 +47,10 @@ def is_in_package(module_name: str, package: str) -> bool:
 
 
 class LazyTorch:
-    """The importer for torch's modules, which gives stand-ins for as long as it can."""
+    """Imports torch's modules as stand-ins, whose code has not run, until something needs the real torch."""
 
     def __init__(self, answers_file: str, gpu_answers: Mapping[str, Any], after_import: AfterImport) -> None:
+        """Read what an earlier real import saved in `answers_file`. Without that, no stand-ins are used."""
         self.answers_file = answers_file
         self.gpu_answers = gpu_answers
         self.after_import = after_import
@@ -71,7 +72,7 @@ class LazyTorch:
         return sys.modules.get(name) or load_normally()
 
     def load_and_record(self, load_normally: Callable[[], ModuleType]) -> ModuleType:
-        """Run torch's real import, and save its answers for later builds."""
+        """Run torch's real import, and save the values and module names that later builds' stand-ins need."""
         environment_before = dict(os.environ)
         modules_before = set(sys.modules)
         torch = load_normally()
@@ -95,7 +96,7 @@ class LazyTorch:
         return torch
 
     def add_stand_in(self, name: str) -> ModuleType:
-        """Create the stand-in for a module, and register it as an import would."""
+        """Create a module object without running the module's code, and register it as an import would."""
         spec = find_spec(name)  # this imports the parent
         if not spec:
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
@@ -178,6 +179,7 @@ class LazyTorch:
         ExtensionFileLoader.create_module = self.with_retry(ExtensionFileLoader.create_module)  # type: ignore[method-assign]
 
         def patch_ctypes(ctypes: Any) -> None:
+            """Make ctypes import the real torch and try again when a library fails to load."""
             ctypes._dlopen = self.with_retry(ctypes._dlopen)
 
         self.after_import("ctypes", patch_ctypes)
@@ -189,6 +191,7 @@ class LazyTorch:
         """Wrap a function that loads a shared library, so that a failure imports torch and tries again."""
 
         def load_or_retry(*arguments: Any) -> Any:
+            """Load the library. If that fails before torch's real import, run that import and try again."""
             try:
                 return load_library(*arguments)
             except (ImportError, OSError):
@@ -207,6 +210,7 @@ class LazyTorch:
         original_getattr = vars(package).get("__getattr__")
 
         def get_submodule(name: str) -> Any:
+            """Act as the package's `__getattr__`, and import a submodule if torch would have imported it."""
             full_name = f"{package.__name__}.{name}"
             if full_name in self.recorded["imported"]:
                 with suppress(ImportError):
@@ -231,6 +235,7 @@ class StandIn(ModuleType):
         return lazy_torch.missing_attribute(self.__name__, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """Set the attribute on the real module, unless the import system is only attaching a submodule."""
         is_submodule = sys.modules.get(f"{self.__name__}.{name}", self) is value
         if lazy_torch.is_lazy and is_submodule:  # the import system sets each submodule on its parent
             own_attributes(self)[name] = value
@@ -242,6 +247,7 @@ class StandIn(ModuleType):
 
     @property
     def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
+        """The real module's attributes. Reading this runs torch's real import."""
         return vars(lazy_torch.real_module(self.__name__))
 
     @property

@@ -102,6 +102,7 @@ def install(jobs: int) -> None:
     pools: list[CompilerPool] = []  # empty until the pool is first needed
 
     def compile(self: Any, sources: Any, *arguments: Any, **options: Any) -> Any:
+        """Run the original `compile` with its compilers in the background, and wait for them all."""
         # A project that uses threads, or starts compilers in its own way, is left alone.
         overrides_spawn = spawn_name in vars(self) or getattr(type(self), spawn_name) is not original_spawn
         if overrides_spawn or not is_main_thread() or len(sources) < 2:
@@ -113,6 +114,7 @@ def install(jobs: int) -> None:
         pool.reset(total=len(sources))
 
         def spawn(command: Any, **spawn_options: Any) -> None:
+            """Start a command in the background, or else run it after the others. Raise if any has failed."""
             if spawn_options or not pool.try_start(command):
                 pool.wait()
                 if not pool.failure:

@@ -51,6 +51,7 @@ def emulate_target_programs(subprocess: Any) -> None:
     emulator = os.environ["WHEELKIT_RUNNER"]
 
     def init(self: Any, args: Any, *rest: Any, **options: Any) -> None:
+        """Run `Popen.__init__`, with the emulator in front of a program for the target's architecture."""
         if not isinstance(args, (str, bytes, os.PathLike)):
             args = list(args)
         if args and not options.get("shell") and not options.get("executable"):
@@ -73,10 +74,12 @@ def fake_cuda_functions() -> dict[str, Any]:
     capabilities = [divmod(int(number), 10) for number in os.environ["WHEELKIT_GPUS"].split()]
 
     def capability(device: Any = None) -> tuple[int, int]:
+        """Return the compute capability of the target GPU with this device number, or of the first."""
         number = str(device).rpartition(":")[2]  # of 1, "cuda:1" or torch.device("cuda", 1)
         return capabilities[int(number) if number.isdecimal() else 0]
 
     def properties(device: Any = None) -> Any:
+        """Return an object with the name and the compute capability of a target GPU."""
         major, minor = capability(device)
         return SimpleNamespace(name=f"sm_{major}{minor}", major=major, minor=minor)
 
@@ -91,7 +94,7 @@ def fake_cuda_functions() -> dict[str, Any]:
 
 
 def report_target_gpus(torch: Any) -> None:
-    """Make torch.cuda report the target's GPUs. The stand-in of `lazy_torch.py` does so already."""
+    """Make torch.cuda report the target's GPUs, unless `torch` is a stand-in from `lazy_torch.py`, which does."""
     if type(torch).__name__ != "StandIn":
         for name, function in fake_cuda_functions().items():
             setattr(torch.cuda, name, function)
@@ -116,15 +119,18 @@ def stop_at_setup_requires(setuptools: Any) -> None:
     original_run_commands = setuptools.Distribution.run_commands
 
     def stop() -> None:
+        """Create the file that WHEELKIT_NOT_ASKED names, and exit at once."""
         open(flag_file, "w").close()
         os._exit(1)
 
     def run_commands(self: Any) -> Any:
+        """Run setuptools' commands, or exit if the project has `setup_requires`."""
         if self.setup_requires:
             stop()
         return original_run_commands(self)
 
     def fetch_build_eggs(self: Any, wanted: Any) -> list[Any]:
+        """Exit instead of fetching build requirements, if any are wanted."""
         if wanted:
             stop()
         return []
@@ -157,6 +163,7 @@ def raise_cxx_standard(cpp_extension: Any) -> None:
     original_build = cpp_extension.BuildExtension.build_extensions
 
     def raise_if_too_old(match: re.Match[str]) -> str:
+        """Return the matched C++ standard, or torch's minimum if that is newer."""
         prefix, standard = match.groups()
         if CXX_STANDARD_ALIASES.get(standard, standard) >= minimum:
             return match[0]
@@ -164,10 +171,12 @@ def raise_cxx_standard(cpp_extension: Any) -> None:
         return f"{prefix}{minimum}"
 
     def rewrite(flags: Any) -> list[str]:
+        """Return the flags with each C++ standard raised to at least torch's minimum."""
         pattern = r"((?:^|-std[= ])(?:c|gnu)\+\+)(\d\w)\b"
         return [re.sub(pattern, raise_if_too_old, str(flag)) for flag in flags]
 
     def build_extensions(self: Any) -> None:
+        """Raise the C++ standard in each extension's flags, and then build them as usual."""
         for extension in self.extensions:
             flags = extension.extra_compile_args
             if isinstance(flags, dict):
@@ -187,6 +196,7 @@ def allow_unknown_gpus(cpp_extension: Any) -> None:
     original: Any = getattr(cpp_extension, "_get_cuda_arch_flags", None)
 
     def get_cuda_arch_flags(*arguments: Any, **options: Any) -> Any:
+        """Return torch's flags for the GPUs, or no flags if it does not know one of them."""
         try:
             return original(*arguments, **options)
         except ValueError as error:
@@ -207,10 +217,12 @@ def compile_costliest_first(cpp_extension: Any) -> None:
     original: Any = getattr(cpp_extension, "_write_ninja_file_and_compile_objects", None)
 
     def rank(source_and_object: tuple[str, str]) -> int:
+        """Return a source's position in WHEELKIT_FIRST. Unlisted files come last."""
         name = os.path.basename(source_and_object[0])
         return first_names.index(name) if name in first_names else len(first_names)
 
     def compile_objects(*arguments: Any, **options: Any) -> Any:
+        """Call torch's own function, with the sources and their objects sorted by `rank`."""
         if options.get("sources") and options.get("objects"):
             pairs = sorted(zip(options["sources"], options["objects"], strict=True), key=rank)
             options["sources"] = [source for source, _ in pairs]
@@ -225,6 +237,7 @@ class ImportHook:
     """Patches modules once they have been imported, and passes imports of torch to `lazy_torch.py`."""
 
     def __init__(self) -> None:
+        """Patch importlib so that every import goes through `load`."""
         self.patches: dict[str, list[Callable[[Any], None]]] = {}
         self.patched_modules: list[Any] = []
         self.lazy_torch: Any = None
@@ -253,7 +266,7 @@ class ImportHook:
         return module
 
     def start_lazy_torch(self) -> bool:
-        """Set up the lazy import of torch if the backend named a file for its answers. Return whether it is on."""
+        """Turn on torch's lazy import if WHEELKIT_TORCH_ANSWERS names a file for its data. Return whether it is on."""
         if self.lazy_torch:
             return True
         answers_file = os.environ.get("WHEELKIT_TORCH_ANSWERS")

@@ -173,7 +173,7 @@ def _newest_date(copy: Path) -> int:
 
 
 def _files_in(copy: Path) -> Iterator[Path]:
-    """Yield all files and links of a copy in a fixed order, except those in .git."""
+    """Yield all files and links of a project's private copy in a fixed order, except those in .git."""
     for parent, folders, names in os.walk(copy_root(copy)):
         folders[:] = sorted(name for name in folders if name != ".git")
         links = [name for name in folders if Path(parent, name).is_symlink()]

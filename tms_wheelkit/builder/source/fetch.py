@@ -40,7 +40,7 @@ _GIT_URL = re.compile(r"(?:[\w.-]+\s*@\s*)?git\+(.*)", re.DOTALL)
 def fetch_source(
     argument: SourceArgument | ProjectSource, settings: Settings
 ) -> AbstractContextManager[ProjectSource]:
-    """Return a context in which the named source is on this disk. A path that exists wins over other readings."""
+    """Return a context in which a path, git+ URL or requirement is a source on disk. An existing path wins."""
     if isinstance(argument, ProjectSource):
         return nullcontext(argument)
     if not isinstance(argument, str) or os.path.lexists(argument or "."):

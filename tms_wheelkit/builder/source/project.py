@@ -89,6 +89,7 @@ def read_project(folder: Path) -> Project:
     runs_setup_py = str(backend).startswith("setuptools")
 
     def declared(field: str) -> str | None:
+        """Return a metadata field from the [project] table, or else from PKG-INFO."""
         if field.lower() in project_table:
             return str(project_table[field.lower()])
         return metadata.value(field) if metadata else None

@@ -75,6 +75,7 @@ class Switch(NamedTuple):
 
 
 def _is_off(value: str) -> bool:
+    """Return whether an option's value is empty, or is a word for off."""
     return not value or value.lower() in _ON_FOR_OFF
 
 
@@ -200,6 +201,7 @@ def _variable_read_by(node: ast.AST) -> tuple[str, str]:
 
 
 def _constants_in(expression: ast.AST) -> list[str]:
+    """Return every literal in an expression, as text."""
     return [str(node.value) for node in ast.walk(expression) if isinstance(node, ast.Constant)]
 
 
@@ -266,6 +268,7 @@ def _python_build_files(source: Path) -> str:
 
 
 def _depth(file: Path, source: Path) -> int:
+    """Return the number of parts in a file's path below `source`."""
     return len(file.relative_to(source).parts)
 
 

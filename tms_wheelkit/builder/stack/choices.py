@@ -25,8 +25,9 @@ _MAX_VERSIONS_TRIED = 24
 
 @dataclass(frozen=True)
 class Choices:
-    """The decisions about a set. Each decision returns a new instance, so it can be tried before it is taken.
+    """The packages that `build -r` is to deliver (the set): the user's requirements, and the decisions so far.
 
+    Each decision returns a new instance, so it can be tried before it is taken.
     The keys of all mappings are package names.
     """
 
@@ -51,7 +52,7 @@ class Choices:
 
     @cached_property
     def wanted(self) -> RequirementSet:
-        """The lines and constraints after all decisions, except for the chosen versions."""
+        """The requirement lines and constraints after all decisions, without constraints for the chosen versions."""
         lines = [self._updated_line(line) for line in self.asked.lines]
         lines += self.added
         lines += self.expected
@@ -90,12 +91,12 @@ class Choices:
 
     @cached_property
     def any_version(self) -> Session:
-        """A session that sees every version of the packages that were not built."""
+        """A session whose index offers every version of each package, except for the packages that were built."""
         return self.session.with_overrides(self.wanted.replaced).with_files(self.built)
 
     @cached_property
     def within_pins(self) -> Session:
-        """A session that sees only the versions that the lines allow."""
+        """A session whose index offers only the versions that the requirement lines and constraints allow."""
         wanted = replace(self.wanted, constraints=[*self.wanted.constraints, *self.wanted.lines])
         return restricted_session(wanted, self.any_version)
 
@@ -106,7 +107,7 @@ class Choices:
         return {problem.name for problem in problems if problem.kind in ("conflict", "unavailable")}
 
     def _is_no_worse_than(self, other: "Choices") -> bool:
-        """Return whether every package that is unmet here is unmet in `other` too."""
+        """Return whether every package that has no fitting version here has none in `other` either."""
         return self.unmet <= other.unmet
 
     def pins(self, name: str) -> list[RequirementLine]:
@@ -119,7 +120,10 @@ class Choices:
         ]
 
     def with_version(self, use: UseVersion, reason: str, *, may_move_pins: bool) -> "Choices | None":
-        """Return the set with this version, or None if that would break a pin or another package."""
+        """Return new choices that use this version, or None if that would break a pin or another package.
+
+        With `may_move_pins`, the user's pins may be changed instead. `reason` is recorded as the cause.
+        """
         name = use.in_place_of or use.name
         kept = {other: version for other, version in self.versions.items() if other not in use.also_changing}
         trial = replace(self, versions={**kept, use.name: use.version})
@@ -196,7 +200,7 @@ class Choices:
         return result
 
     def _pins_in_conflict(self) -> list[str]:
-        """Return the packages whose pins take part in a conflict and may still move.
+        """Return the packages whose pins take part in a dependency conflict, and whose version is still undecided.
 
         The packages that the conflicts are about come last, so their pins are the first to give way.
         """
@@ -215,7 +219,7 @@ class Choices:
         return [name for name in dict.fromkeys(names) if self.pins(name) and name not in decided]
 
     def _versions_near_pin(self, name: str) -> Iterator["Choices"]:
-        """Yield the set with a dropped pin put back, and then with each version near that pin, nearest first."""
+        """Yield choices to try: first with a dropped pin put back, then with each version near it, nearest first."""
         yield replace(self, moved={other: reason for other, reason in self.moved.items() if other != name})
 
         listing = self.any_version.index.listing(name)

@@ -32,7 +32,7 @@ _FindingsByPackage = dict[str, list[Finding]]
 
 @dataclass
 class SetPlan:
-    """The versions that a set will have, and the builds that are still needed for it."""
+    """The package versions that `build -r` will deliver, and the source builds that it still needs."""
 
     choices: Choices
     # The findings of the static checks, before --ignore is applied.
@@ -50,6 +50,7 @@ class SetPlan:
         visited = set()
 
         def visit(source: SetSource) -> None:
+            """Append a source to `ordered` once, after the builds that it needs."""
             if source in visited:
                 return
             visited.add(source)
@@ -140,7 +141,7 @@ class SetPlanner:
         return self.choices is not plan.choices
 
     def _run_round(self, plan: SetPlan) -> None:
-        """Fill in the plan, but stop at the first step that changes the set."""
+        """Fill in the plan, but stop at the first step that changes `choices`."""
         self._plan_listed_sources(plan)
         if self._is_outdated(plan):
             return
@@ -179,12 +180,13 @@ class SetPlanner:
             self.choices = replace(self.choices, asked=asked.with_overrides(asked.replaced))
 
     def _fix_packages(self, plan: SetPlan) -> None:
-        """Run the static checks, and give each package that fails a fix or a build."""
+        """Run the static checks. For each package that fails, change a version, add a requirement or plan a build."""
         plan.report = self._check(plan.choices.within_pins)
         findings = self._actionable_findings(plan.report)
 
         @cache
         def findings_without_pins() -> _FindingsByPackage:
+            """Check again, with fixes that may name versions outside the user's pins."""
             return self._actionable_findings(self._check(plan.choices.any_version))
 
         # torch goes first, because its version decides those of its extensions.
@@ -222,7 +224,10 @@ class SetPlanner:
     def _apply_first_fix(
         self, name: str, findings: Sequence[Finding], *, may_move_pins: bool, reason: str | None = None
     ) -> bool:
-        """Apply the first of a package's fixes that fits the set, and return whether there was one."""
+        """Apply the first version change or added requirement in `findings` that fits. Return whether one did.
+
+        With `may_move_pins`, a version may be outside the user's pins.
+        """
         for finding in findings:
             remedy = finding.remedy
             fixed = None

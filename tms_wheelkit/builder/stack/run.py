@@ -219,7 +219,7 @@ class _SetBuild:
         return report
 
     def _download_and_lock(self, plan: SetPlan) -> None:
-        """Download the published wheels. If the set has no error so far, load it and write locked.txt."""
+        """Download the published wheels. If nothing has failed so far, load-test all wheels and write locked.txt."""
         if not self.report.ok:
             self._wheelhouse.remove_locked_file()
         self._download(plan)

@@ -36,7 +36,7 @@ _MAX_DOWNLOADS_NAMED = 5
 
 
 def set_report(plan: SetPlan, checked: Report, failed: Collection[str], settings: Settings) -> Report:
-    """Return the report on a set.
+    """Return the report of `build -r`.
 
     `checked` has the findings about its packages, and `failed` the labels of the builds that gave no wheel.
     """
@@ -65,7 +65,7 @@ def set_report(plan: SetPlan, checked: Report, failed: Collection[str], settings
 
 
 def _line_findings(plan: SetPlan, failed: Collection[str]) -> Iterator[CheckOutcome]:
-    """Yield the findings about the user's lines. One that gives no wheel is an error, though `verify -r` skips it."""
+    """Yield findings on lines of the requirements files. One with no wheel is an error; `verify -r` skips it."""
     asked = plan.choices.asked
     without_wheel = [line for line in asked.unchecked if line.hides_packages and not line.is_invalid]
     others = [line for line in asked.unchecked if line not in without_wheel]
@@ -85,7 +85,7 @@ def _line_findings(plan: SetPlan, failed: Collection[str]) -> Iterator[CheckOutc
 
 
 def _lock_findings(choices: Choices, settings: Settings) -> Iterator[CheckOutcome]:
-    """Yield the ways in which the set breaks the user's lock, except those that this command caused."""
+    """Yield how the resolved packages disagree with the user's lock file, except where this command caused it."""
     # A lock cannot list a wheel that was built, nor the packages that such a wheel or a fix brings in.
     new_names = list(choices.built)
     new_names += [requirement_name(line.requirement) for line in (*choices.added, *choices.expected)]
@@ -100,6 +100,7 @@ def _lock_findings(choices: Choices, settings: Settings) -> Iterator[CheckOutcom
 
 
 def _fix_for_failed_build(name: str) -> str:
+    """Return the advice to show for a package whose build failed."""
     return f"see the error below; to go on without it, pass --skip {name}"
 
 
@@ -192,6 +193,7 @@ def _differences(choices: Choices, settings: Settings) -> Iterator[Difference]:
     difference = partial(Difference, baseline=join_names(map(str, settings.requirement)))
 
     def pin_of(name: str) -> str:
+        """Return `name==version`, or only the name if the package was not resolved."""
         return f"{name}=={packages[name].distribution.version}" if name in packages else name
 
     for name, reason in choices.moved.items():

@@ -43,6 +43,7 @@ class Wheelhouse:
     """
 
     def __init__(self, folder: Path, inputs: Iterable[Path], index: Index) -> None:
+        """Check that the directory and its locked.txt may be written, and read the record of earlier runs."""
         self.folder = folder
         self._index = index
         self._inputs = set(map(os.path.realpath, inputs))
@@ -161,7 +162,7 @@ class Wheelhouse:
         self._save_record()
 
     def _remove(self, name: str) -> None:
-        """Take a file off the record, and delete it if it is unchanged. An input is left alone."""
+        """Take a file off the record, and delete it if unchanged. A file that this run reads as input stays."""
         if name in self._record.files and not self._is_input(name):
             if self._is_as_written(name):
                 (self.folder / name).unlink()

@@ -137,7 +137,7 @@ class ToolchainBackend:
 def _make_frontend(
     attempt: BuildAttempt, toolchain: Toolchain, environment: BuildEnvironment
 ) -> Pep517Frontend:
-    """Return a frontend for the environment as it is now. For --keep-build, also write the `enter` script."""
+    """Return a PEP 517 frontend for the environment as it is now. For --keep-build, write the `enter` script."""
     variables = build_variables(attempt, toolchain, environment.venv)
     if not attempt.inputs.before_build:  # that command may change torch, or install another
         variables |= _lazy_torch_variables(environment)
@@ -153,7 +153,7 @@ def _make_frontend(
 
 
 def _lazy_torch_variables(environment: BuildEnvironment) -> dict[str, str]:
-    """Return the variable that names the file in which `hooks/lazy_torch.py` keeps this torch wheel's answers."""
+    """Return the variable that names the file where `hooks/lazy_torch.py` saves values from this torch's import."""
     for folder in environment.unpacked_wheels:
         if any(folder.glob(f"{TORCH}-*.dist-info")):
             name = f"{folder.parent.name}-{cache.hash_of_code('builder/hooks')[:12]}.json"

@@ -31,6 +31,7 @@ class BuildEnvironment:
     """The virtual environment of one attempt. Nothing else uses it, so the project may change it."""
 
     def __init__(self, attempt: BuildAttempt, session: Session) -> None:
+        """Install the target's Python if needed, and create a virtual environment with the start-up hook."""
         self._job = attempt.job
         self._session = session
         self._target = provision_python(self._job.arch, self._job.python, session)

@@ -11,14 +11,17 @@ from tms_wheelkit.files import LARGEST_COPIED, atomic_write
 
 
 class SharedFiles:
-    """The large files that an attempt has from the cache."""
+    """Detects writes to the large files that an attempt has as hard links into the cache."""
 
     def __init__(self, attempt: BuildAttempt) -> None:
         self._attempt = attempt
         self._stamps: dict[Path, tuple[int, int] | None] = {}
 
     def watch(self, parts: Iterable[Path]) -> None:
-        """Watch the files of these parts of the cache, or copy them if an earlier attempt saw one change."""
+        """Note the state of the large files in these cache directories, to detect writes.
+
+        If an earlier attempt saw one change, replace the attempt's hard links with copies instead.
+        """
         if self._attempt.hints.needs_own_files:
             for file in _large_files(self._attempt.folder, cache.listing(self._attempt.folder)):
                 if file.stat().st_nlink > 1:

@@ -211,6 +211,7 @@ def _preload_variables(target: GccToolchain, session: Session) -> dict[str, str]
     source = (DATA / "run_foreign.c").read_text("utf-8")
 
     def compile_library(folder: Path) -> None:
+        """Compile run_foreign.c into a shared library for each architecture."""
         (folder / "run_foreign.c").write_text(source)
         definitions = (
             f"-DMACHINE=EM_{target.arch.upper()}",

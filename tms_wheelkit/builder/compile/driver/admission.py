@@ -87,7 +87,7 @@ def wait_for_idle_core(settings: DriverSettings) -> None:
 
 
 def _reserved_sizes() -> list[int]:
-    """Return the bytes that each running compiler has reserved, and delete the tickets of finished ones."""
+    """Return the bytes of memory that each running compiler has reserved. Delete finished ones' lock files."""
     sizes = []
     for name in sorted(os.listdir(_TICKETS_DIR)):
         with open(f"{_TICKETS_DIR}/{name}", "r+b") as ticket:

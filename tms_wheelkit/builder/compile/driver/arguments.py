@@ -101,7 +101,7 @@ LINKER = Syntax(
 
 
 class OptionsFileWord(str):
-    """A word that came from an options file.
+    """A command-line word that was read from a file of options, such as gcc's @FILE.
 
     nvcc reads quotes differently there than on its command line, so the word must be passed on in such a file.
     """
@@ -296,6 +296,7 @@ def split_words(text: str, quotes: str) -> list[OptionsFileWord]:
     escaped_or_quoted = re.compile("|".join([escaped, *quoted]), re.DOTALL)
 
     def unquote(match: re.Match[str]) -> str:
+        """Return an escaped character or a quoted string without its backslashes and quotes."""
         if match[1]:  # an escaped character outside quotes
             return match[1]
         inside_quotes = "".join(match.groups(""))

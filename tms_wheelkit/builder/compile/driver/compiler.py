@@ -14,7 +14,7 @@ _STDIN, _STDOUT, _STDERR = 0, 1, 2
 
 
 class Parent:
-    """The compilers that can start the driver again, and why they do."""
+    """The values of the variable that tells a nested call of the driver which compiler started it, and why."""
 
     GCC = "gcc"  # for link-time optimization
     NVCC = "nvcc"  # to compile
@@ -107,7 +107,10 @@ class RealCompiler(NamedTuple):
         return [self.name, *self.first_flags, *command.to_argv()]
 
     def _environment_for(self, command: Command) -> dict[str, str]:
-        """Return the environment, in which gcc is named as the parent. For nvcc, the caller has done that."""
+        """Return the environment to run in. For gcc, it tells nested driver calls that gcc started them.
+
+        For nvcc, the caller has set that variable already.
+        """
         if command.syntax is GCC:
             return self.environment | {PARENT_VARIABLE: Parent.GCC}
         return self.environment

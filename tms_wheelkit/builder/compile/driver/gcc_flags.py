@@ -68,6 +68,7 @@ def _replace_forwarded_host_paths(
     """
 
     def forwarded_words(argument: Argument) -> list[str]:
+        """Return the words that gcc passes on to `tool` for this argument, if any."""
         if argument.option == list_option:
             return argument.value.split(",")
         if argument.option == word_option:

@@ -57,6 +57,7 @@ class CompileKey:
     def __init__(
         self, compiler: RealCompiler, command: Command, settings: DriverSettings, notes_dir: str
     ) -> None:
+        """Hash the command, the programs that it will run, its preprocessed text and the files that it reads."""
         _check_cacheable(command, compiler.environment)
         self._command = command
         self._settings = settings
@@ -153,7 +154,7 @@ class CompileKey:
         return not self._wrote_file_named_after_source() and not self._wrote_file_named_after_object()
 
     def _covers_read_list(self, name: str) -> bool:
-        """Return whether the key has every file that one step of the compile says it read."""
+        """Return whether the key has every file in a dependency list that the preprocessor or assembler wrote."""
         listed = _read_dependency_file(f"{self._notes_dir}/{name}")
         files = [path for path in listed if os.path.exists(path)]  # temporary files are gone by now
         if name == ASSEMBLER_READ_LIST:  # it lists the source's name, and must list nothing else
@@ -233,7 +234,7 @@ def _nvcc_passes(nvcc: RealCompiler, command: Command, notes_dir: str) -> list[P
 
 
 def record_nvcc_pass(gcc: RealCompiler, command: Command, settings: DriverSettings) -> None:
-    """Describe one preprocessor pass of `nvcc -M` in the notes directory, and write the output that nvcc reads."""
+    """Preprocess for `nvcc -M`, save a description for the cache key, and write the output that nvcc reads."""
     if command.has(*DEPENDENCY_OPTIONS):
         raise Uncacheable
     notes_dir = gcc.environment[NOTES_VARIABLE]

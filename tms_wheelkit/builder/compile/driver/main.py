@@ -221,12 +221,14 @@ def _compile_or_reuse(
 ) -> tuple[int, bool]:
     """Take the command's object from the cache, or else compile it and store it.
 
-    Return the exit status, and whether the file is worth compiling ahead for the next Pythons.
+    Return the exit status, and whether the file is worth compiling ahead for the Python versions built next.
+    With `is_counted` false, the outcome is left out of the build's records.
     """
     is_probe = _is_probe(command, settings)
     start_time = time.monotonic()
 
     def count(outcome: str) -> None:
+        """Record the outcome for this source file, unless the compile is uncounted or only tests the compiler."""
         if is_counted and not is_probe:
             add_record(OUTCOMES, f"{outcome} {command.source}")
 
@@ -270,7 +272,7 @@ def _make_key(
 
 
 def _compile_for_next_pythons(compiler: RealCompiler, command: Command, settings: DriverSettings) -> None:
-    """Start a background process that puts this file's objects for the next Pythons into the cache."""
+    """Fork a process that compiles this file into the cache for each Python version that is built later."""
     if os.fork() != 0:
         return
     try:
@@ -289,7 +291,7 @@ def _compile(
     is_probe: bool,
     capture_stdout: bool,
 ) -> ProgramResult:
-    """Run the compiler and print its output. A probe is small, so it waits for a slot but not for memory."""
+    """Run the compiler and print its output. A configure check (`is_probe`) waits for a job slot, not memory."""
     if is_probe:
         with job_slot(settings):
             result = compiler.run(command, capture_stdout=capture_stdout)

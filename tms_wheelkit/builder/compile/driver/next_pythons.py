@@ -17,7 +17,7 @@ MIN_COMPILE_SECONDS = 3  # a quicker file is not worth compiling ahead
 
 
 def differs_by_python(command: Command, files_read: list[str], settings: DriverSettings) -> bool:
-    """Return whether a compile that read these files will have to run again for the next Pythons."""
+    """Return whether a compile that read these files must run again for the Python versions built later."""
     if not settings.next_python_headers or any("Py_LIMITED_API" in word for word in command.words):
         return False
     return any(settings.python_headers in path for path in files_read)
@@ -32,7 +32,7 @@ def detach_from_build() -> None:
 
 
 def commands_when_idle(command: Command, settings: DriverSettings) -> Iterator[Command]:
-    """Yield the command for each of the next Pythons, each time after waiting for an idle core."""
+    """Yield the command with the headers of each Python version built later, each once a core is idle."""
     output_dir = f"{ATTEMPT_DIR}/next-pythons/{os.getpid()}"
     os.makedirs(output_dir)
     output = f"{output_dir}/{os.path.basename(command.output)}"

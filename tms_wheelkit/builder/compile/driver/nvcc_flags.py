@@ -102,7 +102,7 @@ def _codes_to_compile(gpus: Sequence[str], specific_codes: list[str], *, is_port
 
 
 def _family_includes(code: str, gpu: str) -> bool:
-    """Return whether `code` names a family, such as 100f, whose code runs on the GPU."""
+    """Return whether `code` is a family-specific nvcc target, such as 100f, whose code runs on the GPU."""
     if not code.endswith("f") or not gpu.isdecimal():
         return False
     first_member = code.removesuffix("f")

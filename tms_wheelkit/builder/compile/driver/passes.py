@@ -121,6 +121,7 @@ def _describe_pass(
     markers: dict[tuple[bytes, bytes], bytes] = {}
 
     def note_and_rewrite(marker: re.Match[bytes]) -> bytes:
+        """Note the file in a line marker, and return the marker without this run's directory names."""
         _, name, flags = marker.groups()
         if name not in stable_names:
             stable_names[name] = apply_prefix_maps(name, settings)
@@ -157,7 +158,7 @@ def _header_lookups(result: PreprocessorPass, text: bytes, stderr: str, start_ti
 
 
 def _header_names(result: PreprocessorPass, text: bytes) -> set[str]:
-    """Return every header name that a pass may have looked for."""
+    """Return every header name that a run of the preprocessor may have looked for."""
     # Any word of the plan may be the value of a -D, so each is read as a definition.
     texts = [f"#define {word.removeprefix('-D').replace('=', ' ', 1)}" for word in result.plan]
     texts += [read_bytes(path).decode("latin-1") for path in result.files]
@@ -188,6 +189,7 @@ class _StoredPass:
     def __init__(
         self, gcc: RealCompiler, question: Command, plan: list[str], settings: DriverSettings, notes_dir: str
     ) -> None:
+        """Find the cache entry by a hash of the command, its source, its variables and the preprocessor."""
         self._settings = settings
         self._dependency_file = question.value("-MF")
 

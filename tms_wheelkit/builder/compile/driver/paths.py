@@ -58,6 +58,7 @@ def stabilize_line_markers(preprocessed_file: str, settings: DriverSettings) -> 
     stable_names: dict[bytes, bytes] = {}
 
     def rewrite(marker: re.Match[bytes]) -> bytes:
+        """Return a line marker with a path that is the same in every run."""
         start, name, flags = marker.groups()
         if name not in stable_names:
             stable_names[name] = os.fsencode(stable_path(os.fsdecode(name), settings))

@@ -42,7 +42,7 @@ int main(void) { write(open(NOTES, O_WRONLY | O_APPEND | O_CREAT, 0600), marks, 
 
 
 def try_stub(command: Command, settings: DriverSettings) -> int | None:
-    """Write a stub as the command's output and return an exit status, or return None if the compiler must run."""
+    """Write an ELF file without code as the output and return an exit status, or None if the compiler must run."""
     if settings.stops_at_nvcc:
         if command.syntax is NVCC and command.source and not _is_in_probe_directory():
             add_record(OUTCOMES, f"nvcc {command.source}")
@@ -99,7 +99,7 @@ def _record_seen_file(source: str, name: str, mark: str) -> None:
 
 
 def _try_stub_link(command: Command, settings: DriverSettings) -> int | None:
-    """Write a stub in place of a link's output, if any of its inputs holds a stub."""
+    """Write a stub as a link's output if an input holds one, and return an exit status. Otherwise return None."""
     marks: set[str] = set()
     for path in _link_inputs(command):
         if _is_in_build(path, settings):  # torch's and CUDA's libraries are gigabytes, and hold no marks
@@ -163,7 +163,7 @@ def _stable_object_name(source: str, output: str) -> str:
 
 
 def _marks_in(path: str) -> set[str]:
-    """Return the marks of the stubs in an object, archive or library. An unreadable file has none."""
+    """Return the ids (marks) of the stubs in an object, archive or library. An unreadable file has none."""
     try:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
             if content[:8] != b"!<thin>\n":
@@ -178,7 +178,7 @@ def _marks_in(path: str) -> set[str]:
 
 
 def _write_stub(output: str, marks: set[str], flags: list[str], settings: DriverSettings) -> int:
-    """Compile a stub that holds these marks, and return gcc's exit status. With no flags it is a program."""
+    """Compile a stub for the objects with these ids, and return gcc's exit status. No `flags` makes a program."""
     text = "".join(f"WHEELKIT_STUB_{mark}\n" for mark in sorted(marks))
     code = f"__attribute__((used)) static const char marks[] = {json.dumps(text)};"
     if not flags:

@@ -37,7 +37,7 @@ class Alternatives(NamedTuple):
 
 
 class FileGroups:
-    """The groups of alternatives among a wheel's files. Each is worked out on first use."""
+    """The groups of a wheel's files of which the package loads only one each. A group is worked out on first use."""
 
     def __init__(self, wheel: WheelFiles) -> None:
         self._wheel = wheel

@@ -109,6 +109,7 @@ def open_requirements(
 
     @cache
     def own_exports() -> frozenset[str]:
+        """Return every symbol that the `own` files export."""
         return frozenset().union(*(elf.symbols.exports for elf in own.values() if elf.symbols))
 
     seen: set[Requirement] = set()

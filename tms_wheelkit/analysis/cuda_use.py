@@ -81,7 +81,7 @@ def uses_cuda_indirectly(wheel: WheelAnalysis) -> CudaUse:
 
 
 def _library_uses_cuda(wheel: WheelAnalysis, step: LoadStep) -> CudaUse:
-    """Return whether the library that a step asks for is outside the wheel and uses CUDA.
+    """Return "yes", "no" or "unknown": whether a library that the loader looks for is outside the wheel and uses CUDA.
 
     torch's libraries do not count, since even a CPU build of an extension links them.
     """

@@ -45,7 +45,7 @@ def device_libraries(inventory: Inventory) -> DeviceLibraries:
 
 
 def fatbins_by_file(inventory: Inventory) -> dict[str, tuple[Fatbin, ...]]:
-    """Return the fatbins of each member, leaving out the loose device code of tests and examples."""
+    """Return each member's fatbins, except those in tests and examples that CUDA's runtime does not register."""
     fatbins = {}
     for member in inventory.members:
         if member.fatbins:

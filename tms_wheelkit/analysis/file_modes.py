@@ -25,6 +25,7 @@ def symlinks(inventory: Inventory) -> list[tuple[WheelMember, WheelMember | None
     by_name = {member.name: member for member in inventory.members}
 
     def follow(name: str) -> WheelMember | None:
+        """Return the member that a chain of links ends at, or None if there is none or the chain is too long."""
         for _ in range(_MOST_HOPS):
             if name not in targets:
                 return by_name.get(name)

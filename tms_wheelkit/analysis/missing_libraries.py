@@ -62,7 +62,7 @@ def find_missing_libraries(wheel: WheelFiles, loads: Iterable[SimulatedLoad]) ->
 
 
 def own_ancestor(load: SimulatedLoad, file: InstalledFile) -> InstalledFile:
-    """Return the wheel's own file through which a load reaches `file`. That may be `file` itself."""
+    """Return the wheel's own file whose DT_NEEDED entries led the loader to `file`. That may be `file` itself."""
     while file.distribution:
         parent = load.loaded_by[file]
         if not parent:
@@ -72,7 +72,7 @@ def own_ancestor(load: SimulatedLoad, file: InstalledFile) -> InstalledFile:
 
 
 class _MissJudge:
-    """Gives each missing library its verdict, and caches the answers that many misses share."""
+    """Decides whether each missing library is fatal, optional, preloaded or unknown, and caches shared answers."""
 
     def __init__(self, wheel: WheelFiles) -> None:
         self._wheel = wheel
@@ -80,7 +80,7 @@ class _MissJudge:
         self._is_indispensable = cache(partial(is_indispensable, wheel))
 
     def judge(self, load: SimulatedLoad, step: LoadStep) -> MissingLibrary:
-        """Return the verdict on one failed search of a load."""
+        """Return a library that the loader did not find, with its verdict: fatal, optional, preloaded or unknown."""
         wheel = self._wheel
         name = step.name
         root_elf = wheel.own[load.root]
@@ -126,7 +126,7 @@ class _MissJudge:
 
     @cached_property
     def _working_modules(self) -> dict[str, SimulatedLoad]:
-        """The loads of the wheel's extension modules that miss no library, by module path."""
+        """The simulated load of each extension module that finds all its libraries, by module path."""
         return {
             module_path(load.root.path): load
             for load in self._wheel.loads
@@ -135,7 +135,7 @@ class _MissJudge:
 
     @cached_property
     def _loaded_by_modules(self) -> set[str]:
-        """The names of the libraries that those modules load."""
+        """The names of the libraries that are loaded by the extension modules which find all they need."""
         return {step.name for load in self._working_modules.values() for step in load.steps if step.file}
 
     def _earlier_module_linking(self, name: str, root: InstalledFile) -> str | None:
@@ -162,7 +162,7 @@ class _MissJudge:
 
 
 def _is_working_module(wheel: WheelFiles, load: SimulatedLoad) -> bool:
-    """Return whether the root of a load is an extension module that finds all its libraries."""
+    """Return whether the file being loaded is an extension module that finds all its libraries."""
     return not load.missing and is_extension_module(load.root.path, wheel.own[load.root])
 
 
@@ -205,7 +205,7 @@ def _preloader_runs_first(wheel: WheelFiles, package: str | None, root: Installe
 
 
 def _sibling_that_loads(wheel: WheelFiles, load: SimulatedLoad, name: str) -> InstalledFile | None:
-    """Return a plugin in the root's directory that the root needs, and that loads the library `name`.
+    """Return a plugin that the file being loaded needs, that is in its directory, and that loads the library `name`.
 
     A plugin that needs a sibling and has no search path to it must be loaded after that sibling and its libraries.
     """

@@ -24,7 +24,7 @@ def companion_libraries(file: InstalledFile) -> list[str]:
 
 
 def unreachable_companions(load: SimulatedLoad) -> Iterator[tuple[InstalledFile, str]]:
-    """Yield each file of a load that cannot find a companion library, with that library's name."""
+    """Yield each loaded NVIDIA library that cannot find a library it opens to work, with the missing one's name."""
     for file in load.files:
         for name in companion_libraries(file):
             if not load.search(file, name).file and not _is_linked_in(load, file, name):
@@ -32,7 +32,7 @@ def unreachable_companions(load: SimulatedLoad) -> Iterator[tuple[InstalledFile,
 
 
 def _is_linked_in(load: SimulatedLoad, file: InstalledFile, companion: str) -> bool:
-    """Return whether a load already has a copy of a companion that defines the file's weak symbols.
+    """Return whether `companion`, which `file` would dlopen, is already loaded and defines the file's weak symbols.
 
     nvrtc has weak references to its builtins, and opens nothing if they are defined.
     """

@@ -37,7 +37,7 @@ _PLACEHOLDER = re.compile(r"\{\w*\}|%[sd]")
 
 
 class ModuleImport(NamedTuple):
-    """The circumstances of one import statement."""
+    """Where one import statement is: its file, whether it is in a function, and whether the code can do without it."""
 
     file: str
     may_fail: bool = False  # the code continues without the module
@@ -91,7 +91,10 @@ class _LoadingFacts:
                     self.words.setdefault("nvidia", file)
 
     def _add_string(self, file: str, text: str, *, is_opened_as_written: bool) -> None:
-        """Record a string literal as a library name or as a word."""
+        """Record a string literal: in `names` if it contains ".so", or else in `words` if it is short.
+
+        Unless `is_opened_as_written`, a library name is also recorded as a glob, since the code may fill in parts.
+        """
         name = posixpath.basename(text)
         if ".so" in name:
             self.names.setdefault(name, file)
@@ -238,7 +241,7 @@ class PythonHints:
         return module_path(path) in self._imports_of_parents(path)
 
     def is_imported_first(self, package: str, path: str) -> bool:
-        """Return whether the wheel imports another package, and does not import its own module `path` earlier."""
+        """Return whether the wheel imports `package`, and does not import its own module `path` before that."""
         itself = module_path(path)
         for module in self._imports_of_parents(path):
             if module == itself:
@@ -258,7 +261,7 @@ class PythonHints:
         return True
 
     def imports_of_module(self, path: str) -> list[ModuleImport]:
-        """Return the circumstances of every statement that imports the extension module `path`."""
+        """Return, for each statement that imports the extension module `path`, where it is and whether it may fail."""
         module = module_path(path)
         package, _, name = module.rpartition("/")
         # If a package or a variable has the same name, the statements import that instead.
@@ -403,7 +406,7 @@ class PythonHints:
 
     @cached_property
     def _data_files(self) -> dict[str, bytes]:
-        """The data files that the loading code mentions, since they may list the libraries' names."""
+        """The data files named in the Python files that may load libraries, since they may list those libraries."""
         mentioned = {name for source in self._loading_sources.values() for name in _file_names_in(source)}
         return self._read_members(
             lambda name: name.endswith(_DATA_FILE_SUFFIXES) and posixpath.basename(name) in mentioned
@@ -411,7 +414,7 @@ class PythonHints:
 
     @cached_property
     def _facts(self) -> _LoadingFacts:
-        """What the loading code and its data files say."""
+        """The library names and other clues in the Python files that may load libraries, and in their data files."""
         facts = _LoadingFacts()
         for path, source in self._loading_sources.items():
             facts.add_file(path, _all_nodes(source))
@@ -448,7 +451,7 @@ def _all_nodes(source: bytes) -> list[ast.AST]:
 
 
 def _import_statements(root: ast.AST, file: str) -> Iterator[tuple[ast.stmt, ModuleImport]]:
-    """Yield every import statement under a node, with its circumstances."""
+    """Yield every import statement under a node, with whether it is in a function and whether it may fail."""
     pending = [(root, ModuleImport(file))]
     while pending:
         node, context = pending.pop()

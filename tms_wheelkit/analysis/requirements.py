@@ -152,6 +152,7 @@ def resolve_requirements(
     """
 
     def resolve_for(extra: str, requirements: list[Requirement]) -> Resolution:
+        """Resolve these requirements with one extra, leaving the wheel's own package out of the result."""
         found = resolve(index, requirements, platform, extras=[extra])
         # If a requirement leads back to the wheel, the installer has that package already.
         installed = tuple(each for each in found.installed if each.name != wheel_name)

@@ -47,7 +47,7 @@ def why_not_pruned(name: str, elf: Elf, fatbins: Sequence[Fatbin], gpus: Sequenc
 def savings(inventory: Inventory, named: Sequence[GpuTarget] = ()) -> list[Saving]:
     """Estimate what --strip and --keep-gpu would save, and return the savings of 1% of the wheel or more.
 
-    --keep-gpu is tried with the `named` GPUs, or else with the usual choices.
+    --keep-gpu is tried with the `named` GPUs, or else with all supported ones from sm_80 on, and with each alone.
     """
     debug_size = sum(_deflated_size(member, elf.debug_size) for member, elf in host_binaries(inventory))
     found = [Saving(gpus=(), size=debug_size)]

@@ -138,7 +138,7 @@ def _importable_names(paths: list[str]) -> list[str]:
 
 
 def python_of(inventory: Inventory, preferred: Sequence[PythonVersion] = ()) -> PythonVersion:
-    """Return the Python to check a wheel for: the first admitted one of `preferred`, or the nearest to 3.12."""
+    """Return the Python to check a wheel for: the first of `preferred` that it supports, or the nearest to 3.12."""
     admitted = admitted_pythons(inventory) or [PythonVersion(_DEFAULT_MINOR)]
     for python in preferred:
         if python in admitted:

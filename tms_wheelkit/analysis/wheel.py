@@ -48,7 +48,7 @@ class WheelAnalysis(WheelFiles):
         return FileGroups(self)
 
     def alternatives(self, file: InstalledFile) -> Alternatives | None:
-        """Return the group of alternatives that a file belongs to, or None if it is in no group."""
+        """Return the group, including `file`, of which the package loads only one, or None if the file is in none."""
         return self.groups.of(file)
 
     @property

@@ -201,7 +201,7 @@ class WheelFiles:
 
     @cached_property
     def loads(self) -> list[SimulatedLoad]:
-        """The modelled load of each root."""
+        """What ld.so would do to load each of `roots`, the binaries that no other binary of the wheel loads."""
         return [self.load(root) for root in self.roots]
 
     @cached_property
@@ -215,7 +215,7 @@ class WheelFiles:
         }
 
     def own_files(self, load: SimulatedLoad) -> Iterator[tuple[InstalledFile, Elf]]:
-        """Yield the wheel's own binaries among the files of a load, each with its ELF facts."""
+        """Yield the wheel's own binaries among the files that a simulated load brings in, each with its ELF facts."""
         for file in load.files:
             if file in self.own:
                 yield file, self.own[file]

@@ -142,7 +142,10 @@ def _accesses(dynamic: DynamicSection, address: int, memory: MemoryMap) -> Itera
 
 
 def _may_cover_data(image: ElfImage, memory: MemoryMap) -> bool:
-    """Return whether anything read-only follows the start of the data, or a segment covers the data's end."""
+    """Return whether the segments' layout may leave data unwritable, so that the relocations must be checked.
+
+    It may if read-only memory follows the start of the writable data, or another segment covers that data's end.
+    """
     writable = [load for kind, flags, load in image.program_headers if kind == PT_LOAD and flags & PF_W]
     start = min((load.address for load in writable), default=0)
     if any(mapping.end > start and not mapping.flags & PF_W for mapping in memory.mappings):

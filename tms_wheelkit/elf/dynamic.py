@@ -72,6 +72,7 @@ class StringTable:
     """The dynamic string table."""
 
     def __init__(self, image: ElfImage, address: int, size: int) -> None:
+        """Read the table at an address, and limit how many bytes of names it may yield."""
         self._image, self._address = image, address
         self._data = self._read(size)
         self._is_extended = False
@@ -252,6 +253,7 @@ class SymbolTable:
     """A file's dynamic symbol table."""
 
     def __init__(self, dynamic: DynamicSection) -> None:
+        """Read the table's bytes. Raise MalformedFileError if they are not mapped or there are too many symbols."""
         self._dynamic = dynamic
         image = dynamic.image
         # The fields are name, binding and type, visibility, and section. The value and the size are skipped.

@@ -142,6 +142,7 @@ class MemoryMap:
     """A file's memory after loading. Segments are mapped in whole pages, each over the earlier ones."""
 
     def __init__(self, image: "ElfImage", page: int) -> None:
+        """Map each PT_LOAD segment in turn with pages of `page` bytes, including its zero-filled part."""
         self.mappings: list[MemoryRange] = []
         is_program = image.find(PT_INTERP) is not None
         for kind, flags, load in image.program_headers:
@@ -185,6 +186,7 @@ class ElfImage:
     """An ELF file with its headers parsed on demand. A damaged header raises MalformedFileError."""
 
     def __init__(self, source: DataSource) -> None:
+        """Parse the ELF header. Raise MalformedFileError if it is cut short or has a bad word size or byte order."""
         self.source = source
         start = source.read(0, 64)
         self.ident = start[:16]

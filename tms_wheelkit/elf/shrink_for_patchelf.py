@@ -53,7 +53,7 @@ class _SectionHeader(NamedTuple):
 
 
 class _Cut(NamedTuple):
-    """A range of the file that is left out of the hollow copy."""
+    """A range of the file that is left out of the smaller, "hollow" copy that patchelf edits."""
 
     offset: int
     size: int
@@ -63,6 +63,7 @@ class _HeaderTables:
     """A file's program headers and section headers, which hold all of its file offsets."""
 
     def __init__(self, file: BinaryIO) -> None:
+        """Read both tables from a 64-bit little-endian ELF file."""
         header = _HEADER.unpack(_read(file, 0, _HEADER.size))
         self.programs_at, self.sections_at, programs, sections, self._names_index = header
         table = _read(file, self.programs_at, programs * _PROGRAM_HEADER.size)
@@ -100,7 +101,10 @@ class _HeaderTables:
 
 @contextmanager
 def hollowed(path: Path) -> Iterator[Path]:
-    """Yield the path that patchelf should edit in place of `path`, and apply its changes when the block ends."""
+    """Yield a path for patchelf to edit: a copy without the bulk of the large sections, or else `path` itself.
+
+    When the block ends, the changes to the copy are applied to `path`.
+    """
     with path.open("rb") as file:
         cuts = _plan_cuts(file)
     if not any(cut.size for cut in cuts):
@@ -118,7 +122,10 @@ def hollowed(path: Path) -> Iterator[Path]:
 
 
 def _plan_cuts(file: BinaryIO) -> list[_Cut]:
-    """Return one cut for each large section, of size 0 if it must stay whole. An unusual layout gets no cuts."""
+    """Return, for each large section, the range to leave out of patchelf's copy. Its size is 0 if all must stay.
+
+    A file with an unusual layout gets no ranges.
+    """
     if file.read(len(_ELF64_LITTLE_ENDIAN)) != _ELF64_LITTLE_ENDIAN:
         return []
     try:
@@ -150,9 +157,10 @@ def _plan_cuts(file: BinaryIO) -> list[_Cut]:
 
 
 def _write_hollow_copy(file: BinaryIO, cuts: Sequence[_Cut], hollow: BinaryIO) -> None:
-    """Copy a file to `hollow` without the cut ranges, and correct the offsets in its headers."""
+    """Copy a file to `hollow` without the ranges in `cuts`, and correct the offsets in its headers."""
 
     def moved(offset: int) -> int:
+        """Convert an offset in the real file to the offset in the copy."""
         return offset - sum(cut.size for cut in cuts if cut.offset < offset)
 
     position = 0
@@ -164,7 +172,7 @@ def _write_hollow_copy(file: BinaryIO, cuts: Sequence[_Cut], hollow: BinaryIO) -
 
 
 def _apply_hollow_copy(hollow: BinaryIO, cuts: Sequence[_Cut], file: BinaryIO) -> None:
-    """Write the edited hollow copy over the real file, around the ranges that were cut."""
+    """Write the copy that patchelf edited back over the real file, keeping the ranges that the copy left out."""
     tables = _HeaderTables(hollow)
     # Where each cut range belongs in the hollow copy, whose sections patchelf may have moved.
     holes = [
@@ -173,6 +181,7 @@ def _apply_hollow_copy(hollow: BinaryIO, cuts: Sequence[_Cut], file: BinaryIO) -
     ]
 
     def moved(offset: int) -> int:
+        """Convert an offset in the edited copy to the offset in the real file."""
         return offset + sum(hole.size for hole in holes if hole.offset < offset)
 
     # To make room in a program that is not position-independent, patchelf moves everything towards the end.
@@ -189,7 +198,7 @@ def _apply_hollow_copy(hollow: BinaryIO, cuts: Sequence[_Cut], file: BinaryIO) -
 
 
 def _move_towards_end(file: BinaryIO, cut: _Cut, distance: int) -> None:
-    """Move the bytes of a cut range `distance` bytes towards the end of the file."""
+    """Move the file's bytes in the range `cut` by `distance` bytes towards the end of the file."""
     if distance:
         for start in reversed(range(cut.offset, cut.offset + cut.size, _CHUNK_SIZE)):
             chunk = _read(file, start, min(_CHUNK_SIZE, cut.offset + cut.size - start))

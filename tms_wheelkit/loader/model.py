@@ -72,6 +72,7 @@ class SearchPath:
     """The entries in which one file's libraries are searched, with each directory only once."""
 
     def __init__(self, tree: InstalledTree, entries: Iterable[SearchPathEntry] = ()) -> None:
+        """Keep the first of the entries that name each directory, in order."""
         self._tree = tree
         first: dict[tuple[str | None, str], SearchPathEntry] = {}
         for entry in entries:

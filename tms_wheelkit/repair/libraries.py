@@ -107,7 +107,7 @@ def _is_libpython(needed: str) -> bool:
 
 
 def _with_linked_files(roots: set[InstalledFile], files: dict[InstalledFile, Elf]) -> set[InstalledFile]:
-    """Return the roots and all the `files` that they link, directly or indirectly.
+    """Return the files in `roots`, and all the `files` that they link, directly or indirectly.
 
     Files are matched by name alone, because their search paths have not been fixed yet.
     """

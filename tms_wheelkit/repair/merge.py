@@ -28,7 +28,7 @@ _OR_DO_NOT_MERGE = "or leave --merge-cuda out"
 
 @dataclass(frozen=True)
 class Merged:
-    """The result of a merge."""
+    """A wheel merged from the builds for several CUDA majors, and which build each differing file came from."""
 
     inventory: Inventory
     picked: Mapping[str, int]  # for each member that differed, the CUDA major whose copy was taken
@@ -131,11 +131,13 @@ def _merged_metadata(wheels: Mapping[int, Inventory]) -> bytes:
     base = wheels[base_major].metadata
 
     def merged_form(requirement: Requirement, major: int) -> Requirement:
+        """Return a requirement as it is if every build has it, or else in the extra for this CUDA major."""
         if all(requirement in wheel.metadata.requires for wheel in wheels.values()):
             return requirement
         return _moved_to_cuda_extra(requirement, major)
 
     def edit_base_line(text: str) -> str:
+        """Return a Requires-Dist line of the oldest CUDA's build, as the merged wheel will have it."""
         old = Requirement(text)
         new = merged_form(old, base_major)
         return text if new == old else str(new)

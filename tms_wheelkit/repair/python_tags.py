@@ -25,6 +25,7 @@ def narrowed_tags(inventory: Inventory, built_for: Sequence[PythonVersion] = ())
         return inventory.tags
 
     def can_import_all(python: PythonVersion) -> bool:
+        """Return whether a Python recognizes a file suffix of every extension module."""
         return all(suffixes & module_suffixes(python, arch) for suffixes in suffixes_by_module.values())
 
     admitted = admitted_pythons(inventory)

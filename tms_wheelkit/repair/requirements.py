@@ -275,6 +275,7 @@ def _is_already_required(
         return False
 
     def is_provided(soname: str) -> bool:
+        """Return whether a library is installed already, by another package or by a `wanted` version of this one."""
         for provider, _ in resolved.providers_of(soname):
             if provider.name != package.name or wanted.contains(provider.version, prereleases=True):
                 return True

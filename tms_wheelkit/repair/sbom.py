@@ -83,7 +83,7 @@ def built_against(inventory: Inventory) -> list[Requirement]:
 
 
 def with_builds(inventory: Inventory, version: Version, builds: Iterable[JsonObject]) -> dict[str, bytes]:
-    """Return the wheel's SBOM with this version and these builds, as `{member name: contents}`."""
+    """Return the wheel's SBOM with this version and these records of builds, as `{member name: contents}`."""
     return _sbom_member(inventory, version, _read_section(inventory, "components"), list(builds))
 
 

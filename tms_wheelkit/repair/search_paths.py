@@ -24,6 +24,7 @@ class LibraryFinder:
     """Decides which installed file the loader should use for each library name, once the wheel is repaired."""
 
     def __init__(self, draft: Draft, resolved: ResolvedRequirements) -> None:
+        """Lay out the files as they will be installed after the repair, and note what the loader found before it."""
         wheel = draft.wheel
         self._draft = draft
         self.resolved = resolved
@@ -159,6 +160,7 @@ class _SearchPathPlanner:
     """Plans the search paths of one wheel's libraries."""
 
     def __init__(self, draft: Draft, finder: LibraryFinder) -> None:
+        """Note which files inherit an RPATH from a file that loads them, before the repair."""
         self._wheel = draft.wheel
         self._finder = finder
         self._tree = finder.tree
@@ -222,6 +224,7 @@ class _SearchPathPlanner:
                     would_shadow.add((copy.folder, folders[0]))
 
         def shadows_nothing(folder: str) -> bool:
+            """Return whether a directory can come next without hiding the wanted copy of a library in a later one."""
             return not any((folder, other) in would_shadow for other in remaining)
 
         ordered = []

@@ -68,6 +68,7 @@ def _working_copies(
     """Copy each library that may get smaller into `scratch`, and yield its member name and the copy."""
 
     def new_path() -> Path:
+        """Return a file path in a new directory under `scratch`."""
         return Path(tempfile.mkdtemp(dir=scratch), "library")
 
     for member, elf in host_binaries(inventory):
@@ -102,6 +103,7 @@ def _prune_device_code(name: str, path: Path, gpus: Sequence[GpuTarget]) -> list
     """Remove the device code that none of these GPUs can use from the file at `path`, and return what was done."""
 
     def kept_because(reason: str) -> Change:
+        """Return the report's entry that says why the device code was left as it is."""
         return Change(action="keep", file=name, message=f"device code left as it is: {reason}")
 
     elf, fatbins, defect = _read_binary_file(path)

@@ -78,7 +78,7 @@ def _require_for_linking(
 def _require_for_openmp(
     wheel: WheelAnalysis, requires: PlannedRequirements, users: list[InstalledFile]
 ) -> None:
-    """Require torch if the wheel imports it anyway, so that the files `users` can rely on torch's OpenMP."""
+    """Require torch if the wheel imports it anyway, so that `users`, the files that need OpenMP, can use torch's."""
     is_required = any(
         requirement_name(line) == TORCH and marker_applies(line, wheel.platform) for line in requires.lines
     )

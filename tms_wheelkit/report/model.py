@@ -20,6 +20,7 @@ class _Redacted:
     """Base class that removes secrets from a new record's text fields, so that no output can show them."""
 
     def __post_init__(self) -> None:
+        """Redact the secrets in each field that is a string or a tuple of strings."""
         for name, value in list(vars(self).items()):
             if isinstance(value, str):
                 object.__setattr__(self, name, redacted(value))

@@ -198,7 +198,7 @@ def _finding_lines(group: FindingGroup, paint: Paint) -> Iterator[str]:
 
 
 def _note_line(groups: Sequence[FindingGroup], paint: Paint) -> str:
-    """Return one line for all the notes of one check. It shows the first group and counts the others."""
+    """Return one line for all the notes of one check. It shows the first message and counts the other messages."""
     first = groups[0][0]
     where = locations(groups[0])
     text = first.message.partition("\n")[0]
@@ -374,6 +374,7 @@ def _markdown_findings_table(report: Report) -> str:
     """Return the table of findings, with the worst first. A fault that a release's wheels share has one row."""
 
     def make_row(group: FindingGroup, wheel_names: str) -> list[str]:
+        """Return the cells for findings that share a message: severity, check, location, message and fix."""
         first = group[0]
         where = "\n".join(filter(None, [wheel_names, join_names(locations(group))]))
         return [first.severity, first.check, where, first.message, first.fix]

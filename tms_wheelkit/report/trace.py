@@ -42,7 +42,7 @@ class RootTrace:
 
 @dataclass(frozen=True)
 class Trace:
-    """The result of `trace` for one wheel."""
+    """What the `trace` command prints for one wheel: each search that the loader makes for a library."""
 
     path: str
     ok: bool

@@ -265,7 +265,7 @@ def _torch_minors(wheels: Sequence[ComparedWheel]) -> set[str]:
 
 
 def _successors(old: ComparedWheel, new: Sequence[ComparedWheel]) -> list[ComparedWheel]:
-    """Return the new wheels that users of an old wheel get now: for its Python, and closest in CUDA and label."""
+    """Return the new wheels that an old wheel's users get now: for its Python, closest in CUDA and local version."""
     candidates = [wheel for wheel in new if set(wheel.pythons) & set(old.pythons)]
     likeness = {
         wheel.label: (wheel.majors == old.majors, wheel.version.local == old.version.local)
@@ -375,7 +375,7 @@ class _ReleaseComparison:
     def _compare_wheels(
         self, arch: Arch, old: Sequence[ComparedWheel], new: Sequence[ComparedWheel]
     ) -> Iterator[ComparisonResult]:
-        """Compare each old wheel with its successors. Sizes are compared once for each label and CUDA major."""
+        """Compare each old wheel with those that replace it. Compare sizes once per local version and CUDA major."""
         size_compared = set()
         for before in sorted(old, key=lambda wheel: wheel.pythons, reverse=True):
             target = f"{arch}, +{before.version.local}" if before.version.local else arch

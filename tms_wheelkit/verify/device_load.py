@@ -62,7 +62,7 @@ def load_device_code(wheel: WheelAnalysis) -> DeviceLoad:
 
 
 def _refusal_severity(wheel: WheelAnalysis, device: LocalGpu) -> Severity:
-    """Return the severity of a refusal by this GPU, which depends on whether --gpu names it."""
+    """Return how severe it is that this GPU's driver refuses device code, which depends on whether --gpu names it."""
     if not wheel.options.gpu:
         return "warning"
     is_named = any(current_sm_number(gpu.sm) == device.sm for gpu in wheel.options.gpu)
@@ -72,7 +72,10 @@ def _refusal_severity(wheel: WheelAnalysis, device: LocalGpu) -> Severity:
 def _load_member(
     wheel: WheelAnalysis, member: WheelMember, device: LocalGpu, answered: set[tuple[str, int]]
 ) -> CheckOutcome | None:
-    """Load one file's fatbins on a GPU, and return the first problem. Add the file to `answered` if that settles it."""
+    """Have the driver load one file's fatbins on a GPU, and return the first problem, or None.
+
+    Add the file's name and the GPU's sm number to `answered` if the result shows whether the code loads there.
+    """
     with cache.scratch("device") as folder:
         file = folder / "member"
         extract_member(wheel.inventory, member, file)

@@ -137,7 +137,7 @@ def session_for(inventory: Inventory, settings: Settings, session: Session) -> S
 
 
 def _cuda_of(inventory: Inventory, settings: Settings) -> CudaVersion:
-    """Return the CUDA version that a wheel is for: a fitting one of --cuda, or the major it links, or the default."""
+    """Return a wheel's CUDA version: one of --cuda whose major it links, or else the major it links, or the default."""
     majors = linked_cuda_majors(inventory)
     fitting = [cuda for cuda in settings.cuda if cuda.major in majors or not majors]
     label_and_folder = f"{inventory.version.local} {inventory.path.parent.as_posix()}"

@@ -67,13 +67,13 @@ _AT_LOAD = "the code that runs when it is loaded: static constructors and init f
 
 
 def missing_library(result: LoadResult) -> str | None:
-    """Return the name of the library that the loader could not find, if that is why a step failed."""
+    """Return the name of the library that the loader could not find, if that is why an import or dlopen failed."""
     match = _NOT_FOUND.search(result.error or "")
     return match[1] if match else None
 
 
 def loader_fix(result: LoadResult) -> str | None:
-    """Return the fix if the loader refused a file, or None if the step failed in another way."""
+    """Return the fix if ld.so refused a file, or None if the import or dlopen failed in another way."""
     for sign, fix in _LOADER_FIXES.items():
         if sign in (result.error or ""):
             return fix
@@ -140,13 +140,14 @@ def cause_by_retrying(
     *,
     is_emulated: bool,
 ) -> FailureCause | None:
-    """Retry a failed step with smaller pages and newer CPUs, and return the cause that a passing retry proves."""
+    """Retry a failed import or dlopen with smaller pages and newer CPUs, and return the cause that a success proves."""
     if not machine.large_pages:
         return None
     # Every retry uses small pages, since a fault with large ones would hide the effect of the CPU.
     small_pages = replace(machine, large_pages=False)
 
     def passes_on(other: SimulatedMachine) -> bool:
+        """Return whether a retry on another simulated machine succeeds, or no longer crashes and only lacks a GPU."""
         second = retry(other)
         if second.ok:
             return True

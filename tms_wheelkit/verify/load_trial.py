@@ -42,6 +42,7 @@ class LoadTrial:
     def __init__(
         self, wheel: WheelAnalysis, site: Installation, files: Sequence[InstalledFile], extra: str
     ) -> None:
+        """Prepare to try `files` of the wheel, which is installed in `site` with `extra`, on a simulated machine."""
         self.wheel = wheel
         self.site = site
         self.files = files
@@ -168,21 +169,21 @@ class LoadTrial:
         return None
 
     def _file_of_step(self, step: str) -> InstalledFile | None:
-        """Return the wheel's binary that a step opens or imports, if there is one."""
+        """Return the wheel's binary that an absolute path or a dotted module name stands for, if there is one."""
         return self._files_by_path.get(step) or self._files_by_import_name.get(step)
 
     # What the static analysis expects.
 
     @cached_property
     def _missing_by_file(self) -> dict[InstalledFile, list[MissingLibrary]]:
-        """The libraries that the static search misses, by the file that needs them."""
+        """The libraries that the simulation of ld.so does not find, by the file that needs them."""
         found: dict[InstalledFile, list[MissingLibrary]] = {}
         for missing in self.wheel.missing_libraries:
             found.setdefault(missing.file, []).append(missing)
         return found
 
     def _missing_libraries(self, file: InstalledFile) -> list[MissingLibrary]:
-        """Return the libraries that the static search misses in any load that includes this file."""
+        """Return the libraries that the simulation of ld.so does not find for this file or any loaded along with it."""
         files: set[InstalledFile] = set()
         for load in self.wheel.loads:
             if file in load.loaded_by:
@@ -190,11 +191,11 @@ class LoadTrial:
         return [missing for each in files for missing in self._missing_by_file.get(each, ())]
 
     def _has_fatal_miss(self, file: InstalledFile) -> bool:
-        """Return whether the static search says that a load which includes this file must fail."""
+        """Return whether the simulation of ld.so misses a library that this file or one loaded with it must have."""
         return any(missing.verdict == "fatal" for missing in self._missing_libraries(file))
 
     def _counts_on_preloading(self, file: InstalledFile) -> bool:
-        """Return whether a file is a plain library that misses only libraries which something else loads first."""
+        """Return whether a file is a library, not a module, and all that it cannot find is loaded first by others."""
         if self.wheel.own[file].kind != "library" or self._is_module(file):
             return False
         return {missing.verdict for missing in self._missing_libraries(file)} == {"preloaded"}
@@ -215,7 +216,7 @@ class LoadTrial:
     # Running steps.
 
     def _run_steps(self, steps: Sequence[str], machine: SimulatedMachine | None = None) -> list[LoadResult]:
-        """Run these steps in one fresh process on the model machine, and return their results."""
+        """Run these imports and dlopens in one fresh process on a simulated machine, and return their results."""
         machine = machine or self.machine
         results = self.site.run_steps(steps, machine)
         if machine.old_cxx_runtime and any(map(self._other_file_needs_newer_cxx_runtime, results)):
@@ -260,7 +261,7 @@ class LoadTrial:
             self._record_first_step(self._run_steps([name])[-1])
 
     def _record_first_step(self, result: LoadResult) -> None:
-        """Record the result of a process's first step. What that step loads is proved to need no earlier help."""
+        """Record a process's first import or dlopen. The files it loads go in `proved`, since nothing ran before it."""
         self._imported_alone.add(result.step)
         if result.ok:
             self.proved |= self._files_mapped_by(result)
@@ -279,7 +280,7 @@ class LoadTrial:
                 break
 
     def _files_mapped_by(self, result: LoadResult) -> set[InstalledFile]:
-        """Return the wheel's files that a process had loaded after a step, except those that borrowed a library."""
+        """Return the wheel's files that a process had loaded, except any that need a library that users may lack."""
         paths = [str(path) for path in result.mapped if str(path) in self._files_by_path]
         return {
             self._files_by_path[path] for path in paths if not self.site.find_host_dependency(path, result)
@@ -313,7 +314,10 @@ class LoadTrial:
             self._outcomes.append(Skipped(check="import-failed", reason=reason))
 
     def _needs_proof(self, failure: LoadResult) -> bool:
-        """Return whether an excused import is one that users rely on, rather than that of an optional module."""
+        """Return whether a failed import that got only a note must also be reported as a skipped check.
+
+        It must if users rely on it or it wants a GPU, but not if it is only that of an optional module.
+        """
         if causes.wants_gpu(failure):
             return True
         file = self._files_by_import_name.get(failure.step)
@@ -322,7 +326,10 @@ class LoadTrial:
         return self._breaks_whole_wheel(failure)
 
     def _import_steps(self) -> list[str]:
-        """Return the steps of the shared process: packages, then modules, then libraries that count on those."""
+        """Return what to load, in order, in the one process that runs all imports: packages, then extension modules.
+
+        Last come the paths of the libraries that can load only after those imports have loaded their dependencies.
+        """
         steps = list(dict.fromkeys([*self._packages, *self._modules]))
         # By custom, users import torch before a module that links torch and has no package to import it.
         modules = [self._files_by_import_name[name] for name in self._modules]
@@ -352,7 +359,7 @@ class LoadTrial:
         return failures
 
     def _may_lack_requirement(self, result: LoadResult) -> bool:
-        """Return whether installing the requirements that were put off might make a failed import work."""
+        """Return whether a failed import might work after installing the requirements that are not installed yet."""
         if (
             result.exit_status is not None
             or causes.cause_in_message(result)
@@ -369,7 +376,7 @@ class LoadTrial:
     # Turning results into findings.
 
     def _report_side_effects(self, result: LoadResult) -> None:
-        """Report libraries that a step opened from this machine, and files that turned subnormal numbers off."""
+        """Report host libraries that an import or dlopen opened, and files that make the CPU flush subnormals to 0."""
         for name in self.site.opened_host_libraries(result):
             reason = f"the load does not show that the wheel works without {name}, which it opened from this machine"
             self._outcomes.append(Skipped(check="load-failed", reason=reason))
@@ -485,12 +492,12 @@ class LoadTrial:
         )
 
     def _was_loaded_by_package(self, file: InstalledFile, result: LoadResult) -> bool:
-        """Return whether a module's file was already in the process before the step that failed to import it."""
+        """Return whether a module's file was already in the process before the attempt to import it failed."""
         is_mapped = self.site.path_of(file.path) in map(str, result.mapped)
         return is_mapped and file.name not in result.loaded and result.failed_at == result.step
 
     def _symbol_may_come_first(self, file: InstalledFile | None, result: LoadResult) -> bool:
-        """Return whether a step lacked a symbol that torch or the wheel's Python may load first with RTLD_GLOBAL."""
+        """Return whether a load failed on a symbol that torch or the wheel's Python may load first with RTLD_GLOBAL."""
         if not re.search("undefined symbol: (?!_?Py)", result.error or ""):
             return False
         if file:
@@ -500,7 +507,7 @@ class LoadTrial:
         return self.wheel.hints.shares_symbols
 
     def _excuse_missing_library(self, result: LoadResult, library: str) -> Finding | None:
-        """Return a note if an import's missing library need not be missing for users, and otherwise None."""
+        """Return a note if the library that an import could not find may be no problem for users, or else None."""
         module = self._failed_module(result)
         why = self._why_library_may_be_missing(result, library, self._files_by_import_name.get(module))
         if not why:
@@ -533,13 +540,14 @@ class LoadTrial:
         return None
 
     def _explain_by_retrying(self, failure: LoadResult) -> CheckOutcome | None:
-        """Repeat a failed import alone, and then on other model machines, to find its cause. None if it now passes."""
+        """Repeat a failed import alone, then with other CPUs and page sizes, and report why. None if it now passes."""
         steps = [failure.step]
         file = self._files_by_import_name.get(failure.step)
         if file and self._has_torch and self._needs_torch_first(file):
             steps.insert(0, TORCH)
 
         def retry(machine: SimulatedMachine | None = None) -> LoadResult:
+            """Repeat the import in a fresh process, on the usual simulated machine or on this one."""
             return self._run_steps(steps, machine)[-1]
 
         has_run_alone = failure.step == [*self._packages, *self._modules][0]
@@ -559,7 +567,7 @@ class LoadTrial:
     def _find_cause(
         self, result: LoadResult, retry: Callable[[SimulatedMachine], LoadResult]
     ) -> FailureCause | None:
-        """Return a failure's cause, from its message or else by calling `retry` with other model machines."""
+        """Return a failure's cause, from its message or else by calling `retry` with other CPUs and page sizes."""
         is_emulated = self.site.target.system is not None
         return causes.cause_in_message(result) or causes.cause_by_retrying(
             result, self.machine, retry, is_emulated=is_emulated
@@ -617,7 +625,7 @@ class LoadTrial:
         )
 
     def _fix_for(self, result: LoadResult) -> str:
-        """Return the fix for a failed step. `repair` can mend a linked library, but not a name in the wheel's code."""
+        """Return the fix for a failed import or dlopen. `repair` can mend a linked library, but not a name in code."""
         library = causes.missing_library(result)
         linked = self.wheel.needed_names | {each.step.name for each in self.wheel.missing_libraries}
         if not library or library in linked:

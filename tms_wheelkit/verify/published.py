@@ -55,6 +55,7 @@ def passes_filter(filename: str, settings: Settings) -> bool:
         return True  # reading the wheel will report what is wrong
 
     def matches(tag: Tag) -> bool:
+        """Return whether one wheel tag fits both --arch and --python."""
         if flags.arch and not tag.platform.endswith(("any", *flags.arch)):
             return False
         return not flags.python or any(

@@ -178,6 +178,7 @@ def _platform_to_load_on(wheel: WheelAnalysis, extra: str) -> Platform:
         return wheel.platform
 
     def count_problems(platform: Platform) -> int:
+        """Return how many problems the resolver has with the wheel's requirements on a platform."""
         return len(resolve(wheel.index, wheel.resolved.requires, platform, extras=[extra]).problems)
 
     for python in admitted_pythons(wheel.inventory):

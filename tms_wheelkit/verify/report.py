@@ -24,6 +24,7 @@ def wheel_report(inventory: Inventory, options: WheelOptions, session: Session) 
     """Run every check on one wheel. Return the report, to which --ignore and --strict are not yet applied."""
 
     def analyse_for(arches: Iterable[Arch]) -> list[WheelAnalysis]:
+        """Return an analysis of the wheel for each of these architectures."""
         python = python_of(inventory, options.python)
         return [WheelAnalysis(inventory, Platform(arch, python), options, session) for arch in arches]
 

@@ -61,7 +61,7 @@ def overview_of(argument: str, settings: Settings) -> Overview:
 
 
 def _library_graph(wheel: WheelAnalysis) -> dict[str, tuple[LoadEdge, ...]]:
-    """Map each loaded file's path to the libraries that it needs. A library that any root misses shows as missing."""
+    """Map each loaded file's path to the libraries that it needs. One shows as missing if any load fails to find it."""
     edges_by_file: dict[str, dict[str, LoadEdge]] = {}
     for load in wheel.loads:
         for step in load.steps:
@@ -92,7 +92,7 @@ def _provider_of(file: InstalledFile | None) -> str | None:
 
 
 def trace_of(argument: str, file: str | None, settings: Settings) -> Trace:
-    """Return what `trace` prints: the loader's search from one file of a wheel, or from every root."""
+    """Return what `trace` prints: ld.so's searches for one file of a wheel, or for each binary that no other loads."""
     with _open_wheel(argument, settings) as (label, _, wheel):
         if not wheel:
             raise InputError(f"{label} is not for aarch64 or x86_64 with glibc", fix="name a manylinux wheel")

@@ -42,7 +42,7 @@ def check_file_for_torch(wheel: WheelAnalysis) -> Iterator[Finding]:
 
 
 def adjust_for_alternatives(wheel: WheelAnalysis, outcomes: Sequence[CheckOutcome]) -> list[CheckOutcome]:
-    """Return the outcomes, with the severity of each load fault adjusted if its file has alternatives."""
+    """Return the outcomes, with a new severity for each failure to load a file that has a substitute in the wheel."""
     faults = [each for each in outcomes if isinstance(each, Finding) and _stops_the_load(each)]
     failing = {fault.file for fault in faults}
     files = {file.label: file for file in wheel.own}
@@ -65,7 +65,10 @@ def _stops_the_load(found: Finding) -> bool:
 def _severity_in_group(
     wheel: WheelAnalysis, fault: Finding, group: Alternatives, failing: set[str | None]
 ) -> Severity:
-    """Return the severity of a load fault in one file of a group. `failing` names all files that cannot load."""
+    """Return how severe it is that one file fails to load, when the package picks only one file of its `group`.
+
+    `failing` names all files that cannot load.
+    """
     is_for_another_torch = _is_for_another_torch(fault.cause)
     torch = _installed_torch(wheel)
     if torch and group.torch_versions:

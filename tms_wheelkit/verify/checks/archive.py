@@ -89,7 +89,7 @@ def check_wheel_size(
 
 
 def _savings_to_show(all_savings: list[Saving]) -> list[Saving]:
-    """Pick the saving of --strip, and one of --keep-gpu: that for several GPUs, or else that for the newest."""
+    """Pick the size savings to suggest: --strip's, and --keep-gpu's for several GPUs or else for the newest GPU."""
     stripped = [each for each in all_savings if not each.gpus]
     pruned = [each for each in all_savings if each.gpus]
     for_several_gpus = [each for each in pruned if len(each.gpus) > 1]

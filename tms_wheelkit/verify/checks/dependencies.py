@@ -141,7 +141,8 @@ def _describe_problem(wheel: WheelAnalysis, problem: RequirementProblem) -> tupl
 def check_mixed_cuda_majors(wheel: WheelAnalysis) -> Iterator[Finding]:
     """Warn of a file that loads libraries of several CUDA majors.
 
-    Each root is checked by itself, since a wheel may hold files for several majors and pick one at run time.
+    Each binary that no other loads is checked by itself, since a wheel may hold files for several majors and pick
+    one at run time.
     """
     for load in wheel.loads:
         majors = wheel.majors_of(load)

@@ -172,6 +172,7 @@ def _is_shared_namespace_init(
         return all(declares_namespace(archive.read(name)) for name in names)
 
     def read_other_wheel() -> bool:
+        """Return whether the other wheel's copy of the file only declares a namespace package."""
         return wheel.index.read_archive(other_wheel, other_declares_namespace)
 
     return bool(wheel.index.cached_fact(other_wheel, f"namespace {path}", read_other_wheel))

@@ -157,7 +157,10 @@ def _embeds_device_code(
 
 
 def check_loose_code(wheel: WheelAnalysis) -> Iterator[Finding]:
-    """Warn if a named GPU can run less of the code that the package loads by itself than another GPU can."""
+    """Warn if a GPU of --gpu can run less of the wheel's "loose" device code than another GPU can.
+
+    Loose code is not registered by CUDA's runtime, so the package loads it by itself.
+    """
     if not wheel.options.gpu:
         return
     for sm in _gpus_that_matter(wheel):
@@ -172,7 +175,10 @@ def check_loose_code(wheel: WheelAnalysis) -> Iterator[Finding]:
 
 
 def check_specific_code(wheel: WheelAnalysis) -> Iterator[Skipped]:
-    """Report the GPUs of --gpu that a file's `a` and `f` code leaves out, since it may or may not be needed there."""
+    """Report the GPUs of --gpu that a file's GPU-specific kernels (as for sm_90a or sm_100f) leave out.
+
+    It is a skipped check, since the package may or may not need those kernels there.
+    """
     if not wheel.options.gpu:
         return
     libraries = wheel.device_libraries

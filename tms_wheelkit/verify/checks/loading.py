@@ -127,7 +127,10 @@ def check_unread_libraries(wheel: WheelAnalysis) -> Iterator[Skipped]:
 
 
 def check_borrowed_facts(wheel: WheelAnalysis) -> Iterator[Skipped]:
-    """Report NVIDIA's libraries whose needs come from an older version, unless --load tries the real files."""
+    """Report NVIDIA packages that are newer than this tool's catalogue, unless --load tries the real files.
+
+    What their libraries need was then taken from the catalogue's record of an older version.
+    """
     if wheel.options.load:
         return
     newer = []
@@ -248,7 +251,10 @@ def _overridable_jit_linker(wheel: WheelAnalysis, load: SimulatedLoad, cusparse:
 
 
 def _facts_of_oldest_version(wheel: WheelAnalysis, file: InstalledFile) -> Elf | None:
-    """Return the catalogue's ELF facts for an NVIDIA library, in the oldest version that the requirements admit."""
+    """Return the ELF facts that this tool has on record for an NVIDIA library, in the oldest version admitted.
+
+    That is the oldest version of its package that the wheel's requirements, direct or indirect, allow.
+    """
     package = catalogue.package_named(file.distribution.name) if file.distribution else None
     if not package:
         return None

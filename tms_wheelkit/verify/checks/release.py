@@ -90,7 +90,7 @@ def check_all_use_cuda(wheels: Sequence[ReleaseWheel]) -> Iterator[Finding]:
 def check_architectures(
     wheels: Sequence[ReleaseWheel], *, expected: Collection[Arch], asked: Collection[Arch]
 ) -> Iterator[Finding]:
-    """Check that each release has a wheel for every `expected` architecture. Lacking an `asked` one is an error."""
+    """Warn if a release has no wheel for an `expected` architecture. It is an error if that is also in `asked`."""
     for release in _group_into_releases(wheels):
         for arch in expected:
             if not any(arch in wheel.arches or wheel.is_pure for wheel in release):

@@ -103,6 +103,7 @@ class _SymbolIndex:
     """Which of the files read so far define each symbol that the wheel's binaries import. All loads share it."""
 
     def __init__(self, wheel: WheelAnalysis) -> None:
+        """Collect the symbols that the wheel's binaries import, and index those that the same binaries define."""
         self._wheel = wheel
         self._imported: set[str] = set()
         for elf in wheel.own.values():
@@ -129,9 +130,10 @@ class _SymbolIndex:
 
 
 class _SymbolScope:
-    """The files in which one load looks symbols up. A requirement's libraries are read only as they are needed."""
+    """The files in which ld.so looks symbols up when it loads one binary. Other packages' files are read on demand."""
 
     def __init__(self, wheel: WheelAnalysis, load: SimulatedLoad, index: _SymbolIndex) -> None:
+        """Read the symbols of the wheel's own files in `load`, and of the libraries that they link directly."""
         self._wheel = wheel
         self.load = load
         self.index = index
@@ -148,7 +150,7 @@ class _SymbolScope:
 
     @cached_property
     def is_essential(self) -> bool:
-        """Whether the root is more than an optional plugin. Finding that out reads the wheel's Python."""
+        """Whether the binary being loaded is more than an optional plugin. Finding out reads the wheel's Python."""
         return _is_essential(self._wheel, self.load.root)
 
     def _read(self, files: Iterable[InstalledFile]) -> None:
@@ -165,7 +167,7 @@ class _SymbolScope:
         self._read([file for file in self.unread if not catalogue.is_nvidia_library(file.name)])
 
     def unresolved(self, elf: Elf) -> list[ImportedSymbol]:
-        """Return the strong imports of a file that nothing read so far defines, sorted by name."""
+        """Return a file's undefined symbols, except weak ones, that no file read so far defines, sorted by name."""
         if not elf.symbols:
             return []
         found = []
@@ -204,7 +206,7 @@ class _SymbolScope:
         return not self.unread_definers(symbol)
 
     def lacks_the_driver(self) -> bool:
-        """Return whether the load seems not to link the driver. An unread library may link it, but few do."""
+        """Return whether nothing in the scope seems to link NVIDIA's driver. An unread library may, but few do."""
         return all(
             known_symbols.defines(name, "cuInit") is False
             or catalogue.is_nvidia_library(name)
@@ -310,7 +312,7 @@ def _check_versions_defined(load: SimulatedLoad, file: InstalledFile, elf: Elf) 
 
 
 def _load_includes(load: SimulatedLoad, name: str) -> bool:
-    """Return whether a load asks for a library of this name, or may get it through a system library."""
+    """Return whether loading a binary asks for a library of this name, or may get it through a system library."""
     return any(
         step.name == name or (not step.file and known_symbols.may_load(step.name, name))
         for step in load.steps
@@ -526,7 +528,7 @@ def _blame_finding(
 
 
 def _lacks_symbols_cause(library: InstalledFile | None) -> LacksSymbols:
-    """Return the typed cause for symbols that a library lacks, naming its package if it is a requirement's."""
+    """Return a finding's `cause` for symbols that a library lacks, naming its package if it is a requirement's."""
     return LacksSymbols(library.distribution.name if library and library.distribution else None)
 
 

@@ -54,6 +54,7 @@ def with_advice(
         shared_fix = next(fixes_of_errors, _DEFAULT_ERROR_FIX)
 
     def with_user_fix(found: Finding) -> Finding:
+        """Return the finding with its own fix for users, or else the errors' common fix or the advice for a warning."""
         if found.severity == "error":
             return with_fix(found, direct_fixes[found] or shared_fix)
         return with_fix(found, direct_fixes[found] or _warning_fix(package, found))
@@ -62,14 +63,17 @@ def with_advice(
 
 
 def _warning_fix(package: PackageAnalysis, found: Finding) -> str:
-    """Return what to do about a warning that has no direct fix."""
+    """Return the general advice for a warning for which `_direct_fix` has no specific fix."""
     if found.check == "no-gpu-code" and package.options.gpu:
         return "it matters only if you use the package's GPU support"
     return _WARNING_FIXES.get(found.check, _DEFAULT_WARNING_FIX)
 
 
 def _replacement_fix(package: PackageAnalysis, errors: Sequence[Finding], fixes: FixFinder) -> Fix:
-    """Return one fix for all these errors: usually another version of the package or its supplier, or a build."""
+    """Return one fix for all these errors: usually a build from source, or another version of a package.
+
+    That is the failing package, or the one whose libraries lack the symbols that it needs.
+    """
     name = package.inventory.name
     causes = {found.cause for found in errors}
     supplier = _supplier_to_blame(causes)
@@ -98,7 +102,7 @@ def _replacement_fix(package: PackageAnalysis, errors: Sequence[Finding], fixes:
 
 
 def _supplier_to_blame(causes: set[Cause | None]) -> str | None:
-    """Return the package, other than torch, whose missing symbols are the only cause of the errors."""
+    """Return the package, other than torch, whose libraries lack needed symbols, if that is the errors' only cause."""
     suppliers = {cause.supplier if isinstance(cause, LacksSymbols) else None for cause in causes}
     if len(suppliers) != 1 or TORCH in suppliers:
         return None

@@ -49,7 +49,7 @@ def check_cpu_only(package: PackageAnalysis) -> Iterator[CheckOutcome]:
 
 
 def _find_cpu_build(package: PackageAnalysis) -> Iterator[Finding]:
-    """Yield a finding if the package's version label or its sibling wheel shows that it is a CPU build."""
+    """Yield a finding if its local version, or the other architecture's wheel, shows that a package is a CPU build."""
     inventory = package.inventory
     platform = package.platform
     index = package.index
@@ -140,7 +140,7 @@ def _other_platform(platform: Platform) -> Platform:
 
 
 def _use_of_cuda(inventory: Inventory) -> int:
-    """Return how much a wheel uses CUDA, from _NO_CUDA to _HAS_KERNELS."""
+    """Rank a wheel's use of CUDA, from lowest to highest: none, opens it with dlopen, links it, has device code."""
     if has_device_code(inventory):
         return _HAS_KERNELS
     if links_cuda(inventory):

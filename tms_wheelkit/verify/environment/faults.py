@@ -109,7 +109,7 @@ def _apt_package_for(package: PackageAnalysis, file_label: str | None, library: 
 def _matters(package: PackageAnalysis, found: Finding) -> bool:
     """Return whether a finding concerns the package's user. Notes do not, except on a library to get with apt.
 
-    Such a note says that another package may load its own copy first. This package does not require that one.
+    Such a note says that another package may load its own copy first, but the checked package does not require it.
     """
     if found.severity != "note":
         return True

@@ -62,6 +62,7 @@ def _inspect_sdist(sdist: IndexFile, index: Index) -> tuple[bool, bool]:
     """Return whether an sdist has CUDA, and whether its build uses torch."""
 
     def read() -> list[bool]:
+        """Download and unpack the sdist, and return both answers as a list for the cache."""
         with cache.scratch("sdist") as folder:
             source = unpack(index.download(sdist), folder)
             return [bool(find_cuda_file(source)), builds_with_torch(source)]
@@ -95,7 +96,10 @@ class FixFinder:
     def find_fix(
         self, name: str, version: Version | None, *, needs_cuda: bool, adding: Sequence[str] = ()
     ) -> Fix:
-        """Return the fix for a package: a version that works, or else `adding` these requirements, or a build."""
+        """Return a package's fix: a version that works, or else to install the packages in `adding`, or to build it.
+
+        With `needs_cuda`, a version without CUDA does not count as working.
+        """
         failing = []
         with suppress(NetworkError):
             if version and name not in self._environment.packages:
@@ -180,7 +184,7 @@ class FixFinder:
         return True
 
     def _trials(self, name: str, version: Version | None, *, needs_cuda: bool) -> list[_VersionTrial]:
-        """Return the few other versions of a package that are worth checking. Those that keep torch come first."""
+        """Return the few other versions of a package worth checking. Those that need no other torch come first."""
         trials = []
         for file in islice(self._promising_wheels(name, version, needs_cuda=needs_cuda), _MAX_RESOLVED):
             environment = self._with_wheel(file, self._environment)
@@ -199,7 +203,7 @@ class FixFinder:
     def _promising_wheels(
         self, name: str, version: Version | None, *, needs_cuda: bool
     ) -> Iterator[IndexFile]:
-        """Yield the candidate wheels, less those whose name or metadata shows that they will not do."""
+        """Yield the wheels that might replace a version, less pure stubs and, with `needs_cuda`, known CPU builds."""
         files = self._index.listing(name).files(version) if version else []
         is_compiled = any(map(has_platform_tag, files))
         for file in self._candidate_wheels(name, version):
@@ -238,7 +242,10 @@ class FixFinder:
         )
 
     def _is_installable(self, trial: _VersionTrial) -> bool:
-        """Return whether the packages that must change with a version can do so. An advised torch may not change."""
+        """Return whether a candidate version resolves together with the packages that would have to change for it.
+
+        torch may not change once an earlier fix has chosen its version.
+        """
         changing = self._must_also_change(trial)
         if not changing:
             return True
@@ -275,7 +282,7 @@ class FixFinder:
         return replace(environment, packages=packages, problems=problems)
 
     def _must_also_change(self, trial: _VersionTrial) -> list[str]:
-        """Return the other packages that a trial replaces, or whose requirements rule its version out."""
+        """Return the other packages that installing a candidate version replaces, or whose requirements rule it out."""
         file = trial.file
         changing = []
         for name, package in self._environment.packages.items():
@@ -309,7 +316,7 @@ class FixFinder:
         return self._works(name, environment)
 
     def _new_packages_work(self, trial: _VersionTrial, *, needs_cuda: bool) -> bool:
-        """Return whether a trial's wheel passes the checks, and so does each package that it adds or replaces."""
+        """Return whether a candidate version passes the checks, and so does each package that it adds or replaces."""
         file = trial.file
         new = {
             name: package
@@ -345,7 +352,10 @@ class FixFinder:
         return True
 
     def _accept(self, name: str, trial: _VersionTrial) -> UseVersion:
-        """Return the fix that puts a trial's version in place of package `name`. A new torch holds for later fixes."""
+        """Return the fix that installs a candidate version in place of package `name`.
+
+        If the candidate is torch, later fixes are tried beside that version.
+        """
         file = trial.file
         listed = self._environment.places or self._environment.packages
         also_changing = [

@@ -76,7 +76,8 @@ def _load_package(installation: Installation, package: PackageAnalysis) -> RealL
 def _is_own_failure(outcome: CheckOutcome) -> bool:
     """Return whether an outcome is an error that blames no other package's module.
 
-    Only such an error may excuse another package. Otherwise two packages could excuse each other.
+    Only such an error may turn another package's failed import into a warning. Otherwise two packages that blame
+    each other would both pass.
     """
     if isinstance(outcome, Skipped):
         return False

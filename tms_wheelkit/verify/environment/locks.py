@@ -95,7 +95,10 @@ def _unreadable_lock_error(file: Path, error: Exception | str) -> InputError:
 
 
 def _locked_line(lock: Path, package: Any) -> RequirementLine | UncheckedLine:
-    """Return the line for a package of a pylock.toml. A repository, directory or source archive is unchecked."""
+    """Return a pylock.toml's package as a requirement line, or as an `UncheckedLine` if pip would build it.
+
+    That is so for a repository, a directory or a source archive.
+    """
     place = f"{lock} ({package.name})"
     rows = tuple(_locked_files(lock, package))
     if not rows:

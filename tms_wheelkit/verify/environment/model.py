@@ -60,6 +60,7 @@ class EnvironmentPackage:
         has_binaries = bool(distribution.libraries) or has_platform_tag(file)
 
         def read() -> Inventory:
+            """Download and read the wheel, at most once in a session."""
             key = ("inventory", file.url, index.content_hash(file))
             return session.once(key, lambda: read_published(file, index, jobs))
 

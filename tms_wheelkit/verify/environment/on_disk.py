@@ -52,6 +52,7 @@ class _DistInfo:
     """The .dist-info directory of an installed package. Raises ValueError or csv.Error if it cannot be read."""
 
     def __init__(self, folder: Path) -> None:
+        """Read the package's name, version, requirements and tags, and its files' sizes and hashes from RECORD."""
         self.folder = folder
         self.site_packages = folder.parent
         self._distribution = PathDistribution(folder)

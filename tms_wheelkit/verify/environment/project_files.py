@@ -39,6 +39,7 @@ def refuse_other_tools_file(file: Path) -> None:
 
 
 def _needs_export_error(file: Path, command: str) -> InputError:
+    """Return the error for a file in another tool's format, whose fix is to export it with `command`."""
     return InputError(f"{file} is in another tool's format", fix=f"give -r the result of: {command}")
 
 
@@ -77,6 +78,7 @@ class Pyproject:
     """The requirements of a pyproject.toml. A table of the wrong form raises TypeError, AttributeError or KeyError."""
 
     def __init__(self, file: Path) -> None:
+        """Parse the file. Raise InputError if it is a Poetry project whose dependencies are not in [project]."""
         document = read_toml(file)
         self._file = file
         self._lines = read_text_file(file, "the project").split("\n")
@@ -213,6 +215,7 @@ def _source_applies(source: dict[str, Any], expanding: _Expanding) -> bool:
 
 
 def _with_canonical_keys(table: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of a table with its keys normalized like package names."""
     return {canonicalize_name(name): value for name, value in table.items()}
 
 

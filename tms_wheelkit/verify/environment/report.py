@@ -54,7 +54,10 @@ class EnvironmentChecker:
         *,
         is_one_of_several: bool = False,
     ) -> None:
-        """`session` is where fixes look for other versions. `is_one_of_several` adds the target to package labels."""
+        """Prepare the checks. `session` is where fixes look for other versions.
+
+        Set `is_one_of_several` if the run checks several targets: labels then start like `aarch64-3.12/`.
+        """
         self._environment = environment
         self._packages = environment.packages
         self._platform = environment.platform
@@ -92,6 +95,7 @@ class EnvironmentChecker:
         return _make_report([self._with_label_prefix(outcome) for outcome in outcomes], rows)
 
     def _with_label_prefix(self, outcome: CheckOutcome) -> CheckOutcome:
+        """Return an outcome with the architecture and Python before its package's label, if a run has several."""
         if not outcome.wheel:
             return outcome
         return replace(outcome, wheel=self._label_prefix + outcome.wheel)

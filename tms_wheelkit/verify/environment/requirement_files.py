@@ -81,6 +81,7 @@ class _OptionParser(optparse.OptionParser):
     """Parses the options on a line. It uses optparse as pip does, so that the same abbreviations work."""
 
     def __init__(self) -> None:
+        """Declare the options that a requirements file may have, so that each is recorded in the order given."""
         super().__init__(add_help_option=False)
         self._given: _Options = []
         for switch in _SWITCHES:

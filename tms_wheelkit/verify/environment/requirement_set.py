@@ -138,7 +138,7 @@ class RequirementSet:
         return replace(self, lines=lines, unchecked=unchecked, replaced=self.replaced | replaced)
 
     def note_unfollowed(self, settings: Settings, sources: IndexSources) -> None:
-        """Add to `unchecked` each flag and setting that the result does not take into account."""
+        """Add to `unchecked` each flag, index URL and uv setting whose effect the resolution does not reproduce."""
         if settings.extra_index_url and self.indexes.main:
             _url, place = self.indexes.main[0]
             reason = f"as in pip, the index of {place} replaces it"

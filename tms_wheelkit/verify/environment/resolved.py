@@ -75,7 +75,7 @@ def resolved_environment(
 
 
 def restricted_session(wanted: RequirementSet, session: Session) -> Session:
-    """Return a session that sees only the files which the lines' URLs, hashes, options and constraints allow."""
+    """Return a session whose index offers only what the requirements' URLs, hashes, options and constraints allow."""
     lines = _group_by_name(wanted.lines)
     constraints = _group_by_name(wanted.constraints)
     names = {EVERY_PROJECT, *lines, *constraints, *wanted.wheels.names, *wanted.prereleases.names}
@@ -84,7 +84,7 @@ def restricted_session(wanted: RequirementSet, session: Session) -> Session:
 
 
 def _named_files(wanted: RequirementSet) -> dict[str, tuple[FileRow, ...]]:
-    """Return the files that lines name by URL, path or lock, by package. They replace what the index lists."""
+    """Return, by package, the files that requirements name by URL, path or lock. They replace the index's list."""
     return {
         requirement_name(line.requirement): line.files
         for line in (*wanted.constraints, *wanted.lines)
@@ -93,6 +93,7 @@ def _named_files(wanted: RequirementSet) -> dict[str, tuple[FileRow, ...]]:
 
 
 def _group_by_name(lines: Iterable[RequirementLine]) -> defaultdict[str, list[RequirementLine]]:
+    """Group requirement lines by the normalized name of their package."""
     groups: defaultdict[str, list[RequirementLine]] = defaultdict(list)
     for line in lines:
         groups[requirement_name(line.requirement)].append(line)

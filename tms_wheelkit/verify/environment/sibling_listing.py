@@ -27,7 +27,10 @@ _BYTES_PER_REQUEST = 1 << 17
 
 
 def may_have_cuda(sibling: ZipFile, own: Inventory) -> bool:
-    """Return False only if nothing in the sibling's metadata, file names or larger files points to CUDA."""
+    """Return whether `sibling`, the other architecture's wheel, may use CUDA. `own` is the target's wheel.
+
+    Return False only if nothing in the sibling's metadata, file names or larger files points to CUDA.
+    """
     if _metadata_mentions_cuda(sibling) or any(map(_is_named_like_cuda, sibling.infolist())):
         return True
     suspects = _suspect_files(sibling, own)
@@ -59,7 +62,10 @@ def _is_named_like_cuda(entry: ZipInfo) -> bool:
 
 
 def _suspect_files(sibling: ZipFile, own: Inventory) -> list[ZipInfo]:
-    """Return the sibling's files that are new or have grown, and all its libraries if they are cheap to read."""
+    """Return the files of the other architecture's wheel that may hold CUDA code which the wheel `own` lacks.
+
+    They are those that `own` lacks or has much smaller, and all the libraries if they are cheap to read.
+    """
     own_sizes: dict[str, int] = {}
     for member in own.members:
         name = _BUILD_SPECIFIC.sub("", member.installed_path)

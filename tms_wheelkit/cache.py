@@ -56,7 +56,7 @@ _removal_callbacks: dict[Path, Callable[[], None]] = {}
 
 
 class _Manifest(NamedTuple):
-    """The record of how a part looked when it was made."""
+    """The record of a cached folder's files as they were when `part` made it."""
 
     made_for: str  # the cache's location then; empty for a part that works anywhere
     files: FolderListing
@@ -74,7 +74,7 @@ def location() -> Path:
 
 
 def _store() -> Path:
-    """Return the folder that holds all the sections."""
+    """Return the folder that holds all the cache's sections, which are its top-level folders."""
     return location() / _STORE
 
 
@@ -148,7 +148,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def mark_used(entry: Path) -> None:
-    """Record that a folder of a section was used now, so that `clean --older-than` keeps it."""
+    """Record that a cached folder was used now, so that `clean --older-than` keeps it."""
     with suppress(OSError):
         os.utime(entry)
 
@@ -177,7 +177,7 @@ def part(
 
 
 def _make_part(path: Path, made_for: str, fill: Callable[[Path], None]) -> None:
-    """Fill a part's folder from nothing, and then write the manifest that marks it as complete."""
+    """Empty a cached folder, call `fill` on it, and then write the manifest that marks it as complete."""
     if (path / MANIFEST).exists():
         progress.step(f"{path.name} in the cache was damaged or changed, so it is made again")
     _remove_entry(path)
@@ -193,7 +193,7 @@ def _make_part(path: Path, made_for: str, fill: Callable[[Path], None]) -> None:
 
 
 def _read_manifest(path: Path) -> _Manifest | None:
-    """Return a part's manifest, or None if it is missing or damaged."""
+    """Return a cached folder's record of its files, or None if that is missing or damaged."""
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         return _Manifest(manifest["place"], manifest["files"])
@@ -202,13 +202,13 @@ def _read_manifest(path: Path) -> _Manifest | None:
 
 
 def files_of(part: Path) -> FolderListing:
-    """Return the listing of a folder that `part` has just returned, without walking the folder again."""
+    """Return the `listing` of a cached folder that `part()` has just returned, without walking it again."""
     manifest = _read_manifest(part)
     return manifest.files if manifest else listing(part)
 
 
 def _is_intact(path: Path, made_for: str) -> bool:
-    """Return whether a part was made for this location, and still has the files that its manifest lists."""
+    """Return whether a cached folder was made for this cache location, and still matches its manifest."""
     manifest = _read_manifest(path)
     if manifest is None or manifest.made_for != made_for:
         return False
@@ -333,7 +333,7 @@ def _flock(path: Path, *, exclusive: bool) -> Iterator[bool]:
 
 
 def _remove_unusable() -> None:
-    """Remove what killed runs left behind, and the parts that were made before the cache was moved."""
+    """Remove what killed runs left behind, and cached folders that work only at the cache's former location."""
     _remove_abandoned_scratch()
     last_location = _store() / _LAST_LOCATION
     here = os.fsencode(location())
@@ -357,7 +357,7 @@ def _remove_entry(path: Path) -> None:
 
 
 def sizes() -> dict[str, int]:
-    """Return the bytes in each section. A file with several hard links counts once."""
+    """Return the bytes in each top-level folder of the cache. A file with several hard links counts once."""
     seen: set[int] = set()
     return {folder.name: _folder_size(folder, seen) for folder in sorted(_existing_sections())}
 
@@ -409,7 +409,7 @@ def clean(older_than: float | None = None) -> int:
 
 
 def _entries_to_clean(folder: Path, older_than: float | None) -> list[Path]:
-    """Return the entries of a section that were not used for `older_than` seconds, or else the whole section."""
+    """Return a cache folder's entries that were unused for `older_than` seconds, or for None the whole folder."""
     if older_than is None:
         return [*folder.iterdir(), folder]
     cutoff = time.time() - older_than

@@ -9,6 +9,7 @@ class WheelkitError(Exception):
     exit_code = 3
 
     def __init__(self, message: str, *, fix: str | None = None, remedy: object = None) -> None:
+        """Store the message and the fix, without their secrets."""
         self.message = redacted(message)
         self.fix = redacted(fix) if fix else fix
         self.remedy = remedy  # the fix as one of report.remedies, if a program could carry it out

@@ -74,7 +74,7 @@ def clone_tree(
 
 
 def clone_file(source: str, path: str, *, private: bool) -> None:
-    """Make `path` a hard link to `source`, or a copy if it is `private` and small. A symlink stays one."""
+    """Hard-link `source` to `path`. With `private`, copy a small file, so it can be changed. A symlink stays one."""
     status = os.lstat(source)
     if stat.S_ISLNK(status.st_mode):
         os.symlink(os.readlink(source), path)  # noqa: PTH115, PTH211

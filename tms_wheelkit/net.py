@@ -128,6 +128,7 @@ class HttpClient:
     """The HTTP client of one run. Threads may share it."""
 
     def __init__(self, options: NetworkOptions) -> None:
+        """Set the client up, and remember any secrets in the proxies' URLs so that messages hide them."""
         self.options = options
         self.offline = options.offline
         self.thread_state = _ThreadState()
@@ -198,6 +199,7 @@ class HttpClient:
         may_change = not (sha256 or identity)
 
         def cached_copy() -> Path | None:
+            """Return the cached file, or None if it is missing, damaged or due to be downloaded again."""
             path = cached_download(key, filename, sha256)
             if path and may_change and not self.offline and not is_fresh(path):
                 return None
@@ -449,6 +451,7 @@ def _new_session(options: NetworkOptions, thread: _ThreadState) -> "Session":
         """An adapter that gives all connections one TLS context, instead of requests' own CA bundle."""
 
         def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
+            """Return a pool's host and TLS settings, with the shared TLS context if it is for verified HTTPS."""
             host, pool = super().build_connection_pool_key_attributes(request, verify, options.client_cert)
             if verify is False or host["scheme"] != "https":
                 return host, pool
@@ -456,6 +459,7 @@ def _new_session(options: NetworkOptions, thread: _ThreadState) -> "Session":
                 return host, {"cert_reqs": "CERT_REQUIRED", "ssl_context": tls_context()}
 
         def proxy_manager_for(self, proxy: str, **keywords: Any) -> Any:
+            """Return the pool manager for a proxy. An HTTPS proxy is verified with the shared TLS context."""
             if proxy.startswith("https:"):
                 keywords["proxy_ssl_context"] = tls_context()
             return super().proxy_manager_for(proxy, **keywords)
@@ -563,6 +567,8 @@ def _retry_policy(retries: int, thread: _ThreadState) -> "Retry":
     from urllib3.exceptions import MaxRetryError
 
     class Policy(Retry):
+        """urllib3's Retry, with this tool's rules for when to give up and how long to wait."""
+
         def increment(self, method: Any = None, url: Any = None, *more: Any, **given: Any) -> Any:
             """Count a failed try. Give up at once if another try is useless or not worth the wait."""
             response, error = given.get("response"), given.get("error")

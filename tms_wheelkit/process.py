@@ -183,6 +183,7 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], jobs: int) -> li
     children: set[subprocess.Popen[str]] = set()
 
     def work() -> None:
+        """Call the function on waiting items until none is left, and store each result or exception."""
         _this_thread.children = children
         with suppress(IndexError):  # no items are left
             while True:

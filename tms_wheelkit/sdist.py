@@ -168,6 +168,7 @@ def _tar_members(archive: Path) -> Generator[SdistMember, None, None]:
     """Yield the members of a tar archive, which may be compressed."""
 
     def open_file(info: tarfile.TarInfo) -> IO[bytes]:
+        """Open a member for reading. One with no content, such as a folder, reads as empty."""
         return tar.extractfile(info) or io.BytesIO()
 
     with tarfile.open(archive) as tar:

@@ -59,7 +59,7 @@ class Session:
         return self.index.once(("target", sources), lambda: self._with_sources(sources))
 
     def with_links(self, folders: Sequence[Path]) -> "Session":
-        """Return a session in which the wheels that are now in these folders count as published."""
+        """Return a session that also searches these folders as find-links locations, as they are now."""
         if not folders:
             return self
         links = list(self.index.sources.find_links)

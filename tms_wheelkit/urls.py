@@ -224,6 +224,7 @@ def _without_remembered(text: str) -> str:
     patterns = tuple(sorted(_remembered, key=len, reverse=True))
 
     def label(match: re.Match[str]) -> str:
+        """Return the label that replaces the secret which was matched."""
         group = match.lastindex or 1
         return _remembered[patterns[group - 1]]
 

@@ -56,7 +56,7 @@ class ActionInputs:
 
     @property
     def skips_published(self) -> bool:
-        """Whether to skip published wheels. A project's branch may change code under one version, so it never does."""
+        """Whether to skip published wheels. Never for a project's branch, whose code may change under one version."""
         return self["skip-published"] == "true" and bool(pushed_tag() or self.source_is_package_list)
 
     def command_line(self) -> list[str]:

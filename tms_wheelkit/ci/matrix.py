@@ -179,7 +179,7 @@ def _check_job_count(count: int, fix: str) -> None:
 
 
 def _merge_pythons(entries: Iterable[MatrixEntry]) -> list[MatrixEntry]:
-    """Merge the entries that differ only in their Python. They share their kernels, so one shard job does for all."""
+    """Merge matrix jobs that differ only in Python. They share kernels, so one job can compile a shard for all."""
     groups: dict[str, MatrixEntry] = {}
     for entry in entries:
         name = entry["name"].rpartition("-")[0]

@@ -47,7 +47,7 @@ def publish_on_github(paths: Sequence[Path]) -> str:
 
 
 def _not_in_other_releases(wheels: Sequence[Path], site: Path, release_url: str) -> list[Path]:
-    """Return the wheels, without those that the site already links to in another release."""
+    """Return the wheels, without those that the index in `site` already links to in another GitHub release."""
     elsewhere = {entry.identity for entry in read_site(site) if not entry.link.startswith(release_url)}
     new = []
     for wheel in wheels:

@@ -33,10 +33,10 @@ _ASSET_LIMIT = 2 << 30
 
 
 def gather_release(parts: Sequence[Path], folder: Path) -> list[Inventory]:
-    """Copy the jobs' output directories into a new `folder`, and give each release's wheels one Requires-Dist.
+    """Copy the jobs' output directories, `parts`, into a new `folder`. Return the wheels as the jobs made them.
 
-    Return the wheels as the jobs made them. Each Python's job makes its own copy of an abi3 wheel, and the first
-    part's copy is kept, which is the oldest Python's.
+    Wheels of one name and version in one directory get the same Requires-Dist. Each Python's job makes its own copy
+    of an abi3 wheel, and the copy in the first of `parts` is kept, which is the oldest Python's.
     """
     if folder.exists():
         raise SettingsError(f"{folder} exists already", fix="name a new directory in output-dir")

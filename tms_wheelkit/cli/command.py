@@ -35,9 +35,11 @@ def command(
     """
 
     def create(function: CommandFunction) -> click.Command:
+        """Return the click command for the function, with a flag for each setting that the command takes."""
         keys = [key for key in KEYS.values() if name in key.commands.split()]
 
         def run(config: Path | None, **parameters: Any) -> Report | int:
+            """Call the function with the merged settings, print any report, and return that or the exit code."""
             flags = {}
             for key in keys:
                 raw = parameters.pop(key.attribute)
@@ -100,6 +102,7 @@ def _setting_option(key: SettingKey[Any], command_name: str) -> click.Option:
     choices = key.reader.choices
 
     def complete(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+        """Return the choices that start with the typed text, for shell completion."""
         return [choice for choice in choices if choice.startswith(typed)]
 
     return click.Option(

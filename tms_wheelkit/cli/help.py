@@ -33,6 +33,7 @@ class CommandWithHelp(click.Command):
     """A command whose help ends with examples. If it names `common` options, `-h` shows only those."""
 
     def __init__(self, *args: Any, examples: Sequence[str], common: Sequence[str], **kwargs: Any) -> None:
+        """`common` names the options that `-h` shows. If it is empty, `-h` is the same as `--help`."""
         super().__init__(*args, **kwargs)
         self.examples = examples
         self.common = common
@@ -46,6 +47,7 @@ class CommandWithHelp(click.Command):
         """Return the `-h` option. click then gives its own help option only the name `--help`."""
 
         def show(context: click.Context, _: click.Parameter, is_given: bool) -> None:
+            """Print the short help and exit, if `-h` was given."""
             if is_given and not context.resilient_parsing:
                 click.echo(self._format_short_help(context))
                 context.exit()
@@ -77,6 +79,7 @@ class CommandWithHelp(click.Command):
         return {heading: members for heading, members in groups.items() if members}
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Write the options of `--help`, in groups under their headings."""
         for heading, options in self.option_groups(ctx).items():
             with formatter.section(heading):
                 formatter.write_dl(_help_rows(options, ctx))

@@ -45,6 +45,7 @@ class _LazyGroup(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        """Create and return the subcommand of this name, or None if there is none."""
         if cmd_name not in COMMANDS:
             return None
         create: Callable[[], click.Command] = getattr(commands, cmd_name)
@@ -53,6 +54,7 @@ class _LazyGroup(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
+        """Find the subcommand that `args` names. For an unknown one, raise an error that suggests the nearest."""
         if args[0] not in COMMANDS and not ctx.resilient_parsing:
             raise SettingsError(f"unknown command {args[0]!r}", fix=did_you_mean(args[0], COMMANDS))
         return super().resolve_command(ctx, args)
@@ -132,6 +134,7 @@ class _TolerantPipe(io.FileIO):
     _has_failed = False
 
     def write(self, data: "ReadableBuffer", /) -> int:
+        """Write the data, or discard it once a write has failed. Raise the first error, unless it is a closed pipe."""
         try:
             if not self._has_failed:
                 return super().write(data)

@@ -97,6 +97,7 @@ class TerminalListener(Listener):
         self._clock = threading.Thread(target=self._run_clock, daemon=True)
 
     def step(self, text: str) -> None:
+        """Print the heading of a new step, and restart the running time and the count of compiled files."""
         self.count = CompileCount()
         self._status = ""
         self._step_began = time.monotonic()
@@ -116,6 +117,7 @@ class TerminalListener(Listener):
             self._redraw()
 
     def output(self, line: str) -> None:
+        """Print a line of the build's log, or else show it or the count of compiled files in the status line."""
         line = escape_control_characters(click.unstyle(line))
         now = time.monotonic()
         self.count.read(line, now)
@@ -163,6 +165,7 @@ class TerminalListener(Listener):
 
     @contextmanager
     def transfer(self, label: str, total: int | None) -> Iterator[Advance]:
+        """Show a download as a bar, or as one line if there is no terminal. Yield a function that adds bytes to it."""
         if not sys.stderr.isatty():
             size_note = f" ({human_size(total)})" if total else ""
             self._print_line(f"    downloading {escape_control_characters(label)}{size_note}")

@@ -132,9 +132,10 @@ class DeviceLibraries:
         return _combined(parts)._replace(in_doubt=self._files_in_doubt(sm))
 
     def files_specific_to_others(self, sm: int) -> list[str]:
-        """Return the files that have `a` or `f` fatbins for other GPUs only, and no alternative for this GPU.
+        """Return the files with code specific to other GPUs (as sm_90a or sm_100f is), and no such code for this one.
 
-        No file shows whether the program then uses its general kernels, or fails.
+        A file is left out if its build for another GPU or CUDA version runs here. No file shows whether the program
+        then uses its general kernels, or fails.
         """
         files = [name for name, code_sets in self._files.items() if self._is_left_out(code_sets, sm)]
         for name in self._files.keys() - files:
@@ -152,9 +153,10 @@ class DeviceLibraries:
         return bool(specific) and not self._runnable(chain.from_iterable(specific), sm)
 
     def _files_in_doubt(self, sm: int) -> tuple[str, ...]:
-        """Return the files with loose code that cannot run on a GPU, if another GPU gets more such code.
+        """Return the files with loose fatbins that cannot run on this GPU, if another GPU has more loose fatbins.
 
-        A program that holds each kernel once for each GPU gives them all the same number of fatbins.
+        A fatbin is loose if the program loads it itself. A program that holds each kernel once for each GPU gives
+        all GPUs the same number of fatbins.
         """
         runnable_count = 0
         count_by_target: Counter[tuple[str, int]] = Counter()
@@ -178,7 +180,7 @@ class DeviceLibraries:
         return [code for code in fatbin if runs_on(code, sm, self._toolkit)]
 
     def _file_coverage(self, name: str, sm: int) -> Coverage | None:
-        """Return how well a file's registered fatbins support a GPU, or None if all are meant for other GPUs."""
+        """Return how well the fatbins that a file registers with CUDA support a GPU. None if all are for other GPUs."""
         parts = []
         for code_set in self._files[name]:
             coverage = _fatbin_coverage(name, self._runnable(code_set, sm))
@@ -200,7 +202,7 @@ def is_gpu_specific(fatbin: Iterable[DeviceCode]) -> bool:
 
 
 def _fatbin_coverage(name: str, runnable: Sequence[DeviceCode]) -> Coverage:
-    """Return the coverage of one fatbin in the file `name`, given its entries that run on the GPU."""
+    """Return how well one fatbin in the file `name` supports a GPU, given its entries that run on that GPU."""
     if not runnable:
         return Coverage("unsupported", lacking=(name,))
     if any(code.kind == "cubin" for code in runnable):
@@ -214,7 +216,7 @@ def _best(alternatives: Iterable[Coverage]) -> Coverage:
 
 
 def _combined(parts: Sequence[Coverage]) -> Coverage:
-    """Return the coverage of code that needs all of these parts to run."""
+    """Return how well a GPU is supported by code that needs all of these parts to run."""
     levels = {part.support for part in parts}
     support = max(levels, key=_BEST_FIRST.index)
     if support == "unsupported" and len(levels) > 1:

@@ -146,7 +146,7 @@ def _runnable_count(fatbin: Fatbin) -> int:
 
 
 def _is_empty_link(fatbin: Fatbin) -> bool:
-    """Return whether all entries of a device link's result are too small to hold code."""
+    """Return whether a fatbin from nvcc's device link step has only entries that are too small to hold code."""
     return all(code.size <= _LARGEST_EMPTY_CUBIN for code in fatbin)
 
 
@@ -209,7 +209,7 @@ def _containers_in_sections(image: ElfImage) -> Iterator[FatbinContainer]:
 def _containers_elsewhere(
     source: DataSource, starts: Iterable[int], known: list[FatbinContainer]
 ) -> Iterator[FatbinContainer]:
-    """Yield the fatbins at these possible starts, apart from the `known` ones.
+    """Yield the fatbins at the offsets in `starts`, apart from the `known` ones.
 
     The magic number also occurs in ordinary data, so a fatbin counts only if all its entries make sense.
     """
@@ -233,7 +233,10 @@ def _containers_elsewhere(
 
 
 def _with_roles_from_wrappers(image: ElfImage, containers: list[FatbinContainer]) -> list[FatbinContainer]:
-    """Return the fatbins with roles that are worked out from their wrappers, for a file with no fatbin section."""
+    """Return the fatbins, with those that CUDA's runtime registers marked as "finished" or "relocatable".
+
+    This is for a file with no fatbin section, so it goes by the wrappers, the records that register fatbins.
+    """
     versions = _wrapper_versions(image)
     links = [each for each in containers if versions.get(each.offset) == _DEVICE_LINK_VERSION]
     has_linked_code = any(each.fatbin for each in links)
@@ -256,7 +259,7 @@ class _Wrapper(NamedTuple):
 
 
 def _wrapper_versions(image: ElfImage) -> dict[int, int]:
-    """Return the version of each registered fatbin's wrapper, by the fatbin's offset in the file."""
+    """Return the version field of each wrapper (the record that registers a fatbin), by the fatbin's file offset."""
     versions = {}
     with suppress(MalformedFileError):  # the file's ELF facts report such damage
         wrappers = dict(_wrappers(image))
@@ -274,7 +277,10 @@ def _wrapper_versions(image: ElfImage) -> dict[int, int]:
 
 
 def _wrappers(image: ElfImage) -> Iterator[tuple[int, _Wrapper]]:
-    """Yield each wrapper, with the address of its pointer field. Without sections, all data is searched."""
+    """Yield each record that registers a fatbin with CUDA's runtime, with the address of its pointer field.
+
+    In a file without sections, all writable segments are searched.
+    """
     ranges = [(s.offset, s.address, s.size) for s in image.sections if s.name == _WRAPPERS]
     if not image.sections:
         for kind, flags, load in image.program_headers:
@@ -374,7 +380,7 @@ def _suffix_of(flags: int) -> str:
 
 
 def _sizes_without_kernels(code: DeviceCode) -> range:
-    """Return the sizes that such an entry has when its source has no kernels. Even an empty kernel takes more."""
+    """Return the sizes of a fatbin entry of this kind whose source has no kernels. Even an empty kernel is larger."""
     if code.kind == "lto":
         return range(0)
     if code.kind == "ptx":
@@ -417,7 +423,7 @@ class HeaderSpotter:
         self._budget = _MAX_EXCERPTS
 
     def search(self, chunk: bytes) -> list[int]:
-        """Add the fatbin starts in the file's next chunk to `starts`. Return those that lie wholly in it."""
+        """Add to `starts` where fatbins may start in the next chunk. Return the offsets of matches wholly inside it."""
         reach = len(_KNOWN_START) - 1
         across = (self._tail + chunk[:reach]).find(_KNOWN_START)
         if across >= 0:

@@ -74,6 +74,7 @@ def _entries_to_keep(container: FatbinContainer, gpus: Sequence[GpuTarget]) -> s
     runnable = [index for index, code in enumerate(codes) if code.kind != "lto"]
 
     def cost(index: int) -> tuple[bool, bool, int]:
+        """Return a sort key for the entry to keep: general code first, then code with kernels, then the smallest."""
         return is_gpu_specific([codes[index]]), container.entries[index].has_no_kernels, codes[index].size
 
     if runnable and indexes.isdisjoint(runnable):

@@ -137,7 +137,7 @@ def _check_cuda_is_complete(machine: MachineFacts) -> Iterator[Finding]:
 
 
 def _severity_of_missing(files: Sequence[MissingFile]) -> Severity:
-    """Return "error" if every project needs one of these files. Some need no nvcc, CCCL or driver library."""
+    """Return "error" if every project needs one of these files, else "warning", as for nvcc, CCCL or libcuda."""
     essential = (*RUNTIME_HEADERS, CUDART, CICC)
     return "error" if any(file.name in essential for file in files) else "warning"
 
@@ -313,7 +313,7 @@ def _check_driver_is_new_enough(machine: MachineFacts) -> Iterator[Finding]:
 
 
 def _needs_driver(cuda_major: int) -> str:
-    """Return the words that say which driver a major version of CUDA needs."""
+    """Return a phrase such as "needs driver N or later" for a major version of CUDA."""
     if cuda_major in LOWEST_DRIVER:
         return f"needs driver {LOWEST_DRIVER[cuda_major]} or later"
     return "needs a newer one"

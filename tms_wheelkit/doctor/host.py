@@ -32,7 +32,7 @@ class Host:
         return [Path(entry) for entry in self.environ.get(variable, "").split(os.pathsep) if entry]
 
     def shell_words(self, variable: str) -> list[str]:
-        """Return a variable that holds a command or flags, split as a shell would split it."""
+        """Return the value of an environment variable such as CXX or CFLAGS, split as a shell would split it."""
         value = self.environ.get(variable, "")
         try:
             return shlex.split(value)

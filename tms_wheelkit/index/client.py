@@ -120,6 +120,7 @@ class Index:
         """Return a wheel's metadata. Offline, the built-in catalogue answers for a wheel that is not cached."""
 
         def read() -> ListedMetadata:
+            """Read the metadata from the index's separate METADATA file, or else from the wheel."""
             return self._fetch_metadata_file(file) or self._read_contents(file)[0]
 
         try:
@@ -150,6 +151,7 @@ class Index:
         """
 
         def read_or_compute() -> object:
+            """Return the fact from the cache on disk, or compute it and store it there."""
             entry = CacheEntry(self._facts_folder, _READING_CODE, self._files.cache_key(file), topic)
             stored = entry.read()
             if stored is None:
@@ -195,6 +197,7 @@ class Index:
         """
 
         def work() -> None:
+            """Run the lookup when a slot is free, with no retries, and ignore any error."""
             self._http.thread_state.is_prefetch = True
             with self._prefetch_slots, suppress(Exception):
                 lookup()

@@ -211,7 +211,7 @@ def unfollowed_uv_settings(
 
 
 def _first_target(settings: Settings) -> dict[str, str]:
-    """Return the values of the placeholders for the first target that the settings name."""
+    """Return the values for URL placeholders such as {cuda}, from the settings' first arch, CUDA, Python and torch."""
     arches = requested_arches(settings)
     arch = arches[0] if arches else host_arch()
     cuda = settings.cuda[0] if settings.cuda else DEFAULT_CUDA
@@ -224,6 +224,7 @@ def _fill_placeholders(settings: Settings, values: Mapping[str, str]) -> Setting
     """Return the settings with the placeholders in their index and find-links URLs filled in."""
 
     def fill(template: str) -> str:
+        """Return one URL with its placeholders filled in. Raise SettingsError if one has no value."""
         address = fill_placeholders(template, values)
         if unfilled := PLACEHOLDER.search(address):
             fix = "write it out, or set torch" if unfilled[1] == "torch" else "write it out"

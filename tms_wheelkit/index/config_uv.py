@@ -189,9 +189,10 @@ def selected_sections(pyproject: Path, settings: Settings) -> set[tuple[str, str
 def pins_that_may_hold(
     pins: Mapping[str, list[IndexLocation]], settings: Settings, sections: Collection[tuple[str, str]] | None
 ) -> tuple[dict[str, list[IndexLocation]], frozenset[str]]:
-    """Return the pins that hold for any target, and the projects with a pin that may not hold for all.
+    """Return uv's pins of projects to indexes that apply to some requested architecture and Python.
 
-    `sections` are the selected extras and groups, or None if the run selects none and may need any.
+    Also return the projects with a pin that may not apply to all of them. `sections` are the selected extras and
+    groups, or None if the run selects none and may need any.
     """
     targets = product(requested_arches(settings) or ARCHES, settings.python or [PythonVersion.running()])
     environments = [marker_environment(Platform(arch, python)) for arch, python in targets]

@@ -140,6 +140,7 @@ class RemoteFile(io.RawIOBase):
     """
 
     def __init__(self, http: net.HttpClient, file: IndexFile) -> None:
+        """Fetch the end of the file at once, which also gives its size."""
         self._http = http
         self._file = file
         self._position = 0
@@ -200,6 +201,7 @@ class RemoteFile(io.RawIOBase):
         """Fetch the end of the file, which also gives the file's true size."""
 
         def tail_range(size: int) -> str:
+            """Return the HTTP byte range for the end of a file of this size."""
             return f"{max(size - _TAIL_SIZE, 0)}-{size - 1}"
 
         listed_size = self._file.size

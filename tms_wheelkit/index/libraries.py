@@ -76,6 +76,7 @@ def read_library(index: Index, file: IndexFile, path: str, *, symbols: bool) -> 
         return index.read_archive(file, lambda archive: read_elf_member(archive, path))
 
     def compute_facts() -> object:
+        """Read the library, cache its symbols, and return its other ELF facts as JSON data. None if it is not ELF."""
         elf = read_from_wheel()
         if elf is None:
             return None
@@ -84,6 +85,7 @@ def read_library(index: Index, file: IndexFile, path: str, *, symbols: bool) -> 
         return msgspec.to_builtins(replace(elf, symbols=None, debug_size=0))
 
     def compute_symbols() -> object:
+        """Read the library, and return its symbols as JSON data. None if it is not ELF."""
         elf = read_from_wheel()
         return msgspec.to_builtins(elf.symbols) if elf else None
 
@@ -99,6 +101,7 @@ def exports_at_start(index: Index, file: IndexFile, path: str) -> list[str]:
     """Return a library's exported symbols if its first chunk holds them all, and otherwise an empty list."""
 
     def read(archive: ZipFile) -> list[str]:
+        """Read the start of the library piece by piece, until its exports are found or the limit is reached."""
         head = b""
         with archive.open(_find_member(archive, path)) as member:
             # Most libraries' tables fit in the first piece, and then no more is downloaded.

@@ -115,7 +115,7 @@ class Listing:
 
 
 def group_by_version(name: NormalizedName, rows: Iterable[FileRow]) -> Releases:
-    """Group the rows of a project's wheels and sdists by version. Drop all other rows, as installers do."""
+    """Group the records of a project's wheels and sdists by version. Drop all other files, as installers do."""
     releases: dict[str, list[FileRow]] = {}
     for row in rows:
         if version := _version_in_filename(row[0], name):

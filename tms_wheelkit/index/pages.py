@@ -126,7 +126,7 @@ class ProjectPages:
         return groups
 
     def _local_rows(self, path: Path) -> list[FileRow]:
-        """Return the rows for a local directory or file. A path that does not exist has none."""
+        """Return a record of each file that a local directory or file offers. A path that does not exist has none."""
         try:
             if path.is_dir():
                 return [row for child in sorted(path.iterdir()) for row in self._rows_for_file(child)]
@@ -135,13 +135,13 @@ class ProjectPages:
             raise from_os_error(error) from None
 
     def _rows_for_file(self, path: Path) -> list[FileRow]:
-        """Return the links in a local HTML file or, for any other file, one row for the file itself."""
+        """Return a record of each link in a local HTML file or, for any other file, one record of the file itself."""
         if path.suffix not in (".html", ".htm"):
             return [[path.name, path.as_uri()]]
         return self.take_credentials(parse_page(path.read_bytes(), path.as_uri(), "text/html"))
 
     def take_credentials(self, rows: Iterable[FileRow]) -> list[FileRow]:
-        """Return the rows without the credentials in their URLs, which the HTTP client keeps instead."""
+        """Return these file records without the credentials in their URLs, which the HTTP client keeps instead."""
         return [[filename, self._http.take_credentials(url), *rest] for filename, url, *rest in rows]
 
     def _cache_entry(self, source: str, name: NormalizedName | None) -> CacheEntry:
@@ -288,7 +288,7 @@ def parse_page(body: bytes | None, url: str, content_type: str) -> list[FileRow]
 
 
 def _json_row(file: _JsonFile, base: str) -> FileRow:
-    """Return the row for one file of a JSON page whose URL is `base`."""
+    """Return one file of an index's JSON page as a list of IndexFile's fields. `base` is the page's URL."""
     url = urls.absolute(base, file["url"]).partition("#")[0]
     hashes = file.get("hashes") or {}
     size = file.get("size")
@@ -307,7 +307,7 @@ def _json_row(file: _JsonFile, base: str) -> FileRow:
 
 
 class _LinkParser(HTMLParser):
-    """Collects a row for each link of an HTML page."""
+    """Collects each link of an index's HTML page in `rows`, as a list of IndexFile's fields."""
 
     def __init__(self, base: str) -> None:
         super().__init__()
@@ -315,7 +315,7 @@ class _LinkParser(HTMLParser):
         self.rows: list[FileRow] = []
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        """Add a row for an `<a>` tag, or take the new base URL from a `<base>` tag."""
+        """Record the file that an `<a>` tag links to, or take the new base URL from a `<base>` tag."""
         attributes = dict(attrs)
         href = attributes.get("href")
         if tag not in ("a", "base") or not href:

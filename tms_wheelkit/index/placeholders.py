@@ -56,7 +56,10 @@ def _is_placeholder_wheel(index: Index, file: IndexFile) -> bool:
 
 
 def _sdist_kind(index: Index, file: IndexFile) -> PlaceholderKind | None:
-    """Download an sdist if it is small enough to be a placeholder, and return which kind it is, or None."""
+    """Return "name" if an sdist only reserves its name, "stub" if its build downloads the real wheel, or else None.
+
+    The sdist is downloaded only if it is small enough to be such a placeholder.
+    """
     size = index.size(file)
     if size is None or size > _MAX_PLACEHOLDER_SIZE:
         return None

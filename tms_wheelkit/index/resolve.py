@@ -99,7 +99,7 @@ def _resolve(
 def _solve(
     finder: CandidateFinder, roots: Sequence[DependencyEdge]
 ) -> tuple[Solution, dict[DependencyEdge, VersionConflict]]:
-    """Set requirements aside until the rest can be met.
+    """Search for versions that fit together, setting requirements aside until the rest can be met.
 
     Return the solution, and each requirement that was set aside with the conflict that it was in.
     """
@@ -145,7 +145,7 @@ def _edges_to_set_aside(
 
 
 def _problem(edge: DependencyEdge, kind: ProblemKind, detail: str) -> RequirementProblem:
-    """Return a problem with the requirement of an edge."""
+    """Return a RequirementProblem of this kind for one requirement, naming the package that has it."""
     return RequirementProblem(
         kind=kind,
         name=edge.name,
@@ -197,6 +197,7 @@ def _conflict_sides(
     """
 
     def rule_it_out(others: Iterable[DependencyEdge]) -> bool:
+        """Return whether no file meets both the unmet requirement and all of `others`."""
         specifier = SpecifierSet()
         for side in (edge, *others):
             specifier &= side.requirement.specifier

@@ -156,7 +156,7 @@ class PackageKey(NamedTuple):
 
 
 class VersionRequest(NamedTuple):
-    """The versions that are allowed for one key. resolvelib calls this a requirement."""
+    """The versions that are allowed for a package or one of its extras. resolvelib calls this a requirement."""
 
     key: PackageKey
     specifier: SpecifierSet
@@ -164,7 +164,7 @@ class VersionRequest(NamedTuple):
 
 
 class VersionCandidate(NamedTuple):
-    """A file that may be chosen for one key. resolvelib calls this a candidate."""
+    """A file that may be chosen for a package or one of its extras. resolvelib calls this a candidate."""
 
     key: PackageKey
     file: IndexFile
@@ -263,7 +263,7 @@ class _ForwardSearch:
         return _make_solution(self._provider, self._roots, self._chosen)
 
     def _choose(self, key: PackageKey) -> VersionConflict | None:
-        """Choose the first candidate for a key whose requirements can be met. If none can, return the last conflict."""
+        """Choose a package's first version whose requirements can be met. If none can, return the last conflict."""
         conflict = None
         for candidate in self._matches[key]():
             conflict = self._try_add(self._provider.get_dependencies(candidate), parent=candidate)
@@ -302,7 +302,7 @@ class _ForwardSearch:
         return None
 
     def _find_matches(self, key: PackageKey, added: Mapping[PackageKey, list[RequestInfo]]) -> Matches:
-        """Return the candidates for a key under both the earlier requests and the `added` ones."""
+        """Return the candidates for a package or extra that meet both the earlier requirements and the `added` ones."""
         requests = {}
         for related in (key, PackageKey(key.name, "")):
             infos = self._distinct_requests(related) + added.get(related, [])
@@ -317,11 +317,11 @@ class _ForwardSearch:
             self._enqueue(request.key)
 
     def _distinct_requests(self, key: PackageKey) -> list[RequestInfo]:
-        """Return one request on a key for each distinct specifier."""
+        """Return the requirements on a package or extra, keeping one for each distinct specifier."""
         return [infos[0] for infos in self._requests[key].values() if infos]
 
     def _is_satisfied(self, key: PackageKey) -> bool:
-        """Return whether a candidate has been chosen for the key, and meets all requests on it."""
+        """Return whether a version has been chosen for a package or extra, and meets all requirements on it."""
         if key not in self._chosen:
             return False
         chosen = self._chosen[key]
@@ -330,11 +330,11 @@ class _ForwardSearch:
         )
 
     def _priority(self, key: PackageKey) -> Priority:
-        """Return the key's priority under the current requests."""
+        """Return the sort key that says how soon to choose a package's version, given the requirements so far."""
         return self._provider.priority(key, self._distinct_requests(key))
 
     def _enqueue(self, key: PackageKey) -> None:
-        """Queue the key to be decided, at its current priority."""
+        """Queue a package or extra to have its version chosen, at its current priority."""
         heapq.heappush(self._queue, (self._priority(key), key))
 
 
@@ -440,9 +440,9 @@ class _Provider(resolvelib.AbstractProvider[VersionRequest, VersionCandidate, Pa
         return [DependencyEdge(candidate.key.name, requirement) for requirement in requirements]
 
     def requests_for(self, edges: Sequence[DependencyEdge]) -> list[VersionRequest]:
-        """Return a request for each edge's package and for each of its extras.
+        """Return resolvelib's form of these requirements: one request for each package, and one for each extra.
 
-        Edges that are set aside or cannot be looked up are skipped.
+        Requirements that are set aside or cannot be looked up are skipped.
         """
         self._finder.prefetch(edge.requirement for edge in edges)
         requests = []
@@ -459,7 +459,7 @@ class _Provider(resolvelib.AbstractProvider[VersionRequest, VersionCandidate, Pa
         return requests
 
     def identify(self, requirement_or_candidate: VersionRequest | VersionCandidate) -> PackageKey:
-        """Return the key that a request or a candidate is for."""
+        """Return the package or extra that a request or a candidate is for."""
         return requirement_or_candidate.key
 
     def narrow_requirement_selection(
@@ -487,7 +487,7 @@ class _Provider(resolvelib.AbstractProvider[VersionRequest, VersionCandidate, Pa
         information: Mapping[PackageKey, Iterator[RequestInfo]],
         backtrack_causes: Sequence[RequestInfo],
     ) -> Priority:
-        """Return the key's priority, for resolvelib."""
+        """Return the sort key by which resolvelib picks the package or extra to decide next."""
         return self.priority(identifier, information[identifier])
 
     def priority(self, key: PackageKey, requests: Iterable[RequestInfo]) -> Priority:
@@ -522,6 +522,7 @@ class _Provider(resolvelib.AbstractProvider[VersionRequest, VersionCandidate, Pa
         ruled_out = {candidate.file.version for candidate in incompatibilities[identifier]}
 
         def iterate_candidates() -> Iterator[VersionCandidate]:
+            """Yield the candidates that are not ruled out, with postponed ones last. Note the others in `tried`."""
             postponed = []
             for file in self._finder.files(name, specifier):
                 if file.version in ruled_out:

@@ -116,6 +116,7 @@ def newest_release(
     """Return the files of the newest version whose Requires-Python allows all these Pythons. Tags are ignored."""
 
     def is_allowed(file: IndexFile) -> bool:
+        """Return whether a file allows all the Pythons. A yanked file counts only if its version is pinned."""
         if file.yanked and not is_pinned(specifier):
             return False
         return all(allows_python(file.requires_python, python) for python in pythons)

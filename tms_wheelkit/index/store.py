@@ -183,6 +183,7 @@ class FileStore:
         key = ("stamp", urls.cache_key(file.url), file.filename, self._http.login_key(file.url))
 
         def cached_or_fetched() -> list[str]:
+            """Return the values from the cache if they are fresh or the run is offline, and else ask the server."""
             entry = CacheEntry(self._folder, _STORE_CODE, *key)
             # Offline, links come from cached pages and are redacted, so the stamp is also stored under that form.
             latest = CacheEntry(self._folder, _STORE_CODE, "latest", *address)

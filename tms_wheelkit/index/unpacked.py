@@ -27,6 +27,7 @@ class UnpackedWheel(ZipFile):
     """
 
     def __init__(self, site_packages: Path, members: Iterable[MemberRecord]) -> None:
+        """Start as an empty ZIP file, and add a directory entry for each member's name, size and CRC."""
         super().__init__(io.BytesIO(_EMPTY_ZIP))
         self._site_packages = site_packages
         for name, size, crc in members:

@@ -20,7 +20,7 @@ _COLUMNS = ("Architecture", "Python", "CUDA", "torch", "GPUs", "Size")
 
 
 class _RowKey(NamedTuple):
-    """What the wheels in one row of a table have in common. They differ only in their Python."""
+    """What the wheels in one table row of the index's front page have in common. They differ only in Python."""
 
     system: SystemFit
     cuda: tuple[str, ...]
@@ -50,7 +50,10 @@ def render_front_page(wheels: Sequence[PublishedWheel]) -> str:
 
 
 def _filter_menus(wheels: Sequence[PublishedWheel], torches: Sequence[TorchMinor]) -> Iterator[str]:
-    """Yield a menu for each filter. The menus also offer what the site lacks, so a reader learns if nothing fits."""
+    """Yield the HTML menus that filter the front page's wheels by GPU, architecture, CUDA, torch and Python.
+
+    The menus also offer choices that no published wheel has, so a reader learns if nothing fits.
+    """
     systems: set[str] = set()
     pythons = set(known_pythons())
     cuda_majors: set[int] = set()
@@ -138,7 +141,10 @@ def _row(key: _RowKey, wheels: Sequence[PublishedWheel], torches: Sequence[Torch
 
 
 def _filter_attributes(key: _RowKey, pythons: Sequence[PythonVersion], torches: Sequence[TorchMinor]) -> str:
-    """Return the attributes that list the choices that a row fits. A filter gets none if every choice fits."""
+    """Return the HTML data- attributes that say which choices in the front page's filter menus a table row fits.
+
+    A menu gets no attribute if every choice fits.
+    """
     choices = {}
     if key.gpus is not None:
         choices["gpu"] = [str(gpu.sm) for gpu, _ in key.gpus]

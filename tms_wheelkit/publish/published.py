@@ -32,7 +32,7 @@ def lookup_at(location: str, session: Session) -> WheelLookup:
 
 
 def lookup_in_list(wheels: list[PublishedWheel]) -> WheelLookup:
-    """Return a lookup of the wheels in a site's list."""
+    """Return a function from a project's name to the file names of its wheels among these."""
     return lambda name: [wheel.file for wheel in wheels if wheel.name == name]
 
 
@@ -43,7 +43,7 @@ def lookup_on_index(url: str, session: Session) -> WheelLookup:
 
 
 def _lookup_at_url(url: str, session: Session) -> WheelLookup:
-    """Return a lookup in the site's list at `url` if there is one, and otherwise on the index there."""
+    """Return a function that lists a project's wheels from tms-wheelkit-index.json at `url`, or else the index."""
     urls.remember_secrets_in(url)
     urls.remember_tokens_in_path(url)
     url = session.http.take_credentials(url)

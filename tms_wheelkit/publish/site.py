@@ -45,6 +45,7 @@ class SiteChange(NamedTuple):
     action: Literal["add", "skip", "yank"]
 
     def __str__(self) -> str:
+        """Return a line that says that the wheel was added, skipped or yanked, and where."""
         wheel = self.wheel
         if self.action == "yank":
             return f"Yanked {wheel.file} in {wheel.folder}/"
@@ -70,7 +71,7 @@ def raise_if_any(errors: Sequence[InputError]) -> None:
 
 
 def read_site(site: Path) -> list[PublishedWheel]:
-    """Return the wheels that a site has. A directory that is not a site yet has none."""
+    """Return the wheels of the static index in the directory `site`. One that is not an index yet has none."""
     _check_replaceable(site / PAGE)
     if (site / PAGE).exists() and not (site / STATE_FILE).exists():
         raise lost_state_error(str(site))
@@ -161,7 +162,7 @@ def _plan_additions(
 
 
 def _check_no_wheel_is_dropped(site: Path, wheels: Iterable[PublishedWheel]) -> None:
-    """Refuse a list that lacks a wheel which a page links to, as after a merge or a restore from an older copy."""
+    """Raise an error if an index page links to a wheel that `wheels` lacks, as after a merge or an old restore."""
     hashes = {wheel.file: wheel.sha256 for wheel in wheels}
     errors = []
     for page in sorted(site.glob(f"*/*/{PAGE}")):

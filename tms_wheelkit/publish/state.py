@@ -99,21 +99,21 @@ class PublishedWheel(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_un
 
 
 class _StateHeader(msgspec.Struct):
-    """The part of the list's file that is the same in every format."""
+    """The part of tms-wheelkit-index.json that is the same in every version of its format."""
 
     format: int
 
 
 class _StateFile(_StateHeader, forbid_unknown_fields=True):
-    """The whole of the list's file."""
+    """The whole of tms-wheelkit-index.json, which lists a static index's wheels."""
 
     wheels: list[PublishedWheel]
 
 
 def torch_requirement(specifier: str) -> Requirement:
-    """Return the requirement for an entry's `torch` field, or raise ValueError.
+    """Return the requirement for a published wheel's `torch` field, or raise ValueError.
 
-    Both the list's check and the pages use this, so a list that passed the check can always be rendered.
+    Both the check of tms-wheelkit-index.json and the pages use this, so a file that passed can always be rendered.
     """
     if re.search(r"\d{100}", specifier):  # packaging takes a number of any length, but int() later does not
         raise ValueError("a version of torch has too many digits")
@@ -123,7 +123,7 @@ def torch_requirement(specifier: str) -> Requirement:
 
 
 def read_state(site: Path) -> list[PublishedWheel]:
-    """Return the wheels in a site's list, or none if it has no list."""
+    """Return the wheels that tms-wheelkit-index.json in `site` lists, or none if there is no such file."""
     file = site / STATE_FILE
     if not file.exists():
         return []
@@ -131,7 +131,7 @@ def read_state(site: Path) -> list[PublishedWheel]:
 
 
 def parse_state(text: str, file: str) -> list[PublishedWheel]:
-    """Return the wheels in the text of a list. Raise InputError, naming `file`, if it is damaged or too new."""
+    """Return the wheels in tms-wheelkit-index.json's text. Raise InputError, naming `file`, if damaged or too new."""
     try:
         header = msgspec.json.decode(text, type=_StateHeader)
         if header.format > FORMAT:
@@ -147,12 +147,12 @@ def parse_state(text: str, file: str) -> list[PublishedWheel]:
 
 
 def lost_state_error(site: str) -> InputError:
-    """Return the error for a site that has pages but no list."""
+    """Return the error for a static index that has pages but has lost tms-wheelkit-index.json."""
     return InputError(f"{site} has lost {STATE_FILE}, which lists its wheels", fix=_RESTORE)
 
 
 def check_readable(wheel: PublishedWheel) -> None:
-    """Raise ValueError for an entry that could not be read back, since it would make the whole list unreadable."""
+    """Raise ValueError if a wheel's entry would make all of tms-wheelkit-index.json unreadable."""
     try:
         _check_entries([msgspec.json.decode(msgspec.json.encode(wheel), type=PublishedWheel)])
     except msgspec.DecodeError as error:
@@ -177,6 +177,6 @@ def sorted_wheels(wheels: Iterable[PublishedWheel]) -> list[PublishedWheel]:
 
 
 def encode_state(wheels: Iterable[PublishedWheel]) -> bytes:
-    """Return the contents of the list's file. Each wheel has one line, which keeps a diff short."""
+    """Return the contents of tms-wheelkit-index.json. Each wheel has one line, which keeps a diff short."""
     lines = b",\n".join(map(msgspec.json.encode, wheels))
     return b'{"format":%d,"wheels":[\n%s\n]}\n' % (FORMAT, lines)

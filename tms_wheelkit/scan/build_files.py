@@ -34,9 +34,10 @@ _LOOKS_AT_ARCHITECTURE = re.compile(
 
 
 class BuildFiles:
-    """The words of all a project's build files, and what they say of each source, macro and flag."""
+    """The flags, paths and other strings in a project's build files, and what they say of each source and macro."""
 
     def __init__(self, tree: SourceTree) -> None:
+        """Read all the build files, apply their removals from lists, and note the macros that they define."""
         self.unread: dict[str, str] = {}  # why each of these build files could not be read
         self._tree = tree
         self._has_main_build = any(path in tree.texts for path in _MAIN_BUILD_FILES)
@@ -102,7 +103,7 @@ class BuildFiles:
         return posixpath.basename(path) == "setup.py" or bool(_COMPILES.search(self._tree.texts[path]))
 
     def _python_words(self) -> Iterator[Word]:
-        """Yield all words of the build scripts. Of other Python, yield the words that may name a platform."""
+        """Yield all flags, paths and other strings of build scripts. Of other Python, only what may name a platform."""
         for path in self._tree.of_kind("python"):
             if path in self._build_scripts:
                 is_main = path == "setup.py" or (not self._has_main_build and not is_auxiliary(path))
@@ -114,7 +115,7 @@ class BuildFiles:
                         yield word
 
     def _read_python_file(self, path: str, reach: Reach) -> list[Word]:
-        """Return a Python file's words. If it cannot be parsed, note that in `unread` and return none."""
+        """Return a Python file's flags, paths and other strings. If it cannot be parsed, note that in `unread`."""
         try:
             return read_python(path, self._tree.texts[path], reach)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
@@ -122,7 +123,7 @@ class BuildFiles:
             return []
 
     def _cmake_words(self) -> list[Word]:
-        """Return the words of all CMake files."""
+        """Return the flags, paths and other strings in all CMake files."""
         python_side = [path for path in ("setup.py", "pyproject.toml") if path in self._tree.texts]
         try:
             return read_cmake(self._tree, set_outside=self._names_in(python_side))
@@ -131,7 +132,7 @@ class BuildFiles:
             return []
 
     def _line_based_words(self) -> Iterator[Word]:
-        """Yield the words of the Makefiles, Meson files and settings files that the build may use."""
+        """Yield the flags, paths and other strings in the Makefiles, Meson and settings files that may be used."""
         for path in self._tree.of_kind("line-based"):
             is_main = "/" not in path and not (is_makefile(path) and self._has_main_build)
             if not is_main and (is_auxiliary(path) or x86.is_mentioned(path)):
@@ -143,7 +144,7 @@ class BuildFiles:
                 self.unread[path] = "its conditions are too deeply nested to follow"
 
     def _limited_by_sources(self, word: Word) -> Word:
-        """Return a flag that is set for some sources only, with its reach lowered to that of those sources."""
+        """Return a flag that is set for some sources only, marked as no more surely used than they are compiled."""
         unknown = maybe("it is given to sources that may not be compiled")
         compiled = max(
             self.source_reach(path) if path in self._tree.texts else unknown for path in word.for_sources
@@ -220,7 +221,7 @@ class BuildFiles:
 
 
 def _apply_removals(words: list[Word], removals: list[Word]) -> list[Word]:
-    """Return the words that are not removals, with a lower reach for those that the same file removes."""
+    """Return the flags and paths that build files add, marking as unused or doubtful those that the file removes."""
     removed: dict[tuple[str, str], Reach] = {}
     for removal in removals:
         key = (removal.file, removal.text)
@@ -241,7 +242,7 @@ def _apply_removals(words: list[Word], removals: list[Word]) -> list[Word]:
 
 
 def _unless_removed(reach: Reach, removal: Reach) -> Reach:
-    """Return how surely a list has an item that is added as surely as `reach`, and removed as `removal`."""
+    """Return how surely an item ends up in a list, given how surely it is added (`reach`) and removed (`removal`)."""
     if removal.certain:
         return NEVER
     if removal.possible:

@@ -72,7 +72,7 @@ class _OuterScope(NamedTuple):
 
 
 def read_cmake(tree: SourceTree, set_outside: Collection[str]) -> list[Word]:
-    """Return the words of all CMake files. `set_outside` has the variables that the Python build may pass."""
+    """Return the flags, paths and other strings in all CMake files. `set_outside` names variables Python may pass."""
     return _CMakeReader(tree, set_outside).read()
 
 
@@ -80,6 +80,7 @@ class _CMakeReader:
     """Walks the commands of a project's CMake files, and reports them to a WordCollector."""
 
     def __init__(self, tree: SourceTree, set_outside: Collection[str]) -> None:
+        """`set_outside` names the variables that the Python build may pass. The project's others start empty."""
         self._texts = {path: tree.texts[path] for path in tree.of_kind("cmake")}
         self._globber = Globber(self._texts)
         # Names of directories that Python, or a command that is not followed, may build.
@@ -96,7 +97,7 @@ class _CMakeReader:
         self._in_macro = False
 
     def read(self) -> list[Word]:
-        """Read the topmost CMakeLists.txt, then each file that it did not lead to, and return all their words."""
+        """Read the top CMakeLists.txt, then each file it did not lead to. Return their flags, paths and strings."""
         for path in sorted(self._texts, key=lambda path: (_is_module(path), path.count("/"))):
             is_toolchain_file = _is_module(path) and _SETS_SYSTEM.search(self._texts[path])
             if path in self._read_at_level or is_toolchain_file:
@@ -120,7 +121,7 @@ class _CMakeReader:
         return NEVER
 
     def _read_file(self, path: str, *, is_folder: bool) -> None:
-        """Read a file, unless it was read as surely before. With `is_folder` it gets a directory's own scope."""
+        """Read a file, unless it was read before at least as surely. `is_folder` gives it its own variable scope."""
         collector = self._collector
         if self._read_at_level.get(path, -1) >= collector.reach.level:
             return
@@ -236,7 +237,7 @@ class _CMakeReader:
                 self._read_call(name, arguments)
 
     def _start_foreach(self, variable: str, items: list[CMakeArgument]) -> None:
-        """Open a loop, whose variable holds the words of all its items."""
+        """Open a `foreach` loop, and treat its variable as holding all the items at once."""
         self._collector.open_block()
         texts = tuple(item.text for item in items)
         if texts[:2] == ("IN", "LISTS"):
@@ -270,7 +271,10 @@ class _CMakeReader:
         keeps_old: Truth = False,
         is_default: bool = False,
     ) -> None:
-        """Store the words of `arguments` in a variable. `keeps_old` tells whether its earlier words stay."""
+        """Store `arguments` in a variable. `keeps_old` tells whether its earlier contents stay.
+
+        With `is_default`, the value is only a default, which an earlier one may override.
+        """
         collector = self._collector
         doubt = f"it depends on how {name} is used"
         # Where one of CMake's own variables matters, _read_file records a use. It cannot do so inside a function.
@@ -301,7 +305,7 @@ class _CMakeReader:
             self._mentioned_folders.add(posixpath.basename(target))
 
     def _read_call(self, name: str, arguments: Sequence[CMakeArgument]) -> None:
-        """Collect the arguments of a command or a function. They surely count only for CMake's building commands."""
+        """Collect a call's arguments. They count as surely used only if it is one of CMake's commands that build."""
         collector = self._collector
         texts = [argument.text for argument in arguments]
         collector.add_use(self._functions.get(name), WordPosition())
@@ -342,7 +346,7 @@ class _CMakeReader:
     def _add_words(
         self, arguments: Sequence[CMakeArgument], outer: WordPosition, prototype: Word = _PLAIN_WORD
     ) -> None:
-        """Split `arguments` into words, and collect each as a copy of `prototype`."""
+        """Split `arguments` into single flags, paths and names, and record each with `prototype`'s other fields."""
         keyword = ""  # the last argument in capitals, such as PRIVATE or COMPILE_DEFINITIONS
         for text, line, _ in arguments:
             position = outer.inside(f"{keyword} CUDA" if ":CUDA>" in text else keyword)
@@ -358,7 +362,7 @@ class _CMakeReader:
                 self._add_word(prototype._replace(text=word[0], file=self._path, line=line), position)
 
     def _add_word(self, word: Word, position: WordPosition) -> None:
-        """Collect one word with its variables filled in, and record the use of those variables."""
+        """Record one flag, path or name with its variables filled in, and record the use of those variables."""
         collector = self._collector
         for name in VARIABLE_REFERENCE.findall(word.text):
             collector.add_use(collector.holders.get(name), position)

@@ -41,7 +41,7 @@ _MOST_EXPANSIONS = 200
 
 @dataclass(eq=False)
 class WordHolder:
-    """Something that holds words: a function, or a variable from one assignment to the next."""
+    """A function, or a variable between two assignments. The flags and paths in it count only if it is used."""
 
     reach_if_unused: Reach  # how surely its words count if no use of it is seen
     is_used: bool = False
@@ -49,7 +49,7 @@ class WordHolder:
 
 
 class WordPosition(NamedTuple):
-    """Where a word or a name stands within its statement."""
+    """The surroundings of a string or name within a statement: its conditions, and what it is assigned or passed to."""
 
     reach: Reach = ALWAYS  # from conditions inside the statement
     holder: WordHolder | None = None  # the variable that the statement assigns to
@@ -57,7 +57,7 @@ class WordPosition(NamedTuple):
     fallback: bool = False  # see Word.fallback
 
     def only_if(self, truth: Truth, doubt: str) -> "WordPosition":
-        """Return this position behind one more condition."""
+        """Return a copy that is also under a condition with the value `truth`. `doubt` says why that may be None."""
         return self._replace(reach=self.reach.only_if(truth, doubt))
 
     def inside(self, name: str) -> "WordPosition":
@@ -90,7 +90,7 @@ class _OpenBlock:
 
 
 class WordCollector:
-    """Tracks the branches and variables of a build file as it is read, and gathers its words."""
+    """Tracks the branches and variables of a build file as it is read, and gathers its flags, paths and strings."""
 
     def __init__(self, reach: Reach, values: Mapping[str, Value]) -> None:
         self.reach = reach  # of the current statement
@@ -204,7 +204,7 @@ class WordCollector:
         return (value,) if isinstance(value, str) else value
 
     def expand_word(self, template: str) -> list[str]:
-        """Fill in the variables of a word that names a source, a macro or a GPU. In any other word, leave gaps.
+        """Fill in the variables of a string that names a source, a macro or a GPU. In any other, mark them unknown.
 
         That way a faulty flag or path is reported where it is written, and not again wherever it is used.
         """
@@ -213,7 +213,7 @@ class WordCollector:
         return [VARIABLE_REFERENCE.sub(GAP, template)]
 
     def rebind(self, name: str, new: WordHolder, *, keeps_old: Truth = False) -> None:
-        """Make `new` the holder of a variable's words. `keeps_old` tells whether the earlier words stay in it."""
+        """Let `new` stand for a variable after an assignment. `keeps_old` tells whether its old contents stay."""
         if not self.reach.possible:
             return
         if not self.reach.certain and not keeps_old:
@@ -226,24 +226,24 @@ class WordCollector:
         self.holders[name] = new
 
     def add_use(self, holder: WordHolder | None, position: WordPosition) -> None:
-        """Record that a variable or function is used at `position`, which makes its words count."""
+        """Record that a variable or function is used at `position`, so the flags and paths in it count as used too."""
         if holder and holder is not position.holder:
             holder.is_used = True
             reach = position.reach.limited_by(self.reach)
             self._uses.append(_HolderUse(holder, reach, self._owners(position)))
 
     def add_word(self, word: Word, position: WordPosition) -> None:
-        """Record a word that stands at `position` in the current statement."""
+        """Record a flag, path or other string of the current statement, with how surely the build gets to it."""
         reach = position.reach.limited_by(self.reach)
         word = word._replace(reach=reach, context=position.context, fallback=position.fallback)
         self._words.append((word, self._owners(position)))
 
     def _owners(self, position: WordPosition) -> list[WordHolder]:
-        """Return the function and the variable that must be used for code at `position` to count."""
+        """Return the enclosing function and the variable assigned to. The code there counts only if they are used."""
         return [holder for holder in (self.function, position.holder) if holder]
 
     def finish(self) -> list[Word]:
-        """Return all the words, each with its final reach, now that every use is known."""
+        """Return all the recorded strings, each with how surely the build uses it, now that every use is known."""
         self._settle_holders()
         words = []
         for word, owners in self._words:
@@ -252,7 +252,7 @@ class WordCollector:
         return words
 
     def _settle_holders(self) -> None:
-        """Give each holder the reach of its surest use, which may depend on other holders in turn."""
+        """Work out how surely each variable and function is used: as its surest use, which may depend on others."""
         uses_by_owner = defaultdict(list)
         for use in self._uses:
             for owner in use.owners:
@@ -268,7 +268,7 @@ class WordCollector:
 
 
 def _limited_by_owners(reach: Reach, owners: list[WordHolder]) -> Reach:
-    """Return `reach`, lowered to that of the least surely used owner."""
+    """Return how surely code is used: as `reach`, but no more surely than its function and variable, `owners`."""
     for owner in owners:
         owner_reach = owner.reach if owner.is_used else owner.reach_if_unused
         reach = owner_reach.limited_by(reach)

@@ -29,7 +29,7 @@ def is_makefile(path: str) -> bool:
 
 
 def read_line_based(path: str, text: str, reach: Reach) -> list[Word]:
-    """Return the words of a Makefile, meson.build, pyproject.toml or setup.cfg."""
+    """Return the flags, paths and other strings in a Makefile, meson.build, pyproject.toml or setup.cfg."""
     collector = WordCollector(reach, {})
     if path.endswith((".toml", ".cfg")):
         _read_settings(collector, path, text)
@@ -46,7 +46,7 @@ def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _read_settings(collector: WordCollector, path: str, text: str) -> None:
-    """Collect the words of those settings in pyproject.toml or setup.cfg that configure a compilation."""
+    """Collect the flags, paths and other strings of the compile settings in pyproject.toml or setup.cfg."""
     table = key = ""
     for number, line in _numbered_lines(text):
         if heading := _TABLE_HEADING.fullmatch(line):
@@ -59,7 +59,7 @@ def _read_settings(collector: WordCollector, path: str, text: str) -> None:
 
 
 def _read_make_or_meson(collector: WordCollector, path: str, text: str) -> None:
-    """Collect the words of a Makefile or meson.build, following its conditionals."""
+    """Collect the flags, paths and other strings in a Makefile or meson.build, following its conditionals."""
     is_make = is_makefile(path)
     applies: Truth = True  # whether the words of the current statement count
     unclosed = 0  # above 0 while `applies` carries over to the next line
@@ -105,7 +105,10 @@ def _condition_text(keyword: str, test: str) -> str:
 
 
 def _start_statement(line: str, *, is_make: bool) -> tuple[Truth, int]:
-    """Return whether the words of a new statement count, and a number above 0 if that carries to the next line."""
+    """Return whether the build uses the flags and paths in a new statement, or None if it may or may not.
+
+    Also return a number, which is above 0 if that answer carries over to the next line.
+    """
     tried = _ONLY_TRIED.search(line)
     if tried and not is_make:
         return False, _count_unclosed(line[tried.start() :], is_make=False)
@@ -128,7 +131,7 @@ def _count_unclosed(code: str, *, is_make: bool) -> int:
 
 
 def _add_words(collector: WordCollector, path: str, number: int, line: str, *, applies: Truth) -> None:
-    """Split a line into words, and collect them. `applies` tells whether the build uses them."""
+    """Split a line into flags, paths and names, and record them. `applies` tells whether the build uses them."""
     assignment = _ASSIGNMENT.match(line)
     context = assignment["name"] if assignment else ""
     if "nvcc" in line.lower():

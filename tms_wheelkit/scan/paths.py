@@ -97,6 +97,7 @@ class Globber:
     """Matches the glob patterns of build files against a list of paths, without testing every path."""
 
     def __init__(self, paths: Iterable[str]) -> None:
+        """Index the paths by their endings and by their components."""
         self._paths = list(paths)
         self._by_tail = paths_by_tail(self._paths)
         self._by_component: dict[str, list[str]] = defaultdict(list)

@@ -33,7 +33,7 @@ _MOST_LINES_IN_STRING = 50
 
 
 def read_python(path: str, text: str, reach: Reach) -> list[Word]:
-    """Return the words of a Python file. Raise SyntaxError or ValueError if this Python cannot parse it."""
+    """Return the flags, paths and other strings in a Python file. Raise SyntaxError or ValueError if unparsable."""
     with warnings.catch_warnings(action="ignore"):
         module = ast.parse(text)
     return _PythonReader(path, text, reach).read(module)
@@ -51,7 +51,7 @@ class _PythonReader:
         self._unread_functions: list[tuple[_Function, Reach]] = []
 
     def read(self, module: ast.Module) -> list[Word]:
-        """Return the module's words."""
+        """Return the module's flags, paths and other strings, each with how surely the build uses it."""
         for node in ast.walk(module):
             if isinstance(node, _Function):
                 # Another file may call a function that this one never uses.
@@ -135,7 +135,7 @@ class _PythonReader:
         self._collector.close_block()
 
     def _read_loop(self, node: ast.For | ast.While, position: WordPosition) -> None:
-        """Read a loop's body once. If it has a `try`, its items count as guesses, of which any may be dropped."""
+        """Read a loop's body once. If the body has a `try`, the build may use any of the loop's items or none."""
         node_types = {type(inner) for inner in ast.walk(node)}
         with self._collector.block(may_not_run=True, catches_exit=ast.Return not in node_types):
             if isinstance(node, ast.For):
@@ -201,7 +201,7 @@ class _PythonReader:
     def _assign_variable(
         self, name: str, value: ast.expr, position: WordPosition, *, is_loop_variable: bool
     ) -> None:
-        """Give a variable the words of `value`, and its text if that is known."""
+        """Read `name = value`: record the strings in `value` under the variable, and its value if that is known."""
         collector = self._collector
         holder = WordHolder(reach_if_unused=ALWAYS)
         if name in self._globals:
@@ -218,7 +218,7 @@ class _PythonReader:
         collector.set_value(name, known)
 
     def _assign_several(self, targets: ast.Tuple, value: ast.expr, position: WordPosition) -> None:
-        """Read `a, b = value`. The names share one holder, since which name gets which part is not tracked."""
+        """Read `a, b = value`. The names count as one variable, since which gets which part is not tracked."""
         holder = WordHolder(reach_if_unused=ALWAYS)
         position = position._replace(holder=holder)
         if not isinstance(value, ast.Call):
@@ -229,12 +229,12 @@ class _PythonReader:
             self._collector.rebind(ast.unparse(target), holder)
 
     def _remove_unknown_items(self, target: ast.expr) -> None:
-        """Note that some items are removed from a list, which makes each of its words a maybe."""
+        """Note that unknown items are removed from a list, so that the build may or may not use each item."""
         name = ast.unparse(target).partition("[")[0]
         self._collector.rebind(name, WordHolder(reach_if_unused=ALWAYS), keeps_old=None)
 
     def _position_in(self, target: ast.expr, position: WordPosition) -> WordPosition:
-        """Return the position of words that are added to `target`, such as `flags` or `args["cxx"]`."""
+        """Return a copy of `position` for strings that are added to `target`, such as `flags` or `args["cxx"]`."""
         position = position.inside(ast.unparse(target))
         while isinstance(target, ast.Subscript):
             position = _under_key(target.slice, position, if_unknown=True)
@@ -317,13 +317,13 @@ class _PythonReader:
                 self._read_children(node, position)
 
     def _under_test(self, test: ast.expr, position: WordPosition) -> WordPosition:
-        """Return the position of words that count only if `test` holds."""
+        """Return a copy of `position` for strings that the build uses only if `test` holds."""
         return position.only_if(self._evaluate(test), doubt_about(ast.unparse(test)))
 
     def _read_comprehension(
         self, item: ast.expr, loops: list[ast.comprehension], position: WordPosition
     ) -> None:
-        """Read a comprehension as a loop, with its words under its `if` clauses."""
+        """Read a comprehension as a loop, whose strings are used only if its `if` clauses hold."""
         with self._collector.block(may_not_run=True):
             for loop in loops:
                 self._forget_values(loop.target)
@@ -352,7 +352,7 @@ class _PythonReader:
                 self._read_expression(part, position)
 
     def _add_word(self, template: str, node: ast.expr, position: WordPosition) -> None:
-        """Collect a word of the string `node`. If the string has several lines, the word gets the one it is on."""
+        """Record one flag, path or name from the string `node`. In a multi-line string, find the line that it is on."""
         last_line = min(node.end_lineno or 0, node.lineno + _MOST_LINES_IN_STRING)
         lines = range(node.lineno, last_line + 1)
         line = next((number for number in lines if template in self._lines[number - 1]), node.lineno)
@@ -397,7 +397,10 @@ class _PythonReader:
 
 
 def _under_key(key: ast.expr, position: WordPosition, *, if_unknown: Truth) -> WordPosition:
-    """Return the position of a dictionary's value, which does not count if its key names another platform."""
+    """Return a copy of `position` for a dictionary's value, which is unused if its key names another platform.
+
+    `if_unknown` says whether the value is used under a key that is not recognized.
+    """
     name = ast.unparse(key).strip("'")
     applies = if_unknown
     if names_other_platform(name):
@@ -408,7 +411,7 @@ def _under_key(key: ast.expr, position: WordPosition, *, if_unknown: Truth) -> W
 
 
 def _template_of(node: ast.expr) -> str:
-    """Return the string that an expression makes, with `${name}` for a variable and GAP for anything else."""
+    """Return the string that an expression makes, with `${name}` for a variable and GAP for any unknown part."""
     match node:
         case ast.Constant(str(text)):
             return re.sub(r"%[sd]|\$?\{\w*\}", GAP, text)

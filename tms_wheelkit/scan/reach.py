@@ -14,12 +14,12 @@ _LONGEST_QUOTE = 70
 
 
 def negated(truth: Truth) -> Truth:
-    """Return the opposite of a truth. An undecided one stays undecided."""
+    """Return the opposite of a condition's value. None, which means undecided, stays None."""
     return None if truth is None else not truth
 
 
 def all_of(truths: Iterable[Truth]) -> Truth:
-    """Return False if any truth is false, else None if any is undecided, else True."""
+    """Return False if any value is False, else None (undecided) if any is None, else True."""
     seen = set(truths)
     if False in seen:
         return False
@@ -27,7 +27,7 @@ def all_of(truths: Iterable[Truth]) -> Truth:
 
 
 def any_of(truths: Iterable[Truth]) -> Truth:
-    """Return True if any truth is true, else None if any is undecided, else False."""
+    """Return True if any value is True, else None (undecided) if any is None, else False."""
     return negated(all_of(map(negated, truths)))
 
 
@@ -48,7 +48,7 @@ class Reach(NamedTuple):
         return self.level > 1
 
     def only_if(self, truth: Truth, doubt: str) -> "Reach":
-        """Return the reach of code behind one more condition. `doubt` is used if this is the first undecided one."""
+        """Return how surely code under one more condition is built. `doubt` is the reason if it becomes unsure."""
         if truth is False:
             return NEVER
         if truth is None and self.certain:
@@ -56,7 +56,7 @@ class Reach(NamedTuple):
         return self
 
     def limited_by(self, outer: "Reach") -> "Reach":
-        """Return the less sure of the two reaches, or `outer` if they are equally sure."""
+        """Return whichever of this and `outer` is less sure to be built, or `outer` if they are equally sure."""
         return self if self.level < outer.level else outer
 
 
@@ -65,7 +65,7 @@ ALWAYS = Reach(2)
 
 
 def maybe(doubt: str) -> Reach:
-    """Return the reach of a line that the build may or may not reach, with the reason."""
+    """Return the Reach that means "the build may or may not get to this line", with `doubt` as the reason."""
     return Reach(1, doubt)
 
 

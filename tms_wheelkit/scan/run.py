@@ -84,7 +84,10 @@ def _c_faults(
 
 
 def _to_findings(faults: Iterable[tuple[Fault, Reach]]) -> Iterator[Finding]:
-    """Yield findings by file and line. A line gets each of its flags, and the worst fault of each other check."""
+    """Yield findings by file and line: one for each x86 flag on a line, and the line's worst of each other check.
+
+    Of a file's faults that are in doubt for the same reason, only the first few of each check are reported.
+    """
     seen: set[tuple[str, int, str, str]] = set()
     count_by_guard: Counter[tuple[str, str, str]] = Counter()
     for fault, reach in sorted(faults, key=_report_order):

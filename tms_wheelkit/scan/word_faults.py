@@ -32,7 +32,7 @@ _ARM_NAMES = ("aarch64", "arm64", "sbsa")
 
 
 def word_faults(words: Sequence[Word]) -> Iterator[tuple[Fault, Reach]]:
-    """Yield the faults in the words of build files, each with how surely the build reaches it."""
+    """Yield the faults in build files' flags, paths and other strings, each with how surely the build uses it."""
     by_file: dict[str, list[Word]] = defaultdict(list)
     for word in words:
         by_file[word.file].append(word)
@@ -50,12 +50,12 @@ def word_faults(words: Sequence[Word]) -> Iterator[tuple[Fault, Reach]]:
 
 
 def _warning(check: str, word: Word, subject: str, *, message: str, fix: str) -> Fault:
-    """Return a fault at a word's line that does not stop the compiler."""
+    """Return a fault that does not stop the compiler, at the file and line of the string `word`."""
     return Fault(check, word.file, word.line, subject, message=message, fix=fix, fatal=False)
 
 
 def _flag_faults(word: Word) -> Iterator[Fault]:
-    """Yield a fault for each x86-only flag in a word, and for -march=native."""
+    """Yield a fault for each x86-only flag in a build file's string, and for -march=native."""
     for flag in _FLAG.findall(word.text):
         if flag == "-m64" and _NVCC_CONTEXT.search(word.context):
             continue  # nvcc has its own -m64
@@ -69,7 +69,7 @@ def _flag_faults(word: Word) -> Iterator[Fault]:
 
 
 def _gpu_list_faults(words: Sequence[Word]) -> Iterator[tuple[Fault, Reach]]:
-    """Yield a fault if one file's words, taken together, ask for no PTX and for no GPU that ARM machines have."""
+    """Yield a fault if a build file's GPU flags and lists ask for no PTX and for no GPU that ARM machines have."""
     numbers = set()
     listing_words = []
     for word in words:
@@ -87,7 +87,7 @@ def _gpu_list_faults(words: Sequence[Word]) -> Iterator[tuple[Fault, Reach]]:
 
 
 def _gpus_named_by(word: Word) -> Iterator[int | None]:
-    """Yield the sm number of each GPU that a word asks code for, and None for PTX or a GPU that the build picks."""
+    """Yield the sm number of each GPU in an nvcc flag or a GPU list, and None for PTX or a GPU that the build picks."""
     if options := list(_GENCODE.finditer(word.text)):
         last = options[-1]
         if not last[0].startswith("code"):
@@ -114,7 +114,7 @@ def may_name_platform(text: str) -> bool:
 
 
 def hard_coded_faults(word: Word, arm_texts: Collection[str]) -> Iterator[Fault]:
-    """Yield a fault for each x86-only file name and each fixed CUDA directory in a word.
+    """Yield a fault for each x86-only file name and each fixed CUDA directory in a string.
 
     `arm_texts` are the strings of the same file that mention ARM.
     """

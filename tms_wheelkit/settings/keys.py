@@ -55,6 +55,7 @@ class SettingKey(Generic[T]):
     @overload
     def __get__(self, settings: "Settings", owner: type) -> T: ...
     def __get__(self, settings: "Settings | None", owner: type) -> "Self | T":
+        """Return the setting's value in `settings`, or its default. On the class, return this definition."""
         if settings is None:
             return self
         value: T = settings._values.get(self.attribute, self.reader.default)
@@ -434,6 +435,7 @@ class Settings:
     offline = SettingKey(switch(), commands=_USING_INDEXES, help="Use the cache instead of the network.")
 
     def __init__(self, **given: object) -> None:
+        """Parse each keyword argument as a setting. None leaves a setting unset."""
         self._values: dict[str, Any] = {}  # only those that are set, by attribute name
         self._file_was_read = False
         self._flags: frozenset[str] = frozenset()  # the attributes that were set on the command line

@@ -96,6 +96,7 @@ def shell_command() -> ValueReader[str | None]:
     """Return a reader for a shell command. A list becomes one command that stops at the first failure."""
 
     def read(raw: object) -> str | None:
+        """Return the command, or a list's commands joined with `&&`, or None if there is none."""
         entries = raw if isinstance(raw, list) else [raw]
         commands = [text for text in map(_as_text, entries) if text]
         if len(commands) > 1:
@@ -116,6 +117,7 @@ def switch() -> ValueReader[bool]:
     """Return a reader for a setting that is on or off, and off by default."""
 
     def read(raw: object) -> bool:
+        """Parse a word such as true or false."""
         word = str(raw).strip().lower()
         if word not in _TRUE_WORDS + _FALSE_WORDS:
             raise SettingsError(f"{raw!r} is neither on nor off", fix="write true or false")
@@ -128,6 +130,7 @@ def choice(*choices: str) -> ValueReader[str]:
     """Return a reader that accepts one of `choices`. The first is the default."""
 
     def read(raw: object) -> str:
+        """Return the value in lower case. Raise SettingsError if it is not one of the choices."""
         word = _as_text(raw).lower()
         if word not in choices:
             raise SettingsError(f"unknown value {raw!r}", fix=f"use {', '.join(choices)}")
@@ -170,6 +173,7 @@ def variables() -> ValueReader[Mapping[str, str]]:
     """Return a reader for a table of environment variables."""
 
     def read(raw: object) -> Mapping[str, str]:
+        """Parse the names and values. Refuse a list as a value, and anything that cannot be in the environment."""
         if isinstance(raw, Mapping):
             for name, value in raw.items():
                 if isinstance(value, list | tuple):
@@ -189,6 +193,7 @@ def config_settings() -> ValueReader[Mapping[str, tuple[str, ...]]]:
     """Return a reader for PEP 517 config settings, where a key may have several values."""
 
     def read(raw: object) -> Mapping[str, tuple[str, ...]]:
+        """Return all the values of each key. Nested tables become dotted keys."""
         if isinstance(raw, Mapping):
             raw = dict(_dotted_keys(raw))
         table: dict[str, tuple[str, ...]] = {}
@@ -212,6 +217,7 @@ def versions(parse: Callable[[str], T]) -> ValueReader[tuple[T, ...]]:
     """Return a reader for a list of versions. It refuses an unquoted one such as 3.10, which is the number 3.1."""
 
     def parse_unambiguous(text: str) -> T:
+        """Parse one version, but refuse 3.1 and an unquoted number that ends in a zero, such as 2.10."""
         has_trailing_zero = isinstance(text, TomlFloat) and re.fullmatch(r"\d+\.[1-9]\d*0", text)
         if text == "3.1" or has_trailing_zero:
             meant = "3.10" if text == "3.1" else text
@@ -227,12 +233,14 @@ def gpus() -> ValueReader[tuple[GpuTarget, ...]]:
     """Return a reader for a list of GPUs. `native` is stored as None, and looked up when the list is used."""
 
     def read(raw: object) -> tuple[GpuTarget | None, ...]:
+        """Parse the GPUs' names, with None for `native`."""
         # Join names such as "RTX 5080" and "DGX Spark" first, because a space also separates GPUs.
         lines = [re.sub(r"(?i)(rtx|dgx|pro)\s+", r"\1", line) for line in _split_items(raw, _LINE_SEPARATOR)]
         words = _split_items(lines, WORD_SEPARATOR)
         return tuple(None if word.lower() == "native" else parse_gpu(word) for word in words)
 
     def resolve(stored: tuple[GpuTarget | None, ...]) -> tuple[GpuTarget, ...]:
+        """Return the GPUs without repeats, with this machine's GPUs in place of None."""
         targets: list[GpuTarget] = []
         for target in stored:
             if target:

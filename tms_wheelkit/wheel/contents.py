@@ -49,6 +49,7 @@ class ContentPass:
     """
 
     def __init__(self, path: Path, jobs: int | None, *, hash_file: bool) -> None:
+        """`jobs` limits the threads. With `hash_file`, the wheel's own SHA-256 is computed too."""
         self._path = path
         self._hash_file = hash_file
         self._stop = threading.Event()
@@ -60,6 +61,7 @@ class ContentPass:
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Stop the threads, and cancel the work that has not begun."""
         self._stop.set()
         self._pool.shutdown(cancel_futures=True)
 

@@ -198,7 +198,10 @@ class Encoder:
         return self._copied_if_same(item, sha256) or EncodedMember(header, sha256, spans, facts)
 
     def _apply_changes(self, item: OutputMember, plain: Path) -> WheelMember | None:
-        """Give the file `plain` the member's new content and ELF edit. Return its facts, if they are known."""
+        """Write a member's new content and ELF edit to the file `plain`.
+
+        Return the source's record of the member with its ELF facts updated, or None if the content is replaced.
+        """
         facts = None
         if isinstance(item.content, Path):
             shutil.copyfile(item.content, plain)
@@ -213,9 +216,10 @@ class Encoder:
         return facts
 
     def _unpack(self, entry: ZipEntry, plain: Path, *, only_for_runs: bool) -> list[BlockRun]:
-        """Unpack a source member to the file `plain`, and return the runs of its stream that can be reused.
+        """Unpack a source member to the file `plain`, and return the runs of deflate blocks that can be copied.
 
-        With `only_for_runs`, a member that has no such runs is not unpacked at all.
+        With `only_for_runs`, a member that is too small to have such runs, or is not deflated, is not unpacked at
+        all.
         """
         has_runs = entry.method == DEFLATED and entry.size > SHORTEST_RUN
         if only_for_runs and not has_runs:
@@ -265,7 +269,7 @@ class Encoder:
         return size, crc, digest.digest()
 
     def _time_and_mode(self, item: OutputMember) -> TimeAndMode:
-        """Return the time and mode for a member's header. Where nothing says otherwise, they are the source's."""
+        """Return the time and mode for a member's header: the source's, unless a fixed date or a new mode is given."""
         entry = self._entries[item.member.name] if item.member else self._template
         link_becomes_file = entry.is_symlink and item.content is not None
         if item.member and item.mode is None and not link_becomes_file:

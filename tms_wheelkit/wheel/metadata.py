@@ -55,6 +55,7 @@ class MetadataFields:
     """The fields of METADATA or WHEEL. An edit leaves every other byte as it is."""
 
     def __init__(self, raw: bytes) -> None:
+        """Split the file at its first blank line into the fields and the description, and note its line ending."""
         first_line = raw.partition(b"\n")[0]
         self._newline = b"\r\n" if first_line.endswith(b"\r") else b"\n"
         blank_line = re.search(rb"(?<=\n)\r?\n", raw)

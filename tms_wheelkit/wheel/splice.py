@@ -88,7 +88,7 @@ class BlockRun(NamedTuple):
 
 
 class Inflated(NamedTuple):
-    """The runs of a stream that was inflated, and the size and CRC-32 of its data."""
+    """The result of inflating a stream: its runs of blocks that can be copied, and its data's size and CRC-32."""
 
     runs: list[BlockRun]
     size: int
@@ -173,7 +173,7 @@ class _InflateOutput:
         self._rewind()
 
     def end_run(self, *, final: bool) -> None:
-        """End the current run at this block boundary, unless the run is still too short and not the last."""
+        """Record the deflate blocks since the last run as a new BlockRun, unless they are too short and not `final`."""
         consumed, size = self._stream.total_in, self._stream.total_out
         if final or size - self._run_start >= self._shortest_run:
             end = self._update_run_crc()
@@ -196,7 +196,7 @@ class _InflateOutput:
 def inflate_to(
     file: BinaryIO, chunks: Iterable[bytes], limit: int, shortest_run: int = SHORTEST_RUN
 ) -> Inflated:
-    """Inflate a raw deflate stream into a file, and return its runs.
+    """Inflate a raw deflate stream into a file, and return its runs of blocks that a new stream could copy.
 
     Raise ValueError if the stream is corrupt, is cut short, or inflates to more than `limit` bytes.
     """
@@ -263,7 +263,7 @@ class Copy(NamedTuple):
 
 
 def splice(runs: Sequence[BlockRun], new: BinaryIO, deflater: Deflater) -> Iterator[bytes | Copy]:
-    """Yield the parts of a deflate stream for the file `new`: copies of the old runs, and new blocks."""
+    """Yield the parts of a deflate stream for the file `new`: copies of old blocks that still fit, and new blocks."""
     matcher = _RunMatcher(new)
     matcher.match(runs)
     position, ended = 0, False
@@ -276,7 +276,7 @@ def splice(runs: Sequence[BlockRun], new: BinaryIO, deflater: Deflater) -> Itera
 
 
 class _PlacedRun(NamedTuple):
-    """A run, and the range of the new data that it inflates to."""
+    """A run of old deflate blocks, and the range of the new data that it inflates to."""
 
     start: int
     end: int
@@ -284,7 +284,7 @@ class _PlacedRun(NamedTuple):
 
 
 class _RunMatcher:
-    """Finds the old stream's runs in the new data, by their content."""
+    """Finds where the new data still has the content of each run of old deflate blocks, so it can be copied."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -292,7 +292,10 @@ class _RunMatcher:
         self.placed: list[_PlacedRun] = []  # in order, and never overlapping
 
     def match(self, runs: Sequence[BlockRun]) -> None:
-        """Place as many runs as can be found quickly. Runs that moved have mostly moved by the same distance."""
+        """Find as many runs of old blocks in the new data as can be found quickly, and add them to `placed`.
+
+        Runs that moved have mostly moved by the same distance.
+        """
         if not runs:
             return
         growth = self.size - runs[-1].end
@@ -314,13 +317,13 @@ class _RunMatcher:
                 unplaced = self._place_all(unplaced, shift)
 
     def _place_all(self, runs: Sequence[BlockRun], shift: int) -> list[BlockRun]:
-        """Try to place each run `shift` bytes after its old position. Return those that do not fit there."""
+        """Look for each run of blocks `shift` bytes after its old position. Record those found, and return the rest."""
         return [run for run in runs if not self._try_place(run, shift)]
 
     def _try_place(self, run: BlockRun, shift: int) -> bool:
-        """Place a run `shift` bytes after its old position, if the data there is free and the same.
+        """Add a run of blocks to `placed` if its data is now `shift` bytes later, and overlaps no other placed run.
 
-        Return whether it was placed.
+        Return whether it was added.
         """
         start, end = run.start + shift, run.end + shift
         if start < run.history or end > self.size or (run.final and end != self.size):
@@ -338,7 +341,7 @@ class _RunMatcher:
         return True
 
     def _search(self, run: BlockRun) -> int | None:
-        """Place a run anywhere in the free data, and return how far it moved. None if it was not found."""
+        """Look for a run's data anywhere between the placed runs. Record it and return how far it moved, or None."""
         for tried, end in enumerate(self._occurrences(run.tail)):
             if self._try_place(run, end - run.end):
                 return end - run.end
@@ -371,5 +374,5 @@ class _RunMatcher:
 
 
 def _is_distinct(tail: bytes) -> bool:
-    """Return whether a run's tail is varied enough to search for. Padding would be found everywhere."""
+    """Return whether the last bytes of a run of blocks are varied enough to search for. Padding is everywhere."""
     return len(set(tail)) > 8

@@ -22,7 +22,7 @@ _ENTRY_PADDING = 32  # bytes that patchable entries may put before a function
 
 @dataclass(frozen=True, kw_only=True)
 class FileOrder:
-    """Which of the listed functions one file defines, and whether they are in order there."""
+    """Which of the functions that should come first in .text one file defines, and whether they do so in order."""
 
     file: str
     found: tuple[str, ...]  # the listed symbols that it defines, in the list's order
@@ -31,7 +31,7 @@ class FileOrder:
 
 @dataclass(frozen=True, kw_only=True)
 class TextOrder:
-    """How the listed functions are ordered in all of a wheel's files."""
+    """Where the functions that should come first in .text are, and how they are ordered, in all of a wheel's files."""
 
     files: tuple[FileOrder, ...]  # those that define a listed symbol
     not_found: tuple[str, ...]  # listed, but a function in no file: misspelt, inlined, or hidden by stripping

@@ -75,7 +75,7 @@ class MacroTable:
         self._values[name] = definitions
 
     def mark(self) -> int:
-        """Return the current position in the log, for `touched_since` and `undo`."""
+        """Return the current position in the log of macro reads and writes, for `touched_since` and `undo`."""
         return len(self._log)
 
     def touched_since(self, mark: int) -> tuple[Snapshot, Snapshot]:

@@ -56,7 +56,7 @@ def declaration_key(name: str) -> str:
 
 
 def make_outline(source: CText, survey: CSurvey) -> Outline:
-    """Return the outline of one file."""
+    """Reduce a C file to its `#if` chains, definitions, includes and places that may have a fault."""
     return _OutlineBuilder(source, survey).build()
 
 
@@ -64,6 +64,7 @@ class _OutlineBuilder:
     """Goes through a file's directives once, and nests what it finds under the open `#if` chains."""
 
     def __init__(self, source: CText, survey: CSurvey) -> None:
+        """Find the file's faults, the names that may expand to one, and the macro calls that may drop them."""
         self._source = source
         self._survey = survey
         self._faults = survey.faults[source.path]  # by offset
@@ -79,7 +80,7 @@ class _OutlineBuilder:
         return self._open_chains[-1][-1].nodes if self._open_chains else self._top_nodes
 
     def build(self) -> Outline:
-        """Return the file's outline."""
+        """Return the file's definitions, includes and possible faults, nested under their `#if` branches."""
         offset = 0
         for directive in self._source.directives:
             if self._offsets:
@@ -169,7 +170,7 @@ class _OutlineBuilder:
         return fault._replace(fatal=not target.files)
 
     def _add_error(self, directive: Directive) -> None:
-        """Add an `#error` as a suspect, if its `#if` chain tests for x86 or for the sign of char."""
+        """Add an `#error` as a possible fault, if its `#if` chain tests for x86 or for the sign of char."""
         chain = self._open_chains[-1] if self._open_chains else []
         guards = " ".join(branch.guard for branch in chain)
         if re.search(r"CHAR_(?:MIN|MAX|UNSIGNED)", guards):
@@ -188,7 +189,10 @@ class _OutlineBuilder:
     def _suspects_between(
         self, start: int, end: int, *, in_macro: bool = False, faults_only: bool = False
     ) -> Iterator[Suspect | Define]:
-        """Yield a node for each fault and each suspect name between two offsets."""
+        """Yield a node for each fault, and each intrinsic or macro that may lead to one, between two offsets.
+
+        `in_macro` says that the range is a macro's body. With `faults_only`, intrinsics and macros are left out.
+        """
         source, offsets = self._source, self._offsets
         for offset in offsets[bisect_left(offsets, start) : bisect_left(offsets, end)]:
             argument_of = self._enclosing_call(offset)

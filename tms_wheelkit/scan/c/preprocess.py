@@ -35,7 +35,7 @@ _MOST_EFFECTS_KEPT = 12
 
 
 class Preprocessor:
-    """Walks the outlines of source files as the compiler would, and gathers the faults in `reached`."""
+    """Follows the directives of source files as the compiler would, and gathers the faults it meets in `reached`."""
 
     def __init__(self, survey: CSurvey, from_build: Callable[[str], Definitions | None]) -> None:
         self.reached: dict[Fault, Reach] = {}
@@ -53,7 +53,7 @@ class Preprocessor:
         self._source_reach = ALWAYS  # how surely its source is compiled at all
 
     def preprocess(self, path: str, language: FileKind, reach: Reach) -> None:
-        """Follow the compilation of one file, which the build compiles as surely as `reach`.
+        """Follow one file's directives and record its faults. `reach` is how surely the build compiles the file.
 
         Call this for the surely compiled files first. `language` is "header" for a header that nothing includes.
         """
@@ -115,7 +115,7 @@ class Preprocessor:
         self._read_before.add(path)
 
     def _follow(self, nodes: Iterable[Node], reach: Reach) -> None:
-        """Follow the nodes of an outline in order."""
+        """Follow a file's definitions, includes and `#if` chains in order, and record the faults among them."""
         for node in nodes:
             if isinstance(node, Suspect):
                 self._check_suspect(node, reach, expanded=set())
@@ -184,7 +184,7 @@ class Preprocessor:
         self._macros.merge(changes)
 
     def _check_suspect(self, suspect: Suspect, reach: Reach, expanded: set[str]) -> None:
-        """Record a suspect's fault, or those in the macro that it names. `expanded` has the macros already seen."""
+        """Record the fault at a place in the code, or those in the macro there. `expanded` has the macros seen."""
         if suspect.argument_of:
             caller, index = suspect.argument_of
             answers = {_keeps_argument(macro, index) for macro in self._macros.get(caller)}
@@ -221,7 +221,7 @@ class Preprocessor:
         return any_of(is_defined(self._macros.get(provider)) for provider in providers)
 
     def _record(self, fault: Fault | None, reach: Reach) -> None:
-        """Add a fault to `reached`, unless it has been reached as surely before."""
+        """Store in `reached` how surely a fault is compiled, unless it is already there as at least that sure."""
         # A doubtful line of a vendored library that may not even be compiled is too remote to report.
         if not fault or (not reach.certain and not self._source_reach.certain and is_auxiliary(fault.file)):
             return

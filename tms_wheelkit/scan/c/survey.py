@@ -23,6 +23,7 @@ class CSurvey:
     """The faults of all C files, whatever guards them, and the names and includes that can lead to one."""
 
     def __init__(self, sources: Mapping[str, CText]) -> None:
+        """Search every file for faults and directives, and work out which names and files can lead to a fault."""
         self.sources = sources
         self.includes = IncludeResolver(sources)
         self.includers: dict[str, set[str]] = defaultdict(set)  # for each file, the files that include it
@@ -56,11 +57,11 @@ class CSurvey:
                 self._suspect_files.add(path)
 
     def tracks_macro(self, name: str) -> bool:
-        """Return whether the project defines this macro, and the outlines keep every definition of it."""
+        """Return whether the project defines this macro and it can affect a finding, so every definition is kept."""
         return name in self._body_words and name in self.relevant_names
 
     def entry_files(self, is_compiled: Callable[[str], bool]) -> list[str]:
-        """Return the files to start at in order to reach all suspect code: sources, and headers that none includes."""
+        """Return the files to preprocess to reach every possible fault: sources, and headers that none includes."""
         leading = _closure(self._suspect_files, self.includers)  # these lead to suspect code
         entries = {path for path in leading if is_compiled(path) or self.includers[path] <= {path}}
         includes = _inverted({path: self.includers[path] for path in leading})
@@ -68,7 +69,7 @@ class CSurvey:
         return sorted(entries & self.sources.keys())
 
     def relevant_files(self) -> set[str]:
-        """Return the files that hold suspect code, or define a macro that another file tests."""
+        """Return the files that hold a possible fault, or define a macro that another file tests."""
         files_testing = _inverted(self._tested_in)
         relevant = set(self._suspect_files)
         for path, macros in self._defined_in.items():

@@ -59,6 +59,7 @@ class CText:
     """A C file's `text`, and as `code` the same with comments and strings blanked out. Offsets agree in both."""
 
     def __init__(self, path: str, text: str) -> None:
+        """Blank out comments, literals and line continuations, and find the file's directives and identifiers."""
         self.path = path
         self.kind = kind_of(path)
         self.text = f"\n{text}"  # so that every line follows a newline

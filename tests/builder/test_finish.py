@@ -290,7 +290,7 @@ def test_a_wheel_that_is_finished_later_keeps_its_torch_range(tmp_path, work):
 @pytest.mark.parametrize(
     ("step", "given"),
     [
-        ("builder.finish.mark_wheel", {"local_version": True}),
+        ("builder.finish.stamp_wheel", {"local_version": True}),
         ("builder.finish.merge_wheels", {"merge_cuda": True}),
         ("repair.run.wheel_report", {}),
     ],
@@ -338,7 +338,7 @@ def test_the_advice_loads_the_wheel_on_the_cpu_that_it_is_for(tmp_path, work):
 def test_a_second_interrupt_does_not_lose_the_wheel(tmp_path, work, monkeypatch):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     monkeypatch.setattr(
-        "tms_wheelkit.builder.finish.mark_wheel", lambda *_, **__: signal.raise_signal(signal.SIGINT)
+        "tms_wheelkit.builder.finish.stamp_wheel", lambda *_, **__: signal.raise_signal(signal.SIGINT)
     )
     assert finished([compiled(work)], work, tmp_path).exit_code == 130
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler

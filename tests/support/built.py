@@ -1,6 +1,6 @@
 """Wheels as if a build had just made them."""
 
-from tms_wheelkit.builder.finish import mark_wheel
+from tms_wheelkit.builder.finish import stamp_wheel
 from tms_wheelkit.builder.job import Job, RawWheel
 from tms_wheelkit.cuda.versions import CudaVersion
 from tms_wheelkit.platforms import PythonVersion
@@ -12,6 +12,6 @@ def job(cuda="13.0", arch="aarch64"):
 
 def marked(wheel, cuda="13.0", *, local_version=False, **facts):
     raw = RawWheel(path=wheel, **({"gpus": ()} | facts))
-    return mark_wheel(
+    return stamp_wheel(
         raw, job(cuda), wheel.parent / "marked", label=job(cuda).cuda.tag if local_version else None
     )

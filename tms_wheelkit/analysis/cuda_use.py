@@ -70,7 +70,7 @@ def uses_cuda_indirectly(wheel: WheelAnalysis) -> CudaUse:
     answers = set()
     for load in wheel.loads:
         for step in load.steps:
-            answer = _library_uses_cuda(wheel, step)
+            answer = _cuda_use_of_library(wheel, step)
             if answer == "yes":
                 return "yes"
             answers.add(answer)
@@ -80,7 +80,7 @@ def uses_cuda_indirectly(wheel: WheelAnalysis) -> CudaUse:
     return "unknown" if "unknown" in answers else "no"
 
 
-def _library_uses_cuda(wheel: WheelAnalysis, step: LoadStep) -> CudaUse:
+def _cuda_use_of_library(wheel: WheelAnalysis, step: LoadStep) -> CudaUse:
     """Return "yes", "no" or "unknown": whether a library that the loader looks for is outside the wheel and uses CUDA.
 
     torch's libraries do not count, since even a CPU build of an extension links them.

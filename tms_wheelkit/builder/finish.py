@@ -1,4 +1,4 @@
-"""Take the backends' raw wheels to the output directory: mark, merge, repair, verify, load, test and deliver."""
+"""Take the backends' raw wheels to the output directory: stamp, merge, repair, verify, load, test and deliver."""
 
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
@@ -77,7 +77,7 @@ def finish(
 
 
 class _Finisher:
-    """Labels, merges, repairs and checks one source's compiled wheels, and tracks those not yet delivered."""
+    """Stamps, merges, repairs and checks one source's compiled wheels, and tracks those not yet delivered."""
 
     def __init__(self, settings: Settings, work: Path) -> None:
         self.undelivered: list[UnfinishedWheel] = []
@@ -94,7 +94,7 @@ class _Finisher:
         self.undelivered.append(UnfinishedWheel((job,), raw))
 
     def deliver(self, source: ProjectSource, session: Session, earlier_wheels: Sequence[Path]) -> None:
-        """Label and merge the wheels, and hand them to repair, which checks each and puts it in its directory."""
+        """Stamp and merge the wheels, and hand them to repair, which checks each and puts it in its directory."""
         settings = self._settings
         batch = RepairBatch(earlier_wheels, self.reports)
         wheel_of: dict[WheelRepair, UnfinishedWheel] = {}
@@ -113,7 +113,7 @@ class _Finisher:
             summary = replace(report.wheels[0], torch=wheel.raw.torch, switches=wheel.raw.switches)
             return replace(report, wheels=(summary,))
 
-        for wheel in self._merge(self._mark()):
+        for wheel in self._merge(self._stamp()):
             with recording_failure(self.reports):
                 assert wheel.inventory
                 options = _repair_options(wheel, settings)
@@ -134,14 +134,14 @@ class _Finisher:
             return ""
         with uninterrupted():
             reports = list(self.reports)
-            # The user's `repair` can neither mark nor merge, so try both once more, and report no new failure.
+            # The user's `repair` can neither stamp nor merge, so try both once more, and report no new failure.
             with suppress(Exception):
-                self._merge(self._mark())
+                self._merge(self._stamp())
             saved, advice = save_unfinished(self.undelivered, self._settings)
             self.reports = [*reports, saved]
         return advice
 
-    def _mark(self) -> list[UnfinishedWheel]:
+    def _stamp(self) -> list[UnfinishedWheel]:
         """Write provenance and the local label into each wheel that lacks them. Return the wheels that have them."""
         settings = self._settings
         for wheel in self.undelivered:
@@ -149,7 +149,7 @@ class _Finisher:
                 job = wheel.jobs[0]
                 with recording_failure(self.reports):
                     label = plan.local_label(job, settings)
-                    wheel.inventory = mark_wheel(
+                    wheel.inventory = stamp_wheel(
                         wheel.raw, job, self._scratch(), label=label, jobs=settings.jobs
                     )
         return [wheel for wheel in self.undelivered if wheel.inventory]
@@ -204,7 +204,7 @@ class _Finisher:
         return Path(tempfile.mkdtemp(dir=self._work))
 
 
-def mark_wheel(
+def stamp_wheel(
     raw: RawWheel, job: Job, folder: Path, *, label: str | None = None, jobs: int | None = None
 ) -> Inventory:
     """Write a raw wheel into `folder` with its provenance and its local label, and return the new inventory.

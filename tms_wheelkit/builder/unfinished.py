@@ -47,7 +47,7 @@ class UnfinishedWheel:
 
     jobs: tuple[Job, ...]  # several once it is merged
     raw: RawWheel
-    inventory: Inventory | None = None  # of its latest form: marked, merged or repaired
+    inventory: Inventory | None = None  # of its latest form: stamped, merged or repaired
     covered: tuple[Job, ...] = ()  # the later jobs that it serves too, as an abi3 wheel does
 
     @property

@@ -130,7 +130,7 @@ def read_fatbins(source: DataSource, starts: Iterable[int] | None = None) -> tup
     if relocatable:
         # A device link keeps no PTX. If its cubins do not fit the GPU, the driver links the relocatable code
         # again. So those cubins are one more way to run that code, and do not count as a fatbin of their own.
-        narrowest = min(relocatable, key=_runnable_count)
+        narrowest = min(relocatable, key=_count_cubins_and_ptx)
         relocatable[relocatable.index(narrowest)] += tuple(chain.from_iterable(linked))
         linked = []
     elif finished:
@@ -140,7 +140,7 @@ def read_fatbins(source: DataSource, starts: Iterable[int] | None = None) -> tup
     return (*finished.values(), *relocatable, *linked, *by_role["loose"].values())
 
 
-def _runnable_count(fatbin: Fatbin) -> int:
+def _count_cubins_and_ptx(fatbin: Fatbin) -> int:
     """Return how many of a fatbin's entries are cubins or PTX."""
     return len([code for code in fatbin if code.kind != "lto"])
 

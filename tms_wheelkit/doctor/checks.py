@@ -290,7 +290,7 @@ def _check_driver_is_new_enough(machine: MachineFacts) -> Iterator[Finding]:
     toolkit = machine.picked
     version = (toolkit.nvcc_version or toolkit.version) if toolkit else None
     if toolkit and version and version.major > major:
-        message = f"{limit}, and what CUDA {version} builds {_needs_driver(version.major)}"
+        message = f"{limit}, and what CUDA {version} builds {_describe_driver_need(version.major)}"
         fix = _switch_toolkit_fix(machine, CudaVersion(major, 0)) if major >= 12 else update_fix
         yield _finding("driver-too-old", "error", toolkit.home, message, fix)
     elif toolkit and version and driver.cuda and version.release > driver.cuda.release:
@@ -308,11 +308,11 @@ def _check_driver_is_new_enough(machine: MachineFacts) -> Iterator[Finding]:
     }
     if too_new:
         name, needed = next(iter(too_new.items()))
-        message = f"{limit}, and the installed CUDA {needed} ({join_names(too_new)}) {_needs_driver(needed)}"
+        message = f"{limit}, and the installed CUDA {needed} ({join_names(too_new)}) {_describe_driver_need(needed)}"
         yield _finding("driver-too-old", "error", name, message, update_fix)
 
 
-def _needs_driver(cuda_major: int) -> str:
+def _describe_driver_need(cuda_major: int) -> str:
     """Return a phrase such as "needs driver N or later" for a major version of CUDA."""
     if cuda_major in LOWEST_DRIVER:
         return f"needs driver {LOWEST_DRIVER[cuda_major]} or later"

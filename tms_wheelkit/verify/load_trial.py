@@ -223,14 +223,14 @@ class LoadTrial:
             # Python's own modules, or a requirement, need more than the wheel's tag promises.
             self.machine = replace(self.machine, old_cxx_runtime=False)
             return self._run_steps(steps, replace(machine, old_cxx_runtime=False))
-        return [self._fail_if_borrowed(result) for result in results]
+        return [self._fail_if_host_supplies(result) for result in results]
 
     def _other_file_needs_newer_cxx_runtime(self, result: LoadResult) -> bool:
         """Return whether a step failed because a file that is not the wheel's needs a newer libstdc++."""
         match = _CXX_RUNTIME_TOO_OLD.search(result.error or "")
         return match is not None and self.site.path_of(match[1]) not in self._files_by_path
 
-    def _fail_if_borrowed(self, result: LoadResult) -> LoadResult:
+    def _fail_if_host_supplies(self, result: LoadResult) -> LoadResult:
         """Turn a success into a failure if it relied on a library that this machine has, but users' may not."""
         file = self._file_of_step(result.step)
         if not result.ok or not file:
@@ -250,7 +250,7 @@ class LoadTrial:
             if self.wheel.own[file].kind == "library":
                 result = self._run_steps([self.site.path_of(file.path)])[0]
             else:
-                result = self._fail_if_borrowed(self.site.load_program(file.path))
+                result = self._fail_if_host_supplies(self.site.load_program(file.path))
             self._results_alone[file] = result
         return self._results_alone[file]
 
@@ -306,14 +306,18 @@ class LoadTrial:
                 outcome = Skipped(check="import-failed", reason=reason)
             if outcome:
                 self._outcomes.append(outcome)
-            if isinstance(outcome, Finding) and outcome.severity == "note" and self._needs_proof(failure):
+            if (
+                isinstance(outcome, Finding)
+                and outcome.severity == "note"
+                and self._counts_as_unproved(failure)
+            ):
                 unproved.append(failure.step)
         if unproved:  # the report's last line counts no notes
             verb = "imports" if len(unproved) == 1 else "import"
             reason = f"the load does not show that {join_names(unproved)} {verb}"
             self._outcomes.append(Skipped(check="import-failed", reason=reason))
 
-    def _needs_proof(self, failure: LoadResult) -> bool:
+    def _counts_as_unproved(self, failure: LoadResult) -> bool:
         """Return whether a failed import that got only a note must also be reported as a skipped check.
 
         It must if users rely on it or it wants a GPU, but not if it is only that of an optional module.

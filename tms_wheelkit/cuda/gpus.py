@@ -97,7 +97,7 @@ def describe_gpu(sm: int) -> str:
 
 
 def current_sm_number(sm: int) -> int:
-    """Return the number that CUDA 13 uses for a GPU. It renumbered Thor, and reports use the new number."""
+    """Return CUDA 13's form of an sm number, which reports use. Only Thor's differs from CUDA 12's."""
     return next((gpu.sm for gpu in known_gpus().values() if gpu.cuda12_sm == sm), sm)
 
 

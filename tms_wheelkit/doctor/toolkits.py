@@ -77,7 +77,7 @@ def find_toolkits(host: Host, site_folders: Sequence[Path]) -> list[InstalledToo
 
 
 def _candidate_homes(host: Host, site_folders: Sequence[Path]) -> Iterator[tuple[Path, str]]:
-    """Yield each directory that may hold a toolkit, with what led to it."""
+    """Yield each directory that may hold a CUDA toolkit, with the variable or other clue that named it."""
     for variable in HOME_VARIABLES:
         if value := host.environ.get(variable):
             yield Path(value), variable

@@ -402,6 +402,7 @@ class _Provider(resolvelib.AbstractProvider[VersionRequest, VersionCandidate, Pa
     def __init__(
         self, finder: CandidateFinder, roots: Sequence[DependencyEdge], set_aside: Collection[DependencyEdge]
     ) -> None:
+        """Prepare one search for the top-level requirements `roots`, ignoring those in `set_aside`."""
         self.tried: dict[IndexFile, TriedFile] = {}
         self._finder = finder
         self._set_aside = set_aside

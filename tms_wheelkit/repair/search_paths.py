@@ -67,7 +67,7 @@ class LibraryFinder:
         return copies[0]
 
     def _previous_file(self, library: Library, name: str) -> InstalledFile | None:
-        """Return the file that the library got for `name` before the repair, if that file is still installed."""
+        """Return the file that met a library's DT_NEEDED entry `name` before the repair, if it is still installed."""
         file = library.file
         for entry in library.before.search_path:
             folder = expand_entry(entry, file, self.tree)

@@ -64,9 +64,10 @@ def locations(group: Sequence[Finding]) -> list[str]:
 
 
 def group_findings(findings: Iterable[Finding]) -> list[FindingGroup]:
-    """Group the findings that differ only in their location.
+    """Group the findings that differ only in their file and line.
 
-    Warnings and notes may also differ in their subject. The group's first message then lists the subjects.
+    Warnings and notes may also differ in their subject, such as a library. The first message is then rewritten to
+    list all the subjects.
     """
     groups: dict[tuple[object, ...], FindingGroup] = {}
     for finding in findings:

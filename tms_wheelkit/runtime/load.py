@@ -115,7 +115,10 @@ class Installation:
         taken_over: list[LoadResult] = []
 
         def answer(kind: str, name: str) -> Answer:
-            """Answer `load_probe.py`. At its import of torch, offer the steps to a process that has torch already."""
+            """Answer a request of `load_probe.py` for a library, module or package, as `self.answer` does.
+
+            If it is about to import torch, first try to run its imports in a process that already has torch.
+            """
             if kind == "torch" and self.take_over:
                 mapped = [path for path in name.split("\0") if path]
                 taken_over.extend(self.take_over(steps, machine, mapped) or ())

@@ -50,7 +50,7 @@ def copy_layers(layers: Sequence[Layer], destination: Path) -> None:
     copy.rename(destination)
 
     def keep_as_spare() -> None:
-        """Move the copy into the cache, with a record of its files, for a later run to start from."""
+        """Move `destination` into the cache, with a list of its files, so that a later run need not copy them."""
         (destination / _RECORD_FILE).write_text(json.dumps(record))
         spares.mkdir(exist_ok=True)
         destination.rename(spares / os.urandom(8).hex())

@@ -80,7 +80,7 @@ class _CMakeReader:
     """Walks the commands of a project's CMake files, and reports them to a WordCollector."""
 
     def __init__(self, tree: SourceTree, set_outside: Collection[str]) -> None:
-        """`set_outside` names the variables that the Python build may pass. The project's others start empty."""
+        """Start the project's CMake variables empty, except `set_outside`: Python may pass any value for those."""
         self._texts = {path: tree.texts[path] for path in tree.of_kind("cmake")}
         self._globber = Globber(self._texts)
         # Names of directories that Python, or a command that is not followed, may build.

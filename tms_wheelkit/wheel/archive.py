@@ -130,7 +130,7 @@ def file_stamp(path: Path) -> tuple[int, ...]:
 
 
 def extra_fields(extra: bytes) -> Iterator[tuple[int | None, bytes]]:
-    """Yield the id and data of each extra field. The id is None for a last field that is cut short."""
+    """Yield the id and data of each extra field of a ZIP header. The id is None if the field is cut short."""
     at = 0
     while at < len(extra):
         kind = int.from_bytes(extra[at : at + 2], "little")

@@ -69,7 +69,7 @@ def _end_defects(archive: ZipArchive) -> Iterator[Defect]:
 
 
 def _placement_defects(archive: ZipArchive) -> Iterator[Defect]:
-    """Yield a defect for each gap or overlap between the start of the file and the directory."""
+    """Yield a defect for each gap or overlap among the ZIP entries that come before the central directory."""
     ordered = sorted(archive.entries, key=attrgetter("header_offset"))
     leading = ordered[0].header_offset if ordered else 0
     if leading:

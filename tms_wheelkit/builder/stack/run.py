@@ -152,7 +152,7 @@ class _SetBuild:
         return plan
 
     def _build_all(self, plan: SetPlan) -> SetPlan:
-        """Build every source that the set needs, and return the final plan."""
+        """Run the source builds that the requirements need, and return the plan with their wheels in it."""
         while True:
             pending = [source for source in plan.build_order() if source not in self._attempted]
             if not pending:

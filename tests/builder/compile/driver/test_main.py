@@ -113,6 +113,15 @@ def test_an_options_file_is_split_as_gcc_splits_it(tmp_path_factory, text):
     assert [re.sub(r"\n +", "\n", each) for each in words] == [re.sub(r"\n +", "\n", each) for each in ours]
 
 
+@pytest.mark.parametrize(
+    "first", ["-DA=1", '-DA="1', "-DA=1\\", "-DA=1 -Ia\0b -DC=3", "@first @first @first"]
+)
+def test_an_options_file_ends_where_gcc_ends_it(compare, first):
+    files = {"first": first, "second": "-DB=2", "k.c": "A B C"}
+    got, expected = compare("gcc", ["-E", "-P", "@first", "@second", "k.c"], files)
+    assert got == expected
+
+
 SMALL = {
     "f.c": "const char *f(void) { return TEXT; }",
     "h.h": "#include <vector>",

@@ -107,6 +107,7 @@ class OptionsFileWord(str):
     """
 
     as_written: str  # with its quotes and backslashes
+    origin: object  # the same for the words of one file. Files are never joined, since one may end inside a quote.
 
 
 class Argument(NamedTuple):
@@ -193,8 +194,8 @@ class Command(NamedTuple):
     def to_argv(self) -> list[str]:
         """Return the words to run the compiler with. Words from an options file are written to one again."""
         argv: list[str] = []
-        for from_file, group in groupby(self.words, key=lambda word: isinstance(word, OptionsFileWord)):
-            if not from_file:
+        for origin, group in groupby(self.words, key=lambda word: getattr(word, "origin", None)):
+            if not origin:
                 argv += group
                 continue
             written = [word.as_written for word in group if isinstance(word, OptionsFileWord)]
@@ -210,14 +211,9 @@ def parse(words: Sequence[str], syntax: Syntax) -> Command:
 
 def parse_with_options_files(words: Sequence[str], syntax: Syntax, depth: int = 0) -> Command:
     """Parse a command, replacing each options file with the arguments that it holds."""
-    if depth > _MAX_OPTIONS_FILE_DEPTH:
-        raise InvalidCommand
     if syntax is GCC:
         # gcc expands @FILE before it parses anything, so a file can hold the value of an option outside it.
-        expanded = _expand_at_files(words)
-        if expanded == list(words):
-            return parse(words, GCC)
-        return parse_with_options_files(expanded, GCC, depth + 1)
+        return parse(_expand_at_files(words, depth), GCC)
 
     arguments: list[Argument] = []
     for argument in _parse_arguments(words, syntax):
@@ -226,7 +222,7 @@ def parse_with_options_files(words: Sequence[str], syntax: Syntax, depth: int = 
             continue
         from_files = []
         for path in argument.value.split(","):
-            from_files += _read_options_file(path, syntax)
+            from_files += _read_options_file(path, syntax, depth)
         arguments += parse_with_options_files(from_files, syntax, depth + 1).arguments
     return Command(syntax, arguments)
 
@@ -269,22 +265,24 @@ def _canonical_name(name: str, syntax: Syntax) -> str:
     return syntax.aliases.get(name, name)
 
 
-def _expand_at_files(words: Sequence[str]) -> list[str]:
+def _expand_at_files(words: Sequence[str], depth: int) -> list[str]:
     """Replace each @FILE with the words of that file. As in gcc, it stays if there is no such file."""
     expanded: list[str] = []
     for word in words:
         if word.startswith("@") and os.path.isfile(word[1:]):
-            expanded += _read_options_file(word[1:], GCC)
+            expanded += _expand_at_files(_read_options_file(word[1:], GCC, depth), depth + 1)
         else:
             expanded.append(word)
     return expanded
 
 
-def _read_options_file(path: str, syntax: Syntax) -> list[OptionsFileWord]:
-    """Return the words of an options file."""
+def _read_options_file(path: str, syntax: Syntax, depth: int) -> list[OptionsFileWord]:
+    """Return the words of an options file. As in gcc, a null byte ends it."""
+    if depth >= _MAX_OPTIONS_FILE_DEPTH:
+        raise InvalidCommand
     try:
         with open(path, "rb") as file:
-            return split_words(os.fsdecode(file.read()), syntax.quotes)
+            return split_words(os.fsdecode(file.read()).partition("\0")[0], syntax.quotes)
     except OSError:
         raise InvalidCommand from None
 
@@ -302,9 +300,11 @@ def split_words(text: str, quotes: str) -> list[OptionsFileWord]:
         return re.sub(escaped, r"\1", inside_quotes, flags=re.DOTALL)
 
     words = []
+    origin = object()
     for match in re.finditer(rf"(?:{escaped_or_quoted.pattern}|\S)+", text, re.DOTALL | re.ASCII):
         word = OptionsFileWord(escaped_or_quoted.sub(unquote, match[0]))
         word.as_written = match[0]
+        word.origin = origin
         words.append(word)
     return words
 

@@ -62,6 +62,30 @@ def test_an_entry_is_named_by_its_line_and_the_rest_go_on(index):
     assert versions(report)["one"] == "1.0"
 
 
+def test_an_extra_of_its_own_that_is_gone_adds_nothing_as_in_uv(index):
+    Path("pyproject.toml").write_text(PROJECT.replace("app[fast-gpu]", "app[fast-gpu,gone]"))
+    lock = [sys.executable, "-m", "uv", "lock", "-q", "--no-cache", "--python", sys.executable]
+    subprocess.run([*lock, "--default-index", index.url], check=True)
+    for file in ("pyproject.toml", "uv.lock"):
+        report = judged("-r", file, "--index-url", index.url, *SPARK, "--extra", "all")
+        assert versions(report) == {"one": "1.0", "two": "2.0"}
+
+
+def test_an_extra_of_its_own_that_only_a_build_can_list_is_skipped(index):
+    text = '[project]\nname = "app"\ndynamic = ["optional-dependencies"]\ndependencies = ["one", "app[gpu]"]'
+    report = judge(index, text, name="pyproject.toml")
+    assert versions(report) == {"one": "2.0"} and "is source" in report["skipped"][0]["reason"]
+
+
+@pytest.mark.parametrize("members", ["packages/*", "{}/packages/*"])
+def test_a_workspace_member_is_found_by_a_relative_or_an_absolute_pattern(index, members):
+    Path("packages/a").mkdir(parents=True)
+    Path("packages/a/pyproject.toml").write_text('project.name = "two"')
+    text = PROJECT.replace('"one<2",', '"one<2", "two",')
+    text += f"[tool.uv]\nworkspace.members = ['{members.format(Path.cwd())}']\nsources.two.workspace = true"
+    assert "packages/a is source" in str(judge(index, text, name="pyproject.toml")["skipped"])
+
+
 def test_uvs_constraints_overrides_and_sources_count(index, monkeypatch):
     monkeypatch.delenv("UV_NO_CONFIG")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(Path.cwd()))
@@ -89,6 +113,9 @@ def test_uvs_constraints_overrides_and_sources_count(index, monkeypatch):
         ("pyproject.toml", "[project]\ndependencies = 'one'", "standard form"),
         ("pyproject.toml", "[project]\ndependencies = [1]", "standard form"),
         ("pyproject.toml", "project = 1", "standard form"),
+        ("pyproject.toml", PROJECT + "[tool.uv]\nconstraint-dependencies = 'one'", "'one' is not a list"),
+        ("pyproject.toml", PROJECT + "[tool.uv]\noverride-dependencies = 'one'", "'one' is not a list"),
+        ("pyproject.toml", PROJECT + "[tool.uv]\ndev-dependencies = 'one'", "'one' is not a list"),
         ("pyproject.toml", PROJECT.replace(">=3.11", "<3.12"), "is for Python <3.12"),
         ("uv.lock", "version = 999", "uv export cannot read"),
     ],

@@ -74,7 +74,9 @@ def test_a_line_that_cannot_be_checked_is_named_and_the_rest_go_on(index, line):
 
 @pytest.mark.parametrize(
     "line",
-    ["two=1.0", "pip install two", "--no-such-flag", "two\u00a0==1.0", "gone.whl", "-r requirements.txt"],
+    ["two=1.0", "pip install two", "--no-such-flag", "two\u00a0==1.0", "gone.whl", "-r requirements.txt"]
+    + [f"{option}{'a' * 300}.whl" for option in ("", "-r ")],
+    ids=lambda line: line[:20],
 )
 def test_a_line_that_pip_refuses_is_an_error(index, line):
     report = judge(index, f"one\n{line}")

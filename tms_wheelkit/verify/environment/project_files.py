@@ -84,11 +84,13 @@ class Pyproject:
         tools = document.get("tool", {})
         self._uv = tools.get("uv", {})
         self._sources = _with_canonical_keys(self._uv.get("sources", {}))
-        self._is_dynamic = "dependencies" in self._project.get("dynamic", ()) or "project" not in document
+        dynamic = _as_list(self._project.get("dynamic", []))
+        self._is_dynamic = "dependencies" in dynamic or "project" not in document
+        self._has_dynamic_extras = "optional-dependencies" in dynamic
         self._extras = _with_canonical_keys(self._project.get("optional-dependencies", {}))
         self._groups = _with_canonical_keys(document.get("dependency-groups", {}))
         if "dev-dependencies" in self._uv:
-            self._groups["dev"] = [*self._groups.get("dev", ()), *self._uv["dev-dependencies"]]
+            self._groups["dev"] = self._groups.get("dev", []) + _as_list(self._uv["dev-dependencies"])
         if self._is_dynamic and "poetry" in tools:
             raise _needs_export_error(file, _FROM_POETRY)
         self._is_package = "project" in document or file.with_name("setup.py").is_file()
@@ -96,8 +98,7 @@ class Pyproject:
 
     def requirements(self, extras: Sequence[str], groups: Sequence[str]) -> Iterator[DeclaredRequirement]:
         """Yield the dependencies, with these extras and groups. If only a build can list them, yield the project."""
-        has_dynamic_extras = "optional-dependencies" in self._project.get("dynamic", ())
-        needs_build = self._is_dynamic or (extras and has_dynamic_extras)
+        needs_build = self._is_dynamic or (extras and self._has_dynamic_extras)
         if self._is_package and needs_build:
             text = self._file.absolute().parent.as_uri()
             if extras:
@@ -112,7 +113,7 @@ class Pyproject:
 
     def uv_requirements(self, key: str) -> list[DeclaredRequirement]:
         """Return the requirements under a key of [tool.uv], such as constraint-dependencies."""
-        return [DeclaredRequirement(self._place_of(text), text) for text in self._uv.get(key, [])]
+        return [DeclaredRequirement(self._place_of(text), text) for text in _as_list(self._uv.get(key, []))]
 
     @property
     def followed_uv_keys(self) -> set[str]:
@@ -132,9 +133,7 @@ class Pyproject:
 
     def _expand_list(self, items: Any, expanding: _Expanding) -> Iterator[DeclaredRequirement]:
         """Yield the requirements of a TOML list, following included groups and the project's own extras."""
-        if not isinstance(items, list):
-            raise TypeError(f"{items!r} is not a list")
-        for item in items:
+        for item in _as_list(items):
             if isinstance(item, dict):
                 yield from self._expand_named("group", item["include-group"], expanding)
                 continue
@@ -143,7 +142,12 @@ class Pyproject:
             if not requirement:
                 yield DeclaredRequirement(place, item)  # the caller reports what is wrong with it
             elif canonicalize_name(requirement.name) == canonicalize_name(self._project.get("name", "")):
-                for extra in sorted(requirement.extras):
+                if requirement.extras and self._has_dynamic_extras:
+                    extras = ",".join(sorted(requirement.extras))
+                    text = f"{requirement.name}[{extras}] @ {self._file.absolute().parent.as_uri()}"
+                    yield DeclaredRequirement(place, _with_marker(text, requirement.marker))
+                # pip and uv pass over an extra that the project does not have.
+                for extra in sorted(self._extras.keys() & map(canonicalize_name, requirement.extras)):
                     for declared in self._expand_named("extra", extra, expanding):
                         yield declared._replace(text=_with_marker(declared.text, requirement.marker))
             else:
@@ -180,8 +184,9 @@ class Pyproject:
             return Path(os.path.normpath(folder / source["path"])).as_uri()
         if not source.get("workspace"):
             return None
-        for pattern in self._uv.get("workspace", {}).get("members", ()):
-            for file in sorted(folder.glob(f"{pattern}/pyproject.toml")):
+        for pattern in _as_list(self._uv.get("workspace", {}).get("members", [])):
+            relative = os.path.relpath(folder / pattern, folder)  # glob takes no absolute pattern
+            for file in sorted(folder.glob(f"{relative}/pyproject.toml")):
                 member_name = read_toml(file).get("project", {}).get("name", "")
                 if canonicalize_name(member_name) == name:
                     return file.parent.as_uri()
@@ -198,6 +203,13 @@ class Pyproject:
             if not line.lstrip().startswith("#") and (single_quoted in line or double_quoted in line):
                 return f"{self._file}:{number}"
         return str(self._file)
+
+
+def _as_list(value: Any) -> list[Any]:
+    """Return a TOML list. Anything else raises TypeError, so that a text is not taken for a list of letters."""
+    if not isinstance(value, list):
+        raise TypeError(f"{value!r} is not a list")
+    return value
 
 
 def _with_canonical_keys(table: dict[str, Any]) -> dict[str, Any]:

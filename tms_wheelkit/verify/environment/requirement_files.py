@@ -397,7 +397,7 @@ class _RequirementsReader:
             line = urls.expand_variables(numbered.line)
             try:
                 self._read_line(place, line, is_constraint=is_constraint)
-            except ValueError as error:
+            except (ValueError, OSError) as error:  # such as a path that is too long
                 self._add_invalid(place, line, str(error))
         self._include_stack.pop()
 
@@ -411,7 +411,7 @@ class _RequirementsReader:
                 (wanted.constraints, project.uv_requirements("constraint-dependencies")),
                 (wanted.overrides, project.uv_requirements("override-dependencies")),
             ]
-        except (TypeError, AttributeError, KeyError, ValueError) as error:
+        except (TypeError, AttributeError, KeyError, ValueError, RecursionError) as error:
             raise InputError(
                 f"{file} does not list its dependencies in the standard form: {error}",
                 fix='give each list as texts in quotes, such as dependencies = ["torch>=2.11"]',
@@ -420,7 +420,7 @@ class _RequirementsReader:
             for place, text in declared:
                 try:
                     line = parse_line(place, text)
-                except ValueError as error:
+                except (ValueError, OSError) as error:
                     self._add_invalid(place, text, str(error))
                     continue
                 if isinstance(line, RequirementLine):
@@ -538,7 +538,7 @@ class _RequirementsReader:
         links = first_values.get("--find-links")
         if links:
             beside_file = self._include_stack[-1].parent / links
-            if "://" not in links and beside_file.exists():
+            if "://" not in links and os.path.exists(beside_file):  # noqa: PTH110 (it never raises)
                 links = str(beside_file)
             indexes.find_links.append((links, place))
         for name, value in options:

@@ -33,6 +33,10 @@ def read_machine(file: Path) -> TargetMachine:
 
 def _parse_machine(facts: Any) -> TargetMachine:
     """Pick the facts that matter to a build or a check out of doctor's JSON."""
+    libraries = facts.get("libraries")
+    # An empty architecture would stand for this machine's own, and a text would be read as a list of letters.
+    if not facts["arch"].isidentifier() or not isinstance(libraries, list | None):
+        raise ValueError
     settings = {
         "arch": facts["arch"],
         "python": facts["python"]["version"],
@@ -45,7 +49,6 @@ def _parse_machine(facts: Any) -> TargetMachine:
     if facts.get("glibc"):
         major, minor = facts["glibc"].split(".")[:2]
         glibc = (int(major), int(minor))
-    libraries = facts.get("libraries")
     if libraries is not None:
         libraries = tuple(map(str.strip, libraries))
     return TargetMachine(

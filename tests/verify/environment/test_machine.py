@@ -35,6 +35,13 @@ def test_doctors_own_output_names_this_machine(index):
     assert host_arch() in target and str(PythonVersion.parse(facts["python"]["version"])) in target
 
 
+@pytest.mark.parametrize("facts", [{"arch": None}, {"arch": " "}, {"libraries": "libc.so.6"}])
+def test_a_fact_that_doctor_would_not_write_is_refused(index, facts):
+    assert (
+        "not the output of doctor" in judge(index, "demo", *machine(**facts), exit_code=2)["error"]["message"]
+    )
+
+
 def test_its_gpu_counts_unless_a_flag_names_another(index):
     binary(index, "demo", gpus=[90])
     assert judge(index, "demo", *machine())["errors"]["demo"][0] == "gpu-unsupported"

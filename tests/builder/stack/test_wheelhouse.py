@@ -104,3 +104,21 @@ def test_no_credential_reaches_the_directory(index, run):
     report = fill(f"-i {address}\none @ {wheel}", *SPARK)
     assert "hunter2" not in str(report) and installed_by_pip(report) == {"one": "1.0"}
     assert not [path for path in LOCKED.parent.iterdir() if b"hunter2" in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        b'{"files": {"../one.whl": {"sha256": ""}}}',
+        b'{"files": {"\xff": {"sha256": ""}}}',
+        b'{"files": {"a\\u0000": {"sha256": ""}}}',
+        b'{"files": {"%s": {"sha256": ""}}}' % (b"a" * 300),
+        b'{"files": {}, "undeclared": {"one-2.0-py3-none-any.whl": ["=="]}}',
+        b'{"other":' + b"[" * 100_000,
+    ],
+    ids=["outside", "not UTF-8", "null", "long name", "requirement", "deep"],
+)
+def test_a_damaged_record_is_named(run, record):
+    LOCKED.parent.mkdir()
+    LOCKED.with_name(".tms-wheelkit.json").write_bytes(record)
+    assert ".tms-wheelkit.json is damaged" in run("one", exit_code=2)["error"]["message"]

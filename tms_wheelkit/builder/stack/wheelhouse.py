@@ -14,9 +14,11 @@ from tms_wheelkit.builder.source.leftovers import WHEELHOUSE_RECORD
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.files import atomic_write, check_output_folder
 from tms_wheelkit.index.client import Index
+from tms_wheelkit.index.contents import parse_requirement
 from tms_wheelkit.index.model import IndexFile
 
 LOCKED_FILE = "locked.txt"
+_MAX_NAME_BYTES = 255
 
 
 class _WrittenFile(msgspec.Struct):
@@ -33,6 +35,15 @@ class _WheelhouseRecord(msgspec.Struct):
     files: dict[str, _WrittenFile]
     failed: list[str] = []  # the keys of the builds whose last attempt failed
     undeclared: dict[str, list[str]] = {}  # by a wheel's file name, what it imports without requiring it
+
+    def __post_init__(self) -> None:
+        """Raise ValueError if an edit has left a path outside the directory, or an invalid requirement."""
+        for name in self.files:
+            if Path(name).name != name or "\0" in name or len(os.fsencode(name)) > _MAX_NAME_BYTES:
+                raise ValueError(name)
+        for requirements in self.undeclared.values():
+            if not all(map(parse_requirement, requirements)):
+                raise ValueError(requirements)
 
 
 class Wheelhouse:
@@ -132,10 +143,7 @@ class Wheelhouse:
     def _is_as_written(self, name: str) -> bool:
         """Return whether this command wrote the file, and nobody has changed it since."""
         written = self._record.files.get(name)
-        # An edited record could name a path outside the directory.
-        if not written or Path(name).name != name:
-            return False
-        return self.hash_of(name) == written.sha256
+        return written is not None and self.hash_of(name) == written.sha256
 
     def _is_input(self, name: str) -> bool:
         """Return whether the file is one of this run's requirements files, or a wheel that they name."""
@@ -179,5 +187,5 @@ def _read_record(path: Path) -> _WheelhouseRecord:
         return _WheelhouseRecord(files={})
     try:
         return msgspec.json.decode(path.read_bytes(), type=_WheelhouseRecord)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, ValueError, RecursionError):
         raise SettingsError(f"{path} is damaged", fix="empty the directory, or name another") from None

@@ -24,9 +24,14 @@ def read_machine(file: Path) -> TargetMachine:
     """Read a machine's description, or raise an error if the file is not the output of doctor."""
     try:
         return _parse_machine(json.loads(read_text_file(file, "the machine's description")))
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        detail = (
+            f": it is not valid JSON on line {error.lineno}"
+            if isinstance(error, json.JSONDecodeError)
+            else ""
+        )
         raise SettingsError(
-            f"{file} is not the output of doctor",
+            f"{file} is not the output of doctor{detail}",
             fix="on the target, run: tms-wheelkit doctor --format json > machine.json",
         ) from None
 

@@ -96,7 +96,7 @@ def has_settings(pyproject: Path) -> bool:
 
 def read_toml(file: Path) -> dict[str, Any]:
     """Parse a TOML file that a user wrote. The result is cached and shared, so callers must not change it."""
-    text = read_text_file(file, "the settings file")
+    text = read_text_file(file, "the TOML file")
     try:
         return _parse_toml(text)
     except (ValueError, RecursionError) as error:

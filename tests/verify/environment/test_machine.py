@@ -42,6 +42,12 @@ def test_a_fact_that_doctor_would_not_write_is_refused(index, facts):
     )
 
 
+def test_a_slip_in_an_edited_file_is_named_by_its_line(index):
+    Path("machine.json").write_text('{\n"arch": aarch64\n}')
+    error = judge(index, "demo", "--machine", "machine.json", exit_code=2)["error"]
+    assert "not valid JSON on line 2" in error["message"]
+
+
 def test_its_gpu_counts_unless_a_flag_names_another(index):
     binary(index, "demo", gpus=[90])
     assert judge(index, "demo", *machine())["errors"]["demo"][0] == "gpu-unsupported"

@@ -137,6 +137,7 @@ SMALL = {
         "gcc -shared -fPIC '-DTEXT=\"a:/usr/local/cuda/b\"' f.c -o f.so '-Wl,-rpath,$ORIGIN:/usr/local/cuda/lib64'",
         "gcc -c '-DTEXT=\"/usr/local/cuda/b\"' f.c --output=f.o",
         "g++ -x c++-header h.h -o h.gch -fsyntax-only",
+        "gcc -c '-DTEXT=0\n \n' f.c",
         "gcc -E -x c -",
         "gcc -c f.c -o",
         "gcc @missing",

@@ -90,8 +90,9 @@ def _gcc_plan(gcc: RealCompiler, command: Command) -> list[str]:
     question = without_directories(command).without("-E").plus("-c", "-pipe", "-###")
     plan: list[str] = []
     for line in ask(gcc, question).stderr.splitlines():
-        if line.startswith(b" "):  # a program to run
-            program, *arguments = _split_plan_line(os.fsdecode(line))
+        words = _split_plan_line(os.fsdecode(line)) if line.startswith(b" ") else []
+        if words:  # a program to run
+            program, *arguments = words
             plan += [_find_on_path(program, gcc.environment), *arguments]
 
     unsafe_prefixes = tuple(_OPTIONS_WITH_UNNAMED_FILES.split())

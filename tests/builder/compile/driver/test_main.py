@@ -166,6 +166,13 @@ def test_quotes_in_nvccs_options_file_keep_their_meaning(cached, tmp_path):
     assert got == expected == b'x y "z"'
 
 
+@pytest.mark.parametrize("first", ["-DA=1", "-DA=1 -I"])
+def test_nvcc_parses_each_options_file_by_itself(cached, first):
+    files, words = SMALL | {"first": first, "second": "-DB=2"}, ["-E", "-optf", "first,second", "macros.cu"]
+    got, expected = (cached.run(files, [*nvcc, *words]) for nvcc in (["nvcc"], bare_nvcc()))
+    assert (got.status, got.stdout[-5:]) == (expected.status, expected.stdout[-5:])
+
+
 def test_a_file_of_templates_alone_gives_the_same_object_each_time(cached):
     """nvcc names such a file's private symbols after its process id, unless it is given a seed."""
     source = "namespace { __global__ void k() {} } template <int> void f() { k<<<1, 1>>>(); } template void f<N>();"

@@ -220,10 +220,9 @@ def parse_with_options_files(words: Sequence[str], syntax: Syntax, depth: int = 
         if argument.option != "-optf":
             arguments.append(argument)
             continue
-        from_files = []
-        for path in argument.value.split(","):
-            from_files += _read_options_file(path, syntax, depth)
-        arguments += parse_with_options_files(from_files, syntax, depth + 1).arguments
+        for path in argument.value.split(","):  # nvcc parses each file by itself
+            from_file = _read_options_file(path, syntax, depth)
+            arguments += parse_with_options_files(from_file, syntax, depth + 1).arguments
     return Command(syntax, arguments)
 
 

@@ -231,7 +231,7 @@ def requirements(data: bytes) -> None:
             if wanted.projects and not wanted.unchecked:
                 project = read_toml(file).get("project", {})
                 declared = {Requirement(text).name for text in project.get("dependencies", ())}
-                found = {project.get("name", ""), *(line.requirement.name for line in wanted.lines)}
+                found = {str(project.get("name")), *(line.requirement.name for line in wanted.lines)}
                 assert set(map(canonicalize_name, declared)) <= set(map(canonicalize_name, found))
 
 

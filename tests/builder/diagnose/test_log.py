@@ -191,3 +191,7 @@ Call Stack (most recent call first):
 def test_what_a_build_lacks(error_for, log, cause, fix):
     error = error_for(BEFORE + log + "\n" + AFTER)
     assert cause in error.message and fix in error.fix
+
+
+def test_a_full_disk_is_named_though_it_left_null_bytes_in_the_log(error_for):
+    assert "the disk is full" in error_for("cannot write /tmp/k\0\0.o: No space left on device").message

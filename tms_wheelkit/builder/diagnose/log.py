@@ -133,7 +133,7 @@ def _full_disk_error(line: str, *, in_container: bool) -> WheelkitError:
         return WheelkitError(
             "the container engine's disk is full", fix="remove images and containers that you do not need"
         )
-    paths = [] if in_container else re.findall(r"(?<![\w.])/[^\s'\"`:]+", line)
+    paths = [] if in_container else re.findall(r"(?<![\w.])/[^\s'\"`:\0]+", line)
     return full_disk_error(cache.location(), *map(Path, paths))
 
 

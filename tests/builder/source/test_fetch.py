@@ -155,6 +155,7 @@ def test_a_git_url_gives_its_ref_with_tags_and_submodules(origin, ref, which):
         ("git+{url}@v2", "has no branch, tag or commit v2"),
         ("git+{url}@--help", "not a branch, tag or commit"),
         ("git+--help", "not a URL"),
+        ("git+file:a[b/demo", "not a URL"),
         ("git+{url}-absent", "git cannot fetch"),
         ("git+{url}#subdirectory=..", "has no directory"),
         ("{url}", "not a git+ one"),

@@ -34,6 +34,7 @@ class _GitUrl:
         try:
             parts = urlsplit(text)
             is_valid = parts.scheme in _SCHEMES and parts.port != 0 and text.isprintable()
+            is_valid = is_valid and parts.path.startswith("/")  # or it would be taken for the host below
         except ValueError:
             is_valid = False
         if not is_valid or not parts.path.strip("/") or (parts.hostname or "").startswith("-"):

@@ -24,15 +24,24 @@ def read_machine(file: Path) -> TargetMachine:
     """Read a machine's description, or raise an error if the file is not the output of doctor."""
     try:
         return _parse_machine(json.loads(read_text_file(file, "the machine's description")))
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        detail = (
+            f": it is not valid JSON on line {error.lineno}"
+            if isinstance(error, json.JSONDecodeError)
+            else ""
+        )
         raise SettingsError(
-            f"{file} is not the output of doctor",
+            f"{file} is not the output of doctor{detail}",
             fix="on the target, run: tms-wheelkit doctor --format json > machine.json",
         ) from None
 
 
 def _parse_machine(facts: Any) -> TargetMachine:
     """Pick the facts that matter to a build or a check out of doctor's JSON."""
+    libraries = facts.get("libraries")
+    # An empty architecture would stand for this machine's own, and a text would be read as a list of letters.
+    if not facts["arch"].isidentifier() or not isinstance(libraries, list | None):
+        raise ValueError
     settings = {
         "arch": facts["arch"],
         "python": facts["python"]["version"],
@@ -45,7 +54,6 @@ def _parse_machine(facts: Any) -> TargetMachine:
     if facts.get("glibc"):
         major, minor = facts["glibc"].split(".")[:2]
         glibc = (int(major), int(minor))
-    libraries = facts.get("libraries")
     if libraries is not None:
         libraries = tuple(map(str.strip, libraries))
     return TargetMachine(

@@ -115,6 +115,15 @@ def test_an_options_file_is_split_as_gcc_splits_it(tmp_path_factory, text):
     assert [re.sub(r"\n +", "\n", each) for each in words] == [re.sub(r"\n +", "\n", each) for each in ours]
 
 
+@pytest.mark.parametrize(
+    "first", ["-DA=1", '-DA="1', "-DA=1\\", "-DA=1 -Ia\0b -DC=3", "@first @first @first"]
+)
+def test_an_options_file_ends_where_gcc_ends_it(compare, first):
+    files = {"first": first, "second": "-DB=2", "k.c": "A B C"}
+    got, expected = compare("gcc", ["-E", "-P", "@first", "@second", "k.c"], files)
+    assert got == expected
+
+
 SMALL = {
     "f.c": "const char *f(void) { return TEXT; }",
     "h.h": "#include <vector>",
@@ -130,6 +139,7 @@ SMALL = {
         "gcc -shared -fPIC '-DTEXT=\"a:/usr/local/cuda/b\"' f.c -o f.so '-Wl,-rpath,$ORIGIN:/usr/local/cuda/lib64'",
         "gcc -c '-DTEXT=\"/usr/local/cuda/b\"' f.c --output=f.o",
         "g++ -x c++-header h.h -o h.gch -fsyntax-only",
+        "gcc -c '-DTEXT=0\n \n' f.c",
         "gcc -E -x c -",
         "gcc -c f.c -o",
         "gcc @missing",
@@ -156,6 +166,13 @@ def test_quotes_in_nvccs_options_file_keep_their_meaning(cached, tmp_path):
         cached.run(SMALL, [*nvcc, *words]).stdout.splitlines()[-1] for nvcc in (["nvcc"], bare_nvcc())
     )
     assert got == expected == b'x y "z"'
+
+
+@pytest.mark.parametrize("first", ["-DA=1", "-DA=1 -I"])
+def test_nvcc_parses_each_options_file_by_itself(cached, first):
+    files, words = SMALL | {"first": first, "second": "-DB=2"}, ["-E", "-optf", "first,second", "macros.cu"]
+    got, expected = (cached.run(files, [*nvcc, *words]) for nvcc in (["nvcc"], bare_nvcc()))
+    assert (got.status, got.stdout[-5:]) == (expected.status, expected.stdout[-5:])
 
 
 def test_a_file_of_templates_alone_gives_the_same_object_each_time(cached):

@@ -26,6 +26,7 @@ from tms_wheelkit.builder.compile.driver.nvcc_flags import rewrite_for_nvcc
 from tms_wheelkit.builder.compile.driver.paths import with_stable_paths
 from tms_wheelkit.builder.compile.driver.settings import DriverSettings
 from tms_wheelkit.builder.compile.objects import ObjectsDirectory
+from tms_wheelkit.builder.compile.other_compilers import _compilers_of
 from tms_wheelkit.builder.diagnose.log import build_error, first_error
 from tms_wheelkit.builder.job import Job
 from tms_wheelkit.builder.source.git_url import _GitUrl
@@ -145,6 +146,8 @@ def _module() -> bytes:
 def elf(data: bytes) -> None:
     facts, _, _ = read_binary(BytesSource(data))
     assert (facts is not None) == data.startswith(b"\x7fELF")
+    with (_saved("comment", data, "k.so") / "k.so").open("rb") as saved:
+        assert all(_compilers_of(saved))
     assert leading_exports(data[: len(data) // 2]) in (None, leading_exports(data))
     if facts and facts.is_dynamic and not facts.defects:
         assert facts.segments

@@ -1,8 +1,9 @@
 """Read the file of --machine, which is the output of `doctor --format json` on the target."""
 
 import json
+import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, NotRequired, TypedDict
 
 from tms_wheelkit.cuda.versions import major_of_driver
 from tms_wheelkit.errors import SettingsError
@@ -20,29 +21,59 @@ class TargetMachine(NamedTuple):
     libraries: tuple[str, ...] | None  # the sonames that its loader can find
 
 
+class _Python(TypedDict):
+    """The part of doctor's `python` that is read."""
+
+    version: str | None
+
+
+class _Gpu(TypedDict):
+    """The part of an item of doctor's `gpus` that is read."""
+
+    code: str | None
+
+
+class _Driver(TypedDict):
+    """doctor's `driver`."""
+
+    version: str
+    cuda: str | None
+
+
+class _DoctorOutput(TypedDict):
+    """The fields of doctor's JSON that are read."""
+
+    arch: str
+    page_size: int
+    glibc: NotRequired[str | None]
+    python: _Python
+    gpus: list[_Gpu]
+    driver: _Driver | None
+    libraries: NotRequired[list[str] | None]
+
+
 def read_machine(file: Path) -> TargetMachine:
     """Read a machine's description, or raise an error if the file is not the output of doctor."""
+    import msgspec  # imported here, because every command imports this module, and few have --machine
+
+    text = read_text_file(file, "the machine's description")
     try:
-        return _parse_machine(json.loads(read_text_file(file, "the machine's description")))
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        detail = (
-            f": it is not valid JSON on line {error.lineno}"
-            if isinstance(error, json.JSONDecodeError)
-            else ""
-        )
-        raise SettingsError(
-            f"{file} is not the output of doctor{detail}",
-            fix="on the target, run: tms-wheelkit doctor --format json > machine.json",
-        ) from None
+        return _parse_machine(msgspec.convert(json.loads(text), _DoctorOutput))
+    except json.JSONDecodeError as error:
+        fault = f"it is not valid JSON on line {error.lineno}"
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
+        fault = str(error)
+    raise SettingsError(
+        f"{file} is not the output of doctor: {fault}",
+        fix="on the target, run: tms-wheelkit doctor --format json > machine.json",
+    )
 
 
-def _parse_machine(facts: Any) -> TargetMachine:
-    """Pick the facts that matter to a build or a check out of doctor's JSON."""
-    libraries = facts.get("libraries")
-    # An empty architecture would stand for this machine's own, and a text would be read as a list of letters.
-    if not facts["arch"].isidentifier() or not isinstance(libraries, list | None):
-        raise ValueError
-    settings = {
+def _parse_machine(facts: _DoctorOutput) -> TargetMachine:
+    """Pick the facts that matter to a build or a check out of doctor's JSON. Raise ValueError for a bad one."""
+    if not facts["arch"].isidentifier():  # an empty one would stand for this machine's own
+        raise ValueError("`arch` is not an architecture")
+    settings: dict[str, object] = {
         "arch": facts["arch"],
         "python": facts["python"]["version"],
         "gpu": [gpu["code"] for gpu in facts["gpus"] if gpu["code"]],
@@ -51,13 +82,17 @@ def _parse_machine(facts: Any) -> TargetMachine:
     if driver:
         settings["driver-cuda"] = driver["cuda"] or str(major_of_driver(driver["version"]))
     glibc = None
-    if facts.get("glibc"):
-        major, minor = facts["glibc"].split(".")[:2]
-        glibc = (int(major), int(minor))
-    if libraries is not None:
-        libraries = tuple(map(str.strip, libraries))
+    if glibc_text := facts.get("glibc"):
+        match = re.match(r"(\d+)\.(\d+)", glibc_text)
+        if not match:
+            raise ValueError("`glibc` is not a version")
+        glibc = (int(match[1]), int(match[2]))
+    libraries = facts.get("libraries")
     return TargetMachine(
-        settings, has_large_pages=facts["page_size"] > 4096, glibc=glibc, libraries=libraries
+        settings,
+        has_large_pages=facts["page_size"] > 4096,
+        glibc=glibc,
+        libraries=None if libraries is None else tuple(map(str.strip, libraries)),
     )
 
 

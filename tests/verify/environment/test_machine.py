@@ -35,11 +35,21 @@ def test_doctors_own_output_names_this_machine(index):
     assert host_arch() in target and str(PythonVersion.parse(facts["python"]["version"])) in target
 
 
-@pytest.mark.parametrize("facts", [{"arch": None}, {"arch": " "}, {"libraries": "libc.so.6"}])
-def test_a_fact_that_doctor_would_not_write_is_refused(index, facts):
-    assert (
-        "not the output of doctor" in judge(index, "demo", *machine(**facts), exit_code=2)["error"]["message"]
-    )
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("arch", None),
+        ("arch", " "),
+        ("libraries", "libc.so.6"),
+        ("page_size", float("nan")),
+        ("page_size", "65536"),
+        ("glibc", "new"),
+        ("gpus", ["sm_121"]),
+    ],
+)
+def test_a_fact_that_doctor_would_not_write_is_refused_by_name(index, name, value):
+    message = judge(index, "demo", *machine(**{name: value}), exit_code=2)["error"]["message"]
+    assert "not the output of doctor" in message and name in message
 
 
 def test_a_slip_in_an_edited_file_is_named_by_its_line(index):

@@ -59,6 +59,12 @@ def test_gcc_with_flags_from_its_list(compare, count):
     assert passed > count / 3
 
 
+@pytest.mark.parametrize("flag", ["--print-libgcc-file-name", "-dumpmachine", "-print-multi-lib"])
+def test_a_compile_that_only_prints(compare, flag):
+    got, _ = compare("g++", ["src/k.c", "-c", "-o", "k.o", flag])
+    assert got.stdout and not got.status
+
+
 REWRITTEN_NVCC_OPTIONS = ("-arch", "-code", "-gencode", "-t", "-dlto", "-lto")
 
 

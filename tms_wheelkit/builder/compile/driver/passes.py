@@ -94,6 +94,8 @@ def _gcc_plan(gcc: RealCompiler, command: Command) -> list[str]:
         if words:  # a program to run
             program, *arguments = words
             plan += [_find_on_path(program, gcc.environment), *arguments]
+    if not plan:  # an option such as -print-libgcc-file-name makes gcc stop before it compiles
+        raise Uncacheable
 
     unsafe_prefixes = tuple(_OPTIONS_WITH_UNNAMED_FILES.split())
     for word in plan + command.words:

@@ -154,16 +154,18 @@ class _MemberReader(NamedTuple):
         digest = hashlib.sha256()
         other = hashlib.new(algorithm) if algorithm else None
         source = MemberSource(file, entry)
-        spotter = HeaderSpotter()
+        # A known member's facts are reused if its hash agrees, so it is not searched for fatbins as it streams.
+        spotter = None if entry.name in self.known else HeaderSpotter()
         for chunk in until_stopped(self.stop, member_chunks(file, entry, source.bookmarks)):
             digest.update(chunk)
             if other:
                 other.update(chunk)
             if chunk and not source.excerpts:
                 source.excerpts.append((0, chunk[:_HEAD_SIZE]))
-            source.excerpts.extend(spotter.excerpts(chunk))
+            if spotter:
+                source.excerpts.extend(spotter.excerpts(chunk))
         content = MemberContent(digest.digest(), other.digest() if other else b"")
-        return self._with_facts(content, entry, source, spotter.starts)
+        return self._with_facts(content, entry, source, spotter.starts if spotter else None)
 
     def _with_facts(
         self, content: MemberContent, entry: ZipEntry, source: DataSource, starts: Iterable[int] | None = None

@@ -37,14 +37,17 @@ class CommandWithHelp(click.Command):
         super().__init__(*args, **kwargs)
         self.examples = examples
         self.common = common
-        self.context_settings["help_option_names"] = ["-h", "--help"]
         # Set explicitly, because click would cut the line short in the list of commands.
         self.short_help = (self.help or "").partition("\n")[0]
         if common:
             self.params.append(self._short_help_option())
 
+    def get_help_option_names(self, ctx: click.Context) -> list[str]:
+        """Return the names of click's own help option. click keeps the first answer, so no context may change it."""
+        return ["--help"] if self.common else ["-h", "--help"]
+
     def _short_help_option(self) -> click.Option:
-        """Return the `-h` option. click then gives its own help option only the name `--help`."""
+        """Return the `-h` option."""
 
         def show(context: click.Context, _: click.Parameter, is_given: bool) -> None:
             """Print the short help and exit, if `-h` was given."""

@@ -10,7 +10,7 @@ from tests.support.cli import call_cli
 from tests.support.projects import git, snapshot, write_files
 from tms_wheelkit.builder.plan import plan_jobs
 from tms_wheelkit.builder.source.copy import copy_root, make_private_copy, open_source
-from tms_wheelkit.builder.source.patches import read_patch
+from tms_wheelkit.builder.source.patches import apply_patches, read_patch
 from tms_wheelkit.errors import InputError
 from tms_wheelkit.settings.keys import Settings
 
@@ -166,3 +166,12 @@ def test_the_project_and_its_settings_are_read_after_the_patch(tmp_path):
     )
     (line,) = call_cli("build", project, "--dry-run", "--format", "json").json()["plan"]
     assert line.endswith(f"into {project / 'new'}, patched with fix.patch")
+
+
+@pytest.mark.parametrize("name", [b"a b.c", "caf\xe9.c".encode(), b"caf\xe9.c", b"\xd4" * 150, b'a"b.c'])
+def test_a_patched_file_gets_the_fixed_date_whatever_its_name(tmp_path, name):
+    (tmp_path / "p.patch").write_bytes(b"--- /dev/null\n+++ b/%s\t\n@@ -0,0 +1 @@\n+one\n" % name)
+    project = tmp_path / "project"
+    project.mkdir()
+    apply_patches([read_patch(tmp_path / "p.patch")], project, project, date=1000)
+    assert (project / os.fsdecode(name)).stat().st_mtime == 1000

@@ -85,12 +85,12 @@ def _apply_patch(patch: Patch, scratch_file: Path, project: Path, top: Path) -> 
         variants.insert(0, patch.text.replace(b"\r\n", b"\n"))
 
     scratch_file.write_bytes(variants[0])
-    listed = _git_apply(scratch_file, project, "--numstat", "-z")
+    listed = _git_apply(scratch_file, project, "--numstat")
     if listed.returncode:
         raise InputError(
             f"{patch.path} is not a patch that git can read: {_git_errors(listed)}", fix=_HOW_TO_MAKE_A_PATCH
         )
-    names = [entry.split("\t", 2)[2] for entry in listed.stdout.split("\0") if entry]
+    names = [_unquoted(line.split("\t", 2)[2]) for line in listed.stdout.splitlines()]
     folder = _base_folder(names, project, top)
 
     for text in variants:
@@ -99,6 +99,13 @@ def _apply_patch(patch: Patch, scratch_file: Path, project: Path, top: Path) -> 
             return [folder / name for name in names]
     scratch_file.write_bytes(variants[0])
     raise _does_not_apply_error(patch, scratch_file, folder)
+
+
+def _unquoted(name: str) -> str:
+    """Return a path that git printed. git writes an unusual one in quotes, with an escape for each odd byte."""
+    if not name.startswith('"'):
+        return name
+    return os.fsdecode(codecs.decode(name[1:-1], "unicode_escape").encode("latin-1"))
 
 
 def _base_folder(names: Sequence[str], project: Path, top: Path) -> Path:

@@ -57,3 +57,12 @@ def test_an_import_test_runs_again_after_any_change_and_other_tests_always(tmp_p
         assert [build(), build()] == [(True, 1)] * 2
     (source / "code.py").write_text(code + "x = 1\n")
     assert build() == (True, 0)
+
+
+def test_an_import_test_runs_again_if_it_can_import_from_outside(tmp_path):
+    source = write_files(tmp_path / "demo", project("demo", code="x = 1\n"))
+    target = ("--arch", "aarch64", "--python", "3.12", "-o", tmp_path / "out")
+    test = ("--test-command", "python -c 'import checks'", "--env", f"PYTHONPATH={tmp_path / 'outside'}")
+    for code, exit_code in (("x = 1", 0), ("assert False", 1)):
+        write_files(tmp_path / "outside", {"checks.py": code})
+        assert call_cli("build", source, *target, *test).returncode == exit_code

@@ -59,7 +59,9 @@ def _run_test_command(
     platform = Platform(job.arch, job.python)
     variables = job.fill_values(settings.env)
     earlier_pass = None
-    if only_imports(command):
+    # A path in a variable, such as PYTHONPATH, leads to files that the cache's key does not cover.
+    names_a_path = any("/" in value for value in variables.values())
+    if only_imports(command) and not names_a_path:
         inputs = (command, variables, inherited_variables(), settings.cpu)
         earlier_pass = cached_load_result(wheel, platform, session, extras, inputs)
     if earlier_pass and earlier_pass.read():
@@ -96,10 +98,7 @@ def _run_test_command(
 
 
 def only_imports(command: str) -> bool:
-    """Return whether a shell command is `python -c` with nothing but import statements.
-
-    Such a command can read only what the real load can, so its result may be cached in the same way.
-    """
+    """Return whether a shell command is `python -c` with nothing but import statements."""
     match = _PYTHON_CODE.fullmatch(command.strip())
     if not match:
         return False

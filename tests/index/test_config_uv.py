@@ -111,6 +111,8 @@ optional-dependencies = {{Own_GPU = ["demo"], other = ["demo"], all = ["app[own-
 [dependency-groups]
 own = ["demo"]
 outer = [{{include-group = "own"}}]
+gpu = ["app[all]"]
+all-gpu = [{{include-group = "gpu"}}]
 [tool.uv.sources]
 """
 
@@ -137,6 +139,13 @@ def test_a_source_counts_only_for_its_extra_or_group(configure, condition, optio
     report = checked(*options)
     assert [versions(report)[name] for name in ("demo", "both")] == uv_chooses(*options)
     assert not report["skipped"]
+
+
+@pytest.mark.parametrize("group", ["gpu", "all-gpu"])
+def test_a_group_that_requires_an_extra_gets_that_extras_source(configure, group):
+    source = 'demo = {{index = "my-own", extra = "own-gpu"}}\n'
+    configure({"project/pyproject.toml": f"{SECTIONS}{source}{PRIVATE}explicit = true"})
+    assert versions(checked("--group", group))["demo"] == uv_chooses("--extra", "all")[0] == "1"
 
 
 @pytest.mark.parametrize(("arch", "version"), [("aarch64", "1"), ("x86_64", "9"), ("aarch64,x86_64", None)])

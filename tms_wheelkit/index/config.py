@@ -15,7 +15,7 @@ from tms_wheelkit import net, urls
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.index.config_pip import PIP_TRUE_VALUES, pip_number, pip_options, pip_path
-from tms_wheelkit.index.config_uv import UvSettings, pins_that_may_hold, selected_sections
+from tms_wheelkit.index.config_uv import UvSettings, pins_that_may_hold
 from tms_wheelkit.index.location import DEFAULT_INDEX, IndexLocation, SourceOrigin, as_url
 from tms_wheelkit.index.model import FileRow, FileRule
 from tms_wheelkit.platforms import PythonVersion, host_arch
@@ -67,6 +67,8 @@ class RequirementsFileIndexes:
     find_links: list[tuple[str, str]] = field(default_factory=list)
     no_index: bool = False
     trusted_hosts: list[str] = field(default_factory=list)
+    # For a pyproject.toml, the extras and groups that are in use, each as (kind, name). uv's pins depend on them.
+    sections: set[tuple[str, str]] | None = None
 
 
 def index_address(index: str) -> str:
@@ -124,11 +126,7 @@ def read_sources(
     all_sources = main + preferred + extra + links
     for pinned_to in pins.values():
         all_sources += pinned_to
-    # Only -r with a pyproject.toml selects among its extras and groups.
-    sections = None
-    if pins and project and file_indexes:
-        sections = selected_sections(project / "pyproject.toml", settings)
-    held_pins, unsure_pins = pins_that_may_hold(pins, settings, sections)
+    held_pins, unsure_pins = pins_that_may_hold(pins, settings, file.sections)
     if str(uv.value("index-strategy")).startswith("unsafe-"):
         # Under these strategies no index hides another.
         extra = preferred + extra

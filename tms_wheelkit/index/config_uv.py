@@ -17,7 +17,6 @@ from tms_wheelkit import urls
 from tms_wheelkit.errors import SettingsError
 from tms_wheelkit.files import expand_home
 from tms_wheelkit.index.config_pip import PIP_TRUE_VALUES, option_name
-from tms_wheelkit.index.contents import parse_requirement
 from tms_wheelkit.index.location import DEFAULT_INDEX, IndexLocation, SourceOrigin, as_url
 from tms_wheelkit.index.model import Platform
 from tms_wheelkit.index.selection import marker_environment
@@ -166,24 +165,6 @@ class UvSettings:
                     index = index._replace(section=(kind, canonicalize_name(entry[kind])))
                 pins.setdefault(canonicalize_name(package), []).append(index)
         return pins
-
-
-def selected_sections(pyproject: Path, settings: Settings) -> set[tuple[str, str]]:
-    """Return the extras and groups that the settings name, and the project's extras that those require."""
-    document = read_toml(pyproject)
-    project = document.get("project", {})
-    tables = {
-        "extra": project.get("optional-dependencies", {}),
-        "group": document.get("dependency-groups", {}),
-    }
-    lists = {(kind, canonicalize_name(name)): table[name] for kind, table in tables.items() for name in table}
-    selected = [("extra", canonicalize_name(name)) for name in settings.extra]
-    selected += [("group", canonicalize_name(name)) for name in settings.group]
-    for section in selected:  # the list grows during the loop
-        for requirement in filter(None, map(parse_requirement, map(str, lists.get(section, ())))):
-            if canonicalize_name(requirement.name) == canonicalize_name(project.get("name", "")):
-                selected += {("extra", canonicalize_name(name)) for name in requirement.extras} - {*selected}
-    return set(selected)
 
 
 def pins_that_may_hold(

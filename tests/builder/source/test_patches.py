@@ -175,3 +175,12 @@ def test_a_patched_file_gets_the_fixed_date_whatever_its_name(tmp_path, name):
     project.mkdir()
     apply_patches([read_patch(tmp_path / "p.patch")], project, project, date=1000)
     assert (project / os.fsdecode(name)).stat().st_mtime == 1000
+
+
+@pytest.mark.parametrize(("name", "mode"), [("link", "120000"), ("x" * 300, "100644")])
+def test_a_file_that_cannot_be_written_is_named(tmp_path, name, mode):
+    (tmp_path / "p.patch").write_text(f"diff --git a/b/{name} b/b/{name}\nnew file mode {mode}\n")
+    project = tmp_path / "project"
+    project.mkdir()
+    with pytest.raises(InputError, match=f"git cannot write .*b/{name}"):
+        apply_patches([read_patch(tmp_path / "p.patch")], project, project, date=1000)

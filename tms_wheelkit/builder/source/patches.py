@@ -95,8 +95,15 @@ def _apply_patch(patch: Patch, scratch_file: Path, project: Path, top: Path) -> 
 
     for text in variants:
         scratch_file.write_bytes(text)
-        if _applies(scratch_file, folder):
-            return [folder / name for name in names]
+        if not _applies(scratch_file, folder, "--check"):
+            continue
+        applied = _git_apply(scratch_file, folder)
+        if applied.returncode:
+            raise InputError(
+                f"git cannot write the files of the patch {patch.path}: {_git_errors(applied)}",
+                fix="check their names and modes in the patch, and that the disk has room",
+            )
+        return [folder / name for name in names]
     scratch_file.write_bytes(variants[0])
     raise _does_not_apply_error(patch, scratch_file, folder)
 

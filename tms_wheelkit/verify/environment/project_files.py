@@ -63,15 +63,18 @@ def export_uv_lock(file: Path, extras: Sequence[str], groups: Sequence[str]) -> 
     return result.stdout
 
 
+# An extra or a dependency group, as its kind and name, such as ("extra", "gpu").
+_Section = tuple[str, str]
+# The sections that are being expanded, the outermost first. One that includes itself is not entered again.
+_Expanding = tuple[_Section, ...]
+
+
 class DeclaredRequirement(NamedTuple):
     """A requirement of a pyproject.toml, not yet parsed."""
 
     place: str  # file:line
     text: str  # in the syntax of a requirements file
-
-
-# The extras and groups that are being expanded, each as (kind, name). One that includes itself is not entered again.
-_Expanding = tuple[tuple[str, str], ...]
+    sections: frozenset[_Section] = frozenset()  # those that it belongs to
 
 
 class Pyproject:
@@ -113,6 +116,15 @@ class Pyproject:
         for group in groups:
             yield from self._expand_named("group", group, ())
 
+    def sections_in_use(self, extras: Sequence[str], groups: Sequence[str]) -> set[_Section]:
+        """Return the extras and groups whose entries of [tool.uv.sources] hold when these ones are asked for."""
+        asked_extras = set(map(canonicalize_name, extras))
+        declared = list(self.requirements([], groups))
+        for extra in sorted(asked_extras & self._extras.keys()):  # only a build can list the others
+            declared += self._expand_named("extra", extra, ())
+        sections: set[_Section] = {("extra", extra) for extra in asked_extras}
+        return sections.union(*(requirement.sections for requirement in declared))
+
     def uv_requirements(self, key: str) -> list[DeclaredRequirement]:
         """Return the requirements under a key of [tool.uv], such as constraint-dependencies."""
         return [DeclaredRequirement(self._place_of(text), text) for text in _as_list(self._uv.get(key, []))]
@@ -153,19 +165,20 @@ class Pyproject:
                     for declared in self._expand_named("extra", extra, expanding):
                         yield declared._replace(text=_with_marker(declared.text, requirement.marker))
             else:
-                yield DeclaredRequirement(place, item)
-                for text in self._url_requirements(requirement, expanding):
+                sections = _sections_of(expanding)
+                yield DeclaredRequirement(place, item, sections)
+                for text in self._url_requirements(requirement, sections):
                     yield DeclaredRequirement(place, text)
 
-    def _url_requirements(self, requirement: Requirement, expanding: _Expanding) -> Iterator[str]:
-        """Yield `name @ URL` for each URL that [tool.uv.sources] gives for a requirement in this extra or group."""
+    def _url_requirements(self, requirement: Requirement, sections: frozenset[_Section]) -> Iterator[str]:
+        """Yield `name @ URL` for each URL that [tool.uv.sources] gives for a requirement in these sections."""
         name = canonicalize_name(requirement.name)
         sources = self._sources.get(name, [])
         if not isinstance(sources, list):
             sources = [sources]
         for source in sources:
             url = self._source_url(name, source)
-            if url and _source_applies(source, expanding):
+            if url and _source_applies(source, sections):
                 text = f"{name}[{','.join(sorted(requirement.extras))}] @ {url}"
                 text = _with_marker(text, requirement.marker)
                 yield _with_marker(text, source.get("marker"))
@@ -207,16 +220,17 @@ class Pyproject:
         return str(self._file)
 
 
-def _source_applies(source: dict[str, Any], expanding: _Expanding) -> bool:
-    """Return whether an entry of [tool.uv.sources] holds for the list of requirements that is being expanded.
+def _sections_of(expanding: _Expanding) -> frozenset[_Section]:
+    """Return the sections that a requirement belongs to. As in uv: the extra that lists it, and the group asked for."""
+    extra = [section for section in expanding[-1:] if section[0] == "extra"]
+    group = [section for section in expanding[:1] if section[0] == "group"]
+    return frozenset(extra + group)
 
-    As in uv, a requirement belongs to the extra that lists it, or to the group that was asked for.
-    """
-    if "extra" in source:
-        return expanding[-1:] == (("extra", canonicalize_name(source["extra"])),)
-    if "group" in source:
-        return expanding[:1] == (("group", canonicalize_name(source["group"])),)
-    return True
+
+def _source_applies(source: dict[str, Any], sections: frozenset[_Section]) -> bool:
+    """Return whether an entry of [tool.uv.sources] holds for a requirement that belongs to these sections."""
+    kinds = source.keys() & {"extra", "group"}
+    return all((kind, canonicalize_name(source[kind])) in sections for kind in kinds)
 
 
 def _as_list(value: Any) -> list[Any]:

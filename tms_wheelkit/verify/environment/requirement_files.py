@@ -165,7 +165,9 @@ class _RequirementsReader:
         wanted = self._wanted
         try:
             project = wanted.projects[file] = Pyproject(file)
-            sections = [
+            if file.parent == wanted.project_dir:
+                wanted.indexes.sections = project.sections_in_use(extras, groups)
+            lists = [
                 (wanted.lines, list(project.requirements(extras, groups))),
                 (wanted.constraints, project.uv_requirements("constraint-dependencies")),
                 (wanted.overrides, project.uv_requirements("override-dependencies")),
@@ -175,8 +177,8 @@ class _RequirementsReader:
                 f"{file} does not list its dependencies in the standard form: {error}",
                 fix='give each list as texts in quotes, such as dependencies = ["torch>=2.11"]',
             ) from None
-        for destination, declared in sections:
-            for place, text in declared:
+        for destination, declared in lists:
+            for place, text, _ in declared:
                 try:
                     line = parse_line(place, text)
                 except (ValueError, OSError) as error:

@@ -156,7 +156,10 @@ class _SourcesBuild:
                 compiled, source, settings, session, work, earlier_wheels=earlier_wheels, explain=self.explain
             )
 
-        wheels = tuple(replace(wheel, recipe=prepared.recipe_name) for wheel in report.wheels)
+        patches = tuple(patch.path.name for patch in source.patches)
+        wheels = tuple(
+            replace(wheel, recipe=prepared.recipe_name, patches=patches) for wheel in report.wheels
+        )
         return replace(report, wheels=wheels, skipped=(*prepared.skipped, *report.skipped))
 
     def _requirement_wheel(

@@ -13,7 +13,9 @@ from tms_wheelkit.builder.job import Job, create_log
 from tms_wheelkit.builder.source.copy import ProjectSource, make_private_copy
 from tms_wheelkit.errors import WheelkitError
 from tms_wheelkit.index.model import Platform
+from tms_wheelkit.index.store import CacheEntry
 from tms_wheelkit.report.model import Finding, Report, Skipped
+from tms_wheelkit.runtime.file_trace import FileTrace, UsedFile
 from tms_wheelkit.runtime.load import installed
 from tms_wheelkit.session import Session
 from tms_wheelkit.settings.keys import Settings
@@ -59,12 +61,10 @@ def _run_test_command(
     platform = Platform(job.arch, job.python)
     variables = job.fill_values(settings.env)
     earlier_pass = None
-    # A path in a variable, such as PYTHONPATH, leads to files that the cache's key does not cover.
-    names_a_path = any("/" in value for value in variables.values())
-    if only_imports(command) and not names_a_path:
+    if only_imports(command):
         inputs = (command, variables, inherited_variables(), settings.cpu)
         earlier_pass = cached_load_result(wheel, platform, session, extras, inputs)
-    if earlier_pass and earlier_pass.read():
+    if earlier_pass and _still_stands(earlier_pass):
         progress.step(f"The test command only imports, and passed before with the same files for {job}")
         return
 
@@ -82,7 +82,15 @@ def _run_test_command(
             project = make_private_copy(source, job, settings, folder)
             command = command.replace("{project}", shlex.quote(str(project)))
         log = create_log("test", source.folder.name, job)
+        trace = FileTrace(folder)
+        if earlier_pass:
+            variables = {**variables, **trace.variables}
         status = installation.run_shell_command(command, log, env=variables)
+        if earlier_pass and not status and not installation.not_installed:
+            # The entry's key covers what is installed and the target's Python.
+            earlier_pass.write(
+                trace.files_used(ignored=[installation.venv.root.parent, installation.target.root])
+            )
     if status:
         ending = f"was killed by signal {-status}" if status < 0 else f"ended with exit {status}"
         output = [line[:300] for line in log.read_text("utf-8", "replace").splitlines() if line.strip()]
@@ -93,8 +101,12 @@ def _run_test_command(
             message="\n".join([f"the test command {ending}", *output[-_OUTPUT_LINES_SHOWN:]]),
             fix=f"read its whole output in {log}",
         )
-    elif earlier_pass and not installation.not_installed:
-        earlier_pass.write(True)
+
+
+def _still_stands(earlier_pass: CacheEntry) -> bool:
+    """Return whether a pass is stored, and none of the files that the command used has changed since."""
+    used = earlier_pass.read()
+    return used is not None and not any(UsedFile(*file).has_changed() for file in used)
 
 
 def only_imports(command: str) -> bool:

@@ -82,6 +82,7 @@ class WheelSummary(_Redacted):
     loaded_on: tuple[str, ...] = ()  # the GPUs of this machine whose driver loaded the device code
     torch: str | None = None  # the version that the build compiled against
     recipe: str | None = None  # the project whose recipe the build used
+    patches: tuple[str, ...] = ()  # the names of those that the build applied, in order
     switches: tuple[str, ...] = ()  # the flags that the build added, since the project needs them
     extras: tuple[str, ...] = ()  # the extras that install libraries which the wheel links
 

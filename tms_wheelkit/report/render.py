@@ -232,6 +232,8 @@ def _summary_sections(
         yield "torch", [f"built against {wheel.torch}"]
     if wheel.recipe:
         yield "recipe", [f"{wheel.recipe} (--no-recipe builds without it)"]
+    if wheel.patches:
+        yield "patched", [f"with {join_names(wheel.patches, len(wheel.patches))}"]
     if wheel.switches:
         yield "switch", [f"{' '.join(wheel.switches)} (added, since the project needs it)"]
     yield "runs", gpu_support_lines(wheel.gpus)

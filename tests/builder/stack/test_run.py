@@ -138,3 +138,13 @@ def test_a_recipes_patch_mends_an_import_and_is_reported(links):
             "built with its recipe",
             "patched with mend.patch",
         )
+
+
+def test_only_the_patch_that_the_build_applied_is_reported(links):
+    patch = "--- a/code.py\n+++ b/code.py\n@@ -1 +1 @@\n-x = 1\n+x = 2\n"
+    files = project("wheelkit-own", code="x = 1\n") | {"own.patch": patch}
+    files["pyproject.toml"] += '\n[tool.tms-wheelkit]\npatch = "own.patch"\n'
+    write_files(Path("own"), files)
+    write_files(Path(), {"unused.patch": patch, "recipes.toml": '[[wheelkit-own]]\npatch = ["unused.patch"]'})
+    [difference] = run("./own", "--recipes", "recipes.toml")["differences"]
+    assert difference["after"] == "patched with own.patch"

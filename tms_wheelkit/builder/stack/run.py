@@ -148,7 +148,7 @@ class _SetBuild:
         # With --relax, a published version may have replaced a build that failed.
         still_needed = {source.label for source in plan.builds if source in self._attempted}
         self.failures = {label: report for label, report in self.failures.items() if label in still_needed}
-        self.report = summary.set_report(plan, plan.report, self.failures, self._settings)
+        self.report = summary.set_report(plan, plan.report, self.failures, self._wheelhouse, self._settings)
         return plan
 
     def _build_all(self, plan: SetPlan) -> SetPlan:
@@ -207,7 +207,7 @@ class _SetBuild:
             wheel = Path(report.wheels[0].path)
             source.check_project_name(wheel)
             if not is_shard:
-                wheel = self._wheelhouse.add(wheel, build_key=key, torch=report.wheels[0].torch)
+                wheel = self._wheelhouse.add_built(report.wheels[0], key)
             self._planner.add_built_wheel(source, wheel)
         if report.ok or not report.wheels:
             self._cleanup.callback(remove_tree, output)
@@ -252,7 +252,7 @@ class _SetBuild:
         if missing:
             progress.step(f"Filling {self._wheelhouse.folder}")
         for wheel in process.in_parallel(index.download, missing, net.CONNECTIONS):
-            self._wheelhouse.add(wheel)
+            self._wheelhouse.add_published(wheel)
 
     def _verify_and_lock(self, plan: SetPlan) -> None:
         """Install and load the output directory's wheels, and write locked.txt if they pass."""
@@ -260,7 +260,9 @@ class _SetBuild:
         filenames = [package.distribution.filename for package in choices.environment.packages.values()]
         hashes = {filename: wheelhouse.hash_of(filename) or "" for filename in filenames}
         checked = verify_wheelhouse(choices, wheelhouse, hashes, self._settings)
-        self.report = summary.set_report(plan, checked, failed=(), settings=self._settings)
+        self.report = summary.set_report(
+            plan, checked, failed=(), wheelhouse=wheelhouse, settings=self._settings
+        )
         if not self.report.ok:
             wheelhouse.remove_locked_file()
             return

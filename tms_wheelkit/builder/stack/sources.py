@@ -25,7 +25,7 @@ from tms_wheelkit.builder.source.copy import (
 from tms_wheelkit.builder.source.fetch import fetch_recipe_source, fetch_source
 from tms_wheelkit.builder.source.git_url import check_reachable, find_subdirectory
 from tms_wheelkit.builder.source.project import read_project
-from tms_wheelkit.builder.source.recipes import find_recipe
+from tms_wheelkit.builder.source.recipes import Recipe, find_recipe
 from tms_wheelkit.cuda.torch import TORCH, cuda_of_release
 from tms_wheelkit.cuda.versions import DEFAULT_CUDA, OLDEST_BUILDABLE, CudaVersion
 from tms_wheelkit.errors import InputError
@@ -76,6 +76,7 @@ class SetSource:
     build_requires: tuple[Requirement, ...] = ()
     cuda_file: str | None = None  # a file that shows that the source has CUDA
     line: UncheckedLine | None = None  # the user's line, if one names this source
+    recipe: Recipe | None = None
 
     @property
     def is_remote(self) -> bool:
@@ -153,7 +154,9 @@ class SourceFinder:
             url = git_source(build.repository, version)
             wheels = [file for file in listing.files(version) if file.is_wheel]
             requires = index.requires(wheels[0]) if wheels else ()
-            return SetSource(label=name, version=version, source=url, identity=url, requires=requires)
+            return SetSource(
+                label=name, version=version, source=url, identity=url, requires=requires, recipe=recipe
+            )
 
         sdist = preferred_sdist(listing.files(version))
         if not sdist:
@@ -187,7 +190,8 @@ class SourceFinder:
         project = read_project(source.folder)
         name = name or project.name
         version = version or project.version
-        if recipe := find_recipe(name, version, self._settings):
+        recipe = find_recipe(name, version, self._settings)
+        if recipe:
             project = recipe.apply_to_project(project)
 
         if source.is_temporary:
@@ -212,6 +216,7 @@ class SourceFinder:
             build_requires=_valid_requirements((*project.build_requires, *project.setup_imports)),
             cuda_file=cuda_file,
             line=line,
+            recipe=recipe,
         )
 
 
@@ -254,7 +259,7 @@ def build_key(
     """Return a hash of everything that decides a source's wheel, except the version of torch."""
     values = [getattr(settings, name) for name in _SETTINGS_IN_BUILD_KEY]
     patches = []
-    if recipe := find_recipe(source.label, source.version, settings):
+    if recipe := source.recipe:
         values += [getattr(recipe.settings, name) for name in _SETTINGS_IN_BUILD_KEY]
         patches = [sha256_of(file) for file in recipe.settings.patch if file.is_file()]
     target = (environment.platform.arch, environment.platform.python)

@@ -5,10 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from packaging.version import Version
-
 from tms_wheelkit.analysis.requirements import installed_cuda_majors, requirement_name
-from tms_wheelkit.builder.source.recipes import find_recipe
 from tms_wheelkit.builder.stack.choices import Choices
 from tms_wheelkit.builder.stack.plan import SetPlan
 from tms_wheelkit.builder.stack.prove import unmet_requirements
@@ -35,7 +32,9 @@ _UNAVAILABLE = "dependency-unavailable"
 _MAX_DOWNLOADS_NAMED = 5
 
 
-def set_report(plan: SetPlan, checked: Report, failed: Collection[str], settings: Settings) -> Report:
+def set_report(
+    plan: SetPlan, checked: Report, failed: Collection[str], wheelhouse: Wheelhouse, settings: Settings
+) -> Report:
     """Return the report of `build -r`.
 
     `checked` has the findings about its packages, and `failed` the labels of the builds that gave no wheel.
@@ -57,7 +56,10 @@ def set_report(plan: SetPlan, checked: Report, failed: Collection[str], settings
         packages=packages,
         system_packages=checked.system_packages,
         driver=LOWEST_DRIVER.get(max(cuda_majors, default=0)),
-        differences=(*_differences(plan.choices, settings), *_recipes_used(packages, settings)),
+        differences=(
+            *_differences(plan.choices, settings),
+            *_recipes_used(plan.choices, wheelhouse, settings),
+        ),
         findings=tuple(outcome for outcome in outcomes if isinstance(outcome, Finding)),
         skipped=tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped)),
     )
@@ -216,17 +218,16 @@ def _differences(choices: Choices, settings: Settings) -> Iterator[Difference]:
         yield difference(target=name, what="skipped", before=f"required by {required_by}", after="left out")
 
 
-def _recipes_used(packages: Sequence[PackageSummary], settings: Settings) -> Iterator[Difference]:
-    """Yield a difference for each package that is built with a recipe, which may patch its source."""
+def _recipes_used(choices: Choices, wheelhouse: Wheelhouse, settings: Settings) -> Iterator[Difference]:
+    """Yield a difference for each package that was built with a recipe, which may patch its source."""
     baseline = join_names(map(str, settings.requirement))
-    for package in packages:
-        version = Version(package.version) if package.version else None
-        recipe = find_recipe(package.name, version, settings) if package.origin == "built" else None
+    for name, files in sorted(choices.built.items()):
+        filename = files[0][0]
+        recipe, patches = wheelhouse.recipe_and_patches(filename)
         if recipe:
-            patches = join_names(patch.name for patch in recipe.settings.patch)
-            after = f"patched with {patches}" if patches else ""
+            after = f"patched with {join_names(patches)}" if patches else ""
             yield Difference(
-                baseline=baseline, target=package.name, what="built with its recipe", before="", after=after
+                baseline=baseline, target=name, what="built with its recipe", before="", after=after
             )
 
 
@@ -293,4 +294,6 @@ def _describe_source(source: SetSource, plan: SetPlan, settings: Settings) -> st
         against.append(f"torch {torch}")
     if against:
         text += f", against {join_names(against)}"
+    if source.recipe:
+        text += ", with its recipe"
     return text

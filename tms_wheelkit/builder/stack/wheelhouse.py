@@ -16,6 +16,7 @@ from tms_wheelkit.files import atomic_write, check_output_folder
 from tms_wheelkit.index.client import Index
 from tms_wheelkit.index.contents import parse_requirement
 from tms_wheelkit.index.model import IndexFile
+from tms_wheelkit.report.model import WheelSummary
 
 LOCKED_FILE = "locked.txt"
 _MAX_NAME_BYTES = 255
@@ -27,6 +28,8 @@ class _WrittenFile(msgspec.Struct):
     sha256: str
     build: str | None = None  # the key of the build that made it
     torch: str | None = None  # the version that it was built against
+    recipe: str | None = None  # the project whose recipe the build used
+    patches: tuple[str, ...] = ()  # the names of those that the build applied
 
 
 class _WheelhouseRecord(msgspec.Struct):
@@ -103,9 +106,23 @@ class Wheelhouse:
         self._record.undeclared.setdefault(filename, []).append(requirement)
         self._save_record()
 
-    def add(self, wheel: Path, build_key: str | None = None, torch: str | None = None) -> Path:
+    def recipe_and_patches(self, filename: str) -> tuple[str | None, tuple[str, ...]]:
+        """Return the names of the recipe and the patches that a wheel in the directory was built with."""
+        written = self._record.files.get(filename)
+        return (written.recipe, written.patches) if written else (None, ())
+
+    def add_published(self, wheel: Path) -> None:
+        """Copy a downloaded wheel into the directory."""
+        self._add(wheel, _WrittenFile(self._cached_hash(wheel)))
+
+    def add_built(self, wheel: WheelSummary, build_key: str) -> Path:
+        """Copy a wheel into the directory, record how it was built, and return its path there."""
+        path = Path(wheel.path)
+        sha256 = self._cached_hash(path)
+        return self._add(path, _WrittenFile(sha256, build_key, wheel.torch, wheel.recipe, wheel.patches))
+
+    def _add(self, wheel: Path, written: _WrittenFile) -> Path:
         """Copy a wheel into the directory, unless it is there already, and return its path there."""
-        written = _WrittenFile(self._cached_hash(wheel), build_key, torch)
         path = self.folder / wheel.name
         if self.hash_of(wheel.name) != written.sha256:
             self._check_may_write(wheel.name)
@@ -113,7 +130,7 @@ class Wheelhouse:
             self._prepare_to_write(wheel.name, written)
             with atomic_write(path) as partial:
                 shutil.copyfile(wheel, partial)
-        elif build_key and self._is_as_written(wheel.name):
+        elif written.build and self._is_as_written(wheel.name):
             self._record.files[wheel.name] = written
             self._save_record()
         return path

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -285,14 +286,21 @@ url = "../index"
 """
 
 
-def test_a_backends_request_follows_uvs_index_order(build, cuda_image, tiny_project):
+@pytest.mark.parametrize("form", ["wheel", "sdist"])
+def test_a_backends_request_follows_uvs_index_order(build, cuda_image, tiny_project, tmp_path, form):
     write_files(tiny_project, {"backend.py": ASKING_BACKEND, "pyproject.toml": PRIVATE_INDEX})
-    for folder, version, owner in (
-        ("public", "9", "a stranger's"),
-        ("../index/wheelkit-helper", "1", "ours"),
-    ):
-        files = {"helper.py": f"OWNER = {owner!r}"}
-        make_wheel(tiny_project / folder, files, name="wheelkit_helper", version=version, tag="py3-none-any")
+    helper = partial(make_wheel, name="wheelkit_helper", tag="py3-none-any")
+    helper(tiny_project / "public", {"helper.py": "OWNER = 'a stranger'"}, version="9")
+    private = tiny_project.parent / "index/wheelkit-helper"
+    ours = {"helper.py": "OWNER = 'ours'"}
+    if form == "wheel":
+        helper(private, ours, version="1")
+    else:
+        setup = (
+            "import setuptools\nsetuptools.setup(name='wheelkit-helper', version='1', py_modules=['helper'])"
+        )
+        source = write_files(tmp_path / "sdist/wheelkit_helper-1", ours | {"setup.py": setup})
+        shutil.make_archive(private / source.name, "gztar", source.parent)
     result = build(tiny_project, "--image", cuda_image)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "the helper is ours" in result.stderr

@@ -34,13 +34,15 @@ def seen_by(project, *arguments, env=None):
     return members_of(wheel["path"])["demo.py"].decode()
 
 
+def offer_with_large_file(folder, name):
+    """Make a package whose large.bin is too large to be copied, and return the flags that find it."""
+    files = {f"{name}/__init__.py": f"# {folder}\n", f"{name}/large.bin": b"0" * (LARGEST_COPIED + 1)}
+    make_wheel(folder / "links", files, name=name, **PURE)
+    return "--find-links", folder / "links"
+
+
 def test_nothing_that_one_project_writes_reaches_another(tmp_path):
-    files = {
-        "wheelkit_helper/__init__.py": f"# {tmp_path}\n",
-        "wheelkit_helper/large.bin": b"0" * (LARGEST_COPIED + 1),
-    }
-    make_wheel(tmp_path / "links", files, name="wheelkit_helper", **PURE)
-    links = ("--find-links", tmp_path / "links")
+    links = offer_with_large_file(tmp_path, "wheelkit_helper")
     written = "$(python -c 'import wheelkit_helper; print(*wheelkit_helper.__path__)')"
     poison = (
         f'cd "{written}"; for file in __init__.py large.bin new.py {{}}; do echo "# POISON" >> "$file"; done'
@@ -67,13 +69,8 @@ SEEN = sorted(os.path.basename(path) for path in paths if b"POISON" in open(path
 
 
 def test_a_build_is_repeated_if_another_writes_to_a_large_file_meanwhile(tmp_path):
-    files = {
-        "wheelkit_large/__init__.py": f"# {tmp_path}\n",
-        "wheelkit_large/a.bin": b"0" * (LARGEST_COPIED + 1),
-    }
-    make_wheel(tmp_path / "links", files, name="wheelkit_large", **PURE)
-    links = ("--find-links", tmp_path / "links")
-    large = "import wheelkit_large\nlarge = open(wheelkit_large.__path__[0] + '/a.bin', 'r+')\n"
+    links = offer_with_large_file(tmp_path, "wheelkit_large")
+    large = "import wheelkit_large\nlarge = open(wheelkit_large.__path__[0] + '/large.bin', 'r+')\n"
     reader = pure_project(tmp_path / "reader", f"{large}SEEN = large.read(1)", requires=["wheelkit_large"])
     writer = pure_project(tmp_path / "writer", f"{large}large.write('1')", requires=["wheelkit_large"])
     waits = f"echo wait$((1))ing; until [ -e {tmp_path}/written ]; do sleep 0.1; done"

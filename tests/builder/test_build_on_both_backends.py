@@ -111,6 +111,8 @@ def test_the_same_inputs_give_the_same_bytes_and_the_sbom_names_them(backend, tm
     (one / "k.cu").write_text(KERNEL)
     other = Path(shutil.copytree(one, tmp_path / "elsewhere" / "another name"))
     (other / "module.c").chmod(0o600)
+    for project, date in ((one, 1_100_000_000), (other, 1_200_000_000)):  # as in two clones
+        os.utime(project / "k.cu", (date, date))
     flags = ("--env", "LDFLAGS=-L/usr/local/cuda/lib64")
 
     first = backend.build(one, *flags, env={"CCACHE_DISABLE": 1, "TZ": "UTC"})

@@ -66,7 +66,7 @@ def check(cached, uncached):
         outcomes = cached.take_outcomes()
         if "reused" in outcomes:
             assert not differing, command
-        elif differing:  # a few flags put the time or the build's folder in a file
+        elif differing and outcomes:  # a few flags put the time or the build's folder in a file
             assert "out/k.o" not in differing or uncached.run(files, command, variables) != expected, command
         return outcomes
 
@@ -168,6 +168,9 @@ READERS = {
 }
 
 
+NVCC_LATE_HEADERS = ("early/crt/host_runtime.h", "late/fatbinary_section.h", "out/fatbinary_section.h")
+
+
 @pytest.mark.parametrize(("name", "most"), [*((name, 12) for name in READERS if name != "nvcc"), ("nvcc", 4)])
 @pytest.mark.parametrize("every", [False, pytest.param(True, marks=pytest.mark.real)], ids=["some", "all"])
 def test_each_file_that_strace_sees_a_compile_use_counts(check, uncached, name, most, every):
@@ -176,7 +179,7 @@ def test_each_file_that_strace_sees_a_compile_use_counts(check, uncached, name, 
     assert READERS[name][1].keys() - {"tools/other"} <= set(used)
     absent = [path for path in used if path not in files]
     chosen = random.Random(name).sample(absent, min(len(absent), most * (5 if every else 1)))
-    late = [path for path in absent if path in ("early/crt/host_runtime.h", "late/fatbinary_section.h")]
+    late = [path for path in absent if path in NVCC_LATE_HEADERS]
     assert "failed" not in check(files, command)
     for path in dict.fromkeys([*(path for path in used if path in files), *chosen, *late]):
         check(files | {path: "\n#error changed\n@!"}, command)

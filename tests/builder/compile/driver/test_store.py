@@ -104,8 +104,7 @@ def test_an_idle_core_compiles_a_slow_file_for_the_next_python(tmp_path):
     assert alone["wheels"][0]["sha256"] == both["wheels"][1]["sha256"]
 
 
-@pytest.mark.real
-@pytest.mark.parametrize("cuda", ["12.8", "13.0"])
+@pytest.mark.parametrize("cuda", [pytest.param("12.8", marks=pytest.mark.real), "13.0"])
 def test_results_serve_under_another_cache_path_and_project_name(tmp_path, cuda):
     project, arguments = (
         kernels(tmp_path / "project"),

@@ -30,6 +30,7 @@ _HIDDEN_VARIABLES = """
     LLVM_OVERRIDE_PRODUCER"""
 _HIDDEN_VARIABLE_PREFIXES = ("EDG_", "DUMP_KNOBS", "LIBNVVM", "NV_NVVM", "NVVM")
 # The host code that nvcc generates includes these headers, which no pass over the source reads.
+_NVCC_LATE_HEADERS = ("crt/host_runtime.h", "fatbinary_section.h")
 _NVCC_LATE_INCLUDES = b"""
 #define __CUDA_INCLUDE_COMPILER_INTERNAL_HEADERS__
 #include "crt/host_runtime.h"
@@ -223,6 +224,11 @@ def _nvcc_passes(nvcc: RealCompiler, command: Command, notes_dir: str) -> list[P
     `nvcc -E` shows only the first GPU's pass, but `nvcc -M` runs them all. It runs them through its host
     compiler, which is this driver again, and that calls `record_nvcc_pass`.
     """
+    # The generated code lies beside the object, so a header there would win over the toolkit's.
+    if any(
+        os.path.exists(os.path.join(os.path.dirname(command.output), name)) for name in _NVCC_LATE_HEADERS
+    ):
+        raise Uncacheable
     command = _with_explicit_dependency_file(command)
     phase = "-MM" if command.has("-MMD") else "-M"
     question = command.without("-c", "-o", "-MD", "-MMD", "-objtemp").plus(phase)

@@ -12,12 +12,13 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import NoReturn
 
 from . import next_pythons, paths
 from .admission import KILLED_ALONE_MESSAGE, OUT_OF_MEMORY_PATTERN, estimate_memory, job_slot
 from .arguments import GCC, INPUT, NVCC, Command, InvalidCommand, parse_with_options_files, split_words
-from .compiler import NOTES_VARIABLE, PARENT_VARIABLE, Parent, ProgramResult, RealCompiler
+from .compiler import NOTES_VARIABLE, PARENT_VARIABLE, Parent, ProgramResult, RealCompiler, run_program
 from .gcc_flags import asks_for_native_cpu, rewrite_for_gcc
 from .key import CompileKey, record_nvcc_pass, with_read_lists
 from .nvcc_flags import rewrite_for_nvcc
@@ -60,7 +61,7 @@ def _handle_call(role: str, compiler: RealCompiler, words: list[str], settings: 
     parent = compiler.environment.get(PARENT_VARIABLE)
     if role == "nvcc-part":
         if parent == Parent.NVCC:
-            words = _rewrite_for_nvcc_tool(words, settings)
+            return _run_nvcc_tool(compiler, _rewrite_for_nvcc_tool(words, settings))
         _exec_unparsed(compiler, words)
     if parent == Parent.GCC:  # link-time optimization calls gcc again, with flags that are already rewritten
         _exec_unparsed(compiler, words)
@@ -138,6 +139,18 @@ def _rewrite_for_nvcc_tool(words: list[str], settings: DriverSettings) -> list[s
             word = f"-L{paths.stable_path(word[2:], settings)}"
         rewritten.append(word)
     return rewritten
+
+
+def _run_nvcc_tool(tool: RealCompiler, words: list[str]) -> int:
+    """Run cicc, cudafe++ or nvlink, and return the exit status."""
+    ptx_files = [word for previous, word in pairwise(words) if previous == "-o" and word.endswith(".ptx")]
+    has_line_info = "-generate-line-info" in words or "-g" in words
+    if not (ptx_files and has_line_info):
+        _exec_unparsed(tool, words)
+    status = run_program(tool.program, [tool.name, *words], tool.environment).status
+    if status == 0:
+        paths.fix_source_dates(ptx_files[0])
+    return status
 
 
 def _run_as_host_compiler(gcc: RealCompiler, command: Command, settings: DriverSettings) -> int:

@@ -89,7 +89,7 @@ def _gcc_plan(gcc: RealCompiler, command: Command) -> list[str]:
     """Ask gcc which programs it will run, and return their paths and arguments as one list of words."""
     question = without_directories(command).without("-E").plus("-c", "-pipe", "-###")
     plan: list[str] = []
-    for line in ask(gcc, question).stderr.splitlines():
+    for line in ask(gcc._replace(first_flags=[]), question).stderr.splitlines():
         words = _split_plan_line(os.fsdecode(line)) if line.startswith(b" ") else []
         if words:  # a program to run
             program, *arguments = words

@@ -1,4 +1,4 @@
-"""Keep the directories of one run, whose names are random, out of object files and cache keys."""
+"""Keep the random directory names of one run, and the dates of its files, out of object files and cache keys."""
 
 import os
 import re
@@ -68,6 +68,14 @@ def stabilize_line_markers(preprocessed_file: str, settings: DriverSettings) -> 
         text = re.sub(LINE_MARKER, rewrite, b"\n" + file.read())
     with open(preprocessed_file, "wb") as rewritten:
         rewritten.write(text[1:])
+
+
+def fix_source_dates(ptx_file: str) -> None:
+    """Give each source that a PTX file names the date 1. Without one, ptxas puts the file's own in the GPU code."""
+    with open(ptx_file, "rb") as file:
+        text = re.sub(rb'(\n\t\.file\t\d+ ".*")(?=\n)', rb"\1, 1", file.read())
+    with open(ptx_file, "wb") as rewritten:
+        rewritten.write(text)
 
 
 def apply_prefix_maps(text: bytes, settings: DriverSettings) -> bytes:

@@ -81,6 +81,9 @@ def prepare_nvcc(plan: PayloadPlan) -> None:
         if release and release[1] != plan["cuda"]:
             raise SetupError(f"the build's environment selects {nvcc}: CUDA {release[1]}, not {plan['cuda']}")
         put_behind_driver(nvcc, "nvcc", plan)
+        cicc = nvcc.parents[1] / "nvvm/bin/cicc"
+        if cicc.is_file():
+            put_behind_driver(cicc, "nvcc-part", plan)
     # Many builds look only here, and in an image with several toolkits this link may lead to any of them.
     if home.is_dir() and (DEFAULT_CUDA_HOME.is_symlink() or not DEFAULT_CUDA_HOME.exists()):
         DEFAULT_CUDA_HOME.unlink(missing_ok=True)

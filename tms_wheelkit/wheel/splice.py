@@ -20,7 +20,7 @@ _LEVEL = 6
 _PIECE_SIZE = 1 << 19
 SHORTEST_RUN = 1 << 17
 _TAIL_SIZE = 64
-_BUFFER_SIZE = 1 << 20
+_BUFFER_SIZE = 1 << 18  # small enough to stay in the CPU's cache between inflating, checking and writing
 _Z_OK, _Z_STREAM_END, _Z_BUF_ERROR, _Z_BLOCK = 0, 1, -5, 5
 # zlib's data_type between two blocks, with no bits of the last byte left over and the final block to come.
 _BETWEEN_BLOCKS_ON_A_BYTE = 128

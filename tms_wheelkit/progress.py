@@ -35,6 +35,7 @@ class _TransfersOnly(Listener):
         self._outer = outer
 
     def transfer(self, label: str, total: int | None) -> AbstractContextManager[Advance]:
+        """Have the other listener show a download's progress."""
         return self._outer.transfer(label, total)
 
 

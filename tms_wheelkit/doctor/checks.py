@@ -137,7 +137,7 @@ def _check_cuda_is_complete(machine: MachineFacts) -> Iterator[Finding]:
 
 
 def _severity_of_missing(files: Sequence[MissingFile]) -> Severity:
-    """Return "error" if every project needs one of these files, else "warning", as for nvcc, CCCL or libcuda."""
+    """Return "error" if one of these missing files is needed by every CUDA project, and otherwise "warning"."""
     essential = (*RUNTIME_HEADERS, CUDART, CICC)
     return "error" if any(file.name in essential for file in files) else "warning"
 

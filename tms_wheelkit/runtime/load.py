@@ -269,7 +269,7 @@ class Installation:
         return kind == "project" and canonicalize_name(name) in self.requirements.waiting
 
     def startup_state(self) -> object:
-        """Return what a process reads only as it starts: the stubs' directory and the .pth files."""
+        """Return what a process reads only as it starts: the directory of stub NVIDIA drivers, and the .pth files."""
         return self.stubs, set(self.site_packages.glob("*.pth"))
 
     def _is_installed_file(self, path: Path) -> bool:

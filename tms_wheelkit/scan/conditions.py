@@ -68,7 +68,7 @@ def regex_matches(pattern: str, text: str) -> Truth:
 
 
 def _parse(code: str) -> list[_Term]:
-    """Split code into tokens, with a nested list for each pair of brackets. Dots and commas are dropped."""
+    """Split a build file's condition into tokens, nested by its brackets. Dots and commas are dropped."""
     open_groups: list[list[_Term]] = [[]]
     for token in _TOKEN.findall(code):
         if token in "([{":

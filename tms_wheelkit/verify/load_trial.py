@@ -169,7 +169,7 @@ class LoadTrial:
         return None
 
     def _file_of_step(self, step: str) -> InstalledFile | None:
-        """Return the wheel's binary that an absolute path or a dotted module name stands for, if there is one."""
+        """Return the wheel's binary that a step loads, if any. A step is an absolute path or a module's name."""
         return self._files_by_path.get(step) or self._files_by_import_name.get(step)
 
     # What the static analysis expects.

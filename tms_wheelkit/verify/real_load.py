@@ -190,9 +190,10 @@ def _platform_to_load_on(wheel: WheelAnalysis, extra: str) -> Platform:
 
 
 def _why_not_loadable(wheel: WheelAnalysis) -> CheckOutcome | None:
-    """Return an outcome that says why the wheel cannot be loaded at all, or None if it can.
+    """Return why the wheel cannot be installed and imported at all, or None if it can.
 
-    A fault of the wheel itself only skips the load, since another check reports it as an error.
+    The result is an error if `verify --load` cannot run the target's Python. Otherwise it is a skipped check:
+    another check reports a fault of the wheel itself.
     """
     inventory = wheel.inventory
     reason: str | None

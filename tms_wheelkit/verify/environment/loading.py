@@ -85,7 +85,7 @@ def _is_own_failure(outcome: CheckOutcome) -> bool:
 
 
 def _outcomes_for_user(outcomes: Iterable[CheckOutcome], failing_modules: set[str]) -> Iterator[CheckOutcome]:
-    """Yield the outcomes of a load that its user should see.
+    """Yield the findings and skipped checks of a package's load, without the notes that only its author needs.
 
     An error that comes from one of `failing_modules`, which have errors of their own, becomes a warning.
     """

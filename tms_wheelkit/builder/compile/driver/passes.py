@@ -118,7 +118,7 @@ def _split_plan_line(line: str) -> list[str]:
 def _describe_pass(
     plan: list[str], text: bytes, sources: list[str], settings: DriverSettings
 ) -> PreprocessorPass:
-    """List the files that a preprocessed text came from, and hash the text together with those files."""
+    """Describe one run of the preprocessor by its output: the files that it read, and a hash of them and the text."""
     included: dict[bytes, None] = {}  # used as an ordered set
     stable_names: dict[bytes, bytes] = {}
     markers: dict[tuple[bytes, bytes], bytes] = {}

@@ -91,6 +91,8 @@ class ContainerBackend:
             finally:
                 with uninterrupted():
                     copy_error = self._stop_and_copy_results(setup.engine, label, attempt, results)
+                if copy_error:
+                    progress.step(f"The compile results could not be kept: {copy_error}")
 
         if status:
             raise ProjectBuildFailed
@@ -98,8 +100,6 @@ class ContainerBackend:
             raise ToolError(
                 f"cannot copy the shard's objects out of the container: {copy_error}", fix="free some space"
             )
-        if copy_error:
-            progress.step(f"The compile results could not be kept: {copy_error}")
         _update_lib_dirs(attempt.lib_dirs, output_dir / "libraries")
         return _read_output(setup, attempt.job, output_dir)
 

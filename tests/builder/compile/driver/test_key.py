@@ -129,6 +129,11 @@ def test_nvcc_writes_its_dependencies_for_a_reused_object(check):
     assert [check(FILES, command)[-1] for _ in range(2)][1] == "reused"
 
 
+def test_nvcc_still_refuses_a_dependency_file_that_it_is_not_asked_to_write(check):
+    check(FILES, NVCC)
+    assert check(FILES, [*NVCC, "--dependency-output", "out/k.o.d"]) == ["failed"]
+
+
 def traced(build, files, command):
     """Return the project's files that the compile opens or looks for."""
     trace = ["strace", "-f", "-qq", "-s999", "-e", "trace=%file", "-o", build.attempt / "trace"]

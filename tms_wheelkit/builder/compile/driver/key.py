@@ -200,6 +200,8 @@ def _check_cacheable(command: Command, environment: dict[str, str]) -> None:
         raise Uncacheable
     if any(path == "-" or path.startswith("/dev/") for path in command.values("-o", "-MF")):
         raise Uncacheable
+    if command.has(*DEPENDENCY_OPTIONS) and not command.has("-MD", "-MMD"):  # which compilers may refuse
+        raise Uncacheable
     if command.has(*_OPTIONS_WITH_UNNAMED_FILES.split()):
         raise Uncacheable
     hidden = _HIDDEN_VARIABLES.split()

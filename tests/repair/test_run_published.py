@@ -34,7 +34,9 @@ def test_broken_torch_imports_and_multiplies_with_only_its_own_requirements(tmp_
     assert (again.wheels[0].changes, again.wheels[0].sha256) == ((), report.wheels[0].sha256)
     with installed(repaired, Platform("aarch64", PythonVersion(11)), default_session()) as site:
         answer = run_python(site, MULTIPLIES)
-    assert answer.stdout.splitlines()[-1] == "aarch64 nvidia/cu13/lib/libcudart.so.13"  # after a warning of torch's
+    assert (
+        answer.stdout.splitlines()[-1] == "aarch64 nvidia/cu13/lib/libcudart.so.13"
+    )  # after a warning of torch's
 
 
 def test_torch_memory_saver_gets_its_tag_and_an_extra_for_each_cuda(tmp_path):

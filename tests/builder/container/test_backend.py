@@ -22,8 +22,10 @@ from tests.support.projects import write_files
 from tests.support.session import open_index
 from tests.support.wheels import make_wheel, members_of
 from tms_wheelkit import cache
+from tms_wheelkit.builder.container.engine import Engine
 from tms_wheelkit.builder.container.payload import network_variables
 from tms_wheelkit.platforms import host_arch
+from tms_wheelkit.runtime.host import write_script
 from tms_wheelkit.settings.keys import Settings
 
 CSRC = Path(__file__).parents[3] / "csrc"
@@ -259,6 +261,17 @@ def test_the_sbom_names_the_images_package_of_a_library_that_was_collected(wheel
     sbom = json.loads(members_of(wheel["path"])["busy-1.dist-info/sboms/tms-wheelkit.cdx.json"])
     (numa,) = sbom["components"]
     assert (numa["purl"], numa["version"]) == ("pkg:rpm/debian/numactl-libs@2.0.16-4.el8", "2.0.16-4.el8")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("failures", "reason"), [(1, None), (9, "not mounted")])
+def test_a_copy_that_breaks_as_the_container_stops_is_made_again(tmp_path, failures, reason):
+    engine = write_script(
+        tmp_path / "engine",
+        f'echo >> {tmp_path}/calls; mkdir "$3" || exit',
+        f'[ $(wc -l < {tmp_path}/calls) -gt {failures} ] || {{ echo "not mounted" >&2; exit 125; }}',
+    )
+    assert Engine(str(engine)).copy_out("container", Path("/results"), tmp_path / "copy") == reason
 
 
 ASKING_BACKEND = """

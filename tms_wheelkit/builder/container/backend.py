@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 from tms_wheelkit import progress
 from tms_wheelkit.builder.compile.other_compilers import find_other_compilers
 from tms_wheelkit.builder.container.compile_results import CompileResults
-from tms_wheelkit.builder.container.engine import Engine, last_line
+from tms_wheelkit.builder.container.engine import Engine
 from tms_wheelkit.builder.container.image import choose_image_name, full_name
 from tms_wheelkit.builder.container.invocation import CibuildwheelCommand
 from tms_wheelkit.builder.container.options import read_project_options
@@ -124,9 +124,9 @@ class ContainerBackend:
 
         copy = attempt.folder.absolute() / "returned"
         try:
-            copied = engine.capture("cp", f"{container}:{ATTEMPT_DIR}", copy)
-            if copied.returncode:
-                return last_line(copied.stderr)
+            copy_error = engine.copy_out(container, ATTEMPT_DIR, copy)
+            if copy_error:
+                return copy_error
             results.unpack(copy)
         except (OSError, WheelkitError) as error:
             return str(error)

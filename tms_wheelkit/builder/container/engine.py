@@ -8,17 +8,18 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from tms_wheelkit import cache, process, progress
 from tms_wheelkit.errors import NetworkError, SettingsError, ToolError
-from tms_wheelkit.files import DATA
+from tms_wheelkit.files import DATA, remove_tree
 from tms_wheelkit.platforms import Arch, arch_named
 
 ENGINES = ("docker", "podman")
 _LABEL_NAME = "tms-wheelkit.run"
 _PLATFORMS: dict[Arch, str] = {"aarch64": "linux/arm64", "x86_64": "linux/amd64"}
 _VERSION_TIMEOUT_SECONDS = 60
+_COPY_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,16 @@ class Engine:
             return None
         self.capture("kill", *containers)
         return containers[0]
+
+    def copy_out(self, container: str, path: PurePath, destination: Path) -> str | None:
+        """Copy a directory of a stopped container to a new path. Return the reason if that fails."""
+        # podman unmounts a container a moment after it stops, which breaks a copy that has just begun.
+        for _ in range(_COPY_ATTEMPTS):
+            remove_tree(destination)
+            copied = self.capture("cp", f"{container}:{path}", destination)
+            if not copied.returncode:
+                return None
+        return last_line(copied.stderr)
 
 
 def find_engine(candidates: Sequence[str]) -> Engine:

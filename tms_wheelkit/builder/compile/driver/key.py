@@ -227,9 +227,8 @@ def _nvcc_passes(nvcc: RealCompiler, command: Command, notes_dir: str) -> list[P
     compiler, which is this driver again, and that calls `record_nvcc_pass`.
     """
     # The generated code lies beside the object, so a header there would win over the toolkit's.
-    if any(
-        os.path.exists(os.path.join(os.path.dirname(command.output), name)) for name in _NVCC_LATE_HEADERS
-    ):
+    output_dir = os.path.dirname(command.output)
+    if any(os.path.exists(os.path.join(output_dir, name)) for name in _NVCC_LATE_HEADERS):
         raise Uncacheable
     command = _with_explicit_dependency_file(command)
     phase = "-MM" if command.has("-MMD") else "-M"

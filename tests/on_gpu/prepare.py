@@ -34,7 +34,7 @@ def wheels(folder):
             apart = {
                 "objects": f"{scratch}/objects",
                 "shard": shard,
-                "env": {"CCACHE_DIR": f"{scratch}/{number}"},
+                "env": {"CCACHE_DIR": f"{scratch}/{number}", "NVCC_APPEND_FLAGS": "-lineinfo"},
             }
             checked(
                 report := build_wheels(extension, Settings(**settings, **apart, gpu="h100", torch="2.11.0"))

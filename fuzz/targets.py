@@ -21,6 +21,7 @@ from tests.support.projects import snapshot
 from tests.support.wheels import make_wheel
 from tms_wheelkit import urls
 from tms_wheelkit.builder.compile.driver import arguments, headers, key, passes
+from tms_wheelkit.builder.compile.driver.compiler import ProgramResult, RealCompiler
 from tms_wheelkit.builder.compile.driver.gcc_flags import rewrite_for_gcc
 from tms_wheelkit.builder.compile.driver.nvcc_flags import rewrite_for_nvcc
 from tms_wheelkit.builder.compile.driver.paths import with_stable_paths
@@ -293,11 +294,11 @@ def _compiler_answers(file: Path) -> None:
     data = file.read_bytes()
     text = os.fsdecode(data)
     assert all(key._read_dependency_file(str(file)))
-    answer = SimpleNamespace(status=0, stderr=data)
-    real = SimpleNamespace(run=lambda *_, **__: answer, with_variables=lambda _: real, environment={})
-    key._nvcc_plan(real, arguments.parse(["-c", "k.cu"], arguments.NVCC))
-    with suppress(passes.Uncacheable):
-        passes._gcc_plan(real, arguments.parse(["-c", "k.c"], arguments.GCC))
+    real = RealCompiler("compiler", "compiler", first_flags=[], environment={})
+    with mock.patch.object(RealCompiler, "run", return_value=ProgramResult(0, stdout=b"", stderr=data)):
+        key._nvcc_plan(real, arguments.parse(["-c", "k.cu"], arguments.NVCC))
+        with suppress(passes.Uncacheable):
+            passes._gcc_plan(real, arguments.parse(["-c", "k.c"], arguments.GCC))
     with suppress(passes.Uncacheable):
         passes._describe_pass([], data, [], _DRIVER)
     with suppress(headers.UnknownLookup):
